@@ -1,0 +1,113 @@
+"""Sorting arguments into images, tables, numbers and constants, and keys that stand for them."""
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tilewise.errors import ArgumentError
+from tilewise.language.definition import Role
+from tilewise.language.tables import static_shape
+from tilewise.language.tracing import INTEGER_SIZES, Known, NumberKind, TableKind
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.frameworks import View, is_array
+
+_PLAIN = (str, bool, int, type(None), type, np.dtype, range, bytes)
+_LONGEST_32_BIT_TABLE = 1 << 31
+
+
+class _Identity:
+    """Stands for an object that cannot be hashed, and keeps its id from being reused."""
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.thing is self.thing
+
+
+def key_of(value: Any) -> Hashable:
+    """Equal for values that compile alike: 1, 1.0 and True do not."""
+    kind = type(value)
+    if kind is float:
+        return value.hex(), float
+    if isinstance(value, _PLAIN):
+        return kind, value
+    if isinstance(value, tuple | list):
+        return kind, *map(key_of, value)
+    if isinstance(value, dict):
+        return kind, *map(key_of, value.items())
+    if is_array(value):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    return (kind, value) if isinstance(value, Hashable) else _Identity(value)
+
+
+def opaque_parts(value: Any) -> Iterator[Any]:
+    """The parts of a constant that can change without changing its key."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from opaque_parts(item)
+    elif not isinstance(value, (*_PLAIN, float)) and not is_array(value):
+        yield value
+
+
+def out_name(place: int) -> str:
+    """What an output is called among a call's arguments. No parameter can have this name."""
+    return f"out {place}"
+
+
+def known(value: Any) -> Known:
+    return Known(key_of(value), value)
+
+
+def as_scalar(value: Any) -> Any:
+    """A Python number for a NumPy scalar or a 0-d array; anything else as it is."""
+    return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+
+
+def holds_pixels(value: Any, role: Role) -> bool:
+    """Whether it is passed to kernels as an array."""
+    return role != "const" and (is_array(value) or (role == "table" and isinstance(value, tuple)))
+
+
+def integer_size(value: int) -> int:
+    """Which of `INTEGER_SIZES` holds it; past them all, their number."""
+    for size, (low, high) in enumerate(INTEGER_SIZES):
+        if low <= value <= high:
+            return size
+    return len(INTEGER_SIZES)
+
+
+def kind_of_scalar(value: Any, role: Role) -> NumberKind | Known:
+    if role == "table" and value is not None:
+        raise ArgumentError(f"a tw.Table is an array or a list, not {value!r}")
+    if role == "any" and type(value) is float:
+        return NumberKind(None)
+    if role == "any" and type(value) is int and integer_size(value) < len(INTEGER_SIZES):
+        return NumberKind(INTEGER_SIZES[integer_size(value)])
+    return known(value)
+
+
+def kind_of_table(name: str, view: View) -> TableKind:
+    size = math.prod(view.shape)
+    if size == 0:
+        raise ArgumentError(f"the table {name} is empty: its shape is {view.shape}")
+    return TableKind(
+        view.dtype, static_shape(view.shape), view.device is CPU, size >= _LONGEST_32_BIT_TABLE
+    )
+
+
+def key_of_scalar(value: Any) -> Hashable:
+    """For an unannotated argument: numbers of one kind share their code."""
+    kind = kind_of_scalar(value, "any")
+    return kind.key if isinstance(kind, Known) else kind
+
+
+def holds_arrays(value: Any) -> bool:
+    """Whether an argument may need converting. A tuple may be several outputs."""
+    return any(map(holds_arrays, value)) if isinstance(value, tuple) else is_array(value)

@@ -1,0 +1,178 @@
+"""A call with all decided but the addresses and numbers: allocate, pack, launch."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.api import compiler
+from tilewise.api.arguments import out_name
+from tilewise.api.keywords import Request
+from tilewise.api.specialize import Specialization
+from tilewise.dtypes import F32, U8
+from tilewise.ir.stages import Image, Table, Uniform
+from tilewise.runtime.array import Array, reach
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.device import Device
+from tilewise.runtime.frameworks import FRAMEWORKS, View
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class OutputOverlaps(Exception):
+    """`out=` shares memory with something else in the call. Nothing has been run."""
+
+
+class Call:
+    """Valid for any arguments whose keys equal those it was made with.
+
+    `values` holds, for each argument, its address or number. The call appends those of its
+    results, temporaries and constants, and each launch picks its own from the list.
+    """
+
+    def __init__(
+        self,
+        made: Specialization,
+        device: Device,
+        request: Request,
+        given: Sequence[Any],
+        places: Mapping[str, int],
+        defaults: Mapping[str, Any],
+    ) -> None:
+        """`places` says where in `given` each argument is, and each output."""
+        traced, graph = made.traced, made.traced.graph
+        self.guard = made.guard if made.guard.is_needed else None
+        self.device, self.several = device, traced.several
+        self.layouts = [made.arrangement.letters_of_result(each.channels) for each in graph.outputs]
+        inputs = {each: places[name] for each, name in traced.sources.items() if name in places}
+        self._outs = [places.get(out_name(place)) for place in range(len(graph.outputs))]
+        outs = {
+            o: place
+            for o, place in zip(graph.outputs, self._outs, strict=True)
+            if place is not None
+        }
+        lead = given[
+            next(p for each, p in (*inputs.items(), *outs.items()) if isinstance(each, Image))
+        ]
+        framework = FRAMEWORKS[type(lead)]
+        self._stream = framework.stream_getter(device)
+        self._describe_arrays(given, {**inputs, **outs}, framework)
+
+        slots: dict[object, int] = {**inputs, **outs}
+        count = len(given)
+        self._allocators = []
+        self._constants: list[Any] = []
+        self._kept: list[Array] = []
+        self._converters: list[tuple[int, Callable[[Any, int], tuple[Any, Any]]]] = []
+        self._floats = [
+            p for each, p in inputs.items() if isinstance(each, Uniform) and each.dtype is F32
+        ]
+        self._launches: list[tuple[Any, Callable[[list[Any]], Sequence[Any]]]] = []
+        empty = any(0 in made.views[each].shape for each in graph.outputs)
+        plan = None if empty else compiler.plan(graph, made.geometry, device.limits, request)
+        wanted = {o: (made.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
+        for temporary, size in plan.temporaries.items() if plan else ():
+            wanted[temporary] = (size * temporary.dtype.size,), U8
+        for image, (shape, dtype) in wanted.items():
+            slots[image] = count + len(self._allocators)
+            self._allocators.append(framework.allocator(lead, shape, dtype))
+        self._makes_one = not self.several and not outs and len(wanted) == 1
+        if plan is None:
+            return
+        slots.update({r: slots[each] for r, each in zip(plan.results, graph.outputs, strict=True)})
+        known: dict[object, Any] = {
+            each: defaults[name] for each, name in traced.sources.items() if name in defaults
+        }
+        for table in dict.fromkeys(table for step in plan.steps for table in step.group.tables):
+            self._add_table(table, given, slots.get(table), known)
+        for source, value in known.items():
+            slots[source] = count + len(self._allocators) + len(self._constants)
+            self._constants.append(value)
+        for step in plan.steps:
+            picked = [slots[source] for source in step.signature.sources.values()]
+            pick = operator.itemgetter(*picked if picked[1:] else [slice(picked[0], picked[0] + 1)])
+            self._launches.append((step.load(device).bind(step.dispatch), pick))
+
+    def _describe_arrays(self, given: Sequence[Any], places: Mapping[Any, int], lead: Any) -> None:
+        frameworks = {
+            p: FRAMEWORKS[type(given[p])] for s, p in places.items() if not isinstance(s, Uniform)
+        }
+        views = {place: each.view(given[place]) for place, each in frameworks.items()}
+        here = {place: view for place, view in views.items() if view.device is self.device}
+        others = {frameworks[place] for place in here} - {lead} if self.device is not CPU else ()
+        self._other_streams = [each.stream_getter(self.device) for each in others]
+        self._written = [(p, frameworks[p].written) for p in self._outs if p is not None]
+        self._apart = [
+            (out, *_byte_range(here[out]), place, *_byte_range(view))
+            for out, _ in self._written
+            for place, view in here.items()
+            if place != out
+        ]
+
+    def _add_table(
+        self, table: Table, given: Sequence[Any], place: int | None, known: dict[object, Any]
+    ) -> None:
+        device, dtype = self.device, table.dtype.numpy
+
+        def convert(contents: Any, stream: int) -> tuple[Any, Any]:
+            array = np.ascontiguousarray(contents, dtype)
+            if table.by_value:
+                return None, array.tobytes()
+            if device is CPU:
+                return array, array.ctypes.data
+            copy = Array.from_host(device, array, stream)
+            return copy, copy.memory.address
+
+        if place is None:
+            owner, known[table] = convert(table.data, 0)
+            self._kept.append(owner)
+            return
+        view = FRAMEWORKS[type(given[place])].view(given[place])
+        if view.device is CPU:
+            self._converters.append((place, convert))
+        for extent, size in zip(table.shape, view.shape, strict=True):
+            if extent.op == "uniform":
+                known[extent.attr] = size
+
+    def __call__(self, given: Sequence[Any], values: list[Any]) -> Any:
+        for out, low, high, other, other_low, other_high in self._apart:
+            if _overlap(values[out], low, high, values[other], other_low, other_high):
+                raise OutputOverlaps
+        stream = self._stream()
+        arrays = []
+        for allocate in self._allocators:
+            array, address = allocate()
+            arrays.append(array)
+            values.append(address)
+        values += self._constants
+        for place, convert in self._converters:
+            owner, values[place] = convert(given[place], stream)
+            arrays.append(owner)
+        for place in self._floats:
+            if not -_FLOAT32_MAX <= values[place] <= _FLOAT32_MAX:
+                values[place] *= np.inf  # `struct` would refuse it
+        for other_stream in self._other_streams:
+            self.device.order(other_stream(), stream)
+        for launch, pick in self._launches:
+            launch(stream, pick(values))
+        for other_stream in self._other_streams:
+            self.device.order(stream, other_stream())
+        if self._makes_one:
+            return arrays[0]
+        for place, note_written in self._written:
+            note_written(given[place])
+        made = iter(arrays)
+        results = tuple(next(made) if place is None else given[place] for place in self._outs)
+        return results if self.several else results[0]
+
+
+def _byte_range(view: View) -> tuple[int, int]:
+    start, stop = reach(view.shape, view.strides)
+    return start * view.dtype.size, stop * view.dtype.size
+
+
+def _overlap(a: Any, a_low: int, a_high: int, b: Any, b_low: int, b_high: int) -> bool:
+    if not isinstance(a, int):
+        return a is b
+    return bool(a + a_low < b + b_high and b + b_low < a + a_high)

@@ -1,0 +1,133 @@
+"""The passes, in order: stage graph, groups, schedules, kernels, source, programs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewise.api.keywords import Request
+from tilewise.api.layouts import temporary_strides
+from tilewise.api.memo import remember
+from tilewise.codegen import clike, cuda, llvm
+from tilewise.errors import ArgumentError
+from tilewise.ir.kernel import Kernel
+from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
+from tilewise.ir.stages import Graph, Image
+from tilewise.lower.cpu import stencil as cpu_stencil
+from tilewise.lower.gpu import stencil as gpu_stencil
+from tilewise.lower.signature import Signature
+from tilewise.runtime.device import Device, Dispatch, Program, Source
+from tilewise.runtime.workers import thread_count
+from tilewise.schedule import cpu, gpu
+from tilewise.schedule.fusion import fuse
+from tilewise.schedule.geometry import Geometry, variant_of
+from tilewise.schedule.groups import Group
+from tilewise.schedule.halos import Halo
+from tilewise.schedule.schedules import CpuSchedule, GpuSchedule
+
+PRINTERS: dict[str, Callable[[Kernel], str]] = {"llvm": llvm.source, "cuda": cuda.source}
+_MOST_PROGRAMS = 2048
+_programs: dict[tuple[Device, str], Program] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One kernel launch."""
+
+    group: Group
+    schedule: CpuSchedule | GpuSchedule
+    signature: Signature
+    dispatch: Dispatch
+
+    @property
+    def key(self) -> str:
+        """Equal for steps that lower to the same kernel."""
+        return f"{self.schedule}\n{self.signature.variant}\n{self.group.text}"
+
+    def lower(self) -> Kernel:
+        if isinstance(self.schedule, CpuSchedule):
+            return cpu_stencil.lower(self.group, self.schedule, self.signature)
+        return gpu_stencil.lower(self.group, self.schedule, self.signature)
+
+    def source(self, language: str) -> Source:
+        kernel = self.lower()
+        return Source(PRINTERS[language](kernel), llvm.scratch_bytes(kernel.scratch)[-1])
+
+    def load(self, device: Device) -> Program:
+        key = self.key
+        if (device, key) not in _programs:
+            entry = llvm.ENTRY if device.language == "llvm" else clike.entry_name(self.group.name)
+            program = device.load(key, entry, lambda: self.source(device.language))
+            remember(_programs, (device, key), program, _MOST_PROGRAMS)
+        return _programs[device, key]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    steps: tuple[Step, ...]
+    temporaries: dict[Image, int]
+    """The stored stages, with the elements that each takes."""
+    results: tuple[Image, ...]
+    """The arrays that stand for the graph's outputs."""
+
+
+@functools.lru_cache(maxsize=256)
+def groups_of(graph: Graph, limits: Limits, interleave: int) -> list[Group]:
+    top, bottom, left, right = (cpu if isinstance(limits, CpuLimits) else gpu).WIDEST_MARGIN
+    widest = Halo(top, bottom, left // interleave, right // interleave)
+    if isinstance(limits, CpuLimits):
+        return fuse(graph, widest, lambda group: True)
+    return fuse(graph, widest, lambda group: gpu.fits(group, interleave, limits))
+
+
+def plan(graph: Graph, geometry: Geometry, limits: Limits, request: Request = None) -> Plan:
+    """`geometry` holds the strides of the graph's inputs and outputs."""
+    groups = groups_of(graph, limits, geometry.interleave)
+    results = groups[-1].targets
+    strides = dict(geometry.strides)
+    strides.update({t: strides[each] for t, each in zip(results, graph.outputs, strict=True)})
+    temporaries = {}
+    for target in (target for group in groups[:-1] for target in group.targets):
+        strides[target], temporaries[target] = temporary_strides(target, geometry)
+    geometry = dataclasses.replace(geometry, strides=strides)
+    steps = tuple(
+        _cpu_step(group, geometry, limits, request)
+        if isinstance(limits, CpuLimits)
+        else _gpu_step(group, geometry, limits, request)
+        for group in groups
+    )
+    return Plan(steps, temporaries, results)
+
+
+def _cpu_step(group: Group, geometry: Geometry, limits: CpuLimits, request: Request) -> Step:
+    group = cpu.prepare(group)
+    schedule = request if isinstance(request, CpuSchedule) else cpu.choose(group, geometry, limits)
+    _check(schedule, group)
+    signature = Signature(group, variant_of(group, geometry, wants_alignment=False))
+    rows, tasks, threads = cpu.split_work(group, schedule, geometry, thread_count())
+    parameters = (*signature.parameters, cpu_stencil.STRIP_ROWS)
+    dispatch = Dispatch(parameters, (*signature.sizes_for(geometry), rows), tasks, threads)
+    return Step(group, schedule, signature, dispatch)
+
+
+def _gpu_step(group: Group, geometry: Geometry, limits: GpuLimits, request: Request) -> Step:
+    if isinstance(request, GpuSchedule):
+        schedule = request
+    else:
+        staging = request == "staged" if isinstance(request, str) else None
+        variant = variant_of(group, geometry, wants_alignment=True)
+        schedule = gpu.choose(group, geometry, variant, limits, staging)
+    group = gpu.prepare(group, schedule.stage_inputs, schedule.stage_outputs)
+    _check(schedule, group)
+    schedule = dataclasses.replace(schedule, folds_often=group.folds_often(geometry.extents))
+    signature = Signature(group, variant_of(group, geometry, wants_alignment=True))
+    rows, columns = schedule.tile
+    grid = -(-geometry.row_length // columns), -(-geometry.height // rows), geometry.layers
+    parameters = (*signature.parameters, *gpu_stencil.FIRST_GROUP)
+    dispatch = Dispatch(parameters, signature.sizes_for(geometry), grid, schedule.threads)
+    return Step(group, schedule, signature, dispatch)
+
+
+def _check(schedule: CpuSchedule | GpuSchedule, group: Group) -> None:
+    if len(schedule.blocks) != len(group.phases):
+        raise ArgumentError(f"this schedule was made for another function than {group.name}")

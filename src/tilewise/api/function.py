@@ -1,0 +1,241 @@
+"""`@tw.stencil` and `@tw.fuse`, and what happens when their functions are called."""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from tilewise.api import arguments
+from tilewise.api.automatic import quickest_device
+from tilewise.api.calls import Call, OutputOverlaps
+from tilewise.api.keywords import Keywords, parse
+from tilewise.api.memo import Compiling, remember
+from tilewise.api.operands import Operands
+from tilewise.api.specialize import Specialization, Specializer
+from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.language.context import ACTIVE, UNROLL_BUDGET
+from tilewise.language.definition import KEYWORDS, Definition
+from tilewise.language.images import Window
+from tilewise.language.values import SHAPE, is_symbolic
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.device import Device
+from tilewise.runtime.devices import find_device
+from tilewise.runtime.frameworks import FRAMEWORKS
+
+_MOST_CALLS = 1024
+
+
+class Function:
+    """A stencil or fused function. Calling it compiles, once for each kind of arguments."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(
+        self, function: Callable[..., Any], is_stencil: bool, defaults: Mapping[str, Any]
+    ) -> None:
+        if unknown := sorted(defaults.keys() - (set(KEYWORDS) - {"out"})):
+            raise ArgumentTypeError(
+                f"{unknown[0]} cannot be given to the decorator; it takes mode, cval, layout, "
+                "dtype, schedule and device, and infers the halo"
+            )
+        parse(defaults)
+        self.definition, self.defaults = Definition(function, is_stencil), dict(defaults)
+        functools.update_wrapper(self, function, updated=())
+        self._specializer = Specializer(self.definition)
+        self._calls: dict[Hashable, Call | list[int]] = {}
+        """By the arguments' key: the call, or the places of those whose values matter too."""
+        self._by_value: dict[Hashable, list[bool]] = {}
+
+    def __repr__(self) -> str:
+        kind = "stencil" if self.definition.is_stencil else "function"
+        return f"<tilewise {kind} {self.definition.name}>"
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        if (
+            self.__module__ != "__main__"
+            and getattr(sys.modules.get(self.__module__), name, 0) is self
+        ):
+            return name
+        return Function, (self.__wrapped__, self.definition.is_stencil, self.defaults)
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        passed = (*args, *options.values()) if options else args
+        spelling = (len(args), *options) if options else len(args)
+        by_value = self._by_value.get(spelling)
+        if by_value is None:
+            by_value = self._by_value[spelling] = [
+                *map(self._is_constant, self._names(args, options))
+            ]
+        key, values = _probe(spelling, passed, by_value)
+        call = self._find(key, passed)
+        if call is not None:
+            try:
+                return call(passed, values)
+            except OutputOverlaps:
+                pass
+        return self._call_slowly(args, options, key, values)
+
+    def _names(self, args: Sequence[Any], options: Iterable[str]) -> list[str]:
+        named = (arguments.out_name(0) if name == "out" else name for name in options)
+        return [*self.definition.names_of_positional(len(args)), *named]
+
+    def _is_constant(self, name: str) -> bool:
+        return name in KEYWORDS or self.definition.role(name) == "const"
+
+    def _find(self, key: Hashable, passed: Sequence[Any]) -> Call | None:
+        call = self._calls.get(key)
+        if type(call) is list:
+            call = self._calls.get(_with_values(key, passed, call))
+        if type(call) is Call and (call.guard is None or call.guard.holds()):
+            return call
+        return None
+
+    def bind(
+        self, args: Sequence[Any], options: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Keywords]:
+        own = {name: value for name, value in options.items() if name not in KEYWORDS}
+        stated = {n: value for n, value in options.items() if n in KEYWORDS and value is not None}
+        return self.definition.bind(tuple(args), own), parse({**self.defaults, **stated})
+
+    def specialize(self, operands: Operands, unroll_budget: int = UNROLL_BUDGET) -> Specialization:
+        given = {name: operands.named[name] for name in operands.given}
+        with Compiling.lock:
+            return self._specializer.specialize(
+                given, operands.views, operands.keywords, unroll_budget
+            )
+
+    def choose_device(self, operands: Operands) -> Device:
+        wanted = operands.keywords.device
+        if wanted == "auto" and operands.images_device is CPU:
+            return quickest_device(self.specialize(operands))
+        return operands.images_device if wanted in (None, "auto") else find_device(wanted)
+
+    def _call_slowly(
+        self, args: Sequence[Any], options: Mapping[str, Any], key: Hashable, values: list[Any]
+    ) -> Any:
+        given, keywords = self.bind(args, options)
+        if ACTIVE.get() and any(map(_is_traced, given.values())):
+            if keywords.out is not None:
+                raise ArgumentError("out= has no meaning inside a fused function; return the value")
+            return self.definition.apply(given, *keywords[:4])
+        operands = Operands(self.definition, given, keywords)
+        device = self.choose_device(operands)
+        operands.move_to(device, copy)
+        passed = dict(zip(self._names(args, options), (*args, *options.values()), strict=True))
+        try:
+            if key is not None and operands.are_as_passed(passed, self._is_constant):
+                call = self._call_for(key, passed, operands, device)
+                results = call([*passed.values()], values)
+            else:
+                call, results = self._run_converted(operands, device)
+        except OutputOverlaps:
+            operands.detach_outputs(device)
+            call, results = self._run_converted(operands, device)
+        return operands.hand_back(results, call.layouts, copy)
+
+    def _run_converted(self, operands: Operands, device: Device) -> tuple[Call, Any]:
+        named = operands.named
+        passed = [*named.values()]
+        keywords = arguments.key_of(operands.keywords._replace(out=None, device=device))
+        by_value = [self._is_constant(n) or isinstance(v, tuple) for n, v in named.items()]
+        key, values = _probe((keywords, *named), passed, by_value)
+        call = self._call_for(key, named, operands, device)
+        return call, call(passed, values)
+
+    def _call_for(
+        self, key: Hashable, passed: Mapping[str, Any], operands: Operands, device: Device
+    ) -> Call:
+        in_order = [*passed.values()]
+        if call := self._find(key, in_order):
+            return call
+        places = {name: place for place, name in enumerate(passed)}
+        defaults = {name: value for name, value in operands.given.items() if name not in places}
+        with Compiling.lock:
+            made = self.specialize(operands)
+            call = Call(made, device, operands.keywords.schedule, in_order, places, defaults)
+            if pinned := [places[name] for name in sorted(made.pinned - {SHAPE}) if name in places]:
+                remember(self._calls, key, pinned, _MOST_CALLS)
+                key = _with_values(key, in_order, pinned)
+            remember(self._calls, key, call, _MOST_CALLS)
+        return call
+
+
+def _with_values(key: Hashable, passed: Sequence[Any], places: list[int]) -> Hashable:
+    return key, *[arguments.key_of(passed[place]) for place in places]
+
+
+def _is_traced(value: Any) -> bool:
+    return is_symbolic(value) or isinstance(value, Window)
+
+
+def _probe(
+    spelling: Hashable, passed: Sequence[Any], by_value: list[bool]
+) -> tuple[Hashable, list[Any]]:
+    """The arguments' key, or None if one needs converting; and their addresses and numbers."""
+    key: list[Any] = [spelling]
+    values = []
+    for value, constant in zip(passed, by_value):  # noqa: B905
+        kind = type(value)
+        if kind is float:
+            key.append(value.hex() if constant else float)
+        elif kind in FRAMEWORKS and not constant:
+            described, value = FRAMEWORKS[kind].probe(value)
+            key.append(described)
+        elif _is_traced(value):
+            return None, values
+        elif constant:
+            key.append(arguments.key_of(value))
+        else:
+            value = value.item() if isinstance(value, np.generic) else value
+            if arguments.holds_arrays(value):
+                return None, values
+            key.append(arguments.key_of_scalar(value))
+        values.append(value)
+    return tuple(key), values
+
+
+Decorator = Callable[[Callable[..., Any]], Function]
+
+
+@overload
+def stencil(function: Callable[..., Any], /, **defaults: Any) -> Function: ...
+@overload
+def stencil(**defaults: Any) -> Decorator: ...
+def stencil(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Function | Decorator:
+    """Compiles a function that says what one pixel is. Keywords become the call's defaults.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.stencil(mode="nearest")
+    ... def slope(signal):
+    ...     return signal[1] - signal[-1]
+    >>> slope(np.array([9, 4, 1, 0], np.uint8))
+    array([-5, -8, -4, -1], dtype=int32)
+    """
+    decorate = functools.partial(Function, is_stencil=True, defaults=defaults)
+    return decorate if function is None else decorate(function)
+
+
+@overload
+def fuse(function: Callable[..., Any], /, **defaults: Any) -> Function: ...
+@overload
+def fuse(**defaults: Any) -> Decorator: ...
+def fuse(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Function | Decorator:
+    """Compiles a function of whole images into as few kernels as pays.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.fuse
+    ... def edges(img, level):
+    ...     return tw.sobel(tw.gaussian(img, 1.0)) > level
+    >>> edges(np.repeat([[0.0, 1.0]], 3, axis=1), 2.0)
+    array([[False, False,  True,  True, False, False]])
+    """
+    decorate = functools.partial(Function, is_stencil=False, defaults=defaults)
+    return decorate if function is None else decorate(function)
+
+
+@fuse
+def copy(image: Any) -> Any:
+    return image

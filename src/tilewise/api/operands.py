@@ -1,0 +1,131 @@
+"""A call's arguments on their way to the device that runs it, and its results on their way back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.api import arguments, transfers
+from tilewise.api.keywords import Keywords
+from tilewise.api.transfers import view_of
+from tilewise.dtypes import DType
+from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.language.definition import Definition
+from tilewise.runtime.array import Array
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.device import Device
+from tilewise.runtime.frameworks import FRAMEWORKS, View, borrow
+
+Copy = Callable[..., Any]
+"""The identity as a fused function, which copies within a device."""
+
+
+class Operands:
+    def __init__(
+        self, definition: Definition, given: Mapping[str, Any], keywords: Keywords
+    ) -> None:
+        self.given = {name: arguments.as_scalar(value) for name, value in given.items()}
+        roles = {name: definition.role(name) for name in given}
+        lent = {n: v for n, v in self.given.items() if arguments.holds_pixels(v, roles[n])}
+        outs = keywords.out if isinstance(keywords.out, tuple) else (keywords.out,)
+        self.outs = {arguments.out_name(p): out for p, out in enumerate(outs) if out is not None}
+        for out in self.outs.values():
+            if not isinstance(out, np.ndarray) and not hasattr(out, "__dlpack__"):
+                raise ArgumentTypeError(f"out= must be an array, not {type(out).__name__}")
+        self.borrowed = {name: borrow(value) for name, value in {**lent, **self.outs}.items()}
+        self.arrays = {name: each.array for name, each in self.borrowed.items()}
+        """Inputs and outputs as kernels will see them."""
+        self.tables = {name for name in lent if roles[name] == "table"}
+        images = [name for name in self.arrays if name not in self.tables]
+        if not images:
+            raise ArgumentError(f"{definition.name} needs an image, or out=, to give it a size")
+        self.lead = self.borrowed[images[0]]
+        """Results are of its kind, on its device."""
+        self.images_device = next(
+            (d for n in images if (d := view_of(self.arrays[n]).device) is not CPU), CPU
+        )
+        self.keywords = keywords._replace(dtype=self._result_types(keywords.dtype, len(outs)))
+
+    def _result_types(self, asked: Any, count: int) -> tuple[DType | None, ...] | DType | None:
+        if not self.outs:
+            return asked  # type: ignore[no-any-return]
+        dtypes = list(asked) if isinstance(asked, tuple) else [asked] * count
+        if len(dtypes) != count:
+            raise ArgumentError(f"out= has {count} array(s) but dtype= has {len(dtypes)} types")
+        for place, dtype in enumerate(dtypes):
+            if (name := arguments.out_name(place)) in self.outs:
+                view, out = view_of(self.arrays[name]), self.outs[name]
+                writable = out.flags.writeable if isinstance(out, np.ndarray) else view.writable
+                transfers.check_writable(view._replace(writable=writable))
+                if dtype not in (None, view.dtype):
+                    raise ArgumentError(f"dtype= asks for {dtype}, but out= holds {view.dtype}")
+                dtypes[place] = view.dtype
+        return tuple(dtypes)
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {**self.given, **self.arrays}
+
+    @property
+    def views(self) -> dict[str, View]:
+        return {name: view_of(array) for name, array in self.arrays.items()}
+
+    def move_to(self, device: Device, copy: Copy) -> None:
+        for name, array in self.arrays.items():
+            view = view_of(array)
+            if name in self.outs:
+                out = self.outs[name]
+                converted = isinstance(out, np.ndarray) and not np.may_share_memory(out, array)
+                if view.device is not device or converted:
+                    self._stand_in_for(name, device)
+            elif name not in self.tables:
+                self.arrays[name] = transfers.to_device(array, device)
+            elif view.device is not device or device is CPU:
+                self.arrays[name] = transfers.to_host(array)  # the call sends it on
+            elif not transfers.is_contiguous(view):
+                self.arrays[name] = copy(array, layout="N" * (len(view.shape) - 1) + "W")
+
+    def _stand_in_for(self, name: str, device: Device) -> None:
+        view = view_of(self.arrays[name])
+        others = (each for each in self.arrays.values() if view_of(each).device is device)
+        model = next(others, None) if device is not CPU else None
+        if model is None:
+            self.arrays[name] = Array.empty(device, view.shape, view.dtype)
+        else:
+            self.arrays[name] = FRAMEWORKS[type(model)].allocator(model, view.shape, view.dtype)()[
+                0
+            ]
+
+    def detach_outputs(self, device: Device) -> None:
+        """Has the results written elsewhere first, because `out=` overlaps something."""
+        for name in self.outs:
+            self._stand_in_for(name, device)
+
+    def are_as_passed(self, passed: Mapping[str, Any], by_value: Callable[[str], bool]) -> bool:
+        """Whether no argument needed converting, so that the next such call need not come here."""
+        arrays = (n for n, v in passed.items() if type(v) in FRAMEWORKS and not by_value(n))
+        return all(self.arrays.get(name) is passed.get(name) for name in (*self.arrays, *arrays))
+
+    def hand_back(self, results: Any, layouts: Sequence[str], copy: Copy) -> Any:
+        finished = []
+        for place, result in enumerate(results if isinstance(results, tuple) else (results,)):
+            name = arguments.out_name(place)
+            if name in self.outs:
+                self._deliver(result, name, layouts[place], copy)
+                finished.append(self.outs[name])
+            else:
+                result = transfers.like(result, self.lead.array)
+                finished.append(self.lead.hand_back(result) if self.lead.hand_back else result)
+        for each in self.borrowed.values():
+            if each.must_outlive:
+                each.array.device.wait()
+        return tuple(finished) if isinstance(results, tuple) else finished[0]
+
+    def _deliver(self, result: Any, name: str, layout: str, copy: Copy) -> None:
+        out, target = self.outs[name], self.borrowed[name].array
+        if result is target:
+            return
+        if isinstance(out, np.ndarray):
+            np.copyto(out, transfers.to_host(result))
+        else:
+            copy(transfers.to_device(result, view_of(target).device), out=target, layout=layout)

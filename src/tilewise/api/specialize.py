@@ -1,0 +1,182 @@
+"""Finding or making the trace that fits a call's arguments."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewise.api import arguments
+from tilewise.api.memo import remember
+from tilewise.api.keywords import Keywords
+from tilewise.api.layouts import Arrangement, implied_layout
+from tilewise.dtypes import F32, F64
+from tilewise.errors import ArgumentError, Error
+from tilewise.ir.stages import Border, Image
+from tilewise.language.capture import Guard
+from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
+from tilewise.language.definition import Definition
+from tilewise.language.tracing import ImageKind, Kind, Settings, Traced, trace
+from tilewise.language.values import SHAPE
+from tilewise.runtime.array import c_strides
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.frameworks import View
+from tilewise.schedule.geometry import Geometry
+
+_MOST_TRACES = 256
+_AXIS_BOUNDS = (1 << 20, 1 << 40)
+
+
+@dataclass(frozen=True, eq=False)
+class Specialization:
+    traced: Traced
+    guard: Guard
+    pinned: frozenset[str]
+    """The numbers and tables whose values it was compiled for."""
+    arrangement: Arrangement
+    views: dict[Image, View]
+    """Of the graph's inputs and outputs."""
+
+    @property
+    def geometry(self) -> Geometry:
+        graph = self.traced.graph
+        return self.arrangement.geometry(self.views, graph.outputs, graph.alike)
+
+
+class Specializer:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._traces: dict[Hashable, tuple[Traced, Guard]] = {}
+        self._pinned: dict[Hashable, frozenset[str]] = {}
+
+    def specialize(
+        self,
+        given: Mapping[str, Any],
+        views: Mapping[str, View],
+        keywords: Keywords,
+        unroll_budget: int = UNROLL_BUDGET,
+    ) -> Specialization:
+        """`views` describes those of the `given` arguments that are arrays, and any outputs."""
+        definition = self.definition
+        images = {
+            n: view for n, view in views.items() if n in given and definition.role(n) == "any"
+        }
+        outs = {name: view for name, view in views.items() if name not in given}
+        sized = images or dict(list(outs.items())[:1])
+        layout, doubt = implied_layout(view.shape for view in sized.values())
+        if keywords.layout is None and doubt and definition.is_stencil:
+            raise doubt
+        layout, confirmed = keywords.layout or layout, keywords.layout is not None
+        dtypes = keywords.dtype if isinstance(keywords.dtype, tuple) else (keywords.dtype,)
+        wide = any(view.dtype.size == 8 for view in images.values()) or F64 in dtypes
+        while True:
+            doubt = None if confirmed else doubt
+            try:
+                arrangement = Arrangement.of(sized, layout)
+                settings = Settings(
+                    layout,
+                    confirmed,
+                    Border(keywords.mode or "reflect", keywords.cval or 0),
+                    keywords.dtype,
+                    F64 if wide else F32,
+                    next(each for each in _AXIS_BOUNDS if each >= max(arrangement.spatial)),
+                    arrangement.suits_alike(images.values()),
+                    unroll_budget=unroll_budget,
+                )
+                kinds = self._kinds(given, views, arrangement, doubt is not None)
+                traced, guard, pinned = self._trace(given, kinds, settings, arrangement.spatial)
+            except NeedsLayout as signal:
+                layout, confirmed = signal.layout, True
+                continue
+            except Error:
+                if doubt:
+                    raise doubt from None
+                raise
+            if not doubt:
+                placed = _place(traced, arrangement, views)
+                return Specialization(traced, guard, pinned, arrangement, placed)
+            if not traced.layout_confirmed:
+                raise doubt
+            confirmed = True
+
+    def _kinds(
+        self,
+        given: Mapping[str, Any],
+        views: Mapping[str, View],
+        arrangement: Arrangement,
+        doubtful: bool,
+    ) -> dict[str, Kind]:
+        kinds: dict[str, Kind] = {}
+        for name, value in given.items():
+            role = self.definition.role(name)
+            if name not in views:
+                kinds[name] = arguments.kind_of_scalar(value, role)
+            elif role == "table":
+                kinds[name] = arguments.kind_of_table(name, views[name])
+            else:
+                channels = arrangement.channels[name]
+                # A doubtful layout is traced only to see if a stage names one; its "channels" may
+                # be thousands of columns.
+                few = channels if channels is None else 3 if doubtful else max(channels, 1)
+                kinds[name] = ImageKind(views[name].dtype, few)
+        return kinds
+
+    def _trace(
+        self,
+        given: Mapping[str, Any],
+        kinds: dict[str, Kind],
+        settings: Settings,
+        shape: tuple[int, ...],
+    ) -> tuple[Traced, Guard, frozenset[str]]:
+        family = (*kinds.items(), settings, arguments.key_of(settings.border.cval))
+        while True:
+            pinned = self._pinned.get(family, frozenset())
+            values = {
+                name: arguments.known(_on_host(given[name])) for name in sorted(pinned - {SHAPE})
+            }
+            exact = settings._replace(shape=shape if SHAPE in pinned else None)
+            key = (family, *values.values(), exact.shape)
+            if key in self._traces and self._traces[key][1].holds():
+                return *self._traces[key], pinned
+            try:
+                traced = trace(self.definition, {**kinds, **values}, exact)
+            except NeedsValues as signal:
+                assert not signal.names <= pinned
+                remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)
+                continue
+            constants = (kind.value for kind in kinds.values() if isinstance(kind, arguments.Known))
+            guard = Guard(self.definition.function, *arguments.opaque_parts(list(constants)))
+            remember(self._traces, key, (traced, guard), _MOST_TRACES)
+            return traced, guard, pinned
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return value
+    try:
+        return np.array(value)
+    except (TypeError, RuntimeError):
+        raise ArgumentError(
+            "this function needs a table's contents while compiling; pass it as a NumPy array"
+        ) from None
+
+
+def _place(
+    traced: Traced,
+    arrangement: Arrangement,
+    views: Mapping[str, View],
+) -> dict[Image, View]:
+    placed = {
+        image: views[name] for image, name in traced.sources.items() if isinstance(image, Image)
+    }
+    graph = traced.graph
+    for place, output in enumerate(graph.outputs):
+        shape = arrangement.shape_of_result(
+            arrangement.most_channels if graph.alike else output.channels
+        )
+        out = views.get(arguments.out_name(place))
+        if out is not None and out.shape != shape:
+            raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
+        placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
+    return placed

@@ -1,0 +1,208 @@
+"""The printer that every GPU language shares. A dialect subclasses it and fills in the tables."""
+
+import abc
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from tilewise.codegen.names import Names, identifier
+from tilewise.dtypes import BOOL, DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import (
+    Assign,
+    Barrier,
+    Break,
+    Buffer,
+    Comment,
+    For,
+    Forever,
+    If,
+    Kernel,
+    Let,
+    Statement,
+    Store,
+)
+
+# Each operator with how tightly it binds. Bitwise operands are always bracketed, as WGSL requires.
+_ATOM, _PREFIX, _PRODUCT, _SUM, _BITS, _COMPARISON, _LOGIC, _CHOICE = range(8, 0, -1)
+_INFIX = {
+    "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "quot": ("/", _PRODUCT), "rem": ("%", _PRODUCT),
+    "add": ("+", _SUM), "sub": ("-", _SUM),
+    "shl": ("<<", _BITS), "shr": (">>", _BITS),
+    "and": ("&", _BITS), "or": ("|", _BITS), "xor": ("^", _BITS),
+    "lt": ("<", _COMPARISON), "le": ("<=", _COMPARISON),
+    "eq": ("==", _COMPARISON), "ne": ("!=", _COMPARISON),
+}  # fmt: skip
+_LOGICAL = {"and": ("&&", _LOGIC), "or": ("||", _LOGIC), "xor": ("!=", _COMPARISON)}
+
+
+def entry_name(kernel_name: str) -> str:
+    return f"{identifier(kernel_name)}_kernel"
+
+
+class Printer(abc.ABC):
+    types: ClassVar[Mapping[DType, str]]
+    suffixes: ClassVar[Mapping[DType, str]]
+    """Of literals."""
+    functions: ClassVar[Mapping[str, str]]
+    """What an operation is called, where not by its own name."""
+    builtins: ClassVar[Mapping[str, str]]
+    helpers: ClassVar[Mapping[str, str]]
+    """Definitions by name, each printed only if it is used. One may use those before it."""
+    reserved: ClassVar[frozenset[str]]
+    barrier: ClassVar[str]
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.entry = entry_name(kernel.name)
+        self.names = Names({*self.reserved, *self.helpers, *self.functions.values(), self.entry})
+        self.lines: list[str] = []
+        self.depth = 0
+
+    @abc.abstractmethod
+    def heading(self) -> None:
+        """Prints up to the kernel's first statement, leaving `depth` at 1."""
+
+    @abc.abstractmethod
+    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        """`lanes` values of `dtype` from `index` on, as something to read or assign."""
+
+    @abc.abstractmethod
+    def special(self, expr: Expr) -> str | None:
+        """How the dialect writes `expr`, as a call, if not in the common way."""
+
+    def source(self) -> str:
+        self.heading()
+        self.block(self.kernel.body)
+        text = "\n".join((*self.lines, "}\n"))
+        used = []
+        words = set(re.findall(r"\w+", text))
+        for name, definition in reversed(list(self.helpers.items())):
+            if name in words:
+                used.append(definition.strip())
+                words.update(re.findall(r"\w+", definition))
+        return "\n\n".join((*reversed(used), text))
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text if text else "")
+
+    def name(self, thing: Buffer | Expr) -> str:
+        return self.names.of(thing, thing.name if isinstance(thing, Buffer) else thing.attr.name)
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        return self.types[dtype] + (str(lanes) if lanes > 1 else "")
+
+    def declaration(self, variable: Expr, mutable: bool) -> str:
+        kind = self.type(variable.dtype, variable.lanes)
+        return f"{'' if mutable else 'const '}{kind} {self.name(variable)}"
+
+    def block(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            self.statement(statement)
+
+    def nested(self, opening: str, body: Sequence[Statement]) -> None:
+        self.line(f"{opening} {{")
+        self.depth += 1
+        self.block(body)
+        self.depth -= 1
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Let(variable, value, mutable):
+                self.line(f"{self.declaration(variable, mutable)} = {self.text(value)};")
+            case Assign(variable, value):
+                self.line(f"{self.name(variable)} = {self.text(value)};")
+            case Store(buffer, index, value):
+                place = self.element(buffer, index, value.dtype, value.lanes)
+                self.line(f"{place} = {self.text(value)};")
+            case If():
+                opening = "if"
+                while True:
+                    self.nested(f"{opening} ({self.text(statement.condition)})", statement.body)
+                    if len(statement.otherwise) != 1 or not isinstance(statement.otherwise[0], If):
+                        break
+                    opening, statement = "} else if", statement.otherwise[0]
+                if statement.otherwise:
+                    self.nested("} else", statement.otherwise)
+                self.line("}")
+            case For(variable, start, stop, step, body):
+                first = f"{self.declaration(variable, True)} = {self.text(start)}"
+                test = f"{self.name(variable)} < {self.text(stop, _SUM)}"
+                self.nested(
+                    f"for ({first}; {test}; {self.name(variable)} += {self.text(step)})", body
+                )
+                self.line("}")
+            case Forever(body):
+                self.nested("while (true)", body)
+                self.line("}")
+            case Break():
+                self.line("break;")
+            case Barrier():
+                self.line(f"{self.barrier};")
+            case Comment(text):
+                if self.depth == 1:
+                    self.line("")
+                self.line(f"// {text}")
+
+    def call(self, function: str, *args: Expr | str) -> str:
+        given = (arg if isinstance(arg, str) else self.text(arg) for arg in args)
+        return f"{function}({', '.join(given)})"
+
+    def text(self, expr: Expr, at_least: int = 0) -> str:
+        text, binding = self._text(expr)
+        return text if binding >= at_least else f"({text})"
+
+    def literal(self, value: float, dtype: DType) -> str:
+        if dtype is BOOL:
+            return "true" if value else "false"
+        if dtype.is_float:
+            if not math.isfinite(value):
+                return self.not_finite(value, dtype)
+            return str(dtype.numpy.type(value)) + self.suffixes.get(dtype, "")
+        if dtype not in self.suffixes:
+            return f"{self.type(dtype)}({value})"
+        if value == dtype.limits[0] < 0:  # its magnitude has no literal
+            return f"({value + 1}{self.suffixes[dtype]} - 1)"
+        return f"{value}{self.suffixes[dtype]}"
+
+    @abc.abstractmethod
+    def not_finite(self, value: float, dtype: DType) -> str: ...
+
+    def _text(self, expr: Expr) -> tuple[str, int]:
+        op, args = expr.op, expr.args
+        if (special := self.special(expr)) is not None:
+            return special, _ATOM
+        if op == "add" and args[1].op == "const" and -(1 << 31) < args[1].attr < 0:
+            op, args = "sub", (args[0], build.neg(args[1]))
+        if op in _INFIX:
+            symbol, binding = (
+                _LOGICAL.get(op) if expr.dtype is BOOL and op in _LOGICAL else _INFIX[op]
+            )  # type: ignore[misc]
+            left, right = {_BITS: (_PREFIX, _PREFIX), _COMPARISON: (_SUM, _SUM)}.get(
+                binding, (binding + (binding == _LOGIC and args[0].op != op), binding + 1)
+            )
+            return f"{self.text(args[0], left)} {symbol} {self.text(args[1], right)}", binding
+        match op:
+            case "const":
+                text = self.literal(expr.attr, expr.dtype)
+                return text, _PREFIX if text[0] == "-" else _ATOM
+            case "var":
+                return self.name(expr), _ATOM
+            case "builtin":
+                position = f"{self.builtins[expr.attr[0]]}.{'xyz'[expr.attr[1]]}"
+                return self.call(self.type(expr.dtype), position), _ATOM
+            case "load":
+                return self.element(expr.attr, args[0], expr.dtype, expr.lanes), _ATOM
+            case "lane":
+                return f"{self.text(args[0], _ATOM)}.{'xyzw'[expr.attr]}", _ATOM
+            case "neg" | "not":
+                symbol = "-" if op == "neg" else "!" if expr.dtype is BOOL else "~"
+                return symbol + self.text(args[0], _ATOM), _PREFIX
+            case "select":
+                condition, a, b = (self.text(arg, _LOGIC) for arg in args)
+                return f"{condition} ? {a} : {b}", _CHOICE
+            case "cast" | "vector":
+                return self.call(self.type(expr.dtype, expr.lanes), *args), _ATOM
+        return self.call(self.functions.get(op, op), *args), _ATOM

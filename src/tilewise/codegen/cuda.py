@@ -1,0 +1,185 @@
+"""The CUDA dialect. Its output needs no headers."""
+
+import numpy as np
+
+from tilewise.codegen.clike import Printer
+from tilewise.codegen.names import CPP_KEYWORDS
+from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from tilewise.ir.expr import MATHS, Expr
+from tilewise.ir.kernel import Buffer, Kernel, Parameter
+
+_TYPES = {
+    BOOL: "bool", U8: "uchar", I8: "schar", U16: "ushort", I16: "short", I32: "int", U32: "uint",
+    I64: "longlong", U64: "ulonglong", F16: "half_bits", F32: "float", F64: "double",
+}  # fmt: skip
+_INLINE = "__device__ __forceinline__"
+
+
+def _extreme(op: str, comparison: str) -> str:
+    return f"""
+// Unlike f{op}, passes NaN on.
+template <class T> {_INLINE} T {op}_nan(T a, T b) {{ return a {comparison} b || a != a ? a : b; }}
+#if __CUDA_ARCH__ >= 800
+{_INLINE} float {op}_nan(float a, float b) {{
+  asm("{op}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}}
+#endif"""
+
+
+def _conversion(name: str, instruction: str, target: DType, source: DType) -> str:
+    def operand(dtype: DType) -> tuple[str, str]:
+        register = {F16: "h", F32: "f", F64: "d"}.get(dtype, "l" if dtype.size == 8 else "r")
+        return register, "int" if register == "r" else _TYPES[dtype]
+
+    (out, holder), (given, _) = operand(target), operand(source)
+    # Only conversions from float32 to 32 bits or fewer turn NaN into 0 by themselves.
+    guarded = target.is_integer and 8 in (target.size, source.size)
+    return f"""
+{_INLINE} {_TYPES[target]} {name}({_TYPES[source]} value) {{
+  {holder} result;
+  asm("{instruction} %0, %1;" : "={out}"(result) : "{given}"(value));
+  return {"value != value ? 0 : " if guarded else ""}result;
+}}"""
+
+
+def _saturations() -> dict[str, str]:
+    helpers = {}
+    for target in (each for each in _TYPES if each.is_integer):
+        for source in (F32, F64):
+            name = f"round_{source}_to_{target}"
+            instruction = f"cvt.rni.sat.{target.kind.replace('i', 's')}{target.bits}.f{source.bits}"
+            helpers[name] = _conversion(name, instruction, target, source)
+    return helpers
+
+
+class CudaPrinter(Printer):
+    types = _TYPES
+    suffixes = {I32: "", U32: "u", I64: "ll", U64: "ull", F32: "f", F64: ""}  # noqa: RUF012
+    functions = {"funnel": "__funnelshift_r"}  # noqa: RUF012
+    builtins = {"thread": "threadIdx", "group": "blockIdx"}  # noqa: RUF012
+    barrier = "__syncthreads()"
+    helpers = {  # noqa: RUF012
+        "uchar": "typedef unsigned char uchar;",
+        "schar": "typedef signed char schar;",
+        "ushort": "typedef unsigned short ushort;",
+        "uint": "typedef unsigned int uint;",
+        "longlong": "typedef long long longlong;",
+        "ulonglong": "typedef unsigned long long ulonglong;",
+        "half_bits": "typedef unsigned short half_bits;",
+        "Table": "template <class T, int N> struct Table { T at[N]; };",
+        "min_nan": _extreme("min", "<"),
+        "max_nan": _extreme("max", ">"),
+        "from_half": _conversion("from_half", "cvt.f32.f16", F32, F16),
+        "float32_to_half": _conversion("float32_to_half", "cvt.rn.f16.f32", F16, F32),
+        "float64_to_half": _conversion("float64_to_half", "cvt.rn.f16.f64", F16, F64),
+        **_saturations(),
+        "bytes_to_float": f"""
+// Puts the bytes that `which` picks under the exponent of 2^23: quicker than a conversion.
+{_INLINE} float bytes_to_float(uint word, uint which) {{
+  return __uint_as_float(__byte_perm(word, 0x4B000000u, which)) - 8388608.0f;
+}}""",
+        "pack_bytes": f"""
+{_INLINE} uint pack_bytes(uint a, uint b, uint c, uint d) {{
+  return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}}""",
+    }
+    reserved = frozenset(
+        CPP_KEYWORDS
+        | MATHS
+        | {"abs", "min", "max", "fma", "fmod", "isnan", "assert", "offsetof", "dim3"}
+        | {
+            f"{prefix}{name}{n}"
+            for name in _TYPES.values()
+            for n in "234"
+            for prefix in ("", "make_")
+        }
+    )
+
+    def heading(self) -> None:
+        threads = self.kernel.threads
+        self.line(
+            f'extern "C" __global__ void __launch_bounds__({threads[0] * threads[1] * threads[2]})'
+        )
+        self.line(f"{self.entry}(")
+        self.line(
+            ",\n".join(f"    {self._parameter(each)}" for each in self.kernel.parameters) + ") {"
+        )
+        self.depth = 1
+        for buffer in self.kernel.scratch:
+            self.line(
+                f"__shared__ __align__(16) {self.type(buffer.dtype)} {self.name(buffer)}[{buffer.length}];"
+            )
+
+    def _parameter(self, parameter: Parameter) -> str:
+        kind, name = self.type(parameter.dtype), self.name(parameter)
+        if not isinstance(parameter, Buffer):
+            return f"const {kind} {name}"
+        if parameter.space == "constant":
+            return f"const __grid_constant__ Table<{kind}, {parameter.length}> {name}"
+        return f"{'' if parameter.writable else 'const '}{kind}* __restrict__ {name}"
+
+    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        place = f"{self.name(buffer)}{'.at' * (buffer.space == 'constant')}[{self.text(index)}]"
+        read_only = buffer.space == "device" and not buffer.writable
+        if lanes == 1 and dtype is buffer.dtype:
+            return f"__ldg(&{place})" if read_only else place
+        kind = self.type(dtype, lanes)
+        return f"__ldg((const {kind}*)&{place})" if read_only else f"(*({kind}*)&{place})"
+
+    def literal(self, value: float, dtype: DType) -> str:
+        if dtype is F16:
+            return f"half_bits({np.float16(value).view(np.uint16):#06x})"
+        return super().literal(value, dtype)
+
+    def not_finite(self, value: float, dtype: DType) -> str:
+        bits = dtype.numpy.type(value).view(dtype.unsigned.numpy)
+        return (
+            f"__uint_as_float({bits:#x}u)"
+            if dtype is F32
+            else f"__longlong_as_double({bits:#x}ull)"
+        )
+
+    def special(self, expr: Expr) -> str | None:
+        args, dtype = expr.args, expr.dtype
+        match expr.op:
+            case "min" | "max" if dtype.is_float:
+                return self.call(f"{expr.op}_nan", *args)
+            case "saturate":
+                return self.call(f"round_{args[0].dtype}_to_{dtype}", *args)
+            case "cast":
+                return self._cast(args[0], dtype)
+            case "bitcast":
+                names = [self.type(each) for each in (args[0].dtype, dtype)]
+                return self.call(f"__{names[0]}_as_{names[1]}", *args)
+            case "popcount":
+                return self.call(
+                    self.type(dtype), self.call("__popcll" if dtype.size == 8 else "__popc", *args)
+                )
+            case "vector":
+                return self.call(f"make_{self.type(dtype, expr.lanes)}", *args)
+            case "unpack":
+                shift = expr.attr[1] * dtype.bits
+                word = self.text(args[0], 7)
+                return self.call(self.type(dtype), f"{word} >> {shift}" if shift else word)
+            case "pack" if len(args) == 4:
+                return self.call("pack_bytes", *args)
+            case "pack":
+                return self.call("__byte_perm", *args, "0x5410")
+        return None
+
+    def _cast(self, value: Expr, target: DType) -> str | None:
+        if value.dtype is F16:
+            single = self.call("from_half", value)
+            return single if target is F32 else self.call(self.type(target), single)
+        if target is F16:
+            return self.call(f"{F64 if value.dtype is F64 else F32}_to_half", value)
+        if target is F32 and value.dtype in (U8, U16):
+            word, place = (value.args[0], value.attr[1]) if value.op == "unpack" else (value, 0)
+            which = 0x7650 + place if value.dtype is U8 else 0x7610 + 0x22 * place
+            return self.call("bytes_to_float", word, f"{which:#x}")
+        return None
+
+
+def source(kernel: Kernel) -> str:
+    return CudaPrinter(kernel).source()

@@ -1,0 +1,40 @@
+"""Identifiers for generated source: the user's names where they are safe, and each one once."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+CPP_KEYWORDS = frozenset(
+    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t
+    char32_t char8_t class co_await co_return co_yield compl concept const const_cast consteval
+    constexpr constinit continue decltype default delete do double dynamic_cast else enum explicit
+    export extern false float for friend goto if inline int linux long main mutable namespace new
+    noexcept not not_eq nullptr operator or or_eq private protected public register
+    reinterpret_cast requires restrict return short signed size_t sizeof static static_assert
+    static_cast struct switch template this thread_local throw true try typedef typeid typename
+    typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq""".split()
+)
+
+
+def identifier(name: str) -> str:
+    """ASCII, and free of the capitals and underscores that macros and compilers keep."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    plain = re.sub(r"[\W_]+", "_", plain).strip("_").lower()[:60]
+    return plain if plain[:1].isalpha() else f"value{plain}"
+
+
+class Names:
+    def __init__(self, reserved: Collection[str]) -> None:
+        self._taken = set(reserved)
+        self._counts: dict[str, int] = {}
+        self._given: dict[object, str] = {}
+
+    def of(self, thing: object, wanted: str) -> str:
+        if thing not in self._given:
+            name = stem = identifier(wanted)
+            while name in self._taken:
+                count = self._counts[stem] = self._counts.get(stem, 0) + 1
+                name = f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
+            self._taken.add(name)
+            self._given[thing] = name
+        return self._given[thing]

@@ -1,0 +1,1 @@
+"""The intermediate representation: expressions, the stage graph and kernel statements."""

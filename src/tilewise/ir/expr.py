@@ -1,0 +1,162 @@
+"""Expressions: an immutable graph in which equal nodes are the same object.
+
+That sharing is the compiler's common-subexpression elimination. Evaluating one stencil at
+neighbouring pixels yields the same loads and partial sums, and so computes them once.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from tilewise.dtypes import DType, Interval
+from tilewise.ir import bounds
+
+Leaf = Literal[
+    "const",  # attr: the number
+    "var",  # attr: Variable
+]
+Arithmetic = Literal[
+    "add", "sub", "mul", "neg", "abs",  # signed integers are assumed not to overflow
+    "div", "fma", "fmod",  # floats only
+    "quot", "rem",  # integers only, rounding towards zero; any result if the divisor is 0
+    "min", "max",  # pass NaN on
+    "and", "or", "xor", "not", "shl", "shr", "popcount",
+    "lt", "le", "eq", "ne", "isnan", "select",
+    "cast",  # as in C, but never from float to integer
+    "saturate",  # float to integer: nearest even, clamped, NaN gives 0
+    "bitcast",
+]  # fmt: skip
+Maths = Literal[
+    "sqrt", "floor", "ceil", "trunc", "rint", "exp", "exp2", "log", "log2", "log10", "pow",
+    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh",
+    "asinh", "acosh", "atanh", "expm1", "log1p", "cbrt", "erf", "erfc", "tgamma", "lgamma",
+]  # fmt: skip
+Control = Literal[
+    "loop",  # attr: Loop; args: count, condition, the initial values, the updated values
+    "result",  # attr: which carried value; args: the loop
+]
+StageOnly = Literal[
+    "uniform",  # attr: Uniform
+    "position",  # attr: Axis
+    "extent",  # attr: Axis
+    "read",  # attr: Access; args: three offsets that depend on loop indices at most
+    "read_at",  # attr: Access; args: three absolute positions
+    "table",  # attr: Table; args: an index for each axis, clamped
+]
+KernelOnly = Literal[
+    "load",  # attr: Buffer; args: element index (a vector of them gathers), optionally a mask
+    "builtin",  # attr: (name, axis), such as ("thread", 0)
+    "lane",  # attr: which; args: a vector
+    "vector",  # args: its lanes
+    "shuffle",  # attr: lane numbers into the args laid end to end
+    "splat",  # args: a scalar
+    "any",  # args: a vector of bools
+    "unpack",  # attr: (storage type, which); args: a 32-bit word of narrow elements
+    "pack",  # attr: storage type; args: the narrow elements of one 32-bit word
+    "funnel",  # args: low word, high word, bits to shift right (below 32)
+]
+Op = Leaf | Arithmetic | Maths | Control | StageOnly | KernelOnly
+
+MATHS: frozenset[str] = frozenset(get_args(Maths))
+_NO_SCOPES: frozenset[object] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A named value: a loop's index or carried value, a kernel's local or parameter."""
+
+    name: str
+    bounds: Interval | None = None
+    scope: object = None
+    """The same object for all variables of one `loop` expression."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """`for index in range(count): if not any(condition): break; carried = updated`.
+
+    Where the condition is false the updates leave the carried values alone, so pixels that
+    finish at different times can share one loop.
+    """
+
+    index: "Expr"
+    carried: tuple["Expr", ...]
+    endless: bool = False
+    """Whether only the condition ends it."""
+
+    @property
+    def scope(self) -> object:
+        return self.index.attr.scope
+
+
+class Expr:
+    """One node. Make them with `tilewise.ir.build`, which simplifies."""
+
+    __slots__ = ("__weakref__", "args", "attr", "bounds", "dtype", "lanes", "op", "scopes")
+
+    op: Op
+    dtype: DType
+    args: tuple["Expr", ...]
+    attr: Any
+    lanes: int
+    """Above 1 for a vector. Scalar operands of a vector operation are broadcast."""
+    bounds: Interval
+    """The range of an integer or bool."""
+    scopes: frozenset[object]
+    """The loops whose variables this depends on, and inside which it must be computed."""
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{'' if self.attr is None else f' {self.attr}'}>"
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+
+
+def node(
+    op: Op, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None, lanes: int = 0
+) -> Expr:
+    """The one node with these parts. `lanes` defaults to the widest operand's."""
+    if not lanes:
+        lanes = 1
+        for arg in args:
+            if arg.lanes > lanes:
+                lanes = arg.lanes
+    # `hex` tells 0.0 from -0.0 and makes NaN equal itself.
+    key = (op, dtype, args, attr.hex() if type(attr) is float else attr, lanes)
+    found = _interned.get(key)
+    if found is not None:
+        return found
+    made = Expr()
+    made.op, made.dtype, made.args, made.attr, made.lanes = op, dtype, args, attr, lanes
+    made.bounds = dtype.limits if dtype.is_float else _bounds(made)
+    scopes = _NO_SCOPES
+    for arg in args:
+        if arg.scopes:
+            scopes = scopes | arg.scopes
+    if op == "var" and attr.scope is not None:
+        scopes = frozenset((attr.scope,))
+    elif op == "loop":
+        scopes = scopes - {attr.scope}
+    made.scopes = scopes
+    _interned[key] = made
+    return made
+
+
+def _bounds(expr: Expr) -> Interval:
+    found: Interval | None
+    match expr.op:
+        case "const":
+            found = (int(expr.attr), int(expr.attr))
+        case "var" | "uniform" | "position" | "extent" | "read" | "read_at" | "table":
+            found = expr.attr.bounds
+        case "result":
+            found = expr.args[0].attr.carried[expr.attr].bounds
+        case "unpack":
+            found = expr.attr[0].limits
+        case "mul" if expr.args[0] is expr.args[1]:
+            found = bounds.square(expr.args[0].bounds)
+        case _ if expr.args and not expr.args[-1].dtype.is_float:
+            found = bounds.of(expr.op, [arg.bounds for arg in expr.args])
+        case _:
+            found = None
+    return found if found is not None and expr.dtype.holds(found) else expr.dtype.limits

@@ -1,0 +1,149 @@
+"""Kernels: the statements that lowering produces and the code generators print."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilewise.dtypes import DType
+from tilewise.ir.expr import Expr, node
+
+Space = Literal[
+    "device",  # an array, passed by address
+    "constant",  # a small table, passed by value
+    "threadgroup",  # shared by a GPU's threadgroup; on the CPU, a worker's own memory
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    space: Space
+    length: int = 0
+    """In elements; 0 where it is known only at launch."""
+    writable: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Let:
+    """Declares `variable`. Only a mutable one may be the target of an `Assign`."""
+
+    variable: Expr
+    value: Expr
+    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value` from element `index` on; a vector of indices scatters.
+
+    As with `load`, 32-bit words may stand for the narrow elements that they cover, and on a GPU
+    a vector or word is aligned to its own size.
+    """
+
+    buffer: Buffer
+    index: Expr
+    value: Expr
+    mask: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint; the index may lie outside the buffer."""
+
+    buffer: Buffer
+    index: Expr
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: list["Statement"] = field(default_factory=list)
+    otherwise: list["Statement"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class For:
+    """`for variable in range(start, stop, step)`, with a positive step."""
+
+    variable: Expr
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: list["Statement"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Forever:
+    body: list["Statement"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Break:
+    pass
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for the whole threadgroup, and orders its accesses to threadgroup memory."""
+
+
+@dataclass(frozen=True)
+class Comment:
+    text: str
+
+
+Statement = Let | Assign | Store | Prefetch | If | For | Forever | Break | Barrier | Comment
+Parameter = Buffer | Expr
+"""A buffer in device or constant space, or a scalar variable."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A GPU kernel runs once for each thread; a CPU kernel once for each threadgroup."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    scratch: tuple[Buffer, ...]
+    """Its buffers in threadgroup space."""
+    threads: tuple[int, int, int]
+    body: list[Statement]
+
+
+def load(
+    buffer: Buffer,
+    index: Expr,
+    lanes: int = 0,
+    *,
+    dtype: DType | None = None,
+    mask: Expr | None = None,
+) -> Expr:
+    """`lanes` elements from `index` on, or as many 32-bit words if `dtype` says so."""
+    args = (index,) if mask is None else (index, mask)
+    return node("load", dtype or buffer.dtype, args, buffer, lanes)
+
+
+def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement in `body`, nested ones too."""
+    for statement in body:
+        yield statement
+        yield from statements(getattr(statement, "body", ()))
+        yield from statements(getattr(statement, "otherwise", ()))
+
+
+def operands(statement: Statement) -> dict[str, Expr]:
+    """The expressions that `statement` itself evaluates, by field."""
+    return {
+        name: value
+        for name, value in vars(statement).items()
+        if isinstance(value, Expr) and name != "variable"
+    }

@@ -1,0 +1,30 @@
+"""What a device can do. Schedules and lowerings read these records, never a back end's name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuLimits:
+    vector_bytes: int
+    vector_registers: int
+
+
+@dataclass(frozen=True)
+class GpuLimits:
+    threadgroup_bytes: int
+    """The most that one threadgroup may declare."""
+    threads: int
+    """The most in one threadgroup."""
+    simd_width: int
+    """A guide for tile shapes only; no result depends on it."""
+    cores: int
+    """How many threadgroups it takes to put every core to work."""
+    has_float64: bool = True
+
+
+Limits = CpuLimits | GpuLimits
+
+AVX512 = CpuLimits(vector_bytes=64, vector_registers=32)
+AVX2 = CpuLimits(vector_bytes=32, vector_registers=16)
+NEON = CpuLimits(vector_bytes=16, vector_registers=32)
+SSE = CpuLimits(vector_bytes=16, vector_registers=16)

@@ -1,0 +1,120 @@
+"""The stage graph: what a traced function computes, with nothing said about how."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from tilewise.dtypes import DType, Interval
+from tilewise.ir import bounds, build
+from tilewise.ir.expr import Expr, node
+
+Mode = Literal["reflect", "mirror", "nearest", "wrap", "constant"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+DEPTH, ROW, COLUMN = AXES = (0, 1, 2)
+"""Every image has all three spatial axes; one of lower rank is 1 long on the first ones."""
+
+
+class Axis(NamedTuple):
+    number: int
+    bounds: Interval
+    """Of a position or extent along it."""
+
+
+@dataclass(frozen=True)
+class Border:
+    mode: Mode = "reflect"
+    cval: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """An array passed in, or a stage: one expression for each channel of a pixel."""
+
+    name: str
+    dtype: DType
+    """The type it has if it is stored."""
+    channels: int | None
+    """None without a channel axis. 1 for any count in a graph whose channels are alike."""
+    values: tuple[Expr, ...] = ()
+    """Empty for an array passed in."""
+
+    @property
+    def planes(self) -> int:
+        return self.channels or 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Access:
+    """Which channel of which image is read, and what lies past its edge."""
+
+    image: Image
+    channel: int
+    border: Border | None
+    """None where the read cannot leave the image."""
+
+    @property
+    def bounds(self) -> Interval:
+        values = self.image.values
+        inside = values[self.channel].bounds if values else self.image.dtype.limits
+        if self.border and self.border.mode == "constant" and isinstance(self.border.cval, int):
+            return bounds.hull(inside, (self.border.cval, self.border.cval))
+        return inside
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform:
+    """A number that is the same for every pixel and may change from call to call."""
+
+    name: str
+    dtype: DType
+    bounds: Interval | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """An array read by absolute index."""
+
+    name: str
+    dtype: DType
+    """The type of its elements as the kernel receives them."""
+    shape: tuple[Expr, ...]
+    """Constants for a small table, uniforms for a large one. Elements lie in C order."""
+    by_value: bool
+    """Whether it is small and on the host, and so travels with the kernel's parameters."""
+    data: np.ndarray[Any, Any] | None = None
+    """Its contents, where the function made or captured it rather than being passed it."""
+
+    @property
+    def bounds(self) -> Interval:
+        return self.dtype.limits
+
+    @property
+    def length(self) -> int:
+        """The number of elements of a table passed by value."""
+        return int(np.prod([extent.attr for extent in self.shape]))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    rank: int
+    outputs: tuple[Image, ...]
+    alike: bool
+    """Whether every channel gets the same treatment, so that one expression stands for all."""
+    names: dict[Expr, str] = field(default_factory=dict)
+    """What the user called these values."""
+
+
+CENTRE = (build.const(0),) * 3
+
+
+def read(access: Access, dtype: DType, offsets: tuple[Expr, ...] = CENTRE) -> Expr:
+    return node("read", dtype, offsets, access)

@@ -1,0 +1,48 @@
+"""Walking and rewriting expressions, without recursion: sums can be thousands of terms deep."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+
+
+def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> list[Expr]:
+    """Each node once, operands first. Nodes in `skip` are neither listed nor entered."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, operands_done = stack.pop()
+        if operands_done:
+            order.append(expr)
+        elif expr not in seen and expr not in skip:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend([(arg, False) for arg in reversed(expr.args) if arg not in seen])
+    return order
+
+
+def rewrite(
+    roots: Sequence[Expr],
+    rule: Callable[[Expr], Expr] = lambda expr: expr,
+    replacements: dict[Expr, Expr] | None = None,
+) -> tuple[Expr, ...]:
+    """`roots` with `rule` applied from the leaves up.
+
+    `replacements` gives nodes to substitute whole, and on return holds what each node became.
+    """
+    became = {} if replacements is None else replacements
+    for expr in walk(roots, became):
+        became[expr] = rule(build.rebuild(expr, tuple(became[arg] for arg in expr.args)))
+    return tuple(became[root] for root in roots)
+
+
+def loop_parts(loop: Expr) -> tuple[Expr, Expr, tuple[Expr, ...], tuple[Expr, ...]]:
+    """A loop's count, condition, initial values and updated values."""
+    carried = len(loop.attr.carried)
+    return loop.args[0], loop.args[1], loop.args[2 : 2 + carried], loop.args[2 + carried :]
+
+
+def loop_result(loop: Expr, which: int) -> Expr:
+    carried = loop.attr.carried[which]
+    return node("result", carried.dtype, (loop,), which, carried.lanes)

@@ -1,0 +1,370 @@
+"""The type rules: what each operation means on one number.
+
+An integer is either exact, and takes the 32 or 64 bits that its range needs, or comes from a
+wide array and wraps as in NumPy. An exact one that outgrows 64 bits carries on as a float64, with
+its low bits kept beside it for bitwise operations.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise.dtypes import BOOL, F32, F64, I32, I64, U64, DType, Interval, as_dtype
+from tilewise.errors import LanguageError
+from tilewise.ir import bounds, build
+from tilewise.ir.expr import Expr, Op, node
+from tilewise.language.context import working_float
+
+
+class Scalar(NamedTuple):
+    expr: Expr
+    wraps: bool = False
+    low_bits: Expr | None = None
+
+
+Number = Scalar | bool | int | float
+_LONGEST_PRODUCT = 64
+
+
+def stored(expr: Expr, dtype: DType) -> Scalar:
+    """An element of an array of `dtype`."""
+    return Scalar(expr, wraps=expr.dtype.is_integer and dtype.size >= 4)
+
+
+def as_scalar(number: Number) -> Scalar:
+    if isinstance(number, Scalar):
+        return number
+    if isinstance(number, bool):
+        return Scalar(build.const(number, BOOL))
+    if isinstance(number, float):
+        return Scalar(build.const(number, working_float()))
+    for dtype in (I32, I64, U64):
+        if dtype.holds((number, number)):
+            return Scalar(build.const(number, dtype), wraps=dtype is U64)
+    return Scalar(build.const(number, F64), low_bits=build.const(number, I64))
+
+
+def is_float(number: Number) -> bool:
+    return number.expr.dtype.is_float if isinstance(number, Scalar) else isinstance(number, float)
+
+
+def as_floats(*numbers: Number) -> list[Expr]:
+    wide = any(isinstance(each, Scalar) and each.expr.dtype is F64 for each in numbers)
+    dtype = F64 if wide else working_float()
+    return [
+        build.cast(each.expr, dtype) if isinstance(each, Scalar) else build.const(each, dtype)
+        for each in numbers
+    ]
+
+
+def exact_type(*intervals: Interval) -> DType | None:
+    whole = bounds.hull(*intervals)
+    return I32 if I32.holds(whole) else I64 if I64.holds(whole) else None
+
+
+def exact(expr: Expr) -> Scalar:
+    return Scalar(build.cast(expr, I32) if I32.holds(expr.bounds) else expr)
+
+
+def _wrapping_type(*operands: Scalar) -> DType | None:
+    """NumPy's type for these integers if one of them wraps. Exact ones give way where they fit."""
+    wide = [each.expr.dtype for each in operands if each.wraps]
+    if not wide:
+        return None
+    others = [each.expr.dtype for each in operands if not wide[0].holds(each.expr.bounds)]
+    return as_dtype(np.result_type(*(each.numpy for each in wide + others)))
+
+
+def _common(left: Number, right: Number) -> tuple[Expr, Expr, bool]:
+    """Both in one type that holds them, and whether that type wraps."""
+    if is_float(left) or is_float(right):
+        x, y = as_floats(left, right)
+        return x, y, False
+    a, b = as_scalar(left), as_scalar(right)
+    wrapping = _wrapping_type(a, b)
+    dtype = wrapping or max(a.expr.dtype, b.expr.dtype, key=lambda each: each.size)
+    if a.low_bits or b.low_bits:
+        dtype = F64
+    wraps = wrapping is not None and dtype.is_integer
+    return build.cast(a.expr, dtype), build.cast(b.expr, dtype), wraps
+
+
+def _typed(expr: Expr, wraps: bool) -> Scalar:
+    return exact(expr) if expr.dtype.is_integer and not wraps else Scalar(expr, wraps)
+
+
+def _wrapped(op: Op, a: Expr, b: Expr) -> Expr:
+    """`op` modulo the type's range; unsigned, since signed overflow is undefined in C."""
+    interval = bounds.of(op, (a.bounds, b.bounds))
+    if interval is not None and a.dtype.holds(interval):
+        return build.operation(op, a, b)
+    unsigned = a.dtype.unsigned
+    result = build.operation(op, build.cast(a, unsigned), build.cast(b, unsigned))
+    return build.cast(result, a.dtype)
+
+
+def _low_bits(number: Number) -> Expr | None:
+    scalar = as_scalar(number)
+    return scalar.low_bits if scalar.expr.dtype.is_float else build.cast(scalar.expr, I64)
+
+
+def _fused(op: Op, a: Expr, b: Expr) -> Expr:
+    """Contracted here and never by a back end, so that every device and schedule rounds alike."""
+    if op == "add" and b.op == "mul":
+        return build.call("fma", *b.args, a)
+    if op == "add" and a.op == "mul":
+        return build.call("fma", *a.args, b)
+    # A difference of two products stays as written: it is then 0 where they are equal.
+    if op == "sub" and b.op == "mul" and a.op != "mul":
+        return build.call("fma", build.neg(b.args[0]), b.args[1], a)
+    return build.operation(op, a, b)
+
+
+def _ring(op: Op, left: Number, right: Number) -> Scalar:
+    """`+`, `-` or `*`."""
+    if op == "add" and not isinstance(left, Scalar) and left == 0 and is_float(right):
+        return as_scalar(right)
+    a, b, wraps = _common(left, right)
+    if wraps:
+        return Scalar(_wrapped(op, a, b), wraps=True)
+    if not a.dtype.is_float:
+        squared = op == "mul" and a is b
+        interval = bounds.square(a.bounds) if squared else bounds.of(op, (a.bounds, b.bounds))
+        assert interval is not None
+        dtype = exact_type(interval, a.bounds, b.bounds)
+        if dtype is not None:
+            return exact(build.operation(op, build.cast(a, dtype), build.cast(b, dtype)))
+        a, b = build.cast(a, F64), build.cast(b, F64)
+    result = _fused(op, a, b)
+    if result.dtype is F64 and (x := _low_bits(left)) and (y := _low_bits(right)):
+        return Scalar(result, low_bits=_wrapped(op, x, y))
+    return Scalar(result)
+
+
+add = functools.partial(_ring, "add")
+subtract = functools.partial(_ring, "sub")
+multiply = functools.partial(_ring, "mul")
+
+
+def negative(number: Number) -> Scalar:
+    scalar = as_scalar(number)
+    if scalar.expr.dtype.is_float and scalar.low_bits is None:
+        return Scalar(build.neg(scalar.expr))
+    return subtract(0, scalar)
+
+
+def absolute(number: Number) -> Scalar:
+    scalar = as_scalar(number)
+    expr = scalar.expr
+    if scalar.low_bits or (expr.dtype.kind == "i" and expr.bounds[0] == expr.dtype.limits[0]):
+        return where(less(scalar, 0), negative(scalar), scalar)
+    return Scalar(build.absolute(expr), scalar.wraps)
+
+
+def divide(left: Number, right: Number) -> Scalar:
+    a, b = as_floats(left, right)
+    if b.op == "const" and abs(math.frexp(b.attr)[0]) == 0.5 and 1e-30 < abs(b.attr) < 1e30:
+        return Scalar(build.mul(a, 1 / b.attr))
+    return Scalar(build.call("div", a, b))
+
+
+def floor_divide_and_remainder(left: Number, right: Number) -> tuple[Scalar, Scalar]:
+    a, b, wraps = _common(left, right)
+    if a.dtype.is_float:
+        truncated = build.call("fmod", a, b)
+        signs_differ = build.ne(build.lt(truncated, 0), build.lt(b, 0))
+        adjust = build.bit_and(build.ne(truncated, 0), signs_differ)
+        whole = build.call("rint", build.call("div", build.sub(a, truncated), b))
+        quotient = build.select(adjust, build.sub(whole, 1), whole)
+        quotient = build.select(build.eq(b, 0), build.call("div", a, b), quotient)
+        remainder = Scalar(build.select(adjust, build.add(truncated, b), truncated))
+        if type(right) is int and right > 0 and right.bit_count() == 1 and _low_bits(left):
+            remainder = bitwise_and(left, right - 1)
+        return Scalar(quotient), remainder
+    if not wraps:
+        reach = bounds.magnitude(a.bounds) + 1
+        dtype = exact_type((-reach, reach), b.bounds) or I64
+        a, b = build.cast(a, dtype), build.cast(b, dtype)
+    quotient, modulo = (
+        _typed(build.select(build.eq(b, 0), 0, each), wraps) for each in build.floor_divmod(a, b)
+    )
+    return quotient, modulo
+
+
+def floor_divide(left: Number, right: Number) -> Scalar:
+    return floor_divide_and_remainder(left, right)[0]
+
+
+def remainder(left: Number, right: Number) -> Scalar:
+    return floor_divide_and_remainder(left, right)[1]
+
+
+def power(base: Number, exponent: Number) -> Scalar:
+    if isinstance(exponent, Scalar) or not abs(exponent) <= _LONGEST_PRODUCT:
+        return maths("pow")(base, exponent)
+    if exponent == 0.5:
+        return maths("sqrt")(base)
+    if exponent != int(exponent):
+        return maths("pow")(base, exponent)
+    if isinstance(exponent, float) or exponent < 0:
+        base = Scalar(*as_floats(base))
+    result = as_scalar(1.0 if is_float(base) and not _low_bits(base) else 1)
+    for bit in f"{abs(int(exponent)):b}":
+        result = multiply(result, result)
+        result = multiply(result, base) if bit == "1" else result
+    return divide(1, result) if exponent < 0 else result
+
+
+def _bits(number: Number) -> Scalar:
+    scalar = as_scalar(number)
+    if scalar.low_bits:
+        return Scalar(scalar.low_bits)
+    if scalar.expr.dtype.is_float:
+        raise LanguageError("bitwise operators need integers or bools; convert with int(value)")
+    return scalar
+
+
+def _bitwise(op: Op, left: Number, right: Number) -> Scalar:
+    a, b, wraps = _common(_bits(left), _bits(right))
+    if a.dtype.is_float:
+        raise LanguageError("uint64 and a signed integer share no type; convert with np.uint64()")
+    return _typed(build.operation(op, a, b), wraps)
+
+
+bitwise_and = functools.partial(_bitwise, "and")
+bitwise_or = functools.partial(_bitwise, "or")
+bitwise_xor = functools.partial(_bitwise, "xor")
+
+
+def invert(number: Number) -> Scalar:
+    scalar = _bits(number)
+    if scalar.wraps or scalar.expr.dtype is BOOL:
+        return Scalar(build.invert(scalar.expr), scalar.wraps)
+    return subtract(-1, number)
+
+
+def _shift_count(count: Number, dtype: DType) -> tuple[Expr, Expr]:
+    """The count, cut to what hardware defines, and whether it was within that."""
+    places = _bits(count).expr
+    places = build.cast(places, I32) if places.dtype is BOOL else places
+    return build.cast(build.clamp(places, 0, dtype.bits - 1), dtype), build.lt(places, dtype.bits)
+
+
+def left_shift(number: Number, count: Number) -> Scalar:
+    scalar = _bits(number)
+    interval = bounds.of("shl", (scalar.expr.bounds, _bits(count).expr.bounds))
+    assert interval is not None
+    fitting = None if is_float(number) else exact_type(interval)
+    dtype = scalar.expr.dtype if scalar.wraps else fitting or I64
+    places, in_range = _shift_count(count, dtype)
+    shifted = build.select(in_range, _wrapped("shl", build.cast(scalar.expr, dtype), places), 0)
+    if scalar.wraps or fitting:
+        return _typed(shifted, scalar.wraps)
+    value, exponent = (build.cast(as_scalar(each).expr, F64) for each in (number, count))
+    return Scalar(build.mul(value, build.call("exp2", exponent)), low_bits=shifted)
+
+
+def right_shift(number: Number, count: Number) -> Scalar:
+    scalar = _bits(number)
+    value = build.cast(scalar.expr, I32) if scalar.expr.dtype is BOOL else scalar.expr
+    places, in_range = _shift_count(count, value.dtype)
+    shifted = build.shr(value, places)
+    if value.dtype.kind == "u":
+        shifted = build.select(in_range, shifted, 0)
+    if is_float(number):
+        scale = build.call("exp2", build.neg(build.cast(as_scalar(count).expr, F64)))
+        whole = build.call("floor", build.mul(as_scalar(number).expr, scale))
+        return Scalar(whole, low_bits=shifted)
+    return _typed(shifted, scalar.wraps)
+
+
+def bit_count(number: Number) -> Scalar:
+    magnitude = absolute(add(_bits(number), 0)).expr
+    return exact(node("popcount", magnitude.dtype, (magnitude,)))
+
+
+def _compare(op: Op, left: Number, right: Number) -> Scalar:
+    a, b, _ = _common(left, right)
+    if a.dtype is BOOL:
+        a, b = build.cast(a, I32), build.cast(b, I32)
+    if not a.dtype.is_float or is_float(left) or is_float(right):
+        return Scalar(build.operation(op, a, b))
+    # uint64 against a signed integer. Floats order them rightly if one is negative.
+    x, y = as_scalar(left).expr, as_scalar(right).expr
+    unsigned = build.operation(op, build.cast(x, U64), build.cast(y, U64))
+    negative = build.bit_or(build.lt(x, 0), build.lt(y, 0))
+    return Scalar(build.select(negative, build.operation(op, a, b), unsigned))
+
+
+less = functools.partial(_compare, "lt")
+less_equal = functools.partial(_compare, "le")
+equal = functools.partial(_compare, "eq")
+not_equal = functools.partial(_compare, "ne")
+
+
+def _extreme(op: Op, left: Number, right: Number) -> Scalar:
+    a, b, wraps = _common(left, right)
+    return _typed(build.operation(op, a, b), wraps)
+
+
+minimum = functools.partial(_extreme, "min")
+maximum = functools.partial(_extreme, "max")
+
+
+def truth(number: Number) -> Scalar:
+    return Scalar(build.cast(as_scalar(number).expr, BOOL))
+
+
+def where(condition: Number, if_true: Number, if_false: Number) -> Scalar:
+    chosen = truth(condition).expr
+    a, b, wraps = _common(if_true, if_false)
+    result = build.select(chosen, a, b)
+    if result.dtype is F64 and (x := _low_bits(if_true)) and (y := _low_bits(if_false)):
+        return Scalar(result, low_bits=build.select(chosen, x, y))
+    return _typed(result, wraps)
+
+
+def maths(op: Op) -> Callable[..., Scalar]:
+    return lambda *numbers: Scalar(build.call(op, *as_floats(*numbers)))
+
+
+def rounding(op: Op) -> Callable[[Number], Scalar]:
+    """`floor` and its kin, which leave integers alone."""
+    return lambda number: maths(op)(number) if is_float(number) else as_scalar(number)
+
+
+def convert(number: Number, dtype: DType) -> Scalar:
+    """What storing as `dtype` gives: rounded to nearest even and saturated."""
+    expr = build.const(number, F64) if isinstance(number, float) else as_scalar(number).expr
+    return stored(build.convert(expr, dtype), dtype)
+
+
+def astype(number: Number, dtype: DType) -> Scalar:
+    """NumPy's conversion: floats are truncated (and saturated), integers wrap."""
+    scalar = as_scalar(number)
+    if not dtype.is_integer:
+        return convert(number, dtype)
+    if scalar.expr.dtype.is_float and scalar.low_bits is None:
+        return convert(rounding("trunc")(scalar), dtype)
+    if dtype.size >= 4:
+        return stored(build.cast(_bits(scalar).expr, dtype), dtype)
+    if dtype.holds(_bits(scalar).expr.bounds):
+        return exact(build.cast(_bits(scalar).expr, I32))
+    low = dtype.limits[0]
+    shifted = _wrapped("sub", build.cast(_bits(scalar).expr, I32), build.const(low))
+    return exact(build.add(build.bit_and(shifted, (1 << dtype.bits) - 1), low))
+
+
+def to_integer(op: Op) -> Callable[[Number], Scalar]:
+    """`int`, `round`, `math.floor` and `math.ceil`."""
+
+    def integer(number: Number) -> Scalar:
+        scalar = as_scalar(number)
+        if not scalar.expr.dtype.is_float or scalar.low_bits:
+            return add(scalar, 0)
+        return convert(maths(op)(scalar), I32 if scalar.expr.dtype is F32 else I64)
+
+    return integer

@@ -1,0 +1,197 @@
+"""A stencil or fused function: its parameters, and what calling it on symbolic values does."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, get_args
+
+import numpy as np
+
+from tilewise.dtypes import F32, F64, DType
+from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir.stages import Border, Mode
+from tilewise.language import intrinsics
+from tilewise.language.context import NeedsLayout, current
+from tilewise.language.evaluator import traceable
+from tilewise.language.images import Window, channels_of, window_on
+from tilewise.language.tables import TableView, fixed_table
+from tilewise.language.values import (
+    PIXEL,
+    Value,
+    Vector,
+    as_value,
+    broadcast,
+    is_sequence,
+    is_symbolic,
+    leaves,
+    stating,
+)
+
+Role = Literal["const", "table", "any"]
+
+Const = Annotated[Any, "const"]
+"""Annotates a parameter whose value is known while compiling."""
+Table = Annotated[Any, "table"]
+"""Annotates an array that is read by absolute index, clamped to its bounds."""
+
+KEYWORDS = ("mode", "cval", "layout", "dtype", "out", "schedule", "device")
+
+
+def _role(annotation: Any, scope: Mapping[str, Any]) -> Role:
+    if isinstance(annotation, str):  # postponed, as under `from __future__ import annotations`
+        known = {"Const": Const, "Table": Table}
+        named = [known.get(word) or scope.get(word) for word in re.findall(r"\w+", annotation)]
+    else:
+        named = [annotation, *get_args(annotation)]
+    if any(each is Const for each in named):
+        return "const"
+    return "table" if any(each is Table for each in named) else "any"
+
+
+class Definition:
+    def __init__(self, function: Callable[..., Any], is_stencil: bool) -> None:
+        if not callable(function):
+            raise ArgumentTypeError(f"expected a function, not {function!r}; name any keywords")
+        self.function, self.is_stencil = function, is_stencil
+        self.name: str = getattr(function, "__name__", "stencil").strip("<>_") or "stencil"
+        self.signature = inspect.signature(function)
+        scope = getattr(function, "__globals__", {})
+        self.roles: dict[str, Role] = {}
+        for name, parameter in self.signature.parameters.items():
+            if name in KEYWORDS or parameter.kind is parameter.VAR_KEYWORD:
+                raise LanguageError(
+                    f"{self.name} cannot have the parameter {parameter}: every call takes the "
+                    f"keywords {', '.join(KEYWORDS)}; give yours another name"
+                )
+            self.roles[name] = _role(parameter.annotation, scope)
+
+    def bind(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments by name, in the parameters' order. Those of `*rest` are `rest 0`, ..."""
+        try:
+            bound = self.signature.bind(*args, **options)
+        except TypeError as error:
+            raise ArgumentTypeError(f"{self.name}(): {error}") from None
+        bound.apply_defaults()
+        flat = {}
+        for name, value in bound.arguments.items():
+            if self.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
+                flat.update({f"{name} {place}": each for place, each in enumerate(value)})
+            else:
+                flat[name] = value
+        return flat
+
+    def names_of_positional(self, count: int) -> list[str]:
+        """What `bind` calls the first `count` arguments."""
+        names = []
+        for name, parameter in self.signature.parameters.items():
+            many = parameter.kind is parameter.VAR_POSITIONAL
+            names += [f"{name} {place}" for place in range(count)] if many else [name]
+        return (names + ["?"] * count)[:count]
+
+    def role(self, name: str) -> Role:
+        return self.roles.get(name.partition(" ")[0], "any")
+
+    def apply(
+        self,
+        arguments: Mapping[str, Any],
+        mode: Mode | None = None,
+        cval: float | None = None,
+        layout: str | None = None,
+        dtypes: tuple[DType | None, ...] | DType | None = None,
+    ) -> Any:
+        """Traces one call. Gives a whole image, or a tuple of them."""
+        trace = current()
+        if layout is not None:
+            _check_layout(layout)
+        border = Border(mode or trace.border.mode, trace.border.cval if cval is None else cval)
+        asked = dtypes if isinstance(dtypes, tuple) else (dtypes,)
+        working = F64 if F64 in asked else trace.working
+        given = {
+            name: self._prepare(name, value, border, working) for name, value in arguments.items()
+        }
+        by_keyword = {
+            name: given.pop(name)
+            for name, parameter in self.signature.parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY
+        }
+        # A stage is computed for every pixel, whatever branch the call stands in.
+        with trace.having(
+            border=border, working=working, in_stencil=self.is_stencil, conditions=()
+        ):
+            result = traceable(self.function)(*given.values(), **by_keyword)
+            several = isinstance(result, tuple)
+            results = [self._whole_image(each) for each in (result if several else [result])]
+            if isinstance(dtypes, tuple) and len(dtypes) != len(results):
+                raise ArgumentError(
+                    f"{self.name} has {len(results)} output(s), but dtype= or out= "
+                    f"gives {len(dtypes)}"
+                )
+            for place, dtype in enumerate(asked * len(results) if len(asked) == 1 else asked):
+                if dtype is not None:
+                    results[place] = intrinsics.cast(results[place], dtype)
+        return tuple(results) if several else results[0]
+
+    def _prepare(self, name: str, value: Any, border: Border, working: DType) -> Any:
+        role = self.role(name)
+        value = value.whole() if isinstance(value, Window) else value
+        varies = is_symbolic(value) and not isinstance(value, TableView) and _varies(value)
+        narrowed = working is not current().working and is_symbolic(value) and not varies
+        if role == "const" or (narrowed and as_value(leaves(value)[0]).expr.dtype is F32):
+            value = concrete(value, f"{name} is a tw.Const, and cannot depend on a pixel")
+        if role == "table" and value is not None and not isinstance(value, TableView):
+            complaint = f"{name} is a tw.Table, not an image; annotate the caller's parameter too"
+            with current().having(working=working):
+                return fixed_table(name, concrete(value, complaint))
+        if role == "any" and isinstance(value, np.ndarray) and value.ndim:
+            raise LanguageError(
+                f"{self.name} was given an array for {name} that is not an argument of the fused "
+                "function; pass it in, or annotate the parameter as tw.Table"
+            )
+        if role == "any" and varies:
+            return window_on(name, value, border) if self.is_stencil else self._whole_image(value)
+        return value
+
+    def _whole_image(self, result: Any) -> Any:
+        if result is None or (isinstance(result, tuple) and not result):
+            raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
+
+        def varying(channel: Any) -> Value:
+            value = as_value(channel)
+            made: Value = stating(Value(value.scalar, value.sources | {PIXEL}), value.stated)
+            return made
+
+        channels_of(result)
+        return stating(broadcast(varying, result), getattr(result, "stated", None))
+
+
+def _varies(value: Any) -> bool:
+    return any(isinstance(leaf, Value) and leaf.varies for leaf in leaves(value))
+
+
+def concrete(value: Any, complaint: str) -> Any:
+    """`value` with a Python number for each symbolic one."""
+    if isinstance(value, Value):
+        return value.concrete(complaint)
+    if isinstance(value, TableView):
+        return np.asarray(value)
+    if not is_symbolic(value) or not is_sequence(value):
+        return value
+    items = [
+        concrete(item, complaint) for item in (value.held if isinstance(value, Vector) else value)
+    ]
+    return tuple(items) if isinstance(value, tuple) else items
+
+
+def _check_layout(layout: str) -> None:
+    trace = current()
+    if layout.replace("C", "") == trace.layout.replace("C", "") and (
+        "C" not in layout or layout in (trace.layout, trace.layout + "C")
+    ):
+        trace.layout_confirmed = True
+    elif trace.layout_confirmed:
+        raise LanguageError(
+            f"a stage has layout {layout} in a call whose layout is {trace.layout}; stages that "
+            "see the axes differently cannot share a kernel, so call them one after the other"
+        )
+    else:
+        raise NeedsLayout(layout)

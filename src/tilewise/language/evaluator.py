@@ -1,0 +1,296 @@
+"""Runs a function's statements on symbolic values. Python itself evaluates the expressions."""
+
+import ast
+import builtins
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any
+
+from tilewise.errors import LanguageError, LimitError
+from tilewise.language import branches, loops, syntax
+from tilewise.language.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
+from tilewise.language.capture import captured_variables
+from tilewise.language.context import Frame, current
+from tilewise.language.indexing import indexable
+from tilewise.language.reports import locate
+from tilewise.language.sourceless import with_twins
+from tilewise.language.state import is_users
+from tilewise.language.twins import twin_of
+from tilewise.language.values import Value, Vector, call_ufunc, is_symbolic
+
+DEEPEST_CALL = 32
+_TAKE_FUNCTIONS = (
+    map,
+    filter,
+    min,
+    max,
+    sorted,
+    functools.reduce,
+    itertools.accumulate,
+    itertools.starmap,
+)
+
+
+def traceable(function: Any) -> Any:
+    """What to call in place of `function`, so that it works on symbolic values."""
+    function = getattr(function, "py_func", function) if _is_numbas(function) else function
+    if isinstance(function, FunctionType):
+        rewritten_already = RETURNED in function.__globals__
+        if is_traced(function) and not rewritten_already:
+            return functools.partial(call, function)
+    elif isinstance(function, MethodType):
+        return functools.partial(traceable(function.__func__), function.__self__)
+    elif isinstance(function, functools.partial):
+        return functools.partial(traceable(function.func), *function.args, **function.keywords)
+    elif isinstance(function, BuiltinMethodType) and function.__qualname__ == "list.sort":
+        return functools.partial(_sort_in_place, function.__self__)
+    elif is_users(type(function).__module__) and callable(function):
+        return traceable(function.__call__)
+    twin = twin_of(function) or function
+    if any(function is each for each in _TAKE_FUNCTIONS):
+        return lambda *args, **options: twin(
+            *(traceable(each) if callable(each) else each for each in args),
+            **{name: traceable(each) for name, each in options.items()},
+        )
+    return twin
+
+
+def is_traced(function: FunctionType) -> bool:
+    module = function.__globals__.get("__name__")
+    return is_users(module) or str(module).startswith("tilewise.library")
+
+
+def _is_numbas(function: Any) -> bool:
+    return type(function).__module__.startswith("numba.")
+
+
+def _sort_in_place(items: list[Any], **options: Any) -> None:
+    items[:] = traceable(sorted)(items, **options)
+
+
+def call(function: FunctionType, /, *args: Any, **options: Any) -> Any:
+    definition = syntax.definition_of(function)
+    if definition is None:
+        with _entered(Frame({})):
+            return with_twins(function, traceable)(*args, **options)
+    bound = inspect.signature(function, follow_wrapped=False).bind(*args, **options)
+    bound.apply_defaults()
+    variables = {**captured_variables(function), **bound.arguments}
+    return _run(definition, function.__code__.co_filename, Frame(variables))
+
+
+@contextlib.contextmanager
+def _entered(frame: Frame) -> Iterator[None]:
+    frames = current().frames
+    if len(frames) >= DEEPEST_CALL:
+        raise LimitError(
+            f"calls nest more than {DEEPEST_CALL} deep; recursion must end without looking at "
+            "pixels, so write one that does as a `while` loop"
+        )
+    frame.variables.update(dict.fromkeys(EXITS, False), __builtins__=_BUILTINS)
+    frame.variables.pop(RESULT, None)
+    frames.append(frame)
+    try:
+        yield
+    finally:
+        frames.pop()
+
+
+def _run(definition: syntax.Definition, filename: str, frame: Frame) -> Any:
+    with _entered(frame):
+        evaluator = _Evaluator(frame, filename)
+        if isinstance(definition, ast.Lambda):
+            return evaluator.evaluate(definition.body)
+        evaluator.block(definition.body)
+    result = frame.variables.get(RESULT)
+    if frame.variables[RETURNED] is not True and result is not None:
+        if not frame.variables[RETURNED].varies:
+            frame.variables[RETURNED].concrete("")
+        error = LanguageError(
+            f"{definition.name} returns a value for some pixels only; end it with a `return`"
+        )
+        raise locate(error, filename, definition.body[-1])
+    return result
+
+
+class Closure:
+    """A function defined inside one that the evaluator is running."""
+
+    def __init__(self, definition: ast.FunctionDef, filename: str, enclosing: Frame) -> None:
+        self.definition, self.filename, self.enclosing = definition, filename, enclosing
+        native: dict[str, Any] = {}
+        exec(syntax.compiled(_signature_of(definition), filename), enclosing.variables, native)
+        self.__wrapped__ = native[definition.name]
+        self.__name__, self.__annotations__ = definition.name, self.__wrapped__.__annotations__
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        nonlocals = (
+            each for each in syntax.own_nodes(self.definition) if isinstance(each, ast.Nonlocal)
+        )
+        shared = frozenset(name for each in nonlocals for name in each.names)
+        frame = Frame({**self.enclosing.variables, **self.__wrapped__(*args, **options)}, shared)
+        frame.missing.update(self.enclosing.missing)
+        result = _run(self.definition, self.filename, frame)
+        self.enclosing.variables.update({name: frame.variables[name] for name in shared})
+        return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature_of(definition: ast.FunctionDef) -> ast.stmt:
+    """The same definition, with a body that returns its arguments by name."""
+    stub = syntax.bare(definition)
+    names = [each.arg for each in syntax.own_nodes(stub.args) if isinstance(each, ast.arg)]
+    arguments = ast.Dict(list(map(ast.Constant, names)), [ast.Name(n, ast.Load()) for n in names])
+    assert isinstance(stub, ast.FunctionDef)
+    stub.body = [ast.Return(arguments)]
+    return stub
+
+
+@functools.lru_cache(maxsize=4096)
+def _assignment_to(target: ast.expr) -> ast.stmt:
+    return ast.copy_location(ast.Assign([target], ast.Name("$item", ast.Load())), target)
+
+
+class _Evaluator:
+    def __init__(self, frame: Frame, filename: str) -> None:
+        self.frame, self.variables, self.filename = frame, frame.variables, filename
+
+    def evaluate(self, node: ast.expr | ast.stmt) -> Any:
+        try:
+            return eval(syntax.compiled(node, self.filename), self.variables)
+        except NameError as error:
+            if error.name in self.frame.missing:
+                raise self.frame.missing[error.name].with_traceback(error.__traceback__) from None
+            raise
+
+    def block(self, statements: Sequence[ast.stmt]) -> None:
+        for place, statement in enumerate(statements):
+            if branches.has_left(self.frame) is not False:
+                branches.unless_left(self.frame, functools.partial(self.block, statements[place:]))
+                return
+            try:
+                self.statement(statement)
+            except Exception as error:
+                locate(error, self.filename, statement)
+                raise
+
+    def statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.If(test, body, orelse):
+                condition = self.evaluate(test)
+                branches.branch(condition, lambda: self.block(body), lambda: self.block(orelse))
+            case ast.For(target, items, body, orelse):
+
+                def iteration(item: Any) -> None:
+                    self.assign(target, item)
+                    self.block(body)
+
+                otherwise = (lambda: self.block(orelse)) if orelse else None
+                loops.run_for(self.frame, node, self.evaluate(items), iteration, otherwise)
+            case ast.While(test, body, orelse):
+                otherwise = (lambda: self.block(orelse)) if orelse else None
+                loops.run_while(
+                    self.frame,
+                    node,
+                    lambda: self.evaluate(test),
+                    lambda: self.block(body),
+                    otherwise,
+                )
+            case ast.Return(value):
+                self.variables.update({RESULT: value and self.evaluate(value), RETURNED: True})
+            case ast.Break() | ast.Continue():
+                self.variables[BROKE if isinstance(node, ast.Break) else CONTINUED] = True
+            case ast.FunctionDef() if syntax.can_evaluate(node):
+                function: Any = Closure(node, self.filename, self.frame)
+                for decorator in reversed(node.decorator_list):
+                    function = self.evaluate(decorator)(function)
+                self.variables[node.name] = function
+            case ast.Raise() if any(each.varies for each in current().conditions):
+                raise LanguageError(
+                    "an exception cannot depend on a pixel's value; return a marker such as "
+                    "math.nan, and check the result"
+                )
+            case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name)):
+                self.evaluate(node)
+                _remember_name(name, self.variables[name])
+            case ast.Nonlocal() | ast.Pass() | ast.Expr(ast.Constant()):
+                pass
+            case _:
+                self.evaluate(node)
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.variables[target.id] = value
+        else:
+            self.variables["$item"] = value
+            self.evaluate(_assignment_to(target))
+            del self.variables["$item"]
+
+
+def _remember_name(name: str, value: Any) -> None:
+    for each in value.held if type(value) is Vector else [value]:
+        if isinstance(each, Value):
+            current().names.setdefault(each.expr, name)
+
+
+_TOTAL = "total"
+
+
+def _fold_with(function: Any, run: Callable[[Any], None]) -> Any:
+    """`function(term for ...)`, where `run` passes each term to `_take`."""
+    start = {sum: 0, any: False, all: True, min: None, max: None}
+    known = any(function is each for each in start)
+    frame = Frame({_TOTAL: start[function] if known else [], "$function": function})
+    with _entered(frame):
+        run(frame)
+    if _TOTAL not in frame.variables:
+        raise LanguageError(
+            f"the first item of this {function.__name__}() must be there for every pixel; "
+            "start from a value in a `for` statement instead"
+        )
+    total = frame.variables[_TOTAL]
+    return total if known and total is not None else traceable(function)(total or [])
+
+
+def _take(frame: Frame, term: Any) -> None:
+    function, total = frame.variables["$function"], frame.variables.get(_TOTAL, frame)
+    if total is frame:
+        return  # `_fold_with` reports it
+    if function is sum:
+        total = total + term
+    elif any(function is each for each in (any, all, min, max)):
+        total = term if total is None else traceable(function)([total, term])
+    else:
+        total = [*total, term]
+    frame.variables[_TOTAL] = total
+
+
+def _contains(item: Any, container: Any) -> Any:
+    if not is_symbolic(item) and not is_symbolic(container):
+        return item in container
+    if isinstance(item, tuple):
+        matches = [
+            traceable(all)([a == b for a, b in zip(item, each, strict=True)]) for each in container
+        ]
+    else:
+        matches = [call_ufunc("equal", item, each) for each in container]
+    return traceable(any)(matches)
+
+
+_BUILTINS = {
+    **vars(builtins),
+    "$and": branches.both,
+    "$or": branches.either,
+    "$not": branches.negation,
+    "$if": branches.branch,
+    "$in": _contains,
+    "$callable": traceable,
+    "$indexable": indexable,
+    "$fold with": _fold_with,
+    "$each": loops.run_for,
+    "$take": _take,
+}

@@ -1,0 +1,214 @@
+"""Images as a stencil sees them, and the step from a value to a stage."""
+
+from typing import Any
+
+from tilewise.dtypes import I32, I64, DType
+from tilewise.errors import LanguageError
+from tilewise.ir import bounds, build, stages
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.stages import CENTRE, Access, Border, Image
+from tilewise.language import arithmetic
+from tilewise.language.context import ChannelsMix, current
+from tilewise.language.values import (
+    PIXEL,
+    SHAPE,
+    Value,
+    Vector,
+    as_value,
+    call_ufunc,
+    elementwise,
+    is_sequence,
+    result_type,
+    spatial_values,
+    stating,
+    unified,
+    where,
+)
+
+WIDEST_HALO = 4096
+"""A neighbour further away than this is read from device memory, as `at` is."""
+
+_FROM_PIXEL = frozenset((PIXEL,))
+_EXAMPLES = {1: "0", 2: "0, 0", 3: "0, 0, 0"}
+
+
+def position() -> tuple[Any, ...]:
+    """This pixel's position: one integer for each spatial axis, y before x."""
+    return spatial_values("position", PIXEL)
+
+
+class Window:
+    """An image argument of a stencil, indexed by offset from the pixel being computed."""
+
+    def __init__(self, name: str, image: Image, border: Border, dtype: DType, wraps: bool) -> None:
+        self._name, self._image, self._dtype, self._wraps = name, image, dtype, wraps
+        self._own_type = image.values[0].dtype if image.values else image.dtype.arithmetic
+        self._border, self._padded_type = self._fit(border)
+
+    def __repr__(self) -> str:
+        return f"<image {self._name}>"
+
+    def _fit(self, border: Border) -> tuple[Border, DType]:
+        """The border in canonical form, and a type that holds both its value and the pixels."""
+        own, cval = self._own_type, float(border.cval)
+        if border.mode != "constant":
+            return Border(border.mode), own
+        if own.is_float:
+            return Border("constant", cval), own
+        if cval.is_integer():
+            whole = int(border.cval)
+            both = bounds.hull(Access(self._image, 0, None).bounds, (whole, whole))
+            for dtype in (own, I32, I64):
+                if dtype.holds(both):
+                    return Border("constant", whole), dtype
+        return Border("constant", cval), current().working
+
+    @property
+    def hint_for_arithmetic(self) -> str:
+        centre = _EXAMPLES[current().rank]
+        return f"{self._name} is a whole image; this pixel is {self._name}[{centre}]"
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise LanguageError(self.hint_for_arithmetic)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __abs__ = __pow__ = _refuse
+    __iter__ = __bool__ = __float__ = __array__ = __array_ufunc__ = _refuse
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise LanguageError("a stencil cannot change its input; return the new value instead")
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The spatial size."""
+        return spatial_values("extent", SHAPE)
+
+    @property
+    def ndim(self) -> int:
+        """The number of spatial axes."""
+        return current().rank
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype.numpy
+
+    def whole(self) -> Any:
+        """The image as one value, as a fused function has it."""
+        return stating(self._read("read", CENTRE, None), self._dtype)
+
+    def __getitem__(self, offsets: Any) -> Any:
+        values = self._integers(offsets if isinstance(offsets, tuple) else (offsets,), "[{}]")
+        if not any(each.varies or SHAPE in each.sources for each in values):
+            for each in values:
+                if any(isinstance(source, str) for source in each.sources):
+                    each.concrete("")  # it sets the window's extent
+            if all(bounds.magnitude(each.expr.bounds) <= WIDEST_HALO for each in values):
+                exprs = _on_three_axes([build.cast(each.expr, I32) for each in values])
+                return self._read("read", exprs, None if exprs == CENTRE else self._border)
+        return self.at(*(here + offset for here, offset in zip(position(), values, strict=True)))
+
+    def at(self, *where: Any) -> Any:
+        """The pixel at an absolute position."""
+        exprs = [each.expr for each in self._integers(where, ".at({})")]
+        exprs = [build.convert(each, I32 if I32.holds(each.bounds) else I64) for each in exprs]
+        return self._read("read_at", _on_three_axes(exprs), self._border)
+
+    def sample(self, *where_at: Any) -> Any:
+        """The linear interpolation at a position, with pixel centres at integers."""
+        self._check_rank(where_at, ".sample({})")
+        cells = [elementwise(arithmetic.to_integer("floor"), each) for each in where_at]
+        fractions = [each - call_ufunc("floor", each) for each in where_at]
+
+        def blend(corner: tuple[Any, ...]) -> Any:
+            axis = len(corner)
+            if axis == len(cells):
+                return self.at(*corner) * 1.0
+            near, far = blend((*corner, cells[axis])), blend((*corner, cells[axis] + 1))
+            weight = fractions[axis]
+            # A NaN or infinity with no weight must not spread.
+            return where(weight == 0, near, near * (1 - weight) + far * weight)
+
+        return blend(())
+
+    def _check_rank(self, indices: tuple[Any, ...], form: str) -> None:
+        trace = current()
+        if len(indices) != trace.rank:
+            right = self._name + form.format(_EXAMPLES[trace.rank])
+            raise LanguageError(
+                f"{self._name} has layout {trace.layout} and takes one index for each of its "
+                f"{trace.rank} spatial axes, as in {right}, not {len(indices)}; a channel is "
+                f"{right}[0], and layout= says which axes are spatial"
+            )
+
+    def _integers(self, indices: tuple[Any, ...], form: str) -> list[Value]:
+        self._check_rank(indices, form)
+        if any(isinstance(each, slice) or is_sequence(each) for each in indices):
+            raise LanguageError(
+                f"{self._name} is read one pixel at a time; for a window, write a loop or "
+                f"[{self._name}[dy, dx] for dy in range(-1, 2) for dx in range(-1, 2)]"
+            )
+        values = [as_value(each) for each in indices]
+        if any(each.expr.dtype.is_float for each in values):
+            raise LanguageError(
+                f"offsets and positions are integers; use int(...), or {self._name}.sample(...) "
+                "to interpolate between pixels"
+            )
+        return values
+
+    def _read(self, op: Any, indices: tuple[Expr, ...], border: Border | None) -> Any:
+        image, trace = self._image, current()
+        dtype = self._own_type if border is None else self._padded_type
+        channels = []
+        for channel in range(image.planes):
+            expr = node(op, dtype, indices, Access(image, channel, border))
+            wraps = self._wraps and dtype.is_integer
+            channels.append(Value(arithmetic.Scalar(expr, wraps), _FROM_PIXEL))
+        trace.operations += len(channels)
+        return channels[0] if image.channels is None else Vector(channels, trace.alike)
+
+
+def _on_three_axes(indices: list[Expr]) -> tuple[Expr, ...]:
+    return (*CENTRE[len(indices) :], *indices)
+
+
+def input_value(image: Image) -> Any:
+    """An array passed in, as a whole image."""
+    return Window(image.name, image, Border(), image.dtype, image.dtype.size >= 4).whole()
+
+
+def channels_of(operand: Any) -> int | None:
+    """The `channels` of the image whose pixels are `operand`."""
+    if not is_sequence(operand):
+        return None
+    if isinstance(operand, Vector) and operand.alike:
+        return 1
+    if current().alike:
+        raise ChannelsMix
+    if len(operand) == 0 or any(map(is_sequence, operand)):
+        raise LanguageError("the channels of a pixel are a flat, non-empty list of numbers")
+    return len(operand)
+
+
+def window_on(name: str, operand: Any, border: Border) -> Window:
+    """A window on the image whose pixels are `operand`, which becomes a stage if it is not one."""
+    channels, values = channels_of(operand), unified(operand)
+    exprs = tuple(each.expr for each in values)
+    if any(expr.scopes for expr in exprs):
+        raise LanguageError("a stencil cannot be applied to a value made in a run-time loop")
+    image = _read_whole(exprs, channels)
+    if image is None:
+        trace = current()
+        stage = Image(trace.names.get(exprs[0], name), exprs[0].dtype, channels, exprs)
+        image = trace.made.setdefault((exprs, channels), stage)
+    return Window(name, image, border, result_type(operand), values[0].scalar.wraps)
+
+
+def _read_whole(exprs: tuple[Expr, ...], channels: int | None) -> Image | None:
+    """The image that `exprs` only copy, if there is one."""
+    if exprs[0].op != "read":
+        return None
+    image: Image = exprs[0].attr.image
+    copies = (
+        stages.read(Access(image, channel, None), exprs[0].dtype) for channel in range(image.planes)
+    )
+    return image if image.channels == channels and tuple(copies) == exprs else None

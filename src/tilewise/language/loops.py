@@ -1,0 +1,222 @@
+"""`for` and `while`: unrolled while that is short and possible, otherwise kept as loops."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewise.dtypes import I32
+from tilewise.errors import LanguageError, LimitError
+from tilewise.ir import build
+from tilewise.language.branches import (
+    BROKE,
+    CONTINUED,
+    FINISHED,
+    RETURNED,
+    branch,
+    has_left,
+    negation,
+    truth,
+    unless_left,
+)
+from tilewise.language.context import Frame, NeedsUnrolling, current
+from tilewise.language.rolling import roll
+from tilewise.language.state import Snapshot
+from tilewise.language.values import Value, as_value, call_ufunc, sources_of
+
+MOST_UNROLLED = 1 << 20
+"""The most iterations of one loop that are run while compiling."""
+MOST_OPERATIONS = 100_000
+"""The most operations that tracing one function may take."""
+
+Body = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class RuntimeRange:
+    """A `range` with a bound that is not known while compiling."""
+
+    start: Any
+    stop: Any
+    step: int
+
+    def __iter__(self) -> Iterator[int]:
+        complaint = "a range that depends on the pixel works only in a `for` statement or sum()"
+        ends = (as_value(each).concrete(complaint) for each in (self.start, self.stop))
+        return iter(range(*ends, self.step))  # type: ignore[call-overload]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __reversed__(self) -> Iterator[int]:
+        return reversed(list(self))
+
+
+@contextlib.contextmanager
+def _loop(frame: Frame, orelse: Callable[[], None] | None) -> Iterator[None]:
+    yield
+    broke = frame.variables[BROKE]
+    frame.variables.update({BROKE: False, FINISHED: False})
+    if orelse is not None:
+        unless_left(frame, lambda: branch(broke, lambda: None, orelse))
+
+
+def _iterate(frame: Frame, body: Body, item: Any) -> None:
+    def iteration() -> None:
+        body(item)
+        frame.variables[CONTINUED] = False
+
+    unless_left(frame, iteration)
+
+
+def _check_size(iterations: int) -> None:
+    if iterations > MOST_UNROLLED or current().operations > MOST_OPERATIONS:
+        raise LimitError(
+            f"this loop must be unrolled, and runs past {MOST_UNROLLED:,} iterations or "
+            f"{MOST_OPERATIONS:,} operations; if it does end, write it as `for i in range(n)` "
+            "and keep a running total rather than a list"
+        )
+
+
+def _unroll(frame: Frame, items: Any, body: Body) -> None:
+    for iterations, item in enumerate(items):
+        if has_left(frame) is True:
+            break
+        _check_size(iterations)
+        _iterate(frame, body, item)
+
+
+def run_for(
+    frame: Frame, site: Hashable, items: Any, body: Body, orelse: Callable[[], None] | None = None
+) -> None:
+    trace = current()
+    may_roll = trace.in_stencil and site not in trace.unrolled
+    with _loop(frame, orelse):
+        if isinstance(items, RuntimeRange) and (may_roll or _varies(items)):
+            _run_runtime_range(frame, site, items, body)
+        elif isinstance(items, range) and may_roll:
+            _run_range(frame, site, items, body)
+        else:
+            _unroll(frame, items, body)
+
+
+def _varies(items: RuntimeRange) -> bool:
+    return as_value(items.start).varies or as_value(items.stop).varies
+
+
+def _run_range(frame: Frame, site: Hashable, items: range, body: Body) -> None:
+    trace = current()
+    # The second try, one iteration in, suits a loop that starts with `best = None`.
+    for _ in range(2):
+        if len(items) < 3:
+            break
+        before, operations = Snapshot(), trace.operations
+        _iterate(frame, body, items[0])
+        cost = trace.operations - operations
+        if cost * len(items) > trace.unroll_budget and has_left(frame) is not True:
+            before.restore()
+            trace.operations = operations
+            if _try_rolling(frame, site, items, body, _chunk(len(items), cost)):
+                return
+            before.restore()
+            trace.operations = operations
+            _iterate(frame, body, items[0])
+        items = items[1:]
+    _unroll(frame, items, body)
+
+
+def _chunk(iterations: int, cost: int) -> int:
+    """How many iterations to lay side by side in a loop's body, where they can share loads."""
+    most = min(current().unroll_budget // (cost + cost // 4 + 1), iterations // 2)
+    if most >= 8:
+        return min(most, 32) // 4 * 4  # whole vectors, for a loop along a row
+    return min(range(1, max(most, 1) + 1), key=lambda size: iterations % size - size)
+
+
+def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, chunk: int) -> bool:
+    chunks = len(items) // chunk
+
+    def iteration(index: Value) -> None:
+        first = index * (chunk * items.step)
+        _unroll(frame, (first + item for item in items[:chunk]), body)
+
+    try:
+        roll(frame, site, as_value(chunks), iteration, can_unroll=True)
+    except NeedsUnrolling as signal:
+        if signal.site != site:
+            raise
+        return False
+    except LimitError:
+        raise
+    except Exception:
+        return False  # a real mistake shows again when the loop is unrolled
+    _unroll(frame, items[chunks * chunk :], body)
+    return True
+
+
+def _finish_where(frame: Frame, condition: Any) -> None:
+    unless_left(frame, lambda: frame.variables.update({FINISHED: truth(condition)}))
+
+
+def _skip_pixels_not_here(frame: Frame) -> None:
+    """Both sides of a branch are computed, but a loop must not spin for the side not taken."""
+    for condition in current().conditions:
+        _finish_where(frame, negation(condition))
+
+
+def _run_runtime_range(frame: Frame, site: Hashable, items: RuntimeRange, body: Body) -> None:
+    ends = [as_value(each) for each in (items.start, items.stop)]
+    if any(end.expr.dtype.is_float for end in ends):
+        raise LanguageError("range() takes integers; use int(...)")
+    distance = ends[1] - ends[0] if items.step > 0 else ends[0] - ends[1]
+    count = call_ufunc("maximum", (distance + (abs(items.step) - 1)) // abs(items.step), 0)
+    count = Value(count.scalar._replace(expr=build.convert(count.expr, I32)), sources_of(ends))
+
+    def iteration(index: Value) -> None:
+        if count.varies:
+            _finish_where(frame, index >= count)
+        _iterate(
+            frame,
+            body,
+            items.start + Value(index.scalar, index.sources | count.sources) * items.step,
+        )
+
+    if count.varies:
+        _skip_pixels_not_here(frame)
+    roll(frame, site, as_value(count.expr.bounds[1]) if count.varies else count, iteration)
+
+
+def run_while(
+    frame: Frame,
+    site: Hashable,
+    test: Callable[[], Any],
+    body: Callable[[], None],
+    orelse: Callable[[], None] | None = None,
+) -> None:
+    always = True
+
+    def check() -> None:
+        nonlocal always
+        going = truth(test())
+        if isinstance(going, Value) and not going.varies and not current().rolling:
+            going.concrete("")
+        always &= going is True
+        frame.variables[FINISHED] = negation(going)
+
+    def iteration(_: Any) -> None:
+        _iterate(frame, lambda _: body(), None)
+        unless_left(frame, check)
+
+    with _loop(frame, orelse):
+        check()
+        for iterations in itertools.count():
+            if has_left(frame) is not False:
+                break
+            _check_size(iterations)
+            iteration(None)
+        if has_left(frame) is not True:
+            _skip_pixels_not_here(frame)
+            roll(frame, site, None, iteration)
+            if always and frame.variables[BROKE] is False:
+                frame.variables[RETURNED] = True  # there is no other way out

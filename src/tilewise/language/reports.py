@@ -1,0 +1,65 @@
+"""Showing the user's own line in an error raised while tracing."""
+
+import ast
+import linecache
+import traceback
+from typing import NamedTuple
+
+from tilewise.errors import Error, LanguageError, LimitError, error_like
+from tilewise.language.state import is_users
+
+_WHERE = "__tilewise_line__"
+
+
+class _Line(NamedTuple):
+    filename: str
+    number: int
+    start: int | None
+    stop: int | None
+
+    def __str__(self) -> str:
+        heading = f'  File "{self.filename}", line {self.number}'
+        encoded = linecache.getline(self.filename, self.number).rstrip().encode()
+        if not encoded:
+            return heading
+        text = encoded.decode()
+        indent = len(text) - len(text.lstrip())
+        start, stop = (
+            len(encoded[:end].decode(errors="ignore")) for end in (self.start or 0, self.stop)
+        )
+        start = max(start, indent)
+        return f"{heading}\n    {text[indent:]}\n    {' ' * (start - indent)}{'^' * (stop - start)}"
+
+
+def locate(error: Exception, filename: str = "", statement: ast.stmt | None = None) -> Exception:
+    """Records the innermost place in the user's code that `error` came through."""
+    if hasattr(error, _WHERE):
+        return error
+    line = None
+    summaries = traceback.extract_tb(error.__traceback__)
+    for (frame, _), summary in zip(traceback.walk_tb(error.__traceback__), summaries, strict=False):
+        rewritten = summary.filename == filename or "$returned" in frame.f_globals
+        if summary.lineno and (rewritten or is_users(frame.f_globals.get("__name__"))):
+            stop = summary.end_colno if summary.end_lineno == summary.lineno else None
+            line = _Line(summary.filename, summary.lineno, summary.colno, stop)
+    if line is None and statement is not None:
+        line = _Line(filename, statement.lineno, statement.col_offset, None)
+    if line is not None:
+        setattr(error, _WHERE, line)
+    return error
+
+
+def for_user(error: Exception) -> Exception:
+    """`error` as a tilewise error that shows the line it came from."""
+    line = getattr(locate(error), _WHERE, None)
+    if isinstance(error, RecursionError):
+        error = LimitError("calls or run-time branches nest too deeply; use a loop")
+    kind: type[Exception] = type(error)
+    if isinstance(error, Error):
+        if not isinstance(error, LanguageError | LimitError):
+            return error  # about an argument, not about the code
+    elif kind.__module__ == "builtins" and not isinstance(error, UnicodeError | ExceptionGroup):
+        kind = error_like(kind)
+    else:
+        return error  # the user's own kind of exception
+    return kind(f"{error}\n{line}" if line else str(error))

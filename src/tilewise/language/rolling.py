@@ -1,0 +1,214 @@
+"""Turning a loop's body into a `loop` expression.
+
+The body is traced until the types and ranges of the values that it carries stop changing.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tilewise.dtypes import BOOL, I32, I64, Interval
+from tilewise.errors import LanguageError
+from tilewise.ir import bounds, build
+from tilewise.ir.expr import Expr, Loop, node
+from tilewise.ir.traverse import loop_parts, loop_result, walk
+from tilewise.language import arithmetic, state
+from tilewise.language.arithmetic import Scalar
+from tilewise.language.branches import RESULT, ShapesDiffer, has_left, negation, zip_leaves
+from tilewise.language.context import Frame, NeedsUnrolling, current
+from tilewise.language.state import ABSENT, Slot, Snapshot
+from tilewise.language.values import PIXEL, LoopIndex, Value, as_value
+
+MOST_TRIPS = 1 << 30
+"""The iterations of a `while` loop for which its counters are sized."""
+_PATIENCE = 4
+_FROM_PIXEL = frozenset((PIXEL,))
+
+
+def roll(
+    frame: Frame,
+    site: Hashable,
+    count: Value | None,
+    iteration: Callable[[Value], None],
+    can_unroll: bool = False,
+) -> None:
+    """Runs `iteration` `count` times at run time, or if that is None until every pixel leaves."""
+    trace = current()
+    with trace.having(rolling=trace.rolling + 1):
+        _Rolling(frame, site, count, can_unroll).run(iteration)
+
+
+class _Rolling:
+    def __init__(self, frame: Frame, site: Hashable, count: Value | None, can_unroll: bool) -> None:
+        self.frame, self.site, self.can_unroll = frame, site, can_unroll
+        self.endless = count is None
+        self.count = build.const(MOST_TRIPS) if count is None else count.expr
+        self.trips = self.count.bounds[1]
+        self.scope = object()
+        index = build.variable("i", I32, bounds=(0, max(self.trips - 1, 0)), scope=self.scope)
+        self.index = Value(Scalar(index), frozenset((LoopIndex(site),)))
+        self.before = Snapshot()
+        self.held: dict[Slot, Any] = {}
+        """What stands in each changing slot at the start of an iteration."""
+        self.steps: dict[Slot, int] = {}
+        """The slots that seem to count iterations, and by how much."""
+        self.passes = 0
+        self.settled = False
+
+    def run(self, iteration: Callable[[Value], None]) -> None:
+        trace = current()
+        operations = trace.operations
+        while not self.settled:
+            self.before.restore()
+            for slot, value in self.held.items():
+                self.before.write(slot, value)
+            trace.operations = operations
+            going = as_value(negation(has_left(self.frame)))
+            iteration(self.index)
+            after = self.before.now()
+            self.settled, self.passes = True, self.passes + 1
+            for slot in dict.fromkeys([*self.held, *self.before.changes(after)]):
+                self._settle(slot, state.read(after, slot))
+        self._close(going.expr, after)
+
+    def _initial(self, slot: Slot, updated: Any) -> Any:
+        initial = state.read(self.before.contents, slot)
+        if initial is ABSENT and slot.key == RESULT:
+            return zip_leaves(lambda _: False, updated)  # unused until a `return` sets it
+        return initial
+
+    def _settle(self, slot: Slot, updated: Any) -> None:
+        initial = self._initial(slot, updated)
+        if slot in self.steps:
+            if as_value(updated).expr is (self.held[slot] + self.steps[slot]).expr:
+                return
+            del self.steps[slot]
+            self.held[slot] = initial
+        elif slot not in self.held and type(initial) is type(updated) is int and self.can_unroll:
+            self.steps[slot] = updated - initial
+            self.held[slot], self.settled = self.index * self.steps[slot] + initial, False
+            return
+        held = self.held.get(slot, initial)
+        if held is not ABSENT and updated is not ABSENT:
+            name = slot.key.lstrip("$") if isinstance(slot.key, str) else "item"
+            seen: set[Expr] = set()
+            try:
+                self.held[slot] = zip_leaves(
+                    lambda *leaves: self._widen(name, seen, *leaves), initial, held, updated
+                )
+                return
+            except ShapesDiffer:
+                if slot.container not in self.before.frames or slot.key == RESULT:
+                    raise
+        if slot.container not in self.before.frames:
+            raise LanguageError(f"{slot.key!r} must have a value before this loop")
+        self.settled &= held is ABSENT
+        self.held[slot] = ABSENT
+        self.before.frames[slot.container].missing[slot.key] = (
+            NeedsUnrolling(self.site)
+            if self.can_unroll
+            else LanguageError(
+                f"{slot.key} is set in a run-time loop; to use it afterwards or in the next "
+                "iteration, give it a value of the same shape before the loop"
+            )
+        )
+
+    def _widen(self, name: str, seen: set[Expr], *leaves: Any) -> Value:
+        """A carried variable that can hold both the initial and the updated value."""
+        initial, held, updated = map(as_value, leaves)
+        own = held.expr.op == "var" and held.expr.attr.scope is self.scope and held.expr not in seen
+        seen.add(held.expr)
+        joined = arithmetic.where(
+            Scalar(build.variable("either", BOOL)), held.scalar, updated.scalar
+        )
+        dtype, wraps, interval = joined.expr.dtype, joined.wraps, None
+        if joined.low_bits or (dtype.is_integer and not wraps):
+            interval = self._range(initial.expr, held.expr, updated.expr, own, joined)
+            fitting = interval and arithmetic.exact_type(interval)
+            if not fitting and self.can_unroll:
+                raise NeedsUnrolling(self.site)  # unrolled, it stays exact
+            dtype, wraps, interval = (fitting, False, interval) if fitting else (I64, True, None)
+        if own and (held.expr.dtype, held.scalar.wraps, held.expr.attr.bounds) == (
+            dtype, wraps, interval,
+        ):  # fmt: skip
+            return held
+        self.settled = False
+        carried = build.variable(name, dtype, bounds=interval, scope=self.scope)
+        return Value(Scalar(carried, wraps), _FROM_PIXEL)
+
+    def _range(
+        self, initial: Expr, held: Expr, updated: Expr, own: bool, joined: Scalar
+    ) -> Interval | None:
+        if joined.low_bits:
+            return None
+        both = bounds.hull(held.bounds, updated.bounds)
+        if not own or both == held.bounds:
+            return both
+        drift = _drift(updated, held)
+        if drift is not None:
+            both = bounds.hull(held.bounds, _after(initial.bounds, drift, self.trips))
+        return both if both == held.bounds or self.passes <= _PATIENCE else None
+
+    def _close(self, going: Expr, after: dict[int, Any]) -> None:
+        carried: list[tuple[Expr, Expr, Expr]] = []
+
+        def collect(initial: Any, held: Value, updated: Any) -> None:
+            def conform(given: Any) -> Expr:
+                dtype = held.expr.dtype
+                if isinstance(given, float):
+                    return build.const(given, dtype)
+                scalar = as_value(given).scalar
+                return build.cast((dtype.is_integer and scalar.low_bits) or scalar.expr, dtype)
+
+            carried.append((held.expr, conform(initial), conform(updated)))
+
+        for slot, held in self.held.items():
+            if held is not ABSENT and slot not in self.steps:
+                updated = state.read(after, slot)
+                zip_leaves(collect, self._initial(slot, updated), held, updated)
+        variables, initials, updates = (tuple(each[part] for each in carried) for part in range(3))
+        loop = node(
+            "loop",
+            BOOL,
+            (self.count, going, *initials, *updates),
+            Loop(self.index.expr, variables, self.endless),
+        )
+
+        def final(held: Value) -> Value:
+            result = loop_result(loop, variables.index(held.expr))
+            return Value(Scalar(result, held.scalar.wraps), _FROM_PIXEL)
+
+        self.before.restore()
+        for slot, held in self.held.items():
+            if slot in self.steps:
+                held = state.read(self.before.contents, slot) + self.steps[slot] * self.trips
+            elif held is not ABSENT:
+                held = zip_leaves(final, held)
+            self.before.write(slot, held)
+
+
+def _after(start: Interval, drift: Interval, trips: int) -> Interval:
+    return start[0] + trips * min(drift[0], 0), start[1] + trips * max(drift[1], 0)
+
+
+def _drift(updated: Expr, carried: Expr) -> Interval | None:
+    """The range of `updated - carried`, where `updated` only adds to `carried`."""
+    drifts: dict[Expr, Interval | None] = {carried: (0, 0)}
+    for expr in walk([updated], drifts):
+        known = [drifts[arg] for arg in expr.args]
+        drift = None
+        if expr.op in ("add", "sub") and known[0]:
+            drift = bounds.of(expr.op, (known[0], expr.args[1].bounds))
+        elif expr.op == "add" and known[1]:
+            drift = bounds.of("add", (known[1], expr.args[0].bounds))
+        elif expr.op == "select" and known[1] and known[2]:
+            drift = bounds.hull(known[1], known[2])
+        elif expr.op == "cast" and expr.dtype.is_integer:
+            drift = known[0]
+        elif expr.op == "result":
+            inner = expr.args[0]
+            count, _, initials, updates = loop_parts(inner)
+            start = drifts[initials[expr.attr]]
+            step = start and _drift(updates[expr.attr], inner.attr.carried[expr.attr])
+            drift = start and step and _after(start, step, count.bounds[1])
+        drifts[expr] = drift
+    return drifts[updated]

@@ -1,0 +1,77 @@
+"""Running a function without its source: the same code, with twins in place of its globals."""
+
+import builtins
+from collections.abc import Callable
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tilewise.language.capture import captured_variables
+from tilewise.language.indexing import indexable
+from tilewise.language.state import is_users
+
+Adapter = Callable[[Any], Any]
+_BUILTINS = ("min", "max", "sorted", "any", "all", "int", "float", "bool", "map")
+
+
+class _Module:
+    def __init__(self, module: ModuleType, adapt: Adapter) -> None:
+        self._module, self._adapt = module, adapt
+
+    def __getattr__(self, name: str) -> Any:
+        return _substitute(getattr(self._module, name), self._adapt)
+
+
+class _NumberType:
+    """Converts symbolic values when called, and is otherwise as like the type as it can be."""
+
+    def __init__(self, original: type, convert: Callable[..., Any]) -> None:
+        self._original, self._convert, self.dtype = original, convert, np.dtype(original)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._convert(*args)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._original)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._original == other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+class _Array(np.ndarray[Any, Any]):
+    """A captured array that a run-time value can index."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return indexable(self.view(np.ndarray))[index]
+
+
+def _substitute(thing: Any, adapt: Adapter) -> Any:
+    if isinstance(thing, ModuleType):
+        wanted = thing.__name__ in ("math", "numpy", "numpy.linalg", "functools", "builtins")
+        return _Module(thing, adapt) if wanted or is_users(thing.__name__) else thing
+    if type(thing) is np.ndarray:
+        return thing.view(_Array)
+    if isinstance(thing, type):
+        is_number = thing in (int, float, bool) or np.sctypeDict.get(thing.__name__) is thing
+        return _NumberType(thing, adapt(thing)) if is_number else adapt(thing)
+    is_object = is_users(type(thing).__module__)  # whose attributes must stay reachable
+    return adapt(thing) if callable(thing) and not is_object else thing
+
+
+def with_twins(function: FunctionType, adapt: Adapter) -> FunctionType:
+    seen = {name: _substitute(each, adapt) for name, each in captured_variables(function).items()}
+    seen["__name__"] = function.__globals__.get("__name__")
+    seen["__builtins__"] = {
+        **vars(builtins),
+        **{name: _substitute(getattr(builtins, name), adapt) for name in _BUILTINS},
+        "__import__": lambda *args: _substitute(builtins.__import__(*args), adapt),
+    }
+    code = function.__code__
+    cells = tuple(CellType(seen[name]) if name in seen else CellType() for name in code.co_freevars)
+    twin = FunctionType(code, seen, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

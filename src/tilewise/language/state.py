@@ -1,0 +1,129 @@
+"""Saving and restoring everything that the traced code can change.
+
+Both sides of a run-time branch start from the same state, and a run-time loop is traced several
+times, so variables and the contents of lists, dicts and objects must be put back in between.
+"""
+
+import collections
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.errors import LanguageError
+from tilewise.language.context import Frame, current
+from tilewise.language.values import Symbolic, Vector
+
+ABSENT: Any = object()
+"""The value of a variable or dict entry that does not exist."""
+
+_LIBRARIES = frozenset({"tilewise", "numpy", "scipy", "torch", "jax", "jaxlib", "cupy", "numba"})
+_LARGEST_WATCHED_ARRAY = 1 << 16
+_ATOMS = (int, float, bool, str, type(None))
+
+
+def is_users(module: str | None) -> bool:
+    """Whether code of this module is traced, rather than trusted as a fixed library."""
+    package = (module or "__main__").partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
+
+
+def attributes(thing: Any) -> dict[str, Any] | None:
+    """The attributes of a plain object, such as a user's own or a `SimpleNamespace`."""
+    kind = type(thing)
+    plain = is_users(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace")
+    found = getattr(thing, "__dict__", None) if plain else None
+    return found if isinstance(found, dict) else None
+
+
+class Slot(NamedTuple):
+    """A variable, or one place in a list, dict or object."""
+
+    container: int
+    key: Any
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.frames = {id(frame.variables): frame for frame in current().frames}
+        self.containers: dict[int, Any] = {}
+        pending: list[Any] = [frame.variables for frame in self.frames.values()]
+        while pending:
+            thing = pending.pop()
+            if type(thing) in _ATOMS or id(thing) in self.containers:
+                continue
+            if isinstance(thing, list | dict | set | collections.deque):
+                self.containers[id(thing)] = thing
+                if isinstance(thing, dict):
+                    pending.extend(v for k, v in thing.items() if k != "__builtins__")
+                else:
+                    pending.extend(thing)
+            elif isinstance(thing, tuple):
+                pending.extend(thing)
+            elif type(thing) is Vector:
+                pending.append(thing.held)
+            elif isinstance(thing, np.ndarray):
+                if thing.flags.writeable and thing.size <= _LARGEST_WATCHED_ARRAY:
+                    self.containers[id(thing)] = thing
+            elif not isinstance(thing, Symbolic):
+                enclosing = getattr(thing, "__dict__", {}).get("enclosing")
+                pending.append(
+                    enclosing.variables if isinstance(enclosing, Frame) else attributes(thing)
+                )
+        self.contents = self.now()
+
+    def now(self) -> dict[int, Any]:
+        """What the same containers hold at this moment."""
+        return {key: container.copy() for key, container in self.containers.items()}
+
+    def restore(self) -> None:
+        for key, container in self.containers.items():
+            if isinstance(container, list | np.ndarray):
+                container[... if isinstance(container, np.ndarray) else slice(None)] = (
+                    self.contents[key]
+                )
+            else:
+                container.clear()
+                refill = getattr(container, "update", None) or container.extend
+                refill(self.contents[key])
+
+    def changes(self, *others: dict[int, Any]) -> Iterator[Slot]:
+        """The slots that any of `others` holds something new in."""
+        for key, before in self.contents.items():
+            afters = [other[key] for other in others]
+            if isinstance(before, dict):
+                names = dict.fromkeys(name for each in (before, *afters) for name in each)
+                for name in names:
+                    old = before.get(name, ABSENT)
+                    if any(after.get(name, ABSENT) is not old for after in afters):
+                        yield Slot(key, name)
+            elif isinstance(before, list) and all(len(each) == len(before) for each in afters):
+                for index, old in enumerate(before):
+                    if any(after[index] is not old for after in afters):
+                        yield Slot(key, index)
+            elif not all(_same(before, after) for after in afters):
+                raise LanguageError(
+                    f"a {type(before).__name__} "
+                    f"{'grows or shrinks' if isinstance(before, list) else 'changes'} under a "
+                    "condition or loop that is decided at run time; make a list of fixed length "
+                    "beforehand and assign to its items"
+                )
+
+    def write(self, slot: Slot, value: Any) -> None:
+        container = self.containers[slot.container]
+        if value is ABSENT:
+            container.pop(slot.key, None)
+        else:
+            container[slot.key] = value
+
+
+def read(contents: dict[int, Any], slot: Slot) -> Any:
+    container = contents[slot.container]
+    return container.get(slot.key, ABSENT) if isinstance(container, dict) else container[slot.key]
+
+
+def _same(before: Any, after: Any) -> bool:
+    if isinstance(before, np.ndarray):
+        return bool(before.tobytes() == after.tobytes())
+    return sorted(map(id, before)) == sorted(map(id, after))

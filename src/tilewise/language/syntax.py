@@ -1,0 +1,215 @@
+"""Finding a function's syntax tree, and rewriting what operator overloading cannot reach.
+
+Python runs the rewritten expressions itself. They call the helpers named here, which the
+evaluator supplies.
+"""
+
+import ast
+import copy
+import dis
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+Definition = ast.FunctionDef | ast.Lambda
+
+_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
+_FOLDS = ("sum", "min", "max", "any", "all")
+# These differ between a function compiled alone and in its module.
+_INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS")
+
+
+def definition_of(function: FunctionType) -> Definition | None:
+    """The function's syntax, if its source is at hand, unchanged, and within the evaluator's reach."""
+    code = function.__code__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    found = _find(code, code.co_filename, source)
+    if found is None:  # the file may have been edited and reloaded
+        linecache.checkcache(code.co_filename)
+        source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        found = _find(code, code.co_filename, source)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _find(code: CodeType, filename: str, source: str) -> Definition | None:
+    wanted = _fingerprint(code)
+    for candidate in _definitions(source).get(code.co_firstlineno, ()):
+        if _fingerprint(_compile_alone(candidate, code)) == wanted:
+            return candidate if can_evaluate(candidate, outermost=True) else None
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _definitions(source: str) -> dict[int, list[Definition]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return {}
+    by_line: dict[int, list[Definition]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, Definition):
+            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            by_line.setdefault(first, []).append(node)
+    return by_line
+
+
+def _compile_alone(definition: Definition, like: CodeType) -> CodeType:
+    outer: Any = ast.parse(f"def outer({', '.join(like.co_freevars)}): pass")
+    inner = bare(definition)
+    outer.body[0].body = [ast.Expr(inner) if isinstance(inner, ast.Lambda) else inner]
+    if like.co_name not in like.co_freevars:  # a recursive function finds itself among the globals
+        outer.body[0].body.insert(0, ast.Global([like.co_name]))
+    ast.fix_missing_locations(outer)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            code: CodeType = compile(outer, "", "exec", flags=like.co_flags & 0x1000000)
+    except SyntaxError:
+        code = compile("", "", "exec")
+    for _ in range(2):
+        code = next((each for each in code.co_consts[::-1] if isinstance(each, CodeType)), code)
+    return code
+
+
+def bare(definition: Definition) -> Definition:
+    """A shallow copy without decorators."""
+    undecorated = copy.copy(definition)
+    if isinstance(undecorated, ast.FunctionDef):
+        undecorated.decorator_list = []
+    return undecorated
+
+
+def _fingerprint(code: CodeType) -> list[object]:
+    marks: list[object] = []
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            marks.append(_fingerprint(step.argval))
+        elif step.opcode in dis.hasjrel:
+            marks.append((step.opname, step.positions and step.positions[:2]))
+        elif step.opname not in _INCIDENTAL:
+            marks.append((step.opname.replace("METHOD", "ATTR"), repr(step.argval)))
+    return marks
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes under `node`, without entering nested functions and classes."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, _SCOPES):
+            yield from own_nodes(child)
+
+
+def can_evaluate(definition: Definition, outermost: bool = False) -> bool:
+    for node in own_nodes(definition):
+        if isinstance(node, ast.Yield | ast.YieldFrom | ast.Global):
+            return False
+        if isinstance(node, ast.Nonlocal) and outermost:
+            return False
+        if isinstance(node, ast.Name) and node.id == "super":
+            return False
+        if isinstance(node, ast.Try | ast.With | ast.Match) and any(
+            isinstance(inner, ast.Return | ast.Break | ast.Continue) for inner in own_nodes(node)
+        ):
+            return False
+    return True
+
+
+@functools.lru_cache(maxsize=16384)
+def compiled(node: ast.expr | ast.stmt, filename: str) -> CodeType:
+    """`node`, rewritten, as code for `eval`."""
+    rewritten = _Rewriter().visit(copy.deepcopy(node))
+    tree = ast.Expression(rewritten) if isinstance(node, ast.expr) else ast.Module([rewritten], [])
+    with warnings.catch_warnings(action="ignore"):
+        mode = "eval" if isinstance(node, ast.expr) else "exec"
+        code: CodeType = compile(ast.fix_missing_locations(tree), filename, mode)  # type: ignore[call-overload]
+    return code
+
+
+def _helper(name: str, like: ast.AST, *args: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.Call(ast.Name("$" + name, ast.Load()), list(args), []), like)
+
+
+def _lambda(body: ast.expr, *names: str) -> ast.expr:
+    arguments = ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+    return ast.copy_location(ast.Lambda(arguments, body), body)
+
+
+def _assigns(*nodes: ast.AST) -> bool:
+    """Whether a `:=` in `nodes` would bind the wrong variable from inside a lambda."""
+    return any(isinstance(inner, ast.NamedExpr) for node in nodes for inner in ast.walk(node))
+
+
+class _Rewriter(ast.NodeTransformer):
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        self.generic_visit(node)
+        if _assigns(*node.values[1:]):
+            return node
+        name = "and" if isinstance(node.op, ast.And) else "or"
+        return functools.reduce(lambda a, b: _helper(name, node, a, _lambda(b)), node.values)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        return _helper("not", node, node.operand) if isinstance(node.op, ast.Not) else node
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        self.generic_visit(node)
+        if _assigns(node.body, node.orelse):
+            return node
+        return _helper("if", node, node.test, _lambda(node.body), _lambda(node.orelse))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        return node if _assigns(*node.comparators[1:]) else self._chain(node, node.left, 0)
+
+    def _chain(self, node: ast.Compare, left: ast.expr, link: int) -> ast.expr:
+        """`a < b < c` as `a < b and b < c`, evaluating `b` once."""
+        operator, right = node.ops[link], node.comparators[link]
+        last = link == len(node.ops) - 1
+        operand = right if last else ast.Name(f"$link{link}", ast.Load())
+        test: ast.expr = ast.copy_location(ast.Compare(left, [operator], [operand]), node)
+        if isinstance(operator, ast.In | ast.NotIn):
+            test = _helper("in", node, left, operand)
+            test = test if isinstance(operator, ast.In) else _helper("not", node, test)
+        if last:
+            return test
+        rest = _helper("and", node, test, _lambda(self._chain(node, operand, link + 1)))
+        return ast.copy_location(ast.Call(_lambda(rest, f"$link{link}"), [right], []), node)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        node.value = _helper("indexable", node, node.value)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if (
+            isinstance(node.func, ast.Name)
+            and node.func.id in _FOLDS
+            and len(node.args) == 1
+            and not node.keywords
+            and isinstance(node.args[0], ast.GeneratorExp | ast.ListComp)
+            and not _assigns(node.args[0])
+        ):
+            return self._fold(node, node.args[0])
+        node.func = _helper("callable", node, node.func)
+        return node
+
+    def _fold(self, call: ast.Call, source: ast.GeneratorExp | ast.ListComp) -> ast.expr:
+        """`sum(term for ...)` as loops round an accumulator, so that they can stay loops."""
+        fold = ast.Name("$fold", ast.Load())
+        inner = _helper("take", source.elt, fold, source.elt)
+        for clause in reversed(source.generators):
+            for condition in reversed(clause.ifs):
+                inner = _helper(
+                    "if", condition, condition, _lambda(inner), _lambda(ast.Constant(None))
+                )
+            item = ast.Tuple([ast.Name("$item", ast.Load())], ast.Load())
+            unpacked = ast.ListComp(inner, [ast.comprehension(clause.target, item, [], 0)])
+            site = ast.Constant((clause.iter.lineno, clause.iter.col_offset))
+            body = _lambda(ast.copy_location(unpacked, source), "$item")
+            inner = _helper("each", clause.iter, fold, site, clause.iter, body)
+        return _helper("fold with", call, call.func, _lambda(inner, "$fold"))

@@ -1,0 +1,151 @@
+"""From a definition and the kinds of its arguments to a stage graph."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewise.dtypes import F64, I32, I64, DType, Interval
+from tilewise.ir import build
+from tilewise.ir.expr import node
+from tilewise.ir.stages import Border, Graph, Image, Table, Uniform
+from tilewise.language import arithmetic
+from tilewise.language.context import (
+    ACTIVE,
+    UNROLL_BUDGET,
+    ChannelsMix,
+    NeedsUnrolling,
+    Trace,
+)
+from tilewise.language.definition import Definition
+from tilewise.language.images import channels_of, input_value
+from tilewise.language.reports import for_user
+from tilewise.language.tables import TableView, host_type, make_table
+from tilewise.language.values import Value, result_type, unified
+
+
+class ImageKind(NamedTuple):
+    dtype: DType
+    channels: int | None
+
+
+class NumberKind(NamedTuple):
+    bounds: Interval | None
+    """None for a float. Integers come in three sizes, so that exact arithmetic stays narrow."""
+
+
+class TableKind(NamedTuple):
+    dtype: DType
+    shape: tuple[int | None, ...]
+    on_host: bool
+    long: bool
+
+
+@dataclass(frozen=True)
+class Known:
+    """A value that is compiled in. `key` stands for it in comparisons."""
+
+    key: Hashable
+    value: Any = dataclasses.field(compare=False)
+
+
+Kind = ImageKind | NumberKind | TableKind | Known
+INTEGER_SIZES: tuple[Interval, ...] = ((-(1 << 15), (1 << 15) - 1), I32.limits, I64.limits)
+
+
+class Settings(NamedTuple):
+    layout: str
+    layout_confirmed: bool
+    border: Border
+    dtypes: tuple[DType | None, ...] | DType | None
+    working: DType
+    longest_axis: int
+    alike: bool
+    """Whether to try one expression for all channels."""
+    shape: tuple[int, ...] | None = None
+    unroll_budget: int = UNROLL_BUDGET
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    graph: Graph
+    sources: dict[Image | Table | Uniform, str]
+    """The argument that each input of the graph comes from."""
+    several: bool
+    """Whether the function returns a tuple."""
+    layout_confirmed: bool
+
+
+def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings) -> Traced:
+    """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known."""
+    has_channels = any(isinstance(kind, ImageKind) and kind.channels for kind in kinds.values())
+    alike = settings.alike and has_channels
+    unrolled: frozenset[Hashable] = frozenset()
+    while True:
+        state = Trace(
+            settings.layout,
+            settings.working,
+            settings.longest_axis,
+            alike,
+            settings.border,
+            settings.unroll_budget,
+            unrolled,
+            settings.layout_confirmed,
+            settings.shape,
+        )
+        token = ACTIVE.set(state)
+        try:
+            return _trace_once(definition, kinds, settings, state)
+        except ChannelsMix:
+            alike = False
+        except NeedsUnrolling as signal:
+            assert signal.site not in unrolled
+            unrolled |= {signal.site}
+        except Exception as error:
+            reported = for_user(error)
+            if reported is error:
+                raise
+            raise reported from (None if isinstance(error, type(reported)) else error)
+        finally:
+            ACTIVE.reset(token)
+
+
+def _trace_once(
+    definition: Definition, kinds: Mapping[str, Kind], settings: Settings, state: Trace
+) -> Traced:
+    sources: dict[Image | Table | Uniform, str] = {}
+    arguments: dict[str, Any] = {}
+    for name, kind in kinds.items():
+        if isinstance(kind, Known):
+            arguments[name] = kind.value
+        else:
+            source, arguments[name] = _symbolic_argument(name, kind, state)
+            sources[source] = name
+    result = definition.apply(arguments, dtypes=settings.dtypes)
+    several = isinstance(result, tuple)
+    outputs = []
+    for place, each in enumerate(result if several else [result]):
+        dtype, channels = result_type(each), channels_of(each)
+        if state.alike and channels is None:
+            raise ChannelsMix
+        values = tuple(build.convert(value.expr, dtype) for value in unified(each))
+        outputs.append(Image(f"out{place}" if several else "out", dtype, channels, values))
+    graph = Graph(definition.name, state.rank, tuple(outputs), state.alike, state.names)
+    return Traced(graph, sources, several, state.layout_confirmed)
+
+
+def _symbolic_argument(
+    name: str, kind: ImageKind | NumberKind | TableKind, state: Trace
+) -> tuple[Image | Table | Uniform, Any]:
+    if isinstance(kind, ImageKind):
+        image = Image(name, kind.dtype, 1 if kind.channels and state.alike else kind.channels)
+        return image, input_value(image)
+    if isinstance(kind, TableKind):
+        dtype = host_type(kind.dtype) if kind.on_host else kind.dtype
+        table = make_table(name, dtype, kind.shape, kind.on_host, I64 if kind.long else I32)
+        return table, TableView(table, name)
+    dtype = state.working if kind.bounds is None else arithmetic.exact_type(kind.bounds) or F64
+    uniform = Uniform(name, dtype, kind.bounds)
+    return uniform, Value(
+        arithmetic.Scalar(node("uniform", dtype, attr=uniform)), frozenset([name])
+    )

@@ -1,0 +1,490 @@
+"""Symbolic values: a pixel in a stencil, or a whole image in a fused function."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tilewise.dtypes import DType, as_dtype
+from tilewise.errors import LanguageError
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.stages import AXES, Axis
+from tilewise.language import arithmetic
+from tilewise.language.arithmetic import Scalar
+from tilewise.language.context import ChannelsMix, NeedsUnrolling, NeedsValues, current
+from tilewise.language.ufuncs import UFUNCS
+
+PIXEL = object()
+"""Among a value's sources: it differs from pixel to pixel."""
+SHAPE = "#shape"
+"""Among a value's sources, like an argument's name: it depends on the image's size."""
+
+
+class LoopIndex(NamedTuple):
+    """Among a value's sources: it depends on the index of the loop at `site`."""
+
+    site: Hashable
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda *operands: elementwise(UFUNCS[name], *operands)
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: elementwise(UFUNCS[name], other, self)
+
+
+class Symbolic:
+    """The operators that scalars and vectors share."""
+
+    stated: DType | None = None
+    """The type in which this is stored if it is a result, where not that of its arithmetic."""
+
+    __add__, __radd__ = _forward("add"), _reflected("add")
+    __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
+    __truediv__, __rtruediv__ = _forward("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _forward("remainder"), _reflected("remainder")
+    __and__, __rand__ = _forward("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _forward("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _forward("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _forward("right_shift"), _reflected("right_shift")
+    __lt__, __le__ = _forward("less"), _forward("less_equal")
+    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
+    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
+    __neg__, __pos__ = _forward("negative"), _forward("positive")
+    __abs__, __invert__ = _forward("absolute"), _forward("invert")
+    __rpow__ = _reflected("power")
+    bit_count = _forward("bitwise_count")
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, list | tuple) and _is_count(self):
+            return other * operator.index(self)  # type: ignore[arg-type]  # as in [0] * size
+        return elementwise(arithmetic.multiply, self, other)
+
+    __rmul__ = __mul__
+
+    def __pow__(self, exponent: Any) -> Any:
+        if _is_count(exponent) and self.dtype.kind != "f":
+            exponent.concrete("")  # so that the power of an integer stays exact
+        return elementwise(arithmetic.power, self, exponent)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __matmul__(self, other: Any) -> Any:
+        return dot(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return dot(other, self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return elementwise(arithmetic.to_integer("rint"), self)
+        return elementwise(UFUNCS["rint"], self * 10.0**digits) / 10.0**digits
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__":
+            raise LanguageError(f"np.{ufunc.__name__}.{method} cannot be compiled; use a loop")
+        return call_ufunc(ufunc.__name__, *inputs, dtype=options.get("dtype"))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        from tilewise.language.twins import twin_of  # which builds on this module
+
+        twin = twin_of(function)
+        if twin is None:
+            raise LanguageError(
+                f"np.{function.__name__} cannot be compiled; write it with arithmetic, "
+                "NumPy's ufuncs and tw.where"
+            )
+        return twin(*args, **options)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type this has if it is returned."""
+        return result_type(self).numpy
+
+    @property
+    def layout(self) -> str:
+        """The axes of a whole image, such as `"HWC"`."""
+        layout = current().layout
+        if isinstance(self, Value):
+            return layout.replace("C", "")
+        return layout if "C" in layout else layout + "C"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The spatial size of a whole image."""
+        return spatial_values("extent", SHAPE)
+
+    def astype(self, dtype: Any) -> Any:
+        """As in NumPy: a float is truncated and an integer wraps. `tw.cast` rounds instead."""
+        target = as_dtype(dtype)
+        return stating(elementwise(lambda x: arithmetic.astype(x, target), self), target)
+
+    def clip(self, low: Any = None, high: Any = None) -> Any:
+        return np.clip(self, low, high)  # type: ignore[call-overload]
+
+
+class Value(Symbolic):
+    """One number."""
+
+    __hash__ = object.__hash__
+
+    def __init__(self, scalar: Scalar, sources: frozenset[object] = frozenset()) -> None:
+        self.scalar = scalar
+        self.expr: Expr = scalar.expr
+        self.sources = sources
+        """What it depends on: `PIXEL`, arguments by name, `SHAPE` and `LoopIndex`es."""
+
+    def __repr__(self) -> str:
+        return f"<run-time {self.dtype}>"
+
+    @property
+    def varies(self) -> bool:
+        return PIXEL in self.sources
+
+    def concrete(self, complaint: str) -> Any:
+        """The Python number, restarting the trace with more known if that can give it."""
+        if self.varies:
+            raise LanguageError(complaint)
+        if names := frozenset(each for each in self.sources if isinstance(each, str)):
+            raise NeedsValues(names)
+        for source in self.sources:
+            assert isinstance(source, LoopIndex)
+            raise NeedsUnrolling(source.site)
+        if self.expr.op != "const":
+            raise LanguageError(complaint)
+        return self.expr.attr
+
+    def __bool__(self) -> bool:
+        return bool(
+            self.concrete(
+                "this branches on a pixel's value where tilewise cannot follow (without the "
+                "function's source, or inside a built-in or a comprehension's filter); "
+                "write tw.where(condition, a, b), with & and | for `and` and `or`"
+            )
+        )
+
+    def __index__(self) -> int:
+        return operator.index(self.concrete("this needs an integer that is the same everywhere"))
+
+    def __float__(self) -> float:
+        return float(
+            self.concrete(
+                "this needs a Python number, but the value depends on the pixel; use arithmetic, "
+                "math or NumPy's ufuncs, and keep pixel values in lists, not NumPy arrays"
+            )
+        )
+
+    def _no_channels(self, *_: Any) -> NoReturn:
+        if not self.varies:
+            raise LanguageError("this is a number, not an image or a table; pass an array for it")
+        raise LanguageError(
+            "this is a single value, with no channels to index or unpack; to read neighbours, "
+            "index an image argument of a @tw.stencil, as in img[0, 1]"
+        )
+
+    __getitem__ = __iter__ = _no_channels
+
+    def _itself(self, axis: Any = None) -> "Value":
+        _only_channels(axis)
+        return self
+
+    # So that one stencil serves grey and colour.
+    sum = mean = min = max = any = all = _itself
+
+
+class Vector(Symbolic):
+    """A pixel's channels. Items are values, numbers or, for a matrix, vectors."""
+
+    def __init__(self, items: Iterable[Any], alike: bool = False) -> None:
+        self.held = list(items)
+        self.alike = alike
+        """Whether the one item stands for every channel, however many there are."""
+
+    def __repr__(self) -> str:
+        return f"Vector({self.held})"
+
+    @property
+    def items(self) -> list[Any]:
+        if self.alike:
+            raise ChannelsMix
+        return self.held
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def __bool__(self) -> bool:
+        if len(self) == 1:
+            return bool(self.items[0])
+        raise LanguageError(
+            "a vector of channels is neither true nor false; use any(...) or all(...), "
+            "or tw.where(condition, a, b) to choose for each channel"
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        index = _channel_index(index)
+        if isinstance(index, Value):
+            return pick(self.items, index)
+        if isinstance(index, list):
+            return Vector(self.items[each] for each in index)
+        found = self.items[index]
+        if isinstance(index, slice):
+            return stating(Vector(found), self.stated)
+        return stating(found, self.stated) if self.stated else found
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        index = _channel_index(index)
+        if isinstance(index, Value):
+            put(self.items, index, value)
+        else:
+            self.items[index] = value
+        self.stated = None
+
+    def copy(self) -> "Vector":
+        return Vector(self.held, self.alike)
+
+    def _fold(self, name: str, axis: Any) -> Any:
+        _only_channels(axis)
+        return functools.reduce(_forward(name), leaves(self.items))
+
+    def sum(self, axis: Any = None) -> Any:
+        return self._fold("add", axis)
+
+    def min(self, axis: Any = None) -> Any:
+        return self._fold("minimum", axis)
+
+    def max(self, axis: Any = None) -> Any:
+        return self._fold("maximum", axis)
+
+    def any(self, axis: Any = None) -> Any:
+        return self._fold("logical_or", axis)
+
+    def all(self, axis: Any = None) -> Any:
+        return self._fold("logical_and", axis)
+
+    def mean(self, axis: Any = None) -> Any:
+        return self.sum(axis) / len(leaves(self.items))
+
+
+def _is_count(operand: Any) -> bool:
+    """Whether it is a run-time integer that is the same for every pixel."""
+    return isinstance(operand, Value) and not operand.varies and not operand.expr.dtype.is_float
+
+
+def _only_channels(axis: Any) -> None:
+    """Refuses `img.mean()` in a fused function, which reads as a mean over the whole image."""
+    trace = current()
+    if trace.in_stencil:
+        if axis not in (None, 0, -1):
+            raise LanguageError(f"a pixel has one axis, its channels, and so no axis {axis}")
+        return
+    layout = trace.layout if "C" in trace.layout else trace.layout + "C"
+    if axis not in (layout.index("C"), layout.index("C") - len(layout)):
+        raise LanguageError(
+            "on a whole image this combines channels only, and needs their axis: "
+            f"axis={layout.index('C')}"
+        )
+
+
+def _channel_index(index: Any) -> Any:
+    if not isinstance(index, tuple):
+        return index
+    whole = [each is ... or (isinstance(each, slice) and each == slice(None)) for each in index]
+    channels_last = current().layout.find("C") in (-1, len(current().layout) - 1)
+    if len(index) > 1 and all(whole[:-1]) and channels_last:
+        return index[-1]
+    raise LanguageError(
+        "only channels can be indexed here, as in pixel[0] or img[..., 0]; "
+        "neighbours are read from the image arguments of a @tw.stencil"
+    )
+
+
+def _counted_from_start(index: Value, length: int) -> Value:
+    """Python's negative indices, then clamped."""
+    if index.expr.dtype.is_float:
+        raise LanguageError("an index must be an integer; use int(...) or round(...)")
+    forwards = where(index < 0, index + length, index)
+    clamped: Value = call_ufunc("minimum", call_ufunc("maximum", forwards, 0), length - 1)
+    return clamped
+
+
+def pick(items: Sequence[Any], index: Value) -> Any:
+    """`items[index]` for an index that is known only at run time."""
+    _unroll_for(index)
+    index = _counted_from_start(index, len(items))
+    chosen = items[0]
+    for position, item in enumerate(items[1:], 1):
+        chosen = where(index == position, item, chosen)
+    return chosen
+
+
+def put(items: list[Any], index: Value, value: Any) -> None:
+    """`items[index] = value` for an index that is known only at run time."""
+    _unroll_for(index)
+    index = _counted_from_start(index, len(items))
+    items[:] = [where(index == position, value, item) for position, item in enumerate(items)]
+
+
+def _unroll_for(index: Value) -> None:
+    """A chain of selections in every iteration would cost more than unrolling the loop."""
+    if any(isinstance(source, LoopIndex) for source in index.sources) and not index.varies:
+        index.concrete("")
+
+
+def is_sequence(operand: Any) -> bool:
+    return isinstance(operand, Vector | list | tuple) or (
+        isinstance(operand, np.ndarray) and operand.ndim > 0
+    )
+
+
+def leaves(operand: Any) -> list[Any]:
+    """The scalars in `operand`, however nested."""
+    if not is_sequence(operand):
+        return [operand]
+    items = operand.held if isinstance(operand, Vector) and operand.alike else operand
+    return [leaf for item in items for leaf in leaves(item)]
+
+
+def is_symbolic(operand: Any) -> bool:
+    if isinstance(operand, list | tuple):
+        return any(map(is_symbolic, operand))
+    return isinstance(operand, Symbolic)
+
+
+def broadcast(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of scalars, applied to each channel where an operand has channels."""
+    vectors = [each for each in operands if is_sequence(each)]
+    if not vectors:
+        return function(*operands)
+    if all(isinstance(each, Vector) and each.alike for each in vectors):
+        alike = (each.held[0] if is_sequence(each) else each for each in operands)
+        return Vector([function(*alike)], alike=True)
+    columns = [list(each) if is_sequence(each) else [each] for each in operands]
+    lengths = sorted({len(column) for column in columns} - {1})
+    if len(lengths) > 1:
+        raise LanguageError(f"cannot combine vectors of {lengths[0]} and {lengths[1]} channels")
+    return Vector(
+        broadcast(function, *(column[channel % len(column)] for column in columns))
+        for channel in range(lengths[0] if lengths else 1)
+    )
+
+
+def as_number(operand: Any) -> arithmetic.Number:
+    if isinstance(operand, Value):
+        return operand.scalar
+    if isinstance(operand, np.generic | np.ndarray):
+        operand = operand.item()
+    if isinstance(operand, bool | int | float):
+        return operand
+    hint = getattr(operand, "hint_for_arithmetic", "")
+    raise LanguageError(hint or f"expected a number or a pixel's value, not {operand!r}")
+
+
+def as_value(operand: Any) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    return Value(arithmetic.as_scalar(as_number(operand)))
+
+
+def sources_of(operands: Iterable[Any]) -> frozenset[object]:
+    sources: frozenset[object] = frozenset()
+    for operand in operands:
+        if isinstance(operand, Value) and not operand.sources <= sources:
+            sources |= operand.sources
+    return sources
+
+
+def elementwise(rule: Callable[..., Scalar], *operands: Any) -> Any:
+    def on_scalars(*scalars: Any) -> Value:
+        current().operations += 1
+        return Value(rule(*map(as_number, scalars)), sources_of(scalars))
+
+    return broadcast(on_scalars, *operands)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    return elementwise(arithmetic.where, condition, if_true, if_false)
+
+
+def call_ufunc(name: str, *operands: Any, dtype: Any = None) -> Any:
+    if name == "matmul":
+        return dot(*operands)
+    if name == "divmod":
+        return call_ufunc("floor_divide", *operands), call_ufunc("remainder", *operands)
+    if name not in UFUNCS:
+        raise LanguageError(f"{name} cannot be compiled; these can: {', '.join(sorted(UFUNCS))}")
+    result = elementwise(UFUNCS[name], *operands)
+    return result if dtype is None else result.astype(dtype)
+
+
+def dot(left: Any, right: Any) -> Any:
+    """The product of vectors and matrices. Of two scalars, it is their product."""
+    if is_sequence(left) and is_sequence(next(iter(left))):
+        return Vector(dot(row, right) for row in left)
+    if not is_sequence(left) and not is_sequence(right):
+        return call_ufunc("multiply", left, right)
+    a, b = (list(each) if is_sequence(each) else [each] for each in (left, right))
+    if len(a) != len(b):
+        raise LanguageError(f"a dot product needs equal lengths, not {len(a)} and {len(b)}")
+    return functools.reduce(_forward("add"), map(_forward("multiply"), a, b))
+
+
+def stating(operand: Any, dtype: DType | None) -> Any:
+    """The same value, to be stored as `dtype` if it is a result."""
+    if is_sequence(operand):
+        held = operand.held if isinstance(operand, Vector) and operand.alike else operand
+        copy: Symbolic = Vector(held, getattr(operand, "alike", False))
+    else:
+        value = as_value(operand)
+        copy = Value(value.scalar, value.sources)
+    copy.stated = dtype
+    return copy
+
+
+def unified(operand: Any) -> list[Value]:
+    """The channels of `operand`, all in the one type that holds them."""
+    channels = [as_value(each) for each in leaves(operand)]
+    either = Scalar(build.variable("either", build.TRUE.dtype))
+    joined = functools.reduce(
+        lambda a, b: arithmetic.where(either, a, b), (each.scalar for each in channels)
+    )
+    return [
+        Value(Scalar(build.cast(each.expr, joined.expr.dtype), joined.wraps), each.sources)
+        for each in channels
+    ]
+
+
+def result_type(operand: Any) -> DType:
+    stated = {getattr(each, "stated", None) for each in leaves(operand)}
+    own: DType | None = getattr(operand, "stated", None)
+    return own or (stated.pop() if len(stated) == 1 else None) or unified(operand)[0].expr.dtype
+
+
+def spatial_values(op: Any, source: object) -> tuple[Any, ...]:
+    """This pixel's position or the image's extents, on each spatial axis."""
+    trace = current()
+    if op == "extent" and trace.shape is not None:
+        return trace.shape
+    dtype = arithmetic.exact_type((0, trace.longest_axis))
+    assert dtype is not None
+    bounds = int(op == "extent"), trace.longest_axis
+    return tuple(
+        Value(Scalar(node(op, dtype, attr=Axis(axis, bounds))), frozenset((source,)))
+        for axis in AXES[-trace.rank :]
+    )

@@ -1,0 +1,65 @@
+"""What the filters share: per-axis arguments, offsets along one axis, and result types."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from tilewise import api as tw
+
+WIDEST_RADIUS = 4096
+
+
+def spatial_axes(img: Any) -> list[int]:
+    """Which of the array's axes are filtered."""
+    if not hasattr(img, "layout"):
+        raise tw.ArgumentTypeError(f"expected an image, not {img!r}")
+    return [axis for axis, letter in enumerate(img.layout) if letter in "DHW"]
+
+
+def per_axis(name: str, value: Any, img: Any) -> list[Any]:
+    """A finite number for each spatial axis, from one for all or one for each."""
+    rank = len(spatial_axes(img))
+    values = list(value) if np.iterable(value) and not isinstance(value, str) else [value] * rank
+    if len(values) != rank:
+        raise tw.ArgumentError(
+            f"{name} takes a number, or one for each of the {rank} spatial axes of layout "
+            f"{img.layout}, not {value!r}"
+        )
+    if not all(isinstance(each, numbers.Real) for each in values):
+        raise tw.ArgumentTypeError(f"{name} must be a number, not {value!r}")
+    if not all(map(math.isfinite, values)):
+        raise tw.ArgumentError(f"{name} must be finite, not {value!r}")
+    return values
+
+
+def whole_per_axis(name: str, value: Any, img: Any, least: int = -WIDEST_RADIUS) -> list[int]:
+    values = per_axis(name, value, img)
+    if any(each != int(each) or each < least for each in values):
+        floor = f" of at least {least}" if least >= 0 else ""
+        raise tw.ArgumentError(f"{name} must be a whole number{floor}, not {value!r}")
+    check_radius(name, max(values) // 2)
+    return [int(each) for each in values]
+
+
+def check_radius(name: str, radius: float) -> None:
+    if radius > WIDEST_RADIUS:
+        raise tw.LimitError(
+            f"{name} asks for a radius of {radius:,.0f} pixels; the limit is {WIDEST_RADIUS:,}"
+        )
+
+
+def along(img: Any, axis: int, distance: Any) -> tuple[Any, ...]:
+    """The offset that is `distance` along one spatial axis."""
+    return tuple(distance if each == axis else 0 for each in range(img.ndim))
+
+
+def as_average_of(value: Any, img: Any) -> Any:
+    """Averages keep the input's type."""
+    return value > 0.5 if img.dtype == np.bool_ else tw.stored_as(value, img.dtype)
+
+
+def as_weighted_sum_of(value: Any, img: Any) -> Any:
+    """Sums that can be negative or large are floats: of the input's type, if that is one."""
+    return tw.stored_as(value, img.dtype) if img.dtype.kind == "f" else value * 1.0

@@ -1,0 +1,99 @@
+"""Derivatives, and the corner measure built on them."""
+
+from typing import Any
+
+from tilewise import api as tw
+from tilewise.library.common import along, as_weighted_sum_of, spatial_axes, whole_per_axis
+from tilewise.library.linear import filter_axes
+
+
+def _sobel_at(img: Any, axis: int, offset: tuple[int, ...] = ()) -> Any:
+    """Taken one axis at a time, so that neighbouring pixels share the partial results."""
+    if len(offset) == img.ndim:
+        return img[offset] * 1.0
+    before, after = _sobel_at(img, axis, (*offset, -1)), _sobel_at(img, axis, (*offset, 1))
+    if len(offset) == axis:
+        return after - before
+    return before + after + 2 * _sobel_at(img, axis, (*offset, 0))
+
+
+@tw.stencil
+def _slopes(img: Any) -> Any:
+    return tuple(_sobel_at(img, axis) for axis in range(img.ndim))
+
+
+def _gradient(img: Any) -> Any:
+    mode, cval = tw.border()
+    if mode != "constant" or cval == 0:
+        return _slopes(img)
+    # SciPy pads the derivative with `cval` again before smoothing it; only here does that show.
+    axes = range(len(spatial_axes(img)))
+    return [
+        filter_axes(
+            filter_axes(img, [[-1, 0, 1] if each == axis else None for each in axes]),
+            [None if each == axis else [1, 2, 1] for each in axes],
+        )
+        for axis in axes
+    ]
+
+
+@tw.fuse
+def sobel(img: Any, axis: tw.Const = None) -> Any:
+    """The Sobel derivative along the array's axis `axis`; with none, the gradient's magnitude.
+
+    >>> sobel([[9, 9, 1, 1]], axis=1)
+    array([[  0., -32., -32.,   0.]])
+    """
+    axes = spatial_axes(img)
+    gradient = _gradient(img)
+    if axis is None:
+        return as_weighted_sum_of(tw.sqrt(sum(slope * slope for slope in gradient)), img)
+    if axis not in [*axes, *(each - img.ndim for each in axes)]:
+        raise tw.ArgumentError(
+            f"axis must be one of the spatial axes {axes} of layout {img.layout}, not {axis!r}"
+        )
+    return as_weighted_sum_of(gradient[axes.index(axis % img.ndim)], img)
+
+
+@tw.stencil
+def _laplace(img: Any) -> Any:
+    centre = img[along(img, 0, 0)] * 1.0
+    total = 0.0
+    for axis in range(img.ndim):
+        total += (img[along(img, axis, -1)] - centre) + (img[along(img, axis, 1)] - centre)
+    return total
+
+
+@tw.fuse
+def laplace(img: Any) -> Any:
+    """The sum of the second differences along the spatial axes.
+
+    >>> laplace([0, 0, 1, 0, 0])
+    array([ 0.,  1., -2.,  1.,  0.])
+    """
+    spatial_axes(img)
+    return as_weighted_sum_of(_laplace(img), img)
+
+
+@tw.stencil
+def _window_sum(img: Any, size: tw.Const) -> Any:
+    rows, columns = (range(-(each // 2), each - each // 2) for each in size)
+    return sum(sum(img[dy, dx] for dx in columns) for dy in rows)
+
+
+@tw.fuse
+def harris(img: Any, k: Any = 0.04, size: tw.Const = 3) -> Any:
+    """The Harris corner measure: `det - k * trace**2` of the Sobel products summed over a window.
+
+    >>> square = [[0] * 8] * 3 + [[0] * 3 + [1] * 5] * 5
+    >>> divmod(int(harris(square).argmax()), 8)
+    (3, 3)
+    """
+    if len(spatial_axes(img)) != 2:
+        raise tw.ArgumentError(
+            f"harris takes images with two spatial axes, not layout {img.layout}"
+        )
+    window = whole_per_axis("size", size, img, least=1)
+    gy, gx = _gradient(img)
+    xx, xy, yy = (_window_sum(product, window) for product in (gx * gx, gx * gy, gy * gy))
+    return xx * yy - xy * xy - k * (xx + yy) ** 2

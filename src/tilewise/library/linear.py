@@ -1,0 +1,145 @@
+"""Linear filters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise import api as tw
+from tilewise.library.common import (
+    along,
+    as_average_of,
+    as_weighted_sum_of,
+    check_radius,
+    per_axis,
+    spatial_axes,
+    whole_per_axis,
+)
+
+
+@tw.stencil
+def _correlate_along(img: Any, weights: tw.Table, axis: tw.Const) -> Any:
+    total = 0.0
+    for tap in range(len(weights)):
+        total += float(weights[tap]) * img[along(img, axis, tap - len(weights) // 2)]
+    return total
+
+
+def _add_window(total: Any, img: Any, weights: Any, anchor: Any, flip: bool, taps: Any) -> Any:
+    """Adds the part of the window whose first indices are `taps`."""
+    if len(taps) == img.ndim:
+        offset = tuple(tap - centre for tap, centre in zip(taps, anchor, strict=True))
+        if flip:
+            taps = tuple(size - 1 - tap for tap, size in zip(taps, weights.shape, strict=True))
+        return total + float(weights[taps]) * img[offset]
+    for tap in range(weights.shape[len(taps)]):
+        total = _add_window(total, img, weights, anchor, flip, (*taps, tap))
+    return total
+
+
+@tw.stencil
+def _correlate(img: Any, weights: tw.Table, anchor: tw.Const, flip: tw.Const) -> Any:
+    return _add_window(0.0, img, weights, anchor, flip, ())
+
+
+def _anchor(img: Any, weights: Any, origin: Any) -> list[int]:
+    rank = len(spatial_axes(img))
+    if weights.ndim != rank:
+        raise tw.ArgumentError(
+            f"an image of layout {img.layout} takes weights with {rank} axes, one for each "
+            f"spatial axis, not of shape {weights.shape}"
+        )
+    sizes = [int(size) for size in weights.shape]
+    check_radius("the weights' shape", max(sizes) // 2)
+    shifts = whole_per_axis("origin", origin, img)
+    anchor = [size // 2 + shift for size, shift in zip(sizes, shifts, strict=True)]
+    if not all(0 <= centre < size for centre, size in zip(anchor, sizes, strict=True)):
+        raise tw.ArgumentError(f"origin {origin} lies outside weights of shape {tuple(sizes)}")
+    return anchor
+
+
+@tw.fuse
+def correlate(img: Any, weights: tw.Table, origin: tw.Const = 0) -> Any:
+    """The weighted sum of each pixel's window, anchored at `size // 2 + origin`.
+
+    >>> correlate([0, 0, 1, 0, 0], [1, 2, 3])
+    array([0., 3., 2., 1., 0.])
+    """
+    anchor = _anchor(img, weights, origin)
+    return as_weighted_sum_of(_correlate(img, weights, anchor, flip=False), img)
+
+
+@tw.fuse
+def convolve(img: Any, weights: tw.Table, origin: tw.Const = 0) -> Any:
+    """`correlate` with the weights reversed on every axis.
+
+    >>> convolve([0, 0, 1, 0, 0], [1, 2, 3])
+    array([0., 1., 2., 3., 0.])
+    """
+    centres = zip(weights.shape, _anchor(img, weights, origin), strict=True)
+    anchor = [size - 1 - centre for size, centre in centres]
+    return as_weighted_sum_of(_correlate(img, weights, anchor, flip=True), img)
+
+
+def filter_axes(img: Any, weights: Sequence[Any]) -> Any:
+    """One pass for each spatial axis that has weights, rows last: only that pass needs a tile."""
+    for axis, taps in enumerate(weights):
+        if taps is not None:
+            img = _correlate_along(img, taps, axis)
+    return img
+
+
+@tw.fuse
+def separable(img: Any, column: tw.Table, row: tw.Table) -> Any:
+    """Correlates down each column with `column`, then along each row with `row`.
+
+    >>> separable([[0, 0, 0], [0, 1, 0]], [1], [1, 2, 1])
+    array([[0., 0., 0.],
+           [1., 2., 1.]])
+    """
+    rank = len(spatial_axes(img))
+    if rank < 2 or column.ndim != 1 or row.ndim != 1:
+        raise tw.ArgumentError(
+            "separable takes an image with rows and columns, and two 1-D arrays of weights; got "
+            f"layout {img.layout} and weights of shapes {column.shape} and {row.shape}"
+        )
+    check_radius("the weights' length", max(len(column), len(row)) // 2)
+    return as_weighted_sum_of(filter_axes(img, [None] * (rank - 2) + [column, row]), img)
+
+
+def _gaussian_weights(sigma: float, truncate: float) -> Any:
+    if sigma < 0 or truncate < 0:
+        raise tw.ArgumentError(f"sigma and truncate cannot be negative; got {sigma} and {truncate}")
+    check_radius(f"sigma {sigma}", truncate * sigma - 0.5)
+    radius = int(truncate * sigma + 0.5)
+    if radius == 0:
+        return None
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    return weights / weights.sum()
+
+
+def _blur(img: Any, sigma: Any, truncate: Any) -> Any:
+    axes = zip(per_axis("sigma", sigma, img), per_axis("truncate", truncate, img), strict=True)
+    return filter_axes(img, [_gaussian_weights(float(s), float(t)) for s, t in axes])
+
+
+@tw.fuse
+def gaussian(img: Any, sigma: tw.Const, truncate: tw.Const = 4.0) -> Any:
+    """A Gaussian blur of radius `int(truncate * sigma + 0.5)`, in the input's type.
+
+    `sigma` is a number, or one for each spatial axis; 0 skips an axis.
+
+    >>> gaussian(np.array([0, 0, 100, 0, 0], np.uint8), 1)
+    array([ 6, 24, 40, 24,  6], dtype=uint8)
+    """
+    return as_average_of(_blur(img, sigma, truncate), img)
+
+
+@tw.fuse
+def unsharp(img: Any, sigma: tw.Const, amount: Any = 1.0) -> Any:
+    """Sharpens: `img + amount * (img - gaussian(img, sigma))`, in the input's type.
+
+    >>> unsharp(np.array([50, 50, 200, 200], np.uint8), 1)
+    array([ 41,   5, 245, 209], dtype=uint8)
+    """
+    return as_average_of(img + amount * (img - _blur(img, sigma, 4.0)), img)

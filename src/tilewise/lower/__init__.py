@@ -1,0 +1,1 @@
+"""Turns a group and its schedule into kernel statements."""

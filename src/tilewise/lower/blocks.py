@@ -1,0 +1,242 @@
+"""Evaluating a phase at each pixel of a register block.
+
+Because equal expressions are one node, neighbouring pixels share loads and partial results.
+"""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewise.dtypes import BOOL, I64, DType
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, Loop, node
+from tilewise.ir.stages import DEPTH, ROW, Access, Image, Mode, Table
+from tilewise.ir.traverse import loop_parts, loop_result, walk
+from tilewise.lower.borders import fold, fold_element
+from tilewise.lower.builder import Builder
+from tilewise.lower.linearize import Rank
+from tilewise.lower.signature import Signature
+from tilewise.schedule.groups import Group, Phase
+
+Place = tuple[int, int]
+"""A row and an element within a block."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The 2-D slice that a threadgroup works on."""
+
+    depth: Expr
+    starts: dict[Image, Expr]
+    """Where each array's batch item starts."""
+
+
+def enter_layer(builder: Builder, signature: Signature, number: Expr) -> Layer:
+    number = builder.let("layer", number)
+    depth = builder.let("z", build.rem(number, signature.depth))
+    item = builder.let("item", build.quot(number, signature.depth))
+    places = []
+    for extent in reversed(signature.batch):
+        places.append(builder.let("item", build.rem(item, extent)))
+        item = builder.let("item", build.quot(item, extent))
+    starts = {}
+    for image, array in signature.arrays.items():
+        start = build.const(0, signature.index)
+        for place, stride in zip((item, *reversed(places)), array.batch, strict=True):
+            start = build.add(start, build.mul(place, stride))
+        starts[image] = builder.let(f"{image.name}_start", start)
+    return Layer(depth, starts)
+
+
+def loaded_as(element: Expr, stored: DType, dtype: DType) -> Expr:
+    """An element from memory, in the type it is computed in."""
+    return build.cast(build.ne(element, 0) if stored is BOOL else element, dtype)
+
+
+class BlockEvaluator(abc.ABC):
+    """What the CPU and GPU have in common. A subclass says how neighbours are loaded."""
+
+    lanes = 1
+    folds_once = False
+
+    def __init__(
+        self, group: Group, phase: Phase, signature: Signature, layer: Layer, y: Expr, x: Expr
+    ) -> None:
+        self.group, self.phase, self.signature, self.layer = group, phase, signature, layer
+        self.y, self.x = y, x
+        self.interleave = signature.variant.interleave
+        self.ranks: dict[Expr, Rank] = {}
+        self.names: dict[Expr, str] = {}
+
+    @abc.abstractmethod
+    def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
+        """The value at offsets from the block's first pixel."""
+
+    @abc.abstractmethod
+    def is_needed(self, place: Place) -> Expr:
+        """Whether the pixel's inputs are real, so that a loop on them can be trusted to end."""
+
+    def element_at(self, offset: Expr | int) -> Expr:
+        """The place in its row of what lies `offset` elements after the block's first."""
+        return build.add(self.x, build.cast(build.as_expr(offset), self.signature.index))
+
+    def row_at(self, offset: Expr | int) -> Expr:
+        return build.add(self.y, build.cast(build.as_expr(offset), self.signature.index))
+
+    def evaluate(self, places: Sequence[Place]) -> list[list[Expr]]:
+        """Each of the phase's values at each of `places`."""
+        nodes = walk(self.phase.values)
+        at: dict[Expr, list[Expr]] = {}
+        for loop in (expr for expr in nodes if expr.op == "loop"):
+            for each in loop.attr.carried:
+                name, scope = each.attr.name, each.attr.scope
+                at[each] = [
+                    build.variable(name, each.dtype, self.lanes, scope=scope) for _ in places
+                ]
+        for expr in nodes:
+            if expr not in at:
+                at[expr] = self._instances(expr, [at[arg] for arg in expr.args], places, at)
+                if expr in self.group.names and expr.op not in ("read", "table"):
+                    self.names.update(dict.fromkeys(at[expr], self.group.names[expr]))
+        return [at[value] for value in self.phase.values]
+
+    def _instances(
+        self,
+        expr: Expr,
+        args: list[list[Expr]],
+        places: Sequence[Place],
+        at: dict[Expr, list[Expr]],
+    ) -> list[Expr]:
+        count = len(places)
+        columns = list(zip(*args, strict=True))
+        match expr.op:
+            case "uniform":
+                return [self.signature.numbers[expr.attr]] * count
+            case "extent":
+                return [build.cast(self._extents[expr.attr.number], expr.dtype)] * count
+            case "position":
+                return [build.cast(self._position(expr.attr.number, p), expr.dtype) for p in places]
+            case "read":
+                depth, row, column = expr.args
+                first = build.mul(column, self.interleave)
+                return [
+                    self.read(expr.attr, expr.dtype, depth, build.add(row, r), build.add(first, c))
+                    for r, c in places
+                ]
+            case "read_at":
+                return [self._gather(expr, *pair) for pair in zip(columns, places, strict=True)]
+            case "table":
+                found = {each: self._look_up(expr.attr, expr.dtype, each) for each in set(columns)}
+                return [found[each] for each in columns]
+            case "loop":
+                return [self._jam(expr, places, at)] * count
+            case "result":
+                return [loop_result(args[0][0], expr.attr * count + each) for each in range(count)]
+        if not args:
+            return [expr] * count
+        return [build.rebuild(expr, each) for each in columns]
+
+    def _jam(self, loop: Expr, places: Sequence[Place], at: dict[Expr, list[Expr]]) -> Expr:
+        """One loop for the whole block."""
+        count, condition, initials, updates = loop_parts(loop)
+        if condition is not build.TRUE:
+            condition = build.any_of(map(build.bit_and, at[condition], map(self.is_needed, places)))
+        carried = tuple(each for variable in loop.attr.carried for each in at[variable])
+        values = [each for value in (*initials, *updates) for each in at[value]]
+        attr = Loop(loop.attr.index, carried, loop.attr.endless)
+        return node("loop", BOOL, (at[count][0], condition, *values), attr, lanes=1)
+
+    @property
+    def _extents(self) -> tuple[Expr, Expr, Expr]:
+        return self.signature.depth, self.signature.height, self.signature.width
+
+    def _position(self, axis: int, place: Place) -> Expr:
+        if axis == DEPTH:
+            return self.layer.depth
+        position = self.row_at(place[0]) if axis == ROW else self._pixel(place)[0]
+        if self.phase.periodic:
+            return fold(position, self._extents[axis], "wrap", self.folds_once)
+        return position
+
+    def _pixel(self, place: Place) -> tuple[Expr, Expr]:
+        """Its column and, in a flattened row, its channel."""
+        return build.floor_divmod(self.element_at(place[1]), self.interleave)
+
+    def _gather(self, read: Expr, positions: Sequence[Expr], place: Place) -> Expr:
+        access: Access = read.attr
+        assert access.border is not None
+        folded, inside = [], []
+        for axis in range(3 - self.signature.rank, 3):
+            position, extent = positions[axis], self._extents[axis]
+            if position.dtype is not extent.dtype:
+                position, extent = build.cast(position, I64), build.cast(extent, I64)
+            inside.append(build.within(position, 0, extent))
+            folded.append(
+                build.cast(fold(position, extent, access.border.mode), self.signature.index)
+            )
+        depth, row, column = (*[build.const(0, self.signature.index)] * 2, *folded)[-3:]
+        element = build.add(build.mul(column, self.interleave), self._pixel(place)[1])
+        value = self.load_element(access, read.dtype, depth, row, element)
+        return self.padded(access, value, inside)
+
+    def load_element(
+        self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr
+    ) -> Expr:
+        """From a position inside an array."""
+        array = self.signature.arrays[access.image]
+        start = self.plane_start(access.image, access.channel, depth)
+        index = build.add(
+            build.add(start, build.mul(row, array.row)), build.mul(element, array.column)
+        )
+        return loaded_as(kernel.load(array.buffer, index), access.image.dtype, dtype)
+
+    def load_folded(
+        self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr
+    ) -> Expr:
+        """From offsets that may lead past the array's edge."""
+        signature, mode = self.signature, self.mode_of(access)
+        z, inside = self.depth_at(access, depth)
+        y, x = self.row_at(row), self.element_at(element)
+        inside += [build.within(y, 0, signature.height), build.within(x, 0, signature.row_length)]
+        y = fold(y, signature.height, mode, self.folds_once)
+        x = fold_element(x, signature.width, self.interleave, mode, self.folds_once)
+        return self.padded(access, self.load_element(access, dtype, z, y, x), inside)
+
+    def mode_of(self, access: Access) -> Mode:
+        """The border in the plane. Even a centre read has one, as blocks overhang the image."""
+        if self.phase.periodic:
+            return "wrap"
+        return access.border.mode if access.border else "nearest"
+
+    def depth_at(self, access: Access, offset: Expr) -> tuple[Expr, list[Expr]]:
+        """A depth inside the image, and the conditions for its being the one asked for."""
+        if access.border is None or offset.bounds == (0, 0):
+            return self.layer.depth, []
+        z = build.add(self.layer.depth, build.cast(offset, self.signature.index))
+        extent = self.signature.depth
+        return fold(z, extent, access.border.mode, self.folds_once), [build.within(z, 0, extent)]
+
+    def plane_start(self, image: Image, channel: int, depth: Expr) -> Expr:
+        array = self.signature.arrays[image]
+        start = build.add(self.layer.starts[image], build.mul(depth, array.depth))
+        return build.add(start, build.mul(array.channel, channel))
+
+    @staticmethod
+    def padded(access: Access, value: Expr, inside: Sequence[Expr]) -> Expr:
+        if access.border is None or access.border.mode != "constant":
+            return value
+        return build.select(
+            build.all_of(inside), value, build.const(access.border.cval, value.dtype)
+        )
+
+    def _look_up(self, table: Table, dtype: DType, indices: Sequence[Expr]) -> Expr:
+        # Clamped here, not by range at trace time: pixels of an overhanging block hold anything.
+        flat = build.const(0, table.shape[0].dtype)
+        for index, extent in zip(indices, table.shape, strict=True):
+            extent = self.signature.numbers[extent.attr] if extent.op == "uniform" else extent
+            flat = build.add(build.mul(flat, extent), build.clamp(index, 0, build.sub(extent, 1)))
+        return loaded_as(kernel.load(self.signature.tables[table], flat), table.dtype, dtype)
+
+
+def rank_of(row: Expr, element: Expr) -> Rank:
+    return build.split_constant(row)[1], build.split_constant(element)[1]

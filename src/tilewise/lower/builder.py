@@ -1,0 +1,80 @@
+"""Building a kernel's statements, with nesting written as `with` blocks."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from tilewise.dtypes import DType
+from tilewise.ir import build
+from tilewise.ir.build import Operand
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Comment, For, Forever, If, Let, Statement
+from tilewise.lower.linearize import Rank, linearize
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.body: list[Statement] = []
+
+    def add(
+        self,
+        *statements: Statement,
+        ranks: Mapping[Expr, Rank] | None = None,
+        names: Mapping[Expr, str] | None = None,
+    ) -> None:
+        """Appends independent statements, and before them what their operands share."""
+        self.body.extend(linearize(statements, ranks or {}, names or {}))
+
+    def comment(self, text: str) -> None:
+        self.body.append(Comment(text))
+
+    def let(self, name: str, value: Expr) -> Expr:
+        if value.op in ("const", "var"):
+            return value
+        variable = build.variable(name, value.dtype, value.lanes, value.bounds)
+        self.add(Let(variable, value))
+        return variable
+
+    def mutable(self, name: str, value: Expr) -> Expr:
+        variable = build.variable(name, value.dtype, value.lanes)
+        self.add(Let(variable, value, mutable=True))
+        return variable
+
+    @contextlib.contextmanager
+    def inside(self, body: list[Statement]) -> Iterator[None]:
+        outer, self.body = self.body, body
+        yield
+        self.body = outer
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[list[Statement]]:
+        """Gives the `else` side, to be filled with `inside`."""
+        if condition is build.TRUE:
+            yield []
+            return
+        statement = If(condition)
+        if condition is not build.FALSE:
+            self.add(statement)
+        with self.inside(statement.body):
+            yield statement.otherwise
+
+    @contextlib.contextmanager
+    def loop(self, name: str, start: Operand, stop: Operand, step: int = 1) -> Iterator[Expr]:
+        dtype = _type_of((start, stop))
+        first, end = build.as_expr(start, dtype), build.as_expr(stop, dtype)
+        reach = first.bounds[0], max(first.bounds[0], end.bounds[1] - 1)
+        index = build.variable(name, dtype, bounds=reach)
+        statement = For(index, first, self.let(f"{name}_end", end), build.const(step, dtype))
+        self.add(statement)
+        with self.inside(statement.body):
+            yield index
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[None]:
+        statement = Forever()
+        self.body.append(statement)
+        with self.inside(statement.body):
+            yield
+
+
+def _type_of(operands: Sequence[Operand]) -> DType:
+    return next((each for each in operands if isinstance(each, Expr)), build.const(0)).dtype

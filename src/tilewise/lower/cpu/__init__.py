@@ -1,0 +1,1 @@
+"""Lowerings for the CPU: one file a form."""

@@ -1,0 +1,1 @@
+"""Lowerings for GPUs: one file a form, serving every GPU back end."""

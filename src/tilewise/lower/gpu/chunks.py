@@ -1,0 +1,86 @@
+"""Wide accesses: a thread moves `CHUNK` neighbouring elements at once, narrow ones as words."""
+
+from collections.abc import Sequence
+
+from tilewise.dtypes import U32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Buffer, Store
+from tilewise.lower.signature import Array
+from tilewise.schedule.geometry import CHUNK
+
+
+def _chunk_length(buffer: Buffer) -> int:
+    return min(CHUNK, 16 // buffer.dtype.size)
+
+
+def _lane(vector: Expr, which: int) -> Expr:
+    return node("lane", vector.dtype, (vector,), which, lanes=1) if vector.lanes > 1 else vector
+
+
+def _locate(buffer: Buffer, start: Expr, offset: Expr) -> tuple[Expr, int] | None:
+    """The index of the chunk that holds the element, and its place there, if those are known."""
+    length = _chunk_length(buffer)
+    varying, constant = build.split_constant(offset)
+    if varying is not None and not build.is_multiple(varying, length):
+        return None
+    return build.add(start, build.sub(offset, constant % length)), constant % length
+
+
+def _unpack(buffer: Buffer, word: Expr, place: int) -> Expr:
+    return node("unpack", buffer.dtype, (word,), (buffer.dtype, place))
+
+
+def element(buffer: Buffer, start: Expr, offset: Expr, wide: bool) -> Expr:
+    """The element at `start + offset`. If `wide`, `start` is aligned and its chunk is loaded."""
+    found = _locate(buffer, start, offset) if wide else None
+    if found is None:
+        return kernel.load(buffer, build.add(start, offset))
+    index, place = found
+    per_word = 4 // buffer.dtype.size
+    if per_word <= 1:
+        return _lane(kernel.load(buffer, index, _chunk_length(buffer)), place)
+    words = kernel.load(buffer, index, CHUNK // per_word, dtype=U32)
+    return _unpack(buffer, _lane(words, place // per_word), place % per_word)
+
+
+def reads_past_end(array: Array) -> bool:
+    """Whether `array_element` may load up to a word beyond the chunk asked for."""
+    return array.skew.op != "const"
+
+
+def array_element(array: Array, start: Expr, offset: Expr, wide: bool) -> Expr:
+    """`element` for an array whose rows may start anywhere."""
+    buffer = array.buffer
+    found = _locate(buffer, start, offset) if wide and reads_past_end(array) else None
+    if found is None:
+        return element(buffer, start, offset, wide and array.form.aligned)
+    # Two aligned words hold the one wanted, and neighbouring chunks share them.
+    per_word, place = 4 // buffer.dtype.size, found[1]
+    excess = build.bit_and(build.add(start, array.skew), per_word - 1)
+    index = build.add(build.sub(start, excess), build.sub(offset, place % per_word))
+    low, high = (
+        kernel.load(buffer, build.add(index, each), 1, dtype=U32) for each in (0, per_word)
+    )
+    bits = build.cast(build.mul(excess, buffer.dtype.bits), U32)
+    return _unpack(buffer, node("funnel", U32, (low, high, bits)), place % per_word)
+
+
+def stores(buffer: Buffer, start: Expr, values: Sequence[Expr], wide: bool) -> list[Store]:
+    """Of `values` from `start` on."""
+    elements = [build.cast(value, buffer.dtype) for value in values]
+    length = _chunk_length(buffer) if wide else 1
+    per_word = 4 // buffer.dtype.size if wide else 1
+    made = []
+    for first in range(0, len(elements), length):
+        lanes = elements[first : first + length]
+        if per_word > 1:
+            words = (tuple(lanes[at : at + per_word]) for at in range(0, length, per_word))
+            lanes = [node("pack", U32, word, buffer.dtype) for word in words]
+        value = (
+            node("vector", lanes[0].dtype, tuple(lanes), lanes=len(lanes))
+            if lanes[1:]
+            else lanes[0]
+        )
+        made.append(Store(buffer, build.add(start, first), value))
+    return made

@@ -1,0 +1,120 @@
+"""A kernel's parameters, and addressing through them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewise.dtypes import BOOL, U8, DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Buffer, Parameter
+from tilewise.ir.stages import Image, Table, Uniform
+from tilewise.schedule.geometry import Form, Geometry, Variant
+from tilewise.schedule.groups import Group
+
+
+@dataclass(frozen=True)
+class Array:
+    """An image in device memory, as a kernel sees it. Strides are in elements."""
+
+    buffer: Buffer
+    form: Form
+    batch: tuple[Expr, ...]
+    depth: Expr
+    row: Expr
+    column: Expr
+    channel: Expr
+    skew: Expr
+    """How many elements past a 32-bit word's start it begins."""
+
+
+def stored_type(dtype: DType) -> DType:
+    return U8 if dtype is BOOL else dtype
+
+
+class Signature:
+    """Parameters come in the order: addresses, numbers, tables by value, then sizes."""
+
+    def __init__(self, group: Group, variant: Variant) -> None:
+        self.variant, self.index = variant, variant.index
+        self.sizes: dict[Expr, Callable[[Geometry], int]] = {}
+        """The parameters that follow from the geometry alone."""
+        self.rank = group.rank
+        self.batch = tuple(
+            self._size("batch", 1, functools.partial(_batch_extent, axis))
+            for axis in range(1, variant.batch_rank)
+        )
+        one = build.const(1, self.index)
+        self.depth = self._size("depth", 1, lambda g: g.depth) if group.rank == 3 else one
+        self.height = self._size("height", 1, lambda g: g.height) if group.rank > 1 else one
+        self.width = self._size("width", 1, lambda g: g.width)
+        self.row_length = build.mul(self.width, variant.interleave)
+        self.arrays = {
+            image: self._array(image, form, image in group.targets)
+            for image, form in zip((*group.inputs, *group.targets), variant.forms, strict=True)
+        }
+        self.tables: dict[Table, Buffer] = {
+            table: Buffer(table.name, stored_type(table.dtype), "constant", table.length)
+            if table.by_value
+            else Buffer(table.name, stored_type(table.dtype), "device")
+            for table in group.tables
+        }
+        self.numbers: dict[Uniform, Expr] = {
+            each: build.variable(each.name, each.dtype, bounds=each.bounds)
+            for each in group.uniforms
+        }
+
+    def _size(self, name: str, least: int | None, value: Callable[[Geometry], int]) -> Expr:
+        bounds = None if least is None else (least, self.index.limits[1] // 2)
+        variable = build.variable(name, self.index, bounds=bounds)
+        self.sizes[variable] = value
+        return variable
+
+    def _array(self, image: Image, form: Form, writable: bool) -> Array:
+        zero, one = build.const(0, self.index), build.const(1, self.index)
+
+        def stride(axis: str) -> Expr:
+            name = f"{image.name}_{axis}_stride"
+            return self._size(name, None, lambda g: getattr(g.strides[image], axis))
+
+        def batch_stride(axis: int) -> Expr:
+            name = f"{image.name}_batch_stride"
+            return self._size(name, None, lambda g: g.strides[image].batch[axis])
+
+        per_word = 4 // image.dtype.size
+        reads_words = per_word > 1 and not writable and form.step and not form.aligned
+        return Array(
+            Buffer(image.name, stored_type(image.dtype), "device", writable=writable),
+            form,
+            tuple(map(batch_stride, range(self.variant.batch_rank))),
+            stride("depth") if self.rank == 3 else zero,
+            stride("row") if self.rank > 1 else zero,
+            stride("column") if form.step is None else build.const(form.step, self.index),
+            one if form.step == image.planes or image.planes == 1 else stride("channel"),
+            self._size(f"{image.name}_skew", 0, lambda g: g.strides[image].skew % per_word)
+            if reads_words
+            else zero,
+        )
+
+    @property
+    def sources(self) -> dict[Parameter, Image | Table | Uniform]:
+        """The parameters that change from call to call, and where each one's value comes from."""
+        by_address = {b: table for table, b in self.tables.items() if not table.by_value}
+        by_value = {b: table for table, b in self.tables.items() if table.by_value}
+        return {
+            **{array.buffer: image for image, array in self.arrays.items()},
+            **by_address,  # type: ignore[dict-item]
+            **{variable: uniform for uniform, variable in self.numbers.items()},
+            **by_value,  # type: ignore[dict-item]
+        }
+
+    def sizes_for(self, geometry: Geometry) -> tuple[int, ...]:
+        return tuple(value(geometry) for value in self.sizes.values())
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return (*self.sources, *self.sizes)
+
+
+def _batch_extent(axis: int, geometry: Geometry) -> int:
+    return geometry.batch[axis]

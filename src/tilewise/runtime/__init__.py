@@ -1,0 +1,1 @@
+"""Devices, arrays and caches: everything that touches hardware or disk."""

@@ -1,0 +1,128 @@
+"""`tw.Array`: an array that stays on its device between calls."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilewise.dtypes import DType, as_dtype
+from tilewise.errors import ArgumentError, error_like
+from tilewise.runtime import dlpack
+from tilewise.runtime.cpu import CpuDevice, host_empty
+from tilewise.runtime.cuda import CudaDevice
+from tilewise.runtime.device import Device, HostArray, Memory, Stream
+
+
+def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """The lowest offset of any element, and one past the highest."""
+    if 0 in shape:
+        return 0, 0
+    steps = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + 1
+
+
+class Array:
+    """Make one with `tw.asarray`; read it with `np.asarray`, or hand it on through DLPack."""
+
+    __slots__ = ("__weakref__", "device", "element", "memory", "shape", "strides", "writable")
+
+    def __init__(
+        self,
+        device: Device,
+        memory: Memory,
+        shape: tuple[int, ...],
+        element: DType,
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        self.device, self.memory, self.shape, self.element = device, memory, shape, element
+        self.strides = strides or c_strides(shape)
+        """In elements."""
+        self.writable = True
+
+    @classmethod
+    def empty(
+        cls, device: Device, shape: tuple[int, ...], element: DType, stream: Stream = 0
+    ) -> "Array":
+        return cls(device, device.allocate(math.prod(shape) * element.size, stream), shape, element)
+
+    @classmethod
+    def from_host(cls, device: Device, source: HostArray, stream: Stream = 0) -> "Array":
+        element = as_dtype(source.dtype)
+        array = cls.empty(device, source.shape, element, stream)
+        device.write(array.memory.address, np.ascontiguousarray(source, element.numpy), stream)
+        return array
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.element.size
+
+    def __repr__(self) -> str:
+        return f"tw.Array(shape={self.shape}, dtype={self.element}, device={self.device.name!r})"
+
+    def to_host(self, stream: Stream = 0) -> HostArray:
+        """A copy."""
+        size = self.element.size
+        start, stop = reach(self.shape, self.strides)
+        spanned = host_empty((stop - start,), self.dtype)
+        address = self.memory.address + start * size if start else self.memory.address
+        self.device.read(address, spanned, stream)
+        if self.strides == c_strides(self.shape) or not spanned.size:
+            return spanned.reshape(self.shape)
+        strides = [each * size for each in self.strides]
+        return np.ndarray(self.shape, self.dtype, spanned, -start * size, strides).copy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if isinstance(self.device, CpuDevice):
+            return np.array(dlpack.view(self._contents, self), dtype, copy=copy)
+        if copy is False:
+            raise ArgumentError(f"an array on {self.device} cannot be read without a copy")
+        return np.asarray(self.to_host(), dtype)
+
+    @property
+    def _contents(self) -> dlpack.Contents:
+        return dlpack.Contents(self.memory.address, self.shape, self.strides, self.element)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if isinstance(self.device, CudaDevice):
+            return dlpack.CUDA, self.device.index
+        if isinstance(self.device, CpuDevice):
+            return dlpack.HOST, 0
+        raise error_like(BufferError)(
+            f"DLPack cannot share an array on {self.device}; use np.asarray"
+        )
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        own = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != own):
+            if tuple(dl_device or own) != (dlpack.HOST, 0) or copy is False:
+                raise error_like(BufferError)(f"an array on {self.device} is shared only there")
+            return self.to_host().__dlpack__(max_version=max_version)
+        if own[0] == dlpack.CUDA:
+            if stream not in (None, -1, dlpack.LEGACY_STREAM):
+                self.device.order(0, stream)
+            if hasattr(self.memory.owner, "shared"):
+                self.memory.owner.shared = True
+        return dlpack.capsule(self._contents, self, own, max_version)

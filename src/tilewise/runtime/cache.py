@@ -1,0 +1,72 @@
+"""Compiled code on disk. It is disposable: a damaged entry is a miss, a full disk no error."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+MOST_BYTES = 512 << 20
+_SUFFIX = ".kernel"
+_CHECKSUM_BYTES = 32
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("TILEWISE_CACHE"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("tilewise", appauthor=False)
+
+
+@functools.cache
+def _compiler_digest() -> bytes:
+    digest = hashlib.sha256()
+    package = Path(__file__).parent.parent
+    for part in ("ir", "schedule", "lower", "codegen", "runtime"):
+        for path in sorted((package / part).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def fetch(key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gave for `key` before, in any process with the same compiler; else calls it."""
+    name = hashlib.sha256(_compiler_digest() + key.encode(errors="backslashreplace")).hexdigest()
+    path = directory() / f"{name[:40]}{_SUFFIX}"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # the least recently used go first
+            return stored[_CHECKSUM_BYTES:]
+    made = make()
+    with contextlib.suppress(OSError):
+        _write(path, _checksum(name, made) + made)
+        if name.endswith("0"):  # listing a large cache costs more than a small kernel
+            _trim(path.parent)
+    return made
+
+
+def _checksum(name: str, contents: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + contents).digest()
+
+
+def _write(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # With the entries' suffix, so that one left by a killed process is trimmed in its turn.
+    partial = path.with_name(f"partial-{os.urandom(8).hex()}{_SUFFIX}")
+    try:
+        partial.write_bytes(contents)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _trim(folder: Path) -> None:
+    entries = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        total += status.st_size
+        if total > MOST_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,219 @@
+"""The CUDA back end. It works in each GPU's primary context, as PyTorch, CuPy and JAX do."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tilewise.errors import DeviceError, OutOfMemoryError
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.packing import packing
+from tilewise.runtime import cache, nvrtc
+from tilewise.runtime import cuda_driver as driver
+from tilewise.runtime.cuda_driver import Handle
+from tilewise.runtime.device import (
+    Device,
+    Dispatch,
+    HostArray,
+    Launch,
+    Memory,
+    Program,
+    Source,
+    Stream,
+)
+
+LIMITS = GpuLimits(threadgroup_bytes=48 << 10, threads=1024, simd_width=32, cores=132)
+"""What every supported GPU allows, with the core count of an H100."""
+
+_MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
+_CORES, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_RELEASE_THRESHOLD = 4  # CUmemPool_attribute
+_KEPT_IN_POOL = 1 << 30
+_NO_TIMING = 2
+_RELAXED_CAPTURE = 2
+_CONFIGURATION = "7IPPI0P"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes
+_ARGUMENTS_AT = struct.calcsize(f"{_CONFIGURATION}N")
+_MOST_ARGUMENT_BYTES = 32764
+
+
+class _LaunchBuffer(threading.local):
+    """A launch's configuration, its arguments' size, and its arguments: filled by one `pack`."""
+
+    def __init__(self) -> None:
+        memory = (ctypes.c_uint64 * ((_ARGUMENTS_AT + _MOST_ARGUMENT_BYTES) // 8 + 1))()
+        start = ctypes.addressof(memory)
+        self.parts = memory, (Handle * 5)(1, start + _ARGUMENTS_AT, 2, start + _ARGUMENTS_AT - 8, 0)
+
+
+_buffer = _LaunchBuffer()
+_forked: list[bool] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forked.append(True) if driver.is_forked() else None)
+
+
+class _Program(Program):
+    def __init__(self, device: "CudaDevice", cubin: bytes, entry: str) -> None:
+        # Modules stay loaded: a user's captured graph may outlive every reference of ours.
+        self.device = device
+        with device.current(), _allowed_while_capturing():
+            module = driver.fetch("cuModuleLoadData", cubin)
+            self.function = Handle(
+                driver.fetch("cuModuleGetFunction", Handle(module), entry.encode())
+            )
+
+    def bind(self, dispatch: Dispatch) -> Launch:
+        starts = (range(0, n, most) for n, most in zip(dispatch.groups, _MOST_GROUPS, strict=True))
+        pieces = [self._bind_piece(dispatch, first) for first in itertools.product(*starts)]
+
+        def in_pieces(stream: Stream, values: Sequence[Any]) -> None:
+            for piece in pieces:
+                piece(stream, values)
+
+        return pieces[0] if len(pieces) == 1 else in_pieces
+
+    def _bind_piece(self, dispatch: Dispatch, first: tuple[int, ...]) -> Launch:
+        arguments = packing(dispatch.parameters)[0]
+        pack = struct.Struct(f"{_CONFIGURATION}N{arguments}").pack_into
+        size, threads, fixed = (
+            struct.calcsize(arguments),
+            dispatch.threads,
+            (*dispatch.fixed, *first),
+        )
+        x, y, z = (
+            min(n - at, most)
+            for n, at, most in zip(dispatch.groups, first, _MOST_GROUPS, strict=True)
+        )
+        function, launch_kernel = self.function, driver.library().cuLaunchKernelEx
+
+        def launch(stream: Stream, values: Sequence[Any]) -> None:
+            memory, extra = _buffer.parts
+            pack(memory, 0, x, y, z, threads, 1, 1, 0, stream, 0, 0, size, *values, *fixed)
+            # Our context is nearly always current already, so that is tried rather than checked.
+            if _forked or launch_kernel(memory, function, None, extra):
+                with self.device.current():
+                    driver.call("cuLaunchKernelEx", memory, function, None, extra)
+
+        return launch
+
+
+@contextlib.contextmanager
+def _allowed_while_capturing() -> Iterator[None]:
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
+class _Allocation:
+    shared = False
+    """Whether another library has seen it, and may be using it on a stream of its own."""
+
+
+class CudaDevice(Device):
+    language = "cuda"
+
+    def __init__(self, index: int) -> None:
+        self.index, self.name = index, f"cuda:{index}"
+        self._handle = driver.fetch("cuDeviceGet", index, kind=ctypes.c_int)
+        model = ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", model, len(model), self._handle)
+        self.model = model.value.decode()
+        cores, major, minor = (
+            driver.fetch("cuDeviceGetAttribute", attribute, self._handle, kind=ctypes.c_int)
+            for attribute in (_CORES, _MAJOR, _MINOR)
+        )
+        self.architecture = f"sm_{major}{minor}"
+        self.limits = GpuLimits(LIMITS.threadgroup_bytes, LIMITS.threads, LIMITS.simd_width, cores)
+
+    @functools.cached_property
+    def _context(self) -> Handle:
+        return Handle(driver.fetch("cuDevicePrimaryCtxRetain", self._handle))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        before = driver.fetch("cuCtxGetCurrent")
+        driver.call("cuCtxSetCurrent", self._context)
+        try:
+            yield
+        finally:
+            if before:  # a thread that had no context keeps ours, as with the CUDA runtime
+                driver.call("cuCtxSetCurrent", Handle(before))
+
+    @functools.cached_property
+    def _pool(self) -> Handle:
+        properties = (ctypes.c_int * 22)(1, 0, 1, self._handle)  # pinned, on this device
+        pool = Handle(driver.fetch("cuMemPoolCreate", properties))
+        kept = ctypes.c_uint64(_KEPT_IN_POOL)
+        driver.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(kept))
+        return pool
+
+    def load(self, key: str, entry: str, generate: Callable[[], Source]) -> Program:
+        cubin = cache.fetch(
+            f"{nvrtc.version()} {self.architecture}\n{key}",
+            lambda: nvrtc.compile_cubin(generate().text, self.architecture),
+        )
+        return _Program(self, cubin, entry)
+
+    def allocate(self, size: int, stream: Stream = 0) -> Memory:
+        with self.current():
+            try:
+                padded = Handle(max(-(-size // 16) * 16, 16))
+                address = driver.fetch(
+                    "cuMemAllocFromPoolAsync", padded, self._pool, Handle(stream)
+                )
+            except OutOfMemoryError:
+                raise OutOfMemoryError(f"{self} has no room for {size:,} more bytes") from None
+        owner = _Allocation()
+        weakref.finalize(owner, self._free, address, stream, vars(owner)).atexit = False
+        return Memory(address, owner)
+
+    def _free(self, address: int, stream: Stream, state: dict[str, bool]) -> None:
+        with contextlib.suppress(DeviceError), self.current():
+            if state.get("shared"):
+                driver.call("cuCtxSynchronize")
+            driver.call("cuMemFreeAsync", Handle(address), Handle(stream))
+
+    def write(self, address: int, source: HostArray, stream: Stream = 0) -> None:
+        self._copy("cuMemcpyHtoDAsync_v2", address, source.ctypes.data, source.nbytes, stream)
+
+    def read(self, address: int, target: HostArray, stream: Stream = 0) -> None:
+        self._copy("cuMemcpyDtoHAsync_v2", target.ctypes.data, address, target.nbytes, stream)
+
+    def _copy(self, name: str, target: int, source: int, size: int, stream: Stream) -> None:
+        if size:
+            with self.current():
+                driver.call(name, Handle(target), Handle(source), Handle(size), Handle(stream))
+            self.wait(stream)
+
+    def order(self, first: Stream, then: Stream) -> None:
+        if first == then:
+            return
+        with self.current():
+            event = Handle(driver.fetch("cuEventCreate", _NO_TIMING))
+            driver.call("cuEventRecord", event, Handle(first))
+            driver.call("cuStreamWaitEvent", Handle(then), event, 0)
+            driver.call("cuEventDestroy_v2", event)
+
+    def wait(self, stream: Stream = 0) -> None:
+        with self.current():
+            driver.call("cuStreamSynchronize", Handle(stream))
+
+
+@functools.cache
+def cuda_devices() -> tuple[CudaDevice, ...]:
+    """Raises `DeviceError`, naming what to install, if CUDA cannot be used."""
+    driver.start()
+    if (found := driver.fetch("cuDriverGetVersion", kind=ctypes.c_int)) < 13000:
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {found // 1000}; install version 580 or later"
+        )
+    nvrtc.version()
+    return tuple(map(CudaDevice, range(driver.fetch("cuDeviceGetCount", kind=ctypes.c_int))))

@@ -1,0 +1,84 @@
+"""What every back end provides."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.ir.kernel import Parameter
+from tilewise.ir.limits import Limits
+
+HostArray = np.ndarray[Any, Any]
+Stream = int
+"""A back end's queue of work. 0 is its default one."""
+Launch = Callable[[Stream, Sequence[Any]], None]
+"""Runs a kernel, given the values of its leading parameters."""
+
+
+class Source(NamedTuple):
+    text: str
+    scratch_bytes: int = 0
+    """For a CPU kernel, the memory that each worker needs."""
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """All of a launch that stays the same from call to call."""
+
+    parameters: tuple[Parameter, ...]
+    fixed: tuple[int, ...]
+    """The values of the trailing parameters."""
+    groups: tuple[int, int, int]
+    threads: int
+    """In a GPU's threadgroup; on the CPU, how many workers are worth waking."""
+
+
+class Memory(NamedTuple):
+    address: Any
+    """What a kernel takes for it: an integer, unless the back end has no addresses."""
+    owner: object
+    """Frees it when dropped."""
+
+
+class Program(abc.ABC):
+    @abc.abstractmethod
+    def bind(self, dispatch: Dispatch) -> Launch: ...
+
+
+class Device(abc.ABC):
+    """A place to run kernels. `str()` of it is a valid `device=`."""
+
+    name: str
+    model: str
+    language: str
+    """The source it compiles."""
+    limits: Limits
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<tilewise device {self.name}: {self.model}>"
+
+    @abc.abstractmethod
+    def load(self, key: str, entry: str, generate: Callable[[], Source]) -> Program:
+        """Calls `generate` only if nothing was compiled for `key` before."""
+
+    @abc.abstractmethod
+    def allocate(self, size: int, stream: Stream = 0) -> Memory: ...
+
+    @abc.abstractmethod
+    def write(self, address: Any, source: HostArray, stream: Stream = 0) -> None:
+        """Copies a contiguous array in. `source` may change as soon as this returns."""
+
+    @abc.abstractmethod
+    def read(self, address: Any, target: HostArray, stream: Stream = 0) -> None:
+        """Copies out to a contiguous array, once the work queued on `stream` is done."""
+
+    def order(self, first: Stream, then: Stream) -> None:  # noqa: B027
+        """Makes later work on `then` wait for the work already on `first`."""
+
+    def wait(self, stream: Stream = 0) -> None:  # noqa: B027
+        """Returns once the work queued on `stream` is done."""

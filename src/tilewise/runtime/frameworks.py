@@ -1,0 +1,297 @@
+"""The array libraries whose arrays pass without a copy.
+
+Those that kernels can read directly have a `Framework`. The others are first borrowed as a
+`tw.Array` or a NumPy array, and their results are handed back afterwards.
+"""
+
+import abc
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.dtypes import DType, as_dtype
+from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
+from tilewise.runtime import dlpack
+from tilewise.runtime.array import Array
+from tilewise.runtime.cpu import CPU, host_empty
+from tilewise.runtime.device import Device, Memory, Stream
+from tilewise.runtime.devices import find_device
+
+Allocator = Callable[[], tuple[Any, Any]]
+"""Gives a new array and its address."""
+
+
+class View(NamedTuple):
+    device: Device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    dtype: DType
+    skew: int
+    """How many bytes past a 16-byte boundary it starts."""
+    writable: bool = True
+
+
+class Framework(abc.ABC):
+    @abc.abstractmethod
+    def probe(self, array: Any) -> tuple[Hashable, Any]:
+        """A key that is equal only for arrays with equal views, and the address. Must be quick."""
+
+    @abc.abstractmethod
+    def view(self, array: Any) -> View: ...
+
+    @abc.abstractmethod
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        """For C-ordered arrays on the device of `like`."""
+
+    def stream_getter(self, device: Device) -> Callable[[], Stream]:
+        return int
+
+    def written(self, array: Any) -> None:  # noqa: B027
+        """Notes that `array` was changed in place."""
+
+
+def _in_elements(array: Any) -> tuple[int, ...]:
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+class _NumPy(Framework):
+    def probe(self, array: Any) -> tuple[Hashable, Any]:
+        address = array.ctypes.data
+        return (
+            array.dtype,
+            array.shape,
+            array.strides,
+            address & 7,
+            array.flags.writeable,
+        ), address
+
+    def view(self, array: Any) -> View:
+        dtype = as_dtype(array.dtype)
+        return View(CPU, array.shape, _in_elements(array), dtype, 0, array.flags.writeable)
+
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        kind = dtype.numpy
+
+        def allocate() -> tuple[Any, Any]:
+            array = host_empty(shape, kind)
+            return array, array.ctypes.data
+
+        return allocate
+
+
+class _Tilewise(Framework):
+    def probe(self, array: Array) -> tuple[Hashable, Any]:
+        return self.view(array), array.memory.address
+
+    def view(self, array: Array) -> View:
+        address = array.memory.address
+        skew = address & 15 if isinstance(address, int) else 0
+        return View(array.device, array.shape, array.strides, array.element, skew, array.writable)
+
+    def allocator(self, like: Array, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        device = like.device
+
+        def allocate() -> tuple[Any, Any]:
+            array = Array.empty(device, shape, dtype)
+            return array, array.memory.address
+
+        return allocate
+
+
+class _PyTorch(Framework):
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+
+    def probe(self, array: Any) -> tuple[Hashable, Any]:
+        if array.requires_grad and self.torch.is_grad_enabled():
+            raise ArgumentError(
+                "this tensor requires grad, and tilewise does not differentiate; "
+                "pass tensor.detach(), or call under torch.no_grad()"
+            )
+        try:
+            address = array.data_ptr()
+            return (
+                array.dtype,
+                array.shape,
+                array.stride(),
+                array.device,
+                address & 15,
+                array.is_neg(),
+            ), address
+        except RuntimeError as error:
+            raise ArgumentTypeError(f"only dense tensors are supported ({error})") from None
+
+    def view(self, array: Any) -> View:
+        if array.device.type not in ("cpu", "cuda") or self.torch.version.hip and array.is_cuda:
+            raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
+        device, dtype = find_device(array.device), as_dtype(array.dtype)
+        return View(device, tuple(array.shape), array.stride(), dtype, array.data_ptr() & 15)
+
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        torch = self.torch
+        # Copying the shape of a tensor that holds nothing is quicker than parsing one.
+        pattern = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
+        empty = pattern.new_empty
+
+        def allocate() -> tuple[Any, Any]:
+            try:
+                array = empty(shape)
+            except torch.OutOfMemoryError as error:
+                raise OutOfMemoryError(str(error)) from None
+            return array, array.data_ptr()
+
+        return allocate
+
+    def stream_getter(self, device: Device) -> Callable[[], Stream]:
+        if device is CPU:
+            return int
+        index = device.index  # type: ignore[attr-defined]
+        # The public call builds a Stream object, which takes as long as the launch.
+        raw = getattr(self.torch._C, "_cuda_getCurrentRawStream", None)
+        if raw is None:
+            return lambda: self.torch.cuda.current_stream(index).cuda_stream
+        return functools.partial(raw, index)
+
+    def written(self, array: Any) -> None:
+        if not array.is_inference():
+            self.torch.autograd.graph.increment_version(array)
+
+
+class _CuPy(Framework):
+    def __init__(self) -> None:
+        self.cupy = sys.modules["cupy"]
+
+    def probe(self, array: Any) -> tuple[Hashable, Any]:
+        memory = array.data
+        return (
+            array.dtype,
+            array.shape,
+            array.strides,
+            memory.device_id,
+            memory.ptr & 15,
+        ), memory.ptr
+
+    def view(self, array: Any) -> View:
+        if any(each % array.itemsize for each in (array.data.ptr, *array.strides)):
+            raise ArgumentError("this CuPy array is not aligned to its element size")
+        device, dtype = find_device(f"cuda:{array.data.device_id}"), as_dtype(array.dtype)
+        return View(device, array.shape, _in_elements(array), dtype, array.data.ptr & 15)
+
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        cupy, index, kind = self.cupy, like.data.device_id, dtype.numpy
+
+        def allocate() -> tuple[Any, Any]:
+            try:
+                if cupy.cuda.runtime.getDevice() == index:
+                    array = cupy.ndarray(shape, kind)
+                else:
+                    with cupy.cuda.Device(index):
+                        array = cupy.ndarray(shape, kind)
+            except MemoryError as error:
+                raise OutOfMemoryError(str(error)) from None
+            return array, array.data.ptr
+
+        return allocate
+
+    def stream_getter(self, device: Device) -> Callable[[], Stream]:
+        current, index = self.cupy.cuda.get_current_stream, device.index  # type: ignore[attr-defined]
+        return lambda: current(index).ptr
+
+
+NUMPY, TILEWISE = _NumPy(), _Tilewise()
+FRAMEWORKS: dict[type, Framework] = {np.ndarray: NUMPY, Array: TILEWISE}
+"""By the exact type of an array. It grows as other types are met."""
+
+
+def _is_instance(thing: Any, module: str, name: str) -> bool:
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def framework_of(thing: Any) -> Framework | None:
+    if type(thing) not in FRAMEWORKS:
+        for module, name, kind in (("torch", "Tensor", _PyTorch), ("cupy", "ndarray", _CuPy)):
+            if _is_instance(thing, module, name):
+                same = (each for each in FRAMEWORKS.values() if isinstance(each, kind))
+                FRAMEWORKS[type(thing)] = next(same, None) or kind()
+    return FRAMEWORKS.get(type(thing))
+
+
+def is_array(thing: Any) -> bool:
+    protocols = ("__dlpack__", "__array_interface__", "__array__")
+    own = () if isinstance(thing, type) else getattr(thing, "__dict__", ())
+    return isinstance(thing, list) or any(n in own or hasattr(type(thing), n) for n in protocols)
+
+
+class Borrowed(NamedTuple):
+    array: Any
+    """Of a type that has a `Framework`."""
+    hand_back: Callable[[Any], Any] | None = None
+    """Turns a result into the lender's kind of array."""
+    must_outlive: bool = False
+    """Whether the lender may reuse the memory once we let go, though a kernel is still queued."""
+
+
+def borrow(thing: Any) -> Borrowed:
+    """`thing` in a form that kernels can read. Gives `thing` itself where it is one."""
+    if _is_instance(thing, "torch", "Tensor") and thing.is_neg():
+        thing = thing.resolve_neg()
+    if not isinstance(thing, np.ndarray) and framework_of(thing):
+        return Borrowed(thing)
+    if _is_instance(thing, "jax.core", "Tracer"):
+        raise ArgumentTypeError("tilewise cannot run inside jax.jit, grad or vmap; call it outside")
+    if _is_instance(thing, "jax", "Array"):
+        if len(thing.devices()) > 1:
+            raise ArgumentError("this JAX array is spread over several devices; put it on one")
+        borrowed = _from_dlpack(thing)
+        borrowed.array.writable = False
+        return borrowed._replace(hand_back=_to_jax)
+    if hasattr(thing, "__dlpack__") and not isinstance(thing, np.ndarray):
+        return _from_dlpack(thing)
+    return Borrowed(_as_numpy(thing))
+
+
+def _as_numpy(thing: Any) -> Any:
+    if isinstance(thing, np.ma.MaskedArray) and np.ma.is_masked(thing):
+        raise ArgumentError("a mask would be lost; pass array.filled(value), with NaN for floats")
+    if _is_instance(thing, "PIL.Image", "Image") and thing.mode in ("P", "PA"):
+        thing = thing.convert("RGBA" if thing.has_transparency_data else "RGB")
+    try:
+        array = np.asarray(thing)
+    except ValueError as error:
+        raise ArgumentError(f"this is not a rectangular array: {error}") from None
+    dtype = as_dtype(array.dtype).numpy
+    whole_steps = all(stride % array.itemsize == 0 for stride in array.strides)
+    if array.dtype.isnative and array.flags.aligned and whole_steps:
+        return array
+    return array.astype(dtype, order="C")
+
+
+def _from_dlpack(thing: Any) -> Borrowed:
+    kind, index = thing.__dlpack_device__()
+    if kind not in (dlpack.HOST, dlpack.PINNED, dlpack.CUDA, dlpack.MANAGED):
+        raise DeviceError(f"arrays on DLPack device type {int(kind)} are not supported")
+    on_host = kind in (dlpack.HOST, dlpack.PINNED)
+    device = CPU if on_host else find_device(f"cuda:{index}")
+    options = {} if on_host else {"stream": dlpack.LEGACY_STREAM}
+    capsule = None
+    with contextlib.suppress(TypeError):  # a producer from before DLPack 1.0
+        capsule = thing.__dlpack__(max_version=(1, 0), **options)
+    capsule = capsule or thing.__dlpack__(**options)
+    held = dlpack.contents(capsule)
+    array = Array(device, Memory(held.address, capsule), held.shape, held.dtype, held.strides)
+    return Borrowed(array, must_outlive=not on_host)
+
+
+def _to_jax(result: Array) -> Any:
+    jax = sys.modules["jax"]
+    if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
+        raise ArgumentTypeError(
+            f"the result is {result.dtype}, which JAX would narrow; ask for another dtype=, "
+            'or set jax.config.update("jax_enable_x64", True)'
+        )
+    return jax.numpy.from_dlpack(result)

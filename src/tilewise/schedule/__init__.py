@@ -1,0 +1,1 @@
+"""Decides how a stage graph runs: what shares a kernel, what is staged, and in what tiles."""

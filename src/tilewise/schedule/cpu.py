@@ -1,0 +1,76 @@
+"""The default schedule on the CPU."""
+
+import functools
+
+from tilewise.ir.limits import CpuLimits
+from tilewise.ir.stages import COLUMN
+from tilewise.schedule.cost import work_of
+from tilewise.schedule.geometry import Geometry
+from tilewise.schedule.groups import Group, Phase
+from tilewise.schedule.halos import Halo
+from tilewise.schedule.schedules import Block, CpuSchedule
+from tilewise.schedule.staging import stage_inputs
+
+WIDEST_MARGIN = Halo(64, 64, 512, 512)
+"""Past this a stage is stored: each strip of rows would recompute too much of it."""
+
+_STEP = 8
+_LINE_BUFFER_BYTES = 96 << 10
+_WIDEST_TILE = 4096
+_CODE_BUDGET = 900
+_SMALLEST_TASK = 150_000
+_TASKS_PER_THREAD = 6
+
+
+@functools.lru_cache(maxsize=256)
+def prepare(group: Group) -> Group:
+    """An input that is read sideways goes through a line buffer, which holds its border."""
+    return stage_inputs(group, lambda read: read.args[COLUMN].bounds != (0, 0))
+
+
+def choose(group: Group, geometry: Geometry, limits: CpuLimits) -> CpuSchedule:
+    widest = max(value.dtype.size for phase in group.phases for value in phase.values)
+    lanes = limits.vector_bytes // max(widest, 4)
+    step = _STEP if geometry.height >= _STEP else 1
+    blocks = tuple(_block(phase, step, limits) for phase in group.phases)
+    masked = geometry.row_length < lanes * max(block.columns for block in blocks)
+    if masked:
+        step, blocks = 1, (Block(1, 1),) * len(blocks)
+    column_bytes = sum(
+        (step + group.margins[phase].rows) * sum(value.dtype.size for value in phase.values)
+        for phase in group.phases[:-1]
+    )
+    least = max(256, 4 * group.halo.columns * geometry.interleave)
+    width = max(min(_LINE_BUFFER_BYTES // max(column_bytes, 1), _WIDEST_TILE), least)
+    return CpuSchedule(lanes, 1 << width.bit_length() - 1, step, blocks, masked)
+
+
+def _block(phase: Phase, step: int, limits: CpuLimits) -> Block:
+    """Enough independent sums to hide latency, and as many rows as can share their loads."""
+    work = work_of(phase)
+    if work.irregular:
+        return Block(1, 1)
+    room = min(limits.vector_registers // (2 * work.live), _CODE_BUDGET // max(work.code, 1))
+    room = 1 << max(room, 1).bit_length() - 1
+    if not phase.halo.rows:
+        columns = min(room, 4 if work.code else 2)
+        return Block(min(room // columns, step, 2), columns)
+    rows = min(room, step, 4 if phase.halo.columns else 8)
+    return Block(rows, min(room // rows, 4))
+
+
+def split_work(
+    group: Group, schedule: CpuSchedule, geometry: Geometry, threads: int
+) -> tuple[int, tuple[int, int, int], int]:
+    """The rows in a strip, the tasks on each axis, and how many threads are worth waking."""
+    per_pixel = sum(work_of(phase).operations + 4 * len(phase.values) for phase in group.phases)
+    total = per_pixel * geometry.row_length * geometry.height * geometry.layers // schedule.lanes
+    threads = max(1, min(threads, total // _SMALLEST_TASK))
+    across = -(-geometry.row_length // schedule.tile_width)
+    # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
+    tasks = max(threads * _TASKS_PER_THREAD if threads > 1 else 1, total // (200 * _SMALLEST_TASK))
+    rows = -(-geometry.height // -(-tasks // (across * geometry.layers)))
+    recomputed = max(margin.rows for margin in group.margins.values())
+    rows = max(rows, min(4 * recomputed, -(-geometry.height // threads)))
+    rows = -(-rows // schedule.step) * schedule.step
+    return rows, (across, -(-geometry.height // rows), geometry.layers), threads

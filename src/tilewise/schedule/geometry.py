@@ -1,0 +1,95 @@
+"""Where a call's pixels lie in memory, and the part of that which a kernel is compiled for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewise.dtypes import I32, I64, DType
+from tilewise.ir.stages import Image
+from tilewise.schedule.groups import Group
+
+CHUNK = 4
+"""The elements that a GPU thread moves in one access."""
+_LONGEST_32_BIT_SPAN = 1 << 30
+
+
+class Strides(NamedTuple):
+    """In elements."""
+
+    batch: tuple[int, ...]
+    depth: int
+    row: int
+    column: int
+    channel: int
+    skew: int = 0
+    """How many elements past a 16-byte boundary the array starts."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    batch: tuple[int, ...]
+    depth: int
+    height: int
+    width: int
+    interleave: int
+    """Above 1 where channels that do not mix are flattened into rows of `width * interleave`."""
+    strides: Mapping[Image, Strides]
+
+    @property
+    def row_length(self) -> int:
+        return self.width * self.interleave
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        return self.depth, self.height, self.width
+
+    @property
+    def layers(self) -> int:
+        return math.prod(self.batch) * self.depth
+
+    def span(self, array: Image) -> int:
+        """A bound on the array's offsets."""
+        strides = self.strides[array]
+        extents = (*self.batch, self.depth, self.height, self.row_length, array.planes)
+        steps = (*strides.batch, strides.depth, strides.row, strides.column, strides.channel)
+        return sum((extent - 1) * abs(step) for extent, step in zip(extents, steps, strict=True))
+
+
+class Form(NamedTuple):
+    """What a kernel assumes of one array."""
+
+    step: int | None
+    """The elements from one column to the next: 1, the channel count, or known only at launch."""
+    aligned: bool
+    """Whether every row starts on a `CHUNK`."""
+
+
+class Variant(NamedTuple):
+    """The facts about a geometry that a kernel is compiled for. Sizes are not among them."""
+
+    interleave: int
+    batch_rank: int
+    index: DType
+    forms: tuple[Form, ...]
+    """Of the group's inputs, then of its targets."""
+
+
+def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Variant:
+    arrays = (*group.inputs, *group.targets)
+    spans = (geometry.row_length, geometry.height, geometry.layers, *map(geometry.span, arrays))
+    forms = tuple(_form(each, geometry.strides[each], wants_alignment) for each in arrays)
+    if not all(form.aligned for form in forms if form.step):  # all or none: half the kernels
+        forms = tuple(form._replace(aligned=form.aligned and each in group.targets)
+                      for each, form in zip(arrays, forms, strict=True))  # fmt: skip
+    index = I32 if max(spans) < _LONGEST_32_BIT_SPAN else I64
+    return Variant(geometry.interleave, len(geometry.batch), index, forms)
+
+
+def _form(array: Image, strides: Strides, wants_alignment: bool) -> Form:
+    interleaved = array.planes > 1 and (strides.column, strides.channel) == (array.planes, 1)
+    step = strides.column if interleaved or strides.column == 1 else None
+    starts = (*strides.batch, strides.depth, strides.row, strides.skew)
+    starts += () if interleaved else (strides.channel,)
+    aligned = wants_alignment and step is not None and all(each % CHUNK == 0 for each in starts)
+    return Form(step, aligned)

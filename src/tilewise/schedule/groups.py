@@ -1,0 +1,142 @@
+"""A group: the stages that share one kernel, arranged in phases with a barrier between them."""
+
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewise.ir.bounds import magnitude
+from tilewise.ir.expr import Expr
+from tilewise.ir.stages import DEPTH, Border, Image, Table, Uniform
+from tilewise.ir.text import describe
+from tilewise.ir.traverse import walk
+from tilewise.schedule.halos import Halo, halo_of, reads_in, stages_behind, union
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """Images computed side by side: the group's outputs, or one-channel staged images."""
+
+    images: tuple[Image, ...]
+    periodic: bool
+    """Whether its pixels past the edge are computed, by wrapping, rather than copied from inside."""
+
+    @cached_property
+    def values(self) -> list[Expr]:
+        return [value for image in self.images for value in image.values]
+
+    @cached_property
+    def reads(self) -> list[Expr]:
+        return reads_in(self.images)
+
+    @cached_property
+    def array_reads(self) -> list[Expr]:
+        """Its reads, by offset, of device memory."""
+        return [each for each in self.reads if each.op == "read" and not each.attr.image.values]
+
+    @cached_property
+    def halo(self) -> Halo:
+        return union(halo_of(each) for each in self.reads if each.op == "read")
+
+    @property
+    def is_copy(self) -> bool:
+        return all(value.op == "read" for value in self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    name: str
+    rank: int
+    outputs: tuple[Image, ...]
+    targets: tuple[Image, ...]
+    """The array that each output is stored in."""
+    names: dict[Expr, str]
+
+    @cached_property
+    def stages(self) -> dict[Image, list[Expr]]:
+        """Staged images and outputs, producers first, each with its reads."""
+        return stages_behind(self.outputs)
+
+    @cached_property
+    def borders(self) -> dict[Image, Border]:
+        """What lies past the edge of each staged image that is read there."""
+        return {
+            read.attr.image: read.attr.border
+            for reads in self.stages.values()
+            for read in reads
+            if read.attr.image.values and read.attr.border
+        }
+
+    @cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        """Each image is computed as late as it can be, so that siblings share their work."""
+        depth = dict.fromkeys(self.stages, 0)
+        periodic = {image for image, border in self.borders.items() if border.mode == "wrap"}
+        for image, reads in reversed(self.stages.items()):
+            for producer in {read.attr.image for read in reads if read.attr.image.values}:
+                depth[producer] = max(depth[producer], depth[image] + 1)
+                if image in periodic:
+                    periodic.add(producer)
+        together: dict[tuple[int, bool], list[Image]] = {}
+        for image in self.stages:
+            together.setdefault((-depth[image], image in periodic), []).append(image)
+        together[0, False] = list(self.outputs)
+        return tuple(Phase(tuple(together[key]), key[1]) for key in sorted(together))
+
+    @cached_property
+    def phase_of(self) -> dict[Image, Phase]:
+        return {image: phase for phase in self.phases for image in phase.images}
+
+    @cached_property
+    def consumers(self) -> dict[Phase, dict[Phase, Halo]]:
+        """For each phase, the later ones that read its images, and how far round a pixel."""
+        found: dict[Phase, dict[Phase, Halo]] = {phase: {} for phase in self.phases}
+        for consumer in self.phases:
+            for read in consumer.reads:
+                if read.attr.image.values:
+                    producer, halo = self.phase_of[read.attr.image], halo_of(read)
+                    halo = halo if producer.periodic else halo.symmetric()
+                    found[producer][consumer] = union((halo, found[producer].get(consumer, halo)))
+        return found
+
+    @cached_property
+    def margins(self) -> dict[Phase, Halo]:
+        """How far past the output's tile each phase must compute."""
+        margins: dict[Phase, Halo] = {}
+        for phase in reversed(self.phases):
+            readers = self.consumers[phase].items()
+            margins[phase] = union(margins[consumer].plus(halo) for consumer, halo in readers)
+        return margins
+
+    @cached_property
+    def halo(self) -> Halo:
+        """How far past the output's tile the arrays are read."""
+        return union(self.margins[phase].plus(phase.halo) for phase in self.phases)
+
+    def folds_often(self, extents: tuple[int, int, int]) -> bool:
+        """Whether a read can land more than the image's own size past its edge."""
+        reads = (read for phase in self.phases for read in phase.array_reads)
+        depth = max((magnitude(read.args[DEPTH].bounds) for read in reads), default=0)
+        halo = self.halo.symmetric()
+        return any(map(operator.ge, (depth, halo.top, halo.left), extents))
+
+    @cached_property
+    def _nodes(self) -> list[Expr]:
+        return walk(value for image in self.stages for value in image.values)
+
+    @cached_property
+    def inputs(self) -> tuple[Image, ...]:
+        images = (read.attr.image for reads in self.stages.values() for read in reads)
+        return tuple(dict.fromkeys(image for image in images if not image.values))
+
+    @cached_property
+    def tables(self) -> tuple[Table, ...]:
+        return tuple(dict.fromkeys(expr.attr for expr in self._nodes if expr.op == "table"))
+
+    @cached_property
+    def uniforms(self) -> tuple[Uniform, ...]:
+        exprs = [*self._nodes, *(extent for table in self.tables for extent in table.shape)]
+        return tuple(dict.fromkeys(expr.attr for expr in exprs if expr.op == "uniform"))
+
+    @cached_property
+    def text(self) -> str:
+        return f"{self.name}, rank {self.rank}\n{describe(list(self.stages))}"

@@ -1,0 +1,69 @@
+"""How far expressions reach from the pixel that they compute."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tilewise.ir.expr import Expr
+from tilewise.ir.stages import COLUMN, DEPTH, ROW, Image
+from tilewise.ir.traverse import walk
+
+
+class Halo(NamedTuple):
+    top: int = 0
+    bottom: int = 0
+    left: int = 0
+    right: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.top + self.bottom
+
+    @property
+    def columns(self) -> int:
+        return self.left + self.right
+
+    def plus(self, other: "Halo") -> "Halo":
+        return Halo(*(a + b for a, b in zip(self, other, strict=True)))
+
+    def symmetric(self) -> "Halo":
+        """Wide enough that a neighbour past the image's edge reflects to within it."""
+        rows, columns = max(self.top, self.bottom), max(self.left, self.right)
+        return Halo(rows, rows, columns, columns)
+
+    def in_elements(self, interleave: int) -> "Halo":
+        return Halo(self.top, self.bottom, self.left * interleave, self.right * interleave)
+
+
+def union(halos: Iterable[Halo]) -> Halo:
+    return Halo(*map(max, zip(Halo(), *halos, strict=True)))
+
+
+def halo_of(read: Expr) -> Halo:
+    (top, bottom), (left, right) = read.args[ROW].bounds, read.args[COLUMN].bounds
+    return Halo(max(-top, 0), max(bottom, 0), max(-left, 0), max(right, 0))
+
+
+def leaves_plane(read: Expr) -> bool:
+    """Whether `read` needs more than a tile and its halo: a gather, or another depth."""
+    return read.op == "read_at" or read.args[DEPTH].bounds != (0, 0)
+
+
+def reads_in(images: Iterable[Image]) -> list[Expr]:
+    values = [value for image in images for value in image.values]
+    return [expr for expr in walk(values) if expr.op in ("read", "read_at")]
+
+
+def stages_behind(outputs: Iterable[Image]) -> dict[Image, list[Expr]]:
+    """`outputs` and the stages that they depend on, producers first, each with its reads."""
+    done: dict[Image, list[Expr]] = {}
+    pending: list[tuple[Image, list[Expr] | None]] = [(each, None) for each in outputs][::-1]
+    while pending:
+        image, reads = pending.pop()
+        if reads is not None:
+            done[image] = reads
+        elif image not in done:
+            reads = reads_in([image])
+            producers = dict.fromkeys(read.attr.image for read in reversed(reads))
+            pending.append((image, reads))
+            pending.extend((each, None) for each in producers if each.values)
+    return done

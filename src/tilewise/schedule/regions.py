@@ -1,0 +1,60 @@
+"""The rectangle that each phase of a GPU kernel computes, and the memory that takes."""
+
+from typing import NamedTuple
+
+from tilewise.schedule.geometry import CHUNK
+from tilewise.schedule.groups import Group, Phase
+from tilewise.schedule.halos import union
+from tilewise.schedule.schedules import Block
+
+
+class Region(NamedTuple):
+    """It starts `top` rows and `left` elements before the output's tile, and is whole blocks."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    block: Block
+
+    @property
+    def across(self) -> int:
+        return self.width // self.block.columns
+
+    @property
+    def blocks(self) -> int:
+        return self.across * (self.height // self.block.rows)
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.width, CHUNK)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def regions_of(
+    group: Group, tile: Block, blocks: tuple[Block, ...], interleave: int
+) -> dict[Phase, Region]:
+    regions: dict[Phase, Region] = {}
+    for phase, block in zip(reversed(group.phases), reversed(blocks), strict=True):
+        needs = []
+        for consumer, halo in group.consumers[phase].items():
+            top, left, height, width, _ = regions[consumer]
+            margin = (top, height - top - tile.rows, left, width - left - tile.columns)
+            needs.append(halo.in_elements(interleave).plus(type(halo)(*margin)))
+        need = union(needs)
+        left = round_up(need.left, CHUNK)
+        width = round_up(round_up(left + tile.columns + need.right, CHUNK), block.columns)
+        height = round_up(tile.rows + need.rows, block.rows)
+        regions[phase] = Region(need.top, left, height, width, block)
+    return regions
+
+
+def threadgroup_bytes(group: Group, regions: dict[Phase, Region]) -> int:
+    return sum(
+        regions[phase].height * regions[phase].pitch * max(value.dtype.size, 4)
+        for phase in group.phases[:-1]
+        for value in phase.values
+    )

@@ -1,0 +1,81 @@
+"""Adding copies to a group: of its inputs into tiles, and of its outputs out of them."""
+
+import dataclasses
+from collections.abc import Callable
+
+from tilewise.dtypes import DType
+from tilewise.ir import stages
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.stages import CENTRE, DEPTH, Access, Border, Image
+from tilewise.ir.traverse import rewrite
+from tilewise.schedule.groups import Group
+
+
+def _rewritten(group: Group, rule: Callable[[Expr], Expr]) -> Group:
+    """`group` with `rule` applied to every expression of every stage."""
+    images: dict[Image, Image] = {}
+    became: dict[Expr, Expr] = {}
+
+    def follow(expr: Expr) -> Expr:
+        if expr.op == "read" and expr.attr.image in images:
+            access = dataclasses.replace(expr.attr, image=images[expr.attr.image])
+            return stages.read(access, expr.dtype, expr.args)
+        return rule(expr)
+
+    for image in group.stages:
+        images[image] = dataclasses.replace(image, values=rewrite(image.values, follow, became))
+    names = {became[expr]: name for expr, name in group.names.items() if expr in became}
+    outputs = tuple(images[each] for each in group.outputs)
+    return dataclasses.replace(group, outputs=outputs, names=names)
+
+
+def _convert_on_reading(expr: Expr) -> Expr:
+    """So that a tile holds pixels converted once, rather than by each of their readers."""
+    if expr.op == "cast" and expr.dtype.is_float and expr.dtype.size >= 4:
+        read = expr.args[0]
+        if read.op == "read" and not read.attr.image.values and read.dtype.size <= expr.dtype.size:
+            return node("read", expr.dtype, read.args, read.attr)
+    return expr
+
+
+def stage_inputs(group: Group, wanted: Callable[[Expr], bool]) -> Group:
+    """Copies into a tile each input that has a read which `wanted` picks."""
+    group = _rewritten(group, _convert_on_reading)
+    copies: dict[tuple[Image, int, DType, Expr], dict[Border | None, Image]] = {}
+
+    def key(read: Expr) -> tuple[Image, int, DType, Expr]:
+        return read.attr.image, read.attr.channel, read.dtype, read.args[DEPTH]
+
+    for phase in group.phases:
+        for read in phase.array_reads:
+            access, depth = read.attr, read.args[DEPTH]
+            if access.border and depth.op == "const" and wanted(read):
+                source = dataclasses.replace(access, border=access.border if depth.attr else None)
+                value = stages.read(source, read.dtype, (depth, *CENTRE[1:]))
+                copy = Image(access.image.name, read.dtype, None, (value,))
+                copies.setdefault(key(read), {}).setdefault(access.border, copy)
+
+    def from_tile(expr: Expr) -> Expr:
+        if expr.op != "read" or key(expr) not in copies:
+            return expr
+        by_border, border = copies[key(expr)], expr.attr.border
+        copy = by_border.get(border) if border else next(iter(by_border.values()))
+        if copy is None:
+            return expr
+        return stages.read(Access(copy, 0, border), expr.dtype, (CENTRE[0], *expr.args[1:]))
+
+    return _rewritten(group, from_tile)
+
+
+def stage_outputs(group: Group) -> Group:
+    """Computes the outputs into tiles, for a last phase to copy out in an order of its own."""
+
+    def staged(output: Image, value: Expr) -> Expr:
+        plane = Image(output.name, value.dtype, None, (value,))
+        return stages.read(Access(plane, 0, None), value.dtype)
+
+    outputs = tuple(
+        dataclasses.replace(output, values=tuple(staged(output, each) for each in output.values))
+        for output in group.outputs
+    )
+    return dataclasses.replace(group, outputs=outputs)

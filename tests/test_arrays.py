@@ -1,0 +1,182 @@
+"""What goes in comes out: kinds of array, odd memory, `out=`, streams."""
+
+import pickle
+
+import numpy as np
+import pytest
+import reference
+from PIL import Image
+from reference import assert_close, random_image
+
+import tilewise as tw
+
+
+@tw.stencil
+def slope(img):
+    return img[0, 1] - img[1, -1]
+
+
+@tw.stencil
+def both_ways(img):
+    return img[0, 1], img[1, 0]
+
+
+def exact_slope(img):
+    return reference.correlate(img, [[0, 0, 0], [0, 0, 1], [-1, 0, 0]])
+
+
+class Foreign:
+    """Speaks DLPack and nothing else."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def _converters(kind, device):
+    """To that kind of array on that device, and back."""
+    if kind == "torch":
+        torch = pytest.importorskip("torch")
+        return (lambda a: torch.tensor(a, device=device)), (lambda a: a.cpu().numpy())
+    if kind == "cupy":
+        cupy = pytest.importorskip("cupy")
+        return cupy.asarray, cupy.asnumpy
+    if kind == "jax":
+        jax = pytest.importorskip("jax")
+        return (lambda a: jax.device_put(a, jax.devices(device)[0])), np.asarray
+    return (lambda a: tw.asarray(a.copy(), device)), np.asarray
+
+
+KINDS = [(kind, on) for on in ("cpu", "cuda") for kind in ("torch", "jax", "tilewise")]
+
+
+@pytest.fixture(params=[*KINDS, ("cupy", "cuda")], ids="-".join)
+def kind(request):
+    name, on = request.param
+    return name, *_converters(name, on if on == "cpu" else request.getfixturevalue("cuda"))
+
+
+def test_the_result_is_of_the_same_kind_on_the_same_device(kind, device, rng):
+    _, there, back = kind
+    img = random_image(rng, (33, 70))
+    given = there(img)
+    for options in ({}, {}, {"device": device}, {"device": "auto"}):
+        result = slope(given, **options)
+        assert type(result) is type(given)
+        assert result.device == given.device
+        assert_close(back(result), exact_slope(img))
+    np.testing.assert_array_equal(back(given), img)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
+def test_views(kind, rng, dtype):
+    name, there, back = kind
+    img = random_image(rng, (70, 524), dtype)
+    given = there(img)
+    views = [lambda a: a[3:, 1:], lambda a: a[:, 2:-1], lambda a: a[::2, ::3], lambda a: a.T]
+    for view in views if name != "tilewise" else [lambda a: a]:
+        assert_close(back(tw.gaussian(view(given), 1)), reference.gaussian(view(img), 1))
+
+
+def test_weights_may_be_of_any_kind(kind, rng):
+    name, there, back = kind
+    img, weights = random_image(rng, (20, 40)), random_image(rng, (3, 5))
+    exact = reference.correlate(img, weights)
+    assert_close(back(tw.correlate(there(img), there(weights))), exact)
+    assert_close(back(tw.correlate(there(img), weights.tolist())), exact)
+    assert_close(tw.correlate(img, there(weights)), exact)
+    if name != "tilewise":
+        assert_close(back(tw.correlate(there(img), there(weights.T.copy()).T)), exact)
+
+
+def test_out_may_be_the_input(kind, device, rng):
+    name, there, back = kind
+    img = random_image(rng, (40, 70))
+    for options in ({}, {}, {"device": device}):
+        given = there(img)
+        if name == "jax":
+            with pytest.raises(tw.ArgumentError, match="read-only"):
+                slope(given, out=given)
+        else:
+            assert slope(given, out=given, **options) is given
+            assert_close(back(given), exact_slope(img))
+
+
+def test_out_may_overlap_be_transposed_or_swapped(device, rng):
+    img = random_image(rng, (41, 40))
+    exact = exact_slope(img[:40])
+    slope(img[:40], out=np.empty((40, 40), "f4"), device=device)  # the warm path must look too
+    for out in (np.empty((40, 40), "f4").T, np.empty((40, 40), ">f4"), img[1:]):
+        assert slope(img[:40], out=out, device=device) is out
+        assert_close(out, exact)
+
+
+def test_several_outs(device, rng):
+    img = random_image(rng, (9, 20), "u1")
+    exact = np.roll(img, -1, 1), np.roll(img, -1, 0)
+    first, second = both_ways(img, out=(img, None), dtype=(None, "f4"), mode="wrap", device=device)
+    assert first is img
+    assert second.dtype == np.float32
+    np.testing.assert_array_equal((first, second), exact)
+
+
+def test_unaligned_read_only_and_broadcast_inputs(device, rng):
+    img = random_image(rng, (9, 20))
+    unaligned = np.frombuffer(b"." + img.tobytes(), np.float32, offset=1).reshape(img.shape)
+    packed = np.zeros(img.shape, [("flag", "u1"), ("value", "f4")])
+    packed["value"] = img
+    for given in (unaligned, packed["value"], np.broadcast_to(img[0], img.shape)):
+        assert_close(slope(given, device=device), exact_slope(given))
+
+
+def test_lists_and_pillow_images_give_numpy(rng):
+    assert slope([[1, 5], [2, 3]]).tolist() == [[3, 3], [1, 1]]
+    picture = Image.fromarray(random_image(rng, (8, 9, 3), "u1"))
+    assert_close(slope(picture), exact_slope(picture))
+    assert_close(slope(picture.quantize(8)), exact_slope(picture.quantize(8).convert("RGB")))
+
+
+def test_other_dlpack_producers_give_an_array_of_ours(rng):
+    img = random_image(rng, (8, 20))[:, ::2]
+    result = slope(Foreign(img))
+    assert isinstance(result, tw.Array)
+    assert_close(np.from_dlpack(result), exact_slope(img))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ([[1, 2], [3]], "rectangular"),
+        (np.ones((2, 2), complex), "not a supported type"),
+        ([["a"]], "not a supported type"),
+        (np.ma.masked_equal([[1, 2]], 1), "mask would be lost"),
+    ],
+)
+def test_arrays_that_are_refused(given, message):
+    with pytest.raises(tw.Error, match=message):
+        slope(given)
+
+
+def test_no_gradient_is_lost_silently():
+    torch = pytest.importorskip("torch")
+    tensor = torch.ones(4, 4, requires_grad=True)
+    with torch.no_grad():
+        for _ in range(3):
+            assert not slope(tensor).any()
+    with pytest.raises(tw.ArgumentError, match="requires grad"):
+        slope(tensor)
+
+
+def test_jax_cannot_narrow_a_result_silently():
+    jax = pytest.importorskip("jax")
+    with pytest.raises(tw.Error, match="jax_enable_x64"):
+        slope(jax.numpy.ones((2, 2)), dtype=np.float64)
+    with pytest.raises(tw.Error, match=r"jax\.jit"):
+        jax.jit(lambda img: slope(img))(jax.numpy.ones((2, 2)))
+
+
+def test_functions_can_be_pickled():
+    assert pickle.loads(pickle.dumps((tw.gaussian, slope))) == (tw.gaussian, slope)
+
+
+def test_every_device_is_found_by_its_name():
+    assert [tw.asarray([1], str(each)).device for each in tw.devices()] == tw.devices()

@@ -1,0 +1,84 @@
+"""The CPU back end: instruction sets, threads and memory."""
+
+import os
+import re
+import signal
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+import reference
+from compiling import SAMPLES, plan_for
+from reference import assert_close, random_image
+
+import tilewise as tw
+from tilewise.runtime import llvm, workers
+
+
+def _assembly(target, name):
+    steps = plan_for(target.limits, *SAMPLES[name]).steps
+    return "".join(
+        llvm.compile_object(step.source("llvm").text, target, True).decode() for step in steps
+    )
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_everything_cross_compiles_for_neon(name):
+    assert ".4s" in _assembly(llvm.NEON, name) or ".2d" in _assembly(llvm.NEON, name)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (llvm.AVX512, r"vfmadd\w+ps\s.*zmm"),
+        (llvm.AVX2, r"vfmadd\w+ps\s.*ymm"),
+        (llvm.NEON, r"fmla\s.*\.4s"),
+    ],
+)
+def test_a_blur_uses_the_widest_vectors(target, instruction):
+    assert re.search(instruction, _assembly(target, "gaussian"))
+
+
+def test_memory_is_the_output_and_a_few_tiles():
+    img = np.ones((2000, 3000), np.float32)
+    chain = tw.fuse(lambda img: tw.harris(tw.gaussian(img, 2)))
+    chain(img[:100])
+    tracemalloc.start()
+    chain(img)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < img.nbytes * 1.1
+
+
+@pytest.mark.parametrize("count", [3, 16])
+def test_any_number_of_threads(monkeypatch, rng, count):
+    monkeypatch.setattr("tilewise.api.compiler.thread_count", lambda: count)
+    img = random_image(rng, (1003 + count, 1501))
+    assert_close(tw.harris(img), reference.harris(img))
+
+
+def test_the_thread_cap(monkeypatch):
+    monkeypatch.setenv("TILEWISE_THREADS", "1")
+    assert workers.thread_count() == 1
+    monkeypatch.setenv("TILEWISE_THREADS", "many")
+    with pytest.raises(tw.ArgumentError, match="TILEWISE_THREADS"):
+        workers.thread_count()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
+def test_ctrl_c_stops_a_long_call():
+    @tw.stencil
+    def churn(img, steps):
+        value = img[0, 0]
+        for _ in range(steps):
+            value = value * 0.5 + 1
+        return value
+
+    img, out = np.zeros((2, 4000, 4000), np.float32)
+    churn(img, 1, out=out)
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        churn(img, 10_000, out=out)
+    assert out[-1, -1] == 1  # never reached
+    assert churn(img[:9], 1).all()

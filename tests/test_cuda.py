@@ -1,0 +1,104 @@
+"""CUDA: compiling needs no GPU; streams, graphs and memory need a real one."""
+
+import numpy as np
+import pytest
+import reference
+from compiling import SAMPLES, plan_for
+from reference import assert_close, random_image
+
+import tilewise as tw
+from tilewise.runtime import nvrtc
+from tilewise.runtime.cuda import LIMITS
+
+_LONG_WAIT = 200_000_000  # clock cycles
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_source_compiles(name):
+    for step in plan_for(LIMITS, *SAMPLES[name]).steps:
+        assert nvrtc.compile_cubin(step.source("cuda").text, "sm_90").startswith(b"\x7fELF")
+
+
+def test_the_source_compiles_for_the_oldest_gpus():
+    (step,) = plan_for(LIMITS, *SAMPLES["comprehensions"]).steps
+    assert nvrtc.compile_cubin(step.source("cuda").text, "sm_75").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", ["gaussian", "harris", "unsharp"])
+def test_several_stages_share_one_kernel_and_need_no_temporary(name):
+    plan = plan_for(LIMITS, *SAMPLES[name])
+    assert len(plan.steps) == 1
+    assert not plan.temporaries
+
+
+@pytest.fixture
+def torch(cuda):
+    return pytest.importorskip("torch")
+
+
+def test_work_is_ordered_on_the_tensors_stream(torch, rng):
+    img = random_image(rng, (256, 512))
+    source, tensors = torch.tensor(img, device="cuda"), torch.zeros(2, 256, 512, device="cuda")
+    for sigma in (1, 3):
+        tw.gaussian(source, sigma)  # compiled first, or the wait would be over by the launch
+    torch.cuda.synchronize()
+    results = []
+    for sigma, tensor in zip((1, 3), tensors, strict=True):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(_LONG_WAIT)
+            results.append(tw.gaussian(tensor.copy_(source), sigma) + 0)
+    torch.cuda.synchronize()
+    for sigma, result in zip((1, 3), results, strict=True):
+        assert_close(result.cpu(), reference.gaussian(img, sigma))
+
+
+def test_libraries_on_different_streams_are_ordered(torch):
+    cupy = pytest.importorskip("cupy")
+    add = tw.fuse(lambda a, b: a + b)
+    a, b = cupy.ones((64, 64), "f4"), torch.zeros(64, 64, device="cuda")
+    add(a, b)
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(_LONG_WAIT)
+        assert (add(a, b.fill_(2)) == 3).all()
+
+
+def test_a_result_read_at_once_by_another_library_is_finished(torch):
+    img = tw.asarray(np.full((4096, 4096), 7, np.float32), "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.from_dlpack(tw.gaussian(img, 100))
+        assert torch.allclose(tensor, torch.full_like(tensor, 7))
+
+
+def test_no_copy_is_made_and_the_librarys_allocator_is_used(torch):
+    tensor = torch.ones(1024, 1024, device="cuda")
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    result = tw.harris(tensor)
+    assert torch.cuda.max_memory_allocated() - before == result.nbytes
+    assert torch.from_dlpack(tw.asarray(tensor)).data_ptr() == tensor.data_ptr()
+
+
+def test_a_first_call_can_be_captured_in_a_graph(torch, rng):
+    img = random_image(rng, (64, 96))
+    tensor, graph = torch.zeros(64, 96, device="cuda"), torch.cuda.CUDAGraph()
+    twice = tw.fuse(lambda img: tw.gaussian(tw.gaussian(img, 7), 80))
+    with torch.cuda.graph(graph):
+        result = twice(tensor)
+    tensor.copy_(torch.tensor(img))
+    graph.replay()
+    assert_close(result.cpu(), reference.gaussian(reference.gaussian(img, 7), 80))
+
+
+def test_a_call_works_after_memory_ran_out(torch):
+    huge = torch.ones(1, 1, device="cuda").expand(1 << 19, 1 << 19)
+    for given in (huge, tw.asarray(huge)):
+        with pytest.raises(tw.OutOfMemoryError):
+            tw.laplace(given)
+    assert not tw.laplace(huge[:8, :8]).any()
+
+
+def test_the_gpu_and_the_cpu_round_alike(cuda, rng):
+    img = random_image(rng, (100, 300))
+    for function in (lambda **o: tw.unsharp(img, 2, **o), lambda **o: tw.harris(img, **o)):
+        np.testing.assert_array_equal(function(device=cuda), function(device="cpu"))
