@@ -368,7 +368,8 @@ def helper(a, b): return max(a, b) + math.floor(a / 2)
 @tw.stencil
 def f(img, radius):
     window = sorted(img[dx] for dx in range(-radius, radius + 1))
-    return helper(window[1], 3) + int(sqrt(float(img[0]))) + table[img[0] % 3] + np.uint8(img[0] + 256)
+    wrapped = np.uint8(img[0] + 256)
+    return helper(window[1], 3) + int(sqrt(float(img[0]))) + table[img[0] % 3] + wrapped
 print(f(np.array([1, 4, 9], np.uint8), 1).tolist())
 try: tw.stencil(lambda img: 1 if img[0] > 0 else 2)(np.ones(3))
 except tw.LanguageError as error: print(error)

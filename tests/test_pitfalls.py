@@ -109,7 +109,7 @@ import os, numpy as np, tilewise as tw
 img = tw.asarray(np.ones((2000, 2000), np.uint8), "{name}")
 tw.gaussian(img, 2)
 if os.fork() == 0:
-    try: print(np.asarray(tw.gaussian(img, 2)).min(), np.asarray(tw.gaussian(img, 1)).min(), flush=True)
+    try: print(*(np.asarray(tw.gaussian(img, sigma)).min() for sigma in (2, 1)), flush=True)
     except tw.DeviceError as error: print(error, flush=True)
     os._exit(0)
 os.wait()

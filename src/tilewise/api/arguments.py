@@ -32,7 +32,7 @@ class _Identity:
 
 def key_of(value: Any) -> Hashable:
     """Equal for values that compile alike: 1, 1.0 and True do not."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is float:
         return value.hex(), float
     if isinstance(value, _PLAIN):

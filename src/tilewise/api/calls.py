@@ -15,7 +15,7 @@ from tilewise.ir.stages import Image, Table, Uniform
 from tilewise.runtime.array import Array, reach
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
-from tilewise.runtime.frameworks import FRAMEWORKS, View
+from tilewise.runtime.frameworks import FRAMEWORKS, Allocator, View
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -59,9 +59,9 @@ class Call:
         self._stream = framework.stream_getter(device)
         self._describe_arrays(given, {**inputs, **outs}, framework)
 
-        slots: dict[object, int] = {**inputs, **outs}
+        slots: dict[Any, int] = {**inputs, **outs}
         count = len(given)
-        self._allocators = []
+        self._allocators: list[Allocator] = []
         self._constants: list[Any] = []
         self._kept: list[Array] = []
         self._converters: list[tuple[int, Callable[[Any, int], tuple[Any, Any]]]] = []

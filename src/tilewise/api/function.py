@@ -176,7 +176,7 @@ def _probe(
 ) -> tuple[Hashable, list[Any]]:
     """The arguments' key, or None if one needs converting; and their addresses and numbers."""
     key: list[Any] = [spelling]
-    values = []
+    values: list[Any] = []
     for value, constant in zip(passed, by_value):  # noqa: B905
         kind = type(value)
         if kind is float:

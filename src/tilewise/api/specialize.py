@@ -1,6 +1,5 @@
 """Finding or making the trace that fits a call's arguments."""
 
-import dataclasses
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from tilewise.api import arguments
-from tilewise.api.memo import remember
 from tilewise.api.keywords import Keywords
 from tilewise.api.layouts import Arrangement, implied_layout
+from tilewise.api.memo import remember
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error
 from tilewise.ir.stages import Border, Image
 from tilewise.language.capture import Guard
 from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
 from tilewise.language.definition import Definition
-from tilewise.language.tracing import ImageKind, Kind, Settings, Traced, trace
+from tilewise.language.tracing import ImageKind, Kind, Known, Settings, Traced, trace
 from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
@@ -145,7 +144,7 @@ class Specializer:
                 assert not signal.names <= pinned
                 remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)
                 continue
-            constants = (kind.value for kind in kinds.values() if isinstance(kind, arguments.Known))
+            constants = (kind.value for kind in kinds.values() if isinstance(kind, Known))
             guard = Guard(self.definition.function, *arguments.opaque_parts(list(constants)))
             remember(self._traces, key, (traced, guard), _MOST_TRACES)
             return traced, guard, pinned

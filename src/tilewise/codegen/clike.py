@@ -177,9 +177,7 @@ class Printer(abc.ABC):
         if op == "add" and args[1].op == "const" and -(1 << 31) < args[1].attr < 0:
             op, args = "sub", (args[0], build.neg(args[1]))
         if op in _INFIX:
-            symbol, binding = (
-                _LOGICAL.get(op) if expr.dtype is BOOL and op in _LOGICAL else _INFIX[op]
-            )  # type: ignore[misc]
+            symbol, binding = (expr.dtype is BOOL and _LOGICAL.get(op)) or _INFIX[op]
             left, right = {_BITS: (_PREFIX, _PREFIX), _COMPARISON: (_SUM, _SUM)}.get(
                 binding, (binding + (binding == _LOGIC and args[0].op != op), binding + 1)
             )

@@ -1,5 +1,7 @@
 """The CUDA dialect. Its output needs no headers."""
 
+import math
+
 import numpy as np
 
 from tilewise.codegen.clike import Printer
@@ -97,19 +99,16 @@ class CudaPrinter(Printer):
     )
 
     def heading(self) -> None:
-        threads = self.kernel.threads
-        self.line(
-            f'extern "C" __global__ void __launch_bounds__({threads[0] * threads[1] * threads[2]})'
-        )
+        threads = math.prod(self.kernel.threads)
+        self.line(f'extern "C" __global__ void __launch_bounds__({threads})')
         self.line(f"{self.entry}(")
         self.line(
             ",\n".join(f"    {self._parameter(each)}" for each in self.kernel.parameters) + ") {"
         )
         self.depth = 1
         for buffer in self.kernel.scratch:
-            self.line(
-                f"__shared__ __align__(16) {self.type(buffer.dtype)} {self.name(buffer)}[{buffer.length}];"
-            )
+            array = f"{self.type(buffer.dtype)} {self.name(buffer)}[{buffer.length}]"
+            self.line(f"__shared__ __align__(16) {array};")
 
     def _parameter(self, parameter: Parameter) -> str:
         kind, name = self.type(parameter.dtype), self.name(parameter)

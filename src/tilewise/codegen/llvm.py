@@ -207,12 +207,12 @@ class _Emitter:
                 limit, kind = self.value(stop), _type(variable.dtype)
                 self.slot(variable, self.value(start))
                 self.jump(head, head)
-                index = self.named[variable] = self.emit(
+                count = self.named[variable] = self.emit(
                     f"load {kind}, ptr {self.mutable[variable]}"
                 )
-                self.branch(self.emit(f"icmp slt {kind} {index}, {limit}"), inside, end)
+                self.branch(self.emit(f"icmp slt {kind} {count}, {limit}"), inside, end)
                 self.loop_body(body, end)
-                self.slot(variable, self.emit(f"add nsw {kind} {index}, {self.value(step)}"))
+                self.slot(variable, self.emit(f"add nsw {kind} {count}, {self.value(step)}"))
                 self.jump(head, end)
             case Forever(body):
                 head, end = self.labels("loop", "endloop")
@@ -355,7 +355,8 @@ class _Emitter:
                 ]
                 one = self.call(function, scalar, *(f"{scalar} {each}" for each in lane_args))
                 result = self.emit(f"insertelement {kind} {result}, {scalar} {one}, i32 {lane}")
-            heading = f"define internal {kind} @{wrapper}({', '.join(f'{kind} {n}' for n in names)}) #0 {{"
+            parameters = ", ".join(f"{kind} {name}" for name in names)
+            heading = f"define internal {kind} @{wrapper}({parameters}) #0 {{"
             self.declarations[wrapper] = "\n".join(
                 (heading, *self.lines, f"  ret {kind} {result}\n}}")
             )

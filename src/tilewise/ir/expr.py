@@ -45,7 +45,13 @@ StageOnly = Literal[
 ]
 KernelOnly = Literal[
     "load",  # attr: Buffer; args: element index (a vector of them gathers), optionally a mask
-    "builtin",  # attr: (name, axis), such as ("thread", 0)
+    # attr: (name, axis). "thread" (within its group) and "group" have three axes; "simd_lane",
+    # "simd_group" and "simd_width" have axis 0.
+    "builtin",
+    # attr: "sum", "min", "max", "or", "and", "xor", "prefix_sum" (exclusive) or "shuffle"; args: a
+    # 32-bit value, and for a shuffle the lane to take it from. Only as the whole value of a `Let`
+    # that every lane of the SIMD group reaches.
+    "simd",
     "lane",  # attr: which; args: a vector
     "vector",  # args: its lanes
     "shuffle",  # attr: lane numbers into the args laid end to end

@@ -11,6 +11,7 @@ Space = Literal[
     "device",  # an array, passed by address
     "constant",  # a small table, passed by value
     "threadgroup",  # shared by a GPU's threadgroup; on the CPU, a worker's own memory
+    "thread",  # one thread's own, and unset at first
 ]
 
 
@@ -22,6 +23,8 @@ class Buffer:
     length: int = 0
     """In elements; 0 where it is known only at launch."""
     writable: bool = False
+    atomic: bool = False
+    """Whether an `Atomic` touches it. Plain loads and stores of it remain legal."""
 
     def __repr__(self) -> str:
         return self.name
@@ -54,6 +57,17 @@ class Store:
     index: Expr
     value: Expr
     mask: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """Combines `value` into a 32-bit integer element, and declares `variable` as the old one."""
+
+    operation: Literal["add", "min", "max", "and", "or", "xor", "exchange"]
+    buffer: Buffer
+    index: Expr
+    value: Expr
+    variable: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +116,16 @@ class Comment:
     text: str
 
 
-Statement = Let | Assign | Store | Prefetch | If | For | Forever | Break | Barrier | Comment
+@dataclass(frozen=True)
+class Line:
+    """The statements that follow come from this line of Python. It generates nothing."""
+
+    filename: str
+    number: int
+
+
+Effect = Let | Assign | Store | Atomic | Prefetch | Barrier
+Statement = Effect | If | For | Forever | Break | Comment | Line
 Parameter = Buffer | Expr
 """A buffer in device or constant space, or a scalar variable."""
 
@@ -114,7 +137,7 @@ class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
     scratch: tuple[Buffer, ...]
-    """Its buffers in threadgroup space."""
+    """Its buffers in threadgroup and thread space."""
     threads: tuple[int, int, int]
     body: list[Statement]
 

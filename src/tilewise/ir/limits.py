@@ -20,6 +20,7 @@ class GpuLimits:
     cores: int
     """How many threadgroups it takes to put every core to work."""
     has_float64: bool = True
+    has_simd_operations: bool = True
 
 
 Limits = CpuLimits | GpuLimits

@@ -1,12 +1,13 @@
 """Walking and rewriting expressions, without recursion: sums can be thousands of terms deep."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 
 
-def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> list[Expr]:
+def walk(roots: Iterable[Expr], skip: Container[Any] = ()) -> list[Expr]:
     """Each node once, operands first. Nodes in `skip` are neither listed nor entered."""
     order: list[Expr] = []
     seen: set[Expr] = set()

@@ -60,6 +60,10 @@ def as_floats(*numbers: Number) -> list[Expr]:
     ]
 
 
+def to_float(number: Number) -> Scalar:
+    return Scalar(as_floats(number)[0])
+
+
 def exact_type(*intervals: Interval) -> DType | None:
     whole = bounds.hull(*intervals)
     return I32 if I32.holds(whole) else I64 if I64.holds(whole) else None
@@ -188,10 +192,10 @@ def floor_divide_and_remainder(left: Number, right: Number) -> tuple[Scalar, Sca
         reach = bounds.magnitude(a.bounds) + 1
         dtype = exact_type((-reach, reach), b.bounds) or I64
         a, b = build.cast(a, dtype), build.cast(b, dtype)
-    quotient, modulo = (
+    floored, modulo = (
         _typed(build.select(build.eq(b, 0), 0, each), wraps) for each in build.floor_divmod(a, b)
     )
-    return quotient, modulo
+    return floored, modulo
 
 
 def floor_divide(left: Number, right: Number) -> Scalar:
@@ -210,7 +214,7 @@ def power(base: Number, exponent: Number) -> Scalar:
     if exponent != int(exponent):
         return maths("pow")(base, exponent)
     if isinstance(exponent, float) or exponent < 0:
-        base = Scalar(*as_floats(base))
+        base = to_float(base)
     result = as_scalar(1.0 if is_float(base) and not _low_bits(base) else 1)
     for bit in f"{abs(int(exponent)):b}":
         result = multiply(result, result)

@@ -89,9 +89,9 @@ def merge(condition: Value, if_true: Any, if_false: Any) -> Any:
         return if_true
     merged = zip_leaves(choose, if_true, if_false)
     stated = getattr(if_true, "stated", None)
-    return (
-        stating(merged, stated) if stated and stated is getattr(if_false, "stated", 0) else merged
-    )
+    if stated and stated is getattr(if_false, "stated", None):
+        return stating(merged, stated)
+    return merged
 
 
 def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

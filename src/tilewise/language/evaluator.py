@@ -68,7 +68,7 @@ def _is_numbas(function: Any) -> bool:
     return type(function).__module__.startswith("numba.")
 
 
-def _sort_in_place(items: list[Any], **options: Any) -> None:
+def _sort_in_place(items: Any, **options: Any) -> None:
     items[:] = traceable(sorted)(items, **options)
 
 

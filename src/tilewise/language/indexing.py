@@ -27,7 +27,7 @@ class _Sequence(_Indexable):
     def __getitem__(self, index: Any) -> Any:
         if not is_symbolic(index):
             return self.container[index]
-        contents = (
+        contents: Any = (
             self.container if isinstance(self.container, np.ndarray) else list(self.container)
         )
         if not _is_table(contents):
@@ -56,7 +56,7 @@ class _Sequence(_Indexable):
 
 def _is_table(contents: Any) -> bool:
     if isinstance(contents, np.ndarray):
-        return contents.dtype != object
+        return not contents.dtype.hasobject
     numbers = all(isinstance(each, int | float | np.number | np.bool_) for each in leaves(contents))
     return numbers and len({np.shape(row) for row in contents}) == 1
 

@@ -43,8 +43,8 @@ class RuntimeRange:
 
     def __iter__(self) -> Iterator[int]:
         complaint = "a range that depends on the pixel works only in a `for` statement or sum()"
-        ends = (as_value(each).concrete(complaint) for each in (self.start, self.stop))
-        return iter(range(*ends, self.step))  # type: ignore[call-overload]
+        start, stop = (as_value(each).concrete(complaint) for each in (self.start, self.stop))
+        return iter(range(start, stop, self.step))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

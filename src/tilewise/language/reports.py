@@ -3,7 +3,7 @@
 import ast
 import linecache
 import traceback
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewise.errors import Error, LanguageError, LimitError, error_like
 from tilewise.language.state import is_users
@@ -54,7 +54,7 @@ def for_user(error: Exception) -> Exception:
     line = getattr(locate(error), _WHERE, None)
     if isinstance(error, RecursionError):
         error = LimitError("calls or run-time branches nest too deeply; use a loop")
-    kind: type[Exception] = type(error)
+    kind: Any = type(error)
     if isinstance(error, Error):
         if not isinstance(error, LanguageError | LimitError):
             return error  # about an argument, not about the code
@@ -62,4 +62,5 @@ def for_user(error: Exception) -> Exception:
         kind = error_like(kind)
     else:
         return error  # the user's own kind of exception
-    return kind(f"{error}\n{line}" if line else str(error))
+    reported: Exception = kind(f"{error}\n{line}" if line else str(error))
+    return reported

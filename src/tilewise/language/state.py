@@ -79,10 +79,8 @@ class Snapshot:
 
     def restore(self) -> None:
         for key, container in self.containers.items():
-            if isinstance(container, list | np.ndarray):
-                container[... if isinstance(container, np.ndarray) else slice(None)] = (
-                    self.contents[key]
-                )
+            if isinstance(container, np.ndarray):
+                container[...] = self.contents[key]
             else:
                 container.clear()
                 refill = getattr(container, "update", None) or container.extend

@@ -23,7 +23,7 @@ _INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS")
 
 
 def definition_of(function: FunctionType) -> Definition | None:
-    """The function's syntax, if its source is at hand, unchanged, and within the evaluator's reach."""
+    """The function's syntax, if its source is at hand, unchanged, and can be evaluated."""
     code = function.__code__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     found = _find(code, code.co_filename, source)
@@ -125,7 +125,7 @@ def compiled(node: ast.expr | ast.stmt, filename: str) -> CodeType:
     tree = ast.Expression(rewritten) if isinstance(node, ast.expr) else ast.Module([rewritten], [])
     with warnings.catch_warnings(action="ignore"):
         mode = "eval" if isinstance(node, ast.expr) else "exec"
-        code: CodeType = compile(ast.fix_missing_locations(tree), filename, mode)  # type: ignore[call-overload]
+        code: CodeType = compile(ast.fix_missing_locations(tree), filename, mode)
     return code
 
 
@@ -209,7 +209,7 @@ class _Rewriter(ast.NodeTransformer):
                 )
             item = ast.Tuple([ast.Name("$item", ast.Load())], ast.Load())
             unpacked = ast.ListComp(inner, [ast.comprehension(clause.target, item, [], 0)])
-            site = ast.Constant((clause.iter.lineno, clause.iter.col_offset))
+            site = ast.Constant(f"{clause.iter.lineno}:{clause.iter.col_offset}")
             body = _lambda(ast.copy_location(unpacked, source), "$item")
             inner = _helper("each", clause.iter, fold, site, clause.iter, body)
         return _helper("fold with", call, call.func, _lambda(inner, "$fold"))

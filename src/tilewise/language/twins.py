@@ -174,7 +174,7 @@ _FOR_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     range: _range,
     bool: _rule(arithmetic.truth),
     int: _rule(arithmetic.to_integer("trunc")),
-    float: _rule(lambda number: arithmetic.Scalar(*arithmetic.as_floats(number))),
+    float: _rule(arithmetic.to_float),
     **{getattr(math, name): _ufunc(ufunc) for name, ufunc in _MATH_SPELLINGS.items()},
     math.floor: _rule(arithmetic.to_integer("floor")),
     math.ceil: _rule(arithmetic.to_integer("ceil")),

@@ -13,12 +13,8 @@ def _isnan(x: Number) -> Scalar:
     return Scalar(build.isnan(rules.as_scalar(x).expr))
 
 
-def _float(x: Number) -> Scalar:
-    return Scalar(*rules.as_floats(x))
-
-
 def _fabs(x: Number) -> Scalar:
-    return rules.absolute(_float(x))
+    return rules.absolute(rules.to_float(x))
 
 
 def _not(x: Number) -> Scalar:
@@ -26,7 +22,7 @@ def _not(x: Number) -> Scalar:
 
 
 def _signbit(x: Number) -> Scalar:
-    value = _float(x).expr
+    value = rules.to_float(x).expr
     return Scalar(build.lt(build.bitcast(value, I32 if value.dtype is F32 else I64), 0))
 
 
@@ -80,7 +76,7 @@ UFUNCS: dict[str, Callable[..., Scalar]] = {
     "remainder": rules.remainder,
     "fmod": _fmod,
     "power": rules.power,
-    "float_power": lambda x, y: rules.power(_float(x), y),
+    "float_power": lambda x, y: rules.power(rules.to_float(x), y),
     "square": lambda x: rules.multiply(x, x),
     "reciprocal": lambda x: rules.divide(1, x),
     "negative": rules.negative,
@@ -90,7 +86,9 @@ UFUNCS: dict[str, Callable[..., Scalar]] = {
     "sign": _sign,
     "signbit": _signbit,
     "copysign": lambda x, y: where(_signbit(y), rules.negative(_fabs(x)), _fabs(x)),
-    "heaviside": lambda x, y: where(rules.equal(x, 0), y, rules.maximum(_sign(_float(x)), 0)),
+    "heaviside": lambda x, y: where(
+        rules.equal(x, 0), y, rules.maximum(_sign(rules.to_float(x)), 0)
+    ),
     "minimum": rules.minimum,
     "maximum": rules.maximum,
     "fmin": _ignoring_nan(rules.minimum),

@@ -63,7 +63,8 @@ class Symbolic:
 
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, list | tuple) and _is_count(self):
-            return other * operator.index(self)  # type: ignore[arg-type]  # as in [0] * size
+            count: Any = self
+            return other * operator.index(count)  # as in [0] * size
         return elementwise(arithmetic.multiply, self, other)
 
     __rmul__ = __mul__

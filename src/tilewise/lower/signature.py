@@ -36,7 +36,7 @@ class Signature:
     """Parameters come in the order: addresses, numbers, tables by value, then sizes."""
 
     def __init__(self, group: Group, variant: Variant) -> None:
-        self.variant, self.index = variant, variant.index
+        self.variant, self.index = variant, variant.index_type
         self.sizes: dict[Expr, Callable[[Geometry], int]] = {}
         """The parameters that follow from the geometry alone."""
         self.rank = group.rank

@@ -33,6 +33,8 @@ class Dispatch:
     groups: tuple[int, int, int]
     threads: int
     """In a GPU's threadgroup; on the CPU, how many workers are worth waking."""
+    scratch_lengths: tuple[int, ...] = ()
+    """In elements, of each threadgroup buffer whose length is given at launch."""
 
 
 class Memory(NamedTuple):

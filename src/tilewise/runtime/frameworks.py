@@ -127,7 +127,7 @@ class _PyTorch(Framework):
             raise ArgumentTypeError(f"only dense tensors are supported ({error})") from None
 
     def view(self, array: Any) -> View:
-        if array.device.type not in ("cpu", "cuda") or self.torch.version.hip and array.is_cuda:
+        if array.device.type not in ("cpu", "cuda") or (self.torch.version.hip and array.is_cuda):
             raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
         device, dtype = find_device(array.device), as_dtype(array.dtype)
         return View(device, tuple(array.shape), array.stride(), dtype, array.data_ptr() & 15)

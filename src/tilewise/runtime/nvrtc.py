@@ -50,7 +50,7 @@ def compile_cubin(text: str, architecture: str) -> bytes:
             raise DeviceError(
                 f"NVRTC could not compile for {architecture}:\n{log.decode(errors='replace')}"
             )
-        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        cubin: bytes = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return cubin
     finally:

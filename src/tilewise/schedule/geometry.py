@@ -70,7 +70,7 @@ class Variant(NamedTuple):
 
     interleave: int
     batch_rank: int
-    index: DType
+    index_type: DType
     forms: tuple[Form, ...]
     """Of the group's inputs, then of its targets."""
 

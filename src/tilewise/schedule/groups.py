@@ -18,7 +18,7 @@ class Phase:
 
     images: tuple[Image, ...]
     periodic: bool
-    """Whether its pixels past the edge are computed, by wrapping, rather than copied from inside."""
+    """Whether its pixels past the edge are computed, by wrapping, or copied from inside."""
 
     @cached_property
     def values(self) -> list[Expr]:

@@ -56,7 +56,8 @@ def reads_in(images: Iterable[Image]) -> list[Expr]:
 def stages_behind(outputs: Iterable[Image]) -> dict[Image, list[Expr]]:
     """`outputs` and the stages that they depend on, producers first, each with its reads."""
     done: dict[Image, list[Expr]] = {}
-    pending: list[tuple[Image, list[Expr] | None]] = [(each, None) for each in outputs][::-1]
+    pending: list[tuple[Image, list[Expr] | None]] = [(each, None) for each in outputs]
+    pending.reverse()
     while pending:
         image, reads = pending.pop()
         if reads is not None:

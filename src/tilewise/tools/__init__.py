@@ -1,0 +1,1 @@
+"""Tools that look inside a function: check, explain, export and tune."""
