@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import importlib
 from dataclasses import dataclass
 
 from tilewise.api.keywords import Request
 from tilewise.api.layouts import temporary_strides
 from tilewise.api.memo import remember
-from tilewise.codegen import clike, cuda, llvm
+from tilewise.codegen.clike import entry_name
 from tilewise.errors import ArgumentError
 from tilewise.ir.kernel import Kernel
 from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
+from tilewise.ir.packing import scratch_offsets
 from tilewise.ir.stages import Graph, Image
 from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import stencil as gpu_stencil
@@ -25,9 +26,14 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import CpuSchedule, GpuSchedule
 
-PRINTERS: dict[str, Callable[[Kernel], str]] = {"llvm": llvm.source, "cuda": cuda.source}
 _MOST_PROGRAMS = 2048
 _programs: dict[tuple[Device, str], Program] = {}
+
+
+def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
+    """A language is a module of `codegen`, imported only when something must be compiled."""
+    printer = importlib.import_module(f"tilewise.codegen.{language}")
+    return Source(printer.source(kernel, limits), scratch_offsets(kernel.scratch)[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +44,7 @@ class Step:
     schedule: CpuSchedule | GpuSchedule
     signature: Signature
     dispatch: Dispatch
+    limits: Limits
 
     @property
     def key(self) -> str:
@@ -50,13 +57,12 @@ class Step:
         return gpu_stencil.lower(self.group, self.schedule, self.signature)
 
     def source(self, language: str) -> Source:
-        kernel = self.lower()
-        return Source(PRINTERS[language](kernel), llvm.scratch_bytes(kernel.scratch)[-1])
+        return source_of(self.lower(), language, self.limits)
 
     def load(self, device: Device) -> Program:
         key = self.key
         if (device, key) not in _programs:
-            entry = llvm.ENTRY if device.language == "llvm" else clike.entry_name(self.group.name)
+            entry = entry_name(self.group.name)
             program = device.load(key, entry, lambda: self.source(device.language))
             remember(_programs, (device, key), program, _MOST_PROGRAMS)
         return _programs[device, key]
@@ -107,7 +113,7 @@ def _cpu_step(group: Group, geometry: Geometry, limits: CpuLimits, request: Requ
     rows, tasks, threads = cpu.split_work(group, schedule, geometry, thread_count())
     parameters = (*signature.parameters, cpu_stencil.STRIP_ROWS)
     dispatch = Dispatch(parameters, (*signature.sizes_for(geometry), rows), tasks, threads)
-    return Step(group, schedule, signature, dispatch)
+    return Step(group, schedule, signature, dispatch, limits)
 
 
 def _gpu_step(group: Group, geometry: Geometry, limits: GpuLimits, request: Request) -> Step:
@@ -125,7 +131,7 @@ def _gpu_step(group: Group, geometry: Geometry, limits: GpuLimits, request: Requ
     grid = -(-geometry.row_length // columns), -(-geometry.height // rows), geometry.layers
     parameters = (*signature.parameters, *gpu_stencil.FIRST_GROUP)
     dispatch = Dispatch(parameters, signature.sizes_for(geometry), grid, schedule.threads)
-    return Step(group, schedule, signature, dispatch)
+    return Step(group, schedule, signature, dispatch, limits)
 
 
 def _check(schedule: CpuSchedule | GpuSchedule, group: Group) -> None:

@@ -9,6 +9,7 @@ from tilewise.codegen.names import CPP_KEYWORDS
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
+from tilewise.ir.limits import GpuLimits
 
 _TYPES = {
     BOOL: "bool", U8: "uchar", I8: "schar", U16: "ushort", I16: "short", I32: "int", U32: "uint",
@@ -180,5 +181,5 @@ class CudaPrinter(Printer):
         return None
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: Kernel, limits: GpuLimits) -> str:
     return CudaPrinter(kernel).source()

@@ -1,6 +1,6 @@
 """CPU kernels as LLVM IR.
 
-The entry point is `i32 run(ptr parameters, ptr scratch, ptr counter, i64 most)`. It takes up to
+The entry point is `i32 (ptr parameters, ptr scratch, ptr counter, i64 most)`. It takes up to
 `most` tasks by advancing the shared counter, and returns whether any may be left. The parameters
 end with the number of tasks on each of three axes.
 """
@@ -9,6 +9,7 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 
+from tilewise.codegen.clike import entry_name
 from tilewise.dtypes import BOOL, F16, F32, F64, I64, DType
 from tilewise.ir import build, expansions
 from tilewise.ir.expr import MATHS, Expr
@@ -25,11 +26,12 @@ from tilewise.ir.kernel import (
     Statement,
     Store,
 )
-from tilewise.ir.packing import packing
+from tilewise.ir.limits import CpuLimits
+from tilewise.ir.packing import packing, scratch_offsets
 
-ENTRY = "run"
 GRID = tuple(build.variable(f"tasks_{axis}", I64) for axis in "xyz")
 
+_ENTRY_PARAMETERS = "ptr %parameters, ptr %scratch, ptr %counter, i64 %most"
 _FLOAT_TYPES = {F16: "half", F32: "float", F64: "double"}
 # By operation: for floats, for signed integers, and for unsigned ones.
 _INSTRUCTIONS = {
@@ -64,14 +66,8 @@ _FLOAT32_MATHS = {
 }
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: Kernel, limits: CpuLimits) -> str:
     return _Emitter(kernel).module()
-
-
-def scratch_bytes(buffers: Sequence[Buffer]) -> list[int]:
-    """Where each buffer starts in a worker's memory, and last where they end."""
-    sizes = (-(-each.length * each.dtype.size // 64) * 64 for each in buffers)
-    return list(itertools.accumulate(sizes, initial=0))
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
@@ -154,7 +150,7 @@ class _Emitter:
                 value = self.emit(f"load ptr, ptr {value}, align 1")
             self.named[parameter] = value
         for buffer, offset in zip(
-            self.kernel.scratch, scratch_bytes(self.kernel.scratch), strict=False
+            self.kernel.scratch, scratch_offsets(self.kernel.scratch), strict=False
         ):
             self.named[buffer] = self.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
         across, down, layers = (self.named[each] for each in GRID)
@@ -172,9 +168,7 @@ class _Emitter:
         self.block(self.kernel.body)
         self.jump("next", "pause")
         self.lines.append("  ret i32 1\ndone:\n  ret i32 0")
-        heading = (
-            f"define i32 @{ENTRY}(ptr %parameters, ptr %scratch, ptr %counter, i64 %most) #0 {{"
-        )
+        heading = f"define i32 @{entry_name(self.kernel.name)}({_ENTRY_PARAMETERS}) #0 {{"
         attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
         parts = (*self.declarations.values(), heading, *self.slots, *self.lines, "}", attributes)
         return "\n".join(parts) + "\n"

@@ -1,5 +1,6 @@
 """How a kernel's parameters lie in memory: in order, each at its natural alignment."""
 
+import itertools
 import struct
 from collections.abc import Sequence
 
@@ -24,3 +25,9 @@ def packing(parameters: Sequence[Parameter]) -> tuple[str, list[int]]:
         packed += code
         offsets.append(struct.calcsize(packed) - size)
     return packed, offsets
+
+
+def scratch_offsets(buffers: Sequence[Buffer]) -> list[int]:
+    """Where each buffer starts in a CPU worker's memory, and last where they end."""
+    sizes = (-(-each.length * each.dtype.size // 64) * 64 for each in buffers)
+    return list(itertools.accumulate(sizes, initial=0))
