@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tilewise.codegen.names import Names, identifier
-from tilewise.dtypes import BOOL, DType
+from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import (
     Assign,
+    Atomic,
     Barrier,
     Break,
     Buffer,
@@ -47,7 +48,7 @@ class Printer(abc.ABC):
     suffixes: ClassVar[Mapping[DType, str]]
     """Of literals."""
     functions: ClassVar[Mapping[str, str]]
-    """What an operation is called, where not by its own name."""
+    """What an operation is called, where not by its own name; also `simd_*` and `atomic_*`."""
     builtins: ClassVar[Mapping[str, str]]
     helpers: ClassVar[Mapping[str, str]]
     """Definitions by name, each printed only if it is used. One may use those before it."""
@@ -72,6 +73,23 @@ class Printer(abc.ABC):
     @abc.abstractmethod
     def special(self, expr: Expr) -> str | None:
         """How the dialect writes `expr`, as a call, if not in the common way."""
+
+    def builtin(self, name: str, axis: int) -> str:
+        """A position or size that the hardware provides, as an `int`."""
+        axes = f".{'xyz'[axis]}" if name in ("thread", "group") else ""
+        return self.call(self.type(I32), self.builtins[name] + axes)
+
+    def simd(self, expr: Expr) -> str:
+        """A SIMD-group operation, as a call."""
+        return self.call(self.functions[f"simd_{expr.attr}"], *expr.args)
+
+    def atomic(self, statement: Atomic) -> str:
+        """A call that makes the update and gives the old value."""
+        place = f"&{self.name(statement.buffer)}[{self.text(statement.index)}]"
+        return self.call(self.functions[f"atomic_{statement.operation}"], place, statement.value)
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        self.line(f"{self.element(buffer, index, value.dtype, value.lanes)} = {self.text(value)};")
 
     def source(self) -> str:
         self.heading()
@@ -115,8 +133,10 @@ class Printer(abc.ABC):
             case Assign(variable, value):
                 self.line(f"{self.name(variable)} = {self.text(value)};")
             case Store(buffer, index, value):
-                place = self.element(buffer, index, value.dtype, value.lanes)
-                self.line(f"{place} = {self.text(value)};")
+                self.store(buffer, index, value)
+            case Atomic(variable=old):
+                kept = f"{self.declaration(old, False)} = " if old else ""
+                self.line(f"{kept}{self.atomic(statement)};")
             case If():
                 opening = "if"
                 while True:
@@ -189,8 +209,9 @@ class Printer(abc.ABC):
             case "var":
                 return self.name(expr), _ATOM
             case "builtin":
-                position = f"{self.builtins[expr.attr[0]]}.{'xyz'[expr.attr[1]]}"
-                return self.call(self.type(expr.dtype), position), _ATOM
+                return self.builtin(*expr.attr), _ATOM
+            case "simd":
+                return self.simd(expr), _ATOM
             case "load":
                 return self.element(expr.attr, args[0], expr.dtype, expr.lanes), _ATOM
             case "lane":

@@ -21,6 +21,12 @@ class Source(NamedTuple):
     text: str
     scratch_bytes: int = 0
     """For a CPU kernel, the memory that each worker needs."""
+    trusted: bool = True
+    """Whether its indices are the compiler's own, so that a back end need not check them."""
+
+
+Generate = Callable[..., Source]
+"""Prints a kernel for the device's limits, or for other limits given as its one argument."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class Device(abc.ABC):
     language: str
     """The source it compiles."""
     limits: Limits
+    is_software = False
+    """Whether it is a GPU imitated on the CPU."""
 
     def __str__(self) -> str:
         return self.name
@@ -65,7 +73,7 @@ class Device(abc.ABC):
         return f"<tilewise device {self.name}: {self.model}>"
 
     @abc.abstractmethod
-    def load(self, key: str, entry: str, generate: Callable[[], Source]) -> Program:
+    def load(self, key: str, entry: str, generate: Generate) -> Program:
         """Calls `generate` only if nothing was compiled for `key` before."""
 
     @abc.abstractmethod
