@@ -17,6 +17,7 @@ from tilewise.ir.kernel import (
     Assign,
     Break,
     Buffer,
+    Fence,
     For,
     Forever,
     If,
@@ -116,6 +117,8 @@ class _Emitter:
         self.mutable: dict[Expr, str] = {}
         self.values: dict[Expr, str] = {}
         """The expressions computed for the statement in hand."""
+        self.sums: dict[Expr, list[tuple[int, str]]] = {}
+        """The terms of the variables that are sums."""
         self.exits: list[str] = []
 
     def emit(self, instruction: str) -> str:
@@ -181,6 +184,8 @@ class _Emitter:
     def statement(self, statement: Statement) -> None:
         match statement:
             case Let(variable, value, False):
+                if value.op == "add" and value.lanes == 1 and value.dtype.is_integer:
+                    self.sums[variable] = self.terms(value)
                 self.named[variable] = self.value(value, variable.lanes)
             case Let(variable, value) | Assign(variable, value):
                 self.slot(variable, self.value(value, variable.lanes))
@@ -189,6 +194,9 @@ class _Emitter:
             case Prefetch(buffer, index):
                 address = self.address(buffer, index)
                 self.call("llvm.prefetch.p0", "void", f"ptr {address}", "i32 0", "i32 2", "i32 1")
+            case Fence():
+                # A label: the one thing, short of a call, that LLVM's scheduler will not cross.
+                self.call("llvm.codeview.annotation", "void", "metadata !{}")
             case If(condition, body, otherwise):
                 yes, no, end = self.labels("then", "else", "endif")
                 self.branch(self.value(condition), yes, no)
@@ -357,20 +365,18 @@ class _Emitter:
             self.lines = outer
         return self.call(wrapper, kind, *given)
 
+    def terms(self, index: Expr) -> list[tuple[int, str]]:
+        """What `index` is the sum of, each with how late in an address it is best added."""
+        if index.op == "add" and index.lanes == 1:
+            return [term for arg in index.args for term in self.terms(arg)]
+        lateness = 2 if index.op == "const" else int(index.op == "load" or index.lanes > 1)
+        return self.sums.get(index) or [(lateness, self.typed(index))]
+
     def address(self, buffer: Buffer, index: Expr) -> str:
         """One step for each term of `index`, so that addressing modes can absorb them."""
-        terms, pending = [], [index]
-        while pending:
-            term = pending.pop()
-            if term.op == "add" and term.lanes == 1:
-                pending.extend(reversed(term.args))
-            else:
-                terms.append(term)
         address = self.named[buffer]
-        for term in sorted(terms, key=lambda each: (each.op == "const", each.op == "load")):
-            address = self.emit(
-                f"getelementptr {_type(buffer.dtype)}, ptr {address}, {self.typed(term)}"
-            )
+        for _, term in sorted(self.terms(index), key=lambda each: each[0]):
+            address = self.emit(f"getelementptr {_type(buffer.dtype)}, ptr {address}, {term}")
         return address
 
     def masked(

@@ -79,6 +79,11 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Fence:
+    """A hint to move nothing across it: the order given needs the fewest registers."""
+
+
+@dataclass(frozen=True)
 class If:
     condition: Expr
     body: list["Statement"] = field(default_factory=list)
@@ -124,7 +129,7 @@ class Line:
     number: int
 
 
-Effect = Let | Assign | Store | Atomic | Prefetch | Barrier
+Effect = Let | Assign | Store | Atomic | Prefetch | Fence | Barrier
 Statement = Effect | If | For | Forever | Break | Comment | Line
 Parameter = Buffer | Expr
 """A buffer in device or constant space, or a scalar variable."""

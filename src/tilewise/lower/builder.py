@@ -12,7 +12,9 @@ from tilewise.lower.linearize import Rank, linearize
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, fenced: bool = False) -> None:
+        self.fenced = fenced
+        """Whether to hold the target's compiler to the order of the ranks."""
         self.body: list[Statement] = []
 
     def add(
@@ -22,7 +24,7 @@ class Builder:
         names: Mapping[Expr, str] | None = None,
     ) -> None:
         """Appends independent statements, and before them what their operands share."""
-        self.body.extend(linearize(statements, ranks or {}, names or {}))
+        self.body.extend(linearize(statements, ranks or {}, names or {}, self.fenced))
 
     def comment(self, text: str) -> None:
         self.body.append(Comment(text))

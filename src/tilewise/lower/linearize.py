@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from tilewise.dtypes import BOOL
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Break, For, Forever, If, Let, Statement, operands
+from tilewise.ir.kernel import Assign, Break, Fence, For, Forever, If, Let, Statement, operands
 from tilewise.ir.traverse import loop_parts, walk
 
 Rank = tuple[int, ...]
@@ -21,17 +21,20 @@ _PARTS = ("lane", "unpack")
 
 
 def linearize(
-    statements: Sequence[Statement], ranks: Mapping[Expr, Rank], names: Mapping[Expr, str]
+    statements: Sequence[Statement],
+    ranks: Mapping[Expr, Rank],
+    names: Mapping[Expr, str],
+    fenced: bool,
 ) -> list[Statement]:
     roots = [operand for statement in statements for operand in operands(statement).values()]
-    return _Linearizer(roots, ranks, names).emit(statements, frozenset())
+    return _Linearizer(roots, ranks, names, fenced).emit(statements, frozenset())
 
 
 class _Linearizer:
     def __init__(
-        self, roots: list[Expr], ranks: Mapping[Expr, Rank], names: Mapping[Expr, str]
+        self, roots: list[Expr], ranks: Mapping[Expr, Rank], names: Mapping[Expr, str], fenced: bool
     ) -> None:
-        self.names = names
+        self.names, self.fenced = names, fenced
         self.ranks: dict[Expr, Rank] = {}
         self.users: dict[Expr, list[Expr | None]] = defaultdict(list)
         for expr in walk(roots):
@@ -59,7 +62,11 @@ class _Linearizer:
         for statement in statements:
             ranks = [self.ranks.get(each, ()) for each in operands(statement).values()]
             agenda.append((max(ranks, default=()), statement))
-        for _, item in sorted(agenda, key=lambda entry: entry[0]):
+        previous = None
+        for rank, item in sorted(agenda, key=lambda entry: entry[0]):
+            if self.fenced and isinstance(item, Expr) and rank != previous:
+                body.append(Fence())
+                previous = rank
             if isinstance(item, Expr):
                 self._ensure(item, body, scopes)
             else:

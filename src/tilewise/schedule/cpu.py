@@ -1,6 +1,7 @@
 """The default schedule on the CPU."""
 
 import functools
+import math
 
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.stages import COLUMN
@@ -8,6 +9,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo
+from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block, CpuSchedule
 from tilewise.schedule.staging import stage_inputs
 
@@ -15,9 +17,11 @@ WIDEST_MARGIN = Halo(64, 64, 512, 512)
 """Past this a stage is stored: each strip of rows would recompute too much of it."""
 
 _STEP = 8
-_LINE_BUFFER_BYTES = 96 << 10
+_CACHE_BYTES = 512 << 10
+"""For the rows in use at once, of line buffers and arrays: a share of a core's L2."""
 _WIDEST_TILE = 4096
 _CODE_BUDGET = 900
+_SHORTEST_STRIDED_ROW = 256
 _SMALLEST_TASK = 150_000
 _TASKS_PER_THREAD = 6
 
@@ -32,31 +36,53 @@ def choose(group: Group, geometry: Geometry, limits: CpuLimits) -> CpuSchedule:
     widest = max(value.dtype.size for phase in group.phases for value in phase.values)
     lanes = limits.vector_bytes // max(widest, 4)
     step = _STEP if geometry.height >= _STEP else 1
-    blocks = tuple(_block(phase, step, limits) for phase in group.phases)
+    stride = _stride(group, geometry, limits)
+    blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)
     masked = geometry.row_length < lanes * max(block.columns for block in blocks)
     if masked:
         step, blocks = 1, (Block(1, 1),) * len(blocks)
     column_bytes = sum(
         (step + group.margins[phase].rows) * sum(value.dtype.size for value in phase.values)
-        for phase in group.phases[:-1]
-    )
+        for phase in group.phases
+    ) + (2 * step + group.halo.rows) * sum(each.dtype.size * each.planes for each in group.inputs)
     least = max(256, 4 * group.halo.columns * geometry.interleave)
-    width = max(min(_LINE_BUFFER_BYTES // max(column_bytes, 1), _WIDEST_TILE), least)
-    return CpuSchedule(lanes, 1 << width.bit_length() - 1, step, blocks, masked)
+    width = max(min(_CACHE_BYTES // column_bytes, _WIDEST_TILE), least)
+    whole_blocks = math.lcm(*(lanes * block.columns for block in blocks))
+    width = round_up(1 << width.bit_length() - 1, whole_blocks)
+    return CpuSchedule(lanes, width, step, blocks, stride, masked)
 
 
-def _block(phase: Phase, step: int, limits: CpuLimits) -> Block:
+def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
+    """Spacing lanes costs shuffles going in and out, which a wide window repays in loads."""
+    works = [work_of(phase) for phase in group.phases]
+    # Narrower vectors straddle cache lines less often, and lose less to unaligned loads.
+    if limits.vector_bytes < 64 or geometry.row_length < _SHORTEST_STRIDED_ROW:
+        return 1
+    if any(work.irregular or work.live > 2 or work.code * 4 > _CODE_BUDGET for work in works):
+        return 1
+    reach = max(phase.halo.columns for phase in group.phases)
+    if geometry.interleave == 1:
+        return 4 if reach >= 4 else 1
+    return 2 * geometry.interleave if reach >= 24 and geometry.interleave <= 4 else 1
+
+
+def _block(phase: Phase, step: int, stride: int, limits: CpuLimits) -> Block:
     """Enough independent sums to hide latency, and as many rows as can share their loads."""
     work = work_of(phase)
     if work.irregular:
         return Block(1, 1)
+    if stride > 1 and phase.reads_tiles:
+        return Block(min(step, 2 if stride <= 6 else 1), stride)
+    if stride > 1:
+        columns = 4 if phase.is_copy and stride == 4 else stride // 2
+        return Block(min(step, 8 if columns == 2 else 4) if phase.halo.rows else 1, columns)
     room = min(limits.vector_registers // (2 * work.live), _CODE_BUDGET // max(work.code, 1))
     room = 1 << max(room, 1).bit_length() - 1
     if not phase.halo.rows:
-        columns = min(room, 4 if work.code else 2)
+        columns = min(room, 4)
         return Block(min(room // columns, step, 2), columns)
     rows = min(room, step, 4 if phase.halo.columns else 8)
-    return Block(rows, min(room // rows, 4))
+    return Block(rows, min(room // rows, 2))
 
 
 def split_work(

@@ -37,6 +37,10 @@ class Phase:
     def halo(self) -> Halo:
         return union(halo_of(each) for each in self.reads if each.op == "read")
 
+    @cached_property
+    def reads_tiles(self) -> bool:
+        return any(read.attr.image.values for read in self.reads)
+
     @property
     def is_copy(self) -> bool:
         return all(value.op == "read" for value in self.values)

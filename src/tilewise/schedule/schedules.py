@@ -20,6 +20,11 @@ class CpuSchedule:
     """The rows that each phase produces before the next takes its turn."""
     blocks: tuple[Block, ...]
     """One for each phase."""
+    stride: int = 1
+    """The elements between the lanes of a vector from a line buffer, as between GPU threads.
+
+    A sideways neighbour is then another of the block's vectors, and needs no load of its own.
+    """
     masked: bool = False
     """For rows shorter than a block."""
 

@@ -16,6 +16,7 @@ from tilewise.ir.stages import Access, Image, Mode
 from tilewise.lower.blocks import BlockEvaluator, Place, enter_layer, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder
+from tilewise.lower.cpu.shuffles import deinterleave, interleave
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Group, Phase
@@ -54,7 +55,7 @@ class _Lowering:
             for image in phase.images
         }
         self.scratch = list(self.lines.values())
-        self.builder = builder = Builder()
+        self.builder = builder = Builder(fenced=True)
         across, down, layer = (
             node("builtin", signature.index, attr=("group", axis)) for axis in range(3)
         )
@@ -76,16 +77,29 @@ class _Lowering:
             halo.top - self.margins[consumer].bottom
             for consumer, halo in self.group.consumers[phase].items()
         )
-        origin = round_up(margin.left, lanes) + 2 * self.widest_block
+        origin = round_up(margin.left + 2 * self.widest_block, lanes * self.schedule.stride)
         pitch = origin + self.schedule.tile_width + margin.right + 2 * self.widest_block
         # An odd number of cache lines, so that the rows of a column fall in different sets.
-        pitch = (round_up(pitch, 16) // 16 | 1) * 16
+        unit = 16 * self.schedule.stride
+        pitch = (round_up(pitch, unit) // unit | 1) * unit
         return _Ring(self.schedule.step + margin.bottom + oldest, pitch, origin)
+
+    def place_in_line(self, phase: Phase, column: Expr, offset: Expr) -> Expr:
+        """Where the element at `column + offset` of the tile lies: a line is `stride` runs."""
+        ring, stride = self.rings[phase], self.schedule.stride
+        varying, constant = build.split_constant(build.cast(offset, column.dtype))
+        whole, rest = divmod(constant + ring.origin, stride)
+        if stride == 1:
+            return build.add(build.add(column, varying or 0), whole)
+        # From the line's start, so that it is not negative and divides cheaply.
+        element = build.add(build.add(column, varying or 0), rest + ring.origin // stride * stride)
+        index, run = build.floor_divmod(build.maximum(element, 0), stride)
+        start = build.add(build.mul(run, ring.pitch // stride), index)
+        return build.add(start, whole - ring.origin // stride)
 
     def kernel(self) -> Kernel:
         builder, step, phases = self.builder, self.schedule.step, self.group.phases
         warm_up = round_up(max(margin.rows for margin in self.margins.values()), step)
-        busiest = max(reversed(phases), key=lambda phase: work_of(phase).operations)
         with builder.loop("y", build.sub(self.top, warm_up), self.bottom, step) as y:
             y = builder.let("y", build.minimum(y, build.sub(self.bottom, step)))
             for phase, block in zip(phases, self.schedule.blocks, strict=True):
@@ -96,11 +110,11 @@ class _Lowering:
                 if not phase.periodic:
                     wanted += [build.lt(0, end), build.lt(first, self.signature.height)]
                 with builder.when(build.all_of(wanted)):
-                    self._step(phase, block, first, y if phase is busiest else None)
+                    self._step(phase, block, first, y)
         parameters = (*self.signature.parameters, STRIP_ROWS)
         return Kernel(self.group.name, parameters, tuple(self.scratch), (1, 1, 1), builder.body)
 
-    def _step(self, phase: Phase, block: Block, first: Expr, fetch_after: Expr | None) -> None:
+    def _step(self, phase: Phase, block: Block, first: Expr, y: Expr) -> None:
         """Computes `step` rows of `phase` from row `first` on."""
         builder, signature = self.builder, self.signature
         preamble: list[Statement] = []
@@ -116,9 +130,7 @@ class _Lowering:
                 x = builder.let("x", x if last_fit is None else build.minimum(x, last_fit))
                 column = builder.let("column", build.sub(build.add(x, beyond), self.left))
                 evaluator = _Block(self, phase, tables, row, x, column)
-                if fetch_after is not None:
-                    self._prefetch(evaluator, block, fetch_after)
-                evaluator.emit(block)
+                evaluator.emit(block, self._prefetches(evaluator, block, y))
 
             if phase.periodic:
                 virtual = builder.mutable("virtual", start)
@@ -138,7 +150,7 @@ class _Lowering:
         builder.body.extend(preamble + loops)
 
     def _fill_border(self, phase: Phase, tables: "_RowTables") -> None:
-        builder, signature, ring = self.builder, self.signature, self.rings[phase]
+        builder, signature = self.builder, self.signature
         halo = union(self.group.consumers[phase].values()).in_elements(self.interleave)
         if not halo.columns:
             return
@@ -149,27 +161,36 @@ class _Lowering:
             (build.maximum(start, -halo.left), build.const(0, signature.index)),
             (length, build.minimum(stop, build.add(length, halo.right))),
         )
-        origin = build.sub(ring.origin, self.left)
+
+        def place(name: str, element: Expr) -> Expr:
+            column = build.sub(element, self.left)
+            return builder.let(name, self.place_in_line(phase, column, build.const(0)))
+
         for begin, end in sides:
             with builder.loop("outside", begin, end) as outside:
                 for image in (each for each in phase.images if each in self.group.borders):
                     border, lines = self.group.borders[image], self.lines[image]
                     source = fold_element(outside, signature.width, self.interleave, border.mode)
-                    source = builder.let("source", build.clamp(source, start, build.sub(stop, 1)))
+                    source = place("source", build.clamp(source, start, build.sub(stop, 1)))
+                    target = place("target", outside)
                     with builder.loop("row", 0, self.schedule.step) as row:
-                        base = builder.let(
-                            "base", build.add(tables.offset(phase, None, row), origin)
-                        )
+                        base = builder.let("base", tables.offset(phase, None, row))
                         value = kernel.load(lines, build.add(base, source))
                         if border.mode == "constant":
                             value = build.const(border.cval, lines.dtype)
-                        builder.add(Store(lines, build.add(base, outside), value))
+                        builder.add(Store(lines, build.add(base, target), value))
 
-    def _prefetch(self, at: "_Block", block: Block, y: Expr) -> None:
+    def _prefetches(self, at: "_Block", block: Block, y: Expr) -> list[Prefetch]:
         """Asks for the next step's share of each array while this step's arithmetic runs."""
         group, signature = self.group, self.signature
-        wanted = {(target, c): 0 for target in group.targets for c in range(target.planes)}
-        for phase in group.phases:
+        # Outputs are fetched by the first phase that computes and inputs by the last, so that
+        # memory is busy throughout.
+        busy = [phase for phase in group.phases if not phase.is_copy] or group.phases
+        wanted: dict[tuple[Image, int], int] = {}
+        if at.phase is busy[0]:
+            lead = -self.schedule.step if busy[1:] else 0
+            wanted = {(each, c): lead for each in group.targets for c in range(each.planes)}
+        for phase in group.phases if at.phase is busy[-1] else ():
             for read in phase.array_reads:
                 key = read.attr.image, read.attr.channel
                 lead = self.margins[phase].bottom + read.args[1].bounds[1]
@@ -184,13 +205,13 @@ class _Lowering:
             row = build.add(
                 build.add(y, build.cast(at.row, signature.index)), lead + self.schedule.step
             )
-            index = self.builder.let("ahead", build.add(start, build.mul(row, array.row)))
+            index = build.add(start, build.mul(row, array.row))
             elements = block.columns * self.schedule.lanes * array.form.step
             for _ in range(block.rows):
                 for offset in range(0, elements, _CACHE_LINE // array.buffer.dtype.size):
                     hints.append(Prefetch(array.buffer, build.add(index, offset)))
                 index = build.add(index, array.row)
-        self.builder.add(*hints)
+        return hints
 
 
 class _RowTables:
@@ -236,14 +257,15 @@ class _Block(BlockEvaluator):
         super().__init__(owner.group, phase, owner.signature, owner.layer, y, x)
         self.owner, self.tables, self.row, self.column = owner, tables, row, column
         self.lanes = owner.schedule.lanes
+        self.stride = owner.schedule.stride if phase.reads_tiles else 1
         self.sideways = {read.attr for read in phase.array_reads if halo_of(read).columns}
 
-    def _ramp(self, lanes: int) -> Expr:
-        steps = tuple(build.const(lane, self.signature.index) for lane in range(lanes))
+    def _ramp(self, lanes: int, step: int = 1) -> Expr:
+        steps = tuple(build.const(lane * step, self.signature.index) for lane in range(lanes))
         return node("vector", self.signature.index, steps, lanes=lanes)
 
     def element_at(self, offset: Expr | int) -> Expr:
-        return build.add(super().element_at(offset), self._ramp(self.lanes))
+        return build.add(super().element_at(offset), self._ramp(self.lanes, self.stride))
 
     def is_needed(self, place: Place) -> Expr:
         owner, margin = self.owner, self.owner.margins[self.phase]
@@ -261,17 +283,16 @@ class _Block(BlockEvaluator):
             inside.append(build.within(y, 0, self.signature.height))
         return build.all_of(inside)
 
-    def _mask(self, element: Expr | int, step: int) -> Expr | None:
-        """Which of `lanes * step` values from `element` on lie within the row."""
+    def _mask(self, step: int, vector: int) -> Expr | None:
+        """Which lanes of the block's `vector`th run of elements lie within the row."""
         if not self.owner.schedule.masked:
             return None
-        room = build.sub(self.signature.row_length, super().element_at(element))
-        return build.lt(self._ramp(self.lanes * step), build.mul(room, step))
+        room = build.mul(build.sub(self.signature.row_length, self.x), step)
+        return build.lt(self._ramp(self.lanes), build.sub(room, vector * self.lanes))
 
     def _line_index(self, source: Phase, mode: Mode | None, row: Expr, element: Expr) -> Expr:
-        start = build.add(self.tables.offset(source, mode, build.add(self.row, row)), self.column)
-        element = build.cast(element, self.signature.index)
-        return build.add(start, build.add(element, self.owner.rings[source].origin))
+        start = self.tables.offset(source, mode, build.add(self.row, row))
+        return build.add(start, self.owner.place_in_line(source, self.column, element))
 
     def _array_index(
         self, image: Image, channel: int, mode: Mode | None, depth: Expr, row: Expr, element: Expr
@@ -294,51 +315,86 @@ class _Block(BlockEvaluator):
             array = self.signature.arrays[image]
             z, deep_inside = self.depth_at(access, depth)
             inside += deep_inside
-            step = array.form.step or 1
-            channel = access.channel if step == 1 else 0
-            index = self._array_index(image, channel, mode, z, row, element)
-            loaded = kernel.load(
-                array.buffer, index, self.lanes * step, mask=self._mask(element, step)
-            )
-            if step > 1:
-                picks = tuple(range(access.channel, loaded.lanes, step))
-                loaded = node("shuffle", loaded.dtype, (loaded,), picks, self.lanes)
+            step, column = array.form.step, element.attr % self.stride
+            if step is None:
+                index = self._array_index(image, access.channel, mode, z, row, element)
+                loaded = kernel.load(array.buffer, index, mask=self._mask(1, 0))
+            else:
+                channel, ways = (access.channel if step == 1 else 0), step * self.stride
+                index = self._array_index(image, channel, mode, z, row, build.sub(element, column))
+                runs = [
+                    kernel.load(
+                        array.buffer,
+                        build.add(index, n * self.lanes),
+                        self.lanes,
+                        mask=self._mask(step, n),
+                    )
+                    for n in range(ways)
+                ]
+                (loaded,) = deinterleave(runs, ways)[column * step + access.channel - channel]
         first_row, first_element = rank_of(row, element)
-        self.ranks[loaded] = (first_row, first_element) if self.phase.halo.rows else (0, 0)
+        self.ranks[loaded] = (
+            (first_row, first_element)
+            if self.phase.halo.rows
+            else (first_element * (self.stride > 1), 0)
+        )
         return self.padded(access, loaded_as(loaded, image.dtype, dtype), inside)
 
-    def emit(self, block: Block) -> None:
-        places = [(r, c * self.lanes) for r in range(block.rows) for c in range(block.columns)]
+    def emit(self, block: Block, hints: list[Prefetch]) -> None:
+        spacing = self.lanes if self.stride == 1 else 1
+        places = [(r, c * spacing) for r in range(block.rows) for c in range(block.columns)]
         values = iter(self.evaluate(places))
+        is_staged = self.phase in self.owner.rings
         stores = []
-        for place, image in enumerate(self.phase.images):
-            planes = [next(values) for _ in image.values]
-            for (row, element), channels in zip(places, zip(*planes, strict=True), strict=True):
-                target = image if self.phase in self.owner.rings else self.group.targets[place]
-                stores += self._stores(target, build.const(row), build.const(element), channels)
-        self.owner.builder.add(*stores, ranks=self.ranks, names=self.names)
+        for image in self.phase.images if is_staged else self.group.targets:
+            dtype = stored_type(image.dtype)
+            planes = [
+                [self._vector(build.cast(v, dtype)) for v in next(values)]
+                for _ in range(image.planes)
+            ]
+            for row in range(block.rows):
+                runs = [plane[row * block.columns :][: block.columns] for plane in planes]
+                store = self._line_stores if is_staged else self._array_stores
+                stores += store(image, build.const(row), runs)
+        # Spread through the arithmetic: a burst of them would stall it.
+        moments = sorted(self.ranks.values()) or [()]
+        for place, hint in enumerate(hints):
+            self.ranks[hint.index] = moments[place * len(moments) // len(hints)]
+        self.owner.builder.add(*stores, *hints, ranks=self.ranks, names=self.names)
 
-    def _stores(
-        self, image: Image, row: Expr, element: Expr, channels: tuple[Expr, ...]
-    ) -> list[Store]:
-        vectors = [self._vector(build.cast(each, stored_type(image.dtype))) for each in channels]
-        if image.values:
-            index = self._line_index(self.phase, None, row, element)
-            return [Store(self.owner.lines[image], index, vectors[0])]
-        array = self.signature.arrays[image]
-        step = array.form.step or 1
-        if step > 1:
-            picks = tuple(c * self.lanes + lane for lane in range(self.lanes) for c in range(step))
-            vectors = [node("shuffle", vectors[0].dtype, tuple(vectors), picks, len(picks))]
+    def _line_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:
+        stride = self.owner.schedule.stride
+        runs = (
+            [[each] for each in planes[0]] if self.stride > 1 else deinterleave(planes[0], stride)
+        )
         return [
             Store(
-                array.buffer,
-                self._array_index(image, channel, None, self.layer.depth, row, element),
-                vector,
-                self._mask(element, step),
+                self.owner.lines[image],
+                self._line_index(
+                    self.phase, None, row, build.const(first + n * part.lanes * stride)
+                ),
+                part,
             )
-            for channel, vector in enumerate(vectors)
+            for first, run in enumerate(runs)
+            for n, part in enumerate(run)
         ]
+
+    def _array_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:
+        array = self.signature.arrays[image]
+        step, stores = array.form.step or 1, []
+        # The columns that between them fill a run of memory; a scatter takes any one.
+        together = self.stride if array.form.step else 1
+        spacing = self.lanes if self.stride == 1 else 1
+        for channel, mixed in enumerate([planes] if step > 1 else [[each] for each in planes]):
+            for column in range(0, len(planes[0]), together):
+                element = build.const(column * spacing)
+                index = self._array_index(image, channel, None, self.layer.depth, row, element)
+                vectors = [plane[column + each] for each in range(together) for plane in mixed]
+                stores += [
+                    Store(array.buffer, build.add(index, n * self.lanes), run, self._mask(step, n))
+                    for n, run in enumerate(interleave(vectors))
+                ]
+        return stores
 
     def _vector(self, value: Expr) -> Expr:
         return value if value.lanes > 1 else node("splat", value.dtype, (value,), lanes=self.lanes)

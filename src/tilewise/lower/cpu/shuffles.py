@@ -1,0 +1,40 @@
+"""Interleaving vectors and taking them apart, two at a time where possible, as hardware does."""
+
+from collections.abc import Iterable, Sequence
+
+from tilewise.ir.expr import Expr, node
+
+
+def shuffle(vectors: Sequence[Expr], picks: Iterable[int]) -> Expr:
+    lanes = tuple(picks)
+    return node("shuffle", vectors[0].dtype, tuple(vectors), lanes, len(lanes))
+
+
+def interleave(vectors: Sequence[Expr]) -> list[Expr]:
+    """As many vectors, holding the first lane of each of `vectors`, then the second, and so on."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if count == 1:
+        return list(vectors)
+    if count % 2 or count == 2:
+        order = [which * lanes + lane for lane in range(lanes) for which in range(count)]
+        return [shuffle(vectors, order[at : at + lanes]) for at in range(0, len(order), lanes)]
+    pairs = zip(interleave(vectors[::2]), interleave(vectors[1::2]), strict=True)
+    return [each for pair in pairs for each in interleave(pair)]
+
+
+def deinterleave(vectors: Sequence[Expr], ways: int) -> list[list[Expr]]:
+    """Of the elements of `vectors` laid end to end, every `ways`th, from each start in turn."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if ways == 1:
+        return [list(vectors)]
+    factor = 2 if ways % 2 == 0 and count % 2 == 0 else ways
+    # Vectors stay whole while there are enough of them; after that they get shorter.
+    together = factor if count % factor == 0 else count
+    groups = [vectors[at : at + together] for at in range(0, count, together)]
+    parts = [
+        deinterleave(
+            [shuffle(g, range(start, together * lanes, factor)) for g in groups], ways // factor
+        )
+        for start in range(factor)
+    ]
+    return [parts[start % factor][start // factor] for start in range(ways)]
