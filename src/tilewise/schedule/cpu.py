@@ -17,8 +17,8 @@ WIDEST_MARGIN = Halo(64, 64, 512, 512)
 """Past this a stage is stored: each strip of rows would recompute too much of it."""
 
 _STEP = 8
-_CACHE_BYTES = 512 << 10
-"""For the rows in use at once, of line buffers and arrays: a share of a core's L2."""
+_CACHE_BYTES = 1 << 20
+"""For the rows in use at once, of line buffers and arrays: about a core's L2."""
 _WIDEST_TILE = 4096
 _CODE_BUDGET = 900
 _SHORTEST_STRIDED_ROW = 256
