@@ -56,14 +56,14 @@ class Step:
             return cpu_stencil.lower(self.group, self.schedule, self.signature)
         return gpu_stencil.lower(self.group, self.schedule, self.signature)
 
-    def source(self, language: str) -> Source:
-        return source_of(self.lower(), language, self.limits)
+    def source(self, language: str, limits: Limits | None = None) -> Source:
+        return source_of(self.lower(), language, limits or self.limits)
 
     def load(self, device: Device) -> Program:
         key = self.key
         if (device, key) not in _programs:
             entry = entry_name(self.group.name)
-            program = device.load(key, entry, lambda: self.source(device.language))
+            program = device.load(key, entry, functools.partial(self.source, device.language))
             remember(_programs, (device, key), program, _MOST_PROGRAMS)
         return _programs[device, key]
 

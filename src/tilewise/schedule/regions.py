@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tilewise.dtypes import BOOL, I32, DType
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import union
@@ -52,9 +53,13 @@ def regions_of(
     return regions
 
 
+def tile_type(dtype: DType) -> DType:
+    return I32 if dtype is BOOL else dtype
+
+
 def threadgroup_bytes(group: Group, regions: dict[Phase, Region]) -> int:
     return sum(
-        regions[phase].height * regions[phase].pitch * max(value.dtype.size, 4)
+        regions[phase].height * regions[phase].pitch * tile_type(value.dtype).size
         for phase in group.phases[:-1]
         for value in phase.values
     )

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from tilewise.dtypes import DType
-from tilewise.ir import stages
+from tilewise.ir import build, stages
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.stages import CENTRE, DEPTH, Access, Border, Image
 from tilewise.ir.traverse import rewrite
@@ -71,7 +71,7 @@ def stage_outputs(group: Group) -> Group:
     """Computes the outputs into tiles, for a last phase to copy out in an order of its own."""
 
     def staged(output: Image, value: Expr) -> Expr:
-        plane = Image(output.name, value.dtype, None, (value,))
+        plane = Image(output.name, output.dtype, None, (build.cast(value, output.dtype),))
         return stages.read(Access(plane, 0, None), value.dtype)
 
     outputs = tuple(

@@ -49,15 +49,15 @@ def reads_past_end(array: Array) -> bool:
     return array.skew.op != "const"
 
 
-def array_element(array: Array, start: Expr, offset: Expr, wide: bool) -> Expr:
-    """`element` for an array whose rows may start anywhere."""
+def array_element(array: Array, start: Expr, offset: Expr, wide: bool, alike: Expr) -> Expr:
+    """`element` for rows that may start anywhere. `alike` is as far into a word as `start`."""
     buffer = array.buffer
     found = _locate(buffer, start, offset) if wide and reads_past_end(array) else None
     if found is None:
         return element(buffer, start, offset, wide and array.form.aligned)
     # Two aligned words hold the one wanted, and neighbouring chunks share them.
     per_word, place = 4 // buffer.dtype.size, found[1]
-    excess = build.bit_and(build.add(start, array.skew), per_word - 1)
+    excess = build.bit_and(build.add(alike, array.skew), per_word - 1)
     index = build.add(build.sub(start, excess), build.sub(offset, place % per_word))
     low, high = (
         kernel.load(buffer, build.add(index, each), 1, dtype=U32) for each in (0, per_word)

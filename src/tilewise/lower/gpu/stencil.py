@@ -8,7 +8,7 @@ the image use wide accesses and no border logic.
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from tilewise.dtypes import BOOL, I32, DType
+from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Barrier, Buffer, Kernel, Let, Store
@@ -21,7 +21,7 @@ from tilewise.lower.signature import Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import halo_of, union
-from tilewise.schedule.regions import regions_of, round_up
+from tilewise.schedule.regions import regions_of, round_up, tile_type
 from tilewise.schedule.schedules import GpuSchedule
 
 FIRST_GROUP = tuple(build.variable(f"first_group_{axis}", I32) for axis in "xyz")
@@ -40,7 +40,7 @@ class _Lowering:
         self.tiles = {
             image: Buffer(
                 f"{image.name}_tile",
-                I32 if image.dtype is BOOL else image.dtype,
+                tile_type(image.dtype),
                 "threadgroup",
                 self.regions[phase].height * self.regions[phase].pitch,
             )
@@ -281,7 +281,10 @@ class _Block(BlockEvaluator):
             interleaved = (array.form.step or 1) > 1
             start = self._array_start(image, 0 if interleaved else access.channel, z, row)
             offset = build.add(offset, access.channel if interleaved else 0)
-            loaded = chunks.array_element(array, start, offset, self.wide)
+            # Rows that are a multiple of four apart start alike within a word.
+            like = build.const(row.attr % 4) if row.op == "const" else row
+            alike = self._array_start(image, 0 if interleaved else access.channel, z, like)
+            loaded = chunks.array_element(array, start, offset, self.wide, alike)
             value = self.padded(access, loaded_as(loaded, image.dtype, dtype), inside)
         self.ranks[loaded] = rank_of(row, element)
         return value

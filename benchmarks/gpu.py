@@ -1,0 +1,133 @@
+"""tilewise beside NPP, CuPy and PyTorch on an NVIDIA GPU: python benchmarks/gpu.py [words]"""
+
+import math
+
+import common
+import cupy
+import cupyx.scipy.ndimage as ndimage
+import numpy as np
+import torch
+from common import ODD, UHD, WEIGHTS, WORK
+
+import tilewise as tw
+
+_SETS = 6  # in rotation, so that the L2 cache does not hold them
+
+
+def inputs(shape, dtype):
+    first = cupy.asarray(common.image(shape, dtype))
+    return [cupy.roll(first, shift, 0) for shift in range(_SETS)]
+
+
+def microseconds(call, images, calls=24, rounds=5):
+    """Median device time. The calls queue up behind a sleep, so that the host is never waited for."""
+    call(images[0])
+    times = []
+    for _ in range(rounds):
+        start, end, results = cupy.cuda.Event(), cupy.cuda.Event(), [None] * _SETS
+        torch.cuda._sleep(calls * 150_000)
+        start.record()
+        for place in range(calls):
+            results[place % _SETS] = call(images[place % len(images)])
+        end.record()
+        end.synchronize()
+        times.append(cupy.cuda.get_elapsed_time(start, end) * 1e3 / calls)
+    return float(np.median(times))
+
+
+def _shifts(img):
+    padded = torch.nn.functional.pad(img[None], (1, 1, 1, 1), "replicate")[0]
+    height, width = img.shape
+    return [[padded[y : y + height, x : x + width] for x in range(3)] for y in range(3)]
+
+
+def _torch_gradient(img):
+    (a, b, c), (d, _, f), (g, h, i) = _shifts(img)
+    return c + 2 * f + i - a - 2 * d - g, g + 2 * h + i - a - 2 * b - c
+
+
+@torch.compile(dynamic=False)
+def torch_sobel(img):
+    gx, gy = _torch_gradient(img)
+    return torch.sqrt(gx * gx + gy * gy)
+
+
+@torch.compile(dynamic=False)
+def torch_harris(img):
+    gx, gy = _torch_gradient(img)
+    xx, xy, yy = (sum(map(sum, _shifts(each))) for each in (gx * gx, gx * gy, gy * gy))
+    return xx * yy - xy * xy - 0.04 * (xx + yy) ** 2
+
+
+def peers_for(name):
+    import npp
+
+    if "Harris" in name or "Sobel" in name:
+        compiled = torch_harris if "Harris" in name else torch_sobel
+        return {"torch.compile": lambda img: compiled(torch.from_dlpack(img))}
+    if "correlate" in name:
+        weights = cupy.asarray(WEIGHTS[int(name.rpartition("x")[2])])
+        return {
+            "NPP": lambda img: npp.correlate(img, weights),
+            "CuPy": lambda img: ndimage.correlate(img, weights),
+        }
+    sigma = 5 if "sigma 5" in name else 2
+    taps = cupy.asarray(common.gaussian_taps(sigma), "f4")
+    blurs = {
+        "NPP": lambda img: npp.gaussian(img, taps),
+        "CuPy": lambda img: ndimage.gaussian_filter(img, (sigma, sigma, 0)[: img.ndim]),
+    }
+    if "unsharp" in name:
+        sharpen = cupy.ElementwiseKernel("T a, T b", "T c", "c = a + (a - b)")
+        return {peer: lambda img, f=f: sharpen(img, f(img)) for peer, f in blurs.items()}
+    return blurs
+
+
+def fastest(peers, images):
+    return min((microseconds(call, images, 6, 3), name) for name, call in peers.items())
+
+
+def filters():
+    columns = "tilewise, µs", "fastest peer, µs", "ratio", "copy, µs", "4001x2003, cost a pixel"
+    common.heading("3840x2160", *columns)
+    for name in common.chosen(WORK):
+        dtype, channels, ours = WORK[name]
+        images = inputs(UHD + channels, dtype)
+        mine, copy = microseconds(ours, images), microseconds(cupy.ndarray.copy, images)
+        peer, who = fastest(peers_for(name), images)
+        uneven = microseconds(ours, inputs(ODD + channels, dtype))
+        cost = uneven / math.prod(ODD) / (mine / math.prod(UHD))
+        common.row(
+            name,
+            f"{mine:.1f}",
+            f"{peer:.0f} {who}",
+            f"{peer / mine:.1f}x",
+            f"{copy:.1f}",
+            f"{cost:.2f}",
+        )
+
+
+def latency():
+    small = common.image((128, 128), "f4")
+    tensor = torch.tensor(small, device="cuda")
+    common.heading("latency", "time")
+    kinds = {"PyTorch": tensor, "CuPy": cupy.asarray(small), "tw.Array": tw.asarray(small, "cuda")}
+    for name, img in kinds.items():
+        taken = common.host_microseconds(
+            lambda img=img: tw.gaussian(img, 2.0), torch.cuda.synchronize
+        )
+        common.row(f"Gaussian sigma 2 of 128x128, {name}, host time", f"{taken:.1f} µs")
+    floor = common.host_microseconds(lambda: tensor + tensor, torch.cuda.synchronize)
+    common.row("`x + x` in PyTorch", f"{floor:.1f} µs")
+    _, cold, cached = common.first_call_seconds(
+        "import torch; img = torch.ones(2160, 3840, device='cuda'); torch.cuda.synchronize()",
+        "tw.gaussian(img, 2.0); torch.cuda.synchronize()",
+    )
+    common.row("first call: cold; cached on disk", f"{cold:.3f} s; {cached:.3f} s")
+
+
+if __name__ == "__main__":
+    print(f"{tw.devices()[1].model}, CuPy {cupy.__version__}, PyTorch {torch.__version__}")
+    filters()
+    if common.chosen(["latency"]):
+        latency()
