@@ -1,0 +1,6 @@
+"""Keeping a device busy with a stream of host arrays, such as a video's frames."""
+
+from tilewise.api.streaming.pinned import Ferry
+from tilewise.api.streaming.stages import overlap
+
+__all__ = ["Ferry", "overlap"]

@@ -1,0 +1,88 @@
+"""The commands that apply one of the library's filters."""
+
+import math
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+import tilewise as tw
+from tilewise.cli.jobs import run_on
+from tilewise.cli.options import Device, Layout, MaxPixels, Mode, Quality, Source, Target
+from tilewise.media import alpha
+from tilewise.media.effects import Effect
+from tilewise.media.picture import MAX_PIXELS
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
+def _number(meaning: str) -> Any:
+    return typer.Option(min=0, callback=_finite, help=meaning)
+
+
+def blur(
+    source: Source,
+    target: Target,
+    sigma: Annotated[float, _number("The Gaussian's standard deviation, in pixels.")] = 2.0,
+    mode: Mode = None,
+    layout: Layout = None,
+    device: Device = "auto",
+    quality: Quality = None,
+    max_pixels: MaxPixels = MAX_PIXELS,
+) -> None:
+    """Blur with a Gaussian.
+
+    For example: tilewise blur photo.jpg soft.jpg --sigma 3
+    """
+    apply = partial(tw.gaussian, sigma=sigma, mode=mode, layout=layout)
+    run_on(Effect(apply, alpha.filtered, device, quality, max_pixels), source, target)
+
+
+def sharpen(
+    source: Source,
+    target: Target,
+    sigma: Annotated[float, _number("The size of the detail to bring out, in pixels.")] = 1.5,
+    amount: Annotated[float, _number("How much of that detail to add.")] = 1.0,
+    mode: Mode = None,
+    layout: Layout = None,
+    device: Device = "auto",
+    quality: Quality = None,
+    max_pixels: MaxPixels = MAX_PIXELS,
+) -> None:
+    """Sharpen with an unsharp mask.
+
+    For example: tilewise sharpen scans/ sharp/ --amount 0.7
+    """
+    apply = partial(tw.unsharp, sigma=sigma, amount=amount, mode=mode, layout=layout)
+    run_on(Effect(apply, alpha.filtered, device, quality, max_pixels), source, target)
+
+
+@tw.fuse
+def _edges(img: Any, sigma: tw.Const, gain: Any) -> Any:
+    # Each smoothing axis of the Sobel filter has a gain of 4.
+    smoothing_axes = sum(letter in "DHW" for letter in img.layout) - 1
+    steps = tw.sobel(tw.gaussian(img * 1.0, sigma)) * (gain / 4**smoothing_axes)
+    return steps > 0.5 if img.dtype.kind == "b" else tw.stored_as(steps, img.dtype)
+
+
+def edges(
+    source: Source,
+    target: Target,
+    sigma: Annotated[float, _number("Blur by this much first, to pass over noise.")] = 0.0,
+    gain: Annotated[float, _number("At 1, a step from black to white comes out white.")] = 1.0,
+    mode: Mode = None,
+    layout: Layout = None,
+    device: Device = "auto",
+    quality: Quality = None,
+    max_pixels: MaxPixels = MAX_PIXELS,
+) -> None:
+    """Find edges: the magnitude of each channel's Sobel gradient.
+
+    For example: tilewise edges clip.mp4 outline.mp4 --sigma 1 --gain 4
+    """
+    apply = partial(_edges, sigma=sigma, gain=gain, mode=mode, layout=layout)
+    run_on(Effect(apply, alpha.kept_over_black, device, quality, max_pixels), source, target)

@@ -1,0 +1,68 @@
+"""A user's own function and its arguments, as the command line names them."""
+
+import ast
+import runpy
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tilewise as tw
+from tilewise.media.failures import naming
+
+
+def load_function(reference: str) -> Any:
+    """What `FILE.py:NAME` names. The file runs as a module would, and can import its neighbours."""
+    file, _, name = reference.rpartition(":")
+    if not file or not name.isidentifier():
+        raise tw.ArgumentError(f"expected FILE.py:NAME, such as filters.py:glow, not {reference!r}")
+    path = Path(file).absolute()
+    with naming(file):
+        path.open("rb").close()
+        if not path.is_relative_to(Path(tw.__file__).parent):
+            sys.path.insert(0, str(path.parent))
+        try:
+            defined = runpy.run_path(str(path), run_name=path.stem)
+        except Exception as error:
+            raise tw.ArgumentError(_describe(error, path)) from error
+        if name not in defined:
+            own = [each for each, value in defined.items() if isinstance(value, tw.Function)]
+            raise tw.ArgumentError(
+                f"it defines no {name}" + (f"; it has {', '.join(own)}" if own else "")
+            )
+        if not callable(defined[name]) and not hasattr(defined[name], "__getitem__"):
+            raise tw.ArgumentTypeError(f"{name} is not a function")
+    return defined[name]
+
+
+def _describe(error: Exception, path: Path) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    return (f"line {lines[-1]}: " if lines else "") + f"{type(error).__name__}: {error}"
+
+
+def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
+    """Keyword arguments from `name=value` words. A value is a Python literal, or else text.
+
+    >>> parse_settings(["level=20.5", "taps=[1, 2, 1]", "mode=wrap"])
+    {'level': 20.5, 'taps': [1, 2, 1], 'mode': 'wrap'}
+    """
+    parsed = {}
+    for setting in settings or ():
+        name, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals or not name.isidentifier():
+            raise tw.ArgumentError(f"--set takes name=value, such as level=20, not {setting!r}")
+        parsed[name] = _value(text)
+    return parsed
+
+
+def _value(text: str) -> Any:
+    if text.lower() in ("true", "false"):  # as text, "false" would be true
+        return text.lower() == "true"
+    for parse in (ast.literal_eval, float):  # `float` also knows inf and nan
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    return text

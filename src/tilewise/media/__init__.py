@@ -1,0 +1,5 @@
+"""Image files and video. Decoding and encoding are left to Pillow, libpng, tifffile and PyAV."""
+
+from tilewise.media.images import imread, imwrite
+
+__all__ = ["imread", "imwrite"]

@@ -1,0 +1,43 @@
+"""Writing a file so that it is either whole or untouched."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from tilewise.media.failures import FileError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file beside `path`, which takes its place if the block ends without an error."""
+    target = Path(os.path.realpath(path))  # a symbolic link keeps pointing at the result
+    check_replaceable(target)
+    # Not named after the target, whose name may be as long as a name can be.
+    draft = target.with_name(f".tilewise-{os.urandom(6).hex()}.part")
+    try:
+        with open(draft, "xb") as file:
+            if target.exists():
+                with contextlib.suppress(PermissionError):  # FAT and some shares have no modes
+                    shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def check_replaceable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise OSError(errno.ENOENT, "its folder does not exist")
+    if path.is_dir():
+        raise OSError(errno.EISDIR, "it is a folder")
+    if path.exists() and not path.is_file():
+        raise FileError("it is not an ordinary file")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only")

@@ -1,0 +1,102 @@
+"""From one video to another: decoding, transfers, computing and encoding all run at once."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+
+import tilewise as tw
+from tilewise.api.streaming import Ferry, overlap
+from tilewise.media.atomic import replacing
+from tilewise.media.failures import FileError, naming
+from tilewise.media.picture import MAX_PIXELS
+from tilewise.media.video import MUXERS
+from tilewise.media.video.reader import Reader
+from tilewise.media.video.writer import Writer
+
+Step = Callable[[Any, float], Any]
+"""From an upright RGB frame on the device, and its time in seconds, to a grey or RGB one.
+
+It is called for each frame in turn, on one thread, so it may keep state.
+"""
+
+_UNDER_WAY = 12
+_GPU_START_SECONDS = 1.0
+_GPU_SECONDS_A_FRAME = 0.002
+
+
+class _Frame(NamedTuple):
+    decoded: av.VideoFrame
+    payload: Any
+
+
+def transcode(
+    source: Path,
+    target: Path,
+    make_step: Callable[[str], Step],
+    *,
+    device: str = "auto",
+    quality: int | None = None,
+    max_pixels: int = MAX_PIXELS,
+    report: Callable[[float], object] = lambda done: None,
+) -> None:
+    """Writes what a step makes of each frame. `make_step` is given the device's name.
+
+    To choose a device, another step may be made, tried on the first frame, and dropped.
+    """
+    with naming(target):
+        if target.suffix.lower() not in MUXERS:
+            raise FileError(f"a video's name must end in one of {', '.join(MUXERS)}")
+    with (
+        naming(target, "it cannot be written"),
+        replacing(target) as draft,
+        contextlib.closing(Reader(source, max_pixels)) as reader,
+    ):
+        with naming(source):
+            device = _quickest_device(reader, make_step) if device == "auto" else device
+            step, ferry = make_step(device), Ferry(device)
+        writer = Writer(draft.name, MUXERS[target.suffix.lower()], reader, quality)
+
+        def send(frame: _Frame) -> Any:
+            return ferry.send(reader.pixels_of(frame.decoded))
+
+        def compute(frame: _Frame) -> Any:
+            with naming(source):
+                return step(frame.payload, frame.decoded.time - reader.start)
+
+        def fetch(frame: _Frame) -> Any:
+            return writer.frame_of(ferry.fetch(frame.payload), frame.decoded)
+
+        def write(item: Any) -> Any:
+            writer.write(item.payload if isinstance(item, _Frame) else item)
+            return item
+
+        def note(item: Any) -> None:
+            if isinstance(item, _Frame) and reader.seconds:
+                report(min((item.decoded.time - reader.start) / reader.seconds, 1))
+
+        items = (_Frame(i, None) if isinstance(i, av.VideoFrame) else i for i in reader.items)
+        try:
+            overlap(items, [*map(_on_frames, (send, compute, fetch)), write], _UNDER_WAY, note)
+            writer.finish()
+        finally:
+            with contextlib.suppress(av.FFmpegError):  # only after another error, which says more
+                writer.container.close()
+
+
+def _on_frames(stage: Callable[[_Frame], Any]) -> Callable[[Any], Any]:
+    return lambda item: item._replace(payload=stage(item)) if isinstance(item, _Frame) else item
+
+
+def _quickest_device(reader: Reader, make_step: Callable[[str], Step]) -> str:
+    step, pixels = make_step("cpu"), reader.pixels_of(reader.first)
+    step(pixels, 0.0)  # compiles
+    start = time.perf_counter()
+    step(pixels, 0.0)
+    saved = time.perf_counter() - start - _GPU_SECONDS_A_FRAME
+    if saved * reader.seconds * reader.rate < _GPU_START_SECONDS:
+        return "cpu"
+    return next((str(each) for each in tw.devices() if str(each) != "cpu"), "cpu")

@@ -1,0 +1,233 @@
+"""The `tilewise` command, on images and folders."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from samples import difference, fails, noise, ramp, succeeds, tilewise
+
+import tilewise as tw
+from tilewise.cli import app
+from tilewise.media.formats import png
+
+EFFECTS = """
+from __future__ import annotations
+import dataclasses
+import tilewise as tw
+from neighbour import WHITE
+
+@dataclasses.dataclass
+class Levels:
+    white: int = WHITE
+
+LEVELS = Levels()
+
+@tw.stencil
+def invert(img):
+    return LEVELS.white - img[0, 0]
+
+@tw.stencil
+def slope(img, gain=1.0):
+    return gain * (img[0, 1] - img[0, -1])
+
+@tw.stencil
+def bright(img, level):
+    if img[0, 0][0] > level:
+        return True
+    return False
+
+@tw.stencil
+def both(img):
+    return img[0, 0], img[0, 1]
+
+def plain(img):
+    return img
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "effects.py").write_text(EFFECTS)
+    (tmp_path / "neighbour.py").write_text("WHITE = 255")
+    tw.imwrite("in.png", noise((20, 30, 3)))
+    return tmp_path
+
+
+def test_the_filters_equal_the_library(device):
+    image = tw.imread("in.png")
+    for words, expected in (
+        (["blur", "--sigma", 1, "--mode", "wrap"], tw.gaussian(image, 1, mode="wrap")),
+        (["sharpen", "--sigma", 1, "--amount", 0.5], tw.unsharp(image, 1, 0.5)),
+        (["edges"], np.clip(tw.sobel(image) / 4, 0, 255)),
+    ):
+        succeeds(*words, "in.png", "out.png", "--device", device)
+        assert difference(tw.imread("out.png"), expected).max() <= 1
+
+
+def test_a_photograph_reaches_the_filter_as_contiguous_bytes(monkeypatch):
+    seen, gaussian = [], tw.gaussian
+    monkeypatch.setattr(tw, "gaussian", lambda img, **own: seen.append(img) or gaussian(img, **own))
+    tw.imwrite("in.jpg", ramp())
+    succeeds("blur", "in.jpg", "out.jpg")
+    assert [(s.dtype, s.shape, s.flags.c_contiguous) for s in seen] == [("u1", (40, 56, 3), True)]
+
+
+@pytest.mark.parametrize("command", ["blur", "sharpen", "edges"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"), [("a.png", "u1", 255), ("a.png", "u2", 65535), ("a.tif", "f4", 1)]
+)
+def test_the_colour_of_transparent_pixels_stays_unseen(command, name, dtype, white):
+    inside = np.hypot(*np.mgrid[-16:16, -16:16]) < 8
+    tw.imwrite(
+        name, (np.where(inside[..., None], [1, 0, 0, 1], [0, 1, 0, 0]) * white).astype(dtype)
+    )
+    succeeds(command, name, name)
+    result = tw.imread(name)
+    shown = result[result[..., 3] > 0]
+    assert result.dtype == dtype and shown[:, 0].any() and not shown[:, 1].any()
+    if command == "blur":
+        assert len(shown) > inside.sum() and (shown[:, 0] == white).all()
+
+
+def test_arrays_take_a_layout():
+    np.save("in.npy", volume := noise((5, 6, 7), "f4"))
+    assert "layout" in fails("blur", "in.npy", "out.npy")
+    succeeds("blur", "in.npy", "out.npy", "--layout", "DHW", "--sigma", 1)
+    np.testing.assert_array_equal(np.load("out.npy"), tw.gaussian(volume, 1, layout="DHW"))
+
+
+def test_run_applies_a_users_function():
+    image = tw.imread("in.png")
+    succeeds("run", "effects.py:invert", "in.png", "out.png")
+    np.testing.assert_array_equal(tw.imread("out.png"), 255 - image, strict=True)
+    succeeds("run", "effects.py:bright", "in.png", "out.png", "--set", "level=99")
+    np.testing.assert_array_equal(tw.imread("out.png"), 255 * (image[..., 0] > 99))
+    succeeds("run", "effects.py:slope", "in.png", "out.tif", "--set", "gain=0.5", "--mode", "wrap")
+    slope = 0.5 * (np.roll(image, -1, 1).astype("f4") - np.roll(image, 1, 1))
+    np.testing.assert_array_equal(tw.imread("out.tif"), slope, strict=True)
+    status, _, errors = tilewise("run", "effects.py:slope", "in.png", "out.png")
+    assert status == 0 and "clipped" in errors
+
+
+def test_run_and_alpha():
+    image = noise((8, 8, 4))
+    tw.imwrite("in.png", image)
+    succeeds("run", "effects.py:invert", "in.png", "out.png", "--keep-alpha")
+    np.testing.assert_array_equal(tw.imread("out.png"), image ^ [255, 255, 255, 0])
+    image[..., 3] = 255
+    tw.imwrite("in.png", image)
+    succeeds("run", "effects.py:invert", "in.png", "out.png")
+    np.testing.assert_array_equal(tw.imread("out.png"), image ^ [255, 255, 255, 0])
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["effects.py"], "FILE.py:NAME"),
+        (["none.py:f"], "none.py: No such file"),
+        (["in.png:f"], "in.png: SyntaxError"),
+        (["effects.py:glow"], "no glow; it has invert, slope"),
+        (["effects.py:plain"], "@tw.stencil"),
+        (["effects.py:both"], "2 images"),
+        (["effects.py:bright"], "level"),
+        (["effects.py:slope", "--set", "gian=2"], "gian"),
+        (["effects.py:slope", "--set", "gain"], "name=value"),
+        (["effects.py:slope", "--device", "abacus"], "no device"),
+    ],
+)
+def test_run_says_what_is_wrong(words, cause):
+    assert cause in fails("run", words[0], "in.png", "out.png", *words[1:])
+    assert not os.path.exists("out.png")
+
+
+def test_in_a_folder_the_rest_still_run(folder):
+    os.makedirs("photos/trip")
+    for name in ("a.PNG", "z.png", "trip/b.png", ".hidden.png"):
+        tw.imwrite(f"photos/{name}", ramp())
+    (folder / "photos/[red]\x1b\n.png").write_bytes(b"")
+    (folder / "photos/text.jpg").write_text("hello")
+    (folder / "photos/notes.txt").write_text("hello")
+    for _ in range(2):  # the first run's results are not the second's inputs
+        status, output, errors = tilewise("blur", "photos", "photos/soft")
+        assert (status, output) == (1, "")
+        assert errors.splitlines() == [
+            "tilewise: skipping 1 file(s) of other kinds: notes.txt",
+            r"tilewise: photos/[red]\x1b\n.png: the file is empty",
+            "tilewise: photos/text.jpg: it is not a PNG, JPEG, TIFF, WebP or .npy file",
+        ]
+    results = sorted((folder / "photos/soft").rglob("*.*"))
+    assert [each.name for each in results] == ["a.PNG", "b.png", "z.png"]
+    assert all((tw.imread(each) == tw.gaussian(ramp(), 2)).all() for each in results)
+
+
+def test_folders_as_targets():
+    succeeds("blur", "in.png", "new/")
+    assert os.listdir("new") == ["in.png"]
+    assert "must be one too" in fails("blur", "new", "out.png")
+    assert "it is a file" in fails("blur", "new", "effects.py")
+    assert "no images" in fails("blur", os.mkdir("empty") or "empty", "out")
+    assert "empty" in fails("blur", "", "")
+    succeeds("blur", "in.png", "new/new/")
+    assert "another input" in fails("blur", "new", ".")
+
+
+def test_ctrl_c_while_writing_over_the_input(folder, monkeypatch):
+    def interrupted(file, pages, quality):
+        file.write(b"half")
+        raise KeyboardInterrupt
+
+    before = {each: each.read_bytes() for each in folder.iterdir()}
+    monkeypatch.setattr(png, "write", interrupted)
+    assert tilewise("blur", "in.png", "in.png")[0] == 130
+    assert {each: each.read_bytes() for each in folder.iterdir()} == before
+
+
+def test_bad_options():
+    assert "limit is 599" in fails("blur", "in.png", "out.png", "--max-pixels", 599)
+    for sigma in ("-1", "nan", "wide"):
+        status, _, errors = tilewise("blur", "in.png", "out.png", "--sigma", sigma)
+        assert status == 2 and "--sigma" in errors
+
+
+def test_help_and_devices():
+    for command in app.registered_commands:
+        status, output, _ = tilewise(command.callback.__name__, "--help")
+        assert status == 0 and command.callback.__doc__.split()[0] in output
+    names = [line.split()[0] for line in tilewise("devices")[1].splitlines()]
+    assert names == [str(each) for each in tw.devices()]
+
+
+def test_demo(folder, device):
+    status, output, _ = tilewise("demo", "--device", device)
+    assert status == 0 and output.startswith(device) and " ms" in output
+    pictures = [tw.imread(each) for each in (folder / "tilewise-demo").iterdir()]
+    assert len(pictures) == 5 and all(each.std() > 20 for each in pictures)
+
+
+def test_progress_shows_on_a_terminal_and_nothing_heavy_is_imported_in_a_pipe():
+    pty = pytest.importorskip("pty")
+    tw.imwrite("[bold].jpg", ramp())
+    words = ["-m", "tilewise", "blur", "[bold].jpg", "out.jpg"]
+    environment = {**os.environ, "PYTHONPATH": os.path.dirname(tw.__path__[0]), "TERM": "xterm"}
+    imports = (
+        subprocess.run(
+            [sys.executable, "-X", "importtime", *words],
+            env=environment,
+            capture_output=True,
+            check=True,
+        )
+        .stderr.decode()
+        .splitlines()
+    )
+    assert all(line.startswith("import time:") for line in imports)
+    assert not {"av", "dask", "imagecodecs", "rich", "tifffile"} & {i.split()[-1] for i in imports}
+    screen, terminal = pty.openpty()
+    subprocess.run([sys.executable, *words], env=environment, stderr=terminal, check=True)
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert "%" in shown and "[bold].jpg" in shown
