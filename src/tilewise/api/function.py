@@ -7,14 +7,14 @@ from typing import Any, overload
 
 import numpy as np
 
-from tilewise.api import arguments
+from tilewise.api import arguments, sources
 from tilewise.api.automatic import quickest_device
 from tilewise.api.calls import Call, OutputOverlaps
 from tilewise.api.keywords import Keywords, parse
 from tilewise.api.memo import Compiling, remember
 from tilewise.api.operands import Operands
 from tilewise.api.specialize import Specialization, Specializer
-from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from tilewise.language.context import ACTIVE, UNROLL_BUDGET
 from tilewise.language.definition import KEYWORDS, Definition
 from tilewise.language.images import Window
@@ -22,7 +22,7 @@ from tilewise.language.values import SHAPE, is_symbolic
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.frameworks import FRAMEWORKS
+from tilewise.runtime.frameworks import FRAMEWORKS, View
 
 _MOST_CALLS = 1024
 
@@ -31,17 +31,19 @@ class Function:
     """A stencil or fused function. Calling it compiles, once for each kind of arguments."""
 
     __wrapped__: Callable[..., Any]
+    __qualname__: str
 
     def __init__(
         self, function: Callable[..., Any], is_stencil: bool, defaults: Mapping[str, Any]
     ) -> None:
-        if unknown := sorted(defaults.keys() - (set(KEYWORDS) - {"out"})):
+        if unknown := sorted(defaults.keys() - ({*KEYWORDS, "halo"} - {"out"})):
             raise ArgumentTypeError(
                 f"{unknown[0]} cannot be given to the decorator; it takes mode, cval, layout, "
-                "dtype, schedule and device, and infers the halo"
+                "dtype, schedule, device and halo"
             )
         parse(defaults)
         self.definition, self.defaults = Definition(function, is_stencil), dict(defaults)
+        self._keywords = KEYWORDS if "halo" in self.definition.roles else (*KEYWORDS, "halo")
         functools.update_wrapper(self, function, updated=())
         self._specializer = Specializer(self.definition)
         self._calls: dict[Hashable, Call | list[int]] = {}
@@ -53,13 +55,13 @@ class Function:
         return f"<tilewise {kind} {self.definition.name}>"
 
     def __reduce__(self) -> Any:
-        name = getattr(self, "__qualname__", "")
-        if (
-            self.__module__ != "__main__"
-            and getattr(sys.modules.get(self.__module__), name, 0) is self
-        ):
-            return name
-        return Function, (self.__wrapped__, self.definition.is_stencil, self.defaults)
+        if sources.is_importable(self):
+            return self.__qualname__
+        made_from = self.__wrapped__, self.definition.is_stencil, self.defaults
+        return Function, made_from, sources.sources_of(self.__wrapped__)
+
+    def __setstate__(self, sent: list[sources.Source]) -> None:
+        sources.install(sent)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         passed = (*args, *options.values()) if options else args
@@ -83,7 +85,7 @@ class Function:
         return [*self.definition.names_of_positional(len(args)), *named]
 
     def _is_constant(self, name: str) -> bool:
-        return name in KEYWORDS or self.definition.role(name) == "const"
+        return name in self._keywords or self.definition.role(name) == "const"
 
     def _find(self, key: Hashable, passed: Sequence[Any]) -> Call | None:
         call = self._calls.get(key)
@@ -96,16 +98,23 @@ class Function:
     def bind(
         self, args: Sequence[Any], options: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Keywords]:
-        own = {name: value for name, value in options.items() if name not in KEYWORDS}
+        own = {name: value for name, value in options.items() if name not in self._keywords}
         stated = {n: value for n, value in options.items() if n in KEYWORDS and value is not None}
         return self.definition.bind(tuple(args), own), parse({**self.defaults, **stated})
 
     def specialize(self, operands: Operands, unroll_budget: int = UNROLL_BUDGET) -> Specialization:
         given = {name: operands.named[name] for name in operands.given}
+        return self.specialize_for(given, operands.views, operands.keywords, unroll_budget)
+
+    def specialize_for(
+        self,
+        given: Mapping[str, Any],
+        views: Mapping[str, View],
+        keywords: Keywords,
+        unroll_budget: int = UNROLL_BUDGET,
+    ) -> Specialization:
         with Compiling.lock:
-            return self._specializer.specialize(
-                given, operands.views, operands.keywords, unroll_budget
-            )
+            return self._specializer.specialize(given, views, keywords, unroll_budget)
 
     def choose_device(self, operands: Operands) -> Device:
         wanted = operands.keywords.device
@@ -121,10 +130,37 @@ class Function:
             if keywords.out is not None:
                 raise ArgumentError("out= has no meaning inside a fused function; return the value")
             return self.definition.apply(given, *keywords[:4])
+        halo = ({} if "halo" in given else options).get("halo", self.defaults.get("halo"))
+        if any(_is_chunked(v) and self.definition.role(n) == "any" for n, v in given.items()):
+            from tilewise.api.chunks.lazy import call_lazily
+
+            return call_lazily(self, given, keywords, halo)
         operands = Operands(self.definition, given, keywords)
         device = self.choose_device(operands)
-        operands.move_to(device, copy)
         passed = dict(zip(self._names(args, options), (*args, *options.values()), strict=True))
+        try:
+            return self._call_whole(operands, device, passed, key, values)
+        except OutOfMemoryError:
+            if not self._can_stream(operands, device):
+                raise
+        from tilewise.api.chunks.strips import call_in_strips
+
+        operands = Operands(self.definition, given, keywords)  # drops what did fit on the device
+        return call_in_strips(self.specialize(operands), operands, device, halo)
+
+    def _can_stream(self, operands: Operands, device: Device) -> bool:
+        images = operands.arrays.keys() - operands.tables - operands.outs.keys()
+        return device is not CPU and operands.images_device is CPU and bool(images)
+
+    def _call_whole(
+        self,
+        operands: Operands,
+        device: Device,
+        passed: Mapping[str, Any],
+        key: Hashable,
+        values: list[Any],
+    ) -> Any:
+        operands.move_to(device, copy)
         try:
             if key is not None and operands.are_as_passed(passed, self._is_constant):
                 call = self._call_for(key, passed, operands, device)
@@ -165,6 +201,11 @@ class Function:
 
 def _with_values(key: Hashable, passed: Sequence[Any], places: list[int]) -> Hashable:
     return key, *[arguments.key_of(passed[place]) for place in places]
+
+
+def _is_chunked(value: Any) -> bool:
+    dask: Any = sys.modules.get("dask.array")
+    return hasattr(dask, "Array") and isinstance(value, dask.Array) and value.ndim > 0
 
 
 def _is_traced(value: Any) -> bool:

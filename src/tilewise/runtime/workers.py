@@ -4,8 +4,12 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from tilewise.errors import ArgumentError
+
+THREAD_CAP: ContextVar[int | None] = ContextVar("thread_cap", default=None)
+"""For calls that are planned inside another scheduler's task."""
 
 
 def thread_count() -> int:
@@ -13,7 +17,7 @@ def thread_count() -> int:
     cap = os.environ.get("TILEWISE_THREADS", "").strip()
     if cap and not (cap.isdecimal() and int(cap) > 0):
         raise ArgumentError(f"TILEWISE_THREADS must be a positive whole number, not {cap!r}")
-    return min(usable or 1, int(cap)) if cap else usable or 1
+    return min(each for each in (usable or 1, int(cap or 0), THREAD_CAP.get()) if each)
 
 
 class Job:

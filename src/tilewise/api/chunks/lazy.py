@@ -1,0 +1,165 @@
+"""Calls on Dask arrays. Dask supplies each chunk with its overlap, and does the scheduling."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.overlap import ensure_minimum_chunksize, overlap
+from dask.array.utils import meta_from_array
+
+from tilewise.api import arguments, transfers
+from tilewise.api.chunks.pieces import Pieces
+from tilewise.api.function import Function
+from tilewise.api.keywords import Keywords
+from tilewise.api.specialize import Specialization
+from tilewise.dtypes import as_dtype
+from tilewise.errors import ArgumentError
+from tilewise.runtime.array import c_strides
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.frameworks import View, borrow
+from tilewise.runtime.workers import THREAD_CAP
+
+Chunks = tuple[int, ...]
+
+
+def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords, halo: Any) -> Any:
+    if keywords.out is not None:
+        raise ArgumentError(
+            "out= cannot be used with Dask arrays, whose result is lazy; "
+            "store it with result.to_zarr(...) or dask.array.store"
+        )
+    images, others, views = _sort(function, given)
+    made = function.specialize_for({**given, **others}, views, keywords)
+    used = {name: others[name] for name in made.traced.sources.values() if name in others}
+    keywords_there = {
+        "device": keywords.device and str(keywords.device),
+        "schedule": keywords.schedule,
+    }
+    results = _map(made, images, used, keywords_there, halo)
+    return tuple(results) if made.traced.several else results[0]
+
+
+def _sort(
+    function: Function, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, View]]:
+    """The images, as Dask arrays; the other arguments, as they are now; and the arrays' views."""
+    images, others, views = {}, {}, {}
+    for name, value in given.items():
+        role, is_lazy = function.definition.role(name), isinstance(value, da.Array)
+        if is_lazy and (role != "any" or not value.ndim):
+            value, is_lazy = value.compute(), False  # compiling can depend on it
+        value = arguments.as_scalar(value)
+        if not arguments.holds_pixels(value, role):
+            others[name] = value
+        elif role == "table":
+            others[name] = np.array(transfers.to_host(borrow(value).array))
+            views[name] = transfers.view_of(others[name])
+        else:
+            image = value if is_lazy else da.from_array(transfers.to_host(borrow(value).array), -1)
+            if np.isnan(image.shape).any():
+                raise ArgumentError(f"the size of {name} is unknown; call compute_chunk_sizes()")
+            images[name] = image
+            views[name] = View(CPU, image.shape, c_strides(image.shape), as_dtype(image.dtype), 0)
+    return images, others, views
+
+
+def _map(
+    made: Specialization,
+    images: Mapping[str, Any],
+    others: Mapping[str, Any],
+    keywords: Mapping[str, Any],
+    halo: Any,
+) -> list[Any]:
+    outputs = [made.views[each] for each in made.traced.graph.outputs]
+    if any(0 in view.shape for view in outputs):
+        return [da.empty(view.shape, dtype=view.dtype.numpy) for view in outputs]
+    lead = max(images.values(), key=lambda image: (image.npartitions, image.ndim))
+    pieces = Pieces.of(made, (), None)
+    asked = [(extent,) for extent in pieces.extents]
+    for image in (*images.values(), lead):  # the last has the say
+        for axis, chunks in zip(pieces.axes_of(image.ndim), image.chunks, strict=True):
+            if axis is not None and len(chunks) > 1 and sum(chunks) == pieces.extents[axis]:
+                asked[axis] = chunks
+    pieces = Pieces.of(made, [axis for axis, each in enumerate(asked) if each[1:]], halo)
+    grid = [
+        ensure_minimum_chunksize(min(max(reach.distance, 1), sum(chunks)), chunks)
+        for chunks, reach in zip(asked, pieces.reaches, strict=True)
+    ]
+    places = {name: pieces.axes_of(image.ndim) for name, image in images.items()}
+    task = _Task(pieces, tuple(grid), places, others, keywords)
+    widened = [_widened(image, places[name], pieces, grid) for name, image in images.items()]
+    name = made.traced.graph.name
+    together = da.map_blocks(
+        task,
+        *widened,
+        chunks=(*grid, (1,)),
+        meta=np.empty((0,) * (len(grid) + 1), object),
+        token=name,
+    )
+    results = []
+    for place, view in enumerate(outputs):
+        axes = pieces.axes_of(len(view.shape))
+        channels = view.shape[axes.index(None)] if None in axes else 1
+        meta = meta_from_array(lead, len(grid) + 1, view.dtype.numpy)
+        result = together.map_blocks(
+            operator.getitem, place, chunks=(*grid, (channels,)), meta=meta, token=f"{name}-result"
+        )
+        results.append(_as_laid_out(result.rechunk((*asked, -1)), axes))
+    return results
+
+
+def _widened(image: Any, axes: Sequence[int | None], pieces: Pieces, grid: Sequence[Chunks]) -> Any:
+    image = _in_common_order(image, axes, len(grid))
+    sizes = zip(grid, image.shape, strict=False)
+    image = image.rechunk((*(chunks if sum(chunks) == size else -1 for chunks, size in sizes), -1))
+    reaches = {
+        axis: each for axis, each in enumerate(pieces.reaches) if each.distance and grid[axis][1:]
+    }
+    depth = {axis: reaches[axis].distance if axis in reaches else 0 for axis in range(image.ndim)}
+    borders = {
+        axis: "periodic" if axis in reaches and reaches[axis].wraps else "none" for axis in depth
+    }
+    return overlap(image, depth, borders) if reaches else image
+
+
+def _in_common_order(array: Any, axes: Sequence[int | None], rank: int) -> Any:
+    """With every axis, 1 long if it lacks it, and channels last: Dask matches axes by place."""
+    array = np.moveaxis(array, axes.index(None), -1) if None in axes else array
+    return array[tuple(slice(None) if axis in axes else None for axis in (*range(rank), None))]
+
+
+def _as_laid_out(array: Any, axes: Sequence[int | None]) -> Any:
+    """The inverse of `_in_common_order`."""
+    array = array[tuple(slice(None) if a in axes else 0 for a in (*range(array.ndim - 1), None))]
+    return np.moveaxis(array, -1, axes.index(None)) if None in axes else array
+
+
+@dataclass(frozen=True)
+class _Task:
+    pieces: Pieces
+    grid: tuple[Chunks, ...]
+    axes: Mapping[str, Sequence[int | None]]
+    others: Mapping[str, Any]
+    keywords: Mapping[str, Any]
+
+    def __call__(self, *blocks: Any, block_id: tuple[int, ...]) -> list[Any]:
+        pieces, chunks, origins = self.pieces, [], []
+        for sizes, place, reach in zip(self.grid, block_id, pieces.reaches, strict=False):
+            start = sum(sizes[:place])
+            chunks.append(range(start, start + sizes[place]))
+            is_widened = place or (reach.wraps and sizes[1:])
+            origins.append(start - reach.distance if is_widened else start)
+        spans = pieces.spans(chunks)
+        images = {
+            name: pieces.cut(_as_laid_out(block, axes), spans, origins)
+            for (name, axes), block in zip(self.axes.items(), blocks, strict=True)
+        }
+        token = THREAD_CAP.set(1)  # Dask already runs a task on each core
+        try:
+            results = pieces.run({**images, **self.others}, spans, **self.keywords)
+        finally:
+            THREAD_CAP.reset(token)
+        return [_in_common_order(each, pieces.axes_of(each.ndim), len(spans)) for each in results]

@@ -1,0 +1,45 @@
+"""How far from a pixel its value can depend on the inputs."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tilewise.errors import ArgumentError
+from tilewise.ir.bounds import magnitude
+from tilewise.ir.expr import Expr
+from tilewise.ir.stages import Graph, Image
+from tilewise.schedule.halos import stages_behind
+
+
+class Reach(NamedTuple):
+    distance: int = 0
+    """The same both ways, since a border can reflect a read to the other side."""
+    wraps: bool = False
+
+
+def gathers_along(read: Expr, axis: int) -> bool:
+    index = read.args[axis]
+    return read.op == "read_at" and not (index.op == "position" and index.attr.number == axis)
+
+
+def reach_of(graph: Graph, axis: int, halos: Mapping[int, int]) -> Reach:
+    """`halos` is the user's word for how far each read by position goes."""
+    distances: dict[Image, int] = {}
+    wraps = False
+    for stage, reads in stages_behind(graph.outputs).items():
+        distances[stage] = 0
+        for read in reads:
+            if read.op == "read":
+                step = magnitude(read.args[axis].bounds)
+            elif not gathers_along(read, axis):
+                step = 0
+            elif axis in halos:
+                step = halos[axis]
+            else:
+                raise ArgumentError(
+                    f"{graph.name} cannot be run in chunks, because it reads "
+                    f"{read.attr.image.name} at a computed position, which could be anywhere; "
+                    "say how many pixels away it can be with halo=, or keep each image in one chunk"
+                )
+            distances[stage] = max(distances[stage], step + distances.get(read.attr.image, 0))
+            wraps |= bool(step and read.attr.border and read.attr.border.mode == "wrap")
+    return Reach(max(distances[output] for output in graph.outputs), wraps)
