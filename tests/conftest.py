@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import os
 import tempfile
 
@@ -6,10 +8,12 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("TILEWISE_CACHE", os.path.join(tempfile.gettempdir(), "tilewise-test-cache"))
+os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa compiles sooner, and the images are small
 
 import tilewise as tw
 from tilewise.runtime import llvm
 from tilewise.runtime.cpu import CpuDevice
+from tilewise.runtime.devices import find_device
 
 hypothesis.settings.register_profile(
     "quick",
@@ -25,14 +29,29 @@ hypothesis.settings.load_profile("quick")
 DEVICES = os.environ.get("TILEWISE_TEST_DEVICES", "cpu,cuda").split(",")
 
 
+@functools.cache
+def bare_webgpu():
+    """Without 64-bit types, SIMD-group operations or stores to one lane, as on the least GPUs."""
+    from tilewise.runtime.webgpu import WebGpuDevice
+
+    bare = WebGpuDevice("webgpu", find_device("webgpu").adapter, features=())
+    bare.limits = dataclasses.replace(bare.limits, has_lane_stores=False)
+    return bare
+
+
 def usable(name):
-    """`name`, or a skip if this machine has no such device."""
+    """The device that tests call `name`, or a skip if it is a GPU that this machine lacks."""
     if name == "avx2":
         if llvm.host().limits.vector_bytes < 32:
             pytest.skip("this processor has no AVX2")
         return AVX2
-    if not any(str(each).startswith(name) for each in tw.devices()):
-        pytest.skip(f"needs a real GPU: there is no {name} device")
+    if name == "bare-webgpu":
+        return bare_webgpu()
+    if name != "webgpu":  # a software adapter will do for that, so its absence is a failure
+        try:
+            find_device(name)
+        except tw.DeviceError:
+            pytest.skip(f"needs a real GPU: there is no {name} device")
     return name
 
 
@@ -49,6 +68,26 @@ def device(request):
 def target(request):
     """The devices, and the CPU again with a narrower instruction set."""
     return usable(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _float64_on_the_cpu(request, monkeypatch):
+    """Where the device under test refuses float64, the CPU takes that call and the test goes on."""
+    names = {"device", "target"} & set(request.fixturenames)
+    tested = [find_device(request.getfixturevalue(name)) for name in names]
+    if all(getattr(each.limits, "has_float64", True) for each in tested):
+        return
+    call = tw.Function.__call__
+
+    def call_anywhere(self, /, *args, **options):
+        try:
+            return call(self, *args, **options)
+        except tw.DeviceError as error:
+            if "float64" not in str(error):
+                raise
+        return call(self, *args, **{**options, "device": "cpu"})
+
+    monkeypatch.setattr(tw.Function, "__call__", call_anywhere)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import reference
 from reference import MODES, assert_close, random_image
 
 import tilewise as tw
+from tilewise.runtime.devices import find_device
 
 
 def test_one_row_under_mirror(device):
@@ -77,6 +78,8 @@ def ahead(img):
 
 @pytest.mark.parametrize("shape", [(46400, 46400), ((1 << 31) + 77,)], ids=["image", "signal"])
 def test_over_two_billion_elements(device, shape):
+    if find_device(device).is_software:
+        pytest.skip("needs a real GPU: an imitated one takes many minutes")
     img = np.zeros(shape, np.uint8)
     img.flat[-1], img.flat[0] = 7, 9
     result = ahead(img, mode="wrap", dtype=np.uint8, device=device)

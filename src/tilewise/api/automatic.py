@@ -4,9 +4,12 @@ import math
 
 from tilewise.api import compiler
 from tilewise.api.specialize import Specialization
+from tilewise.dtypes import F64
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.traverse import walk
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
-from tilewise.runtime.devices import devices
+from tilewise.runtime.devices import each_device
 from tilewise.runtime.workers import thread_count
 from tilewise.schedule.cost import work_of
 
@@ -27,4 +30,10 @@ def quickest_device(made: Specialization) -> Device:
     moved = sum(math.prod(view.shape) * view.dtype.size for view in views)
     if on_cpu < _GPU_START_SECONDS + moved / _TRANSFER_BYTES_A_SECOND:
         return CPU
-    return next((device for device in devices() if device is not CPU), CPU)
+    values = (value for group in groups for phase in group.phases for value in phase.values)
+    needs_float64 = F64 in {view.dtype for view in views} | {each.dtype for each in walk(values)}
+    for device in each_device():
+        is_gpu = isinstance(device.limits, GpuLimits) and not device.is_software
+        if is_gpu and (not needs_float64 or getattr(device.limits, "has_float64", False)):
+            return device
+    return CPU

@@ -1,15 +1,16 @@
 """The printer that every GPU language shares. A dialect subclasses it and fills in the tables."""
 
 import abc
+import contextlib
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from tilewise.codegen.names import Names, identifier
+from tilewise.codegen.names import Names, comment, identifier
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
-from tilewise.ir.expr import Expr
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import (
     Assign,
     Atomic,
@@ -54,13 +55,34 @@ class Printer(abc.ABC):
     """Definitions by name, each printed only if it is used. One may use those before it."""
     reserved: ClassVar[frozenset[str]]
     barrier: ClassVar[str]
+    short_circuits = True
+    """Whether bools are combined with `&&` and `||`."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self.entry = entry_name(kernel.name)
-        self.names = Names({*self.reserved, *self.helpers, *self.functions.values(), self.entry})
+    def __init__(self, *kernels: Kernel) -> None:
+        self.kernels = kernels
+        self.kernel = kernels[0]
+        """The one being printed."""
+        entries = (entry_name(each.name) for each in kernels)
+        self.names = Names({*self.reserved, *self.helpers, *self.functions.values(), *entries})
+        self._global_names = self.names
+        self.routines: dict[str, str] = {}
+        """Like `helpers`, but made while printing."""
         self.lines: list[str] = []
         self.depth = 0
+
+    @property
+    def entry(self) -> str:
+        return entry_name(self.kernel.name)
+
+    def preamble(self) -> str:
+        """What must come before the helpers."""
+        return ""
+
+    def declarations(self) -> None:  # noqa: B027
+        """Prints what lies outside the kernels."""
+
+    def ending(self) -> None:  # noqa: B027
+        """Prints what follows a kernel's last statement."""
 
     @abc.abstractmethod
     def heading(self) -> None:
@@ -92,16 +114,30 @@ class Printer(abc.ABC):
         self.line(f"{self.element(buffer, index, value.dtype, value.lanes)} = {self.text(value)};")
 
     def source(self) -> str:
-        self.heading()
-        self.block(self.kernel.body)
-        text = "\n".join((*self.lines, "}\n"))
+        self.declarations()
+        parts = ["\n".join(self.lines).strip()]
+        for kernel in self.kernels:
+            self.kernel = kernel
+            with self.apart() as lines:
+                self.heading()
+                self.block(self.kernel.body)
+                self.ending()
+            parts.append("\n".join((*lines, "}")))
         used = []
-        words = set(re.findall(r"\w+", text))
-        for name, definition in reversed(list(self.helpers.items())):
+        words = set(re.findall(r"\w+", " ".join(parts)))
+        for name, definition in reversed([*self.helpers.items(), *self.routines.items()]):
             if name in words:
                 used.append(definition.strip())
                 words.update(re.findall(r"\w+", definition))
-        return "\n\n".join((*reversed(used), text))
+        return "\n\n".join(filter(None, (self.preamble(), *reversed(used), *parts))) + "\n"
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[str]]:
+        """For printing one function: gives its lines, and keeps its names to itself."""
+        outer = self.lines, self.depth, self.names
+        self.lines, self.depth, self.names = [], 0, self._global_names.copy()
+        yield self.lines
+        self.lines, self.depth, self.names = outer
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text if text else "")
@@ -149,10 +185,8 @@ class Printer(abc.ABC):
                 self.line("}")
             case For(variable, start, stop, step, body):
                 first = f"{self.declaration(variable, True)} = {self.text(start)}"
-                test = f"{self.name(variable)} < {self.text(stop, _SUM)}"
-                self.nested(
-                    f"for ({first}; {test}; {self.name(variable)} += {self.text(step)})", body
-                )
+                test = self.text(node("lt", BOOL, (variable, stop)))
+                self.nested(f"for ({first}; {test}; {self.increment(variable, step)})", body)
                 self.line("}")
             case Forever(body):
                 self.nested("while (true)", body)
@@ -162,9 +196,18 @@ class Printer(abc.ABC):
             case Barrier():
                 self.line(f"{self.barrier};")
             case Comment(text):
-                if self.depth == 1:
+                if self.depth == 1 and not self.lines[-1].endswith("{"):
                     self.line("")
-                self.line(f"// {text}")
+                self.line(f"// {comment(text)}")
+
+    def increment(self, variable: Expr, step: Expr) -> str:
+        name = self.name(variable)
+        return (
+            f"{name}++" if step.op == "const" and step.attr == 1 else f"{name} += {self.text(step)}"
+        )
+
+    def shift_count(self, count: Expr) -> Expr:
+        return count
 
     def call(self, function: str, *args: Expr | str) -> str:
         given = (arg if isinstance(arg, str) else self.text(arg) for arg in args)
@@ -173,6 +216,9 @@ class Printer(abc.ABC):
     def text(self, expr: Expr, at_least: int = 0) -> str:
         text, binding = self._text(expr)
         return text if binding >= at_least else f"({text})"
+
+    def atom(self, expr: Expr) -> str:
+        return self.text(expr, _ATOM)
 
     def literal(self, value: float, dtype: DType) -> str:
         if dtype is BOOL:
@@ -196,8 +242,11 @@ class Printer(abc.ABC):
             return special, _ATOM
         if op == "add" and args[1].op == "const" and -(1 << 31) < args[1].attr < 0:
             op, args = "sub", (args[0], build.neg(args[1]))
+        if op in ("shl", "shr"):
+            args = args[0], self.shift_count(args[1])
         if op in _INFIX:
-            symbol, binding = (expr.dtype is BOOL and _LOGICAL.get(op)) or _INFIX[op]
+            logical = expr.dtype is BOOL and (self.short_circuits or op == "xor")
+            symbol, binding = (logical and _LOGICAL.get(op)) or _INFIX[op]
             left, right = {_BITS: (_PREFIX, _PREFIX), _COMPARISON: (_SUM, _SUM)}.get(
                 binding, (binding + (binding == _LOGIC and args[0].op != op), binding + 1)
             )

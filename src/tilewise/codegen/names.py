@@ -23,11 +23,21 @@ def identifier(name: str) -> str:
     return plain if plain[:1].isalpha() else f"value{plain}"
 
 
+def comment(text: str) -> str:
+    """Printable ASCII that stays on its line, and cannot join the next one to it."""
+    return re.sub(r"[^ -~]|\\|\?\?", "?", text)
+
+
 class Names:
     def __init__(self, reserved: Collection[str]) -> None:
         self._taken = set(reserved)
         self._counts: dict[str, int] = {}
         self._given: dict[object, str] = {}
+
+    def copy(self) -> "Names":
+        copied = Names(self._taken)
+        copied._counts, copied._given = dict(self._counts), dict(self._given)
+        return copied
 
     def of(self, thing: object, wanted: str) -> str:
         if thing not in self._given:

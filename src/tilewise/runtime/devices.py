@@ -1,7 +1,9 @@
 """Finding devices by name."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewise.errors import ArgumentError, DeviceError
@@ -9,19 +11,47 @@ from tilewise.runtime.cpu import CPU
 from tilewise.runtime.cuda import cuda_devices
 from tilewise.runtime.device import Device
 
+
+@functools.cache
+def _wgpu_devices(kind: str) -> tuple[Device, ...]:
+    if kind == "metal" and sys.platform != "darwin":
+        raise DeviceError(
+            'Metal needs macOS; use device="webgpu" here, or tw.export(..., target="metal")'
+        )
+    try:
+        from tilewise.runtime import webgpu
+    except ImportError as error:
+        raise DeviceError(
+            f'{kind} needs the webgpu extra: pip install "tilewise[webgpu]" ({error})'
+        ) from None
+    found = [a for a in webgpu.adapters() if kind == "webgpu" or a.info["backend_type"] == "Metal"]
+    if not found:
+        raise DeviceError(
+            f"there is no {kind} adapter; install a Vulkan, Metal or Direct3D 12 driver "
+            "(on Debian and Ubuntu, mesa-vulkan-drivers)"
+        )
+    names = (f"{kind}:{number}" if number else kind for number in range(len(found)))
+    return tuple(map(webgpu.WebGpuDevice, names, found))
+
+
 _BACK_ENDS: dict[str, Callable[[], Sequence[Device]]] = {
     "cpu": lambda: (CPU,),
     "cuda": cuda_devices,
+    "metal": functools.partial(_wgpu_devices, "metal"),
+    "webgpu": functools.partial(_wgpu_devices, "webgpu"),
 }
+
+
+def each_device() -> Iterator[Device]:
+    """Starts each back end only when its turn comes."""
+    for list_devices in _BACK_ENDS.values():
+        with contextlib.suppress(DeviceError):
+            yield from list_devices()
 
 
 def devices() -> list[Device]:
     """The usable devices, the CPU first. `str()` of each is a valid `device=`."""
-    found: list[Device] = []
-    for list_devices in _BACK_ENDS.values():
-        with contextlib.suppress(DeviceError):
-            found.extend(list_devices())
-    return found
+    return list(each_device())
 
 
 def find_device(name: Any) -> Device:

@@ -1,0 +1,110 @@
+"""What every rewrite of a kernel's statements shares."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Buffer, Kernel, Let, Statement, operands, statements
+from tilewise.ir.traverse import walk
+
+_CHEAP = frozenset(("const", "var", "builtin", "lane", "vector"))
+_DEEPEST_TREE = 8
+
+
+def expressions(body: Sequence[Statement]) -> list[Expr]:
+    """Every node that `body` evaluates."""
+    return walk(each for statement in statements(body) for each in operands(statement).values())
+
+
+def blocks_of(statement: Statement) -> Iterator[tuple[str, list[Statement]]]:
+    for field in ("body", "otherwise"):
+        if hasattr(statement, field):
+            yield field, getattr(statement, field)
+
+
+def _rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
+    truncates = expr.op == "cast" and args[0].dtype.is_float and expr.dtype.is_integer
+    return build.with_args(expr, args) if truncates else build.rebuild(expr, args)
+
+
+class Rewriter:
+    """Applies `rule` to each expression from the leaves up, and then `statement` to its owner."""
+
+    def __init__(self) -> None:
+        self.body: list[Statement] = []
+        self.definitions: dict[Expr, Expr] = {}
+        """The values of the variables so far that are never assigned."""
+        self.mutable: set[Expr] = set()
+        self.buffers: dict[Buffer, Buffer] = {}
+        """Those that this rewrite replaces."""
+
+    def rule(self, expr: Expr) -> Expr:
+        return expr
+
+    def statement(self, statement: Statement) -> None:
+        self.emit(statement)
+
+    def rewrite(self, kernel: Kernel) -> Kernel:
+        body = self.block(kernel.body)
+        parameters = tuple(
+            self.buffers.get(each, each) if isinstance(each, Buffer) else each
+            for each in kernel.parameters
+        )
+        scratch = tuple(self.buffers.get(each, each) for each in kernel.scratch)
+        return dataclasses.replace(kernel, parameters=parameters, scratch=scratch, body=body)
+
+    def block(self, body: Sequence[Statement]) -> list[Statement]:
+        outer, self.body = self.body, []
+        for statement in body:
+            became: dict[Expr, Expr] = {}
+            own = operands(statement)
+            for expr in walk(own.values()):
+                became[expr] = self.rule(_rebuilt(expr, tuple([became[a] for a in expr.args])))
+            fields: dict[str, object] = {k: became[v] for k, v in own.items() if became[v] is not v}
+            fields.update({field: self.block(inner) for field, inner in blocks_of(statement)})
+            self.statement(dataclasses.replace(statement, **fields) if fields else statement)  # type: ignore[arg-type]
+        made, self.body = self.body, outer
+        return made
+
+    def emit(self, statement: Statement) -> None:
+        """Appends `statement`, and before it the parts that it would otherwise compute twice."""
+        own = operands(statement)
+        nodes = walk(own.values())
+        uses = Counter([*own.values(), *(arg for expr in nodes for arg in expr.args)])
+        placed: dict[Expr, Expr] = {}
+        depths: dict[Expr, int] = {}
+        for expr in nodes:
+            args = tuple([placed[arg] for arg in expr.args])
+            placed[expr] = expr if args == expr.args else build.with_args(expr, args)
+            depths[expr] = 1 + max([depths[arg] for arg in expr.args], default=0)
+            if expr.op not in _CHEAP and (uses[expr] > 1 or depths[expr] > _DEEPEST_TREE):
+                placed[expr], depths[expr] = build.variable("t", expr.dtype, expr.lanes), 0
+                self._append(Let(placed[expr], build.with_args(expr, args)))
+        fields = {name: placed[each] for name, each in own.items() if placed[each] is not each}
+        self._append(dataclasses.replace(statement, **fields) if fields else statement)  # type: ignore[arg-type]
+
+    def _append(self, statement: Statement) -> None:
+        if isinstance(statement, Let) and statement.mutable:
+            self.mutable.add(statement.variable)
+        elif isinstance(statement, Let):
+            self.definitions[statement.variable] = statement.value
+        self.body.append(statement)
+
+    def let(self, name: str, value: Expr) -> Expr:
+        """Something that keeps standing for what `value` is now."""
+        if value.op in ("const", "var") and value not in self.mutable:
+            return value
+        variable = build.variable(name, value.dtype, value.lanes, value.bounds)
+        self.emit(Let(variable, value))
+        return variable
+
+
+def shifted(index: Expr, places: int) -> Expr:
+    """`index >> places`, with its constant kept outside, where it becomes part of an address."""
+    part, constant = build.split_constant(index)
+    if part is None or index.dtype.kind == "u":
+        return build.shr(index, places)
+    rest = build.add(part, constant % (1 << places))
+    return build.add(build.shr(rest, places), constant >> places)

@@ -1,0 +1,175 @@
+"""A WebGPU device's one queue. Launches that come in a burst share a command buffer."""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu  # type: ignore[import-untyped]
+
+from tilewise.errors import ArgumentError, DeviceError, OutOfMemoryError
+from tilewise.runtime.device import HostArray, Memory
+from tilewise.runtime.webgpu_memory import Pool, Storage
+
+_UNIFORM_BYTES = 1 << 20
+_UNIFORM_ALIGNMENT = 256
+_BURST_SECONDS = 0.002
+_COPY_BYTES = 1 << 26
+_MOST_BIND_GROUPS = 1024
+
+
+class Pipeline(NamedTuple):
+    pipeline: Any
+    layout: Any
+    writable: tuple[bool, ...]
+    """Of each array."""
+
+
+class _Owner:
+    """Gives its storage back to the pool when it is dropped."""
+
+
+class Queue:
+    def __init__(self, gpu: Any) -> None:
+        self.gpu, self.pool = gpu, Pool(gpu)
+        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+        self._uniform_buffer = gpu.create_buffer(size=_UNIFORM_BYTES, usage=usage)
+        self._uniforms = bytearray()
+        self._pending: list[tuple[Any, Any, int, tuple[int, ...]]] = []
+        self._bind_groups: dict[tuple[Pipeline, tuple[Storage, ...]], Any] = {}
+        self._next_submission = 0.0
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                'WebGPU cannot be used after a fork; start processes with the "spawn" method'
+            )
+        try:
+            with self._lock:
+                yield
+        except wgpu.GPUOutOfMemoryError as error:
+            raise OutOfMemoryError(f"the device ran out of memory: {error}") from None
+        except wgpu.GPUError as error:
+            raise DeviceError(f"WebGPU failed: {error}") from None
+
+    def allocate(self, size: int) -> Memory:
+        with self.in_use():
+            if self.pool.collect():
+                self._bind_groups.clear()
+            try:
+                storage = self.pool.take(size)
+            except OutOfMemoryError:
+                self.pool.collect(most_bytes=0)
+                self._bind_groups.clear()
+                self._finish()
+                storage = self.pool.take(size)
+        owner = _Owner()
+        weakref.finalize(owner, self.pool.dropped.append, storage).atexit = False
+        return Memory(storage, owner)
+
+    def launch(
+        self,
+        pipeline: Pipeline,
+        arrays: tuple[Storage, ...],
+        uniforms: bytes,
+        groups: tuple[int, ...],
+    ) -> None:
+        with self.in_use():
+            if len(self._uniforms) + len(uniforms) > _UNIFORM_BYTES:
+                self._submit()
+            group = self._bind_groups.get((pipeline, arrays))
+            group = group or self._bind_group(pipeline, arrays, len(uniforms))
+            self._pending.append((pipeline.pipeline, group, len(self._uniforms), groups))
+            self._uniforms += uniforms + bytes(-len(uniforms) % _UNIFORM_ALIGNMENT)
+            if time.perf_counter() >= self._next_submission:
+                self._submit()
+
+    def _bind_group(self, pipeline: Pipeline, arrays: tuple[Storage, ...], size: int) -> Any:
+        if any(
+            w and arrays.count(each) > 1 for each, w in zip(arrays, pipeline.writable, strict=True)
+        ):
+            raise ArgumentError("on WebGPU, an array that a kernel writes can be passed only once")
+        buffers = [{"buffer": self._uniform_buffer, "size": size}]
+        buffers += [{"buffer": page} for each in arrays for page in each.pages]
+        entries = [{"binding": number, "resource": each} for number, each in enumerate(buffers)]
+        if len(self._bind_groups) >= _MOST_BIND_GROUPS:
+            self._bind_groups.clear()
+        group = self.gpu.create_bind_group(layout=pipeline.layout, entries=entries)
+        self._bind_groups[pipeline, arrays] = group
+        return group
+
+    def _submit(self, timestamps: Any = None) -> None:
+        pending, uniforms, self._pending, self._uniforms = (
+            self._pending,
+            self._uniforms,
+            [],
+            bytearray(),
+        )
+        if pending:
+            self.gpu.queue.write_buffer(self._uniform_buffer, 0, uniforms)
+            encoder = self.gpu.create_command_encoder()
+            commands = encoder.begin_compute_pass(timestamp_writes=timestamps)
+            for pipeline, group, offset, groups in pending:
+                commands.set_pipeline(pipeline)
+                commands.set_bind_group(0, group, [offset])
+                commands.dispatch_workgroups(*groups)
+            commands.end()
+            self.gpu.queue.submit([encoder.finish()])
+            self._next_submission = time.perf_counter() + _BURST_SECONDS
+
+    @contextlib.contextmanager
+    def batch(self, timestamps: Any = None) -> Iterator[None]:
+        """Holds back the launches within for one pass, with these timestamp writes."""
+        self.wait()
+        self._next_submission = float("inf")
+        try:
+            yield
+        finally:
+            with self.in_use():
+                self._next_submission = 0.0
+                self._submit(timestamps)
+
+    def _finish(self) -> None:
+        self._submit()
+        self.gpu.queue.submit([])  # copies are queued only with a submission
+        self.gpu.queue.on_submitted_work_done_sync()
+
+    def wait(self) -> None:
+        with self.in_use():
+            self._finish()
+
+    def _pieces(self, storage: Storage, array: HostArray) -> Iterator[tuple[Any, int, HostArray]]:
+        """Each a page, an offset in it, and the bytes of `array` that belong there."""
+        rest = array.reshape(-1).view(np.uint8)
+        for page in storage.pages:
+            own, rest = rest[: page.size], rest[page.size :]
+            for offset in range(0, len(own), _COPY_BYTES):
+                yield page, offset, own[offset : offset + _COPY_BYTES]
+
+    def write(self, storage: Storage, source: HostArray) -> None:
+        with self.in_use():
+            self._submit()  # a pending launch may still read what the buffer held before
+            for page, offset, piece in self._pieces(storage, source):
+                whole = len(piece) // 4 * 4
+                if whole:
+                    self.gpu.queue.write_buffer(page, offset, piece[:whole])
+                if whole < len(piece):
+                    self.gpu.queue.write_buffer(
+                        page, offset + whole, piece[whole:].tobytes().ljust(4, b"\0")
+                    )
+                if len(piece) == _COPY_BYTES:
+                    self._finish()  # frees the staging copy
+
+    def read(self, storage: Storage, target: HostArray) -> None:
+        with self.in_use():
+            self._submit()
+            for page, offset, piece in self._pieces(storage, target):
+                copied = self.gpu.queue.read_buffer(page, offset, -(-len(piece) // 4) * 4)
+                piece[:] = np.frombuffer(copied, np.uint8, len(piece))
+            self._next_submission = 0.0

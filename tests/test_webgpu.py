@@ -1,0 +1,105 @@
+"""What is particular to WebGPU: its limits, its queue, and the maths that it lacks."""
+
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import reference
+from compiling import SAMPLES, plan_for
+from conftest import bare_webgpu
+from reference import assert_close, random_image
+
+import tilewise as tw
+from tilewise.api import automatic
+from tilewise.api.operands import Operands
+from tilewise.runtime.devices import find_device
+from tilewise.runtime.webgpu import WebGpuDevice
+
+
+@pytest.fixture(scope="module")
+def webgpu():
+    return find_device("webgpu")
+
+
+@pytest.fixture(scope="module")
+def cramped(webgpu):
+    """With 16 KiB to a binding, and 3 threadgroups to an axis."""
+    device = WebGpuDevice("webgpu", webgpu.adapter)
+    device.queue.pool.binding_bytes, device.most_groups = 16 << 10, 3
+    return device
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("u1", (99, 211, 3)), ("f4", (90, 200))])
+def test_arrays_past_the_binding_limit(cramped, rng, dtype, shape):
+    img = random_image(rng, shape, dtype)
+    there = tw.asarray(img, cramped)
+    assert len(there.memory.address.pages) >= 4
+    np.testing.assert_array_equal(there, img)
+    turned = tw.stencil(lambda img: img.at(-tw.position()[0], tw.position()[1] + 1))
+    np.testing.assert_array_equal(turned(there, mode="wrap"), turned(img, mode="wrap"))
+    assert_close(tw.gaussian(there, 0.3), reference.gaussian(img, 0.3))
+
+
+def test_an_array_past_every_binding_is_refused(webgpu):
+    with pytest.raises(tw.OutOfMemoryError, match="more than this device can bind"):
+        tw.Array.empty(webgpu, (1 << 40,), tw.asarray([True]).element)
+
+
+def test_queued_launches_keep_their_own_numbers_and_buffers(webgpu):
+    add = tw.fuse(lambda img, number: img + number)
+    total = tw.asarray(np.zeros((8, 8), "f4"), webgpu)
+    for number in range(5000):
+        total = add(total, float(number))
+        if number % 1000 == 0:  # takes a buffer that a queued launch has yet to read
+            tw.asarray(np.full((8, 8), -1, "f4"), webgpu)
+    assert (np.asarray(total) == sum(range(5000))).all()
+
+
+def test_a_pipeline_is_built_once(webgpu, monkeypatch):
+    built, gpu = [], webgpu.queue.gpu
+    create = gpu.create_compute_pipeline
+    monkeypatch.setattr(gpu, "create_compute_pipeline", lambda **o: built.append(o) or create(**o))
+    scaled = tw.stencil(lambda img, gain: img[0, 1] * gain + 41)
+    for size in (16, 32, 64):
+        assert (scaled(np.ones((size, size), "f4"), size / 2, device=webgpu) == size / 2 + 41).all()
+    assert len(built) == 1
+
+
+@pytest.mark.parametrize("name", ["gaussian", "harris", "unsharp"])
+def test_wide_accesses_stay_vectors_and_weights_uniform(webgpu, name):
+    limits = dataclasses.replace(webgpu.limits, has_lane_stores=True)
+    (step,) = plan_for(limits, *SAMPLES[name]).steps
+    lines = step.source("wgsl").text.splitlines()
+    arrays = [line for line in lines if "var<storage" in line or "var<workgroup" in line]
+    assert sum("var<storage" in line for line in arrays) == 2
+    assert all("array<vec4<f32>" in line for line in arrays)
+
+
+def test_auto_never_picks_a_software_adapter(webgpu, monkeypatch):
+    monkeypatch.setattr(automatic, "_GPU_START_SECONDS", -1.0)
+    monkeypatch.setattr(automatic, "each_device", lambda: [find_device("cpu"), webgpu])
+    blur = tw.fuse(lambda img: tw.gaussian(img, 1))
+    for is_software, wanted in ((True, "cpu"), (False, "webgpu")):
+        monkeypatch.setattr(webgpu, "is_software", is_software)
+        given = blur.bind((np.ones((9, 9), "f4"),), {"device": "auto"})
+        assert str(blur.choose_device(Operands(blur.definition, *given))) == wanted
+
+
+def test_float64_is_a_clear_error_where_it_is_absent():
+    with pytest.raises(tw.DeviceError, match=r"float64.*astype\(np.float32\)"):
+        tw.laplace(np.ones((4, 4)), device=bare_webgpu())
+
+
+def test_a_missing_extra_or_system_is_named():
+    program = """
+import sys, tilewise as tw
+sys.modules["wgpu"], sys.platform = None, "linux"
+for name in ("webgpu", "metal"):
+    try: tw.asarray([1], name)
+    except tw.DeviceError as error: print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "tilewise[webgpu]" in printed
+    assert "Metal needs macOS" in printed
