@@ -1,6 +1,7 @@
 """The language as users see it. The library is written against this and nothing below it."""
 
 from tilewise.api.function import Function, fuse, stencil
+from tilewise.api.kernels import KernelFunction, kernel
 from tilewise.api.transfers import asarray
 from tilewise.errors import (
     ArgumentError,
@@ -12,6 +13,38 @@ from tilewise.errors import (
     OutOfMemoryError,
 )
 from tilewise.language.definition import Const, Table
+from tilewise.language.explicit.arrays import local, threadgroup
+from tilewise.language.explicit.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+)
+from tilewise.language.explicit.simd import (
+    simd_and,
+    simd_group,
+    simd_lane,
+    simd_max,
+    simd_min,
+    simd_or,
+    simd_prefix_sum,
+    simd_shuffle,
+    simd_sum,
+    simd_width,
+    simd_xor,
+)
+from tilewise.language.explicit.threads import (
+    barrier,
+    grid_shape,
+    group_position,
+    group_shape,
+    thread_index,
+    thread_position,
+)
+from tilewise.language.explicit.tiles import load_tile
 from tilewise.language.images import position
 from tilewise.language.intrinsics import (
     abs,
@@ -52,6 +85,7 @@ from tilewise.language.intrinsics import (
 )
 from tilewise.runtime.array import Array
 from tilewise.runtime.devices import devices
+from tilewise.runtime.simulator.findings import KernelError
 
 __all__ = [
     "ArgumentError",
@@ -61,6 +95,8 @@ __all__ = [
     "DeviceError",
     "Error",
     "Function",
+    "KernelError",
+    "KernelFunction",
     "LanguageError",
     "LimitError",
     "OutOfMemoryError",
@@ -71,6 +107,14 @@ __all__ = [
     "asin",
     "atan",
     "atan2",
+    "atomic_add",
+    "atomic_and",
+    "atomic_exchange",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xor",
+    "barrier",
     "border",
     "cast",
     "ceil",
@@ -83,11 +127,17 @@ __all__ = [
     "float_type",
     "floor",
     "fuse",
+    "grid_shape",
+    "group_position",
+    "group_shape",
     "hypot",
     "isfinite",
     "isinf",
     "isnan",
+    "kernel",
     "lerp",
+    "load_tile",
+    "local",
     "log",
     "log2",
     "log10",
@@ -97,12 +147,26 @@ __all__ = [
     "power",
     "rint",
     "sign",
+    "simd_and",
+    "simd_group",
+    "simd_lane",
+    "simd_max",
+    "simd_min",
+    "simd_or",
+    "simd_prefix_sum",
+    "simd_shuffle",
+    "simd_sum",
+    "simd_width",
+    "simd_xor",
     "sin",
     "sqrt",
     "stencil",
     "stored_as",
     "tan",
     "tanh",
+    "thread_index",
+    "thread_position",
+    "threadgroup",
     "trunc",
     "where",
 ]

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import LanguageError
+from tilewise.ir.routine import Branch, Name
 from tilewise.language import arithmetic, state
 from tilewise.language.context import Frame, current
 from tilewise.language.state import ABSENT, Slot, Snapshot
 from tilewise.language.values import (
+    Reference,
     Symbolic,
     Value,
     Vector,
@@ -21,6 +23,7 @@ from tilewise.language.values import (
     call_ufunc,
     elementwise,
     stating,
+    values_in,
     where,
 )
 
@@ -53,6 +56,13 @@ def negation(condition: Any) -> bool | Value:
 def zip_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     """`function` over the numbers of nested tuples, lists, dicts and vectors of one shape."""
     first = trees[0]
+    if any(isinstance(tree, Reference) for tree in trees):
+        if all(tree is first for tree in trees):
+            return first
+        raise ShapesDiffer(
+            "cannot choose at run time between arrays; choose the index instead, "
+            "or take the values with .copy()"
+        )
     if all(tree is first for tree in trees) and not isinstance(first, (*_NUMERIC, list, tuple)):
         return first
     if all(isinstance(tree, dict) and tree.keys() == first.keys() for tree in trees):
@@ -100,16 +110,22 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
     if isinstance(decided, bool):
         return if_true() if decided else if_false()
     trace = current()
-    before = Snapshot()
+    before, step = Snapshot(), Branch(decided.expr)
     try:
-        with trace.having(conditions=(*trace.conditions, decided)):
+        with trace.having(conditions=(*trace.conditions, decided), steps=step.body):
             true_value, true_state = if_true(), before.now()
         before.restore()
-        with trace.having(conditions=(*trace.conditions, ~decided)):
+        with trace.having(conditions=(*trace.conditions, ~decided), steps=step.otherwise):
             false_value, false_state = if_false(), before.now()
         for slot in before.changes(true_state, false_state):
-            before.write(slot, _merge_slot(decided, before, slot, true_state, false_state))
-        return merge(decided, true_value, false_value)
+            merged = _merge_slot(decided, before, slot, true_state, false_state)
+            before.write(slot, merged)
+            step.joins.extend(Name(before.name_of(slot), each.expr) for each in values_in(merged))
+        result = merge(decided, true_value, false_value)
+        if trace.launch:
+            step.joins.extend(Name("$chosen", each.expr) for each in values_in(result))
+            trace.record(step)
+        return result
     except Exception:
         if not decided.varies:
             decided.concrete("")  # with the numbers known, only the right side will run

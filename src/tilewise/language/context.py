@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewise.dtypes import F32, DType
 from tilewise.errors import LanguageError
 from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Line
+from tilewise.ir.routine import Name, Positions, Step
 from tilewise.ir.stages import Border
 
 UNROLL_BUDGET = 400
@@ -55,6 +57,14 @@ class Frame:
     """What to raise on using a variable that a run-time branch or loop left without a value."""
 
 
+class Launch(NamedTuple):
+    """`kernel[groups, threads]`, as the kernel's body sees it."""
+
+    positions: Positions
+    groups: Any
+    threads: int | tuple[int, ...]
+
+
 @dataclass
 class Trace:
     layout: str
@@ -80,6 +90,16 @@ class Trace:
     names: dict[Expr, str] = field(default_factory=dict)
     made: dict[Hashable, Any] = field(default_factory=dict)
     """Stages and tables by content, so that making one twice gives the same object."""
+    launch: Launch | None = None
+    """Set while a kernel is traced. Only a kernel has effects."""
+    steps: list[Step] = field(default_factory=list)
+    """The effects so far of the innermost branch or loop."""
+    line: Line = Line("", 0)  # noqa: RUF009
+    """Of the statement being traced."""
+
+    def record(self, step: Step) -> None:
+        self.steps.extend([step] if isinstance(step, Name) else [self.line, step])
+        self.operations += not isinstance(step, Name)
 
     @property
     def rank(self) -> int:
@@ -101,8 +121,17 @@ ACTIVE: ContextVar[Trace | None] = ContextVar("tilewise trace", default=None)
 def current() -> Trace:
     trace = ACTIVE.get()
     if trace is None:
-        raise LanguageError("this has a meaning only inside a @tw.stencil or @tw.fuse function")
+        raise LanguageError(
+            "this has a meaning only inside a @tw.stencil, @tw.fuse or @tw.kernel function"
+        )
     return trace
+
+
+def launch() -> Launch:
+    trace = ACTIVE.get()
+    if trace is None or trace.launch is None:
+        raise LanguageError("this has a meaning only inside a @tw.kernel function")
+    return trace.launch
 
 
 def working_float() -> DType:

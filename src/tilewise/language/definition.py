@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir.kernel import Line
 from tilewise.ir.stages import Border, Mode
 from tilewise.language import intrinsics
 from tilewise.language.context import NeedsLayout, current
@@ -49,7 +50,9 @@ def _role(annotation: Any, scope: Mapping[str, Any]) -> Role:
 
 
 class Definition:
-    def __init__(self, function: Callable[..., Any], is_stencil: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], is_stencil: bool, keywords: tuple[str, ...] = KEYWORDS
+    ) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"expected a function, not {function!r}; name any keywords")
         self.function, self.is_stencil = function, is_stencil
@@ -58,12 +61,18 @@ class Definition:
         scope = getattr(function, "__globals__", {})
         self.roles: dict[str, Role] = {}
         for name, parameter in self.signature.parameters.items():
-            if name in KEYWORDS or parameter.kind is parameter.VAR_KEYWORD:
+            if name in keywords or parameter.kind is parameter.VAR_KEYWORD:
                 raise LanguageError(
                     f"{self.name} cannot have the parameter {parameter}: every call takes the "
-                    f"keywords {', '.join(KEYWORDS)}; give yours another name"
+                    f"keyword{'s' * (len(keywords) > 1)} {', '.join(keywords)}; "
+                    "give yours another name"
                 )
             self.roles[name] = _role(parameter.annotation, scope)
+
+    @property
+    def line(self) -> Line:
+        code = getattr(self.function, "__code__", None)
+        return Line(code.co_filename, code.co_firstlineno) if code else Line("", 0)
 
     def bind(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments by name, in the parameters' order. Those of `*rest` are `rest 0`, ..."""
@@ -91,6 +100,16 @@ class Definition:
     def role(self, name: str) -> Role:
         return self.roles.get(name.partition(" ")[0], "any")
 
+    def call(self, arguments: Mapping[str, Any]) -> Any:
+        """Traces the function itself, on arguments named as `bind` names them."""
+        given = dict(arguments)
+        by_keyword = {
+            name: given.pop(name)
+            for name, parameter in self.signature.parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY
+        }
+        return traceable(self.function)(*given.values(), **by_keyword)
+
     def apply(
         self,
         arguments: Mapping[str, Any],
@@ -101,6 +120,11 @@ class Definition:
     ) -> Any:
         """Traces one call. Gives a whole image, or a tuple of them."""
         trace = current()
+        if trace.launch:
+            raise LanguageError(
+                f"{self.name} works on whole images, and cannot be called inside a kernel; "
+                "call it before the launch, or use a helper without a decorator"
+            )
         if layout is not None:
             _check_layout(layout)
         border = Border(mode or trace.border.mode, trace.border.cval if cval is None else cval)
@@ -109,16 +133,11 @@ class Definition:
         given = {
             name: self._prepare(name, value, border, working) for name, value in arguments.items()
         }
-        by_keyword = {
-            name: given.pop(name)
-            for name, parameter in self.signature.parameters.items()
-            if parameter.kind is parameter.KEYWORD_ONLY
-        }
         # A stage is computed for every pixel, whatever branch the call stands in.
         with trace.having(
             border=border, working=working, in_stencil=self.is_stencil, conditions=()
         ):
-            result = traceable(self.function)(*given.values(), **by_keyword)
+            result = self.call(given)
             several = isinstance(result, tuple)
             results = [self._whole_image(each) for each in (result if several else [result])]
             if isinstance(dtypes, tuple) and len(dtypes) != len(results):

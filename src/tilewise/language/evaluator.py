@@ -11,10 +11,12 @@ from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 from tilewise.errors import LanguageError, LimitError
+from tilewise.ir.kernel import Line
 from tilewise.language import branches, loops, syntax
 from tilewise.language.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
 from tilewise.language.capture import captured_variables
 from tilewise.language.context import Frame, current
+from tilewise.language.explicit.naming import naming
 from tilewise.language.indexing import indexable
 from tilewise.language.reports import locate
 from tilewise.language.sourceless import with_twins
@@ -173,7 +175,8 @@ class _Evaluator:
                 branches.unless_left(self.frame, functools.partial(self.block, statements[place:]))
                 return
             try:
-                self.statement(statement)
+                with current().having(line=Line(self.filename, statement.lineno)):
+                    self.statement(statement)
             except Exception as error:
                 locate(error, self.filename, statement)
                 raise
@@ -214,6 +217,9 @@ class _Evaluator:
                     "an exception cannot depend on a pixel's value; return a marker such as "
                     "math.nan, and check the result"
                 )
+            case ast.Assign() | ast.AugAssign() | ast.AnnAssign() if current().launch:
+                with naming(node, self.variables):
+                    self.evaluate(node)
             case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name)):
                 self.evaluate(node)
                 _remember_name(name, self.variables[name])

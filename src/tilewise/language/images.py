@@ -9,6 +9,7 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.stages import CENTRE, Access, Border, Image
 from tilewise.language import arithmetic
 from tilewise.language.context import ChannelsMix, current
+from tilewise.language.explicit.threads import grid_position
 from tilewise.language.values import (
     PIXEL,
     SHAPE,
@@ -32,9 +33,12 @@ _FROM_PIXEL = frozenset((PIXEL,))
 _EXAMPLES = {1: "0", 2: "0, 0", 3: "0, 0, 0"}
 
 
-def position() -> tuple[Any, ...]:
-    """This pixel's position: one integer for each spatial axis, y before x."""
-    return spatial_values("position", PIXEL)
+def position() -> Any:
+    """This pixel's position: one integer for each spatial axis, y before x.
+
+    In a kernel, this thread's position among all threads of the launch.
+    """
+    return grid_position() if current().launch else spatial_values("position", PIXEL)
 
 
 class Window:

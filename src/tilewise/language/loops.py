@@ -21,6 +21,7 @@ from tilewise.language.branches import (
     unless_left,
 )
 from tilewise.language.context import Frame, NeedsUnrolling, current
+from tilewise.language.explicit.loops import repeat, repeat_range
 from tilewise.language.rolling import roll
 from tilewise.language.state import Snapshot
 from tilewise.language.values import Value, as_value, call_ufunc, sources_of
@@ -29,6 +30,8 @@ MOST_UNROLLED = 1 << 20
 """The most iterations of one loop that are run while compiling."""
 MOST_OPERATIONS = 100_000
 """The most operations that tracing one function may take."""
+_LONGEST_UNROLLED_WHILE = 32
+"""In a kernel. Enough for a stride that halves or doubles."""
 
 Body = Callable[[Any], None]
 
@@ -39,12 +42,16 @@ class RuntimeRange:
 
     start: Any
     stop: Any
-    step: int
+    step: Any
+    """An integer. In a kernel, also a run-time one that is known to be positive."""
+
+    @property
+    def ends(self) -> list[Value]:
+        return [as_value(each) for each in (self.start, self.stop, self.step)]
 
     def __iter__(self) -> Iterator[int]:
         complaint = "a range that depends on the pixel works only in a `for` statement or sum()"
-        start, stop = (as_value(each).concrete(complaint) for each in (self.start, self.stop))
-        return iter(range(start, stop, self.step))
+        return iter(range(*(each.concrete(complaint) for each in self.ends)))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -93,7 +100,9 @@ def run_for(
     trace = current()
     may_roll = trace.in_stencil and site not in trace.unrolled
     with _loop(frame, orelse):
-        if isinstance(items, RuntimeRange) and (may_roll or _varies(items)):
+        if isinstance(items, RuntimeRange) and (
+            may_roll or any(each.varies for each in items.ends)
+        ):
             _run_runtime_range(frame, site, items, body)
         elif isinstance(items, range) and may_roll:
             _run_range(frame, site, items, body)
@@ -101,23 +110,20 @@ def run_for(
             _unroll(frame, items, body)
 
 
-def _varies(items: RuntimeRange) -> bool:
-    return as_value(items.start).varies or as_value(items.stop).varies
-
-
 def _run_range(frame: Frame, site: Hashable, items: range, body: Body) -> None:
     trace = current()
     # The second try, one iteration in, suits a loop that starts with `best = None`.
     for _ in range(2):
-        if len(items) < 3:
+        if len(items) < (2 if trace.launch else 3):
             break
         before, operations = Snapshot(), trace.operations
         _iterate(frame, body, items[0])
         cost = trace.operations - operations
-        if cost * len(items) > trace.unroll_budget and has_left(frame) is not True:
+        worth_rolling = cost * len(items) > trace.unroll_budget or before.has_effects
+        if worth_rolling and has_left(frame) is not True:
             before.restore()
             trace.operations = operations
-            if _try_rolling(frame, site, items, body, _chunk(len(items), cost)):
+            if _try_rolling(frame, site, items, body, cost):
                 return
             before.restore()
             trace.operations = operations
@@ -134,7 +140,8 @@ def _chunk(iterations: int, cost: int) -> int:
     return min(range(1, max(most, 1) + 1), key=lambda size: iterations % size - size)
 
 
-def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, chunk: int) -> bool:
+def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, cost: int) -> bool:
+    chunk = 1 if current().launch else _chunk(len(items), cost)
     chunks = len(items) // chunk
 
     def iteration(index: Value) -> None:
@@ -142,7 +149,10 @@ def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, chunk: 
         _unroll(frame, (first + item for item in items[:chunk]), body)
 
     try:
-        roll(frame, site, as_value(chunks), iteration, can_unroll=True)
+        if current().launch:
+            repeat_range(frame, site, items, body, can_unroll=True)
+        else:
+            roll(frame, site, as_value(chunks), iteration, can_unroll=True)
     except NeedsUnrolling as signal:
         if signal.site != site:
             raise
@@ -166,9 +176,12 @@ def _skip_pixels_not_here(frame: Frame) -> None:
 
 
 def _run_runtime_range(frame: Frame, site: Hashable, items: RuntimeRange, body: Body) -> None:
-    ends = [as_value(each) for each in (items.start, items.stop)]
+    ends = items.ends
     if any(end.expr.dtype.is_float for end in ends):
         raise LanguageError("range() takes integers; use int(...)")
+    if current().launch:
+        repeat_range(frame, site, items, body)
+        return
     distance = ends[1] - ends[0] if items.step > 0 else ends[0] - ends[1]
     count = call_ufunc("maximum", (distance + (abs(items.step) - 1)) // abs(items.step), 0)
     count = Value(count.scalar._replace(expr=build.convert(count.expr, I32)), sources_of(ends))
@@ -194,12 +207,12 @@ def run_while(
     body: Callable[[], None],
     orelse: Callable[[], None] | None = None,
 ) -> None:
-    always = True
+    trace, always = current(), True
 
     def check() -> None:
         nonlocal always
         going = truth(test())
-        if isinstance(going, Value) and not going.varies and not current().rolling:
+        if isinstance(going, Value) and not (going.varies or trace.rolling or trace.launch):
             going.concrete("")
         always &= going is True
         frame.variables[FINISHED] = negation(going)
@@ -208,15 +221,24 @@ def run_while(
         _iterate(frame, lambda _: body(), None)
         unless_left(frame, check)
 
-    with _loop(frame, orelse):
+    def test_first() -> None:
         check()
-        for iterations in itertools.count():
+        unless_left(frame, body)
+
+    with _loop(frame, orelse):
+        before = Snapshot() if trace.launch else None
+        check()
+        for iterations in range(_LONGEST_UNROLLED_WHILE) if before else itertools.count():
             if has_left(frame) is not False:
                 break
             _check_size(iterations)
             iteration(None)
         if has_left(frame) is not True:
-            _skip_pixels_not_here(frame)
-            roll(frame, site, None, iteration)
+            if before:
+                before.restore()
+                repeat(frame, site, test_first)
+            else:
+                _skip_pixels_not_here(frame)
+                roll(frame, site, None, iteration)
             if always and frame.variables[BROKE] is False:
                 frame.variables[RETURNED] = True  # there is no other way out

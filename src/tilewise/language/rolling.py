@@ -30,17 +30,19 @@ def roll(
     count: Value | None,
     iteration: Callable[[Value], None],
     can_unroll: bool = False,
-) -> None:
+) -> Expr:
     """Runs `iteration` `count` times at run time, or if that is None until every pixel leaves."""
     trace = current()
     with trace.having(rolling=trace.rolling + 1):
-        _Rolling(frame, site, count, can_unroll).run(iteration)
+        return _Rolling(frame, site, count, can_unroll).run(iteration)
 
 
 class _Rolling:
     def __init__(self, frame: Frame, site: Hashable, count: Value | None, can_unroll: bool) -> None:
         self.frame, self.site, self.can_unroll = frame, site, can_unroll
         self.endless = count is None
+        self.counts = can_unroll and current().launch is None
+        """Whether a variable that goes up in steps tells how many iterations have run."""
         self.count = build.const(MOST_TRIPS) if count is None else count.expr
         self.trips = self.count.bounds[1]
         self.scope = object()
@@ -54,7 +56,7 @@ class _Rolling:
         self.passes = 0
         self.settled = False
 
-    def run(self, iteration: Callable[[Value], None]) -> None:
+    def run(self, iteration: Callable[[Value], None]) -> Expr:
         trace = current()
         operations = trace.operations
         while not self.settled:
@@ -68,7 +70,7 @@ class _Rolling:
             self.settled, self.passes = True, self.passes + 1
             for slot in dict.fromkeys([*self.held, *self.before.changes(after)]):
                 self._settle(slot, state.read(after, slot))
-        self._close(going.expr, after)
+        return self._close(going.expr, after)
 
     def _initial(self, slot: Slot, updated: Any) -> Any:
         initial = state.read(self.before.contents, slot)
@@ -83,13 +85,13 @@ class _Rolling:
                 return
             del self.steps[slot]
             self.held[slot] = initial
-        elif slot not in self.held and type(initial) is type(updated) is int and self.can_unroll:
+        elif slot not in self.held and type(initial) is type(updated) is int and self.counts:
             self.steps[slot] = updated - initial
             self.held[slot], self.settled = self.index * self.steps[slot] + initial, False
             return
         held = self.held.get(slot, initial)
         if held is not ABSENT and updated is not ABSENT:
-            name = slot.key.lstrip("$") if isinstance(slot.key, str) else "item"
+            name = self.before.name_of(slot)
             seen: set[Expr] = set()
             try:
                 self.held[slot] = zip_leaves(
@@ -132,7 +134,7 @@ class _Rolling:
         ):  # fmt: skip
             return held
         self.settled = False
-        carried = build.variable(name, dtype, bounds=interval, scope=self.scope)
+        carried = build.variable(name.lstrip("$"), dtype, bounds=interval, scope=self.scope)
         return Value(Scalar(carried, wraps), _FROM_PIXEL)
 
     def _range(
@@ -148,7 +150,7 @@ class _Rolling:
             both = bounds.hull(held.bounds, _after(initial.bounds, drift, self.trips))
         return both if both == held.bounds or self.passes <= _PATIENCE else None
 
-    def _close(self, going: Expr, after: dict[int, Any]) -> None:
+    def _close(self, going: Expr, after: dict[int, Any]) -> Expr:
         carried: list[tuple[Expr, Expr, Expr]] = []
 
         def collect(initial: Any, held: Value, updated: Any) -> None:
@@ -184,6 +186,7 @@ class _Rolling:
             elif held is not ABSENT:
                 held = zip_leaves(final, held)
             self.before.write(slot, held)
+        return loop
 
 
 def _after(start: Interval, drift: Interval, trips: int) -> Interval:

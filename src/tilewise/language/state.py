@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.errors import LanguageError
+from tilewise.ir.kernel import Line
+from tilewise.ir.routine import Branch, Name, steps
 from tilewise.language.context import Frame, current
 from tilewise.language.values import Symbolic, Vector
 
@@ -46,38 +48,50 @@ class Slot(NamedTuple):
 
 class Snapshot:
     def __init__(self) -> None:
+        self.steps, self.recorded = current().steps, len(current().steps)
         self.frames = {id(frame.variables): frame for frame in current().frames}
         self.containers: dict[int, Any] = {}
-        pending: list[Any] = [frame.variables for frame in self.frames.values()]
+        self._names: dict[int, str] = {}
+        pending: list[tuple[Any, Any]] = [("", each.variables) for each in self.frames.values()]
         while pending:
-            thing = pending.pop()
+            name, thing = pending.pop()
             if type(thing) in _ATOMS or id(thing) in self.containers:
                 continue
             if isinstance(thing, list | dict | set | collections.deque):
-                self.containers[id(thing)] = thing
+                self.containers[id(thing)], self._names[id(thing)] = thing, str(name)
                 if isinstance(thing, dict):
-                    pending.extend(v for k, v in thing.items() if k != "__builtins__")
+                    pending.extend(item for item in thing.items() if item[0] != "__builtins__")
                 else:
-                    pending.extend(thing)
+                    pending.extend((name, item) for item in reversed(list(thing)))
             elif isinstance(thing, tuple):
-                pending.extend(thing)
+                pending.extend((name, item) for item in thing)
             elif type(thing) is Vector:
-                pending.append(thing.held)
+                pending.append((name, thing.held))
             elif isinstance(thing, np.ndarray):
                 if thing.flags.writeable and thing.size <= _LARGEST_WATCHED_ARRAY:
                     self.containers[id(thing)] = thing
             elif not isinstance(thing, Symbolic):
                 enclosing = getattr(thing, "__dict__", {}).get("enclosing")
-                pending.append(
-                    enclosing.variables if isinstance(enclosing, Frame) else attributes(thing)
-                )
+                inner = enclosing.variables if isinstance(enclosing, Frame) else attributes(thing)
+                pending.append((name, inner))
         self.contents = self.now()
+
+    def name_of(self, slot: Slot) -> str:
+        """That of the variable, or of the one that holds the list."""
+        return slot.key if isinstance(slot.key, str) else self._names[slot.container]
 
     def now(self) -> dict[int, Any]:
         """What the same containers hold at this moment."""
         return {key: container.copy() for key, container in self.containers.items()}
 
+    @property
+    def has_effects(self) -> bool:
+        """Whether a kernel has done anything but compute since."""
+        quiet = Name | Line | Branch
+        return not all(isinstance(step, quiet) for step in steps(self.steps[self.recorded :]))
+
     def restore(self) -> None:
+        del self.steps[self.recorded :]
         for key, container in self.containers.items():
             if isinstance(container, np.ndarray):
                 container[...] = self.contents[key]

@@ -10,7 +10,7 @@ import dis
 import functools
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -129,6 +129,11 @@ def compiled(node: ast.expr | ast.stmt, filename: str) -> CodeType:
     return code
 
 
+def name_of_item(site: Hashable) -> str:
+    """What a `for` statement, or a `for` clause of a fold, calls its item."""
+    return ast.unparse(site.target) if isinstance(site, ast.For) else site[0]  # type: ignore[index]
+
+
 def _helper(name: str, like: ast.AST, *args: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Call(ast.Name("$" + name, ast.Load()), list(args), []), like)
 
@@ -209,7 +214,9 @@ class _Rewriter(ast.NodeTransformer):
                 )
             item = ast.Tuple([ast.Name("$item", ast.Load())], ast.Load())
             unpacked = ast.ListComp(inner, [ast.comprehension(clause.target, item, [], 0)])
-            site = ast.Constant(f"{clause.iter.lineno}:{clause.iter.col_offset}")
+            site = ast.Constant(
+                (ast.unparse(clause.target), clause.iter.lineno, clause.iter.col_offset)  # type: ignore[arg-type]
+            )
             body = _lambda(ast.copy_location(unpacked, source), "$item")
             inner = _helper("each", clause.iter, fold, site, clause.iter, body)
         return _helper("fold with", call, call.func, _lambda(inner, "$fold"))

@@ -1,9 +1,9 @@
 """From a definition and the kinds of its arguments to a stage graph."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tilewise.dtypes import F64, I32, I64, DType, Interval
 from tilewise.ir import build
@@ -22,6 +22,8 @@ from tilewise.language.images import channels_of, input_value
 from tilewise.language.reports import for_user
 from tilewise.language.tables import TableView, host_type, make_table
 from tilewise.language.values import Value, result_type, unified
+
+Made = TypeVar("Made")
 
 
 class ImageKind(NamedTuple):
@@ -80,9 +82,9 @@ def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings)
     """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known."""
     has_channels = any(isinstance(kind, ImageKind) and kind.channels for kind in kinds.values())
     alike = settings.alike and has_channels
-    unrolled: frozenset[Hashable] = frozenset()
-    while True:
-        state = Trace(
+
+    def begin(unrolled: frozenset[Hashable]) -> Trace:
+        return Trace(
             settings.layout,
             settings.working,
             settings.longest_axis,
@@ -93,11 +95,22 @@ def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings)
             settings.layout_confirmed,
             settings.shape,
         )
-        token = ACTIVE.set(state)
+
+    while True:
         try:
-            return _trace_once(definition, kinds, settings, state)
+            return attempt(begin, lambda state: _trace_once(definition, kinds, settings, state))
         except ChannelsMix:
             alike = False
+
+
+def attempt(begin: Callable[[frozenset[Hashable]], Trace], run: Callable[[Trace], Made]) -> Made:
+    """Runs a trace until it knows which loops to unroll. Errors come out with the user's line."""
+    unrolled: frozenset[Hashable] = frozenset()
+    while True:
+        state = begin(unrolled)
+        token = ACTIVE.set(state)
+        try:
+            return run(state)
         except NeedsUnrolling as signal:
             assert signal.site not in unrolled
             unrolled |= {signal.site}

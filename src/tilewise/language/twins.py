@@ -15,6 +15,7 @@ from tilewise.language.context import current
 from tilewise.language.loops import RuntimeRange
 from tilewise.language.ufuncs import UFUNCS
 from tilewise.language.values import (
+    Reference,
     Symbolic,
     Value,
     Vector,
@@ -70,7 +71,9 @@ def _quantifier(builtin: Function, name: str) -> Function:
 
 def _range(*ends: Any) -> RuntimeRange:
     start, stop, step = (0, ends[0], 1) if len(ends) == 1 else (*ends, 1)[:3]
-    return RuntimeRange(start, stop, range(0, 0, operator.index(step)).step)
+    if not (current().launch and isinstance(step, Value) and step.expr.bounds[0] > 0):
+        step = range(0, 0, operator.index(step)).step
+    return RuntimeRange(start, stop, step)
 
 
 def _next(iterator: Iterator[Any], *default: Any) -> Any:
@@ -172,6 +175,7 @@ _FOR_ANY_ARGUMENTS: dict[Any, Function] = {
 }
 _FOR_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     range: _range,
+    len: lambda items: items.shape[0] if isinstance(items, Reference) else len(items),
     bool: _rule(arithmetic.truth),
     int: _rule(arithmetic.to_integer("trunc")),
     float: _rule(arithmetic.to_float),

@@ -283,6 +283,19 @@ class Vector(Symbolic):
         return self.sum(axis) / len(leaves(self.items))
 
 
+class Reference(Vector):
+    """Stands for memory, which is read only when its items are asked for."""
+
+
+def values_in(operand: Any) -> list[Value]:
+    """The values that `operand` holds, however nested, without reading any memory."""
+    if type(operand) is Vector:
+        operand = operand.held
+    if isinstance(operand, list | tuple):
+        return [value for item in operand for value in values_in(item)]
+    return [operand] if isinstance(operand, Value) else []
+
+
 def _is_count(operand: Any) -> bool:
     """Whether it is a run-time integer that is the same for every pixel."""
     return isinstance(operand, Value) and not operand.varies and not operand.expr.dtype.is_float

@@ -1,0 +1,126 @@
+"""A kernel's arrays on their way to the device, and those it wrote on their way back."""
+
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilewise.api import arguments, transfers
+from tilewise.api.function import copy
+from tilewise.api.transfers import view_of
+from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.language.definition import Definition
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.device import Device
+from tilewise.runtime.devices import devices, find_device
+from tilewise.runtime.frameworks import FRAMEWORKS, View, borrow
+
+
+def address_of(array: Any) -> Any:
+    return FRAMEWORKS[type(array)].probe(array)[1]
+
+
+class KernelOperands:
+    def __init__(self, definition: Definition, given: Mapping[str, Any]) -> None:
+        self.name = definition.name
+        self.given = {name: arguments.as_scalar(value) for name, value in given.items()}
+        self.borrowed = {
+            name: borrow(value)
+            for name, value in self.given.items()
+            if arguments.holds_pixels(value, definition.role(name))
+        }
+        if not self.borrowed:
+            raise ArgumentError(f"{self.name} was given no array, and so has nowhere to write")
+        self.arrays = {name: each.array for name, each in self.borrowed.items()}
+        """As the kernel will see them."""
+        self.same_as: dict[str, str] = {}
+        """For an array that is passed more than once, the parameter that got it first."""
+        seen: dict[tuple[View, Any], str] = {}
+        for name, array in self.arrays.items():
+            if (first := seen.setdefault((view_of(array), address_of(array)), name)) != name:
+                self.same_as[name] = first
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {**self.given, **self.arrays}
+
+    def choose_device(self, wanted: Any) -> Device:
+        """Where the arrays are, or any real GPU. The simulator stands in for the CPU."""
+        if wanted is None or wanted == "auto":
+            places = (view_of(array).device for array in self.arrays.values())
+            device = next((each for each in places if each is not CPU), None) or next(
+                (each for each in devices() if each is not CPU and not each.is_software), CPU
+            )
+        else:
+            device = find_device(wanted)
+        if not isinstance(device, type(CPU)):
+            return device
+        from tilewise.runtime.simulator.device import SIMULATOR
+
+        return SIMULATOR
+
+    def move_to(self, device: Device) -> None:
+        for name, array in self.arrays.items():
+            first = self.same_as.get(name)
+            self.arrays[name] = self.arrays[first] if first else transfers.to_device(array, device)
+
+    def check_written(self, written: Collection[str]) -> None:
+        for name in written:
+            given, array = self.given[name], self.borrowed[name].array
+            if not isinstance(given, np.ndarray) and not hasattr(given, "__dlpack__"):
+                raise ArgumentTypeError(
+                    f"{self.name} writes {name} in place, so it must be an array, "
+                    f"not a {type(given).__name__}"
+                )
+            view = view_of(array)
+            writable = given.flags.writeable if isinstance(given, np.ndarray) else view.writable
+            try:
+                transfers.check_writable(view._replace(writable=writable))
+            except ArgumentError as error:
+                problem = str(error).removeprefix("out= ")
+                raise ArgumentError(f"{self.name} writes {name}, which {problem}") from None
+            for other, each in self.borrowed.items():
+                if self.same_as.get(other, other) != name and _share_memory(array, each.array):
+                    raise ArgumentError(
+                        f"{self.name} writes {name}, which overlaps {other}; "
+                        "pass the very same array for both, or a copy"
+                    )
+
+    def hand_back(self, written: Collection[str]) -> None:
+        for name in written:
+            given, target, result = self.given[name], self.borrowed[name].array, self.arrays[name]
+            if result is target:
+                continue
+            device = view_of(target).device
+            if device is CPU:
+                host = given if isinstance(given, np.ndarray) else transfers.to_host(target)
+                np.copyto(host, transfers.to_host(result))
+                FRAMEWORKS[type(target)].written(target)
+            else:
+                layout = "N" * (len(view_of(target).shape) - 1) + "W"
+                copy(transfers.to_device(result, device), out=target, layout=layout)
+        for each in self.borrowed.values():
+            if each.must_outlive:
+                each.array.device.wait()
+
+
+def _share_memory(one: Any, other: Any) -> bool:
+    if view_of(one).device is not view_of(other).device:
+        return False
+    if not isinstance(address_of(one), int) or not isinstance(address_of(other), int):
+        return address_of(one) is address_of(other)
+    return bool(np.shares_memory(_outline(one), _outline(other)))
+
+
+def _outline(array: Any) -> Any:
+    """A NumPy array at the same addresses, to be compared and never read."""
+    view = view_of(array)
+    interface = {
+        "version": 3,
+        "data": (address_of(array) or 1, True),
+        "shape": view.shape,
+        "strides": tuple(stride * view.dtype.size for stride in view.strides),
+        "typestr": view.dtype.numpy.str,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

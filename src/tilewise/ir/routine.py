@@ -1,0 +1,151 @@
+"""A traced `@tw.kernel`: its effects in order, on arrays that still have axes.
+
+Expressions stay one shared graph, as in a stage. Only reads become variables, since they alone
+depend on when they happen.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tilewise.dtypes import DType
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Barrier, Line, Space
+from tilewise.ir.stages import Mode
+
+
+@dataclass(eq=False)
+class Array:
+    name: str
+    dtype: DType
+    space: Space
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    """In elements, and in the type that addresses are computed in."""
+
+
+class Element(NamedTuple):
+    """With fewer indices than the array has axes, a part of it."""
+
+    array: Array
+    indices: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Name:
+    """What `value` is called. A name that starts with `$` is the compiler's, not the user's."""
+
+    name: str
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Read:
+    variable: Expr
+    element: Element
+
+
+@dataclass(frozen=True)
+class Write:
+    element: Element
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Update:
+    """An atomic operation. `variable` is the old value."""
+
+    variable: Expr
+    operation: Any
+    element: Element
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A SIMD-group operation."""
+
+    variable: Expr
+    operation: str
+    operands: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class LoadTile:
+    """The threadgroup fills `tile` from `source`, and waits until that is done."""
+
+    tile: Array
+    source: Element
+    corner: tuple[Expr, ...]
+    """Where in `source` the tile's first cell lies, on each axis that has a border."""
+    mode: Mode
+    cval: Expr
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Expr
+    body: list["Step"] = field(default_factory=list)
+    otherwise: list["Step"] = field(default_factory=list)
+    joins: list[Name] = field(default_factory=list)
+    """The variables that the two sides leave with different values."""
+
+
+class Counter(NamedTuple):
+    """`for variable in range(start, stop, step)`, with a positive step."""
+
+    variable: Expr
+    start: Expr
+    stop: Expr
+    step: Expr
+
+
+@dataclass(frozen=True)
+class Repeat:
+    carrying: Expr
+    """A `loop` expression, which says what one iteration hands to the next."""
+    counter: Counter | None
+    body: list["Step"]
+    leave: Expr
+    """Whether the iteration was the last."""
+
+
+Step = Name | Read | Write | Update | Exchange | LoadTile | Branch | Repeat | Barrier | Line
+
+
+class Positions(NamedTuple):
+    """The variables that tell threads apart."""
+
+    thread: Expr
+    """Counted through the whole threadgroup."""
+    group: tuple[Expr, ...]
+    """On each axis of the launch, the slowest first."""
+    simd_lane: Expr
+    simd_group: Expr
+    simd_width: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    name: str
+    arrays: tuple[Array, ...]
+    """Those passed in, named as the arguments are."""
+    numbers: dict[Expr, str]
+    """The variables that stand for number arguments, with the arguments' names."""
+    sizes: dict[Expr, str]
+    """Likewise for extents, strides and counts of threadgroups."""
+    positions: Positions
+    threads: tuple[int, ...]
+    body: list[Step]
+
+
+def steps(body: Sequence[Step]) -> Iterator[Step]:
+    """Every step in `body`, nested ones too."""
+    for step in body:
+        yield step
+        yield from steps(getattr(step, "body", ()))
+        yield from steps(getattr(step, "otherwise", ()))
+
+
+def written(body: Sequence[Step]) -> set[Array]:
+    return {step.element.array for step in steps(body) if isinstance(step, Write | Update)}

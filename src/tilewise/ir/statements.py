@@ -1,0 +1,102 @@
+"""Looking into and rewriting a kernel's statements."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import (
+    Assign,
+    Atomic,
+    Barrier,
+    Buffer,
+    For,
+    Forever,
+    Kernel,
+    Statement,
+    Store,
+    operands,
+    statements,
+)
+from tilewise.ir.traverse import walk
+
+Block = list[Statement]
+
+
+def blocks(statement: Statement) -> dict[str, Block]:
+    """The statements directly inside `statement`, by field."""
+    return {name: value for name, value in vars(statement).items() if isinstance(value, list)}
+
+
+def replaced(statement: Statement, **fields: object) -> Statement:
+    return dataclasses.replace(statement, **fields)  # type: ignore[arg-type]
+
+
+def map_blocks(body: Block, change: Callable[[Block], Block]) -> Block:
+    """`body` with `change` applied to it and to every block in it, the innermost first."""
+    return change(
+        [
+            replaced(each, **{name: map_blocks(inner, change) for name, inner in nested.items()})
+            if (nested := blocks(each))
+            else each
+            for each in body
+        ]
+    )
+
+
+def map_statements(body: Block, change: Callable[[Statement], Sequence[Statement]]) -> Block:
+    return map_blocks(body, lambda block: [new for old in block for new in change(old)])
+
+
+def variables_read(statement: Statement) -> list[Expr]:
+    """By `statement` itself, once for each place where they are written."""
+    roots = list(operands(statement).values())
+    places = [*roots, *(arg for expr in walk(roots) for arg in expr.args)]
+    return [each for each in places if each.op == "var"]
+
+
+def variable_set(statement: Statement) -> Expr | None:
+    """The one that `statement` declares or assigns."""
+    return getattr(statement, "variable", None)
+
+
+def variable_declared(statement: Statement) -> Expr | None:
+    return None if isinstance(statement, Assign) else variable_set(statement)
+
+
+def variables_assigned(body: Sequence[Statement]) -> set[Expr]:
+    return {each.variable for each in statements(body) if isinstance(each, Assign)}
+
+
+def substituted(statement: Statement, replacements: Mapping[Expr, Expr]) -> Statement:
+    """`statement` reading and setting other things, and otherwise exactly as written."""
+    fields = {name: value for name, value in vars(statement).items() if isinstance(value, Expr)}
+    became: dict[Expr, Expr] = {}
+    for expr in walk(fields.values()):
+        args = tuple([became[arg] for arg in expr.args])
+        unchanged = args == expr.args
+        became[expr] = replacements.get(expr) or (
+            expr if unchanged else build.with_args(expr, args)
+        )
+    return replaced(statement, **{name: became[value] for name, value in fields.items()})
+
+
+def buffers_accessed(statement: Statement) -> set[Buffer]:
+    loaded = {each.attr for each in walk(operands(statement).values()) if each.op == "load"}
+    return loaded | {statement.buffer} if isinstance(statement, Store | Atomic) else loaded
+
+
+def orders_device_memory(kernel: Kernel) -> bool:
+    """Whether its barriers must order device accesses too: one follows a use of a written array."""
+    used = False
+    for statement in statements(kernel.body):
+        # In a loop, an access further down comes before the next iteration's barrier.
+        reached = statements([statement]) if isinstance(statement, For | Forever) else [statement]
+        used = used or any(
+            buffer.space == "device" and buffer.writable
+            for each in reached
+            for buffer in buffers_accessed(each)
+        )
+        if used and isinstance(statement, Barrier):
+            return True
+    return False

@@ -1,0 +1,129 @@
+"""Operations across the lanes of a SIMD group. Every lane of the group must reach them.
+
+The width differs from device to device, so it is a run-time value.
+"""
+
+import math
+from typing import Any
+
+from tilewise.dtypes import BOOL, F64, I32, I64, Interval
+from tilewise.errors import LanguageError
+from tilewise.ir import bounds, build
+from tilewise.ir.expr import Expr
+from tilewise.ir.routine import Exchange
+from tilewise.language import arithmetic
+from tilewise.language.arithmetic import Scalar
+from tilewise.language.context import current, launch
+from tilewise.language.explicit.threads import of_thread
+from tilewise.language.values import Value, as_value, broadcast, call_ufunc, where
+
+
+def simd_width() -> Any:
+    """The lanes in a SIMD group: a power of two. A threadgroup's last may have fewer threads."""
+    return of_thread(launch().positions.simd_width)
+
+
+def simd_lane() -> Any:
+    """This thread's place in its SIMD group."""
+    return of_thread(launch().positions.simd_lane)
+
+
+def simd_group() -> Any:
+    """The number of this thread's SIMD group within its threadgroup."""
+    return of_thread(launch().positions.simd_group)
+
+
+def _exchange(operation: str, *operands: Expr, within: Interval | None = None) -> Expr:
+    launch()
+    variable = build.variable(f"${operation}", operands[0].dtype, bounds=within)
+    current().record(Exchange(variable, operation, operands))
+    return variable
+
+
+def _choosing(operation: str, value: Value, *lane: Expr) -> Any:
+    """For an operation whose result needs no more bits than its operand has."""
+    expr = value.expr
+    if expr.dtype is BOOL:
+        return of_thread(build.ne(_exchange(operation, build.cast(expr, I32), *lane), 0))
+    within: Interval | None = None if expr.dtype.is_float else expr.bounds
+    if operation in ("or", "and", "xor"):
+        within = bounds.of("xor", (expr.bounds, expr.bounds))
+    return of_thread(_exchange(operation, expr, *lane, within=within), value.scalar.wraps)
+
+
+def _adding(operation: str, given: Any) -> Any:
+    value = as_value(given)
+    expr = value.expr
+    if expr.dtype.is_float:
+        return of_thread(_exchange(operation, expr))
+    if value.scalar.wraps:  # unsigned, since signed overflow is undefined in C
+        total = _exchange(operation, build.cast(expr, expr.dtype.unsigned))
+        return of_thread(build.cast(total, expr.dtype), wraps=True)
+    lanes = launch().positions.thread.bounds[1] + 1
+    within = bounds.of("mul", (expr.bounds, (0, lanes)))
+    assert within is not None
+    dtype = arithmetic.exact_type(within) or F64
+    return of_thread(
+        _exchange(operation, build.cast(expr, dtype), within=None if dtype is F64 else within)
+    )
+
+
+def _extreme(operation: str, given: Any) -> Any:
+    value = as_value(given)
+    if not value.expr.dtype.is_float:
+        return _choosing(operation, value)
+    # Hardware skips NaN, where the language passes it on.
+    any_nan = _choosing("or", call_ufunc("isnan", value))
+    return where(any_nan, math.nan, _choosing(operation, value))
+
+
+def _bitwise(operation: str, given: Any) -> Any:
+    value = as_value(given)
+    if value.scalar.low_bits:
+        value = Value(Scalar(build.cast(value.scalar.low_bits, I64), wraps=True))
+    if value.expr.dtype.is_float:
+        raise LanguageError(f"tw.simd_{operation} needs integers or bools; convert with int(value)")
+    return _choosing(operation, value)
+
+
+def simd_sum(value: Any) -> Any:
+    """The sum of `value` over this SIMD group."""
+    return broadcast(lambda each: _adding("sum", each), value)
+
+
+def simd_prefix_sum(value: Any) -> Any:
+    """The sum of `value` over the lanes before this one; 0 in the first."""
+    return broadcast(lambda each: _adding("prefix_sum", each), value)
+
+
+def simd_min(value: Any) -> Any:
+    """The least `value` in this SIMD group, or NaN if any is NaN."""
+    return broadcast(lambda each: _extreme("min", each), value)
+
+
+def simd_max(value: Any) -> Any:
+    """The greatest `value` in this SIMD group, or NaN if any is NaN."""
+    return broadcast(lambda each: _extreme("max", each), value)
+
+
+def simd_or(value: Any) -> Any:
+    """The bitwise OR of `value` over this SIMD group; of bools, whether any is true."""
+    return broadcast(lambda each: _bitwise("or", each), value)
+
+
+def simd_and(value: Any) -> Any:
+    """The bitwise AND of `value` over this SIMD group; of bools, whether all are true."""
+    return broadcast(lambda each: _bitwise("and", each), value)
+
+
+def simd_xor(value: Any) -> Any:
+    """The bitwise XOR of `value` over this SIMD group."""
+    return broadcast(lambda each: _bitwise("xor", each), value)
+
+
+def simd_shuffle(value: Any, lane: Any) -> Any:
+    """The `value` of the thread in `lane`, which is taken modulo the width."""
+    if as_value(lane).expr.dtype.is_float:
+        raise LanguageError("a lane is an integer; use int(...) or //")
+    source = build.cast((as_value(lane) & (simd_width() - 1)).expr, I32)
+    return broadcast(lambda each: _choosing("shuffle", as_value(each), source), value)

@@ -1,0 +1,1 @@
+"""A GPU imitated with NumPy, which notices what real ones let pass."""

@@ -1,0 +1,188 @@
+"""Buffers as running threads see them, with every access checked."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewise.dtypes import DType
+from tilewise.ir.kernel import Buffer
+from tilewise.runtime.simulator import banks, collectives
+from tilewise.runtime.simulator.grid import Batch, Running
+from tilewise.runtime.simulator.operations import Held, Numbers, bytes_of, word_of
+from tilewise.runtime.simulator.races import Accesses, Action, Log
+from tilewise.runtime.simulator.witness import Site, Witness
+
+_NEVER_SET = -1
+_POISON = 0x7B
+"""In every byte of unset memory: a huge number of any type, but neither NaN nor infinite."""
+_WIDEST_ACCESS = 16
+
+
+class Storage:
+    """Bytes, and for each whether it was ever set."""
+
+    def __init__(self, size: int, shadow: Any = np.int8) -> None:
+        self.size = size
+        self.bytes = np.full(_padded(size), _POISON, np.uint8)
+        self.shadow = np.full(len(self.bytes), _NEVER_SET, shadow)
+        """Of an element's first byte: 0 if it is set, and a taint if a tainted value is there."""
+
+    def write(self, offset: int, contents: Numbers) -> None:
+        self.bytes[offset : offset + len(contents)] = contents
+        self.shadow[offset : offset + len(contents)] = 0
+
+
+def _padded(size: int) -> int:
+    return max(-(-size // _WIDEST_ACCESS), 1) * _WIDEST_ACCESS
+
+
+class Region:
+    """One buffer. Threadgroups or threads that each have their own lie `pitch` cells apart."""
+
+    def __init__(
+        self, buffer: Buffer, witness: Witness, storage: Storage, offset: int = 0, length: int = 0
+    ) -> None:
+        self.buffer, self.witness, self.storage = buffer, witness, storage
+        size = self.size = buffer.dtype.size
+        self.origin, self.length = offset // size, length or storage.size // size
+        self.pitch = _padded(length * size) // size if length else 0
+        self.shadow = storage.shadow[::size]
+        self.all_set = not length and not self.shadow[: -(-storage.size // 4) * 4 // size].any()
+        shared = buffer.space == "threadgroup" or (buffer.writable and buffer.space == "device")
+        self.log = Log(len(self.shadow), 1) if shared else None
+        """The accesses since each threadgroup's last barrier."""
+        self.earlier = Log(len(self.shadow), witness.grid.group_size)
+        """Of device memory, those before: barriers put no order between threadgroups."""
+        self.conflicts: dict[Site, int] | None = None
+        """If bank conflicts are wanted, the worst at each site."""
+
+    @classmethod
+    def scratch(cls, buffer: Buffer, witness: Witness, length: int, batch: Batch) -> "Region":
+        owners = len(batch.groups) if buffer.space == "threadgroup" else batch.size
+        storage = Storage(owners * _padded(length * buffer.dtype.size), np.int64)
+        return cls(buffer, witness, storage, length=length)
+
+    def _locate(
+        self, verb: Any, index: Held, count: int, running: Running, in_words: bool = False
+    ) -> tuple[Numbers, Running]:
+        """The first of `count` cells for each thread whose access is legal, and those threads."""
+        batch, witness = running.batch, self.witness
+        places = running.select(index.data).astype(np.int64) + self.origin
+        # The word that holds an array's last byte may be read whole.
+        end = -(-self.length // count) * count if in_words else self.length
+        outside = (places < 0) | (places > end - count)
+        illegal = outside | (places % count != 0) if count > 1 else outside
+        if illegal.any():
+            which = illegal.argmax()
+            element = f"{self.buffer.name}[{places[which] - self.origin}]"
+            span = f"whose elements go from {-self.origin} to {self.length - self.origin - 1}"
+            witness.report(
+                "out of range" if outside[which] else "misaligned access",
+                f"{{}} {verb} {count * self.size} bytes at {element}, "
+                + (span if outside[which] else "whose address is no multiple of that"),
+                [batch.first + running.threads[which]],
+                buffer=self.buffer,
+            )
+            places, running = places[~illegal], running.where(~running.spread(illegal))
+        if self.conflicts is not None and running.count:
+            self._note_conflicts(verb, places, count, running)
+        if self.buffer.space == "threadgroup":
+            places += running.select(batch.group_of) * self.pitch
+        elif self.buffer.space == "thread":
+            places += running.threads * self.pitch
+        if self.log:
+            threads = running.threads + batch.first
+            cells = places if count == 1 else (places + np.arange(count)[:, None]).ravel()
+            threads = threads if count == 1 else np.tile(threads, count)
+            self.log.add(Action(verb, witness.site), Accesses(cells, threads))
+        return places, running
+
+    def load(self, index: Held, dtype: DType, lanes: int, running: Running) -> list[Held]:
+        per_lane = dtype.size // self.size
+        one_word = per_lane > 1 and lanes == 1
+        cells, running = self._locate("reads", index, per_lane * lanes, running, one_word)
+        values, loaded = self.storage.bytes.view(dtype.numpy), []
+        for lane in range(lanes):
+            first = cells + lane * per_lane
+            taint = None if self.all_set else self._taint(first, per_lane, running)
+            if index.taint is not None:
+                taint = index.taint if taint is None else np.maximum(taint, index.taint)
+            loaded.append(Held(running.spread(values[first // per_lane]), taint))
+        return loaded
+
+    def _taint(self, cells: Numbers, count: int, running: Running) -> Numbers | None:
+        shadows = [self.shadow[cells + each] for each in range(count)]
+        if not any(each.any() for each in shadows):
+            return None
+        parts = [
+            np.where(shadow < 0, self.witness.taint(self.buffer, self._index(cells + at)), shadow)
+            for at, shadow in enumerate(shadows)
+        ]
+        return running.spread(parts[0] if count == 1 else word_of(parts, self.size))
+
+    def _index(self, cells: Numbers) -> Numbers:
+        return cells % self.pitch if self.pitch else cells - self.origin
+
+    def store(self, index: Held, values: list[Held], dtype: DType, running: Running) -> None:
+        per_lane, name = dtype.size // self.size, self.buffer.name
+        self.witness.used(index.taint, running, f"chooses which element of {name} is written")
+        cells, running = self._locate("writes", index, per_lane * len(values), running)
+        for lane, (data, taint) in enumerate(values):
+            first = cells + lane * per_lane
+            self.storage.bytes.view(dtype.numpy)[first // per_lane] = running.select(data)
+            if self.buffer.space == "device":
+                self.witness.used(taint, running, f"reaches {name}")
+                taint = None
+            for at in range(per_lane):
+                own = 0 if taint is None else bytes_of(taint, at * self.size, self.size)
+                self.shadow[first + at] = own if taint is None else running.select(own)
+
+    def update(self, operation: str, index: Held, value: Held, running: Running) -> Held:
+        witness = self.witness
+        for taint in (index.taint, value.taint):
+            witness.used(taint, running, f"goes into an atomic update of {self.buffer.name}")
+        cells, running = self._locate("atomically updates", index, 1, running)
+        witness.used(self._taint(cells, 1, running), running, "is updated atomically")
+        self.shadow[cells] = 0
+        memory = self.storage.bytes.view(self.buffer.dtype.numpy)
+        found = collectives.atomic(operation, memory, cells, running.select(value.data))
+        return Held(running.spread(found))
+
+    def synchronize(self, batch: Batch, threads: Numbers | None = None) -> None:
+        """Reports races. What `threads` of the batch do from now on comes after what they did."""
+        if self.log:
+            self.report_races(self.log)
+            done = self.log.take(threads, batch.first)
+            for action, entries in done.items() if self.buffer.space == "device" else ():
+                for accesses in entries:
+                    self.earlier.add(action, accesses)
+
+    def report_races(self, log: Log) -> None:
+        size = self.witness.grid.group_size
+        for cell, (one, other), threads in log.races():
+            apart = threads[0] // size != threads[1] // size
+            self.witness.report(
+                "race",
+                f"{{}} {one.verb} {self.witness.element(self.buffer, self._index(cell))} and "
+                f"{{}} {other.verb} it, "
+                + ("and threadgroups run in no order" if apart else "with no barrier between"),
+                threads,
+                (one.site, other.site),
+                self.buffer,
+            )
+
+    def _note_conflicts(self, verb: str, places: Numbers, count: int, running: Running) -> None:
+        assert self.conflicts is not None
+        batch, witness = running.batch, self.witness
+        groups, threads = running.select(batch.group_of), running.select(batch.place_of)
+        ways, which = banks.worst_conflict(places * self.size, count * self.size, groups, threads)
+        if ways > self.conflicts.get(witness.site, 1):
+            self.conflicts[witness.site] = ways
+            one, other = (witness.element(self.buffer, places[each]) for each in which[:2])
+            witness.forget("bank conflict", self.buffer)
+            witness.report(
+                "bank conflict",
+                f"{ways}-way: {{}} {verb} {one} while {{}} {verb} {other}, in the same bank",
+                batch.first + running.threads[which[:2]],
+                buffer=self.buffer,
+            )

@@ -1,0 +1,128 @@
+"""What each operation computes, for all threads at once, and how unset values spread.
+
+Reading unset memory is no fault in itself: a block that overhangs the image computes lanes that it
+never stores. So each value carries a taint, and only a tainted value that is used is reported.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.dtypes import BOOL, DType
+from tilewise.ir.expr import Expr
+
+Numbers = Any
+"""A NumPy array with an entry for each thread, or a NumPy scalar that stands for all of them."""
+
+BYTES = 0xFF
+"""The bits of a taint that say which bytes are unset. The bits above say where they were read."""
+
+
+class Held(NamedTuple):
+    """What the threads hold for one expression. A vector is a list of these."""
+
+    data: Numbers
+    taint: Numbers | None = None
+
+
+def _from_math(function: Callable[[float], float], at_pole: Callable[[float], float]) -> Any:
+    def total(x: float) -> float:
+        try:
+            return function(x)
+        except OverflowError:
+            return math.inf
+        except ValueError:
+            return at_pole(x)
+
+    return np.vectorize(total, otypes=[np.float64])
+
+
+def _fma(a: Numbers, b: Numbers, c: Numbers) -> Numbers:
+    wider = np.float64 if a.dtype == np.float32 else np.longdouble
+    return a.astype(wider) * b + c
+
+
+_FUNCTIONS: dict[str, Callable[..., Numbers]] = {
+    "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "fma": _fma,
+    "quot": lambda a, b: (a - np.fmod(a, b)) // b, "rem": np.fmod,
+    "min": np.minimum, "max": np.maximum,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
+    "shl": np.left_shift, "shr": np.right_shift,
+    "popcount": lambda value: np.bitwise_count(value.astype(f"u{value.itemsize}")),
+    "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
+    "select": np.where, "cast": lambda value: value,
+    "funnel": lambda low, high, bits: (low | high.astype(np.uint64) << np.uint64(32)) >> bits,
+    "erf": _from_math(math.erf, abs), "erfc": _from_math(math.erfc, abs),
+    "lgamma": _from_math(math.lgamma, lambda x: math.inf),
+    "tgamma": _from_math(math.gamma, lambda x: math.nan if x else math.copysign(math.inf, x)),
+}  # fmt: skip
+
+
+def function_of(op: str) -> Callable[..., Numbers]:
+    return _FUNCTIONS.get(op) or getattr(np, op)
+
+
+def _saturate(value: Numbers, dtype: DType) -> Numbers:
+    low, high = dtype.limits
+    whole = np.nan_to_num(np.rint(value.astype(np.float64)))
+    too_big = whole >= float(high + 1)  # a power of two, which a float holds exactly
+    fitting = np.where(too_big, 0, np.maximum(whole, float(low))).astype(dtype.numpy)
+    return np.where(too_big, dtype.numpy.type(high), fitting)
+
+
+def _data(expr: Expr, args: Sequence[Numbers]) -> Numbers:
+    dtype = expr.dtype
+    match expr.op:
+        case "bitcast":
+            return args[0].view(dtype.numpy)
+        case "saturate":
+            return _saturate(args[0], dtype)
+        case "unpack":
+            shifted = args[0] >> expr.attr[1] * dtype.bits
+            return shifted.astype(dtype.unsigned.numpy).view(dtype.numpy)
+        case "pack":
+            parts = (each.view(expr.attr.unsigned.numpy).astype(np.uint32) for each in args)
+            return sum(part << place * expr.attr.bits for place, part in enumerate(parts))
+    return function_of(expr.op)(*args).astype(dtype.numpy, copy=False)
+
+
+def bytes_of(taint: Numbers, first: Numbers, count: int) -> Numbers:
+    """The taint of the value that `count` bytes of a word make."""
+    return np.where((taint & BYTES) >> first & (1 << count) - 1, taint | BYTES, 0)
+
+
+def word_of(parts: Sequence[Numbers], size: int) -> Numbers:
+    """The taint of a word, from those of its parts of `size` bytes."""
+    unset = sum((part != 0) * ((1 << size) - 1 << at * size) for at, part in enumerate(parts))
+    return functools.reduce(np.maximum, parts) & ~BYTES | unset
+
+
+def _taint(expr: Expr, args: Sequence[Held]) -> Numbers:
+    taints = [np.int64(0) if each.taint is None else each.taint for each in args]
+    match expr.op:
+        case "select":
+            return np.maximum(taints[0], np.where(args[0].data, taints[1], taints[2]))
+        case "unpack":
+            return bytes_of(taints[0], expr.attr[1] * expr.dtype.size, expr.dtype.size)
+        case "pack":
+            return word_of(taints, expr.attr.size)
+        case "funnel":
+            unset = (taints[0] & 0xF | (taints[1] & 0xF) << 4) >> args[2].data // 8 & 0xF
+            return np.where(unset, np.maximum(taints[0], taints[1]) & ~BYTES | unset, 0)
+    taint = bytes_of(functools.reduce(np.maximum, taints), 0, 8)
+    if expr.dtype is BOOL and expr.op in ("and", "or"):  # one known side may decide it
+        for arg, own in zip(args, taints, strict=True):
+            taint = np.where((arg.data == (expr.op == "or")) & (own == 0), 0, taint)
+    return taint
+
+
+def apply(expr: Expr, args: Sequence[Held]) -> Held:
+    data = _data(expr, [each.data for each in args])
+    for each in args:
+        if each.taint is not None:
+            taint = _taint(expr, args)
+            return Held(data, taint if taint.any() else None)
+    return Held(data)
