@@ -71,9 +71,11 @@ def _quantifier(builtin: Function, name: str) -> Function:
 
 def _range(*ends: Any) -> RuntimeRange:
     start, stop, step = (0, ends[0], 1) if len(ends) == 1 else (*ends, 1)[:3]
-    if not (current().launch and isinstance(step, Value) and step.expr.bounds[0] > 0):
-        step = range(0, 0, operator.index(step)).step
-    return RuntimeRange(start, stop, step)
+    if isinstance(step, Value) and current().launch:
+        if step.expr.bounds[0] > 0:
+            return RuntimeRange(start, stop, step)
+        step = step.concrete("a range's step must be known to be positive; write max(step, 1)")
+    return RuntimeRange(start, stop, range(0, 0, operator.index(step)).step)
 
 
 def _next(iterator: Iterator[Any], *default: Any) -> Any:

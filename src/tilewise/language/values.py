@@ -493,6 +493,8 @@ def result_type(operand: Any) -> DType:
 def spatial_values(op: Any, source: object) -> tuple[Any, ...]:
     """This pixel's position or the image's extents, on each spatial axis."""
     trace = current()
+    if trace.launch:
+        raise LanguageError("a number has no shape; in a kernel, only arrays have one")
     if op == "extent" and trace.shape is not None:
         return trace.shape
     dtype = arithmetic.exact_type((0, trace.longest_axis))

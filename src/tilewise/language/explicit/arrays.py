@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.dtypes import I32, as_dtype
-from tilewise.errors import LanguageError, LimitError, error_like
+from tilewise.errors import LanguageError, LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Space
@@ -132,7 +132,7 @@ class ArrayView(Reference):
             index = call_ufunc("minimum", call_ufunc("maximum", index, 0), extent - 1)
         elif not isinstance(given, Value):
             if isinstance(extent, int) and not -extent <= given < extent:
-                raise error_like(IndexError)(
+                raise IndexError(
                     f"index {given} is out of range for {self.name}: that axis is {extent} long"
                 )
             index = as_value(extent + given if given < 0 else given)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewise.dtypes import I32
-from tilewise.errors import LanguageError
 from tilewise.ir import build, kernel, routine
 from tilewise.ir.annotations import LaunchShape, Subscript
 from tilewise.ir.expr import Expr, node
@@ -173,8 +172,6 @@ class _Lowering:
         return rewrite([expr], self._without_tables, self.placed)[0]
 
     def _without_tables(self, expr: Expr) -> Expr:
-        if expr.op in ("position", "extent"):
-            raise LanguageError("a number has no shape; in a kernel, only arrays have one")
         if expr.op != "table":
             return expr
         table: Table = expr.attr

@@ -1,0 +1,61 @@
+"""Random functions mean in a stencil and in a kernel what they mean in Python."""
+
+import os
+
+import numpy as np
+import pytest
+from random_programs import program
+
+import tilewise as tw
+from tilewise.api import kernel_plans
+from tilewise.lower.gpu.explicit import lower
+
+SEEDS = range(int(os.environ.get("TILEWISE_TEST_EXAMPLES", 25)))
+VALUES = np.random.default_rng(0).integers(0, 256, 40, np.uint8)
+LEVEL = 3
+
+
+def in_python(body):
+    """For each element, the result and a digest of what was noted."""
+    rows = []
+    for i in range(len(VALUES)):
+        notes, digest = [], 0
+        result = body(lambda dx, i=i: int(VALUES[(i + dx) % len(VALUES)]), LEVEL, notes.append)
+        for value in notes:
+            digest = (digest * 3 + value % 1009) % 10007
+        rows.append((result, digest))
+    return np.array(rows)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_as_a_stencil(device, seed):
+    body, source = program(seed)
+
+    @tw.stencil(mode="wrap")
+    def stencil(values, level):
+        return body(lambda dx: values[dx], level, lambda value: None)
+
+    result = stencil(VALUES, LEVEL, device=device)
+    np.testing.assert_array_equal(result, in_python(body)[:, 0], source)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_as_a_kernel(device, seed, monkeypatch):
+    body, source = program(seed)
+    if seed % 4:  # the simulator then runs the very statements that a GPU gets
+        monkeypatch.setattr(
+            kernel_plans, "lower", lambda routine, limits, _: lower(routine, limits)
+        )
+
+    @tw.kernel
+    def kernel(values, out, level):
+        i = tw.position()
+
+        def note(value):
+            out[i, 1] = (out[i, 1] * 3 + value % 1009) % 10007
+
+        out[i, 0] = body(lambda dx: values[(i + dx) % len(values)], level, note)
+
+    out = np.zeros((len(VALUES), 2), np.int32)
+    kernel[2, 20](VALUES, out, LEVEL, device=device)
+    np.testing.assert_array_equal(out, in_python(body), source)
