@@ -34,7 +34,7 @@ def test_numbers_weights_and_sizes_do_not_recompile(device, kernels, rng):
     def pipeline(img, sigma, weights: tw.Table, level, count):
         return tw.correlate(tw.gaussian(img, sigma), weights) * tw.exp(level) + count
 
-    for step, shape in enumerate([(600, 800), (604, 1000), (900, 704)]):
+    for step, shape in enumerate([(800, 800), (604, 1000), (900, 704)]):
         img, weights = np.ones(shape, np.float32), rng.random((3, 3))
         result = pipeline(img, 1 + step / 100, weights, step / 2, step, device=device)
         np.testing.assert_allclose(result, weights.sum() * np.exp(step / 2) + step, rtol=1e-5)

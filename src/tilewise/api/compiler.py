@@ -25,6 +25,7 @@ from tilewise.schedule.geometry import Geometry, variant_of
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import CpuSchedule, GpuSchedule
+from tilewise.schedule.staging import turned
 
 _MOST_PROGRAMS = 2048
 _programs: dict[tuple[Device, str], Program] = {}
@@ -49,12 +50,13 @@ class Step:
     @property
     def key(self) -> str:
         """Equal for steps that lower to the same kernel."""
-        return f"{self.schedule}\n{self.signature.variant}\n{self.group.text}"
+        return f"{self.schedule}\n{self.limits}\n{self.signature.variant}\n{self.group.text}"
 
     def lower(self) -> Kernel:
         if isinstance(self.schedule, CpuSchedule):
             return cpu_stencil.lower(self.group, self.schedule, self.signature)
-        return gpu_stencil.lower(self.group, self.schedule, self.signature)
+        assert isinstance(self.limits, GpuLimits)
+        return gpu_stencil.lower(self.group, self.schedule, self.signature, self.limits)
 
     def source(self, language: str, limits: Limits | None = None) -> Source:
         return source_of(self.lower(), language, limits or self.limits)
@@ -96,13 +98,15 @@ def plan(graph: Graph, geometry: Geometry, limits: Limits, request: Request = No
     for target in (target for group in groups[:-1] for target in group.targets):
         strides[target], temporaries[target] = temporary_strides(target, geometry)
     geometry = dataclasses.replace(geometry, strides=strides)
-    steps = tuple(
-        _cpu_step(group, geometry, limits, request)
-        if isinstance(limits, CpuLimits)
-        else _gpu_step(group, geometry, limits, request)
-        for group in groups
-    )
-    return Plan(steps, temporaries, results)
+    steps = []
+    for group in groups:
+        on_its_side = turned(group)
+        arranged = (on_its_side, geometry.turned()) if on_its_side else (group, geometry)
+        if isinstance(limits, CpuLimits):
+            steps.append(_cpu_step(*arranged, limits, request))
+        else:
+            steps.append(_gpu_step(*arranged, limits, request))
+    return Plan(tuple(steps), temporaries, results)
 
 
 def _cpu_step(group: Group, geometry: Geometry, limits: CpuLimits, request: Request) -> Step:
@@ -122,7 +126,7 @@ def _gpu_step(group: Group, geometry: Geometry, limits: GpuLimits, request: Requ
     else:
         staging = request == "staged" if isinstance(request, str) else None
         variant = variant_of(group, geometry, wants_alignment=True)
-        schedule = gpu.choose(group, geometry, variant, limits, staging)
+        schedule = gpu.choose(group, gpu.size_class(geometry), variant, limits, staging)
     group = gpu.prepare(group, schedule.stage_inputs, schedule.stage_outputs)
     _check(schedule, group)
     schedule = dataclasses.replace(schedule, folds_often=group.folds_often(geometry.extents))
@@ -135,5 +139,8 @@ def _gpu_step(group: Group, geometry: Geometry, limits: GpuLimits, request: Requ
 
 
 def _check(schedule: CpuSchedule | GpuSchedule, group: Group) -> None:
-    if len(schedule.blocks) != len(group.phases):
+    counts = [len(group.phases)]
+    if isinstance(schedule, GpuSchedule) and gpu.can_inline(group) and not schedule.stage_inputs:
+        counts.append(1 + schedule.stage_outputs)
+    if len(schedule.blocks) not in counts:
         raise ArgumentError(f"this schedule was made for another function than {group.name}")

@@ -1,5 +1,6 @@
 """The CUDA dialect. Its output needs no headers."""
 
+import functools
 import math
 
 import numpy as np
@@ -56,6 +57,18 @@ def _saturations() -> dict[str, str]:
     return helpers
 
 
+def _at_least(expr: Expr, least: float) -> bool:
+    return expr.op == "max" and any(arg.op == "const" and arg.attr >= least for arg in expr.args)
+
+
+def _is_unpacked(dtype: DType, expr: Expr) -> bool:
+    return expr.op == "cast" and expr.args[0].op == "unpack" and expr.args[0].dtype is dtype
+
+
+_is_unpacked_byte = functools.partial(_is_unpacked, U8)
+_is_unpacked_half = functools.partial(_is_unpacked, U16)
+
+
 class CudaPrinter(Printer):
     types = _TYPES
     suffixes = {I32: "", U32: "u", I64: "ll", U64: "ull", F32: "f", F64: ""}  # noqa: RUF012
@@ -76,11 +89,16 @@ class CudaPrinter(Printer):
         "from_half": _conversion("from_half", "cvt.f32.f16", F32, F16),
         "float32_to_half": _conversion("float32_to_half", "cvt.rn.f16.f32", F16, F32),
         "float64_to_half": _conversion("float64_to_half", "cvt.rn.f16.f64", F16, F64),
+        "normal_exp2": _conversion("normal_exp2", "ex2.approx.ftz.f32", F32, F32),
         **_saturations(),
         "bytes_to_float": f"""
 // Puts the bytes that `which` picks under the exponent of 2^23: quicker than a conversion.
 {_INLINE} float bytes_to_float(uint word, uint which) {{
   return __uint_as_float(__byte_perm(word, 0x4B000000u, which)) - 8388608.0f;
+}}""",
+        "pair_bytes": f"""
+{_INLINE} uint pair_bytes(uint low, uint high, uint which) {{
+  return __byte_perm(low, high, which) & 0x00FF00FFu;
 }}""",
         "pack_bytes": f"""
 {_INLINE} uint pack_bytes(uint a, uint b, uint c, uint d) {{
@@ -156,6 +174,22 @@ class CudaPrinter(Printer):
                 return self.call(
                     self.type(dtype), self.call("__popcll" if dtype.size == 8 else "__popc", *args)
                 )
+            case "exp2" if dtype is F32 and _at_least(args[0], -126):
+                return self.call("normal_exp2", *args)
+            case "paired":
+                return self.call(f"__v{expr.attr}u2", *args)
+            case "pack" if len(args) == 2 and all(map(_is_unpacked_byte, args)):
+                (low, a), (high, b) = (
+                    (each.args[0].args[0], each.args[0].attr[1]) for each in args
+                )
+                return self.call("pair_bytes", low, high, f"{a | b + 4 << 8:#06x}")
+            case "pack" if len(args) == 4 and all(map(_is_unpacked_half, args)):
+                words = list(dict.fromkeys(each.args[0].args[0] for each in args))
+                if len(words) > 2:
+                    return self.call("pack_bytes", *args)
+                picks = [4 * words.index(e.args[0].args[0]) + 2 * e.args[0].attr[1] for e in args]
+                which = sum(pick << 4 * place for place, pick in enumerate(picks))
+                return self.call("__byte_perm", words[0], words[-1], f"{which:#06x}")
             case "vector":
                 return self.call(f"make_{self.type(dtype, expr.lanes)}", *args)
             case "unpack":

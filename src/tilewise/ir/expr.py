@@ -41,6 +41,7 @@ StageOnly = Literal[
     "extent",  # attr: Axis
     "read",  # attr: Access; args: three offsets that depend on loop indices at most
     "read_at",  # attr: Access; args: three absolute positions
+    "rank",  # attr: which of the args, in rising order, counting from 0; NaN if any is
     "table",  # attr: Table; args: an index for each axis, clamped
 ]
 KernelOnly = Literal[
@@ -59,6 +60,7 @@ KernelOnly = Literal[
     "any",  # args: a vector of bools
     "unpack",  # attr: (storage type, which); args: a 32-bit word of narrow elements
     "pack",  # attr: storage type; args: the narrow elements of one 32-bit word
+    "paired",  # attr: "min" or "max"; args: two words, each of two 16-bit unsigned integers
     "funnel",  # args: low word, high word, bits to shift right (below 32)
 ]
 Op = Leaf | Arithmetic | Maths | Control | StageOnly | KernelOnly
@@ -157,6 +159,8 @@ def _bounds(expr: Expr) -> Interval:
             found = expr.attr.bounds
         case "result":
             found = expr.args[0].attr.carried[expr.attr].bounds
+        case "rank":
+            found = bounds.hull(*(arg.bounds for arg in expr.args))
         case "unpack":
             found = expr.attr[0].limits
         case "mul" if expr.args[0] is expr.args[1]:

@@ -1,27 +1,18 @@
-"""`sorted` as a sorting network. Comparisons whose results go unused are never emitted."""
+"""`sorted`. Plain values become `rank` nodes, so that only the ranks used are ever computed."""
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewise.errors import LimitError
+from tilewise.ir.expr import node
+from tilewise.ir.ranks import merge as merge_runs
+from tilewise.language.arithmetic import Scalar
 from tilewise.language.branches import merge, truth
-from tilewise.language.values import Value, call_ufunc
+from tilewise.language.context import current
+from tilewise.language.values import Value, broadcast, sources_of, unified
 
 LONGEST_SORT = 1024
-
-
-def network(length: int) -> Iterator[tuple[int, int]]:
-    """Batcher's merge exchange: the pairs of places to put in order, one after another."""
-    top = 1 << max(length - 1, 1).bit_length() - 1
-    block = top
-    while block:
-        gap, step, phase = block, top, 0
-        while True:
-            yield from ((i, i + gap) for i in range(length - gap) if i & block == phase)
-            if step == block:
-                break
-            gap, step, phase = step - block, step // 2, block
-        block //= 2
 
 
 def precedes(left: Any, right: Any) -> Any:
@@ -50,6 +41,27 @@ def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
     return if_true if decided else if_false
 
 
+def _exchange(a: Any, b: Any) -> tuple[Any, Any]:
+    swap = precedes(b[0], a[0])
+    return choose(swap, b, a), choose(swap, a, b)
+
+
+def _rank(rank: int, *items: Any) -> Value:
+    values, trace = _unified(items), current()
+    trace.operations += len(values).bit_length()
+    expr = node("rank", values[0].expr.dtype, tuple(value.expr for value in values), rank)
+    return Value(Scalar(expr, values[0].scalar.wraps), sources_of(values))
+
+
+def _unified(items: tuple[Any, ...]) -> list[Value]:
+    """Once for all the ranks of one sort."""
+    made, key = current().made, ("sorted", *map(id, items))
+    if key not in made:
+        made[key] = items, unified(list(items))
+    values: list[Value] = made[key][1]
+    return values
+
+
 def sort(
     items: Iterable[Any], key: Callable[[Any], Any] | None = None, reverse: bool = False
 ) -> list[Any]:
@@ -57,17 +69,17 @@ def sort(
     if len(values) > LONGEST_SORT:
         raise LimitError(f"sorted() takes at most {LONGEST_SORT} run-time values")
     if key is None and not any(isinstance(value, tuple | list) for value in values):
-        for i, j in network(len(values)):
-            pair = values[i], values[j]
-            values[i], values[j] = call_ufunc("minimum", *pair), call_ufunc("maximum", *pair)
-        return values[::-1] if reverse else values
+        ordered = [
+            broadcast(functools.partial(_rank, rank), *values) for rank in range(len(values))
+        ]
+        return ordered[::-1] if reverse else ordered
     # A network is not stable by itself, so each item's place breaks ties.
     ranked = [
         ((key(value) if key else value, -place if reverse else place), value)
         for place, value in enumerate(values)
     ]
-    for i, j in network(len(ranked)):
-        a, b = ranked[i], ranked[j]
-        swap = precedes(b[0], a[0])
-        ranked[i], ranked[j] = choose(swap, b, a), choose(swap, a, b)
+    runs = [[each] for each in ranked]
+    while runs[1:]:
+        runs = [*runs[2:], merge_runs(runs[0], runs[1], _exchange)]
+    ranked = runs[0]
     return [value for _, value in (reversed(ranked) if reverse else ranked)]

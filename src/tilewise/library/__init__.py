@@ -2,13 +2,20 @@
 
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
+from tilewise.library.rank import dilate, erode, median
+from tilewise.library.smoothing import bilateral, box
 
 __all__ = [
+    "bilateral",
+    "box",
     "convolve",
     "correlate",
+    "dilate",
+    "erode",
     "gaussian",
     "harris",
     "laplace",
+    "median",
     "separable",
     "sobel",
     "unsharp",

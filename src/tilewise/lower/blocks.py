@@ -4,22 +4,22 @@ Because equal expressions are one node, neighbouring pixels share loads and part
 """
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Loop, node
+from tilewise.ir.folds import find_folds
 from tilewise.ir.stages import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.traverse import loop_parts, loop_result, walk
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder
+from tilewise.lower.folding import Place, shared_folds
 from tilewise.lower.linearize import Rank
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
-
-Place = tuple[int, int]
-"""A row and an element within a block."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,32 @@ class BlockEvaluator(abc.ABC):
                 at[each] = [
                     build.variable(name, each.dtype, self.lanes, scope=scope) for _ in places
                 ]
+        folds, partial = find_folds(nodes, self.phase.values)
         for expr in nodes:
-            if expr not in at:
+            if expr in at or expr in partial:
+                continue
+            if expr in folds or expr.op in ("min", "max"):
+                at[expr] = self.fold(
+                    expr, [at[each] for each in folds.get(expr, expr.args)], places
+                )
+            else:
                 at[expr] = self._instances(expr, [at[arg] for arg in expr.args], places, at)
-                if expr in self.group.names and expr.op not in ("read", "table"):
-                    self.names.update(dict.fromkeys(at[expr], self.group.names[expr]))
+            if expr in self.group.names and expr.op not in ("read", "table"):
+                self.names.update(dict.fromkeys(at[expr], self.group.names[expr]))
         return [at[value] for value in self.phase.values]
+
+    def fold(
+        self,
+        expr: Expr,
+        terms: list[list[Expr]],
+        places: Sequence[Place],
+        combine: Callable[[Expr, Expr], Expr] | None = None,
+    ) -> list[Expr]:
+        """`expr`'s operation over `terms`, each of which has a value for every place."""
+        combine = combine or functools.partial(build.operation, expr.op)
+        if len(terms) == 2:
+            return list(map(combine, *terms))
+        return shared_folds(list(zip(*terms, strict=True)), places, combine)
 
     def _instances(
         self,

@@ -1,5 +1,7 @@
 """Where a position past an image's edge takes its value from."""
 
+import functools
+
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.stages import Mode
@@ -33,3 +35,29 @@ def fold_element(
     """`fold` for a place in a row of `width * interleave` values: the channel is kept."""
     pixel, channel = build.floor_divmod(element, interleave)
     return build.add(build.mul(fold(pixel, width, mode, once), interleave), channel)
+
+
+def fold_near(position: Expr, extent: Expr, mode: Mode, distance: int) -> Expr:
+    """`fold(once=True)`, `distance` from a position known to be inside: only one edge is near."""
+    last, repeats = build.sub(extent, 1), int(mode == "reflect")
+    if distance == 0:
+        return position
+    if mode not in ("reflect", "mirror"):
+        return fold(position, extent, mode, once=True)
+    if distance < 0:
+        return build.maximum(position, build.sub(-repeats, position))
+    back = build.sub(build.add(build.mul(last, 2), repeats), position)
+    return build.maximum(build.minimum(position, back), 0)
+
+
+@functools.cache
+def fold_shifts(mode: Mode, radius: int, once: bool) -> list[int]:
+    """The distances that `fold` can move a position at most `radius` past an edge."""
+    extents = [radius + 1] if once else range(1, radius + 2)
+    return sorted(
+        {
+            fold(build.const(-past), build.const(extent), mode).attr + past
+            for extent in extents
+            for past in range(1, radius + 1)
+        }
+    )

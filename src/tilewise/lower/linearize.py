@@ -11,13 +11,23 @@ from collections.abc import Mapping, Sequence
 from tilewise.dtypes import BOOL
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Break, Fence, For, Forever, If, Let, Statement, operands
+from tilewise.ir.kernel import (
+    Assign,
+    Break,
+    Fence,
+    For,
+    Forever,
+    If,
+    Let,
+    Statement,
+    Store,
+    operands,
+)
 from tilewise.ir.traverse import loop_parts, walk
 
 Rank = tuple[int, ...]
 _DEEPEST_TREE = 4
 _ALWAYS_IN_PLACE = ("const", "var", "builtin")
-_PARTS = ("lane", "unpack")
 
 
 def linearize(
@@ -28,6 +38,12 @@ def linearize(
 ) -> list[Statement]:
     roots = [operand for statement in statements for operand in operands(statement).values()]
     return _Linearizer(roots, ranks, names, fenced).emit(statements, frozenset())
+
+
+def _is_part(expr: Expr) -> bool:
+    """Part of a register is free to name again, and lets a printer see where it came from."""
+    narrow_cast = expr.op == "cast" and expr.dtype.is_integer and expr.dtype.size < 4
+    return (expr.args[0] if narrow_cast else expr).op in ("lane", "unpack")
 
 
 class _Linearizer:
@@ -71,7 +87,10 @@ class _Linearizer:
                 self._ensure(item, body, scopes)
             else:
                 fields = {k: self._ensure(v, body, scopes) for k, v in operands(item).items()}
-                body.append(dataclasses.replace(item, **fields))  # type: ignore[arg-type]
+                placed = dataclasses.replace(item, **fields)  # type: ignore[arg-type]
+                if isinstance(placed, Store) and placed.mask and placed.value.lanes == 1:
+                    placed = If(placed.mask, [dataclasses.replace(placed, mask=None)])
+                body.append(placed)
         return body
 
     def _ensure(self, root: Expr, body: list[Statement], scopes: frozenset[object]) -> Expr:
@@ -93,7 +112,7 @@ class _Linearizer:
         args = tuple([self.placed[arg] for arg in expr.args])
         tree = build.with_args(expr, args)
         depth = 1 + max([self.depths.get(arg, 0) for arg in args], default=0)
-        if expr.op in _PARTS or (depth <= _DEEPEST_TREE and self._can_wait(expr)):
+        if _is_part(expr) or (depth <= _DEEPEST_TREE + (expr.op == "max") and self._can_wait(expr)):
             self.depths[tree] = depth
             return tree
         name = self.names.get(expr) or (expr.attr.name if expr.op == "load" else "t")

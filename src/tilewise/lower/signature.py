@@ -82,7 +82,7 @@ class Signature:
             return self._size(name, None, lambda g: g.strides[image].batch[axis])
 
         per_word = 4 // image.dtype.size
-        reads_words = per_word > 1 and not writable and form.step and not form.aligned
+        is_skewed = per_word > 1 and form.step and self.variant.moves_words and not form.aligned
         return Array(
             Buffer(image.name, stored_type(image.dtype), "device", writable=writable),
             form,
@@ -92,7 +92,7 @@ class Signature:
             stride("column") if form.step is None else build.const(form.step, self.index),
             one if form.step == image.planes or image.planes == 1 else stride("channel"),
             self._size(f"{image.name}_skew", 0, lambda g: g.strides[image].skew % per_word)
-            if reads_words
+            if is_skewed
             else zero,
         )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import itertools
 import os
@@ -28,8 +29,10 @@ from tilewise.runtime.device import (
     Stream,
 )
 
-LIMITS = GpuLimits(threadgroup_bytes=48 << 10, threads=1024, simd_width=32, cores=132)
-"""What every supported GPU allows, with the core count of an H100."""
+LIMITS = GpuLimits(
+    threadgroup_bytes=48 << 10, threads=1024, simd_width=32, cores=132, has_paired_extremes=True
+)
+"""An H100's."""
 
 _MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
 _CORES, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
@@ -131,7 +134,7 @@ class CudaDevice(Device):
             for attribute in (_CORES, _MAJOR, _MINOR)
         )
         self.architecture = f"sm_{major}{minor}"
-        self.limits = GpuLimits(LIMITS.threadgroup_bytes, LIMITS.threads, LIMITS.simd_width, cores)
+        self.limits = dataclasses.replace(LIMITS, cores=cores, has_paired_extremes=major == 9)
 
     @functools.cached_property
     def _context(self) -> Handle:

@@ -9,6 +9,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo
+from tilewise.schedule.narrowing import narrowed
 from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block, CpuSchedule
 from tilewise.schedule.staging import stage_inputs
@@ -29,16 +30,18 @@ _TASKS_PER_THREAD = 6
 @functools.lru_cache(maxsize=256)
 def prepare(group: Group) -> Group:
     """An input that is read sideways goes through a line buffer, which holds its border."""
-    return stage_inputs(group, lambda read: read.args[COLUMN].bounds != (0, 0))
+    return narrowed(stage_inputs(group, lambda read: read.args[COLUMN].bounds != (0, 0)))
 
 
 def choose(group: Group, geometry: Geometry, limits: CpuLimits) -> CpuSchedule:
-    widest = max(value.dtype.size for phase in group.phases for value in phase.values)
-    lanes = limits.vector_bytes // max(widest, 4)
+    busiest = max(map(work_of, group.phases), key=lambda work: work.operations)
+    lanes = limits.vector_bytes // (4 if busiest.irregular else busiest.element_size)
     step = _STEP if geometry.height >= _STEP else 1
     stride = _stride(group, geometry, limits)
     blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)
-    masked = geometry.row_length < lanes * max(block.columns for block in blocks)
+    if geometry.row_length < lanes * max(block.columns for block in blocks):
+        blocks = tuple(Block(block.rows, 1) for block in blocks)
+    masked = geometry.row_length < lanes
     if masked:
         step, blocks = 1, (Block(1, 1),) * len(blocks)
     column_bytes = sum(
@@ -57,6 +60,8 @@ def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
     works = [work_of(phase) for phase in group.phases]
     # Narrower vectors straddle cache lines less often, and lose less to unaligned loads.
     if limits.vector_bytes < 64 or geometry.row_length < _SHORTEST_STRIDED_ROW:
+        return 1
+    if any(work.element_size < 4 and work.code for work in works):
         return 1
     if any(work.irregular or work.live > 2 or work.code * 4 > _CODE_BUDGET for work in works):
         return 1

@@ -5,10 +5,18 @@ from collections.abc import Callable, Iterable
 from tilewise.dtypes import narrowest
 from tilewise.ir import stages
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.ranks import expand_ranks
 from tilewise.ir.stages import Access, Border, Graph, Image
 from tilewise.ir.traverse import rewrite
 from tilewise.schedule.groups import Group
-from tilewise.schedule.halos import Halo, halo_of, leaves_plane, stages_behind, union
+from tilewise.schedule.halos import (
+    Halo,
+    halo_of,
+    leaves_plane,
+    runs_along_depth,
+    stages_behind,
+    union,
+)
 
 _FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
 
@@ -28,6 +36,8 @@ def fuse(graph: Graph, widest: Halo, fits: Callable[[Group], bool]) -> list[Grou
     # A stage that is read only at the pixel being computed is inlined; the others are kept.
     kept = [image for image in behind if any(read.attr.border for _, read in readers[image])]
     stored = {image for image in kept if not _can_stage(image, [r for _, r in readers[image]])}
+    # A pass along the depth runs best alone, turned so that a block of its pixels shares loads.
+    stored |= {image for image in kept if runs_along_depth(behind[image])}
     if len({read.attr.border.mode == "wrap" for read in _offset_reads(behind.values())}) > 1:
         stored = set(kept)
     while True:
@@ -90,7 +100,7 @@ def _split(
 
     outputs = {}
     for image in order:
-        values = rewrite(image.values, redirect, became)
+        values = expand_ranks(rewrite(image.values, redirect, became))
         names.update({became[expr]: name for expr, name in graph.names.items() if expr in became})
         if image in graph.outputs:
             outputs[image] = Image(image.name, image.dtype, image.channels, values)

@@ -48,6 +48,13 @@ class Geometry:
     def layers(self) -> int:
         return math.prod(self.batch) * self.depth
 
+    def turned(self) -> "Geometry":
+        """With depth and rows swapped."""
+        strides = {
+            i: each._replace(depth=each.row, row=each.depth) for i, each in self.strides.items()
+        }
+        return Geometry(self.batch, self.height, self.depth, self.width, self.interleave, strides)
+
     def span(self, array: Image) -> int:
         """A bound on the array's offsets."""
         strides = self.strides[array]
@@ -73,6 +80,8 @@ class Variant(NamedTuple):
     index_type: DType
     forms: tuple[Form, ...]
     """Of the group's inputs, then of its targets."""
+    moves_words: bool
+    """Whether narrow elements are loaded and stored as aligned words, as on a GPU."""
 
 
 def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Variant:
@@ -83,7 +92,13 @@ def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Varia
         forms = tuple(form._replace(aligned=form.aligned and each in group.targets)
                       for each, form in zip(arrays, forms, strict=True))  # fmt: skip
     index = I32 if max(spans) < _LONGEST_32_BIT_SPAN else I64
-    return Variant(geometry.interleave, len(geometry.batch), index, forms)
+    return Variant(geometry.interleave, len(geometry.batch), index, forms, wants_alignment)
+
+
+def restaged(variant: Variant, group: Group, staged: Group) -> Variant:
+    """The same for `staged`, whose inputs may come in another order."""
+    forms = dict(zip((*group.inputs, *group.targets), variant.forms, strict=True))
+    return variant._replace(forms=tuple(forms[each] for each in (*staged.inputs, *staged.targets)))
 
 
 def _form(array: Image, strides: Strides, wants_alignment: bool) -> Form:

@@ -1,17 +1,30 @@
-"""The default schedule on a GPU."""
+"""The schedules worth considering on a GPU, and the default among them."""
 
 import functools
+import itertools
+import math
+from collections.abc import Iterator
 
 from tilewise.ir.limits import GpuLimits
-from tilewise.schedule.cost import work_of
-from tilewise.schedule.geometry import Geometry, Variant
-from tilewise.schedule.groups import Group
+from tilewise.schedule.cost import covered, work_of
+from tilewise.schedule.geometry import CHUNK, Geometry, Variant, restaged
+from tilewise.schedule.gpu_model import BlockCost, Estimate, Size, block_cost, estimate
+from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of
-from tilewise.schedule.regions import regions_of, threadgroup_bytes
+from tilewise.schedule.regions import regions_of, round_up, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.schedule.staging import stage_inputs, stage_outputs
 
 WIDEST_MARGIN = Halo(12, 12, 160, 160)
+"""Past this a stage is stored: each tile would recompute too much of it."""
+
+_WIDEST_INLINED_MARGIN = 2
+_MOST_CODE = 2000
+"""Operations in one block. Compile time follows from it."""
+_MOST_STAGED_CODE = 6000
+_BLOCKS_KEPT = 3
+_LONG_SIDE = 384
+_LARGE_IMAGE = 1 << 19
 
 
 @functools.lru_cache(maxsize=256)
@@ -21,15 +34,190 @@ def prepare(group: Group, inputs: bool, outputs: bool) -> Group:
     return stage_outputs(group) if outputs else group
 
 
+def can_inline(group: Group) -> bool:
+    """Whether a thread can compute every stage for itself, at a bearable cost at the edges."""
+    works = [work_of(phase) for phase in group.phases]
+    near = all(max(margin) <= _WIDEST_INLINED_MARGIN for margin in group.margins.values())
+    return near and not any(work.has_loops or work.irregular for work in works)
+
+
+def _smallest(group: Group) -> GpuSchedule:
+    return GpuSchedule(128, Block(8, 32), (Block(1, 1),) * len(group.phases))
+
+
 def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
-    regions = regions_of(group, Block(8, 64), (Block(1, 4),) * len(group.phases), interleave)
+    """Whether there is room for tiles of a useful size."""
+    regions = regions_of(group, Block(16, 64), _smallest(group).blocks, interleave)
     return threadgroup_bytes(group, regions) <= limits.threadgroup_bytes
 
 
+def size_class(geometry: Geometry) -> Size:
+    """What the model takes the image's size to be. Few, so that new sizes seldom recompile."""
+    sides = (geometry.height, geometry.row_length)
+    total = 1 << (23 if geometry.layers * math.prod(sides) >= _LARGE_IMAGE else 17)
+    long = [side >= _LONG_SIDE for side in sides]
+    height, length = (1 << max(side - 1, 0).bit_length() for side in sides)
+    if all(long):
+        height = length = math.isqrt(total)
+    elif any(long):
+        height, length = (total // length, length) if long[0] else (height, total // height)
+    return Size(max(total // (height * length), 1) if geometry.layers > 1 else 1, height, length)
+
+
 def choose(
-    group: Group, geometry: Geometry, variant: Variant, limits: GpuLimits, staging: bool | None
+    group: Group, size: Size, variant: Variant, limits: GpuLimits, staging: bool | None
 ) -> GpuSchedule:
-    staged = bool(staging) and fits(prepare(group, True, False), variant.interleave, limits)
-    group = prepare(group, staged, False)
-    blocks = tuple(Block(1, 1) if work_of(p).irregular else Block(2, 4) for p in group.phases)
-    return GpuSchedule(128, Block(8, 64), blocks, staged)
+    """With `staging` true or false, the best schedule that does or does not stage the inputs."""
+    ranked = [schedule for schedule, _ in candidates(group, size, variant, limits)]
+    return next((each for each in ranked if staging in (None, each.stage_inputs)), ranked[0])
+
+
+@functools.lru_cache(maxsize=256)
+def candidates(
+    group: Group, size: Size, variant: Variant, limits: GpuLimits, blocks_kept: int = _BLOCKS_KEPT
+) -> list[tuple[GpuSchedule, Estimate]]:
+    """The quickest first, by the model."""
+    targets = zip(group.targets, variant.forms[len(group.inputs) :], strict=True)
+    ragged = any(not form.aligned for _, form in targets)
+    reaches = any(any(halo_of(read)) for phase in group.phases for read in phase.array_reads)
+    found = []
+    for inputs, outputs in itertools.product(
+        (False, True)[: 1 + reaches], (False, True)[: 1 + ragged]
+    ):
+        staged = prepare(group, inputs, outputs)
+        inlining = len(group.phases) > 1 and not inputs and can_inline(group)
+        for inlined in (0, len(group.phases) - 1)[: 1 + inlining]:
+            search = _Search(
+                staged, restaged(variant, group, staged), size, limits, inlined, blocks_kept
+            )
+            found += search.schedules(inputs, outputs)
+    if not any(not schedule.stage_inputs for schedule, _ in found):
+        search = _Search(group, variant, size, limits, 0, 1)
+        found.append(search.estimated(_smallest(group)))
+    return sorted(dict(found).items(), key=lambda pair: pair[1].cycles())
+
+
+class _Search:
+    """Tiles in which one phase gives each thread one block; the others make do with the tile."""
+
+    def __init__(
+        self, group: Group, variant: Variant, size: Size, limits: GpuLimits, inlined: int, kept: int
+    ) -> None:
+        self.group, self.variant, self.size, self.limits = group, variant, size, limits
+        self.inlined, self.phases = group.phases[:inlined], group.phases[inlined:]
+        self.cost = functools.cache(self._cost)
+        self.options = [self._best_blocks(phase, kept) for phase in self.phases]
+
+    def _cost(self, phase: Phase, block: Block) -> BlockCost:
+        inlined = self.inlined if phase is self.phases[0] else ()
+        return block_cost(
+            self.group, phase, block, inlined, self.variant, self.limits.has_paired_extremes
+        )
+
+    def _best_blocks(self, phase: Phase, kept: int) -> list[Block]:
+        parts = (*self.inlined, phase) if phase is self.phases[0] else (phase,)
+        works = [work_of(each) for each in parts]
+        if any(work.irregular for work in works):
+            return [Block(1, 1)]
+
+        def code(block: Block) -> float:
+            interleave = self.variant.interleave
+            loads = sum(
+                covered(each.offsets, block, interleave, CHUNK) for w in works for each in w.sources
+            )
+            return sum(work.code_in_block(block, interleave) for work in works) + 3 * loads
+
+        tall, broad = (
+            any(each.halo.rows for each in parts),
+            any(each.halo.columns for each in parts),
+        )
+        heights = (1, 2, 4, 8, 16) if tall or phase.is_copy else (1, 2)
+        widths = (
+            (1, 4, 8, 12, 20)
+            if broad or min(w.element_size for w in works) < 4 or not tall
+            else (1, 4, 8)
+        )
+        most = min(_MOST_CODE, _MOST_STAGED_CODE // len(self.phases))
+        blocks = [
+            Block(rows, columns)
+            for rows, columns in itertools.product(heights, widths)
+            if rows * columns == 1 or (rows * columns <= 32 and code(Block(rows, columns)) <= most)
+            if rows <= self.size.height and columns <= self.size.row_length
+        ]
+
+        def per_pixel(block: Block) -> float:
+            cost, pixels = self.cost(phase, block), block.rows * block.columns
+            work = (
+                cost.instructions / 4
+                + cost.cache_lines
+                + cost.stored_sectors
+                + 40 * cost.reads_arrays
+            )
+            return work / pixels * max(1, cost.registers / 80)
+
+        blocks.sort(key=per_pixel)
+        small = [each for each in blocks[kept:] if each.rows * each.columns <= 8][:1]
+        return blocks[:kept] + small
+
+    def _tiles(self, main: int, block: Block, threads: int) -> Iterator[Block]:
+        margin = self.group.margins[self.phases[main]].in_elements(self.variant.interleave)
+        padding = round_up(margin.left, CHUNK) + round_up(margin.right, CHUNK)
+        for across in (1 << power for power in range(threads.bit_length())):
+            rows, columns = threads // across * block.rows, across * block.columns
+            for more in (1, 2) if columns < 6 * padding and across == threads else (1,):
+                tile = Block(rows - margin.rows, columns * more - padding)
+                snug = tile.rows < 2 * self.size.height and tile.columns < 2 * max(
+                    self.size.row_length, 16
+                )
+                broad = tile.columns >= min(max(padding, 32), self.size.row_length)
+                if tile.rows > margin.rows / 2 and broad and (snug or across == threads):
+                    yield tile
+
+    def schedules(self, inputs: bool, outputs: bool) -> Iterator[tuple[GpuSchedule, Estimate]]:
+        computing = [at for at, phase in enumerate(self.phases) if not phase.is_copy] or [0]
+        for main, threads in itertools.product(
+            {computing[0], computing[-1]} if inputs else computing[:1], (128, 256)
+        ):
+            for block in self.options[main] if threads <= self.limits.threads else ():
+                for (rows, columns), last in itertools.product(
+                    self._tiles(main, block, threads),
+                    [block] if main == computing[-1] else self.options[computing[-1]],
+                ):
+                    unit = math.lcm(CHUNK, last.columns)
+                    tile = Block(rows // last.rows * last.rows, columns // unit * unit)
+                    if all(tile):
+                        blocks = self._blocks(tile, threads, {main: block, computing[-1]: last})
+                        schedule = GpuSchedule(threads, tile, blocks, inputs, outputs)
+                        regions = regions_of(self.group, tile, blocks, self.variant.interleave)
+                        if threadgroup_bytes(self.group, regions) <= self.limits.threadgroup_bytes:
+                            yield self.estimated(schedule)
+
+    def _blocks(self, tile: Block, threads: int, chosen: dict[int, Block]) -> tuple[Block, ...]:
+        def best(phase: Phase, options: list[Block]) -> Block:
+            margin = self.group.margins[phase].in_elements(self.variant.interleave)
+            rows, columns = tile.rows + margin.rows, tile.columns + margin.columns
+            if phase is self.phases[-1]:  # it must fill the tile exactly
+                fitting = [b for b in options if not (rows % b.rows or columns % b.columns)]
+                options = fitting or [Block(1, 1)]
+
+            def cost(block: Block) -> float:
+                rounds = -(-(-(-rows // block.rows) * -(-columns // block.columns)) // threads)
+                each = self.cost(phase, block)
+                return rounds * (
+                    each.instructions
+                    + 4 * (each.cache_lines + each.stored_sectors)
+                    + 200 * each.reads_arrays
+                )
+
+            return min(options, key=cost)
+
+        pairs = enumerate(zip(self.phases, self.options, strict=True))
+        return tuple(chosen.get(at) or best(phase, options) for at, (phase, options) in pairs)
+
+    def estimated(self, schedule: GpuSchedule) -> tuple[GpuSchedule, Estimate]:
+        interleave = self.variant.interleave
+        regions = regions_of(self.group, schedule.tile, schedule.blocks, interleave)
+        costs = list(map(self.cost, self.phases, schedule.blocks))
+        return schedule, estimate(
+            self.group, schedule, regions, costs, self.size, interleave, self.limits
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.stages import COLUMN, DEPTH, ROW, Image
 from tilewise.ir.traverse import walk
@@ -46,6 +47,15 @@ def halo_of(read: Expr) -> Halo:
 def leaves_plane(read: Expr) -> bool:
     """Whether `read` needs more than a tile and its halo: a gather, or another depth."""
     return read.op == "read_at" or read.args[DEPTH].bounds != (0, 0)
+
+
+def runs_along_depth(reads: list[Expr]) -> bool:
+    """Whether `reads` reach some way in depth, and not at all across rows."""
+    offsets = [read.args for read in reads if read.op == "read"]
+    deep = any(magnitude(each[DEPTH].bounds) > 1 for each in offsets)
+    return (
+        deep and len(offsets) == len(reads) and all(each[ROW].bounds == (0, 0) for each in offsets)
+    )
 
 
 def reads_in(images: Iterable[Image]) -> list[Expr]:

@@ -9,6 +9,10 @@ from tilewise.schedule.halos import union
 from tilewise.schedule.schedules import Block
 
 
+LONG_BLOCK = 520
+"""The operations past which a block is not written out again for the image's edge."""
+
+
 class Region(NamedTuple):
     """It starts `top` rows and `left` elements before the output's tile, and is whole blocks."""
 
@@ -38,8 +42,9 @@ def round_up(value: int, multiple: int) -> int:
 def regions_of(
     group: Group, tile: Block, blocks: tuple[Block, ...], interleave: int
 ) -> dict[Phase, Region]:
+    """For the last phases, one for each of `blocks`."""
     regions: dict[Phase, Region] = {}
-    for phase, block in zip(reversed(group.phases), reversed(blocks), strict=True):
+    for phase, block in zip(reversed(group.phases), reversed(blocks), strict=False):
         needs = []
         for consumer, halo in group.consumers[phase].items():
             top, left, height, width, _ = regions[consumer]
@@ -60,6 +65,6 @@ def tile_type(dtype: DType) -> DType:
 def threadgroup_bytes(group: Group, regions: dict[Phase, Region]) -> int:
     return sum(
         regions[phase].height * regions[phase].pitch * tile_type(value.dtype).size
-        for phase in group.phases[:-1]
+        for phase in group.phases[-len(regions) : -1]
         for value in phase.values
     )

@@ -35,7 +35,7 @@ class GpuSchedule:
     tile: Block
     """A threadgroup's outputs, in rows and elements."""
     blocks: tuple[Block, ...]
-    """One for each phase."""
+    """One for each of the last phases. Any before those run in the registers of the next."""
     stage_inputs: bool = False
     stage_outputs: bool = False
     folds_often: bool = False

@@ -1,20 +1,24 @@
-"""Adding copies to a group: of its inputs into tiles, and of its outputs out of them."""
+"""Rearranging a group: copying its inputs into tiles, or its outputs out; turning its axes."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 
 from tilewise.dtypes import DType
 from tilewise.ir import build, stages
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import CENTRE, DEPTH, Access, Border, Image
-from tilewise.ir.traverse import rewrite
+from tilewise.ir.stages import CENTRE, COLUMN, DEPTH, Access, Border, Image
+from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.groups import Group
+from tilewise.schedule.halos import runs_along_depth
 
 
-def _rewritten(group: Group, rule: Callable[[Expr], Expr]) -> Group:
+def _rewritten(
+    group: Group, rule: Callable[[Expr], Expr], replacements: Mapping[Expr, Expr] | None = None
+) -> Group:
     """`group` with `rule` applied to every expression of every stage."""
     images: dict[Image, Image] = {}
-    became: dict[Expr, Expr] = {}
+    became = dict(replacements or {})
 
     def follow(expr: Expr) -> Expr:
         if expr.op == "read" and expr.attr.image in images:
@@ -65,6 +69,23 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool]) -> Group:
         return stages.read(Access(copy, 0, border), expr.dtype, (CENTRE[0], *expr.args[1:]))
 
     return _rewritten(group, from_tile)
+
+
+@functools.lru_cache(maxsize=256)
+def turned(group: Group) -> Group | None:
+    """`group` with depth and rows swapped, if it is one pass along the depth."""
+    if len(group.phases) > 1 or not runs_along_depth(group.phases[0].reads):
+        return None
+    became: dict[Expr, Expr] = {}
+    for expr in walk(group.phases[0].values):
+        if expr.op == "read":
+            depth, row, column = expr.args
+            became[expr] = stages.read(expr.attr, expr.dtype, (row, depth, column))
+        elif expr.op in ("position", "extent") and expr.attr.number != COLUMN:
+            became[expr] = node(
+                expr.op, expr.dtype, attr=expr.attr._replace(number=1 - expr.attr.number)
+            )
+    return _rewritten(group, lambda expr: expr, became)
 
 
 def stage_outputs(group: Group) -> Group:

@@ -13,10 +13,11 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Prefetch, Statement, Store
 from tilewise.ir.stages import Access, Image, Mode
-from tilewise.lower.blocks import BlockEvaluator, Place, enter_layer, loaded_as, rank_of
+from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import deinterleave, interleave
+from tilewise.lower.folding import Place
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Group, Phase

@@ -1,11 +1,13 @@
 """Wide accesses: a thread moves `CHUNK` neighbouring elements at once, narrow ones as words."""
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from tilewise.dtypes import U32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Buffer, Store
+from tilewise.ir.kernel import Buffer, Statement, Store
 from tilewise.lower.signature import Array
 from tilewise.schedule.geometry import CHUNK
 
@@ -44,15 +46,15 @@ def element(buffer: Buffer, start: Expr, offset: Expr, wide: bool) -> Expr:
     return _unpack(buffer, _lane(words, place // per_word), place % per_word)
 
 
-def reads_past_end(array: Array) -> bool:
-    """Whether `array_element` may load up to a word beyond the chunk asked for."""
+def is_skewed(array: Array) -> bool:
+    """Whether its rows start mid-word. `array_element` then loads up to a word too far."""
     return array.skew.op != "const"
 
 
 def array_element(array: Array, start: Expr, offset: Expr, wide: bool, alike: Expr) -> Expr:
     """`element` for rows that may start anywhere. `alike` is as far into a word as `start`."""
     buffer = array.buffer
-    found = _locate(buffer, start, offset) if wide and reads_past_end(array) else None
+    found = _locate(buffer, start, offset) if wide and is_skewed(array) else None
     if found is None:
         return element(buffer, start, offset, wide and array.form.aligned)
     # Two aligned words hold the one wanted, and neighbouring chunks share them.
@@ -83,4 +85,38 @@ def stores(buffer: Buffer, start: Expr, values: Sequence[Expr], wide: bool) -> l
             else lanes[0]
         )
         made.append(Store(buffer, build.add(start, first), value))
+    return made
+
+
+def array_stores(
+    array: Array, start: Expr, values: Sequence[Expr], wide: bool
+) -> Sequence[Statement]:
+    """`stores` for rows that may start anywhere: whole words, and single elements at the ends."""
+    buffer = array.buffer
+    if not (wide and is_skewed(array) and len(values) > CHUNK):
+        return stores(buffer, start, values, wide and array.form.aligned)
+    per_word = 4 // buffer.dtype.size
+    singles = stores(buffer, start, values, wide=False)
+    elements = [store.value for store in singles]
+    words = [
+        node("pack", U32, tuple(elements[at : at + per_word]), buffer.dtype)
+        for at in range(0, len(elements), per_word)
+    ]
+    head = build.bit_and(build.neg(build.add(start, array.skew)), per_word - 1)
+    bits = build.cast(build.mul(head, buffer.dtype.bits), U32)
+    made: list[Statement] = [
+        Store(
+            buffer,
+            build.add(build.add(start, head), at * per_word),
+            node("funnel", U32, (*pair, bits)),
+        )
+        for at, pair in enumerate(itertools.pairwise(words))
+    ]
+    for at in range(per_word):
+        if at < per_word - 1:
+            made.append(dataclasses.replace(singles[at], mask=build.lt(at, head)))
+        last = singles[at - per_word]
+        made.append(
+            last if at == per_word - 1 else dataclasses.replace(last, mask=build.le(head, at))
+        )
     return made

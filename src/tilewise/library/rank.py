@@ -1,0 +1,102 @@
+"""Filters that pick one of a window's values: the median, the least and the greatest."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewise import api as tw
+from tilewise.library.windows import Window, fold_along, window_of
+
+_LONGEST_NETWORK = 125
+"""Past this many values, a sorting network takes too long to compile and too many registers."""
+
+
+@tw.stencil
+def _median_by_sorting(img: Any, offsets: tw.Const) -> Any:
+    return sorted(img[offset] for offset in offsets)[len(offsets) // 2]
+
+
+def _value_of(key: Any, kind: np.dtype[Any]) -> Any:
+    """The value of type `kind` that comes `key`th in rising order."""
+    sign = 1 << (8 * kind.itemsize - 1)
+    if kind.kind == "f":
+        return tw.where(key >= sign, key ^ sign, ~key).view(kind)
+    return (key ^ sign).astype(kind) if kind.kind == "i" else key
+
+
+def _type_of_values(img: Any, window: Window) -> Any:
+    """The narrowest that holds the pixels and the border."""
+    computed = img[tuple(max(span, key=abs) for span in window.spans)].dtype
+    stored = np.dtype(np.uint8) if img.dtype == np.bool_ else img.dtype
+    mode, cval = tw.border()
+    if "f" in (computed.kind, stored.kind):
+        return computed
+    fits = mode != "constant" or np.iinfo(stored).min <= cval <= np.iinfo(stored).max
+    return stored if fits else computed
+
+
+@tw.stencil
+def _median_by_bisection(img: Any, window: tw.Const) -> Any:
+    """Settles the median one bit at a time, by counting the values below a guess."""
+    kind = _type_of_values(img, window)
+    bits, unsigned = 8 * kind.itemsize, np.dtype(f"u{kind.itemsize}")
+    key = tw.cast(0, unsigned)
+    for bit in range(bits):
+        tried = key | (tw.cast(1, unsigned) << (bits - 1 - bit))
+        guess = _value_of(tried, kind)
+        below = window.fold(lambda count, offset: count + (img[offset] < guess), 0)  # noqa: B023
+        # Past infinity lie NaNs, which nothing is below.
+        too_high = tw.isnan(guess) & (tried >= 1 << (bits - 1))
+        key = tw.where((below > window.size // 2) | too_high, key, tried)
+    if kind.kind != "f":
+        return _value_of(key, kind)
+    has_nan = window.fold(lambda seen, offset: seen | tw.isnan(img[offset]), False)
+    return tw.where(has_nan, np.nan, _value_of(key, kind))
+
+
+@tw.fuse
+def median(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> Any:
+    """The middle value of each window; of an even count, the upper of the two.
+
+    >>> median(np.array([1, 90, 3, 4, 5], np.uint8), 3)
+    array([1, 3, 4, 4, 5], dtype=uint8)
+    """
+    window = window_of(img, size, footprint)
+    if window.size <= _LONGEST_NETWORK:
+        return tw.stored_as(_median_by_sorting(img, window.offsets), img.dtype)
+    return tw.stored_as(_median_by_bisection(img, window), img.dtype)
+
+
+@tw.stencil
+def _extreme_of_footprint(img: Any, extreme: tw.Const, window: tw.Const) -> Any:
+    return window.fold(lambda best, offset: extreme(best, img[offset]), img[window.offsets[0]])
+
+
+def _extreme(img: Any, extreme: Any, window: Window) -> Any:
+    result = img
+    if window.footprint is not None:
+        result = _extreme_of_footprint(img, extreme, window)
+    else:
+        for axis, span in enumerate(window.spans):
+            result = fold_along(result, extreme, span, axis)
+    return tw.stored_as(result, img.dtype)
+
+
+@tw.fuse
+def erode(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> Any:
+    """The least value of each window.
+
+    >>> erode(np.array([5, 5, 1, 5, 5], np.uint8), 3)
+    array([5, 1, 1, 1, 5], dtype=uint8)
+    """
+    return _extreme(img, min, window_of(img, size, footprint))
+
+
+@tw.fuse
+def dilate(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> Any:
+    """The greatest value of each window, mirrored so that `dilate(erode(img))` is an opening.
+
+    >>> dilate([False, False, True, False, False], 3)
+    array([False,  True,  True,  True, False])
+    """
+    return _extreme(img, max, window_of(img, size, footprint).flipped())

@@ -1,0 +1,68 @@
+"""The box and bilateral averages."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilewise import api as tw
+from tilewise.library.common import along, as_average_of, per_axis, spatial_axes, whole_per_axis
+from tilewise.library.windows import Window, fold_along, window_of
+
+
+@tw.fuse
+def box(img: Any, size: tw.Const) -> Any:
+    """The mean of each window, in the input's type. `size` is a number, or one for each axis.
+
+    >>> box(np.array([0, 0, 90, 0, 0], np.uint8), 3)
+    array([ 0, 30, 30, 30,  0], dtype=uint8)
+    """
+    # Sums of narrow integers are exact; wider ones could wrap.
+    total = img if img.dtype.itemsize <= 2 else img * 1.0
+    count, cval = 1, tw.border()[1]
+    for axis, span in enumerate(window_of(img, size).spans):
+        total = fold_along(total, sum, span, axis, cval=cval * count)
+        count *= len(span)
+    return as_average_of(total / count, img)
+
+
+@tw.stencil
+def _bilateral(img: Any, ball: tw.Const, falloff: tw.Table) -> Any:
+    centre = img[along(img, 0, 0)] * 1.0
+
+    def add_neighbour(sums: Any, offset: Any) -> Any:
+        value = img[offset] * 1.0
+        difference = abs(value - centre).sum()
+        distance = sum(each * each for each in offset)
+        # A weight that cannot be subnormal is quicker to compute.
+        weight = tw.exp2(max(falloff[1] * distance + falloff[0] * difference * difference, -126))
+        return sums[0] + weight * value, sums[1] + weight
+
+    total, weights = ball.fold(add_neighbour, (centre, 1.0))
+    return total / weights
+
+
+@tw.fuse
+def bilateral(img: Any, radius: tw.Const, sigma_color: tw.Const, sigma_space: tw.Const) -> Any:
+    """A blur that keeps edges: neighbours within `radius` count less the more they differ.
+
+    As in OpenCV, colours differ by the sum of their channels' absolute differences.
+
+    >>> bilateral(np.array([10, 14, 10, 200, 200], np.uint8), 1, 20, 5)
+    array([ 11,  11,  12, 200, 200], dtype=uint8)
+    """
+    if any(map(np.iterable, (radius, sigma_color, sigma_space))):
+        raise tw.ArgumentError("bilateral's radius and sigmas are single numbers")
+    radius = whole_per_axis("radius", radius, img, least=0)[0]
+    sigmas = (
+        per_axis("sigma_color", sigma_color, img)[0],
+        per_axis("sigma_space", sigma_space, img)[0],
+    )
+    if min(sigmas) <= 0:
+        raise tw.ArgumentError(f"sigma_color and sigma_space must be positive, not {sigmas}")
+    spans = (range(-radius, radius + 1),) * len(spatial_axes(img))
+    distances = sum(np.square(each) for each in np.ix_(*spans))
+    ball = Window(spans, (distances > 0) & (distances <= radius**2))
+    # Bounded, so that a tiny sigma times a difference of 0 is not NaN.
+    falloff = [-0.5 * math.log2(math.e) / max(sigma, 1e-18) ** 2 for sigma in sigmas]
+    return as_average_of(_bilateral(img, ball, falloff), img)

@@ -1,0 +1,81 @@
+"""Windows: a size on each axis, perhaps a footprint, and visiting their offsets."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise import api as tw
+from tilewise.library.common import along, check_radius, spatial_axes, whole_per_axis
+
+_LONGEST_LIST = 125
+"""Up to this many offsets of a footprint are written out; more are looked up as loops run."""
+
+
+class Window(NamedTuple):
+    spans: tuple[range, ...]
+    """The offsets on each spatial axis."""
+    footprint: Any = None
+    """None if it is full."""
+
+    @property
+    def size(self) -> int:
+        full = math.prod(map(len, self.spans))
+        return full if self.footprint is None else int(self.footprint.sum())
+
+    @property
+    def offsets(self) -> list[tuple[int, ...]]:
+        every = itertools.product(*self.spans)
+        return list(
+            every if self.footprint is None else itertools.compress(every, self.footprint.flat)
+        )
+
+    def flipped(self) -> "Window":
+        spans = tuple(range(1 - span.stop, 1 - span.start) for span in self.spans)
+        return Window(spans, None if self.footprint is None else np.flip(self.footprint))
+
+    def fold(
+        self, step: Callable[[Any, Any], Any], total: Any, offset: tuple[Any, ...] = ()
+    ) -> Any:
+        """`total = step(total, offset)` for each offset in turn."""
+        if self.footprint is not None and self.size <= _LONGEST_LIST:
+            for each in self.offsets:
+                total = step(total, each)
+        elif len(offset) < len(self.spans):
+            for distance in self.spans[len(offset)]:
+                total = self.fold(step, total, (*offset, distance))
+        elif self.footprint is None or self.footprint[self._index(offset)]:
+            total = step(total, offset)
+        return total
+
+    def _index(self, offset: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(each - span.start for each, span in zip(offset, self.spans, strict=True))
+
+
+def window_of(img: Any, size: Any, footprint: Any = None) -> Window:
+    """Anchored at `size // 2`."""
+    if (size is None) == (footprint is None):
+        raise tw.ArgumentError("give the window as either a size or a footprint=")
+    if footprint is None:
+        sizes = whole_per_axis("size", size, img, least=1)
+    else:
+        footprint, rank = np.asarray(footprint) != 0, len(spatial_axes(img))
+        if footprint.ndim != rank or not footprint.any():
+            raise tw.ArgumentError(
+                f"an image of layout {img.layout} takes a footprint with {rank} axes and at least "
+                f"one true element, not one of shape {footprint.shape} with {footprint.sum()}"
+            )
+        check_radius("the footprint", max(footprint.shape) // 2)
+        sizes, footprint = list(footprint.shape), None if footprint.all() else footprint
+    return Window(tuple(range(-(each // 2), each - each // 2) for each in sizes), footprint)
+
+
+@tw.stencil
+def fold_along(img: Any, fold: tw.Const, span: tw.Const, axis: tw.Const) -> Any:
+    """`sum`, `min` or `max` over offsets along one spatial axis."""
+    total = img[along(img, axis, span[0])]
+    for distance in span[1:]:
+        total = fold([total, img[along(img, axis, distance)]])
+    return total

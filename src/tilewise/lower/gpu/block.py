@@ -1,0 +1,287 @@
+"""One GPU thread's register block: how it reads its neighbours, and where its values go."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewise.dtypes import I32, U16, U32, DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Let, Statement, Store
+from tilewise.ir.stages import COLUMN, ROW, Access, Border, Image
+from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
+from tilewise.lower.borders import fold, fold_element, fold_near, fold_shifts
+from tilewise.lower.folding import Place
+from tilewise.lower.gpu import chunks, pairs
+from tilewise.lower.gpu.tiling import Tiling
+from tilewise.schedule.cost import work_of
+from tilewise.schedule.geometry import CHUNK
+from tilewise.schedule.groups import Phase
+from tilewise.schedule.halos import Halo
+from tilewise.schedule.schedules import Block
+
+Plane = dict[Place, Expr]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a block lies, in the image and in its phase's region, and what is known of it."""
+
+    y: Expr
+    x: Expr
+    row: Expr
+    column: Expr
+    shape: Block
+    inlined: tuple[Phase, ...] = ()
+    """Earlier phases that the block computes for itself, with their margins."""
+    rows_inside: bool = False
+    columns_inside: bool = False
+
+
+class GpuBlock(BlockEvaluator):
+    def __init__(self, tiling: Tiling, phase: Phase, site: Site) -> None:
+        super().__init__(tiling.group, phase, tiling.signature, tiling.layer, site.y, site.x)
+        self.tiling, self.site = tiling, site
+        self.wide = site.shape.columns % CHUNK == 0
+        self.folds_once = not tiling.schedule.folds_often
+        self.registers: dict[Image, Plane] = {}
+
+    def is_needed(self, place: Place) -> Expr:
+        tiling, signature = self.tiling, self.signature
+        margin = self.group.margins[self.phase].in_elements(self.interleave)
+        y, x = self.row_at(place[0]), self.element_at(place[1])
+        rows, columns = tiling.schedule.tile
+        bottom = build.minimum(build.add(tiling.top, rows), signature.height)
+        right = build.minimum(build.add(tiling.left, columns), signature.row_length)
+        inside = [
+            build.lt(y, build.add(bottom, margin.bottom)),
+            build.within(x, build.sub(tiling.left, margin.left), build.add(right, margin.right)),
+        ]
+        return build.all_of(inside if self.phase.periodic else [*inside, *self._in_image(place)])
+
+    def _in_image(self, place: Place) -> list[Expr]:
+        return [
+            build.within(self.row_at(place[0]), 0, self.signature.height),
+            build.within(self.element_at(place[1]), 0, self.signature.row_length),
+        ]
+
+    def fold(
+        self,
+        expr: Expr,
+        terms: list[list[Expr]],
+        places: Sequence[Place],
+        combine: Callable[[Expr, Expr], Expr] | None = None,
+    ) -> list[Expr]:
+        partners = pairs.partners(places)
+        narrow = all(each.dtype is I32 and U16.holds(each.bounds) for each in (expr, *expr.args))
+        pays = self.tiling.limits.has_paired_extremes and work_of(self.phase).pairs
+        if not (pays and narrow and partners and expr.op != "add") or any(
+            not U16.holds(each[0].bounds) for each in terms
+        ):
+            return super().fold(expr, terms, places)
+        paired = super().fold(
+            expr,
+            [[pairs.join(term[low], term[high]) for low, high in partners] for term in terms],
+            [places[low] for low, _ in partners],
+            lambda a, b: node("paired", U32, (a, b), expr.op),
+        )
+        halves = {}
+        for both, pair in zip(partners, paired, strict=True):
+            halves.update(zip(both, pairs.split(pair), strict=True))
+        return [halves[at] for at in range(len(places))]
+
+    def _tile_start(self, phase: Phase, row: Expr) -> Expr:
+        """Where in `phase`'s tile the block's first column lies, `row` rows down."""
+        theirs, own = self.tiling.regions[phase], self.tiling.regions[self.phase]
+        start = build.add(build.mul(self.site.row, theirs.pitch), self.site.column)
+        shift = (theirs.top - own.top) * theirs.pitch + theirs.left - own.left
+        return build.add(build.add(start, build.mul(row, theirs.pitch)), shift)
+
+    def _array_start(
+        self, image: Image, channel: int, depth: Expr, row: Expr, y: Expr | None = None
+    ) -> Expr:
+        """Of the block's first column, `row` rows below `y`, by default the block's first row."""
+        array = self.signature.arrays[image]
+        start = build.add(self.plane_start(image, channel, depth), build.mul(self.x, array.column))
+        start = build.add(start, build.mul(y or self.y, array.row))
+        return build.add(start, build.mul(build.cast(row, start.dtype), array.row))
+
+    def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
+        image = access.image
+        if image in self.registers:
+            return build.cast(self._from_registers(access, (row.attr, element.attr)), dtype)
+        if image.values:
+            start = self._tile_start(self.group.phase_of[image], row)
+            loaded = chunks.element(self.tiling.tiles[image], start, element, self.wide)
+            value = loaded_as(loaded, image.dtype, dtype)
+        elif self.site.columns_inside:
+            loaded, inside = self._from_array(access, depth, row, element)
+            value = self.padded(access, loaded_as(loaded, image.dtype, dtype), inside)
+        else:
+            value = loaded = self.load_folded(access, dtype, depth, row, element)
+        self.ranks[loaded] = rank_of(row, element)
+        return value
+
+    def _from_array(
+        self, access: Access, depth: Expr, row: Expr, element: Expr
+    ) -> tuple[Expr, list[Expr]]:
+        array, height = self.signature.arrays[access.image], self.signature.height
+        z, inside = self.depth_at(access, depth)
+        interleaved = (array.form.step or 1) > 1
+        start_of = functools.partial(
+            self._array_start, access.image, access.channel * (not interleaved), z
+        )
+        offset = build.mul(build.cast(element, self.signature.index), array.column)
+        offset = build.add(offset, access.channel * interleaved)
+        if self.site.rows_inside:
+            # Rows that are a multiple of four apart start alike within a word.
+            start, alike = (
+                start_of(row),
+                start_of(build.const(row.attr % 4) if row.op == "const" else row),
+            )
+        else:
+            y, mode = self.row_at(row), self.mode_of(access)
+            inside.append(build.within(y, 0, height))
+            starts_inside = not (self.tiling.regions[self.phase].top or self.phase.periodic)
+            if starts_inside and self.folds_once and row.op == "const":
+                y = fold_near(y, height, mode, row.attr)
+            else:
+                y = fold(y, height, mode, self.folds_once)
+            start = alike = start_of(build.const(0), y)
+        return chunks.array_element(array, start, offset, self.wide, alike), inside
+
+    def _from_registers(self, access: Access, place: Place) -> Expr:
+        """Past the image's edge, a choice among the neighbours that the border can lead to."""
+        plane, border = self.registers[access.image], access.border
+        if border is None or border.mode == "wrap" or self.site.rows_inside:
+            return plane[place]
+        if border.mode == "constant":
+            return self.padded(access, plane[place], self._in_image(place))
+        reach = self.group.margins[self.group.phase_of[access.image]]
+
+        def in_row(row: int) -> Expr:
+            return self._choose(COLUMN, border, reach, place[1], lambda c: plane.get((row, c)))
+
+        return self._choose(
+            ROW, border, reach, place[0], lambda r: in_row(r) if (r, 0) in plane else None
+        )
+
+    def _choose(
+        self,
+        axis: int,
+        border: Border,
+        reach: Halo,
+        offset: int,
+        value_at: Callable[[int], Expr | None],
+    ) -> Expr:
+        signature, once = self.signature, self.folds_once
+        if axis == ROW:
+            here, unit, radius = self.row_at(offset), 1, reach.top
+            folded = fold(here, signature.height, border.mode, once)
+        else:
+            here, unit, radius = self.element_at(offset), self.interleave, reach.left
+            folded = fold_element(here, signature.width, unit, border.mode, once)
+        value = value_at(offset)
+        assert value is not None
+        # The block starts inside the image, so what lies before it folds forwards, and the rest back.
+        for shift in fold_shifts(border.mode, radius, once) if offset else ():
+            shift *= unit if offset < 0 else -unit
+            if (other := value_at(offset + shift)) is not None:
+                value = build.select(build.eq(build.sub(folded, here), shift), other, value)
+        return value
+
+    def _planes(self, margin: Halo) -> list[Plane]:
+        rows, columns = self.site.shape
+        places = [
+            (row, column)
+            for row in range(-margin.top, rows + margin.bottom)
+            for column in range(-margin.left, columns + margin.right)
+        ]
+        return [dict(zip(places, each, strict=True)) for each in self.evaluate(places)]
+
+    def emit(self) -> None:
+        for phase in self.site.inlined:
+            inner = GpuBlock(self.tiling, phase, self.site)
+            inner.registers, inner.ranks, inner.names = self.registers, self.ranks, self.names
+            planes = inner._planes(self.group.margins[phase].in_elements(self.interleave))
+            self.registers.update(zip(phase.images, planes, strict=True))
+        values, builder = self._planes(Halo()), self.tiling.builder
+        is_last = self.phase is self.group.phases[-1]
+        if self.site.rows_inside or not is_last:
+            stores = self._array_stores(values) if is_last else self._tile_stores(values)
+            builder.add(*stores, ranks=self.ranks, names=self.names)
+            return
+        results = [
+            {p: build.variable("result", v.dtype, bounds=v.bounds) for p, v in each.items()}
+            for each in values
+        ]
+        lets = [
+            Let(held[p], each[p]) for held, each in zip(results, values, strict=True) for p in each
+        ]
+        builder.add(*lets, ranks=self.ranks, names=self.names)
+        reads_arrays = any(each.array_reads for each in (*self.site.inlined, self.phase))
+        if len(results[0]) == 1 or (reads_arrays and not self.site.columns_inside):
+            self._guarded_stores(results)
+            return
+        with builder.when(build.all_of(self._in_image(max(results[0])))) as otherwise:
+            builder.add(*self._array_stores(results))
+        with builder.inside(otherwise):
+            self._guarded_stores(results)
+
+    def _tile_stores(self, values: Sequence[Plane]) -> Sequence[Statement]:
+        rows, columns = self.site.shape
+        stores = []
+        for image, plane in zip(self.phase.images, values, strict=True):
+            for row in range(rows):
+                start = self._tile_start(self.phase, build.const(row))
+                run = [plane[row, column] for column in range(columns)]
+                stores += chunks.stores(self.tiling.tiles[image], start, run, self.wide)
+        return stores
+
+    def _by_target(self, values: Sequence[Plane]) -> dict[Image, list[Plane]]:
+        remaining = iter(values)
+        return {t: [next(remaining) for _ in range(t.planes)] for t in self.group.targets}
+
+    def _array_stores(self, values: Sequence[Plane]) -> Sequence[Statement]:
+        rows, columns = self.site.shape
+        stores: list[Statement] = []
+        for target, planes in self._by_target(values).items():
+            array = self.signature.arrays[target]
+            if array.form.step is None:
+                stores += [
+                    self._store(target, c, p, plane[p])
+                    for c, plane in enumerate(planes)
+                    for p in plane
+                ]
+                continue
+            runs = [planes] if array.form.step > 1 else [[plane] for plane in planes]
+            for row in range(rows):
+                for channel, together in enumerate(runs):
+                    start = self._array_start(target, channel, self.layer.depth, build.const(row))
+                    run = [plane[row, column] for column in range(columns) for plane in together]
+                    stores += chunks.array_stores(array, start, run, self.wide)
+        return stores
+
+    def _store(self, target: Image, channel: int, place: Place, value: Expr) -> Store:
+        array = self.signature.arrays[target]
+        start = self._array_start(target, channel, self.layer.depth, build.const(place[0]))
+        index = build.add(start, build.mul(array.column, place[1]))
+        return Store(array.buffer, index, build.cast(value, array.buffer.dtype))
+
+    def _guarded_stores(self, values: Sequence[Plane]) -> None:
+        builder, signature = self.tiling.builder, self.signature
+        planes = [
+            (t, c, plane)
+            for t, each in self._by_target(values).items()
+            for c, plane in enumerate(each)
+        ]
+        rows, columns = self.site.shape
+        for row in range(rows):
+            with builder.when(build.lt(self.row_at(row), signature.height) if row else build.TRUE):
+                for column in range(columns):
+                    inside = build.lt(self.element_at(column), signature.row_length)
+                    place = row, column
+                    with builder.when(inside if column else build.TRUE):
+                        builder.add(
+                            *(self._store(t, c, place, plane[place]) for t, c, plane in planes)
+                        )

@@ -1,0 +1,62 @@
+"""What every part of a GPU stencil kernel shares: its tile, its memory and its threads."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tilewise.dtypes import I32
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Buffer, Let
+from tilewise.ir.limits import GpuLimits
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.signature import Signature
+from tilewise.schedule.groups import Group
+from tilewise.schedule.regions import regions_of, tile_type
+from tilewise.schedule.schedules import GpuSchedule
+
+FIRST_GROUP = tuple(build.variable(f"first_group_{axis}", I32) for axis in "xyz")
+"""The last parameters of every GPU kernel. A grid past the device's limit runs in pieces."""
+
+
+class Tiling:
+    def __init__(
+        self, group: Group, schedule: GpuSchedule, signature: Signature, limits: GpuLimits
+    ) -> None:
+        self.group, self.schedule, self.signature, self.limits = group, schedule, signature, limits
+        self.interleave = signature.variant.interleave
+        self.regions = regions_of(group, schedule.tile, schedule.blocks, self.interleave)
+        self.inlined = tuple(phase for phase in group.phases if phase not in self.regions)
+        """The phases computed in registers, inside the blocks of the first that has a region."""
+        self.tiles = {
+            image: Buffer(
+                f"{image.name}_tile",
+                tile_type(image.dtype),
+                "threadgroup",
+                self.regions[phase].height * self.regions[phase].pitch,
+            )
+            for phase in group.phases[len(self.inlined) : -1]
+            for image in phase.images
+        }
+        self.builder = builder = Builder()
+        across, down, layer = (
+            build.cast(
+                build.add(node("builtin", I32, attr=("group", axis)), first), signature.index
+            )
+            for axis, first in enumerate(FIRST_GROUP)
+        )
+        self.thread = build.variable("thread", I32, bounds=(0, schedule.threads - 1))
+        builder.add(Let(self.thread, node("builtin", I32, attr=("thread", 0))))
+        self.top = builder.let("tile_y", build.mul(down, schedule.tile.rows))
+        self.left = builder.let("tile_x", build.mul(across, schedule.tile.columns))
+        self.layer = enter_layer(builder, signature, layer)
+
+    @contextlib.contextmanager
+    def shared_out(self, name: str, count: int) -> Iterator[Expr]:
+        """Runs what it encloses `count` times, spread over the threads."""
+        if count > self.schedule.threads:
+            with self.builder.loop(name, self.thread, count, self.schedule.threads) as number:
+                yield number
+        else:
+            with self.builder.when(build.lt(self.thread, count)):
+                yield self.thread

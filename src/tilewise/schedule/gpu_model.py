@@ -1,0 +1,217 @@
+"""A small model of a GPU stencil kernel's time, to rank schedules without running them.
+
+A core is limited by the instructions it issues, by its first-level cache, by memory, and by how
+many threadgroups it can keep in flight while each waits. The constants were fitted to an H100.
+"""
+
+import math
+from typing import NamedTuple
+
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.stages import Image
+from tilewise.schedule.cost import covered, work_of
+from tilewise.schedule.geometry import CHUNK, Form, Variant
+from tilewise.schedule.groups import Group, Phase
+from tilewise.schedule.regions import LONG_BLOCK, Region, threadgroup_bytes
+from tilewise.schedule.schedules import Block, GpuSchedule
+
+
+class Constants(NamedTuple):
+    """In cycles of one core."""
+
+    instruction: float = 0.27
+    """To issue one for a SIMD group."""
+    cache_line: float = 1.0
+    memory_byte: float = 0.075
+    cache_byte: float = 0.02
+    stored_sector: float = 1.5
+    memory_wait: float = 1200
+    dependent_instruction: float = 2.5
+    phase: float = 300
+    edge: float = 1.0
+    tail: float = 0.5
+    sharpness: float = 3.0
+
+
+CONSTANTS = Constants()
+_BLOCK_OVERHEAD = 30
+_CORE_THREADS, _CORE_GROUPS, _CORE_REGISTERS, _CORE_BYTES = 2048, 32, 65536, 227 << 10
+_MOST_REGISTERS = 200
+_HALF_RATE = 1.6
+"""Integer minima, maxima and comparisons issue at half the rate of float arithmetic."""
+
+
+class Size(NamedTuple):
+    layers: int
+    height: int
+    row_length: int
+
+
+class BlockCost(NamedTuple):
+    """Of one block for each thread of a SIMD group."""
+
+    instructions: float
+    cache_lines: float
+    stored_sectors: float
+    registers: float
+    reads_arrays: bool
+
+
+def block_cost(
+    group: Group,
+    phase: Phase,
+    block: Block,
+    inlined: tuple[Phase, ...],
+    variant: Variant,
+    paired: bool,
+) -> BlockCost:
+    interleave, wide = variant.interleave, block.columns % CHUNK == 0
+    forms = dict(zip((*group.inputs, *group.targets), variant.forms, strict=True))
+    instructions, lines, registers = float(_BLOCK_OVERHEAD), 0.0, 28.0
+    for each in (*inlined, phase):
+        work, shape = work_of(each), block
+        if each is not phase:
+            margin = group.margins[each].in_elements(interleave)
+            shape = Block(block.rows + margin.rows, block.columns + margin.columns)
+        together = 2 if work.pairs and paired and shape.columns % 2 == 0 else 1
+        slowness = _HALF_RATE if work.pairs else 1
+        instructions += work.in_block(shape, interleave) * slowness / together
+        held_rows = shape.rows if work.has_loops else min(shape.rows, each.halo.rows + 1)
+        registers += work.live * held_rows * shape.columns / together
+        for image, offsets, times in work.sources:
+            if image.values and inlined:
+                continue
+            elements = covered(offsets, shape, interleave)
+            chunks = covered(offsets, shape, interleave, CHUNK) + (shape != block) * shape.rows
+            loads, per_load, setup = _access(image, forms.get(image), block, elements, chunks)
+            instructions += times * (loads * setup + elements * (image.dtype.size < 4) * 1.7)
+            lines += times * loads * per_load
+            registers += min(elements / (shape.rows + each.halo.rows), 24) + min(loads * 2, 24) * (
+                not image.values
+            )
+    sectors, elements = 0.0, block.rows * block.columns
+    for image in group.targets if phase is group.phases[-1] else phase.images:
+        stores, per_store, _ = _access(image, forms.get(image), block, elements, elements / CHUNK)
+        if image in forms and wide and image.dtype.size < 4 and not forms[image].aligned:
+            stores = min(stores + 4 * block.rows, elements)
+        instructions += image.planes * (stores + elements * (image.dtype.size < 4))
+        lines += image.planes * stores * per_store
+        sectors += image.planes * stores * min(per_store * 4, 32) * (image in forms)
+    reads_arrays = any(each.array_reads for each in (*inlined, phase))
+    return BlockCost(instructions, lines, sectors, registers, reads_arrays)
+
+
+def _access(
+    image: Image, form: Form | None, block: Block, elements: float, chunks: float
+) -> tuple[float, float, float]:
+    """How many accesses, the cache lines or bank cycles of each, and the instructions for each."""
+    size, wide = image.dtype.size, block.columns % CHUNK == 0
+    if form is None:
+        chunk_words = max(CHUNK * size // 4, 1) if wide else 1
+        return (
+            chunks if wide else elements,
+            max(math.gcd(max(block.columns * size // 4, 1), 32), chunk_words),
+            1,
+        )
+    if form.step is None:
+        return elements, 16, 3
+    span = min(max(block.columns * form.step * size / 4, 1), 32) + 0.5 * (not form.aligned)
+    if wide and form.aligned:
+        return chunks, span, 2.5
+    return (chunks * 1.7, span, 2.5) if wide and size < 4 else (elements, span, 2)
+
+
+class Estimate(NamedTuple):
+    """Counts for one threadgroup, and how they add up over the image."""
+
+    instructions: float
+    edge_instructions: float
+    cache_lines: float
+    stored_sectors: float
+    memory_bytes: float
+    cache_bytes: float
+    memory_waits: float
+    longest_path: float
+    """The instructions that one thread runs."""
+    phases: int
+    registers: float
+    resident: float
+    """Threadgroups in flight on a core."""
+    groups_per_core: float
+
+    def cycles(self, constants: Constants = CONSTANTS) -> float:
+        c = constants
+        lifetime = (
+            c.memory_wait * self.memory_waits
+            + c.dependent_instruction * self.longest_path
+            + c.phase * self.phases
+        )
+        limits = (
+            c.instruction * (self.instructions + c.edge * self.edge_instructions),
+            c.cache_line * self.cache_lines,
+            c.memory_byte * self.memory_bytes,
+            c.cache_byte * self.cache_bytes + c.stored_sector * self.stored_sectors,
+            lifetime / self.resident,
+        )
+        each = sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
+        spilling = max(1, self.registers / _MOST_REGISTERS) ** 2
+        return float(spilling * (each * self.groups_per_core + c.tail * lifetime))
+
+
+def estimate(
+    group: Group,
+    schedule: GpuSchedule,
+    regions: dict[Phase, Region],
+    costs: list[BlockCost],
+    size: Size,
+    interleave: int,
+    limits: GpuLimits,
+) -> Estimate:
+    (rows, columns), width = schedule.tile, limits.simd_width
+    across, down = -(-size.row_length // columns), -(-size.height // rows)
+    # The last tiles overhang, and skip their blocks past the edge at little cost.
+    filled = (size.row_length * size.height / (across * down * rows * columns)) ** 0.7
+    instructions = at_edges = lines = sectors = waits = path = 0.0
+    for phase, cost in zip(group.phases[-len(costs) :], costs, strict=True):
+        region = regions[phase]
+        simd_groups, rounds = (
+            -(-region.blocks // width) * filled,
+            -(-region.blocks // schedule.threads),
+        )
+        instructions += simd_groups * cost.instructions + 20 * schedule.threads / width
+        lines += simd_groups * cost.cache_lines
+        sectors += simd_groups * cost.stored_sectors
+        waits += rounds * cost.reads_arrays
+        path += rounds * cost.instructions
+        if cost.reads_arrays and (phase.halo.columns or len(costs) < len(group.phases)):
+            spanned = min(region.across, width) * region.block.columns
+            slowdown = 3 if cost.instructions > LONG_BLOCK else 2
+            at_edges += (
+                simd_groups * cost.instructions * slowdown * min(2 * spanned / size.row_length, 1)
+            )
+    halo = group.halo.in_elements(interleave)
+    read, written = (
+        sum(each.dtype.size * each.planes for each in side)
+        for side in (group.inputs, group.targets)
+    )
+    registers = max(cost.registers for cost in costs)
+    resident = min(
+        _CORE_GROUPS,
+        _CORE_THREADS // schedule.threads,
+        _CORE_BYTES // (threadgroup_bytes(group, regions) + 1024),
+        max(_CORE_REGISTERS / (min(registers, 255) * schedule.threads) - 0.3, 1),
+    )
+    return Estimate(
+        instructions,
+        at_edges,
+        lines,
+        sectors,
+        (read + written) * rows * columns * filled,
+        read * (rows + halo.rows) * (columns + halo.columns) * filled,
+        waits,
+        path,
+        len(costs),
+        registers,
+        resident,
+        max(size.layers * across * down / limits.cores, 1),
+    )
