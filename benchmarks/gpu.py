@@ -35,6 +35,12 @@ def microseconds(call, images, calls=24, rounds=5):
     return float(np.median(times))
 
 
+def _copy(img):
+    out = cupy.empty_like(img)
+    out.data.copy_from_device_async(img.data, img.nbytes)
+    return out
+
+
 def _shifts(img):
     padded = torch.nn.functional.pad(img[None], (1, 1, 1, 1), "replicate")[0]
     height, width = img.shape
@@ -93,7 +99,7 @@ def filters():
     for name in common.chosen(WORK):
         dtype, channels, ours = WORK[name]
         images = inputs(UHD + channels, dtype)
-        mine, copy = microseconds(ours, images), microseconds(cupy.ndarray.copy, images)
+        mine, copy = microseconds(ours, images), microseconds(_copy, images)
         peer, who = fastest(peers_for(name), images)
         uneven = microseconds(ours, inputs(ODD + channels, dtype))
         cost = uneven / math.prod(ODD) / (mine / math.prod(UHD))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import json
 from dataclasses import dataclass
 
 from tilewise.api.keywords import Request
@@ -17,11 +18,13 @@ from tilewise.ir.stages import Graph, Image
 from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import stencil as gpu_stencil
 from tilewise.lower.signature import Signature
+from tilewise.runtime import cache
 from tilewise.runtime.device import Device, Dispatch, Program, Source
 from tilewise.runtime.workers import thread_count
 from tilewise.schedule import cpu, gpu
 from tilewise.schedule.fusion import fuse
-from tilewise.schedule.geometry import Geometry, variant_of
+from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.gpu_model import Size
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import CpuSchedule, GpuSchedule
@@ -34,7 +37,11 @@ _programs: dict[tuple[Device, str], Program] = {}
 def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
     """A language is a module of `codegen`, imported only when something must be compiled."""
     printer = importlib.import_module(f"tilewise.codegen.{language}")
-    return Source(printer.source(kernel, limits), scratch_offsets(kernel.scratch)[-1])
+    if isinstance(limits, CpuLimits):
+        return Source(printer.source(kernel, limits), scratch_offsets(kernel.scratch)[-1])
+    # On a GPU: the room for one element of any array that is sized at launch.
+    sizes = (each.dtype.size for each in kernel.scratch if not each.length)
+    return Source(printer.source(kernel, limits), max(sizes, default=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +133,7 @@ def _gpu_step(group: Group, geometry: Geometry, limits: GpuLimits, request: Requ
     else:
         staging = request == "staged" if isinstance(request, str) else None
         variant = variant_of(group, geometry, wants_alignment=True)
-        schedule = gpu.choose(group, gpu.size_class(geometry), variant, limits, staging)
+        schedule = _default_schedule(group, gpu.size_class(geometry), variant, limits, staging)
     group = gpu.prepare(group, schedule.stage_inputs, schedule.stage_outputs)
     _check(schedule, group)
     schedule = dataclasses.replace(schedule, folds_often=group.folds_often(geometry.extents))
@@ -136,6 +143,22 @@ def _gpu_step(group: Group, geometry: Geometry, limits: GpuLimits, request: Requ
     parameters = (*signature.parameters, *gpu_stencil.FIRST_GROUP)
     dispatch = Dispatch(parameters, signature.sizes_for(geometry), grid, schedule.threads)
     return Step(group, schedule, signature, dispatch, limits)
+
+
+@functools.lru_cache(maxsize=256)
+def _default_schedule(
+    group: Group, size: Size, variant: Variant, limits: GpuLimits, staging: bool | None
+) -> GpuSchedule:
+    """Kept on disk, since the search takes longer than loading the kernel."""
+
+    def search() -> bytes:
+        return json.dumps(
+            dataclasses.astuple(gpu.choose(group, size, variant, limits, staging))
+        ).encode()
+
+    return GpuSchedule(
+        *json.loads(cache.fetch(f"{size} {variant} {limits} {staging}\n{group.text}", search))
+    )
 
 
 def _check(schedule: CpuSchedule | GpuSchedule, group: Group) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from tilewise.codegen.clike import Printer
 from tilewise.codegen.names import CPP_KEYWORDS
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
@@ -57,6 +58,27 @@ def _saturations() -> dict[str, str]:
     return helpers
 
 
+_SIMD_COMBINATIONS = {
+    "sum": "value + other",
+    "min": "min(value, other)",
+    "max": "max(value, other)",
+    "and": "value & other",
+    "or": "value | other",
+    "xor": "value ^ other",
+}
+
+
+def _simd_reduction(op: str, combination: str) -> str:
+    return f"""
+template <class T> {_INLINE} T simd_{op}(T value) {{
+  for (int distance = 16; distance > 0; distance /= 2) {{
+    const T other = __shfl_xor_sync(~0u, value, distance);
+    value = {combination};
+  }}
+  return value;
+}}"""
+
+
 def _at_least(expr: Expr, least: float) -> bool:
     return expr.op == "max" and any(arg.op == "const" and arg.attr >= least for arg in expr.args)
 
@@ -72,8 +94,22 @@ _is_unpacked_half = functools.partial(_is_unpacked, U16)
 class CudaPrinter(Printer):
     types = _TYPES
     suffixes = {I32: "", U32: "u", I64: "ll", U64: "ull", F32: "f", F64: ""}  # noqa: RUF012
-    functions = {"funnel": "__funnelshift_r"}  # noqa: RUF012
-    builtins = {"thread": "threadIdx", "group": "blockIdx"}  # noqa: RUF012
+    functions = {  # noqa: RUF012
+        "funnel": "__funnelshift_r",
+        "atomic_exchange": "atomicExch",
+        **{
+            f"atomic_{op}": f"atomic{op.title()}"
+            for op in ("add", "min", "max", "and", "or", "xor")
+        },
+        **{f"simd_{op}": f"simd_{op}" for op in (*_SIMD_COMBINATIONS, "prefix_sum", "shuffle")},
+    }
+    builtins = {  # noqa: RUF012
+        "thread": "threadIdx",
+        "group": "blockIdx",
+        "simd_lane": "threadIdx.x % 32",
+        "simd_group": "threadIdx.x / 32",
+        "simd_width": "32",
+    }
     barrier = "__syncthreads()"
     helpers = {  # noqa: RUF012
         "uchar": "typedef unsigned char uchar;",
@@ -91,6 +127,21 @@ class CudaPrinter(Printer):
         "float64_to_half": _conversion("float64_to_half", "cvt.rn.f16.f64", F16, F64),
         "normal_exp2": _conversion("normal_exp2", "ex2.approx.ftz.f32", F32, F32),
         **_saturations(),
+        **{f"simd_{op}": _simd_reduction(op, how) for op, how in _SIMD_COMBINATIONS.items()},
+        "simd_shuffle": f"""
+template <class T> {_INLINE} T simd_shuffle(T value, int lane) {{
+  return __shfl_sync(~0u, value, lane);
+}}""",
+        "simd_prefix_sum": f"""
+template <class T> {_INLINE} T simd_prefix_sum(T value) {{
+  const int lane = threadIdx.x % 32;
+  for (int distance = 1; distance < 32; distance *= 2) {{
+    const T earlier = __shfl_up_sync(~0u, value, distance);
+    if (lane >= distance) value += earlier;
+  }}
+  value = __shfl_up_sync(~0u, value, 1);
+  return lane ? value : T(0);
+}}""",
         "bytes_to_float": f"""
 // Puts the bytes that `which` picks under the exponent of 2^23: quicker than a conversion.
 {_INLINE} float bytes_to_float(uint word, uint which) {{
@@ -108,7 +159,18 @@ class CudaPrinter(Printer):
     reserved = frozenset(
         CPP_KEYWORDS
         | MATHS
-        | {"abs", "min", "max", "fma", "fmod", "isnan", "assert", "offsetof", "dim3"}
+        | {
+            "abs",
+            "min",
+            "max",
+            "fma",
+            "fmod",
+            "isnan",
+            "assert",
+            "offsetof",
+            "dim3",
+            "launch_memory",
+        }
         | {
             f"{prefix}{name}{n}"
             for name in _TYPES.values()
@@ -121,13 +183,26 @@ class CudaPrinter(Printer):
         threads = math.prod(self.kernel.threads)
         self.line(f'extern "C" __global__ void __launch_bounds__({threads})')
         self.line(f"{self.entry}(")
-        self.line(
-            ",\n".join(f"    {self._parameter(each)}" for each in self.kernel.parameters) + ") {"
-        )
+        # Arrays sized at launch share one block of memory; last come the offsets into it.
+        offsets = {
+            buffer: build.variable(f"{buffer.name}_offset", I32)
+            for buffer in self.kernel.scratch
+            if not buffer.length
+        }
+        parameters = (*self.kernel.parameters, *offsets.values())
+        self.line(",\n".join(f"    {self._parameter(each)}" for each in parameters) + ") {")
         self.depth = 1
+        if offsets:
+            self.line("extern __shared__ __align__(16) uchar launch_memory[];")
         for buffer in self.kernel.scratch:
-            array = f"{self.type(buffer.dtype)} {self.name(buffer)}[{buffer.length}]"
-            self.line(f"__shared__ __align__(16) {array};")
+            kind, name = self.type(buffer.dtype), self.name(buffer)
+            if buffer in offsets:
+                self.line(
+                    f"{kind}* {name} = ({kind}*)&launch_memory[{self.name(offsets[buffer])}];"
+                )
+            else:
+                space = "__shared__ __align__(16) " if buffer.space == "threadgroup" else ""
+                self.line(f"{space}{kind} {name}[{buffer.length}];")
 
     def _parameter(self, parameter: Parameter) -> str:
         kind, name = self.type(parameter.dtype), self.name(parameter)

@@ -7,8 +7,8 @@ import functools
 import itertools
 import os
 import struct
+import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,11 +21,11 @@ from tilewise.runtime.cuda_driver import Handle
 from tilewise.runtime.device import (
     Device,
     Dispatch,
+    Generate,
     HostArray,
     Launch,
     Memory,
     Program,
-    Source,
     Stream,
 )
 
@@ -37,6 +37,8 @@ LIMITS = GpuLimits(
 _MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
 _CORES, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 _RELEASE_THRESHOLD = 4  # CUmemPool_attribute
+_MOST_LAUNCH_BYTES = 8  # CUfunction_attribute
+_LARGEST_SPARE, _MOST_SPARES = 4 << 20, 32
 _KEPT_IN_POOL = 1 << 30
 _NO_TIMING = 2
 _RELAXED_CAPTURE = 2
@@ -61,14 +63,25 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Program(Program):
-    def __init__(self, device: "CudaDevice", cubin: bytes, entry: str) -> None:
+    def __init__(self, device: "CudaDevice", cubin: bytes, entry: str, generate: Generate) -> None:
         # Modules stay loaded: a user's captured graph may outlive every reference of ours.
-        self.device = device
-        with device.current(), _allowed_while_capturing():
-            module = driver.fetch("cuModuleLoadData", cubin)
-            self.function = Handle(
-                driver.fetch("cuModuleGetFunction", Handle(module), entry.encode())
-            )
+        self.device, self.generate = device, generate
+        with device.current():
+            module = Handle(driver.fetch("cuModuleLoadData", cubin))
+            self.function = Handle(driver.fetch("cuModuleGetFunction", module, entry.encode()))
+
+    @functools.cached_property
+    def _launch_element_bytes(self) -> int:
+        return self.generate().scratch_bytes
+
+    def _launch_memory(self, lengths: tuple[int, ...]) -> list[int]:
+        """Where each array that is sized at launch starts, and last where they end."""
+        sizes = (-(-length * self._launch_element_bytes // 16) * 16 for length in lengths)
+        offsets = list(itertools.accumulate(sizes, initial=0))
+        if offsets[-1] > LIMITS.threadgroup_bytes:
+            with self.device.current():
+                driver.call("cuFuncSetAttribute", self.function, _MOST_LAUNCH_BYTES, offsets[-1])
+        return offsets
 
     def bind(self, dispatch: Dispatch) -> Launch:
         starts = (range(0, n, most) for n, most in zip(dispatch.groups, _MOST_GROUPS, strict=True))
@@ -81,12 +94,13 @@ class _Program(Program):
         return pieces[0] if len(pieces) == 1 else in_pieces
 
     def _bind_piece(self, dispatch: Dispatch, first: tuple[int, ...]) -> Launch:
-        arguments = packing(dispatch.parameters)[0]
+        *offsets, shared = self._launch_memory(dispatch.scratch_lengths)
+        arguments = packing(dispatch.parameters)[0] + "i" * len(offsets)
         pack = struct.Struct(f"{_CONFIGURATION}N{arguments}").pack_into
         size, threads, fixed = (
             struct.calcsize(arguments),
             dispatch.threads,
-            (*dispatch.fixed, *first),
+            (*dispatch.fixed, *first, *offsets),
         )
         x, y, z = (
             min(n - at, most)
@@ -96,7 +110,7 @@ class _Program(Program):
 
         def launch(stream: Stream, values: Sequence[Any]) -> None:
             memory, extra = _buffer.parts
-            pack(memory, 0, x, y, z, threads, 1, 1, 0, stream, 0, 0, size, *values, *fixed)
+            pack(memory, 0, x, y, z, threads, 1, 1, shared, stream, 0, 0, size, *values, *fixed)
             # Our context is nearly always current already, so that is tried rather than checked.
             if _forked or launch_kernel(memory, function, None, extra):
                 with self.device.current():
@@ -105,19 +119,16 @@ class _Program(Program):
         return launch
 
 
-@contextlib.contextmanager
-def _allowed_while_capturing() -> Iterator[None]:
-    mode = ctypes.c_int(_RELAXED_CAPTURE)
-    driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-    try:
-        yield
-    finally:
-        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-
-
 class _Allocation:
     shared = False
     """Whether another library has seen it, and may be using it on a stream of its own."""
+
+    def __init__(self, device: "CudaDevice", size: int, address: int, stream: Stream) -> None:
+        self.device, self.size, self.address, self.stream = device, size, address, stream
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and not _forked:
+            self.device.release(self)
 
 
 class CudaDevice(Device):
@@ -133,6 +144,7 @@ class CudaDevice(Device):
             driver.fetch("cuDeviceGetAttribute", attribute, self._handle, kind=ctypes.c_int)
             for attribute in (_CORES, _MAJOR, _MINOR)
         )
+        self._spare: dict[tuple[int, Stream], int] = {}
         self.architecture = f"sm_{major}{minor}"
         self.limits = dataclasses.replace(LIMITS, cores=cores, has_paired_extremes=major == 9)
 
@@ -142,11 +154,14 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        before = driver.fetch("cuCtxGetCurrent")
+        """Enters our context. What is done there does not disturb another stream's capture."""
+        before, mode = driver.fetch("cuCtxGetCurrent"), ctypes.c_int(_RELAXED_CAPTURE)
         driver.call("cuCtxSetCurrent", self._context)
+        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
         try:
             yield
         finally:
+            driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
             if before:  # a thread that had no context keeps ours, as with the CUDA runtime
                 driver.call("cuCtxSetCurrent", Handle(before))
 
@@ -158,31 +173,37 @@ class CudaDevice(Device):
         driver.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(kept))
         return pool
 
-    def load(self, key: str, entry: str, generate: Callable[[], Source]) -> Program:
+    def load(self, key: str, entry: str, generate: Generate) -> Program:
         cubin = cache.fetch(
             f"{nvrtc.version()} {self.architecture}\n{key}",
             lambda: nvrtc.compile_cubin(generate().text, self.architecture),
         )
-        return _Program(self, cubin, entry)
+        return _Program(self, cubin, entry, generate)
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
-        with self.current():
-            try:
-                padded = Handle(max(-(-size // 16) * 16, 16))
-                address = driver.fetch(
-                    "cuMemAllocFromPoolAsync", padded, self._pool, Handle(stream)
-                )
-            except OutOfMemoryError:
-                raise OutOfMemoryError(f"{self} has no room for {size:,} more bytes") from None
-        owner = _Allocation()
-        weakref.finalize(owner, self._free, address, stream, vars(owner)).atexit = False
-        return Memory(address, owner)
+        size = max(-(-size // 16) * 16, 16)
+        try:
+            address = self._spare.pop((size, stream))
+        except KeyError:
+            with self.current():
+                try:
+                    address = driver.fetch(
+                        "cuMemAllocFromPoolAsync", Handle(size), self._pool, Handle(stream)
+                    )
+                except OutOfMemoryError:
+                    raise OutOfMemoryError(f"{self} has no room for {size:,} more bytes") from None
+        return Memory(address, _Allocation(self, size, address, stream))
 
-    def _free(self, address: int, stream: Stream, state: dict[str, bool]) -> None:
+    def release(self, block: _Allocation) -> None:
+        # A loop of small calls takes back what it has just dropped, with no call to the driver.
+        reusable = not block.shared and block.stream == 0 and block.size <= _LARGEST_SPARE
+        has_room = reusable and len(self._spare) < _MOST_SPARES
+        if has_room and self._spare.setdefault((block.size, 0), block.address) == block.address:
+            return
         with contextlib.suppress(DeviceError), self.current():
-            if state.get("shared"):
+            if block.shared:
                 driver.call("cuCtxSynchronize")
-            driver.call("cuMemFreeAsync", Handle(address), Handle(stream))
+            driver.call("cuMemFreeAsync", Handle(block.address), Handle(block.stream))
 
     def write(self, address: int, source: HostArray, stream: Stream = 0) -> None:
         self._copy("cuMemcpyHtoDAsync_v2", address, source.ctypes.data, source.nbytes, stream)

@@ -8,7 +8,6 @@ from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import union
 from tilewise.schedule.schedules import Block
 
-
 LONG_BLOCK = 520
 """The operations past which a block is not written out again for the image's edge."""
 

@@ -40,3 +40,7 @@ class GpuSchedule:
     stage_outputs: bool = False
     folds_often: bool = False
     """For an image smaller than the halo, whose border reflects or wraps more than once."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tile", Block(*self.tile))
+        object.__setattr__(self, "blocks", tuple(Block(*each) for each in self.blocks))

@@ -19,7 +19,6 @@ from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import deinterleave, interleave
 from tilewise.lower.folding import Place
 from tilewise.lower.signature import Signature, stored_type
-from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import halo_of, union
 from tilewise.schedule.regions import round_up
