@@ -235,6 +235,17 @@ def test_a_barrier_orders_device_memory_within_a_threadgroup(device):
     assert values[0] == 63 * 32
 
 
+def test_the_stencil_language_works_in_a_kernel(device, rng):
+    @tw.kernel
+    def median(rows, out):
+        window = sorted(rows[tw.position()])
+        out[tw.position()] = tw.sqrt(abs(window[4])) + np.mean(window[:2])
+
+    rows, out = random_image(rng, (16, 9)), np.zeros(16, "f4")
+    median[1, 16](rows, out, device=device)
+    assert_close(out, np.sqrt(abs(np.median(rows, 1))) + np.sort(rows)[:, :2].mean(1))
+
+
 def test_tables_captured_and_passed(device):
     @tw.kernel
     def look_up(out, table: tw.Table):

@@ -160,3 +160,17 @@ def test_float32_maths_is_accurate_everywhere(target, rng, name):
 
 def test_a_float_argument_too_large_for_float32_is_infinite(device):
     assert tw.stencil(lambda a, x: a[0] + x)(np.ones(1, "f4"), -1e300, device=device)[0] == -np.inf
+
+
+@pytest.mark.parametrize(
+    ("source", "seen_as"), [("f4", "i4"), ("f4", "u4"), ("u4", "f4"), ("f8", "i8"), ("u1", "i1")]
+)
+def test_a_view_keeps_the_bits(device, rng, source, seen_as):
+    values = rng.normal(size=70).astype("f8" if source == "f8" else "f4").view(source)
+    viewed = tw.stencil(lambda values: values[0].astype(source).view(seen_as))
+    np.testing.assert_array_equal(viewed(values, device=device), values.view(seen_as), strict=True)
+
+
+def test_a_view_of_another_size_is_refused():
+    with pytest.raises(tw.LanguageError, match="sizes must be equal"):
+        tw.stencil(lambda values: values[0].view(np.int64))(np.zeros(3, "f4"))

@@ -80,7 +80,7 @@ class KernelCall:
     def may_overlap(self, values: Sequence[Any]) -> bool:
         for one, other, least, most in self._apart:
             a, b = values[one], values[other]
-            if least < a - b < most if type(a) is type(b) is int else a is b:
+            if least < a - b < most if isinstance(a, int) else a is b:
                 return True
         return False
 

@@ -47,6 +47,8 @@ class KernelPlan:
     written: frozenset[str]
     depends_on: frozenset[str]
     """The number arguments whose values, and not only kinds, it was made for."""
+    pinned: dict[str, Any]
+    """The numbers, extents and counts of threadgroups that are compiled in."""
     guard: Guard
 
 
@@ -110,6 +112,7 @@ class Planner:
             {buffer: array.shape for buffer, array in sized.items()},
             frozenset(each.name for each in written(routine.body) if each.space == "device"),
             frozenset(named.keys() & {*pinned, *(given[each] for each in needed)}),
+            {name: quantities[name] for name in sorted(pinned | _empty_axes(views))},
             traced.guard,
         )
 

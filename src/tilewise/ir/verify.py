@@ -30,7 +30,7 @@ _ON_INTEGERS = frozenset("quot rem and or xor not shl shr popcount".split())
 _KEEP_TYPE = _ON_FLOATS | _ON_INTEGERS | {"add", "sub", "mul", "neg", "abs", "min", "max"}
 _COMPARE = frozenset(("lt", "le", "eq", "ne"))
 _OTHERS = frozenset(
-    "const builtin cast saturate bitcast isnan lane vector unpack pack funnel".split()
+    "const builtin cast saturate bitcast isnan lane vector unpack pack paired funnel".split()
 )
 
 

@@ -362,6 +362,18 @@ def astype(number: Number, dtype: DType) -> Scalar:
     return exact(build.add(build.bit_and(shifted, (1 << dtype.bits) - 1), low))
 
 
+def view(number: Number, source: DType, target: DType) -> Scalar:
+    """The bits that `number` has as a `source`, taken as a `target`."""
+    if source.size != target.size or (source.size < 4 and (source.is_float or target.is_float)):
+        raise LanguageError(
+            f"{source} cannot be viewed as {target}: the sizes must be equal, and a float's "
+            "32 or 64 bits; convert with .astype() first"
+        )
+    if source.is_float == target.is_float or source.size < 4:
+        return astype(number, target)
+    return stored(build.bitcast(build.cast(as_scalar(number).expr, source), target), target)
+
+
 def to_integer(op: Op) -> Callable[[Number], Scalar]:
     """`int`, `round`, `math.floor` and `math.ceil`."""
 

@@ -134,6 +134,11 @@ class Symbolic:
         target = as_dtype(dtype)
         return stating(elementwise(lambda x: arithmetic.astype(x, target), self), target)
 
+    def view(self, dtype: Any) -> Any:
+        """As in NumPy: the same bits as another type of 32 or 64 bits."""
+        source, target = result_type(self), as_dtype(dtype)
+        return stating(elementwise(lambda x: arithmetic.view(x, source, target), self), target)
+
     def clip(self, low: Any = None, high: Any = None) -> Any:
         return np.clip(self, low, high)  # type: ignore[call-overload]
 

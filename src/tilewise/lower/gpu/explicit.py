@@ -27,6 +27,7 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.liveness import is_temporary
+from tilewise.ir.ranks import expand_ranks
 from tilewise.ir.routine import (
     Array,
     Branch,
@@ -169,9 +170,11 @@ class _Lowering:
             add(Let(each, node("builtin", I32, attr=(each.attr.name, 0))))
 
     def value(self, expr: Expr) -> Expr:
-        return rewrite([expr], self._without_tables, self.placed)[0]
+        return rewrite([expr], self._expanded, self.placed)[0]
 
-    def _without_tables(self, expr: Expr) -> Expr:
+    def _expanded(self, expr: Expr) -> Expr:
+        if expr.op == "rank":
+            return expand_ranks([expr])[0]
         if expr.op != "table":
             return expr
         table: Table = expr.attr

@@ -86,6 +86,9 @@ def _data(expr: Expr, args: Sequence[Numbers]) -> Numbers:
         case "pack":
             parts = (each.view(expr.attr.unsigned.numpy).astype(np.uint32) for each in args)
             return sum(part << place * expr.attr.bits for place, part in enumerate(parts))
+        case "paired":
+            extreme = function_of(expr.attr)
+            return sum(extreme(args[0] & half, args[1] & half) for half in (0xFFFF, 0xFFFF0000))
     return function_of(expr.op)(*args).astype(dtype.numpy, copy=False)
 
 
@@ -109,6 +112,9 @@ def _taint(expr: Expr, args: Sequence[Held]) -> Numbers:
             return bytes_of(taints[0], expr.attr[1] * expr.dtype.size, expr.dtype.size)
         case "pack":
             return word_of(taints, expr.attr.size)
+        case "paired":
+            halves = [np.maximum(*(bytes_of(each, at, 2) for each in taints)) for at in (0, 2)]
+            return word_of(halves, 2)
         case "funnel":
             unset = (taints[0] & 0xF | (taints[1] & 0xF) << 4) >> args[2].data // 8 & 0xF
             return np.where(unset, np.maximum(taints[0], taints[1]) & ~BYTES | unset, 0)
