@@ -1,6 +1,7 @@
 """Dask arrays, and host arrays too large for their device: each equals the call on the whole."""
 
 import linecache
+import os
 import weakref
 
 import dask
@@ -190,7 +191,7 @@ def test_what_cannot_be_chunked_says_why():
 def test_a_task_keeps_to_its_own_thread(monkeypatch):
     invited = []
     monkeypatch.setattr(workers.POOL, "invite", lambda job, helpers: invited.append(helpers))
-    monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.delenv("TILEWISE_THREADS", raising=False)
     image = noise((2002, 1001))
     tw.gaussian(da.from_array(image, 1001), 2.0).compute()
@@ -235,7 +236,8 @@ def test_a_notebooks_function_on_two_worker_processes_from_zarr_to_zarr(tmp_path
         blurred = tw.gaussian(da.from_zarr(tmp_path / "in"), 1.0, mode="wrap", device=device)
         peaks(blurred, device=device).to_zarr(tmp_path / "out")
         np.testing.assert_array_equal(client.submit(peaks, IMAGE).result(), peaks(IMAGE))
-        assert len(set(client.run(lambda: __import__("os").getpid()).values())) == 2
+        assert len({os.getpid(), *client.run(os.getpid).values()}) == 3
+        assert client.submit(workers.thread_count).result() == 1
     expected = peaks(tw.gaussian(IMAGE, 1.0, mode="wrap", device=device))
     np.testing.assert_array_equal(zarr.open(tmp_path / "out"), expected)
 

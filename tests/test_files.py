@@ -291,3 +291,53 @@ def test_replacing_keeps_links_and_permissions(tmp_path):
     tw.imwrite(link, [[1]])
     assert link.is_symlink() and tw.imread(real).shape == (1, 1)
     assert real.stat().st_mode & 0o777 == 0o600
+
+
+def test_exif_is_carried_without_its_thumbnail(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    exif[0x8769] = {36867: "2020:01:02 03:04:05", 40962: 56, 40963: 40, 0xA005: {1: "R98"}}
+    exif[0x8825] = {1: "N", 2: (51.0, 30.0, 0.0)}
+    data = exif.tobytes() + b"the thumbnail"
+    Image.fromarray(ramp()).save(path := tmp_path / "a.jpg", exif=data, subsampling=0)
+    succeeds("blur", path, path)
+    exif = Image.open(path).getexif()
+    details = exif.get_ifd(0x8769)
+    assert (details[36867], details[40962], details[40963]) == ("2020:01:02 03:04:05", 40, 56)
+    assert (exif.get_ifd(0x8825)[2], exif.get_ifd(0xA005)) == ((51, 30, 0), {1: "R98"})
+    assert b"thumbnail" not in path.read_bytes() and Image.open(path).layer[0][1:3] == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_broken_exif_does_not_stop_a_picture(tmp_path, name):
+    entries = [(272, 2, 4, b"cam\0"), (274, 3, 1, b"\6\0\0\0"), (296, 2, 3, b"in\0\0"),
+               (0x8769, 4, 1, b"\xff\xff\0\0")]  # fmt: skip
+    odd = b"II*\0\x08\0\0\0\4\0" + b"".join(struct.pack("<HHI4s", *e) for e in entries) + bytes(4)
+    for data, height in ((b"nonsense", 40), (b"II*\0", 40), (odd, 56)):
+        Image.fromarray(ramp()).save(tmp_path / name, exif=b"Exif\0\0" + data)
+        succeeds("blur", tmp_path / name, tmp_path / name)
+        assert len(tw.imread(tmp_path / name)) == height
+    assert Image.open(tmp_path / name).getexif()[272] == "cam"
+
+
+def test_tiff_keeps_its_place_on_the_map_and_its_bands(tmp_path):
+    tags = [
+        (33550, "d", 3, (10.0, 10.0, 0.0)),
+        (34737, "s", 0, "WGS 84|"),
+        (42113, "s", 0, "9999"),
+        (315, "s", 0, "Zoë".encode()),
+    ]
+    path, bands = tmp_path / "a.tif", noise((9, 8, 4), "u2")
+    tifffile.imwrite(
+        path, bands, photometric="minisblack", planarconfig="contig", extratags=tags,
+        extrasamples=[0] * 3, resolution=(0, 0), resolutionunit="inch", byteorder=">",
+    )  # fmt: skip
+    succeeds("blur", path, path)
+    with tifffile.TiffFile(path) as tiff:
+        assert [tiff.pages[0].tags[tag[0]].value for tag in tags] == [
+            *(t[3] for t in tags[:3]),
+            "Zoë",
+        ]
+        assert tiff.pages[0].photometric == 1
+        np.testing.assert_array_equal(tiff.asarray(), tw.gaussian(bands, 2))

@@ -6,7 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from samples import difference, disk_with_room_for, fails, noise, ramp, succeeds
+from samples import difference, disk_with_room_for, fails, noise, ramp, succeeds, tilewise
 
 import tilewise as tw
 from tilewise.api.streaming import Ferry, overlap
@@ -210,3 +210,43 @@ def test_a_ferry_reuses_a_buffer_only_once_it_is_free(target):
     kept = trip(1)[1:]
     addresses = {trip(value).ctypes.data for value in range(2, 9)}
     assert (kept == 1).all() and (target == "cpu" or len(addresses) == 1)
+
+
+def remux(source, target, shift=0.0, **options):
+    with av.open(source) as old, av.open(target, "w", container_options=options) as new:
+        copies = [new.add_stream_from_template(each, opaque=True) for each in old.streams]
+        for packet in filter(lambda packet: packet.size, old.demux()):
+            ticks = round(shift / packet.time_base)
+            packet.pts, packet.dts = packet.pts + ticks, packet.dts + ticks
+            packet.stream = copies[packet.stream.index]
+            new.mux(packet)
+
+
+@pytest.mark.parametrize(
+    "how", [{"shift": -0.2}, {"shift": 3.0}, {"movflags": "frag_keyframe+empty_moov"}]
+)
+def test_trimmed_delayed_and_fragmented_videos(how):
+    remux(film("first.mp4", sound="aac"), "in.mp4", **how)
+    succeeds("blur", "in.mp4", "out.mp4")
+    times = [frame.time for frame in frames_of("in.mp4")]
+    assert [frame.time for frame in frames_of("out.mp4")] == pytest.approx(times, abs=1e-3)
+    assert sound_of("out.mp4")[-1] == sound_of("in.mp4")[-1]
+
+
+def test_a_track_that_is_left_out_is_mentioned():
+    film("first.mp4")
+    with av.open("first.mp4") as old, av.open("in.mov", "w") as new:
+        copy = new.add_stream("mpeg4", 25, width=56, height=40)
+        copy.metadata["timecode"] = "01:00:00:00"
+        new.mux([*copy.encode(next(old.decode(video=0))), *copy.encode()])
+    status, _, errors = tilewise("blur", "in.mov", "out.mov")
+    assert status == 0 and "1 track(s) of timecode" in errors
+
+
+@pytest.mark.parametrize("pixels", ["bgr0", "gray", "gray16le", "yuv411p", "yuva420p", "gbrp10le"])
+def test_other_pixel_formats(pixels):
+    with av.open("in.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 25, width=56, height=40, pix_fmt=pixels)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(ramp())), *stream.encode()])
+    succeeds("blur", "in.mkv", "out.mkv", "--sigma", 0, "--quality", 100)
+    assert difference(rgb("out.mkv"), rgb("in.mkv")).mean() < 2.5

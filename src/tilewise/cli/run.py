@@ -39,7 +39,8 @@ def run(
 
     For example: tilewise run effects.py:glow photo.jpg glowing.jpg --set level=200
     """
-    arguments = {"mode": mode, "layout": layout} | parse_settings(settings)
+    arguments: dict[str, Any] = {"mode": mode, "layout": layout} | parse_settings(settings)
+    device = arguments.pop("device", device)
     loaded = load_function(function)
     if not isinstance(loaded, tw.Function):
         raise tw.ArgumentTypeError(f"{function} needs @tw.stencil or @tw.fuse above it")

@@ -44,9 +44,9 @@ def filter_file(
     report: Callable[[float], object],
     remark: Callable[[str], object],
 ) -> None:
-    """`report` is told how much is done, from 0 to 1; `remark`, of values that were clipped."""
+    """`report` is told how much is done, from 0 to 1; `remark`, of what could not be kept."""
     if source.suffix.lower() in MUXERS:
-        _filter_video(effect, source, target, report)
+        _filter_video(effect, source, target, report, remark)
         return
     pages = images.read_pages(source, effect.max_pixels)
     with naming(target):
@@ -71,7 +71,7 @@ def _filter_page(
         effect.transparency(apply, before) if page.has_alpha else (apply(before), False)
     )
     has_alpha |= after.shape[2:] in ((2,), (4,)) and after.shape != before.shape
-    if not kind.holds(after.dtype) and kind.holds(before.dtype):
+    if after.size and not kind.holds(after.dtype) and kind.holds(before.dtype):
         low, high, white = after.min(), after.max(), full_scale(before.dtype)
         if not -0.5 <= low <= high < white + 0.5:
             remark(
@@ -94,7 +94,11 @@ def _single(result: Any) -> Any:
 
 
 def _filter_video(
-    effect: Effect, source: Path, target: Path, report: Callable[[float], object]
+    effect: Effect,
+    source: Path,
+    target: Path,
+    report: Callable[[float], object],
+    remark: Callable[[str], object],
 ) -> None:
     if not importlib.util.find_spec("av"):
         with naming(source):
@@ -113,4 +117,5 @@ def _filter_video(
         quality=effect.quality,
         max_pixels=effect.max_pixels,
         report=report,
+        remark=remark,
     )

@@ -48,10 +48,8 @@ class Picture:
         return made
 
     def turned_upright(self, orientation: object) -> "Picture":
-        """Applies an EXIF orientation, and forgets it, so that no viewer applies it again."""
+        """Applies an EXIF orientation. None is ever written, so no viewer applies it again."""
         dpi = self.dpi and (self.dpi[1], self.dpi[0]) if orientation in _SIDEWAYS else self.dpi
-        if self.exif:
-            self.exif.pop(ORIENTATION, None)
         xmp = self.xmp and re.sub(_XMP_ORIENTATION, b"", self.xmp)
         return dataclasses.replace(self, pixels=turned(self.pixels, orientation), dpi=dpi, xmp=xmp)
 

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -17,7 +18,16 @@ def thread_count() -> int:
     cap = os.environ.get("TILEWISE_THREADS", "").strip()
     if cap and not (cap.isdecimal() and int(cap) > 0):
         raise ArgumentError(f"TILEWISE_THREADS must be a positive whole number, not {cap!r}")
-    return min(each for each in (usable or 1, int(cap or 0), THREAD_CAP.get()) if each)
+    caps = usable or 1, int(cap or 0), THREAD_CAP.get(), int(_is_in_dask_worker_process())
+    return min(each for each in caps if each)
+
+
+def _is_in_dask_worker_process() -> bool:
+    """Such a cluster already runs a task on each core."""
+    try:
+        return bool(sys.modules["distributed"].get_worker().nanny)
+    except (KeyError, AttributeError, ValueError):  # not imported, half imported, or not in a task
+        return False
 
 
 class Job:

@@ -92,15 +92,11 @@ def _size(chunk: Sequence[range]) -> int:
 def _results(made: Specialization, operands: Operands, images: list[Any]) -> tuple[HostArray, ...]:
     """`out=` is written directly, unless a later strip would read what an earlier one wrote."""
     results: list[Any] = []
+    inputs = [*images, *(transfers.to_host(operands.arrays[name]) for name in operands.tables)]
     for place, output in enumerate(made.traced.graph.outputs):
         out = operands.outs.get(out_name(place))
-        others = [
-            *images,
-            *results,
-            *(transfers.to_host(operands.arrays[n]) for n in operands.tables),
-        ]
         is_apart = isinstance(out, np.ndarray) and not any(
-            np.may_share_memory(out, o) for o in others
+            np.may_share_memory(out, o) for o in (*inputs, *results)
         )
         view = made.views[output]
         results.append(out if is_apart else host_empty(view.shape, view.dtype.numpy))

@@ -16,7 +16,8 @@ from tilewise.media.picture import QUALITY, Picture, check_size
 def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
     image = JpegImagePlugin.JpegImageFile(file)
     check_size(image.width * image.height, max_pixels)
-    picture = pillow.described(image, np.asarray(image), comment=image.info.get("comment"))
+    native = {"comment": image.info.get("comment"), "sampling": JpegImagePlugin.get_sampling(image)}
+    picture = pillow.described(image, np.asarray(image), **native)
     return [cmyk.as_rgb(picture) if image.mode == "CMYK" else picture]
 
 
@@ -30,6 +31,7 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> None
         encoded,
         "JPEG",
         quality=quality or QUALITY,
+        subsampling=page.native.get("sampling", -1),
         comment=page.native.get("comment"),
         **pillow.metadata(page),
     )

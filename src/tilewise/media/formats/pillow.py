@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageSequence
 
+from tilewise.media import exif
 from tilewise.media.failures import FileError
 from tilewise.media.picture import ORIENTATION, Picture, Pixels, check_size
 
@@ -17,36 +18,33 @@ _DEFAULT_MILLISECONDS = 100
 
 def described(image: Image.Image, pixels: Pixels, **native: Any) -> Picture:
     """`pixels`, upright, with the metadata of `image`."""
-    # PNG's own `getexif` would decode the whole image again.
-    exif, info = Image.Image.getexif(image), image.info
+    tags, info = exif.of(image), image.info
     picture = Picture(
         pixels,
         has_alpha=image.mode != "CMYK" and pixels.shape[2:] in ((2,), (4,)),
         profile=info.get("icc_profile"),
-        exif=exif,
+        exif=tags,
         xmp=info.get("xmp"),
         dpi=info.get("dpi"),
         milliseconds=info.get("duration"),
         native=native,
     )
-    return picture.turned_upright(exif.get(ORIENTATION))
+    return picture.turned_upright(tags.get(ORIENTATION))
 
 
 def frames_of(image: Image.Image, max_pixels: int) -> list[Picture]:
     check_size(image.width * image.height * getattr(image, "n_frames", 1), max_pixels)
-    orientation, frames = image.getexif().get(ORIENTATION), []
+    frames = []
     for frame in ImageSequence.Iterator(image):
-        if orientation:
-            image.getexif()[ORIENTATION] = orientation  # each frame forgets it once it is upright
         mode = Image.getmodebase(frame.mode).replace("P", "RGB") + "A" * frame.has_transparency_data
         frames.append(described(frame, np.array(frame.convert(mode)), loop=image.info.get("loop")))
     return frames[bool(image.info.get("default_image")) :]  # a still for viewers that cannot play
 
 
 def metadata(picture: Picture) -> dict[str, Any]:
-    """As keywords of `Image.save`. EXIF is rebuilt, without the thumbnail of the old pixels."""
-    exif = picture.exif.tobytes() if picture.exif else None
-    known = {"icc_profile": picture.profile, "exif": exif, "xmp": picture.xmp, "dpi": picture.dpi}
+    """As keywords of `Image.save`."""
+    tags = picture.exif and exif.encoded(picture.exif, picture.pixels.shape)
+    known = {"icc_profile": picture.profile, "exif": tags, "xmp": picture.xmp, "dpi": picture.dpi}
     return {name: value for name, value in known.items() if value}
 
 

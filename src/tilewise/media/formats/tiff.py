@@ -83,12 +83,12 @@ def _picture(page: Any, pixels: Pixels, keeps_description: bool) -> Picture:
         pixels,
         has_alpha,
         profile=page.iccprofile,
-        xmp=xmp.encode() if isinstance(xmp := page.tags.valueof(_XMP), str) else xmp,
+        xmp=_writable(page.tags.valueof(_XMP)),
         dpi=(page.resolution[0] / inches, page.resolution[1] / inches) if inches else None,
         native={
-            "tags": [tag.astuple() for tag in tags if tag],
+            "tags": [(tag.code, tag.dtype, tag.count, _writable(tag.value)) for tag in tags if tag],
             "resolution": page.resolution,
-            "is_grey": page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE),
+            "bands": page.samplesperpixel if page.photometric < PHOTOMETRIC.RGB else None,
             # ImageJ and OME state the axes, sizes and type here.
             "description": {(page.shape, page.dtype): page.description}
             if keeps_description
@@ -98,6 +98,11 @@ def _picture(page: Any, pixels: Pixels, keeps_description: bool) -> Picture:
     if page.photometric == PHOTOMETRIC.SEPARATED:
         picture = cmyk.as_rgb(picture)
     return picture.turned_upright(page.tags.valueof(ORIENTATION))
+
+
+def _writable(value: Any) -> Any:
+    """tifffile reads any text, but writes it only as ASCII or as bytes."""
+    return value.encode() if isinstance(value, str) else value
 
 
 def _levels(page: Any, pixels: Pixels, has_alpha: bool) -> Pixels:
@@ -130,13 +135,14 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> None
 
 def _write_page(tiff: tifffile.TiffWriter, page: Picture) -> None:
     pixels, native = page.pixels, page.native
-    colours = 3 if page.channels - page.has_alpha >= 3 and not native.get("is_grey") else 1
+    is_rgb = page.channels - page.has_alpha >= 3 and native.get("bands") != page.channels
+    colours = 3 if is_rgb else 1
     extras = [EXTRASAMPLE.UNSPECIFIED] * (page.channels - colours - page.has_alpha)
     description = native.get("description", {}).get((pixels.shape, pixels.dtype))
     xmp = [(_XMP, "B", len(page.xmp), page.xmp, False)] if page.xmp else []
     tiff.write(
         pixels,
-        photometric="rgb" if colours == 3 else "minisblack",
+        photometric="rgb" if is_rgb else "minisblack",
         planarconfig="contig" if page.channels > 1 else None,
         extrasamples=extras + [EXTRASAMPLE.UNASSALPHA] * page.has_alpha,
         compression="zlib",
@@ -145,7 +151,7 @@ def _write_page(tiff: tifffile.TiffWriter, page: Picture) -> None:
         iccprofile=page.profile,
         resolution=page.dpi or native.get("resolution"),
         resolutionunit="inch" if page.dpi else "none",
-        description=description.encode() if description else None,
+        description=_writable(description or None),
         extratags=[*native.get("tags", ()), *xmp],
         software="tilewise",
         metadata=None,

@@ -42,6 +42,7 @@ def transcode(
     quality: int | None = None,
     max_pixels: int = MAX_PIXELS,
     report: Callable[[float], object] = lambda done: None,
+    remark: Callable[[str], object] = lambda text: None,
 ) -> None:
     """Writes what a step makes of each frame. `make_step` is given the device's name.
 
@@ -85,6 +86,8 @@ def transcode(
         finally:
             with contextlib.suppress(av.FFmpegError):  # only after another error, which says more
                 writer.container.close()
+    if reader.left_out:
+        remark(f"{reader.left_out} track(s) of timecode, sensor or unknown data were left out")
 
 
 def _on_frames(stage: Callable[[_Frame], Any]) -> Callable[[Any], Any]:

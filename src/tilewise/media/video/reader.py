@@ -62,13 +62,13 @@ class Reader:
         if len(moving) != 1:
             raise FileError(f"it has {len(moving) or 'no'} video tracks, and should have one")
         (self.stream,) = moving
+        if not self.stream.codec_context:
+            raise FileError("PyAV has no decoder for its video")
         check_size(self.stream.width * self.stream.height, max_pixels)
         self.stream.thread_type = "AUTO"
-        self.carried = [
-            each
-            for each in streams
-            if each is not self.stream and each.type not in ("data", "unknown")
-        ]
+        known = (each for each in streams if each.codec_context or each.type == "attachment")
+        self.carried = [each for each in known if each is not self.stream and each.type != "data"]
+        self.left_out = len(streams) - len(self.carried) - 1
         self.rate = self.stream.guessed_rate or self.stream.average_rate or Fraction(25)
         self.start = (self.container.start_time or 0) / av.time_base
         self.seconds = (self.container.duration or 0) / av.time_base

@@ -1,0 +1,94 @@
+"""The command from start to finish, in a new process each time, with a filled cache.
+
+python benchmarks/files.py [DEVICE]
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+from common import heading, image, row
+
+import tilewise as tw
+
+FRAMES, ROUNDS = 240, 3
+
+# Both use the encoder's settings that the command uses.
+TRANSCODE = """
+import sys, av
+{imports}
+with av.open(sys.argv[1]) as source, av.open(sys.argv[2], "w") as target:
+    source.streams.video[0].thread_type = "AUTO"
+    stream = target.add_stream("libx264", 30, {{"preset": "veryfast", "crf": "18"}})
+    stream.width, stream.height, stream.thread_type = 1920, 1080, "AUTO"
+    for frame in source.decode(video=0):
+        {step}
+        frame.pict_type = 0
+        target.mux(stream.encode(frame))
+    target.mux(stream.encode())
+"""
+CODECS_ALONE = TRANSCODE.format(imports="", step="")
+WITH_OPENCV = TRANSCODE.format(
+    imports="import cv2",
+    step="frame = av.VideoFrame.from_numpy_buffer("
+    'cv2.GaussianBlur(frame.to_ndarray(format="rgb24"), (17, 17), 2))',
+)
+
+
+def scene(height, width):
+    """Detail at several sizes, and grain, so that it compresses about as a photograph does."""
+    noise = image((height, width, 3), "f4") - 0.5
+    layers = sum(tw.gaussian(noise, sigma) * sigma * 200 for sigma in (1.5, 6, 24))
+    return np.clip(128 + layers + 8 * noise, 0, 255).astype(np.uint8)
+
+
+def pan(path):
+    wide = scene(1080, 1920 + 2 * FRAMES)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
+        stream.width, stream.height = 1920, 1080
+        for left in range(0, 2 * FRAMES, 2):
+            frame = av.VideoFrame.from_ndarray(wide[:, left : left + 1920].copy())
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def seconds(*words):
+    """The median, after a run that fills the caches."""
+    times = []
+    for _ in range(ROUNDS + 1):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *map(str, words)], check=True)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def main():
+    device = sys.argv[1] if sys.argv[1:] else "auto"
+    blur = "-m", "tilewise", "blur", "--device", device
+    with tempfile.TemporaryDirectory() as name:
+        photo, clip = Path(name, "in.jpg"), Path(name, "in.mp4")
+        tw.imwrite(photo, scene(3000, 4000), quality=90)
+        pan(clip)
+        heading("work", "seconds")
+        row(
+            f"blur of a 12-megapixel JPEG of {photo.stat().st_size / 1e6:.1f} MB",
+            f"{seconds(*blur, photo, photo.with_stem('out')):.2f}",
+        )
+        for label, words in (
+            ("decoding and encoding alone", ("-c", CODECS_ALONE)),
+            ("blur --sigma 0, which encodes the same pictures", (*blur, "--sigma", 0)),
+            ("blur", blur),
+            ("the same loop with OpenCV's blur", ("-c", WITH_OPENCV)),
+        ):
+            taken = seconds(*words, clip, clip.with_stem("out"))
+            row(f"{FRAMES} frames of 1080p: {label}", f"{taken:.2f}")
+
+
+if __name__ == "__main__":
+    main()
