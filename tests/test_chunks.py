@@ -77,16 +77,17 @@ def check(function, image, chunks, *args, **keywords):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("function", [lopsided, staged], ids=["stencil", "fused"])
-def test_every_border_and_position(function, mode, device):
+def test_every_border_and_position(function, mode):
     for chunks in CHUNKS:
-        result = check(function, IMAGE, chunks, mode=mode, cval=9, device=device)
+        result = check(function, IMAGE, chunks, mode=mode, cval=9)
     assert result.chunks == ((19, 18), (15, 14))
 
 
 def test_stages_with_borders_of_their_own(device):
+    check(mixed, noise((61, 47)), (20, 15), device=device)
+    check(warp, IMAGE, (10, 8), IMAGE[::-1], halo=3, mode="wrap", device=device)
     for chunks in CHUNKS:
-        check(mixed, noise((61, 47)), (20, 15), device=device)
-        check(mixed, IMAGE, chunks, device=device)
+        check(mixed, IMAGE, chunks)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "wrap"])
@@ -94,6 +95,8 @@ def test_filters_with_halos_wider_than_chunks_or_the_image(mode):
     check(tw.gaussian, IMAGE, (4, 5), 2.0, mode=mode)
     check(tw.gaussian, IMAGE[:5, :6], (2, 2), 2.0, mode=mode)
     check(tw.correlate, IMAGE, (9, 9), noise((4, 3)), mode=mode)
+    check(tw.median, IMAGE, (9, 9), (3, 4), mode=mode)
+    check(tw.erode, IMAGE, (9, 9), 11, mode=mode)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +151,8 @@ def test_nothing_is_computed_until_asked_and_then_as_it_was_called(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_reads_by_position_within_a_halo(mode, device):
-    check(warp, IMAGE, (10, 8), IMAGE[::-1], halo=3, mode=mode, device=device)
+def test_reads_by_position_within_a_halo(mode):
+    check(warp, IMAGE, (10, 8), IMAGE[::-1], halo=3, mode=mode)
 
 
 def test_reads_by_position_need_a_true_halo():

@@ -62,6 +62,8 @@ def test_the_filters_equal_the_library(device):
     for words, expected in (
         (["blur", "--sigma", 1, "--mode", "wrap"], tw.gaussian(image, 1, mode="wrap")),
         (["sharpen", "--sigma", 1, "--amount", 0.5], tw.unsharp(image, 1, 0.5)),
+        (["denoise"], tw.median(image, 3)),
+        (["denoise", "--radius", 3, "--bilateral", 90], tw.bilateral(image, 3, 90, 2)),
         (["edges"], np.clip(tw.sobel(image) / 4, 0, 255)),
     ):
         succeeds(*words, "in.png", "out.png", "--device", device)
@@ -76,7 +78,7 @@ def test_a_photograph_reaches_the_filter_as_contiguous_bytes(monkeypatch):
     assert [(s.dtype, s.shape, s.flags.c_contiguous) for s in seen] == [("u1", (40, 56, 3), True)]
 
 
-@pytest.mark.parametrize("command", ["blur", "sharpen", "edges"])
+@pytest.mark.parametrize("command", ["blur", "sharpen", "denoise", "edges"])
 @pytest.mark.parametrize(
     ("name", "dtype", "white"), [("a.png", "u1", 255), ("a.png", "u2", 65535), ("a.tif", "f4", 1)]
 )

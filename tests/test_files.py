@@ -173,13 +173,13 @@ def test_an_animation_keeps_its_frames_and_their_times(tmp_path, name):
 
 
 @pytest.mark.parametrize("source", [".png", ".jpg", ".webp", ".tif"])
-@pytest.mark.parametrize("target", [".png", ".jpg", ".webp", ".tif"])
-def test_the_colour_profile_is_kept(tmp_path, source, target):
+@pytest.mark.parametrize("result", [".png", ".jpg", ".webp", ".tif"])
+def test_the_colour_profile_is_kept(tmp_path, source, result):
     Image.fromarray(ramp()).save(tmp_path / f"a{source}", icc_profile=PROFILE, dpi=(300, 300))
-    succeeds("blur", tmp_path / f"a{source}", tmp_path / f"b{target}")
-    info = Image.open(tmp_path / f"b{target}").info
+    succeeds("blur", tmp_path / f"a{source}", tmp_path / f"b{result}")
+    info = Image.open(tmp_path / f"b{result}").info
     assert info["icc_profile"] == PROFILE
-    assert ".webp" in (source, target) or round(info["dpi"][0]) == 300
+    assert ".webp" in (source, result) or round(info["dpi"][0]) == 300
 
 
 def test_16_bit_png_keeps_its_profile_and_gamma(tmp_path):

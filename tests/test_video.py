@@ -81,18 +81,18 @@ def test_every_frame_is_filtered(extension):
         assert [frame.time for frame in frames_of(name)] == pytest.approx(times, abs=1e-3)
 
 
-@pytest.mark.parametrize("target", ["out.mp4", "out.mkv"])
-def test_uneven_times_rotation_sound_and_title_are_kept(target, device):
+@pytest.mark.parametrize("result", ["out.mp4", "out.mkv"])
+def test_uneven_times_rotation_sound_and_title_are_kept(result, device):
     times = [0, 30, 45, 200, 210, 333, 400, 401, 450, 460, 470, 500]
     film("in.mp4", times=times, sound="aac", turn=(90,))
-    succeeds("sharpen", "in.mp4", target, "--device", device)
-    shift = frames_of(target)[0].time  # Matroska starts at the sound's lead-in
-    assert [round(1000 * (frame.time - shift)) for frame in frames_of(target)] == times
-    assert {(f.rotation, f.width, f.height) for f in frames_of(target)} == {(90, 56, 40)}
-    before, after = sound_of("in.mp4"), sound_of(target)
+    succeeds("sharpen", "in.mp4", result, "--device", device)
+    shift = frames_of(result)[0].time  # Matroska starts at the sound's lead-in
+    assert [round(1000 * (frame.time - shift)) for frame in frames_of(result)] == times
+    assert {(f.rotation, f.width, f.height) for f in frames_of(result)} == {(90, 56, 40)}
+    before, after = sound_of("in.mp4"), sound_of(result)
     assert [data for _, data in after] == [data for _, data in before]
     assert [t - shift for t, _ in after] == pytest.approx([t for t, _ in before], abs=0.011)
-    with av.open(target) as container:
+    with av.open(result) as container:
         assert container.metadata["title"] == "Été"
 
 
@@ -111,9 +111,9 @@ def test_a_step_sees_frames_upright_and_in_order(folder, turn):
 @pytest.mark.parametrize("size", [(33, 47), (33, 48), (32, 47), (1, 1)])
 def test_odd_sizes(size):
     film("in.webm", [ramp(*size)] * 3)
-    for target in ("out.mp4", "out.webm"):
-        succeeds("blur", "in.webm", target, "--sigma", 0, "--quality", 90)
-        assert difference(rgb(target), rgb("in.webm")).mean() < 3
+    for result in ("out.mp4", "out.webm"):
+        succeeds("blur", "in.webm", result, "--sigma", 0, "--quality", 90)
+        assert difference(rgb(result), rgb("in.webm")).mean() < 3
 
 
 @pytest.mark.parametrize(
@@ -212,8 +212,8 @@ def test_a_ferry_reuses_a_buffer_only_once_it_is_free(target):
     assert (kept == 1).all() and (target == "cpu" or len(addresses) == 1)
 
 
-def remux(source, target, shift=0.0, **options):
-    with av.open(source) as old, av.open(target, "w", container_options=options) as new:
+def remux(source, result, shift=0.0, **options):
+    with av.open(source) as old, av.open(result, "w", container_options=options) as new:
         copies = [new.add_stream_from_template(each, opaque=True) for each in old.streams]
         for packet in filter(lambda packet: packet.size, old.demux()):
             ticks = round(shift / packet.time_base)

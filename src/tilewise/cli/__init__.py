@@ -24,6 +24,7 @@ for command in (
     demo.demo,
     filters.blur,
     filters.sharpen,
+    filters.denoise,
     filters.edges,
     run.run,
     devices.devices,

@@ -11,6 +11,7 @@ import typer
 import tilewise as tw
 from tilewise.cli.functions import load_function
 from tilewise.cli.jobs import make_folder
+from tilewise.media.devices import best_device
 from tilewise.media.failures import printable
 
 _SIZE = (1080, 1920)
@@ -28,7 +29,7 @@ def demo(
 ) -> None:
     """Draw and filter some pictures, and print the device and its times. Needs no input."""
     if device == "auto":
-        device = str(tw.devices()[:2][-1])
+        device = best_device()
     canvas = tw.asarray(np.zeros((*_SIZE, 3), np.uint8), device=device)
     make_folder(folder)
     julia, glow, ink, relief = (

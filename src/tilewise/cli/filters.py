@@ -61,6 +61,39 @@ def sharpen(
     run_on(Effect(apply, alpha.filtered, device, quality, max_pixels), source, target)
 
 
+def denoise(
+    source: Source,
+    target: Target,
+    radius: Annotated[int, typer.Option(min=0, help="Of the window, in pixels.")] = 1,
+    bilateral: Annotated[
+        float | None,
+        typer.Option(
+            metavar="LEVELS",
+            help="Instead of the median, average the neighbours that differ by about this much "
+            "or less. It suits grain; the median suits specks.",
+        ),
+    ] = None,
+    mode: Mode = None,
+    layout: Layout = None,
+    device: Device = "auto",
+    quality: Quality = None,
+    max_pixels: MaxPixels = MAX_PIXELS,
+) -> None:
+    """Remove noise and keep edges, with a median or a bilateral filter.
+
+    For example: tilewise denoise night.jpg calm.jpg --radius 4 --bilateral 40
+    """
+    if bilateral is None:
+        apply = partial(tw.median, size=2 * radius + 1)
+    elif 0 < bilateral < math.inf:
+        space = max(radius, 1) / 1.5
+        apply = partial(tw.bilateral, radius=radius, sigma_color=bilateral, sigma_space=space)
+    else:
+        raise typer.BadParameter("it must be above 0 and finite.", param_hint="--bilateral")
+    apply = partial(apply, mode=mode, layout=layout)
+    run_on(Effect(apply, alpha.filtered, device, quality, max_pixels), source, target)
+
+
 @tw.fuse
 def _edges(img: Any, sigma: tw.Const, gain: Any) -> Any:
     # Each smoothing axis of the Sobel filter has a gain of 4.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import av
 
-import tilewise as tw
 from tilewise.api.streaming import Ferry, overlap
 from tilewise.media.atomic import replacing
+from tilewise.media.devices import best_device
 from tilewise.media.failures import FileError, naming
 from tilewise.media.picture import MAX_PIXELS
 from tilewise.media.video import MUXERS
@@ -102,4 +102,4 @@ def _quickest_device(reader: Reader, make_step: Callable[[str], Step]) -> str:
     saved = time.perf_counter() - start - _GPU_SECONDS_A_FRAME
     if saved * reader.seconds * reader.rate < _GPU_START_SECONDS:
         return "cpu"
-    return next((str(each) for each in tw.devices() if str(each) != "cpu"), "cpu")
+    return best_device()
