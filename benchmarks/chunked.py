@@ -23,6 +23,7 @@ import tilewise as tw
 
 WORKERS, MEMORY_LIMIT, CHUNK = 2, 400_000_000, 2048
 SIDE = math.ceil(math.sqrt(8 * WORKERS * MEMORY_LIMIT / 4) / CHUNK) * CHUNK
+CELL = "{:.1f} ({:.1f})"
 WORK = {
     "Gaussian sigma 5": (5.0, tw.gaussian, ndfilters.gaussian_filter),
     "correlate 15x15": (WEIGHTS[15], tw.correlate, ndfilters.correlate),
@@ -38,7 +39,7 @@ def store(array, path):
 
 
 def timed(apply, folder, *arguments):
-    """The seconds taken on a new cluster, and a patch where four chunks of the result meet."""
+    """Elapsed and CPU seconds on a new cluster, and a patch where four chunks meet."""
     with (
         LocalCluster(
             n_workers=WORKERS,
@@ -48,11 +49,15 @@ def timed(apply, folder, *arguments):
             local_directory=folder / "spilled",
             silence_logs=logging.CRITICAL,
         ) as cluster,
-        Client(cluster),
+        Client(cluster) as client,
     ):
-        start = time.perf_counter()
+
+        def clocks():
+            return np.array([time.perf_counter(), sum(client.run(time.process_time).values())])
+
+        start = clocks()
         store(apply(da.from_zarr(folder / "in"), *arguments), folder / "out")
-        seconds = time.perf_counter() - start
+        seconds = clocks() - start
     patch = zarr.open(folder / "out")[CHUNK - 64 : CHUNK + 64, CHUNK - 64 : CHUNK + 64]
     shutil.rmtree(folder / "out")
     return seconds, patch
@@ -64,13 +69,14 @@ def main():
         noise = da.random.default_rng(0).random((SIDE, SIDE), dtype=np.float32, chunks=CHUNK)
         store(noise, folder / "in")
         print(f"{SIDE}x{SIDE} float32, {noise.nbytes / 1e9:.1f} GB, in chunks of {CHUNK}x{CHUNK}")
-        print(f"Copying it alone takes {timed(lambda image: image, folder)[0]:.1f} s")
-        heading("work", "tilewise, s", "dask-image, s", "ratio")
+        print("Seconds elapsed, and in brackets the workers' CPU seconds.")
+        heading("work", "tilewise", "dask-image", "ratio")
+        row("copying alone", CELL.format(*timed(lambda image: image, folder)[0]), "", "")
         for work in chosen(WORK):
             argument, *functions = WORK[work]
             (ours, patch), (theirs, same) = (timed(f, folder, argument) for f in functions)
             np.testing.assert_allclose(patch, same, rtol=1e-5)
-            row(work, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}x")
+            row(work, *(CELL.format(*each) for each in (ours, theirs, theirs / ours)))
 
 
 if __name__ == "__main__":

@@ -289,3 +289,10 @@ def test_strips_need_a_halo_and_some_room():
     np.testing.assert_array_equal(result, warp(image, image))
     with pytest.raises(tw.OutOfMemoryError):
         staged(image, device=SmallDevice(50))
+
+
+def test_strips_from_one_mapped_file_to_another(tmp_path):
+    source, out = (np.memmap(tmp_path / n, "u1", "w+", shape=(200, 90, 3)) for n in "ab")
+    source[:] = noise(source.shape)
+    assert tw.gaussian(source, 1.0, device=SmallDevice(30_000), out=out) is out
+    np.testing.assert_array_equal(out, tw.gaussian(source, 1.0))

@@ -43,7 +43,9 @@ class Function:
             )
         parse(defaults)
         self.definition, self.defaults = Definition(function, is_stencil), dict(defaults)
-        self._keywords = KEYWORDS if "halo" in self.definition.roles else (*KEYWORDS, "halo")
+        self._keywords: tuple[str, ...] = (
+            KEYWORDS if "halo" in self.definition.roles else (*KEYWORDS, "halo")
+        )
         functools.update_wrapper(self, function, updated=())
         self._specializer = Specializer(self.definition)
         self._calls: dict[Hashable, Call | list[int]] = {}

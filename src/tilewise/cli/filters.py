@@ -7,11 +7,9 @@ from typing import Annotated, Any
 import typer
 
 import tilewise as tw
-from tilewise.cli.jobs import run_on
-from tilewise.cli.options import Device, Layout, MaxPixels, Mode, Quality, Source, Target
+from tilewise.cli.options import on_files
 from tilewise.media import alpha
 from tilewise.media.effects import Effect
-from tilewise.media.picture import MAX_PIXELS
 
 
 def _finite(value: float) -> float:
@@ -24,46 +22,31 @@ def _number(meaning: str) -> Any:
     return typer.Option(min=0, callback=_finite, help=meaning)
 
 
+@on_files
 def blur(
-    source: Source,
-    target: Target,
     sigma: Annotated[float, _number("The Gaussian's standard deviation, in pixels.")] = 2.0,
-    mode: Mode = None,
-    layout: Layout = None,
-    device: Device = "auto",
-    quality: Quality = None,
-    max_pixels: MaxPixels = MAX_PIXELS,
-) -> None:
+) -> Effect:
     """Blur with a Gaussian.
 
     For example: tilewise blur photo.jpg soft.jpg --sigma 3
     """
-    apply = partial(tw.gaussian, sigma=sigma, mode=mode, layout=layout)
-    run_on(Effect(apply, alpha.filtered, device, quality, max_pixels), source, target)
+    return Effect(partial(tw.gaussian, sigma=sigma))
 
 
+@on_files
 def sharpen(
-    source: Source,
-    target: Target,
     sigma: Annotated[float, _number("The size of the detail to bring out, in pixels.")] = 1.5,
     amount: Annotated[float, _number("How much of that detail to add.")] = 1.0,
-    mode: Mode = None,
-    layout: Layout = None,
-    device: Device = "auto",
-    quality: Quality = None,
-    max_pixels: MaxPixels = MAX_PIXELS,
-) -> None:
+) -> Effect:
     """Sharpen with an unsharp mask.
 
     For example: tilewise sharpen scans/ sharp/ --amount 0.7
     """
-    apply = partial(tw.unsharp, sigma=sigma, amount=amount, mode=mode, layout=layout)
-    run_on(Effect(apply, alpha.filtered, device, quality, max_pixels), source, target)
+    return Effect(partial(tw.unsharp, sigma=sigma, amount=amount))
 
 
+@on_files
 def denoise(
-    source: Source,
-    target: Target,
     radius: Annotated[int, typer.Option(min=0, help="Of the window, in pixels.")] = 1,
     bilateral: Annotated[
         float | None,
@@ -73,12 +56,7 @@ def denoise(
             "or less. It suits grain; the median suits specks.",
         ),
     ] = None,
-    mode: Mode = None,
-    layout: Layout = None,
-    device: Device = "auto",
-    quality: Quality = None,
-    max_pixels: MaxPixels = MAX_PIXELS,
-) -> None:
+) -> Effect:
     """Remove noise and keep edges, with a median or a bilateral filter.
 
     For example: tilewise denoise night.jpg calm.jpg --radius 4 --bilateral 40
@@ -90,8 +68,7 @@ def denoise(
         apply = partial(tw.bilateral, radius=radius, sigma_color=bilateral, sigma_space=space)
     else:
         raise typer.BadParameter("it must be above 0 and finite.", param_hint="--bilateral")
-    apply = partial(apply, mode=mode, layout=layout)
-    run_on(Effect(apply, alpha.filtered, device, quality, max_pixels), source, target)
+    return Effect(apply)
 
 
 @tw.fuse
@@ -102,20 +79,13 @@ def _edges(img: Any, sigma: tw.Const, gain: Any) -> Any:
     return steps > 0.5 if img.dtype.kind == "b" else tw.stored_as(steps, img.dtype)
 
 
+@on_files
 def edges(
-    source: Source,
-    target: Target,
     sigma: Annotated[float, _number("Blur by this much first, to pass over noise.")] = 0.0,
     gain: Annotated[float, _number("At 1, a step from black to white comes out white.")] = 1.0,
-    mode: Mode = None,
-    layout: Layout = None,
-    device: Device = "auto",
-    quality: Quality = None,
-    max_pixels: MaxPixels = MAX_PIXELS,
-) -> None:
+) -> Effect:
     """Find edges: the magnitude of each channel's Sobel gradient.
 
     For example: tilewise edges clip.mp4 outline.mp4 --sigma 1 --gain 4
     """
-    apply = partial(_edges, sigma=sigma, gain=gain, mode=mode, layout=layout)
-    run_on(Effect(apply, alpha.kept_over_black, device, quality, max_pixels), source, target)
+    return Effect(partial(_edges, sigma=sigma, gain=gain), alpha.kept_over_black)

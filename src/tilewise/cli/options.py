@@ -1,8 +1,15 @@
 """The arguments and options that the commands on files share."""
 
-from typing import Annotated, Literal
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 import typer
+
+from tilewise.cli.jobs import run_on
+from tilewise.media.effects import Effect
+from tilewise.media.picture import MAX_PIXELS
 
 Source = Annotated[
     str, typer.Argument(metavar="IN", help="An image, a video, or a folder of them.")
@@ -35,3 +42,29 @@ Quality = Annotated[
 MaxPixels = Annotated[
     int, typer.Option(min=1, help="Refuse larger files, before they are decoded.")
 ]
+
+
+def on_files(make_effect: Callable[..., Effect]) -> Callable[..., None]:
+    """A command, from a function of its own options that gives the effect to apply."""
+
+    def command(
+        source: Source,
+        target: Target,
+        mode: Mode = None,
+        layout: Layout = None,
+        device: Device = "auto",
+        quality: Quality = None,
+        max_pixels: MaxPixels = MAX_PIXELS,
+        **own: Any,
+    ) -> None:
+        effect = make_effect(**own)
+        stated = {name: value for name, value in (("mode", mode), ("layout", layout)) if value}
+        apply = functools.partial(effect.apply, **stated)
+        run_on(Effect(apply, effect.transparency, device, quality, max_pixels), source, target)
+
+    *shared, _ = inspect.signature(command).parameters.values()
+    parameters = [*inspect.signature(make_effect).parameters.values(), *shared]
+    parameters.sort(key=lambda each: each.default is not each.empty)
+    functools.update_wrapper(command, make_effect, ("__name__", "__doc__"))
+    vars(command)["__signature__"] = inspect.Signature(parameters)  # typer reads this
+    return command

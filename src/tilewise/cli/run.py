@@ -1,24 +1,22 @@
 """`tilewise run`."""
 
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 import typer
 
 import tilewise as tw
 from tilewise.cli.functions import load_function, parse_settings
-from tilewise.cli.jobs import run_on
-from tilewise.cli.options import Device, Layout, MaxPixels, Mode, Quality, Source, Target
+from tilewise.cli.options import on_files
 from tilewise.media import alpha
 from tilewise.media.effects import Effect
-from tilewise.media.picture import MAX_PIXELS
 
 
+@on_files
 def run(
     function: Annotated[
         str, typer.Argument(metavar="FILE.py:NAME", help="A @tw.stencil or @tw.fuse function.")
     ],
-    source: Source,
-    target: Target,
     settings: Annotated[
         list[str] | None,
         typer.Option(
@@ -29,25 +27,15 @@ def run(
         bool,
         typer.Option("--keep-alpha", help="Pass only the colours; leave transparency as it is."),
     ] = False,
-    mode: Mode = None,
-    layout: Layout = None,
-    device: Device = "auto",
-    quality: Quality = None,
-    max_pixels: MaxPixels = MAX_PIXELS,
-) -> None:
+) -> Effect:
     """Apply your own function to an image, a folder or a video.
 
     For example: tilewise run effects.py:glow photo.jpg glowing.jpg --set level=200
     """
-    arguments: dict[str, Any] = {"mode": mode, "layout": layout} | parse_settings(settings)
-    device = arguments.pop("device", device)
-    loaded = load_function(function)
+    arguments, loaded = parse_settings(settings), load_function(function)
     if not isinstance(loaded, tw.Function):
         raise tw.ArgumentTypeError(f"{function} needs @tw.stencil or @tw.fuse above it")
+    if "device" in arguments:
+        raise tw.ArgumentError("choose the device with --device, not with --set")
     loaded.bind([None], arguments)  # a wrong name is said once, not for each file
-
-    def apply(pixels: Any, **keywords: Any) -> Any:
-        return loaded(pixels, **arguments | keywords)
-
-    transparency = alpha.kept if keep_alpha else alpha.filtered
-    run_on(Effect(apply, transparency, device, quality, max_pixels), source, target)
+    return Effect(partial(loaded, **arguments), alpha.kept if keep_alpha else alpha.filtered)

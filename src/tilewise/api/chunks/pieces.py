@@ -17,6 +17,7 @@ from tilewise.api.chunks.strays import stray_flags
 from tilewise.api.function import Function
 from tilewise.api.keywords import Keywords, parse
 from tilewise.api.layouts import Arrangement
+from tilewise.api.memo import Compiling
 from tilewise.api.operands import Operands
 from tilewise.api.specialize import Specialization, _place
 from tilewise.dtypes import I32, I64
@@ -25,6 +26,7 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.stages import AXES, Axis, Graph, Image, Table
 from tilewise.ir.traverse import walk
 from tilewise.language.capture import Guard
+from tilewise.language.definition import KEYWORDS
 from tilewise.language.tracing import Traced
 from tilewise.runtime.device import Device
 from tilewise.schedule.halos import stages_behind
@@ -141,7 +143,7 @@ class _Traced(Function):
 
     def __init__(self, traced: Traced, layout: str) -> None:
         super().__init__(lambda: None, False, {})
-        self.traced, self._layout = traced, layout
+        self.traced, self._layout, self._keywords = traced, layout, KEYWORDS
         tables = (name for source, name in traced.sources.items() if isinstance(source, Table))
         self.definition.roles = {name.partition(" ")[0]: "table" for name in tables}
 
@@ -163,4 +165,5 @@ class _Traced(Function):
 
 @functools.lru_cache(maxsize=64)
 def _function(packed: bytes, layout: str) -> _Traced:
-    return _Traced(shipping.unpack(packed), layout)
+    with Compiling.lock:  # expressions are interned in one table
+        return _Traced(shipping.unpack(packed), layout)
