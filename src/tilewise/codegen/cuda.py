@@ -243,8 +243,9 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             case "cast":
                 return self._cast(args[0], dtype)
             case "bitcast":
-                names = [self.type(each) for each in (args[0].dtype, dtype)]
-                return self.call(f"__{names[0]}_as_{names[1]}", *args)
+                names = [self.type(I64 if each is U64 else each) for each in (args[0].dtype, dtype)]
+                bits = self.call(f"__{names[0]}_as_{names[1]}", *args)
+                return self.call(self.type(dtype), bits) if dtype is U64 else bits
             case "popcount":
                 return self.call(
                     self.type(dtype), self.call("__popcll" if dtype.size == 8 else "__popc", *args)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, Loop, node
+from tilewise.ir.expr import Expr, Loop, Op, node
 from tilewise.ir.folds import find_folds
 from tilewise.ir.stages import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.traverse import loop_parts, loop_result, walk
@@ -98,9 +98,8 @@ class BlockEvaluator(abc.ABC):
             if expr in at or expr in partial:
                 continue
             if expr in folds or expr.op in ("min", "max"):
-                at[expr] = self.fold(
-                    expr, [at[each] for each in folds.get(expr, expr.args)], places
-                )
+                operands = folds.get(expr, expr.args)
+                at[expr] = self.fold(expr.op, operands, [at[each] for each in operands], places)
             else:
                 at[expr] = self._instances(expr, [at[arg] for arg in expr.args], places, at)
             if expr in self.group.names and expr.op not in ("read", "table"):
@@ -109,13 +108,14 @@ class BlockEvaluator(abc.ABC):
 
     def fold(
         self,
-        expr: Expr,
+        op: Op,
+        operands: Sequence[Expr],
         terms: list[list[Expr]],
         places: Sequence[Place],
         combine: Callable[[Expr, Expr], Expr] | None = None,
     ) -> list[Expr]:
-        """`expr`'s operation over `terms`, each of which has a value for every place."""
-        combine = combine or functools.partial(build.operation, expr.op)
+        """`op` over `operands`, whose values at each place are `terms`."""
+        combine = combine or functools.partial(build.operation, op)
         if len(terms) == 2:
             return list(map(combine, *terms))
         return shared_folds(list(zip(*terms, strict=True)), places, combine)

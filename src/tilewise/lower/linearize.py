@@ -25,7 +25,7 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.traverse import loop_parts, walk
 
-Rank = tuple[int, ...]
+Rank = tuple[float, ...]
 _DEEPEST_TREE = 4
 _ALWAYS_IN_PLACE = ("const", "var", "builtin")
 

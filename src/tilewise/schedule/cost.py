@@ -18,8 +18,11 @@ from tilewise.schedule.schedules import Block
 
 Offsets = frozenset[tuple[int, int]]
 
+BRANCHING = ("div", "sqrt")
+"""On a GPU these test for awkward operands, and branch."""
+
 _FREE = ("const", "var", "uniform", "extent", "result", "loop", "read", "table", "bitcast")
-_DEAR = {"div": 6, "sqrt": 6, "quot": 12, "rem": 12, "fmod": 20, "read_at": 16, "exp": 6, "exp2": 4}
+_DEAR = {"div": 9, "sqrt": 9, "quot": 12, "rem": 12, "fmod": 20, "read_at": 16, "exp": 6, "exp2": 4}
 _ROUNDING = ("floor", "ceil", "trunc", "rint")
 _TRIPS_WHEN_UNKNOWN = 32
 _FEWEST_PAIRS = 4
@@ -44,6 +47,8 @@ class Work(NamedTuple):
     irregular: bool
     """Whether pixels take their own paths, through gathers or loops that end when they please."""
     has_loops: bool
+    branches: int
+    """How many of its operations are `BRANCHING`."""
     pairs: bool
     """Whether it takes enough 16-bit minima and maxima to be worth doing two at a time."""
     element_size: int
@@ -143,6 +148,7 @@ def work_of(phase: Phase) -> Work:
         any(read.op == "read_at" for read in phase.reads)
         or any(e.args[1].op != "const" for e in loops),
         bool(loops),
+        sum(expr.op in BRANCHING and expr in shapes for expr in nodes),
         pairs,
         _usual_size(sizes),
         tuple(patterns.items()),

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tilewise.ir.limits import GpuLimits
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Variant, restaged
-from tilewise.schedule.gpu_model import BlockCost, Estimate, Size, block_cost, estimate
+from tilewise.schedule.gpu_model import LONG_SIDE, BlockCost, Estimate, Size, block_cost, estimate
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of
 from tilewise.schedule.regions import regions_of, round_up, threadgroup_bytes
@@ -19,11 +19,9 @@ WIDEST_MARGIN = Halo(12, 12, 160, 160)
 """Past this a stage is stored: each tile would recompute too much of it."""
 
 _WIDEST_INLINED_MARGIN = 2
-_MOST_CODE = 2000
-"""Operations in one block. Compile time follows from it."""
-_MOST_STAGED_CODE = 6000
-_BLOCKS_KEPT = 3
-_LONG_SIDE = 384
+_MOST_CODE = 3600
+"""Operations in one block, twice over if it has a version for the edges. Compile time follows."""
+_BLOCKS_KEPT = 4
 _LARGE_IMAGE = 1 << 19
 
 
@@ -55,10 +53,11 @@ def size_class(geometry: Geometry) -> Size:
     """What the model takes the image's size to be. Few, so that new sizes seldom recompile."""
     sides = (geometry.height, geometry.row_length)
     total = 1 << (23 if geometry.layers * math.prod(sides) >= _LARGE_IMAGE else 17)
-    long = [side >= _LONG_SIDE for side in sides]
+    long = [side >= LONG_SIDE for side in sides]
     height, length = (1 << max(side - 1, 0).bit_length() for side in sides)
     if all(long):
-        height = length = math.isqrt(total)
+        height = math.isqrt(total // 2)
+        length = 2 * height * geometry.interleave
     elif any(long):
         height, length = (total // length, length) if long[0] else (height, total // height)
     return Size(max(total // (height * length), 1) if geometry.layers > 1 else 1, height, length)
@@ -137,7 +136,11 @@ class _Search:
             if broad or min(w.element_size for w in works) < 4 or not tall
             else (1, 4, 8)
         )
-        most = min(_MOST_CODE, _MOST_STAGED_CODE // len(self.phases))
+        most = (
+            _MOST_CODE
+            / max(len(self.phases) / 3, 1)
+            / (2 if any(each.array_reads for each in parts) else 1)
+        )
         blocks = [
             Block(rows, columns)
             for rows, columns in itertools.product(heights, widths)
@@ -151,13 +154,14 @@ class _Search:
                 cost.instructions / 4
                 + cost.cache_lines
                 + cost.stored_sectors
-                + 40 * cost.reads_arrays
+                + 40 * bool(cost.array_loads)
             )
             return work / pixels * max(1, cost.registers / 80)
 
         blocks.sort(key=per_pixel)
-        small = [each for each in blocks[kept:] if each.rows * each.columns <= 8][:1]
-        return blocks[:kept] + small
+        small = [each for each in blocks if each.rows * each.columns <= 8][:1]
+        narrow = [each for each in blocks if each.columns == 1][:1]
+        return list(dict.fromkeys(blocks[:kept] + small + narrow))
 
     def _tiles(self, main: int, block: Block, threads: int) -> Iterator[Block]:
         margin = self.group.margins[self.phases[main]].in_elements(self.variant.interleave)
@@ -206,7 +210,7 @@ class _Search:
                 return rounds * (
                     each.instructions
                     + 4 * (each.cache_lines + each.stored_sectors)
-                    + 200 * each.reads_arrays
+                    + 200 * bool(each.array_loads)
                 )
 
             return min(options, key=cost)

@@ -12,28 +12,32 @@ from tilewise.ir.stages import Image
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Form, Variant
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.regions import LONG_BLOCK, Region, threadgroup_bytes
+from tilewise.schedule.regions import Region, is_long_column, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 
 
 class Constants(NamedTuple):
     """In cycles of one core."""
 
-    instruction: float = 0.27
+    instruction: float = 0.25
     """To issue one for a SIMD group."""
-    cache_line: float = 1.0
-    memory_byte: float = 0.075
-    cache_byte: float = 0.02
-    stored_sector: float = 1.5
-    memory_wait: float = 1200
-    dependent_instruction: float = 2.5
-    phase: float = 300
-    edge: float = 1.0
-    tail: float = 0.5
-    sharpness: float = 3.0
+    cache_line: float = 0.772
+    memory_byte: float = 0.0942
+    cache_byte: float = 0.0214
+    stored_sector: float = 0.988
+    memory_wait: float = 296
+    load_wait: float = 12.6
+    dependent_instruction: float = 0.905
+    phase: float = 162
+    edge: float = 1.75
+    row_start: float = 11.8
+    """What starting on another row of an array costs memory, in bytes."""
+    tail: float = 2.15
+    sharpness: float = 2.92
 
 
 CONSTANTS = Constants()
+LONG_SIDE = 384
 _BLOCK_OVERHEAD = 30
 _CORE_THREADS, _CORE_GROUPS, _CORE_REGISTERS, _CORE_BYTES = 2048, 32, 65536, 227 << 10
 _MOST_REGISTERS = 200
@@ -54,7 +58,7 @@ class BlockCost(NamedTuple):
     cache_lines: float
     stored_sectors: float
     registers: float
-    reads_arrays: bool
+    array_loads: float
 
 
 def block_cost(
@@ -67,7 +71,7 @@ def block_cost(
 ) -> BlockCost:
     interleave, wide = variant.interleave, block.columns % CHUNK == 0
     forms = dict(zip((*group.inputs, *group.targets), variant.forms, strict=True))
-    instructions, lines, registers = float(_BLOCK_OVERHEAD), 0.0, 28.0
+    instructions, lines, registers, array_loads = float(_BLOCK_OVERHEAD), 0.0, 28.0, 0.0
     for each in (*inlined, phase):
         work, shape = work_of(each), block
         if each is not phase:
@@ -84,8 +88,14 @@ def block_cost(
             elements = covered(offsets, shape, interleave)
             chunks = covered(offsets, shape, interleave, CHUNK) + (shape != block) * shape.rows
             loads, per_load, setup = _access(image, forms.get(image), block, elements, chunks)
-            instructions += times * (loads * setup + elements * (image.dtype.size < 4) * 1.7)
+            unpacking = 1.7 * (image.dtype.size < 4) + 1.5 * (together > 1 and bool(image.values))
+            folds_rows = not (image.values or inlined) and is_long_column(phase, block)
+            setup += 3 * (
+                folds_rows and not (wide and image.dtype.size < 4 and not forms[image].aligned)
+            )
+            instructions += times * (loads * setup + elements * unpacking)
             lines += times * loads * per_load
+            array_loads += times * loads * (not image.values)
             registers += min(elements / (shape.rows + each.halo.rows), 24) + min(loads * 2, 24) * (
                 not image.values
             )
@@ -97,8 +107,7 @@ def block_cost(
         instructions += image.planes * (stores + elements * (image.dtype.size < 4))
         lines += image.planes * stores * per_store
         sectors += image.planes * stores * min(per_store * 4, 32) * (image in forms)
-    reads_arrays = any(each.array_reads for each in (*inlined, phase))
-    return BlockCost(instructions, lines, sectors, registers, reads_arrays)
+    return BlockCost(instructions, lines, sectors, registers, array_loads)
 
 
 def _access(
@@ -129,8 +138,10 @@ class Estimate(NamedTuple):
     cache_lines: float
     stored_sectors: float
     memory_bytes: float
+    memory_rows: float
     cache_bytes: float
     memory_waits: float
+    array_loads: float
     longest_path: float
     """The instructions that one thread runs."""
     phases: int
@@ -143,19 +154,25 @@ class Estimate(NamedTuple):
         c = constants
         lifetime = (
             c.memory_wait * self.memory_waits
+            + c.load_wait * self.array_loads
             + c.dependent_instruction * self.longest_path
             + c.phase * self.phases
         )
         limits = (
             c.instruction * (self.instructions + c.edge * self.edge_instructions),
             c.cache_line * self.cache_lines,
-            c.memory_byte * self.memory_bytes,
+            c.memory_byte * (self.memory_bytes + c.row_start * self.memory_rows),
             c.cache_byte * self.cache_bytes + c.stored_sector * self.stored_sectors,
             lifetime / self.resident,
         )
         each = sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
         spilling = max(1, self.registers / _MOST_REGISTERS) ** 2
         return float(spilling * (each * self.groups_per_core + c.tail * lifetime))
+
+
+def _tiles(extent: int, tile: int) -> float:
+    """A long side stands for many sizes, which on average leave half a tile over."""
+    return max(extent / tile + 0.5, 1) if extent >= LONG_SIDE else -(-extent // tile)
 
 
 def estimate(
@@ -168,10 +185,10 @@ def estimate(
     limits: GpuLimits,
 ) -> Estimate:
     (rows, columns), width = schedule.tile, limits.simd_width
-    across, down = -(-size.row_length // columns), -(-size.height // rows)
+    across, down = _tiles(size.row_length, columns), _tiles(size.height, rows)
     # The last tiles overhang, and skip their blocks past the edge at little cost.
     filled = (size.row_length * size.height / (across * down * rows * columns)) ** 0.7
-    instructions = at_edges = lines = sectors = waits = path = 0.0
+    instructions = at_edges = lines = sectors = waits = loads = path = 0.0
     for phase, cost in zip(group.phases[-len(costs) :], costs, strict=True):
         region = regions[phase]
         simd_groups, rounds = (
@@ -181,14 +198,12 @@ def estimate(
         instructions += simd_groups * cost.instructions + 20 * schedule.threads / width
         lines += simd_groups * cost.cache_lines
         sectors += simd_groups * cost.stored_sectors
-        waits += rounds * cost.reads_arrays
+        waits += rounds * bool(cost.array_loads)
+        loads += rounds * cost.array_loads
         path += rounds * cost.instructions
-        if cost.reads_arrays and (phase.halo.columns or len(costs) < len(group.phases)):
+        if cost.array_loads and (phase.halo.columns or len(costs) < len(group.phases)):
             spanned = min(region.across, width) * region.block.columns
-            slowdown = 3 if cost.instructions > LONG_BLOCK else 2
-            at_edges += (
-                simd_groups * cost.instructions * slowdown * min(2 * spanned / size.row_length, 1)
-            )
+            at_edges += simd_groups * cost.instructions * min(2 * spanned / size.row_length, 1)
     halo = group.halo.in_elements(interleave)
     read, written = (
         sum(each.dtype.size * each.planes for each in side)
@@ -207,8 +222,10 @@ def estimate(
         lines,
         sectors,
         (read + written) * rows * columns * filled,
+        2 * rows,
         read * (rows + halo.rows) * (columns + halo.columns) * filled,
         waits,
+        loads,
         path,
         len(costs),
         registers,

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, I32, DType
+from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import union
 from tilewise.schedule.schedules import Block
 
-LONG_BLOCK = 520
-"""The operations past which a block is not written out again for the image's edge."""
+_LONG_BLOCK = 400
 
 
 class Region(NamedTuple):
@@ -55,6 +55,14 @@ def regions_of(
         height = round_up(tile.rows + need.rows, block.rows)
         regions[phase] = Region(need.top, left, height, width, block)
     return regions
+
+
+def is_long_column(phase: Phase, block: Block) -> bool:
+    """Whether a block that reads only up and down is too long to write out again for the edges.
+
+    Its rows then fold as they are read, and at the image's side it runs a column at a time.
+    """
+    return not phase.halo.columns and work_of(phase).code_in_block(block) > _LONG_BLOCK
 
 
 def tile_type(dtype: DType) -> DType:

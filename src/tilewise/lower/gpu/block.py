@@ -1,26 +1,29 @@
 """One GPU thread's register block: how it reads its neighbours, and where its values go."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewise.dtypes import I32, U16, U32, DType
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.kernel import Let, Statement, Store
 from tilewise.ir.stages import COLUMN, ROW, Access, Border, Image
+from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element, fold_near, fold_shifts
 from tilewise.lower.folding import Place
 from tilewise.lower.gpu import chunks, pairs
 from tilewise.lower.gpu.tiling import Tiling
-from tilewise.schedule.cost import work_of
+from tilewise.schedule.cost import BRANCHING, work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
 
 Plane = dict[Place, Expr]
+_MOST_BRANCHES_DEFERRED = 4
 
 
 @dataclass(frozen=True)
@@ -67,23 +70,23 @@ class GpuBlock(BlockEvaluator):
 
     def fold(
         self,
-        expr: Expr,
+        op: Op,
+        operands: Sequence[Expr],
         terms: list[list[Expr]],
         places: Sequence[Place],
         combine: Callable[[Expr, Expr], Expr] | None = None,
     ) -> list[Expr]:
         partners = pairs.partners(places)
-        narrow = all(each.dtype is I32 and U16.holds(each.bounds) for each in (expr, *expr.args))
+        narrow = all(each.dtype is I32 and U16.holds(each.bounds) for each in operands)
         pays = self.tiling.limits.has_paired_extremes and work_of(self.phase).pairs
-        if not (pays and narrow and partners and expr.op != "add") or any(
-            not U16.holds(each[0].bounds) for each in terms
-        ):
-            return super().fold(expr, terms, places)
+        if not (pays and narrow and partners and op != "add"):
+            return super().fold(op, operands, terms, places)
         paired = super().fold(
-            expr,
+            op,
+            operands,
             [[pairs.join(term[low], term[high]) for low, high in partners] for term in terms],
             [places[low] for low, _ in partners],
-            lambda a, b: node("paired", U32, (a, b), expr.op),
+            lambda a, b: node("paired", U32, (a, b), op),
         )
         halves = {}
         for both, pair in zip(partners, paired, strict=True):
@@ -206,6 +209,10 @@ class GpuBlock(BlockEvaluator):
             planes = inner._planes(self.group.margins[phase].in_elements(self.interleave))
             self.registers.update(zip(phase.images, planes, strict=True))
         values, builder = self._planes(Halo()), self.tiling.builder
+        # Exact roots and quotients branch, and no load is issued early past a branch: they go last.
+        if 0 < work_of(self.phase).branches <= _MOST_BRANCHES_DEFERRED:
+            nodes = walk(value for plane in values for value in plane.values())
+            self.ranks.update({each: (math.inf,) for each in nodes if each.op in BRANCHING})
         is_last = self.phase is self.group.phases[-1]
         if self.site.rows_inside or not is_last:
             stores = self._array_stores(values) if is_last else self._tile_stores(values)

@@ -15,12 +15,11 @@ from tilewise.lower.gpu import chunks
 from tilewise.lower.gpu.block import GpuBlock, Site
 from tilewise.lower.gpu.halo import fill_border
 from tilewise.lower.gpu.tiling import FIRST_GROUP, Tiling
-from tilewise.lower.signature import Signature
-from tilewise.schedule.cost import work_of
+from tilewise.lower.signature import Array, Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, union
-from tilewise.schedule.regions import LONG_BLOCK, round_up
+from tilewise.schedule.regions import is_long_column, round_up
 from tilewise.schedule.schedules import Block, GpuSchedule
 
 __all__ = ["FIRST_GROUP", "lower"]
@@ -70,12 +69,23 @@ def _compute(tiling: Tiling, phase: Phase) -> None:
                 GpuBlock(tiling, phase, site).emit()
             return
         rows_inside, columns_inside = _is_inside(tiling, phase, site)
-        # A long block is not written out twice: its rows fold as they are read, and at the
-        # image's sides it runs one column at a time.
-        is_long = not inlined and work_of(phase).code_in_block(site.shape) > LONG_BLOCK
-        inside = dataclasses.replace(site, rows_inside=not is_long, columns_inside=True)
-        quick = build.bit_and(rows_wanted if is_long else rows_inside, columns_inside)
-        with builder.when(quick) as otherwise:
+        is_long = not inlined and is_long_column(phase, site.shape)
+        arrays = [tiling.signature.arrays[read.attr.image] for read in phase.array_reads]
+        skewed = (
+            is_long
+            and columns == CHUNK
+            and not phase.periodic
+            and any(map(chunks.is_skewed, arrays))
+        )
+        inside = dataclasses.replace(site, rows_inside=skewed or not is_long, columns_inside=True)
+        is_last = phase is tiling.group.phases[-1]  # whose stores must not overrun
+        if skewed and not is_last and all(array.form.step == 1 for array in arrays):
+            columns_inside = build.bit_and(
+                columns_wanted, _may_overrun(tiling, phase, site, arrays)
+            )
+        with builder.when(
+            build.bit_and(rows_inside if inside.rows_inside else rows_wanted, columns_inside)
+        ) as otherwise:
             GpuBlock(tiling, phase, inside).emit()
         with builder.inside(otherwise), builder.when(wanted):
             builder.comment("This block reaches past the image's edge.")
@@ -87,6 +97,14 @@ def _compute(tiling: Tiling, phase: Phase) -> None:
                 narrow = Site(y, x, row, build.add(column, each), Block(rows, 1))
                 with builder.when(_wanted(tiling, phase, narrow)[1]):
                     GpuBlock(tiling, phase, narrow).emit()
+
+
+def _may_overrun(tiling: Tiling, phase: Phase, site: Site, arrays: list[Array]) -> Expr:
+    """Whether words that run past the end of the block's rows still lie within the arrays."""
+    below = build.add(site.y, site.shape.rows + phase.halo.bottom)
+    between_others = build.lt(phase.halo.top, site.y), build.lt(below, tiling.signature.height)
+    far_apart = (build.le(2 * CHUNK, build.absolute(array.row)) for array in arrays)
+    return build.all_of((*between_others, *far_apart))
 
 
 def _wanted(tiling: Tiling, phase: Phase, site: Site) -> tuple[Expr, Expr]:
