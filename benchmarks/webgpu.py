@@ -1,71 +1,89 @@
-"""Device time on WebGPU, from timestamp queries around a batch of calls.
+"""Device time on WebGPU, beside CUDA's if there is any: python benchmarks/webgpu.py [words]
 
-    python benchmarks/webgpu.py [WORD ...]
-
-Inputs and results rotate through more memory than a GPU's cache holds.
+Inputs and results rotate through more memory than a GPU's cache holds. Each batch of calls queues
+up behind a long blur, which keeps the GPU's clock high and hides the host.
 """
 
 import collections
-import time
+import contextlib
+import ctypes
+import functools
+import math
 
 import numpy as np
 import wgpu
 from common import ODD, UHD, WORK, chosen, heading, host_microseconds, image, row
 
 import tilewise as tw
+from tilewise.runtime import cuda_driver
 
-ROTATED_BYTES = 200 << 20
-CALLS, ROUNDS = 48, 7
-DEVICE = tw.asarray([0], "webgpu").device
+SETS, CALLS, ROUNDS, BALLAST = 6, 24, 5, 12
 
 
-def timed(calls):
-    """Seconds by the device's clock, and by the host's from submission to completion."""
-    gpu = DEVICE.queue.gpu
+def on_webgpu(device, calls):
+    gpu, queue = device.queue.gpu, device.queue.gpu.queue
     queries = gpu.create_query_set(type="timestamp", count=2)
-    writes = {
-        "query_set": queries,
-        "beginning_of_pass_write_index": 0,
-        "end_of_pass_write_index": 1,
-    }
-    with DEVICE.queue.batch(writes):
+    ends = {"beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+    with device.queue.batch({"query_set": queries, **ends}):
         calls()
-    start = time.perf_counter()
-    DEVICE.wait()
-    waited = time.perf_counter() - start
-    usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
-    resolved = gpu.create_buffer(size=16, usage=usage)
+    resolved = gpu.create_buffer(size=16, usage="QUERY_RESOLVE|COPY_SRC")
     encoder = gpu.create_command_encoder()
     encoder.resolve_query_set(queries, 0, 2, resolved, 0)
-    gpu.queue.submit([encoder.finish()])
-    first, last = np.frombuffer(gpu.queue.read_buffer(resolved), np.uint64).tolist()
-    period = wgpu.backends.wgpu_native.lib.wgpuQueueGetTimestampPeriod(gpu.queue._internal)
-    return (last - first) * period * 1e-9, waited
+    queue.submit([encoder.finish()])
+    first, last = np.frombuffer(queue.read_buffer(resolved), np.uint64).tolist()
+    period = wgpu.backends.wgpu_native.lib.wgpuQueueGetTimestampPeriod(queue._internal)
+    return (last - first) * period / 1e3
 
 
-def microseconds(call, shape, dtype):
+def on_cuda(device, calls):
+    with device.current():
+        start, end = (cuda_driver.Handle(cuda_driver.fetch("cuEventCreate", 0)) for _ in "ab")
+        cuda_driver.call("cuEventRecord", start, None)
+        calls()
+        cuda_driver.call("cuEventRecord", end, None)
+        device.wait()
+        return cuda_driver.fetch("cuEventElapsedTime_v2", start, end, kind=ctypes.c_float) * 1e3
+
+
+@functools.cache
+def inputs(device, shape, dtype):
     source = image(shape, dtype)
-    count = 2 if DEVICE.is_software else -(-ROTATED_BYTES // source.nbytes)
-    inputs = [tw.asarray(source, DEVICE) for _ in range(count)]
-    results = collections.deque(maxlen=count)
-    repeats = 1 if DEVICE.is_software else CALLS
+    return [tw.asarray(source, device) for _ in range(SETS)]
+
+
+def microseconds(device, call, shape, dtype):
+    """The best round's time for one call."""
+    images, results = inputs(device, shape, dtype), collections.deque(maxlen=SETS)
 
     def calls():
-        results.extend(call(inputs[number % count]) for number in range(repeats))
+        results.extend(call(images[number % SETS]) for number in range(CALLS))
 
     calls()
-    times = np.median([timed(calls) for _ in range(ROUNDS)], axis=0) / repeats * 1e6
-    return f"{times[0]:.1f} ({times[1]:.1f})"
+    best = math.inf
+    for _ in range(ROUNDS):
+        for _ in range(BALLAST):
+            tw.gaussian(inputs(device, UHD, "f4")[0], 40.0)
+        best = min(best, (on_cuda if device.language == "cuda" else on_webgpu)(device, calls))
+    return best / CALLS
 
 
 def main():
-    print(f"{DEVICE.model}. Microseconds a call: by timestamps (and by the host's clock).")
+    devices = [tw.asarray([0], "webgpu").device]
+    if devices[0].is_software:
+        raise SystemExit(f"{devices[0].model} is no GPU")
+    with contextlib.suppress(tw.DeviceError):
+        devices.append(tw.asarray([0], "cuda").device)
+    print(f"{devices[0].model}. Microseconds a call, then on CUDA, and the ratio.")
     heading("call", *(f"{width} x {height}" for height, width in (UHD, ODD)))
     for name in chosen(WORK):
         dtype, channels, call = WORK[name]
-        row(name, *(microseconds(call, size + channels, dtype) for size in (UHD, ODD)))
-    small = tw.asarray(image((64, 64), "f4"), DEVICE)
-    host = host_microseconds(lambda: tw.sobel(small), DEVICE.wait, rounds=5)
+        cells = []
+        for size in (UHD, ODD):
+            ours, *cuda = (microseconds(each, call, size + channels, dtype) for each in devices)
+            cells.append(f"{ours:.1f}" + "".join(f" / {t:.1f} = {ours / t:.2f}" for t in cuda))
+        row(name, *cells)
+    small = tw.asarray(image((64, 64), "f4"), devices[0])
+    host = host_microseconds(lambda: tw.sobel(small), devices[0].wait, rounds=5)
     print(f"\nA warm call keeps the host for {host:.1f} microseconds.")
 
 

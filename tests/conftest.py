@@ -47,7 +47,11 @@ def usable(name):
         return AVX2
     if name == "bare-webgpu":
         return bare_webgpu()
-    if name != "webgpu":  # a software adapter will do for that, so its absence is a failure
+    if name == "msl":
+        import msl
+
+        return msl.FORWARDS
+    if name not in ("webgpu", "simulator"):  # these need no GPU, so their absence is a failure
         try:
             find_device(name)
         except tw.DeviceError:

@@ -62,7 +62,7 @@ def test_a_pipeline_is_built_once(webgpu, monkeypatch):
     create = gpu.create_compute_pipeline
     monkeypatch.setattr(gpu, "create_compute_pipeline", lambda **o: built.append(o) or create(**o))
     scaled = tw.stencil(lambda img, gain: img[0, 1] * gain + 41)
-    for size in (16, 32, 64):
+    for size in (400, 440, 480):
         assert (scaled(np.ones((size, size), "f4"), size / 2, device=webgpu) == size / 2 + 41).all()
     assert len(built) == 1
 

@@ -18,6 +18,7 @@ from tilewise.runtime.frameworks import FRAMEWORKS, View, borrow
 
 Copy = Callable[..., Any]
 """The identity as a fused function, which copies within a device."""
+_METAL = ("metal", "metal:0", "mps", "mps:0")
 
 
 class Operands:
@@ -45,6 +46,9 @@ class Operands:
             (d for n in images if (d := view_of(self.arrays[n]).device) is not CPU), CPU
         )
         self.keywords = keywords._replace(dtype=self._result_types(keywords.dtype, len(outs)))
+        if self.images_device.name == "metal" and str(keywords.device) in _METAL:
+            # The library that holds the data runs the kernels, so that nothing is copied.
+            self.keywords = self.keywords._replace(device=self.images_device)
 
     def _result_types(self, asked: Any, count: int) -> tuple[DType | None, ...] | DType | None:
         if not self.outs:
@@ -56,7 +60,8 @@ class Operands:
             if (name := arguments.out_name(place)) in self.outs:
                 view, out = view_of(self.arrays[name]), self.outs[name]
                 writable = out.flags.writeable if isinstance(out, np.ndarray) else view.writable
-                transfers.check_writable(view._replace(writable=writable))
+                if not self.borrowed[name].assign:
+                    transfers.check_writable(view._replace(writable=writable))
                 if dtype not in (None, view.dtype):
                     raise ArgumentError(f"dtype= asks for {dtype}, but out= holds {view.dtype}")
                 dtypes[place] = view.dtype
@@ -76,7 +81,7 @@ class Operands:
             if name in self.outs:
                 out = self.outs[name]
                 converted = isinstance(out, np.ndarray) and not np.may_share_memory(out, array)
-                if view.device is not device or converted:
+                if view.device is not device or converted or self.borrowed[name].assign:
                     self._stand_in_for(name, device)
             elif name not in self.tables:
                 self.arrays[name] = transfers.to_device(array, device)
@@ -122,10 +127,12 @@ class Operands:
         return tuple(finished) if isinstance(results, tuple) else finished[0]
 
     def _deliver(self, result: Any, name: str, layout: str, copy: Copy) -> None:
-        out, target = self.outs[name], self.borrowed[name].array
+        out, (target, hand_back, _, assign) = self.outs[name], self.borrowed[name]
         if result is target:
             return
-        if isinstance(out, np.ndarray):
+        if assign and hand_back:
+            assign(hand_back(transfers.like(result, target)))
+        elif isinstance(out, np.ndarray):
             np.copyto(out, transfers.to_host(result))
         else:
             copy(transfers.to_device(result, view_of(target).device), out=target, layout=layout)

@@ -4,10 +4,14 @@ import abc
 import contextlib
 import math
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
+from tilewise.codegen.formula import Formula, Term
 from tilewise.codegen.names import Names, comment, identifier
+from tilewise.codegen.rewrites.rewriter import Rewriter
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
@@ -42,6 +46,13 @@ _LOGICAL = {"and": ("&&", _LOGIC), "or": ("||", _LOGIC), "xor": ("!=", _COMPARIS
 
 def entry_name(kernel_name: str) -> str:
     return f"{identifier(kernel_name)}_kernel"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constants(Buffer):
+    """A table whose contents are part of the source."""
+
+    values: tuple[float, ...] = ()
 
 
 class Printer(abc.ABC):
@@ -159,7 +170,8 @@ class Printer(abc.ABC):
     def nested(self, opening: str, body: Sequence[Statement]) -> None:
         self.line(f"{opening} {{")
         self.depth += 1
-        self.block(body)
+        with self.names.scope():
+            self.block(body)
         self.depth -= 1
 
     def statement(self, statement: Statement) -> None:
@@ -184,9 +196,10 @@ class Printer(abc.ABC):
                     self.nested("} else", statement.otherwise)
                 self.line("}")
             case For(variable, start, stop, step, body):
-                first = f"{self.declaration(variable, True)} = {self.text(start)}"
-                test = self.text(node("lt", BOOL, (variable, stop)))
-                self.nested(f"for ({first}; {test}; {self.increment(variable, step)})", body)
+                with self.names.scope():
+                    first = f"{self.declaration(variable, True)} = {self.text(start)}"
+                    test = self.text(node("lt", BOOL, (variable, stop)))
+                    self.nested(f"for ({first}; {test}; {self.increment(variable, step)})", body)
                 self.line("}")
             case Forever(body):
                 self.nested("while (true)", body)
@@ -216,6 +229,38 @@ class Printer(abc.ABC):
     def text(self, expr: Expr, at_least: int = 0) -> str:
         text, binding = self._text(expr)
         return text if binding >= at_least else f"({text})"
+
+    def prepare(self, kernel: Kernel) -> Kernel:
+        """The dialect's own rewrites."""
+        return kernel
+
+    def routine_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
+        listed = ", ".join(f"{self.type(each.dtype)} {self.name(each)}" for each in parameters)
+        return f"inline {self.type(result.dtype)} {name}({listed})"
+
+    def routine(
+        self, name: str, formula: Formula, args: Sequence[Expr], called: Sequence[str] = "xyz"
+    ) -> str:
+        """A call of a function that computes `formula`, and is defined at its first use."""
+        if name not in self.routines:
+            parameters = [build.variable(n, a.dtype) for n, a in zip(called, args, strict=False)]
+            value = formula(*map(Term, parameters)).expr
+            result = Let(build.variable("result", value.dtype), value)
+            *body, last = self.prepare(
+                Rewriter().rewrite(Kernel(name, (), (), (1, 1, 1), [result]))
+            ).body
+            assert isinstance(last, Let)
+            with self.apart() as lines:
+                self.line(f"{self.routine_heading(name, parameters, value)} {{")
+                self.depth = 1
+                self.block(body)
+                self.line(f"return {self.text(last.value)};")
+            self.routines[name] = "\n".join((*lines, "}"))
+        return self.call(name, *args)
+
+    def listed(self, table: Constants) -> str:
+        values = ", ".join(self.literal(each, table.dtype) for each in table.values)
+        return textwrap.fill(values, 98, initial_indent="  ", subsequent_indent="  ")
 
     def atom(self, expr: Expr) -> str:
         return self.text(expr, _ATOM)
@@ -248,8 +293,12 @@ class Printer(abc.ABC):
             logical = expr.dtype is BOOL and (self.short_circuits or op == "xor")
             symbol, binding = (logical and _LOGICAL.get(op)) or _INFIX[op]
             left, right = {_BITS: (_PREFIX, _PREFIX), _COMPARISON: (_SUM, _SUM)}.get(
-                binding, (binding + (binding == _LOGIC and args[0].op != op), binding + 1)
+                binding, (binding, binding + 1)
             )
+            if binding == _LOGIC:  # WGSL does not rank && above ||
+                left, right = (binding + (each.op != op) for each in args)
+            if op in ("lt", "le") and args[0].op == "const" and self.short_circuits:
+                symbol, args = symbol.replace("<", ">"), args[::-1]
             return f"{self.text(args[0], left)} {symbol} {self.text(args[1], right)}", binding
         match op:
             case "const":

@@ -62,6 +62,9 @@ class Term:
         return single if self.dtype is F32 else double
 
 
+Formula = Callable[..., Term]
+
+
 def _operand(given: Term | float) -> build.Operand:
     return given.expr if isinstance(given, Term) else given
 

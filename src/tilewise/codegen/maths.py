@@ -179,7 +179,8 @@ def atan2(y: Term, x: Term) -> Term:
     angle = z * polynomial(z * z, [(-1) ** n / (2 * n + 1) for n in range(x.by_width(9, 21))])
     angle = where(past_eighth, angle + math.pi / 4, angle)
     angle = where(steep, math.pi / 2 - angle, angle)
-    return _with_sign_of(where(x.bits < 0, math.pi - angle, angle), y)
+    angle = _with_sign_of(where(x.bits < 0, math.pi - angle, angle), y)
+    return where(x.is_nan | y.is_nan, math.nan, angle)
 
 
 def _other_side(x: Term) -> Term:

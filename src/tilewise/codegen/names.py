@@ -1,8 +1,9 @@
 """Identifiers for generated source: the user's names where they are safe, and each one once."""
 
+import contextlib
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 CPP_KEYWORDS = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t
@@ -38,6 +39,15 @@ class Names:
         copied = Names(self._taken)
         copied._counts, copied._given = dict(self._counts), dict(self._given)
         return copied
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Names given within are free again afterwards."""
+        before, counts = len(self._given), dict(self._counts)
+        yield
+        while len(self._given) > before:
+            self._taken.remove(self._given.popitem()[1])
+        self._counts = counts
 
     def of(self, thing: object, wanted: str) -> str:
         if thing not in self._given:

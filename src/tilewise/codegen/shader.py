@@ -1,28 +1,19 @@
 """What Metal and WGSL share: one struct of parameters, and functions made for what they lack."""
 
-import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from tilewise.codegen.clike import Printer
-from tilewise.codegen.formula import Term
+from tilewise.codegen.clike import Constants, Printer
+from tilewise.codegen.formula import Formula, Term
 from tilewise.codegen.rewrites.extremes import pass_nan_on
-from tilewise.codegen.rewrites.rewriter import Rewriter, expressions
+from tilewise.codegen.rewrites.rewriter import expressions
 from tilewise.dtypes import F64
 from tilewise.errors import DeviceError
 from tilewise.ir import build, expansions
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Buffer, Kernel, Let, Parameter
+from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
-
-Formula = Callable[..., Term]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Constants(Buffer):
-    """A table whose contents are part of the source."""
-
-    values: tuple[float, ...] = ()
+from tilewise.ir.statements import orders_device_memory
+from tilewise.ir.verify import check_limits
 
 
 def constants_in(kernels: Sequence[Kernel]) -> list[Constants]:
@@ -75,12 +66,11 @@ class ShaderPrinter(Printer):
                 "convert it with astype(np.float32) or astype(np.int32)"
             )
 
-    def prepare(self, kernel: Kernel) -> Kernel:
-        """The dialect's own rewrites."""
-        return kernel
+        check_limits(kernel, self.limits)
 
-    @abc.abstractmethod
-    def routine_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str: ...
+    @property
+    def orders_device_memory(self) -> bool:
+        return orders_device_memory(self.given[self.kernels.index(self.kernel)])
 
     def formula(self, expr: Expr) -> Formula | None:
         """How to compute `expr`, if the language cannot."""
@@ -95,22 +85,7 @@ class ShaderPrinter(Printer):
         # Users' names have no capitals, so these cannot be hidden by them.
         types = dict.fromkeys(each.dtype for each in (expr.args[0], expr))
         name = expr.op + "To".join(each.name.capitalize() for each in types)
-        if name not in self.routines:
-            self._define(name, formula, expr)
-        return self.call(name, *expr.args)
-
-    def _define(self, name: str, formula: Formula, model: Expr) -> None:
-        parameters = [build.variable(n, a.dtype) for n, a in zip("xyz", model.args, strict=False)]
-        value = formula(*map(Term, parameters)).expr
-        whole = Kernel(name, (), (), (1, 1, 1), [Let(build.variable("result", value.dtype), value)])
-        *body, last = self.prepare(Rewriter().rewrite(whole)).body
-        assert isinstance(last, Let)
-        with self.apart() as lines:
-            self.line(f"{self.routine_heading(name, parameters, value)} {{")
-            self.depth = 1
-            self.block(body)
-            self.line(f"return {self.text(last.value)};")
-        self.routines[name] = "\n".join((*lines, "}"))
+        return self.routine(name, formula, expr.args)
 
     def name(self, thing: Buffer | Expr) -> str:
         member = self._in_struct.get(thing)

@@ -4,17 +4,16 @@ An 8- or 16-bit integer is held in a 32-bit one, and a float16 as its bits.
 """
 
 import functools
-import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 
 from tilewise.codegen import maths, wgsl_int64
+from tilewise.codegen.formula import Formula
 from tilewise.codegen.rewrites.rounding import ZERO, round_as_written
 from tilewise.codegen.rewrites.vectors import Vectors, use_vectors
 from tilewise.codegen.rewrites.words import use_words
 from tilewise.codegen.shader import (
-    Formula,
     ShaderPrinter,
     arrays_of,
     constants_in,
@@ -58,9 +57,12 @@ class WgslPrinter(ShaderPrinter):
     builtins = {name: parts[0] for name, parts in _BUILTINS.items()}  # noqa: RUF012
     helpers = HELPERS
     reserved = RESERVED | MATHS | set(builtins.values())
-    barrier = "workgroupBarrier()"
     short_circuits = False  # they become branches, which makes for slow compiling
     uses_native_maths = False
+
+    @property
+    def barrier(self) -> str:  # type: ignore[override]
+        return "storageBarrier(); " * self.orders_device_memory + "workgroupBarrier()"
 
     def _pages(self, kernel: Kernel, buffer: Buffer) -> int:
         if buffer.space != "device" or not self.limits.pages:
@@ -115,10 +117,8 @@ class WgslPrinter(ShaderPrinter):
         self.line("}\n\n@group(0) @binding(0) var<uniform> params: Parameters;")
         self.names.of(ZERO, "zero")
         for table in constants_in(self.kernels):
-            values = ", ".join(self.literal(each, table.dtype) for each in table.values)
-            wrapped = textwrap.fill(values, 100, initial_indent="  ", subsequent_indent="  ")
             kind = f"array<{self.type(table.dtype)}, {table.length}>"
-            self.line(f"\nconst {self.name(table)} = {kind}(\n{wrapped});")
+            self.line(f"\nconst {self.name(table)} = {kind}(\n{self.listed(table)});")
         for kernel, given in zip(self.kernels, self.given, strict=True):
             self.kernel = kernel
             self.line("")
@@ -127,11 +127,12 @@ class WgslPrinter(ShaderPrinter):
             binding = 1
             for buffer in arrays_of(self.kernel):
                 for page in range(self._pages(self.kernel, buffer)):
-                    self.line(f"@group(0) @binding({binding}) {self.resource(buffer, page)};")
+                    if declared := self.resource(buffer, page):
+                        self.line(f"@group(0) @binding({binding}) {declared};")
                     binding += 1
             self._declare_threadgroup_memory(given)
 
-    def resource(self, buffer: Buffer, page: int) -> str:
+    def resource(self, buffer: Buffer, page: int) -> str | None:
         access = "read_write" if buffer.writable else "read"
         name = self.name(buffer) + (f"Page{page}" if page else "")
         return f"var<storage, {access}> {name}: {self._array_type(buffer)}"
@@ -236,6 +237,8 @@ class WgslPrinter(ShaderPrinter):
                 if value == I64.limits[0]
                 else f"{value}li"
             )
+        if dtype is F32 and abs(value) == np.finfo(np.float32).max:
+            return f"{value}f"  # its shortest spelling lies just past the range
         return super().literal(value, dtype)
 
     def not_finite(self, value: float, dtype: DType) -> str:
@@ -269,9 +272,6 @@ class WgslPrinter(ShaderPrinter):
         if expr.op == "cast" and (narrow := self._narrow_cast(args[0], dtype)):
             return narrow
         is_pair = self._is_pair(dtype) or self._is_pair(args[0].dtype)
-        if expr.op == "rem" and (is_pair or min(args[0].bounds[0], args[1].bounds[0]) < 0):
-            # Vulkan leaves the remainder of a negative number undefined.
-            return self.atom(build.sub(args[0], build.mul(build.quot(*args), args[1])))
         if is_pair and (emulated := wgsl_int64.special(self, expr)):
             return emulated
         match expr.op:
@@ -284,7 +284,9 @@ class WgslPrinter(ShaderPrinter):
                 widened = self.call(self.type(U64 if dtype is I64 else I64), *args)
                 return self.call(self.type(dtype), widened)
             case "select":
-                return self.call("select", *args[::-1])
+                # Bare, `a < b, c > d` would be read as a template's arguments.
+                options = map(self.atom if dtype is BOOL else self.text, args[:0:-1])
+                return self.call("select", *options, args[0])
             case "isnan":
                 return self.call(f"isNan{args[0].dtype.name.capitalize()}", *args)
             case "fmod":

@@ -1,8 +1,7 @@
 """64-bit integers as pairs of words, for the WebGPU devices that have none."""
 
 from tilewise.codegen.clike import Printer
-from tilewise.codegen.formula import Term, apply, where
-from tilewise.codegen.shader import Formula
+from tilewise.codegen.formula import Formula, Term, apply, where
 from tilewise.dtypes import F32, I64, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -26,6 +25,7 @@ def _through_unsigned(target: DType) -> Formula:
 
 _FORMULAS: dict[str, Formula] = {
     "abs": lambda x: where(x < 0, -x, x),
+    "rem": lambda x, y: x - apply("quot", x, y) * y,
     "min": lambda x, y: where(x < y, x, y),
     "max": lambda x, y: where(x < y, y, x),
     "popcount": lambda x: (apply("popcount", x.to(U32)) + apply("popcount", (x >> 32).to(U32))).to(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.ir.kernel import Parameter
+from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.limits import Limits
 
 HostArray = np.ndarray[Any, Any]
@@ -41,6 +41,15 @@ class Dispatch:
     """In a GPU's threadgroup; on the CPU, how many workers are worth waking."""
     scratch_lengths: tuple[int, ...] = ()
     """In elements, of each threadgroup buffer whose length is given at launch."""
+
+    @property
+    def arrays(self) -> dict[int, Buffer]:
+        """The parameters that are passed by address, by their place."""
+        return {
+            place: each
+            for place, each in enumerate(self.parameters)
+            if isinstance(each, Buffer) and each.space == "device"
+        }
 
 
 class Memory(NamedTuple):

@@ -58,7 +58,12 @@ def find_device(name: Any) -> Device:
     """The device called `name`, which may also be a `torch.device`."""
     if isinstance(name, Device):
         return name
+    if str(name) == "simulator":  # it checks kernels, and is too slow to be listed for work
+        from tilewise.runtime.simulator.device import SIMULATOR
+
+        return SIMULATOR
     kind, _, number = str(name).partition(":")
+    kind = "metal" if kind == "mps" else kind
     if kind not in _BACK_ENDS or not (number or "0").isdecimal():
         choices = ", ".join(f'"{each}"' for each in (*_BACK_ENDS, "cuda:1", "auto"))
         raise ArgumentError(f"there is no device called {name!r}; choose from {choices}")

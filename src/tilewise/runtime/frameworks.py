@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.dtypes import DType, as_dtype
+from tilewise.dtypes import F64, DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from tilewise.runtime import dlpack
+from tilewise.runtime import dlpack, mps
 from tilewise.runtime.array import Array
 from tilewise.runtime.cpu import CPU, host_empty
 from tilewise.runtime.device import Device, Memory, Stream
@@ -114,7 +114,7 @@ class _PyTorch(Framework):
                 "pass tensor.detach(), or call under torch.no_grad()"
             )
         try:
-            address = array.data_ptr()
+            address = mps.Address(array) if array.is_mps else array.data_ptr()
             return (
                 array.dtype,
                 array.shape,
@@ -127,28 +127,32 @@ class _PyTorch(Framework):
             raise ArgumentTypeError(f"only dense tensors are supported ({error})") from None
 
     def view(self, array: Any) -> View:
-        if array.device.type not in ("cpu", "cuda") or (self.torch.version.hip and array.is_cuda):
+        if array.device.type not in ("cpu", "cuda", "mps") or (
+            self.torch.version.hip and array.is_cuda
+        ):
             raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
-        device, dtype = find_device(array.device), as_dtype(array.dtype)
-        return View(device, tuple(array.shape), array.stride(), dtype, array.data_ptr() & 15)
+        device = mps.mps_device() if array.is_mps else find_device(array.device)
+        skew = (mps.Address(array) if array.is_mps else array.data_ptr()) & 15
+        return View(device, tuple(array.shape), array.stride(), as_dtype(array.dtype), skew)
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
         torch = self.torch
         # Copying the shape of a tensor that holds nothing is quicker than parsing one.
         pattern = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
         empty = pattern.new_empty
+        address_of = mps.Address if like.is_mps else torch.Tensor.data_ptr
 
         def allocate() -> tuple[Any, Any]:
             try:
                 array = empty(shape)
             except torch.OutOfMemoryError as error:
                 raise OutOfMemoryError(str(error)) from None
-            return array, array.data_ptr()
+            return array, address_of(array)
 
         return allocate
 
     def stream_getter(self, device: Device) -> Callable[[], Stream]:
-        if device is CPU:
+        if device.language != "cuda":
             return int
         index = device.index  # type: ignore[attr-defined]
         # The public call builds a Stream object, which takes as long as the launch.
@@ -234,6 +238,8 @@ class Borrowed(NamedTuple):
     """Turns a result into the lender's kind of array."""
     must_outlive: bool = False
     """Whether the lender may reuse the memory once we let go, though a kernel is still queued."""
+    assign: Callable[[Any], None] | None = None
+    """Gives the lender new contents, if kernels cannot write to it."""
 
 
 def borrow(thing: Any) -> Borrowed:
@@ -250,6 +256,8 @@ def borrow(thing: Any) -> Borrowed:
         borrowed = _from_dlpack(thing)
         borrowed.array.writable = False
         return borrowed._replace(hand_back=_to_jax)
+    if _is_instance(thing, "mlx.core", "array"):
+        return _from_mlx(thing)
     if hasattr(thing, "__dlpack__") and not isinstance(thing, np.ndarray):
         return _from_dlpack(thing)
     return Borrowed(_as_numpy(thing))
@@ -285,6 +293,22 @@ def _from_dlpack(thing: Any) -> Borrowed:
     held = dlpack.contents(capsule)
     array = Array(device, Memory(held.address, capsule), held.shape, held.dtype, held.strides)
     return Borrowed(array, must_outlive=not on_host)
+
+
+def _from_mlx(thing: Any) -> Borrowed:
+    from tilewise.runtime.mlx import mlx_device
+
+    mx, assign = sys.modules["mlx.core"], functools.partial(thing.__setitem__, ...)
+    if as_dtype(thing.dtype) is not F64 and mx.metal.is_available():
+        return Borrowed(mlx_device().borrow(thing), mlx_device().hand_back, assign=assign)
+
+    def hand_back(result: Any) -> Any:
+        # Without the type, MLX would narrow float64.
+        return mx.array(result, mx.float64) if result.dtype == np.float64 else mx.array(result)
+
+    on_host = np.asarray(thing)
+    on_host.flags.writeable = False
+    return Borrowed(on_host, hand_back, assign=assign)
 
 
 def _to_jax(result: Array) -> Any:

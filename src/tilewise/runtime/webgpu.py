@@ -13,7 +13,6 @@ import wgpu  # type: ignore[import-untyped]
 from wgpu.backends import wgpu_native  # type: ignore[import-untyped]
 
 from tilewise.errors import DeviceError, OutOfMemoryError
-from tilewise.ir.kernel import Buffer
 from tilewise.ir.wgsl import WgslLimits, uniform_format
 from tilewise.runtime import cache
 from tilewise.runtime.device import (
@@ -83,7 +82,7 @@ class _Program(Program):
         if sum(pages) > len(pages):
             paged = dataclasses.replace(device.limits, pages=pages, page_bytes=pool.page_bytes)
             stored = self._print(paged)
-        writable = tuple(each.writable for each in _arrays(dispatch).values())
+        writable = tuple(each.writable for each in dispatch.arrays.values())
         kinds: list[dict[str, Any]] = [{"type": "uniform", "has_dynamic_offset": True}]
         for written, count in zip(writable, pages, strict=True):
             kinds += [{"type": "storage" if written else "read-only-storage"}] * count
@@ -107,7 +106,7 @@ class _Program(Program):
 
     def bind(self, dispatch: Dispatch) -> Launch:
         pack, queue = struct.Struct(uniform_format(dispatch.parameters)).pack, self.device.queue
-        places = _arrays(dispatch)
+        places = dispatch.arrays
         leading = len(dispatch.parameters) - len(dispatch.fixed) - len(dispatch.groups)
         numbers = [place for place in range(leading) if place not in places]
         most = self.device.most_groups
@@ -124,14 +123,6 @@ class _Program(Program):
                 queue.launch(pipeline, arrays, pack(*own, *dispatch.fixed, *first), groups)
 
         return launch
-
-
-def _arrays(dispatch: Dispatch) -> dict[int, Buffer]:
-    return {
-        place: each
-        for place, each in enumerate(dispatch.parameters)
-        if isinstance(each, Buffer) and each.space == "device"
-    }
 
 
 class WebGpuDevice(Device):

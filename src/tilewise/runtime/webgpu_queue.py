@@ -126,8 +126,9 @@ class Queue:
     @contextlib.contextmanager
     def batch(self, timestamps: Any = None) -> Iterator[None]:
         """Holds back the launches within for one pass, with these timestamp writes."""
-        self.wait()
-        self._next_submission = float("inf")
+        with self.in_use():
+            self._submit()
+            self._next_submission = float("inf")
         try:
             yield
         finally:

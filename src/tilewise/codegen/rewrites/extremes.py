@@ -4,13 +4,13 @@ A network of them is NaN exactly when one of its inputs is. So the network runs 
 what leaves it is patched: a median tests its window once, not at every comparison.
 """
 
-import dataclasses
 import math
 
 from tilewise.codegen.rewrites.rewriter import Rewriter, expressions
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Kernel, Let, Statement, operands
+from tilewise.ir.statements import replaced
 
 
 def _is_extreme(expr: Expr) -> bool:
@@ -60,7 +60,7 @@ class _Extremes(Rewriter):
             self.emit(statement)
         else:
             patched = {name: self._patched(each) for name, each in operands(statement).items()}
-            self.emit(dataclasses.replace(statement, **patched))  # type: ignore[arg-type]
+            self.emit(replaced(statement, **patched))
 
 
 def pass_nan_on(kernel: Kernel) -> Kernel:

@@ -1,16 +1,17 @@
 """What every rewrite of a kernel's statements shares."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Buffer, Kernel, Let, Statement, operands, statements
+from tilewise.ir.kernel import Buffer, Kernel, Let, Statement, Store, operands, statements
+from tilewise.ir.statements import blocks, replaced
 from tilewise.ir.traverse import walk
 
 _CHEAP = frozenset(("const", "var", "builtin", "lane", "vector"))
-_DEEPEST_TREE = 8
+_DEEPEST_TREE = 12
 
 
 def expressions(body: Sequence[Statement]) -> list[Expr]:
@@ -18,10 +19,24 @@ def expressions(body: Sequence[Statement]) -> list[Expr]:
     return walk(each for statement in statements(body) for each in operands(statement).values())
 
 
-def blocks_of(statement: Statement) -> Iterator[tuple[str, list[Statement]]]:
-    for field in ("body", "otherwise"):
-        if hasattr(statement, field):
-            yield field, getattr(statement, field)
+Widths = defaultdict[Buffer, set[int]]
+
+
+def widths_of(body: Sequence[Statement]) -> tuple[Widths, Widths]:
+    """For each buffer, the sizes in bytes of its loads, and of its stores."""
+    loaded: Widths = defaultdict(set)
+    stored: Widths = defaultdict(set)
+    for expr in expressions(body):
+        if expr.op == "load":
+            loaded[expr.attr].add(expr.lanes * expr.dtype.size)
+    for statement in statements(body):
+        if isinstance(statement, Store):
+            stored[statement.buffer].add(statement.value.lanes * statement.value.dtype.size)
+    return loaded, stored
+
+
+def _changes(buffer: Buffer) -> bool:
+    return buffer.writable or buffer.space in ("threadgroup", "thread")
 
 
 def _rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -62,11 +77,22 @@ class Rewriter:
             own = operands(statement)
             for expr in walk(own.values()):
                 became[expr] = self.rule(_rebuilt(expr, tuple([became[a] for a in expr.args])))
-            fields: dict[str, object] = {k: became[v] for k, v in own.items() if became[v] is not v}
-            fields.update({field: self.block(inner) for field, inner in blocks_of(statement)})
-            self.statement(dataclasses.replace(statement, **fields) if fields else statement)  # type: ignore[arg-type]
+            fields = {name: became[each] for name, each in own.items() if became[each] is not each}
+            statement = replaced(statement, **fields) if fields else statement
+            inner = {name: self.nested(statement, name, b) for name, b in blocks(statement).items()}
+            self.statement(replaced(statement, **inner) if inner else statement)
         made, self.body = self.body, outer
         return made
+
+    def nested(self, owner: Statement, field: str, body: list[Statement]) -> list[Statement]:
+        return self.block(body)
+
+    def is_timeless(self, value: Expr) -> bool:
+        """Whether it is the same wherever it is computed."""
+        return not any(
+            each in self.mutable or each.op == "simd" or (each.op == "load" and _changes(each.attr))
+            for each in walk([value])
+        )
 
     def emit(self, statement: Statement) -> None:
         """Appends `statement`, and before it the parts that it would otherwise compute twice."""
@@ -79,13 +105,15 @@ class Rewriter:
             args = tuple([placed[arg] for arg in expr.args])
             placed[expr] = expr if args == expr.args else build.with_args(expr, args)
             depths[expr] = 1 + max([depths[arg] for arg in expr.args], default=0)
-            if expr.op not in _CHEAP and (uses[expr] > 1 or depths[expr] > _DEEPEST_TREE):
+            is_short = expr.op in ("add", "sub", "mul") and depths[expr] <= 2
+            is_shared = uses[expr] > 1 and not (is_short and expr.dtype.is_integer)
+            if expr.op not in _CHEAP and (is_shared or depths[expr] > _DEEPEST_TREE):
                 placed[expr], depths[expr] = build.variable("t", expr.dtype, expr.lanes), 0
-                self._append(Let(placed[expr], build.with_args(expr, args)))
+                self.append(Let(placed[expr], build.with_args(expr, args)))
         fields = {name: placed[each] for name, each in own.items() if placed[each] is not each}
-        self._append(dataclasses.replace(statement, **fields) if fields else statement)  # type: ignore[arg-type]
+        self.append(replaced(statement, **fields) if fields else statement)
 
-    def _append(self, statement: Statement) -> None:
+    def append(self, statement: Statement) -> None:
         if isinstance(statement, Let) and statement.mutable:
             self.mutable.add(statement.variable)
         elif isinstance(statement, Let):

@@ -1,4 +1,4 @@
-"""Keeping a WGSL compiler from computing floats otherwise than as written."""
+"""Keeping a WGSL compiler from computing otherwise than as written."""
 
 from tilewise.codegen.rewrites.rewriter import Rewriter
 from tilewise.dtypes import F32, U32
@@ -28,6 +28,9 @@ class _Rounding(Rewriter):
         args = expr.args
         if expr.op in ("quot", "rem") and args[1].op == "const" and args[1].attr == 0:
             return args[0]  # any result will do, but a compile error will not
+        if expr.op == "rem" and min(args[0].bounds[0], args[1].bounds[0]) < 0:
+            # Vulkan leaves the remainder of a negative number undefined.
+            return build.sub(args[0], build.mul(build.quot(*args), args[1]))
         if expr.op not in ("load", "vector") and args and all(a.op == "const" for a in args):
             # WGSL evaluates constants while compiling, and fails on an overflow or a NaN.
             first = build.variable("t", args[0].dtype)

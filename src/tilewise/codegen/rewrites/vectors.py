@@ -4,15 +4,14 @@ A buffer with wide accesses becomes an array of vectors, and its scalar accesses
 Where that would be unsafe it stays an array of scalars, and its wide accesses are split.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilewise.codegen.rewrites.rewriter import Rewriter, expressions, shifted
+from tilewise.codegen.rewrites.rewriter import Rewriter, shifted, widths_of
 from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Buffer, Kernel, Statement, Store, load, statements
+from tilewise.ir.kernel import Buffer, Kernel, Statement, Store, load
 from tilewise.ir.wgsl import VECTOR_BYTES
 
 
@@ -38,24 +37,17 @@ class _Vectors(Rewriter):
         self, kernel: Kernel, has_lane_stores: bool, may_widen: Callable[[Buffer], bool]
     ) -> None:
         super().__init__()
-        loaded: dict[Buffer, set[int]] = defaultdict(set)
-        stored: dict[Buffer, set[int]] = defaultdict(set)
-        for expr in expressions(kernel.body):
-            if expr.op == "load":
-                loaded[expr.attr].add(expr.lanes)
-        for statement in statements(kernel.body):
-            if isinstance(statement, Store):
-                stored[statement.buffer].add(statement.value.lanes)
+        loaded, stored = widths_of(kernel.body)
         self.plain = {
             each for each in (*kernel.parameters, *kernel.scratch) if type(each) is Buffer
         }
         for buffer in self.plain:
-            lanes = max((1, *loaded[buffer], *stored[buffer]))
+            lanes = max(loaded[buffer] | stored[buffer], default=0) // buffer.dtype.size
             if buffer.space == "constant":  # a uniform array's elements are 16 bytes apart
                 lanes = VECTOR_BYTES // buffer.dtype.size
             elif buffer.atomic or not may_widen(buffer):
                 continue
-            if lanes > 1 and (has_lane_stores or stored[buffer] <= {lanes}):
+            if lanes > 1 and (has_lane_stores or stored[buffer] <= {lanes * buffer.dtype.size}):
                 self.buffers[buffer] = Vectors(**vars(buffer), lanes=lanes)
 
     def _places(self, buffer: Buffer, index: Expr, lanes: int) -> tuple[Buffer, list[Expr]]:

@@ -1,0 +1,188 @@
+"""The Metal Shading Language dialect.
+
+Buffer 0 is a struct of the numbers and small tables, laid out as in C. The arrays follow.
+"""
+
+import math
+
+from tilewise.codegen import maths
+from tilewise.codegen.formula import Formula
+from tilewise.codegen.names import CPP_KEYWORDS
+from tilewise.codegen.rewrites.rewriter import widths_of
+from tilewise.codegen.shader import ShaderPrinter, arrays_of, constants_in, sized_at_launch
+from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from tilewise.errors import LimitError
+from tilewise.ir.expr import MATHS, Expr
+from tilewise.ir.kernel import Atomic, Buffer, Kernel
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.metal import MOST_BUFFERS, length_macro
+
+_TYPES = {
+    BOOL: "bool", U8: "uchar", I8: "char", U16: "ushort", I16: "short", I32: "int", U32: "uint",
+    I64: "long", U64: "ulong", F16: "half", F32: "float",
+}  # fmt: skip
+ATTRIBUTES = {
+    "thread": ("local_id", "thread_position_in_threadgroup", "uint3"),
+    "group": ("group_id", "threadgroup_position_in_grid", "uint3"),
+    "simd_lane": ("simd_lane", "thread_index_in_simdgroup", "uint"),
+    "simd_group": ("simd_group", "simdgroup_index_in_threadgroup", "uint"),
+    "simd_width": ("simd_width", "threads_per_simdgroup", "uint"),
+}
+_MISSING = frozenset(("expm1", "log1p", "cbrt", "erf", "erfc", "tgamma", "lgamma"))
+_HAVE_FAST_FORMS = (MATHS | {"fmod"}) - _MISSING - {"floor", "ceil", "trunc", "rint"}
+_KEYWORDS = """kernel vertex fragment compute mesh object tile_shader device constant threadgroup
+    thread threadgroup_imageblock ray_data object_data stage_in visible patch metal precise fast
+    access sampler texture2d texture2d_array array vec matrix atomic bfloat half uniform
+    as_type mem_flags memory_order_relaxed threadgroup_barrier atomic_int atomic_uint
+    atomic_load_explicit atomic_store_explicit ptrdiff_t assert offsetof
+    abs clamp fma isnan max min popcount params""".split()
+
+
+class MetalPrinter(ShaderPrinter):
+    types = _TYPES
+    suffixes = {I32: "", U32: "u", I64: "l", U64: "ul", F32: "f"}  # noqa: RUF012
+    functions = {  # noqa: RUF012
+        **{name: f"precise::{name}" for name in _HAVE_FAST_FORMS},
+        **{f"simd_{op}": f"simd_{op}" for op in ("sum", "min", "max", "or", "and", "xor")},
+        **{
+            f"atomic_{op}": f"atomic_fetch_{op}_explicit" for op in "add min max and or xor".split()
+        },
+        "simd_prefix_sum": "simd_prefix_exclusive_sum",
+        "simd_shuffle": "simd_shuffle",
+        "atomic_exchange": "atomic_exchange_explicit",
+    }
+    builtins = {name: parts[0] for name, parts in ATTRIBUTES.items()}  # noqa: RUF012
+    helpers = {}  # noqa: RUF012
+    reserved = frozenset(
+        CPP_KEYWORDS
+        | MATHS
+        | {*_KEYWORDS, *builtins.values()}
+        | {f"{name}{lanes}" for name in (*_TYPES.values(), "double") for lanes in ("", 2, 3, 4)}
+    )
+
+    @property
+    def barrier(self) -> str:  # type: ignore[override]
+        device = " | mem_flags::mem_device" * self.orders_device_memory
+        return f"threadgroup_barrier(mem_flags::mem_threadgroup{device})"
+
+    def preamble(self) -> str:
+        return """#include <metal_stdlib>
+using namespace metal;
+
+// Keep NaN, infinity and the order of operations.
+#if __METAL_VERSION__ >= 320
+#pragma METAL fp math_mode(safe)
+#endif
+#pragma METAL fp contract(off)"""
+
+    def declarations(self) -> None:
+        if self.members:
+            self.line("struct Parameters {")
+            for each in self.members:
+                length = f"[{each.length}]" if isinstance(each, Buffer) else ""
+                self.line(f"  {self.type(each.dtype)} {self.member_name(each)}{length};")
+            self.line("};")
+        for table in constants_in(self.kernels):
+            array = f"{self.type(table.dtype)} {self.name(table)}[{table.length}]"
+            self.line(f"\nconstant {array} = {{\n{self.listed(table)}}};")
+
+    def element_type(self, buffer: Buffer) -> str:
+        return "atomic_" * buffer.atomic + self.type(buffer.dtype)
+
+    def pointer_type(self, buffer: Buffer, element: str) -> str:
+        read_only = buffer.space == "device" and not buffer.writable
+        return f"{'const ' * read_only}{buffer.space} {element}*"
+
+    def resources(self) -> list[str]:
+        """The kernel's arguments that the host binds."""
+        arrays = arrays_of(self.kernel)
+        if len(arrays) >= MOST_BUFFERS:
+            raise LimitError(
+                f"{self.kernel.name} needs {len(arrays)} arrays in one kernel; "
+                f"Metal's limit is {MOST_BUFFERS - 1}"
+            )
+        listed = ["constant Parameters& params [[buffer(0)]]"] * bool(self.members)
+        for number, buffer in enumerate(arrays, 1):
+            listed.append(self.resource(buffer, number))
+        return listed
+
+    def resource(self, buffer: Buffer, number: int) -> str:
+        pointer = self.pointer_type(buffer, self.element_type(buffer))
+        return f"{pointer} {self.name(buffer)} [[buffer({number})]]"
+
+    def heading(self) -> None:
+        parts = (ATTRIBUTES[name] for name in self.builtins_of(self.kernel))
+        listed = [*self.resources(), *(f"{kind} {name} [[{what}]]" for name, what, kind in parts)]
+        self.line(f"[[max_total_threads_per_threadgroup({self.kernel.threads[0]})]]")
+        self.line(f"kernel void {self.entry}(")
+        self.line(",\n".join(f"    {each}" for each in listed) + ") {")
+        self.depth = 1
+        self.declare_scratch()
+
+    def declare_scratch(self) -> None:
+        loaded, stored = widths_of(self.kernel.body)
+        for buffer in self.kernel.scratch:
+            if length := buffer.length or self.length_at_launch(buffer):
+                is_wide = max(loaded[buffer] | stored[buffer], default=0) > buffer.dtype.size
+                space = "alignas(16) " * is_wide + "threadgroup " * (buffer.space == "threadgroup")
+                self.line(f"{space}{self.element_type(buffer)} {self.name(buffer)}[{length}];")
+
+    def length_at_launch(self, buffer: Buffer) -> str | None:
+        """Neither PyTorch nor MLX can set a length when it launches, so each is compiled in."""
+        return length_macro(sized_at_launch(self.kernel).index(buffer))
+
+    def _place(self, buffer: Buffer, index: Expr) -> str:
+        return f"{self.name(buffer)}[{self.text(index)}]"
+
+    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        place = self._place(buffer, index)
+        if lanes > 1 or dtype is not buffer.dtype:
+            return f"(*({self.pointer_type(buffer, self.type(dtype, lanes))})&{place})"
+        return f"atomic_load_explicit(&{place}, memory_order_relaxed)" if buffer.atomic else place
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        if buffer.atomic and value.lanes == 1:
+            self.line(f"{self._atomically('atomic_store_explicit', buffer, index, value)};")
+        else:
+            super().store(buffer, index, value)
+
+    def _atomically(self, function: str, buffer: Buffer, index: Expr, value: Expr) -> str:
+        return self.call(function, f"&{self._place(buffer, index)}", value, "memory_order_relaxed")
+
+    def atomic(self, statement: Atomic) -> str:
+        function = self.functions[f"atomic_{statement.operation}"]
+        return self._atomically(function, statement.buffer, statement.index, statement.value)
+
+    def simd(self, expr: Expr) -> str:
+        value, *lane = expr.args
+        lanes = (self.call("ushort", each) for each in lane)
+        return self.call(self.functions[f"simd_{expr.attr}"], value, *lanes)
+
+    def literal(self, value: float, dtype: DType) -> str:
+        if dtype is F16:
+            return f"half({super().literal(value, F32)})"
+        return super().literal(value, dtype)
+
+    def not_finite(self, value: float, dtype: DType) -> str:
+        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+
+    def formula(self, expr: Expr) -> Formula | None:
+        return maths.FORMULAS[expr.op] if expr.op in _MISSING else super().formula(expr)
+
+    def special(self, expr: Expr) -> str | None:
+        match expr.op:
+            case "bitcast":
+                return self.call(f"as_type<{self.type(expr.dtype)}>", *expr.args)
+            case "unpack":
+                parts = self.call(
+                    f"as_type<{self.type(expr.dtype, 4 // expr.dtype.size)}>", *expr.args
+                )
+                return f"{parts}.{'xyzw'[expr.attr[1]]}"
+            case "pack":
+                parts = self.call(self.type(expr.attr, len(expr.args)), *expr.args)
+                return self.call("as_type<uint>", parts)
+        return super().special(expr)
+
+
+def source(kernel: Kernel, limits: GpuLimits) -> str:
+    return MetalPrinter(limits, kernel).source()

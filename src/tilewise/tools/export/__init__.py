@@ -1,0 +1,62 @@
+"""`tw.export`: a function or kernel as source to read, and to build into another program."""
+
+import dataclasses
+from typing import Any
+
+from tilewise.api.function import Function
+from tilewise.api.kernels import KernelFunction, Launcher
+from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.tools.export import functions, kernels
+from tilewise.tools.export.printers import LIMITS, print_program
+from tilewise.tools.export.result import Buffer, Export, Launch, Size
+from tilewise.tools.export.summary import summary
+from tilewise.tools.export.swift import host_function
+
+__all__ = ["Buffer", "Export", "Launch", "Size", "export"]
+
+
+def export(
+    function: Any,
+    /,
+    *args: Any,
+    target: str,
+    textures: bool = False,
+    stage: str = "compute",
+    **options: Any,
+) -> Export:
+    """The source that computes `function(*args, **options)`, for images of any size.
+
+    `target` is "metal", "cuda" or "wgsl"; no such device is needed. The arrays are examples: their
+    types, layout and channels are compiled in. Numbers stay parameters.
+
+    >>> import numpy as np, tilewise as tw
+    >>> exported = tw.export(tw.sobel, np.zeros((480, 640), np.float32), target="metal")
+    >>> "kernel void sobel_kernel(" in str(exported)
+    True
+    >>> [size(width=1920, height=1080) for size in exported.launches[0].groups]
+    [60, 135, 1]
+    """
+    if not isinstance(target, str) or target not in LIMITS:
+        raise ArgumentError(f'target must be "metal", "cuda" or "wgsl", not {target!r}')
+    if stage not in ("compute", "fragment"):
+        raise ArgumentError(f'stage must be "compute" or "fragment", not {stage!r}')
+    textures = textures or stage == "fragment"
+    if textures and target == "cuda":
+        raise ArgumentError('textures and fragment shaders are for the targets "metal" and "wgsl"')
+    if isinstance(function, Function):
+        program = functions.program_of(function, args, options, LIMITS[target], textures, stage)
+    elif not isinstance(function, Launcher):
+        hint = "; give it as kernel[groups, threads]" * isinstance(function, KernelFunction)
+        raise ArgumentTypeError(
+            f"tw.export takes a stencil, a fused function or a launch, not {function!r}{hint}"
+        )
+    elif textures:
+        raise ArgumentError(
+            "an explicit kernel indexes buffers; it has no texture or fragment form"
+        )
+    else:
+        program = kernels.program_of(function, args, options, LIMITS[target])
+    exported = print_program(program, target)
+    if target == "metal":
+        exported = dataclasses.replace(exported, swift=host_function(exported))
+    return dataclasses.replace(exported, source=summary(exported, program.notes))

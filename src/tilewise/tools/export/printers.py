@@ -1,0 +1,244 @@
+"""The dialects for people to read: with textures, fragment shaders, and several kernels a file."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+
+from tilewise.codegen.clike import Printer, entry_name
+from tilewise.codegen.cuda import CudaPrinter
+from tilewise.codegen.formula import Term
+from tilewise.codegen.metal import MetalPrinter
+from tilewise.codegen.shader import arrays_of, constants_in, sized_at_launch
+from tilewise.codegen.wgsl import WgslPrinter
+from tilewise.dtypes import I32, DType
+from tilewise.ir import metal, wgsl
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Buffer, Kernel
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.packing import packing
+from tilewise.ir.verify import threadgroup_bytes
+from tilewise.lower.borders import fold
+from tilewise.runtime import cuda
+from tilewise.tools.export.polish import FOLD
+from tilewise.tools.export.program import Program, without_unused
+from tilewise.tools.export.result import Export, Launch, Size
+from tilewise.tools.export.textures import Texture
+
+LIMITS: dict[str, GpuLimits] = {"metal": metal.APPLE, "cuda": cuda.LIMITS, "wgsl": wgsl.BASELINE}
+_WIDTH = 100
+_BREAK = re.compile(r"(,|&&|\|\|| [=+*?:-]) ")
+
+
+def _attachments(kernel: Kernel) -> list[Texture]:
+    return [each for each in arrays_of(kernel) if isinstance(each, Texture) and each.attachment]
+
+
+def vertex_entry(entry: str) -> str:
+    return entry.removesuffix("fragment") + "vertex"
+
+
+def _entry(kernel: Kernel) -> str:
+    name = entry_name(kernel.name)
+    return name.removesuffix("kernel") + "fragment" if _attachments(kernel) else name
+
+
+def _at_pixel(integer: str, axis: int) -> str:
+    """A fragment shader is a kernel with one pixel for each threadgroup."""
+    return f"{integer}(pixel.{'xy'[axis]})" if axis < 2 else "0"
+
+
+class _Readable(Printer):
+    def line(self, text: str) -> None:
+        indent = "  " * self.depth
+        if len(indent + text) <= _WIDTH or "\n" in text or "//" in text:
+            super().line(text)
+            return
+        # Broken where the nesting is shallowest, which keeps a call's arguments together.
+        depths = list(itertools.accumulate((c in "([") - (c in ")]") for c in text))
+        breaks = [m.end() - 1 for m in _BREAK.finditer(text[: _WIDTH - len(indent) + 1])]
+        at = max(breaks, key=lambda at: at - 45 * depths[at], default=0)
+        super().line(text[:at] if at else text)
+        if at:
+            self.line("    " + text[at + 1 :])
+
+    def special(self, expr: Expr) -> str | None:
+        if expr.op == FOLD:
+            mode = expr.attr
+            formula = lambda index, size: Term(fold(index.expr, size.expr, mode))  # noqa: E731
+            return self.routine(f"{mode}Index", formula, expr.args, ("index", "size"))
+        if expr.op == "min" and expr.args[0].op == "max" and "clamp" in self.reserved:
+            (value, low), high = expr.args[0].args, expr.args[1]
+            if expr.dtype is I32 and low.bounds[1] <= high.bounds[0]:
+                return self.call("clamp", value, low, high)
+        return super().special(expr)  # type: ignore[safe-super]
+
+
+class _Metal(_Readable, MetalPrinter):
+    reserved = MetalPrinter.reserved | {"pixel", "colors"}
+
+    def resources(self) -> list[str]:
+        sized = sized_at_launch(self.kernel)
+        return [
+            *filter(None, super().resources()),
+            *(
+                f"threadgroup {self.element_type(each)}* {self.name(each)} [[threadgroup({n})]]"
+                for n, each in enumerate(sized)
+            ),
+        ]
+
+    def length_at_launch(self, buffer: Buffer) -> None:
+        return None
+
+    def resource(self, buffer: Buffer, number: int) -> str:
+        if not isinstance(buffer, Texture):
+            return super().resource(buffer, number)
+        access = "write" if buffer.writable else "read"
+        kind = f"texture2d{'_array' * buffer.layered}<{self.type(buffer.dtype)}, access::{access}>"
+        return "" if buffer.attachment else f"{kind} {self.name(buffer)} [[texture({number})]]"
+
+    def _texel(self, index: Expr) -> list[str]:
+        x, y, *layer = index.args
+        return [self.call("uint2", x, y), *(self.call("uint", each) for each in layer)]
+
+    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        if isinstance(buffer, Texture):
+            return self.call(f"{self.name(buffer)}.read", *self._texel(index))
+        return super().element(buffer, index, dtype, lanes)
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        if not isinstance(buffer, Texture):
+            super().store(buffer, index, value)
+        elif buffer.attachment:
+            self.line(f"colors.{self.name(buffer)} = {self.text(value)};")
+        else:
+            self.line(f"{self.call(f'{self.name(buffer)}.write', value, *self._texel(index))};")
+
+
+class _MetalFragment(_Metal):
+    def builtin(self, name: str, axis: int) -> str:
+        return _at_pixel("int", axis)
+
+    def heading(self) -> None:
+        entry = _entry(self.kernel)
+        self.line("struct Corner {\n  float4 position [[position]];\n};\n\nstruct Colors {")
+        for number, each in enumerate(_attachments(self.kernel)):
+            self.line(f"  {self.type(each.dtype, 4)} {self.name(each)} [[color({number})]];")
+        self.line("};\n\n// One triangle that covers the target.")
+        self.line(f"vertex Corner {vertex_entry(entry)}(uint corner [[vertex_id]]) {{")
+        self.line(
+            "  const float x = corner == 1 ? 3.0f : -1.0f, y = corner == 2 ? 3.0f : -1.0f;\n"
+            "  return Corner{float4(x, y, 0.0f, 1.0f)};"
+        )
+        listed = ",\n    ".join((*self.resources(), "float4 pixel [[position]]"))
+        self.line(f"}}\n\nfragment Colors {entry}(\n    {listed}) {{")
+        self.depth = 1
+        self.declare_scratch()
+        self.line("Colors colors = {};")
+
+    def ending(self) -> None:
+        self.line("return colors;")
+
+
+class _Wgsl(_Readable, WgslPrinter):
+    reserved = WgslPrinter.reserved | {"pixel", "colors"}
+    short_circuits = uses_native_maths = True
+
+    def resource(self, buffer: Buffer, page: int) -> str | None:
+        if not isinstance(buffer, Texture):
+            return super().resource(buffer, page)
+        shape = "2d_array" if buffer.layered else "2d"
+        sampled, written = (
+            f"texture_{shape}<{self.type(buffer.dtype)}>",
+            f"texture_storage_{shape}<{buffer.format}, write>",
+        )
+        return (
+            None
+            if buffer.attachment
+            else f"var {self.name(buffer)}: {written if buffer.writable else sampled}"
+        )
+
+    def _texel(self, texture: Texture, index: Expr) -> list[Expr | str]:
+        x, y, *layer = index.args
+        return [self.name(texture), self.call("vec2<i32>", x, y), *layer]
+
+    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        if isinstance(buffer, Texture):
+            return self.call("textureLoad", *self._texel(buffer, index), "0")
+        return super().element(buffer, index, dtype, lanes)
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        if not isinstance(buffer, Texture):
+            super().store(buffer, index, value)
+        elif buffer.attachment:
+            self.line(f"colors.{self.name(buffer)} = {self.text(value)};")
+        else:
+            self.line(f"{self.call('textureStore', *self._texel(buffer, index), value)};")
+
+
+class _WgslFragment(_Wgsl):
+    def builtin(self, name: str, axis: int) -> str:
+        return _at_pixel("i32", axis)
+
+    def heading(self) -> None:
+        entry = _entry(self.kernel)
+        self.line("struct Colors {")
+        for number, each in enumerate(_attachments(self.kernel)):
+            self.line(f"  @location({number}) {self.name(each)}: {self.type(each.dtype, 4)},")
+        self.line("}\n\n// One triangle that covers the target.\n@vertex")
+        self.line(
+            f"fn {vertex_entry(entry)}(@builtin(vertex_index) corner: u32) "
+            "-> @builtin(position) vec4<f32> {"
+        )
+        self.line(
+            "  return vec4(select(vec2(-1.0), vec2(3.0), vec2(corner) == vec2(1u, 2u)), 0.0, 1.0);"
+        )
+        self.line(f"}}\n\n@fragment\nfn {entry}(@builtin(position) pixel: vec4<f32>) -> Colors {{")
+        self.depth = 1
+        self.declare_own_memory()
+        self.line("var colors: Colors;")
+
+    def ending(self) -> None:
+        self.line("return colors;")
+
+
+class _Cuda(_Readable, CudaPrinter):
+    def routine_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
+        return f"__device__ {super().routine_heading(name, parameters, result)}"
+
+    def declarations(self) -> None:
+        for table in constants_in(self.kernels):
+            kind = f"Table<{self.type(table.dtype)}, {table.length}>"
+            self.line(f"__constant__ {kind} {self.name(table)} = {{{{\n{self.listed(table)}}}}};")
+
+
+def _names(parameters: Sequence[Buffer | Expr]) -> tuple[str, ...]:
+    return tuple(each.name if isinstance(each, Buffer) else each.attr.name for each in parameters)
+
+
+def print_program(program: Program, target: str) -> Export:
+    kernels = [without_unused(step.kernel, [*program.parameters]) for step in program.steps]
+    uniforms = [p for p in program.parameters if any(p in each.parameters for each in kernels)]
+    if target == "cuda":
+        source, arguments = _Cuda(*kernels).source(), [_names(k.parameters) for k in kernels]
+    else:
+        whole = [dataclasses.replace(k, parameters=(*arrays_of(k), *uniforms)) for k in kernels]
+        dialects = (_Metal, _MetalFragment) if target == "metal" else (_Wgsl, _WgslFragment)
+        source = dialects[bool(_attachments(kernels[0]))](LIMITS[target], *whole).source()
+        arguments = [_names(arrays_of(each)) for each in kernels]
+    launches = []
+    for step, kernel, own in zip(program.steps, kernels, arguments, strict=True):
+        types = (each.dtype.numpy for each in sized_at_launch(kernel))
+        lengths = tuple(zip(map(Size, step.lengths), types, strict=True))
+        groups, shared = tuple(map(Size, step.groups)), threadgroup_bytes(kernel)
+        launches.append(Launch(_entry(kernel), own, groups, kernel.threads[0], shared, lengths))
+    return Export(
+        program.name,
+        target,
+        source,
+        tuple(program.buffers),
+        tuple(launches),
+        {each.attr.name: example for each, example in program.parameters.items()},
+        {each.attr.name: each.dtype for each in uniforms},
+        wgsl.uniform_format(uniforms) if target == "wgsl" else f"{packing(uniforms)[0]}0q",
+    )

@@ -1,0 +1,119 @@
+"""What `tw.export` gives."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tilewise.dtypes import I64, DType
+from tilewise.errors import ArgumentError
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.traverse import rewrite, walk
+
+_SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "quot": "/", "rem": "%", "shl": "<<", "shr": ">>",
+    "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+
+
+def _text(expr: Expr, inside: str = "") -> str:
+    """Reads the same in C, Swift and JavaScript, but for integer division."""
+    if expr.op in ("const", "var"):
+        return str(expr.attr) if expr.op == "const" else str(expr.attr.name)
+    if expr.op == "cast" and expr.args[0].dtype.is_integer:
+        return _text(expr.args[0], inside)
+    if expr.op in ("min", "max", "abs"):
+        return f"{expr.op}({', '.join(map(_text, expr.args))})"
+    parts = [_text(arg, expr.op) for arg in expr.args]
+    if expr.op in _SYMBOLS:
+        text = f" {_SYMBOLS[expr.op]} ".join(parts).replace("+ -", "- ")
+    else:
+        shape = {"select": "{} ? {} : {}", "cast": "{} ? 1 : 0", "neg": "-{}", "not": "!{}"}
+        text = shape[expr.op].format(*parts)
+    bare = not inside or (expr.op == "mul" and inside in ("add", "sub", "mul"))
+    return text if bare else f"({text})"
+
+
+@dataclass(frozen=True, repr=False)
+class Size:
+    """A whole number that follows from the parameters. `str()` gives the formula."""
+
+    formula: Expr
+
+    def __repr__(self) -> str:
+        return _text(self.formula)
+
+    @property
+    def parameters(self) -> list[Expr]:
+        return [each for each in walk([self.formula]) if each.op == "var"]
+
+    def __call__(self, /, **values: Any) -> int:
+        if missing := [each.attr.name for each in self.parameters if each.attr.name not in values]:
+            raise ArgumentError(f"{self} needs a value for {missing[0]}")
+        known = {each: build.const(values[each.attr.name], each.dtype) for each in self.parameters}
+        return int(rewrite([build.cast(self.formula, I64)], replacements=known)[0].attr)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array that the host provides, in C order without padding."""
+
+    name: str
+    role: Literal["input", "output", "input and output", "temporary"]
+    dtype: np.dtype[Any]
+    shape: tuple[Size, ...]
+    """Of a texture: its slices if it has any, its height and its width."""
+    format: str | None = None
+    """Of a texture, as WebGPU spells it."""
+    contents: np.ndarray[Any, Any] | None = None
+    """Of a table that the function made or captured, if it is too long to be in the source."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str
+    arguments: tuple[str, ...]
+    """For CUDA, the kernel's own. Otherwise its buffers and textures, from binding 1 on."""
+    groups: tuple[Size, ...]
+    """Along x, y and z. Empty for a fragment shader."""
+    threads: int
+    threadgroup_bytes: int
+    threadgroup_lengths: tuple[tuple[Size, np.dtype[Any]], ...] = ()
+    """Of the threadgroup arrays that are sized at launch, with their types."""
+
+
+@dataclass(frozen=True, repr=False)
+class Export:
+    """`str()` of it is the source, which begins by saying how to run it."""
+
+    name: str
+    target: str
+    source: str
+    buffers: tuple[Buffer, ...]
+    launches: tuple[Launch, ...]
+    """To be run in this order."""
+    parameters: Mapping[str, Any]
+    """The sizes and numbers that the host chooses, with their values in the example."""
+    uniforms: Mapping[str, DType]
+    """Those of the parameters that the kernels read, in order."""
+    packing: str = ""
+    """The `struct` format of the uniforms."""
+    swift: str | None = None
+    """For Metal, a function that encodes the launches."""
+
+    def __str__(self) -> str:
+        return self.source
+
+    def __repr__(self) -> str:
+        return f"<tilewise export of {self.name} for {self.target}>"
+
+    def pack(self, /, **values: Any) -> bytes:
+        """The uniforms as binding 0 holds them. Those not given keep the example's values."""
+        if unknown := values.keys() - self.parameters.keys():
+            raise ArgumentError(
+                f"{self.name} has no parameter {min(unknown)}; it has {', '.join(self.parameters)}"
+            )
+        return struct.pack(self.packing, *({**self.parameters, **values}[n] for n in self.uniforms))

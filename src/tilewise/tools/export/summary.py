@@ -1,0 +1,77 @@
+"""The comment that opens exported source, and says how to run it."""
+
+from collections.abc import Iterator, Sequence
+
+from tilewise.codegen.names import comment
+from tilewise.tools.export.printers import vertex_entry
+from tilewise.tools.export.result import Buffer, Export, Launch
+
+_USUAL_BINDINGS = 8
+
+
+def _describe(buffer: Buffer) -> str:
+    shape = "".join(f"[{size}]" for size in buffer.shape)
+    held = f"{buffer.format} texture" if buffer.format else str(buffer.dtype)
+    filled = ", filled from this export's `contents`" * (buffer.contents is not None)
+    return f"{buffer.role}, {held} {shape}{filled}"
+
+
+def _launch(exported: Export, launch: Launch) -> Iterator[str]:
+    grid = ", ".join(map(str, launch.groups))
+    if exported.target == "cuda":
+        sizes = (
+            f"({size} * {kind.itemsize} + 15) / 16 * 16"
+            for size, kind in launch.threadgroup_lengths
+        )
+        shared = "".join(filter(None, [", " * bool(launch.threadgroup_lengths), " + ".join(sizes)]))
+        yield f"{launch.entry}<<<dim3({grid}), {launch.threads}{shared}>>>("
+        yield f"    {', '.join(launch.arguments)});"
+        return
+    group = "threadgroup" if exported.target == "metal" else "workgroup"
+    buffers = {each.name: each for each in exported.buffers}
+    bound = list(launch.arguments)
+    if launch.groups:
+        yield f"{launch.entry}: {launch.threads} x 1 x 1 threads in a {group}"
+        yield f"  {group}s: {grid}"
+    else:
+        drawn = [name for name in bound if buffers[name].role == "output"]
+        bound = [name for name in bound if name not in drawn]
+        yield f"{vertex_entry(launch.entry)} and {launch.entry}: draw 3 vertices"
+        yield f"  to: {', '.join(drawn)}"
+    parameters = ["0 params"] * bool(exported.uniforms)
+    yield "  bindings: " + ", ".join(
+        (*parameters, *(f"{n} {each}" for n, each in enumerate(bound, 1)))
+    )
+    if launch.threadgroup_bytes:
+        yield f"  {group} memory: {launch.threadgroup_bytes} bytes"
+    for number, (size, kind) in enumerate(launch.threadgroup_lengths):
+        place = "threadgroup({})" if exported.target == "metal" else "override @id({})"
+        yield f"  {place.format(number)}: {size} values of {kind}"
+
+
+def summary(exported: Export, notes: Sequence[str]) -> str:
+    """The source with that comment, and at its end, the Swift function."""
+    width = max(len(each.name) for each in exported.buffers)
+    lines = [f"{exported.name}, exported by tilewise.", *notes, "", "Arrays, in C order:"]
+    lines += [f"  {each.name:{width}}  {_describe(each)}" for each in exported.buffers]
+    if exported.target == "wgsl" and any(
+        b.dtype.itemsize < 4 and not b.format for b in exported.buffers
+    ):
+        lines.append("  Round each buffer's size up to a multiple of 4 bytes.")
+    most = max(len(launch.arguments) for launch in exported.launches)
+    if exported.target == "wgsl" and most > _USUAL_BINDINGS:
+        lines.append(f"  Ask the device for maxStorageBuffersPerShaderStage: {most}.")
+    if any(each.format for each in exported.buffers):
+        lines.append("  Up to 4 channels share a texel; any other axis counts slices.")
+    examples = ", ".join(f"{name} = {value}" for name, value in exported.parameters.items())
+    lines += ["", f"Parameters, as in the example: {examples}"] * bool(examples)
+    lines += [
+        "",
+        "Launch in this order (/ rounds down):"
+        if exported.launches[1:]
+        else "Launch (/ rounds down):",
+    ]
+    lines += [f"  {line}" for launch in exported.launches for line in _launch(exported, launch)]
+    heading = "".join(f"// {comment(line)}".rstrip() + "\n" for line in lines)
+    host = f"\n/* The host's side, in Swift:\n\n{exported.swift}*/\n" if exported.swift else ""
+    return f"{heading}\n{exported.source}{host}"

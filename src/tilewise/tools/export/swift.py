@@ -1,0 +1,73 @@
+"""The Swift function that encodes an export's launches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tilewise.codegen.names import identifier
+from tilewise.tools.export.result import Export, Launch
+
+RESERVED = frozenset(
+    """associatedtype deinit extension fileprivate func import in init inout internal is let nil
+    open precedencegroup protocol repeat rethrows self subscript throws typealias defer guard
+    encoder pipelines pixel colors""".split()
+)
+
+
+def _type(dtype: np.dtype[np.generic]) -> str:
+    spelt = dtype.name.capitalize().replace("Ui", "UI")
+    return "Float" if spelt == "Float32" else spelt
+
+
+def _launch(exported: Export, number: int, launch: Launch) -> Iterator[str]:
+    buffers = {each.name: each for each in exported.buffers}
+    stage = "" if launch.groups else "Fragment"
+    yield f"encoder.set{'Render' if stage else 'Compute'}PipelineState(pipelines[{number}])"
+    if exported.uniforms and not number:
+        yield f"encoder.set{stage}Bytes(&params, length: MemoryLayout<Parameters>.stride, index: 0)"
+    for index, name in enumerate(launch.arguments, 1):
+        if not buffers[name].format:
+            yield f"encoder.set{stage}Buffer({name}, offset: 0, index: {index})"
+        elif not stage or buffers[name].role == "input":
+            yield f"encoder.set{stage}Texture({name}, index: {index})"
+    for index, (size, kind) in enumerate(launch.threadgroup_lengths):
+        length = f"(({size}) * {kind.itemsize} + 15) / 16 * 16"
+        yield f"encoder.setThreadgroupMemoryLength({length}, index: {index})"
+    if stage:
+        yield "encoder.drawPrimitives(type: .triangle, vertexStart: 0, vertexCount: 3)"
+        return
+    yield "encoder.dispatchThreadgroups("
+    yield "    MTLSize(width: {}, height: {}, depth: {}),".format(*launch.groups)
+    yield f"    threadsPerThreadgroup: MTLSize(width: {launch.threads}, height: 1, depth: 1))"
+
+
+def host_function(exported: Export) -> str:
+    computes = bool(exported.launches[0].groups)
+    kind = "Compute" if computes else "Render"
+    bound = (each for each in exported.buffers if computes or each.role == "input")
+    arguments = [f"_ encoder: MTL{kind}CommandEncoder", f"pipelines: [MTL{kind}PipelineState]"]
+    arguments += [f"{each.name}: MTL{'Texture' if each.format else 'Buffer'}" for each in bound]
+    types = {name: _type(dtype.numpy) for name, dtype in exported.uniforms.items()}
+    for name in exported.parameters:
+        arguments.append(
+            f"{name}: {'Int' if types.get(name, 'Int32') in ('Int32', 'Int64') else types[name]}"
+        )
+    body = []
+    if types:
+        body += ["struct Parameters {", *(f"    var {n}: {t}" for n, t in types.items()), "}"]
+        given = ", ".join(f"{n}: {t}({n})" if "Int" in t else f"{n}: {n}" for n, t in types.items())
+        body.append(f"var params = Parameters({given})")
+    for number, launch in enumerate(exported.launches):
+        body += _launch(exported, number, launch)
+    name = identifier(exported.name).title().replace("_", "")
+    entries = ", ".join(each.entry for each in exported.launches)
+    lines = [
+        "import Metal\n",
+        f"/// `pipelines` are those of {entries}, made once.",
+        f"func encode{name}(",
+        ",\n".join(f"    {each}" for each in arguments),
+        ") {",
+        *(f"    {line}" for line in body),
+        "}\n",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,149 @@
+"""Every operation on a device, against the CPU."""
+
+import contextlib
+import importlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tilewise as tw
+from tilewise import library
+from tilewise.runtime.device import Device
+from tilewise.runtime.devices import find_device
+from tilewise.runtime.mlx import mlx_device
+from tilewise.runtime.mps import mps_device
+
+_ARGUMENTS: dict[str, Any] = {
+    "sigma": 1.5,
+    "size": 3,
+    "radius": 2,
+    "sigma_color": 30.0,
+    "sigma_space": 2.0,
+    "weights": np.arange(12, dtype=np.float32).reshape(3, 4) / 66,
+    "column": np.array([0.25, 0.5, 0.25], np.float32),
+    "row": np.array([0.1, 0.2, 0.3, 0.4], np.float32),
+}
+"""What a library function is given after its image, by the parameter's name."""
+_IMAGES = (("float32", (70, 264), "reflect"), ("uint8", (37, 91, 3), "mirror"))
+_TOLERANCE = 2e-5
+
+
+class Case(NamedTuple):
+    description: str
+    run: Callable[[Any], Any]
+    """Takes the device."""
+    in_place: bool = False
+
+    def applies_to(self, device: Device) -> bool:
+        return not (self.in_place and device.language == "mlx")
+
+
+def _image(dtype: str, shape: tuple[int, ...]) -> Any:
+    return np.random.default_rng(0).uniform(0, 255, shape).astype(dtype)
+
+
+def _on_images(function: Any, images: Any = _IMAGES, **options: Any) -> list[Case]:
+    def case(dtype: str, shape: tuple[int, ...], mode: str) -> Case:
+        return Case(
+            f"{dtype} {'x'.join(map(str, shape))}, {mode}",
+            lambda device: function(_image(dtype, shape), mode=mode, device=device, **options),
+        )
+
+    return list(itertools.starmap(case, images))
+
+
+LIBRARY_ARGUMENTS = {
+    name: {n: _ARGUMENTS[n] for n in function.definition.signature.parameters if n in _ARGUMENTS}
+    for name in library.__all__
+    if isinstance(function := getattr(library, name), tw.Function)
+}
+
+
+@tw.stencil
+def _gathers(img: Any) -> Any:
+    y, x = tw.position()
+    moved = img.at(y - img[0, 1] // 9, x + img[1, 0] % 7)
+    return tw.where(img[-1, 0] > 99, moved, img.sample(y * 0.5, x - 0.25))
+
+
+@tw.stencil
+def _maths(img: Any) -> Any:
+    x = img[0, 0] / 100
+    return tw.sin(x) + tw.exp(-x) + tw.log(x + 1) + x**1.5 + tw.atan2(x, 2) + tw.sqrt(x)
+
+
+@tw.stencil
+def _not_finite(img: Any) -> Any:
+    value = tw.where(img[0, 0] > 250, np.nan, tw.where(img[0, 0] < 5, -np.inf, img[0, 0]))
+    return tw.minimum(value, img[1, 1])
+
+
+@tw.stencil
+def _wide_integers(img: Any) -> Any:
+    return img[0, 0] * img[0, 1] * img[1, 0] * -12345 // (img[1, 1] + 1)
+
+
+@tw.kernel
+def _sum_groups(values: Any, sums: Any, total: Any) -> None:
+    shared, thread = tw.threadgroup(64, np.int32), tw.thread_position()
+    shared[thread] = values[tw.position()]
+    tw.barrier()
+    sums[tw.position()] = shared[63 - thread] + shared[thread]
+    tw.atomic_add(total, 0, shared[thread])
+
+
+def _explicit(device: Any) -> Any:
+    sums, total = np.zeros(256, np.int32), np.zeros(1, np.int32)
+    _sum_groups[4, 64](_image("uint8", (256,)), sums, total, device=device)
+    return np.append(sums, total)
+
+
+_BORDERS = [("float32", (5, 9), mode) for mode in ("nearest", "wrap", "constant")]
+_TYPES = [(dtype, (21, 35), "reflect") for dtype in ("int16", "uint16", "int32", "float16")]
+CASES: dict[str, list[Case]] = {
+    **{name: _on_images(getattr(library, name), **own) for name, own in LIBRARY_ARGUMENTS.items()},
+    "borders": _on_images(tw.gaussian, _BORDERS, sigma=2),
+    "pixel types": _on_images(tw.gaussian, _TYPES, sigma=0.5),
+    "staged tiles": _on_images(tw.correlate, weights=_ARGUMENTS["weights"], schedule="staged"),
+    "gathers": _on_images(_gathers, [("uint8", (37, 91), "wrap")]),
+    "long loops": _on_images(tw.gaussian, _IMAGES[:1], sigma=(0, 40)),
+    "maths": _on_images(_maths, _IMAGES[:1]),
+    "NaN and infinity": _on_images(_not_finite, _IMAGES[:1]),
+    "64-bit integers": _on_images(_wide_integers, [("uint16", (21, 35), "wrap")]),
+    "explicit kernel": [Case("barrier and atomics", _explicit, in_place=True)],
+}
+
+
+def disagreement(case: Case, device: Any) -> str | None:
+    """How the device's result differs from the CPU's, beyond the rounding of floats."""
+    result, wanted = np.asarray(case.run(device)), case.run("cpu")
+    if (result.dtype, result.shape) != (wanted.dtype, wanted.shape):
+        return f"it is {result.dtype} {result.shape}, not {wanted.dtype} {wanted.shape}"
+    if wanted.dtype.kind == "f":
+        scale = float(np.abs(wanted[np.isfinite(wanted)]).max())
+        slack = scale * max(_TOLERANCE, float(np.finfo(wanted.dtype).eps))
+        wrong = ~np.isclose(result, wanted, rtol=0, atol=slack, equal_nan=True)
+    else:
+        wrong = result != wanted
+        # A float that differs in its last bit may round to the next integer, but rarely.
+        if wrong.mean() < 0.01:
+            wrong &= np.maximum(result, wanted) - np.minimum(result, wanted) != 1
+    if not wrong.any():
+        return None
+    place = tuple(map(int, np.argwhere(wrong)[0]))
+    return f"{wrong.sum()} of {wrong.size} differ; at {place}, {result[place]} for {wanted[place]}"
+
+
+def devices_to_test(names: Sequence[str] | None) -> dict[str, Device]:
+    """Those named, or all. On a Mac, all includes the launchers for PyTorch and MLX."""
+    found = {str(each): each for each in (map(find_device, names) if names else tw.devices())}
+    if "metal" in found:
+        with contextlib.suppress(ImportError):
+            if importlib.import_module("torch").backends.mps.is_available():
+                found["metal (PyTorch)"] = mps_device()
+        with contextlib.suppress(ImportError):
+            if importlib.import_module("mlx.core").metal.is_available():
+                found["metal (MLX)"] = mlx_device()
+    return found
