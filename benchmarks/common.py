@@ -94,6 +94,44 @@ WORK = {
 """By name: the type, the channel axis if any, and the call."""
 
 
+_W63 = RNG.random((63, 63), dtype=np.float32)
+NONLINEAR = {
+    "median 3x3, uint8": (UHD, "u1", tw.median, 3),
+    "median 5x5, uint8": (UHD, "u1", tw.median, 5),
+    "bilateral radius 4, uint8 RGB": ((*UHD, 3), "u1", tw.bilateral, 4, 30, 3),
+    "box 5x5, float32": (UHD, "f4", tw.box, 5),
+    "box 101x101, float32": (UHD, "f4", tw.box, 101),
+    "erode 5x5, uint8": (UHD, "u1", tw.erode, 5),
+    "erode 101x101, uint8": (UHD, "u1", tw.erode, 101),
+    "Gaussian sigma 100, float32": (UHD, "f4", tw.gaussian, 100),
+    "correlate 63x63, float32, 512x512": ((512, 512), "f4", tw.correlate, _W63),
+    "median 51x51, uint8, 256x256": ((256, 256), "u1", tw.median, 51),
+    "median 51x51, uint16, 256x256": ((256, 256), "u2", tw.median, 51),
+    "median 51x51, float32, 256x256": ((256, 256), "f4", tw.median, 51),
+    "Gaussian sigma 2, float32, 256³": ((256, 256, 256), "f4", tw.gaussian, 2),
+}
+"""By name: the shape, the type, the function and its arguments."""
+NDIMAGE = {
+    tw.median: "median_filter",
+    tw.box: "uniform_filter",
+    tw.erode: "grey_erosion",
+    tw.gaussian: "gaussian_filter",
+    tw.correlate: "correlate",
+}
+
+
+def nonlinear_call(name):
+    shape, _, function, *args = NONLINEAR[name]
+    layout = "DHW" if len(shape) == 3 and shape[-1] > 4 else None
+    return lambda img: function(img, *args, layout=layout)
+
+
+def seconds_once(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def chosen(names):
     """Those of `names` that contain one of the command line's words; all if it has none."""
     return [name for name in names if not sys.argv[1:] or any(w in name for w in sys.argv[1:])]

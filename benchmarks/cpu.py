@@ -1,11 +1,13 @@
 """tilewise beside OpenCV and Numba on the CPU: python benchmarks/cpu.py [words to match]"""
 
+import functools
 import math
 import time
 
 import common
 import cv2
 import numpy as np
+import scipy.ndimage
 from common import ODD, UHD, WEIGHTS, WORK
 
 import tilewise as tw
@@ -59,6 +61,36 @@ def filters():
         common.row(name, f"{mine:.2f}", f"{peer:.1f}", f"{peer / mine:.1f}x", f"{cost:.2f}")
 
 
+OPENCV = {
+    tw.median: lambda img, size: cv2.medianBlur(img, size),
+    tw.bilateral: lambda img, radius, *sigmas: cv2.bilateralFilter(img, 2 * radius + 1, *sigmas),
+    tw.box: lambda img, size: cv2.blur(img, (size, size)),
+    tw.erode: lambda img, size: cv2.erode(img, np.ones((size, size), np.uint8)),
+    tw.gaussian: opencv_gaussian,
+    tw.correlate: lambda img, weights: cv2.filter2D(img, -1, weights),
+}
+
+
+def nonlinear():
+    common.heading(
+        "work", "tilewise, ms", "OpenCV, ms", "SciPy, ms", "against SciPy", "first call, s"
+    )
+    for name in common.chosen(common.NONLINEAR):
+        shape, dtype, function, *args = common.NONLINEAR[name]
+        img = common.image(shape, dtype)
+        calls = [functools.partial(common.nonlinear_call(name), img)]
+        first = common.seconds_once(calls[0])
+        if "256³" not in name and not (function is tw.median and dtype != "u1"):
+            calls.append(functools.partial(OPENCV[function], img, *args))
+        mine, *opencv = (f"{each:.2f}" for each in milliseconds(*calls, rounds=3, repeats=3))
+        scipys = ["none", ""]
+        if function in common.NDIMAGE:
+            theirs = functools.partial(getattr(scipy.ndimage, common.NDIMAGE[function]), img, *args)
+            taken = common.seconds_once(theirs) * 1e3
+            scipys = [f"{taken:.0f}", f"{taken / float(mine):.0f}x"]
+        common.row(name, mine, *opencv or ["none"], *scipys, f"{first:.2f}")
+
+
 def against_numba():
     import numba
 
@@ -92,5 +124,6 @@ def latency():
 if __name__ == "__main__":
     print(f"{tw.devices()[0].model}, {cv2.getNumThreads()} threads, OpenCV {cv2.__version__}")
     filters()
+    nonlinear()
     for section in common.chosen(["against_numba", "latency"]):
         globals()[section]()

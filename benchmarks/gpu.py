@@ -1,5 +1,6 @@
 """tilewise beside NPP, CuPy and PyTorch on an NVIDIA GPU: python benchmarks/gpu.py [words]"""
 
+import functools
 import math
 
 import common
@@ -32,6 +33,8 @@ def microseconds(call, images, calls=24, rounds=5):
         end.record()
         end.synchronize()
         times.append(cupy.cuda.get_elapsed_time(start, end) * 1e3 / calls)
+        if sum(times) * calls > 3e5:
+            break
     return float(np.median(times))
 
 
@@ -90,7 +93,7 @@ def peers_for(name):
 
 
 def fastest(peers, images):
-    return min((microseconds(call, images, 6, 3), name) for name, call in peers.items())
+    return min((microseconds(call, images, 3, 3), name) for name, call in peers.items())
 
 
 def filters():
@@ -111,6 +114,27 @@ def filters():
             f"{copy:.1f}",
             f"{cost:.2f}",
         )
+
+
+def nonlinear():
+    import npp
+
+    common.heading("work", "tilewise, µs", "fastest peer, µs", "ratio", "first call, s")
+    for name in common.chosen(common.NONLINEAR):
+        shape, dtype, function, *args = common.NONLINEAR[name]
+        images, ours = inputs(shape, dtype), common.nonlinear_call(name)
+        first = common.seconds_once(functools.partial(ours, images[0]))
+        peers = {}
+        if function is tw.bilateral:
+            peers["NPP"] = lambda img, args=args: npp.bilateral(img, *args)
+        else:
+            given = [cupy.asarray(each) if np.ndim(each) else each for each in args]
+            theirs = getattr(ndimage, common.NDIMAGE[function])
+            peers["CuPy"] = lambda img, f=theirs, given=given: f(img, *given)
+        if function is tw.median and args[0] <= 5:
+            peers["NPP"] = lambda img, args=args: npp.median(img, *args)
+        mine, (peer, who) = microseconds(ours, images), fastest(peers, images)
+        common.row(name, f"{mine:.1f}", f"{peer:.0f} {who}", f"{peer / mine:.1f}x", f"{first:.2f}")
 
 
 def latency():
@@ -135,5 +159,6 @@ def latency():
 if __name__ == "__main__":
     print(f"{tw.devices()[1].model}, CuPy {cupy.__version__}, PyTorch {torch.__version__}")
     filters()
+    nonlinear()
     if common.chosen(["latency"]):
         latency()

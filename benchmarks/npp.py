@@ -30,6 +30,7 @@ def _context():
 
 _LIBRARY = ctypes.CDLL(load_nvidia_dynamic_lib("nppif").abs_path)
 _CONTEXT = _context()
+_ROOM = cupy.empty(1 << 28, "u1")
 
 
 def _address(array):
@@ -53,4 +54,15 @@ def correlate(img, weights):
     size = len(weights)
     return _filter(
         "FilterBorder", img, _address(weights), _Pair(size, size), _Pair(size // 2, size // 2)
+    )
+
+
+def bilateral(img, radius, sigma_color, sigma_space):
+    squares = (ctypes.c_float(each**2) for each in (sigma_color, sigma_space))
+    return _filter("FilterBilateralGaussBorder", img, radius, 1, *squares)
+
+
+def median(img, size):
+    return _filter(
+        "FilterMedianBorder", img, _Pair(size, size), _Pair(size // 2, size // 2), _address(_ROOM)
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from tilewise.api import *  # noqa: F403
 from tilewise.library import *  # noqa: F403
+from tilewise.schedule.schedules import Schedule as Schedule
 
 __version__ = "0.1.0"
 

@@ -11,9 +11,9 @@ from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.ir.stages import MODES, Mode
 from tilewise.language.definition import concrete
-from tilewise.schedule.schedules import CpuSchedule, GpuSchedule
+from tilewise.schedule.schedules import KernelSchedule, Schedule
 
-Request = str | CpuSchedule | GpuSchedule | None
+Request = str | Schedule | KernelSchedule | None
 """What `schedule=` may be."""
 
 _OTHER_SPELLINGS = {
@@ -52,10 +52,12 @@ def parse(given: Mapping[str, Any]) -> Keywords:
         dtype = tuple(None if each is None else as_dtype(each) for each in dtype)
     elif dtype is not None:
         dtype = as_dtype(dtype)
-    if not isinstance(schedule, CpuSchedule | GpuSchedule) and schedule not in (
+    if not isinstance(schedule, Schedule | KernelSchedule) and schedule not in (
         None,
         "direct",
         "staged",
     ):
-        raise ArgumentError(f'schedule must be "direct" or "staged", not {schedule!r}')
+        raise ArgumentError(
+            f'schedule must be "direct", "staged" or what tw.tune gave, not {schedule!r}'
+        )
     return Keywords(mode, cval, layout, dtype, out, schedule, device)  # type: ignore[arg-type]

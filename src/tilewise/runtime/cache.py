@@ -30,22 +30,36 @@ def _compiler_digest() -> bytes:
     return digest.digest()
 
 
-def fetch(key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gave for `key` before, in any process with the same compiler; else calls it."""
+def _entry(key: str) -> tuple[str, Path]:
     name = hashlib.sha256(_compiler_digest() + key.encode(errors="backslashreplace")).hexdigest()
-    path = directory() / f"{name[:40]}{_SUFFIX}"
+    return name, directory() / f"{name[:40]}{_SUFFIX}"
+
+
+def read(key: str) -> bytes | None:
+    """What was written for `key`, by any process with the same compiler."""
+    name, path = _entry(key)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
             with contextlib.suppress(OSError):
                 os.utime(path)  # the least recently used go first
             return stored[_CHECKSUM_BYTES:]
-    made = make()
+    return None
+
+
+def write(key: str, contents: bytes) -> None:
+    name, path = _entry(key)
     with contextlib.suppress(OSError):
-        _write(path, _checksum(name, made) + made)
+        _write(path, _checksum(name, contents) + contents)
         if name.endswith("0"):  # listing a large cache costs more than a small kernel
             _trim(path.parent)
-    return made
+
+
+def fetch(key: str, make: Callable[[], bytes]) -> bytes:
+    contents = read(key)
+    if contents is None:
+        write(key, contents := make())
+    return contents
 
 
 def _checksum(name: str, contents: bytes) -> bytes:

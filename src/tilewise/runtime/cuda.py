@@ -35,10 +35,11 @@ LIMITS = GpuLimits(
 """An H100's."""
 
 _MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
-_CORES, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_CORES, _CORE_THREADS, _MAJOR, _MINOR = 16, 39, 75, 76  # CUdevice_attribute
 _RELEASE_THRESHOLD = 4  # CUmemPool_attribute
-_MOST_LAUNCH_BYTES = 8  # CUfunction_attribute
+_LOCAL_BYTES, _REGISTERS, _MOST_LAUNCH_BYTES = 3, 4, 8  # CUfunction_attribute
 _LARGEST_SPARE, _MOST_SPARES = 4 << 20, 32
+_FILLER_BYTES = 96 << 20
 _KEPT_IN_POOL = 1 << 30
 _NO_TIMING = 2
 _RELAXED_CAPTURE = 2
@@ -83,6 +84,19 @@ class _Program(Program):
                 driver.call("cuFuncSetAttribute", self.function, _MOST_LAUNCH_BYTES, offsets[-1])
         return offsets
 
+    def usage(self, threads: int) -> tuple[int, int, float]:
+        """Registers a thread, bytes spilled, and the share of a core's threads kept in flight."""
+        ask = functools.partial(driver.fetch, kind=ctypes.c_int)
+        with self.device.current():
+            registers, spilled = (
+                ask("cuFuncGetAttribute", each, self.function)
+                for each in (_REGISTERS, _LOCAL_BYTES)
+            )
+            groups = ask(
+                "cuOccupancyMaxActiveBlocksPerMultiprocessor", self.function, threads, Handle(0)
+            )
+        return registers, spilled, groups * threads / self.device.attribute(_CORE_THREADS)
+
     def bind(self, dispatch: Dispatch) -> Launch:
         starts = (range(0, n, most) for n, most in zip(dispatch.groups, _MOST_GROUPS, strict=True))
         pieces = [self._bind_piece(dispatch, first) for first in itertools.product(*starts)]
@@ -119,6 +133,13 @@ class _Program(Program):
         return launch
 
 
+def cubin_for(key: str, architecture: str, generate: Generate) -> bytes:
+    return cache.fetch(
+        f"{nvrtc.version()} {architecture}\n{key}",
+        lambda: nvrtc.compile_cubin(generate().text, architecture),
+    )
+
+
 class _Allocation:
     shared = False
     """Whether another library has seen it, and may be using it on a stream of its own."""
@@ -140,13 +161,13 @@ class CudaDevice(Device):
         model = ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", model, len(model), self._handle)
         self.model = model.value.decode()
-        cores, major, minor = (
-            driver.fetch("cuDeviceGetAttribute", attribute, self._handle, kind=ctypes.c_int)
-            for attribute in (_CORES, _MAJOR, _MINOR)
-        )
+        cores, major, minor = map(self.attribute, (_CORES, _MAJOR, _MINOR))
         self._spare: dict[tuple[int, Stream], int] = {}
         self.architecture = f"sm_{major}{minor}"
         self.limits = dataclasses.replace(LIMITS, cores=cores, has_paired_extremes=major == 9)
+
+    def attribute(self, which: int) -> int:
+        return driver.fetch("cuDeviceGetAttribute", which, self._handle, kind=ctypes.c_int)
 
     @functools.cached_property
     def _context(self) -> Handle:
@@ -174,11 +195,7 @@ class CudaDevice(Device):
         return pool
 
     def load(self, key: str, entry: str, generate: Generate) -> Program:
-        cubin = cache.fetch(
-            f"{nvrtc.version()} {self.architecture}\n{key}",
-            lambda: nvrtc.compile_cubin(generate().text, self.architecture),
-        )
-        return _Program(self, cubin, entry, generate)
+        return _Program(self, cubin_for(key, self.architecture, generate), entry, generate)
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
         size = max(-(-size // 16) * 16, 16)
@@ -225,6 +242,26 @@ class CudaDevice(Device):
             driver.call("cuEventRecord", event, Handle(first))
             driver.call("cuStreamWaitEvent", Handle(then), event, 0)
             driver.call("cuEventDestroy_v2", event)
+
+    def seconds_taken(self, queue: Callable[[], None], launches: int) -> float:
+        """The device time of what `queue` puts on the default stream."""
+        filler = self.allocate(_FILLER_BYTES)
+        with self.current():
+            start, end = (Handle(driver.fetch("cuEventCreate", 0)) for _ in range(2))
+            try:
+                # Idle work for the device meanwhile, so that it never waits for the host.
+                for _ in range(2 * launches + 4):
+                    driver.call(
+                        "cuMemsetD8Async", Handle(filler.address), 0, Handle(_FILLER_BYTES), None
+                    )
+                driver.call("cuEventRecord", start, None)
+                queue()
+                driver.call("cuEventRecord", end, None)
+                driver.call("cuEventSynchronize", end)
+                return driver.fetch("cuEventElapsedTime", start, end, kind=ctypes.c_float) / 1e3
+            finally:
+                for event in (start, end):
+                    driver.call("cuEventDestroy_v2", event)
 
     def wait(self, stream: Stream = 0) -> None:
         with self.current():

@@ -1,6 +1,8 @@
 """The default schedule on the CPU."""
 
+import dataclasses
 import functools
+import itertools
 import math
 
 from tilewise.ir.limits import CpuLimits
@@ -33,11 +35,13 @@ def prepare(group: Group) -> Group:
     return narrowed(stage_inputs(group, lambda read: read.args[COLUMN].bounds != (0, 0)))
 
 
-def choose(group: Group, geometry: Geometry, limits: CpuLimits) -> CpuSchedule:
+def choose(
+    group: Group, geometry: Geometry, limits: CpuLimits, stride: int | None = None
+) -> CpuSchedule:
     busiest = max(map(work_of, group.phases), key=lambda work: work.operations)
     lanes = limits.vector_bytes // (4 if busiest.irregular else busiest.element_size)
     step = _STEP if geometry.height >= _STEP else 1
-    stride = _stride(group, geometry, limits)
+    stride = stride or _stride(group, geometry, limits)
     blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)
     if geometry.row_length < lanes * max(block.columns for block in blocks):
         blocks = tuple(Block(block.rows, 1) for block in blocks)
@@ -53,6 +57,34 @@ def choose(group: Group, geometry: Geometry, limits: CpuLimits) -> CpuSchedule:
     whole_blocks = math.lcm(*(lanes * block.columns for block in blocks))
     width = round_up(1 << width.bit_length() - 1, whole_blocks)
     return CpuSchedule(lanes, width, step, blocks, stride, masked)
+
+
+def candidates(group: Group, geometry: Geometry, limits: CpuLimits) -> list[CpuSchedule]:
+    """The default and its neighbours: another stride, tile width, or block for one phase."""
+    default = choose(group, geometry, limits)
+    if default.masked:
+        return [default]
+    works = [work_of(phase) for phase in group.phases]
+    regular = not any(work.irregular for work in works) and len(works) > 1 and default.lanes >= 8
+    roomy = geometry.row_length >= 8 * default.lanes
+    strides = (1, 4, 6) if regular and roomy else (1,)
+    found = [choose(group, geometry, limits, stride) for stride in (default.stride, *strides)]
+    for base in dict.fromkeys(found):
+        for place, (phase, work) in enumerate(zip(group.phases, works, strict=True)):
+            widths = (1, 2, 4) if base.stride == 1 else (base.blocks[place].columns,)
+            for block in itertools.starmap(Block, itertools.product((8, 4, 2, 1), widths)):
+                small = math.prod(block) * work.code <= 2 * _CODE_BUDGET and math.prod(block) <= 24
+                fits = block.rows <= base.step and block.columns * base.lanes <= geometry.row_length
+                if small and fits and not phase.is_copy:
+                    blocks = (*base.blocks[:place], block, *base.blocks[place + 1 :])
+                    found.append(dataclasses.replace(base, blocks=blocks))
+    narrower = [dataclasses.replace(default, tile_width=default.tile_width // n) for n in (2, 4)]
+    wider = dataclasses.replace(default, tile_width=2 * default.tile_width)
+    return [
+        each
+        for each in dict.fromkeys([default, *narrower, wider, *found])
+        if all(each.tile_width % (each.lanes * block.columns) == 0 for block in each.blocks)
+    ]
 
 
 def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from tilewise.ir.limits import GpuLimits
@@ -22,13 +23,14 @@ _WIDEST_INLINED_MARGIN = 2
 _MOST_CODE = 3600
 """Operations in one block, twice over if it has a version for the edges. Compile time follows."""
 _BLOCKS_KEPT = 4
+_LARGEST_BLOCK = 256
 _LARGE_IMAGE = 1 << 19
 
 
 @functools.lru_cache(maxsize=256)
 def prepare(group: Group, inputs: bool, outputs: bool) -> Group:
     if inputs:
-        group = stage_inputs(group, lambda read: any(halo_of(read)))
+        group = stage_inputs(group, lambda read: any(halo_of(read)), keep_halves=True)
     return stage_outputs(group) if outputs else group
 
 
@@ -47,6 +49,48 @@ def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
     """Whether there is room for tiles of a useful size."""
     regions = regions_of(group, Block(16, 64), _smallest(group).blocks, interleave)
     return threadgroup_bytes(group, regions) <= limits.threadgroup_bytes
+
+
+def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimits) -> bool:
+    """Whether a schedule, perhaps made for another call, can run this one."""
+    staged = prepare(group, schedule.stage_inputs, schedule.stage_outputs)
+    (rows, columns), blocks = schedule.tile, schedule.blocks
+    inlines = (
+        len(blocks) == 1 + schedule.stage_outputs
+        and not schedule.stage_inputs
+        and can_inline(group)
+    )
+    if not (inlines or len(blocks) == len(staged.phases)) or schedule.threads > limits.threads:
+        return False
+    if rows % blocks[-1].rows or columns % math.lcm(CHUNK, blocks[-1].columns):
+        return False
+    regions = regions_of(staged, schedule.tile, blocks, interleave)
+    bearable = all(math.prod(block) <= _LARGEST_BLOCK for block in blocks)
+    return bearable and threadgroup_bytes(staged, regions) <= limits.threadgroup_bytes
+
+
+def estimate_of(
+    staged: Group, schedule: GpuSchedule, size: Size, variant: Variant, limits: GpuLimits
+) -> Estimate:
+    inlined = len(staged.phases) - len(schedule.blocks)
+    return _Search(staged, variant, size, limits, inlined, 1).estimated(schedule)[1]
+
+
+def varied(group: Group, size: Size, variant: Variant, limits: GpuLimits) -> list[GpuSchedule]:
+    """For tuning: the model's order, but with each kind of schedule tried before its repeats."""
+    repeats: Counter[object] = Counter()
+    scores = {}
+    for schedule, estimated in candidates(group, size, variant, limits, 2 * _BLOCKS_KEPT):
+        kinds = (
+            (schedule.stage_inputs, schedule.stage_outputs, len(schedule.blocks)),
+            schedule.blocks,
+            schedule.tile,
+        )
+        scores[schedule] = estimated.cycles() * math.prod(
+            (1 + repeats[kind]) ** 0.08 for kind in kinds
+        )
+        repeats.update(kinds)
+    return sorted(scores, key=scores.__getitem__)
 
 
 def size_class(geometry: Geometry) -> Size:

@@ -110,16 +110,26 @@ def block_cost(
     return BlockCost(instructions, lines, sectors, registers, array_loads)
 
 
+def _words_a_read(tile: Image, block: Block) -> int:
+    chunk = min(CHUNK * tile.dtype.size, 16) if block.columns % CHUNK == 0 else tile.dtype.size
+    return max(chunk // 4, 1)
+
+
+def bank_conflict(tile: Image, block: Block) -> int:
+    """How many turns the 32 banks take when threads side by side each read their block's start."""
+    apart = max(block.columns * tile.dtype.size // 4, 1)
+    return max(math.gcd(apart, 32) // _words_a_read(tile, block), 1)
+
+
 def _access(
     image: Image, form: Form | None, block: Block, elements: float, chunks: float
 ) -> tuple[float, float, float]:
     """How many accesses, the cache lines or bank cycles of each, and the instructions for each."""
     size, wide = image.dtype.size, block.columns % CHUNK == 0
     if form is None:
-        chunk_words = max(CHUNK * size // 4, 1) if wide else 1
         return (
             chunks if wide else elements,
-            max(math.gcd(max(block.columns * size // 4, 1), 32), chunk_words),
+            _words_a_read(image, block) * bank_conflict(image, block),
             1,
         )
     if form.step is None:
@@ -150,24 +160,28 @@ class Estimate(NamedTuple):
     """Threadgroups in flight on a core."""
     groups_per_core: float
 
-    def cycles(self, constants: Constants = CONSTANTS) -> float:
-        c = constants
-        lifetime = (
+    def _lifetime(self, c: Constants) -> float:
+        return (
             c.memory_wait * self.memory_waits
             + c.load_wait * self.array_loads
             + c.dependent_instruction * self.longest_path
             + c.phase * self.phases
         )
-        limits = (
-            c.instruction * (self.instructions + c.edge * self.edge_instructions),
-            c.cache_line * self.cache_lines,
-            c.memory_byte * (self.memory_bytes + c.row_start * self.memory_rows),
-            c.cache_byte * self.cache_bytes + c.stored_sector * self.stored_sectors,
-            lifetime / self.resident,
-        )
-        each = sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
+
+    def limits(self, c: Constants = CONSTANTS) -> dict[str, float]:
+        """The cycles that a threadgroup would cost if each were the only limit."""
+        return {
+            "instructions": c.instruction * (self.instructions + c.edge * self.edge_instructions),
+            "cache": c.cache_line * self.cache_lines,
+            "memory": c.memory_byte * (self.memory_bytes + c.row_start * self.memory_rows),
+            "rereading": c.cache_byte * self.cache_bytes + c.stored_sector * self.stored_sectors,
+            "waiting": self._lifetime(c) / self.resident,
+        }
+
+    def cycles(self, c: Constants = CONSTANTS) -> float:
+        each = sum(limit**c.sharpness for limit in self.limits(c).values()) ** (1 / c.sharpness)
         spilling = max(1, self.registers / _MOST_REGISTERS) ** 2
-        return float(spilling * (each * self.groups_per_core + c.tail * lifetime))
+        return float(spilling * (each * self.groups_per_core + c.tail * self._lifetime(c)))
 
 
 def _tiles(extent: int, tile: int) -> float:

@@ -1,7 +1,10 @@
 """Schedules: every choice that changes a kernel's speed and none of its results."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from tilewise.errors import ArgumentError
 
 
 class Block(NamedTuple):
@@ -9,6 +12,9 @@ class Block(NamedTuple):
 
     rows: int
     columns: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}"
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,15 @@ class CpuSchedule:
     A sideways neighbour is then another of the block's vectors, and needs no load of its own.
     """
     masked: bool = False
-    """For rows shorter than a block."""
+    """For rows shorter than a vector."""
+
+    def __str__(self) -> str:
+        words = [
+            f"{self.lanes} lanes",
+            f"tile {self.step}x{self.tile_width}",
+            _blocks_text(self.blocks),
+        ]
+        return ", ".join(words + [f"stride {self.stride}"] * (self.stride > 1))
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,58 @@ class GpuSchedule:
     folds_often: bool = False
     """For an image smaller than the halo, whose border reflects or wraps more than once."""
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "tile", Block(*self.tile))
-        object.__setattr__(self, "blocks", tuple(Block(*each) for each in self.blocks))
+    def __str__(self) -> str:
+        words = [f"{self.threads} threads", f"tile {self.tile}", _blocks_text(self.blocks)]
+        words += ["staged inputs"] * self.stage_inputs + ["staged outputs"] * self.stage_outputs
+        return ", ".join(words)
+
+
+KernelSchedule = CpuSchedule | GpuSchedule
+
+_COUNT = r"[1-9]\d{0,4}"
+_KERNEL = re.compile(
+    rf"({_COUNT}) (lanes|threads), tile ({_COUNT})x({_COUNT}), blocks((?: {_COUNT}x{_COUNT})+)"
+    rf"(?:, stride ({_COUNT}))?(, staged inputs)?(, staged outputs)?"
+)
+
+
+def _blocks_text(blocks: tuple[Block, ...]) -> str:
+    return f"blocks {' '.join(map(str, blocks))}"
+
+
+def parse(text: str) -> KernelSchedule:
+    """The schedule whose `str` is `text`."""
+    found = _KERNEL.fullmatch(text) if isinstance(text, str) else None
+    if found is None:
+        raise ArgumentError(
+            f"{text!r} is not a schedule; tw.tune gives them, as in "
+            '"256 threads, tile 16x496, blocks 8x4 2x4"'
+        )
+    count, unit, rows, columns, shapes, stride, inputs, outputs = found.groups()
+    blocks = tuple(Block(*map(int, each.split("x"))) for each in shapes.split())
+    if unit == "lanes":
+        return CpuSchedule(int(count), int(columns), int(rows), blocks, int(stride or 1))
+    return GpuSchedule(
+        int(count), Block(int(rows), int(columns)), blocks, bool(inputs), bool(outputs)
+    )
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Schedule:
+    """How to run each kernel of a function. `tw.tune` gives one, and its `repr` pins it in code.
+
+    It changes speed only: where it does not suit a call, that call takes the default.
+    """
+
+    kernels: tuple[KernelSchedule, ...]
+    fused: bool
+    """If not, each stage that is read by its neighbours is a kernel of its own."""
+
+    def __init__(self, *kernels: str | KernelSchedule, fused: bool = True) -> None:
+        parsed = (each if isinstance(each, KernelSchedule) else parse(each) for each in kernels)
+        object.__setattr__(self, "kernels", tuple(parsed))
+        object.__setattr__(self, "fused", bool(fused))
+
+    def __repr__(self) -> str:
+        words = [f'"{each}"' for each in self.kernels] + ["fused=False"] * (not self.fused)
+        return f"tw.Schedule({', '.join(words)})"

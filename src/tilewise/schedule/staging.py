@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
-from tilewise.dtypes import DType
+from tilewise.dtypes import F16, DType
 from tilewise.ir import build, stages
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.stages import CENTRE, COLUMN, DEPTH, Access, Border, Image
@@ -42,8 +42,11 @@ def _convert_on_reading(expr: Expr) -> Expr:
     return expr
 
 
-def stage_inputs(group: Group, wanted: Callable[[Expr], bool]) -> Group:
-    """Copies into a tile each input that has a read which `wanted` picks."""
+def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool = False) -> Group:
+    """Copies into a tile each input that has a read which `wanted` picks.
+
+    With `keep_halves`, float16 is not widened first: that is half the memory, and half the reads.
+    """
     group = _rewritten(group, _convert_on_reading)
     copies: dict[tuple[Image, int, DType, Expr], dict[Border | None, Image]] = {}
 
@@ -55,8 +58,13 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool]) -> Group:
             access, depth = read.attr, read.args[DEPTH]
             if access.border and depth.op == "const" and wanted(read):
                 source = dataclasses.replace(access, border=access.border if depth.attr else None)
-                value = stages.read(source, read.dtype, (depth, *CENTRE[1:]))
-                copy = Image(access.image.name, read.dtype, None, (value,))
+                is_half = (
+                    access.image.dtype is F16
+                    and build.const(access.border.cval, F16).attr == access.border.cval
+                )
+                dtype = F16 if keep_halves and is_half else read.dtype
+                value = stages.read(source, dtype, (depth, *CENTRE[1:]))
+                copy = Image(access.image.name, dtype, None, (value,))
                 copies.setdefault(key(read), {}).setdefault(access.border, copy)
 
     def from_tile(expr: Expr) -> Expr:

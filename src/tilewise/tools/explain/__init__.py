@@ -1,0 +1,89 @@
+"""`tw.explain`: how a function runs, how long it takes, and why."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tilewise.api.compiler import Plan
+from tilewise.ir.limits import GpuLimits
+from tilewise.schedule import gpu
+from tilewise.schedule.cost import work_of
+from tilewise.schedule.schedules import GpuSchedule
+from tilewise.tools.bench import Bench
+from tilewise.tools.explain.kernels import describe
+from tilewise.tools.explain.report import Figure, Report, Section
+from tilewise.tools.units import amount, duration
+
+__all__ = ["Report", "explain"]
+
+_NEAR_THE_FLOOR = 1.35
+_TOO_SMALL = 1 << 20
+"""Bytes that any device moves in less time than a launch takes."""
+_REMEDIES = {
+    "instructions": "arithmetic: do less for each pixel, for instance in separable passes",
+    "cache": "reads of threadgroup memory and the nearest cache: each value loaded feeds few sums",
+    "memory": "memory traffic",
+    "rereading": "halos read again, and stores that fill cache lines poorly: prefer rows that are a multiple of four values long",
+    "waiting": "waiting: too few threadgroups fit on a core to hide their loads",
+}
+
+
+def explain(function: Any, /, *args: Any, **options: Any) -> Report:
+    """Runs `function(*args, **options)` on copies, and reports on it. Print the result.
+
+    >>> import numpy as np, tilewise as tw
+    >>> tw.explain(tw.harris, np.ones((256, 256), np.float32)).launches
+    1
+    """
+    bench = Bench(function, args, options)
+    plan = bench.plan(bench.request)
+    seconds, floor = bench.seconds(bench.request, rounds=5), bench.copy_seconds()
+    sections = [describe(number, step, bench.device) for number, step in enumerate(plan.steps, 1)]
+    sections.append(Section("The whole call", tuple(_whole_call(bench, plan, seconds, floor))))
+    arrangement = bench.made.arrangement
+    size = " x ".join(map(str, (*arrangement.batch, *arrangement.spatial)))
+    title = f"{function.definition.name} of {size} pixels ({arrangement.layout}) on {bench.device} ({bench.device.model})"
+    verdict = _verdict(bench, plan, seconds / floor)
+    return Report(title, tuple(sections), verdict, len(plan.steps), seconds, floor)
+
+
+def _between(plan: Plan) -> int:
+    return sum(size * image.dtype.size for image, size in plan.temporaries.items())
+
+
+def _whole_call(bench: Bench, plan: Plan, seconds: float, floor: float) -> Iterator[Figure]:
+    stages = sum(not phase.is_copy for step in plan.steps for phase in step.group.phases)
+    yield Figure("launches", f"{len(plan.steps)}, fused from {max(stages, 1)} stage(s)", "counted")
+    stored = f", and {amount(2 * _between(plan))} between launches" if plan.temporaries else ""
+    yield Figure("bytes moved", f"{amount(bench.bytes_moved)} in and out{stored}", "counted")
+    yield Figure("time", f"{duration(seconds)}, {seconds / floor:.2f} times the floor", "measured")
+    yield Figure("copy floor", f"{duration(floor)} to copy as many bytes", "measured")
+    if not isinstance(bench.device.limits, GpuLimits):
+        yield Figure("direct or staged", "a choice for GPUs; the CPU always uses line buffers")
+    elif bench.plan("direct").schedule == bench.plan("staged").schedule:
+        yield Figure("direct or staged", "the same: there is no halo to stage, or no room for it")
+    else:
+        for way in ("direct", "staged"):
+            yield Figure(way, duration(bench.seconds(way, rounds=5)), "measured")
+    yield Figure("schedule", repr(plan.schedule))
+
+
+def _verdict(bench: Bench, plan: Plan, over_floor: float) -> str:
+    if bench.bytes_moved < _TOO_SMALL and over_floor < 2 * _NEAR_THE_FLOOR:
+        return "The image is so small that starting the work takes most of the time; batch such images."
+    if over_floor < _NEAR_THE_FLOOR:
+        return "Memory bandwidth limits it: it takes about as long as a copy. Fuse more work into it, or use narrower types."
+    if 2 * _between(plan) > bench.bytes_moved * (over_floor / _NEAR_THE_FLOOR - 1):
+        return "Memory traffic between its launches limits it: a gather, a very wide halo, or borders that differ keep its stages apart."
+    step = max(plan.steps, key=lambda each: sum(work_of(p).operations for p in each.group.phases))
+    if any(form.step is None for form in step.signature.variant.forms):
+        return "Strided access limits it: neighbours in a row lie far apart in memory. Make the array contiguous, or name a layout that is."
+    if any(work_of(phase).irregular for phase in step.group.phases):
+        return "Gathers, or loops that differ from pixel to pixel, limit it: neighbours cannot share their work."
+    limit = "instructions"
+    if isinstance(step.schedule, GpuSchedule) and isinstance(step.limits, GpuLimits):
+        size = gpu.size_class(step.geometry)
+        limits = gpu.estimate_of(
+            step.group, step.schedule, size, step.signature.variant, step.limits
+        ).limits()
+        limit = max(limits, key=limits.__getitem__)
+    return f"By the model, it is limited by {_REMEDIES[limit]}."

@@ -1,0 +1,122 @@
+"""The figures of one kernel."""
+
+import math
+from collections.abc import Iterator
+
+from tilewise.api.compiler import Step
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.packing import scratch_offsets
+from tilewise.runtime.device import Device
+from tilewise.schedule import gpu_model
+from tilewise.schedule.cost import work_of
+from tilewise.schedule.groups import Phase
+from tilewise.schedule.regions import regions_of, threadgroup_bytes
+from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule
+from tilewise.tools.explain.report import Figure, Picture, Section
+from tilewise.tools.units import amount
+
+
+def describe(number: int, step: Step, device: Device) -> Section:
+    schedule, interleave = step.schedule, step.signature.variant.interleave
+    if isinstance(schedule, CpuSchedule):
+        tile = Block(
+            min(step.dispatch.fixed[-1], step.geometry.height),
+            min(schedule.tile_width, step.geometry.row_length),
+        )
+        figures = list(_on_the_cpu(step, schedule, tile))
+    else:
+        tile, figures = schedule.tile, list(_on_a_gpu(step, schedule, device))
+    halo = step.group.halo.in_elements(interleave)
+    reach = f"{halo.top} up, {halo.bottom} down, {halo.left} left, {halo.right} right"
+    if any(read.op == "read_at" for phase in step.group.phases for read in phase.reads):
+        reach += "; it also reads anywhere, straight from memory"
+    unit = f"values ({interleave} to a pixel)" if interleave > 1 else "pixels"
+    shape = (
+        Figure("tile", f"{tile.rows} x {tile.columns} {unit}", "counted"),
+        Figure("halo", reach, "counted"),
+    )
+    return Section(f"Launch {number}: {step.group.name}", (*shape, *figures), Picture(tile, halo))
+
+
+def _phase(step: Step, phase: Phase, block: Block | None, home: str) -> Figure:
+    names = ", ".join(dict.fromkeys(image.name for image in phase.images))
+    what = "copied," if phase.is_copy else f"{work_of(phase).operations:,} operations a value,"
+    where = "stored" if phase is step.group.phases[-1] else f"kept in {home}"
+    share = f", {block.rows} x {block.columns} at a time" if block else ""
+    return Figure(
+        f"phase {step.group.phases.index(phase) + 1}", f"{names}: {what} {where}{share}", "counted"
+    )
+
+
+def _redundancy(step: Step, tile: Block, areas: dict[Phase, float]) -> Figure:
+    weights = {phase: work_of(phase).operations + len(phase.values) for phase in step.group.phases}
+    done = sum(weights[phase] * area for phase, area in areas.items())
+    excess = done / (sum(weights.values()) * math.prod(tile)) - 1
+    return Figure(
+        "redundant work", f"{excess:.0%}, in halos that neighbours also compute", "counted"
+    )
+
+
+def _with_margin(step: Step, phase: Phase, inner: Block) -> int:
+    margin = step.group.margins[phase].in_elements(step.signature.variant.interleave)
+    return (inner.rows + margin.rows) * (inner.columns + margin.columns)
+
+
+def _on_the_cpu(step: Step, schedule: CpuSchedule, tile: Block) -> Iterator[Figure]:
+    for phase, block in zip(step.group.phases, schedule.blocks, strict=True):
+        yield _phase(step, phase, Block(block.rows, block.columns * schedule.lanes), "line buffers")
+    tasks, threads = math.prod(step.dispatch.groups), step.dispatch.threads
+    yield Figure(
+        "threads", f"{threads} on {tasks:,} tile(s), {schedule.lanes} lanes a vector", "counted"
+    )
+    yield Figure(
+        "line buffers", f"{amount(scratch_offsets(step.lower().scratch)[-1])} a thread", "counted"
+    )
+    yield _redundancy(step, tile, {p: _with_margin(step, p, tile) for p in step.group.phases})
+
+
+def _on_a_gpu(step: Step, schedule: GpuSchedule, device: Device) -> Iterator[Figure]:
+    assert isinstance(step.limits, GpuLimits)
+    group, tile = step.group, schedule.tile
+    regions = regions_of(group, tile, schedule.blocks, step.signature.variant.interleave)
+    first = regions[group.phases[-len(regions)]]
+    areas: dict[Phase, float] = {}
+    for phase in group.phases:
+        region = regions.get(phase)
+        yield _phase(
+            step, phase, region and region.block, "threadgroup memory" if region else "registers"
+        )
+        areas[phase] = (
+            region.height * region.width
+            if region
+            else first.blocks * _with_margin(step, phase, first.block)
+        )
+    yield Figure(
+        "threads",
+        f"{schedule.threads} in each of {math.prod(step.dispatch.groups):,} threadgroups",
+        "counted",
+    )
+    held = f"{threadgroup_bytes(group, regions):,} bytes of {step.limits.threadgroup_bytes:,}"
+    yield Figure("threadgroup memory", held, "counted")
+    ways = max(
+        (
+            gpu_model.bank_conflict(each.image, regions[phase].block)
+            for phase in regions
+            for each in work_of(phase).sources
+            if group.phase_of.get(each.image) in regions
+        ),
+        default=1,
+    )
+    yield Figure(
+        "bank conflicts",
+        f"up to {ways}-way on reads" if ways > 1 else "none along a row; tw.check finds any others",
+        "modelled",
+    )
+    usage = getattr(step.load(device), "usage", None)
+    if usage:
+        registers, spilled, occupancy = usage(schedule.threads)
+        yield Figure("registers", f"{registers} a thread, {spilled} bytes spilled", "measured")
+        yield Figure("occupancy", f"{occupancy:.0%} of a core's threads", "measured")
+    else:
+        yield Figure("registers", "this driver does not tell, nor the occupancy")
+    yield _redundancy(step, tile, areas)
