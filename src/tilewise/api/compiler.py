@@ -91,8 +91,12 @@ class Plan:
     """Equal for the calls that one tuned schedule serves."""
 
 
-@functools.lru_cache(maxsize=256)
 def groups_of(graph: Graph, limits: Limits, interleave: int, fused: bool = True) -> list[Group]:
+    return _groups_of(graph, limits, interleave, fused)  # one cache entry however it is called
+
+
+@functools.lru_cache(maxsize=256)
+def _groups_of(graph: Graph, limits: Limits, interleave: int, fused: bool) -> list[Group]:
     top, bottom, left, right = (cpu if isinstance(limits, CpuLimits) else gpu).WIDEST_MARGIN
     widest = Halo(top, bottom, left // interleave, right // interleave) if fused else Halo()
     if isinstance(limits, CpuLimits):
