@@ -297,7 +297,7 @@ def test_one_array_passed_twice_is_one_array(device):
 def test_tensors_lists_and_empty_arrays(device):
     torch = pytest.importorskip("torch")
     out = torch.zeros(3, 2, device=device if device == "cuda" else "cpu").T
-    scale[(1, 1), (4, 4)](np.array([[1, 2, 3], [4, 5, 6]], "f4").tolist(), out, device=device)
+    scale[(1, 1), (4, 4)](list(np.array([[1, 2, 3], [4, 5, 6]], "f4")), out, device=device)
     assert out.tolist() == [[2, 4, 6], [8, 10, 12]]
     counts = np.zeros(4, "i4")
     histogram[2, 32](np.zeros(0, "u1"), counts, device=device)
