@@ -58,9 +58,29 @@ def raises(img):
 
 
 def into_numpy(img):
-    values = np.zeros(2)
+    values = np.zeros(5000)
     values[0] = img[0, 0]  # here
     return values[0]
+
+
+def into_a_set(img):
+    return len({img[0, 0], img[0, 1]})  # here
+
+
+def masked(img):
+    window = np.array([img[0, 0], img[0, 1]])
+    return window[window > 0].sum()  # here
+
+
+def unknown_function_of_a_list(img):
+    return np.unique([img[0, 0], img[0, 1]])[0]  # here
+
+
+def changed_under_another_name(img):
+    one, other = [1], [2]
+    chosen = one if img[0, 0] > 0 else other
+    chosen[0] = 3
+    return one[0]  # here
 
 
 def unknown_function(img):
@@ -108,6 +128,10 @@ def endless(img):
         (grows, TypeError, "fixed length"),
         (raises, TypeError, "math.nan"),
         (into_numpy, TypeError, "use a list"),
+        (into_a_set, TypeError, "cannot depend on the pixel"),
+        (masked, TypeError, "np.where"),
+        (unknown_function_of_a_list, TypeError, "np.unique cannot be compiled"),
+        (changed_under_another_name, TypeError, "choose a copy"),
         (unknown_function, TypeError, "cannot be compiled"),
         (recursion, ValueError, "`while` loop"),
         (misspelt, NameError, "'centre' is not defined"),

@@ -121,7 +121,7 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
             merged = _merge_slot(decided, before, slot, true_state, false_state)
             before.write(slot, merged)
             step.joins.extend(Name(before.name_of(slot), each.expr) for each in values_in(merged))
-        result = merge(decided, true_value, false_value)
+        result = _merge_sides(decided, before, [true_value, false_value], true_state, false_state)
         if trace.launch:
             step.joins.extend(Name("$chosen", each.expr) for each in values_in(result))
             trace.record(step)
@@ -138,7 +138,7 @@ def _merge_slot(condition: Value, before: Snapshot, slot: Slot, *states: dict[in
     if frame is None:
         if any(value is ABSENT for value in values):
             raise LanguageError(f"{slot.key!r} is set on only one side of a run-time branch")
-        return merge(condition, *values)
+        return _merge_sides(condition, before, values, *states)
     if slot.key not in EXITS:
         for own, other, contents in zip(values, values[::-1], states, strict=True):
             variables = contents[slot.container]
@@ -148,15 +148,29 @@ def _merge_slot(condition: Value, before: Snapshot, slot: Slot, *states: dict[in
                 local and variables[RETURNED] is True
             ):
                 return other
-    return _merge_variable(condition, frame, slot.key, *values)
+    return _merge_variable(
+        condition, frame, slot.key, values, lambda: _merge_sides(condition, before, values, *states)
+    )
 
 
-def _merge_variable(condition: Value, frame: Frame, name: str, *values: Any) -> Any:
+def _merge_sides(
+    condition: Value, before: Snapshot, values: list[Any], *states: dict[int, Any]
+) -> Any:
+    if values[0] is values[1]:
+        return values[0]
+    merged = merge(condition, *map(before.as_it_was, values, states))
+    state.note_choice(merged, *values)
+    return merged
+
+
+def _merge_variable(
+    condition: Value, frame: Frame, name: str, values: list[Any], merge_values: Callable[[], Any]
+) -> Any:
     if any(value is ABSENT for value in values):
         reason = "is set on only one side of a run-time branch; give it a value before the `if`"
     else:
         try:
-            merged = merge(condition, *values)
+            merged = merge_values()
         except ShapesDiffer as error:
             if name == RESULT:
                 raise LanguageError(f"the `return` statements disagree: {error}") from None

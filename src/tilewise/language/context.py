@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tilewise.dtypes import F32, DType
 from tilewise.errors import LanguageError
@@ -15,6 +15,8 @@ from tilewise.ir.stages import Border
 
 UNROLL_BUDGET = 400
 """A loop whose iterations add up to more operations than this stays a loop."""
+SYMBOLIC_ARRAYS = "arrays"
+"""Among the loops to unroll, it asks that NumPy arrays be taken apart into their elements too."""
 
 
 class Retrace(BaseException):
@@ -90,6 +92,8 @@ class Trace:
     names: dict[Expr, str] = field(default_factory=dict)
     made: dict[Hashable, Any] = field(default_factory=dict)
     """Stages and tables by content, so that making one twice gives the same object."""
+    choices: list[tuple[Any, Any]] = field(default_factory=list)
+    """Pairs of lists that are one and the same for some pixels: a run-time choice, and a side."""
     launch: Launch | None = None
     """Set while a kernel is traced. Only a kernel has effects."""
     steps: list[Step] = field(default_factory=list)
@@ -125,6 +129,17 @@ def current() -> Trace:
             "this has a meaning only inside a @tw.stencil, @tw.fuse or @tw.kernel function"
         )
     return trace
+
+
+def need_symbolic_arrays() -> NoReturn:
+    """A NumPy array is about to change in a way that only run time can tell."""
+    trace = current()
+    if trace.in_stencil and SYMBOLIC_ARRAYS not in trace.unrolled:
+        raise NeedsUnrolling(SYMBOLIC_ARRAYS)
+    raise LanguageError(
+        "this NumPy array cannot hold run-time values; use a list, or a small array made in the "
+        "function with np.zeros, np.full or np.array"
+    )
 
 
 def launch() -> Launch:

@@ -19,14 +19,15 @@ from tilewise.language.tables import TableView, fixed_table
 from tilewise.language.values import (
     PIXEL,
     Value,
-    Vector,
     as_value,
     broadcast,
-    is_sequence,
+    concrete,
     is_symbolic,
     leaves,
     stating,
 )
+
+__all__ = ["KEYWORDS", "Const", "Definition", "Role", "Table", "concrete"]
 
 Role = Literal["const", "table", "any"]
 
@@ -185,20 +186,6 @@ class Definition:
 
 def _varies(value: Any) -> bool:
     return any(isinstance(leaf, Value) and leaf.varies for leaf in leaves(value))
-
-
-def concrete(value: Any, complaint: str) -> Any:
-    """`value` with a Python number for each symbolic one."""
-    if isinstance(value, Value):
-        return value.concrete(complaint)
-    if isinstance(value, TableView):
-        return np.asarray(value)
-    if not is_symbolic(value) or not is_sequence(value):
-        return value
-    items = [
-        concrete(item, complaint) for item in (value.held if isinstance(value, Vector) else value)
-    ]
-    return tuple(items) if isinstance(value, tuple) else items
 
 
 def _check_layout(layout: str) -> None:

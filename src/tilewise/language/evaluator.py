@@ -12,17 +12,17 @@ from typing import Any
 
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir.kernel import Line
-from tilewise.language import branches, loops, syntax
+from tilewise.language import branches, containers, folds, loops, patterns, syntax
 from tilewise.language.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
 from tilewise.language.capture import captured_variables
 from tilewise.language.context import Frame, current
 from tilewise.language.explicit.naming import naming
-from tilewise.language.indexing import indexable
+from tilewise.language.indexing import assignable, indexable
 from tilewise.language.reports import locate
 from tilewise.language.sourceless import with_twins
 from tilewise.language.state import is_users
 from tilewise.language.twins import twin_of
-from tilewise.language.values import Value, Vector, call_ufunc, is_symbolic
+from tilewise.language.values import Value, Vector, is_symbolic
 
 DEEPEST_CALL = 32
 _TAKE_FUNCTIONS = (
@@ -50,6 +50,15 @@ def traceable(function: Any) -> Any:
         return functools.partial(traceable(function.func), *function.args, **function.keywords)
     elif isinstance(function, BuiltinMethodType) and function.__qualname__ == "list.sort":
         return functools.partial(_sort_in_place, function.__self__)
+    elif isinstance(function, BuiltinMethodType) and (
+        method := containers.twin_of_method(function)
+    ):
+        return method
+    elif hasattr(function, "cache_clear") and is_users(getattr(function, "__module__", None)):
+        cached = function  # run-time values are no keys
+        return lambda *args, **options: (
+            traceable(cached.__wrapped__) if is_symbolic([*args, *options.values()]) else cached
+        )(*args, **options)
     elif is_users(type(function).__module__) and callable(function):
         return traceable(function.__call__)
     twin = twin_of(function) or function
@@ -203,6 +212,15 @@ class _Evaluator:
                     lambda: self.block(body),
                     otherwise,
                 )
+            case ast.Match() if ifs := patterns.as_ifs(node):
+                self.block(ifs)
+            case ast.With(managers, body):
+                with contextlib.ExitStack() as stack:
+                    for manager in managers:
+                        entered = stack.enter_context(self.evaluate(manager.context_expr))
+                        if manager.optional_vars:
+                            self.assign(manager.optional_vars, entered)
+                    self.block(body)
             case ast.Return(value):
                 self.variables.update({RESULT: value and self.evaluate(value), RETURNED: True})
             case ast.Break() | ast.Continue():
@@ -243,48 +261,13 @@ def _remember_name(name: str, value: Any) -> None:
             current().names.setdefault(each.expr, name)
 
 
-_TOTAL = "total"
+def _is(value: Any, singleton: bool | None) -> Any:
+    is_bool = isinstance(value, Value) and value.dtype.kind == "b" and singleton is not None
+    return value == singleton if is_bool else value is singleton
 
 
-def _fold_with(function: Any, run: Callable[[Any], None]) -> Any:
-    """`function(term for ...)`, where `run` passes each term to `_take`."""
-    start = {sum: 0, any: False, all: True, min: None, max: None}
-    known = any(function is each for each in start)
-    frame = Frame({_TOTAL: start[function] if known else [], "$function": function})
-    with _entered(frame):
-        run(frame)
-    if _TOTAL not in frame.variables:
-        raise LanguageError(
-            f"the first item of this {function.__name__}() must be there for every pixel; "
-            "start from a value in a `for` statement instead"
-        )
-    total = frame.variables[_TOTAL]
-    return total if known and total is not None else traceable(function)(total or [])
-
-
-def _take(frame: Frame, term: Any) -> None:
-    function, total = frame.variables["$function"], frame.variables.get(_TOTAL, frame)
-    if total is frame:
-        return  # `_fold_with` reports it
-    if function is sum:
-        total = total + term
-    elif any(function is each for each in (any, all, min, max)):
-        total = term if total is None else traceable(function)([total, term])
-    else:
-        total = [*total, term]
-    frame.variables[_TOTAL] = total
-
-
-def _contains(item: Any, container: Any) -> Any:
-    if not is_symbolic(item) and not is_symbolic(container):
-        return item in container
-    if isinstance(item, tuple):
-        matches = [
-            traceable(all)([a == b for a, b in zip(item, each, strict=True)]) for each in container
-        ]
-    else:
-        matches = [call_ufunc("equal", item, each) for each in container]
-    return traceable(any)(matches)
+def _fold_with(function: Any, run: Callable[[Any], None], *args: Any, **options: Any) -> Any:
+    return folds.fold_with(function, traceable(function), _entered, run, *args, **options)
 
 
 _BUILTINS = {
@@ -293,10 +276,14 @@ _BUILTINS = {
     "$or": branches.either,
     "$not": branches.negation,
     "$if": branches.branch,
-    "$in": _contains,
+    "$in": containers.contains,
+    "$is": _is,
+    "$comparable": containers.comparable,
+    "$has length": lambda items, length: isinstance(items, list | tuple) and len(items) == length,
     "$callable": traceable,
     "$indexable": indexable,
+    "$assignable": assignable,
     "$fold with": _fold_with,
     "$each": loops.run_for,
-    "$take": _take,
+    "$take": folds.take,
 }

@@ -5,14 +5,31 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import LanguageError
-from tilewise.language.tables import fixed_table
-from tilewise.language.values import Value, broadcast, is_symbolic, leaves, pick, put, where
+from tilewise.language.context import SYMBOLIC_ARRAYS, current, need_symbolic_arrays
+from tilewise.language.small_arrays import picked
+from tilewise.language.state import forget_aliases_of
+from tilewise.language.tables import INDEXED, fixed_table
+from tilewise.language.values import (
+    Value,
+    broadcast,
+    is_symbolic,
+    leaves,
+    put,
+    values_in,
+    where,
+)
 
 
 def indexable(container: Any) -> Any:
     if isinstance(container, list | tuple | range | np.ndarray):
         return _Sequence(container)
     return _Mapping(container) if type(container) is dict else container
+
+
+def assignable(container: Any) -> Any:
+    """`indexable`, for a container that is about to change, or whose item is."""
+    forget_aliases_of(container)
+    return _Changing(container) if isinstance(container, list | tuple) else indexable(container)
 
 
 class _Indexable:
@@ -31,8 +48,8 @@ class _Sequence(_Indexable):
             self.container if isinstance(self.container, np.ndarray) else list(self.container)
         )
         if not _is_table(contents):
-            return broadcast(lambda each: pick(contents, each), index)
-        table = fixed_table("values", contents)
+            return broadcast(lambda each: picked(contents, each), index)
+        table = fixed_table(INDEXED, contents)
         indices = index if isinstance(index, tuple) else (index,)
         return table[
             tuple(
@@ -45,18 +62,24 @@ class _Sequence(_Indexable):
         if isinstance(index, Value) and isinstance(self.container, list):
             put(self.container, index, value)
         elif isinstance(self.container, np.ndarray) and is_symbolic([index, value]):
-            for each in leaves([index, value]):
-                if isinstance(each, Value):
-                    each.concrete(
-                        "a NumPy array cannot hold run-time values; use a list, such as [0.0] * 9"
-                    )
+            for each in values_in([index, value]):
+                if not each.varies:
+                    each.concrete("")
+            need_symbolic_arrays()
         else:
             self.container[index] = value
+
+
+class _Changing(_Sequence):
+    def __getitem__(self, index: Any) -> Any:
+        return picked(self.container, index) if isinstance(index, Value) else self.container[index]
 
 
 def _is_table(contents: Any) -> bool:
     if isinstance(contents, np.ndarray):
         return not contents.dtype.hasobject
+    if SYMBOLIC_ARRAYS in current().unrolled and any(isinstance(row, list) for row in contents):
+        return False  # a row may be assigned to
     numbers = all(isinstance(each, int | float | np.number | np.bool_) for each in leaves(contents))
     return numbers and len({np.shape(row) for row in contents}) == 1
 
@@ -73,7 +96,9 @@ def _concrete(key: Any) -> Any:
     if isinstance(key, tuple):
         return tuple(map(_concrete, key))
     if isinstance(key, Value):
-        return key.concrete("a dict's key cannot depend on the pixel; use a list or a tw.Table")
+        return key.concrete(
+            "a dict's key cannot depend on the pixel; use a list, a tw.Table or .get(key, default)"
+        )
     if is_symbolic(key):
         raise LanguageError("a dict's key cannot be a vector of channels")
     return key

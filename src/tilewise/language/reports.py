@@ -60,6 +60,8 @@ def for_user(error: Exception) -> Exception:
             return error  # about an argument, not about the code
     elif kind.__module__ == "builtins" and not isinstance(error, UnicodeError | ExceptionGroup):
         kind = error_like(kind)
+    elif kind.__module__.startswith("numpy"):
+        kind = error_like(next(each for each in kind.__mro__ if each.__module__ == "builtins"))
     else:
         return error  # the user's own kind of exception
     reported: Exception = kind(f"{error}\n{line}" if line else str(error))

@@ -62,7 +62,7 @@ class _Rolling:
         while not self.settled:
             self.before.restore()
             for slot, value in self.held.items():
-                self.before.write(slot, value)
+                self.before.write(slot, _copied(value))
             trace.operations = operations
             going = as_value(negation(has_left(self.frame)))
             iteration(self.index)
@@ -73,7 +73,9 @@ class _Rolling:
         return self._close(going.expr, after)
 
     def _initial(self, slot: Slot, updated: Any) -> Any:
-        initial = state.read(self.before.contents, slot)
+        initial = self.before.as_it_was(
+            state.read(self.before.contents, slot), self.before.contents
+        )
         if initial is ABSENT and slot.key == RESULT:
             return zip_leaves(lambda _: False, updated)  # unused until a `return` sets it
         return initial
@@ -187,6 +189,11 @@ class _Rolling:
                 held = zip_leaves(final, held)
             self.before.write(slot, held)
         return loop
+
+
+def _copied(value: Any) -> Any:
+    """So that an iteration which assigns to a list's items leaves the original as it was."""
+    return value if value is ABSENT else zip_leaves(lambda leaf: leaf, value)
 
 
 def _after(start: Interval, drift: Interval, trips: int) -> Interval:

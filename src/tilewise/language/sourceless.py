@@ -12,7 +12,7 @@ from tilewise.language.indexing import indexable
 from tilewise.language.state import is_users
 
 Adapter = Callable[[Any], Any]
-_BUILTINS = ("min", "max", "sorted", "any", "all", "int", "float", "bool", "map")
+_BUILTINS = ("min", "max", "sorted", "any", "all", "int", "float", "bool", "map", "isinstance")
 
 
 class _Module:

@@ -14,7 +14,7 @@ import numpy as np
 from tilewise.errors import LanguageError
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Branch, Name, steps
-from tilewise.language.context import Frame, current
+from tilewise.language.context import Frame, current, need_symbolic_arrays
 from tilewise.language.values import Symbolic, Vector
 
 ABSENT: Any = object()
@@ -65,8 +65,8 @@ class Snapshot:
                     pending.extend((name, item) for item in reversed(list(thing)))
             elif isinstance(thing, tuple):
                 pending.extend((name, item) for item in thing)
-            elif type(thing) is Vector:
-                pending.append((name, thing.held))
+            elif isinstance(thing, Vector):
+                pending.append((name, thing.storage))
             elif isinstance(thing, np.ndarray):
                 if thing.flags.writeable and thing.size <= _LARGEST_WATCHED_ARRAY:
                     self.containers[id(thing)] = thing
@@ -115,6 +115,8 @@ class Snapshot:
                     if any(after[index] is not old for after in afters):
                         yield Slot(key, index)
             elif not all(_same(before, after) for after in afters):
+                if isinstance(before, np.ndarray):
+                    need_symbolic_arrays()
                 raise LanguageError(
                     f"a {type(before).__name__} "
                     f"{'grows or shrinks' if isinstance(before, list) else 'changes'} under a "
@@ -122,12 +124,47 @@ class Snapshot:
                     "beforehand and assign to its items"
                 )
 
+    def as_it_was(self, value: Any, contents: dict[int, Any]) -> Any:
+        """A copy of `value` in which the lists hold what they did at the time of `contents`."""
+        if isinstance(value, Vector) and id(value.storage) in contents:
+            return value.with_storage(self.as_it_was(value.storage, contents))
+        if type(value) is dict:
+            return {
+                k: self.as_it_was(v, contents) for k, v in contents.get(id(value), value).items()
+            }
+        if isinstance(value, list | tuple):
+            items = [self.as_it_was(item, contents) for item in contents.get(id(value), value)]
+            return getattr(type(value), "_make", type(value))(items)
+        return value
+
     def write(self, slot: Slot, value: Any) -> None:
         container = self.containers[slot.container]
         if value is ABSENT:
             container.pop(slot.key, None)
         else:
             container[slot.key] = value
+
+
+def note_choice(chosen: Any, *sides: Any) -> None:
+    choices = current().choices
+    for side in sides:
+        if side is not chosen and isinstance(side, list | dict | Vector):
+            choices += [(chosen, earlier) for later, earlier in choices if later is side]
+            choices.append((chosen, side))
+
+
+def forget_aliases_of(changing: Any) -> None:
+    """A list chosen at run time is a copy, so a change to it or to a side spoils the other."""
+    trace = current()
+    aliases = [b for pair in trace.choices for a, b in (pair, pair[::-1]) if a is changing]
+    for frame in trace.frames if aliases else ():
+        for name, value in list(frame.variables.items()):
+            if any(value is alias for alias in aliases):
+                del frame.variables[name]
+                frame.missing[name] = LanguageError(
+                    f"for some pixels {name} is the very list that has changed since under another "
+                    "name; choose a copy at run time, as in list(a) if condition else list(b)"
+                )
 
 
 def read(contents: dict[int, Any], slot: Slot) -> Any:

@@ -14,10 +14,12 @@ from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from tilewise.language.patterns import as_ifs
+
 Definition = ast.FunctionDef | ast.Lambda
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
-_FOLDS = ("sum", "min", "max", "any", "all")
+_FOLDS = ("sum", "min", "max", "any", "all", "len", "next")
 # These differ between a function compiled alone and in its module.
 _INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS")
 
@@ -111,7 +113,8 @@ def can_evaluate(definition: Definition, outermost: bool = False) -> bool:
             return False
         if isinstance(node, ast.Name) and node.id == "super":
             return False
-        if isinstance(node, ast.Try | ast.With | ast.Match) and any(
+        native = isinstance(node, ast.Try) or (isinstance(node, ast.Match) and not as_ifs(node))
+        if native and any(
             isinstance(inner, ast.Return | ast.Break | ast.Continue) for inner in own_nodes(node)
         ):
             return False
@@ -134,7 +137,7 @@ def name_of_item(site: Hashable) -> str:
     return ast.unparse(site.target) if isinstance(site, ast.For) else site[0]  # type: ignore[index]
 
 
-def _helper(name: str, like: ast.AST, *args: ast.expr) -> ast.expr:
+def _helper(name: str, like: ast.AST, *args: ast.expr) -> ast.Call:
     return ast.copy_location(ast.Call(ast.Name("$" + name, ast.Load()), list(args), []), like)
 
 
@@ -175,7 +178,10 @@ class _Rewriter(ast.NodeTransformer):
         operator, right = node.ops[link], node.comparators[link]
         last = link == len(node.ops) - 1
         operand = right if last else ast.Name(f"$link{link}", ast.Load())
-        test: ast.expr = ast.copy_location(ast.Compare(left, [operator], [operand]), node)
+        own = (
+            left if isinstance(operator, ast.Is | ast.IsNot) else _helper("comparable", node, left)
+        )
+        test: ast.expr = ast.copy_location(ast.Compare(own, [operator], [operand]), node)
         if isinstance(operator, ast.In | ast.NotIn):
             test = _helper("in", node, left, operand)
             test = test if isinstance(operator, ast.In) else _helper("not", node, test)
@@ -187,6 +193,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
         node.value = _helper("indexable", node, node.value)
+        outer: Any = node
+        while isinstance(node.ctx, ast.Store) and isinstance(outer, ast.Subscript):
+            wrapper: Any = outer.value
+            wrapper.func.id, outer = "$assignable", wrapper.args[0]
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
@@ -194,8 +204,7 @@ class _Rewriter(ast.NodeTransformer):
         if (
             isinstance(node.func, ast.Name)
             and node.func.id in _FOLDS
-            and len(node.args) == 1
-            and not node.keywords
+            and node.args
             and isinstance(node.args[0], ast.GeneratorExp | ast.ListComp)
             and not _assigns(node.args[0])
         ):
@@ -206,7 +215,7 @@ class _Rewriter(ast.NodeTransformer):
     def _fold(self, call: ast.Call, source: ast.GeneratorExp | ast.ListComp) -> ast.expr:
         """`sum(term for ...)` as loops round an accumulator, so that they can stay loops."""
         fold = ast.Name("$fold", ast.Load())
-        inner = _helper("take", source.elt, fold, source.elt)
+        inner: ast.expr = _helper("take", source.elt, fold, source.elt)
         for clause in reversed(source.generators):
             for condition in reversed(clause.ifs):
                 inner = _helper(
@@ -219,4 +228,6 @@ class _Rewriter(ast.NodeTransformer):
             )
             body = _lambda(ast.copy_location(unpacked, source), "$item")
             inner = _helper("each", clause.iter, fold, site, clause.iter, body)
-        return _helper("fold with", call, call.func, _lambda(inner, "$fold"))
+        folding = _helper("fold with", call, call.func, _lambda(inner, "$fold"), *call.args[1:])
+        folding.keywords = call.keywords
+        return folding

@@ -12,11 +12,13 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.stages import Table, Uniform
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
-from tilewise.language.context import NeedsValues, current
+from tilewise.language.context import NeedsValues, current, need_symbolic_arrays
 from tilewise.language.values import Value, Vector, as_value, broadcast, sources_of
 
 BY_VALUE_BYTES = 1024
 """A host table up to this size travels with the kernel's parameters."""
+INDEXED = "indexed values"
+"""The name of a table made from a list or an array, since a run-time value indexed it."""
 _STATIC_ELEMENTS = 16384
 _STATIC_ROW = 16
 
@@ -122,6 +124,8 @@ class TableView(Vector):
         return getattr(np, name).reduce(np.asarray(self), axis=axis)
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if self.table.name == INDEXED:
+            need_symbolic_arrays()
         raise LanguageError(f"the table {self.table.name} is read-only")
 
     def __getitem__(self, index: Any) -> Any:

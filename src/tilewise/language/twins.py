@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewise import dtypes
 from tilewise.errors import LanguageError
-from tilewise.language import arithmetic, sorting
+from tilewise.language import arithmetic, array_twins, sorting
 from tilewise.language.context import current
 from tilewise.language.loops import RuntimeRange
 from tilewise.language.ufuncs import UFUNCS
@@ -20,12 +20,11 @@ from tilewise.language.values import (
     Value,
     Vector,
     call_ufunc,
-    dot,
+    concrete,
     elementwise,
-    is_sequence,
     is_symbolic,
     leaves,
-    where,
+    values_in,
 )
 
 Function = Callable[..., Any]
@@ -84,65 +83,18 @@ def _next(iterator: Iterator[Any], *default: Any) -> Any:
     return next(iterator, *default)
 
 
-def _as_vector(items: Any, dtype: Any = None, axis: int = -1, **_: Any) -> Any:
-    if isinstance(items, list | tuple):
-        items = Vector(_as_vector(item) if is_sequence(item) else item for item in items)
-    return items if dtype is None else items.astype(dtype)
+def _isinstance(thing: Any, kinds: Any) -> bool:
+    """A run-time value passes for the Python number and for the NumPy scalar that it stands for."""
+    if isinstance(thing, Value):
+        examples = [thing.dtype.type(0), thing.dtype.type(0).item()]
+    else:
+        examples = [np.zeros(1)] if isinstance(thing, Vector) else []
+    return any(isinstance(each, kinds) for each in (thing, *examples))
 
 
-def _stack(images: Any, axis: int = 0) -> Vector:
-    trace = current()
-    if axis not in (-1, 0 if trace.in_stencil else len(trace.layout.replace("C", ""))):
-        raise LanguageError("images can be stacked only as channels: use axis=-1, or a list")
-    return Vector(images)
-
-
-def _over_items(reduce: Callable[[list[Any]], Any]) -> Function:
-    """A NumPy reduction: of a pixel's channels, or of a list of pixels."""
-
-    def reduction(items: Any, axis: int | None = None) -> Any:
-        if isinstance(items, Symbolic):
-            Value.sum(items, axis)  # type: ignore[arg-type]  # checks the axis
-        elif axis == 0:
-            return reduce(list(items))
-        elif axis is not None and is_sequence(items[0]):
-            return Vector(reduction(item, axis - (axis > 0)) for item in items)
-        return reduce(leaves(list(items) if is_sequence(items) else items))
-
-    return reduction
-
-
-def _folding(name: str) -> Function:
-    return _over_items(lambda items: functools.reduce(_ufunc(name), items))
-
-
-def _mean(items: list[Any]) -> Any:
-    return sum(items) / len(items)
-
-
-def _variance(items: list[Any]) -> Any:
-    mean = _mean(items)
-    return _mean([(item - mean) ** 2 for item in items])
-
-
-def _median(items: list[Any]) -> Any:
-    ordered = sorting.sort(items)
-    return (ordered[len(items) // 2] + ordered[(len(items) - 1) // 2]) / 2
-
-
-def _arg(extreme: Function) -> Function:
-    return _over_items(lambda items: extreme(range(len(items)), key=items.__getitem__))
-
-
-def _clip(value: Any, low: Any = None, high: Any = None, **named: Any) -> Any:
-    low = named.get("a_min", named.get("min", low))
-    high = named.get("a_max", named.get("max", high))
-    value = value if low is None else call_ufunc("maximum", value, low)
-    return value if high is None else call_ufunc("minimum", value, high)
-
-
-def _norm(items: list[Any]) -> Any:
-    return call_ufunc("sqrt", dot(items, items))
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    slack = _max(rel_tol * _max(abs(a), abs(b)), abs_tol)
+    return (a == b) | ((abs(a - b) <= slack) & call_ufunc("isfinite", a - b))
 
 
 def _log(value: Any, base: Any = None) -> Any:
@@ -171,6 +123,8 @@ _FOR_ANY_ARGUMENTS: dict[Any, Function] = {
     any: _quantifier(any, "logical_or"),
     all: _quantifier(all, "logical_and"),
     next: _next,
+    isinstance: _isinstance,
+    **array_twins.CREATING,
     math.fsum: lambda items: (
         sum(items, 0.0) if is_symbolic(items := list(items)) else math.fsum(items)
     ),
@@ -186,32 +140,19 @@ _FOR_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     math.ceil: _rule(arithmetic.to_integer("ceil")),
     math.trunc: _rule(arithmetic.to_integer("trunc")),
     math.log: _log,
+    math.isclose: _is_close,
+    math.modf: lambda value: (value - call_ufunc("trunc", value), call_ufunc("trunc", value)),
+    np.isscalar: lambda thing: isinstance(thing, Value),
+    type: lambda thing: type(thing.dtype.type(0).item() if isinstance(thing, Value) else thing),
     math.hypot: lambda *sides: functools.reduce(_ufunc("hypot"), sides, 0),
-    math.dist: lambda a, b: _norm([x - y for x, y in zip(a, b, strict=True)]),
+    math.dist: lambda a, b: array_twins.norm([x - y for x, y in zip(a, b, strict=True)]),
     **{each.numpy.type: functools.partial(Symbolic.astype, dtype=each) for each in dtypes.ALL},
     **{getattr(np, name): _ufunc(name) for name in UFUNCS if hasattr(np, name)},
-    **dict.fromkeys((np.array, np.asarray), _as_vector),
-    **dict.fromkeys((np.dot, np.matmul), dot),
-    **dict.fromkeys((np.min, np.amin), _folding("minimum")),
-    **dict.fromkeys((np.max, np.amax), _folding("maximum")),
-    **dict.fromkeys((np.round, np.around), lambda value, decimals=0: round(value, decimals)),
-    np.stack: _stack,
-    np.dstack: Vector,
-    np.where: where,
-    np.clip: _clip,
-    np.sum: _folding("add"),
-    np.prod: _folding("multiply"),
-    np.any: _folding("logical_or"),
-    np.all: _folding("logical_and"),
-    np.mean: _over_items(_mean),
-    np.var: _over_items(_variance),
-    np.std: _over_items(lambda items: call_ufunc("sqrt", _variance(items))),
-    np.median: _over_items(_median),
-    np.argmin: _arg(_min),
-    np.argmax: _arg(_max),
-    np.linalg.norm: _over_items(_norm),
-    np.sort: lambda items: Vector(sorting.sort(items)),
+    **array_twins.ON_SYMBOLIC_ARGUMENTS,
 }
+
+
+TWINNED = _FOR_ANY_ARGUMENTS.keys() | _FOR_SYMBOLIC_ARGUMENTS.keys()
 
 
 def twin_of(function: Any) -> Function | None:
@@ -222,10 +163,28 @@ def twin_of(function: Any) -> Function | None:
         return None
 
 
+def _refusing(function: Any) -> Function:
+    """NumPy would take a list of pixel values for mere objects, and might not even notice."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        if any(each.varies for each in values_in([*args, *options.values()])):
+            raise array_twins.refusal(function)
+        return function(*args, **options)
+
+    return call
+
+
+def without_twin(function: Any, args: Any, options: Any) -> Any:
+    """Calls a NumPy function on plain numbers, if the run-time values can be known by now."""
+    complaint = str(array_twins.refusal(function))
+    named = {name: concrete(value, complaint) for name, value in options.items()}
+    return function(*concrete(args, complaint), **named)
+
+
 def _dispatching(function: Any) -> Function | None:
     twin = _FOR_SYMBOLIC_ARGUMENTS.get(function)
     if twin is None:
-        return None
+        return _refusing(function) if type(function) is type(np.sum) else None
 
     def dispatch(*args: Any, **options: Any) -> Any:
         tables = [each for each in args if hasattr(each, "table")]

@@ -1,8 +1,10 @@
 """Symbolic values: a pixel in a stencil, or a whole image in a fused function."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,13 +16,24 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.stages import AXES, Axis
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
-from tilewise.language.context import ChannelsMix, NeedsUnrolling, NeedsValues, current
+from tilewise.language.context import (
+    ChannelsMix,
+    NeedsUnrolling,
+    NeedsValues,
+    current,
+    need_symbolic_arrays,
+)
 from tilewise.language.ufuncs import UFUNCS
 
 PIXEL = object()
 """Among a value's sources: it differs from pixel to pixel."""
 SHAPE = "#shape"
 """Among a value's sources, like an argument's name: it depends on the image's size."""
+_METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod round std trace var".split())
+_REDUCING: dict[str, Callable[..., Any]] = {
+    "add": np.sum, "minimum": np.min, "maximum": np.max,
+    "logical_or": np.any, "logical_and": np.all,
+}  # fmt: skip
 
 
 class LoopIndex(NamedTuple):
@@ -31,6 +44,12 @@ class LoopIndex(NamedTuple):
 
 def _forward(name: str) -> Callable[..., Any]:
     return lambda *operands: elementwise(UFUNCS[name], *operands)
+
+
+def _equality(name: str) -> Callable[..., Any]:
+    """A number is simply unequal to None or a string."""
+    compare = _forward(name)
+    return lambda a, b: NotImplemented if isinstance(b, str | None) else compare(a, b)
 
 
 def _reflected(name: str) -> Callable[[Any, Any], Any]:
@@ -55,7 +74,7 @@ class Symbolic:
     __rshift__, __rrshift__ = _forward("right_shift"), _reflected("right_shift")
     __lt__, __le__ = _forward("less"), _forward("less_equal")
     __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
-    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __pos__ = _forward("negative"), _forward("positive")
     __abs__, __invert__ = _forward("absolute"), _forward("invert")
     __rpow__ = _reflected("power")
@@ -69,7 +88,9 @@ class Symbolic:
 
     __rmul__ = __mul__
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
+        if modulus is not None:
+            raise LanguageError("pow() with a modulus cannot be compiled; write value**n % modulus")
         if _is_count(exponent) and self.dtype.kind != "f":
             exponent.concrete("")  # so that the power of an integer stays exact
         return elementwise(arithmetic.power, self, exponent)
@@ -94,18 +115,17 @@ class Symbolic:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__":
             raise LanguageError(f"np.{ufunc.__name__}.{method} cannot be compiled; use a loop")
-        return call_ufunc(ufunc.__name__, *inputs, dtype=options.get("dtype"))
+        return call_ufunc(ufunc.__name__, *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        from tilewise.language.twins import twin_of  # which builds on this module
+        from tilewise.language.twins import (  # which builds on this module
+            TWINNED,
+            twin_of,
+            without_twin,
+        )
 
-        twin = twin_of(function)
-        if twin is None:
-            raise LanguageError(
-                f"np.{function.__name__} cannot be compiled; write it with arithmetic, "
-                "NumPy's ufuncs and tw.where"
-            )
-        return twin(*args, **options)
+        twin = twin_of(function) if function in TWINNED else None
+        return twin(*args, **options) if twin else without_twin(function, args, options)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -146,8 +166,6 @@ class Symbolic:
 class Value(Symbolic):
     """One number."""
 
-    __hash__ = object.__hash__
-
     def __init__(self, scalar: Scalar, sources: frozenset[object] = frozenset()) -> None:
         self.scalar = scalar
         self.expr: Expr = scalar.expr
@@ -183,6 +201,14 @@ class Value(Symbolic):
             )
         )
 
+    def __hash__(self) -> int:
+        return hash(
+            self.concrete(
+                "a set's item or a dict's key cannot depend on the pixel; "
+                "use a list, a tw.Table, or mapping.get(key, default)"
+            )
+        )
+
     def __index__(self) -> int:
         return operator.index(self.concrete("this needs an integer that is the same everywhere"))
 
@@ -205,7 +231,10 @@ class Value(Symbolic):
     __getitem__ = __iter__ = _no_channels
 
     def _itself(self, axis: Any = None) -> "Value":
-        _only_channels(axis)
+        only_channels(axis)
+        return self
+
+    def item(self) -> "Value":
         return self
 
     # So that one stencil serves grey and colour.
@@ -215,6 +244,9 @@ class Value(Symbolic):
 class Vector(Symbolic):
     """A pixel's channels. Items are values, numbers or, for a matrix, vectors."""
 
+    precedence = 0
+    """Of two operands, the one with the higher says what kind of vector the result is."""
+
     def __init__(self, items: Iterable[Any], alike: bool = False) -> None:
         self.held = list(items)
         self.alike = alike
@@ -222,6 +254,36 @@ class Vector(Symbolic):
 
     def __repr__(self) -> str:
         return f"Vector({self.held})"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS_OF_ARRAYS:
+            return functools.partial(getattr(np, name), self)
+        raise AttributeError(f"a vector of run-time values has no attribute {name!r}")
+
+    @property
+    def storage(self) -> list[Any]:
+        """The list in which its items can change, if they can."""
+        return self.held if type(self) is Vector else []
+
+    @property
+    def depth(self) -> int:
+        return depth_of(self.held) if type(self) is Vector else self.ndim
+
+    def with_storage(self, storage: list[Any]) -> "Vector":
+        twin = copy.copy(self)
+        vars(twin).update({k: storage for k, held in vars(self).items() if held is self.storage})
+        return twin
+
+    def like(self, items: Iterable[Any]) -> "Vector":
+        return Vector(items)
+
+    def tolist(self) -> list[Any]:
+        return [each.tolist() if isinstance(each, Vector) else each for each in self]
+
+    def _as_array(self) -> Any:
+        from tilewise.language.small_arrays import as_objects, from_objects  # which build on this
+
+        return from_objects(as_objects(self))
 
     @property
     def items(self) -> list[Any]:
@@ -244,6 +306,10 @@ class Vector(Symbolic):
         )
 
     def __getitem__(self, index: Any) -> Any:
+        if current().in_stencil and (
+            isinstance(index, Vector) or (isinstance(index, tuple) and self.depth > 1)
+        ):
+            return self._as_array()[index]
         index = _channel_index(index)
         if isinstance(index, Value):
             return pick(self.items, index)
@@ -255,8 +321,11 @@ class Vector(Symbolic):
         return stating(found, self.stated) if self.stated else found
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        index = _channel_index(index)
-        if isinstance(index, Value):
+        if current().in_stencil and isinstance(index, Vector | slice | tuple | EllipsisType):
+            changed = self._as_array()
+            changed[index] = value
+            self.items[:] = changed
+        elif isinstance(index := _channel_index(index), Value):
             put(self.items, index, value)
         else:
             self.items[index] = value
@@ -266,7 +335,9 @@ class Vector(Symbolic):
         return Vector(self.held, self.alike)
 
     def _fold(self, name: str, axis: Any) -> Any:
-        _only_channels(axis)
+        if axis is not None and self.depth > 1:
+            return _REDUCING[name](self, axis)
+        only_channels(axis)
         return functools.reduce(_forward(name), leaves(self.items))
 
     def sum(self, axis: Any = None) -> Any:
@@ -285,7 +356,7 @@ class Vector(Symbolic):
         return self._fold("logical_and", axis)
 
     def mean(self, axis: Any = None) -> Any:
-        return self.sum(axis) / len(leaves(self.items))
+        return np.mean(self, axis)
 
 
 class Reference(Vector):
@@ -294,8 +365,8 @@ class Reference(Vector):
 
 def values_in(operand: Any) -> list[Value]:
     """The values that `operand` holds, however nested, without reading any memory."""
-    if type(operand) is Vector:
-        operand = operand.held
+    if isinstance(operand, Vector):
+        operand = operand.storage
     if isinstance(operand, list | tuple):
         return [value for item in operand for value in values_in(item)]
     return [operand] if isinstance(operand, Value) else []
@@ -306,7 +377,7 @@ def _is_count(operand: Any) -> bool:
     return isinstance(operand, Value) and not operand.varies and not operand.expr.dtype.is_float
 
 
-def _only_channels(axis: Any) -> None:
+def only_channels(axis: Any) -> None:
     """Refuses `img.mean()` in a fused function, which reads as a mean over the whole image."""
     trace = current()
     if trace.in_stencil:
@@ -346,6 +417,8 @@ def _counted_from_start(index: Value, length: int) -> Value:
 def pick(items: Sequence[Any], index: Value) -> Any:
     """`items[index]` for an index that is known only at run time."""
     _unroll_for(index)
+    if any(isinstance(item, Reference) for item in items):
+        raise LanguageError("an array cannot be picked from a list at run time; use one more axis")
     index = _counted_from_start(index, len(items))
     chosen = items[0]
     for position, item in enumerate(items[1:], 1):
@@ -386,6 +459,33 @@ def is_symbolic(operand: Any) -> bool:
     return isinstance(operand, Symbolic)
 
 
+def concrete(value: Any, complaint: str) -> Any:
+    """`value` with a Python number for each symbolic one."""
+    if isinstance(value, Value):
+        return value.concrete(complaint)
+    if hasattr(value, "table"):
+        return np.asarray(value)
+    if not is_symbolic(value) or not is_sequence(value):
+        return value
+    items = [
+        concrete(item, complaint) for item in (value.held if isinstance(value, Vector) else value)
+    ]
+    return tuple(items) if isinstance(value, tuple) else items
+
+
+def depth_of(operand: Any) -> int:
+    """How many axes it has. Those of the image do not count."""
+    if isinstance(operand, list | tuple):
+        return 1 + max(map(depth_of, operand), default=0)
+    return (
+        operand.depth
+        if isinstance(operand, Vector)
+        else getattr(operand, "ndim", 0)
+        if is_sequence(operand)
+        else 0
+    )
+
+
 def broadcast(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of scalars, applied to each channel where an operand has channels."""
     vectors = [each for each in operands if is_sequence(each)]
@@ -394,11 +494,16 @@ def broadcast(function: Callable[..., Any], *operands: Any) -> Any:
     if all(isinstance(each, Vector) and each.alike for each in vectors):
         alike = (each.held[0] if is_sequence(each) else each for each in operands)
         return Vector([function(*alike)], alike=True)
-    columns = [list(each) if is_sequence(each) else [each] for each in operands]
+    depths = list(map(depth_of, operands))  # as in NumPy, the last axes go together
+    columns = [
+        list(each) if depth == max(depths) else [each]
+        for each, depth in zip(operands, depths, strict=True)
+    ]
     lengths = sorted({len(column) for column in columns} - {1})
     if len(lengths) > 1:
         raise LanguageError(f"cannot combine vectors of {lengths[0]} and {lengths[1]} channels")
-    return Vector(
+    model = max(vectors, key=lambda each: getattr(each, "precedence", -1))
+    return (model.like if isinstance(model, Vector) else Vector)(
         broadcast(function, *(column[channel % len(column)] for column in columns))
         for channel in range(lengths[0] if lengths else 1)
     )
@@ -441,7 +546,9 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return elementwise(arithmetic.where, condition, if_true, if_false)
 
 
-def call_ufunc(name: str, *operands: Any, dtype: Any = None) -> Any:
+def call_ufunc(name: str, *operands: Any, dtype: Any = None, out: Any = None) -> Any:
+    if out is not None:
+        return _into(out[0] if isinstance(out, tuple) else out, call_ufunc(name, *operands))
     if name == "matmul":
         return dot(*operands)
     if name == "divmod":
@@ -450,6 +557,18 @@ def call_ufunc(name: str, *operands: Any, dtype: Any = None) -> Any:
         raise LanguageError(f"{name} cannot be compiled; these can: {', '.join(sorted(UFUNCS))}")
     result = elementwise(UFUNCS[name], *operands)
     return result if dtype is None else result.astype(dtype)
+
+
+def _into(target: Any, result: Any) -> Any:
+    """A ufunc's `out=`, which is also how NumPy does `array += value`."""
+    if isinstance(target, np.ndarray) and not current().in_stencil:
+        return result  # in a fused function, the array becomes an image
+    if isinstance(target, np.ndarray):
+        need_symbolic_arrays()
+    if not isinstance(target, Vector) or type(target) is Vector:
+        raise LanguageError("out= needs an array made with np.zeros or np.array; assign instead")
+    target[...] = result
+    return target
 
 
 def dot(left: Any, right: Any) -> Any:
@@ -468,12 +587,12 @@ def stating(operand: Any, dtype: DType | None) -> Any:
     """The same value, to be stored as `dtype` if it is a result."""
     if is_sequence(operand):
         held = operand.held if isinstance(operand, Vector) and operand.alike else operand
-        copy: Symbolic = Vector(held, getattr(operand, "alike", False))
+        made: Symbolic = Vector(held, getattr(operand, "alike", False))
     else:
         value = as_value(operand)
-        copy = Value(value.scalar, value.sources)
-    copy.stated = dtype
-    return copy
+        made = Value(value.scalar, value.sources)
+    made.stated = dtype
+    return made
 
 
 def unified(operand: Any) -> list[Value]:
