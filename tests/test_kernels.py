@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import apple_stand_ins
 import numpy as np
 import pytest
 import reference
@@ -10,8 +11,10 @@ from kernel_examples import EXAMPLES, blur, histogram, matmul
 from reference import MODES, TYPES, assert_close, random_image
 
 import tilewise as tw
+from tilewise.api.compiler import source_of
 from tilewise.ir.kernel import Barrier, Break, For, Forever, If, Let, statements
 from tilewise.ir.statements import orders_device_memory
+from tilewise.runtime import nvrtc
 from tilewise.runtime.cuda import LIMITS
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.simulator.device import SIMULATOR, Simulator
@@ -305,6 +308,27 @@ def test_tensors_lists_and_empty_arrays(device):
     assert not counts.any()
 
 
+def test_an_mps_tensor_is_written_where_it_is(monkeypatch):
+    there, launches = apple_stand_ins.give_torch_mps(pytest.importorskip("torch"), monkeypatch)
+    source, target = there(np.ones((2, 3), "f4")), there(np.zeros((2, 3), "f4"))
+    for wanted in (None, None, "metal"):
+        scale[(1, 1), (4, 4)](source, target, device=wanted)
+        source, target = target, source
+    assert (len(launches), source.cpu().numpy().tolist()) == (3, [[8] * 3] * 2)
+    with pytest.raises(tw.ArgumentError, match="overlaps"):
+        scale[(1, 1), (4, 4)](source[:, 1:], source[:, :2])
+
+
+@pytest.mark.parametrize("has_metal", [True, False])
+def test_an_mlx_array_is_given_new_contents(monkeypatch, has_metal):
+    mx = pytest.importorskip("mlx.core")
+    if has_metal:
+        apple_stand_ins.give_mlx_metal(mx, monkeypatch)
+    values = mx.ones((2, 3))
+    scale[(1, 1), (4, 4)](values, values, device="cpu")
+    assert values.tolist() == [[2] * 3] * 2
+
+
 def test_a_changed_closure_or_a_pinned_number_recompiles(device):
     @tw.kernel
     def fill(out, length):
@@ -332,6 +356,13 @@ def test_loops_branches_and_names_are_kept(rng):
     assert names.count("place") == 1
     kinds, names = kinds_and_names("matmul")
     assert (kinds.count(Barrier), names.count("sums")) == (2, 16)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_compile_for_cuda(rng, name):
+    launch, args, *_ = EXAMPLES[name](rng)
+    source = source_of(launch.plan(LIMITS, *args).kernel, "cuda", LIMITS)
+    assert nvrtc.compile_cubin(source.text, "sm_90").startswith(b"\x7fELF")
 
 
 def test_without_a_device_named_it_still_runs(rng):

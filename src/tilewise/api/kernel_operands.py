@@ -1,6 +1,6 @@
 """A kernel's arrays on their way to the device, and those it wrote on their way back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,10 +11,10 @@ from tilewise.api.function import copy
 from tilewise.api.transfers import view_of
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.language.definition import Definition
-from tilewise.runtime.cpu import CPU
+from tilewise.runtime.cpu import CPU, CpuDevice
 from tilewise.runtime.device import Device
-from tilewise.runtime.devices import devices, find_device
-from tilewise.runtime.frameworks import FRAMEWORKS, View, borrow
+from tilewise.runtime.devices import each_device, find_device
+from tilewise.runtime.frameworks import FRAMEWORKS, borrow
 
 
 def address_of(array: Any) -> Any:
@@ -36,9 +36,12 @@ class KernelOperands:
         """As the kernel will see them."""
         self.same_as: dict[str, str] = {}
         """For an array that is passed more than once, the parameter that got it first."""
-        seen: dict[tuple[View, Any], str] = {}
+        seen: dict[Hashable, str] = {}
         for name, array in self.arrays.items():
-            if (first := seen.setdefault((view_of(array), address_of(array)), name)) != name:
+            # Borrowing may copy, and then only the objects passed can tell.
+            first = seen.setdefault((view_of(array), address_of(array)), name)
+            first = seen.setdefault(id(self.given[name]), first)
+            if first != name:
                 self.same_as[name] = first
 
     @property
@@ -47,18 +50,18 @@ class KernelOperands:
 
     def choose_device(self, wanted: Any) -> Device:
         """Where the arrays are, or any real GPU. The simulator stands in for the CPU."""
+        places = (view_of(array).device for array in self.arrays.values())
+        there = next((each for each in places if each is not CPU), None)
         if wanted is None or wanted == "auto":
-            places = (view_of(array).device for array in self.arrays.values())
-            device = next((each for each in places if each is not CPU), None) or next(
-                (each for each in devices() if each is not CPU and not each.is_software), CPU
-            )
+            gpus = (each for each in each_device() if each is not CPU and not each.is_software)
+            device = there or next(gpus, CPU)
+        elif there and there.name == "metal" and str(wanted).startswith(("metal", "mps")):
+            device = there  # the library that holds the data runs the kernel
         else:
             device = find_device(wanted)
-        if not isinstance(device, type(CPU)):
-            return device
-        from tilewise.runtime.simulator.device import SIMULATOR
-
-        return SIMULATOR
+        if device.language == "mlx":  # whose kernels cannot change an array
+            return find_device("metal")
+        return find_device("simulator") if isinstance(device, CpuDevice) else device
 
     def move_to(self, device: Device) -> None:
         for name, array in self.arrays.items():
@@ -76,7 +79,8 @@ class KernelOperands:
             view = view_of(array)
             writable = given.flags.writeable if isinstance(given, np.ndarray) else view.writable
             try:
-                transfers.check_writable(view._replace(writable=writable))
+                replaceable = self.borrowed[name].assign is not None
+                transfers.check_writable(view._replace(writable=writable or replaceable))
             except ArgumentError as error:
                 problem = str(error).removeprefix("out= ")
                 raise ArgumentError(f"{self.name} writes {name}, which {problem}") from None
@@ -89,11 +93,14 @@ class KernelOperands:
 
     def hand_back(self, written: Collection[str]) -> None:
         for name in written:
-            given, target, result = self.given[name], self.borrowed[name].array, self.arrays[name]
+            given, result = self.given[name], self.arrays[name]
+            target, hand_back, _, assign = self.borrowed[name]
             if result is target:
                 continue
             device = view_of(target).device
-            if device is CPU:
+            if assign and hand_back:
+                assign(hand_back(transfers.like(result, target)))
+            elif device is CPU:
                 host = given if isinstance(given, np.ndarray) else transfers.to_host(target)
                 np.copyto(host, transfers.to_host(result))
                 FRAMEWORKS[type(target)].written(target)

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tilewise.api import arguments
 from tilewise.api.kernel_operands import KernelOperands
 from tilewise.api.memo import Compiling, remember
@@ -103,6 +105,7 @@ class Launcher:
         values: list[Any] = []
         addresses = []
         for value, constant in zip(passed, constants, strict=True):
+            value = value.item() if isinstance(value, np.generic) else value
             if constant:
                 key.append(arguments.key_of(value))
             elif type(value) in FRAMEWORKS:

@@ -192,10 +192,12 @@ def floor_divide_and_remainder(left: Number, right: Number) -> tuple[Scalar, Sca
         reach = bounds.magnitude(a.bounds) + 1
         dtype = exact_type((-reach, reach), b.bounds) or I64
         a, b = build.cast(a, dtype), build.cast(b, dtype)
-    floored, modulo = (
-        _typed(build.select(build.eq(b, 0), 0, each), wraps) for each in build.floor_divmod(a, b)
-    )
-    return floored, modulo
+    # In C both of these are undefined, even if the result goes unused, so they divide by 1.
+    by_zero, overflows = build.eq(b, 0), build.FALSE
+    if a.dtype.kind == "i":
+        overflows = build.bit_and(build.eq(a, a.dtype.limits[0]), build.eq(b, -1))
+    floored, modulo = build.floor_divmod(a, build.select(build.bit_or(by_zero, overflows), 1, b))
+    return _typed(build.select(by_zero, 0, floored), wraps), _typed(modulo, wraps)
 
 
 def floor_divide(left: Number, right: Number) -> Scalar:

@@ -139,7 +139,11 @@ def _variance(items: list[Any], ddof: int = 0) -> Any:
     return sum((item - mean) ** 2 for item in items) / (len(items) - ddof)
 
 
-def median(items: list[Any]) -> Any:
+def _deviation(items: list[Any], ddof: int = 0) -> Any:
+    return call_ufunc("sqrt", _variance(items, ddof))
+
+
+def _median(items: list[Any]) -> Any:
     ordered = sorting.sort(items)
     return (ordered[len(items) // 2] + ordered[(len(items) - 1) // 2]) / 2
 
@@ -279,8 +283,8 @@ _REDUCTIONS: dict[Any, Function] = {
     np.ptp: lambda items: _combined("maximum")(items) - _combined("minimum")(items),
     np.mean: _mean,
     np.var: _variance,
-    np.std: lambda items, ddof=0: call_ufunc("sqrt", _variance(items, ddof)),
-    np.median: median,
+    np.std: _deviation,
+    np.median: _median,
     np.argmin: _arg("less_equal"),
     np.argmax: _arg("greater_equal"),
     np.nanmin: _combined("fmin"),

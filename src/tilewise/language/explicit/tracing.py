@@ -138,7 +138,7 @@ class _Tracer:
                 self._given(self.sizes, groups_name(axis), f"groups_{letter}", (1, limit))
             )
         positions = Positions(
-            build.variable("thread", I32, bounds=(0, last)),
+            build.variable("thread_index", I32, bounds=(0, last)),
             tuple(group),
             build.variable("simd_lane", I32, bounds=(0, last)),
             build.variable("simd_group", I32, bounds=(0, last)),
