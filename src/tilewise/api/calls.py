@@ -1,5 +1,6 @@
 """A call with all decided but the addresses and numbers: allocate, pack, launch."""
 
+import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from tilewise.runtime.device import Device
 from tilewise.runtime.frameworks import FRAMEWORKS, Allocator, View
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_uploaded: dict[tuple[Device, bytes], tuple[Array, int]] = {}
+"""Fixed tables, by contents. They stay: a user's captured graph may outlive every `Call`."""
 
 
 class OutputOverlaps(Exception):
@@ -125,7 +128,11 @@ class Call:
             return copy, copy.memory.address
 
         if place is None:
-            owner, known[table] = convert(table.data, 0)
+            if device.language == "cuda" and not table.by_value:
+                key = device, hashlib.sha256(np.ascontiguousarray(table.data, dtype).data).digest()
+                owner, known[table] = _uploaded[key] = _uploaded.get(key) or convert(table.data, 0)
+            else:
+                owner, known[table] = convert(table.data, 0)
             self._kept.append(owner)
             return
         view = FRAMEWORKS[type(given[place])].view(given[place])
@@ -152,14 +159,16 @@ class Call:
         for place in self._floats:
             if not -_FLOAT32_MAX <= values[place] <= _FLOAT32_MAX:
                 values[place] *= np.inf  # `struct` would refuse it
+        if self._makes_one and not self._other_streams:
+            for launch, pick in self._launches:
+                launch(stream, pick(values))
+            return arrays[0]
         for other_stream in self._other_streams:
             self.device.order(other_stream(), stream)
         for launch, pick in self._launches:
             launch(stream, pick(values))
         for other_stream in self._other_streams:
             self.device.order(stream, other_stream())
-        if self._makes_one:
-            return arrays[0]
         for place, note_written in self._written:
             note_written(given[place])
         made = iter(arrays)

@@ -28,7 +28,16 @@ def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
 class Array:
     """Make one with `tw.asarray`; read it with `np.asarray`, or hand it on through DLPack."""
 
-    __slots__ = ("__weakref__", "device", "element", "memory", "shape", "strides", "writable")
+    __slots__ = (
+        "__weakref__",
+        "device",
+        "element",
+        "key",
+        "memory",
+        "shape",
+        "strides",
+        "writable",
+    )
 
     def __init__(
         self,
@@ -42,6 +51,8 @@ class Array:
         self.strides = strides or c_strides(shape)
         """In elements."""
         self.writable = True
+        self.key = ""
+        """Once it has been passed to a function: its device, shape, strides and type as one word."""
 
     @classmethod
     def empty(

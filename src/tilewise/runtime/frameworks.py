@@ -7,6 +7,7 @@ Those that kernels can read directly have a `Framework`. The others are first bo
 import abc
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from tilewise.dtypes import F64, DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from tilewise.runtime import dlpack, mps
-from tilewise.runtime.array import Array
+from tilewise.runtime.array import Array, c_strides
 from tilewise.runtime.cpu import CPU, host_empty
 from tilewise.runtime.device import Device, Memory, Stream
 from tilewise.runtime.devices import find_device
@@ -84,9 +85,17 @@ class _NumPy(Framework):
         return allocate
 
 
+def _key_of(device: Device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> str:
+    """Text, which is hashed only once."""
+    return f"{id(device)} {shape} {strides} {dtype}"
+
+
 class _Tilewise(Framework):
     def probe(self, array: Array) -> tuple[Hashable, Any]:
-        return self.view(array), array.memory.address
+        address = array.memory.address
+        if not array.key:
+            array.key = _key_of(array.device, array.shape, array.strides, array.element)
+        return (array.key, array.writable, isinstance(address, int) and address & 15), address
 
     def view(self, array: Array) -> View:
         address = array.memory.address
@@ -94,13 +103,20 @@ class _Tilewise(Framework):
         return View(array.device, array.shape, array.strides, array.element, skew, array.writable)
 
     def allocator(self, like: Array, shape: tuple[int, ...], dtype: DType) -> Allocator:
-        device = like.device
+        device, strides, size = like.device, c_strides(shape), math.prod(shape) * dtype.size
+        key = _key_of(device, shape, strides, dtype)
 
         def allocate() -> tuple[Any, Any]:
-            array = Array.empty(device, shape, dtype)
-            return array, array.memory.address
+            memory = device.allocate(size)
+            array = Array(device, memory, shape, dtype, strides)
+            array.key = key
+            return array, memory.address
 
         return allocate
+
+
+def _address_of_tensor(tensor: Any) -> int:
+    return mps.Address(tensor) if tensor.is_mps else tensor.data_ptr()
 
 
 class _PyTorch(Framework):
@@ -114,12 +130,15 @@ class _PyTorch(Framework):
                 "pass tensor.detach(), or call under torch.no_grad()"
             )
         try:
-            address = mps.Address(array) if array.is_mps else array.data_ptr()
+            if array.is_cuda:
+                device, address = array.get_device(), array.data_ptr()
+            else:
+                device, address = array.device, _address_of_tensor(array)
             return (
                 array.dtype,
                 array.shape,
                 array.stride(),
-                array.device,
+                device,
                 address & 15,
                 array.is_neg(),
             ), address
@@ -132,7 +151,7 @@ class _PyTorch(Framework):
         ):
             raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
         device = mps.mps_device() if array.is_mps else find_device(array.device)
-        skew = (mps.Address(array) if array.is_mps else array.data_ptr()) & 15
+        skew = _address_of_tensor(array) & 15
         return View(device, tuple(array.shape), array.stride(), as_dtype(array.dtype), skew)
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:

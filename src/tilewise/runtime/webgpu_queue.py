@@ -60,8 +60,7 @@ class Queue:
 
     def allocate(self, size: int) -> Memory:
         with self.in_use():
-            if self.pool.collect():
-                self._bind_groups.clear()
+            self._collect()
             try:
                 storage = self.pool.take(size)
             except OutOfMemoryError:
@@ -70,8 +69,21 @@ class Queue:
                 self._finish()
                 storage = self.pool.take(size)
         owner = _Owner()
-        weakref.finalize(owner, self.pool.dropped.append, storage).atexit = False
+        weakref.finalize(owner, self._give_back, storage).atexit = False
         return Memory(storage, owner)
+
+    def _give_back(self, storage: Storage) -> None:
+        """A finalizer, which may interrupt a thread that holds the lock."""
+        self.pool.dropped.append(storage)
+        if os.getpid() == self._process and self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
+
+    def _collect(self) -> None:
+        if self.pool.dropped and self.pool.collect():
+            self._bind_groups.clear()  # they would keep the buffers alive
 
     def launch(
         self,
