@@ -21,12 +21,12 @@ def inputs(shape, dtype):
 
 
 def microseconds(call, images, calls=24, rounds=5):
-    """Median device time. The calls queue up behind a sleep, so that the host is never waited for."""
+    """Median device time. The calls queue behind a sleep, so the host is never waited for."""
     call(images[0])
     times = []
     for _ in range(rounds):
         start, end, results = cupy.cuda.Event(), cupy.cuda.Event(), [None] * _SETS
-        torch.cuda._sleep(calls * 150_000)
+        torch.cuda._sleep(10_000_000)
         start.record()
         for place in range(calls):
             results[place % _SETS] = call(images[place % len(images)])
@@ -84,7 +84,8 @@ def peers_for(name):
     taps = cupy.asarray(common.gaussian_taps(sigma), "f4")
     blurs = {
         "NPP": lambda img: npp.gaussian(img, taps),
-        "CuPy": lambda img: ndimage.gaussian_filter(img, (sigma, sigma, 0)[: img.ndim]),
+        "NPP, two passes": lambda img: npp.two_passes(img, taps),
+        "CuPy": lambda img: ndimage.correlate1d(ndimage.correlate1d(img, taps, 0), taps, 1),
     }
     if "unsharp" in name:
         sharpen = cupy.ElementwiseKernel("T a, T b", "T c", "c = a + (a - b)")

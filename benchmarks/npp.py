@@ -50,6 +50,13 @@ def gaussian(img, taps):
     return _filter("FilterGaussAdvancedBorder", img, len(taps), _address(taps))
 
 
+def two_passes(img, taps):
+    suffix = "32f" * (img.dtype.kind == "u")
+    for axis in ("Column", "Row"):
+        img = _filter(f"Filter{axis}Border{suffix}", img, _address(taps), len(taps), len(taps) // 2)
+    return img
+
+
 def correlate(img, weights):
     size = len(weights)
     return _filter(

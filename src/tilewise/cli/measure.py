@@ -39,7 +39,7 @@ def _array(described: str) -> Any:
         noise = np.random.default_rng(0).integers(0, 256, extents, np.uint8)
     except (TypeError, ValueError, MemoryError):
         raise tw.ArgumentError(
-            f"--array takes a file, or a shape and a type such as 1080x1920x3:uint8, not {described!r}"
+            f"--array takes a file, or a shape and type like 1080x1920x3:uint8, not {described!r}"
         ) from None
     return (noise / np.float32(255) if dtype.kind == "f" else noise).astype(dtype)
 

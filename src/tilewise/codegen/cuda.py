@@ -253,11 +253,16 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             case "exp2" if dtype is F32 and _at_least(args[0], -126):
                 return self.call("normal_exp2", *args)
             case "paired":
+                for inner, other in (args, args[::-1]):
+                    if (inner.op, inner.attr) == ("paired", expr.attr):
+                        return self.call(f"__vi{expr.attr}3_u16x2", *inner.args, other)
                 return self.call(f"__v{expr.attr}u2", *args)
             case "pack" if len(args) == 2 and all(map(_is_unpacked_byte, args)):
                 (low, a), (high, b) = (
                     (each.args[0].args[0], each.args[0].attr[1]) for each in args
                 )
+                if low is high:
+                    return self.call("__byte_perm", low, "0", f"{0x4040 | a | b << 8:#06x}")
                 return self.call("pair_bytes", low, high, f"{a | b + 4 << 8:#06x}")
             case "pack" if len(args) == 4 and all(map(_is_unpacked_half, args)):
                 words = list(dict.fromkeys(each.args[0].args[0] for each in args))

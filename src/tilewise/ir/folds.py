@@ -14,7 +14,7 @@ def find_folds(
 ) -> tuple[dict[Expr, list[Expr]], set[Expr]]:
     """Each fold's terms, and the partial results that only lead to one. `nodes` is a `walk`."""
     uses = Counter([*roots, *(arg for expr in nodes for arg in expr.args)])
-    reading = set()
+    reading: set[Expr] = set()
     for expr in nodes:
         if expr.op in ("read", "read_at") or not reading.isdisjoint(expr.args):
             reading.add(expr)

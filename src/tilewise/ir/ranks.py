@@ -73,17 +73,40 @@ def _integer_selector(rows: list[list[Expr]], few: bool) -> Callable[[int], Expr
     )
     if not few or len(runs) == 1:
         return _merge_all(runs).__getitem__
-    first, second = map(_merge_all, _halves(runs))
+    shared = {value for run in runs for value in run}
 
     def select(rank: int) -> Expr:
-        # The rank + 1 least values are some from the start of each run; try every split.
-        candidates = []
-        for taken in range(max(0, rank + 1 - len(second)), min(rank + 1, len(first)) + 1):
-            ends = first[:taken][-1:] + second[: rank + 1 - taken][-1:]
-            candidates.append(functools.reduce(build.maximum, ends))
-        return functools.reduce(build.minimum, candidates)
+        ways = [_from_two_halves(runs, rank)]
+        if len(runs[0]) > 1 and all(len(run) == len(runs[0]) for run in runs):
+            ways.append(_from_sorted_grid(runs, rank))
+        return min(ways, key=lambda way: len(walk([way], shared)))
 
     return select
+
+
+def _from_two_halves(runs: list[list[Expr]], rank: int) -> Expr:
+    """The `rank + 1` least values are some from the start of each half; this tries every split."""
+    if len(runs) == 1:
+        return runs[0][rank]
+    first, second = map(_merge_all, _halves(runs))
+    candidates = []
+    for taken in range(max(0, rank + 1 - len(second)), min(rank + 1, len(first)) + 1):
+        ends = first[:taken][-1:] + second[: rank + 1 - taken][-1:]
+        candidates.append(functools.reduce(build.maximum, ends))
+    return functools.reduce(build.minimum, candidates)
+
+
+def _from_sorted_grid(rows: list[list[Expr]], rank: int) -> Expr:
+    """With its columns sorted too, most of a grid is known to lie above or below the rank."""
+    height, width = len(rows), len(rows[0])
+    candidates, below = [], 0
+    for x, column in enumerate(zip(*rows, strict=True)):
+        for y, value in enumerate(_merge_all([[each] for each in column])):
+            if (height - y) * (width - x) > height * width - rank:
+                below += 1
+            elif (y + 1) * (x + 1) <= rank + 1:
+                candidates.append([value])
+    return _from_two_halves(candidates, rank - below)
 
 
 def _halves(runs: list[list[Expr]]) -> tuple[list[list[Expr]], list[list[Expr]]]:
@@ -93,7 +116,10 @@ def _halves(runs: list[list[Expr]]) -> tuple[list[list[Expr]], list[list[Expr]]]
 
 
 def _merge_all(runs: list[list[Expr]]) -> list[Expr]:
-    return runs[0] if len(runs) == 1 else merge(*map(_merge_all, _halves(runs)), _exchange)
+    if len(runs) == 1:
+        return runs[0]
+    first, second = map(_merge_all, _halves(runs))
+    return merge(first, second, _exchange)
 
 
 def _exchange(a: Expr, b: Expr) -> tuple[Expr, Expr]:

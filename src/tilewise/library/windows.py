@@ -75,7 +75,16 @@ def window_of(img: Any, size: Any, footprint: Any = None) -> Window:
 @tw.stencil
 def fold_along(img: Any, fold: tw.Const, span: tw.Const, axis: tw.Const) -> Any:
     """`sum`, `min` or `max` over offsets along one spatial axis."""
-    total = img[along(img, axis, span[0])]
-    for distance in span[1:]:
-        total = fold([total, img[along(img, axis, distance)]])
+
+    def run(start: Any, length: int) -> Any:
+        if length == 1:
+            return img[along(img, axis, start)]
+        half = (length + 1) // 2
+        return fold([run(start, half), run(start + half, length - half)])
+
+    # In runs of four: neighbouring pixels have most of those in common.
+    first = (len(span) - 1) % 4 + 1
+    total = run(span.start, first)
+    for start in span[first::4]:
+        total = fold([total, run(start, 4)])
     return total

@@ -14,7 +14,7 @@ from tilewise.ir.expr import Expr, Loop, Op, node
 from tilewise.ir.folds import find_folds
 from tilewise.ir.stages import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.traverse import loop_parts, loop_result, walk
-from tilewise.lower.borders import fold, fold_element
+from tilewise.lower.borders import fold, fold_element, fold_rarely
 from tilewise.lower.builder import Builder
 from tilewise.lower.folding import Place, shared_folds
 from tilewise.lower.linearize import Rank
@@ -67,6 +67,7 @@ class BlockEvaluator(abc.ABC):
         self.interleave = signature.variant.interleave
         self.ranks: dict[Expr, Rank] = {}
         self.names: dict[Expr, str] = {}
+        self._fold_gathered = functools.cache(fold_rarely)
 
     @abc.abstractmethod
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
@@ -192,7 +193,9 @@ class BlockEvaluator(abc.ABC):
                 position, extent = build.cast(position, I64), build.cast(extent, I64)
             inside.append(build.within(position, 0, extent))
             folded.append(
-                build.cast(fold(position, extent, access.border.mode), self.signature.index)
+                build.cast(
+                    self._fold_gathered(position, extent, access.border.mode), self.signature.index
+                )
             )
         depth, row, column = (*[build.const(0, self.signature.index)] * 2, *folded)[-3:]
         element = build.add(build.mul(column, self.interleave), self._pixel(place)[1])

@@ -2,9 +2,11 @@
 
 import functools
 
+from tilewise.dtypes import BOOL, I32
 from tilewise.ir import build
-from tilewise.ir.expr import Expr
+from tilewise.ir.expr import Expr, Loop, node
 from tilewise.ir.stages import Mode
+from tilewise.ir.traverse import loop_result
 
 
 def fold(position: Expr, extent: Expr, mode: Mode, once: bool = False) -> Expr:
@@ -61,3 +63,16 @@ def fold_shifts(mode: Mode, radius: int, once: bool) -> list[int]:
             for past in range(1, radius + 1)
         }
     )
+
+
+def fold_rarely(position: Expr, extent: Expr, mode: Mode) -> Expr:
+    """`fold` for a position that is usually inside, so that its division is usually skipped."""
+    if mode in ("nearest", "constant"):
+        return fold(position, extent, mode)
+    # A loop that runs at most once is the IR's way to branch.
+    scope = object()
+    index = build.variable("once", I32, bounds=(0, 0), scope=scope)
+    held = build.variable("position", position.dtype, position.lanes, scope=scope)
+    outside = build.invert(build.within(held, 0, extent))
+    args = build.const(1), outside, position, fold(held, extent, mode)
+    return loop_result(node("loop", BOOL, args, Loop(index, (held,)), lanes=1), 0)

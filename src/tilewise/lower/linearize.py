@@ -128,6 +128,8 @@ class _Linearizer:
         user, rank = users[0], self.ranks.get(expr)
         if user is None:
             return True
+        if user.op == expr.op == "paired" and user.attr == expr.attr and user.scopes == expr.scopes:
+            return True  # the two are one instruction
         return (
             user.op != "loop"
             and user.scopes == expr.scopes

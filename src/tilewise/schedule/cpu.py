@@ -95,7 +95,7 @@ def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
         return 1
     if any(work.element_size < 4 and work.code for work in works):
         return 1
-    if any(work.irregular or work.live > 2 or work.code * 4 > _CODE_BUDGET for work in works):
+    if any(work.irregular or work.live > 3 or work.code * 4 > _CODE_BUDGET for work in works):
         return 1
     reach = max(phase.halo.columns for phase in group.phases)
     if geometry.interleave == 1:

@@ -20,8 +20,8 @@ WIDEST_MARGIN = Halo(12, 12, 160, 160)
 """Past this a stage is stored: each tile would recompute too much of it."""
 
 _WIDEST_INLINED_MARGIN = 2
-_MOST_CODE = 3600
-"""Operations in one block, twice over if it has a version for the edges. Compile time follows."""
+_MOST_CODE = 3300
+"""Operations in a kernel's blocks, those for the edges included. Compile time follows from it."""
 _BLOCKS_KEPT = 4
 _LARGEST_BLOCK = 256
 _LARGE_IMAGE = 1 << 19
@@ -123,7 +123,7 @@ def candidates(
     targets = zip(group.targets, variant.forms[len(group.inputs) :], strict=True)
     ragged = any(not form.aligned for _, form in targets)
     reaches = any(any(halo_of(read)) for phase in group.phases for read in phase.array_reads)
-    found = []
+    found: list[tuple[GpuSchedule, Estimate]] = []
     for inputs, outputs in itertools.product(
         (False, True)[: 1 + reaches], (False, True)[: 1 + ragged]
     ):
@@ -180,11 +180,9 @@ class _Search:
             if broad or min(w.element_size for w in works) < 4 or not tall
             else (1, 4, 8)
         )
-        most = (
-            _MOST_CODE
-            / max(len(self.phases) / 3, 1)
-            / (2 if any(each.array_reads for each in parts) else 1)
-        )
+        most = _MOST_CODE / max(sum(not each.is_copy for each in self.phases), 1) ** 0.9
+        if broad and any(each.array_reads for each in parts):
+            most /= 2
         blocks = [
             Block(rows, columns)
             for rows, columns in itertools.product(heights, widths)
@@ -203,7 +201,7 @@ class _Search:
             return work / pixels * max(1, cost.registers / 80)
 
         blocks.sort(key=per_pixel)
-        small = [each for each in blocks if each.rows * each.columns <= 8][:1]
+        small = [next((b for b in blocks if math.prod(b) <= size), blocks[0]) for size in (16, 8)]
         narrow = [each for each in blocks if each.columns == 1][:1]
         return list(dict.fromkeys(blocks[:kept] + small + narrow))
 

@@ -19,21 +19,26 @@ from tilewise.schedule.schedules import Block, GpuSchedule
 class Constants(NamedTuple):
     """In cycles of one core."""
 
-    instruction: float = 0.25
+    instruction: float = 0.229
     """To issue one for a SIMD group."""
-    cache_line: float = 0.772
-    memory_byte: float = 0.0942
-    cache_byte: float = 0.0214
-    stored_sector: float = 0.988
-    memory_wait: float = 296
-    load_wait: float = 12.6
-    dependent_instruction: float = 0.905
-    phase: float = 162
-    edge: float = 1.75
-    row_start: float = 11.8
+    cache_line: float = 0.718
+    memory_byte: float = 0.0777
+    cache_byte: float = 0.0493
+    stored_sector: float = 0.661
+    memory_wait: float = 147
+    load_wait: float = 17.4
+    dependent_instruction: float = 2.23
+    phase: float = 83.9
+    edge: float = 2.66
+    row_start: float = 8.1
     """What starting on another row of an array costs memory, in bytes."""
-    tail: float = 2.15
-    sharpness: float = 2.92
+    tail: float = 1.34
+    drain: float = 0.358
+    crowd: float = 0.0298
+    """What each barrier costs, as a share of the time, with 256 threads to wait for."""
+    access: float = 8.97
+    """What each access by a SIMD group costs memory, in bytes: wide ones use it better."""
+    sharpness: float = 4.5
 
 
 CONSTANTS = Constants()
@@ -59,6 +64,7 @@ class BlockCost(NamedTuple):
     stored_sectors: float
     registers: float
     array_loads: float
+    array_stores: float
 
 
 def block_cost(
@@ -99,15 +105,16 @@ def block_cost(
             registers += min(elements / (shape.rows + each.halo.rows), 24) + min(loads * 2, 24) * (
                 not image.values
             )
-    sectors, elements = 0.0, block.rows * block.columns
+    sectors, array_stores, elements = 0.0, 0.0, block.rows * block.columns
     for image in group.targets if phase is group.phases[-1] else phase.images:
         stores, per_store, _ = _access(image, forms.get(image), block, elements, elements / CHUNK)
         if image in forms and wide and image.dtype.size < 4 and not forms[image].aligned:
             stores = min(stores + 4 * block.rows, elements)
         instructions += image.planes * (stores + elements * (image.dtype.size < 4))
+        array_stores += image.planes * stores * (image in forms)
         lines += image.planes * stores * per_store
         sectors += image.planes * stores * min(per_store * 4, 32) * (image in forms)
-    return BlockCost(instructions, lines, sectors, registers, array_loads)
+    return BlockCost(instructions, lines, sectors, registers, array_loads, array_stores)
 
 
 def _words_a_read(tile: Image, block: Block) -> int:
@@ -149,6 +156,7 @@ class Estimate(NamedTuple):
     stored_sectors: float
     memory_bytes: float
     memory_rows: float
+    accesses: float
     cache_bytes: float
     memory_waits: float
     array_loads: float
@@ -156,6 +164,7 @@ class Estimate(NamedTuple):
     """The instructions that one thread runs."""
     phases: int
     registers: float
+    threads: int
     resident: float
     """Threadgroups in flight on a core."""
     groups_per_core: float
@@ -173,7 +182,8 @@ class Estimate(NamedTuple):
         return {
             "instructions": c.instruction * (self.instructions + c.edge * self.edge_instructions),
             "cache": c.cache_line * self.cache_lines,
-            "memory": c.memory_byte * (self.memory_bytes + c.row_start * self.memory_rows),
+            "memory": c.memory_byte
+            * (self.memory_bytes + c.row_start * self.memory_rows + c.access * self.accesses),
             "rereading": c.cache_byte * self.cache_bytes + c.stored_sector * self.stored_sectors,
             "waiting": self._lifetime(c) / self.resident,
         }
@@ -181,7 +191,12 @@ class Estimate(NamedTuple):
     def cycles(self, c: Constants = CONSTANTS) -> float:
         each = sum(limit**c.sharpness for limit in self.limits(c).values()) ** (1 / c.sharpness)
         spilling = max(1, self.registers / _MOST_REGISTERS) ** 2
-        return float(spilling * (each * self.groups_per_core + c.tail * self._lifetime(c)))
+        each *= 1 + c.crowd * (self.phases - 1) * self.threads / 256
+        # The last threadgroups leave the cores half idle for as long as one takes among others.
+        tail = c.tail * self._lifetime(c) + c.drain * each * min(
+            self.resident, self.groups_per_core
+        )
+        return float(spilling * (each * self.groups_per_core + tail))
 
 
 def _tiles(extent: int, tile: int) -> float:
@@ -202,7 +217,7 @@ def estimate(
     across, down = _tiles(size.row_length, columns), _tiles(size.height, rows)
     # The last tiles overhang, and skip their blocks past the edge at little cost.
     filled = (size.row_length * size.height / (across * down * rows * columns)) ** 0.7
-    instructions = at_edges = lines = sectors = waits = loads = path = 0.0
+    instructions = at_edges = lines = sectors = waits = loads = accesses = path = 0.0
     for phase, cost in zip(group.phases[-len(costs) :], costs, strict=True):
         region = regions[phase]
         simd_groups, rounds = (
@@ -213,6 +228,7 @@ def estimate(
         lines += simd_groups * cost.cache_lines
         sectors += simd_groups * cost.stored_sectors
         waits += rounds * bool(cost.array_loads)
+        accesses += simd_groups * (cost.array_loads + cost.array_stores)
         loads += rounds * cost.array_loads
         path += rounds * cost.instructions
         if cost.array_loads and (phase.halo.columns or len(costs) < len(group.phases)):
@@ -224,12 +240,9 @@ def estimate(
         for side in (group.inputs, group.targets)
     )
     registers = max(cost.registers for cost in costs)
-    resident = min(
-        _CORE_GROUPS,
-        _CORE_THREADS // schedule.threads,
-        _CORE_BYTES // (threadgroup_bytes(group, regions) + 1024),
-        max(_CORE_REGISTERS / (min(registers, 255) * schedule.threads) - 0.3, 1),
-    )
+    room = _CORE_BYTES // (threadgroup_bytes(group, regions) + 1024)
+    # Less a half, for what rounding down takes on average: the register count is a guess.
+    by_registers = max(_CORE_REGISTERS / (0.8 * min(registers, 255) * schedule.threads) - 0.5, 1)
     return Estimate(
         instructions,
         at_edges,
@@ -237,12 +250,14 @@ def estimate(
         sectors,
         (read + written) * rows * columns * filled,
         2 * rows,
+        accesses,
         read * (rows + halo.rows) * (columns + halo.columns) * filled,
         waits,
         loads,
         path,
         len(costs),
         registers,
-        resident,
+        schedule.threads,
+        min(room, by_registers, _CORE_GROUPS, _CORE_THREADS // schedule.threads),
         max(size.layers * across * down / limits.cores, 1),
     )

@@ -88,7 +88,7 @@ class GpuBlock(BlockEvaluator):
             [places[low] for low, _ in partners],
             lambda a, b: node("paired", U32, (a, b), op),
         )
-        halves = {}
+        halves: dict[int, Expr] = {}
         for both, pair in zip(partners, paired, strict=True):
             halves.update(zip(both, pairs.split(pair), strict=True))
         return [halves[at] for at in range(len(places))]
@@ -186,7 +186,7 @@ class GpuBlock(BlockEvaluator):
             folded = fold_element(here, signature.width, unit, border.mode, once)
         value = value_at(offset)
         assert value is not None
-        # The block starts inside the image, so what lies before it folds forwards, and the rest back.
+        # The block starts inside the image, so what lies before it folds forwards, the rest back.
         for shift in fold_shifts(border.mode, radius, once) if offset else ():
             shift *= unit if offset < 0 else -unit
             if (other := value_at(offset + shift)) is not None:

@@ -18,12 +18,24 @@ __all__ = ["Report", "explain"]
 _NEAR_THE_FLOOR = 1.35
 _TOO_SMALL = 1 << 20
 """Bytes that any device moves in less time than a launch takes."""
-_REMEDIES = {
-    "instructions": "arithmetic: do less for each pixel, for instance in separable passes",
-    "cache": "reads of threadgroup memory and the nearest cache: each value loaded feeds few sums",
-    "memory": "memory traffic",
-    "rereading": "halos read again, and stores that fill cache lines poorly: prefer rows that are a multiple of four values long",
-    "waiting": "waiting: too few threadgroups fit on a core to hide their loads",
+_VERDICTS = {
+    "small": "The image is so small that starting the work takes most of the time. Batch such "
+    "images.",
+    "memory": "Memory bandwidth limits it: it takes about as long as a copy. Fuse more work into "
+    "it, or use narrower types.",
+    "launches": "Memory traffic between its launches limits it. A gather, a very wide halo, or "
+    "borders that differ keep its stages apart.",
+    "strides": "Strided access limits it: neighbours in a row lie far apart in memory. Make the "
+    "array contiguous.",
+    "irregular": "Gathers, or loops that differ from pixel to pixel, limit it: neighbours cannot "
+    "share their work.",
+    "instructions": "Arithmetic limits it. Do less for each pixel, for instance in separable "
+    "passes.",
+    "cache": "Reads of threadgroup memory and the nearest cache limit it: each value loaded feeds "
+    "few results.",
+    "rereading": "Halos read again, and stores that fill cache lines poorly, limit it. Rows that "
+    "are a multiple of four values long help.",
+    "waiting": "Waiting limits it: too few threadgroups fit on a core to hide their loads.",
 }
 
 
@@ -41,8 +53,10 @@ def explain(function: Any, /, *args: Any, **options: Any) -> Report:
     sections.append(Section("The whole call", tuple(_whole_call(bench, plan, seconds, floor))))
     arrangement = bench.made.arrangement
     size = " x ".join(map(str, (*arrangement.batch, *arrangement.spatial)))
-    title = f"{function.definition.name} of {size} pixels ({arrangement.layout}) on {bench.device} ({bench.device.model})"
-    verdict = _verdict(bench, plan, seconds / floor)
+    place = f"{bench.device} ({bench.device.model})"
+    title = f"{function.definition.name} of {size} pixels ({arrangement.layout}) on {place}"
+    verdict = _VERDICTS[_limit(bench, plan, seconds / floor)]
+    verdict += " [measured]" if seconds < _NEAR_THE_FLOOR * floor else " [modelled]"
     return Report(title, tuple(sections), verdict, len(plan.steps), seconds, floor)
 
 
@@ -67,23 +81,21 @@ def _whole_call(bench: Bench, plan: Plan, seconds: float, floor: float) -> Itera
     yield Figure("schedule", repr(plan.schedule))
 
 
-def _verdict(bench: Bench, plan: Plan, over_floor: float) -> str:
+def _limit(bench: Bench, plan: Plan, over_floor: float) -> str:
     if bench.bytes_moved < _TOO_SMALL and over_floor < 2 * _NEAR_THE_FLOOR:
-        return "The image is so small that starting the work takes most of the time; batch such images."
+        return "small"
     if over_floor < _NEAR_THE_FLOOR:
-        return "Memory bandwidth limits it: it takes about as long as a copy. Fuse more work into it, or use narrower types."
+        return "memory"
     if 2 * _between(plan) > bench.bytes_moved * (over_floor / _NEAR_THE_FLOOR - 1):
-        return "Memory traffic between its launches limits it: a gather, a very wide halo, or borders that differ keep its stages apart."
+        return "launches"
     step = max(plan.steps, key=lambda each: sum(work_of(p).operations for p in each.group.phases))
     if any(form.step is None for form in step.signature.variant.forms):
-        return "Strided access limits it: neighbours in a row lie far apart in memory. Make the array contiguous, or name a layout that is."
+        return "strides"
     if any(work_of(phase).irregular for phase in step.group.phases):
-        return "Gathers, or loops that differ from pixel to pixel, limit it: neighbours cannot share their work."
-    limit = "instructions"
-    if isinstance(step.schedule, GpuSchedule) and isinstance(step.limits, GpuLimits):
-        size = gpu.size_class(step.geometry)
-        limits = gpu.estimate_of(
-            step.group, step.schedule, size, step.signature.variant, step.limits
-        ).limits()
-        limit = max(limits, key=limits.__getitem__)
-    return f"By the model, it is limited by {_REMEDIES[limit]}."
+        return "irregular"
+    if not (isinstance(step.schedule, GpuSchedule) and isinstance(step.limits, GpuLimits)):
+        return "instructions"
+    size, variant = gpu.size_class(step.geometry), step.signature.variant
+    limits = gpu.estimate_of(step.group, step.schedule, size, variant, step.limits).limits()
+    del limits["memory"]  # which the measurement has ruled out
+    return max(limits, key=limits.__getitem__)

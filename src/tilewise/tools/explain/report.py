@@ -46,13 +46,14 @@ class Picture(NamedTuple):
         top, bottom, left, right = self.halo
         across = _PICTURE_WIDTH / (left + self.tile.columns + right)
         down = _PICTURE_HEIGHT / (top + self.tile.rows + bottom)
-        caption = f"tile {self.tile.rows} x {self.tile.columns}; halo {top} up, {bottom} down, {left} left, {right} right"
+        width, height = self.tile.columns * across, self.tile.rows * down
         return (
-            f'<svg width="{_PICTURE_WIDTH + 100}" height="{_PICTURE_HEIGHT + _PICTURE_MARGIN}" role="img">'
+            f'<svg width="{_PICTURE_WIDTH}" height="{_PICTURE_HEIGHT + _PICTURE_MARGIN}">'
             f'<rect width="{_PICTURE_WIDTH}" height="{_PICTURE_HEIGHT}" fill="#f2c57c"/>'
-            f'<rect x="{left * across:.1f}" y="{top * down:.1f}" fill="#4f86c6" '
-            f'width="{self.tile.columns * across:.1f}" height="{self.tile.rows * down:.1f}"/>'
-            f'<text y="{_PICTURE_HEIGHT + 16}" font-size="13" fill="currentColor">{caption}</text></svg>'
+            f'<rect x="{left * across:.1f}" y="{top * down:.1f}" width="{width:.1f}" '
+            f'height="{height:.1f}" fill="#4f86c6"/>'
+            f'<text y="{_PICTURE_HEIGHT + 16}" font-size="13" fill="currentColor">'
+            "The tile (blue) and its halo (amber)</text></svg>"
         )
 
 
