@@ -8,7 +8,7 @@ import warnings
 import typer
 
 import tilewise as tw
-from tilewise.cli import demo, devices, filters, run
+from tilewise.cli import demo, devices, export, filters, measure, run, selftest
 from tilewise.cli.terminal import complain
 
 app = typer.Typer(
@@ -27,7 +27,11 @@ for command in (
     filters.denoise,
     filters.edges,
     run.run,
+    measure.explain,
+    measure.tune,
+    export.export,
     devices.devices,
+    selftest.selftest,
 ):
     app.command()(command)
 
