@@ -3,6 +3,8 @@
 import linecache
 import random
 
+import numpy as np
+
 _NAMES = ("a", "b", "c")
 _DEEPEST = 3
 
@@ -58,7 +60,9 @@ class _Writer:
     def statement(self, depth, in_loop):
         nested = ("if", "if", "for", "for", "while") * (depth < _DEEPEST)
         name, other = self.random.sample(_NAMES, 2)
-        match self.pick("assign", "assign", "add", "swap", "item", "note", "leave", *nested):
+        match self.pick(
+            "assign", "assign", "add", "swap", "item", "list", "note", "leave", *nested
+        ):
             case "assign":
                 return [f"{name} = {self.number()} % 1009 - 300"]
             case "add":
@@ -67,6 +71,14 @@ class _Writer:
                 return [f"{name}, {other} = {other}, {self.pick(name, 'items[0]', '5')}"]
             case "item":
                 return [f"items[{self.pick('1', f'{name} % 3')}] = {self.number(1)} % 211"]
+            case "list":
+                turned = "[items[1], items[2], items[0]]"
+                return [self.pick(
+                    f"items = {turned}", f"items = {turned} if {self.condition()} else [a, 1, 2]",
+                    f"grid[{name} % 2][{self.pick('0', f'{other} % 2')}] += items[1] % 5",
+                    f"array[{self.pick('1', f'{name} % 2', ':')}] = {self.number(1)} % 97",
+                    "array[::-1] += array % 3", "grid[0], grid[1] = grid[1], [array[0], 2]",
+                )]  # fmt: skip
             case "note":
                 return [f"note({self.number(1)})"]
             case "leave":
@@ -108,10 +120,12 @@ def program(seed):
         "    return y % 17",
         "def body(at, level, note):",
         "    a, b, c, items = at(0), at(1) - 100, 3, [at(-1), 0, 7]",
+        "    grid, array = [[0, 1], [2, 3]], np.zeros(2, int)",
         *_Writer(seed).block(0, False),
+        "    a += grid[0][1] + 2 * grid[1][0] + 3 * grid[1][1] + int(array[0] - 2 * array[1])",
         "    return (a + 3 * b + 5 * c + items[0] + 7 * items[1] - items[2]) % 10007",
     ]
-    source, filename, scope = "\n".join(lines) + "\n", f"<program {seed}>", {}
+    source, filename, scope = "\n".join(lines) + "\n", f"<program {seed}>", {"np": np}
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     exec(compile(source, filename, "exec"), scope)
     return scope["body"], source

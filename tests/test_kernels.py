@@ -12,7 +12,7 @@ from reference import MODES, TYPES, assert_close, random_image
 
 import tilewise as tw
 from tilewise.api.compiler import source_of
-from tilewise.ir.kernel import Barrier, Break, For, Forever, If, Let, statements
+from tilewise.ir.kernel import Barrier, Break, For, Forever, If, Let, Store, statements
 from tilewise.ir.statements import orders_device_memory
 from tilewise.runtime import nvrtc
 from tilewise.runtime.cuda import LIMITS
@@ -138,7 +138,7 @@ def test_stores_round_and_saturate_and_division_is_pythons(device):
 
 
 @pytest.mark.parametrize("threads", [64, 21])
-@pytest.mark.parametrize("dtype", ["u1", "i4", "i8", "f4"])
+@pytest.mark.parametrize("dtype", ["u1", "i4", "i8", "f4", "f8"])
 def test_simd_operations(device, rng, dtype, threads):
     @tw.kernel
     def combine(values, out, places):
@@ -151,6 +151,7 @@ def test_simd_operations(device, rng, dtype, threads):
             tw.simd_shuffle(value, lane // 2 + tw.simd_width()),
         ]  # fmt: skip
 
+    needs_float64_for(dtype, device)
     values = rng.integers(0 if dtype == "u1" else -99, 99, threads).astype(dtype)
     out, places = np.zeros((threads, 9), "i4"), np.zeros((threads, 2), "i4")
     combine[1, threads](values, out, places, device=device)
@@ -162,6 +163,23 @@ def test_simd_operations(device, rng, dtype, threads):
             np.bitwise_and.reduce(own | 5), np.bitwise_xor.reduce(own), (own > 90).any(),
             own[lane // 2],
         ]  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+def test_simd_operations_keep_all_64_bits(device, rng, dtype):
+    @tw.kernel
+    def combine(values, out, groups):
+        i = tw.position()
+        groups[i] = tw.simd_group()
+        for place, operation in enumerate((tw.simd_sum, tw.simd_min, tw.simd_max, tw.simd_xor)):
+            out[i, place] = operation(values[i])
+
+    values = rng.integers(0, 1 << 64, 64, np.uint64)
+    values = (values & np.uint64(0xC0000000FFFFFFFF)).view(dtype)  # so that high words tie
+    out, groups = np.zeros((64, 4), dtype), np.zeros(64, "i4")
+    combine[1, 64](values, out, groups, device=device)
+    for row, own in zip(out, (values[groups == each] for each in groups), strict=True):
+        assert row.tolist() == [own.sum(), own.min(), own.max(), np.bitwise_xor.reduce(own)]
 
 
 def test_simd_extremes_pass_nan_on_and_one_simd_group_may_work_alone(device):
@@ -363,6 +381,13 @@ def test_the_examples_compile_for_cuda(rng, name):
     launch, args, *_ = EXAMPLES[name](rng)
     source = source_of(launch.plan(LIMITS, *args).kernel, "cuda", LIMITS)
     assert nvrtc.compile_cubin(source.text, "sm_90").startswith(b"\x7fELF")
+
+
+def test_an_array_past_two_billion_elements_is_indexed_in_64_bits():
+    huge = np.lib.stride_tricks.as_strided(np.zeros(1, "u1"), (50_000, 50_000), (50_000, 1))
+    kernel = scale[(1, 1), (8, 32)].plan(LIMITS, huge, huge).kernel
+    (store,) = (each for each in statements(kernel.body) if isinstance(each, Store))
+    assert store.index.dtype.size == 8
 
 
 def test_without_a_device_named_it_still_runs(rng):

@@ -374,6 +374,6 @@ print(f(np.array([1, 4, 9], np.uint8), 1).tolist())
 try: tw.stencil(lambda img: 1 if img[0] > 0 else 2)(np.ones(3))
 except tw.LanguageError as error: print(error)
 """
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    printed = subprocess.run([sys.executable], input=program, capture_output=True, text=True)
     assert printed.stdout.startswith("[11, 18, 30]\n"), printed.stderr
     assert "tw.where" in printed.stdout

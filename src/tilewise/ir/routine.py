@@ -5,7 +5,7 @@ depend on when they happen.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewise.dtypes import DType
@@ -31,28 +31,24 @@ class Element(NamedTuple):
     indices: tuple[Expr, ...] = ()
 
 
-@dataclass(frozen=True)
-class Name:
+class Name(NamedTuple):
     """What `value` is called. A name that starts with `$` is the compiler's, not the user's."""
 
     name: str
     value: Expr
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(NamedTuple):
     variable: Expr
     element: Element
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(NamedTuple):
     element: Element
     value: Expr
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """An atomic operation. `variable` is the old value."""
 
     variable: Expr
@@ -61,8 +57,7 @@ class Update:
     value: Expr
 
 
-@dataclass(frozen=True)
-class Exchange:
+class Exchange(NamedTuple):
     """A SIMD-group operation."""
 
     variable: Expr
@@ -70,8 +65,7 @@ class Exchange:
     operands: tuple[Expr, ...]
 
 
-@dataclass(frozen=True)
-class LoadTile:
+class LoadTile(NamedTuple):
     """The threadgroup fills `tile` from `source`, and waits until that is done."""
 
     tile: Array
@@ -82,12 +76,11 @@ class LoadTile:
     cval: Expr
 
 
-@dataclass(frozen=True)
-class Branch:
+class Branch(NamedTuple):
     condition: Expr
-    body: list["Step"] = field(default_factory=list)
-    otherwise: list["Step"] = field(default_factory=list)
-    joins: list[Name] = field(default_factory=list)
+    body: list["Step"]
+    otherwise: list["Step"]
+    joins: list[Name]
     """The variables that the two sides leave with different values."""
 
 
@@ -100,8 +93,7 @@ class Counter(NamedTuple):
     step: Expr
 
 
-@dataclass(frozen=True)
-class Repeat:
+class Repeat(NamedTuple):
     carrying: Expr
     """A `loop` expression, which says what one iteration hands to the next."""
     counter: Counter | None
@@ -125,8 +117,7 @@ class Positions(NamedTuple):
     simd_width: Expr
 
 
-@dataclass(frozen=True, eq=False)
-class Routine:
+class Routine(NamedTuple):
     name: str
     arrays: tuple[Array, ...]
     """Those passed in, named as the arguments are."""

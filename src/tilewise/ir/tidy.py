@@ -41,8 +41,13 @@ def _with_wide_scopes(block: Block) -> Block:
         needed.update(variable for each in inside for variable in variables_read(each))
         needed.update(variable_set(each) for each in inside if isinstance(each, Assign))
         widened.append(_assigning(statement, set(escaping)) if escaping else statement)
-        widened += [Let(each, build.const(0, each.dtype), mutable=True) for each in escaping]
+        widened += [Let(each, _harmless(each), mutable=True) for each in escaping]
     return widened[::-1]
+
+
+def _harmless(variable: Expr) -> Expr:
+    """A value within its range, on which code that was simplified for that range cannot trap."""
+    return build.const(min(max(0, variable.bounds[0]), variable.bounds[1]), variable.dtype)
 
 
 def _assigning(outer: Statement, declared: set[Expr]) -> Statement:

@@ -110,7 +110,7 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
     if isinstance(decided, bool):
         return if_true() if decided else if_false()
     trace = current()
-    before, step = Snapshot(), Branch(decided.expr)
+    before, step = Snapshot(), Branch(decided.expr, [], [], [])
     try:
         with trace.having(conditions=(*trace.conditions, decided), steps=step.body):
             true_value, true_state = if_true(), before.now()

@@ -4,6 +4,7 @@ The width differs from device to device, so it is a run-time value.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tilewise.dtypes import BOOL, F64, I32, I64, Interval
@@ -51,8 +52,7 @@ def _choosing(operation: str, value: Value, *lane: Expr) -> Any:
     return of_thread(_exchange(operation, expr, *lane, within=within), value.scalar.wraps)
 
 
-def _adding(operation: str, given: Any) -> Any:
-    value = as_value(given)
+def _adding(operation: str, value: Value) -> Any:
     expr = value.expr
     if expr.dtype.is_float:
         return of_thread(_exchange(operation, expr))
@@ -68,8 +68,7 @@ def _adding(operation: str, given: Any) -> Any:
     )
 
 
-def _extreme(operation: str, given: Any) -> Any:
-    value = as_value(given)
+def _extreme(operation: str, value: Value) -> Any:
     if not value.expr.dtype.is_float:
         return _choosing(operation, value)
     # Hardware skips NaN, where the language passes it on.
@@ -77,8 +76,7 @@ def _extreme(operation: str, given: Any) -> Any:
     return where(any_nan, math.nan, _choosing(operation, value))
 
 
-def _bitwise(operation: str, given: Any) -> Any:
-    value = as_value(given)
+def _bitwise(operation: str, value: Value) -> Any:
     if value.scalar.low_bits:
         value = Value(Scalar(build.cast(value.scalar.low_bits, I64), wraps=True))
     if value.expr.dtype.is_float:
@@ -86,39 +84,24 @@ def _bitwise(operation: str, given: Any) -> Any:
     return _choosing(operation, value)
 
 
-def simd_sum(value: Any) -> Any:
-    """The sum of `value` over this SIMD group."""
-    return broadcast(lambda each: _adding("sum", each), value)
+def _over_lanes(
+    operation: str, rule: Callable[[str, Value], Any], gives: str
+) -> Callable[[Any], Any]:
+    def combine(value: Any) -> Any:
+        return broadcast(lambda each: rule(operation, as_value(each)), value)
+
+    combine.__name__ = combine.__qualname__ = f"simd_{operation}"
+    combine.__doc__ = gives
+    return combine
 
 
-def simd_prefix_sum(value: Any) -> Any:
-    """The sum of `value` over the lanes before this one; 0 in the first."""
-    return broadcast(lambda each: _adding("prefix_sum", each), value)
-
-
-def simd_min(value: Any) -> Any:
-    """The least `value` in this SIMD group, or NaN if any is NaN."""
-    return broadcast(lambda each: _extreme("min", each), value)
-
-
-def simd_max(value: Any) -> Any:
-    """The greatest `value` in this SIMD group, or NaN if any is NaN."""
-    return broadcast(lambda each: _extreme("max", each), value)
-
-
-def simd_or(value: Any) -> Any:
-    """The bitwise OR of `value` over this SIMD group; of bools, whether any is true."""
-    return broadcast(lambda each: _bitwise("or", each), value)
-
-
-def simd_and(value: Any) -> Any:
-    """The bitwise AND of `value` over this SIMD group; of bools, whether all are true."""
-    return broadcast(lambda each: _bitwise("and", each), value)
-
-
-def simd_xor(value: Any) -> Any:
-    """The bitwise XOR of `value` over this SIMD group."""
-    return broadcast(lambda each: _bitwise("xor", each), value)
+simd_sum = _over_lanes("sum", _adding, "The sum of `value` over this SIMD group.")
+simd_prefix_sum = _over_lanes("prefix_sum", _adding, "The sum over the lanes before this one.")
+simd_min = _over_lanes("min", _extreme, "The least `value` in this SIMD group, or NaN if any is.")
+simd_max = _over_lanes("max", _extreme, "The greatest in this SIMD group, or NaN if any is.")
+simd_or = _over_lanes("or", _bitwise, "The bitwise OR over this SIMD group; of bools, `any`.")
+simd_and = _over_lanes("and", _bitwise, "The bitwise AND over this SIMD group; of bools, `all`.")
+simd_xor = _over_lanes("xor", _bitwise, "The bitwise XOR of `value` over this SIMD group.")
 
 
 def simd_shuffle(value: Any, lane: Any) -> Any:

@@ -1,30 +1,74 @@
-"""SIMD-group operations through threadgroup memory, where the device's own will not do.
+"""SIMD-group operations in terms of what a device has.
 
-The whole threadgroup then counts as one SIMD group. Whatever every lane of a SIMD group reaches,
-every thread of the threadgroup does, and so a barrier may stand there.
+Where its own will not do, they go through threadgroup memory, and the whole threadgroup counts as
+one SIMD group. What every lane reaches, every thread then does, and so a barrier may stand there.
 """
 
-from tilewise.dtypes import I32, DType
+import functools
+
+from tilewise.dtypes import F64, I32, U32, U64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.kernel import Assign, Barrier, Buffer, If, Let, Statement, Store, statements
 from tilewise.ir.limits import GpuLimits
-from tilewise.ir.statements import Block, blocks, replaced
+from tilewise.ir.statements import Block, blocks, map_statements, replaced
 from tilewise.ir.traverse import rewrite
 from tilewise.lower.builder import Builder
 
+_SUMMED_BITS = 22
 _COMBINE: dict[str, Op] = {"sum": "add", "prefix_sum": "add"}
 
 
 def for_device(body: Block, threads: int, limits: GpuLimits) -> tuple[Block, tuple[Buffer, ...]]:
     """`body` as the device can run it, and the threadgroup buffers that this adds."""
     values = [each.value for each in statements(body) if isinstance(each, Let)]
-    # Hardware exchanges 32 bits at a time, and some reads garbage from lanes that have no thread.
-    narrow = all(each.dtype.size == 4 for each in values if each.op == "simd")
-    if limits.has_simd_operations and narrow and threads % limits.simd_width == 0:
-        return body, ()
+    divisible = all(e.dtype is not F64 or e.attr == "shuffle" for e in values if e.op == "simd")
+    # Some hardware reads garbage from lanes that have no thread.
+    if limits.has_simd_operations and divisible and threads % limits.simd_width == 0:
+        return map_statements(body, _in_words), ()
     rewriting = _Rewriting(threads)
     return rewriting.block(body), tuple(rewriting.buffers.values())
+
+
+def _in_words(statement: Statement) -> Block:
+    """Hardware exchanges 32 bits at a time, so a 64-bit operation is made of several."""
+    if not (isinstance(statement, Let) and statement.value.op == "simd"):
+        return [statement]
+    operation, dtype, (value, *lane) = (
+        statement.value.attr,
+        statement.value.dtype,
+        statement.value.args,
+    )
+    if dtype.size == 4:
+        return [statement]
+    builder = Builder()
+    bits = builder.let(
+        "$bits", build.bitcast(value, U64) if dtype is F64 else build.cast(value, U64)
+    )
+
+    def exchanged(word: Expr) -> Expr:
+        return builder.let("$part", node("simd", word.dtype, (word, *lane), operation))
+
+    def word_at(shift: int) -> Expr:
+        return build.cast(build.shr(bits, shift), U32)
+
+    if operation.endswith("sum"):  # in pieces that leave room for the carries
+        shifts = range(0, 64, _SUMMED_BITS)
+        parts = {
+            at: exchanged(build.bit_and(word_at(at), (1 << _SUMMED_BITS) - 1)) for at in shifts
+        }
+    elif operation in ("min", "max"):  # the low words of those whose high word won
+        high = build.cast(word_at(32), I32 if dtype.kind == "i" else U32)
+        best, losing = exchanged(high), U32.limits[operation == "min"]
+        parts = {32: best, 0: exchanged(build.select(build.eq(high, best), word_at(0), losing))}
+    else:
+        parts = {at: exchanged(word_at(at)) for at in (0, 32)}
+    whole = functools.reduce(
+        build.add, (build.shl(build.cast(p, U64), at) for at, p in parts.items())
+    )
+    result = build.bitcast(whole, F64) if dtype is F64 else build.cast(whole, dtype)
+    builder.add(Let(statement.variable, result))
+    return builder.body
 
 
 class _Rewriting:
