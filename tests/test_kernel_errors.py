@@ -77,7 +77,12 @@ def step_of_unknown_sign(values):
         values[0, i] = 1
 
 
+def unpacks_a_number(values):
+    _, _ = tw.position()  # here
+
+
 MISTAKES = {
+    unpacks_a_number: "given tuples",
     too_many_indices: "has 2 axes",
     sliced: "no slices",
     float_index: "must be an integer",

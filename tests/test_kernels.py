@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 
 import apple_stand_ins
 import numpy as np
@@ -265,6 +266,21 @@ def test_the_stencil_language_works_in_a_kernel(device, rng):
     rows, out = random_image(rng, (16, 9)), np.zeros(16, "f4")
     median[1, 16](rows, out, device=device)
     assert_close(out, np.sqrt(abs(np.median(rows, 1))) + np.sort(rows)[:, :2].mean(1))
+
+
+def test_an_array_can_be_looped_over_and_a_row_filled(device):
+    @tw.kernel
+    def weigh(out, weights):
+        total = sum(weight for weight in weights if weight > tw.position())
+        out[tw.position()][:] = total
+
+    out = np.zeros((3, 2), "i4")
+    weigh[1, 3](out, np.arange(1500, dtype="u2") % 3, device=device)
+    assert out.tolist() == [[1500] * 2, [1000] * 2, [0] * 2]
+
+
+def test_a_kernel_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(blur)) is blur
 
 
 def test_tables_captured_and_passed(device):

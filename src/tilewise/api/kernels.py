@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,12 @@ class KernelFunction:
 
     def __repr__(self) -> str:
         return f"<tilewise kernel {self.definition.name}>"
+
+    def __reduce__(self) -> Any:
+        function: Any = self.definition.function
+        module = function.__module__ != "__main__" and sys.modules.get(function.__module__)
+        importable = getattr(module, function.__qualname__, None) is self
+        return function.__qualname__ if importable else (KernelFunction, (function,))
 
     @functools.cached_property
     def planner(self) -> "Planner":

@@ -24,7 +24,7 @@ from tilewise.language.context import Frame, NeedsUnrolling, current
 from tilewise.language.explicit.loops import repeat, repeat_range
 from tilewise.language.rolling import roll
 from tilewise.language.state import Snapshot
-from tilewise.language.values import Value, as_value, call_ufunc, sources_of
+from tilewise.language.values import Reference, Value, as_value, call_ufunc, sources_of
 
 MOST_UNROLLED = 1 << 20
 """The most iterations of one loop that are run while compiling."""
@@ -98,6 +98,11 @@ def run_for(
     frame: Frame, site: Hashable, items: Any, body: Body, orelse: Callable[[], None] | None = None
 ) -> None:
     trace = current()
+    if isinstance(items, Reference):
+        length = items.shape[0]
+        places = RuntimeRange(0, length, 1) if isinstance(length, Value) else range(length)
+        run_for(frame, site, places, lambda place: body(items[place]), orelse)
+        return
     may_roll = trace.in_stencil and site not in trace.unrolled
     with _loop(frame, orelse):
         if isinstance(items, RuntimeRange) and (

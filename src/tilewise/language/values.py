@@ -223,6 +223,11 @@ class Value(Symbolic):
     def _no_channels(self, *_: Any) -> NoReturn:
         if not self.varies:
             raise LanguageError("this is a number, not an image or a table; pass an array for it")
+        if current().launch:
+            raise LanguageError(
+                "this is one number, and cannot be indexed or unpacked; positions are tuples "
+                "only where kernel[groups, threads] is given tuples"
+            )
         raise LanguageError(
             "this is a single value, with no channels to index or unpack; to read neighbours, "
             "index an image argument of a @tw.stencil, as in img[0, 1]"

@@ -28,6 +28,7 @@ from tilewise.language.values import (
 
 _MOST_AT_ONCE = 1024
 """The most elements that one expression may take from an array."""
+_ALL = slice(None)
 
 
 class ArrayView(Reference):
@@ -113,6 +114,8 @@ class ArrayView(Reference):
 
     def part(self, index: Any) -> "ArrayView":
         given = index if isinstance(index, tuple) else (index,)
+        while given and (given[-1] is ... or (type(given[-1]) is slice and given[-1] == _ALL)):
+            given = given[:-1]
         if len(given) > self.ndim:
             raise LanguageError(f"{self.name} has {self.ndim} axes, and got {len(given)} indices")
         indices = [self._index(*each) for each in zip(given, self._shape, strict=False)]
@@ -122,7 +125,7 @@ class ArrayView(Reference):
     def _index(self, given: Any, extent: Any) -> Expr:
         if isinstance(given, slice) or given is None or given is ... or is_sequence(given):
             raise LanguageError(
-                f"{self.name} takes one integer for each axis, and no slices; "
+                f"{self.name} takes one integer for each axis, and no slices but a last `:`; "
                 "to copy a tile into threadgroup memory, use tw.load_tile"
             )
         index = as_value(given)
