@@ -115,6 +115,14 @@ def test_run_applies_a_users_function():
     assert status == 0 and "clipped" in errors
 
 
+def test_run_takes_a_library_function_or_a_file_named_like_a_module(folder):
+    succeeds("run", "erode", "in.png", "out.png", "--set", "size=3")
+    np.testing.assert_array_equal(tw.imread("out.png"), tw.erode(tw.imread("in.png"), 3))
+    (folder / "wave.py").write_text(EFFECTS)
+    succeeds("run", "wave.py:bright", "in.png", "out.png", "--set", "level=99")
+    np.testing.assert_array_equal(tw.imread("out.png") > 0, tw.imread("in.png")[..., 0] > 99)
+
+
 def test_run_and_alpha():
     image = noise((8, 8, 4))
     tw.imwrite("in.png", image)

@@ -1,5 +1,6 @@
 """`tw.imread` and `tw.imwrite`."""
 
+import io
 import os
 import struct
 import zlib
@@ -113,6 +114,29 @@ def test_cmyk_becomes_rgb(tmp_path, kind):
     image = Image.frombytes("CMYK", inks.shape[1::-1], inks.tobytes())
     (tmp_path / "a").write_bytes(encoded(image, kind))
     assert difference(tw.imread(tmp_path / "a"), ramp() * 0.8).mean() < 2
+
+
+def press_profile():
+    """The least ICC profile for CMYK: a table of Lab values at the corners of the inks' range."""
+    corners = np.array(list(np.ndindex(2, 2, 2, 2)))
+    lab = [240, 128, 128] + corners @ [[-50, -30, -40], [-60, 60, 0], [-10, 0, 70], [-110, 0, 0]]
+    identity = np.eye(3, dtype=">i4") * 65536
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity.astype(">i4").tobytes() + bytes(range(256)) * 4
+    table += lab.astype(np.uint8).tobytes() + bytes(range(256)) * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"scnrCMYKLab ", b"acsp")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif"])
+def test_cmyk_goes_through_its_profile(tmp_path, name):
+    Image.fromarray(ramp()).convert("CMYK").save(
+        path := tmp_path / name, icc_profile=press_profile()
+    )
+    profiles = io.BytesIO(press_profile()), io.BytesIO(PROFILE)
+    expected = ImageCms.profileToProfile(Image.open(path), *profiles, outputMode="RGB")
+    assert difference(tw.imread(path), expected).max() <= 2 < difference(expected, ramp()).mean()
+    succeeds("blur", path, path)
+    assert Image.open(path).info["icc_profile"][16:20] == b"RGB "
 
 
 def test_tiff_as_scanners_and_editors_write_it(tmp_path):

@@ -82,6 +82,10 @@ class Function:
                 pass
         return self._call_slowly(args, options, key, values)
 
+    def forget_calls(self) -> None:
+        """Has the next calls choose their schedules again."""
+        self._calls.clear()
+
     def _names(self, args: Sequence[Any], options: Iterable[str]) -> list[str]:
         named = (arguments.out_name(0) if name == "out" else name for name in options)
         return [*self.definition.names_of_positional(len(args)), *named]

@@ -13,17 +13,22 @@ from tilewise.media.failures import naming
 
 
 def load_function(reference: str) -> Any:
-    """What `FILE.py:NAME` names. The file runs as a module would, and can import its neighbours."""
+    """What `FILE.py:NAME` names, or a library function's name.
+
+    The file runs as a module would, and can import its neighbours.
+    """
+    if isinstance(getattr(tw, reference, None), tw.Function):
+        return getattr(tw, reference)
     file, _, name = reference.rpartition(":")
     if not file or not name.isidentifier():
         raise tw.ArgumentError(f"expected FILE.py:NAME, such as filters.py:glow, not {reference!r}")
     path = Path(file).absolute()
     with naming(file):
         path.open("rb").close()
-        if not path.is_relative_to(Path(tw.__file__).parent):
-            sys.path.insert(0, str(path.parent))
+        # A file called wave.py must neither hide the standard module nor be taken for it.
+        sys.path.append(str(path.parent))
         try:
-            defined = runpy.run_path(str(path), run_name=path.stem)
+            defined = runpy.run_path(str(path), run_name=path.name.replace(".", "_"))
         except Exception as error:
             raise tw.ArgumentError(_describe(error, path)) from error
         if name not in defined:

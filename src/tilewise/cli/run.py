@@ -15,7 +15,7 @@ from tilewise.media.effects import Effect
 @on_files
 def run(
     function: Annotated[
-        str, typer.Argument(metavar="FILE.py:NAME", help="A @tw.stencil or @tw.fuse function.")
+        str, typer.Argument(metavar="FILE.py:NAME", help="Or a library function, such as erode.")
     ],
     settings: Annotated[
         list[str] | None,
