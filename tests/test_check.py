@@ -1,5 +1,6 @@
 """`tw.check` finds each planted fault, and raises no alarm about correct code."""
 
+import dataclasses
 import linecache
 
 import numpy as np
@@ -9,11 +10,12 @@ from kernel_examples import EXAMPLES
 from reference import assert_close, random_image
 
 import tilewise as tw
-from tilewise.api.compiler import source_of
+from tilewise.api import compiler
 from tilewise.dtypes import F32, I32, U8, U32
 from tilewise.ir import build
 from tilewise.ir.expr import node
-from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Let, Store, load
+from tilewise.ir.kernel import Assign, Barrier, Break, Buffer, If, Kernel, Let, Store, load
+from tilewise.ir.statements import map_statements
 from tilewise.ir.verify import InvalidKernel, verify
 from tilewise.lower.gpu.stencil import FIRST_GROUP
 from tilewise.runtime.array import Array
@@ -250,6 +252,21 @@ def test_generated_code_has_no_fault_and_agrees_with_the_cpu(rng, name):
         (assert_close if result.dtype.kind == "f" else np.testing.assert_array_equal)(result, exact)
 
 
+def test_a_fault_in_generated_code_is_found(rng, monkeypatch):
+    def without_barriers(step):
+        kernel = lower(step)
+        body = map_statements(kernel.body, lambda each: [] if isinstance(each, Barrier) else [each])
+        return dataclasses.replace(kernel, body=body)
+
+    lower = compiler.Step.lower
+    monkeypatch.setattr(compiler.Step, "lower", without_barriers)
+    monkeypatch.setattr(compiler, "_programs", {})
+    shifted = tw.stencil(lambda img: img[-2, 0] + img[2, 1])
+    report = tw.check(shifted, random_image(rng, (40, 70)), schedule="staged")
+    assert {each.kind for each in report.faults} == {"race"}
+    assert "tw.stencil(lambda img" in str(report)
+
+
 def test_what_cannot_be_checked_is_refused():
     kernel = tw.kernel(negative_index)
     with pytest.raises(tw.ArgumentTypeError, match=r"negative_index\[groups, threads\]"):
@@ -276,7 +293,7 @@ def test_a_word_may_overhang_an_array_if_those_bytes_go_unused(index, byte, kind
     word = load(BYTES, build.const(index), 1, dtype=U32)
     kernel = _kernel(Store(WORDS, ZERO, build.cast(node("unpack", U8, (word,), (U8, byte)), U32)))
     arrays = [Array.from_host(SIMULATOR, np.ones(6, dtype)) for dtype in ("u1", "u4")]
-    program = SIMULATOR.load("", "", lambda: source_of(kernel, "simulator", LIMITS))
+    program = SIMULATOR.load("", "", lambda: compiler.source_of(kernel, "simulator", LIMITS))
     with inspecting() as inspection:
         launch = program.bind(Dispatch(kernel.parameters, (), (1, 1, 1), 1))
         launch(0, [each.memory.address for each in arrays])
