@@ -15,18 +15,20 @@ from tilewise.runtime import llvm
 from tilewise.runtime.cpu import CpuDevice
 from tilewise.runtime.devices import find_device
 
+DEVICES = os.environ.get("TILEWISE_TEST_DEVICES", "cpu,cuda").split(",")
+"""Also "webgpu", "bare-webgpu", "metal", "simulator", and "msl" for Metal source run as C++."""
+_EXAMPLES = 25 if {"cpu", "cuda"} & set(DEVICES) else 10  # the others are slow to compile for
+
 hypothesis.settings.register_profile(
     "quick",
     derandomize=True,
     deadline=None,
     database=None,
     phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],  # shrinking compiles for minutes
-    max_examples=int(os.environ.get("TILEWISE_TEST_EXAMPLES", 25)),
+    max_examples=int(os.environ.get("TILEWISE_TEST_EXAMPLES", _EXAMPLES)),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
-
-DEVICES = os.environ.get("TILEWISE_TEST_DEVICES", "cpu,cuda").split(",")
 
 
 @functools.cache

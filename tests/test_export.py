@@ -9,6 +9,7 @@ from compiling import SAMPLES
 from reference import MODES, assert_close, random_image
 
 import tilewise as tw
+from tilewise import cli
 from tilewise.runtime import nvrtc
 from tilewise.tools.selftest import LIBRARY_ARGUMENTS
 
@@ -265,3 +266,25 @@ def test_users_names_break_nothing(dawn, rng):
 def test_what_cannot_be_exported_is_refused(function, args, options, message):
     with pytest.raises(tw.Error, match=message):
         tw.export(function, *args, **{"target": "metal", **options})
+
+
+def command(*words):
+    with pytest.raises(SystemExit) as ended:
+        cli.main([*map(str, words)])
+    return ended.value.code
+
+
+def test_the_command(tmp_path, capsys):
+    array, out = "480x640x3:uint8", tmp_path / "edges.wgsl"
+    assert command("export", f"{__file__}:edges", out, "--array", array, "--set", "gain=2.0") == 0
+    assert out.read_text() == str(tw.export(edges, COLOUR, 2.0, target="wgsl"))
+    assert command("export", "gaussian", "--set", "sigma=2", "--textures") == 0
+    assert "texture2d<float, access::read> img" in capsys.readouterr().out
+    arrays = [f"--array={each}" for each in ("8x8:uint8", "8x8:uint8", "1:int32")]
+    assert (
+        command("export", f"{__file__}:rotate_and_count", *arrays, "--set=pad=1", "--threads=8x8")
+        == 0
+    )
+    assert "setThreadgroupMemoryLength" in capsys.readouterr().out
+    assert command("export", "sobel", "--array", "wide") == 1
+    assert "1080x1920x3:uint8" in capsys.readouterr().err

@@ -52,7 +52,7 @@ class Array:
         """In elements."""
         self.writable = True
         self.key = ""
-        """Once it has been passed to a function: its device, shape, strides and type as one word."""
+        """Its device, shape, strides and type as one word, once a call has needed that."""
 
     @classmethod
     def empty(
