@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewise.codegen import maths, wgsl_int64
 from tilewise.codegen.formula import Formula
+from tilewise.codegen.rewrites.ordering import stores_last
 from tilewise.codegen.rewrites.rounding import ZERO, round_as_written
 from tilewise.codegen.rewrites.vectors import Vectors, use_vectors
 from tilewise.codegen.rewrites.words import use_words
@@ -59,6 +60,7 @@ class WgslPrinter(ShaderPrinter):
     reserved = RESERVED | MATHS | set(builtins.values())
     short_circuits = False  # they become branches, which makes for slow compiling
     uses_native_maths = False
+    reorders = True
 
     @property
     def barrier(self) -> str:  # type: ignore[override]
@@ -73,7 +75,7 @@ class WgslPrinter(ShaderPrinter):
         return dtype in WIDE and not self.limits.has_int64
 
     def prepare(self, kernel: Kernel) -> Kernel:
-        in_words = use_words(kernel)
+        in_words = use_words(stores_last(kernel) if self.reorders else kernel)
 
         def may_widen(buffer: Buffer) -> bool:
             return self._pages(in_words, buffer) == 1 and not self._is_pair(buffer.dtype)

@@ -129,6 +129,13 @@ class Rewriter:
         return variable
 
 
+def low_bits(index: Expr, places: int) -> Expr:
+    """What `shifted` drops. Indices that differ by a whole step share it."""
+    part, constant = build.split_constant(index)
+    near = index if part is None else build.add(part, constant % (1 << places))
+    return build.bit_and(near, (1 << places) - 1)
+
+
 def shifted(index: Expr, places: int) -> Expr:
     """`index >> places`, with its constant kept outside, where it becomes part of an address."""
     part, constant = build.split_constant(index)

@@ -7,7 +7,7 @@ Where that would be unsafe it stays an array of scalars, and its wide accesses a
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilewise.codegen.rewrites.rewriter import Rewriter, shifted, widths_of
+from tilewise.codegen.rewrites.rewriter import Rewriter, low_bits, shifted, widths_of
 from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
@@ -61,7 +61,7 @@ class _Vectors(Rewriter):
             return buffer, indices
         places = wide.lanes.bit_length() - 1
         return wide, [
-            vector(build.shr(each, places), build.cast(build.bit_and(each, wide.lanes - 1), I32))
+            vector(shifted(each, places), build.cast(low_bits(each, places), I32))
             for each in indices
         ]
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator, Sequence
 
-from tilewise.codegen.rewrites.rewriter import Rewriter, shifted
+from tilewise.codegen.rewrites.rewriter import Rewriter, low_bits, shifted
 from tilewise.dtypes import BOOL, F16, U32, DType
 from tilewise.ir import build
-from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Atomic, Buffer, Kernel, Statement, Store, load, statements
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Atomic, Buffer, If, Kernel, Statement, Store, load, statements
+from tilewise.ir.traverse import walk
 
 
 def _from_bits(bits: Expr, dtype: DType) -> Expr:
@@ -28,8 +30,34 @@ def _word_index(buffer: Buffer, index: Expr) -> Expr:
 
 
 def _bit_offset(buffer: Buffer, index: Expr) -> Expr:
-    place = build.bit_and(index, 4 // buffer.dtype.size - 1)
-    return build.mul(build.cast(place, U32), buffer.dtype.bits)
+    return build.mul(build.cast(low_bits(index, 3 - buffer.dtype.size), U32), buffer.dtype.bits)
+
+
+class _Run(Store):
+    """Of a word's worth of elements, which may start anywhere in a word."""
+
+
+def _run_at(body: Sequence[Statement]) -> _Run | None:
+    """Neighbouring elements stored together take half the atomics, or none."""
+    first = body[0]
+    if not isinstance(first, Store) or first.value.dtype.size >= 4:
+        return None
+    count = 4 // first.value.dtype.size
+    stores = [each for each in body[:count] if isinstance(each, Store)]
+    places = [(first.buffer, build.add(first.index, each)) for each in range(count)]
+    values = tuple(each.value for each in stores)
+    reads_back = any(each.attr is first.buffer for each in walk((first.index, *values)))
+    if reads_back or [(each.buffer, each.index) for each in stores] != places:
+        return None
+    return _Run(first.buffer, first.index, node("pack", U32, values, first.value.dtype))
+
+
+def _in_runs(body: Sequence[Statement]) -> Iterator[Statement]:
+    at = 0
+    while at < len(body):
+        run = _run_at(body[at : at + 4])
+        yield run or body[at]
+        at += len(run.value.args) if run else 1
 
 
 class _Words(Rewriter):
@@ -60,25 +88,36 @@ class _Words(Rewriter):
             return build.bitcast(words, expr.dtype)
         return _from_bits(build.shr(words, _bit_offset(buffer, index)), expr.dtype)
 
+    def block(self, body: Sequence[Statement]) -> list[Statement]:
+        return super().block(list(_in_runs(body)))
+
     def statement(self, statement: Statement) -> None:
         if not isinstance(statement, Store) or statement.buffer not in self.buffers:
             self.emit(statement)
             return
         buffer, words = statement.buffer, self.buffers[statement.buffer]
-        if statement.value.dtype.size == 4:
+        if statement.value.dtype.size == 4 and not isinstance(statement, _Run):
             self.emit(Store(words, _word_index(buffer, statement.index), statement.value))
             return
         # Computed first, because the value or the index may read the element that is replaced.
         index, value = self.let("index", statement.index), self.let("t", statement.value)
         word, offset = _word_index(buffer, index), self.let("shift", _bit_offset(buffer, index))
-        others = build.invert(build.shl(build.const(buffer.dtype.unsigned.limits[1], U32), offset))
-        bits = build.shl(_to_bits(value), offset)
-        if words.atomic:  # the rest of the word may belong to other threads
-            self.emit(Atomic("and", words, word, others))
-            self.emit(Atomic("or", words, word, bits))
-        else:
-            kept = build.bit_and(load(words, word), others)
-            self.emit(Store(words, word, build.bit_or(kept, bits)))
+        if not isinstance(statement, _Run):
+            mask = build.shl(build.const(buffer.dtype.unsigned.limits[1], U32), offset)
+            self.body += _patch(words, word, build.invert(mask), build.shl(_to_bits(value), offset))
+            return
+        rest, ones = build.sub(32, offset), build.const(U32.limits[1], U32)
+        straddling = [
+            *_patch(words, word, build.shr(ones, rest), build.shl(value, offset)),
+            *_patch(words, build.add(word, 1), build.shl(ones, offset), build.shr(value, rest)),
+        ]
+        self.body.append(If(build.eq(offset, 0), [Store(words, word, value)], straddling))
+
+
+def _patch(words: Buffer, index: Expr, kept: Expr, bits: Expr) -> list[Statement]:
+    if words.atomic:  # the rest of the word may belong to other threads
+        return [Atomic("and", words, index, kept), Atomic("or", words, index, bits)]
+    return [Store(words, index, build.bit_or(build.bit_and(load(words, index), kept), bits))]
 
 
 def use_words(kernel: Kernel) -> Kernel:

@@ -143,6 +143,7 @@ class _MetalFragment(_Metal):
 class _Wgsl(_Readable, WgslPrinter):
     reserved = WgslPrinter.reserved | {"pixel", "colors"}
     short_circuits = uses_native_maths = True
+    reorders = False
 
     def resource(self, buffer: Buffer, page: int) -> str | None:
         if not isinstance(buffer, Texture):
