@@ -96,7 +96,9 @@ def run_wgsl(exported, inputs, **changed):
             data = arrays[name].tobytes() + bytes(-arrays[name].nbytes % 4)
             held[name] = gpu.create_buffer_with_data(data=data, usage="STORAGE|COPY_SRC")
             bound[name] = {"buffer": held[name]}
-    uniforms = gpu.create_buffer_with_data(data=exported.pack(**changed), usage="UNIFORM")
+    uniforms = gpu.create_buffer_with_data(
+        data=exported.pack(**changed) or bytes(4), usage="UNIFORM"
+    )
     module, encoder = gpu.create_shader_module(code=str(exported)), gpu.create_command_encoder()
     for launch in exported.launches:
         drawn = [] if launch.groups else [each.name for each in _drawn(exported)]
@@ -118,7 +120,7 @@ def run_wgsl(exported, inputs, **changed):
             )
             views = [{"view": bound[n], "load_op": "clear", "store_op": "store"} for n in drawn]
             commands = encoder.begin_render_pass(color_attachments=views)
-        entries = [{"binding": 0, "resource": {"buffer": uniforms}}]
+        entries = [{"binding": 0, "resource": {"buffer": uniforms}}] * bool(exported.packing)
         numbered = enumerate(launch.arguments, 1)
         entries += [
             {"binding": n, "resource": bound[name]} for n, name in numbered if name not in drawn

@@ -1,16 +1,20 @@
 """Exported source is run, at other sizes than the example's, and compared with the library."""
 
+import re
+
 import hosts
 import msl
 import numpy as np
 import pytest
 import test_language
 from compiling import SAMPLES
+from kernel_examples import EXAMPLES
 from reference import MODES, assert_close, random_image
 
 import tilewise as tw
 from tilewise import cli
 from tilewise.runtime import nvrtc
+from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.tools.selftest import LIBRARY_ARGUMENTS
 
 RUN = {"wgsl": hosts.run_wgsl, "metal": hosts.run_metal}
@@ -138,10 +142,11 @@ LONG = np.linspace(0, 1, 9000)
 
 
 def test_a_size_that_python_uses_is_said_to_be_fixed(rng):
-    mean = tw.stencil(lambda img: sum(img.at(0, x) for x in list(range(img.shape[1]))))
+    mean = tw.stencil(lambda img: img[0, 0] / len([0] * img.shape[1]))
     img = random_image(rng, (4, 5))
     exported = tw.export(mean, img, target="metal")
-    assert ("fixed at 5 x 4" in str(exported)) == ("width" not in exported.parameters)
+    assert "fixed at 5 x 4" in str(exported)
+    assert not exported.parameters
     assert_close(hosts.run_metal(exported, {"img": img})["result"], mean(img))
 
 
@@ -201,8 +206,7 @@ def rotate_and_count(img, out, counts, pad):
     shared[y + pad, x] = img[tw.position()]
     tw.barrier()
     out[tw.position()] = shared[x + pad, y]
-    total = tw.simd_sum(np.int32(img[tw.position()] > 128))
-    tw.atomic_add(counts, 0, np.int32(img[tw.position()] > 128) + total * 0)
+    tw.atomic_add(counts, 0, np.int32(img[tw.position()] > 128))
 
 
 def test_an_explicit_kernel(dawn, language, rng):
@@ -218,6 +222,46 @@ def test_an_explicit_kernel(dawn, language, rng):
         results["out"], img.reshape(2, 8, 3, 8).transpose(0, 3, 2, 1).reshape(16, 24)
     )
     assert results["counts"][0] == (img > 128).sum()
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_example_kernels(dawn, language, rng, name):
+    launch, args, written, expected = EXAMPLES[name](rng)
+    exported = tw.export(launch, *args, target=language)
+    assert language == "metal" or dawn.complaint(exported) is None
+    arrays = (each for each in args if isinstance(each, np.ndarray))
+    inputs = {buffer.name: array for buffer, array in zip(exported.buffers, arrays, strict=True)}
+    assert_close(RUN[language](exported, inputs)[exported.buffers[written].name], expected)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_launch_that_cuda_source_describes_fits_its_kernel(rng, name):
+    launch, args, _, _ = EXAMPLES[name](rng)
+    exported = tw.export(launch, *args, target="cuda")
+    signature = re.search(r"_kernel\(\n(.*?)\) \{", str(exported), re.S)[1]
+    assert len(signature.splitlines()) == len(exported.launches[0].arguments)
+    assert nvrtc.compile_cubin(str(exported), "sm_80").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("value", [1.5, np.inf])
+def test_a_kernel_without_parameters(dawn, language, value):
+    @tw.kernel
+    def fill(out):
+        out[tw.position()] = value
+
+    exported = tw.export(fill[2, 4], np.zeros(8, "f4"), target=language)
+    assert language == "metal" or dawn.complaint(exported) is None
+    assert RUN[language](exported, {})["out"].tolist() == [value] * 8
+
+
+def test_a_tuned_schedule_is_exported_as_it_is(language, rng):
+    schedule = GpuSchedule(64, Block(8, 64), (Block(4, 4), Block(2, 4)))
+    exported = tw.export(tw.gaussian, COLOUR, 1, target=language, schedule=schedule)
+    assert exported.launches[0].threads == 64
+    for shape in ((2, 3, 3), (40, 64, 3), (33, 101, 3)):
+        img = random_image(rng, shape, "u1")
+        result = RUN[language](exported, {"img": img}, **sized(img))["result"]
+        assert_close(result, tw.gaussian(img, 1, dtype="f8"))
 
 
 def test_it_reads_like_the_python():

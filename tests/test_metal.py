@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 from compiling import SAMPLES, plan_for
+from kernel_examples import EXAMPLES
 from reference import assert_close, random_image
 
 import tilewise as tw
@@ -146,6 +147,16 @@ def test_overlapping_views_of_one_tensor_are_noticed(torch, monkeypatch, rng):
     given = there(img)
     tw.gaussian(given[:40], 1, out=given[1:])
     assert_close(given[1:].cpu().numpy(), reference.gaussian(img[:40], 1))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_explicit_kernels_write_to_tensors_in_place(torch, monkeypatch, rng, name):
+    there, launches = apple_stand_ins.give_torch_mps(torch, monkeypatch)
+    launch, args, written, expected = EXAMPLES[name](rng)
+    args = [there(each) if isinstance(each, np.ndarray) else each for each in args]
+    launch(*args, device="metal")
+    assert any(each is args[written] for each in launches[0])
+    assert_close(args[written].cpu().numpy(), expected)
 
 
 def test_parameters_too_long_to_go_inline(torch, monkeypatch, rng):

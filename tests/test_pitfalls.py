@@ -103,13 +103,13 @@ def test_different_blurs_at_once(device, rng):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
-@pytest.mark.parametrize("name", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["cpu", "cuda", "webgpu"])
 def test_filtering_after_a_fork(request, name):
     if name == "cuda":
         request.getfixturevalue("cuda")
     program = f"""
 import os, numpy as np, tilewise as tw
-img = tw.asarray(np.ones((2000, 2000), np.uint8), "{name}")
+img = tw.asarray(np.ones((2000, {2000 if name == "cpu" else 20}), np.uint8), "{name}")
 tw.gaussian(img, 2)
 if os.fork() == 0:
     try: print(*(np.asarray(tw.gaussian(img, sigma)).min() for sigma in (2, 1)), flush=True)

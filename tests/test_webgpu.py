@@ -42,6 +42,27 @@ def test_arrays_past_the_binding_limit(cramped, rng, dtype, shape):
     assert_close(tw.gaussian(there, 0.3), reference.gaussian(img, 0.3))
 
 
+def test_a_real_array_past_one_binding(webgpu):
+    size = min(webgpu.queue.pool.binding_bytes, 1 << 27) // 4 + 1000
+    signal = np.arange(size, dtype=np.int32)
+    picks = np.array([0, size - 1001, size - 1000, size - 1], np.int32)
+    assert tw.stencil(look_up)(picks, signal, device=webgpu).tolist() == picks.tolist()
+
+
+def look_up(picks, table: tw.Table):
+    return table[picks[0]]
+
+
+def test_atomics_in_a_paged_array(cramped, rng):
+    @tw.kernel
+    def count(values, counts):
+        tw.atomic_add(counts, values[tw.position()], 1)
+
+    values, counts = rng.integers(0, 20_000, 640, np.int32), np.zeros(20_000, np.int32)
+    count[10, 64](values, counts, device=cramped)
+    np.testing.assert_array_equal(counts, np.bincount(values, minlength=20_000))
+
+
 def test_an_array_past_every_binding_is_refused(webgpu):
     with pytest.raises(tw.OutOfMemoryError, match="more than this device can bind"):
         tw.Array.empty(webgpu, (1 << 40,), tw.asarray([True]).element)

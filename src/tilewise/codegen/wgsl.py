@@ -60,7 +60,7 @@ class WgslPrinter(ShaderPrinter):
     reserved = RESERVED | MATHS | set(builtins.values())
     short_circuits = False  # they become branches, which makes for slow compiling
     uses_native_maths = False
-    reorders = True
+    reorders = needs_zero = True
 
     @property
     def barrier(self) -> str:  # type: ignore[override]
@@ -106,7 +106,7 @@ class WgslPrinter(ShaderPrinter):
         length = str(-(-buffer.length // lanes)) if buffer.length else length
         return f"array<{element}, {length}>" if length else f"array<{element}>"
 
-    def declarations(self) -> None:
+    def declare_parameters(self) -> None:
         self.line("struct Parameters {")
         for each in self.members:
             if isinstance(each, Buffer):
@@ -115,9 +115,13 @@ class WgslPrinter(ShaderPrinter):
                 held = self.type(U32 if each.dtype is BOOL else each.dtype)
                 kind = f"{self.member_name(each)}: {held}"
             self.line(f"  {kind},")
-        self.line("  zero: u32,  // always 0; it keeps the compiler from folding infinity and NaN")
+        if self.needs_zero:
+            self.line("  zero: u32,  // always 0; it keeps the compiler from folding constants")
         self.line("}\n\n@group(0) @binding(0) var<uniform> params: Parameters;")
-        self.names.of(ZERO, "zero")
+
+    def declarations(self) -> None:
+        if self.members or self.needs_zero:
+            self.declare_parameters()
         for table in constants_in(self.kernels):
             kind = f"array<{self.type(table.dtype)}, {table.length}>"
             self.line(f"\nconst {self.name(table)} = {kind}(\n{self.listed(table)});")

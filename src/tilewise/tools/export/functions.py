@@ -28,7 +28,8 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.schedule.staging import turned
 from tilewise.tools.export.polish import polish
-from tilewise.tools.export.program import Program, Step, ceiling, substitute
+from tilewise.tools.export.program import Program, Step, substitute
+from tilewise.tools.export.result import ceiling
 from tilewise.tools.export.sizes import TEXEL_CHANNELS, Sizes
 from tilewise.tools.export.textures import Addressing, texture_for, use_textures
 

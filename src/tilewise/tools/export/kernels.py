@@ -23,8 +23,9 @@ def program_of(
 ) -> Program:
     plan = launcher.plan(limits, *args, **options)
     program = Program(launcher.definition.name)
-    pinned = getattr(plan, "pinned", {})
-    program.notes += [f"It is compiled for {name} = {value}." for name, value in pinned.items()]
+    program.notes += [
+        f"It is compiled for {name} = {value}." for name, value in plan.pinned.items()
+    ]
     values: dict[Expr, Expr] = {}
     buffers: dict[Buffer, Buffer] = {}
     sizes: dict[str, Expr] = {}
@@ -39,7 +40,7 @@ def program_of(
             labels = _AXIS_NAMES.get(rank) or [f"extent{axis}" for axis in range(rank)]
             shape = [
                 build.const(extent)
-                if extent_name(name, axis) in pinned
+                if extent_name(name, axis) in plan.pinned
                 else program.size(f"{name}_{labels[axis]}", extent)
                 for axis, extent in enumerate(view.shape)
             ]

@@ -145,6 +145,10 @@ class _Wgsl(_Readable, WgslPrinter):
     short_circuits = uses_native_maths = True
     reorders = False
 
+    def source(self) -> str:
+        self.needs_zero = "params.zero" in WgslPrinter.source(type(self)(self.limits, *self.given))
+        return super().source()
+
     def resource(self, buffer: Buffer, page: int) -> str | None:
         if not isinstance(buffer, Texture):
             return super().resource(buffer, page)
@@ -232,7 +236,13 @@ def print_program(program: Program, target: str) -> Export:
         types = (each.dtype.numpy for each in sized_at_launch(kernel))
         lengths = tuple(zip(map(Size, step.lengths), types, strict=True))
         groups, shared = tuple(map(Size, step.groups)), threadgroup_bytes(kernel)
-        launches.append(Launch(_entry(kernel), own, groups, kernel.threads[0], shared, lengths))
+        launch = Launch(_entry(kernel), own, groups, kernel.threads[0], shared, lengths)
+        if target == "cuda":  # last come the arrays' offsets into one block of memory
+            sizes = [*map(str, launch.threadgroup_sizes)]
+            offsets = (" + ".join(sizes[:count]) or "0" for count in range(len(sizes)))
+            launch = dataclasses.replace(launch, arguments=(*own, *offsets))
+        launches.append(launch)
+    layout = wgsl.uniform_format(uniforms) if target == "wgsl" else f"{packing(uniforms)[0]}0q"
     return Export(
         program.name,
         target,
@@ -241,5 +251,5 @@ def print_program(program: Program, target: str) -> Export:
         tuple(launches),
         {each.attr.name: example for each, example in program.parameters.items()},
         {each.attr.name: each.dtype for each in uniforms},
-        wgsl.uniform_format(uniforms) if target == "wgsl" else f"{packing(uniforms)[0]}0q",
+        layout if uniforms or "params.zero" in source else "",
     )

@@ -58,6 +58,9 @@ class Program:
         if key not in self._made:
             self._made[key] = build.variable(self._names.of(key, name), dtype, bounds=bounds)
             self.parameters[self._made[key]] = example
+            if bounds and bounds[0] < 0 and bounds != dtype.limits:
+                called = self._made[key].attr.name
+                self.notes.append(f"{called} may be from {bounds[0]} to {bounds[1]}.")
         made: Expr = self._made[key]
         return made
 
@@ -99,10 +102,6 @@ class Program:
 def product(factors: Iterable[Expr | int]) -> Expr:
     exprs = sorted(map(build.as_expr, factors), key=lambda each: each.op == "const")
     return functools.reduce(build.mul, exprs, build.const(1))
-
-
-def ceiling(count: Expr, each: int) -> Expr:
-    return build.quot(build.add(count, each - 1), each)
 
 
 class _Substitution(Rewriter):

@@ -33,8 +33,12 @@ def _text(expr: Expr, inside: str = "") -> str:
     else:
         shape = {"select": "{} ? {} : {}", "cast": "{} ? 1 : 0", "neg": "-{}", "not": "!{}"}
         text = shape[expr.op].format(*parts)
-    bare = not inside or (expr.op == "mul" and inside in ("add", "sub", "mul"))
+    bare = inside in {"mul": ("", "add", "sub", "mul"), "add": ("", "add")}.get(expr.op, ("",))
     return text if bare else f"({text})"
+
+
+def ceiling(count: Expr, each: int) -> Expr:
+    return build.quot(build.add(count, each - 1), each)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,13 +80,19 @@ class Buffer:
 class Launch:
     entry: str
     arguments: tuple[str, ...]
-    """For CUDA, the kernel's own. Otherwise its buffers and textures, from binding 1 on."""
+    """Its buffers and textures, from binding 1 on. For CUDA, all of the kernel's arguments."""
     groups: tuple[Size, ...]
     """Along x, y and z. Empty for a fragment shader."""
     threads: int
     threadgroup_bytes: int
     threadgroup_lengths: tuple[tuple[Size, np.dtype[Any]], ...] = ()
     """Of the threadgroup arrays that are sized at launch, with their types."""
+
+    @property
+    def threadgroup_sizes(self) -> list[Size]:
+        """Of the same arrays in bytes, each a multiple of 16."""
+        sizes = (build.mul(n.formula, kind.itemsize) for n, kind in self.threadgroup_lengths)
+        return [Size(build.mul(ceiling(each, 16), 16)) for each in sizes]
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,7 +110,7 @@ class Export:
     uniforms: Mapping[str, DType]
     """Those of the parameters that the kernels read, in order."""
     packing: str = ""
-    """The `struct` format of the uniforms."""
+    """The `struct` format of the uniforms. Empty if nothing is bound at 0."""
     swift: str | None = None
     """For Metal, a function that encodes the launches."""
 

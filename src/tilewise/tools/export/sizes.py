@@ -19,7 +19,8 @@ from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.frameworks import View
 from tilewise.schedule.geometry import Geometry, Strides
-from tilewise.tools.export.program import Program, ceiling, product
+from tilewise.tools.export.program import Program, product
+from tilewise.tools.export.result import ceiling
 
 _SPATIAL_NAMES = ("depth", "height", "width")
 TEXEL_CHANNELS = 4

@@ -1,5 +1,6 @@
 """The comment that opens exported source, and says how to run it."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from tilewise.codegen.names import comment
@@ -19,12 +20,8 @@ def _describe(buffer: Buffer) -> str:
 def _launch(exported: Export, launch: Launch) -> Iterator[str]:
     grid = ", ".join(map(str, launch.groups))
     if exported.target == "cuda":
-        sizes = (
-            f"({size} * {kind.itemsize} + 15) / 16 * 16"
-            for size, kind in launch.threadgroup_lengths
-        )
-        shared = "".join(filter(None, [", " * bool(launch.threadgroup_lengths), " + ".join(sizes)]))
-        yield f"{launch.entry}<<<dim3({grid}), {launch.threads}{shared}>>>("
+        shared = " + ".join(map(str, launch.threadgroup_sizes))
+        yield f"{launch.entry}<<<dim3({grid}), {launch.threads}{', ' * bool(shared)}{shared}>>>("
         yield f"    {', '.join(launch.arguments)});"
         return
     group = "threadgroup" if exported.target == "metal" else "workgroup"
@@ -38,7 +35,7 @@ def _launch(exported: Export, launch: Launch) -> Iterator[str]:
         bound = [name for name in bound if name not in drawn]
         yield f"{vertex_entry(launch.entry)} and {launch.entry}: draw 3 vertices"
         yield f"  to: {', '.join(drawn)}"
-    parameters = ["0 params"] * bool(exported.uniforms)
+    parameters = ["0 params"] * bool(exported.packing)
     yield "  bindings: " + ", ".join(
         (*parameters, *(f"{n} {each}" for n, each in enumerate(bound, 1)))
     )
@@ -52,7 +49,12 @@ def _launch(exported: Export, launch: Launch) -> Iterator[str]:
 def summary(exported: Export, notes: Sequence[str]) -> str:
     """The source with that comment, and at its end, the Swift function."""
     width = max(len(each.name) for each in exported.buffers)
-    lines = [f"{exported.name}, exported by tilewise.", *notes, "", "Arrays, in C order:"]
+    lines = [
+        f"{exported.name}, exported by tilewise.",
+        *notes,
+        "",
+        "Arrays, in C order, of at most 2^20 along an axis and 2^30 values:",
+    ]
     lines += [f"  {each.name:{width}}  {_describe(each)}" for each in exported.buffers]
     if exported.target == "wgsl" and any(
         b.dtype.itemsize < 4 and not b.format for b in exported.buffers
@@ -72,6 +74,11 @@ def summary(exported: Export, notes: Sequence[str]) -> str:
         else "Launch (/ rounds down):",
     ]
     lines += [f"  {line}" for launch in exported.launches for line in _launch(exported, launch)]
+    lines = [
+        part
+        for line in lines
+        for part in textwrap.wrap(line, 96, subsequent_indent=" " * 8) or [""]
+    ]
     heading = "".join(f"// {comment(line)}".rstrip() + "\n" for line in lines)
     host = f"\n/* The host's side, in Swift:\n\n{exported.swift}*/\n" if exported.swift else ""
     return f"{heading}\n{exported.source}{host}"

@@ -30,9 +30,8 @@ def _launch(exported: Export, number: int, launch: Launch) -> Iterator[str]:
             yield f"encoder.set{stage}Buffer({name}, offset: 0, index: {index})"
         elif not stage or buffers[name].role == "input":
             yield f"encoder.set{stage}Texture({name}, index: {index})"
-    for index, (size, kind) in enumerate(launch.threadgroup_lengths):
-        length = f"(({size}) * {kind.itemsize} + 15) / 16 * 16"
-        yield f"encoder.setThreadgroupMemoryLength({length}, index: {index})"
+    for index, size in enumerate(launch.threadgroup_sizes):
+        yield f"encoder.setThreadgroupMemoryLength({size}, index: {index})"
     if stage:
         yield "encoder.drawPrimitives(type: .triangle, vertexStart: 0, vertexCount: 3)"
         return
@@ -55,8 +54,8 @@ def host_function(exported: Export) -> str:
     body = []
     if types:
         body += ["struct Parameters {", *(f"    var {n}: {t}" for n, t in types.items()), "}"]
-        given = ", ".join(f"{n}: {t}({n})" if "Int" in t else f"{n}: {n}" for n, t in types.items())
-        body.append(f"var params = Parameters({given})")
+        given = (f"{n}: {t}({n})" if "Int" in t else f"{n}: {n}" for n, t in types.items())
+        body.append("var params = Parameters(\n        " + ",\n        ".join(given) + ")")
     for number, launch in enumerate(exported.launches):
         body += _launch(exported, number, launch)
     name = identifier(exported.name).title().replace("_", "")
