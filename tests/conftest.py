@@ -10,6 +10,8 @@ import pytest
 os.environ.setdefault("TILEWISE_CACHE", os.path.join(tempfile.gettempdir(), "tilewise-test-cache"))
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa compiles sooner, and the images are small
 
+import installed
+
 import tilewise as tw
 from tilewise.runtime import llvm
 from tilewise.runtime.cpu import CpuDevice
@@ -36,7 +38,7 @@ def bare_webgpu():
     """Without 64-bit types, SIMD-group operations or stores to one lane, as on the least GPUs."""
     from tilewise.runtime.webgpu import WebGpuDevice
 
-    bare = WebGpuDevice("webgpu", find_device("webgpu").adapter, features=())
+    bare = WebGpuDevice("webgpu", installed.webgpu().adapter, features=())
     bare.limits = dataclasses.replace(bare.limits, has_lane_stores=False)
     return bare
 
@@ -53,11 +55,12 @@ def usable(name):
         import msl
 
         return msl.FORWARDS
-    if name not in ("webgpu", "simulator"):  # these need no GPU, so their absence is a failure
-        try:
-            find_device(name)
-        except tw.DeviceError:
-            pytest.skip(f"needs a real GPU: there is no {name} device")
+    if name == "webgpu":
+        installed.webgpu()
+    try:
+        find_device(name)
+    except tw.DeviceError:
+        pytest.skip(f"needs a real GPU: there is no {name} device")
     return name
 
 
@@ -99,6 +102,11 @@ def _float64_on_the_cpu(request, monkeypatch):
 @pytest.fixture(scope="session")
 def cuda():
     return usable("cuda")
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    return installed.webgpu()
 
 
 @pytest.fixture

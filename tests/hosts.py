@@ -2,14 +2,13 @@
 
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
+import installed
 import msl
 import numpy as np
-import pytest
-
-from tilewise.runtime.devices import find_device
 
 _DAWN = Path(__file__).parent / "dawn"
 _TEXEL_TYPES = {"unorm": "u", "uint": "u", "sint": "i", "float": "f"}
@@ -85,7 +84,7 @@ def _drawn(exported):
 
 def run_wgsl(exported, inputs, **changed):
     """A texture is given with its slices first and components last, and comes back so."""
-    gpu, values = find_device("webgpu").queue.gpu, {**exported.parameters, **changed}
+    gpu, values = installed.webgpu().queue.gpu, {**exported.parameters, **changed}
     arrays, held, bound = _arrays(exported, inputs, values), {}, {}
     shapes = {b.name: tuple(size(**values) for size in b.shape) for b in exported.buffers}
     for buffer in exported.buffers:
@@ -151,8 +150,8 @@ class Dawn:
     """One Node process, which validates shaders as a browser would."""
 
     def __init__(self):
-        if not (_DAWN / "node_modules").exists():
-            pytest.skip("Dawn is not installed: run `npm install` in tests/dawn")
+        if not (shutil.which("node") and (_DAWN / "node_modules").exists()):
+            installed.missing("Node and Dawn: run `npm install` in tests/dawn")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(["node", _DAWN / "validate.js"], text=True, **pipes)
 

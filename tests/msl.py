@@ -12,8 +12,8 @@ import tempfile
 import threading
 from pathlib import Path
 
+import installed
 import numpy as np
-import pytest
 
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.metal import MetalDevice
@@ -55,7 +55,7 @@ def _arguments(text):
 
 def _compile(command, text):
     if not shutil.which(command[0]):
-        pytest.skip(f"checking Metal source needs {command[0]}")
+        installed.missing(f"{command[0]}, to check Metal source")
     done = subprocess.run([*command, "-"], input=text, capture_output=True, text=True)
     if done.returncode:
         raise Rejected(done.stderr[:3000])

@@ -105,8 +105,8 @@ def test_different_blurs_at_once(device, rng):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 @pytest.mark.parametrize("name", ["cpu", "cuda", "webgpu"])
 def test_filtering_after_a_fork(request, name):
-    if name == "cuda":
-        request.getfixturevalue("cuda")
+    if name != "cpu":
+        request.getfixturevalue(name)
     program = f"""
 import os, numpy as np, tilewise as tw
 img = tw.asarray(np.ones((2000, {2000 if name == "cpu" else 20}), np.uint8), "{name}")

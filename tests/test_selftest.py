@@ -32,7 +32,7 @@ def one_operation(monkeypatch):
     monkeypatch.setattr(selftest, "CASES", {"sobel": selftest.CASES["sobel"]})
 
 
-def test_the_report_names_versions_and_devices(one_operation, capsys):
+def test_the_report_names_versions_and_devices(one_operation, webgpu, capsys):
     code, printed = report(capsys)
     assert code == 0
     for wanted in ("numpy ", "- cpu: ", "- webgpu: ", "| sobel", "Everything agrees."):
@@ -55,7 +55,7 @@ def test_a_wrong_result_or_an_error_fails_it(one_operation, monkeypatch, capsys,
     assert said in printed
 
 
-def test_a_named_device_must_exist(capsys):
+def test_a_named_device_must_exist(webgpu, capsys):
     code, printed = report(capsys, "--device", "webgpu:99")
     assert code == 1
     assert "there is no webgpu:99" in printed

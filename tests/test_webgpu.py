@@ -19,11 +19,6 @@ from tilewise.runtime.webgpu import WebGpuDevice
 
 
 @pytest.fixture(scope="module")
-def webgpu():
-    return find_device("webgpu")
-
-
-@pytest.fixture(scope="module")
 def cramped(webgpu):
     """With 16 KiB to a binding, and 3 threadgroups to an axis."""
     device = WebGpuDevice("webgpu", webgpu.adapter)

@@ -91,9 +91,11 @@ class Program:
             name = self.array(key, buffer.name, "input", buffer.dtype, shape, contents=data)
             return kernel.Buffer(name, buffer.dtype, "device")
         dtype = buffer.dtype.arithmetic
+        # At file scope, a bare name could be one of the language's own functions.
+        name = self._names.of(key, f"{buffer.name}_table")
         values = tuple(np.ravel(data).astype(dtype.numpy).tolist())
         table = Constants(
-            self._names.of(key, buffer.name), dtype, "constant", data.size, values=values
+            name, dtype, "constant", data.size, values=values
         )
         made: Constants = self._made.setdefault(key, table)
         return made
