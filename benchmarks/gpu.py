@@ -56,12 +56,6 @@ def _torch_gradient(img):
 
 
 @torch.compile(dynamic=False)
-def torch_sobel(img):
-    gx, gy = _torch_gradient(img)
-    return torch.sqrt(gx * gx + gy * gy)
-
-
-@torch.compile(dynamic=False)
 def torch_harris(img):
     gx, gy = _torch_gradient(img)
     xx, xy, yy = (sum(map(sum, _shifts(each))) for each in (gx * gx, gx * gy, gy * gy))
@@ -71,9 +65,12 @@ def torch_harris(img):
 def peers_for(name):
     import npp
 
-    if "Harris" in name or "Sobel" in name:
-        compiled = torch_harris if "Harris" in name else torch_sobel
-        return {"torch.compile": lambda img: compiled(torch.from_dlpack(img))}
+    if "Harris" in name:
+        return {"torch.compile": lambda img: torch_harris(torch.from_dlpack(img))}
+    if "Sobel" in name:
+        slope = np.outer([1, 2, 1], [-1, 0, 1])
+        both = [cupy.asarray(each.copy(), "f4") for each in (slope, slope.T)]
+        return {"NPP": lambda img: cupy.hypot(*(npp.correlate(img, each) for each in both))}
     if "correlate" in name:
         weights = cupy.asarray(WEIGHTS[int(name.rpartition("x")[2])])
         return {

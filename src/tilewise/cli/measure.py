@@ -9,6 +9,7 @@ import typer
 import tilewise as tw
 from tilewise.cli import options
 from tilewise.cli.functions import load_function, parse_settings
+from tilewise.media.devices import best_device
 
 Reference = Annotated[
     str, typer.Argument(metavar="FILE.py:NAME", help="Or a library function, such as gaussian.")
@@ -51,10 +52,7 @@ def _call(
     device: str | None,
     **stated: Any,
 ) -> tuple[list[Any], dict[str, Any]]:
-    in_library = isinstance(getattr(tw, reference, None), tw.Function)
-    function = getattr(tw, reference) if in_library else load_function(reference)
-    if device is None:
-        device = str(next((each for each in tw.devices()[1:] if not each.is_software), "cpu"))
+    function, device = load_function(reference), device or str(best_device())
     named = {name: value for name, value in stated.items() if value} | parse_settings(settings)
     return [function, *map(_array, arrays or ["2160x3840"])], {"device": device, **named}
 

@@ -88,9 +88,15 @@ def call(function: FunctionType, /, *args: Any, **options: Any) -> Any:
     if definition is None:
         with _entered(Frame({})):
             return with_twins(function, traceable)(*args, **options)
-    bound = inspect.signature(function, follow_wrapped=False).bind(*args, **options)
-    bound.apply_defaults()
-    variables = {**captured_variables(function), **bound.arguments}
+    code = function.__code__
+    simple = not options and len(args) == code.co_argcount and not code.co_kwonlyargcount
+    if simple and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        arguments = dict(zip(code.co_varnames, args, strict=False))
+    else:
+        bound = inspect.signature(function, follow_wrapped=False).bind(*args, **options)
+        bound.apply_defaults()
+        arguments = bound.arguments
+    variables = {**captured_variables(function), **arguments}
     return _run(definition, function.__code__.co_filename, Frame(variables))
 
 

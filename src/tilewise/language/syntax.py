@@ -9,6 +9,7 @@ import copy
 import dis
 import functools
 import linecache
+import pickle
 import warnings
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
@@ -38,9 +39,9 @@ def definition_of(function: FunctionType) -> Definition | None:
 
 @functools.lru_cache(maxsize=1024)
 def _find(code: CodeType, filename: str, source: str) -> Definition | None:
-    wanted = _fingerprint(code)
     for candidate in _definitions(source).get(code.co_firstlineno, ()):
-        if _fingerprint(_compile_alone(candidate, code)) == wanted:
+        fresh = _compile_alone(candidate, code)
+        if _raw(fresh) == _raw(code) or _fingerprint(fresh) == _fingerprint(code):
             return candidate if can_evaluate(candidate, outermost=True) else None
     return None
 
@@ -85,6 +86,14 @@ def bare(definition: Definition) -> Definition:
     return undecorated
 
 
+def _raw(code: CodeType) -> tuple[object, ...]:
+    """Quicker than `_fingerprint`, but unequal for some functions that are the same."""
+    constants = [
+        _raw(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts
+    ]
+    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
+
+
 def _fingerprint(code: CodeType) -> list[object]:
     marks: list[object] = []
     for step in dis.get_instructions(code):
@@ -124,7 +133,7 @@ def can_evaluate(definition: Definition, outermost: bool = False) -> bool:
 @functools.lru_cache(maxsize=16384)
 def compiled(node: ast.expr | ast.stmt, filename: str) -> CodeType:
     """`node`, rewritten, as code for `eval`."""
-    rewritten = _Rewriter().visit(copy.deepcopy(node))
+    rewritten = _Rewriter().visit(pickle.loads(pickle.dumps(node)))  # a quick deep copy
     tree = ast.Expression(rewritten) if isinstance(node, ast.expr) else ast.Module([rewritten], [])
     with warnings.catch_warnings(action="ignore"):
         mode = "eval" if isinstance(node, ast.expr) else "exec"

@@ -34,7 +34,7 @@ class Constants(NamedTuple):
     """What starting on another row of an array costs memory, in bytes."""
     tail: float = 1.34
     drain: float = 0.358
-    crowd: float = 0.0298
+    crowd: float = 0.04
     """What each barrier costs, as a share of the time, with 256 threads to wait for."""
     access: float = 8.97
     """What each access by a SIMD group costs memory, in bytes: wide ones use it better."""

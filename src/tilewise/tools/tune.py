@@ -56,7 +56,7 @@ def tune(
         best = min(finals, key=lambda each: finals[each] * (_WORTHWHILE if each == default else 1))
         shown.update(float(seconds), len(times), finals[default], finals[best])
     remembered.save_tuned(untuned.key, best)
-    function._calls.clear()
+    function.forget_calls()
     return best
 
 

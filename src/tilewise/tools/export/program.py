@@ -94,9 +94,7 @@ class Program:
         # At file scope, a bare name could be one of the language's own functions.
         name = self._names.of(key, f"{buffer.name}_table")
         values = tuple(np.ravel(data).astype(dtype.numpy).tolist())
-        table = Constants(
-            name, dtype, "constant", data.size, values=values
-        )
+        table = Constants(name, dtype, "constant", data.size, values=values)
         made: Constants = self._made.setdefault(key, table)
         return made
 
