@@ -3,11 +3,15 @@
 import re
 
 import hosts
+import hypothesis
 import msl
 import numpy as np
 import pytest
+import test_fusion
 import test_language
+import test_random_programs
 from compiling import SAMPLES
+from hypothesis import strategies as st
 from kernel_examples import EXAMPLES
 from reference import MODES, assert_close, random_image
 
@@ -114,6 +118,30 @@ def test_each_compiler_accepts_the_source(dawn, name):
             assert "number of storage buffers" in complaint
         else:
             assert complaint is None
+
+
+@pytest.mark.parametrize("seed", test_random_programs.SEEDS[::3])
+def test_random_functions_survive_being_made_readable(dawn, seed):
+    body, source = test_random_programs.program(seed)
+    stencil = tw.stencil(lambda values, level: body(lambda dx: values[dx], level, lambda _: None))
+    values = test_random_programs.VALUES
+    for stage in ("compute", "fragment"):
+        options = {"mode": MODES[seed % 5], "dtype": "i4"}
+        exported = tw.export(stencil, values, 3, target="wgsl", stage=stage, **options)
+        assert dawn.complaint(exported) is None
+        result = hosts.run_wgsl(exported, {"values": values})["result"]
+        np.testing.assert_array_equal(result.ravel(), stencil(values, 3, **options), source)
+
+
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
+@hypothesis.given(test_fusion.pipelines(), test_fusion.sizes, st.booleans(), st.booleans())
+def test_random_pipelines(stages, size, staged, textures):
+    img, fused = random_image(np.random.default_rng(0), (*size, 3)), tw.fuse(test_fusion.pipeline)
+    options = {"schedule": "staged" if staged else None, "textures": textures}
+    exported = tw.export(fused, np.zeros((50, 50, 3), "f4"), stages, target="wgsl", **options)
+    results = hosts.run_wgsl(exported, {"img": img}, **sized(img))
+    for name, exact in zip(("result", "result1"), fused(img, stages), strict=True):
+        assert_close(results[name][..., :3], exact)
 
 
 def test_dawn_catches_a_divergent_barrier(dawn):

@@ -156,14 +156,14 @@ class _PyTorch(Framework):
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
         torch = self.torch
-        # Copying the shape of a tensor that holds nothing is quicker than parsing one.
+        # Taking the type and device from a tensor is quicker than parsing them.
         pattern = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
         empty = pattern.new_empty
         address_of = mps.Address if like.is_mps else torch.Tensor.data_ptr
 
         def allocate() -> tuple[Any, Any]:
             try:
-                array = empty(shape)
+                array = empty(*shape)
             except torch.OutOfMemoryError as error:
                 raise OutOfMemoryError(str(error)) from None
             return array, address_of(array)
@@ -283,7 +283,7 @@ def borrow(thing: Any) -> Borrowed:
 
 
 def _as_numpy(thing: Any) -> Any:
-    if isinstance(thing, np.ma.MaskedArray) and np.ma.is_masked(thing):
+    if _is_instance(thing, "numpy.ma", "MaskedArray") and np.ma.is_masked(thing):
         raise ArgumentError("a mask would be lost; pass array.filled(value), with NaN for floats")
     if _is_instance(thing, "PIL.Image", "Image") and thing.mode in ("P", "PA"):
         thing = thing.convert("RGBA" if thing.has_transparency_data else "RGB")

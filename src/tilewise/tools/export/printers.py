@@ -1,5 +1,6 @@
 """The dialects for people to read: with textures, fragment shaders, and several kernels a file."""
 
+import abc
 import dataclasses
 import itertools
 import re
@@ -43,11 +44,6 @@ def _entry(kernel: Kernel) -> str:
     return name.removesuffix("kernel") + "fragment" if _attachments(kernel) else name
 
 
-def _at_pixel(integer: str, axis: int) -> str:
-    """A fragment shader is a kernel with one pixel for each threadgroup."""
-    return f"{integer}(pixel.{'xy'[axis]})" if axis < 2 else "0"
-
-
 class _Readable(Printer):
     def line(self, text: str) -> None:
         indent = "  " * self.depth
@@ -74,7 +70,36 @@ class _Readable(Printer):
         return super().special(expr)  # type: ignore[safe-super]
 
 
-class _Metal(_Readable, MetalPrinter):
+class _Textured(_Readable):
+    @abc.abstractmethod
+    def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
+        """A call that reads it, or writes it."""
+
+    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        if isinstance(buffer, Texture):
+            return self.texel(buffer, index)
+        return super().element(buffer, index, dtype, lanes)  # type: ignore[safe-super]
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        if not isinstance(buffer, Texture):
+            super().store(buffer, index, value)
+        elif buffer.attachment:
+            self.line(f"colors.{self.name(buffer)} = {self.text(value)};")
+        else:
+            self.line(f"{self.texel(buffer, index, value)};")
+
+
+class _Fragment(Printer):
+    """A kernel with one pixel for each threadgroup."""
+
+    def builtin(self, name: str, axis: int) -> str:
+        return self.call(self.type(I32), f"pixel.{'xy'[axis]}") if axis < 2 else "0"
+
+    def ending(self) -> None:
+        self.line("return colors;")
+
+
+class _Metal(_Textured, MetalPrinter):
     reserved = MetalPrinter.reserved | {"pixel", "colors"}
 
     def resources(self) -> list[str]:
@@ -97,28 +122,13 @@ class _Metal(_Readable, MetalPrinter):
         kind = f"texture2d{'_array' * buffer.layered}<{self.type(buffer.dtype)}, access::{access}>"
         return "" if buffer.attachment else f"{kind} {self.name(buffer)} [[texture({number})]]"
 
-    def _texel(self, index: Expr) -> list[str]:
+    def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
         x, y, *layer = index.args
-        return [self.call("uint2", x, y), *(self.call("uint", each) for each in layer)]
-
-    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
-        if isinstance(buffer, Texture):
-            return self.call(f"{self.name(buffer)}.read", *self._texel(index))
-        return super().element(buffer, index, dtype, lanes)
-
-    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
-        if not isinstance(buffer, Texture):
-            super().store(buffer, index, value)
-        elif buffer.attachment:
-            self.line(f"colors.{self.name(buffer)} = {self.text(value)};")
-        else:
-            self.line(f"{self.call(f'{self.name(buffer)}.write', value, *self._texel(index))};")
+        place = self.call("uint2", x, y), *(self.call("uint", each) for each in layer)
+        return self.call(f"{self.name(texture)}.{'write' if written else 'read'}", *written, *place)
 
 
-class _MetalFragment(_Metal):
-    def builtin(self, name: str, axis: int) -> str:
-        return _at_pixel("int", axis)
-
+class _MetalFragment(_Fragment, _Metal):
     def heading(self) -> None:
         entry = _entry(self.kernel)
         self.line("struct Corner {\n  float4 position [[position]];\n};\n\nstruct Colors {")
@@ -136,11 +146,8 @@ class _MetalFragment(_Metal):
         self.declare_scratch()
         self.line("Colors colors = {};")
 
-    def ending(self) -> None:
-        self.line("return colors;")
 
-
-class _Wgsl(_Readable, WgslPrinter):
+class _Wgsl(_Textured, WgslPrinter):
     reserved = WgslPrinter.reserved | {"pixel", "colors"}
     short_circuits = uses_native_maths = True
     reorders = False
@@ -163,28 +170,15 @@ class _Wgsl(_Readable, WgslPrinter):
             else f"var {self.name(buffer)}: {written if buffer.writable else sampled}"
         )
 
-    def _texel(self, texture: Texture, index: Expr) -> list[Expr | str]:
+    def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
         x, y, *layer = index.args
-        return [self.name(texture), self.call("vec2<i32>", x, y), *layer]
-
-    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
-        if isinstance(buffer, Texture):
-            return self.call("textureLoad", *self._texel(buffer, index), "0")
-        return super().element(buffer, index, dtype, lanes)
-
-    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
-        if not isinstance(buffer, Texture):
-            super().store(buffer, index, value)
-        elif buffer.attachment:
-            self.line(f"colors.{self.name(buffer)} = {self.text(value)};")
-        else:
-            self.line(f"{self.call('textureStore', *self._texel(buffer, index), value)};")
+        place = self.name(texture), self.call("vec2<i32>", x, y), *map(self.text, layer)
+        if written:
+            return self.call("textureStore", *place, *written)
+        return self.call("textureLoad", *place, "0")
 
 
-class _WgslFragment(_Wgsl):
-    def builtin(self, name: str, axis: int) -> str:
-        return _at_pixel("i32", axis)
-
+class _WgslFragment(_Fragment, _Wgsl):
     def heading(self) -> None:
         entry = _entry(self.kernel)
         self.line("struct Colors {")
@@ -202,9 +196,6 @@ class _WgslFragment(_Wgsl):
         self.depth = 1
         self.declare_own_memory()
         self.line("var colors: Colors;")
-
-    def ending(self) -> None:
-        self.line("return colors;")
 
 
 class _Cuda(_Readable, CudaPrinter):
