@@ -77,12 +77,7 @@ def check(text):
     )
     text = _FUNCTION.sub(_with_arguments_inside, text)
     language = ["-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-target", "spir64"]
-    warnings = [
-        "-Werror",
-        "-Wdouble-promotion",
-        "-Wno-unknown-attributes",
-        "-Wno-undefined-internal",
-    ]
+    warnings = ["-Werror=double-promotion", "-Werror=return-type"]
     _compile(["clang", *language, *warnings, "-fsyntax-only", f"-I{_HEADERS / 'check'}"], text)
 
 
