@@ -9,6 +9,10 @@ import pytest
 
 os.environ.setdefault("TILEWISE_CACHE", os.path.join(tempfile.gettempdir(), "tilewise-test-cache"))
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa compiles sooner, and the images are small
+# Mesa's own cache would hand back shaders that it compiled for another SIMD width.
+os.environ["MESA_SHADER_CACHE_DIR"] = os.path.join(
+    tempfile.gettempdir(), f"tilewise-test-mesa{os.environ.get('LP_NATIVE_VECTOR_WIDTH', '')}"
+)
 
 import installed
 

@@ -1,6 +1,7 @@
 """What is particular to WebGPU: its limits, its queue, and the maths that it lacks."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 
@@ -71,6 +72,17 @@ def test_queued_launches_keep_their_own_numbers_and_buffers(webgpu):
         if number % 1000 == 0:  # takes a buffer that a queued launch has yet to read
             tw.asarray(np.full((8, 8), -1, "f4"), webgpu)
     assert (np.asarray(total) == sum(range(5000))).all()
+
+
+def test_the_simd_width_is_the_one_asked_of_mesa(webgpu):
+    @tw.kernel
+    def count_lanes(out):
+        out[tw.position()] = tw.simd_sum(1)
+
+    out = np.zeros(128, np.int32)
+    count_lanes[1, 128](out, device=webgpu)
+    bits = re.search(r"llvmpipe.* (\d+) bits", webgpu.model)
+    assert set(out) == {int(bits[1]) // 32} if bits else set(out) <= {4, 8, 16, 32, 64, 128}
 
 
 def test_a_pipeline_is_built_once(webgpu, monkeypatch):
