@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewise.codegen.formula import Formula, Term
-from tilewise.codegen.names import Names, comment, identifier
+from tilewise.codegen.names import Names, comment
+from tilewise.codegen.names import entry_name as entry_name
 from tilewise.codegen.rewrites.rewriter import Rewriter
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
@@ -42,10 +43,6 @@ _INFIX = {
     "eq": ("==", _COMPARISON), "ne": ("!=", _COMPARISON),
 }  # fmt: skip
 _LOGICAL = {"and": ("&&", _LOGIC), "or": ("||", _LOGIC), "xor": ("!=", _COMPARISON)}
-
-
-def entry_name(kernel_name: str) -> str:
-    return f"{identifier(kernel_name)}_kernel"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

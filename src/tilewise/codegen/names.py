@@ -24,6 +24,10 @@ def identifier(name: str) -> str:
     return plain if plain[:1].isalpha() else f"value{plain}"
 
 
+def entry_name(kernel_name: str) -> str:
+    return f"{identifier(kernel_name)}_kernel"
+
+
 def comment(text: str) -> str:
     """Printable ASCII that stays on its line, and cannot join the next one to it."""
     return re.sub(r"[^ -~]|\\|\?\?", "?", text)

@@ -7,6 +7,7 @@ Those that kernels can read directly have a `Framework`. The others are first bo
 import abc
 import contextlib
 import functools
+import importlib
 import math
 import sys
 from collections.abc import Callable, Hashable
@@ -16,7 +17,7 @@ import numpy as np
 
 from tilewise.dtypes import F64, DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from tilewise.runtime import dlpack, mps
+from tilewise.runtime import dlpack
 from tilewise.runtime.array import Array, c_strides
 from tilewise.runtime.cpu import CPU, host_empty
 from tilewise.runtime.device import Device, Memory, Stream
@@ -115,8 +116,13 @@ class _Tilewise(Framework):
         return allocate
 
 
-def _address_of_tensor(tensor: Any) -> int:
-    return mps.Address(tensor) if tensor.is_mps else tensor.data_ptr()
+@functools.cache
+def _mps() -> Any:
+    return importlib.import_module("tilewise.runtime.mps")
+
+
+def _address_of_tensor(tensor: Any) -> Any:
+    return _mps().Address(tensor) if tensor.is_mps else tensor.data_ptr()
 
 
 class _PyTorch(Framework):
@@ -150,7 +156,7 @@ class _PyTorch(Framework):
             self.torch.version.hip and array.is_cuda
         ):
             raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
-        device = mps.mps_device() if array.is_mps else find_device(array.device)
+        device = _mps().mps_device() if array.is_mps else find_device(array.device)
         skew = _address_of_tensor(array) & 15
         return View(device, tuple(array.shape), array.stride(), as_dtype(array.dtype), skew)
 
@@ -159,7 +165,7 @@ class _PyTorch(Framework):
         # Taking the type and device from a tensor is quicker than parsing them.
         pattern = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
         empty = pattern.new_empty
-        address_of = mps.Address if like.is_mps else torch.Tensor.data_ptr
+        address_of = _mps().Address if like.is_mps else torch.Tensor.data_ptr
 
         def allocate() -> tuple[Any, Any]:
             try:

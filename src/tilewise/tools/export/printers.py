@@ -6,10 +6,11 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from tilewise.codegen.clike import Printer, entry_name
+from tilewise.codegen.clike import Printer
 from tilewise.codegen.cuda import CudaPrinter
 from tilewise.codegen.formula import Term
 from tilewise.codegen.metal import MetalPrinter
+from tilewise.codegen.names import entry_name
 from tilewise.codegen.shader import arrays_of, constants_in, sized_at_launch
 from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.dtypes import I32, DType
