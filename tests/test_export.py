@@ -184,7 +184,7 @@ def test_a_size_that_python_uses_is_said_to_be_fixed(rng):
 )
 def test_textures(dawn, rng, stage, dtype, channels):
     options = {"dtype": dtype, "mode": "mirror"}
-    example = np.zeros((8, 8, *channels), dtype)
+    example = np.zeros((8, 1, *channels), dtype)
     forms = {
         t: tw.export(edges, example, 1.0, target=t, textures=True, stage=stage, **options)
         for t in RUN
@@ -215,6 +215,14 @@ def test_texture_arrays_staged(dawn, rng, layout, shape, in_texture):
     exact = tw.gaussian(img, 2, dtype="f4", **options).transpose(in_texture)
     result = hosts.run_wgsl(forms["wgsl"], {"img": img.transpose(in_texture)})["result"]
     assert_close(result[..., :3] if layout == "NCHW" else result[..., 0], exact)
+
+
+def test_a_mask_is_black_and_white_in_a_texture(rng):
+    edge = tw.stencil(lambda mask: mask[0, 1] & ~mask[1, 0])
+    mask = random_image(rng, (9, 20), bool)
+    exported = tw.export(edge, mask, target="wgsl", stage="fragment")
+    result = hosts.run_wgsl(exported, {"mask": mask})["result"]
+    np.testing.assert_array_equal(result[..., 0], edge(mask) * 255)
 
 
 def test_a_fragment_shader_with_loops_gathers_and_two_targets(dawn, rng):

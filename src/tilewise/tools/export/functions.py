@@ -40,12 +40,12 @@ _TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
 
 
 def _example_view(view: View, layout: str | None, textures: bool) -> View:
-    """A texel's channels cannot be flattened into its row; padding the pixel rules that out."""
+    """A texel's channels cannot be flattened into its row; spacing them rules that out."""
     axis = layout.find("C") if layout and len(layout) == len(view.shape) else -1
     strides = [1] * len(view.shape)
     if textures and view.shape[axis] <= TEXEL_CHANNELS:
-        strides = [TEXEL_CHANNELS + 1] * len(view.shape)
-        strides[axis] = 1
+        strides = [2 * TEXEL_CHANNELS] * len(view.shape)
+        strides[axis] = 2
     return view._replace(strides=tuple(strides) if textures else c_strides(view.shape), skew=0)
 
 

@@ -19,6 +19,7 @@ from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.frameworks import View
 from tilewise.schedule.geometry import Geometry, Strides
+from tilewise.schedule.halos import stages_behind
 from tilewise.tools.export.program import Program, product
 from tilewise.tools.export.result import ceiling
 
@@ -39,6 +40,7 @@ class Sizes:
             raise ArgumentError("the example arrays cannot be empty")
         self.letters = {image: self._letters(image) for image in made.views}
         fixed = math.prod(n for view in made.views.values() for n in view.shape)
+        fixed *= math.prod(stage.planes for stage in stages_behind(graph.outputs))
         primes, self.symbols = _primes_not_dividing(fixed), dict[int, Expr]()
 
         def vary(name: str, example: int) -> int:
@@ -60,7 +62,7 @@ class Sizes:
             for i, v in made.views.items()
             if "N" in self.letters[i]
         }
-        if len(batch) == len(batches) == 1:
+        if len(batch) == len(batches) == 1 and SHAPE not in made.pinned:
             batch = (vary("batch", batch[0]),)
         self.views = {
             image: self._view(image, view, batch, spatial) for image, view in made.views.items()

@@ -20,8 +20,8 @@ from tilewise.ir.stages import Image
 from tilewise.ir.statements import blocks
 from tilewise.ir.traverse import walk
 
-_WHITE = {U8: 255, BOOL: 1}
-"""These are held in normalised formats, as pictures and render targets are."""
+_NORMALISED = (U8, BOOL)
+"""Held as 0 to 1, as pictures and render targets are."""
 _CHANNEL_NAMES = ("red", "green", "blue", "alpha")
 Sum = dict[Expr | None, Expr]
 """The coefficient of each stride, and under None, the rest."""
@@ -42,7 +42,7 @@ def texture_for(image: Image, components: int) -> Texture:
     dtype = image.dtype
     if dtype.size == 8:
         raise ArgumentTypeError(f"no texture holds {dtype}, as {image.name} does; ask for 32 bits")
-    kind = "unorm" if dtype in _WHITE else {"f": "float", "i": "sint", "u": "uint"}[dtype.kind]
+    kind = "unorm" if dtype in _NORMALISED else {"f": "float", "i": "sint", "u": "uint"}[dtype.kind]
     # Every WebGPU device can write these formats.
     channels = "r" if components == 1 and dtype.size == 4 else "rgba"
     seen_as = {"sint": I32, "uint": U32}.get(kind, F32)
@@ -109,7 +109,7 @@ class _Textures(Rewriter):
         if read not in self.texels:
             self.texels[read] = self.let("texel", read)
         value = Term(lane(self.texels[read], component))
-        value = apply("rint", value * _WHITE[array.dtype]) if array.dtype in _WHITE else value
+        value = apply("rint", value * 255) if array.dtype in _NORMALISED else value
         if value.dtype is expr.dtype:
             return value.expr
         self.widened[value.to(expr.dtype).expr] = value
@@ -135,7 +135,7 @@ class _Textures(Rewriter):
         if value.dtype is F16 and value.op == "cast":  # the texture does the rounding
             value = value.args[0]
         value = build.cast(value, texture.dtype)
-        value = build.call("div", value, _WHITE[U8]) if array.dtype is U8 else value
+        value = build.call("div", value, 255) if array.dtype is U8 else value
         known = self.unfinished.setdefault((texture, place), {})
         known[component] = self.let(
             _CHANNEL_NAMES[component] if texture.components > 1 else "grey", value
