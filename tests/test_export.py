@@ -184,7 +184,7 @@ def test_a_size_that_python_uses_is_said_to_be_fixed(rng):
 )
 def test_textures(dawn, rng, stage, dtype, channels):
     options = {"dtype": dtype, "mode": "mirror"}
-    example = np.zeros((8, 1, *channels), dtype)
+    example = np.zeros((8, 8, *channels), dtype)
     forms = {
         t: tw.export(edges, example, 1.0, target=t, textures=True, stage=stage, **options)
         for t in RUN
@@ -338,6 +338,7 @@ def test_users_names_break_nothing(dawn, rng):
         (tw.sobel, [np.zeros((2, 4, 4, 3), "u1")], {"stage": "fragment"}, "one image"),
         (tw.gaussian, [GREY, 2], {"stage": "fragment"}, "each stencil by itself"),
         (tw.stencil(lambda a: a[0, 0]), [GREY.astype("i8")], {"textures": True}, "no texture"),
+        (tw.sobel, [COLOUR[:, :1]], {"textures": True}, "more than one pixel wide"),
         (np.sin, [GREY], {}, "takes a stencil"),
         (rotate_and_count, [GREY], {}, r"kernel\[groups, threads\]"),
         (rotate_and_count[1, 1], [GREY], {"textures": True}, "indexes buffers"),

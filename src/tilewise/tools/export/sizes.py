@@ -38,6 +38,8 @@ class Sizes:
         arrangement, graph = made.arrangement, made.traced.graph
         if any(0 in view.shape for view in made.views.values()):
             raise ArgumentError("the example arrays cannot be empty")
+        if textures and graph.alike and 1 < arrangement.most_channels <= TEXEL_CHANNELS:
+            raise ArgumentError("for textures, give an example that is more than one pixel wide")
         self.letters = {image: self._letters(image) for image in made.views}
         fixed = math.prod(n for view in made.views.values() for n in view.shape)
         fixed *= math.prod(stage.planes for stage in stages_behind(graph.outputs))
