@@ -111,6 +111,13 @@ def log1p(x: Term) -> Term:
     return where((x > -0.29) & (x < 0.41), _log1p_series(x), apply("log", x + 1))
 
 
+def rint(x: Term) -> Term:
+    """Mesa's own is wrong for float64 at a SIMD width of 16."""
+    whole = 2.0**x.info.nmant
+    rounded = Term(hidden((abs(x) + whole).expr)) - whole
+    return where(abs(x) < whole, _with_sign_of(rounded, x), x)
+
+
 def sqrt(x: Term, has_fma: bool) -> Term:
     """Of a float32."""
     tiny = _is_subnormal(x)

@@ -10,7 +10,6 @@ import numpy as np
 
 from tilewise.codegen import maths, wgsl_int64
 from tilewise.codegen.formula import Formula
-from tilewise.codegen.rewrites.ordering import stores_last
 from tilewise.codegen.rewrites.rounding import ZERO, round_as_written
 from tilewise.codegen.rewrites.vectors import Vectors, use_vectors
 from tilewise.codegen.rewrites.words import use_words
@@ -60,7 +59,7 @@ class WgslPrinter(ShaderPrinter):
     reserved = RESERVED | MATHS | set(builtins.values())
     short_circuits = False  # they become branches, which makes for slow compiling
     uses_native_maths = False
-    reorders = needs_zero = True
+    needs_zero = True
 
     @property
     def barrier(self) -> str:  # type: ignore[override]
@@ -75,13 +74,13 @@ class WgslPrinter(ShaderPrinter):
         return dtype in WIDE and not self.limits.has_int64
 
     def prepare(self, kernel: Kernel) -> Kernel:
-        in_words = use_words(stores_last(kernel) if self.reorders else kernel)
+        in_words = use_words(kernel)
 
         def may_widen(buffer: Buffer) -> bool:
             return self._pages(in_words, buffer) == 1 and not self._is_pair(buffer.dtype)
 
         in_vectors = use_vectors(in_words, self.limits.has_lane_stores, may_widen)
-        return round_as_written(in_vectors, keep_products=self.limits.has_fma)
+        return round_as_written(in_vectors, keep_products=not self.uses_native_maths)
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if self._is_pair(dtype):
@@ -261,6 +260,8 @@ class WgslPrinter(ShaderPrinter):
             return from_expansion(expansions.double_to_half, expr)
         if dtype is F32 and self.uses_native_maths and op in (*_NATIVE, "sqrt"):
             return None
+        if dtype is F64 and op == "rint":
+            return maths.rint
         if dtype is F32 and op == "sqrt":
             return functools.partial(maths.sqrt, has_fma=self.limits.has_fma)
         if dtype is F32 and op == "div" and self.limits.has_fma:

@@ -20,6 +20,8 @@ class WgslLimits(GpuLimits):
     """Whether two threads may store to different lanes of one vector."""
     has_fma: bool = False
     """Whether `fma` rounds once, and so can correct a rough quotient or square root."""
+    core_bytes: int = 48 << 10
+    """The threadgroup memory that a core seems to share out: fitted to an H100 through Vulkan."""
     page_bytes: int = 0
     pages: tuple[int, ...] = ()
     """The bindings that each array takes, if one of them needs more than 1."""

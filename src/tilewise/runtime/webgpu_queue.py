@@ -1,5 +1,6 @@
 """A WebGPU device's one queue. Launches that come in a burst share a command buffer."""
 
+import atexit
 import contextlib
 import os
 import threading
@@ -43,6 +44,14 @@ class Queue:
         self._bind_groups: dict[tuple[Pipeline, tuple[Storage, ...]], Any] = {}
         self._next_submission = 0.0
         self._lock, self._process = threading.Lock(), os.getpid()
+        atexit.register(self._drain)
+
+    def _drain(self) -> None:
+        """A driver may crash if the process ends under a running kernel."""
+        self._pending = []
+        with contextlib.suppress(DeviceError):
+            if not self._lock.locked():  # as it may stay, by a daemon thread
+                self.wait()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

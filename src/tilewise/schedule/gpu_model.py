@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.stages import Image
+from tilewise.ir.wgsl import WgslLimits
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Form, Variant
 from tilewise.schedule.groups import Group, Phase
@@ -240,7 +241,8 @@ def estimate(
         for side in (group.inputs, group.targets)
     )
     registers = max(cost.registers for cost in costs)
-    room = _CORE_BYTES // (threadgroup_bytes(group, regions) + 1024)
+    core_bytes = limits.core_bytes if isinstance(limits, WgslLimits) else _CORE_BYTES
+    room = max(core_bytes // (threadgroup_bytes(group, regions) + 1024), 1)
     # Less a half, for what rounding down takes on average: the register count is a guess.
     by_registers = max(_CORE_REGISTERS / (0.8 * min(registers, 255) * schedule.threads) - 0.5, 1)
     return Estimate(
