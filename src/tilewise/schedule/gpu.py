@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tilewise.ir.limits import GpuLimits
+from tilewise.ir.wgsl import WgslLimits
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Variant, restaged
 from tilewise.schedule.gpu_model import LONG_SIDE, BlockCost, Estimate, Size, block_cost, estimate
@@ -121,7 +122,9 @@ def candidates(
 ) -> list[tuple[GpuSchedule, Estimate]]:
     """The quickest first, by the model."""
     targets = zip(group.targets, variant.forms[len(group.inputs) :], strict=True)
-    ragged = any(not form.aligned for _, form in targets)
+    # Through WebGPU, only pixels that share a word repay a tile for the output.
+    widest = 2 if isinstance(limits, WgslLimits) else 8
+    ragged = any(not form.aligned and each.dtype.size <= widest for each, form in targets)
     reaches = any(any(halo_of(read)) for phase in group.phases for read in phase.array_reads)
     found: list[tuple[GpuSchedule, Estimate]] = []
     for inputs, outputs in itertools.product(
