@@ -120,6 +120,17 @@ NDIMAGE = {
 }
 
 
+CUBE = tw.Cube(RNG.random((33, 33, 33, 3)))
+
+
+def photograph():
+    """scikit-image's sample of a coffee cup, enlarged to 3840x2160."""
+    import skimage.data
+    from PIL import Image
+
+    return np.asarray(Image.fromarray(skimage.data.coffee()).resize(UHD[::-1]))
+
+
 def nonlinear_call(name):
     shape, _, function, *args = NONLINEAR[name]
     layout = "DHW" if len(shape) == 3 and shape[-1] > 4 else None

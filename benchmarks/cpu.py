@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import scipy.ndimage
 from common import ODD, UHD, WEIGHTS, WORK
+from PIL import Image, ImageFilter
 
 import tilewise as tw
 
@@ -91,6 +92,35 @@ def nonlinear():
         common.row(name, mine, *opencv or ["none"], *scipys, f"{first:.2f}")
 
 
+def tables():
+    table, index = (
+        common.RNG.random(1 << 20, np.float32),
+        common.RNG.integers(0, 1 << 20, UHD, "i4"),
+    )
+    photo, cube = common.photograph(), common.CUBE
+    picture, pillows = (
+        Image.fromarray(photo),
+        ImageFilter.Color3DLUT(33, cube.table.ravel().tolist()),
+    )
+    common.heading("3840x2160", "tilewise, ms", "peer, ms", "ratio")
+    for name, who, *calls in (
+        (
+            "lookup in 2²⁰ floats",
+            "NumPy",
+            lambda: tw.lookup(table, index),
+            lambda: table.take(index, mode="clip"),
+        ),
+        (
+            "grade through 33³",
+            "Pillow",
+            lambda: tw.grade(photo, cube),
+            lambda: picture.filter(pillows),
+        ),
+    ):
+        mine, peer = milliseconds(*calls, rounds=3, repeats=3)
+        common.row(name, f"{mine:.1f}", f"{peer:.1f} {who}", f"{peer / mine:.1f}x")
+
+
 def against_numba():
     import numba
 
@@ -125,5 +155,5 @@ if __name__ == "__main__":
     print(f"{tw.devices()[0].model}, {cv2.getNumThreads()} threads, OpenCV {cv2.__version__}")
     filters()
     nonlinear()
-    for section in common.chosen(["against_numba", "latency"]):
+    for section in common.chosen(["tables", "against_numba", "latency"]):
         globals()[section]()

@@ -135,6 +135,36 @@ def nonlinear():
         common.row(name, f"{mine:.1f}", f"{peer:.0f} {who}", f"{peer / mine:.1f}x", f"{first:.2f}")
 
 
+def tables():
+    table, cube = cupy.random.random(1 << 20, "f4"), common.CUBE
+    indices = [cupy.random.randint(0, 1 << 20, UHD, "i4") for _ in range(_SETS)]
+    photos = [cupy.roll(cupy.asarray(common.photograph()), shift, 0) for shift in range(_SETS)]
+    volume = torch.tensor(cube.table, device="cuda").permute(3, 0, 1, 2)[None].contiguous()
+    grids = [torch.from_dlpack(each)[None, None] / 127.5 - 1 for each in photos]
+    sample = functools.partial(torch.nn.functional.grid_sample, volume, align_corners=True)
+    common.heading("3840x2160", "tilewise, µs", "peer, µs", "ratio")
+    for name, ours, given, who, theirs, prepared in (
+        (
+            "lookup in 2²⁰ floats",
+            lambda i: tw.lookup(table, i),
+            indices,
+            "CuPy",
+            table.take,
+            indices,
+        ),
+        (
+            "grade through 33³",
+            lambda p: tw.grade(p, cube),
+            photos,
+            "`grid_sample` alone",
+            sample,
+            grids,
+        ),
+    ):
+        mine, peer = microseconds(ours, given), microseconds(theirs, prepared)
+        common.row(name, f"{mine:.1f}", f"{peer:.0f} {who}", f"{peer / mine:.1f}x")
+
+
 def latency():
     small = common.image((128, 128), "f4")
     tensor = torch.tensor(small, device="cuda")
@@ -158,5 +188,5 @@ if __name__ == "__main__":
     print(f"{tw.devices()[1].model}, CuPy {cupy.__version__}, PyTorch {torch.__version__}")
     filters()
     nonlinear()
-    if common.chosen(["latency"]):
-        latency()
+    for section in common.chosen(["tables", "latency"]):
+        globals()[section]()

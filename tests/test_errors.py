@@ -202,5 +202,5 @@ def test_a_parameter_may_not_be_named_like_a_keyword():
 )
 def test_bad_calls(shapes, options, builtin, message):
     with pytest.raises(tw.Error, match=message) as caught:
-        tw.fuse(lambda a, b: a + b)(*map(np.ones, shapes), **options)
+        tw.fuse(lambda a, b: tw.laplace(a) + b)(*map(np.ones, shapes), **options)
     assert isinstance(caught.value, builtin)

@@ -19,7 +19,7 @@ import tilewise as tw
 from tilewise import cli
 from tilewise.runtime import nvrtc
 from tilewise.schedule.schedules import Block, GpuSchedule
-from tilewise.tools.selftest import LIBRARY_ARGUMENTS
+from tilewise.tools.selftest import LIBRARY_ARGUMENTS, image_parameter
 
 RUN = {"wgsl": hosts.run_wgsl, "metal": hosts.run_metal}
 GREY, COLOUR = np.zeros((480, 640), "f4"), np.zeros((480, 640, 3), "u1")
@@ -57,11 +57,12 @@ def sized(img, layout="HWC"):
 @pytest.mark.parametrize("name", LIBRARY_ARGUMENTS)
 def test_every_library_function(language, rng, name):
     function, options = getattr(tw, name), LIBRARY_ARGUMENTS[name]
-    exported = tw.export(function, COLOUR, target=language, **options)
+    image = image_parameter(function)
+    exported = tw.export(function, target=language, **{image: COLOUR}, **options)
     for shape in ((37, 45, 3), (2, 1, 3)):
         img = random_image(rng, shape, "u1")
-        result = RUN[language](exported, {"img": img, **options}, **sized(img))["result"]
-        exact = function(img, **options)
+        result = RUN[language](exported, {image: img, **options}, **sized(img))["result"]
+        exact = function(**{image: img}, **options)
         assert result.dtype == exact.dtype
         np.testing.assert_allclose(
             result, exact, atol=1 if exact.dtype == "u1" else 2e-5 * abs(exact).max()

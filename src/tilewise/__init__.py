@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _ON_FIRST_USE = {
     "imread": "media",
     "imwrite": "media",
+    "read_cube": "media.cube",
     "check": "tools.check",
     "explain": "tools.explain",
     "export": "tools.export",

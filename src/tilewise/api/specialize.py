@@ -12,7 +12,8 @@ from tilewise.api.layouts import Arrangement, implied_layout
 from tilewise.api.memo import remember
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error
-from tilewise.ir.stages import Border, Image
+from tilewise.ir.stages import Border, Graph, Image
+from tilewise.ir.traverse import walk
 from tilewise.language.capture import Guard
 from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
 from tilewise.language.definition import Definition
@@ -22,6 +23,7 @@ from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View
 from tilewise.schedule.geometry import Geometry
+from tilewise.schedule.halos import stages_behind
 
 _MOST_TRACES = 256
 _AXIS_BOUNDS = (1 << 20, 1 << 40)
@@ -95,7 +97,7 @@ class Specializer:
             if not doubt:
                 placed = _place(traced, arrangement, views)
                 return Specialization(traced, guard, pinned, arrangement, placed)
-            if not traced.layout_confirmed:
+            if not (traced.layout_confirmed or _is_elementwise(traced.graph, pinned)):
                 raise doubt
             confirmed = True
 
@@ -148,6 +150,16 @@ class Specializer:
             guard = Guard(self.definition.function, *arguments.opaque_parts(list(constants)))
             remember(self._traces, key, (traced, guard), _MOST_TRACES)
             return traced, guard, pinned
+
+
+def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:
+    """Whether every layout would give the same result."""
+    nodes = walk(value for stage in stages_behind(graph.outputs) for value in stage.values)
+    spatial = (
+        e.op in ("position", "extent", "read_at") or (e.op == "read" and e.attr.border)
+        for e in nodes
+    )
+    return graph.alike and SHAPE not in pinned and not any(spatial)
 
 
 def _on_host(value: Any) -> Any:

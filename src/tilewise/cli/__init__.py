@@ -8,7 +8,7 @@ import warnings
 import typer
 
 import tilewise as tw
-from tilewise.cli import demo, devices, export, filters, measure, run, selftest
+from tilewise.cli import demo, devices, export, filters, grade, measure, run, selftest
 from tilewise.cli.terminal import complain
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for command in (
     filters.sharpen,
     filters.denoise,
     filters.edges,
+    grade.grade,
     run.run,
     measure.explain,
     measure.tune,

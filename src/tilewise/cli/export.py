@@ -68,8 +68,7 @@ def export(
     ] = "16x16",
 ) -> None:
     """Write a function or kernel as Metal, CUDA or WGSL source."""
-    in_library = isinstance(getattr(tw, function, None), tw.Function)
-    loaded = getattr(tw, function) if in_library else load_function(function)
+    loaded = load_function(function)
     given = {"schedule": schedule, "mode": mode, "layout": layout}
     named = {name: value for name, value in given.items() if value} | parse_settings(settings)
     if not isinstance(loaded, tw.Function) and hasattr(loaded, "__getitem__"):

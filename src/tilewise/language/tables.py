@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import I32, I64, DType, as_dtype, narrowest
+from tilewise.dtypes import F64, I32, I64, DType, as_dtype, narrowest
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
@@ -13,7 +13,7 @@ from tilewise.ir.stages import Table, Uniform
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import NeedsValues, current, need_symbolic_arrays
-from tilewise.language.values import Value, Vector, as_value, broadcast, sources_of
+from tilewise.language.values import Value, Vector, WholeArray, as_value, broadcast, sources_of
 
 BY_VALUE_BYTES = 1024
 """A host table up to this size travels with the kernel's parameters."""
@@ -51,7 +51,7 @@ def make_table(
 
 def host_type(dtype: DType) -> DType:
     """The type in which a host table of `dtype` reaches the device."""
-    return current().working if dtype.is_float else dtype
+    return current().working if dtype is F64 else dtype
 
 
 def fixed_table(name: str, contents: Any) -> "TableView":
@@ -67,7 +67,7 @@ def fixed_table(name: str, contents: Any) -> "TableView":
     return TableView(current().made.setdefault((name, dtype, data.shape, data.tobytes()), table))
 
 
-class TableView(Vector):
+class TableView(Vector, WholeArray):
     """A table, or what is left of one after its first indices."""
 
     alike = False

@@ -19,6 +19,7 @@ from tilewise.language.values import (
     Symbolic,
     Value,
     Vector,
+    WholeArray,
     call_ufunc,
     concrete,
     elementwise,
@@ -187,9 +188,9 @@ def _dispatching(function: Any) -> Function | None:
         return _refusing(function) if type(function) is type(np.sum) else None
 
     def dispatch(*args: Any, **options: Any) -> Any:
-        tables = [each for each in args if hasattr(each, "table")]
+        tables = [each for each in args if isinstance(each, WholeArray)]
         if tables and not current().in_stencil:  # a fused function prepares weights on the host
-            args = tuple(np.asarray(each) if hasattr(each, "table") else each for each in args)
+            args = tuple(np.asarray(a) if isinstance(a, WholeArray) else a for a in args)
         symbolic = is_symbolic([*args, *options.values()])
         return (twin if symbolic else function)(*args, **options)
 

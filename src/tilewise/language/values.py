@@ -464,11 +464,15 @@ def is_symbolic(operand: Any) -> bool:
     return isinstance(operand, Symbolic)
 
 
+class WholeArray:
+    """A traced array that NumPy can have in full, at the price of compiling for its contents."""
+
+
 def concrete(value: Any, complaint: str) -> Any:
     """`value` with a Python number for each symbolic one."""
     if isinstance(value, Value):
         return value.concrete(complaint)
-    if hasattr(value, "table"):
+    if isinstance(value, WholeArray):
         return np.asarray(value)
     if not is_symbolic(value) or not is_sequence(value):
         return value

@@ -1,11 +1,13 @@
 """Image operations, each written once in the public language."""
 
+from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
 from tilewise.library.rank import dilate, erode, median
 from tilewise.library.smoothing import bilateral, box
 
 __all__ = [
+    "Cube",
     "bilateral",
     "box",
     "convolve",
@@ -13,8 +15,10 @@ __all__ = [
     "dilate",
     "erode",
     "gaussian",
+    "grade",
     "harris",
     "laplace",
+    "lookup",
     "median",
     "separable",
     "sobel",

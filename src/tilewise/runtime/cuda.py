@@ -43,8 +43,8 @@ _FILLER_BYTES = 96 << 20
 _KEPT_IN_POOL = 1 << 30
 _NO_TIMING = 2
 _RELAXED_CAPTURE = 2
-_CONFIGURATION = "7IPPI0P"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes
-_ARGUMENTS_AT = struct.calcsize(f"{_CONFIGURATION}N")
+# After a CUlaunchConfig (grid, block, shared bytes, stream, no attributes) and their own size.
+_ARGUMENTS_AT = struct.calcsize("7IPPI0PN")
 _MOST_ARGUMENT_BYTES = 32764
 
 
@@ -110,21 +110,25 @@ class _Program(Program):
     def _bind_piece(self, dispatch: Dispatch, first: tuple[int, ...]) -> Launch:
         *offsets, shared = self._launch_memory(dispatch.scratch_lengths)
         arguments = packing(dispatch.parameters)[0] + "i" * len(offsets)
-        pack = struct.Struct(f"{_CONFIGURATION}N{arguments}").pack_into
-        size, threads, fixed = (
-            struct.calcsize(arguments),
-            dispatch.threads,
-            (*dispatch.fixed, *first, *offsets),
-        )
-        x, y, z = (
+        fixed = (*dispatch.fixed, *first, *offsets)
+        grid = (
             min(n - at, most)
             for n, at, most in zip(dispatch.groups, first, _MOST_GROUPS, strict=True)
         )
+        # What does not change is packed now, since each item costs time at every launch.
+        leading = packing(
+            dispatch.parameters[: len(dispatch.parameters) + len(offsets) - len(fixed)]
+        )[0]
+        trailing = arguments[len(leading) :]
+        whole = struct.pack(f"{struct.calcsize(leading)}x{trailing}", *fixed)
+        before = struct.pack("7I", *grid, dispatch.threads, 1, 1, shared)
+        between, after = struct.pack("PI0PN", 0, 0, len(whole)), whole[struct.calcsize(leading) :]
+        pack = struct.Struct(f"{len(before)}sP{len(between)}s{leading}{len(after)}s").pack_into
         function, launch_kernel = self.function, driver.library().cuLaunchKernelEx
 
         def launch(stream: Stream, values: Sequence[Any]) -> None:
             memory, extra = _buffer.parts
-            pack(memory, 0, x, y, z, threads, 1, 1, shared, stream, 0, 0, size, *values, *fixed)
+            pack(memory, 0, before, stream, between, *values, after)
             # Our context is nearly always current already, so that is tried rather than checked.
             if _forked or launch_kernel(memory, function, None, extra):
                 with self.device.current():

@@ -24,8 +24,12 @@ _ARGUMENTS: dict[str, Any] = {
     "weights": np.arange(12, dtype=np.float32).reshape(3, 4) / 66,
     "column": np.array([0.25, 0.5, 0.25], np.float32),
     "row": np.array([0.1, 0.2, 0.3, 0.4], np.float32),
+    "table": np.sqrt(np.arange(256, dtype=np.float32)),
+    "cube": tw.Cube(
+        np.random.default_rng(0).random((4, 4, 4, 3)), np.linspace(1, [0, 0.1, 0.2], 5)
+    ),
 }
-"""What a library function is given after its image, by the parameter's name."""
+"""What a library function is given beside its image, by the parameter's name."""
 _IMAGES = (("float32", (70, 264), "reflect"), ("uint8", (37, 91, 3), "mirror"))
 _TOLERANCE = 2e-5
 
@@ -44,12 +48,17 @@ def _image(dtype: str, shape: tuple[int, ...]) -> Any:
     return np.random.default_rng(0).uniform(0, 255, shape).astype(dtype)
 
 
+def image_parameter(function: Any) -> str:
+    return next(str(n) for n in function.definition.signature.parameters if n not in _ARGUMENTS)
+
+
 def _on_images(function: Any, images: Any = _IMAGES, **options: Any) -> list[Case]:
     def case(dtype: str, shape: tuple[int, ...], mode: str) -> Case:
-        return Case(
-            f"{dtype} {'x'.join(map(str, shape))}, {mode}",
-            lambda device: function(_image(dtype, shape), mode=mode, device=device, **options),
-        )
+        def run(device: Any) -> Any:
+            image = {image_parameter(function): _image(dtype, shape)}
+            return function(**image, **options, mode=mode, device=device)
+
+        return Case(f"{dtype} {'x'.join(map(str, shape))}, {mode}", run)
 
     return list(itertools.starmap(case, images))
 
@@ -104,6 +113,7 @@ _BORDERS = [("float32", (5, 9), mode) for mode in ("nearest", "wrap", "constant"
 _TYPES = [(dtype, (21, 35), "reflect") for dtype in ("int16", "uint16", "int32", "float16")]
 CASES: dict[str, list[Case]] = {
     **{name: _on_images(getattr(library, name), **own) for name, own in LIBRARY_ARGUMENTS.items()},
+    "grade": _on_images(tw.grade, _IMAGES[1:], **LIBRARY_ARGUMENTS["grade"]),  # colour only
     "borders": _on_images(tw.gaussian, _BORDERS, sigma=2),
     "pixel types": _on_images(tw.gaussian, _TYPES, sigma=0.5),
     "staged tiles": _on_images(tw.correlate, weights=_ARGUMENTS["weights"], schedule="staged"),
