@@ -74,7 +74,8 @@ def tilewise(*words):
 
 
 def succeeds(*words):
-    assert tilewise(*words) == (0, "", "")
+    outcome = tilewise(*words)
+    assert outcome == (0, "", ""), outcome
 
 
 def fails(*words):
