@@ -137,6 +137,14 @@ def test_colours_depth_and_pixel_shape_do_not_drift(pixels, tags):
         assert container.streams.video[0].sample_aspect_ratio == Fraction(4, 3)
 
 
+@pytest.mark.parametrize("name", ["in.mp4", "in.avi"])
+def test_a_title_that_is_not_utf8_is_kept(folder, name):
+    path, title = folder / film(name), "Été !".encode("latin-1")
+    path.write_bytes(path.read_bytes().replace("Été".encode(), title))
+    succeeds("blur", name, "out.mkv")
+    assert title in (folder / "out.mkv").read_bytes()
+
+
 def test_run_writes_a_mask(folder, device):
     (folder / "f.py").write_text(
         "import tilewise as tw\n@tw.stencil\ndef red(img, level):\n    return img[0, 0][0] > level"

@@ -11,7 +11,7 @@ from tilewise.api import remembered
 from tilewise.api.keywords import Request
 from tilewise.api.layouts import temporary_strides
 from tilewise.api.memo import remember
-from tilewise.codegen.clike import entry_name
+from tilewise.codegen.names import entry_name
 from tilewise.ir.kernel import Kernel
 from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
 from tilewise.ir.packing import scratch_offsets

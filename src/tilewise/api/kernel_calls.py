@@ -10,7 +10,7 @@ from tilewise.api.compiler import source_of
 from tilewise.api.kernel_operands import KernelOperands
 from tilewise.api.kernel_plans import KernelPlan
 from tilewise.api.transfers import view_of
-from tilewise.codegen.clike import entry_name
+from tilewise.codegen.names import entry_name
 from tilewise.dtypes import F32
 from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.limits import Limits

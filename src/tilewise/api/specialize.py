@@ -95,7 +95,7 @@ class Specializer:
                     raise doubt from None
                 raise
             if not doubt:
-                placed = _place(traced, arrangement, views)
+                placed = place_images(traced, arrangement, views)
                 return Specialization(traced, guard, pinned, arrangement, placed)
             if not (traced.layout_confirmed or _is_elementwise(traced.graph, pinned)):
                 raise doubt
@@ -173,7 +173,7 @@ def _on_host(value: Any) -> Any:
         ) from None
 
 
-def _place(
+def place_images(
     traced: Traced,
     arrangement: Arrangement,
     views: Mapping[str, View],

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewise.codegen.formula import Formula, Term
-from tilewise.codegen.names import Names, comment
-from tilewise.codegen.names import entry_name as entry_name
+from tilewise.codegen.names import Names, comment, entry_name
 from tilewise.codegen.rewrites.rewriter import Rewriter
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build

@@ -9,7 +9,7 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 
-from tilewise.codegen.clike import entry_name
+from tilewise.codegen.names import entry_name
 from tilewise.dtypes import BOOL, F16, F32, F64, I64, DType
 from tilewise.ir import build, expansions
 from tilewise.ir.expr import MATHS, Expr

@@ -25,9 +25,11 @@ _ORIENTATIONS = {
 """EXIF's number for the signs of a display matrix."""
 
 
-def address(path: Any) -> str:
-    """Without the prefix, FFmpeg would take a name with a colon for a protocol."""
-    return f"file:{Path(path).absolute()}"
+def open_container(path: Any, *how: Any, options: dict[str, str]) -> Any:
+    # Tags that are not UTF-8 pass through. PyAV 19, which needs Python 3.12, always does so.
+    tags: Any = {"metadata_errors": "surrogateescape"} if av.__version__.startswith("18.") else {}
+    # Without the prefix, FFmpeg would take a name with a colon for a protocol.
+    return av.open(f"file:{Path(path).absolute()}", *how, container_options=options, **tags)
 
 
 def is_rgb(frame: av.VideoFrame) -> bool:
@@ -44,9 +46,7 @@ class Reader:
             try:
                 # Other formats, such as playlists, can name further files and hosts.
                 known = {"format_whitelist": ",".join(MUXERS.values())}
-                self.container = av.open(
-                    address(path), container_options=known, metadata_errors="replace"
-                )
+                self.container = open_container(path, options=known)
             except av.FFmpegError:
                 raise FileError("it is not a video, or is truncated or damaged") from None
         try:

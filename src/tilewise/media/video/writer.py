@@ -10,7 +10,7 @@ from av.video.reformatter import ColorRange
 from tilewise.media.failures import FileError
 from tilewise.media.picture import Pixels, turned
 from tilewise.media.video import yuv
-from tilewise.media.video.reader import Reader, address, is_rgb
+from tilewise.media.video.reader import Reader, is_rgb, open_container
 
 _UNDOING = {6: 8, 8: 6}
 _QUALITY = 65
@@ -25,7 +25,7 @@ class Writer:
     def __init__(self, path: Any, muxer: str, source: Reader, quality: int | None) -> None:
         self._source, self._muxer, self._quality = source, muxer, quality or _QUALITY
         options = {"movflags": "+faststart"} if muxer in ("mp4", "mov") else {}
-        self.container = av.open(address(path), "w", muxer, container_options=options)
+        self.container = open_container(path, "w", muxer, options=options)
         self._stream: Any = None
         self._copies: dict[int, Any] = {}
         self._durations: dict[int, int] = {}
