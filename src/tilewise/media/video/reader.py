@@ -25,11 +25,11 @@ _ORIENTATIONS = {
 """EXIF's number for the signs of a display matrix."""
 
 
-def open_container(path: Any, *how: Any, options: dict[str, str]) -> Any:
+def open_container(path: Any, mode: Any, muxer: str | None, options: dict[str, str]) -> Any:
     # Tags that are not UTF-8 pass through. PyAV 19, which needs Python 3.12, always does so.
     tags: Any = {"metadata_errors": "surrogateescape"} if av.__version__.startswith("18.") else {}
     # Without the prefix, FFmpeg would take a name with a colon for a protocol.
-    return av.open(f"file:{Path(path).absolute()}", *how, container_options=options, **tags)
+    return av.open(f"file:{Path(path).absolute()}", mode, muxer, container_options=options, **tags)
 
 
 def is_rgb(frame: av.VideoFrame) -> bool:
@@ -46,7 +46,7 @@ class Reader:
             try:
                 # Other formats, such as playlists, can name further files and hosts.
                 known = {"format_whitelist": ",".join(MUXERS.values())}
-                self.container = open_container(path, options=known)
+                self.container = open_container(path, "r", None, known)
             except av.FFmpegError:
                 raise FileError("it is not a video, or is truncated or damaged") from None
         try:

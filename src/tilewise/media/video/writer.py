@@ -25,7 +25,7 @@ class Writer:
     def __init__(self, path: Any, muxer: str, source: Reader, quality: int | None) -> None:
         self._source, self._muxer, self._quality = source, muxer, quality or _QUALITY
         options = {"movflags": "+faststart"} if muxer in ("mp4", "mov") else {}
-        self.container = open_container(path, "w", muxer, options=options)
+        self.container = open_container(path, "w", muxer, options)
         self._stream: Any = None
         self._copies: dict[int, Any] = {}
         self._durations: dict[int, int] = {}
