@@ -1,16 +1,15 @@
 """Lookup tables, `.cube` files and grading."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.ndimage
 from reference import assert_close, random_image
+from samples import public
 
 import tilewise as tw
 
-PUBLIC = Path(__file__).parents[2] / "shared" / "files" / "cube"
 CORNERS = "\n".join(f"{r} {g} {b}" for b, g, r in itertools.product((0, 1), repeat=3))
 IDENTITY = f'TITLE "Été #1"\nLUT_3D_SIZE 2\n{CORNERS}\n'
 
@@ -151,16 +150,15 @@ def test_a_broken_file_names_the_line(read, broken, message):
         read(broken)
 
 
-@pytest.mark.skipif(
-    not PUBLIC.exists(), reason="OpenColorIO's sample files are not beside the checkout"
-)
 def test_opencolorios_files():
+    paths = {path.stem: path for path in public("cube/*.cube")}
+
     def through(name, colour):
-        return tw.grade(np.array([[colour]], "f4"), tw.read_cube(PUBLIC / f"{name}.cube"))[0, 0]
+        return tw.grade(np.array([[colour]], "f4"), tw.read_cube(paths[name]))[0, 0]
 
     assert_close(through("iridas_1d", [0, 1.25, 1]), [0.4, 0.1, 3.2])
     assert_close(through("iridas_3d", [1, 1.25, 1]), [1, 0.5, 2])
-    both = tw.read_cube(PUBLIC / "resolve_1d3d.cube")
+    both = tw.read_cube(paths["resolve_1d3d"])
     shaped = np.array([np.interp(0.5, np.linspace(-1, 3, 6), curve) for curve in both.curves.T])
     assert_close(through("resolve_1d3d", [0.5] * 3), tetrahedral(both.table, shaped / 4))
 

@@ -29,15 +29,15 @@ def test_everything_cross_compiles_for_neon(name):
 
 
 @pytest.mark.parametrize(
-    ("target", "instruction"),
+    ("machine", "instruction"),
     [
         (llvm.AVX512, r"vfmadd\w+ps\s.*zmm"),
         (llvm.AVX2, r"vfmadd\w+ps\s.*ymm"),
         (llvm.NEON, r"fmla\s.*\.4s"),
     ],
 )
-def test_a_blur_uses_the_widest_vectors(target, instruction):
-    assert re.search(instruction, _assembly(target, "gaussian"))
+def test_a_blur_uses_the_widest_vectors(machine, instruction):
+    assert re.search(instruction, _assembly(machine, "gaussian"))
 
 
 def test_memory_is_the_output_and_a_few_tiles():
