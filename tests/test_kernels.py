@@ -25,9 +25,14 @@ LEVELS = [3.5, 1.25, -2.0, 8.0]
 RAMP = np.arange(2000, dtype=np.int32) * 3
 
 
-def needs_float64_for(dtype, device):
-    if np.dtype(dtype) == np.float64 and not getattr(find_device(device).limits, "has_float64", 1):
-        pytest.skip("this device has no float64")
+def lacks(device, dtype):
+    has_float64 = getattr(find_device(device).limits, "has_float64", True)
+    return np.dtype(dtype) == np.float64 and not has_float64
+
+
+def assert_refused(launch, *args, device):
+    with pytest.raises(tw.DeviceError, match="float64"):
+        launch(*args, device=device)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -115,8 +120,10 @@ def test_every_type_passes_through_every_memory(device, rng, dtype):
         tw.barrier()
         values[t] = shared[36 - t]
 
-    needs_float64_for(dtype, device)
     values = random_image(rng, 37, dtype)
+    if lacks(device, dtype):
+        assert_refused(reverse[1, 37], values, device=device)
+        return
     expected = values[::-1].copy()
     reverse[1, 37](values, device=device)
     np.testing.assert_array_equal(values, expected)
@@ -152,9 +159,11 @@ def test_simd_operations(device, rng, dtype, threads):
             tw.simd_shuffle(value, lane // 2 + tw.simd_width()),
         ]  # fmt: skip
 
-    needs_float64_for(dtype, device)
     values = rng.integers(0 if dtype == "u1" else -99, 99, threads).astype(dtype)
     out, places = np.zeros((threads, 9), "i4"), np.zeros((threads, 2), "i4")
+    if lacks(device, dtype):
+        assert_refused(combine[1, threads], values, out, places, device=device)
+        return
     combine[1, threads](values, out, places, device=device)
     for i, (group, lane) in enumerate(places):
         members = np.flatnonzero(places[:, 0] == group)
