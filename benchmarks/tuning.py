@@ -75,11 +75,11 @@ def compile_ahead(job):
     function, dtype, channels, *args = FUNCTIONS[name]
     given = function.bind((np.zeros(size + channels, dtype), *args), {})
     made = function.specialize(Operands(function.definition, *given))
-    problem = made.traced.graph, made.geometry, limits
+    problem = made, limits
     (first, *_) = compiler.plan(*problem).steps
     for schedule in [None, tw.Schedule(fused=False), *first.alternatives()[:COMPILED_AHEAD]]:
         for step in compiler.plan(*problem, schedule).steps:
-            cuda.cubin_for(step.key, architecture, lambda step=step: step.source("cuda"))
+            cuda.cubin_for(step.identity, architecture, lambda step=step: step.source("cuda"))
 
 
 def main(device, seconds=1.0):

@@ -12,7 +12,7 @@ from tilewise.api.operands import Operands
 def plan_for(limits, function, args, options):
     operands = Operands(function.definition, *function.bind(args, options))
     made = function.specialize(operands)
-    return compiler.plan(made.traced.graph, made.geometry, limits, operands.keywords.schedule)
+    return compiler.plan(made, limits, operands.keywords.schedule)
 
 
 def awkward_names(float, threadIdx, größe: tw.Table, 速度):

@@ -34,8 +34,9 @@ def _lengths(launch, values):
 
 def run_metal(exported, inputs, **changed):
     values, library = {**exported.parameters, **changed}, msl.library(str(exported))
-    arrays, packed = _arrays(exported, inputs, values), exported.pack(**changed) or b"\0"
-    for launch in exported.launches:
+    arrays = _arrays(exported, inputs, values)
+    for launch, now in exported.in_order(**changed):
+        packed = exported.pack(**now) or b"\0"
         x, y, z = (size(**values) for size in launch.groups)
         addresses = [msl.address_of(packed), *(arrays[n].ctypes.data for n in launch.arguments)]
         lengths = [size(**values) * kind.itemsize for size, kind in launch.threadgroup_lengths]
@@ -95,11 +96,12 @@ def run_wgsl(exported, inputs, **changed):
             data = arrays[name].tobytes() + bytes(-arrays[name].nbytes % 4)
             held[name] = gpu.create_buffer_with_data(data=data, usage="STORAGE|COPY_SRC")
             bound[name] = {"buffer": held[name]}
-    uniforms = gpu.create_buffer_with_data(
-        data=exported.pack(**changed) or bytes(4), usage="UNIFORM"
-    )
     module, encoder = gpu.create_shader_module(code=str(exported)), gpu.create_command_encoder()
-    for launch in exported.launches:
+    pipelines = {}
+    for launch, now in exported.in_order(**changed):
+        uniforms = gpu.create_buffer_with_data(
+            data=exported.pack(**now) or bytes(4), usage="UNIFORM"
+        )
         drawn = [] if launch.groups else [each.name for each in _drawn(exported)]
         if launch.groups:
             stage = {
@@ -107,7 +109,9 @@ def run_wgsl(exported, inputs, **changed):
                 "entry_point": launch.entry,
                 "constants": _stage(launch, values),
             }
-            pipeline = gpu.create_compute_pipeline(layout="auto", compute=stage)
+            if launch not in pipelines:
+                pipelines[launch] = gpu.create_compute_pipeline(layout="auto", compute=stage)
+            pipeline = pipelines[launch]
             commands = encoder.begin_compute_pass()
         else:
             fragment = {
@@ -158,7 +162,7 @@ class Dawn:
     def complaint(self, exported, code=None):
         compute = [
             {"entryPoint": each.entry, "constants": _stage(each, exported.parameters)}
-            for each in exported.launches
+            for each in exported.kernels
             if each.groups
         ]
         render = [] if compute else [[{"format": each.format} for each in _drawn(exported)]]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.api import compiler
+from tilewise.api.plans import steps
 from tilewise.runtime import cache
 
 GAIN = 2
@@ -24,8 +24,8 @@ ONES = np.ones(3, np.float32)
 @pytest.fixture
 def kernels(monkeypatch):
     """The keys of the kernels that calls have asked for."""
-    seen, load = set(), compiler.Step.load
-    monkeypatch.setattr(compiler.Step, "load", lambda s, d: seen.add(s.key) or load(s, d))
+    seen, load = set(), steps.Step.load
+    monkeypatch.setattr(steps.Step, "load", lambda s, d: seen.add(s.key) or load(s, d))
     return seen
 
 

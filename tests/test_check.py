@@ -10,7 +10,7 @@ from kernel_examples import EXAMPLES
 from reference import assert_close, random_image
 
 import tilewise as tw
-from tilewise.api import compiler
+from tilewise.api.plans import steps
 from tilewise.dtypes import F32, I32, U8, U32
 from tilewise.ir import build
 from tilewise.ir.expr import node
@@ -258,9 +258,9 @@ def test_a_fault_in_generated_code_is_found(rng, monkeypatch):
         body = map_statements(kernel.body, lambda each: [] if isinstance(each, Barrier) else [each])
         return dataclasses.replace(kernel, body=body)
 
-    lower = compiler.Step.lower
-    monkeypatch.setattr(compiler.Step, "lower", without_barriers)
-    monkeypatch.setattr(compiler, "_programs", {})
+    lower = steps.Step.lower
+    monkeypatch.setattr(steps.Step, "lower", without_barriers)
+    monkeypatch.setattr(steps, "_programs", {})
     shifted = tw.stencil(lambda img: img[-2, 0] + img[2, 1])
     report = tw.check(shifted, random_image(rng, (40, 70)), schedule="staged")
     assert {each.kind for each in report.faults} == {"race"}
@@ -293,7 +293,7 @@ def test_a_word_may_overhang_an_array_if_those_bytes_go_unused(index, byte, kind
     word = load(BYTES, build.const(index), 1, dtype=U32)
     kernel = _kernel(Store(WORDS, ZERO, build.cast(node("unpack", U8, (word,), (U8, byte)), U32)))
     arrays = [Array.from_host(SIMULATOR, np.ones(6, dtype)) for dtype in ("u1", "u4")]
-    program = SIMULATOR.load("", "", lambda: compiler.source_of(kernel, "simulator", LIMITS))
+    program = SIMULATOR.load("", "", lambda: steps.source_of(kernel, "simulator", LIMITS))
     with inspecting() as inspection:
         launch = program.bind(Dispatch(kernel.parameters, (), (1, 1, 1), 1))
         launch(0, [each.memory.address for each in arrays])

@@ -53,7 +53,7 @@ def test_memory_is_the_output_and_a_few_tiles():
 
 @pytest.mark.parametrize("count", [3, 16])
 def test_any_number_of_threads(monkeypatch, rng, count):
-    monkeypatch.setattr("tilewise.api.compiler.thread_count", lambda: count)
+    monkeypatch.setattr("tilewise.api.plans.stencil.thread_count", lambda: count)
     img = random_image(rng, (1003 + count, 1501))
     assert_close(tw.harris(img), reference.harris(img))
 
@@ -67,7 +67,10 @@ def test_the_thread_cap(monkeypatch):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
-def test_ctrl_c_stops_a_long_call():
+def test_ctrl_c_stops_a_long_call(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     @tw.stencil
     def churn(img, steps):
         value = img[0, 0]

@@ -10,7 +10,7 @@ from conftest import DEVICES, usable
 from reference import MODES, assert_close, random_image
 
 import tilewise as tw
-from tilewise.api import compiler
+from tilewise.api.plans import steps
 from tilewise.runtime.simulator.device import SIMULATOR
 from tilewise.tools.bench import Bench
 
@@ -101,8 +101,8 @@ def test_tune_keeps_its_winner_for_later_calls_and_processes(monkeypatch):
     monkeypatch.setattr(Bench, "seconds", lambda _, schedule, rounds=0: 1 + (schedule == default))
     best = tw.tune(tw.laplace, img, seconds=2)
     assert best != default
-    load = compiler.Step.load
-    monkeypatch.setattr(compiler.Step, "load", lambda s, d: used.append(s.schedule) or load(s, d))
+    load = steps.Step.load
+    monkeypatch.setattr(steps.Step, "load", lambda s, d: used.append(s.schedule) or load(s, d))
     tw.laplace(img)
     assert tuple(used) == best.kernels
     program = (

@@ -3,6 +3,8 @@
 import math
 
 from tilewise.api import compiler
+from tilewise.api.plans.stencil import StencilStep
+from tilewise.api.plans.steps import launches
 from tilewise.api.specialize import Specialization
 from tilewise.dtypes import F64
 from tilewise.ir.limits import GpuLimits
@@ -12,6 +14,7 @@ from tilewise.runtime.device import Device
 from tilewise.runtime.devices import each_device
 from tilewise.runtime.workers import thread_count
 from tilewise.schedule.cost import work_of
+from tilewise.schedule.needs import behind
 
 _GPU_START_SECONDS = 1.0
 _TRANSFER_BYTES_A_SECOND = 7e9
@@ -22,15 +25,22 @@ def quickest_device(made: Specialization) -> Device:
     views = made.views.values()
     if any(0 in view.shape for view in views):
         return CPU
-    geometry = made.geometry
-    groups = compiler.groups_of(made.traced.graph, CPU.limits, geometry.interleave)
-    operations = sum(work_of(phase).operations for group in groups for phase in group.phases)
-    vectors = geometry.layers * geometry.height * geometry.row_length * 4 / CPU.limits.vector_bytes
-    on_cpu = operations * vectors / _VECTOR_OPERATIONS_A_SECOND / thread_count()
+    steps = [*launches(compiler.plan(made, CPU.limits).steps)]
+    stencils = [(step, times) for step, times in steps if isinstance(step, StencilStep)]
+    operations = sum(
+        times
+        * step.geometry.layers
+        * step.geometry.height
+        * step.geometry.row_length
+        * work_of(phase).operations
+        for step, times in stencils
+        for phase in step.group.phases
+    )
+    on_cpu = operations * 4 / CPU.limits.vector_bytes / _VECTOR_OPERATIONS_A_SECOND / thread_count()
     moved = sum(math.prod(view.shape) * view.dtype.size for view in views)
     if on_cpu < _GPU_START_SECONDS + moved / _TRANSFER_BYTES_A_SECOND:
         return CPU
-    values = (value for group in groups for phase in group.phases for value in phase.values)
+    values = (value for image in behind(made.traced.graph.outputs) for value in image.values)
     needs_float64 = F64 in {view.dtype for view in views} | {each.dtype for each in walk(values)}
     for device in each_device():
         is_gpu = isinstance(device.limits, GpuLimits) and not device.is_software

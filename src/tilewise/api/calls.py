@@ -10,6 +10,7 @@ import numpy as np
 from tilewise.api import compiler
 from tilewise.api.arguments import out_name
 from tilewise.api.keywords import Request
+from tilewise.api.plans.steps import Repeat, Step
 from tilewise.api.specialize import Specialization
 from tilewise.dtypes import F32, U8
 from tilewise.ir.stages import Image, Table, Uniform
@@ -21,6 +22,10 @@ from tilewise.runtime.frameworks import FRAMEWORKS, Allocator, View
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _uploaded: dict[tuple[Device, bytes], tuple[Array, int]] = {}
 """Fixed tables, by contents. They stay: a user's captured graph may outlive every `Call`."""
+
+
+_Bound = tuple[Callable[[int, Any], None], Callable[[list[Any]], Sequence[Any]]]
+"""A launch, and what picks its values from the call's."""
 
 
 class OutputOverlaps(Exception):
@@ -47,7 +52,7 @@ class Call:
         traced, graph = made.traced, made.traced.graph
         self.guard = made.guard if made.guard.is_needed else None
         self.device, self.several = device, traced.several
-        self.layouts = [made.arrangement.letters_of_result(each.channels) for each in graph.outputs]
+        self.layouts = made.layouts
         inputs = {each: places[name] for each, name in traced.sources.items() if name in places}
         self._outs = [places.get(out_name(place)) for place in range(len(graph.outputs))]
         outs = {
@@ -71,31 +76,36 @@ class Call:
         self._floats = [
             p for each, p in inputs.items() if isinstance(each, Uniform) and each.dtype is F32
         ]
-        self._launches: list[tuple[Any, Callable[[list[Any]], Sequence[Any]]]] = []
-        empty = any(0 in made.views[each].shape for each in graph.outputs)
-        plan = None if empty else compiler.plan(graph, made.geometry, device.limits, request)
+        plan = compiler.plan(made, device.limits, request)
         wanted = {o: (made.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
-        for temporary, size in plan.temporaries.items() if plan else ():
-            wanted[temporary] = (size * temporary.dtype.size,), U8
+        for temporary, size in plan.temporaries.items():
+            wanted[temporary] = (max(size, 1) * temporary.dtype.size,), U8
         for image, (shape, dtype) in wanted.items():
             slots[image] = count + len(self._allocators)
             self._allocators.append(framework.allocator(lead, shape, dtype))
-        self._makes_one = not self.several and not outs and len(wanted) == 1
-        if plan is None:
-            return
-        slots.update({r: slots[each] for r, each in zip(plan.results, graph.outputs, strict=True)})
+        self._makes_one = not self.several and not outs
         known: dict[object, Any] = {
             each: defaults[name] for each, name in traced.sources.items() if name in defaults
         }
-        for table in dict.fromkeys(table for step in plan.steps for table in step.group.tables):
+        used = dict.fromkeys(source for step in plan.kernels for source in step.sources)
+        for table in (each for each in used if isinstance(each, Table)):
             self._add_table(table, given, slots.get(table), known)
-        for source, value in known.items():
-            slots[source] = count + len(self._allocators) + len(self._constants)
+
+        def slot_for(value: Any) -> int:
             self._constants.append(value)
-        for step in plan.steps:
-            picked = [slots[source] for source in step.signature.sources.values()]
+            return count + len(self._allocators) + len(self._constants) - 1
+
+        slots.update({each: slot_for(value) for each, value in (known | plan.numbers).items()})
+
+        def bound(step: Step | Repeat) -> _Bound:
+            if isinstance(step, Repeat):
+                slots[step.counter] = slot_for(0)
+                return _repeated(step.count, slots[step.counter], [*map(bound, step.steps)])
+            picked = [slots[source] for source in step.sources]
             pick = operator.itemgetter(*picked if picked[1:] else [slice(picked[0], picked[0] + 1)])
-            self._launches.append((step.load(device).bind(step.dispatch), pick))
+            return step.bind(device), pick
+
+        self._launches = [*map(bound, plan.steps)]
 
     def _describe_arrays(self, given: Sequence[Any], places: Mapping[Any, int], lead: Any) -> None:
         frameworks = {
@@ -174,6 +184,15 @@ class Call:
         made = iter(arrays)
         results = tuple(next(made) if place is None else given[place] for place in self._outs)
         return results if self.several else results[0]
+
+
+def _repeated(count: int, counter: int, body: list[_Bound]) -> _Bound:
+    def run(stream: int, values: list[Any]) -> None:
+        for values[counter] in range(count):
+            for launch, pick in body:
+                launch(stream, pick(values))
+
+    return run, lambda values: values
 
 
 def _byte_range(view: View) -> tuple[int, int]:

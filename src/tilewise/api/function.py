@@ -156,7 +156,8 @@ class Function:
 
     def _can_stream(self, operands: Operands, device: Device) -> bool:
         images = operands.arrays.keys() - operands.tables - operands.outs.keys()
-        return device is not CPU and operands.images_device is CPU and bool(images)
+        from_host = device is not CPU and operands.images_device is CPU and bool(images)
+        return from_host and not self.specialize(operands).traced.graph.operations
 
     def _call_whole(
         self,

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.api.compiler import source_of
 from tilewise.api.kernel_operands import KernelOperands
 from tilewise.api.kernel_plans import KernelPlan
+from tilewise.api.plans.steps import source_of
 from tilewise.api.transfers import view_of
 from tilewise.codegen.names import entry_name
 from tilewise.dtypes import F32

@@ -1,13 +1,13 @@
-"""What each axis of a call's arrays means, and from that, where their pixels lie."""
+"""What each axis of a call's arrays means."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewise.api.plans.placements import Placement
 from tilewise.errors import ArgumentError
-from tilewise.ir.stages import Image
+from tilewise.ir.shapes import axes_of, changed
+from tilewise.ir.stages import AXES, BATCH, CHANNEL, COLUMN, Shape
 from tilewise.runtime.frameworks import View
-from tilewise.schedule.geometry import Geometry, Strides
 
 _BY_RANK = {1: "W", 2: "HW", 3: "HWC", 4: "NHWC"}
 _SUGGESTIONS = {
@@ -18,13 +18,12 @@ _SUGGESTIONS = {
 _SPATIAL = "DHW"
 _MOST_IMPLIED_CHANNELS = 4
 _MOST_UNROLLED_CHANNELS = 8
-_ROW_ALIGNMENT = 16
 
 
 def check_layout(layout: object) -> None:
     if not (
         isinstance(layout, str)
-        and set(layout) <= set("NDHWC")
+        and set(layout.removeprefix("...")) <= set("NDHWC")
         and all(layout.count(letter) <= 1 for letter in "DHWC")
         and set(layout) & set(_SPATIAL)
     ):
@@ -47,17 +46,20 @@ def implied_layout(shapes: Iterable[tuple[int, ...]]) -> tuple[str, ArgumentErro
     )
 
 
-def _letters_for(name: str, shape: tuple[int, ...], layout: str) -> str:
+def spelled_out(layout: str, shapes: Iterable[tuple[int, ...]]) -> str:
+    """With its `...` replaced by as many batch axes as the arrays need."""
+    if not layout.startswith("..."):
+        return layout
+    letters, rank = layout.removeprefix("..."), max(map(len, shapes))
+    fitted = letters.rjust(rank, "N")[-rank:]
+    return fitted if set(fitted) & set(_SPATIAL) else letters
+
+
+def _axes_for(rank: int, layout: str) -> tuple[int, ...] | None:
     """An image may lack the channels, or the channels and the batch."""
-    flat = layout.replace("C", "")
-    for letters in (layout, flat, flat.replace("N", "")):
-        if len(letters) == len(shape):
-            return letters
-    raise ArgumentError(f"{name} has shape {shape}, which does not fit the layout {layout}")
-
-
-def _along(values: Sequence[int], letters: str, wanted: str) -> tuple[int, ...]:
-    return tuple(each for each, letter in zip(values, letters, strict=True) if letter in wanted)
+    flat = axes_of(layout, False)
+    choices = axes_of(layout, "C" in layout), flat, tuple(a for a in flat if a < BATCH)
+    return next((axes for axes in choices if len(axes) == rank), None)
 
 
 @dataclass(frozen=True)
@@ -65,127 +67,74 @@ class Arrangement:
     """The axes that a call's images share."""
 
     layout: str
-    batch: tuple[int, ...]
-    spatial: tuple[int, ...]
-    channels: dict[str, int | None]
+    shape: Shape
+    """Of the call. Its channels are those of the image that has most."""
+    axes: dict[str, tuple[int, ...]]
+    """The numbers of each image's axes."""
+    shapes: dict[str, Shape]
+    mismatch: ArgumentError | None
+    """What to raise unless the function takes images of different sizes."""
 
     @classmethod
     def of(cls, views: Mapping[str, View], layout: str) -> "Arrangement":
-        letters = {name: _letters_for(name, view.shape, layout) for name, view in views.items()}
-        first = max(views, key=lambda name: len(letters[name]))
-        spatial = _along(views[first].shape, letters[first], _SPATIAL)
-        batch = _along(views[first].shape, letters[first], "N")
-        if len(batch) < layout.count("N"):
-            raise ArgumentError(
-                f"{first} has shape {views[first].shape}, which does not fit the layout {layout}"
-            )
-        channels = {}
-        for name, view in views.items():
-            own = _along(view.shape, letters[name], "N") or batch
-            matching = all(1 in (a, b) or a == b for a, b in zip(own, batch, strict=True))
-            if _along(view.shape, letters[name], _SPATIAL) != spatial or not matching:
-                raise ArgumentError(
+        everything = axes_of(layout, "C" in layout)
+        ones = (1,) * (BATCH + layout.count("N"))
+        first = max(views, key=lambda name: len(views[name].shape))
+        mismatches, axes, shapes = [], {}, {}
+        for name in dict.fromkeys((first, *views)):
+            given = views[name].shape
+            fitting = _axes_for(len(given), layout)
+            misfit = f"{name} has shape {given}, which does not fit the layout {layout}"
+            axes[name] = everything[-len(given) :] if fitting is None else fitting
+            if len(given) > len(everything) or (
+                name == first and len(ones) > BATCH > max(axes[name])
+            ):
+                raise ArgumentError(misfit)
+            shapes[name] = changed(ones, dict(zip(axes[name], given, strict=True)))
+            mismatches += [misfit] * (fitting is None)
+        shape = shapes[first]
+        for name, own in shapes.items():
+            batches = list(zip(own[BATCH:], shape[BATCH:], strict=True))
+            if own[:CHANNEL] != shape[:CHANNEL] or any(1 != a != b != 1 for a, b in batches):
+                mismatches.append(
                     f"images in one call share their size, but with layout {layout}, {first} has "
-                    f"shape {views[first].shape} and {name} has {view.shape}; if one of them is "
-                    "weights or a lookup table, annotate its parameter as tw.Table"
+                    f"shape {views[first].shape} and {name} has {views[name].shape}; if one of "
+                    "them is weights or a lookup table, annotate its parameter as tw.Table"
                 )
-            batch = tuple(b if a == 1 else a for a, b in zip(own, batch, strict=True))
-            channels[name] = next(iter(_along(view.shape, letters[name], "C")), None)
-        return cls(layout, batch, spatial, channels)
+            shape = (*shape[:BATCH], *(b if a == 1 else a for a, b in batches))
+        channels = [shapes[name][CHANNEL] for name in views if CHANNEL in axes[name]]
+        shape = changed(shape, {CHANNEL: max(channels, default=1)})
+        mismatch = ArgumentError(mismatches[0]) if mismatches else None
+        return cls(layout, shape, axes, {name: shapes[name] for name in views}, mismatch)
 
     @property
-    def most_channels(self) -> int:
-        return max((each for each in self.channels.values() if each is not None), default=1)
+    def batch(self) -> tuple[int, ...]:
+        return self.shape[BATCH:]
 
-    def letters_of_result(self, channels: int | None) -> str:
-        if channels is None:
-            return self.layout.replace("C", "")
-        return self.layout if "C" in self.layout else self.layout + "C"
+    @property
+    def spatial(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes_of(self.layout, False) if axis in AXES)
+
+    def channels(self, name: str) -> int | None:
+        return self.shapes[name][CHANNEL] if CHANNEL in self.axes[name] else None
+
+    def dropped(self, name: str) -> frozenset[int]:
+        return frozenset(axes_of(self.layout, False)) - set(self.axes[name])
 
     def shape_of_result(self, channels: int | None) -> tuple[int, ...]:
-        sizes = {"N": iter(self.batch), "C": iter([channels or 0])}
-        spatial = iter(self.spatial)
-        return tuple(
-            next(sizes.get(letter, spatial)) for letter in self.letters_of_result(channels)
-        )
+        shape = changed(self.shape, {CHANNEL: channels or 0})
+        return tuple(shape[axis] for axis in axes_of(self.layout, channels is not None))
 
-    def _raw_strides(self, view: View, letters: str | None = None) -> Strides:
-        letters = letters or _letters_for("out", view.shape, self.layout)
-        # An axis of length 1 broadcasts, whatever stride it happens to have.
-        steps = [
-            stride * (extent != 1) for extent, stride in zip(view.shape, view.strides, strict=True)
-        ]
-        depth, row, column = (0, 0, *_along(steps, letters, _SPATIAL))[-3:]
-        batch = _along(steps, letters, "N") or (0,) * len(self.batch)
-        channel = sum(_along(steps, letters, "C"))
-        return Strides(batch, depth, row, column, channel, view.skew // view.dtype.size)
+    def placement(self, view: View, axes: Sequence[int]) -> Placement:
+        shape = changed((1,) * len(self.shape), dict(zip(axes, view.shape, strict=True)))
+        strides = changed((0,) * len(self.shape), dict(zip(axes, view.strides, strict=True)))
+        return Placement.of(shape, strides, view.skew // view.dtype.size)
 
-    def _flattens(self, strides: Iterable[Strides]) -> bool:
-        count = self.most_channels
-        return all(s.channel == 1 and (s.column == count or self.spatial[-1] == 1) for s in strides)
-
-    def suits_alike(self, views: Iterable[View]) -> bool:
+    def suits_alike(self, views: Mapping[str, View]) -> bool:
         """Whether treating channels alike, as wider rows or as a batch, reads memory well."""
-        if len(set(self.channels.values()) - {None}) > 1:
+        if len({self.channels(name) for name in self.axes} - {None}) > 1:
             return False
-        strides = [self._raw_strides(view) for view in views]
-        interleaved = any(0 < abs(each.channel) < abs(each.column) for each in strides)
-        few = self.most_channels <= _MOST_UNROLLED_CHANNELS
-        return not (interleaved and few) or self._flattens(strides)
-
-    def geometry(
-        self, views: Mapping[Image, View], results: Iterable[Image], alike: bool
-    ) -> Geometry:
-        letters = {each: self.letters_of_result(each.channels) for each in results}
-        strides = {
-            image: self._raw_strides(view, letters.get(image)) for image, view in views.items()
-        }
-        batch, interleave = self.batch, 1
-        if alike and self.most_channels > 1:
-            if self._flattens(strides.values()):
-                interleave = self.most_channels
-                strides = {image: each._replace(column=1) for image, each in strides.items()}
-            else:
-                batch += (self.most_channels,)
-                strides = {
-                    i: each._replace(batch=(*each.batch, each.channel))
-                    for i, each in strides.items()
-                }
-        for image, each in strides.items():
-            each = each._replace(channel=0) if image.planes == 1 else each
-            if self.spatial[-1] == 1:
-                each = each._replace(column=image.planes if each.channel == 1 else 1)
-            strides[image] = each
-        batch, strides = _merge_batch_axes(batch, strides)
-        depth, height, width = (1, 1, *self.spatial)[-3:]
-        return Geometry(batch, depth, height, width, interleave, strides)
-
-
-def _merge_batch_axes(
-    batch: tuple[int, ...], strides: Mapping[Image, Strides]
-) -> tuple[tuple[int, ...], dict[Image, Strides]]:
-    """As few axes as will do, and at least one, so that most calls share a kernel."""
-    axes: list[tuple[int, list[int]]] = []
-    for axis, extent in enumerate(batch):
-        steps = [each.batch[axis] for each in strides.values()]
-        if axes and axes[-1][1] == [step * extent for step in steps]:
-            axes[-1] = axes[-1][0] * extent, steps
-        elif extent != 1:
-            axes.append((extent, steps))
-    axes = axes or [(1, [0] * len(strides))]
-    return tuple(extent for extent, _ in axes), {
-        image: each._replace(batch=tuple(steps[place] for _, steps in axes))
-        for place, (image, each) in enumerate(strides.items())
-    }
-
-
-def temporary_strides(image: Image, geometry: Geometry) -> tuple[Strides, int]:
-    """Planes of aligned rows for a stored stage, and the elements that they take."""
-    row = -(-geometry.row_length // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    plane = row * geometry.height
-    item = plane * image.planes * geometry.depth
-    batch = tuple(
-        item * math.prod(geometry.batch[axis + 1 :]) for axis in range(len(geometry.batch))
-    )
-    strides = Strides(batch, plane * image.planes, row, 1, plane if image.planes > 1 else 0)
-    return strides, item * math.prod(geometry.batch)
+        placed = [self.placement(view, self.axes[name]) for name, view in views.items()]
+        interleaved = any(0 < abs(p.strides[CHANNEL]) < abs(p.strides[COLUMN]) for p in placed)
+        few = self.shape[CHANNEL] <= _MOST_UNROLLED_CHANNELS
+        return not (interleaved and few) or all(p.flattens(self.shape) for p in placed)

@@ -8,11 +8,13 @@ import numpy as np
 
 from tilewise.api import arguments
 from tilewise.api.keywords import Keywords
-from tilewise.api.layouts import Arrangement, implied_layout
+from tilewise.api.layouts import Arrangement, implied_layout, spelled_out
 from tilewise.api.memo import remember
+from tilewise.api.plans.placements import Placement
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error
-from tilewise.ir.stages import Border, Graph, Image
+from tilewise.ir.shapes import Shapes, axes_of
+from tilewise.ir.stages import CHANNEL, Border, Graph, Image, Shape
 from tilewise.ir.traverse import walk
 from tilewise.language.capture import Guard
 from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
@@ -22,7 +24,6 @@ from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View
-from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.halos import stages_behind
 
 _MOST_TRACES = 256
@@ -39,10 +40,54 @@ class Specialization:
     views: dict[Image, View]
     """Of the graph's inputs and outputs."""
 
+    @classmethod
+    def of(
+        cls,
+        traced: Traced,
+        guard: Guard,
+        pinned: frozenset[str],
+        arrangement: Arrangement,
+        views: Mapping[str, View],
+    ) -> "Specialization":
+        """`views` describes the images passed in, and any outputs."""
+        if arrangement.mismatch and not any(op.takes_any_shapes for op in traced.graph.operations):
+            raise arrangement.mismatch
+        placed = {
+            each: views[name] for each, name in traced.sources.items() if isinstance(each, Image)
+        }
+        made = cls(traced, guard, pinned, arrangement, placed)
+        shapes = made.shapes()
+        for place, output in enumerate(traced.graph.outputs):
+            shape, out = shapes.in_order(output), views.get(arguments.out_name(place))
+            if out is not None and out.shape != shape:
+                raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
+            placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
+        return made
+
+    def shapes(self) -> Shapes:
+        arrangement, sources = self.arrangement, self.traced.sources
+        given = {i: arrangement.shapes[name] for i, name in sources.items() if isinstance(i, Image)}
+        return Shapes(given, arrangement.shape, arrangement.layout, self.traced.graph.alike)
+
+    def axes_of(self, array: Image) -> tuple[int, ...]:
+        if array in self.traced.sources:
+            return self.arrangement.axes[self.traced.sources[array]]
+        return axes_of(self.arrangement.layout, array.channels is not None, array.dropped)
+
     @property
-    def geometry(self) -> Geometry:
-        graph = self.traced.graph
-        return self.arrangement.geometry(self.views, graph.outputs, graph.alike)
+    def placements(self) -> dict[Image, Placement]:
+        place = self.arrangement.placement
+        return {array: place(view, self.axes_of(array)) for array, view in self.views.items()}
+
+    @property
+    def layouts(self) -> list[str]:
+        """For each output, a layout under which it can be copied."""
+        layout = self.arrangement.layout
+        letters = dict(zip(axes_of(layout, True), layout + "C", strict=False))
+        return [
+            "...HW" if each.dropped else "".join(map(letters.__getitem__, self.axes_of(each)))
+            for each in self.traced.graph.outputs
+        ]
 
 
 class Specializer:
@@ -60,33 +105,36 @@ class Specializer:
     ) -> Specialization:
         """`views` describes those of the `given` arguments that are arrays, and any outputs."""
         definition = self.definition
-        images = {
-            n: view for n, view in views.items() if n in given and definition.role(n) == "any"
-        }
+        images = {n: views[n] for n in given if n in views and definition.role(n) == "any"}
         outs = {name: view for name, view in views.items() if name not in given}
         sized = images or dict(list(outs.items())[:1])
         layout, doubt = implied_layout(view.shape for view in sized.values())
         if keywords.layout is None and doubt and definition.is_stencil:
             raise doubt
-        layout, confirmed = keywords.layout or layout, keywords.layout is not None
+        layout = spelled_out(keywords.layout or layout, (view.shape for view in sized.values()))
+        confirmed = keywords.layout is not None
         dtypes = keywords.dtype if isinstance(keywords.dtype, tuple) else (keywords.dtype,)
         wide = any(view.dtype.size == 8 for view in images.values()) or F64 in dtypes
         while True:
             doubt = None if confirmed else doubt
             try:
                 arrangement = Arrangement.of(sized, layout)
+                if arrangement.mismatch and definition.is_stencil:
+                    raise arrangement.mismatch
+                shapes = arrangement.shape, *(arrangement.shapes[name] for name in images)
+                longest = max(extent for shape in shapes for extent in shape[:CHANNEL])
                 settings = Settings(
                     layout,
                     confirmed,
                     Border(keywords.mode or "reflect", keywords.cval or 0),
                     keywords.dtype,
                     F64 if wide else F32,
-                    next(each for each in _AXIS_BOUNDS if each >= max(arrangement.spatial)),
-                    arrangement.suits_alike(images.values()),
+                    next(each for each in _AXIS_BOUNDS if each >= longest),
+                    arrangement.suits_alike(images),
                     unroll_budget=unroll_budget,
                 )
                 kinds = self._kinds(given, views, arrangement, doubt is not None)
-                traced, guard, pinned = self._trace(given, kinds, settings, arrangement.spatial)
+                traced, guard, pinned = self._trace(given, kinds, settings, shapes)
             except NeedsLayout as signal:
                 layout, confirmed = signal.layout, True
                 continue
@@ -95,8 +143,7 @@ class Specializer:
                     raise doubt from None
                 raise
             if not doubt:
-                placed = place_images(traced, arrangement, views)
-                return Specialization(traced, guard, pinned, arrangement, placed)
+                return Specialization.of(traced, guard, pinned, arrangement, views)
             if not (traced.layout_confirmed or _is_elementwise(traced.graph, pinned)):
                 raise doubt
             confirmed = True
@@ -116,11 +163,11 @@ class Specializer:
             elif role == "table":
                 kinds[name] = arguments.kind_of_table(name, views[name])
             else:
-                channels = arrangement.channels[name]
+                channels = arrangement.channels(name)
                 # A doubtful layout is traced only to see if a stage names one; its "channels" may
                 # be thousands of columns.
                 few = channels if channels is None else 3 if doubtful else max(channels, 1)
-                kinds[name] = ImageKind(views[name].dtype, few)
+                kinds[name] = ImageKind(views[name].dtype, few, arrangement.dropped(name))
         return kinds
 
     def _trace(
@@ -128,7 +175,7 @@ class Specializer:
         given: Mapping[str, Any],
         kinds: dict[str, Kind],
         settings: Settings,
-        shape: tuple[int, ...],
+        shapes: tuple[Shape, ...],
     ) -> tuple[Traced, Guard, frozenset[str]]:
         family = (*kinds.items(), settings, arguments.key_of(settings.border.cval))
         while True:
@@ -136,8 +183,8 @@ class Specializer:
             values = {
                 name: arguments.known(_on_host(given[name])) for name in sorted(pinned - {SHAPE})
             }
-            exact = settings._replace(shape=shape if SHAPE in pinned else None)
-            key = (family, *values.values(), exact.shape)
+            exact = settings._replace(shapes=shapes if SHAPE in pinned else None)
+            key = (family, *values.values(), exact.shapes)
             if key in self._traces and self._traces[key][1].holds():
                 return *self._traces[key], pinned
             try:
@@ -159,7 +206,7 @@ def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:
         e.op in ("position", "extent", "read_at") or (e.op == "read" and e.attr.border)
         for e in nodes
     )
-    return graph.alike and SHAPE not in pinned and not any(spatial)
+    return graph.alike and not graph.operations and SHAPE not in pinned and not any(spatial)
 
 
 def _on_host(value: Any) -> Any:
@@ -171,23 +218,3 @@ def _on_host(value: Any) -> Any:
         raise ArgumentError(
             "this function needs a table's contents while compiling; pass it as a NumPy array"
         ) from None
-
-
-def place_images(
-    traced: Traced,
-    arrangement: Arrangement,
-    views: Mapping[str, View],
-) -> dict[Image, View]:
-    placed = {
-        image: views[name] for image, name in traced.sources.items() if isinstance(image, Image)
-    }
-    graph = traced.graph
-    for place, output in enumerate(graph.outputs):
-        shape = arrangement.shape_of_result(
-            arrangement.most_channels if graph.alike else output.channels
-        )
-        out = views.get(arguments.out_name(place))
-        if out is not None and out.shape != shape:
-            raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
-        placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
-    return placed

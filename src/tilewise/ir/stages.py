@@ -1,7 +1,9 @@
 """The stage graph: what a traced function computes, with nothing said about how."""
 
+import abc
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -14,12 +16,18 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 
 DEPTH, ROW, COLUMN = AXES = (0, 1, 2)
 """Every image has all three spatial axes; one of lower rank is 1 long on the first ones."""
+CHANNEL, BATCH = 3, 4
+"""The numbers of the other axes. A second batch axis is `BATCH + 1`."""
+Shape = tuple[int, ...]
+"""An extent for each axis, by its number. An axis that an image lacks is 1 long."""
 
 
 class Axis(NamedTuple):
     number: int
     bounds: Interval
     """Of a position or extent along it."""
+    like: frozenset["Image"] = frozenset()
+    """For the extent of an image that may differ in size from the one being computed."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Border:
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """An array passed in, or a stage: one expression for each channel of a pixel."""
+    """An array in memory, or a stage: one expression for each channel of a pixel."""
 
     name: str
     dtype: DType
@@ -38,7 +46,12 @@ class Image:
     channels: int | None
     """None without a channel axis. 1 for any count in a graph whose channels are alike."""
     values: tuple[Expr, ...] = ()
-    """Empty for an array passed in."""
+    """Empty for an array."""
+    like: frozenset["Image"] = frozenset()
+    """The arrays whose shapes broadcast to its own, unless it is passed in or has a maker."""
+    dropped: frozenset[int] = frozenset()
+    """The batch and spatial axes of the call that it lacks."""
+    maker: "Operation | None" = None
 
     @property
     def planes(self) -> int:
@@ -46,6 +59,30 @@ class Image:
 
     def __repr__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(abc.ABC):
+    """Work on whole images that no stencil can do. Its results are arrays."""
+
+    form: ClassVar[str]
+    """The module of `api.plans` that turns it into launches."""
+    takes_any_shapes: ClassVar[bool] = False
+    """Whether a call that has it may be given images of different sizes."""
+
+    operands: tuple[Image, ...]
+    """Every image that it evaluates."""
+    results: list[Image] = field(default_factory=list, init=False)
+
+    def add_result(
+        self, name: str, dtype: DType, channels: int | None, dropped: Iterable[int] = ()
+    ) -> Image:
+        self.results.append(Image(name, dtype, channels, dropped=frozenset(dropped), maker=self))
+        return self.results[-1]
+
+    @abc.abstractmethod
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        """Raises `ArgumentError` if the operands' shapes do not suit it."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +125,10 @@ class Table:
     """Whether it is small and on the host, and so travels with the kernel's parameters."""
     data: np.ndarray[Any, Any] | None = None
     """Its contents, where the function made or captured it rather than being passed it."""
+    image: Image | None = None
+    """Its contents, where an earlier launch computes them."""
+    axes: tuple[int, ...] = ()
+    """Those of `image`, in the table's order."""
 
     @property
     def bounds(self) -> Interval:
@@ -111,6 +152,10 @@ class Graph:
     """Whether every channel gets the same treatment, so that one expression stands for all."""
     names: dict[Expr, str] = field(default_factory=dict)
     """What the user called these values."""
+    operations: tuple[Operation, ...] = ()
+    """Without any, every image has the call's shape."""
+    tables: tuple[Table, ...] = ()
+    """Those that launches compute."""
 
 
 CENTRE = (build.const(0),) * 3

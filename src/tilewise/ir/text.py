@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewise.ir.expr import Expr, Loop, Variable
-from tilewise.ir.stages import Access, Image, Table, Uniform
+from tilewise.ir.stages import Access, Axis, Image, Table, Uniform
 from tilewise.ir.traverse import walk
 
 
@@ -27,6 +27,8 @@ def describe(images: Sequence[Image]) -> str:
                 return f"{name}#{number(attr)}:{dtype}({geometry}) {by_value}"
             case Uniform(name) | Variable(name):
                 return f"{name}#{number(attr)} {attr.bounds}"
+            case Axis(axis, bounds):
+                return f"{axis} {bounds}"
             case Loop(index, carried, endless):
                 return f"{' '.join(label(each.attr) for each in (index, *carried))} {endless}"
         return "" if attr is None else repr(attr)

@@ -11,7 +11,8 @@ from tilewise.errors import LanguageError
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Name, Positions, Step
-from tilewise.ir.stages import Border
+from tilewise.ir.shapes import Shapes
+from tilewise.ir.stages import Border, Operation
 
 UNROLL_BUDGET = 400
 """A loop whose iterations add up to more operations than this stays a loop."""
@@ -32,6 +33,10 @@ class NeedsValues(Retrace):
 
 class ChannelsMix(Retrace):
     """One expression cannot stand for every channel."""
+
+
+class NeedsAnyShapes(Retrace):
+    """An operation takes images of different sizes."""
 
 
 class NeedsUnrolling(Retrace):
@@ -80,9 +85,17 @@ class Trace:
     unrolled: frozenset[Hashable] = frozenset()
     """Loops that an earlier attempt found must be unrolled."""
     layout_confirmed: bool = False
-    shape: tuple[int, ...] | None = None
-    """The spatial size, where the function needs it while compiling."""
+    shapes: Shapes | None = None
+    """Where the function needs them while compiling."""
+    any_shapes: bool = False
+    """Whether the images passed in may differ in size."""
+    ordered: list[Operation] = field(default_factory=list)
+    """The operations so far."""
+    asked: tuple[DType | None, ...] = ()
+    """The `dtype=` of the innermost call, for each of its results."""
     in_stencil: bool = False
+    stencils: int = 0
+    """How many stencils' bodies enclose the code being traced."""
     conditions: tuple[Any, ...] = ()
     """Those of the run-time branches that enclose the code being traced."""
     rolling: int = 0

@@ -10,20 +10,23 @@ import numpy as np
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.kernel import Line
-from tilewise.ir.stages import Border, Mode
+from tilewise.ir.stages import Border, Image, Mode
 from tilewise.language import intrinsics
 from tilewise.language.context import NeedsLayout, current
 from tilewise.language.evaluator import traceable
 from tilewise.language.images import Window, channels_of, window_on
-from tilewise.language.tables import TableView, fixed_table
+from tilewise.language.tables import TableView, computed_table, fixed_table
 from tilewise.language.values import (
     PIXEL,
     Value,
+    array_axes,
     as_value,
     broadcast,
     concrete,
+    has_own_size,
     is_symbolic,
     leaves,
+    like_of,
     stating,
 )
 
@@ -127,7 +130,7 @@ class Definition:
                 "call it before the launch, or use a helper without a decorator"
             )
         if layout is not None:
-            _check_layout(layout)
+            require_layout(layout)
         border = Border(mode or trace.border.mode, trace.border.cval if cval is None else cval)
         asked = dtypes if isinstance(dtypes, tuple) else (dtypes,)
         working = F64 if F64 in asked else trace.working
@@ -136,11 +139,17 @@ class Definition:
         }
         # A stage is computed for every pixel, whatever branch the call stands in.
         with trace.having(
-            border=border, working=working, in_stencil=self.is_stencil, conditions=()
+            border=border,
+            working=working,
+            in_stencil=self.is_stencil,
+            stencils=trace.stencils + self.is_stencil,
+            conditions=(),
+            asked=asked,
         ):
             result = self.call(given)
             several = isinstance(result, tuple)
-            results = [self._whole_image(each) for each in (result if several else [result])]
+            like = frozenset[Image]().union(*(w.like for w in given.values() if type(w) is Window))
+            results = [self._whole_image(each, like) for each in (result if several else [result])]
             if isinstance(dtypes, tuple) and len(dtypes) != len(results):
                 raise ArgumentError(
                     f"{self.name} has {len(results)} output(s), but dtype= or out= "
@@ -149,6 +158,8 @@ class Definition:
             for place, dtype in enumerate(asked * len(results) if len(asked) == 1 else asked):
                 if dtype is not None:
                     results[place] = intrinsics.cast(results[place], dtype)
+            if has_own_size(like):  # its offsets and positions must not be taken for its reader's
+                results = [window_on(self.name, each, border).whole() for each in results]
         return tuple(results) if several else results[0]
 
     def _prepare(self, name: str, value: Any, border: Border, working: DType) -> Any:
@@ -158,6 +169,8 @@ class Definition:
         narrowed = working is not current().working and is_symbolic(value) and not varies
         if role == "const" or (narrowed and as_value(leaves(value)[0]).expr.dtype is F32):
             value = concrete(value, f"{name} is a tw.Const, and cannot depend on a pixel")
+        if role == "table" and varies and any(image.maker for image in like_of(value)):
+            return computed_table(name, value)
         if role == "table" and value is not None and not isinstance(value, TableView):
             complaint = f"{name} is a tw.Table, not an image; annotate the caller's parameter too"
             with current().having(working=working):
@@ -168,16 +181,18 @@ class Definition:
                 "function; pass it in, or annotate the parameter as tw.Table"
             )
         if role == "any" and varies:
-            return window_on(name, value, border) if self.is_stencil else self._whole_image(value)
+            if self.is_stencil and array_axes(value):  # with none, it is a number
+                return window_on(name, value, border)
+            return self._whole_image(value)
         return value
 
-    def _whole_image(self, result: Any) -> Any:
+    def _whole_image(self, result: Any, like: frozenset[Image] = frozenset()) -> Any:
         if result is None or (isinstance(result, tuple) and not result):
             raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
 
         def varying(channel: Any) -> Value:
             value = as_value(channel)
-            made: Value = stating(Value(value.scalar, value.sources | {PIXEL}), value.stated)
+            made: Value = stating(Value(value.scalar, value.sources | like | {PIXEL}), value.stated)
             return made
 
         channels_of(result)
@@ -188,8 +203,10 @@ def _varies(value: Any) -> bool:
     return any(isinstance(leaf, Value) and leaf.varies for leaf in leaves(value))
 
 
-def _check_layout(layout: str) -> None:
+def require_layout(layout: str) -> None:
     trace = current()
+    if layout.startswith("..."):  # a default for a whole call; a stage takes its caller's axes
+        return
     if layout.replace("C", "") == trace.layout.replace("C", "") and (
         "C" not in layout or layout in (trace.layout, trace.layout + "C")
     ):

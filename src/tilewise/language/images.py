@@ -6,7 +6,8 @@ from tilewise.dtypes import I32, I64, DType
 from tilewise.errors import LanguageError
 from tilewise.ir import bounds, build, stages
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import CENTRE, Access, Border, Image
+from tilewise.ir.shapes import axes_of
+from tilewise.ir.stages import AXES, CENTRE, Access, Border, Image
 from tilewise.language import arithmetic
 from tilewise.language.context import ChannelsMix, current
 from tilewise.language.explicit.threads import grid_position
@@ -17,10 +18,13 @@ from tilewise.language.values import (
     Vector,
     as_value,
     call_ufunc,
+    dropped_by,
     elementwise,
+    extents_like,
     is_sequence,
+    like_of,
     result_type,
-    spatial_values,
+    spatial_value,
     stating,
     unified,
     where,
@@ -29,7 +33,6 @@ from tilewise.language.values import (
 WIDEST_HALO = 4096
 """A neighbour further away than this is read from device memory, as `at` is."""
 
-_FROM_PIXEL = frozenset((PIXEL,))
 _EXAMPLES = {1: "0", 2: "0, 0", 3: "0, 0, 0"}
 
 
@@ -38,7 +41,10 @@ def position() -> Any:
 
     In a kernel, this thread's position among all threads of the launch.
     """
-    return grid_position() if current().launch else spatial_values("position", PIXEL)
+    trace = current()
+    if trace.launch:
+        return grid_position()
+    return tuple(spatial_value("position", a, PIXEL, frozenset()) for a in AXES[-trace.rank :])
 
 
 class Window:
@@ -46,6 +52,7 @@ class Window:
 
     def __init__(self, name: str, image: Image, border: Border, dtype: DType, wraps: bool) -> None:
         self._name, self._image, self._dtype, self._wraps = name, image, dtype, wraps
+        self.like = image.like or frozenset([] if image.values else [image])
         self._own_type = image.values[0].dtype if image.values else image.dtype.arithmetic
         self._border, self._padded_type = self._fit(border)
 
@@ -85,7 +92,7 @@ class Window:
     @property
     def shape(self) -> tuple[Any, ...]:
         """The spatial size."""
-        return spatial_values("extent", SHAPE)
+        return extents_like(self.like)
 
     @property
     def ndim(self) -> int:
@@ -166,7 +173,7 @@ class Window:
         for channel in range(image.planes):
             expr = node(op, dtype, indices, Access(image, channel, border))
             wraps = self._wraps and dtype.is_integer
-            channels.append(Value(arithmetic.Scalar(expr, wraps), _FROM_PIXEL))
+            channels.append(Value(arithmetic.Scalar(expr, wraps), self.like | {PIXEL}))
         trace.operations += len(channels)
         return channels[0] if image.channels is None else Vector(channels, trace.alike)
 
@@ -175,8 +182,8 @@ def _on_three_axes(indices: list[Expr]) -> tuple[Expr, ...]:
     return (*CENTRE[len(indices) :], *indices)
 
 
-def input_value(image: Image) -> Any:
-    """An array passed in, as a whole image."""
+def value_of(image: Image) -> Any:
+    """An array or a stage, as a whole image."""
     return Window(image.name, image, Border(), image.dtype, image.dtype.size >= 4).whole()
 
 
@@ -193,18 +200,43 @@ def channels_of(operand: Any) -> int | None:
     return len(operand)
 
 
-def window_on(name: str, operand: Any, border: Border) -> Window:
-    """A window on the image whose pixels are `operand`, which becomes a stage if it is not one."""
-    channels, values = channels_of(operand), unified(operand)
-    exprs = tuple(each.expr for each in values)
+def image_of(name: str, operand: Any) -> Image:
+    """The image whose pixels are `operand`, which becomes a stage if it is not one."""
+    channels, exprs = channels_of(operand), tuple(each.expr for each in unified(operand))
     if any(expr.scopes for expr in exprs):
-        raise LanguageError("a stencil cannot be applied to a value made in a run-time loop")
+        raise LanguageError("a value made in a run-time loop cannot be used as a whole image")
+    trace, like = current(), like_of(operand)
     image = _read_whole(exprs, channels)
-    if image is None:
-        trace = current()
-        stage = Image(trace.names.get(exprs[0], name), exprs[0].dtype, channels, exprs)
-        image = trace.made.setdefault((exprs, channels), stage)
-    return Window(name, image, border, result_type(operand), values[0].scalar.wraps)
+    if image is not None and like <= (image.like or {image}):
+        return image
+    name = trace.names.get(exprs[0], name)
+    stage = Image(name, exprs[0].dtype, channels, exprs, like, dropped_together(like))
+    made: Image = trace.made.setdefault((exprs, channels, like), stage)
+    return made
+
+
+def dropped_together(like: frozenset[Image]) -> frozenset[int]:
+    """Refuses to mix images whose axes NumPy would not line up as the layout does."""
+    dropped = dropped_by(like)
+    axes = axes_of(current().layout, False, dropped)
+    for image in like:
+        own = tuple(axis for axis in axes if axis not in image.dropped)
+        if image.maker and own != axes[len(axes) - len(own) :]:
+            raise LanguageError(
+                f"{image.name} lacks an axis of the image that it is combined with, and so would "
+                "not line up with it; reduce with keepdims=True"
+            )
+    return dropped
+
+
+def window_on(name: str, operand: Any, border: Border) -> Window:
+    image = image_of(name, operand)
+    if image.dropped & set(AXES):
+        raise LanguageError(
+            f"{name} lacks a spatial axis of the call, and so is not an image here; reduce with "
+            "keepdims=True, or annotate the parameter as tw.Table"
+        )
+    return Window(name, image, border, result_type(operand), unified(operand)[0].scalar.wraps)
 
 
 def _read_whole(exprs: tuple[Expr, ...], channels: int | None) -> Image | None:

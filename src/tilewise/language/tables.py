@@ -1,5 +1,6 @@
 """Tables: arrays that a stencil reads by absolute index."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,11 +10,22 @@ from tilewise.dtypes import F64, I32, I64, DType, as_dtype, narrowest
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import Table, Uniform
+from tilewise.ir.stages import CHANNEL, Table, Uniform
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
-from tilewise.language.context import NeedsValues, current, need_symbolic_arrays
-from tilewise.language.values import Value, Vector, WholeArray, as_value, broadcast, sources_of
+from tilewise.language.context import ChannelsMix, NeedsValues, current, need_symbolic_arrays
+from tilewise.language.images import image_of
+from tilewise.language.values import (
+    PIXEL,
+    SHAPE,
+    Value,
+    Vector,
+    WholeArray,
+    array_axes,
+    as_value,
+    broadcast,
+    sources_of,
+)
 
 BY_VALUE_BYTES = 1024
 """A host table up to this size travels with the kernel's parameters."""
@@ -67,6 +79,19 @@ def fixed_table(name: str, contents: Any) -> "TableView":
     return TableView(current().made.setdefault((name, dtype, data.shape, data.tobytes()), table))
 
 
+def computed_table(name: str, operand: Any) -> "TableView":
+    """A whole image, such as a reduction's result, as a table."""
+    trace, image, axes = current(), image_of(name, operand), array_axes(operand)
+    if trace.alike and CHANNEL in axes:
+        raise ChannelsMix
+    if not axes:
+        raise LanguageError(f"{name} is a tw.Table, but was given one number")
+    known = dict(enumerate(trace.shapes(image))) if trace.shapes else {CHANNEL: image.planes}
+    table = make_table(name, image.dtype, tuple(map(known.get, axes)), on_host=False)
+    table = dataclasses.replace(table, image=image, axes=axes)
+    return TableView(trace.made.setdefault((image, axes), table), SHAPE)
+
+
 class TableView(Vector, WholeArray):
     """A table, or what is left of one after its first indices."""
 
@@ -109,6 +134,10 @@ class TableView(Vector, WholeArray):
         return int(self.shape[0])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        if self.table.image:
+            raise LanguageError(
+                f"the table {self.table.name} is computed on the device, and can only be indexed"
+            )
         if self.table.data is None:
             raise NeedsValues(frozenset([self._source or ""]))
         return np.array(self.table.data[tuple(map(int, self._indices))], dtype)
@@ -149,7 +178,7 @@ class TableView(Vector, WholeArray):
         dtype = trace.working if table.dtype.is_float else table.dtype.arithmetic
         exprs = tuple(build.convert(each.expr, table.shape[0].dtype) for each in indices)
         element = arithmetic.stored(node("table", dtype, exprs, table), table.dtype)
-        return Value(element, sources_of(indices) | self._sources)
+        return Value(element, sources_of(indices) | ({PIXEL} if table.image else self._sources))
 
 
 def _positive(extent: Expr) -> Scalar:

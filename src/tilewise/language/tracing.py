@@ -8,20 +8,22 @@ from typing import Any, NamedTuple, TypeVar
 from tilewise.dtypes import F64, I32, I64, DType, Interval
 from tilewise.ir import build
 from tilewise.ir.expr import node
-from tilewise.ir.stages import Border, Graph, Image, Table, Uniform
+from tilewise.ir.shapes import Shapes
+from tilewise.ir.stages import Border, Graph, Image, Shape, Table, Uniform
 from tilewise.language import arithmetic
 from tilewise.language.context import (
     ACTIVE,
     UNROLL_BUDGET,
     ChannelsMix,
+    NeedsAnyShapes,
     NeedsUnrolling,
     Trace,
 )
 from tilewise.language.definition import Definition
-from tilewise.language.images import channels_of, input_value
+from tilewise.language.images import channels_of, dropped_together, value_of
 from tilewise.language.reports import for_user
 from tilewise.language.tables import TableView, host_type, make_table
-from tilewise.language.values import Value, result_type, unified
+from tilewise.language.values import Value, like_of, result_type, unified
 
 Made = TypeVar("Made")
 
@@ -29,6 +31,7 @@ Made = TypeVar("Made")
 class ImageKind(NamedTuple):
     dtype: DType
     channels: int | None
+    dropped: frozenset[int] = frozenset()
 
 
 class NumberKind(NamedTuple):
@@ -64,7 +67,8 @@ class Settings(NamedTuple):
     longest_axis: int
     alike: bool
     """Whether to try one expression for all channels."""
-    shape: tuple[int, ...] | None = None
+    shapes: tuple[Shape, ...] | None = None
+    """Of the call, then of each image."""
     unroll_budget: int = UNROLL_BUDGET
 
 
@@ -81,7 +85,7 @@ class Traced:
 def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings) -> Traced:
     """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known."""
     has_channels = any(isinstance(kind, ImageKind) and kind.channels for kind in kinds.values())
-    alike = settings.alike and has_channels
+    alike, any_shapes = settings.alike and has_channels, False
 
     def begin(unrolled: frozenset[Hashable]) -> Trace:
         return Trace(
@@ -93,7 +97,7 @@ def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings)
             settings.unroll_budget,
             unrolled,
             settings.layout_confirmed,
-            settings.shape,
+            any_shapes=any_shapes,
         )
 
     while True:
@@ -101,6 +105,8 @@ def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings)
             return attempt(begin, lambda state: _trace_once(definition, kinds, settings, state))
         except ChannelsMix:
             alike = False
+        except NeedsAnyShapes:
+            any_shapes = True
 
 
 def attempt(begin: Callable[[frozenset[Hashable]], Trace], run: Callable[[Trace], Made]) -> Made:
@@ -134,6 +140,10 @@ def _trace_once(
         else:
             source, arguments[name] = _symbolic_argument(name, kind, state)
             sources[source] = name
+    if settings.shapes:
+        images = (each for each in sources if isinstance(each, Image))
+        given = dict(zip(images, settings.shapes[1:], strict=True))
+        state.shapes = Shapes(given, settings.shapes[0], state.layout, state.alike)
     result = definition.apply(arguments, dtypes=settings.dtypes)
     several = isinstance(result, tuple)
     outputs = []
@@ -142,8 +152,19 @@ def _trace_once(
         if state.alike and channels is None:
             raise ChannelsMix
         values = tuple(build.convert(value.expr, dtype) for value in unified(each))
-        outputs.append(Image(f"out{place}" if several else "out", dtype, channels, values))
-    graph = Graph(definition.name, state.rank, tuple(outputs), state.alike, state.names)
+        like = like_of(each) if state.ordered else frozenset()
+        name = f"out{place}" if several else "out"
+        outputs.append(Image(name, dtype, channels, values, like, dropped_together(like)))
+    tables = tuple(each for each in state.made.values() if isinstance(each, Table) and each.image)
+    graph = Graph(
+        definition.name,
+        state.rank,
+        tuple(outputs),
+        state.alike,
+        state.names,
+        tuple(state.ordered),
+        tables,
+    )
     return Traced(graph, sources, several, state.layout_confirmed)
 
 
@@ -151,8 +172,9 @@ def _symbolic_argument(
     name: str, kind: ImageKind | NumberKind | TableKind, state: Trace
 ) -> tuple[Image | Table | Uniform, Any]:
     if isinstance(kind, ImageKind):
-        image = Image(name, kind.dtype, 1 if kind.channels and state.alike else kind.channels)
-        return image, input_value(image)
+        channels = 1 if kind.channels and state.alike else kind.channels
+        image = Image(name, kind.dtype, channels, dropped=kind.dropped)
+        return image, value_of(image)
     if isinstance(kind, TableKind):
         dtype = host_type(kind.dtype) if kind.on_host else kind.dtype
         table = make_table(name, dtype, kind.shape, kind.on_host, I64 if kind.long else I32)

@@ -13,7 +13,9 @@ from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import AXES, Axis
+from tilewise.ir.shapes import axes_of
+from tilewise.ir.stages import AXES, Axis, Image
+from tilewise.ir.traverse import walk
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import (
@@ -136,9 +138,8 @@ class Symbolic:
     def layout(self) -> str:
         """The axes of a whole image, such as `"HWC"`."""
         layout = current().layout
-        if isinstance(self, Value):
-            return layout.replace("C", "")
-        return layout if "C" in layout else layout + "C"
+        letters = dict(zip(axes_of(layout, True), layout + "C", strict=False))
+        return "".join(letters[axis] for axis in array_axes(self))
 
     @property
     def ndim(self) -> int:
@@ -147,7 +148,7 @@ class Symbolic:
     @property
     def shape(self) -> tuple[Any, ...]:
         """The spatial size of a whole image."""
-        return spatial_values("extent", SHAPE)
+        return extents_like(like_of(self))
 
     def astype(self, dtype: Any) -> Any:
         """As in NumPy: a float is truncated and an integer wraps. `tw.cast` rounds instead."""
@@ -170,7 +171,8 @@ class Value(Symbolic):
         self.scalar = scalar
         self.expr: Expr = scalar.expr
         self.sources = sources
-        """What it depends on: `PIXEL`, arguments by name, `SHAPE` and `LoopIndex`es."""
+        """What it depends on: `PIXEL`, arguments by name, `SHAPE`, `LoopIndex`es, and the arrays
+        that give it a size."""
 
     def __repr__(self) -> str:
         return f"<run-time {self.dtype}>"
@@ -623,17 +625,47 @@ def result_type(operand: Any) -> DType:
     return own or (stated.pop() if len(stated) == 1 else None) or unified(operand)[0].expr.dtype
 
 
-def spatial_values(op: Any, source: object) -> tuple[Any, ...]:
-    """This pixel's position or the image's extents, on each spatial axis."""
+def like_of(operand: Any) -> frozenset[Image]:
+    """The arrays whose shapes broadcast to that of a whole image."""
+    values = values_in(operand)
+    like = {each for value in values for each in value.sources if isinstance(each, Image)}
+    if current().ordered:  # a run-time loop forgets the sources of what it carries
+        reads = (each for each in walk(v.expr for v in values) if each.op in ("read", "read_at"))
+        like.update(*(read.attr.image.like or {read.attr.image} for read in reads))
+    return frozenset(like)
+
+
+def dropped_by(like: Iterable[Image]) -> frozenset[int]:
+    """The axes that all of them lack."""
+    lacking = [image.dropped for image in like]
+    return frozenset.intersection(*lacking) if lacking else frozenset()
+
+
+def array_axes(operand: Any) -> tuple[int, ...]:
+    """The numbers of a whole image's axes, in the array's order."""
+    return axes_of(current().layout, is_sequence(operand), dropped_by(like_of(operand)))
+
+
+def has_own_size(like: Iterable[Image]) -> bool:
+    """Whether an image like these may differ in size from the call's."""
+    return bool(like) and (current().any_shapes or all(image.maker for image in like))
+
+
+def spatial_value(op: Any, axis: int, source: object, like: frozenset[Image]) -> Value:
+    """This pixel's position, or an image's extent."""
+    trace = current()
+    dtype = arithmetic.exact_type((0, trace.longest_axis))
+    assert dtype is not None
+    bounds = int(op == "extent" and not like), trace.longest_axis
+    return Value(Scalar(node(op, dtype, attr=Axis(axis, bounds, like))), frozenset((source,)))
+
+
+def extents_like(like: frozenset[Image]) -> tuple[Any, ...]:
     trace = current()
     if trace.launch:
         raise LanguageError("a number has no shape; in a kernel, only arrays have one")
-    if op == "extent" and trace.shape is not None:
-        return trace.shape
-    dtype = arithmetic.exact_type((0, trace.longest_axis))
-    assert dtype is not None
-    bounds = int(op == "extent"), trace.longest_axis
-    return tuple(
-        Value(Scalar(node(op, dtype, attr=Axis(axis, bounds))), frozenset((source,)))
-        for axis in AXES[-trace.rank :]
-    )
+    axes = [axis for axis in AXES[-trace.rank :] if axis not in dropped_by(like)]
+    if trace.shapes is not None:
+        return tuple(trace.shapes.like(like)[axis] for axis in axes)
+    like = like if has_own_size(like) else frozenset()
+    return tuple(spatial_value("extent", axis, SHAPE, like) for axis in axes)

@@ -5,7 +5,7 @@ Because equal expressions are one node, neighbouring pixels share loads and part
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewise.dtypes import BOOL, I64, DType
@@ -84,10 +84,12 @@ class BlockEvaluator(abc.ABC):
     def row_at(self, offset: Expr | int) -> Expr:
         return build.add(self.y, build.cast(build.as_expr(offset), self.signature.index))
 
-    def evaluate(self, places: Sequence[Place]) -> list[list[Expr]]:
-        """Each of the phase's values at each of `places`."""
+    def evaluate(
+        self, places: Sequence[Place], given: Mapping[Expr, list[Expr]] | None = None
+    ) -> list[list[Expr]]:
+        """Each of the phase's values at each of `places`. `given` has those of some nodes."""
         nodes = walk(self.phase.values)
-        at: dict[Expr, list[Expr]] = {}
+        at = dict(given or {})
         for loop in (expr for expr in nodes if expr.op == "loop"):
             for each in loop.attr.carried:
                 name, scope = each.attr.name, each.attr.scope

@@ -1,8 +1,8 @@
 """Decides for each stage whether it is inlined, staged in a tile, or stored in device memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from tilewise.dtypes import narrowest
+from tilewise.dtypes import DType, narrowest
 from tilewise.ir import stages
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.ranks import expand_ranks
@@ -18,7 +18,7 @@ from tilewise.schedule.halos import (
     union,
 )
 
-_FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
+FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
 
 
 def fuse(graph: Graph, widest: Halo, fits: Callable[[Group], bool]) -> list[Group]:
@@ -48,6 +48,14 @@ def fuse(graph: Graph, widest: Halo, fits: Callable[[Group], bool]) -> list[Grou
             return groups
         middle = too_big.phases[(len(too_big.phases) - 1) // 2]
         stored.update(origins[image] for image in middle.images)
+
+
+def storage_type(dtype: DType, values: Sequence[Expr]) -> DType:
+    """For a stored stage: narrower than `dtype` if its range allows."""
+    if dtype.kind != "i":
+        return dtype
+    narrow = narrowest((min(v.bounds[0] for v in values), max(v.bounds[1] for v in values)))
+    return narrow if narrow.size < min(dtype.size, 4) else dtype
 
 
 def _offset_reads(reads: Iterable[list[Expr]]) -> list[Expr]:
@@ -109,12 +117,7 @@ def _split(
             inlined[image] = values
             continue
         if image in stored:
-            dtype = image.dtype
-            if dtype.is_integer and dtype.kind == "i":
-                dtype = narrowest(
-                    (min(v.bounds[0] for v in values), max(v.bounds[1] for v in values))
-                )
-                dtype = dtype if dtype.size < image.dtype.size and dtype.size < 4 else image.dtype
+            dtype = storage_type(image.dtype, values)
             name = f"{graph.name}_{image.name}"
             groups.append(group_of(name, [Image(image.name, dtype, image.channels, values)]))
             homes[image] = [(groups[-1].targets[0], channel) for channel in range(image.planes)]
@@ -123,7 +126,7 @@ def _split(
             origins.update(dict.fromkeys(planes, image))
             homes[image] = [(plane, 0) for plane in planes]
         for value, home in zip(image.values, homes[image], strict=True):
-            if value.op not in _FREE_TO_REPEAT:  # later stages read it rather than compute it
+            if value.op not in FREE_TO_REPEAT:  # later stages read it rather than compute it
                 became[value] = stages.read(Access(*home, None), value.dtype)
     return [*groups, group_of(graph.name, [outputs[each] for each in graph.outputs])], origins
 

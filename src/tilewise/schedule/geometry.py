@@ -35,6 +35,7 @@ class Geometry:
     interleave: int
     """Above 1 where channels that do not mix are flattened into rows of `width * interleave`."""
     strides: Mapping[Image, Strides]
+    is_turned: bool = False
 
     @property
     def row_length(self) -> int:
@@ -53,7 +54,9 @@ class Geometry:
         strides = {
             i: each._replace(depth=each.row, row=each.depth) for i, each in self.strides.items()
         }
-        return Geometry(self.batch, self.height, self.depth, self.width, self.interleave, strides)
+        return Geometry(
+            self.batch, self.height, self.depth, self.width, self.interleave, strides, True
+        )
 
     def span(self, array: Image) -> int:
         """A bound on the array's offsets."""

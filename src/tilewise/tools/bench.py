@@ -14,6 +14,7 @@ from tilewise.api.function import Function, copy
 from tilewise.api.keywords import Request
 from tilewise.api.memo import Compiling
 from tilewise.api.operands import Operands
+from tilewise.api.plans.steps import Plan
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.runtime.array import Array
 from tilewise.runtime.cpu import CPU
@@ -67,11 +68,9 @@ class Bench:
             array = copy(array, layout="N" * (len(view.shape) - 1) + "W")
         return transfers.asarray(array)
 
-    def plan(self, request: Request) -> compiler.Plan:
+    def plan(self, request: Request) -> Plan:
         with Compiling.lock:
-            return compiler.plan(
-                self.made.traced.graph, self.made.geometry, self.device.limits, request
-            )
+            return compiler.plan(self.made, self.device.limits, request)
 
     def _runner(self, request: Request) -> Callable[[], Any]:
         with Compiling.lock:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewise.api import remembered
+from tilewise.api.plans.stencil import StencilStep
 from tilewise.errors import ArgumentError
 from tilewise.schedule.schedules import Schedule
 from tilewise.tools.bench import Bench
@@ -66,10 +67,11 @@ def _trials(bench: Bench, times: dict[Schedule, float]) -> Iterator[Schedule]:
 
     def variations(fused: bool) -> Iterator[Schedule]:
         plan = bench.plan(Schedule(fused=fused))
-        if not fused and len(plan.steps) == len(bench.plan(Schedule()).steps):
+        if not fused and len(plan.kernels) == len(bench.plan(Schedule()).kernels):
             return
         yield plan.schedule
-        for choices in itertools.zip_longest(*(step.alternatives() for step in plan.steps)):
+        stencils = (step for step in plan.kernels if isinstance(step, StencilStep))
+        for choices in itertools.zip_longest(*(step.alternatives() for step in stencils)):
             for place, choice in enumerate(choices):
                 alike = [each for each in times if each.fused == fused] or [plan.schedule]
                 base = min(alike, key=lambda each: times.get(each, 0))

@@ -33,6 +33,12 @@ def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords
         )
     images, others, views = _sort(function, given)
     made = function.specialize_for({**given, **others}, views, keywords)
+    for operation in made.traced.graph.operations:
+        raise ArgumentError(
+            f"{function.definition.name} cannot be run in chunks, because its {operation.form} "
+            "needs more than a pixel's neighbours; call it on a whole array, or on each chunk "
+            "with map_blocks"
+        )
     used = {name: others[name] for name in made.traced.sources.values() if name in others}
     keywords_there = {
         "device": keywords.device and str(keywords.device),

@@ -19,7 +19,7 @@ from tilewise.api.keywords import Keywords, parse
 from tilewise.api.layouts import Arrangement
 from tilewise.api.memo import Compiling
 from tilewise.api.operands import Operands
-from tilewise.api.specialize import Specialization, place_images
+from tilewise.api.specialize import Specialization
 from tilewise.dtypes import I32, I64
 from tilewise.errors import ArgumentError
 from tilewise.ir.expr import Expr, node
@@ -156,8 +156,7 @@ class _Traced(Function):
         views, sources = operands.views, self.traced.sources
         images = {name: views[name] for each, name in sources.items() if isinstance(each, Image)}
         arrangement = Arrangement.of(images, self._layout)
-        placed = place_images(self.traced, arrangement, views)
-        return Specialization(self.traced, Guard(), frozenset(), arrangement, placed)
+        return Specialization.of(self.traced, Guard(), frozenset(), arrangement, views)
 
     def _can_stream(self, operands: Operands, device: Device) -> bool:
         return False  # a piece that does not fit is its caller's to divide

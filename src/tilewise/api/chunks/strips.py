@@ -24,8 +24,7 @@ _STRIP_BYTES = 1 << 28
 
 def call_in_strips(made: Specialization, operands: Operands, device: Device, halo: Any) -> Any:
     results = _run(made, operands, device, halo)
-    layouts = [made.arrangement.letters_of_result(o.channels) for o in made.traced.graph.outputs]
-    return operands.hand_back(results if made.traced.several else results[0], layouts, copy)
+    return operands.hand_back(results if made.traced.several else results[0], made.layouts, copy)
 
 
 def _run(

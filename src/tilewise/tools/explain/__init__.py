@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tilewise.api.compiler import Plan
+from tilewise.api.plans.stencil import StencilStep
+from tilewise.api.plans.steps import Plan, launches
 from tilewise.ir.limits import GpuLimits
 from tilewise.schedule import gpu
 from tilewise.schedule.cost import work_of
@@ -25,6 +26,8 @@ _VERDICTS = {
     "it, or use narrower types.",
     "launches": "Memory traffic between its launches limits it. A gather, a very wide halo, or "
     "borders that differ keep its stages apart.",
+    "order": "Work that is not a stencil limits it: each result depends on many pixels, so threads "
+    "must combine their shares or take turns.",
     "strides": "Strided access limits it: neighbours in a row lie far apart in memory. Make the "
     "array contiguous.",
     "irregular": "Gathers, or loops that differ from pixel to pixel, limit it: neighbours cannot "
@@ -49,7 +52,8 @@ def explain(function: Any, /, *args: Any, **options: Any) -> Report:
     bench = Bench(function, args, options)
     plan = bench.plan(bench.request)
     seconds, floor = bench.seconds(bench.request, rounds=5), bench.copy_seconds()
-    sections = [describe(number, step, bench.device) for number, step in enumerate(plan.steps, 1)]
+    steps = enumerate(launches(plan.steps), 1)
+    sections = [describe(number, step, times, bench.device) for number, (step, times) in steps]
     sections.append(Section("The whole call", tuple(_whole_call(bench, plan, seconds, floor))))
     arrangement = bench.made.arrangement
     size = " x ".join(map(str, (*arrangement.batch, *arrangement.spatial)))
@@ -57,7 +61,11 @@ def explain(function: Any, /, *args: Any, **options: Any) -> Report:
     title = f"{function.definition.name} of {size} pixels ({arrangement.layout}) on {place}"
     verdict = _VERDICTS[_limit(bench, plan, seconds / floor)]
     verdict += " [measured]" if seconds < _NEAR_THE_FLOOR * floor else " [modelled]"
-    return Report(title, tuple(sections), verdict, len(plan.steps), seconds, floor)
+    return Report(title, tuple(sections), verdict, _count(plan), seconds, floor)
+
+
+def _count(plan: Plan) -> int:
+    return sum(times for _, times in launches(plan.steps))
 
 
 def _between(plan: Plan) -> int:
@@ -65,8 +73,13 @@ def _between(plan: Plan) -> int:
 
 
 def _whole_call(bench: Bench, plan: Plan, seconds: float, floor: float) -> Iterator[Figure]:
-    stages = sum(not phase.is_copy for step in plan.steps for phase in step.group.phases)
-    yield Figure("launches", f"{len(plan.steps)}, fused from {max(stages, 1)} stage(s)", "counted")
+    stages = sum(
+        times * sum(not phase.is_copy for phase in step.group.phases)
+        if isinstance(step, StencilStep)
+        else times
+        for step, times in launches(plan.steps)
+    )
+    yield Figure("launches", f"{_count(plan)}, fused from {max(stages, 1)} stage(s)", "counted")
     stored = f", and {amount(2 * _between(plan))} between launches" if plan.temporaries else ""
     yield Figure("bytes moved", f"{amount(bench.bytes_moved)} in and out{stored}", "counted")
     yield Figure("time", f"{duration(seconds)}, {seconds / floor:.2f} times the floor", "measured")
@@ -88,7 +101,10 @@ def _limit(bench: Bench, plan: Plan, over_floor: float) -> str:
         return "memory"
     if 2 * _between(plan) > bench.bytes_moved * (over_floor / _NEAR_THE_FLOOR - 1):
         return "launches"
-    step = max(plan.steps, key=lambda each: sum(work_of(p).operations for p in each.group.phases))
+    stencils = [step for step in plan.kernels if isinstance(step, StencilStep)]
+    if len(stencils) < len(plan.kernels):
+        return "order"
+    step = max(stencils, key=lambda each: sum(work_of(p).operations for p in each.group.phases))
     if any(form.step is None for form in step.signature.variant.forms):
         return "strides"
     if any(work_of(phase).irregular for phase in step.group.phases):

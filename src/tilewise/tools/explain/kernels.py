@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from tilewise.api.compiler import Step
+from tilewise.api.plans.stencil import StencilStep
+from tilewise.api.plans.steps import Step
+from tilewise.ir import verify
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.packing import scratch_offsets
 from tilewise.runtime.device import Device
@@ -16,7 +18,11 @@ from tilewise.tools.explain.report import Figure, Picture, Section
 from tilewise.tools.units import amount
 
 
-def describe(number: int, step: Step, device: Device) -> Section:
+def describe(number: int, step: Step, times: int, device: Device) -> Section:
+    title = f"Launch {number}: {step.name}" + f", {times:,} times" * (times > 1)
+    facts = tuple(Figure(label, text, "counted") for label, text in step.facts.items())
+    if not isinstance(step, StencilStep):
+        return Section(title, (*facts, *_of_any_form(step, device)))
     schedule, interleave = step.schedule, step.signature.variant.interleave
     if isinstance(schedule, CpuSchedule):
         tile = Block(
@@ -35,10 +41,38 @@ def describe(number: int, step: Step, device: Device) -> Section:
         Figure("tile", f"{tile.rows} x {tile.columns} {unit}", "counted"),
         Figure("halo", reach, "counted"),
     )
-    return Section(f"Launch {number}: {step.group.name}", (*shape, *figures), Picture(tile, halo))
+    return Section(title, (*shape, *facts, *figures), Picture(tile, halo))
 
 
-def _phase(step: Step, phase: Phase, block: Block | None, home: str) -> Figure:
+def _of_any_form(step: Step, device: Device) -> Iterator[Figure]:
+    if isinstance(step.limits, GpuLimits):
+        yield from _threadgroups(step, verify.threadgroup_bytes(step.lower()))
+        yield from _registers(step, device)
+    else:
+        tasks = math.prod(step.dispatch.groups)
+        yield Figure("threads", f"{step.dispatch.threads} on {tasks:,} task(s)", "counted")
+
+
+def _threadgroups(step: Step, held: int) -> Iterator[Figure]:
+    assert isinstance(step.limits, GpuLimits)
+    threads, groups = step.dispatch.threads, math.prod(step.dispatch.groups)
+    yield Figure("threads", f"{threads} in each of {groups:,} threadgroups", "counted")
+    yield Figure(
+        "threadgroup memory", f"{held:,} bytes of {step.limits.threadgroup_bytes:,}", "counted"
+    )
+
+
+def _registers(step: Step, device: Device) -> Iterator[Figure]:
+    usage = getattr(step.load(device), "usage", None)
+    if usage:
+        registers, spilled, occupancy = usage(step.dispatch.threads)
+        yield Figure("registers", f"{registers} a thread, {spilled} bytes spilled", "measured")
+        yield Figure("occupancy", f"{occupancy:.0%} of a core's threads", "measured")
+    else:
+        yield Figure("registers", "this driver does not tell, nor the occupancy")
+
+
+def _phase(step: StencilStep, phase: Phase, block: Block | None, home: str) -> Figure:
     names = ", ".join(dict.fromkeys(image.name for image in phase.images))
     what = "copied," if phase.is_copy else f"{work_of(phase).operations:,} operations a value,"
     where = "stored" if phase is step.group.phases[-1] else f"kept in {home}"
@@ -48,7 +82,7 @@ def _phase(step: Step, phase: Phase, block: Block | None, home: str) -> Figure:
     )
 
 
-def _redundancy(step: Step, tile: Block, areas: dict[Phase, float]) -> Figure:
+def _redundancy(step: StencilStep, tile: Block, areas: dict[Phase, float]) -> Figure:
     weights = {phase: work_of(phase).operations + len(phase.values) for phase in step.group.phases}
     done = sum(weights[phase] * area for phase, area in areas.items())
     excess = done / (sum(weights.values()) * math.prod(tile)) - 1
@@ -57,12 +91,12 @@ def _redundancy(step: Step, tile: Block, areas: dict[Phase, float]) -> Figure:
     )
 
 
-def _with_margin(step: Step, phase: Phase, inner: Block) -> int:
+def _with_margin(step: StencilStep, phase: Phase, inner: Block) -> int:
     margin = step.group.margins[phase].in_elements(step.signature.variant.interleave)
     return (inner.rows + margin.rows) * (inner.columns + margin.columns)
 
 
-def _on_the_cpu(step: Step, schedule: CpuSchedule, tile: Block) -> Iterator[Figure]:
+def _on_the_cpu(step: StencilStep, schedule: CpuSchedule, tile: Block) -> Iterator[Figure]:
     for phase, block in zip(step.group.phases, schedule.blocks, strict=True):
         yield _phase(step, phase, Block(block.rows, block.columns * schedule.lanes), "line buffers")
     tasks, threads = math.prod(step.dispatch.groups), step.dispatch.threads
@@ -75,7 +109,7 @@ def _on_the_cpu(step: Step, schedule: CpuSchedule, tile: Block) -> Iterator[Figu
     yield _redundancy(step, tile, {p: _with_margin(step, p, tile) for p in step.group.phases})
 
 
-def _on_a_gpu(step: Step, schedule: GpuSchedule, device: Device) -> Iterator[Figure]:
+def _on_a_gpu(step: StencilStep, schedule: GpuSchedule, device: Device) -> Iterator[Figure]:
     assert isinstance(step.limits, GpuLimits)
     group, tile = step.group, schedule.tile
     regions = regions_of(group, tile, schedule.blocks, step.signature.variant.interleave)
@@ -91,13 +125,7 @@ def _on_a_gpu(step: Step, schedule: GpuSchedule, device: Device) -> Iterator[Fig
             if region
             else first.blocks * _with_margin(step, phase, first.block)
         )
-    yield Figure(
-        "threads",
-        f"{schedule.threads} in each of {math.prod(step.dispatch.groups):,} threadgroups",
-        "counted",
-    )
-    held = f"{threadgroup_bytes(group, regions):,} bytes of {step.limits.threadgroup_bytes:,}"
-    yield Figure("threadgroup memory", held, "counted")
+    yield from _threadgroups(step, threadgroup_bytes(group, regions))
     ways = max(
         (
             gpu_model.bank_conflict(each.image, regions[phase].block)
@@ -112,11 +140,5 @@ def _on_a_gpu(step: Step, schedule: GpuSchedule, device: Device) -> Iterator[Fig
         f"up to {ways}-way on reads" if ways > 1 else "none along a row; tw.check finds any others",
         "modelled",
     )
-    usage = getattr(step.load(device), "usage", None)
-    if usage:
-        registers, spilled, occupancy = usage(schedule.threads)
-        yield Figure("registers", f"{registers} a thread, {spilled} bytes spilled", "measured")
-        yield Figure("occupancy", f"{occupancy:.0%} of a core's threads", "measured")
-    else:
-        yield Figure("registers", "this driver does not tell, nor the occupancy")
+    yield from _registers(step, device)
     yield _redundancy(step, tile, areas)

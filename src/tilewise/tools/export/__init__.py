@@ -8,11 +8,11 @@ from tilewise.api.kernels import KernelFunction, Launcher
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.tools.export import functions, kernels
 from tilewise.tools.export.printers import LIMITS, print_program
-from tilewise.tools.export.result import Buffer, Export, Launch, Size
+from tilewise.tools.export.result import Buffer, Export, Launch, Loop, Size
 from tilewise.tools.export.summary import summary
 from tilewise.tools.export.swift import host_function
 
-__all__ = ["Buffer", "Export", "Launch", "Size", "export"]
+__all__ = ["Buffer", "Export", "Launch", "Loop", "Size", "export"]
 
 
 def export(

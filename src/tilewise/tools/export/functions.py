@@ -1,42 +1,34 @@
-"""A stencil's or fused function's program, with a schedule that is chosen to be read."""
+"""A stencil's or fused function's program."""
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewise.api import compiler
 from tilewise.api.function import Function
 from tilewise.api.operands import Operands
+from tilewise.api.plans import steps
+from tilewise.api.plans.stencil import StencilStep
 from tilewise.api.specialize import Specialization
 from tilewise.dtypes import I32
-from tilewise.errors import ArgumentError, LanguageError, LimitError
+from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.formulas import formula_of
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.limits import GpuLimits
-from tilewise.ir.stages import Image, Table, Uniform
-from tilewise.ir.verify import threadgroup_bytes
+from tilewise.ir.stages import CHANNEL, Image, Table
 from tilewise.language.context import UNROLL_BUDGET
-from tilewise.lower.signature import Signature
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View
-from tilewise.schedule import gpu
-from tilewise.schedule.geometry import CHUNK, Form
-from tilewise.schedule.groups import Group
-from tilewise.schedule.schedules import Block, GpuSchedule
-from tilewise.schedule.staging import turned
 from tilewise.tools.export.polish import polish
-from tilewise.tools.export.program import Program, Step, substitute
-from tilewise.tools.export.result import ceiling
+from tilewise.tools.export.program import Program, Step, Turns, substitute
+from tilewise.tools.export.readable import ReadablePlanner, not_a_fragment
 from tilewise.tools.export.sizes import TEXEL_CHANNELS, Sizes
 from tilewise.tools.export.textures import Addressing, texture_for, use_textures
 
 _UNROLL_BUDGETS = (4, 48)
-_THREADS = 256
-_TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
-"""One value for each thread, or fewer if threadgroup memory is short."""
 
 
 def _example_view(view: View, layout: str | None, textures: bool) -> View:
@@ -89,125 +81,115 @@ class _Exporter:
         textures: bool,
         fragment: bool,
     ) -> None:
-        self.made, self.operands, self.limits = made, operands, limits
-        self.textures, self.fragment = textures, fragment
-        graph, self.request = made.traced.graph, operands.keywords.schedule
+        self.operands, self.textures, self.fragment = operands, textures, fragment
+        graph = made.traced.graph
         self.program = Program(graph.name)
         self.sizes = Sizes(made, self.program, textures)
-        plan = compiler.plan(graph, self.sizes.geometry, limits, self.request or "direct")
-        groups = compiler.groups_of(graph, limits, self.sizes.geometry.interleave)
-        if fragment and (len(groups) > 1 or len(groups[0].phases) > 1):
-            raise ArgumentError(
-                f"{graph.name} shares stages between neighbouring pixels, which a fragment "
-                'shader cannot; export each stencil by itself, or use stage="compute"'
-            )
-        self.arguments = {image: image for image in made.views}
-        self.arguments.update(zip(plan.results, graph.outputs, strict=True))
+        self.made = self.sizes.made
+        request = operands.keywords.schedule
+        self.plan = ReadablePlanner(self.made, limits, request, textures, fragment).plan()
+        self.numbers = {step: number for number, step in enumerate(self.plan.kernels, 1)}
+        if fragment and len(self.numbers) > 1:
+            raise not_a_fragment(graph.name)
         for image in made.views:
             self._array(image)
         for name in sorted(made.pinned & operands.given.keys()):
             self.program.notes.append(
                 f"The value of {name} shapes the code, and so is compiled in."
             )
-        for number, (group, step) in enumerate(zip(groups, plan.steps, strict=True), 1):
-            name = f"{graph.name}_pass{number}" if len(plan.steps) > 1 else graph.name
-            on_its_side = turned(group)
-            step = self._scheduled(step, on_its_side or group)
-            self.program.steps.append(self._step(step, name, on_its_side is not None))
+        self.program.steps += self._steps(self.plan.steps)
+
+    def _steps(self, planned: Sequence[steps.Step | steps.Repeat]) -> Iterator[Step | Turns]:
+        for step in planned:
+            if isinstance(step, steps.Step):
+                yield self._step(step)
+                continue
+            own = step.counter
+            counter = self.program.parameter(own, own.name, 0, own.dtype, own.bounds)
+            yield Turns(formula_of(step.count), counter, tuple(self._steps(step.steps)))
 
     def _array(self, image: Image) -> str:
-        if image not in self.arguments:
-            length = self.sizes.temporary(image)[1]
+        if image in self.plan.temporaries:
+            length = self.plan.temporaries[image]
             return self.program.array(image, image.name, "temporary", image.dtype, [length])
-        own = self.arguments[image]
-        is_output = own in self.made.traced.graph.outputs
-        name, role = ("result", "output") if is_output else (own.name, "input")
-        texel = texture_for(own, self.sizes.components(own)).format if self.textures else None
-        return self.program.array(own, name, role, own.dtype, self.sizes.shape(own), format=texel)
+        is_output = image in self.made.traced.graph.outputs
+        name, role = ("result", "output") if is_output else (image.name, "input")
+        texel = texture_for(image, self.sizes.components(image)).format if self.textures else None
+        shape = self.sizes.shape(image)
+        return self.program.array(image, name, role, image.dtype, shape, format=texel)
 
-    def _scheduled(self, step: compiler.Step, plain: Group) -> compiler.Step:
-        schedule, signature = step.schedule, step.signature
-        assert isinstance(schedule, GpuSchedule)
-        schedule = dataclasses.replace(schedule, folds_often=True)  # the image may be any size
-        if isinstance(self.request, GpuSchedule) and not self.textures:
-            return dataclasses.replace(step, schedule=schedule)
-        staged = self.request == "staged" and schedule.stage_inputs and not self.fragment
-        group = gpu.prepare(plain, staged, False)
-        known = dict(zip(signature.arrays, signature.variant.forms, strict=True))
-        steps = (
-            None if self.textures else known[each].step for each in (*group.inputs, *group.targets)
-        )
-        forms = tuple(Form(each, aligned=False) for each in steps)
-        signature = Signature(group, signature.variant._replace(forms=forms))
-        step, blocks = dataclasses.replace(step, group=group), (Block(1, 1),) * len(group.phases)
-        tiles = (Block(1, _THREADS), *_TILES) if step.group.rank == 1 else _TILES
-        for tile in (Block(1, 1),) if self.fragment else tiles:
-            threads = CHUNK if self.fragment else _THREADS  # a tile is whole chunks
-            schedule = GpuSchedule(threads, tile, blocks, staged, folds_often=True)
-            step = dataclasses.replace(step, schedule=schedule, signature=signature)
-            if threadgroup_bytes(step.lower()) <= self.limits.threadgroup_bytes:
-                return step
-        raise LimitError(f"{step.group.name} does not fit in the target's threadgroup memory")
-
-    def _step(self, step: compiler.Step, name: str, is_turned: bool) -> Step:
-        """A step that is turned takes the depth for its rows."""
-        signature, sizes = step.signature, self.sizes
-        geometry = sizes.in_formulas({each: self.arguments.get(each) for each in signature.arrays})
-        numbers = sizes.geometry
-        if is_turned:
-            geometry, numbers = geometry.turned(), numbers.turned()
-        formulas = map(build.as_expr, signature.sizes_for(geometry))
-        values: dict[Expr, Expr] = dict(zip(signature.sizes, formulas, strict=True))
+    def _step(self, step: steps.Step) -> Step:
+        name = self.program.name
+        name += f"_pass{self.numbers[step]}" * (len(self.numbers) > 1)
+        lowered = dataclasses.replace(step.lower(), name=name)
+        values: dict[Expr, Expr] = {}
         buffers: dict[Buffer, Buffer] = {}
-        for table, buffer in signature.tables.items():
-            buffers[buffer] = self._table(table, buffer)
-        for uniform, variable in signature.numbers.items():
-            values[variable] = self._number(uniform)
-        addressing: dict[Buffer, Addressing] = {}
-        for image, array in signature.arrays.items():
-            buffer = dataclasses.replace(array.buffer, name=self._array(image))
-            buffers[array.buffer] = buffer
-            if self.textures and image in self.arguments:
-                own = self.arguments[image]
-                texture = dataclasses.replace(
-                    texture_for(own, sizes.components(own)),
-                    name=buffer.name,
-                    writable=buffer.writable,
-                    layered=len(sizes.shape(own)) > 2,
-                    attachment=self.fragment and buffer.writable,
-                )
-                if texture.attachment and texture.layered:
-                    raise ArgumentError("a fragment shader draws one image of up to 4 channels")
-                channel = array.channel if texture.components > 1 else None
-                row = array.depth if is_turned else array.row
-                addressing[buffer] = Addressing(texture, own.dtype, array.column, row, channel)
-                for stride in (array.column, row, channel):
-                    values.pop(stride, None)  # type: ignore[arg-type]
+        textures: dict[Buffer, Image] = {}
+        given = zip(lowered.parameters, (*step.sources, *step.dispatch.fixed), strict=False)
+        for parameter, source in given:
+            if isinstance(parameter, Expr):
+                values[parameter] = self._number(source)
+            elif isinstance(source, Table):
+                buffers[parameter] = self._table(source, parameter)
+            else:
+                assert isinstance(source, Image)
+                buffers[parameter] = dataclasses.replace(parameter, name=self._array(source))
+                if self.textures and source in self.made.views:
+                    textures[parameter] = source
+        addressing = {
+            buffers[own]: self._addressing(step, own, buffers[own], image)
+            for own, image in textures.items()
+        }
+        for each in addressing.values():
+            for stride in (each.column, each.row, each.channel):
+                values.pop(stride, None)  # type: ignore[arg-type]
         if self.fragment:  # each pixel is the first thread of a threadgroup of its own
             values[node("builtin", I32, attr=("thread", 0))] = build.const(0)
-        kernel = substitute(dataclasses.replace(step.lower(), name=name), values, buffers)
+        kernel = substitute(lowered, values, buffers)
         kernel = use_textures(kernel, addressing) if addressing else kernel
-        kernel = polish(kernel, [*map(sizes.formula, sizes.geometry.extents)], self.fragment)
-        assert isinstance(step.schedule, GpuSchedule)
-        rows, columns = step.schedule.tile
-        across = ceiling(sizes.formula(numbers.row_length), columns)
-        groups = across, ceiling(sizes.formula(numbers.height), rows), sizes.formula(numbers.layers)
-        return Step(kernel, () if self.fragment else groups)
+        extents = [*map(formula_of, self.made.arrangement.shape[:CHANNEL])]
+        groups = () if self.fragment else tuple(map(formula_of, step.dispatch.groups))
+        return Step(polish(kernel, extents, self.fragment), groups)
+
+    def _addressing(self, step: steps.Step, own: Buffer, named: Buffer, image: Image) -> Addressing:
+        arrays = step.signature.arrays.values() if isinstance(step, StencilStep) else ()
+        array = next((each for each in arrays if each.buffer is own), None)
+        if array is None or not isinstance(step, StencilStep):
+            raise ArgumentError(
+                f"{self.program.name} reads or writes {named.name} other than as a stencil does, "
+                "so that cannot be a texture; export it with buffers"
+            )
+        texture = dataclasses.replace(
+            texture_for(image, self.sizes.components(image)),
+            name=named.name,
+            writable=named.writable,
+            layered=len(self.sizes.shape(image)) > 2,
+            attachment=self.fragment and named.writable,
+        )
+        if texture.attachment and texture.layered:
+            raise ArgumentError("a fragment shader draws one image of up to 4 channels")
+        row = array.depth if step.geometry.is_turned else array.row
+        channel = array.channel if texture.components > 1 else None
+        return Addressing(texture, image.dtype, array.column, row, channel)
 
     def _table(self, table: Table, buffer: Buffer) -> Buffer:
         shape = [each if each.op == "const" else self._number(each.attr) for each in table.shape]
         return self.program.table(table, buffer, shape, table.data)
 
-    def _number(self, uniform: Uniform) -> Expr:
+    def _number(self, uniform: Any) -> Expr:
+        """Of a `Uniform`, or of a size."""
         sources = self.made.traced.sources
+        if isinstance(size := self.plan.numbers.get(uniform, uniform), int):
+            return formula_of(size)
         if uniform in sources:
             example = self.operands.given[sources[uniform]]
-        else:  # a long table's extent
-            example = next(
+        else:  # a long table's extent, or a loop's counter
+            extents = (
                 self.operands.views[name].shape[axis]
                 for table, name in sources.items()
                 if isinstance(table, Table)
                 for axis, extent in enumerate(table.shape)
                 if extent.attr is uniform
             )
+            example = next(extents, 0)
         return self.program.parameter(uniform, uniform.name, example, uniform.dtype, uniform.bounds)

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewise.codegen.clike import Printer
 from tilewise.codegen.cuda import CudaPrinter
@@ -23,8 +23,8 @@ from tilewise.ir.verify import threadgroup_bytes
 from tilewise.lower.borders import fold
 from tilewise.runtime import cuda
 from tilewise.tools.export.polish import FOLD
-from tilewise.tools.export.program import Program, without_unused
-from tilewise.tools.export.result import Export, Launch, Size
+from tilewise.tools.export.program import Program, Step, Turns, each_step, without_unused
+from tilewise.tools.export.result import Export, Launch, Loop, Size
 from tilewise.tools.export.textures import Texture
 
 LIMITS: dict[str, GpuLimits] = {"metal": metal.APPLE, "cuda": cuda.LIMITS, "wgsl": wgsl.BASELINE}
@@ -212,8 +212,18 @@ def _names(parameters: Sequence[Buffer | Expr]) -> tuple[str, ...]:
     return tuple(each.name if isinstance(each, Buffer) else each.attr.name for each in parameters)
 
 
+def _nested(steps: Sequence[Step | Turns], flat: Iterator[Launch]) -> tuple[Launch | Loop, ...]:
+    return tuple(
+        Loop(Size(each.count), each.counter.attr.name, _nested(each.steps, flat))
+        if isinstance(each, Turns)
+        else next(flat)
+        for each in steps
+    )
+
+
 def print_program(program: Program, target: str) -> Export:
-    kernels = [without_unused(step.kernel, [*program.parameters]) for step in program.steps]
+    steps = [*each_step(program.steps)]
+    kernels = [without_unused(step.kernel, [*program.parameters]) for step in steps]
     uniforms = [p for p in program.parameters if any(p in each.parameters for each in kernels)]
     if target == "cuda":
         source, arguments = _Cuda(*kernels).source(), [_names(k.parameters) for k in kernels]
@@ -223,7 +233,7 @@ def print_program(program: Program, target: str) -> Export:
         source = dialects[bool(_attachments(kernels[0]))](LIMITS[target], *whole).source()
         arguments = [_names(arrays_of(each)) for each in kernels]
     launches = []
-    for step, kernel, own in zip(program.steps, kernels, arguments, strict=True):
+    for step, kernel, own in zip(steps, kernels, arguments, strict=True):
         types = (each.dtype.numpy for each in sized_at_launch(kernel))
         lengths = tuple(zip(map(Size, step.lengths), types, strict=True))
         groups, shared = tuple(map(Size, step.groups)), threadgroup_bytes(kernel)
@@ -239,7 +249,7 @@ def print_program(program: Program, target: str) -> Export:
         target,
         source,
         tuple(program.buffers),
-        tuple(launches),
+        _nested(program.steps, iter(launches)),
         {each.attr.name: example for each, example in program.parameters.items()},
         {each.attr.name: each.dtype for each in uniforms},
         layout if uniforms or "params.zero" in source else "",

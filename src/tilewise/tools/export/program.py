@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.formulas import Formula, formula_of
 from tilewise.ir.kernel import Atomic, If, Kernel, Let, Statement, Store, statements
 from tilewise.ir.statements import buffers_accessed, replaced, variables_read
 from tilewise.lower.gpu.stencil import FIRST_GROUP
@@ -35,12 +36,24 @@ class Step:
     """Of the threadgroup arrays that are sized at launch."""
 
 
+@dataclass(frozen=True)
+class Turns:
+    count: Expr
+    counter: Expr
+    steps: tuple["Step | Turns", ...]
+
+
+def each_step(steps: Iterable[Step | Turns]) -> Iterator[Step]:
+    for step in steps:
+        yield from each_step(step.steps) if isinstance(step, Turns) else [step]
+
+
 @dataclass
 class Program:
     """Everything in it has a name that is safe in every language."""
 
     name: str
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step | Turns] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     parameters: dict[Expr, Any] = field(default_factory=dict)
     """With the example's values."""
@@ -67,6 +80,13 @@ class Program:
     def size(self, name: str, example: int) -> Expr:
         return self.parameter(("size", name), name, example, bounds=(1, I32.limits[1] // 2))
 
+    def general_size(self, name: str, example: int) -> int:
+        return Formula.of(self.size(name, example), example)
+
+    def forget_size(self, size: int) -> bool:
+        """Whether it was a parameter."""
+        return self.parameters.pop(formula_of(size), None) is not None
+
     def array(
         self,
         key: object,
@@ -79,7 +99,9 @@ class Program:
         """Adds it if it is new, and gives its name."""
         name = self._names.of(key, name)
         if all(each.name != name for each in self.buffers):
-            sizes = tuple(Size(build.as_expr(each)) for each in shape)
+            sizes = tuple(
+                Size(each if isinstance(each, Expr) else formula_of(each)) for each in shape
+            )
             self.buffers.append(Buffer(name, role, dtype.numpy, sizes, **more))
         return name
 

@@ -1,7 +1,7 @@
 """What `tw.export` gives."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -95,6 +95,31 @@ class Launch:
         return [Size(build.mul(ceiling(each, 16), 16)) for each in sizes]
 
 
+@dataclass(frozen=True)
+class Loop:
+    """Its launches run `count` times, with the parameter `counter` set to 0, 1, and so on."""
+
+    count: Size
+    counter: str
+    launches: tuple["Launch | Loop", ...]
+
+
+def _kernels(launches: Iterable[Launch | Loop]) -> Iterator[Launch]:
+    for each in launches:
+        yield from _kernels(each.launches) if isinstance(each, Loop) else [each]
+
+
+def _unrolled(
+    launches: Iterable[Launch | Loop], values: Mapping[str, Any]
+) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
+    for each in launches:
+        if isinstance(each, Launch):
+            yield each, values
+            continue
+        for turn in range(each.count(**values)):
+            yield from _unrolled(each.launches, {**values, each.counter: turn})
+
+
 @dataclass(frozen=True, repr=False)
 class Export:
     """`str()` of it is the source, which begins by saying how to run it."""
@@ -103,7 +128,7 @@ class Export:
     target: str
     source: str
     buffers: tuple[Buffer, ...]
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch | Loop, ...]
     """To be run in this order."""
     parameters: Mapping[str, Any]
     """The sizes and numbers that the host chooses, with their values in the example."""
@@ -119,6 +144,15 @@ class Export:
 
     def __repr__(self) -> str:
         return f"<tilewise export of {self.name} for {self.target}>"
+
+    @property
+    def kernels(self) -> list[Launch]:
+        """Each launch once, those in loops too."""
+        return [*_kernels(self.launches)]
+
+    def in_order(self, /, **values: Any) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
+        """Every launch with the loops unrolled, and the parameters' values for it."""
+        return _unrolled(self.launches, {**self.parameters, **values})
 
     def pack(self, /, **values: Any) -> bytes:
         """The uniforms as binding 0 holds them. Those not given keep the example's values."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.codegen.names import comment
 from tilewise.tools.export.printers import vertex_entry
-from tilewise.tools.export.result import Buffer, Export, Launch
+from tilewise.tools.export.result import Buffer, Export, Launch, Loop
 
 _USUAL_BINDINGS = 8
 
@@ -17,7 +17,11 @@ def _describe(buffer: Buffer) -> str:
     return f"{buffer.role}, {held} {shape}{filled}"
 
 
-def _launch(exported: Export, launch: Launch) -> Iterator[str]:
+def _launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
+    if isinstance(launch, Loop):
+        yield f"{launch.count} times, with {launch.counter} = 0, 1, ...:"
+        yield from (f"  {line}" for each in launch.launches for line in _launch(exported, each))
+        return
     grid = ", ".join(map(str, launch.groups))
     if exported.target == "cuda":
         shared = " + ".join(map(str, launch.threadgroup_sizes))
@@ -60,7 +64,7 @@ def summary(exported: Export, notes: Sequence[str]) -> str:
         b.dtype.itemsize < 4 and not b.format for b in exported.buffers
     ):
         lines.append("  Round each buffer's size up to a multiple of 4 bytes.")
-    most = max(len(launch.arguments) for launch in exported.launches)
+    most = max(len(launch.arguments) for launch in exported.kernels)
     if exported.target == "wgsl" and most > _USUAL_BINDINGS:
         lines.append(f"  Ask the device for maxStorageBuffersPerShaderStage: {most}.")
     if any(each.format for each in exported.buffers):
@@ -70,7 +74,7 @@ def summary(exported: Export, notes: Sequence[str]) -> str:
     lines += [
         "",
         "Launch in this order (/ rounds down):"
-        if exported.launches[1:]
+        if exported.kernels[1:]
         else "Launch (/ rounds down):",
     ]
     lines += [f"  {line}" for launch in exported.launches for line in _launch(exported, launch)]

@@ -1,17 +1,18 @@
 """The Swift function that encodes an export's launches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tilewise.codegen.names import identifier
-from tilewise.tools.export.result import Export, Launch
+from tilewise.tools.export.result import Export, Launch, Loop
 
 RESERVED = frozenset(
     """associatedtype deinit extension fileprivate func import in init inout internal is let nil
     open precedencegroup protocol repeat rethrows self subscript throws typealias defer guard
     encoder pipelines pixel colors""".split()
 )
+_PARAMETERS = "&params, length: MemoryLayout<Parameters>.stride, index: 0"
 
 
 def _type(dtype: np.dtype[np.generic]) -> str:
@@ -19,12 +20,31 @@ def _type(dtype: np.dtype[np.generic]) -> str:
     return "Float" if spelt == "Float32" else spelt
 
 
+def _counters(launches: Sequence[Launch | Loop]) -> set[str]:
+    loops = [each for each in launches if isinstance(each, Loop)]
+    return {name for each in loops for name in (each.counter, *_counters(each.launches))}
+
+
+def _launches(exported: Export, launches: Sequence[Launch | Loop]) -> Iterator[str]:
+    for each in launches:
+        if isinstance(each, Launch):
+            yield from _launch(exported, exported.kernels.index(each), each)
+            continue
+        is_read = each.counter in exported.uniforms
+        yield f"for {each.counter if is_read else '_'} in 0..<{each.count} {{"
+        if is_read:
+            yield f"    params.{each.counter} = Int32({each.counter})"
+            yield f"    encoder.setBytes({_PARAMETERS})"
+        yield from (f"    {line}" for line in _launches(exported, each.launches))
+        yield "}"
+
+
 def _launch(exported: Export, number: int, launch: Launch) -> Iterator[str]:
     buffers = {each.name: each for each in exported.buffers}
     stage = "" if launch.groups else "Fragment"
     yield f"encoder.set{'Render' if stage else 'Compute'}PipelineState(pipelines[{number}])"
     if exported.uniforms and not number:
-        yield f"encoder.set{stage}Bytes(&params, length: MemoryLayout<Parameters>.stride, index: 0)"
+        yield f"encoder.set{stage}Bytes({_PARAMETERS})"
     for index, name in enumerate(launch.arguments, 1):
         if not buffers[name].format:
             yield f"encoder.set{stage}Buffer({name}, offset: 0, index: {index})"
@@ -41,25 +61,27 @@ def _launch(exported: Export, number: int, launch: Launch) -> Iterator[str]:
 
 
 def host_function(exported: Export) -> str:
-    computes = bool(exported.launches[0].groups)
+    computes, counters = bool(exported.kernels[0].groups), _counters(exported.launches)
     kind = "Compute" if computes else "Render"
     bound = (each for each in exported.buffers if computes or each.role == "input")
     arguments = [f"_ encoder: MTL{kind}CommandEncoder", f"pipelines: [MTL{kind}PipelineState]"]
     arguments += [f"{each.name}: MTL{'Texture' if each.format else 'Buffer'}" for each in bound]
     types = {name: _type(dtype.numpy) for name, dtype in exported.uniforms.items()}
-    for name in exported.parameters:
+    for name in (each for each in exported.parameters if each not in counters):
         arguments.append(
             f"{name}: {'Int' if types.get(name, 'Int32') in ('Int32', 'Int64') else types[name]}"
         )
     body = []
     if types:
         body += ["struct Parameters {", *(f"    var {n}: {t}" for n, t in types.items()), "}"]
-        given = (f"{n}: {t}({n})" if "Int" in t else f"{n}: {n}" for n, t in types.items())
+        values = {
+            n: "0" if n in counters else f"{t}({n})" if "Int" in t else n for n, t in types.items()
+        }
+        given = (f"{name}: {value}" for name, value in values.items())
         body.append("var params = Parameters(\n        " + ",\n        ".join(given) + ")")
-    for number, launch in enumerate(exported.launches):
-        body += _launch(exported, number, launch)
+    body += _launches(exported, exported.launches)
     name = identifier(exported.name).title().replace("_", "")
-    entries = ", ".join(each.entry for each in exported.launches)
+    entries = ", ".join(each.entry for each in exported.kernels)
     lines = [
         "import Metal\n",
         f"/// `pipelines` are those of {entries}, made once.",

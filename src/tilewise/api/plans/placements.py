@@ -1,0 +1,79 @@
+"""Where an array's elements lie, and from that, the geometry of a kernel."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.stages import BATCH, CHANNEL, COLUMN, DEPTH, ROW, Image, Shape
+from tilewise.schedule.geometry import Geometry, Strides
+
+_ROW_ALIGNMENT = 16
+
+
+class Placement(NamedTuple):
+    shape: Shape
+    strides: tuple[int, ...]
+    """In elements, by axis number."""
+    skew: int = 0
+    """How many elements past a 16-byte boundary the array starts."""
+
+    @classmethod
+    def of(cls, shape: Shape, strides: Sequence[int], skew: int = 0) -> "Placement":
+        """An axis of length 1 broadcasts, whatever stride it happens to have."""
+        return cls(
+            shape, tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True)), skew
+        )
+
+    def flattens(self, grid: Shape) -> bool:
+        """Whether its rows are runs of all the grid's columns and channels."""
+        return self.strides[CHANNEL] == 1 and (
+            self.strides[COLUMN] == grid[CHANNEL] or grid[COLUMN] == 1
+        )
+
+
+def packed(shape: Shape, axes: Sequence[int], padded: int | None = None) -> tuple[Placement, int]:
+    """With `axes` in C order, and the stride of `padded` aligned; and its length."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(axes):
+        if axis == padded:
+            step = ceiling(step, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        strides[axis], step = step, step * shape[axis]
+    return Placement.of(shape, strides), step
+
+
+def in_rows(shape: Shape, alike: bool, interleaved: bool) -> tuple[Placement, int]:
+    """Aligned rows, for a stored stage."""
+    place = 3 if interleaved else 0 if alike else 1
+    axes = [DEPTH, ROW, COLUMN]
+    axes.insert(place, CHANNEL)
+    padded = None if shape[:CHANNEL] == (1, 1, 1) else ROW
+    return packed(shape, (*range(BATCH, len(shape)), *axes), padded)
+
+
+def geometry_of(grid: Shape, arrays: Mapping[Image, Placement], may_flatten: bool) -> Geometry:
+    """Channels that the grid has are flattened into rows if they can be, or else join the batch."""
+    batch_axes, interleave = [*range(BATCH, len(grid))], 1
+    if grid[CHANNEL] != 1:
+        if may_flatten and all(each.flattens(grid) for each in arrays.values()):
+            interleave = grid[CHANNEL]
+        else:
+            batch_axes.append(CHANNEL)
+    # As few batch axes as will do, and at least one, so that most calls share a kernel.
+    merged: list[tuple[int, list[int]]] = []
+    for axis in batch_axes:
+        extent, steps = grid[axis], [each.strides[axis] for each in arrays.values()]
+        if merged and merged[-1][1] == [step * extent for step in steps]:
+            merged[-1] = merged[-1][0] * extent, steps
+        elif extent != 1:
+            merged.append((extent, steps))
+    merged = merged or [(1, [0] * len(arrays))]
+    strides = {}
+    for place, (image, placement) in enumerate(arrays.items()):
+        depth, row, column, channel = placement.strides[:BATCH]
+        channel = channel if image.planes > 1 else 0
+        if interleave > 1 or grid[COLUMN] == 1:
+            column = image.planes if channel == 1 else 1
+        batch = tuple(steps[place] for _, steps in merged)
+        strides[image] = Strides(batch, depth, row, column, channel, placement.skew)
+    extents = tuple(extent for extent, _ in merged)
+    return Geometry(extents, grid[DEPTH], grid[ROW], grid[COLUMN], interleave, strides)

@@ -1,0 +1,283 @@
+"""Decides which arrays exist, and puts a graph's launches in order.
+
+It works backwards from the outputs. Stencils it plans itself. For an operation it calls
+`plan(planner, operation)` in the module of this package that the operation's `form` names.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import importlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from tilewise.api.keywords import Request
+from tilewise.api.plans.placements import Placement, geometry_of, in_rows, packed
+from tilewise.api.plans.reading import Reading, copy_of
+from tilewise.api.plans.stencil import StencilStep, groups_of, step_for
+from tilewise.api.plans.steps import Operand, Plan, Repeat, Step
+from tilewise.dtypes import I32, DType
+from tilewise.ir.expr import Expr
+from tilewise.ir.limits import GpuLimits, Limits
+from tilewise.ir.shapes import Shapes, changed
+from tilewise.ir.stages import CHANNEL, Graph, Image, Operation, Shape, Table, Uniform
+from tilewise.ir.traverse import rewrite
+from tilewise.schedule import gpu
+from tilewise.schedule.fusion import storage_type
+from tilewise.schedule.geometry import Geometry, variant_of
+from tilewise.schedule.groups import Group
+from tilewise.schedule.halos import reads_in
+from tilewise.schedule.needs import behind, tables_in
+from tilewise.schedule.schedules import KernelSchedule, Schedule
+from tilewise.schedule.staging import turned
+
+
+class Planner:
+    general = False
+    """Whether the plan must serve images of every size: its extents are then `Formula`s."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        arrays: Mapping[Image, Placement],
+        shapes: Shapes,
+        limits: Limits,
+        request: Request,
+    ) -> None:
+        """`arrays` are the graph's inputs and outputs."""
+        self.graph, self.shapes, self.limits, self.request = graph, shapes, limits, request
+        self.placements = dict(arrays)
+        """Of the arrays that a call has: its inputs, outputs and temporaries."""
+        self.homes: dict[Image | Table, Image] = {each: each for each in arrays}
+        """Which of those holds each other array or table."""
+        self.stored: dict[Image, Image] = {}
+        """The array that holds each stage which has been computed whole."""
+        self.temporaries: dict[Image, int] = {}
+        self.numbers: dict[Uniform, int] = {
+            extent.attr: shapes(table.image)[axis]
+            for table in graph.tables
+            for extent, axis in zip(table.shape, table.axes, strict=True)
+            if table.image and extent.op == "uniform"
+        }
+        self.steps: list[Step | Repeat] = []
+        self._pending = list(graph.outputs)
+        self._running: list[Operation] = []
+        self._needs = behind(graph.outputs) if graph.operations else {}
+        channels = {CHANNEL: shapes.call[CHANNEL]}
+        flat = [each.flattens(changed(each.shape, channels)) for each in arrays.values()]
+        self.interleave = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
+        pinned = Schedule(request) if isinstance(request, KernelSchedule) else request
+        self._pinned = pinned if isinstance(pinned, Schedule) else Schedule()
+        self._scheduled: list[tuple[str, KernelSchedule]] = []
+
+    def plan(self) -> Plan:
+        for output in self.graph.outputs if self.graph.operations else ():
+            self.prepare([output])
+        while self._pending:
+            outputs = self.claim(self.shapes.grid(self._pending[0]))
+            self.store(outputs, outputs)
+        # As a user could write it, without what follows from the image's size.
+        kernels = (str(schedule) for _, schedule in self._scheduled)
+        key = "\n".join((str(self.limits), *(problem for problem, _ in self._scheduled)))
+        schedule = Schedule(*kernels, fused=self._pinned.fused)
+        return Plan(tuple(self.steps), self.temporaries, self.numbers, schedule, key)
+
+    # Memory.
+
+    def temporary(
+        self,
+        name: str,
+        dtype: DType,
+        channels: int | None,
+        grid: Shape,
+        axes: Sequence[int] | None = None,
+    ) -> Image:
+        """A new array, not cleared: in aligned rows, or else packed with `axes` in C order."""
+        array = Image(name, dtype, channels)
+        shape = grid if self.graph.alike else changed(grid, {CHANNEL: array.planes})
+        self.placements[array], length = (
+            in_rows(shape, self.graph.alike, self.interleave > 1)
+            if axes is None
+            else packed(shape, axes)
+        )
+        self.temporaries[array], self.homes[array] = length, array
+        self.shapes.note(array, shape)
+        return array
+
+    def keep_in(self, array: Image, home: Image) -> None:
+        """From now on, steps that name `array` are given `home`."""
+        self.homes[array] = self.homes[home]
+
+    def placement(self, array: Image) -> Placement:
+        return self.placements[self.homes[array]]
+
+    def geometry(self, arrays: Sequence[Image], grid: Shape) -> Geometry:
+        placed = {each: self.placement(each) for each in arrays}
+        return geometry_of(grid, placed, self.interleave > 1)
+
+    def place(self, result: Image) -> Image:
+        """Gives an operation's result a home: the output that only copies it, if there is one."""
+        same = copy_of(result).values, result.dtype, result.channels, self.shapes(result)
+        for output in self._pending:
+            if (output.values, output.dtype, output.channels, self.shapes(output)) == same:
+                self._pending.remove(output)
+                self.keep_in(result, output)
+                return result
+        self.keep_in(result, self._room_for(result, result.dtype))
+        return result
+
+    def _room_for(self, image: Image, dtype: DType) -> Image:
+        axes = next((table.axes for table in self.graph.tables if table.image is image), None)
+        return self.temporary(image.name, dtype, image.channels, self.shapes.grid(image), axes)
+
+    # Launches.
+
+    def add(self, step: Step) -> None:
+        """Appends it, unless its grid is empty."""
+
+        def home(source: Operand) -> Operand:
+            return source if isinstance(source, Uniform) else self.homes.get(source, source)
+
+        if 0 not in step.dispatch.groups:
+            self.steps.append(dataclasses.replace(step, sources=tuple(map(home, step.sources))))
+
+    @contextlib.contextmanager
+    def repeating(self, count: int) -> Iterator[tuple["Planner", Uniform]]:
+        """Gives a planner for the body of a loop, and the number of the turn."""
+        counter, body = Uniform("turn", I32, (0, I32.limits[1] // 2)), self.nested()
+        body.steps = []
+        yield body, counter
+        if count and body.steps:
+            self.steps.append(Repeat(count, counter, tuple(body.steps)))
+
+    def nested(self) -> "Planner":
+        """One that adds to the same steps, and whose results this one does not come to know."""
+        inner = copy.copy(self)
+        inner.homes, inner.stored, inner._pending = dict(self.homes), dict(self.stored), []
+        return inner
+
+    def run(self, group: Group, grid: Shape) -> None:
+        """Launches a group of stencils whose targets have homes."""
+        if 0 in grid:
+            return
+        geometry = self.geometry((*group.inputs, *group.targets), grid)
+        variant = variant_of(group, geometry, isinstance(self.limits, GpuLimits))
+        problem = f"{gpu.size_class(geometry)} {variant}\n{group.text}"
+        pinned = itertools.islice(self._pinned.kernels, len(self._scheduled), None)
+        wanted = self.request if isinstance(self.request, str) else next(pinned, None)
+        if on_its_side := turned(group):
+            group, geometry = on_its_side, geometry.turned()
+        step = self.stencil_step(group, geometry, wanted)
+        self._scheduled.append((problem, step.schedule))
+        self.add(step)
+
+    def stencil_step(
+        self, group: Group, geometry: Geometry, wanted: KernelSchedule | str | None
+    ) -> StencilStep:
+        return step_for(group, geometry, self.limits, wanted)
+
+    # Computing images.
+
+    def prepare(self, images: Sequence[Image]) -> None:
+        """Runs the operations whose results `images` read."""
+        for image in behind(images, past_makers=False):
+            if image.maker and image not in self.homes:
+                form = importlib.import_module(f"tilewise.api.plans.{image.maker.form}")
+                self._running.append(image.maker)
+                form.plan(self, image.maker)
+                self._running.pop()
+
+    def array(self, image: Image) -> Image:
+        """An array that holds `image` once the steps so far have run."""
+        self.prepare([image])
+        if image.values and image not in self.stored:
+            room = self._room_for(image, storage_type(image.dtype, image.values))
+            self.store([image], [room])
+            self.stored[image] = room
+        return self.stored.get(image, image)
+
+    def group(self, images: Sequence[Image], grid: Shape, direct: bool = False) -> Group:
+        """The last kernel of those that compute `images`. The others are launched.
+
+        Its targets have no homes yet. With `direct` it has one phase, which reads only arrays.
+        """
+        graph = self.graph
+        if graph.operations:
+            self.prepare(images)
+            graph = Reading(self, grid).graph_of(images)
+        fused = self._pinned.fused and not direct
+        *earlier, last = groups_of(graph, self.limits, self.interleave, fused)
+        for group in earlier:
+            for target in group.targets:
+                self.keep_in(
+                    target, self.temporary(target.name, target.dtype, target.channels, grid)
+                )
+            self.run(group, grid)
+        return last
+
+    def store(self, images: Sequence[Image], arrays: Sequence[Image]) -> None:
+        """Computes images of one grid into arrays that have homes and hold their values."""
+        grid = self.shapes.like(arrays)
+        if 0 in grid:
+            return
+        stages = [
+            dataclasses.replace(image if image.values else copy_of(image), dtype=array.dtype)
+            for image, array in zip(images, arrays, strict=True)
+        ]
+        group = self.group(stages, grid)
+        for target, array in zip(group.targets, arrays, strict=True):
+            self.keep_in(target, array)
+        self.run(group, grid)
+
+    # Sharing a launch with the outputs.
+
+    def claim(self, grid: Shape) -> list[Image]:
+        """The outputs on `grid` that can be computed now. The caller must write them."""
+        ready = [
+            each
+            for each in self._pending
+            if self.shapes.grid(each) == grid and self._is_ready(each)
+        ]
+        self._pending = [each for each in self._pending if each not in ready]
+        return ready
+
+    def _is_ready(self, image: Image, given: Image | None = None) -> bool:
+        """Whether it needs no result of an operation that is being planned, but for `given`."""
+        return not self._running or not any(
+            each.maker in self._running and each is not given for each in behind([image])
+        )
+
+    def tail(self, result: Image, variables: Sequence[Expr]) -> Group:
+        """In place of `place`: a direct group that takes a result's pixels on to memory.
+
+        `variables` stand for the channels of one pixel, and the group's targets have homes. It
+        computes the outputs themselves if only they read the result, and only pixel by pixel.
+        """
+        grid = self.shapes.grid(result)
+        readers = [image for image, needs in self._needs.items() if result in needs]
+        if readers and all(self._is_tail(each, result) for each in readers):
+            self._pending = [each for each in self._pending if each not in readers]
+            stages = homes = readers
+        else:
+            stages, homes = [copy_of(result)], [self.place(result)]
+        given = {
+            read: variables[read.attr.channel]
+            for read in reads_in(stages)
+            if read.attr.image is result
+        }
+        stages = [
+            dataclasses.replace(s, values=rewrite(s.values, replacements=given)) for s in stages
+        ]
+        group = self.group(stages, grid, direct=True)
+        for target, home in zip(group.targets, homes, strict=True):
+            self.keep_in(target, home)
+        return group
+
+    def _is_tail(self, reader: Image, result: Image) -> bool:
+        return (
+            reader in self._pending
+            and self.shapes.grid(reader) == self.shapes.grid(result)
+            and self._is_ready(reader, result)
+            and all(table.image is not result for table in tables_in(reader))
+            and not any(r.attr.image is result and r.attr.border for r in reads_in([reader]))
+        )

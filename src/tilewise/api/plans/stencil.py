@@ -1,0 +1,107 @@
+"""A group of stencils as a launch."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewise.api import remembered
+from tilewise.api.plans.steps import Step
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
+from tilewise.ir.stages import Graph
+from tilewise.lower.cpu import stencil as cpu_stencil
+from tilewise.lower.gpu import stencil as gpu_stencil
+from tilewise.lower.signature import Signature
+from tilewise.runtime.device import Dispatch
+from tilewise.runtime.workers import thread_count
+from tilewise.schedule import cpu, gpu
+from tilewise.schedule.fusion import fuse
+from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.groups import Group
+from tilewise.schedule.halos import Halo
+from tilewise.schedule.schedules import CpuSchedule, GpuSchedule, KernelSchedule
+
+
+@dataclass(frozen=True, eq=False)
+class StencilStep(Step):
+    group: Group
+    schedule: KernelSchedule
+    signature: Signature
+    geometry: Geometry
+    alternatives: Callable[[], Sequence[KernelSchedule]]
+    """Gives the other schedules worth trying, the most promising first."""
+
+
+@functools.lru_cache(maxsize=256)
+def groups_of(graph: Graph, limits: Limits, interleave: int, fused: bool, /) -> list[Group]:
+    top, bottom, left, right = (cpu if isinstance(limits, CpuLimits) else gpu).WIDEST_MARGIN
+    widest = Halo(top, bottom, left // interleave, right // interleave) if fused else Halo()
+    if isinstance(limits, CpuLimits):
+        return fuse(graph, widest, lambda group: True)
+    return fuse(graph, widest, lambda group: gpu.fits(group, interleave, limits))
+
+
+def step_for(
+    group: Group, geometry: Geometry, limits: Limits, wanted: KernelSchedule | str | None
+) -> StencilStep:
+    """With the schedule `wanted` if that suits it."""
+    if isinstance(limits, CpuLimits):
+        return _on_the_cpu(cpu.prepare(group), geometry, limits, wanted)
+    problem = group, gpu.size_class(geometry), variant_of(group, geometry, True), limits
+    if isinstance(wanted, GpuSchedule) and gpu.suits(wanted, group, geometry.interleave, limits):
+        schedule = wanted
+    else:
+        staging = wanted == "staged" if isinstance(wanted, str) else None
+        schedule = remembered.modelled(*problem, staging)
+    group = gpu.prepare(group, schedule.stage_inputs, schedule.stage_outputs)
+    schedule = dataclasses.replace(schedule, folds_often=group.folds_often(geometry.extents))
+    step = on_a_gpu(group, geometry, limits, schedule, variant_of(group, geometry, True))
+    return dataclasses.replace(step, alternatives=functools.partial(gpu.varied, *problem))
+
+
+def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: object) -> StencilStep:
+    alternatives = functools.partial(cpu.candidates, group, geometry, limits)
+    if isinstance(wanted, CpuSchedule) and wanted in alternatives():
+        schedule = wanted
+    else:
+        schedule = cpu.choose(group, geometry, limits)
+    signature = Signature(group, variant_of(group, geometry, wants_alignment=False))
+    rows, tasks, threads = cpu.split_work(group, schedule, geometry, thread_count())
+    parameters = (*signature.parameters, cpu_stencil.STRIP_ROWS)
+    return StencilStep(
+        group.name,
+        f"{schedule!r}\n{signature.variant}\n{group.text}",
+        functools.partial(cpu_stencil.lower, group, schedule, signature),
+        tuple(signature.sources.values()),
+        Dispatch(parameters, (*signature.sizes_for(geometry), rows), tasks, threads),
+        limits,
+        group,
+        schedule,
+        signature,
+        geometry,
+        alternatives,
+    )
+
+
+def on_a_gpu(
+    group: Group, geometry: Geometry, limits: GpuLimits, schedule: GpuSchedule, variant: Variant
+) -> StencilStep:
+    """`group` has been prepared for `schedule`."""
+    signature = Signature(group, variant)
+    rows, columns = schedule.tile
+    grid = ceiling(geometry.row_length, columns), ceiling(geometry.height, rows), geometry.layers
+    parameters = (*signature.parameters, *gpu_stencil.FIRST_GROUP)
+    return StencilStep(
+        group.name,
+        f"{schedule!r}\n{variant}\n{group.text}",
+        functools.partial(gpu_stencil.lower, group, schedule, signature, limits),
+        tuple(signature.sources.values()),
+        Dispatch(parameters, signature.sizes_for(geometry), grid, schedule.threads),
+        limits,
+        group,
+        schedule,
+        signature,
+        geometry,
+        tuple,
+    )

@@ -1,0 +1,103 @@
+"""A plan: the launches of one call, in order, and the memory between them."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewise.api.memo import remember
+from tilewise.codegen.names import entry_name
+from tilewise.ir.kernel import Kernel
+from tilewise.ir.limits import CpuLimits, Limits
+from tilewise.ir.packing import scratch_offsets
+from tilewise.ir.stages import Image, Table, Uniform
+from tilewise.runtime.device import Device, Dispatch, Launch, Program, Source
+from tilewise.schedule.schedules import Schedule
+
+Operand = Image | Table | Uniform
+
+_MOST_PROGRAMS = 2048
+_programs: dict[tuple[Device, str], Program] = {}
+
+
+def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
+    """A language is a module of `codegen`, imported only when something must be compiled."""
+    printer = importlib.import_module(f"tilewise.codegen.{language}")
+    if isinstance(limits, CpuLimits):
+        return Source(printer.source(kernel, limits), scratch_offsets(kernel.scratch)[-1])
+    # On a GPU: the room for one element of any array that is sized at launch.
+    sizes = (each.dtype.size for each in kernel.scratch if not each.length)
+    return Source(printer.source(kernel, limits), max(sizes, default=0))
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One kernel launch."""
+
+    name: str
+    """The kernel's."""
+    key: str
+    """Equal for steps that lower to the same kernel under the same limits."""
+    build: Callable[[], Kernel]
+    """Its parameters are `dispatch.parameters`, which on a GPU end with `FIRST_GROUP`."""
+    sources: tuple[Operand, ...]
+    """What each of the leading parameters is given. `dispatch.fixed` holds the others."""
+    dispatch: Dispatch
+    limits: Limits
+    facts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """What `tw.explain` says of how it works."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name} {self.limits}\n{self.key}"
+
+    def lower(self) -> Kernel:
+        return self.build()
+
+    def source(self, language: str, limits: Limits | None = None) -> Source:
+        return source_of(self.lower(), language, limits or self.limits)
+
+    def load(self, device: Device) -> Program:
+        key = self.identity
+        if (device, key) not in _programs:
+            generate = functools.partial(self.source, device.language)
+            program = device.load(key, entry_name(self.name), generate)
+            remember(_programs, (device, key), program, _MOST_PROGRAMS)
+        return _programs[device, key]
+
+    def bind(self, device: Device) -> Launch:
+        return self.load(device).bind(self.dispatch)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """`for counter in range(count)`, run by the host without waiting for the device."""
+
+    count: int
+    counter: Uniform
+    steps: tuple["Step | Repeat", ...]
+
+
+def launches(steps: Sequence[Step | Repeat], times: int = 1) -> Iterator[tuple[Step, int]]:
+    """Each step, with how often it runs."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from launches(step.steps, times * step.count)
+        else:
+            yield step, times
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    steps: tuple[Step | Repeat, ...]
+    temporaries: dict[Image, int]
+    """With the elements that each takes."""
+    numbers: dict[Uniform, int]
+    """The uniforms whose values follow from the arrays' shapes."""
+    schedule: Schedule
+    key: str
+    """Equal for the calls that one tuned schedule serves."""
+
+    @property
+    def kernels(self) -> list[Step]:
+        return [step for step, _ in launches(self.steps)]

@@ -1,0 +1,78 @@
+"""The shapes of a graph's images, from those of the arrays passed in."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+
+from tilewise.errors import ArgumentError
+from tilewise.ir.stages import AXES, BATCH, CHANNEL, Image, Shape
+
+
+class ShapeMismatch(ArgumentError):
+    """Two extents had to be equal."""
+
+    def __init__(self, message: str, *extents: int) -> None:
+        super().__init__(message)
+        self.extents = extents
+
+
+def axes_of(layout: str, has_channels: bool, dropped: Collection[int] = ()) -> tuple[int, ...]:
+    """The numbers of an image's axes, in the array's order."""
+    spatial = iter(AXES[-sum(letter in "DHW" for letter in layout) :])
+    numbers = {"N": itertools.count(BATCH), "C": itertools.repeat(CHANNEL)}
+    letters = layout if "C" in layout else layout + "C"
+    axes = (next(numbers.get(letter, spatial)) for letter in letters)
+    return tuple(a for a in axes if a not in dropped and (has_channels or a != CHANNEL))
+
+
+def changed(shape: Shape, extents: Mapping[int, int]) -> Shape:
+    return tuple(extents.get(axis, extent) for axis, extent in enumerate(shape))
+
+
+class Shapes:
+    """Called with an image, gives its shape."""
+
+    def __init__(self, given: Mapping[Image, Shape], call: Shape, layout: str, alike: bool) -> None:
+        """`call` is the shape of an image that nothing else gives one."""
+        self._known, self.call, self.layout, self.alike = dict(given), call, layout, alike
+
+    def __call__(self, image: Image) -> Shape:
+        if image not in self._known:
+            shape = image.maker.shape_of(image, self) if image.maker else self.like(image.like)
+            if not (self.alike and image.channels):
+                shape = changed(shape, {CHANNEL: image.planes})
+            self._known[image] = shape
+        return self._known[image]
+
+    def note(self, array: Image, shape: Shape) -> None:
+        self._known[array] = shape
+
+    def axes_of(self, image: Image) -> tuple[int, ...]:
+        return axes_of(self.layout, image.channels is not None, image.dropped)
+
+    def in_order(self, image: Image) -> tuple[int, ...]:
+        """As NumPy would give it."""
+        return tuple(self(image)[axis] for axis in self.axes_of(image))
+
+    def grid(self, image: Image) -> Shape:
+        """The points at which its values are evaluated: channels count only if they are alike."""
+        return self(image) if self.alike else changed(self(image), {CHANNEL: 1})
+
+    def like(self, images: Iterable[Image]) -> Shape:
+        """The grid that those of `images` broadcast to."""
+        ordered = sorted(images, key=lambda image: image.name)
+        if not ordered:
+            return self.call if self.alike else changed(self.call, {CHANNEL: 1})
+        shape = []
+        for axis in range(len(self.call)):
+            extents = {self.grid(image)[axis]: image for image in ordered}
+            (extent, first), *others = [e for e in extents.items() if e[0] != 1] or extents.items()
+            for other_extent, other in others:
+                raise ShapeMismatch(
+                    f"{first} has shape {self.in_order(first)} and {other} has "
+                    f"{self.in_order(other)}, so they cannot be combined pixel by pixel; a stencil "
+                    "can take one of them as a tw.Table",
+                    extent,
+                    other_extent,
+                )
+            shape.append(extent)
+        return tuple(shape)

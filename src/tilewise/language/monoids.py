@@ -1,0 +1,95 @@
+"""The `op` of a reduction or a scan, traced."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tilewise.dtypes import DType
+from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.monoids import Monoid
+from tilewise.ir.traverse import walk
+from tilewise.language.arithmetic import Scalar
+from tilewise.language.context import ChannelsMix, NeedsValues, current
+from tilewise.language.evaluator import traceable
+from tilewise.language.values import (
+    PIXEL,
+    Value,
+    Vector,
+    as_value,
+    call_ufunc,
+    concrete,
+    is_sequence,
+    leaves,
+)
+
+_BITWISE = ("or", "and", "xor")
+_BUILT_IN: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "min": lambda a, b: call_ufunc("minimum", a, b),
+    "max": lambda a, b: call_ufunc("maximum", a, b),
+    "or": operator.or_,
+    "and": operator.and_,
+    "xor": operator.xor,
+}
+
+
+def monoid_of(caller: str, op: Any, identity: Any, dtype: DType, channels: int | None) -> Monoid:
+    """On pixels that are stored as `dtype`. It computes in `dtype.arithmetic`, and wraps."""
+    if callable(op):
+        if identity is None:
+            raise ArgumentError(
+                f"{caller} needs identity= with a function: the value that changes nothing"
+            )
+        name, combine = "custom", traceable(op)
+    elif isinstance(op, str) and op in _BUILT_IN:
+        if op in _BITWISE and dtype.is_float:
+            raise ArgumentTypeError(f'{caller}: "{op}" is bitwise, and cannot take {dtype}')
+        if identity is not None:
+            raise ArgumentError(f'{caller}: identity= goes with a function, not with "{op}"')
+        name, combine, identity = op, _BUILT_IN[op], _identity(op, dtype)
+    else:
+        raise ArgumentError(
+            f"{caller}: op must be {', '.join(_BUILT_IN)} or a function, not {op!r}"
+        )
+    planes = range(channels or 1)
+    left, right = ([_variable(side, dtype) for _ in planes] for side in ("left", "right"))
+    pixels = [
+        each[0] if channels is None else Vector(each, current().alike) for each in (left, right)
+    ]
+    with current().having(in_stencil=True, stencils=1):
+        combined = _channels(caller, combine(*pixels), dtype, len(planes))
+    if any(each.op in ("read", "read_at", "position", "table") for each in walk(combined)):
+        raise LanguageError(f"{caller}: the function may depend only on its two arguments")
+    identity = concrete(identity, "identity= is the same for every pixel")
+    if dtype.is_integer and not all(dtype.holds((each, each)) for each in leaves(identity)):
+        raise ArgumentError(f"{caller}: the identity {identity!r} is no value of {dtype}")
+    first, second = (tuple(each.expr for each in side) for side in (left, right))
+    return Monoid(name, first, second, combined, _channels(caller, identity, dtype, len(planes)))
+
+
+def _identity(op: str, dtype: DType) -> float:
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return {"min": high, "max": low, "and": -1 if low else high}.get(op, 0)
+
+
+def _variable(name: str, dtype: DType) -> Value:
+    bounds = None if dtype.is_float else dtype.limits
+    variable = build.variable(name, dtype.arithmetic, bounds=bounds)
+    return Value(Scalar(variable, dtype.is_integer and dtype.size >= 4), frozenset([PIXEL]))
+
+
+def _channels(caller: str, pixel: Any, dtype: DType, count: int) -> tuple[Expr, ...]:
+    if is_sequence(pixel) and not getattr(pixel, "alike", False) and current().alike:
+        raise ChannelsMix
+    values = [as_value(each) for each in leaves(pixel)]
+    if len(values) not in (1, count):
+        raise LanguageError(f"{caller} combines {count} channel(s), but was given {len(values)}")
+    for value in values:  # numbers from outside are compiled in
+        if names := frozenset(each for each in value.sources if isinstance(each, str)):
+            raise NeedsValues(names)
+    held = dtype.arithmetic if dtype.is_float else dtype
+    exprs = tuple(build.cast(each.astype(held.numpy).expr, dtype.arithmetic) for each in values)
+    return exprs * (count // len(values))
