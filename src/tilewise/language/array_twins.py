@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.language import sorting
+from tilewise.language.channels import only_channels
 from tilewise.language.context import SYMBOLIC_ARRAYS, current
 from tilewise.language.small_arrays import LARGEST, as_objects, from_objects
 from tilewise.language.values import (
@@ -23,7 +24,6 @@ from tilewise.language.values import (
     is_sequence,
     is_symbolic,
     leaves,
-    only_channels,
     where,
 )
 

@@ -14,19 +14,17 @@ from tilewise.ir.stages import Border, Image, Mode
 from tilewise.language import intrinsics
 from tilewise.language.context import NeedsLayout, current
 from tilewise.language.evaluator import traceable
+from tilewise.language.extents import array_axes, has_own_size, like_of
 from tilewise.language.images import Window, channels_of, window_on
 from tilewise.language.tables import TableView, computed_table, fixed_table
 from tilewise.language.values import (
     PIXEL,
     Value,
-    array_axes,
     as_value,
     broadcast,
     concrete,
-    has_own_size,
     is_symbolic,
     leaves,
-    like_of,
     stating,
 )
 

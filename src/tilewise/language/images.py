@@ -11,6 +11,7 @@ from tilewise.ir.stages import AXES, CENTRE, Access, Border, Image
 from tilewise.language import arithmetic
 from tilewise.language.context import ChannelsMix, current
 from tilewise.language.explicit.threads import grid_position
+from tilewise.language.extents import dropped_by, extents_like, like_of, spatial_value
 from tilewise.language.values import (
     PIXEL,
     SHAPE,
@@ -18,13 +19,9 @@ from tilewise.language.values import (
     Vector,
     as_value,
     call_ufunc,
-    dropped_by,
     elementwise,
-    extents_like,
     is_sequence,
-    like_of,
     result_type,
-    spatial_value,
     stating,
     unified,
     where,

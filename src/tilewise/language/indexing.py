@@ -6,18 +6,11 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.language.context import SYMBOLIC_ARRAYS, current, need_symbolic_arrays
+from tilewise.language.picking import put
 from tilewise.language.small_arrays import picked
 from tilewise.language.state import forget_aliases_of
 from tilewise.language.tables import INDEXED, fixed_table
-from tilewise.language.values import (
-    Value,
-    broadcast,
-    is_symbolic,
-    leaves,
-    put,
-    values_in,
-    where,
-)
+from tilewise.language.values import Value, broadcast, is_symbolic, leaves, values_in, where
 
 
 def indexable(container: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.stages import Operation
 from tilewise.language.context import NeedsAnyShapes, current
-from tilewise.language.values import array_axes
+from tilewise.language.extents import array_axes
 
 Traced = TypeVar("Traced", bound=Operation)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.language import arithmetic
+from tilewise.language.picking import pick, put
 from tilewise.language.values import (
     Reference,
     Value,
@@ -16,8 +17,6 @@ from tilewise.language.values import (
     elementwise,
     is_sequence,
     is_symbolic,
-    pick,
-    put,
     where,
 )
 

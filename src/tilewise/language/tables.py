@@ -14,6 +14,7 @@ from tilewise.ir.stages import CHANNEL, Table, Uniform
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import ChannelsMix, NeedsValues, current, need_symbolic_arrays
+from tilewise.language.extents import array_axes
 from tilewise.language.images import image_of
 from tilewise.language.values import (
     PIXEL,
@@ -21,7 +22,6 @@ from tilewise.language.values import (
     Value,
     Vector,
     WholeArray,
-    array_axes,
     as_value,
     broadcast,
     sources_of,

@@ -20,10 +20,11 @@ from tilewise.language.context import (
     Trace,
 )
 from tilewise.language.definition import Definition
+from tilewise.language.extents import like_of
 from tilewise.language.images import channels_of, dropped_together, value_of
 from tilewise.language.reports import for_user
 from tilewise.language.tables import TableView, host_type, make_table
-from tilewise.language.values import Value, like_of, result_type, unified
+from tilewise.language.values import Value, result_type, unified
 
 Made = TypeVar("Made")
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import EllipsisType
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,12 +12,10 @@ import numpy as np
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import LanguageError
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
-from tilewise.ir.shapes import axes_of
-from tilewise.ir.stages import AXES, Axis, Image
-from tilewise.ir.traverse import walk
+from tilewise.ir.expr import Expr
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
+from tilewise.language.channels import channel_index, only_channels
 from tilewise.language.context import (
     ChannelsMix,
     NeedsUnrolling,
@@ -25,6 +23,7 @@ from tilewise.language.context import (
     current,
     need_symbolic_arrays,
 )
+from tilewise.language.operators import Operators
 from tilewise.language.ufuncs import UFUNCS
 
 PIXEL = object()
@@ -48,39 +47,15 @@ def _forward(name: str) -> Callable[..., Any]:
     return lambda *operands: elementwise(UFUNCS[name], *operands)
 
 
-def _equality(name: str) -> Callable[..., Any]:
-    """A number is simply unequal to None or a string."""
-    compare = _forward(name)
-    return lambda a, b: NotImplemented if isinstance(b, str | None) else compare(a, b)
-
-
-def _reflected(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: elementwise(UFUNCS[name], other, self)
-
-
-class Symbolic:
-    """The operators that scalars and vectors share."""
+class Symbolic(Operators):
+    """What scalars and vectors share."""
 
     stated: DType | None = None
     """The type in which this is stored if it is a result, where not that of its arithmetic."""
 
-    __add__, __radd__ = _forward("add"), _reflected("add")
-    __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
-    __truediv__, __rtruediv__ = _forward("divide"), _reflected("divide")
-    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _forward("remainder"), _reflected("remainder")
-    __and__, __rand__ = _forward("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _forward("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
-    __lshift__, __rlshift__ = _forward("left_shift"), _reflected("left_shift")
-    __rshift__, __rrshift__ = _forward("right_shift"), _reflected("right_shift")
-    __lt__, __le__ = _forward("less"), _forward("less_equal")
-    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
-    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
-    __neg__, __pos__ = _forward("negative"), _forward("positive")
-    __abs__, __invert__ = _forward("absolute"), _forward("invert")
-    __rpow__ = _reflected("power")
-    bit_count = _forward("bitwise_count")
+    @staticmethod
+    def _apply(ufunc: str, *operands: Any) -> Any:
+        return call_ufunc(ufunc, *operands)
 
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, list | tuple) and _is_count(self):
@@ -96,18 +71,6 @@ class Symbolic:
         if _is_count(exponent) and self.dtype.kind != "f":
             exponent.concrete("")  # so that the power of an integer stays exact
         return elementwise(arithmetic.power, self, exponent)
-
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
-        return other // self, other % self
-
-    def __matmul__(self, other: Any) -> Any:
-        return dot(self, other)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return dot(other, self)
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None:
@@ -137,9 +100,9 @@ class Symbolic:
     @property
     def layout(self) -> str:
         """The axes of a whole image, such as `"HWC"`."""
-        layout = current().layout
-        letters = dict(zip(axes_of(layout, True), layout + "C", strict=False))
-        return "".join(letters[axis] for axis in array_axes(self))
+        from tilewise.language.extents import layout_of  # which builds on this module
+
+        return layout_of(self)
 
     @property
     def ndim(self) -> int:
@@ -148,6 +111,8 @@ class Symbolic:
     @property
     def shape(self) -> tuple[Any, ...]:
         """The spatial size of a whole image."""
+        from tilewise.language.extents import extents_like, like_of  # which build on this module
+
         return extents_like(like_of(self))
 
     def astype(self, dtype: Any) -> Any:
@@ -317,8 +282,10 @@ class Vector(Symbolic):
             isinstance(index, Vector) or (isinstance(index, tuple) and self.depth > 1)
         ):
             return self._as_array()[index]
-        index = _channel_index(index)
+        index = channel_index(index)
         if isinstance(index, Value):
+            from tilewise.language.picking import pick  # which builds on this module
+
             return pick(self.items, index)
         if isinstance(index, list):
             return Vector(self.items[each] for each in index)
@@ -332,7 +299,9 @@ class Vector(Symbolic):
             changed = self._as_array()
             changed[index] = value
             self.items[:] = changed
-        elif isinstance(index := _channel_index(index), Value):
+        elif isinstance(index := channel_index(index), Value):
+            from tilewise.language.picking import put  # which builds on this module
+
             put(self.items, index, value)
         else:
             self.items[index] = value
@@ -382,68 +351,6 @@ def values_in(operand: Any) -> list[Value]:
 def _is_count(operand: Any) -> bool:
     """Whether it is a run-time integer that is the same for every pixel."""
     return isinstance(operand, Value) and not operand.varies and not operand.expr.dtype.is_float
-
-
-def only_channels(axis: Any) -> None:
-    """Refuses `img.mean()` in a fused function, which reads as a mean over the whole image."""
-    trace = current()
-    if trace.in_stencil:
-        if axis not in (None, 0, -1):
-            raise LanguageError(f"a pixel has one axis, its channels, and so no axis {axis}")
-        return
-    layout = trace.layout if "C" in trace.layout else trace.layout + "C"
-    if axis not in (layout.index("C"), layout.index("C") - len(layout)):
-        raise LanguageError(
-            "on a whole image this combines channels only, and needs their axis: "
-            f"axis={layout.index('C')}"
-        )
-
-
-def _channel_index(index: Any) -> Any:
-    if not isinstance(index, tuple):
-        return index
-    whole = [each is ... or (isinstance(each, slice) and each == slice(None)) for each in index]
-    channels_last = current().layout.find("C") in (-1, len(current().layout) - 1)
-    if len(index) > 1 and all(whole[:-1]) and channels_last:
-        return index[-1]
-    raise LanguageError(
-        "only channels can be indexed here, as in pixel[0] or img[..., 0]; "
-        "neighbours are read from the image arguments of a @tw.stencil"
-    )
-
-
-def _counted_from_start(index: Value, length: int) -> Value:
-    """Python's negative indices, then clamped."""
-    if index.expr.dtype.is_float:
-        raise LanguageError("an index must be an integer; use int(...) or round(...)")
-    forwards = where(index < 0, index + length, index)
-    clamped: Value = call_ufunc("minimum", call_ufunc("maximum", forwards, 0), length - 1)
-    return clamped
-
-
-def pick(items: Sequence[Any], index: Value) -> Any:
-    """`items[index]` for an index that is known only at run time."""
-    _unroll_for(index)
-    if any(isinstance(item, Reference) for item in items):
-        raise LanguageError("an array cannot be picked from a list at run time; use one more axis")
-    index = _counted_from_start(index, len(items))
-    chosen = items[0]
-    for position, item in enumerate(items[1:], 1):
-        chosen = where(index == position, item, chosen)
-    return chosen
-
-
-def put(items: list[Any], index: Value, value: Any) -> None:
-    """`items[index] = value` for an index that is known only at run time."""
-    _unroll_for(index)
-    index = _counted_from_start(index, len(items))
-    items[:] = [where(index == position, value, item) for position, item in enumerate(items)]
-
-
-def _unroll_for(index: Value) -> None:
-    """A chain of selections in every iteration would cost more than unrolling the loop."""
-    if any(isinstance(source, LoopIndex) for source in index.sources) and not index.varies:
-        index.concrete("")
 
 
 def is_sequence(operand: Any) -> bool:
@@ -623,49 +530,3 @@ def result_type(operand: Any) -> DType:
     stated = {getattr(each, "stated", None) for each in leaves(operand)}
     own: DType | None = getattr(operand, "stated", None)
     return own or (stated.pop() if len(stated) == 1 else None) or unified(operand)[0].expr.dtype
-
-
-def like_of(operand: Any) -> frozenset[Image]:
-    """The arrays whose shapes broadcast to that of a whole image."""
-    values = values_in(operand)
-    like = {each for value in values for each in value.sources if isinstance(each, Image)}
-    if current().ordered:  # a run-time loop forgets the sources of what it carries
-        reads = (each for each in walk(v.expr for v in values) if each.op in ("read", "read_at"))
-        like.update(*(read.attr.image.like or {read.attr.image} for read in reads))
-    return frozenset(like)
-
-
-def dropped_by(like: Iterable[Image]) -> frozenset[int]:
-    """The axes that all of them lack."""
-    lacking = [image.dropped for image in like]
-    return frozenset.intersection(*lacking) if lacking else frozenset()
-
-
-def array_axes(operand: Any) -> tuple[int, ...]:
-    """The numbers of a whole image's axes, in the array's order."""
-    return axes_of(current().layout, is_sequence(operand), dropped_by(like_of(operand)))
-
-
-def has_own_size(like: Iterable[Image]) -> bool:
-    """Whether an image like these may differ in size from the call's."""
-    return bool(like) and (current().any_shapes or all(image.maker for image in like))
-
-
-def spatial_value(op: Any, axis: int, source: object, like: frozenset[Image]) -> Value:
-    """This pixel's position, or an image's extent."""
-    trace = current()
-    dtype = arithmetic.exact_type((0, trace.longest_axis))
-    assert dtype is not None
-    bounds = int(op == "extent" and not like), trace.longest_axis
-    return Value(Scalar(node(op, dtype, attr=Axis(axis, bounds, like))), frozenset((source,)))
-
-
-def extents_like(like: frozenset[Image]) -> tuple[Any, ...]:
-    trace = current()
-    if trace.launch:
-        raise LanguageError("a number has no shape; in a kernel, only arrays have one")
-    axes = [axis for axis in AXES[-trace.rank :] if axis not in dropped_by(like)]
-    if trace.shapes is not None:
-        return tuple(trace.shapes.like(like)[axis] for axis in axes)
-    like = like if has_own_size(like) else frozenset()
-    return tuple(spatial_value("extent", axis, SHAPE, like) for axis in axes)
