@@ -2,6 +2,7 @@
 
 from tilewise.api.function import Function, fuse, stencil
 from tilewise.api.kernels import KernelFunction, kernel
+from tilewise.api.methods import method
 from tilewise.api.transfers import asarray
 from tilewise.errors import (
     ArgumentError,
@@ -142,6 +143,7 @@ __all__ = [
     "log2",
     "log10",
     "maximum",
+    "method",
     "minimum",
     "position",
     "power",

@@ -13,6 +13,7 @@ from tilewise.api.calls import Call
 from tilewise.api.function import Function, copy
 from tilewise.api.keywords import Request
 from tilewise.api.memo import Compiling
+from tilewise.api.methods import unwrap
 from tilewise.api.operands import Operands
 from tilewise.api.plans.steps import Plan
 from tilewise.errors import ArgumentError, ArgumentTypeError
@@ -32,6 +33,7 @@ class Bench:
     """It never writes to an argument: `out=` gives only the results' types."""
 
     def __init__(self, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> None:
+        function, args, options, _ = unwrap(function, args, options)
         if not isinstance(function, Function):
             raise ArgumentTypeError(
                 f"expected a stencil, or a fused or library function, not {function!r}"

@@ -41,7 +41,7 @@ def tune(
     untuned = bench.plan(Schedule())
     default, expected = untuned.schedule, bench.results(untuned.schedule)
     times = {default: bench.seconds(default)}
-    with _Progress(function.definition.name, float(seconds), progress) as shown:
+    with _Progress(bench.function.definition.name, float(seconds), progress) as shown:
         slowest_trial = 0.0
         for schedule in _trials(bench, times):
             began = time.monotonic()
@@ -57,7 +57,7 @@ def tune(
         best = min(finals, key=lambda each: finals[each] * (_WORTHWHILE if each == default else 1))
         shown.update(float(seconds), len(times), finals[default], finals[best])
     remembered.save_tuned(untuned.key, best)
-    function.forget_calls()
+    bench.function.forget_calls()
     return best
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewise.api.kernels import KernelFunction
+from tilewise.api.methods import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.ir.limits import GpuLimits
 from tilewise.runtime.devices import find_device
@@ -44,6 +45,7 @@ def check(
     >>> report.ok, report.faults[0].kind
     (False, 'race')
     """
+    function, given, keywords, finish = unwrap(function, args, options)
     if isinstance(function, KernelFunction):
         name = function.definition.name
         raise ArgumentTypeError(f"give the launch too: tw.check({name}[groups, threads], ...)")
@@ -62,7 +64,7 @@ def check(
             )
         limits = dataclasses.replace(limits, simd_width=int(simd_width))
     with inspecting(definition and definition.line) as inspection:
-        result = function(*args, device=_simulator(limits), **options)
+        result = finish(function(*given, **{**keywords, "device": _simulator(limits)}))
     findings = list(dict.fromkeys(inspection.findings))
     return Report(
         definition.name if definition else getattr(function, "__name__", "function"),

@@ -58,7 +58,7 @@ def explain(function: Any, /, *args: Any, **options: Any) -> Report:
     arrangement = bench.made.arrangement
     size = " x ".join(map(str, (*arrangement.batch, *arrangement.spatial)))
     place = f"{bench.device} ({bench.device.model})"
-    title = f"{function.definition.name} of {size} pixels ({arrangement.layout}) on {place}"
+    title = f"{bench.function.definition.name} of {size} pixels ({arrangement.layout}) on {place}"
     verdict = _VERDICTS[_limit(bench, plan, seconds / floor)]
     verdict += " [measured]" if seconds < _NEAR_THE_FLOOR * floor else " [modelled]"
     return Report(title, tuple(sections), verdict, _count(plan), seconds, floor)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tilewise.api.function import Function
 from tilewise.api.kernels import KernelFunction, Launcher
+from tilewise.api.methods import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.tools.export import functions, kernels
 from tilewise.tools.export.printers import LIMITS, print_program
@@ -43,8 +44,9 @@ def export(
     textures = textures or stage == "fragment"
     if textures and target == "cuda":
         raise ArgumentError('textures and fragment shaders are for the targets "metal" and "wgsl"')
+    function, given, keywords, _ = unwrap(function, args, options)
     if isinstance(function, Function):
-        program = functions.program_of(function, args, options, LIMITS[target], textures, stage)
+        program = functions.program_of(function, given, keywords, LIMITS[target], textures, stage)
     elif not isinstance(function, Launcher):
         hint = "; give it as kernel[groups, threads]" * isinstance(function, KernelFunction)
         raise ArgumentTypeError(
@@ -55,7 +57,7 @@ def export(
             "an explicit kernel indexes buffers; it has no texture or fragment form"
         )
     else:
-        program = kernels.program_of(function, args, options, LIMITS[target])
+        program = kernels.program_of(function, given, keywords, LIMITS[target])
     exported = print_program(program, target)
     if target == "metal":
         exported = dataclasses.replace(exported, swift=host_function(exported))
