@@ -1,6 +1,7 @@
 """The language as users see it. The library is written against this and nothing below it."""
 
 from tilewise.api.function import Function, fuse, stencil
+from tilewise.api.iterate import iterate
 from tilewise.api.kernels import KernelFunction, kernel
 from tilewise.api.methods import method
 from tilewise.api.transfers import asarray
@@ -84,6 +85,7 @@ from tilewise.language.intrinsics import (
     trunc,
     where,
 )
+from tilewise.language.iteration import iteration
 from tilewise.runtime.array import Array
 from tilewise.runtime.devices import devices
 from tilewise.runtime.simulator.findings import KernelError
@@ -135,6 +137,8 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "iterate",
+    "iteration",
     "kernel",
     "lerp",
     "load_tile",

@@ -100,7 +100,8 @@ class Call:
         def bound(step: Step | Repeat) -> _Bound:
             if isinstance(step, Repeat):
                 slots[step.counter] = slot_for(0)
-                return _repeated(step.count, slots[step.counter], [*map(bound, step.steps)])
+                swaps = [(slots[a], slots[b]) for a, b in step.swaps]
+                return _repeated(step.count, slots[step.counter], [*map(bound, step.steps)], swaps)
             picked = [slots[source] for source in step.sources]
             pick = operator.itemgetter(*picked if picked[1:] else [slice(picked[0], picked[0] + 1)])
             return step.bind(device), pick
@@ -186,11 +187,13 @@ class Call:
         return results if self.several else results[0]
 
 
-def _repeated(count: int, counter: int, body: list[_Bound]) -> _Bound:
+def _repeated(count: int, counter: int, body: list[_Bound], swaps: list[tuple[int, int]]) -> _Bound:
     def run(stream: int, values: list[Any]) -> None:
         for values[counter] in range(count):
             for launch, pick in body:
                 launch(stream, pick(values))
+            for a, b in swaps:
+                values[a], values[b] = values[b], values[a]
 
     return run, lambda values: values
 

@@ -54,10 +54,13 @@ def unwrap(
     function: Any, args: Sequence[Any], options: Mapping[str, Any]
 ) -> tuple[Any, Sequence[Any], Mapping[str, Any], Callable[[Any], Any]]:
     """The function behind a method, its arguments, and what to do with its result."""
-    if not (isinstance(function, types.MethodType) and hasattr(function, "steps")):
+    if not (
+        isinstance(function, types.MethodType | types.FunctionType) and hasattr(function, "steps")
+    ):
         return function, args, options, lambda result: result
     own = {name: value for name, value in options.items() if name not in KEYWORDS}
-    steps = function.steps(function.__self__, *args, **own)
+    owner = [function.__self__] if isinstance(function, types.MethodType) else []
+    steps = function.steps(*owner, *args, **own)
     call = next(steps)
     keywords = {name: value for name, value in options.items() if name in KEYWORDS}
     return call.func, call.args, call.keywords | keywords, functools.partial(finish, steps)

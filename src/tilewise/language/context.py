@@ -12,7 +12,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Name, Positions, Step
 from tilewise.ir.shapes import Shapes
-from tilewise.ir.stages import Border, Operation
+from tilewise.ir.stages import Border, Operation, Uniform
 
 UNROLL_BUDGET = 400
 """A loop whose iterations add up to more operations than this stays a loop."""
@@ -93,6 +93,8 @@ class Trace:
     """The operations so far."""
     asked: tuple[DType | None, ...] = ()
     """The `dtype=` of the innermost call, for each of its results."""
+    turn: Uniform | None = None
+    """Counts the steps of the innermost `tw.iterate`."""
     in_stencil: bool = False
     stencils: int = 0
     """How many stencils' bodies enclose the code being traced."""

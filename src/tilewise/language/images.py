@@ -15,6 +15,7 @@ from tilewise.language.extents import dropped_by, extents_like, like_of, spatial
 from tilewise.language.values import (
     PIXEL,
     SHAPE,
+    TURN,
     Value,
     Vector,
     as_value,
@@ -106,7 +107,7 @@ class Window:
 
     def __getitem__(self, offsets: Any) -> Any:
         values = self._integers(offsets if isinstance(offsets, tuple) else (offsets,), "[{}]")
-        if not any(each.varies or SHAPE in each.sources for each in values):
+        if not any(each.varies or {SHAPE, TURN} & each.sources for each in values):
             for each in values:
                 if any(isinstance(source, str) for source in each.sources):
                     each.concrete("")  # it sets the window's extent

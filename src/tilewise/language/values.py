@@ -30,6 +30,8 @@ PIXEL = object()
 """Among a value's sources: it differs from pixel to pixel."""
 SHAPE = "#shape"
 """Among a value's sources, like an argument's name: it depends on the image's size."""
+TURN = object()
+"""Among a value's sources: it differs from one step of `tw.iterate` to the next."""
 _METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod round std trace var".split())
 _REDUCING: dict[str, Callable[..., Any]] = {
     "add": np.sum, "minimum": np.min, "maximum": np.max,
@@ -150,6 +152,11 @@ class Value(Symbolic):
         """The Python number, restarting the trace with more known if that can give it."""
         if self.varies:
             raise LanguageError(complaint)
+        if TURN in self.sources:
+            raise LanguageError(
+                "this needs a number that is known while compiling, but tw.iteration() changes "
+                "from step to step; use it in arithmetic, comparisons, offsets and tables' indices"
+            )
         if names := frozenset(each for each in self.sources if isinstance(each, str)):
             raise NeedsValues(names)
         for source in self.sources:

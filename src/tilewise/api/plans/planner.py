@@ -15,9 +15,10 @@ from tilewise.api.keywords import Request
 from tilewise.api.plans.placements import Placement, geometry_of, in_rows, packed
 from tilewise.api.plans.reading import Reading, copy_of
 from tilewise.api.plans.stencil import StencilStep, groups_of, step_for
-from tilewise.api.plans.steps import Operand, Plan, Repeat, Step
-from tilewise.dtypes import I32, DType
+from tilewise.api.plans.steps import Operand, Plan, Repeat, Step, Swaps
+from tilewise.dtypes import DType
 from tilewise.ir.expr import Expr
+from tilewise.ir.iteration import new_counter
 from tilewise.ir.limits import GpuLimits, Limits
 from tilewise.ir.shapes import Shapes, changed
 from tilewise.ir.stages import CHANNEL, Graph, Image, Operation, Shape, Table, Uniform
@@ -60,9 +61,9 @@ class Planner:
             if table.image and extent.op == "uniform"
         }
         self.steps: list[Step | Repeat] = []
-        self._pending = list(graph.outputs)
+        self._pending: list[Image] = []
         self._running: list[Operation] = []
-        self._needs = behind(graph.outputs) if graph.operations else {}
+        self._needs: dict[Image, list[Image]] = {}
         channels = {CHANNEL: shapes.call[CHANNEL]}
         flat = [each.flattens(changed(each.shape, channels)) for each in arrays.values()]
         self.interleave = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
@@ -71,16 +72,23 @@ class Planner:
         self._scheduled: list[tuple[str, KernelSchedule]] = []
 
     def plan(self) -> Plan:
-        for output in self.graph.outputs if self.graph.operations else ():
-            self.prepare([output])
-        while self._pending:
-            outputs = self.claim(self.shapes.grid(self._pending[0]))
-            self.store(outputs, outputs)
+        self.complete(self.graph.outputs)
         # As a user could write it, without what follows from the image's size.
         kernels = (str(schedule) for _, schedule in self._scheduled)
         key = "\n".join((str(self.limits), *(problem for problem, _ in self._scheduled)))
         schedule = Schedule(*kernels, fused=self._pinned.fused)
         return Plan(tuple(self.steps), self.temporaries, self.numbers, schedule, key)
+
+    def complete(self, outputs: Sequence[Image]) -> None:
+        """Computes stages that have homes: the call's outputs, or those of a loop's body."""
+        self._pending = list(outputs)
+        if self.graph.operations:
+            self._needs = behind(outputs)
+            for output in outputs:
+                self.prepare([output])
+        while self._pending:
+            ready = self.claim(self.shapes.grid(self._pending[0]))
+            self.store(ready, ready)
 
     # Memory.
 
@@ -142,13 +150,15 @@ class Planner:
             self.steps.append(dataclasses.replace(step, sources=tuple(map(home, step.sources))))
 
     @contextlib.contextmanager
-    def repeating(self, count: int) -> Iterator[tuple["Planner", Uniform]]:
+    def repeating(
+        self, count: int, counter: Uniform | None = None, swaps: Swaps = ()
+    ) -> Iterator[tuple["Planner", Uniform]]:
         """Gives a planner for the body of a loop, and the number of the turn."""
-        counter, body = Uniform("turn", I32, (0, I32.limits[1] // 2)), self.nested()
+        counter, body = counter or new_counter(), self.nested()
         body.steps = []
         yield body, counter
         if count and body.steps:
-            self.steps.append(Repeat(count, counter, tuple(body.steps)))
+            self.steps.append(Repeat(count, counter, tuple(body.steps), swaps))
 
     def nested(self) -> "Planner":
         """One that adds to the same steps, and whose results this one does not come to know."""
@@ -228,6 +238,14 @@ class Planner:
         for target, array in zip(group.targets, arrays, strict=True):
             self.keep_in(target, array)
         self.run(group, grid)
+
+    def store_all(self, images: Sequence[Image], arrays: Sequence[Image]) -> None:
+        """`store`, for images whose grids may differ."""
+        by_grid: dict[Shape, list[tuple[Image, Image]]] = {}
+        for image, array in zip(images, arrays, strict=True):
+            by_grid.setdefault(self.shapes.grid(array), []).append((image, array))
+        for pairs in by_grid.values():
+            self.store(*zip(*pairs, strict=True))
 
     # Sharing a launch with the outputs.
 

@@ -15,6 +15,7 @@ from tilewise.runtime.device import Device, Dispatch, Launch, Program, Source
 from tilewise.schedule.schedules import Schedule
 
 Operand = Image | Table | Uniform
+Swaps = tuple[tuple[Image, Image], ...]
 
 _MOST_PROGRAMS = 2048
 _programs: dict[tuple[Device, str], Program] = {}
@@ -76,6 +77,8 @@ class Repeat:
     count: int
     counter: Uniform
     steps: tuple["Step | Repeat", ...]
+    swaps: Swaps = ()
+    """Temporaries, laid out alike, that trade their memory after each turn, and keep it after."""
 
 
 def launches(steps: Sequence[Step | Repeat], times: int = 1) -> Iterator[tuple[Step, int]]:
