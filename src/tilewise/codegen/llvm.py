@@ -304,6 +304,8 @@ class _Emitter:
                 return self.value(args[0], lanes)
             case "vector":
                 return f"<{', '.join(self.typed(arg) for arg in args)}>"
+            case "lane":
+                return self.emit(f"extractelement {self.typed(args[0])}, i32 {expr.attr}")
             case "shuffle":
                 return self.shuffle(args, expr.attr)
             case "any":

@@ -23,6 +23,13 @@ class GpuLimits:
     has_simd_operations: bool = True
     has_paired_extremes: bool = False
     """Whether one instruction takes the minima or maxima of two pairs of 16-bit integers."""
+    least_simd_width: int = 4
+    """A promise: this many threads in a row, from a multiple of it on, share a SIMD group."""
+
+    @property
+    def sure_lanes(self) -> int:
+        """How many neighbouring threads can always exchange values without memory."""
+        return min(self.least_simd_width, self.simd_width) if self.has_simd_operations else 1
 
 
 Limits = CpuLimits | GpuLimits

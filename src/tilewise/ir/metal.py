@@ -3,7 +3,12 @@
 from tilewise.ir.limits import GpuLimits
 
 APPLE = GpuLimits(
-    threadgroup_bytes=32 << 10, threads=1024, simd_width=32, cores=16, has_float64=False
+    threadgroup_bytes=32 << 10,
+    threads=1024,
+    simd_width=32,
+    cores=16,
+    has_float64=False,
+    least_simd_width=32,
 )
 """What every Apple silicon GPU allows, with a middling core count."""
 MOST_BUFFERS = 31

@@ -1,13 +1,24 @@
 """What reductions and scans combine values with."""
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewise.ir.expr import Expr
+from tilewise.dtypes import BOOL, DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.stages import Image
 from tilewise.ir.text import describe
-from tilewise.ir.traverse import rewrite
+from tilewise.ir.traverse import loop_result, rewrite, walk
+
+Element = tuple[Expr, ...]
+
+_OPERATIONS: dict[str, Op] = {
+    "sum": "add", "min": "min", "max": "max", "or": "or", "and": "and", "xor": "xor",
+}  # fmt: skip
+_SYMMETRIC = frozenset((*_OPERATIONS.values(), "mul", "eq", "ne"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,17 +27,80 @@ class Monoid:
 
     name: str
     """`sum`, `min`, `max`, `or`, `and` or `xor`, which commute; or else `custom`, which may not."""
-    left: tuple[Expr, ...]
-    right: tuple[Expr, ...]
-    combined: tuple[Expr, ...]
+    left: Element
+    right: Element
+    combined: Element
     """In terms of the variables `left` and `right`."""
-    identity: tuple[Expr, ...]
+    identity: Element
 
-    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
+    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> Element:
         given = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
-        return rewrite(self.combined, replacements=given)
+        lanes = max(each.lanes for each in given.values())
+        for each in self._carried:  # every use has loop variables of its own
+            given[each] = node("var", each.dtype, attr=dataclasses.replace(each.attr), lanes=lanes)
+
+        def own_loop(expr: Expr) -> Expr:
+            if expr.op == "loop":
+                carried = tuple(given[each] for each in expr.attr.carried)
+                return node(
+                    "loop", BOOL, expr.args, dataclasses.replace(expr.attr, carried=carried), 1
+                )
+            return loop_result(expr.args[0], expr.attr) if expr.op == "result" else expr
+
+        return rewrite(self.combined, own_loop, given)
+
+    @cached_property
+    def _carried(self) -> list[Expr]:
+        return [each for e in walk(self.combined) if e.op == "loop" for each in e.attr.carried]
+
+    @property
+    def dtype(self) -> DType:
+        return self.identity[0].dtype
+
+    @cached_property
+    def commutes(self) -> bool:
+        """Whether it can be seen to."""
+        numbers: dict[Hashable, int] = {}
+
+        def spelled(element: Element) -> list[int]:
+            at: dict[Expr, int] = {}
+            for expr in walk(element):
+                args = [at[arg] for arg in expr.args]
+                form = (
+                    expr.op,
+                    expr.dtype,
+                    expr.attr,
+                    *(sorted(args) if expr.op in _SYMMETRIC else args),
+                )
+                at[expr] = numbers.setdefault(form, len(numbers))
+            return [at[each] for each in element]
+
+        return spelled(self.combined) == spelled(self(self.right, self.left))
+
+    def tree(self, elements: Sequence[Sequence[Expr]]) -> Element:
+        """Combines neighbours, then neighbouring pairs, and so on."""
+        level = [tuple(each) for each in elements]
+        while len(level) > 1:
+            pairs = zip(level[::2], level[1::2], strict=False)
+            level = [self(*pair) for pair in pairs] + level[len(level) // 2 * 2 :]
+        return level[0]
 
     @cached_property
     def text(self) -> str:
         values = *self.left, *self.right, *self.combined, *self.identity
         return describe([Image(self.name, values[0].dtype, None, values)])
+
+
+def identity_of(name: str, dtype: DType) -> float:
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return {"min": high, "max": low, "and": -1 if low else high}.get(name, 0)
+
+
+def built_in(name: str, dtype: DType, planes: int) -> Monoid:
+    """One that computes in `dtype` itself, however narrow."""
+    left, right = (
+        tuple(build.variable(side, dtype) for _ in range(planes)) for side in ("left", "right")
+    )
+    combined = tuple(build.operation(_OPERATIONS[name], *p) for p in zip(left, right, strict=True))
+    identity = (build.const(identity_of(name, dtype), dtype),) * planes
+    return Monoid(name, left, right, combined, identity)

@@ -1,15 +1,16 @@
 """The `op` of a reduction or a scan, traced."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from tilewise.dtypes import DType
+import numpy as np
+
+from tilewise.dtypes import BOOL, I32, I64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.monoids import Monoid
+from tilewise.ir.monoids import Monoid, identity_of
 from tilewise.ir.traverse import walk
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import ChannelsMix, NeedsValues, current
@@ -25,6 +26,7 @@ from tilewise.language.values import (
     leaves,
 )
 
+_SAME_IDENTITY = "identity= is the same for every pixel"
 _BITWISE = ("or", "and", "xor")
 _BUILT_IN: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
@@ -49,30 +51,55 @@ def monoid_of(caller: str, op: Any, identity: Any, dtype: DType, channels: int |
             raise ArgumentTypeError(f'{caller}: "{op}" is bitwise, and cannot take {dtype}')
         if identity is not None:
             raise ArgumentError(f'{caller}: identity= goes with a function, not with "{op}"')
-        name, combine, identity = op, _BUILT_IN[op], _identity(op, dtype)
+        name, combine, identity = op, _BUILT_IN[op], identity_of(op, dtype)
     else:
         raise ArgumentError(
             f"{caller}: op must be {', '.join(_BUILT_IN)} or a function, not {op!r}"
         )
     planes = range(channels or 1)
-    left, right = ([_variable(side, dtype) for _ in planes] for side in ("left", "right"))
-    pixels = [
-        each[0] if channels is None else Vector(each, current().alike) for each in (left, right)
-    ]
-    with current().having(in_stencil=True, stencils=1):
-        combined = _channels(caller, combine(*pixels), dtype, len(planes))
+    left, right, pixel = _traced(combine, dtype, channels)
+    combined = _channels(caller, pixel, dtype, len(planes))
     if any(each.op in ("read", "read_at", "position", "table") for each in walk(combined)):
         raise LanguageError(f"{caller}: the function may depend only on its two arguments")
-    identity = concrete(identity, "identity= is the same for every pixel")
+    identity = concrete(identity, _SAME_IDENTITY)
     if dtype.is_integer and not all(dtype.holds((each, each)) for each in leaves(identity)):
         raise ArgumentError(f"{caller}: the identity {identity!r} is no value of {dtype}")
     first, second = (tuple(each.expr for each in side) for side in (left, right))
     return Monoid(name, first, second, combined, _channels(caller, identity, dtype, len(planes)))
 
 
-def _identity(op: str, dtype: DType) -> float:
-    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-    return {"min": high, "max": low, "and": -1 if low else high}.get(op, 0)
+def closed_type(op: Callable[..., Any], identity: Any, dtype: DType, channels: int | None) -> DType:
+    """The type for a user's `op` on pixels of `dtype`: the first that holds all it can give."""
+    trace = current()
+    if dtype.is_float:
+        return dtype
+    neutral = leaves(concrete(identity, _SAME_IDENTITY)) if identity is not None else []
+    for held in dict.fromkeys((dtype, I32 if dtype is BOOL else dtype, I64)):
+        pixel = _traced(traceable(op), held, channels)[2]
+        values = [as_value(each).expr for each in leaves(pixel)]
+        if any(each.dtype.is_float for each in values) or not all(map(_is_whole, neutral)):
+            break
+        ranges = *(each.bounds for each in values), *((each, each) for each in neutral)
+        if held.size == 8 or all(map(held.holds, ranges)):
+            return held
+    return trace.working
+
+
+def _is_whole(number: Any) -> bool:
+    return not isinstance(number, float | np.floating) or float(number).is_integer()
+
+
+def _traced(
+    combine: Callable[..., Any], dtype: DType, channels: int | None
+) -> tuple[list[Value], list[Value], Any]:
+    """Two pixels' channels, and what `combine` makes of them."""
+    planes = range(channels or 1)
+    left, right = ([_variable(side, dtype) for _ in planes] for side in ("left", "right"))
+    pixels = [
+        each[0] if channels is None else Vector(each, current().alike) for each in (left, right)
+    ]
+    with current().having(in_stencil=True, stencils=1):
+        return left, right, combine(*pixels)
 
 
 def _variable(name: str, dtype: DType) -> Value:

@@ -30,7 +30,12 @@ from tilewise.runtime.device import (
 )
 
 LIMITS = GpuLimits(
-    threadgroup_bytes=48 << 10, threads=1024, simd_width=32, cores=132, has_paired_extremes=True
+    threadgroup_bytes=48 << 10,
+    threads=1024,
+    simd_width=32,
+    cores=132,
+    has_paired_extremes=True,
+    least_simd_width=32,
 )
 """An H100's."""
 
