@@ -1,6 +1,8 @@
 """`tw.iterate` equals the same steps called one by one."""
 
+import hosts
 import numpy as np
+import pytest
 
 import tilewise as tw
 
@@ -66,3 +68,21 @@ def test_inside_a_fused_function_and_inside_itself(device):
     for turn in range(3):
         p = one_by_one(jacobi, 3, p, tw.laplace(img)) + turn * 0.5
     close(solve(img, 0.5, device=device), tw.laplace(p))
+
+
+@tw.fuse
+def cycles(img):
+    def cycle(p):
+        return tw.iterate(jacobi, 3, p, img) + tw.iteration()
+
+    return tw.iterate(cycle, img.shape[0] - 7, img)
+
+
+@pytest.mark.parametrize("language", ["metal", "wgsl"])
+def test_exported_loops_replay_at_other_sizes(language):
+    exported = tw.export(cycles, noise(9, 12), target=language)
+    assert len(exported.kernels) == 5  # into each loop, their steps, and out
+    run = {"metal": hosts.run_metal, "wgsl": hosts.run_wgsl}[language]
+    for height in (7, 10):
+        img = noise(height, 35)
+        close(run(exported, {"img": img}, height=height, width=35)["result"], cycles(img))

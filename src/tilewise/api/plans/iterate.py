@@ -15,10 +15,8 @@ def plan(planner: Planner, operation: Iteration) -> None:
         return
     for image in (*_earlier_results(operation), *operation.fixed):
         planner.array(image)
-    current, spare = (
-        [_room_for(planner, each) for each in images]
-        for images in (operation.state, operation.updates)
-    )
+    current = [_room_for(planner, each, "current") for each in operation.state]
+    spare = [_room_for(planner, each, "next") for each in operation.state]
     planner.store_all(operation.initial, current)
     swaps = tuple(zip(current, spare, strict=True))
     with planner.repeating(count, operation.turn, swaps) as (body, _):
@@ -31,8 +29,9 @@ def plan(planner: Planner, operation: Iteration) -> None:
         planner.keep_in(result, home)
 
 
-def _room_for(planner: Planner, image: Image) -> Image:
-    return planner.temporary(image.name, image.dtype, image.channels, planner.shapes.grid(image))
+def _room_for(planner: Planner, state: Image, which: str) -> Image:
+    grid = planner.shapes.grid(state)
+    return planner.temporary(f"{which}_{state.name}", state.dtype, state.channels, grid)
 
 
 def _earlier_results(operation: Iteration) -> Iterator[Image]:

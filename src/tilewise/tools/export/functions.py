@@ -106,7 +106,8 @@ class _Exporter:
                 continue
             own = step.counter
             counter = self.program.parameter(own, own.name, 0, own.dtype, own.bounds)
-            yield Turns(formula_of(step.count), counter, tuple(self._steps(step.steps)))
+            swaps = tuple((self._array(a), self._array(b)) for a, b in step.swaps)
+            yield Turns(formula_of(step.count), counter, tuple(self._steps(step.steps)), swaps)
 
     def _array(self, image: Image) -> str:
         if image in self.plan.temporaries:

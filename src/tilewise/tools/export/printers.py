@@ -214,7 +214,7 @@ def _names(parameters: Sequence[Buffer | Expr]) -> tuple[str, ...]:
 
 def _nested(steps: Sequence[Step | Turns], flat: Iterator[Launch]) -> tuple[Launch | Loop, ...]:
     return tuple(
-        Loop(Size(each.count), each.counter.attr.name, _nested(each.steps, flat))
+        Loop(Size(each.count), each.counter.attr.name, _nested(each.steps, flat), each.swaps)
         if isinstance(each, Turns)
         else next(flat)
         for each in steps

@@ -41,6 +41,7 @@ class Turns:
     count: Expr
     counter: Expr
     steps: tuple["Step | Turns", ...]
+    swaps: tuple[tuple[str, str], ...]
 
 
 def each_step(steps: Iterable[Step | Turns]) -> Iterator[Step]:

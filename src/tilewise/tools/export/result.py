@@ -1,5 +1,6 @@
 """What `tw.export` gives."""
 
+import dataclasses
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -102,6 +103,8 @@ class Loop:
     count: Size
     counter: str
     launches: tuple["Launch | Loop", ...]
+    swaps: tuple[tuple[str, str], ...] = ()
+    """Pairs of temporaries that trade names after each turn, and stay traded after the last."""
 
 
 def _kernels(launches: Iterable[Launch | Loop]) -> Iterator[Launch]:
@@ -110,14 +113,17 @@ def _kernels(launches: Iterable[Launch | Loop]) -> Iterator[Launch]:
 
 
 def _unrolled(
-    launches: Iterable[Launch | Loop], values: Mapping[str, Any]
+    launches: Iterable[Launch | Loop], values: Mapping[str, Any], traded: dict[str, str]
 ) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
     for each in launches:
         if isinstance(each, Launch):
-            yield each, values
+            arguments = tuple(traded.get(name, name) for name in each.arguments)
+            yield dataclasses.replace(each, arguments=arguments), values
             continue
         for turn in range(each.count(**values)):
-            yield from _unrolled(each.launches, {**values, each.counter: turn})
+            yield from _unrolled(each.launches, {**values, each.counter: turn}, traded)
+            for a, b in each.swaps:
+                traded[a], traded[b] = traded.get(b, b), traded.get(a, a)
 
 
 @dataclass(frozen=True, repr=False)
@@ -151,8 +157,8 @@ class Export:
         return [*_kernels(self.launches)]
 
     def in_order(self, /, **values: Any) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
-        """Every launch with the loops unrolled, and the parameters' values for it."""
-        return _unrolled(self.launches, {**self.parameters, **values})
+        """Every launch with the loops and their swaps played out, and the parameters for it."""
+        return _unrolled(self.launches, {**self.parameters, **values}, {})
 
     def pack(self, /, **values: Any) -> bytes:
         """The uniforms as binding 0 holds them. Those not given keep the example's values."""

@@ -21,6 +21,7 @@ def _launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     if isinstance(launch, Loop):
         yield f"{launch.count} times, with {launch.counter} = 0, 1, ...:"
         yield from (f"  {line}" for each in launch.launches for line in _launch(exported, each))
+        yield from (f"  swap the buffers {a} and {b}" for a, b in launch.swaps)
         return
     grid = ", ".join(map(str, launch.groups))
     if exported.target == "cuda":

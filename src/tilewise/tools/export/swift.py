@@ -10,7 +10,7 @@ from tilewise.tools.export.result import Export, Launch, Loop
 RESERVED = frozenset(
     """associatedtype deinit extension fileprivate func import in init inout internal is let nil
     open precedencegroup protocol repeat rethrows self subscript throws typealias defer guard
-    encoder pipelines pixel colors""".split()
+    encoder pipelines pixel colors swap""".split()
 )
 _PARAMETERS = "&params, length: MemoryLayout<Parameters>.stride, index: 0"
 
@@ -20,9 +20,11 @@ def _type(dtype: np.dtype[np.generic]) -> str:
     return "Float" if spelt == "Float32" else spelt
 
 
-def _counters(launches: Sequence[Launch | Loop]) -> set[str]:
-    loops = [each for each in launches if isinstance(each, Loop)]
-    return {name for each in loops for name in (each.counter, *_counters(each.launches))}
+def _loops(launches: Sequence[Launch | Loop]) -> Iterator[Loop]:
+    for each in launches:
+        if isinstance(each, Loop):
+            yield each
+            yield from _loops(each.launches)
 
 
 def _launches(exported: Export, launches: Sequence[Launch | Loop]) -> Iterator[str]:
@@ -36,6 +38,7 @@ def _launches(exported: Export, launches: Sequence[Launch | Loop]) -> Iterator[s
             yield f"    params.{each.counter} = Int32({each.counter})"
             yield f"    encoder.setBytes({_PARAMETERS})"
         yield from (f"    {line}" for line in _launches(exported, each.launches))
+        yield from (f"    swap(&{a}, &{b})" for a, b in each.swaps)
         yield "}"
 
 
@@ -43,8 +46,6 @@ def _launch(exported: Export, number: int, launch: Launch) -> Iterator[str]:
     buffers = {each.name: each for each in exported.buffers}
     stage = "" if launch.groups else "Fragment"
     yield f"encoder.set{'Render' if stage else 'Compute'}PipelineState(pipelines[{number}])"
-    if exported.uniforms and not number:
-        yield f"encoder.set{stage}Bytes({_PARAMETERS})"
     for index, name in enumerate(launch.arguments, 1):
         if not buffers[name].format:
             yield f"encoder.set{stage}Buffer({name}, offset: 0, index: {index})"
@@ -61,7 +62,8 @@ def _launch(exported: Export, number: int, launch: Launch) -> Iterator[str]:
 
 
 def host_function(exported: Export) -> str:
-    computes, counters = bool(exported.kernels[0].groups), _counters(exported.launches)
+    computes, loops = bool(exported.kernels[0].groups), [*_loops(exported.launches)]
+    counters = {each.counter for each in loops}
     kind = "Compute" if computes else "Render"
     bound = (each for each in exported.buffers if computes or each.role == "input")
     arguments = [f"_ encoder: MTL{kind}CommandEncoder", f"pipelines: [MTL{kind}PipelineState]"]
@@ -79,6 +81,8 @@ def host_function(exported: Export) -> str:
         }
         given = (f"{name}: {value}" for name, value in values.items())
         body.append("var params = Parameters(\n        " + ",\n        ".join(given) + ")")
+        body.append(f"encoder.set{'' if computes else 'Fragment'}Bytes({_PARAMETERS})")
+    body += (f"var {a} = {a}, {b} = {b}" for each in loops for a, b in each.swaps)
     body += _launches(exported, exported.launches)
     name = identifier(exported.name).title().replace("_", "")
     entries = ", ".join(each.entry for each in exported.kernels)
