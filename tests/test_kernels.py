@@ -12,7 +12,7 @@ from kernel_examples import EXAMPLES, blur, histogram, matmul
 from reference import MODES, TYPES, assert_close, random_image
 
 import tilewise as tw
-from tilewise.api.compiler import source_of
+from tilewise.api.plans.steps import source_of
 from tilewise.ir.kernel import Barrier, Break, For, Forever, If, Let, Store, statements
 from tilewise.ir.statements import orders_device_memory
 from tilewise.runtime import nvrtc

@@ -4,6 +4,7 @@ from tilewise.api.function import Function, fuse, stencil
 from tilewise.api.iterate import iterate
 from tilewise.api.kernels import KernelFunction, kernel
 from tilewise.api.methods import method
+from tilewise.api.state import state
 from tilewise.api.transfers import asarray
 from tilewise.errors import (
     ArgumentError,
@@ -14,7 +15,7 @@ from tilewise.errors import (
     LimitError,
     OutOfMemoryError,
 )
-from tilewise.language.definition import Const, Table
+from tilewise.language.definition import Const, State, Table
 from tilewise.language.explicit.arrays import local, threadgroup
 from tilewise.language.explicit.atomics import (
     atomic_add,
@@ -103,6 +104,7 @@ __all__ = [
     "LanguageError",
     "LimitError",
     "OutOfMemoryError",
+    "State",
     "Table",
     "abs",
     "acos",
@@ -166,6 +168,7 @@ __all__ = [
     "simd_xor",
     "sin",
     "sqrt",
+    "state",
     "stencil",
     "stored_as",
     "tan",

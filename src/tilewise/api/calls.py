@@ -65,6 +65,7 @@ class Call:
         ]
         framework = FRAMEWORKS[type(lead)]
         self._stream = framework.stream_getter(device)
+        self._states = [places[name] for name in traced.states]
         self._describe_arrays(given, {**inputs, **outs}, framework)
 
         slots: dict[Any, int] = {**inputs, **outs}
@@ -83,7 +84,7 @@ class Call:
         for image, (shape, dtype) in wanted.items():
             slots[image] = count + len(self._allocators)
             self._allocators.append(framework.allocator(lead, shape, dtype))
-        self._makes_one = not self.several and not outs
+        self._makes_one = not self.several and not outs and not self._states
         known: dict[object, Any] = {
             each: defaults[name] for each, name in traced.sources.items() if name in defaults
         }
@@ -116,7 +117,9 @@ class Call:
         here = {place: view for place, view in views.items() if view.device is self.device}
         others = {frameworks[place] for place in here} - {lead} if self.device is not CPU else ()
         self._other_streams = [each.stream_getter(self.device) for each in others]
-        self._written = [(p, frameworks[p].written) for p in self._outs if p is not None]
+        self._written = [
+            (p, frameworks[p].written) for p in (*self._outs, *self._states) if p is not None
+        ]
         self._apart = [
             (out, *_byte_range(here[out]), place, *_byte_range(view))
             for out, _ in self._written
@@ -184,7 +187,7 @@ class Call:
             note_written(given[place])
         made = iter(arrays)
         results = tuple(next(made) if place is None else given[place] for place in self._outs)
-        return results if self.several else results[0]
+        return (results or None) if self.several else results[0]
 
 
 def _repeated(count: int, counter: int, body: list[_Bound], swaps: list[tuple[int, int]]) -> _Bound:

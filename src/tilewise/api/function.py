@@ -124,7 +124,7 @@ class Function:
 
     def choose_device(self, operands: Operands) -> Device:
         wanted = operands.keywords.device
-        if wanted == "auto" and operands.images_device is CPU:
+        if wanted == "auto" and operands.images_device is CPU and not operands.states:
             return quickest_device(self.specialize(operands))
         return operands.images_device if wanted in (None, "auto") else find_device(wanted)
 
@@ -176,7 +176,10 @@ class Function:
                 call, results = self._run_converted(operands, device)
         except OutputOverlaps:
             operands.detach_outputs(device)
-            call, results = self._run_converted(operands, device)
+            try:
+                call, results = self._run_converted(operands, device)
+            except OutputOverlaps:
+                raise ArgumentError("a tw.State shares memory with another argument") from None
         return operands.hand_back(results, call.layouts, copy)
 
     def _run_converted(self, operands: Operands, device: Device) -> tuple[Call, Any]:

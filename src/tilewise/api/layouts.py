@@ -1,5 +1,6 @@
 """What each axis of a call's arrays means."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -106,6 +107,22 @@ class Arrangement:
         shape = changed(shape, {CHANNEL: max(channels, default=1)})
         mismatch = ArgumentError(mismatches[0]) if mismatches else None
         return cls(layout, shape, axes, {name: shapes[name] for name in views}, mismatch)
+
+    def state_shape(self, name: str, view: View) -> tuple[int, ...]:
+        """Of each pixel's values."""
+        pixels = self.shape_of_result(None)
+        if view.shape[-len(pixels) :] != pixels or 0 in view.shape[: -len(pixels)]:
+            raise ArgumentError(
+                f"the state {name} has shape {view.shape}, which does not end with this call's "
+                f"{pixels} pixels; make it with tw.state(image, shape, layout={self.layout!r})"
+            )
+        return view.shape[: -len(pixels)]
+
+    def with_state(self, name: str, view: View) -> "Arrangement":
+        """`view` has a pixel's values on its first axis, and they count as its channels."""
+        axes = CHANNEL, *axes_of(self.layout, False)
+        shapes = {**self.shapes, name: changed(self.shape, {CHANNEL: view.shape[0]})}
+        return dataclasses.replace(self, axes={**self.axes, name: axes}, shapes=shapes)
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -33,17 +33,27 @@ class Operands:
         for out in self.outs.values():
             if not isinstance(out, np.ndarray) and not hasattr(out, "__dlpack__"):
                 raise ArgumentTypeError(f"out= must be an array, not {type(out).__name__}")
+        self.states = {name: value for name, value in given.items() if roles[name] == "state"}
+        for name, value in self.states.items():
+            _check_state(name, value)
         self.borrowed = {name: borrow(value) for name, value in {**lent, **self.outs}.items()}
         self.arrays = {name: each.array for name, each in self.borrowed.items()}
         """Inputs and outputs as kernels will see them."""
         self.tables = {name for name in lent if roles[name] == "table"}
-        images = [name for name in self.arrays if name not in self.tables]
+        images = sorted(
+            (n for n in self.arrays if n not in self.tables), key=self.states.__contains__
+        )
         if not images:
             raise ArgumentError(f"{definition.name} needs an image, or out=, to give it a size")
         self.lead = self.borrowed[images[0]]
         """Results are of its kind, on its device."""
         self.images_device = next(
-            (d for n in images if (d := view_of(self.arrays[n]).device) is not CPU), CPU
+            (
+                d
+                for n in (*self.states, *images)
+                if (d := view_of(self.arrays[n]).device) is not CPU
+            ),
+            CPU,
         )
         self.keywords = keywords._replace(dtype=self._result_types(keywords.dtype, len(outs)))
         if self.images_device.name == "metal" and str(keywords.device) in _METAL:
@@ -113,6 +123,10 @@ class Operands:
 
     def hand_back(self, results: Any, layouts: Sequence[str], copy: Copy) -> Any:
         finished = []
+        for name in self.states:
+            self._deliver(self.arrays[name], name, "...W", copy)
+        if results is None:
+            return None
         for place, result in enumerate(results if isinstance(results, tuple) else (results,)):
             name = arguments.out_name(place)
             if name in self.outs:
@@ -127,7 +141,7 @@ class Operands:
         return tuple(finished) if isinstance(results, tuple) else finished[0]
 
     def _deliver(self, result: Any, name: str, layout: str, copy: Copy) -> None:
-        out, (target, hand_back, _, assign) = self.outs[name], self.borrowed[name]
+        out, (target, hand_back, _, assign) = (self.outs | self.states)[name], self.borrowed[name]
         if result is target:
             return
         if assign and hand_back:
@@ -136,3 +150,14 @@ class Operands:
             np.copyto(out, transfers.to_host(result))
         else:
             copy(transfers.to_device(result, view_of(target).device), out=target, layout=layout)
+
+
+def _check_state(name: str, value: Any) -> None:
+    borrowed = borrow(value) if hasattr(value, "__dlpack__") else None
+    if borrowed and (borrowed.array is value or not isinstance(value, np.ndarray)):
+        view = view_of(borrowed.array)
+        if view.writable and transfers.is_contiguous(view) and not borrowed.assign:
+            return
+    raise ArgumentTypeError(
+        f"{name} is a tw.State, and needs a writable, contiguous array; make one with tw.state"
+    )

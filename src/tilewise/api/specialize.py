@@ -19,7 +19,7 @@ from tilewise.ir.traverse import walk
 from tilewise.language.capture import Guard
 from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
 from tilewise.language.definition import Definition
-from tilewise.language.tracing import ImageKind, Kind, Known, Settings, Traced, trace
+from tilewise.language.tracing import ImageKind, Kind, Known, Settings, StateKind, Traced, trace
 from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
@@ -55,6 +55,11 @@ class Specialization:
         placed = {
             each: views[name] for each, name in traced.sources.items() if isinstance(each, Image)
         }
+        for image, view in placed.items():
+            if (name := traced.sources[image]) in traced.states:
+                shape = image.planes, *arrangement.shape_of_result(None)
+                placed[image] = view._replace(shape=shape, strides=c_strides(shape))
+                arrangement = arrangement.with_state(name, placed[image])
         made = cls(traced, guard, pinned, arrangement, placed)
         shapes = made.shapes()
         for place, output in enumerate(traced.graph.outputs):
@@ -107,21 +112,26 @@ class Specializer:
         definition = self.definition
         images = {n: views[n] for n in given if n in views and definition.role(n) == "any"}
         outs = {name: view for name, view in views.items() if name not in given}
-        sized = images or dict(list(outs.items())[:1])
+        states = {n: views[n] for n in given if definition.role(n) == "state"}
+        sized = images or dict(list(outs.items())[:1]) or pixels_of(states, keywords.layout)
         layout, doubt = implied_layout(view.shape for view in sized.values())
         if keywords.layout is None and doubt and definition.is_stencil:
             raise doubt
         layout = spelled_out(keywords.layout or layout, (view.shape for view in sized.values()))
         confirmed = keywords.layout is not None
         dtypes = keywords.dtype if isinstance(keywords.dtype, tuple) else (keywords.dtype,)
-        wide = any(view.dtype.size == 8 for view in images.values()) or F64 in dtypes
+        wide = any(view.dtype.size == 8 for view in (images | states).values()) or F64 in dtypes
         while True:
             doubt = None if confirmed else doubt
             try:
                 arrangement = Arrangement.of(sized, layout)
                 if arrangement.mismatch and definition.is_stencil:
                     raise arrangement.mismatch
-                shapes = arrangement.shape, *(arrangement.shapes[name] for name in images)
+                arrays = (name for name in given if name in images or name in states)
+                shapes = (
+                    arrangement.shape,
+                    *(arrangement.shapes.get(n, arrangement.shape) for n in arrays),
+                )
                 longest = max(extent for shape in shapes for extent in shape[:CHANNEL])
                 settings = Settings(
                     layout,
@@ -160,6 +170,10 @@ class Specializer:
             role = self.definition.role(name)
             if name not in views:
                 kinds[name] = arguments.kind_of_scalar(value, role)
+            elif role == "state":
+                kinds[name] = StateKind(
+                    views[name].dtype, arrangement.state_shape(name, views[name])
+                )
             elif role == "table":
                 kinds[name] = arguments.kind_of_table(name, views[name])
             else:
@@ -197,6 +211,15 @@ class Specializer:
             guard = Guard(self.definition.function, *arguments.opaque_parts(list(constants)))
             remember(self._traces, key, (traced, guard), _MOST_TRACES)
             return traced, guard, pinned
+
+
+def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]:
+    """For a call with no image but its states."""
+    rank = len((layout or "HW").lstrip(".").replace("C", ""))
+    return {
+        name: view._replace(shape=view.shape[-rank:], strides=view.strides[-rank:])
+        for name, view in states.items()
+    }
 
 
 def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:

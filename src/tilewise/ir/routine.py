@@ -140,3 +140,12 @@ def steps(body: Sequence[Step]) -> Iterator[Step]:
 
 def written(body: Sequence[Step]) -> set[Array]:
     return {step.element.array for step in steps(body) if isinstance(step, Write | Update)}
+
+
+def expressions(part: object) -> Iterator[Expr]:
+    """Those that steps hold, however nested."""
+    if isinstance(part, Expr):
+        yield part
+    elif isinstance(part, list | tuple):
+        for item in part:
+            yield from expressions(item)

@@ -67,6 +67,8 @@ class Operation(abc.ABC):
 
     form: ClassVar[str]
     """The module of `api.plans` that turns it into launches."""
+    has_effects: ClassVar[bool] = False
+    """Whether it must run, in the order traced, even if nothing reads its results."""
     takes_any_shapes: ClassVar[bool] = False
     """Whether a call that has it may be given images of different sizes."""
 

@@ -122,7 +122,7 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
             before.write(slot, merged)
             step.joins.extend(Name(before.name_of(slot), each.expr) for each in values_in(merged))
         result = _merge_sides(decided, before, [true_value, false_value], true_state, false_state)
-        if trace.launch:
+        if trace.effects:
             step.joins.extend(Name("$chosen", each.expr) for each in values_in(result))
             trace.record(step)
         return result

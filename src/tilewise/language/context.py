@@ -110,7 +110,9 @@ class Trace:
     choices: list[tuple[Any, Any]] = field(default_factory=list)
     """Pairs of lists that are one and the same for some pixels: a run-time choice, and a side."""
     launch: Launch | None = None
-    """Set while a kernel is traced. Only a kernel has effects."""
+    """Set while a kernel is traced."""
+    effects: bool = False
+    """Whether branches and loops are kept as steps: in a kernel, or a stencil with state."""
     steps: list[Step] = field(default_factory=list)
     """The effects so far of the innermost branch or loop."""
     line: Line = Line("", 0)  # noqa: RUF009

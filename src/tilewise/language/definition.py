@@ -16,6 +16,7 @@ from tilewise.language.context import NeedsLayout, current
 from tilewise.language.evaluator import traceable
 from tilewise.language.extents import array_axes, has_own_size, like_of
 from tilewise.language.images import Window, channels_of, window_on
+from tilewise.language.stateful import Updating, WholeState
 from tilewise.language.tables import TableView, computed_table, fixed_table
 from tilewise.language.values import (
     PIXEL,
@@ -28,27 +29,29 @@ from tilewise.language.values import (
     stating,
 )
 
-__all__ = ["KEYWORDS", "Const", "Definition", "Role", "Table", "concrete"]
+__all__ = ["KEYWORDS", "Const", "Definition", "Role", "State", "Table", "concrete"]
 
-Role = Literal["const", "table", "any"]
+Role = Literal["const", "table", "state", "any"]
 
 Const = Annotated[Any, "const"]
 """Annotates a parameter whose value is known while compiling."""
 Table = Annotated[Any, "table"]
 """Annotates an array that is read by absolute index, clamped to its bounds."""
+State = Annotated[Any, "state"]
+"""Annotates values that each pixel keeps from call to call. `tw.state` makes room for them."""
+_ROLES: dict[Role, Any] = {"const": Const, "table": Table, "state": State}
 
 KEYWORDS = ("mode", "cval", "layout", "dtype", "out", "schedule", "device")
 
 
 def _role(annotation: Any, scope: Mapping[str, Any]) -> Role:
     if isinstance(annotation, str):  # postponed, as under `from __future__ import annotations`
-        known = {"Const": Const, "Table": Table}
+        known = {role.title(): marker for role, marker in _ROLES.items()}
         named = [known.get(word) or scope.get(word) for word in re.findall(r"\w+", annotation)]
     else:
         named = [annotation, *get_args(annotation)]
-    if any(each is Const for each in named):
-        return "const"
-    return "table" if any(each is Table for each in named) else "any"
+    roles = (role for role, marker in _ROLES.items() if any(each is marker for each in named))
+    return next(roles, "any")
 
 
 class Definition:
@@ -135,6 +138,8 @@ class Definition:
         given = {
             name: self._prepare(name, value, border, working) for name, value in arguments.items()
         }
+        states = {name: each for name, each in given.items() if isinstance(each, WholeState)}
+        updating = Updating(self.name, states) if states and self.is_stencil else None
         # A stage is computed for every pixel, whatever branch the call stands in.
         with trace.having(
             border=border,
@@ -143,8 +148,14 @@ class Definition:
             stencils=trace.stencils + self.is_stencil,
             conditions=(),
             asked=asked,
+            effects=updating is not None,
+            steps=updating.body if updating else [],
         ):
-            result = self.call(given)
+            result = self.call(given | updating.views if updating else given)
+            if result is None and states:
+                result = ()
+            elif result is None or (isinstance(result, tuple) and not result):
+                raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
             several = isinstance(result, tuple)
             like = frozenset[Image]().union(*(w.like for w in given.values() if type(w) is Window))
             results = [self._whole_image(each, like) for each in (result if several else [result])]
@@ -156,8 +167,12 @@ class Definition:
             for place, dtype in enumerate(asked * len(results) if len(asked) == 1 else asked):
                 if dtype is not None:
                     results[place] = intrinsics.cast(results[place], dtype)
-            if has_own_size(like):  # its offsets and positions must not be taken for its reader's
+            if (
+                has_own_size(like) and not updating
+            ):  # its offsets and positions must not be taken for its reader's
                 results = [window_on(self.name, each, border).whole() for each in results]
+        if updating:
+            results = updating.finish(results, like)
         return tuple(results) if several else results[0]
 
     def _prepare(self, name: str, value: Any, border: Border, working: DType) -> Any:
@@ -165,6 +180,11 @@ class Definition:
         value = value.whole() if isinstance(value, Window) else value
         varies = is_symbolic(value) and not isinstance(value, TableView) and _varies(value)
         narrowed = working is not current().working and is_symbolic(value) and not varies
+        if isinstance(value, WholeState) != (role == "state"):
+            raise LanguageError(
+                f"{self.name}'s {name} is {'a' if role == 'state' else 'not a'} tw.State, unlike "
+                "what it was given; annotate the parameters of both functions as tw.State"
+            )
         if role == "const" or (narrowed and as_value(leaves(value)[0]).expr.dtype is F32):
             value = concrete(value, f"{name} is a tw.Const, and cannot depend on a pixel")
         if role == "table" and varies and any(image.maker for image in like_of(value)):
@@ -185,9 +205,6 @@ class Definition:
         return value
 
     def _whole_image(self, result: Any, like: frozenset[Image] = frozenset()) -> Any:
-        if result is None or (isinstance(result, tuple) and not result):
-            raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
-
         def varying(channel: Any) -> Value:
             value = as_value(channel)
             made: Value = stating(Value(value.scalar, value.sources | like | {PIXEL}), value.stated)

@@ -241,7 +241,7 @@ class _Evaluator:
                     "an exception cannot depend on a pixel's value; return a marker such as "
                     "math.nan, and check the result"
                 )
-            case ast.Assign() | ast.AugAssign() | ast.AnnAssign() if current().launch:
+            case ast.Assign() | ast.AugAssign() | ast.AnnAssign() if current().effects:
                 with naming(node, self.variables):
                     self.evaluate(node)
             case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name)):

@@ -119,7 +119,7 @@ def _run_range(frame: Frame, site: Hashable, items: range, body: Body) -> None:
     trace = current()
     # The second try, one iteration in, suits a loop that starts with `best = None`.
     for _ in range(2):
-        if len(items) < (2 if trace.launch else 3):
+        if len(items) < (2 if trace.effects else 3):
             break
         before, operations = Snapshot(), trace.operations
         _iterate(frame, body, items[0])
@@ -146,7 +146,7 @@ def _chunk(iterations: int, cost: int) -> int:
 
 
 def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, cost: int) -> bool:
-    chunk = 1 if current().launch else _chunk(len(items), cost)
+    chunk = 1 if current().effects else _chunk(len(items), cost)
     chunks = len(items) // chunk
 
     def iteration(index: Value) -> None:
@@ -154,7 +154,7 @@ def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, cost: i
         _unroll(frame, (first + item for item in items[:chunk]), body)
 
     try:
-        if current().launch:
+        if current().effects:
             repeat_range(frame, site, items, body, can_unroll=True)
         else:
             roll(frame, site, as_value(chunks), iteration, can_unroll=True)
@@ -184,7 +184,7 @@ def _run_runtime_range(frame: Frame, site: Hashable, items: RuntimeRange, body: 
     ends = items.ends
     if any(end.expr.dtype.is_float for end in ends):
         raise LanguageError("range() takes integers; use int(...)")
-    if current().launch:
+    if current().effects:
         repeat_range(frame, site, items, body)
         return
     distance = ends[1] - ends[0] if items.step > 0 else ends[0] - ends[1]
@@ -217,7 +217,7 @@ def run_while(
     def check() -> None:
         nonlocal always
         going = truth(test())
-        if isinstance(going, Value) and not (going.varies or trace.rolling or trace.launch):
+        if isinstance(going, Value) and not (going.varies or trace.rolling or trace.effects):
             going.concrete("")
         always &= going is True
         frame.variables[FINISHED] = negation(going)
@@ -231,7 +231,7 @@ def run_while(
         unless_left(frame, body)
 
     with _loop(frame, orelse):
-        before = Snapshot() if trace.launch else None
+        before = Snapshot() if trace.effects else None
         check()
         for iterations in range(_LONGEST_UNROLLED_WHILE) if before else itertools.count():
             if has_left(frame) is not False:

@@ -7,7 +7,7 @@ from tilewise.errors import LanguageError
 from tilewise.language.values import LoopIndex, Reference, Value, call_ufunc, where
 
 
-def _counted_from_start(index: Value, length: int) -> Value:
+def counted_from_start(index: Value, length: int) -> Value:
     """Python's negative indices, then clamped."""
     if index.expr.dtype.is_float:
         raise LanguageError("an index must be an integer; use int(...) or round(...)")
@@ -21,7 +21,7 @@ def pick(items: Sequence[Any], index: Value) -> Any:
     _unroll_for(index)
     if any(isinstance(item, Reference) for item in items):
         raise LanguageError("an array cannot be picked from a list at run time; use one more axis")
-    index = _counted_from_start(index, len(items))
+    index = counted_from_start(index, len(items))
     chosen = items[0]
     for position, item in enumerate(items[1:], 1):
         chosen = where(index == position, item, chosen)
@@ -31,7 +31,7 @@ def pick(items: Sequence[Any], index: Value) -> Any:
 def put(items: list[Any], index: Value, value: Any) -> None:
     """`items[index] = value` for an index that is known only at run time."""
     _unroll_for(index)
-    index = _counted_from_start(index, len(items))
+    index = counted_from_start(index, len(items))
     items[:] = [where(index == position, value, item) for position, item in enumerate(items)]
 
 

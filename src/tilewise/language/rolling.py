@@ -41,7 +41,7 @@ class _Rolling:
     def __init__(self, frame: Frame, site: Hashable, count: Value | None, can_unroll: bool) -> None:
         self.frame, self.site, self.can_unroll = frame, site, can_unroll
         self.endless = count is None
-        self.counts = can_unroll and current().launch is None
+        self.counts = can_unroll and not current().effects
         """Whether a variable that goes up in steps tells how many iterations have run."""
         self.count = build.const(MOST_TRIPS) if count is None else count.expr
         self.trips = self.count.bounds[1]

@@ -1,6 +1,7 @@
 """From a definition and the kinds of its arguments to a stage graph."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +24,7 @@ from tilewise.language.definition import Definition
 from tilewise.language.extents import like_of
 from tilewise.language.images import channels_of, dropped_together, value_of
 from tilewise.language.reports import for_user
+from tilewise.language.stateful import WholeState
 from tilewise.language.tables import TableView, host_type, make_table
 from tilewise.language.values import Value, result_type, unified
 
@@ -33,6 +35,11 @@ class ImageKind(NamedTuple):
     dtype: DType
     channels: int | None
     dropped: frozenset[int] = frozenset()
+
+
+class StateKind(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
 
 
 class NumberKind(NamedTuple):
@@ -55,7 +62,7 @@ class Known:
     value: Any = dataclasses.field(compare=False)
 
 
-Kind = ImageKind | NumberKind | TableKind | Known
+Kind = ImageKind | StateKind | NumberKind | TableKind | Known
 INTEGER_SIZES: tuple[Interval, ...] = ((-(1 << 15), (1 << 15) - 1), I32.limits, I64.limits)
 
 
@@ -81,12 +88,15 @@ class Traced:
     several: bool
     """Whether the function returns a tuple."""
     layout_confirmed: bool
+    states: frozenset[str] = frozenset()
+    """The arguments that are `tw.State`."""
 
 
 def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings) -> Traced:
     """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known."""
+    states = any(isinstance(kind, StateKind) for kind in kinds.values())
     has_channels = any(isinstance(kind, ImageKind) and kind.channels for kind in kinds.values())
-    alike, any_shapes = settings.alike and has_channels, False
+    alike, any_shapes = settings.alike and has_channels and not states, False
 
     def begin(unrolled: frozenset[Hashable]) -> Trace:
         return Trace(
@@ -166,16 +176,20 @@ def _trace_once(
         tuple(state.ordered),
         tables,
     )
-    return Traced(graph, sources, several, state.layout_confirmed)
+    states = frozenset(name for name, kind in kinds.items() if isinstance(kind, StateKind))
+    return Traced(graph, sources, several, state.layout_confirmed, states)
 
 
 def _symbolic_argument(
-    name: str, kind: ImageKind | NumberKind | TableKind, state: Trace
+    name: str, kind: ImageKind | StateKind | NumberKind | TableKind, state: Trace
 ) -> tuple[Image | Table | Uniform, Any]:
     if isinstance(kind, ImageKind):
         channels = 1 if kind.channels and state.alike else kind.channels
         image = Image(name, kind.dtype, channels, dropped=kind.dropped)
         return image, value_of(image)
+    if isinstance(kind, StateKind):
+        image = Image(name, kind.dtype, math.prod(kind.shape))
+        return image, WholeState(image, kind.shape)
     if isinstance(kind, TableKind):
         dtype = host_type(kind.dtype) if kind.on_host else kind.dtype
         table = make_table(name, dtype, kind.shape, kind.on_host, I64 if kind.long else I32)

@@ -71,7 +71,7 @@ def _quantifier(builtin: Function, name: str) -> Function:
 
 def _range(*ends: Any) -> RuntimeRange:
     start, stop, step = (0, ends[0], 1) if len(ends) == 1 else (*ends, 1)[:3]
-    if isinstance(step, Value) and current().launch:
+    if isinstance(step, Value) and current().effects:
         if step.expr.bounds[0] > 0:
             return RuntimeRange(start, stop, step)
         step = step.concrete("a range's step must be known to be positive; write max(step, 1)")

@@ -1,5 +1,6 @@
 """Image operations, each written once in the public language."""
 
+from tilewise.library.background import MOG2
 from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
@@ -7,6 +8,7 @@ from tilewise.library.rank import dilate, erode, median
 from tilewise.library.smoothing import bilateral, box
 
 __all__ = [
+    "MOG2",
     "Cube",
     "bilateral",
     "box",

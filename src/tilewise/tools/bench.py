@@ -44,6 +44,7 @@ class Bench:
         self.request = operands.keywords.schedule
         operands.move_to(self.device, copy)
         operands.detach_outputs(self.device)
+        self._states = {name: transfers.asarray(operands.arrays[name]) for name in operands.states}
         self.made = function.specialize(operands)
         views = self.made.views.values()
         if any(0 in view.shape for view in views):
@@ -75,6 +76,8 @@ class Bench:
             return compiler.plan(self.made, self.device.limits, request)
 
     def _runner(self, request: Request) -> Callable[[], Any]:
+        for given, (name, state) in itertools.product(self._sets, self._states.items()):
+            given[self._places[name]] = copy(state, layout="...W")
         with Compiling.lock:
             call = Call(self.made, self.device, request, self._sets[0], self._places, {})
         values = [
@@ -91,7 +94,9 @@ class Bench:
 
     def results(self, request: Request) -> list[bytes]:
         made = self._runner(request)()
-        return [each.to_host().tobytes() for each in (made if isinstance(made, tuple) else (made,))]
+        results = made if isinstance(made, tuple) else () if made is None else (made,)
+        states = (self._sets[0][self._places[name]] for name in self._states)
+        return [each.to_host().tobytes() for each in (*results, *states)]
 
     def seconds(self, request: Request, rounds: int = 3) -> float:
         return self._time(self._runner(request), rounds)

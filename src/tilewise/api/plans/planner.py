@@ -72,18 +72,23 @@ class Planner:
         self._scheduled: list[tuple[str, KernelSchedule]] = []
 
     def plan(self) -> Plan:
-        self.complete(self.graph.outputs)
+        effects = [each for each in self.graph.operations if each.has_effects]
+        self.complete(self.graph.outputs, effects)
         # As a user could write it, without what follows from the image's size.
         kernels = (str(schedule) for _, schedule in self._scheduled)
         key = "\n".join((str(self.limits), *(problem for problem, _ in self._scheduled)))
         schedule = Schedule(*kernels, fused=self._pinned.fused)
         return Plan(tuple(self.steps), self.temporaries, self.numbers, schedule, key)
 
-    def complete(self, outputs: Sequence[Image]) -> None:
+    def complete(self, outputs: Sequence[Image], effects: Sequence[Operation] = ()) -> None:
         """Computes stages that have homes: the call's outputs, or those of a loop's body."""
         self._pending = list(outputs)
         if self.graph.operations:
-            self._needs = behind(outputs)
+            self._needs = behind(
+                [*outputs, *(image for each in effects for image in each.operands)]
+            )
+            for operation in effects:
+                self._perform(operation)
             for output in outputs:
                 self.prepare([output])
         while self._pending:
@@ -192,10 +197,13 @@ class Planner:
         """Runs the operations whose results `images` read."""
         for image in behind(images, past_makers=False):
             if image.maker and image not in self.homes:
-                form = importlib.import_module(f"tilewise.api.plans.{image.maker.form}")
-                self._running.append(image.maker)
-                form.plan(self, image.maker)
-                self._running.pop()
+                self._perform(image.maker)
+
+    def _perform(self, operation: Operation) -> None:
+        form = importlib.import_module(f"tilewise.api.plans.{operation.form}")
+        self._running.append(operation)
+        form.plan(self, operation)
+        self._running.pop()
 
     def array(self, image: Image) -> Image:
         """An array that holds `image` once the steps so far have run."""

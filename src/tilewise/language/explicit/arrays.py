@@ -120,7 +120,7 @@ class ArrayView(Reference):
             raise LanguageError(f"{self.name} has {self.ndim} axes, and got {len(given)} indices")
         indices = [self._index(*each) for each in zip(given, self._shape, strict=False)]
         element = Element(self.element.array, (*self.element.indices, *indices))
-        return ArrayView(element, self._shape[len(given) :], self._is_table)
+        return type(self)(element, self._shape[len(given) :], self._is_table)
 
     def _index(self, given: Any, extent: Any) -> Expr:
         if isinstance(given, slice) or given is None or given is ... or is_sequence(given):

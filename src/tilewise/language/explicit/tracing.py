@@ -95,6 +95,7 @@ class _Tracer:
         launch = self._launch(kind, threads)
         body: list[Step] = []
         self.state.launch, self.state.steps, self.state.line = launch, body, definition.line
+        self.state.effects = True
         if definition.call(arguments) is not None:
             raise LanguageError(
                 f"{definition.name} is a kernel, and returns nothing; write results into an array"

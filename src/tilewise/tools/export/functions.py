@@ -115,6 +115,8 @@ class _Exporter:
             return self.program.array(image, image.name, "temporary", image.dtype, [length])
         is_output = image in self.made.traced.graph.outputs
         name, role = ("result", "output") if is_output else (image.name, "input")
+        if self.made.traced.sources.get(image) in self.made.traced.states:
+            role = "input and output"
         texel = texture_for(image, self.sizes.components(image)).format if self.textures else None
         shape = self.sizes.shape(image)
         return self.program.array(image, name, role, image.dtype, shape, format=texel)

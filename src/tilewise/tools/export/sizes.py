@@ -4,7 +4,7 @@ import math
 
 from tilewise.api.arguments import out_name
 from tilewise.api.layouts import Arrangement
-from tilewise.api.specialize import Specialization
+from tilewise.api.specialize import Specialization, pixels_of
 from tilewise.errors import ArgumentError
 from tilewise.ir.formulas import Formula
 from tilewise.ir.shapes import ShapeMismatch
@@ -53,7 +53,9 @@ class Sizes:
         names = {image: name for image, name in traced.sources.items() if isinstance(image, Image)}
         sized = names or {outputs[0]: out_name(0)}
         views = {name: self._view(image, self._shape(image)) for image, name in sized.items()}
-        arrangement = Arrangement.of(views, example.arrangement.layout)
+        images = {name: view for name, view in views.items() if name not in traced.states}
+        layout = example.arrangement.layout
+        arrangement = Arrangement.of(images or pixels_of(views, layout), layout)
         made = Specialization.of(traced, example.guard, example.pinned, arrangement, views)
         made.views.update({each: self._view(each, made.views[each].shape) for each in outputs})
         return made

@@ -1,0 +1,67 @@
+"""A stencil with state as a launch."""
+
+import dataclasses
+import functools
+import math
+
+from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.reading import copy_of
+from tilewise.api.plans.steps import Step
+from tilewise.dtypes import I32
+from tilewise.ir import routine
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.state import StateUpdate
+from tilewise.lower.cpu import state as on_cpu
+from tilewise.lower.gpu import state as on_gpu
+from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.signature import Signature
+from tilewise.runtime.device import Dispatch
+from tilewise.runtime.workers import thread_count
+from tilewise.schedule.geometry import variant_of
+from tilewise.schedule.schedules import Block
+
+_GPU_TILE, _GPU_ROW = Block(2, 128), Block(1, 256)
+_TASK_PIXELS = 1 << 15
+
+
+def plan(planner: Planner, update: StateUpdate) -> None:
+    inputs, *states = update.operands
+    grid, limits = planner.shapes.grid(inputs), planner.limits
+    written = routine.written(update.body)
+    targets = tuple(image for array, image in update.arrays.items() if array in written)
+    for result in update.results:
+        planner.place(result)
+    if 0 in grid:
+        return
+    group = planner.group([inputs], grid, direct=True)
+    outputs = (*group.outputs, *(copy_of(each) for each in states if each not in targets))
+    group = dataclasses.replace(group, outputs=outputs, targets=targets)
+    geometry = planner.geometry((*group.inputs, *targets), grid)
+    variant = variant_of(group, geometry, isinstance(limits, GpuLimits))
+    signature = Signature(group, variant._replace(index_type=I32) if planner.general else variant)
+    sizes, width, height = signature.sizes_for(geometry), geometry.width, geometry.height
+    if isinstance(limits, GpuLimits):
+        schedule: Block | int
+        schedule = tile = _GPU_TILE if group.rank > 1 else _GPU_ROW
+        groups = ceiling(width, tile.columns), ceiling(height, tile.rows), geometry.layers
+        dispatch = Dispatch((*signature.parameters, *FIRST_GROUP), sizes, groups, math.prod(tile))
+        lower = functools.partial(on_gpu.lower, update, group, signature, tile)
+        facts = {"tile": f"{tile.rows} x {tile.columns} pixels, one to a thread"}
+    else:
+        lanes = limits.vector_bytes // 4
+        schedule = lanes = lanes if width >= lanes else 1
+        rows = ceiling(_TASK_PIXELS, width)
+        groups = max(width // on_cpu.TILE_WIDTH, 1), ceiling(height, rows), geometry.layers
+        threads = min(thread_count(), ceiling(width * height * geometry.layers, _TASK_PIXELS))
+        dispatch = Dispatch(
+            (*signature.parameters, on_cpu.TASK_ROWS), (*sizes, rows), groups, threads
+        )
+        lower = functools.partial(on_cpu.lower, update, group, signature, lanes)
+        facts = {"vector": f"{lanes} pixel(s), skipping the branches that none of them takes"}
+    names = ", ".join(each.name for each in states)
+    facts["state"] = f"{names}: {sum(each.planes for each in states)} values a pixel, in place"
+    order = [[*signature.arrays].index(each) for each in update.arrays.values()]
+    key = f"{schedule} {signature.variant} {order}\n{group.text}\n{update.text}"
+    sources = tuple(signature.sources.values())
+    planner.add(Step(update.name, key, lower, sources, dispatch, limits, facts=facts))

@@ -1,0 +1,60 @@
+"""`tw.state`: room for the values that a stencil keeps for each pixel."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from tilewise.api.layouts import Arrangement, check_layout, implied_layout, spelled_out
+from tilewise.api.transfers import view_of
+from tilewise.dtypes import as_dtype
+from tilewise.errors import ArgumentError, LimitError
+from tilewise.runtime.array import Array
+from tilewise.runtime.cpu import CPU
+from tilewise.runtime.devices import find_device
+from tilewise.runtime.frameworks import borrow
+
+MOST_VALUES = 4096
+
+
+def state(
+    like: Any, shape: Any = (), dtype: Any = np.float32, *, layout: Any = None, device: Any = None
+) -> Array:
+    """Zeroed state for a `tw.State` parameter: `shape` values for each pixel of images like `like`.
+
+    It is a `tw.Array` on the device of `like`, whose axes are `shape` and then those of the image
+    without its channels.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.stencil
+    ... def brightest(frame, peak: tw.State):
+    ...     peak[0] = tw.maximum(peak[0], frame[0, 0])
+    ...     return peak[0]
+    >>> frames = np.array([[[1, 5]], [[4, 2]]], np.uint8)
+    >>> peak = tw.state(frames[0], 1, np.uint8)
+    >>> [brightest(frame, peak).tolist() for frame in frames]
+    [[[1, 5]], [[4, 5]]]
+    """
+    view, own = view_of(borrow(like).array), tuple(shape) if np.iterable(shape) else (shape,)
+    if not all(isinstance(each, numbers.Integral) and int(each) > 0 for each in own):
+        raise ArgumentError(f"the shape of a pixel's state is positive integers, not {shape!r}")
+    if math.prod(own) > MOST_VALUES:
+        raise LimitError(f"a pixel's state has at most {MOST_VALUES:,} values; {shape!r} is more")
+    if not view.shape:
+        raise ArgumentError(f"state is made like an image, not like the number {like!r}")
+    if layout is None:
+        layout, doubt = implied_layout([view.shape])
+        if doubt:
+            raise doubt
+    check_layout(layout)
+    pixels = Arrangement.of({"like": view}, spelled_out(layout, [view.shape])).shape_of_result(None)
+    if device in (None, "auto"):
+        device = "metal" if view.device.language == "mlx" else view.device  # MLX's are immutable
+    target, element = find_device(device), as_dtype(dtype)
+    made = Array.empty(target, (*map(int, own), *pixels), element)
+    if target is CPU:
+        np.asarray(made).fill(0)
+    else:
+        target.write(made.memory.address, np.zeros(made.shape, element.numpy))
+    return made

@@ -1,0 +1,42 @@
+"""A stencil with state on the CPU. A task is a strip of a tile, and a pixel is a lane."""
+
+from tilewise.dtypes import I32
+from tilewise.ir import build
+from tilewise.ir.expr import node
+from tilewise.ir.kernel import Kernel
+from tilewise.ir.state import StateUpdate
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.cpu.lanes import in_lanes, ramp
+from tilewise.lower.signature import Signature
+from tilewise.lower.state import pixel
+from tilewise.schedule.groups import Group
+
+TILE_WIDTH = 1 << 14
+"""The last tile of a row takes what is left over too."""
+TASK_ROWS = build.variable("task_rows", I32)
+
+
+def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -> Kernel:
+    """Rows are at least `lanes` long."""
+    builder, width = Builder(), signature.width
+    across, down, number = (
+        node("builtin", signature.index, attr=("group", axis)) for axis in range(3)
+    )
+    layer, rows = enter_layer(builder, signature, number), build.cast(TASK_ROWS, signature.index)
+    left = builder.let("left", build.mul(across, TILE_WIDTH))
+    is_last = build.lt(width, build.add(left, 2 * TILE_WIDTH))
+    right = builder.let("right", build.select(is_last, width, build.add(left, TILE_WIDTH)))
+    top = builder.let("top", build.mul(down, rows))
+    with (
+        builder.loop("y", top, build.minimum(build.add(top, rows), signature.height)) as y,
+        builder.loop("next", left, right, lanes) as start,
+    ):
+        # The last vector moves back to fit, and the lanes that were done already stay idle.
+        x = builder.let("x", build.minimum(start, build.sub(right, lanes)))
+        body = pixel(update, group, signature, layer, y, x)
+        if lanes > 1:
+            done = build.cast(build.sub(start, x), I32)
+            body = in_lanes(body, x, builder.let("active", build.le(done, ramp(lanes))))
+        builder.body += body
+    return Kernel(update.name, (*signature.parameters, TASK_ROWS), (), (1, 1, 1), builder.body)

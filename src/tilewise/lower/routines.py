@@ -1,0 +1,210 @@
+"""From a routine's steps to statements, with the branches and loops that the user wrote."""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilewise.ir import build, kernel, routine
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import (
+    Assign,
+    Break,
+    Buffer,
+    For,
+    Forever,
+    If,
+    Let,
+    Line,
+    Statement,
+    Store,
+)
+from tilewise.ir.liveness import is_temporary
+from tilewise.ir.ranks import expand_ranks
+from tilewise.ir.routine import (
+    Branch,
+    Element,
+    Name,
+    Read,
+    Repeat,
+    Step,
+    Write,
+)
+from tilewise.ir.statements import (
+    Block,
+    substituted,
+    variable_set,
+)
+from tilewise.ir.traverse import loop_parts, loop_result, rewrite
+from tilewise.lower.blocks import loaded_as
+from tilewise.lower.builder import Builder
+
+
+class _Builder(Builder):
+    """Marks the variables that it makes for shared operands as the compiler's own."""
+
+    def add(self, *statements: Statement, **options: Any) -> None:
+        start, given = len(self.body), set(map(variable_set, statements))
+        super().add(*statements, **options)
+        own = {
+            each: build.variable(f"${each.attr.name}", each.dtype, bounds=each.bounds)
+            for each in map(variable_set, self.body[start:])
+            if each and each not in given
+        }
+        if own:
+            self.body[start:] = [substituted(each, own) for each in self.body[start:]]
+
+
+class RoutineLowering(abc.ABC):
+    def __init__(self, body: Sequence[Step]) -> None:
+        self.builder = _Builder()
+        self.placed: dict[Expr, Expr] = {}
+        """What to write for each expression, in the block being built."""
+        self.lasting: dict[Expr, Expr] = {}
+        """Those of them that are effects' results, and cannot be computed again elsewhere."""
+        self.in_loop = False
+        self.first_names = {
+            step.value: step.name
+            for step in reversed(list(routine.steps(body)))
+            if isinstance(step, Name)
+        }
+
+    @abc.abstractmethod
+    def place(self, element: Element) -> tuple[Buffer, Expr]: ...
+
+    def value(self, expr: Expr) -> Expr:
+        return rewrite([expr], self.expanded, self.placed)[0]
+
+    def expanded(self, expr: Expr) -> Expr:
+        return expand_ranks([expr])[0] if expr.op == "rank" else expr
+
+    @contextlib.contextmanager
+    def _inside(self, body: Block) -> Iterator[None]:
+        outside, self.placed = self.placed, dict(self.placed)
+        with self.builder.inside(body):
+            yield
+        self.placed = {**self.lasting, **outside}
+
+    def _declare(self, name: str, expr: Expr, lasting: bool = False) -> Expr:
+        """A new variable, which stands for `expr` from here on."""
+        variable = build.variable(name, expr.dtype, bounds=expr.bounds)
+        self.placed[expr] = variable
+        if lasting:
+            self.lasting[expr] = variable
+        return variable
+
+    def result(self, variable: Expr) -> Expr:
+        return self._declare(self.first_names.get(variable, variable.attr.name), variable, True)
+
+    def name(self, name: str, expr: Expr) -> Expr:
+        value = self.value(expr)
+        if value.op == "const" or (
+            value.op == "var" and (name.startswith("$") or not is_temporary(value))
+        ):
+            return value
+        variable = self._declare(name, expr)
+        self.builder.add(Let(variable, value))
+        part, constant = build.split_constant(expr) if expr.dtype.is_integer else (None, 0)
+        if part and constant and self.placed[part].op != "var":
+            # `x + 1` was folded into the sum that `x` is, and should still be written with `x`.
+            self.placed[part] = build.add(variable, -constant)
+        return variable
+
+    def block(self, body: Sequence[Step]) -> None:
+        for step in body:
+            self.step(step)
+
+    def step(self, step: Step) -> None:
+        add = self.builder.add
+        match step:
+            case Name(name, value):
+                self.name(name, value)
+            case Read(variable, element):
+                loaded = kernel.load(*self.place(element))
+                add(
+                    Let(
+                        self.result(variable),
+                        loaded_as(loaded, element.array.dtype, variable.dtype),
+                    )
+                )
+            case Write(element, value):
+                buffer, index = self.place(element)
+                add(Store(buffer, index, build.cast(self.value(value), buffer.dtype)))
+            case Branch():
+                self._branch(step)
+            case Repeat():
+                self._repeat(step)
+
+    def _branch(self, branch: Branch) -> None:
+        condition, sides = branch.condition, (branch.body, branch.otherwise)
+        if condition.op == "not":
+            condition, sides = condition.args[0], sides[::-1]
+        joins = {each.value: each.name for each in reversed(branch.joins)}
+        if any(map(_does_something, sides)):
+            statement = If(self.name("$condition", condition))
+            chosen = [each for each in joins if each.op == "select" and each.args[0] is condition]
+            variables = [build.variable(joins[e], e.dtype, bounds=e.bounds) for e in chosen]
+            unchanged: list[int | None] = []
+            for variable, choice in zip(variables, chosen, strict=True):
+                # Where one side leaves a variable alone, the variable starts with that value.
+                side = next((s for s in (2, 1) if self._is_at_hand(choice.args[s])), None)
+                first = self.value(choice.args[side]) if side else build.const(0, choice.dtype)
+                self.builder.add(Let(variable, first, mutable=True))
+                unchanged.append(side)
+            self.builder.add(statement)
+            for side, block in ((1, statement.body), (2, statement.otherwise)):
+                with self._inside(block):
+                    self.block(sides[side - 1])
+                    for variable, choice, skipped in zip(variables, chosen, unchanged, strict=True):
+                        if side != skipped:
+                            self.builder.add(Assign(variable, self.value(choice.args[side])))
+            self.placed.update(zip(chosen, variables, strict=True))
+        for join in branch.joins:
+            self.name(join.name, join.value)
+
+    def _is_at_hand(self, expr: Expr) -> bool:
+        return expr.op == "const" or (expr in self.placed and self.placed[expr].op == "var")
+
+    def _repeat(self, repeat: Repeat) -> None:
+        builder, counter, loop = self.builder, repeat.counter, repeat.carrying
+        _, _, initials, updates = loop_parts(loop)
+        variables = []
+        for which, (carried, initial) in enumerate(zip(loop.attr.carried, initials, strict=True)):
+            variables.append(self._declare(carried.attr.name, carried))
+            builder.add(Let(variables[-1], self.value(initial), mutable=True))
+            result = loop_result(loop, which)
+            self.placed[result] = self.lasting[result] = variables[-1]
+        statement: For | Forever = Forever()
+        if counter:
+            start, stop, step = map(self.value, counter[1:])
+            statement = For(counter.variable, start, stop, step)
+        builder.add(statement)
+        in_loop, self.in_loop = self.in_loop, True
+        with self._inside(statement.body):
+            self.block(repeat.body)
+            # Everything is computed from the old values before any is replaced.
+            negated = repeat.leave.op == "not"
+            leave, *latest = map(
+                self._copy, (repeat.leave.args[0] if negated else repeat.leave, *updates)
+            )
+            builder.body += map(Assign, variables, latest)
+            with builder.when(build.invert(leave) if negated else leave):
+                builder.add(Break())
+        self.in_loop = in_loop
+
+    def _copy(self, expr: Expr) -> Expr:
+        value = self.value(expr)
+        if value.op == "const":
+            return value
+        variable = build.variable("$next", value.dtype)
+        self.builder.add(Let(variable, value))
+        return variable
+
+
+def _does_something(body: Sequence[Step]) -> bool:
+    """Whether it has an effect or an assignment. If neither side has, a branch is a selection."""
+    return any(
+        not isinstance(step, Line | Branch)
+        and not (isinstance(step, Name) and step.value.op == "const")
+        for step in routine.steps(body)
+    )

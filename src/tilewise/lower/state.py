@@ -1,0 +1,72 @@
+"""One pixel of a stencil with state, as scalar statements. The CPU's and the GPU's start here."""
+
+from tilewise.dtypes import DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Buffer
+from tilewise.ir.routine import Element
+from tilewise.ir.stages import Access, Image
+from tilewise.ir.state import StateUpdate
+from tilewise.ir.statements import Block
+from tilewise.ir.tidy import tidy
+from tilewise.ir.traverse import rewrite, walk
+from tilewise.lower.blocks import BlockEvaluator, Layer
+from tilewise.lower.borders import fold
+from tilewise.lower.folding import Place
+from tilewise.lower.routines import RoutineLowering
+from tilewise.lower.signature import Signature
+from tilewise.schedule.groups import Group, Phase
+
+
+def pixel(
+    update: StateUpdate, group: Group, signature: Signature, layer: Layer, y: Expr, x: Expr
+) -> Block:
+    """`group` computes the update's first operand from arrays. The position is in the image."""
+    lowering = _Lowering(update, _Pixel(group, group.phases[0], signature, layer, y, x))
+    lowering.block(update.body)
+    return tidy(lowering.builder.body)
+
+
+class _Pixel(BlockEvaluator):
+    def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
+        if access.border is None:
+            return self.load_element(access, dtype, self.layer.depth, self.y, self.x)
+        if element.bounds != (0, 0):
+            return self.load_folded(access, dtype, depth, row, element)
+        z, inside = self.depth_at(access, depth)
+        y, height = self.row_at(row), self.signature.height
+        value = self.load_element(access, dtype, z, fold(y, height, access.border.mode), self.x)
+        return self.padded(access, value, [*inside, build.within(y, 0, height)])
+
+    def is_needed(self, place: Place) -> Expr:
+        return build.TRUE
+
+    def value_of(self, expr: Expr) -> Expr:
+        self.phase = Phase((Image("", expr.dtype, None, (expr,)),), periodic=False)
+        return self.evaluate([(0, 0)])[0][0]
+
+
+class _Lowering(RoutineLowering):
+    def __init__(self, update: StateUpdate, at: _Pixel) -> None:
+        super().__init__(update.body)
+        self._update, self._at = update, at
+        self._sources = dict(zip(update.leaves, at.group.outputs[0].values, strict=False))
+
+    def value(self, expr: Expr) -> Expr:
+        for leaf in walk([expr], self.placed):
+            if leaf in self._sources:
+                operands = map(super().value, leaf.args)
+                given = dict(zip(self._update.leaves[leaf].args, operands, strict=True))
+                (source,) = rewrite([self._sources[leaf]], replacements=given)
+                self.placed[leaf] = self._at.value_of(source)
+        return super().value(expr)
+
+    def place(self, element: Element) -> tuple[Buffer, Expr]:
+        at, image = self._at, self._update.arrays[element.array]
+        array = at.signature.arrays[image]
+        start = build.add(at.plane_start(image, 0, at.layer.depth), build.mul(at.y, array.row))
+        index = build.add(start, build.mul(at.x, array.column))
+        for place, stride in zip(element.indices, element.array.strides, strict=True):
+            step = build.mul(array.channel, stride.attr)
+            index = build.add(index, build.mul(build.cast(self.value(place), step.dtype), step))
+        return array.buffer, index
