@@ -1,0 +1,50 @@
+"""An integral image as launches that write it once.
+
+The image is cut into bands of rows. A first pass sums each band's columns, a small scan gives the
+sums above each band, and the last pass adds a band's own rows to those and scans along them.
+"""
+
+import dataclasses
+import math
+
+from tilewise.api.plans import scan
+from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged
+from tilewise.api.plans.planner import Planner
+from tilewise.ir.scans import Integral
+from tilewise.ir.stages import AXES, CHANNEL, COLUMN, ROW, Shape
+from tilewise.lower.scan import Flow
+from tilewise.schedule.scan import band_totals
+
+
+def plan(planner: Planner, integral: Integral) -> None:
+    (result,) = integral.results
+    grid, rank = planner.shapes.grid(result), planner.graph.rank
+    in_bands = rank > 1 and planner.interleave <= MOST_INTERLEAVED
+    flow = scan.flow_of(planner, integral, math.prod(grid[:CHANNEL]), in_bands and rank == 2)
+    if flow is None:
+        return
+    *singly, last = AXES[-rank:]
+    for axis in singly[: -1 if in_bands else None]:
+        partial = planner.temporary("partial", flow.monoid.dtype, result.channels, grid)
+        first = Flow(flow.source, flow.monoid, False, *scan.sink_into(partial, flow.source))
+        scan.scan_axis(planner, first, grid, axis)
+        flow = dataclasses.replace(flow, source=scan.source_from(partial, flow.source))
+    if in_bands:
+        _in_bands(planner, flow, grid)
+    else:
+        scan.scan_axis(planner, flow, grid, last)
+
+
+def _in_bands(planner: Planner, flow: Flow, grid: Shape) -> None:
+    geometry = planner.geometry((*flow.whole.inputs, *flow.whole.targets), grid)
+    problem = scan.problem_of(planner, flow, Arranged(geometry, False))._replace(is_integral=True)
+    main = scan.choose(planner, problem)
+    first = band_totals(problem, main, planner.limits, planner.general)
+    pitch = first.division.across * first.division.breadth
+    if main.division.across == 1 and not isinstance(planner.limits, GpuLimits):
+        # The CPU clears the first band's sums itself.
+        length = pitch * geometry.layers * problem.planes
+        sums = scan.room(planner, "sums", flow.monoid.dtype, length)
+    else:
+        sums = scan.carries(planner, flow, geometry, first)
+    scan.run(planner, flow, geometry, main, scan.Sums(sums, pitch * geometry.layers, pitch))

@@ -1,0 +1,267 @@
+"""A scan as launches: one, or totals, their own scan, and then the scan that starts from them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged, arrange
+from tilewise.api.plans.placements import Placement
+from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.reading import copy_of
+from tilewise.api.plans.steps import Step
+from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32, DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.kernel import Buffer
+from tilewise.ir.limits import CpuLimits, GpuLimits
+from tilewise.ir.monoids import Monoid, built_in
+from tilewise.ir.scans import Integral, Scan
+from tilewise.ir.shapes import changed
+from tilewise.ir.stages import COLUMN, ROW, Image, Shape
+from tilewise.ir.traverse import walk
+from tilewise.lower.cpu import scan as cpu_scan
+from tilewise.lower.gpu import look_back
+from tilewise.lower.gpu import scan as gpu_scan
+from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.scan import Flow, ScanParameters
+from tilewise.lower.signature import Signature
+from tilewise.runtime.device import Dispatch
+from tilewise.runtime.workers import thread_count
+from tilewise.schedule import scan as schedules
+from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.groups import Group
+from tilewise.schedule.halos import stages_behind
+from tilewise.schedule.scan import Choice, Problem
+
+_LINKS = {
+    "none": "each is scanned from start to end",
+    "totals": "only their totals are kept",
+    "carried": "each starts from the totals before it",
+    "look back": "each collects the totals before it, in the same launch",
+}
+
+
+class Sums(NamedTuple):
+    """For an integral: the columns' sums above each band, and the strides of bands and layers."""
+
+    array: Image
+    band_stride: int
+    layer_stride: int
+
+
+def plan(planner: Planner, scan: Scan) -> None:
+    grid = planner.shapes.grid(scan.results[0])
+    keeps_axes = scan.axis in (ROW, COLUMN) and planner.interleave <= MOST_INTERLEAVED
+    if flow := flow_of(planner, scan, grid[scan.axis], keeps_axes):
+        flow = dataclasses.replace(flow, exclusive=scan.exclusive)
+        scan_axis(planner, flow, grid, scan.axis)
+
+
+def flow_of(
+    planner: Planner, operation: Scan | Integral, count: int, keeps_axes: bool
+) -> Flow | None:
+    """None if it is empty. Work that needs positions joins it only if it `keeps_axes`."""
+    (operand,), (result,) = operation.operands, operation.results
+    grid = planner.shapes.grid(result)
+    if 0 in grid:
+        planner.place(result)
+        return None
+
+    def can_join(image: Image) -> bool:
+        stages = stages_behind([image])
+        reads = (read for each in stages.values() for read in each)
+        values = [value for stage in stages for value in stage.values]
+        return not any(read.attr.border for read in reads) and (keeps_axes or not _is_placed(values))
+
+    source = planner.group([operand if can_join(operand) else planner.array(operand)], grid, True)
+    variables = _variables(result)
+    monoid = _quickest(planner, operation.monoid, source.phases[0].values, count, result.dtype)
+    return Flow(source, monoid, False, planner.tail(result, variables, can_join), variables)
+
+
+def _is_placed(values: Sequence[Expr]) -> bool:
+    return any(each.op in ("position", "extent") for each in walk(values))
+
+
+def _variables(array: Image) -> tuple[Expr, ...]:
+    dtype = array.dtype
+    bounds = None if dtype.is_float else dtype.limits
+    names = (f"total{plane}" for plane in range(array.planes))
+    return tuple(build.variable(name, dtype.arithmetic, bounds=bounds) for name in names)
+
+
+def _quickest(
+    planner: Planner, monoid: Monoid, values: Sequence[Expr], count: int, stored: DType
+) -> Monoid:
+    """One that gives the same results as `monoid`, or closer ones, for up to `count` `values`."""
+    planes, on_the_cpu = len(monoid.identity), isinstance(planner.limits, CpuLimits)
+    if monoid.dtype is BOOL:  # which memory cannot hold
+        left, right = (tuple(build.variable(n, I32) for _ in values) for n in ("left", "right"))
+        combined = monoid(*([build.cast(each, BOOL) for each in side] for side in (left, right)))
+        as_numbers = (tuple(build.cast(e, I32) for e in each) for each in (combined, monoid.identity))
+        return Monoid(monoid.name, left, right, *as_numbers)
+    if monoid.name == "sum" and monoid.dtype is F32 and on_the_cpu:  # memory is slower still
+        return built_in("sum", F64, planes)
+    if monoid.name == "sum" and monoid.dtype.is_integer and not planner.general:
+        fits = all(U32.holds((v.bounds[0], count * v.bounds[1])) for v in values)
+        return built_in("sum", U32, planes) if fits else monoid
+    return monoid
+
+
+def sink_into(array: Image, like: Group) -> tuple[Group, tuple[Expr, ...]]:
+    """A group that only stores the totals, and its variables."""
+    variables = _variables(array)
+    output = Image(array.name, array.dtype, array.channels, variables)
+    return Group(like.name, like.rank, (output,), (array,), {}), variables
+
+
+def source_from(array: Image, like: Group) -> Group:
+    return Group(like.name, like.rank, (copy_of(array),), (), {})
+
+
+def scan_axis(planner: Planner, flow: Flow, grid: Shape, axis: int) -> None:
+    arrays = (*flow.whole.inputs, *flow.whole.targets)
+    if _is_placed(flow.whole.phases[0].values):
+        scan_arranged(planner, flow, Arranged(planner.geometry(arrays, grid), axis == ROW))
+    else:
+        placed = {each: planner.placement(each) for each in arrays}
+        scan_arranged(planner, _in_a_plane(flow), arrange(grid, axis, placed))
+
+
+def _in_a_plane(flow: Flow) -> Flow:
+    source, sink = (each and dataclasses.replace(each, rank=2) for each in (flow.source, flow.sink))
+    assert source is not None
+    return dataclasses.replace(flow, source=source, sink=sink)
+
+
+def _variant(planner: Planner, flow: Flow, geometry: Geometry) -> Variant:
+    moves_words = isinstance(planner.limits, GpuLimits) and not planner.general
+    variant = variant_of(flow.whole, geometry, moves_words)
+    return variant._replace(index_type=I32) if planner.general else variant
+
+
+def problem_of(planner: Planner, flow: Flow, arranged: Arranged) -> Problem:
+    forms = _variant(planner, flow, arranged.geometry).forms[len(flow.whole.inputs) :]
+    planes, size = len(flow.monoid.identity), flow.monoid.dtype.size
+    aligned = all(form.aligned for form in forms)
+    return Problem(arranged.geometry, arranged.down, planes, size, aligned, arranged.joined)
+
+
+def choose(planner: Planner, problem: Problem, is_small: bool = False) -> Choice:
+    if isinstance(planner.limits, CpuLimits):
+        return schedules.on_the_cpu(problem, planner.limits, 1 if is_small else thread_count())
+    return schedules.on_a_gpu(problem, planner.limits, planner.general, is_small)
+
+
+def scan_arranged(planner: Planner, flow: Flow, arranged: Arranged, is_small: bool = False) -> None:
+    choice = choose(planner, problem_of(planner, flow, arranged), is_small)
+    is_joined = arranged.joined and choice.schedule.segmented
+    run(planner, flow, arranged.joined if is_joined else arranged.geometry, choice)  # type: ignore[arg-type]
+
+
+def run(
+    planner: Planner, flow: Flow, geometry: Geometry, choice: Choice, above: Sums | None = None
+) -> None:
+    schedule, division, _ = choice
+    links = None
+    if schedule.link == "carried":
+        first = choice._replace(schedule=schedule._replace(link="totals"))
+        links = carries(planner, flow, geometry, first, above, is_small=True)
+    elif schedule.link == "look back":
+        values = _side_by_side(geometry, choice) * len(flow.monoid.identity)
+        size = flow.monoid.dtype.size
+        links = _zeros(planner, look_back.words_needed(division.pieces, schedule.along, values, size))
+    _launch(planner, flow, geometry, choice, links, above)
+
+
+def _side_by_side(geometry: Geometry, choice: Choice) -> int:
+    """The totals of one plane of one piece."""
+    schedule, division, _ = choice
+    return division.chains * division.breadth * (1 if schedule.down else geometry.interleave)
+
+
+def _line(planner: Planner, length: int) -> Shape:
+    return changed((1,) * len(planner.shapes.call), {COLUMN: length})
+
+
+def room(planner: Planner, name: str, dtype: DType, length: int) -> Image:
+    return planner.temporary(name, dtype, None, _line(planner, length), (COLUMN,))
+
+
+def _zeros(planner: Planner, length: int) -> Image:
+    array, zero = room(planner, "mailboxes", U32, length), build.const(0, U32)
+    group = Group("clear", 1, (Image("zero", U32, None, (zero,)),), (array,), {})
+    planner.run(group, _line(planner, length))
+    return array
+
+
+def carries(
+    planner: Planner,
+    flow: Flow,
+    geometry: Geometry,
+    first: Choice,
+    above: Sums | None = None,
+    is_small: bool = False,
+) -> Image:
+    """For each piece, the total of those before it. `first` is the pass that finds their totals."""
+    monoid, planes = flow.monoid, len(flow.monoid.identity)
+    pieces, columns = first.division.pieces, _side_by_side(geometry, first)
+    shape, placed = (1, pieces, columns, planes), {}
+    for name in ("totals", "carries"):
+        array = Image(name, monoid.dtype, planes if planes > 1 else None)
+        planner.keep_in(array, room(planner, name, monoid.dtype, math.prod(shape)))
+        placed[array] = Placement.of(shape, (0, columns, 1, pieces * columns))
+    totals, scanned = placed
+    _launch(planner, Flow(flow.source, monoid), geometry, first, totals, above)
+    inner = Flow(source_from(totals, flow.source), monoid, True, *sink_into(scanned, flow.source))
+    scan_arranged(planner, _in_a_plane(inner), arrange((*shape[:3], 1), ROW, placed), is_small)
+    return scanned
+
+
+def _launch(
+    planner: Planner,
+    flow: Flow,
+    geometry: Geometry,
+    choice: Choice,
+    links: Image | None,
+    above: Sums | None,
+) -> None:
+    schedule, division, threads = choice
+    on_the_cpu, link = isinstance(planner.limits, CpuLimits), schedule.link
+    variant = _variant(planner, flow, geometry)
+    arrays = [each for each in (links, above and above.array) if each]
+    if not planner.general and any(planner.temporaries[planner.homes[a]] >> 30 for a in arrays):
+        variant = variant._replace(index_type=I64)
+    signature = Signature(flow.whole, variant)
+    parameters = ScanParameters(
+        signature,
+        links and Buffer(links.name, links.dtype, "device", 0, link != "carried", link == "look back"),
+        above and Buffer("above", above.array.dtype, "device", writable=on_the_cpu),
+    )
+    fixed = (*signature.sizes_for(geometry), *division, *(above[1:] if above else ()))
+    if on_the_cpu:
+        listed, lower = parameters.listed, cpu_scan.lower
+        groups = ceiling(division.chains, division.share), division.pieces, 1
+    else:
+        listed, lower = (*parameters.listed, *FIRST_GROUP), gpu_scan.lower
+        groups = ceiling(division.chains, schedule.side) * division.pieces, 1, 1
+    name = flow.source.name + "_totals" * (link == "totals")
+    way = "down columns" if schedule.down else "along rows"
+    facts = {
+        "scan": f"{way}{', laid end to end' * schedule.segmented}, in {flow.monoid.dtype}",
+        "pieces": f"{division.pieces:,} of {division.span:,} positions; {_LINKS[link]}",
+    }
+    planner.add(
+        Step(
+            name,
+            f"{schedule} {bool(above)}\n{variant}\n{flow.text}",
+            functools.partial(lower, name, flow, schedule, parameters),
+            (*signature.sources.values(), *arrays),
+            Dispatch(listed, fixed, groups, threads),
+            planner.limits,
+            facts=facts,
+        )
+    )

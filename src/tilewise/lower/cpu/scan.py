@@ -1,0 +1,189 @@
+"""A scan on the CPU.
+
+Along a row, a vector is scanned by shifting it 1, 2, 4... lanes, and the carry is added last, so
+that only that one operation waits for the vector before. Down the columns, a line buffer holds
+the totals so far of a strip.
+"""
+
+from collections.abc import Iterator
+
+from tilewise.dtypes import BOOL, I32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Assign, Buffer, Kernel, Store
+from tilewise.ir.monoids import Element
+from tilewise.lower.blocks import Layer
+from tilewise.lower.cpu.shuffles import deinterleave, interleave, shuffle
+from tilewise.lower.direct import CpuDirect, Planes
+from tilewise.lower.scan import Flow, ScanLowering, ScanParameters, assign, chosen, held
+from tilewise.schedule.groups import Group
+from tilewise.schedule.scan import WIDEST_STRIP, ScanSchedule
+from tilewise.schedule.schedules import Block
+
+
+def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> Kernel:
+    lowering = (_DownColumns if schedule.down else _AlongRows)(flow, schedule, parameters)
+    builder, index = lowering.builder, parameters.signature.index
+    task, piece = (node("builtin", index, attr=("group", axis)) for axis in range(2))
+    first = builder.let("first", build.maximum(build.mul(task, lowering.share), 0))
+    end = build.minimum(build.add(first, lowering.share), lowering.chains)
+    with builder.loop("chain", first, end) as chain:
+        lowering.walk(piece, chain)
+    return Kernel(name, parameters.listed, lowering.scratch, (1, 1, 1), builder.body)
+
+
+class _Lowering(ScanLowering):
+    scratch: tuple[Buffer, ...] = ()
+
+    @property
+    def lanes(self) -> int:
+        return self.schedule.breadth if self.schedule.down else self.schedule.steps
+
+    def spread(self, element: Element) -> Element:
+        return tuple(node("splat", each.dtype, (each,), lanes=self.lanes) for each in element)
+
+    def blocks(
+        self, layer: Layer, y: Expr, x: Expr, vectors: int
+    ) -> Iterator[tuple[Planes, CpuDirect | None]]:
+        """In each branch, the values and where their totals go."""
+
+        def block(group: Group) -> CpuDirect:
+            return CpuDirect(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
+
+        source, sink = block(self.flow.source), self.flow.sink and block(self.flow.sink)
+        end = build.add(x, vectors * self.lanes)
+        with self.builder.when(build.le(end, self.signature.row_length)) as otherwise:
+            yield self.converted(source.known_inside().values()), sink and sink.known_inside()
+        with self.builder.inside(otherwise):
+            yield self.converted(source.values()), sink
+
+    def store(self, sink: CpuDirect | None, totals: Planes) -> None:
+        if sink:
+            self.builder.add(*sink.stores(sink.values(self.given(totals))))
+
+
+class _DownColumns(_Lowering):
+    def walk(self, piece: Expr, chain: Expr) -> None:
+        builder, lanes, links = self.builder, self.lanes, self.parameters.links
+        lines = self.scratch = tuple(
+            Buffer("totals", each.dtype, "threadgroup", WIDEST_STRIP + lanes)
+            for each in self.monoid.identity
+        )
+        layer, left = self.locate(chain, self.breadth)
+        linked = [self.link_start(piece, chain, p, self.breadth) for p in range(self.planes)]
+        with builder.loop("column", 0, self.breadth, lanes) as column:
+            for line, first, value in zip(
+                lines, linked, self.spread(self.monoid.identity), strict=True
+            ):
+                if links and self.schedule.link == "carried":
+                    value = kernel.load(links, build.add(first, column), lanes)
+                builder.add(Store(line, column, value))
+        width = build.minimum(self.breadth, build.sub(self.signature.row_length, left))
+        with (
+            builder.loop("y", *self.extent_of(piece)) as y,
+            builder.loop("column", 0, width, lanes) as column,
+        ):
+            for values, sink in self.blocks(layer, y, build.add(left, column), 1):
+                before = held(builder, "before", [kernel.load(b, column, lanes) for b in lines])
+                after = held(builder, "after", self.combine(before, next(zip(*values, strict=True))))
+                builder.add(*map(Store, lines, [column] * self.planes, after))
+                self.store(sink, [[each] for each in (before if self.flow.exclusive else after)])
+        if links and self.schedule.link == "totals":
+            with builder.loop("column", 0, self.breadth, lanes) as column:
+                for line, first in zip(lines, linked, strict=True):
+                    total = kernel.load(line, column, lanes)
+                    builder.add(Store(links, build.add(first, column), total))
+
+
+class _AlongRows(_Lowering):
+    @property
+    def identity(self) -> Element:
+        return self.spread(self.monoid.identity * self.interleave)
+
+    @property
+    def ramp(self) -> Expr:
+        return node("vector", I32, tuple(map(build.const, range(self.lanes))), lanes=self.lanes)
+
+    def walk(self, piece: Expr, chain: Expr) -> None:
+        builder, above = self.builder, self.parameters.above
+        layer, top = self.locate(chain, self.breadth)
+        if above is None:
+            self._row(piece, chain, layer, top, [])
+            return
+        starts = [builder.let("above", self.above_start(chain, p)) for p in range(self.planes)]
+        with (
+            builder.when(build.eq(top, 0)),
+            builder.loop("x", 0, above.layer_stride, self.lanes) as x,
+        ):
+            builder.add(*(Store(above.buffer, build.add(s, x), self.identity[0]) for s in starts))
+        bottom = build.minimum(build.add(top, self.breadth), self.signature.height)
+        with builder.loop("y", top, bottom) as y:
+            self._row(piece, chain, layer, y, starts)
+
+    def _row(self, piece: Expr, chain: Expr, layer: Layer, y: Expr, above: list[Expr]) -> None:
+        builder, lanes, links = self.builder, self.lanes, self.parameters.links
+        linked = [
+            build.add(self.link_start(piece, chain, plane, self.interleave), channel)
+            for channel in range(self.interleave)
+            for plane in range(self.planes)
+        ]
+        carry = self.identity
+        if links and self.schedule.link == "carried":
+            carry = self.spread(tuple(kernel.load(links, each) for each in linked))
+        carry = held(builder, "carry", carry, mutable=True)
+        offsets = advance = None
+        if self.schedule.segmented:  # each lane's place in its own row
+            segment = builder.let("segment", build.cast(self.segment, I32))
+            offsets = builder.mutable("offsets", build.rem(self.ramp, segment))
+            advance = builder.let("advance", build.rem(lanes, segment))
+        with builder.loop("position", *self.extent_of(piece), lanes) as position:
+            x = builder.let("x", build.mul(position, self.interleave))
+            for values, sink in self.blocks(layer, y, x, self.interleave):
+                values = self._summed_down(values, above, x) if above else values
+                channels = zip(*(deinterleave(p, self.interleave) for p in values), strict=True)
+                element = tuple(vector for planes in channels for (vector,) in planes)
+                totals = self._scanned(held(builder, "value", element), carry, offsets)
+                self.store(sink, [interleave(totals[p :: self.planes]) for p in range(self.planes)])
+            if offsets and advance:
+                moved = build.add(offsets, advance)
+                wrapped = build.select(build.lt(moved, segment), moved, build.sub(moved, segment))
+                builder.add(Assign(offsets, wrapped))
+        if links and self.schedule.link == "totals":
+            for index, total in zip(linked, carry, strict=True):
+                builder.add(Store(links, index, node("lane", total.dtype, (total,), 0, lanes=1)))
+
+    def _summed_down(self, values: Planes, above: list[Expr], x: Expr) -> Planes:
+        """An integral scans the sums of the columns so far."""
+        assert self.parameters.above is not None
+        buffer, sums = self.parameters.above.buffer, []
+        for vector, pixel in enumerate(zip(*values, strict=True)):
+            places = [build.add(build.add(start, x), vector * self.lanes) for start in above]
+            before = [kernel.load(buffer, each, self.lanes) for each in places]
+            sums.append(held(self.builder, "column", self.monoid(before, pixel)))
+            self.builder.add(*map(Store, [buffer] * self.planes, places, sums[-1]))
+        return [list(plane) for plane in zip(*sums, strict=True)]
+
+    def _scanned(self, element: Element, carry: Element, offsets: Expr | None) -> Element:
+        """The totals in each lane. It also brings `carry` up to date."""
+        builder, lanes = self.builder, self.lanes
+
+        def shifted(filler: Element, element: Element, distance: int) -> Element:
+            picks = range(lanes - distance, 2 * lanes - distance)
+            return tuple(shuffle(pair, picks) for pair in zip(filler, element, strict=True))
+
+        def last_of(element: Element) -> Element:
+            return tuple(shuffle([each], [lanes - 1] * lanes) for each in element)
+
+        def after(earlier: Element, element: Element, distance: Expr | int) -> Element:
+            """Combined, in the lanes whose row reaches `distance` back."""
+            reaches = build.le(distance, offsets) if offsets else build.const(True, BOOL)
+            return held(builder, "total", chosen(reaches, self.combine(earlier, element), element))
+
+        for level in range(lanes.bit_length() - 1):
+            element = after(shifted(self.identity, element, 1 << level), element, 1 << level)
+        totals = results = after(carry, element, build.add(self.ramp, 1))
+        if self.flow.exclusive:
+            starts = build.eq(offsets, 0) if offsets else build.FALSE
+            results = held(builder, "t", chosen(starts, self.identity, shifted(carry, totals, 1)))
+        assign(builder, carry, last_of(totals) if offsets else self.combine(carry, last_of(element)))
+        return results

@@ -1,0 +1,239 @@
+"""How a scan is shared out.
+
+The values are *chains* that do not depend on each other: rows, or neighbouring columns. A chain is
+cut into *pieces* where there are too few to keep the device busy, and the pieces are then *linked*.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+from tilewise.ir.formulas import Formula, ceiling, most
+from tilewise.ir.limits import CpuLimits, GpuLimits
+from tilewise.schedule.geometry import CHUNK, Geometry
+
+Link = Literal[
+    "none",  # every piece starts afresh
+    "totals",  # a first pass, which stores only each piece's total
+    "carried",  # each piece starts from the scanned totals of that pass
+    "look back",  # each piece waits for the totals of those before it, in the same launch
+]
+
+_THREADS = 256
+_WORDS = 32
+"""The 32-bit words of values that a GPU thread holds, which is what it has in flight."""
+_INTEGRAL_WORDS = 96
+_INTEGRAL_BAND = 8
+_MOST_ACCESSES = 16
+_GROUPS_A_CORE = 4
+"""With fewer, long chains are cut up."""
+_ALONG_ROWS = (4, 32, 256)
+_DOWN_COLUMNS = (1, 8, 32, 128)
+"""The choices of how many threads share a chain."""
+_LINE = 32
+"""The neighbouring elements that it takes to read memory well."""
+_SHORT_GPU_ROW = 128
+_TILES_WORTH_A_LAUNCH = 3
+
+WIDEST_STRIP = 4096
+_NARROWEST_STRIP_BYTES = 16384
+_SHORT_CPU_ROW = 64
+_BYTES_A_THREAD = 1 << 19
+_TASKS_A_THREAD = 4
+_LONGEST_TASK_BYTES = 1 << 26
+
+
+class Problem(NamedTuple):
+    geometry: Geometry
+    down: bool
+    """Whether it runs down the columns, rather than along the rows."""
+    planes: int
+    size: int
+    """Of each number that is added up, in bytes."""
+    aligned: bool
+    joined: Geometry | None = None
+    """The rows laid end to end, if that is how they lie."""
+    is_integral: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.geometry.height if self.down else self.geometry.width
+
+
+class ScanSchedule(NamedTuple):
+    """What a kernel is compiled for."""
+
+    down: bool
+    steps: int
+    """A block's positions along the chain. On the CPU, along a row, they are a vector's lanes."""
+    breadth: int
+    """A block's size the other way: columns of elements, or rows. On the CPU, a vector's lanes."""
+    runs: int = 1
+    """The blocks that a thread holds at once."""
+    along: int = 1
+    side: int = 1
+    """A threadgroup has `side` chains, with `along` threads for each."""
+    segmented: bool = False
+    """Whether rows lie end to end in a chain, and each starts afresh."""
+    link: Link = "none"
+
+    @property
+    def tile(self) -> int:
+        """The positions of a chain that are scanned at once."""
+        return self.along * self.runs * self.steps
+
+
+class Division(NamedTuple):
+    """What a launch is told."""
+
+    chains: int
+    across: int
+    """The chains in one layer."""
+    breadth: int
+    """The elements or rows from one chain to the next."""
+    pieces: int
+    span: int
+    """The positions in a piece."""
+    segment: int = 1
+    share: int = 1
+    """The chains in one of the CPU's tasks."""
+
+
+class Choice(NamedTuple):
+    schedule: ScanSchedule
+    division: Division
+    threads: int
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(count, 1).bit_length() - 1
+
+
+def _whole(problem: Problem, breadth: int, extent: int | None = None) -> Division:
+    """With every chain in one piece."""
+    geometry = problem.geometry
+    across = ceiling(extent or (geometry.row_length if problem.down else geometry.height), breadth)
+    return Division(across * geometry.layers, across, breadth, 1, problem.length)
+
+
+def _cut(division: Division, span: int) -> Division:
+    return division._replace(pieces=ceiling(division.span, span), span=span)
+
+
+def _segments(problem: Problem, rows: int) -> Division:
+    """Pieces of so many whole rows."""
+    assert problem.joined is not None
+    whole = Division(problem.joined.layers, 1, 1, 1, problem.joined.width, problem.length)
+    return _cut(whole, rows * problem.length)
+
+
+def cells(schedule: ScanSchedule, size: int) -> tuple[int, int]:
+    """The rows of threadgroup memory that each value takes, and their pitch."""
+    padding = max(min(128 // size, schedule.along) // schedule.runs, 1) * (schedule.runs > 1)
+    return max(schedule.runs, 2), schedule.along * schedule.side + padding
+
+
+def _fitted(schedule: ScanSchedule, problem: Problem, limits: GpuLimits) -> ScanSchedule:
+    """With fewer runs, and then fewer threads, until its threadgroup memory fits."""
+    values = schedule.breadth * problem.geometry.interleave ** (not problem.down) * problem.planes
+    cell = values * problem.size + 4 * schedule.segmented
+    while (
+        schedule.along > 1
+        and cell * math.prod(cells(schedule, problem.size)) + 64 > limits.threadgroup_bytes
+    ):
+        field = "runs" if schedule.runs > 2 else "side" if schedule.side > _LINE else "along"
+        schedule = schedule._replace(**{field: getattr(schedule, field) // 2})
+    return schedule
+
+
+def _gpu_block(problem: Problem) -> ScanSchedule:
+    chunk, words = CHUNK if problem.aligned else 1, problem.planes * problem.size // 4
+    if problem.down:
+        steps = min(_power_of_two(_WORDS // (chunk * words)), _MOST_ACCESSES)
+        return ScanSchedule(True, steps, chunk)
+    words *= problem.geometry.interleave
+    rows = min(_power_of_two(_INTEGRAL_WORDS // (CHUNK * words)), _INTEGRAL_BAND)
+    rows = max(rows, 2) if problem.is_integral else 1
+    runs = min(_power_of_two(_WORDS // (chunk * words * rows)), _MOST_ACCESSES)
+    return ScanSchedule(False, chunk, rows, runs)
+
+
+def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool) -> Choice:
+    """A `general` one is for export: its sizes are only examples, and it waits for nothing."""
+    threads, plenty = min(_THREADS, limits.threads), _GROUPS_A_CORE * limits.cores
+    length = int(problem.length)
+    if problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not general)):
+        block = _gpu_block(problem._replace(aligned=problem.aligned or not general))
+        schedule = _fitted(block._replace(along=threads, segmented=True), problem, limits)
+        together = CHUNK // math.gcd(1 if general else length, CHUNK)
+        rows = max(schedule.tile // length // together, 1) * together
+        division = _segments(problem, rows)
+        if length <= schedule.tile or division.chains * division.pieces >= plenty // 2:
+            return Choice(schedule, division, schedule.along)
+    block = _gpu_block(problem)
+    division = _whole(problem, block.breadth)
+    chains = int(division.chains)
+    narrowest = min(chains, _LINE // block.breadth) if problem.down else 1
+    choices = _DOWN_COLUMNS if problem.down else _ALONG_ROWS
+    is_open_ended = isinstance(problem.length, Formula) and not isinstance(division.chains, Formula)
+    for along in (each for each in choices if each * narrowest <= threads):
+        schedule = _fitted(block._replace(along=along, side=threads // along), problem, limits)
+        groups = ceiling(chains, schedule.side)
+        if (schedule.tile >= length or groups >= plenty) and not is_open_ended:
+            break
+    is_long = length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended
+    can_wait = limits.started_groups_progress and not general and schedule.along > 1
+    if is_long and can_wait and groups < plenty:
+        schedule, division = schedule._replace(link="look back"), _cut(division, schedule.tile)
+    elif is_long and groups < limits.cores:
+        tiles = ceiling(problem.length, ceiling(2 * plenty, groups) * schedule.tile)
+        schedule = schedule._replace(link="carried")
+        division = _cut(division, most(tiles, 1) * schedule.tile)
+    return Choice(schedule, division, schedule.along * schedule.side)
+
+
+def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
+    geometry, lanes = problem.geometry, max(limits.vector_bytes // problem.size, 2)
+    row_bytes = geometry.row_length * problem.planes * max(problem.size, 4)
+    moved = geometry.layers * geometry.height * row_bytes
+    threads = max(1, min(threads, moved // _BYTES_A_THREAD))
+    # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
+    tasks = max(threads * _TASKS_A_THREAD if threads > 1 else 1, moved // _LONGEST_TASK_BYTES)
+    if problem.down:
+        schedule = ScanSchedule(True, 1, lanes)
+        strips = min(ceiling(threads, geometry.layers), row_bytes // _NARROWEST_STRIP_BYTES)
+        strips = max(strips, ceiling(geometry.row_length, WIDEST_STRIP))
+        division = _whole(problem, ceiling(geometry.row_length, strips * lanes) * lanes)
+    else:
+        schedule = ScanSchedule(False, lanes, 1)
+        if problem.joined and problem.length < _SHORT_CPU_ROW:
+            rows = ceiling(geometry.height, ceiling(tasks, geometry.layers) * lanes) * lanes
+            schedule, division = schedule._replace(segmented=True), _segments(problem, rows)
+        elif problem.is_integral:
+            bands = ceiling(tasks, geometry.layers) if geometry.layers < 2 * threads > 2 else 1
+            division = _whole(problem, ceiling(geometry.height, bands))
+        else:
+            division = _whole(problem, 1)
+    is_uneven = division.chains % threads and division.chains < 2 * threads
+    if is_uneven and not (schedule.segmented or problem.is_integral):
+        span = ceiling(problem.length, ceiling(2 * tasks, division.chains) * schedule.steps)
+        schedule, division = schedule._replace(link="carried"), _cut(division, span * schedule.steps)
+    share = ceiling(division.chains, ceiling(tasks, division.pieces))
+    return Choice(schedule, division._replace(share=share), threads)
+
+
+def band_totals(
+    problem: Problem, main: Choice, limits: CpuLimits | GpuLimits, general: bool
+) -> Choice:
+    """The pass that sums each column of each band of an integral, as far as `main` reads."""
+    geometry, band = problem.geometry, main.division.breadth
+    block = main.schedule.steps * geometry.interleave
+    covered = ceiling(geometry.row_length, block) * block
+    down = problem._replace(down=True)
+    if isinstance(limits, GpuLimits):
+        threads, columns = min(_THREADS, limits.threads), 1 if general else CHUNK
+        schedule = ScanSchedule(True, band, columns, side=threads, link="totals")
+        return Choice(schedule, _cut(_whole(down, columns, covered), band), threads)
+    lanes = main.schedule.steps
+    strip = ceiling(covered, ceiling(covered, WIDEST_STRIP) * lanes) * lanes
+    division = _cut(_whole(down, strip, covered), band)
+    return Choice(ScanSchedule(True, 1, lanes, link="totals"), division, main.threads)
