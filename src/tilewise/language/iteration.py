@@ -68,6 +68,11 @@ def trace_iteration(
     earlier = len(trace.ordered)
     with trace.having(turn=turn):
         made = step.apply(given, dtypes=dtypes)
+    if any(each.has_effects for each in trace.ordered[earlier:]):
+        raise LanguageError(
+            f"{step.name} updates a tw.State, which happens once in a call and not at every step; "
+            "carry those values in tw.iterate's own state, which may be a tuple of images"
+        )
     results = made if isinstance(made, tuple) else (made,)
     if len(results) != images:
         raise LanguageError(

@@ -1,37 +1,106 @@
 """`tw.iterate` as a loop of launches, between two arrays that trade places after each turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.rounds import FIRST, Rounds, rounds_of
+from tilewise.ir.formulas import ceiling
 from tilewise.ir.iteration import Iteration
-from tilewise.ir.stages import Image
+from tilewise.ir.stages import CHANNEL, COLUMN, Image
 from tilewise.schedule.needs import behind
 
 
 def plan(planner: Planner, operation: Iteration) -> None:
     count = operation.turns(planner.shapes)
+    for result in operation.results:
+        planner.shapes(result)  # refuses a step that changes a shape, even if nothing reads it
     if count == 0:
         planner.store_all(operation.initial, [*map(planner.place, operation.results)])
         return
     for image in (*_earlier_results(operation), *operation.fixed):
         planner.array(image)
-    current = [_room_for(planner, each, "current") for each in operation.state]
-    spare = [_room_for(planner, each, "next") for each in operation.state]
-    planner.store_all(operation.initial, current)
-    swaps = tuple(zip(current, spare, strict=True))
-    with planner.repeating(count, operation.turn, swaps) as (body, _):
-        for image, home in zip(
-            (*operation.state, *operation.updates), (*current, *spare), strict=True
-        ):
-            body.keep_in(image, home)
-        body.complete(operation.updates)
-    for result, home in zip(operation.results, current, strict=True):
-        planner.keep_in(result, home)
+    rounds = rounds_of(planner, operation, count)
+    loop = _Loop(planner, operation, rounds)
+    launches = ceiling(count, rounds.steps) if rounds else count
+    if rounds is None or planner.general:  # planned, and exported, only once
+        loop.copy_in()
+        loop.repeat(launches)
+        _keep(planner, operation.results, loop.current)
+        return
+    # The first launch reads the caller's arrays and the last writes them, so nothing is copied.
+    if not loop.reads_in_place:
+        loop.copy_in()
+    elif launches > 1:
+        loop.once(loop.rooms("current"))
+    loop.repeat(launches - 1 - loop.done)
+    loop.once([*map(planner.place, operation.results)])
 
 
-def _room_for(planner: Planner, state: Image, which: str) -> Image:
-    grid = planner.shapes.grid(state)
-    return planner.temporary(f"{which}_{state.name}", state.dtype, state.channels, grid)
+class _Loop:
+    def __init__(self, planner: Planner, operation: Iteration, rounds: Rounds | None) -> None:
+        self.planner, self.operation, self.rounds = planner, operation, rounds
+        self.current: Sequence[Image] = operation.initial
+        """The arrays that hold the state."""
+        self.done = 0
+        """The launches so far."""
+        self.reads_in_place = all(map(self._is_usable, operation.initial, operation.state))
+
+    def _is_usable(self, first: Image, own: Image) -> bool:
+        planner = self.planner
+        if first.values or (first.dtype, planner.shapes(first)) != (own.dtype, planner.shapes(own)):
+            return False
+        planner.prepare([first])
+        return planner.interleave == 1 or planner.placement(first).flattens(planner.shapes(own))
+
+    def rooms(self, which: str) -> list[Image]:
+        """Laid out like the caller's arrays if it touches those, so that one kernel serves."""
+        planner, rooms = self.planner, []
+        for first, own in zip(self.operation.initial, self.operation.state, strict=True):
+            name, grid, axes = (
+                f"{which}_{own.name}",
+                planner.shapes.grid(own),
+                planner.shapes.axes_of(own),
+            )
+            flattens = planner.interleave == 1 or axes[-2:] == (COLUMN, CHANNEL)
+            is_packed = self.rounds and self.reads_in_place and flattens and not first.maker
+            rooms.append(
+                planner.temporary(name, own.dtype, own.channels, grid, axes if is_packed else None)
+            )
+        return rooms
+
+    def copy_in(self) -> None:
+        self.current = self.rooms("current")
+        self.planner.store_all(self.operation.initial, self.current)
+
+    def once(self, targets: Sequence[Image]) -> None:
+        body = self.planner.nested()
+        body.give(self.operation.turn, 0)
+        self._turn(body, targets)
+        self.current, self.done = targets, self.done + 1
+
+    def repeat(self, launches: int) -> None:
+        if launches == 0:
+            return
+        spare = self.rooms("next")
+        swaps = tuple(zip(self.current, spare, strict=True))
+        with self.planner.repeating(launches, self.operation.turn, swaps) as (body, _):
+            self._turn(body, spare)
+        self.done += launches
+
+    def _turn(self, body: Planner, targets: Sequence[Image]) -> None:
+        _keep(body, self.operation.state, self.current)
+        if self.rounds is None:
+            _keep(body, self.operation.updates, targets)
+            body.complete(self.operation.updates)
+        else:
+            _keep(body, self.rounds.targets, targets)
+            body.give(FIRST, self.done * self.rounds.steps)
+            self.rounds.launch(body)
+
+
+def _keep(planner: Planner, images: Sequence[Image], homes: Sequence[Image]) -> None:
+    for image, home in zip(images, homes, strict=True):
+        planner.keep_in(image, home)
 
 
 def _earlier_results(operation: Iteration) -> Iterator[Image]:

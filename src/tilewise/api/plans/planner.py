@@ -60,6 +60,7 @@ class Planner:
             for extent, axis in zip(table.shape, table.axes, strict=True)
             if table.image and extent.op == "uniform"
         }
+        self._given: dict[Uniform, Uniform] = {}
         self.steps: list[Step | Repeat] = []
         self._pending: list[Image] = []
         self._running: list[Operation] = []
@@ -121,6 +122,11 @@ class Planner:
         """From now on, steps that name `array` are given `home`."""
         self.homes[array] = self.homes[home]
 
+    def give(self, uniform: Uniform, number: int) -> None:
+        """From now on, steps that name `uniform` are given `number`."""
+        twin = dataclasses.replace(uniform)
+        self.numbers[twin], self._given = number, {**self._given, uniform: twin}
+
     def placement(self, array: Image) -> Placement:
         return self.placements[self.homes[array]]
 
@@ -149,7 +155,9 @@ class Planner:
         """Appends it, unless its grid is empty."""
 
         def home(source: Operand) -> Operand:
-            return source if isinstance(source, Uniform) else self.homes.get(source, source)
+            if isinstance(source, Uniform):
+                return self._given.get(source, source)
+            return self.homes.get(source, source)
 
         if 0 not in step.dispatch.groups:
             self.steps.append(dataclasses.replace(step, sources=tuple(map(home, step.sources))))

@@ -1,0 +1,153 @@
+"""A small model that picks a resident kernel's shape, and the steps that each launch takes."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.limits import GpuLimits
+from tilewise.schedule.cost import covered, work_of
+from tilewise.schedule.gpu_model import CONSTANTS as STENCILS
+from tilewise.schedule.gpu_model import Size
+from tilewise.schedule.resident import (
+    Overlap,
+    Resident,
+    ResidentSchedule,
+    candidates,
+    type_of,
+)
+from tilewise.schedule.schedules import Block
+
+
+class Constants(NamedTuple):
+    """In cycles of one core, from an H100's specification. They have not been fitted."""
+
+    launch: float = 6000
+    """To issue a launch, and for its first loads to arrive."""
+    run: float = 8
+    """For a SIMD group to store 16 bytes a thread in threadgroup memory, and load them again."""
+    barrier: float = 60
+    """What a step waits at each barrier, unless another threadgroup can run."""
+    overlap: float = 0.7
+    """The share of the shorter of loading and stepping that hides behind the longer, given two
+    threadgroups to a core."""
+    core_registers: int = 65536
+    most_registers: int = 128
+    spare_registers: int = 40
+    """For addresses, neighbours and partial results."""
+    most_code: int = 1500
+    """Operations in one block's step. Compile time follows from it."""
+    most_steps: int = 256
+    """In a launch, so that none runs long enough to meet a display's watchdog."""
+    usual_steps: int = 48
+    """What the kernel's shape is chosen for, so that a new count needs no new kernel."""
+
+
+CONSTANTS = Constants()
+
+
+def choose(step: Resident, size: Size, limits: GpuLimits, anyway: bool) -> ResidentSchedule | None:
+    """None if one step to a launch would be as quick, unless it is wanted `anyway`."""
+    count = CONSTANTS.usual_steps
+    times = {
+        schedule: min(
+            (
+                _cycles(step, schedule, each, count, size, limits)
+                for each in _overlaps(step, schedule, count)
+            ),
+            default=math.inf,
+        )
+        for schedule in candidates(step, limits)
+        if _registers(step, schedule) <= CONSTANTS.most_registers
+        and _instructions(step, schedule.block) <= CONSTANTS.most_code
+    }
+    to_beat = math.inf if anyway else count * _one_step(step, size, limits)
+    best = min(times, key=times.__getitem__, default=None)
+    return best if best and times[best] < to_beat else None
+
+
+def overlap_for(
+    step: Resident,
+    schedule: ResidentSchedule,
+    count: int,
+    size: Size,
+    limits: GpuLimits,
+    exact: bool,
+) -> Overlap:
+    """With `exact`, it need suit no other size: a tile that spans an axis needs no margin on it."""
+    spans = [
+        exact and not step.periodic and a <= b for a, b in zip(size[1:], schedule.tile, strict=True)
+    ]
+    choices = _overlaps(step, schedule, count, *spans)
+    return min(choices, key=lambda each: _cycles(step, schedule, each, count, size, limits))
+
+
+def _overlaps(
+    step: Resident, schedule: ResidentSchedule, count: int, tall: bool = False, wide: bool = False
+) -> Iterator[Overlap]:
+    """For each margin that leaves something of the tile, the most steps that it allows."""
+    found = {}
+    for steps in range(1, min(count, CONSTANTS.most_steps) + 1):
+        rows, columns = schedule.overlap(step, steps).margin
+        margin = Block(0 if tall else rows, 0 if wide else columns)
+        if any(2 * each >= size for each, size in zip(margin, schedule.tile, strict=True)):
+            break
+        found[margin] = steps
+    return (Overlap(steps, margin) for margin, steps in found.items())
+
+
+def _instructions(step: Resident, block: Block) -> float:
+    return sum(work_of(phase).in_block(block, step.interleave) for phase in step.phases)
+
+
+def _registers(step: Resident, schedule: ResidentSchedule) -> int:
+    staged = (image for phase in step.group.phases[:-1] for image in phase.images)
+    held = (*step.state, *step.constants.values(), *staged)
+    words = sum(max(type_of((each, 0)).size // 4, 1) * each.planes for each in held)
+    return words * math.prod(schedule.block) + CONSTANTS.spare_registers
+
+
+def _bytes(step: Resident) -> int:
+    """Of one pixel of each array."""
+    return sum(each.dtype.size * each.planes for each in (*step.group.inputs, *step.group.targets))
+
+
+def _one_step(step: Resident, size: Size, limits: GpuLimits) -> float:
+    block = Block(4, 4)
+    issue = _instructions(step, block) / math.prod(block) * STENCILS.instruction / limits.simd_width
+    each = max(_bytes(step) * STENCILS.memory_byte, issue)
+    return CONSTANTS.launch + each * math.prod(size) / limits.cores
+
+
+def _cycles(
+    step: Resident,
+    schedule: ResidentSchedule,
+    overlap: Overlap,
+    count: int,
+    size: Size,
+    limits: GpuLimits,
+) -> float:
+    tiles = size.layers * math.prod(schedule.tiles(overlap.margin, size.height, size.row_length))
+    rounds = ceiling(tiles, limits.cores)
+    at_once = CONSTANTS.core_registers // (_registers(step, schedule) * schedule.size)
+    is_shared = min(rounds, at_once) > 1
+    block = schedule.block
+    runs = sum(len(schedule.runs(halo)) for halo in step.halos.values())
+    sideways = sum(
+        covered(frozenset((0, c) for _, c in source.offsets), block, step.interleave)
+        - math.prod(block)
+        for phase in step.phases
+        for source in work_of(phase).sources
+    )
+    shuffles = sideways * schedule.shuffles
+    issue = (_instructions(step, block) + shuffles + 2 * runs) * STENCILS.instruction
+    stepping = max(issue, runs * CONSTANTS.run + shuffles) * schedule.size / limits.simd_width
+    barriers = (len(step.phases) + 2 - schedule.copies) * bool(runs)
+    stepping += barriers * CONSTANTS.barrier * (not is_shared)
+    stepping *= count * rounds
+    launches = ceiling(count, overlap.steps)
+    from_memory = math.prod(size) / limits.cores * STENCILS.memory_byte
+    from_cache = rounds * math.prod(schedule.tile) * STENCILS.cache_byte
+    loading = launches * _bytes(step) * max(from_memory, from_cache)
+    hidden = CONSTANTS.overlap * min(loading, stepping) * is_shared
+    return launches * CONSTANTS.launch + loading + stepping - hidden
