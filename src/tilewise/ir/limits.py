@@ -25,6 +25,8 @@ class GpuLimits:
     """Whether one instruction takes the minima or maxima of two pairs of 16-bit integers."""
     least_simd_width: int = 4
     """A promise: this many threads in a row, from a multiple of it on, share a SIMD group."""
+    started_groups_progress: bool = False
+    """A promise: a threadgroup that has started gets to run, so another may wait for it."""
 
     @property
     def sure_lanes(self) -> int:

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.stages import Operation
 from tilewise.language.context import NeedsAnyShapes, current
-from tilewise.language.extents import array_axes
+from tilewise.language.extents import array_axes, like_of
+from tilewise.language.values import Symbolic
 
 Traced = TypeVar("Traced", bound=Operation)
 
@@ -33,3 +34,8 @@ def axis_number(name: str, operand: Any, axis: Any) -> int:
     if not -len(axes) <= int(axis) < len(axes):
         raise ArgumentError(f"{name}: an array with {len(axes)} axes has no axis {axis}")
     return axes[int(axis)]
+
+
+def require_image(name: str, operand: Any) -> None:
+    if not (isinstance(operand, Symbolic) and like_of(operand)):
+        raise ArgumentTypeError(f"{name} takes a whole array, not {operand!r}")

@@ -62,7 +62,7 @@ class ScanParameters:
         self.signature, self.links = signature, links
         """The totals, the carries or the mailboxes, as the schedule's link needs."""
         self.division = Division(*map(size, Division._fields))  # type: ignore[arg-type]
-        self.above = above and Above(above, size("band_stride"), size("layer_stride"))
+        self.above = Above(above, size("band_stride"), size("layer_stride")) if above else None
 
     @property
     def listed(self) -> tuple[Parameter, ...]:

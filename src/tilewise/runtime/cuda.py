@@ -36,6 +36,7 @@ LIMITS = GpuLimits(
     cores=132,
     has_paired_extremes=True,
     least_simd_width=32,
+    started_groups_progress=True,
 )
 """An H100's."""
 

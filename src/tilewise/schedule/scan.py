@@ -157,8 +157,11 @@ def _gpu_block(problem: Problem) -> ScanSchedule:
     return ScanSchedule(False, chunk, rows, runs)
 
 
-def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool) -> Choice:
-    """A `general` one is for export: its sizes are only examples, and it waits for nothing."""
+def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool) -> Choice:
+    """A `general` one is for export: its sizes are only examples, and it waits for nothing.
+
+    One that `is_small` at any size is never cut up.
+    """
     threads, plenty = min(_THREADS, limits.threads), _GROUPS_A_CORE * limits.cores
     length = int(problem.length)
     if problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not general)):
@@ -180,7 +183,7 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool) -> Choice:
         groups = ceiling(chains, schedule.side)
         if (schedule.tile >= length or groups >= plenty) and not is_open_ended:
             break
-    is_long = length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended
+    is_long = (length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended) and not is_small
     can_wait = limits.started_groups_progress and not general and schedule.along > 1
     if is_long and can_wait and groups < plenty:
         schedule, division = schedule._replace(link="look back"), _cut(division, schedule.tile)
@@ -216,7 +219,10 @@ def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
     is_uneven = division.chains % threads and division.chains < 2 * threads
     if is_uneven and not (schedule.segmented or problem.is_integral):
         span = ceiling(problem.length, ceiling(2 * tasks, division.chains) * schedule.steps)
-        schedule, division = schedule._replace(link="carried"), _cut(division, span * schedule.steps)
+        schedule, division = (
+            schedule._replace(link="carried"),
+            _cut(division, span * schedule.steps),
+        )
     share = ceiling(division.chains, ceiling(tasks, division.pieces))
     return Choice(schedule, division._replace(share=share), threads)
 

@@ -60,5 +60,7 @@ def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement]) -> Arrang
         interleave = inner.extent
     rows, *batch = others or [unit]
     whole = scanned._replace(extent=scanned.extent * rows.extent)
-    joined = geometry(whole, interleave, unit, *batch) if others and rows.continues(scanned) else None
+    joined = (
+        geometry(whole, interleave, unit, *batch) if others and rows.continues(scanned) else None
+    )
     return Arranged(geometry(scanned, interleave, rows, *batch), False, joined)

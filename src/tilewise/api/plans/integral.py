@@ -10,8 +10,9 @@ import math
 from tilewise.api.plans import scan
 from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged
 from tilewise.api.plans.planner import Planner
+from tilewise.ir.limits import GpuLimits
 from tilewise.ir.scans import Integral
-from tilewise.ir.stages import AXES, CHANNEL, COLUMN, ROW, Shape
+from tilewise.ir.stages import AXES, CHANNEL, Shape
 from tilewise.lower.scan import Flow
 from tilewise.schedule.scan import band_totals
 

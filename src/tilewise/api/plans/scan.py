@@ -74,12 +74,14 @@ def flow_of(
         stages = stages_behind([image])
         reads = (read for each in stages.values() for read in each)
         values = [value for stage in stages for value in stage.values]
-        return not any(read.attr.border for read in reads) and (keeps_axes or not _is_placed(values))
+        return not any(read.attr.border for read in reads) and (
+            keeps_axes or not _is_placed(values)
+        )
 
     source = planner.group([operand if can_join(operand) else planner.array(operand)], grid, True)
     variables = _variables(result)
-    monoid = _quickest(planner, operation.monoid, source.phases[0].values, count, result.dtype)
-    return Flow(source, monoid, False, planner.tail(result, variables, can_join), variables)
+    monoid = _quickest(planner, operation.monoid, source.phases[0].values, count)
+    return Flow(source, monoid, False, planner.tail(result, variables), variables)
 
 
 def _is_placed(values: Sequence[Expr]) -> bool:
@@ -93,15 +95,15 @@ def _variables(array: Image) -> tuple[Expr, ...]:
     return tuple(build.variable(name, dtype.arithmetic, bounds=bounds) for name in names)
 
 
-def _quickest(
-    planner: Planner, monoid: Monoid, values: Sequence[Expr], count: int, stored: DType
-) -> Monoid:
+def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: int) -> Monoid:
     """One that gives the same results as `monoid`, or closer ones, for up to `count` `values`."""
     planes, on_the_cpu = len(monoid.identity), isinstance(planner.limits, CpuLimits)
     if monoid.dtype is BOOL:  # which memory cannot hold
         left, right = (tuple(build.variable(n, I32) for _ in values) for n in ("left", "right"))
         combined = monoid(*([build.cast(each, BOOL) for each in side] for side in (left, right)))
-        as_numbers = (tuple(build.cast(e, I32) for e in each) for each in (combined, monoid.identity))
+        as_numbers = (
+            tuple(build.cast(e, I32) for e in each) for each in (combined, monoid.identity)
+        )
         return Monoid(monoid.name, left, right, *as_numbers)
     if monoid.name == "sum" and monoid.dtype is F32 and on_the_cpu:  # memory is slower still
         return built_in("sum", F64, planes)
@@ -173,7 +175,9 @@ def run(
     elif schedule.link == "look back":
         values = _side_by_side(geometry, choice) * len(flow.monoid.identity)
         size = flow.monoid.dtype.size
-        links = _zeros(planner, look_back.words_needed(division.pieces, schedule.along, values, size))
+        links = _zeros(
+            planner, look_back.words_needed(division.pieces, schedule.along, values, size)
+        )
     _launch(planner, flow, geometry, choice, links, above)
 
 
@@ -236,10 +240,11 @@ def _launch(
     if not planner.general and any(planner.temporaries[planner.homes[a]] >> 30 for a in arrays):
         variant = variant._replace(index_type=I64)
     signature = Signature(flow.whole, variant)
+    uses = {"writable": link != "carried", "atomic": link == "look back"}
     parameters = ScanParameters(
         signature,
-        links and Buffer(links.name, links.dtype, "device", 0, link != "carried", link == "look back"),
-        above and Buffer("above", above.array.dtype, "device", writable=on_the_cpu),
+        Buffer(links.name, links.dtype, "device", **uses) if links else None,
+        Buffer("above", above.array.dtype, "device", writable=on_the_cpu) if above else None,
     )
     fixed = (*signature.sizes_for(geometry), *division, *(above[1:] if above else ()))
     if on_the_cpu:

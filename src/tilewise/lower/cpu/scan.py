@@ -50,7 +50,7 @@ class _Lowering(ScanLowering):
         def block(group: Group) -> CpuDirect:
             return CpuDirect(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
 
-        source, sink = block(self.flow.source), self.flow.sink and block(self.flow.sink)
+        source, sink = block(self.flow.source), block(self.flow.sink) if self.flow.sink else None
         end = build.add(x, vectors * self.lanes)
         with self.builder.when(build.le(end, self.signature.row_length)) as otherwise:
             yield self.converted(source.known_inside().values()), sink and sink.known_inside()
@@ -85,7 +85,9 @@ class _DownColumns(_Lowering):
         ):
             for values, sink in self.blocks(layer, y, build.add(left, column), 1):
                 before = held(builder, "before", [kernel.load(b, column, lanes) for b in lines])
-                after = held(builder, "after", self.combine(before, next(zip(*values, strict=True))))
+                after = held(
+                    builder, "after", self.combine(before, next(zip(*values, strict=True)))
+                )
                 builder.add(*map(Store, lines, [column] * self.planes, after))
                 self.store(sink, [[each] for each in (before if self.flow.exclusive else after)])
         if links and self.schedule.link == "totals":
@@ -185,5 +187,7 @@ class _AlongRows(_Lowering):
         if self.flow.exclusive:
             starts = build.eq(offsets, 0) if offsets else build.FALSE
             results = held(builder, "t", chosen(starts, self.identity, shifted(carry, totals, 1)))
-        assign(builder, carry, last_of(totals) if offsets else self.combine(carry, last_of(element)))
+        assign(
+            builder, carry, last_of(totals) if offsets else self.combine(carry, last_of(element))
+        )
         return results

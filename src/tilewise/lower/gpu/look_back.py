@@ -69,7 +69,7 @@ def look_back(
     chain: tuple[Expr, Expr],
     is_real: Expr,
 ) -> Element:
-    """The total of the pieces before this one. `piece` and `chain` are each a number and a count."""
+    """The total of the pieces before this one. `piece` and `chain` are a number and a count."""
     builder, along, index = prefixes.builder, prefixes.along, piece[0].dtype
     builder.comment("Post this piece's total, and collect those of the pieces before it.")
     carry = held(builder, "carry", prefixes.identity, mutable=True)

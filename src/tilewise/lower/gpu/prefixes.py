@@ -90,7 +90,7 @@ class Prefixes:
         return before or self.identity, total
 
     def of_runs(self, elements: Sequence[Element]) -> tuple[list[Element], Element]:
-        """The same for several elements a thread, where all threads' first come before any second."""
+        """The same for several elements a thread. Every thread's first comes before any second."""
         builder = self.builder
         if self.along == 1 or self.runs == 1:
             own = self.running(elements)

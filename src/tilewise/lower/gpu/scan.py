@@ -109,13 +109,17 @@ class _Lowering(ScanLowering):
         if schedule.link == "totals":
             with builder.when(build.bit_and(self.is_real, build.eq(self.prefixes.position, 0))):
                 for plane, first in enumerate(starts):
-                    builder.add(*chunks.stores(self.links, first, carry[plane :: self.planes], wide))
+                    builder.add(
+                        *chunks.stores(self.links, first, carry[plane :: self.planes], wide)
+                    )
 
     def _tile(self, tile: Expr, carry: Element | None) -> None:
         builder, schedule, prefixes = self.builder, self.schedule, self.prefixes
         first = build.add(tile, self.in_index(build.mul(prefixes.position, schedule.steps)))
         first = self._named("first", first)
-        starts = [build.add(first, r * schedule.along * schedule.steps) for r in range(schedule.runs)]
+        starts = [
+            build.add(first, r * schedule.along * schedule.steps) for r in range(schedule.runs)
+        ]
         builder.comment("Load the tile, and scan each thread's blocks in registers.")
         loaded = [*map(self._elements, self._load(starts), starts)]
         runs = [prefixes.running(each) for each in loaded]
@@ -162,7 +166,9 @@ class _Lowering(ScanLowering):
         for version in blocks[-1].versions(builder):
             assignments: list[Assign] = []
             for block, planes in zip(blocks, runs, strict=True):
-                values = self.converted((block.known_inside() if version.inside else block).values())
+                values = self.converted(
+                    (block.known_inside() if version.inside else block).values()
+                )
                 for variables, plane in zip(planes, values, strict=True):
                     assignments += map(Assign, variables, plane)
             builder.add(*assignments)
@@ -174,7 +180,9 @@ class _Lowering(ScanLowering):
         buffer, columns = self.parameters.above.buffer, self.shape.columns
         summed = []
         for number, plane in enumerate(planes):
-            first = build.add(self.above_start(self.chain, number), build.mul(start, self.interleave))
+            first = build.add(
+                self.above_start(self.chain, number), build.mul(start, self.interleave)
+            )
             offsets = (build.const(column, first.dtype) for column in range(columns))
             sums = [chunks.element(buffer, first, at, columns % CHUNK == 0) for at in offsets]
             for place, value in enumerate(plane):
@@ -187,7 +195,8 @@ class _Lowering(ScanLowering):
         elements = [tuple(plane[at] for at in places for plane in planes) for places in self.places]
         if not self.schedule.segmented:
             return elements
-        offset, flagged = self.builder.let("offset", build.rem(start, self.segment)), []
+        offset = self.builder.let("offset", build.rem(start, self.segment))
+        flagged: list[Element] = []
         for element in elements:
             if flagged:
                 offset = build.add(offset, 1)
