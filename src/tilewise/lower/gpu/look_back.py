@@ -84,6 +84,7 @@ def look_back(
         place = build.add(build.mul(build.add(level, number), chain[1]), chain[0])
         return builder.let("mailbox", build.add(build.mul(place, len(words)), _FIRST_MAILBOX))
 
+    builder.add(Barrier())  # the threadgroup's memory is about to be used again
     with builder.forever():
         builder.add(If(build.le(nodes, 1), [Break()]))
         with builder.when(posts):

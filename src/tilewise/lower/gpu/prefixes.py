@@ -37,7 +37,7 @@ class Prefixes:
         """The threads from one of a chain's to the next."""
         major, minor = build.floor_divmod(thread, schedule.side if schedule.down else self.along)
         self.position = builder.let("position", major if schedule.down else minor)
-        self.chain = minor if schedule.down else major
+        self.chain = (minor if schedule.down else major) if schedule.side > 1 else build.const(0)
         """Its number within the threadgroup."""
         rows, self.pitch = cells(schedule, identity[0].dtype.size)
         counts = Counter(each.dtype for each in identity)
@@ -59,7 +59,7 @@ class Prefixes:
         return tuple(kernel.load(buffer, build.add(cell, start)) for buffer, start in self._homes)
 
     def _cell(self, row: Expr | int, position: Expr | int) -> Expr:
-        first = build.sub(self.thread, build.mul(self.position, self.lag))
+        first = build.mul(self.chain, self.along if self.lag == 1 else 1)
         column = build.add(first, build.mul(position, self.lag))
         return build.add(column, build.mul(row, self.pitch))
 
@@ -98,10 +98,9 @@ class Prefixes:
             return [before, *own[:-1]], total
         # Transposed, so that each thread has neighbours to add up by itself.
         column, row = build.floor_divmod(self.position, min(self.runs, self.along))
-        places = []
-        for run in range(self.runs):
-            ahead, below = divmod(run * self.along, self.runs)
-            places.append(self._cell(build.add(row, below), build.add(column, ahead)))
+        first = builder.let("cell", self._cell(row, column))
+        moves = (divmod(run * self.along, self.runs) for run in range(self.runs))
+        places = [build.add(first, below * self.pitch + ahead) for ahead, below in moves]
         mine = [build.add(self.thread, run * self.pitch) for run in range(self.runs)]
         for cell, element in zip(places, elements, strict=True):
             self._put(cell, element)

@@ -66,9 +66,10 @@ class _Lowering(ScanLowering):
         piece, bunch = build.floor_divmod(number, bunches)
         self.piece = builder.let("piece", piece)
         chain = build.add(build.mul(bunch, schedule.side), self.in_index(self.prefixes.chain))
-        self.is_real = builder.let("is_real", build.lt(chain, self.chains))
-        self.is_real = self.is_real if schedule.side > 1 else build.TRUE
-        self.chain = self._named("chain", build.minimum(chain, build.sub(self.chains, 1)))
+        self.is_real, self.chain = build.TRUE, self._named("chain", chain)
+        if schedule.side > 1:  # spare threads repeat the last chain, and store nothing
+            self.is_real = builder.let("is_real", build.lt(self.chain, self.chains))
+            self.chain = self._named("chain", build.minimum(self.chain, build.sub(self.chains, 1)))
         self.layer, self.first = self.locate(self.chain, breadth)
 
     def _named(self, name: str, value: Expr) -> Expr:
