@@ -9,7 +9,7 @@ from tilewise.dtypes import DType
 from tilewise.errors import LanguageError
 from tilewise.ir import build, routine
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.routine import Array, Element, Step, Write
+from tilewise.ir.routine import Array, Element, Name, Step, Write
 from tilewise.ir.stages import Image
 from tilewise.ir.state import StateUpdate
 from tilewise.ir.traverse import walk
@@ -48,8 +48,11 @@ class WholeState:
 class _StateView(ArrayView):
     def _index(self, given: Any, extent: Any) -> Expr:
         """Clamped, so that no pixel reaches another's values."""
-        inside = counted_from_start(given, extent) if isinstance(given, Value) else given
-        return super()._index(inside, extent)
+        if not isinstance(given, Value):
+            return super()._index(given, extent)
+        index = super()._index(counted_from_start(given, extent), extent)
+        current().record(Name("$place", index))
+        return index
 
 
 def _array(name: str, dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilewise.dtypes import BOOL
 from tilewise.ir import build, kernel, routine
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import (
@@ -142,23 +143,24 @@ class RoutineLowering(abc.ABC):
         joins = {each.value: each.name for each in reversed(branch.joins)}
         if any(map(_does_something, sides)):
             statement = If(self.name("$condition", condition))
-            chosen = [each for each in joins if each.op == "select" and each.args[0] is condition]
-            variables = [build.variable(joins[e], e.dtype, bounds=e.bounds) for e in chosen]
-            unchanged: list[int | None] = []
-            for variable, choice in zip(variables, chosen, strict=True):
+            choices = {each: found for each in joins if (found := _sides_of(each, condition))}
+            variables = {e: build.variable(joins[e], e.dtype, bounds=e.bounds) for e in choices}
+            unchanged: dict[Expr, int | None] = {}
+            for choice, values in choices.items():
                 # Where one side leaves a variable alone, the variable starts with that value.
-                side = next((s for s in (2, 1) if self._is_at_hand(choice.args[s])), None)
-                first = self.value(choice.args[side]) if side else build.const(0, choice.dtype)
-                self.builder.add(Let(variable, first, mutable=True))
-                unchanged.append(side)
+                side = unchanged[choice] = next(
+                    (s for s in (1, 0) if self._is_at_hand(values[s])), None
+                )
+                first = build.const(0, choice.dtype) if side is None else self.value(values[side])
+                self.builder.add(Let(variables[choice], first, mutable=True))
             self.builder.add(statement)
-            for side, block in ((1, statement.body), (2, statement.otherwise)):
+            for side, block in enumerate((statement.body, statement.otherwise)):
                 with self._inside(block):
-                    self.block(sides[side - 1])
-                    for variable, choice, skipped in zip(variables, chosen, unchanged, strict=True):
-                        if side != skipped:
-                            self.builder.add(Assign(variable, self.value(choice.args[side])))
-            self.placed.update(zip(chosen, variables, strict=True))
+                    self.block(sides[side])
+                    for choice, values in choices.items():
+                        if side != unchanged[choice]:
+                            self.builder.add(Assign(variables[choice], self.value(values[side])))
+            self.placed.update(variables)
         for join in branch.joins:
             self.name(join.name, join.value)
 
@@ -199,6 +201,19 @@ class RoutineLowering(abc.ABC):
         variable = build.variable("$next", value.dtype)
         self.builder.add(Let(variable, value))
         return variable
+
+
+def _sides_of(join: Expr, condition: Expr) -> tuple[Expr, Expr] | None:
+    """Its values where `condition` holds and where not, if it is a choice by that."""
+    if join.op == "select" and join.args[0] is condition:
+        return join.args[1], join.args[2]
+    for own, other in (join.args, join.args[::-1]) if join.op in ("and", "or") else ():
+        decided = build.FALSE if join.op == "and" else build.TRUE
+        if join.dtype is BOOL and own in (condition, build.invert(condition)):
+            return (
+                (other, decided) if (own is condition) == (join.op == "and") else (decided, other)
+            )
+    return None
 
 
 def _does_something(body: Sequence[Step]) -> bool:

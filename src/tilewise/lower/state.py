@@ -1,6 +1,6 @@
 """One pixel of a stencil with state, as scalar statements. The CPU's and the GPU's start here."""
 
-from tilewise.dtypes import DType
+from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer
@@ -51,6 +51,13 @@ class _Lowering(RoutineLowering):
         super().__init__(update.body)
         self._update, self._at = update, at
         self._sources = dict(zip(update.leaves, at.group.outputs[0].values, strict=False))
+        self._starts: dict[Image, Expr] = {}
+        """Where the pixel's first value lies in each array."""
+        for image in update.arrays.values():
+            array, name = at.signature.arrays[image], image.name
+            start = build.add(at.plane_start(image, 0, at.layer.depth), build.mul(at.y, array.row))
+            start = build.add(start, build.mul(at.x, array.column))
+            self._starts[image] = self.builder.let(f"{name}_pixel", start)
 
     def value(self, expr: Expr) -> Expr:
         for leaf in walk([expr], self.placed):
@@ -62,11 +69,10 @@ class _Lowering(RoutineLowering):
         return super().value(expr)
 
     def place(self, element: Element) -> tuple[Buffer, Expr]:
-        at, image = self._at, self._update.arrays[element.array]
-        array = at.signature.arrays[image]
-        start = build.add(at.plane_start(image, 0, at.layer.depth), build.mul(at.y, array.row))
-        index = build.add(start, build.mul(at.x, array.column))
-        for place, stride in zip(element.indices, element.array.strides, strict=True):
-            step = build.mul(array.channel, stride.attr)
-            index = build.add(index, build.mul(build.cast(self.value(place), step.dtype), step))
-        return array.buffer, index
+        image = self._update.arrays[element.array]
+        place = build.const(0)
+        for index, stride in zip(element.indices, element.array.strides, strict=True):
+            place = build.add(place, build.mul(build.cast(self.value(index), I32), stride))
+        array, start = self._at.signature.arrays[image], self._starts[image]
+        offset = build.mul(build.cast(place, start.dtype), array.channel)
+        return array.buffer, build.add(start, offset)

@@ -7,11 +7,23 @@ masks, and a side that no lane takes is skipped.
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Break, For, Forever, If, Let, Statement, Store, operands
+from tilewise.ir.kernel import (
+    Assign,
+    Break,
+    For,
+    Forever,
+    If,
+    Let,
+    Prefetch,
+    Statement,
+    Store,
+    operands,
+)
 from tilewise.ir.statements import Block, buffers_accessed, replaced
 from tilewise.ir.traverse import walk
 from tilewise.lower.cpu.shuffles import deinterleave, shuffle
 
+_BYTES_AHEAD = 256
 _WORTH_SKIPPING = 12
 """The operations that cost as much as testing whether any lane needs them."""
 
@@ -111,6 +123,7 @@ class _Lanes:
         """`looping` holds the lanes still in the innermost loop, if they leave it one by one."""
         made: Block = []
         for each in body:
+            made += self._prefetches(each)
             made += self._statement(each, mask, looping)
             if looping and _breaks([each]):
                 if mask is looping:
@@ -118,6 +131,15 @@ class _Lanes:
                 else:
                     mask = self._let(made, build.bit_and(mask, looping))
         return made
+
+    def _prefetches(self, statement: Statement) -> Block:
+        """Pixels further on are likely to take the same branches."""
+        loads = (each for each in walk(operands(statement).values()) if each.op == "load")
+        return [
+            Prefetch(each.attr, build.add(each.args[0], _BYTES_AHEAD // each.dtype.size))
+            for each in loads
+            if self.divergence.step(each.args[0]) == 1
+        ]
 
     def _let(self, body: Block, value: Expr, mutable: bool = False) -> Expr:
         variable = build.variable("lanes", value.dtype, value.lanes)
