@@ -8,7 +8,7 @@ import warnings
 import typer
 
 import tilewise as tw
-from tilewise.cli import demo, devices, export, filters, grade, measure, run, selftest
+from tilewise.cli import demo, devices, export, filters, grade, measure, motion, run, selftest
 from tilewise.cli.terminal import complain
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     filters.denoise,
     filters.edges,
     grade.grade,
+    motion.motion,
     run.run,
     measure.explain,
     measure.tune,

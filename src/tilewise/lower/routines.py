@@ -33,6 +33,8 @@ from tilewise.ir.routine import (
 )
 from tilewise.ir.statements import (
     Block,
+    blocks,
+    map_statements,
     substituted,
     variable_set,
 )
@@ -52,8 +54,15 @@ class _Builder(Builder):
             for each in map(variable_set, self.body[start:])
             if each and each not in given
         }
-        if own:
-            self.body[start:] = [substituted(each, own) for each in self.body[start:]]
+
+        def renamed(statement: Statement) -> Block:
+            return [substituted(statement, own) if own else statement]
+
+        made, self.body[start:] = self.body[start:], []
+        for each in made:  # the caller is yet to fill an empty body, which must stay the same list
+            self.body += (
+                map_statements([each], renamed) if any(blocks(each).values()) else renamed(each)
+            )
 
 
 class RoutineLowering(abc.ABC):

@@ -1,6 +1,5 @@
 """Applying a function of pixels to an image file or a video."""
 
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import Any
 import numpy as np
 
 import tilewise as tw
-from tilewise.errors import error_like
 from tilewise.media import alpha, formats, images
 from tilewise.media.atomic import check_replaceable
 from tilewise.media.failures import naming
 from tilewise.media.formats import Format
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels, full_scale
-from tilewise.media.video import MUXERS
+from tilewise.media.video import is_video, require_pyav
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ def _stored_like(img: Any, model: tw.Const) -> Any:
 
 
 def is_supported(path: Path) -> bool:
-    return path.suffix.lower() in formats.EXTENSIONS.keys() | MUXERS.keys()
+    return path.suffix.lower() in formats.EXTENSIONS or is_video(path)
 
 
 def filter_file(
@@ -45,7 +43,7 @@ def filter_file(
     remark: Callable[[str], object],
 ) -> None:
     """`report` is told how much is done, from 0 to 1; `remark`, of what could not be kept."""
-    if source.suffix.lower() in MUXERS:
+    if is_video(source):
         _filter_video(effect, source, target, report, remark)
         return
     pages = images.read_pages(source, effect.max_pixels)
@@ -100,9 +98,8 @@ def _filter_video(
     report: Callable[[float], object],
     remark: Callable[[str], object],
 ) -> None:
-    if not importlib.util.find_spec("av"):
-        with naming(source):
-            raise error_like(ImportError)("video needs PyAV: pip install 'tilewise[video]'")
+    with naming(source):
+        require_pyav()
     from tilewise.media.video.pipeline import transcode
 
     def step(frame: Any, seconds: float) -> Any:

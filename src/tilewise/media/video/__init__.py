@@ -1,7 +1,21 @@
 """Video, through PyAV. Importing this much does not need it."""
 
+import importlib.util
+from pathlib import Path
+
+from tilewise.errors import error_like
+
 MUXERS = {
     ".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm",
     ".avi": "avi", ".ts": "mpegts", ".mts": "mpegts", ".m2ts": "mpegts",
 }  # fmt: skip
 """FFmpeg's name for the container that each extension stands for."""
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in MUXERS
+
+
+def require_pyav() -> None:
+    if not importlib.util.find_spec("av"):
+        raise error_like(ImportError)("video needs PyAV: pip install 'tilewise[video]'")

@@ -12,8 +12,8 @@ from tilewise.api.streaming import Ferry, overlap
 from tilewise.media.atomic import replacing
 from tilewise.media.devices import best_device
 from tilewise.media.failures import FileError, naming
-from tilewise.media.picture import MAX_PIXELS
-from tilewise.media.video import MUXERS
+from tilewise.media.picture import MAX_PIXELS, Pixels
+from tilewise.media.video import MUXERS, is_video
 from tilewise.media.video.reader import Reader
 from tilewise.media.video.writer import Writer
 
@@ -43,13 +43,15 @@ def transcode(
     max_pixels: int = MAX_PIXELS,
     report: Callable[[float], object] = lambda done: None,
     remark: Callable[[str], object] = lambda text: None,
+    watch: Callable[[Pixels, float, float], object] | None = None,
 ) -> None:
     """Writes what a step makes of each frame. `make_step` is given the device's name.
 
-    To choose a device, another step may be made, tried on the first frame, and dropped.
+    To choose a device, another step may be made, tried on the first frame, and dropped. `watch` is
+    shown each result on the host, in order, with the times at which it appears and goes.
     """
     with naming(target):
-        if target.suffix.lower() not in MUXERS:
+        if not is_video(target):
             raise FileError(f"a video's name must end in one of {', '.join(MUXERS)}")
     with (
         naming(target, "it cannot be written"),
@@ -69,7 +71,12 @@ def transcode(
                 return step(frame.payload, frame.decoded.time - reader.start)
 
         def fetch(frame: _Frame) -> Any:
-            return writer.frame_of(ferry.fetch(frame.payload), frame.decoded)
+            pixels, decoded = ferry.fetch(frame.payload), frame.decoded
+            start = decoded.time - reader.start
+            if watch:
+                shown = decoded.duration * (decoded.time_base or 0) or 1 / reader.rate
+                watch(pixels, start, start + float(shown))
+            return writer.frame_of(pixels, decoded)
 
         def write(item: Any) -> Any:
             writer.write(item.payload if isinstance(item, _Frame) else item)
