@@ -21,6 +21,8 @@ Link = Literal[
 _THREADS = 256
 _WORDS = 32
 """The 32-bit words of values that a GPU thread holds, which is what it has in flight."""
+_SMALL_SHARE = 4
+"""They are this many times fewer where that would leave cores idle."""
 _INTEGRAL_WORDS = 96
 _INTEGRAL_BAND = 8
 _MOST_ACCESSES = 16
@@ -145,15 +147,20 @@ def _fitted(schedule: ScanSchedule, problem: Problem, limits: GpuLimits) -> Scan
     return schedule
 
 
-def _gpu_block(problem: Problem) -> ScanSchedule:
+def _gpu_block(problem: Problem, limits: GpuLimits) -> ScanSchedule:
+    geometry = problem.geometry
     chunk, words = CHUNK if problem.aligned else 1, problem.planes * problem.size // 4
+    everything = geometry.layers * geometry.height * geometry.row_length * words
+    share = _SMALL_SHARE if everything < limits.cores * _THREADS * _WORDS else 1
+
+    def count(budget: int, each: int, most: int) -> int:
+        return max(min(_power_of_two(budget // each), most) // share, 1)
+
     if problem.down:
-        steps = min(_power_of_two(_WORDS // (chunk * words)), _MOST_ACCESSES)
-        return ScanSchedule(True, steps, chunk)
-    words *= problem.geometry.interleave
-    rows = min(_power_of_two(_INTEGRAL_WORDS // (CHUNK * words)), _INTEGRAL_BAND)
-    rows = max(rows, 2) if problem.is_integral else 1
-    runs = min(_power_of_two(_WORDS // (chunk * words * rows)), _MOST_ACCESSES)
+        return ScanSchedule(True, count(_WORDS, chunk * words, _MOST_ACCESSES), chunk)
+    words *= geometry.interleave
+    rows = max(count(_INTEGRAL_WORDS, CHUNK * words, _INTEGRAL_BAND), 2) ** problem.is_integral
+    runs = count(_WORDS, chunk * words * rows, _MOST_ACCESSES)
     return ScanSchedule(False, chunk, rows, runs)
 
 
@@ -165,14 +172,14 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
     threads, plenty = min(_THREADS, limits.threads), _GROUPS_A_CORE * limits.cores
     length = int(problem.length)
     if problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not general)):
-        block = _gpu_block(problem._replace(aligned=problem.aligned or not general))
+        block = _gpu_block(problem._replace(aligned=problem.aligned or not general), limits)
         schedule = _fitted(block._replace(along=threads, segmented=True), problem, limits)
         together = CHUNK // math.gcd(1 if general else length, CHUNK)
         rows = max(schedule.tile // length // together, 1) * together
         division = _segments(problem, rows)
         if length <= schedule.tile or division.chains * division.pieces >= plenty // 2:
             return Choice(schedule, division, schedule.along)
-    block = _gpu_block(problem)
+    block = _gpu_block(problem, limits)
     division = _whole(problem, block.breadth)
     chains = int(division.chains)
     narrowest = min(chains, _LINE // block.breadth) if problem.down else 1

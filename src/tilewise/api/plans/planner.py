@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import importlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewise.api.keywords import Request
 from tilewise.api.plans.placements import Placement, geometry_of, in_rows, packed
@@ -27,7 +27,7 @@ from tilewise.schedule import gpu
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.geometry import Geometry, variant_of
 from tilewise.schedule.groups import Group
-from tilewise.schedule.halos import reads_in
+from tilewise.schedule.halos import reads_in, stages_behind
 from tilewise.schedule.needs import behind, tables_in
 from tilewise.schedule.schedules import KernelSchedule, Schedule
 from tilewise.schedule.staging import turned
@@ -65,6 +65,8 @@ class Planner:
         self._pending: list[Image] = []
         self._running: list[Operation] = []
         self._needs: dict[Image, list[Image]] = {}
+        self._affecting: list[Image] = []
+        """The operands of the operations that run for their effects."""
         channels = {CHANNEL: shapes.call[CHANNEL]}
         flat = [each.flattens(changed(each.shape, channels)) for each in arrays.values()]
         self.interleave = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
@@ -85,13 +87,13 @@ class Planner:
         """Computes stages that have homes: the call's outputs, or those of a loop's body."""
         self._pending = list(outputs)
         if self.graph.operations:
-            self._needs = behind(
-                [*outputs, *(image for each in effects for image in each.operands)]
-            )
+            self._affecting = [image for each in effects for image in each.operands]
+            self._needs = behind([*outputs, *self._affecting])
             for operation in effects:
                 self._perform(operation)
             for output in outputs:
-                self.prepare([output])
+                if output in self._pending:  # or else an operation has taken it on
+                    self.prepare([output])
         while self._pending:
             ready = self.claim(self.shapes.grid(self._pending[0]))
             self.store(ready, ready)
@@ -281,37 +283,55 @@ class Planner:
             each.maker in self._running and each is not given for each in behind([image])
         )
 
-    def tail(self, result: Image, variables: Sequence[Expr]) -> Group:
+    def tail(
+        self,
+        result: Image,
+        variables: Sequence[Expr],
+        can_join: Callable[[Image], bool] = lambda output: True,
+    ) -> Group:
         """In place of `place`: a direct group that takes a result's pixels on to memory.
 
         `variables` stand for the channels of one pixel, and the group's targets have homes. It
-        computes the outputs themselves if only they read the result, and only pixel by pixel.
+        computes the outputs themselves if only they need the result, only pixel by pixel, and if
+        each `can_join`.
         """
-        grid = self.shapes.grid(result)
-        readers = [image for image, needs in self._needs.items() if result in needs]
-        if readers and all(self._is_tail(each, result) for each in readers):
-            self._pending = [each for each in self._pending if each not in readers]
-            stages = homes = readers
+        if homes := self.followers(result, can_join):
+            self._pending = [each for each in self._pending if each not in homes]
+            stages = homes
         else:
             stages, homes = [copy_of(result)], [self.place(result)]
-        given = {
-            read: variables[read.attr.channel]
-            for read in reads_in(stages)
-            if read.attr.image is result
-        }
-        stages = [
-            dataclasses.replace(s, values=rewrite(s.values, replacements=given)) for s in stages
-        ]
-        group = self.group(stages, grid, direct=True)
+        known = {result: tuple(variables)}
+        for stage, reads in stages_behind(stages).items():
+            given = {
+                read: known[read.attr.image][read.attr.channel]
+                for read in reads
+                if read.attr.image in known
+            }
+            if given:
+                known[stage] = rewrite(stage.values, replacements=given)
+        stages = [dataclasses.replace(each, values=known[each]) for each in stages]
+        group = self.group(stages, self.shapes.grid(result), direct=True)
         for target, home in zip(group.targets, homes, strict=True):
             self.keep_in(target, home)
         return group
 
-    def _is_tail(self, reader: Image, result: Image) -> bool:
+    def followers(
+        self, result: Image, can_join: Callable[[Image], bool] = lambda output: True
+    ) -> list[Image]:
+        """The outputs that `tail` would compute."""
+        after = [result]
+        for image in after:
+            after += [i for i, needs in self._needs.items() if image in needs and i not in after]
+        outputs = [each for each in self._pending if each in after]
+        is_pointwise = all(self._follows(each, after) for each in after[1:])
+        joins = all(self._is_ready(each, result) and can_join(each) for each in outputs)
+        return outputs if is_pointwise and joins and not set(after) & set(self._affecting) else []
+
+    def _follows(self, image: Image, after: Sequence[Image]) -> bool:
+        """Whether it is a stage on the grid of `after`, which reads them only at its own pixel."""
         return (
-            reader in self._pending
-            and self.shapes.grid(reader) == self.shapes.grid(result)
-            and self._is_ready(reader, result)
-            and all(table.image is not result for table in tables_in(reader))
-            and not any(r.attr.image is result and r.attr.border for r in reads_in([reader]))
+            bool(image.values)
+            and self.shapes.grid(image) == self.shapes.grid(after[0])
+            and all(table.image not in after for table in tables_in(image))
+            and not any(r.attr.image in after and r.attr.border for r in reads_in([image]))
         )

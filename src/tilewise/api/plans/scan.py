@@ -81,7 +81,7 @@ def flow_of(
     source = planner.group([operand if can_join(operand) else planner.array(operand)], grid, True)
     variables = _variables(result)
     monoid = _quickest(planner, operation.monoid, source.phases[0].values, count)
-    return Flow(source, monoid, False, planner.tail(result, variables), variables)
+    return Flow(source, monoid, False, planner.tail(result, variables, can_join), variables)
 
 
 def _is_placed(values: Sequence[Expr]) -> bool:
