@@ -173,6 +173,10 @@ class ResidentSchedule:
         margins = (round_up(steps * r, b) for r, b in zip(step.reach, self.block, strict=True))
         return Overlap(steps, Block(*margins))
 
+    def shortened(self, step: Resident, overlap: Overlap, steps: int) -> Overlap:
+        """For a last launch, which takes fewer steps."""
+        return Overlap(steps, Block(*map(min, overlap.margin, self.overlap(step, steps).margin)))
+
     def tiles(self, margin: Block, height: int, row_length: int) -> Block:
         pitches = (size - 2 * each for size, each in zip(self.tile, margin, strict=True))
         return Block(*map(ceiling, (height, row_length), pitches))

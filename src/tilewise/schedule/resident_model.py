@@ -127,6 +127,14 @@ def _cycles(
     size: Size,
     limits: GpuLimits,
 ) -> float:
+    full, rest = divmod(count, overlap.steps)
+    launches = {overlap: full, schedule.shortened(step, overlap, rest): bool(rest)}
+    return sum(n * _launch(step, schedule, each, size, limits) for each, n in launches.items())
+
+
+def _launch(
+    step: Resident, schedule: ResidentSchedule, overlap: Overlap, size: Size, limits: GpuLimits
+) -> float:
     tiles = size.layers * math.prod(schedule.tiles(overlap.margin, size.height, size.row_length))
     rounds = ceiling(tiles, limits.cores)
     at_once = CONSTANTS.core_registers // (_registers(step, schedule) * schedule.size)
@@ -144,10 +152,9 @@ def _cycles(
     stepping = max(issue, runs * CONSTANTS.run + shuffles) * schedule.size / limits.simd_width
     barriers = (len(step.phases) + 2 - schedule.copies) * bool(runs)
     stepping += barriers * CONSTANTS.barrier * (not is_shared)
-    stepping *= count * rounds
-    launches = ceiling(count, overlap.steps)
+    stepping *= overlap.steps * rounds
     from_memory = math.prod(size) / limits.cores * STENCILS.memory_byte
     from_cache = rounds * math.prod(schedule.tile) * STENCILS.cache_byte
-    loading = launches * _bytes(step) * max(from_memory, from_cache)
+    loading = _bytes(step) * max(from_memory, from_cache)
     hidden = CONSTANTS.overlap * min(loading, stepping) * is_shared
-    return launches * CONSTANTS.launch + loading + stepping - hidden
+    return CONSTANTS.launch + loading + stepping - hidden

@@ -14,20 +14,20 @@ from tilewise.schedule.halos import reads_in, stages_behind
 _MOST_STEPS = 8
 _MOST_PHASES = 8
 """In a kernel. Compile time follows from it."""
-_OPERATIONS_PER_BYTE = 1.0
-"""What a core computes on a pixel in the time that memory moves one byte of it."""
+_OPERATIONS_PER_BYTE = 4
+"""In a launch, for each byte that it moves. Past this, memory is a small part of the time."""
 _FEWEST_STEPS = 3
-_CACHED_BYTES = 1 << 20
-"""Arrays this small stay in a core's cache from one launch to the next."""
+_FEWEST_PIXELS = 1 << 14
+"""Below these, a chain saves too little to repay its compilation."""
 
 
 def steps_on_the_cpu(step: Group, count: int, pixels: int, anyway: bool) -> int:
     """How many steps to a launch it takes for arithmetic to outweigh the memory traffic."""
     moved = sum(each.dtype.size * each.planes for each in (*step.inputs, *step.targets))
     operations = sum(work_of(phase).operations + len(phase.values) for phase in step.phases)
-    if not anyway and (count < _FEWEST_STEPS or pixels * moved <= _CACHED_BYTES):
+    if not anyway and (count < _FEWEST_STEPS or pixels < _FEWEST_PIXELS):
         return 1
-    wanted = 4 * _OPERATIONS_PER_BYTE * moved / operations
+    wanted = _OPERATIONS_PER_BYTE * moved / operations
     return max(int(min(wanted, _MOST_STEPS, _MOST_PHASES / len(step.phases))), 1 + anyway)
 
 

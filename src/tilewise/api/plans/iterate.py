@@ -20,7 +20,7 @@ def plan(planner: Planner, operation: Iteration) -> None:
     for image in (*_earlier_results(operation), *operation.fixed):
         planner.array(image)
     rounds = rounds_of(planner, operation, count)
-    loop = _Loop(planner, operation, rounds)
+    loop = _Loop(planner, operation, rounds, count)
     launches = ceiling(count, rounds.steps) if rounds else count
     if rounds is None or planner.general:  # planned, and exported, only once
         loop.copy_in()
@@ -37,8 +37,10 @@ def plan(planner: Planner, operation: Iteration) -> None:
 
 
 class _Loop:
-    def __init__(self, planner: Planner, operation: Iteration, rounds: Rounds | None) -> None:
-        self.planner, self.operation, self.rounds = planner, operation, rounds
+    def __init__(
+        self, planner: Planner, operation: Iteration, rounds: Rounds | None, count: int
+    ) -> None:
+        self.planner, self.operation, self.rounds, self.count = planner, operation, rounds, count
         self.current: Sequence[Image] = operation.initial
         """The arrays that hold the state."""
         self.done = 0
@@ -94,8 +96,11 @@ class _Loop:
             body.complete(self.operation.updates)
         else:
             _keep(body, self.rounds.targets, targets)
-            body.give(FIRST, self.done * self.rounds.steps)
-            self.rounds.launch(body)
+            steps = self.rounds.steps
+            body.give(FIRST, self.done * steps)
+            self.rounds.launch(
+                body, steps if body.general else min(steps, self.count - self.done * steps)
+            )
 
 
 def _keep(planner: Planner, images: Sequence[Image], homes: Sequence[Image]) -> None:

@@ -37,8 +37,8 @@ class Rounds(NamedTuple):
     steps: int
     """In each launch but the last."""
     targets: tuple[Image, ...]
-    launch: Callable[[Planner], None]
-    """Takes a planner in which the state and the targets have homes."""
+    launch: Callable[[Planner, int], None]
+    """Takes a planner in which the state and the targets have homes, and the steps to take."""
 
 
 def rounds_of(planner: Planner, operation: Iteration, count: int) -> Rounds | None:
@@ -75,9 +75,9 @@ def rounds_of(planner: Planner, operation: Iteration, count: int) -> Rounds | No
         steps = steps_on_the_cpu(single, count, math.prod(grid), request == "staged")
         while steps > 1:
             if group := chained(steps):
-                return Rounds(steps, group.targets, functools.partial(_fused, group, grid, steps))
+                return Rounds(steps, group.targets, functools.partial(_chained, group, grid))
             steps //= 2
-    return Rounds(1, single.targets, lambda planner: planner.run(single, grid))
+    return Rounds(1, single.targets, lambda planner, _: planner.run(single, grid))
 
 
 def _value(uniform: Uniform) -> Expr:
@@ -99,9 +99,9 @@ def _is_on_one_grid(planner: Planner, operation: Iteration, grid: Shape) -> bool
     )
 
 
-def _fused(group: Group, grid: Shape, steps: int, planner: Planner) -> None:
+def _chained(group: Group, grid: Shape, planner: Planner, steps: int) -> None:
     planner.run(group, grid)
-    facts = {"steps": f"up to {steps} a launch, through line buffers"}
+    facts = {"steps": f"{steps} a launch, through line buffers"}
     step = planner.steps[-1]
     assert isinstance(step, Step)
     planner.steps[-1] = dataclasses.replace(step, facts=facts)
@@ -122,16 +122,15 @@ def _resident(
     if step is None or schedule is None:
         return None
     most = resident_model.CONSTANTS.usual_steps if isinstance(count, Formula) else count
-    steps, margin = resident_model.overlap_for(
-        step, schedule, most, size, limits, not planner.general
-    )
-    facts = {
-        "steps": f"up to {steps} a launch, with the state in registers",
-        "tile": f"{schedule.tile.rows} x {schedule.tile.columns} values, {schedule.block} a thread",
-        "margin": f"{margin.rows} rows and {margin.columns} columns on each side",
-    }
+    overlap = resident_model.overlap_for(step, schedule, most, size, limits, not planner.general)
 
-    def launch(planner: Planner) -> None:
+    def launch(planner: Planner, steps: int) -> None:
+        margin = schedule.shortened(step, overlap, steps).margin
+        facts = {
+            "steps": f"{steps} a launch, with the state in registers",
+            "tile": f"{schedule.tile} values, {schedule.block} for each thread",
+            "margin": f"{margin.rows} rows and {margin.columns} columns on each side",
+        }
         geometry = planner.geometry((*group.inputs, *group.targets), grid)
         assert geometry.interleave == step.interleave
         variant = variant_of(group, geometry, True)
@@ -155,4 +154,4 @@ def _resident(
             )
         )
 
-    return Rounds(steps, group.targets, launch)
+    return Rounds(overlap.steps, group.targets, launch)
