@@ -38,6 +38,10 @@ WITH_OPENCV = TRANSCODE.format(
     step="frame = av.VideoFrame.from_numpy_buffer("
     'cv2.GaussianBlur(frame.to_ndarray(format="rgb24"), (17, 17), 2))',
 )
+MOTION_WITH_OPENCV = TRANSCODE.format(
+    imports="import cv2; model = cv2.createBackgroundSubtractorMOG2()",
+    step='frame = av.VideoFrame.from_numpy_buffer(model.apply(frame.to_ndarray(format="rgb24")), "gray")',
+)
 
 
 def scene(height, width):
@@ -47,15 +51,33 @@ def scene(height, width):
     return np.clip(128 + layers + 8 * noise, 0, 255).astype(np.uint8)
 
 
-def pan(path):
-    wide = scene(1080, 1920 + 2 * FRAMES)
+def film(path, pictures):
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
         stream.width, stream.height = 1920, 1080
-        for left in range(0, 2 * FRAMES, 2):
-            frame = av.VideoFrame.from_ndarray(wide[:, left : left + 1920].copy())
-            container.mux(stream.encode(frame))
+        for picture in pictures:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
         container.mux(stream.encode())
+
+
+def pan():
+    wide = scene(1080, 1920 + 2 * FRAMES)
+    return (wide[:, left : left + 1920].copy() for left in range(0, 2 * FRAMES, 2))
+
+
+def passers_by():
+    """A still camera, with fresh grain in each frame, and three things that cross its view."""
+    still, thing, grain = (
+        scene(1080, 1920),
+        scene(300, 120) // 2,
+        image((1200, 1920, 3), "u1") // 32,
+    )
+    for time_step in range(FRAMES):
+        picture = np.minimum(still, 248) + grain[time_step * 37 % 120 :][:1080]
+        for lane in range(3):
+            left = time_step * (3 + 2 * lane) % 1800
+            picture[50 + 340 * lane :][:300, left : left + 120] = thing
+        yield picture
 
 
 def seconds(*words):
@@ -74,7 +96,9 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         photo, clip = Path(name, "in.jpg"), Path(name, "in.mp4")
         tw.imwrite(photo, scene(3000, 4000), quality=90)
-        pan(clip)
+        street = clip.with_stem("street")
+        film(clip, pan())
+        film(street, passers_by())
         heading("work", "seconds")
         row(
             f"blur of a 12-megapixel JPEG of {photo.stat().st_size / 1e6:.1f} MB",
@@ -88,6 +112,14 @@ def main():
         ):
             taken = seconds(*words, clip, clip.with_stem("out"))
             row(f"{FRAMES} frames of 1080p: {label}", f"{taken:.2f}")
+        events = "--events", street.with_suffix(".csv")
+        for label, words in (
+            ("decoding and encoding alone", ("-c", CODECS_ALONE)),
+            ("motion", ("-m", "tilewise", "motion", "--device", device, *events)),
+            ("the same loop with OpenCV's MOG2", ("-c", MOTION_WITH_OPENCV)),
+        ):
+            taken = seconds(*words, street, clip.with_stem("out"))
+            row(f"{FRAMES} frames of 1080p from a still camera: {label}", f"{taken:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""tilewise beside NPP, CuPy and PyTorch on an NVIDIA GPU: python benchmarks/gpu.py [words]"""
+"""tilewise beside NPP, CuPy, cuCIM and PyTorch on an NVIDIA GPU: python benchmarks/gpu.py [words]"""
 
 import functools
 import math
@@ -116,6 +116,8 @@ def filters():
 
 def nonlinear():
     import npp
+    from cucim.skimage import filters as cucim_filters
+    from cucim.skimage._vendored import ndimage as cucim_ndimage  # what its public filters call
 
     common.heading("work", "tilewise, µs", "fastest peer, µs", "ratio", "first call, s")
     for name in common.chosen(common.NONLINEAR):
@@ -127,8 +129,12 @@ def nonlinear():
             peers["NPP"] = lambda img, args=args: npp.bilateral(img, *args)
         else:
             given = [cupy.asarray(each) if np.ndim(each) else each for each in args]
-            theirs = getattr(ndimage, common.NDIMAGE[function])
-            peers["CuPy"] = lambda img, f=theirs, given=given: f(img, *given)
+            for who, module in (("CuPy", ndimage), ("cuCIM", cucim_ndimage)):
+                theirs = getattr(module, common.NDIMAGE[function])
+                peers[who] = lambda img, f=theirs, given=given: f(img, *given)
+        if function is tw.median:  # which chooses among its histogram and other algorithms
+            window = cupy.ones((args[0], args[0]), bool)
+            peers["cuCIM"] = lambda img, w=window: cucim_filters.median(img, w, mode="reflect")
         if function is tw.median and args[0] <= 5:
             peers["NPP"] = lambda img, args=args: npp.median(img, *args)
         mine, (peer, who) = microseconds(ours, images), fastest(peers, images)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import test_language
+import test_state
 import test_types
 
 import tilewise as tw
@@ -33,6 +34,7 @@ SAMPLES = {
     "sobel, transposed": (tw.sobel, (GREY.T.astype("i2"),), {"mode": "mirror"}),
     "unsharp": (tw.unsharp, (GREY, 2), {}),
     "awkward names": (tw.stencil(awkward_names), (GREY, GREY, np.ones(3), 1.0), {}),
+    "state": (test_state.TANGLED, (_BYTES, np.zeros((3, 2, 64, 64), "i4"), 9), {}),
     "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),
     **{body.__name__: (tw.stencil(body), (_BYTES,), {}) for body in test_language.BODIES},
 }

@@ -37,7 +37,8 @@ def assert_agree(ours, theirs, frames, rates=(-1,)):
 
 @pytest.mark.parametrize("channels", [slice(None), 1], ids=["colour", "grey"])
 def test_masks_agree_with_opencv_on_real_video(device, footage, channels):
-    frames = np.ascontiguousarray(footage[..., channels])
+    count = len(footage) if device in ("cpu", "cuda") else 30  # the others are emulated
+    frames = np.ascontiguousarray(footage[:count, ..., channels])
     assert_agree(tw.MOG2(device=device), cv2.createBackgroundSubtractorMOG2(), frames)
 
 

@@ -109,6 +109,11 @@ def _explicit(device: Any) -> Any:
     return np.append(sums, total)
 
 
+def _subtract_background(device: Any) -> Any:
+    subtractor, frames = tw.MOG2(device=device), _image("uint8", (6, 21, 35, 3)) // 32 * 8
+    return np.stack([subtractor.apply(frame) for frame in frames])
+
+
 _BORDERS = [("float32", (5, 9), mode) for mode in ("nearest", "wrap", "constant")]
 _TYPES = [(dtype, (21, 35), "reflect") for dtype in ("int16", "uint16", "int32", "float16")]
 CASES: dict[str, list[Case]] = {
@@ -122,6 +127,7 @@ CASES: dict[str, list[Case]] = {
     "maths": _on_images(_maths, _IMAGES[:1]),
     "NaN and infinity": _on_images(_not_finite, _IMAGES[:1]),
     "64-bit integers": _on_images(_wide_integers, [("uint16", (21, 35), "wrap")]),
+    "MOG2": [Case("six colour frames", _subtract_background, in_place=True)],
     "explicit kernel": [Case("barrier and atomics", _explicit, in_place=True)],
 }
 
