@@ -16,6 +16,7 @@ import tilewise as tw
 from tilewise.ir.stages import MODES
 from tilewise.runtime import workers
 from tilewise.runtime.cpu import CpuDevice
+from tilewise.runtime.team import TEAM
 
 IMAGE = noise((37, 29))
 CHUNKS = [(10, 8), (1, 29), ((2, 0, 30, 5), (28, 1)), (19, 15)]
@@ -193,7 +194,7 @@ def test_what_cannot_be_chunked_says_why():
 
 def test_a_task_keeps_to_its_own_thread(monkeypatch):
     invited = []
-    monkeypatch.setattr(workers.POOL, "invite", lambda job, helpers: invited.append(helpers))
+    monkeypatch.setattr(TEAM, "invite", lambda *launch: invited.append(launch))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.delenv("TILEWISE_THREADS", raising=False)
     image = noise((2002, 1001))

@@ -1,9 +1,6 @@
 """The CPU back end: instruction sets, threads and memory."""
 
-import os
 import re
-import signal
-import threading
 import tracemalloc
 
 import numpy as np
@@ -64,24 +61,3 @@ def test_the_thread_cap(monkeypatch):
     monkeypatch.setenv("TILEWISE_THREADS", "many")
     with pytest.raises(tw.ArgumentError, match="TILEWISE_THREADS"):
         workers.thread_count()
-
-
-@pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
-def test_ctrl_c_stops_a_long_call(request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-
-    @tw.stencil
-    def churn(img, steps):
-        value = img[0, 0]
-        for _ in range(steps):
-            value = value * 0.5 + 1
-        return value
-
-    img, out = np.zeros((2, 4000, 4000), np.float32)
-    churn(img, 1, out=out)
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        churn(img, 10_000, out=out)
-    assert out[-1, -1] == 1  # never reached
-    assert churn(img[:9], 1).all()

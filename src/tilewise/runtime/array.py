@@ -8,9 +8,10 @@ import numpy as np
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, error_like
 from tilewise.runtime import dlpack
-from tilewise.runtime.cpu import CpuDevice, host_empty
+from tilewise.runtime.cpu import CpuDevice
 from tilewise.runtime.cuda import CudaDevice
 from tilewise.runtime.device import Device, HostArray, Memory, Stream
+from tilewise.runtime.host_memory import host_empty
 
 
 def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,15 +1,13 @@
 """The CPU back end."""
 
 import ctypes
-import functools
+import math
 import struct
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from tilewise.errors import OutOfMemoryError
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.packing import packing
 from tilewise.runtime import cache, llvm
@@ -23,40 +21,24 @@ from tilewise.runtime.device import (
     Source,
     Stream,
 )
-from tilewise.runtime.workers import POOL, Job
+from tilewise.runtime.host_memory import Scratch, aligned
+from tilewise.runtime.team import TEAM
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(
     ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
 )
-_ALL_TASKS = 1 << 62
-_TURNS = 64
-"""How often at most the calling thread comes back to Python, where it can be interrupted."""
 _HEADER = struct.Struct("<Q")
-_ALIGNMENT = 64
-
-
-def host_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-    try:
-        return np.empty(shape, dtype)
-    except MemoryError as error:
-        raise OutOfMemoryError(str(error)) from None
+_FEW_TASKS = 8
+_SHORT_TURN = 0.005
+"""In seconds. Between turns the calling thread is in Python, where it can be interrupted."""
 
 
 class _ThreadMemory(threading.local):
-    """Each thread's line buffers and task counter."""
-
-    size = -1
+    """Each calling thread's line buffers and task counter."""
 
     def __init__(self) -> None:
-        self.counter = ctypes.c_int64()
+        self.scratch, self.counter = Scratch(), ctypes.c_int64()
         self.counter_address = ctypes.addressof(self.counter)
-
-    def scratch(self, size: int) -> int:
-        if size > self.size:
-            # Zeroed, because stray subnormals in a margin would slow the arithmetic.
-            self.array = np.zeros(size + _ALIGNMENT, np.uint8)
-            self.size, self.address = size, -(-self.array.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        return self.address
 
 
 _memory = _ThreadMemory()
@@ -65,41 +47,41 @@ _memory = _ThreadMemory()
 class _Program(Program):
     def __init__(self, stored: bytes, target: llvm.Target, entry: str) -> None:
         (self.scratch_bytes,) = _HEADER.unpack_from(stored)
-        address, self._engine = llvm.load_object(stored[_HEADER.size :], target, entry)
-        self.run = _ENTRY_TYPE(address)
+        self.address, self._engine = llvm.load_object(stored[_HEADER.size :], target, entry)
+        self.run = _ENTRY_TYPE(self.address)
 
     def bind(self, dispatch: Dispatch) -> Launch:
         pack = struct.Struct(packing(dispatch.parameters)[0] + "qqq").pack
-        fixed, helpers = (*dispatch.fixed, *dispatch.groups), dispatch.threads - 1
-        across, down, layers = dispatch.groups
-        turn = (
-            max(1, across * down * layers // _TURNS) if across * down * layers > 8 or helpers else 8
-        )
+        fixed, threads = (*dispatch.fixed, *dispatch.groups), dispatch.threads
+        size, every_task = self.scratch_bytes, range(math.prod(dispatch.groups))
 
-        def alone(stream: Stream, values: Sequence[Any]) -> None:
-            parameters, scratch = pack(*values, *fixed), _memory.scratch(self.scratch_bytes)
+        def one_by_one(stream: Stream, values: Sequence[Any]) -> None:
+            parameters, scratch = pack(*values, *fixed), _memory.scratch.address(size)
             _memory.counter.value = 0
-            while self.run(parameters, scratch, _memory.counter_address, turn):
-                pass
+            for _ in every_task:
+                self.run(parameters, scratch, _memory.counter_address, 1)
 
-        def together(stream: Stream, values: Sequence[Any]) -> None:
-            parameters, counter = pack(*values, *fixed), ctypes.c_int64()
-
-            def take(most: int) -> int:
-                scratch = _memory.scratch(self.scratch_bytes)
-                more: int = self.run(parameters, scratch, ctypes.addressof(counter), most)
-                return more
-
-            job = Job(functools.partial(take, _ALL_TASKS))
+        def in_turns(stream: Stream, values: Sequence[Any]) -> None:
+            parameters, counter, scratch = pack(*values, *fixed), ctypes.c_int64(), _memory.scratch
+            tasks, helped = 1, threads <= 1
             try:
-                POOL.invite(job, helpers)
-                while take(turn):
-                    pass
+                while True:
+                    helped = helped or TEAM.invite(counter, self.address, parameters, size, threads)
+                    start = time.perf_counter()
+                    if not self.run(
+                        parameters, scratch.address(size), ctypes.addressof(counter), tasks
+                    ):
+                        break
+                    tasks *= 16 if time.perf_counter() - start < _SHORT_TURN else 1
+                TEAM.dismiss(counter)  # not left to `finally`, which Ctrl-C could cut short
             finally:
-                counter.value = _ALL_TASKS  # after an interruption, the helpers stop too
-                job.close()
+                TEAM.dismiss(counter)
+                scratch.trim()
 
-        return together if helpers else alone
+        if threads > 1:
+            TEAM.load()
+        is_small = len(every_task) <= _FEW_TASKS and size <= Scratch.MOST_KEPT
+        return one_by_one if is_small and threads <= 1 else in_turns
 
 
 class CpuDevice(Device):
@@ -132,8 +114,7 @@ class CpuDevice(Device):
         return _Program(stored, self.target, entry)
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
-        array = host_empty((size,), np.dtype(np.uint8))
-        return Memory(array.ctypes.data, array)
+        return aligned(size)
 
     def write(self, address: int, source: HostArray, stream: Stream = 0) -> None:
         ctypes.memmove(address, source.ctypes.data, source.nbytes)

@@ -19,9 +19,10 @@ from tilewise.dtypes import F64, DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from tilewise.runtime import dlpack
 from tilewise.runtime.array import Array, c_strides
-from tilewise.runtime.cpu import CPU, host_empty
+from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device, Memory, Stream
 from tilewise.runtime.devices import find_device
+from tilewise.runtime.host_memory import host_empty
 
 Allocator = Callable[[], tuple[Any, Any]]
 """Gives a new array and its address."""

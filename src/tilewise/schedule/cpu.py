@@ -7,6 +7,7 @@ import math
 
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.stages import COLUMN
+from tilewise.ir.traverse import loop_parts, walk
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
@@ -122,6 +123,13 @@ def _block(phase: Phase, step: int, stride: int, limits: CpuLimits) -> Block:
     return Block(rows, min(room // rows, 2))
 
 
+@functools.lru_cache(maxsize=256)
+def _may_run_long(phase: Phase) -> bool:
+    """Whether it has a loop whose length the cost model can only guess."""
+    loops = (loop_parts(each) for each in walk(phase.values) if each.op == "loop")
+    return any(count.op != "const" or going.op != "const" for count, going, _, _ in loops)
+
+
 def split_work(
     group: Group, schedule: CpuSchedule, geometry: Geometry, threads: int
 ) -> tuple[int, tuple[int, int, int], int]:
@@ -131,7 +139,8 @@ def split_work(
     threads = max(1, min(threads, total // _SMALLEST_TASK))
     across = -(-geometry.row_length // schedule.tile_width)
     # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
-    tasks = max(threads * _TASKS_PER_THREAD if threads > 1 else 1, total // (200 * _SMALLEST_TASK))
+    largest = _SMALLEST_TASK * (1 if any(map(_may_run_long, group.phases)) else 200)
+    tasks = max(threads * _TASKS_PER_THREAD if threads > 1 else 1, total // largest)
     rows = -(-geometry.height // -(-tasks // (across * geometry.layers)))
     recomputed = max(margin.rows for margin in group.margins.values())
     rows = max(rows, min(4 * recomputed, -(-geometry.height // threads)))

@@ -15,8 +15,8 @@ from tilewise.api.operands import Operands
 from tilewise.api.specialize import Specialization
 from tilewise.errors import ArgumentError, OutOfMemoryError
 from tilewise.ir.stages import Image
-from tilewise.runtime.cpu import host_empty
 from tilewise.runtime.device import Device, HostArray
+from tilewise.runtime.host_memory import host_empty
 
 _STRIP_BYTES = 1 << 28
 """Enough to keep a GPU busy. Each strip passes through a host buffer of its own."""

@@ -1,0 +1,51 @@
+"""Arrays and working memory on the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewise.errors import OutOfMemoryError
+from tilewise.runtime.device import HostArray, Memory
+
+_CACHE_LINE = 64
+
+
+def host_empty(
+    shape: tuple[int, ...], dtype: np.dtype[Any], make: Callable[..., HostArray] = np.empty
+) -> HostArray:
+    try:
+        return make(shape, dtype)
+    except (MemoryError, ValueError) as error:  # the second for a size that overflows
+        raise OutOfMemoryError(str(error)) from None
+
+
+def aligned(size: int, make: Callable[..., HostArray] = np.empty) -> Memory:
+    """So that no vector straddles two cache lines."""
+    array = host_empty((size + _CACHE_LINE,), np.dtype(np.uint8), make)
+    return Memory(-(-array.ctypes.data // _CACHE_LINE) * _CACHE_LINE, array)
+
+
+class Scratch:
+    """Line buffers, kept from one launch to the next."""
+
+    MOST_KEPT = 1 << 26
+
+    def __init__(self) -> None:
+        self._size, self._memory = -1, Memory(0, None)
+
+    @staticmethod
+    def padded(size: int) -> int:
+        """The room for one thread's, such that prefetching does not reach into the next one's."""
+        return (size // _CACHE_LINE + 4) * _CACHE_LINE
+
+    def address(self, size: int) -> int:
+        if size > self._size:
+            # Zeroed, because stray subnormals in a margin would slow the arithmetic.
+            self._size, self._memory = size, aligned(size, np.zeros)
+        address: int = self._memory.address
+        return address
+
+    def trim(self) -> None:
+        if self._size > self.MOST_KEPT:
+            self._size, self._memory = -1, Memory(0, None)
