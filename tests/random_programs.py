@@ -125,7 +125,12 @@ def program(seed):
         "    a += grid[0][1] + 2 * grid[1][0] + 3 * grid[1][1] + int(array[0] - 2 * array[1])",
         "    return (a + 3 * b + 5 * c + items[0] + 7 * items[1] - items[2]) % 10007",
     ]
-    source, filename, scope = "\n".join(lines) + "\n", f"<program {seed}>", {"np": np}
+    source = "\n".join(lines) + "\n"
+    return run(source, f"<program {seed}>", {"np": np})["body"], source
+
+
+def run(source, filename, scope):
+    """Runs it in `scope`, as if from a file, so that tilewise can read its functions."""
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     exec(compile(source, filename, "exec"), scope)
-    return scope["body"], source
+    return scope

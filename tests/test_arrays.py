@@ -119,6 +119,13 @@ def test_several_outs(device, rng):
     np.testing.assert_array_equal((first, second), exact)
 
 
+def test_out_may_be_none(device):
+    img = np.ones((3, 4), np.float32)
+    for _ in range(2):
+        assert not slope(img, out=None, device=device).any()
+        assert np.all(both_ways(img, out=(None, None), device=device))
+
+
 def test_unaligned_read_only_and_broadcast_inputs(device, rng):
     img = random_image(rng, (9, 20))
     unaligned = np.frombuffer(b"." + img.tobytes(), np.float32, offset=1).reshape(img.shape)

@@ -110,8 +110,8 @@ def no_channels(img):
 
 def endless(img):
     total = img[0, 0]
-    while True:  # here
-        total = total * 2 + total * total + 1 / total + 3 - total / 7 + total * 5 + total / 9
+    while True:
+        total = total * 2 + total * total + 1 / total + 3 - total / 7 + total * 5  # here
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def endless(img):
         (misspelt, NameError, "'centre' is not defined"),
         (float_bits, TypeError, "int(value)"),
         (no_channels, TypeError, "no channels"),
-        (endless, ValueError, "must be unrolled"),
+        (endless, ValueError, "100,000 operations"),
     ],
 )
 def test_mistakes(body, builtin, advice):

@@ -1,9 +1,11 @@
-"""Random functions mean in a stencil and in a kernel what they mean in Python."""
+"""Random functions mean in a stencil, a kernel and a fused function what they mean in Python."""
 
 import os
 
 import numpy as np
 import pytest
+from conftest import DEVICES
+from random_pipelines import Case
 from random_programs import program
 
 import tilewise as tw
@@ -59,3 +61,17 @@ def test_as_a_kernel(device, seed, monkeypatch):
     out = np.zeros((len(VALUES), 2), np.int32)
     kernel[2, 20](VALUES, out, LEVEL, device=device)
     np.testing.assert_array_equal(out, in_python(body), source)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // (2 if "cpu" in DEVICES else 5)])
+def test_pipelines(device, seed):
+    case = Case(seed)
+    case.verify(case.function(*case.args, **case.options, out=case.out, device=device))
+
+
+@pytest.mark.parametrize("seed", SEEDS[len(SEEDS) // 2 :: 5])
+def test_pipelines_in_the_checker(seed):
+    case = Case(seed)
+    report = tw.check(case.function, *case.args, **case.options)
+    assert report, f"{report}\n{case.description}"
+    case.verify(report.result)

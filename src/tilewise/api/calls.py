@@ -14,6 +14,7 @@ from tilewise.api.plans.steps import Repeat, Step
 from tilewise.api.specialize import Specialization
 from tilewise.dtypes import F32, U8
 from tilewise.ir.stages import Image, Table, Uniform
+from tilewise.language.intrinsics import require_finite
 from tilewise.runtime.array import Array, reach
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
@@ -77,6 +78,7 @@ class Call:
         self._floats = [
             p for each, p in inputs.items() if isinstance(each, Uniform) and each.dtype is F32
         ]
+        self._finite = [(each.name, inputs[each]) for each in traced.finite if each in inputs]
         plan = compiler.plan(made, device.limits, request)
         wanted = {o: (made.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
         for temporary, size in plan.temporaries.items():
@@ -160,6 +162,8 @@ class Call:
         for out, low, high, other, other_low, other_high in self._apart:
             if _overlap(values[out], low, high, values[other], other_low, other_high):
                 raise OutputOverlaps
+        for name, place in self._finite:
+            require_finite(name, values[place])
         stream = self._stream()
         arrays = []
         for allocate in self._allocators:

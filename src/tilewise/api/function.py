@@ -197,7 +197,8 @@ class Function:
         in_order = [*passed.values()]
         if call := self._find(key, in_order):
             return call
-        places = {name: place for place, name in enumerate(passed)}
+        named = operands.named  # without an `out=None`
+        places = {name: place for place, name in enumerate(passed) if name in named}
         defaults = {name: value for name, value in operands.given.items() if name not in places}
         with Compiling.lock:
             made = self.specialize(operands)

@@ -12,7 +12,7 @@ from tilewise.api.layouts import Arrangement, implied_layout, spelled_out
 from tilewise.api.memo import remember
 from tilewise.api.plans.placements import Placement
 from tilewise.dtypes import F32, F64
-from tilewise.errors import ArgumentError, Error
+from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.shapes import Shapes, axes_of
 from tilewise.ir.stages import CHANNEL, Border, Graph, Image, Shape
 from tilewise.ir.traverse import walk
@@ -133,6 +133,8 @@ class Specializer:
                     *(arrangement.shapes.get(n, arrangement.shape) for n in arrays),
                 )
                 longest = max(extent for shape in shapes for extent in shape[:CHANNEL])
+                if longest > _AXIS_BOUNDS[-1]:
+                    raise LimitError(f"an axis has at most {_AXIS_BOUNDS[-1]:,} elements")
                 settings = Settings(
                     layout,
                     confirmed,

@@ -13,7 +13,8 @@ CPP_KEYWORDS = frozenset(
     noexcept not not_eq nullptr operator or or_eq private protected public register
     reinterpret_cast requires restrict return short signed size_t sizeof static static_assert
     static_cast struct switch template this thread_local throw true try typedef typeid typename
-    typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq""".split()
+    typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq
+    errno stderr stdin stdout""".split()
 )
 
 

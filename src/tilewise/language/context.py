@@ -13,6 +13,7 @@ from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Name, Positions, Step
 from tilewise.ir.shapes import Shapes
 from tilewise.ir.stages import Border, Operation, Uniform
+from tilewise.language import limits
 
 UNROLL_BUDGET = 400
 """A loop whose iterations add up to more operations than this stays a loop."""
@@ -103,6 +104,13 @@ class Trace:
     rolling: int = 0
     """How many run-time loops enclose it."""
     operations: int = 0
+    """In the code kept so far: a loop that is traced again takes its own back."""
+    effort: int = 0
+    """The statements and iterations run so far."""
+    applied: int = 0
+    """The stencils called so far."""
+    finite: set[Uniform] = field(default_factory=set)
+    """The numbers that each call must check."""
     frames: list[Frame] = field(default_factory=list)
     names: dict[Expr, str] = field(default_factory=dict)
     made: dict[Hashable, Any] = field(default_factory=dict)
@@ -120,7 +128,15 @@ class Trace:
 
     def record(self, step: Step) -> None:
         self.steps.extend([step] if isinstance(step, Name) else [self.line, step])
-        self.operations += not isinstance(step, Name)
+        self.count_operations(not isinstance(step, Name))
+
+    def count_operations(self, count: int = 1) -> None:
+        self.operations += count
+        limits.OPERATIONS.check(self.operations)
+
+    def count_step(self) -> None:
+        self.effort += 1
+        limits.STEPS.check(self.effort)
 
     @property
     def rank(self) -> int:

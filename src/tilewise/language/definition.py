@@ -11,7 +11,7 @@ from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.kernel import Line
 from tilewise.ir.stages import Border, Image, Mode
-from tilewise.language import intrinsics
+from tilewise.language import intrinsics, limits
 from tilewise.language.context import NeedsLayout, current
 from tilewise.language.evaluator import traceable
 from tilewise.language.extents import array_axes, has_own_size, like_of
@@ -130,6 +130,8 @@ class Definition:
                 f"{self.name} works on whole images, and cannot be called inside a kernel; "
                 "call it before the launch, or use a helper without a decorator"
             )
+        trace.applied += self.is_stencil
+        limits.STENCILS.check(trace.applied)
         if layout is not None:
             require_layout(layout)
         border = Border(mode or trace.border.mode, trace.border.cval if cval is None else cval)
@@ -157,6 +159,7 @@ class Definition:
             elif result is None or (isinstance(result, tuple) and not result):
                 raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
             several = isinstance(result, tuple)
+            limits.OUTPUTS.check(len(result) if several else 1)
             like = frozenset[Image]().union(*(w.like for w in given.values() if type(w) is Window))
             results = [self._whole_image(each, like) for each in (result if several else [result])]
             if isinstance(dtypes, tuple) and len(dtypes) != len(results):

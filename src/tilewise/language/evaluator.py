@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-from tilewise.errors import LanguageError, LimitError
+from tilewise.errors import LanguageError
 from tilewise.ir.kernel import Line
-from tilewise.language import branches, containers, folds, loops, patterns, syntax
+from tilewise.language import branches, containers, folds, limits, loops, patterns, syntax
 from tilewise.language.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
 from tilewise.language.capture import captured_variables
 from tilewise.language.context import Frame, current
@@ -24,7 +24,6 @@ from tilewise.language.state import is_users
 from tilewise.language.twins import twin_of
 from tilewise.language.values import Value, Vector, is_symbolic
 
-DEEPEST_CALL = 32
 _TAKE_FUNCTIONS = (
     map,
     filter,
@@ -103,11 +102,7 @@ def call(function: FunctionType, /, *args: Any, **options: Any) -> Any:
 @contextlib.contextmanager
 def _entered(frame: Frame) -> Iterator[None]:
     frames = current().frames
-    if len(frames) >= DEEPEST_CALL:
-        raise LimitError(
-            f"calls nest more than {DEEPEST_CALL} deep; recursion must end without looking at "
-            "pixels, so write one that does as a `while` loop"
-        )
+    limits.CALL_DEPTH.check(len(frames) + 1)
     frame.variables.update(dict.fromkeys(EXITS, False), __builtins__=_BUILTINS)
     frame.variables.pop(RESULT, None)
     frames.append(frame)
@@ -185,16 +180,21 @@ class _Evaluator:
             raise
 
     def block(self, statements: Sequence[ast.stmt]) -> None:
+        trace = current()
+        outer = trace.line
         for place, statement in enumerate(statements):
             if branches.has_left(self.frame) is not False:
                 branches.unless_left(self.frame, functools.partial(self.block, statements[place:]))
                 return
             try:
-                with current().having(line=Line(self.filename, statement.lineno)):
-                    self.statement(statement)
+                trace.line = Line(self.filename, statement.lineno)
+                trace.count_step()
+                self.statement(statement)
             except Exception as error:
                 locate(error, self.filename, statement)
                 raise
+            finally:
+                trace.line = outer
 
     def statement(self, node: ast.stmt) -> None:
         match node:
@@ -290,6 +290,7 @@ _BUILTINS = {
     "$indexable": indexable,
     "$assignable": assignable,
     "$fold with": _fold_with,
+    "$counted": loops.counted,
     "$each": loops.run_for,
     "$take": folds.take,
 }

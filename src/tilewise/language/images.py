@@ -8,7 +8,7 @@ from tilewise.ir import bounds, build, stages
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.shapes import axes_of
 from tilewise.ir.stages import AXES, CENTRE, Access, Border, Image
-from tilewise.language import arithmetic
+from tilewise.language import arithmetic, limits
 from tilewise.language.context import ChannelsMix, current
 from tilewise.language.explicit.threads import grid_position
 from tilewise.language.extents import dropped_by, extents_like, like_of, spatial_value
@@ -167,12 +167,13 @@ class Window:
     def _read(self, op: Any, indices: tuple[Expr, ...], border: Border | None) -> Any:
         image, trace = self._image, current()
         dtype = self._own_type if border is None else self._padded_type
+        limits.CHANNELS.check(image.planes)
         channels = []
         for channel in range(image.planes):
             expr = node(op, dtype, indices, Access(image, channel, border))
             wraps = self._wraps and dtype.is_integer
             channels.append(Value(arithmetic.Scalar(expr, wraps), self.like | {PIXEL}))
-        trace.operations += len(channels)
+        trace.count_operations(len(channels))
         return channels[0] if image.channels is None else Vector(channels, trace.alike)
 
 
@@ -193,6 +194,7 @@ def channels_of(operand: Any) -> int | None:
         return 1
     if current().alike:
         raise ChannelsMix
+    limits.CHANNELS.check(len(operand))
     if len(operand) == 0 or any(map(is_sequence, operand)):
         raise LanguageError("the channels of a pixel are a flat, non-empty list of numbers")
     return len(operand)

@@ -1,15 +1,17 @@
 """The `tw.` functions of the language. On plain numbers and arrays they are NumPy's."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tilewise.dtypes import as_dtype
+from tilewise.errors import ArgumentError
 from tilewise.language import arithmetic
 from tilewise.language.context import current, working_float
 from tilewise.language.twins import twin_of
-from tilewise.language.values import elementwise, stating
+from tilewise.language.values import Value, elementwise, stating
 
 
 def _from_numpy(function: Any) -> Callable[..., Any]:
@@ -44,6 +46,20 @@ def cast(value: Any, dtype: Any) -> Any:
 def stored_as(value: Any, dtype: Any) -> Any:
     """`value`, to be stored as `dtype` if it is the result and left unrounded if it is not."""
     return stating(value, as_dtype(dtype))
+
+
+def finite(name: str, number: Any) -> Any:
+    """`number`. A call that passes NaN or infinity for it is refused; others do not recompile."""
+    if isinstance(number, Value) and number.expr.op == "uniform":
+        current().finite.add(number.expr.attr)
+    elif isinstance(number, float | np.floating):
+        require_finite(name, number)
+    return number
+
+
+def require_finite(name: str, number: Any) -> None:
+    if not math.isfinite(number):
+        raise ArgumentError(f"{name} must be finite, not {number}")
 
 
 def border() -> tuple[str, float]:

@@ -2,13 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewise.dtypes import I32
+from tilewise.dtypes import I32, I64
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir import build
+from tilewise.ir.traverse import walk
+from tilewise.language import limits
 from tilewise.language.branches import (
     BROKE,
     CONTINUED,
@@ -26,10 +28,6 @@ from tilewise.language.rolling import roll
 from tilewise.language.state import Snapshot
 from tilewise.language.values import Reference, Value, as_value, call_ufunc, sources_of
 
-MOST_UNROLLED = 1 << 20
-"""The most iterations of one loop that are run while compiling."""
-MOST_OPERATIONS = 100_000
-"""The most operations that tracing one function may take."""
 _LONGEST_UNROLLED_WHILE = 32
 """In a kernel. Enough for a stride that halves or doubles."""
 
@@ -74,23 +72,22 @@ def _iterate(frame: Frame, body: Body, item: Any) -> None:
         body(item)
         frame.variables[CONTINUED] = False
 
+    current().count_step()
     unless_left(frame, iteration)
 
 
-def _check_size(iterations: int) -> None:
-    if iterations > MOST_UNROLLED or current().operations > MOST_OPERATIONS:
-        raise LimitError(
-            f"this loop must be unrolled, and runs past {MOST_UNROLLED:,} iterations or "
-            f"{MOST_OPERATIONS:,} operations; if it does end, write it as `for i in range(n)` "
-            "and keep a running total rather than a list"
-        )
+def counted(items: Iterable[Any]) -> Iterator[Any]:
+    """For a comprehension, which Python runs itself."""
+    trace = current()
+    for item in items:
+        trace.count_step()
+        yield item
 
 
 def _unroll(frame: Frame, items: Any, body: Body) -> None:
-    for iterations, item in enumerate(items):
+    for item in items:
         if has_left(frame) is True:
             break
-        _check_size(iterations)
         _iterate(frame, body, item)
 
 
@@ -117,6 +114,8 @@ def run_for(
 
 def _run_range(frame: Frame, site: Hashable, items: range, body: Body) -> None:
     trace = current()
+    if items[limits.TRIPS.most :]:  # len() could overflow
+        raise limits.TRIPS.error
     # The second try, one iteration in, suits a loop that starts with `best = None`.
     for _ in range(2):
         if len(items) < (2 if trace.effects else 3):
@@ -187,6 +186,9 @@ def _run_runtime_range(frame: Frame, site: Hashable, items: RuntimeRange, body: 
     if current().effects:
         repeat_range(frame, site, items, body)
         return
+    for end in (each for each in ends if not each.varies):
+        if any(each.op == "uniform" and each.dtype is I64 for each in walk([end.expr])):
+            end.concrete("")  # only its value tells whether the count fits in 32 bits
     distance = ends[1] - ends[0] if items.step > 0 else ends[0] - ends[1]
     count = call_ufunc("maximum", (distance + (abs(items.step) - 1)) // abs(items.step), 0)
     count = Value(count.scalar._replace(expr=build.convert(count.expr, I32)), sources_of(ends))
@@ -233,10 +235,9 @@ def run_while(
     with _loop(frame, orelse):
         before = Snapshot() if trace.effects else None
         check()
-        for iterations in range(_LONGEST_UNROLLED_WHILE) if before else itertools.count():
+        for _ in range(_LONGEST_UNROLLED_WHILE) if before else itertools.count():
             if has_left(frame) is not False:
                 break
-            _check_size(iterations)
             iteration(None)
         if has_left(frame) is not True:
             if before:

@@ -4,15 +4,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tilewise.errors import LimitError
 from tilewise.ir.expr import node
 from tilewise.ir.ranks import merge as merge_runs
+from tilewise.language import limits
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.branches import merge, truth
 from tilewise.language.context import current
 from tilewise.language.values import Value, broadcast, sources_of, unified
-
-LONGEST_SORT = 1024
 
 
 def precedes(left: Any, right: Any) -> Any:
@@ -48,7 +46,7 @@ def _exchange(a: Any, b: Any) -> tuple[Any, Any]:
 
 def _rank(rank: int, *items: Any) -> Value:
     values, trace = _unified(items), current()
-    trace.operations += len(values).bit_length()
+    trace.count_operations(len(values).bit_length())
     expr = node("rank", values[0].expr.dtype, tuple(value.expr for value in values), rank)
     return Value(Scalar(expr, values[0].scalar.wraps), sources_of(values))
 
@@ -66,8 +64,7 @@ def sort(
     items: Iterable[Any], key: Callable[[Any], Any] | None = None, reverse: bool = False
 ) -> list[Any]:
     values = list(items)
-    if len(values) > LONGEST_SORT:
-        raise LimitError(f"sorted() takes at most {LONGEST_SORT} run-time values")
+    limits.SORTED.check(len(values))
     if key is None and not any(isinstance(value, tuple | list) for value in values):
         ordered = [
             broadcast(functools.partial(_rank, rank), *values) for rank in range(len(values))

@@ -11,6 +11,7 @@ import functools
 import linecache
 import pickle
 import warnings
+import weakref
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -18,22 +19,30 @@ from typing import Any
 from tilewise.language.patterns import as_ifs
 
 Definition = ast.FunctionDef | ast.Lambda
+_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 _FOLDS = ("sum", "min", "max", "any", "all", "len", "next")
 # These differ between a function compiled alone and in its module.
 _INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS")
+_found: dict[int, Definition] = {}
+"""By the identity of the code: equal code can come from different files."""
 
 
 def definition_of(function: FunctionType) -> Definition | None:
     """The function's syntax, if its source is at hand, unchanged, and can be evaluated."""
     code = function.__code__
+    if found := _found.get(id(code)):
+        return found
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     found = _find(code, code.co_filename, source)
     if found is None:  # the file may have been edited and reloaded
         linecache.checkcache(code.co_filename)
         source = "".join(linecache.getlines(code.co_filename, function.__globals__))
         found = _find(code, code.co_filename, source)
+    if found:
+        _found[id(code)] = found
+        weakref.finalize(code, _found.pop, id(code), None).atexit = False
     return found
 
 
@@ -208,6 +217,14 @@ class _Rewriter(ast.NodeTransformer):
             wrapper.func.id, outer = "$assignable", wrapper.args[0]
         return node
 
+    def visit_ListComp(self, node: _Comprehension) -> ast.expr:
+        self.generic_visit(node)
+        for clause in node.generators:
+            clause.iter = _helper("counted", clause.iter, clause.iter)
+        return node
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         if (
@@ -236,7 +253,8 @@ class _Rewriter(ast.NodeTransformer):
                 (ast.unparse(clause.target), clause.iter.lineno, clause.iter.col_offset)  # type: ignore[arg-type]
             )
             body = _lambda(ast.copy_location(unpacked, source), "$item")
-            inner = _helper("each", clause.iter, fold, site, clause.iter, body)
+            counted: Any = clause.iter  # `each` counts for itself, and must see a range as one
+            inner = _helper("each", counted, fold, site, counted.args[0], body)
         folding = _helper("fold with", call, call.func, _lambda(inner, "$fold"), *call.args[1:])
         folding.keywords = call.keywords
         return folding

@@ -174,7 +174,7 @@ class TableView(Vector, WholeArray):
         table, trace = self.table, current()
         if len(indices) < len(table.shape):
             return TableView(table, self._source, indices)
-        trace.operations += 1
+        trace.count_operations()
         dtype = trace.working if table.dtype.is_float else table.dtype.arithmetic
         exprs = tuple(build.convert(each.expr, table.shape[0].dtype) for each in indices)
         element = arithmetic.stored(node("table", dtype, exprs, table), table.dtype)

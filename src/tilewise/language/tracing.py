@@ -90,6 +90,8 @@ class Traced:
     layout_confirmed: bool
     states: frozenset[str] = frozenset()
     """The arguments that are `tw.State`."""
+    finite: frozenset[Uniform] = frozenset()
+    """The numbers for which NaN and infinity are refused."""
 
 
 def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings) -> Traced:
@@ -177,7 +179,7 @@ def _trace_once(
         tables,
     )
     states = frozenset(name for name, kind in kinds.items() if isinstance(kind, StateKind))
-    return Traced(graph, sources, several, state.layout_confirmed, states)
+    return Traced(graph, sources, several, state.layout_confirmed, states, frozenset(state.finite))
 
 
 def _symbolic_argument(

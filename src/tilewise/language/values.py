@@ -461,7 +461,7 @@ def sources_of(operands: Iterable[Any]) -> frozenset[object]:
 
 def elementwise(rule: Callable[..., Scalar], *operands: Any) -> Any:
     def on_scalars(*scalars: Any) -> Value:
-        current().operations += 1
+        current().count_operations()
         return Value(rule(*map(as_number, scalars)), sources_of(scalars))
 
     return broadcast(on_scalars, *operands)

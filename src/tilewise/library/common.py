@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from tilewise import api as tw
 
 WIDEST_RADIUS = 4096
+LARGEST_WINDOW = 1 << 22
+"""In values, for a filter that visits them all rather than making a pass along each axis."""
 
 
 def spatial_axes(img: Any) -> list[int]:
@@ -46,7 +49,15 @@ def whole_per_axis(name: str, value: Any, img: Any, least: int = -WIDEST_RADIUS)
 def check_radius(name: str, radius: float) -> None:
     if radius > WIDEST_RADIUS:
         raise tw.LimitError(
-            f"{name} asks for a radius of {radius:,.0f} pixels; the limit is {WIDEST_RADIUS:,}"
+            f"{name} asks for a radius of {radius:,.10g} pixels; the limit is {WIDEST_RADIUS:,}"
+        )
+
+
+def check_window(sizes: Sequence[int]) -> None:
+    if math.prod(sizes) > LARGEST_WINDOW:
+        raise tw.LimitError(
+            f"this filter visits its whole window, and takes one of at most {LARGEST_WINDOW:,} "
+            f"values, not {' x '.join(map(str, sizes))}"
         )
 
 

@@ -3,7 +3,13 @@
 from typing import Any
 
 from tilewise import api as tw
-from tilewise.library.common import along, as_weighted_sum_of, spatial_axes, whole_per_axis
+from tilewise.library.common import (
+    along,
+    as_weighted_sum_of,
+    check_window,
+    spatial_axes,
+    whole_per_axis,
+)
 from tilewise.library.linear import filter_axes
 
 
@@ -94,6 +100,7 @@ def harris(img: Any, k: Any = 0.04, size: tw.Const = 3) -> Any:
             f"harris takes images with two spatial axes, not layout {img.layout}"
         )
     window = whole_per_axis("size", size, img, least=1)
+    check_window(window)
     gy, gx = _gradient(img)
     xx, xy, yy = (_window_sum(product, window) for product in (gx * gx, gx * gy, gy * gy))
-    return xx * yy - xy * xy - k * (xx + yy) ** 2
+    return xx * yy - xy * xy - tw.finite("k", k) * (xx + yy) ** 2

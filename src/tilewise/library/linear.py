@@ -11,6 +11,7 @@ from tilewise.library.common import (
     as_average_of,
     as_weighted_sum_of,
     check_radius,
+    check_window,
     per_axis,
     spatial_axes,
     whole_per_axis,
@@ -44,6 +45,8 @@ def _correlate(img: Any, weights: tw.Table, anchor: tw.Const, flip: tw.Const) ->
 
 def _anchor(img: Any, weights: Any, origin: Any) -> list[int]:
     rank = len(spatial_axes(img))
+    if weights is None:
+        raise tw.ArgumentTypeError("weights must be an array, not None")
     if weights.ndim != rank:
         raise tw.ArgumentError(
             f"an image of layout {img.layout} takes weights with {rank} axes, one for each "
@@ -51,6 +54,7 @@ def _anchor(img: Any, weights: Any, origin: Any) -> list[int]:
         )
     sizes = [int(size) for size in weights.shape]
     check_radius("the weights' shape", max(sizes) // 2)
+    check_window(sizes)
     shifts = whole_per_axis("origin", origin, img)
     anchor = [size // 2 + shift for size, shift in zip(sizes, shifts, strict=True)]
     if not all(0 <= centre < size for centre, size in zip(anchor, sizes, strict=True)):
@@ -114,7 +118,8 @@ def _gaussian_weights(sigma: float, truncate: float) -> Any:
     radius = int(truncate * sigma + 0.5)
     if radius == 0:
         return None
-    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    with np.errstate(over="ignore"):
+        weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
     return weights / weights.sum()
 
 
@@ -142,4 +147,4 @@ def unsharp(img: Any, sigma: tw.Const, amount: Any = 1.0) -> Any:
     >>> unsharp(np.array([50, 50, 200, 200], np.uint8), 1)
     array([ 41,   5, 245, 209], dtype=uint8)
     """
-    return as_average_of(img + amount * (img - _blur(img, sigma, 4.0)), img)
+    return as_average_of(img + tw.finite("amount", amount) * (img - _blur(img, sigma, 4.0)), img)

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import along, as_average_of, per_axis, spatial_axes, whole_per_axis
+from tilewise.library.common import (
+    along,
+    as_average_of,
+    check_window,
+    per_axis,
+    spatial_axes,
+    whole_per_axis,
+)
 from tilewise.library.windows import Window, fold_along, window_of
 
 
@@ -61,8 +68,9 @@ def bilateral(img: Any, radius: tw.Const, sigma_color: tw.Const, sigma_space: tw
     if min(sigmas) <= 0:
         raise tw.ArgumentError(f"sigma_color and sigma_space must be positive, not {sigmas}")
     spans = (range(-radius, radius + 1),) * len(spatial_axes(img))
+    check_window([len(span) for span in spans])
     distances = sum(np.square(each) for each in np.ix_(*spans))
     ball = Window(spans, (distances > 0) & (distances <= radius**2))
     # Bounded, so that a tiny sigma times a difference of 0 is not NaN.
-    falloff = [-0.5 * math.log2(math.e) / max(sigma, 1e-18) ** 2 for sigma in sigmas]
+    falloff = [-0.5 * math.log2(math.e) / min(max(sigma, 1e-18), 1e18) ** 2 for sigma in sigmas]
     return as_average_of(_bilateral(img, ball, falloff), img)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import along, check_radius, spatial_axes, whole_per_axis
+from tilewise.library.common import along, check_radius, check_window, spatial_axes, whole_per_axis
 
 _LONGEST_LIST = 125
 """Up to this many offsets of a footprint are written out; more are looked up as loops run."""
@@ -23,7 +23,7 @@ class Window(NamedTuple):
     @property
     def size(self) -> int:
         full = math.prod(map(len, self.spans))
-        return full if self.footprint is None else int(self.footprint.sum())
+        return full if self.footprint is None else int(np.count_nonzero(self.footprint))
 
     @property
     def offsets(self) -> list[tuple[int, ...]]:
@@ -40,7 +40,8 @@ class Window(NamedTuple):
         self, step: Callable[[Any, Any], Any], total: Any, offset: tuple[Any, ...] = ()
     ) -> Any:
         """`total = step(total, offset)` for each offset in turn."""
-        if self.footprint is not None and self.size <= _LONGEST_LIST:
+        check_window([len(span) for span in self.spans])
+        if not offset and self.footprint is not None and self.size <= _LONGEST_LIST:
             for each in self.offsets:
                 total = step(total, each)
         elif len(offset) < len(self.spans):

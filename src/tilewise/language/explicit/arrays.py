@@ -13,7 +13,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Space
 from tilewise.ir.routine import Array, Element, Read, Write
 from tilewise.ir.traverse import rewrite, walk
-from tilewise.language import arithmetic
+from tilewise.language import arithmetic, limits
 from tilewise.language.context import current, launch
 from tilewise.language.explicit.threads import of_thread
 from tilewise.language.values import (
@@ -168,6 +168,8 @@ def allocate(shape: Any, dtype: Any, space: Space) -> ArrayView:
     if not given:
         raise LanguageError("an array needs at least one axis; for one element, use the shape 1")
     extents = tuple(_extent(each, space) for each in given)
+    if space == "thread":
+        limits.LOCAL_ELEMENTS.check(math.prod(extents))
     exprs = tuple(as_value(each).expr for each in extents)
     strides = [build.const(1)]
     for extent in reversed(exprs[1:]):
