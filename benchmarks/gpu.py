@@ -1,4 +1,4 @@
-"""tilewise beside NPP, CuPy, cuCIM and PyTorch on an NVIDIA GPU: python benchmarks/gpu.py [words]"""
+"""tilewise beside NPP, CuPy, cuCIM and PyTorch on a GPU: python benchmarks/gpu.py [words]"""
 
 import functools
 import math
