@@ -3,6 +3,7 @@
 from tilewise.library.background import MOG2
 from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
+from tilewise.library.fluid import Fluid
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
 from tilewise.library.rank import dilate, erode, median
 from tilewise.library.smoothing import bilateral, box
@@ -10,6 +11,7 @@ from tilewise.library.smoothing import bilateral, box
 __all__ = [
     "MOG2",
     "Cube",
+    "Fluid",
     "bilateral",
     "box",
     "convolve",

@@ -19,7 +19,7 @@ from tilewise.ir import stages
 from tilewise.ir.expr import Expr
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import GpuLimits
-from tilewise.ir.stages import Access, Image
+from tilewise.ir.stages import AXES, COLUMN, ROW, Access, Image
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK
@@ -62,21 +62,21 @@ class Resident:
         """What differs between pixels but not between steps, and so is computed once."""
         values = [value for phase in self.group.phases for value in phase.values]
         changing: set[Expr] = set()
-        by_pixel: set[Expr] = set()
+        axes: dict[Expr, set[int]] = {}
         nodes = walk(values)
         for expr in nodes:
             image = expr.attr.image if expr.op == "read" else None
             is_remade = image is not None and (image.values or image in self.state)
             if is_remade or expr.op == "var" or not changing.isdisjoint(expr.args):
                 changing.add(expr)
-            elif expr.op in ("read", "position") or not by_pixel.isdisjoint(expr.args):
-                by_pixel.add(expr)
+            elif expr.op == "position":
+                axes[expr] = {expr.attr.number}
+            else:
+                axes[expr] = set(AXES if image else ()).union(*(axes[arg] for arg in expr.args))
         used = (*values, *(arg for expr in nodes if expr in changing for arg in expr.args))
-        return {
-            expr: Image(self._name(expr), expr.dtype, None)
-            for expr in used
-            if expr in by_pixel and expr.op != "position"
-        }
+        # What a whole row or column shares takes fewer registers if it is left where it is.
+        kept = (expr for expr in used if axes.get(expr, set()) >= {ROW, COLUMN})
+        return {expr: Image(self._name(expr), expr.dtype, None) for expr in kept}
 
     def _name(self, expr: Expr) -> str:
         return expr.attr.image.name if expr.op == "read" else self.group.names.get(expr, "fixed")

@@ -41,11 +41,14 @@ class _Loop:
         self, planner: Planner, operation: Iteration, rounds: Rounds | None, count: int
     ) -> None:
         self.planner, self.operation, self.rounds, self.count = planner, operation, rounds, count
-        self.current: Sequence[Image] = operation.initial
+        self.current: Sequence[Image] = [
+            planner.stored.get(each, each) for each in operation.initial
+        ]
         """The arrays that hold the state."""
         self.done = 0
         """The launches so far."""
-        self.reads_in_place = all(map(self._is_usable, operation.initial, operation.state))
+        self.reads_in_place = all(map(self._is_usable, self.current, operation.state))
+        self._is_callers = [not each.values and not each.maker for each in operation.initial]
 
     def _is_usable(self, first: Image, own: Image) -> bool:
         planner = self.planner
@@ -57,14 +60,14 @@ class _Loop:
     def rooms(self, which: str) -> list[Image]:
         """Laid out like the caller's arrays if it touches those, so that one kernel serves."""
         planner, rooms = self.planner, []
-        for first, own in zip(self.operation.initial, self.operation.state, strict=True):
+        for is_callers, own in zip(self._is_callers, self.operation.state, strict=True):
             name, grid, axes = (
                 f"{which}_{own.name}",
                 planner.shapes.grid(own),
                 planner.shapes.axes_of(own),
             )
             flattens = planner.interleave == 1 or axes[-2:] == (COLUMN, CHANNEL)
-            is_packed = self.rounds and self.reads_in_place and flattens and not first.maker
+            is_packed = self.rounds and self.reads_in_place and flattens and is_callers
             rooms.append(
                 planner.temporary(name, own.dtype, own.channels, grid, axes if is_packed else None)
             )

@@ -50,6 +50,7 @@ def rounds_of(planner: Planner, operation: Iteration, count: int) -> Rounds | No
     fused = not isinstance(request, Schedule) or request.fused
     planner.prepare(operation.updates)
     step = Reading(planner, grid).graph_of(operation.updates)
+    step = dataclasses.replace(step, name=operation.name)
     end = new_counter("turns")
     planner.numbers[end] = count
     turn = _value(operation.turn)

@@ -1,0 +1,233 @@
+"""An incompressible fluid on a grid, by Stam's stable fluids (1999).
+
+Lengths are in cells, and a velocity is (y, x). The border is `wrap` for a periodic domain, and
+otherwise `nearest`: past a wall, pressure and dye are those of the cell beside it.
+"""
+
+import functools
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise import api as tw
+from tilewise.library.checks import checked_number
+
+_LARGEST = 1e18
+"""Of a number passed in, so that the product of two is still a float32."""
+_NEGLIGIBLE = 1e-30
+
+
+def _wall_factor(velocity: Any, y: Any, x: Any) -> Any:
+    """1 inside; falls to 0 at a wall, half a cell out, and is -1 at the cell behind it."""
+    factor = 1.0
+    if tw.border()[0] != "wrap":
+        for place, size in zip((y, x), velocity.shape, strict=True):
+            factor *= 1 - 2 * max(-place, place - (size - 1), 0)
+    return factor
+
+
+def _beside(velocity: Any, dy: int, dx: int) -> Any:
+    y, x = tw.position()
+    return velocity[dy, dx] * _wall_factor(velocity, y + dy if dy else 0, x + dx if dx else 0)
+
+
+@tw.stencil
+def _advect(velocity: Any, dye: Any, dt: float) -> Any:
+    """Each cell takes what was upstream. That is a blend of old values, so nothing can blow up."""
+    y, x = (
+        _within(here - dt * speed, size)
+        for here, speed, size in zip(tw.position(), velocity[0, 0], velocity.shape, strict=True)
+    )
+    return velocity.sample(y, x) * _wall_factor(velocity, y, x), dye.sample(y, x)
+
+
+def _within(place: Any, size: Any) -> Any:
+    return place if tw.border()[0] == "wrap" else tw.clip(place, -0.5, size - 0.5)
+
+
+@tw.stencil
+def _diffuse(guess: Any, velocity: Any, kept: float) -> Any:
+    """A Jacobi sweep towards the velocity that, diffused backwards, would be the old one."""
+    around = guess[0, -1] + guess[0, 1] + guess[-1, 0] + guess[1, 0]
+    if tw.border()[0] != "wrap":  # each wall gave a copy of this cell, and not its opposite
+        ends = zip(tw.position(), guess.shape, strict=True)
+        around += sum(-2.0 * (at == 0) - 2.0 * (at == size - 1) for at, size in ends) * guess[0, 0]
+    return around * ((1 - kept) / 4) + velocity[0, 0] * kept
+
+
+@tw.stencil
+def _divergence(velocity: Any) -> Any:
+    down = _beside(velocity, 1, 0)[0] - _beside(velocity, -1, 0)[0]
+    across = _beside(velocity, 0, 1)[1] - _beside(velocity, 0, -1)[1]
+    return (down + across) / 2
+
+
+@tw.stencil
+def _relax(pressure: Any, inflow: Any) -> Any:
+    """A Jacobi sweep towards the pressure whose Laplacian is the divergence."""
+    return (pressure[0, -1] + pressure[0, 1] + pressure[-1, 0] + pressure[1, 0]) * 0.25 + inflow[
+        0, 0
+    ]
+
+
+@tw.stencil
+def _gradient(pressure: Any) -> Any:
+    return [(pressure[1, 0] - pressure[-1, 0]) / 2, (pressure[0, 1] - pressure[0, -1]) / 2]
+
+
+@tw.fuse(layout="HWC")
+def _fluid_step(
+    velocity: Any,
+    dye: Any,
+    force: Any,
+    dt: float,
+    viscosity: float | None,
+    fade: float,
+    sweeps: tw.Const,
+) -> Any:
+    velocity, dye = _advect(velocity, dye, dt)
+    if viscosity is not None:
+        velocity = tw.iterate(_diffuse, sweeps, velocity, velocity, 1 / (1 + 4 * viscosity * dt))
+    if force is not None:
+        velocity = velocity + dt * force
+    inflow = _divergence(velocity) * -0.25  # which is also the first sweep, from no pressure
+    pressure = tw.iterate(_relax, sweeps - 1, inflow, inflow)
+    return _flushed(velocity - _gradient(pressure)), _flushed(dye * tw.exp(-fade * dt))
+
+
+def _flushed(field: Any) -> Any:
+    """What dies away would end up subnormal, and slow a CPU many times over."""
+    return tw.where(abs(field) < _NEGLIGIBLE, 0.0, field)
+
+
+@tw.stencil(layout="HWC")
+def _splat(field: Any, amounts: tw.Table, y: float, x: float, radius: float) -> Any:
+    away = [here - centre for here, centre in zip(tw.position(), (y, x), strict=True)]
+    if tw.border()[0] == "wrap":
+        away = [
+            each - size * tw.rint(each / size) for each, size in zip(away, field.shape, strict=True)
+        ]
+    weight = max(1 - tw.dot(away, away) / (radius * radius), 0) ** 2
+    return field[0, 0] + weight * (amounts if len(amounts) > 1 else amounts[0])
+
+
+@tw.fuse(layout="HWC", dtype=np.float32)
+def _as_float32(field: Any) -> Any:
+    return field
+
+
+class Fluid:
+    """A fluid of `shape` (height, width) cells that carries dye, between walls or `periodic`.
+
+    `viscosity` is in cells² per unit of time, and dye falls by a factor e in `1 / fade` units.
+    Each solve takes `iterations` Jacobi sweeps. The fields stay on `device`.
+
+    >>> fluid = Fluid((32, 32))
+    >>> fluid.splat((16, 8), 4, velocity=(0, 3), dye=(1, 0.5, 0))
+    >>> for _ in range(6):
+    ...     fluid.step(1.0)
+    >>> int(fluid.dye[16, :, 0].argmax())
+    13
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        viscosity: float = 0.0,
+        iterations: int = 40,
+        device: Any = None,
+        *,
+        periodic: bool = False,
+        fade: float = 0.0,
+    ) -> None:
+        self._shape = tuple(_numbers("shape", shape, 2, low=1, high=1 << 20, whole=True))
+        self._viscosity = checked_number("viscosity", viscosity, high=_LARGEST) or None
+        self._iterations = checked_number("iterations", iterations, 1, 1 << 30, whole=True)
+        self._fade = checked_number("fade", fade, high=_LARGEST)
+        self._mode = "wrap" if periodic else "nearest"
+        self._device = device
+        self.velocity = np.broadcast_to(np.float32(0), (*self._shape, 2))
+        self.dye = np.broadcast_to(np.float32(0), (*self._shape, 3))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def velocity(self) -> Any:
+        """float32 of shape (height, width, 2): NumPy on the CPU, and otherwise a `tw.Array`."""
+        return self._velocity
+
+    @velocity.setter
+    def velocity(self, field: Any) -> None:
+        self._velocity = self._field("velocity", field, (2,))
+
+    @property
+    def dye(self) -> Any:
+        """Like `velocity`, and RGB unless it is set to an image with other channels or none."""
+        return self._dye
+
+    @dye.setter
+    def dye(self, field: Any) -> None:
+        self._dye = self._field("dye", field, np.shape(field)[2:3])
+
+    def splat(
+        self, centre: Sequence[float], radius: float, velocity: Any = None, dye: Any = None
+    ) -> None:
+        """Adds a smooth bump that ends `radius` from `centre`, and peaks at the amounts given."""
+        where = (
+            *_numbers("centre", centre, 2),
+            checked_number("radius", radius, 1 / _LARGEST, _LARGEST),
+        )
+        fields = {"velocity": (self._velocity, velocity), "dye": (self._dye, dye)}
+        self._velocity, self._dye = (
+            field
+            if amounts is None
+            else _splat(field, _amounts(name, amounts, field), *where, mode=self._mode)
+            for name, (field, amounts) in fields.items()
+        )
+
+    @tw.method
+    def step(self, dt: float, force: Any = None) -> Generator[Any, Any, None]:
+        """Advances by `dt`, however large. `force` is an acceleration, shaped like `velocity`."""
+        force = None if force is None else self._field("force", force, (2,))
+        numbers = (
+            checked_number("dt", dt, high=_LARGEST),
+            self._viscosity,
+            self._fade,
+            self._iterations,
+        )
+        self._velocity, self._dye = yield functools.partial(
+            _fluid_step, self._velocity, self._dye, force, *numbers, mode=self._mode
+        )
+
+    def _field(self, name: str, given: Any, channels: tuple[int, ...]) -> Any:
+        """A float32 copy on the fluid's device."""
+        if (shape := tuple(np.shape(given))) != (*self._shape, *channels) or 0 in channels:
+            raise tw.ArgumentError(
+                f"{name} must have shape {(*self._shape, *channels)}, not {shape}"
+            )
+        field = tw.asarray(_as_float32(given), self._device or "cpu")
+        return np.asarray(field) if str(field.device) == "cpu" else field
+
+
+def _numbers(
+    name: str,
+    given: Any,
+    count: int,
+    low: float = -_LARGEST,
+    high: float = _LARGEST,
+    whole: bool = False,
+) -> list[Any]:
+    if np.shape(given) != (count,):
+        raise tw.ArgumentError(f"{name} takes {count} numbers, not {given!r}")
+    return [checked_number(name, each, low, high, whole) for each in given]
+
+
+def _amounts(name: str, given: Any, field: Any) -> list[float]:
+    """For each of the field's channels. One number of dye stands for all."""
+    channels = field.shape[2] if field.ndim == 3 else 1
+    return _numbers(
+        name, [given] * channels if name == "dye" and np.isscalar(given) else given, channels
+    )
