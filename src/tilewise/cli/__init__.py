@@ -8,7 +8,18 @@ import warnings
 import typer
 
 import tilewise as tw
-from tilewise.cli import demo, devices, export, filters, grade, measure, motion, run, selftest
+from tilewise.cli import (
+    demo,
+    devices,
+    export,
+    filters,
+    fluid,
+    grade,
+    measure,
+    motion,
+    run,
+    selftest,
+)
 from tilewise.cli.terminal import complain
 
 app = typer.Typer(
@@ -28,6 +39,7 @@ for command in (
     filters.edges,
     grade.grade,
     motion.motion,
+    fluid.fluid,
     run.run,
     measure.explain,
     measure.tune,

@@ -1,5 +1,6 @@
 """Encoding frames into a video that is otherwise like the one they came from."""
 
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
@@ -21,11 +22,47 @@ _ENCODERS: dict[bool, tuple[str, int, dict[str, str]]] = {
 """By whether the container is WebM: the encoder, its worst rate factor, and its options."""
 
 
+def _add_video(
+    container: Any, muxer: str, frame: av.VideoFrame, rate: Any, quality: int | None
+) -> Any:
+    """A stream for frames like `frame`."""
+    name, worst, options = _ENCODERS[muxer == "webm"]
+    options = {**options, "crf": str(round(worst * (100 - (quality or _QUALITY)) / 100))}
+    stream: Any = container.add_stream(name, rate, options)
+    stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, frame.format.name
+    stream.colorspace, stream.color_range = frame.colorspace, frame.color_range
+    stream.thread_type = "AUTO"
+    return stream
+
+
+def _open(path: Any, muxer: str) -> Any:
+    options = {"movflags": "+faststart"} if muxer in ("mp4", "mov") else {}
+    return open_container(path, "w", muxer, options)
+
+
+def write_frames(
+    path: Any, muxer: str, frames: Iterable[Pixels], rate: int, quality: int | None
+) -> None:
+    """A new video of 8-bit RGB frames, in constant memory."""
+    with _open(path, muxer) as container:
+        stream = None
+        for number, pixels in enumerate(frames):
+            height, width = pixels.shape[:2]
+            frame = av.VideoFrame(
+                width, height, "yuv444p" if width % 2 or height % 2 else "yuv420p"
+            )
+            frame.colorspace, frame.color_range = yuv.BT601, ColorRange.MPEG
+            frame.pts, frame.time_base = number, Fraction(1, rate)
+            yuv.fill(frame, pixels)
+            stream = stream or _add_video(container, muxer, frame, rate, quality)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None) if stream else [])
+
+
 class Writer:
     def __init__(self, path: Any, muxer: str, source: Reader, quality: int | None) -> None:
-        self._source, self._muxer, self._quality = source, muxer, quality or _QUALITY
-        options = {"movflags": "+faststart"} if muxer in ("mp4", "mov") else {}
-        self.container = open_container(path, "w", muxer, options)
+        self._source, self._muxer, self._quality = source, muxer, quality
+        self.container = _open(path, muxer)
         self._stream: Any = None
         self._copies: dict[int, Any] = {}
         self._durations: dict[int, int] = {}
@@ -90,13 +127,8 @@ class Writer:
 
     def _add_streams(self, frame: av.VideoFrame) -> None:
         source = self._source
-        name, worst, options = _ENCODERS[self._muxer == "webm"]
-        options = {**options, "crf": str(round(worst * (100 - self._quality) / 100))}
-        stream: Any = self.container.add_stream(name, source.rate, options)
-        stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, frame.format.name
+        stream = _add_video(self.container, self._muxer, frame, source.rate, self._quality)
         stream.time_base = stream.codec_context.time_base = self._time_base
-        stream.thread_type = "AUTO"
-        stream.colorspace, stream.color_range = self._colorspace, self._range
         stream.color_primaries, stream.color_trc = (
             source.first.color_primaries,
             source.first.color_trc,
