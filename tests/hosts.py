@@ -22,7 +22,7 @@ def _arrays(exported, inputs, values):
         given = inputs.get(buffer.name, buffer.contents)
         if given is None:
             assert buffer.role != "input"
-            given = np.full(shape, 77, buffer.dtype)
+            given = np.full(shape, 0 if buffer.is_zeroed else 77, buffer.dtype)
         assert buffer.format or given.shape == shape
         arrays[buffer.name] = np.array(given, buffer.dtype, order="C")
     return arrays
@@ -80,7 +80,7 @@ def _stage(launch, values):
 
 
 def _drawn(exported):
-    return [each for each in exported.buffers if each.role == "output"]
+    return [each for each in exported.buffers if each.role == "output" and each.format]
 
 
 def run_wgsl(exported, inputs, **changed):

@@ -4,6 +4,7 @@ from tilewise.api.function import Function, fuse, stencil
 from tilewise.api.iterate import iterate
 from tilewise.api.kernels import KernelFunction, kernel
 from tilewise.api.methods import method
+from tilewise.api.reductions import reduce, tile_reduce
 from tilewise.api.state import state
 from tilewise.api.transfers import asarray
 from tilewise.errors import (
@@ -155,6 +156,7 @@ __all__ = [
     "minimum",
     "position",
     "power",
+    "reduce",
     "rint",
     "sign",
     "simd_and",
@@ -178,6 +180,7 @@ __all__ = [
     "thread_index",
     "thread_position",
     "threadgroup",
+    "tile_reduce",
     "trunc",
     "where",
 ]

@@ -21,6 +21,9 @@ from tilewise.lower.linearize import Rank
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
 
+_MOST_SELECTED = 4
+"""Choosing each lane among this many values is quicker than a gather."""
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -139,6 +142,8 @@ class BlockEvaluator(abc.ABC):
                 return [build.cast(self._extents[expr.attr.number], expr.dtype)] * count
             case "position":
                 return [build.cast(self._position(expr.attr.number, p), expr.dtype) for p in places]
+            case "read" if self._period(expr.attr.image):
+                return [self._repeated(expr, place) for place in places]
             case "read":
                 depth, row, column = expr.args
                 first = build.mul(column, self.interleave)
@@ -184,6 +189,28 @@ class BlockEvaluator(abc.ABC):
     def _pixel(self, place: Place) -> tuple[Expr, Expr]:
         """Its column and, in a flattened row, its channel."""
         return build.floor_divmod(self.element_at(place[1]), self.interleave)
+
+    def _period(self, image: Image) -> int:
+        return 0 if image.values else self.signature.arrays[image].form.period
+
+    def _repeated(self, read: Expr, place: Place) -> Expr:
+        """From an array whose rows each hold one pixel, which all of a block's columns share."""
+        access: Access = read.attr
+        array, period = self.signature.arrays[access.image], self._period(access.image)
+        row = fold(self.row_at(place[0]), self.signature.height, self.mode_of(access))
+        start = self.plane_start(access.image, access.channel, self.layer.depth)
+        start = build.add(start, build.mul(row, array.row))
+        channel = (
+            self._pixel((0, place[1] % period))[1] if period > 1 else build.const(0, row.dtype)
+        )
+        if channel.lanes == 1 or period > _MOST_SELECTED:
+            value = kernel.load(array.buffer, build.add(start, channel))
+        else:
+            value = kernel.load(array.buffer, start)
+            for each in range(1, period):
+                other = kernel.load(array.buffer, build.add(start, each))
+                value = build.select(build.eq(channel, each), other, value)
+        return loaded_as(value, access.image.dtype, read.dtype)
 
     def _gather(self, read: Expr, positions: Sequence[Expr], place: Place) -> Expr:
         access: Access = read.attr

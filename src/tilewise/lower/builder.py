@@ -36,6 +36,12 @@ class Builder:
         self.add(Let(variable, value))
         return variable
 
+    def let_all(self, name: str, values: Sequence[Expr]) -> list[Expr]:
+        """New variables for values that share their work."""
+        variables = [build.variable(name, v.dtype, v.lanes, v.bounds) for v in values]
+        self.add(*map(Let, variables, values))
+        return variables
+
     def mutable(self, name: str, value: Expr) -> Expr:
         variable = build.variable(name, value.dtype, value.lanes)
         self.add(Let(variable, value, mutable=True))

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 
+from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.stages import COLUMN
 from tilewise.ir.traverse import loop_parts, walk
@@ -13,6 +14,7 @@ from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.narrowing import narrowed
+from tilewise.schedule.reductions import CPU_LINE
 from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block, CpuSchedule
 from tilewise.schedule.staging import stage_inputs
@@ -26,6 +28,7 @@ _CACHE_BYTES = 1 << 20
 _WIDEST_TILE = 4096
 _CODE_BUDGET = 900
 _SHORTEST_STRIDED_ROW = 256
+_SHORTEST_RUN = 1024
 _SMALLEST_TASK = 150_000
 _TASKS_PER_THREAD = 6
 
@@ -57,7 +60,15 @@ def choose(
     width = max(min(_CACHE_BYTES // column_bytes, _WIDEST_TILE), least)
     whole_blocks = math.lcm(*(lanes * block.columns for block in blocks))
     width = round_up(1 << width.bit_length() - 1, whole_blocks)
+    if cell := _cell_width(group):
+        both = math.lcm(cell, whole_blocks)
+        width = round_up(width, both if both <= width else cell)
     return CpuSchedule(lanes, width, step, blocks, stride, masked)
+
+
+def _cell_width(group: Group) -> int:
+    """The elements that a tile must be a multiple of, for a sink that combines columns; or 0."""
+    return group.sink.elements if group.sink and group.sink.columns > 1 else 0
 
 
 def candidates(group: Group, geometry: Geometry, limits: CpuLimits) -> list[CpuSchedule]:
@@ -84,8 +95,15 @@ def candidates(group: Group, geometry: Geometry, limits: CpuLimits) -> list[CpuS
     return [
         each
         for each in dict.fromkeys([default, *narrower, wider, *found])
-        if all(each.tile_width % (each.lanes * block.columns) == 0 for block in each.blocks)
+        if each == default or _fills_its_tile(each, _cell_width(group))
     ]
+
+
+def _fills_its_tile(schedule: CpuSchedule, cell: int) -> bool:
+    widths = [schedule.lanes * block.columns for block in schedule.blocks]
+    if cell:
+        return schedule.tile_width % cell == 0 and schedule.tile_width >= max(widths)
+    return all(schedule.tile_width % each == 0 for each in widths)
 
 
 def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
@@ -130,19 +148,45 @@ def _may_run_long(phase: Phase) -> bool:
     return any(count.op != "const" or going.op != "const" for count, going, _, _ in loops)
 
 
+def _tasks_and_threads(
+    group: Group, geometry: Geometry, lanes: int, threads: int
+) -> tuple[int, int]:
+    per_pixel = sum(work_of(phase).operations + 4 * len(phase.values) for phase in group.phases)
+    total = per_pixel * geometry.row_length * geometry.height * geometry.layers // lanes
+    threads = max(1, min(threads, total // _SMALLEST_TASK))
+    # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
+    largest = _SMALLEST_TASK * (1 if any(map(_may_run_long, group.phases)) else 200)
+    tasks = max(threads * _TASKS_PER_THREAD if threads > 1 else 1, total // largest)
+    return tasks, threads
+
+
+def split_cells(
+    group: Group, cell: Block, geometry: Geometry, limits: CpuLimits, threads: int
+) -> tuple[Block, tuple[int, int, int], int]:
+    """For a reduction: a task's rows and elements, the tasks on each axis, and the threads."""
+    lanes = limits.vector_bytes // work_of(group.phases[0]).element_size
+    tasks, threads = _tasks_and_threads(group, geometry, lanes, threads)
+    height, length = geometry.height, geometry.row_length
+    wanted = ceiling(tasks, geometry.layers)
+    rows = round_up(ceiling(height, wanted), cell.rows)
+    unit = cell.columns * geometry.interleave if cell.columns > 1 else 1
+    elements = max(ceiling(length, ceiling(wanted, ceiling(height, rows))), _SHORTEST_RUN)
+    elements = round_up(elements, math.lcm(unit, limits.vector_bytes))
+    if cell.rows > 1 and elements > CPU_LINE:
+        elements = max(CPU_LINE // unit, 1) * unit
+    elements = min(elements, round_up(length, unit))
+    grid = ceiling(length, elements), ceiling(height, rows), geometry.layers
+    return Block(min(rows, height), elements), grid, threads
+
+
 def split_work(
     group: Group, schedule: CpuSchedule, geometry: Geometry, threads: int
 ) -> tuple[int, tuple[int, int, int], int]:
     """The rows in a strip, the tasks on each axis, and how many threads are worth waking."""
-    per_pixel = sum(work_of(phase).operations + 4 * len(phase.values) for phase in group.phases)
-    total = per_pixel * geometry.row_length * geometry.height * geometry.layers // schedule.lanes
-    threads = max(1, min(threads, total // _SMALLEST_TASK))
+    tasks, threads = _tasks_and_threads(group, geometry, schedule.lanes, threads)
     across = -(-geometry.row_length // schedule.tile_width)
-    # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
-    largest = _SMALLEST_TASK * (1 if any(map(_may_run_long, group.phases)) else 200)
-    tasks = max(threads * _TASKS_PER_THREAD if threads > 1 else 1, total // largest)
     rows = -(-geometry.height // -(-tasks // (across * geometry.layers)))
     recomputed = max(margin.rows for margin in group.margins.values())
     rows = max(rows, min(4 * recomputed, -(-geometry.height // threads)))
-    rows = -(-rows // schedule.step) * schedule.step
+    rows = round_up(round_up(rows, schedule.step), group.sink.rows if group.sink else 1)
     return rows, (across, -(-geometry.height // rows), geometry.layers), threads

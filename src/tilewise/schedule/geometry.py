@@ -24,6 +24,8 @@ class Strides(NamedTuple):
     channel: int
     skew: int = 0
     """How many elements past a 16-byte boundary the array starts."""
+    period: int = 0
+    """If each row is one pixel again and again, that pixel's elements."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Form(NamedTuple):
     """The elements from one column to the next: 1, the channel count, or known only at launch."""
     aligned: bool
     """Whether every row starts on a `CHUNK`."""
+    period: int = 0
+    """As in `Strides`. It then has no `step`."""
 
 
 class Variant(NamedTuple):
@@ -91,9 +95,12 @@ def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Varia
     arrays = (*group.inputs, *group.targets)
     spans = (geometry.row_length, geometry.height, geometry.layers, *map(geometry.span, arrays))
     forms = tuple(_form(each, geometry.strides[each], wants_alignment) for each in arrays)
-    if not all(form.aligned for form in forms if form.step):  # all or none: half the kernels
-        forms = tuple(form._replace(aligned=form.aligned and each in group.targets)
-                      for each, form in zip(arrays, forms, strict=True))  # fmt: skip
+    # All or none, which halves the kernels. A sink stores one element at a time.
+    whole = len(group.inputs) + len(group.stored)
+    is_aligned = all(form.aligned for form in forms[:whole] if form.step)
+    wide = (*group.inputs, *group.stored) if is_aligned else group.stored
+    forms = tuple(form._replace(aligned=form.aligned and each in wide)
+                  for each, form in zip(arrays, forms, strict=True))  # fmt: skip
     index = I32 if max(spans) < _LONGEST_32_BIT_SPAN else I64
     return Variant(geometry.interleave, len(geometry.batch), index, forms, wants_alignment)
 
@@ -110,4 +117,4 @@ def _form(array: Image, strides: Strides, wants_alignment: bool) -> Form:
     starts = (*strides.batch, strides.depth, strides.row, strides.skew)
     starts += () if interleaved else (strides.channel,)
     aligned = wants_alignment and step is not None and all(each % CHUNK == 0 for each in starts)
-    return Form(step, aligned)
+    return Form(step, aligned, strides.period)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ from tilewise.schedule.geometry import CHUNK, Geometry, Variant, restaged
 from tilewise.schedule.gpu_model import LONG_SIDE, BlockCost, Estimate, Size, block_cost, estimate
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of
+from tilewise.schedule.reductions import plainest, tile_unit
 from tilewise.schedule.regions import regions_of, round_up, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.schedule.staging import stage_inputs, stage_outputs
@@ -43,19 +45,22 @@ def can_inline(group: Group) -> bool:
 
 
 def _smallest(group: Group) -> GpuSchedule:
-    return GpuSchedule(128, Block(8, 32), (Block(1, 1),) * len(group.phases))
+    tile, last = plainest(group.sink) if group.sink else (Block(8, 32), Block(1, 1))
+    return GpuSchedule(128, tile, (*[Block(1, 1)] * (len(group.phases) - 1), last))
 
 
 def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
     """Whether there is room for tiles of a useful size."""
-    regions = regions_of(group, Block(16, 64), _smallest(group).blocks, interleave)
+    smallest = _smallest(group)
+    tile = smallest.tile if group.sink else Block(16, 64)
+    regions = regions_of(group, tile, smallest.blocks, interleave)
     return threadgroup_bytes(group, regions) <= limits.threadgroup_bytes
 
 
 def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimits) -> bool:
     """Whether a schedule, perhaps made for another call, can run this one."""
     staged = prepare(group, schedule.stage_inputs, schedule.stage_outputs)
-    (rows, columns), blocks = schedule.tile, schedule.blocks
+    blocks = schedule.blocks
     inlines = (
         len(blocks) == 1 + schedule.stage_outputs
         and not schedule.stage_inputs
@@ -63,7 +68,9 @@ def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimit
     )
     if not (inlines or len(blocks) == len(staged.phases)) or schedule.threads > limits.threads:
         return False
-    if rows % blocks[-1].rows or columns % math.lcm(CHUNK, blocks[-1].columns):
+    if any(map(operator.mod, schedule.tile, tile_unit(group.sink, blocks[-1]))):
+        return False
+    if group.sink and schedule.threads % limits.simd_width:
         return False
     regions = regions_of(staged, schedule.tile, blocks, interleave)
     bearable = all(math.prod(block) <= _LARGEST_BLOCK for block in blocks)
@@ -121,7 +128,7 @@ def candidates(
     group: Group, size: Size, variant: Variant, limits: GpuLimits, blocks_kept: int = _BLOCKS_KEPT
 ) -> list[tuple[GpuSchedule, Estimate]]:
     """The quickest first, by the model."""
-    targets = zip(group.targets, variant.forms[len(group.inputs) :], strict=True)
+    targets = zip(group.stored, variant.forms[len(group.inputs) :], strict=False)
     # Through WebGPU, only pixels that share a word repay a tile for the output.
     widest = 2 if isinstance(limits, WgslLimits) else 8
     ragged = any(not form.aligned and each.dtype.size <= widest for each, form in targets)
@@ -177,10 +184,11 @@ class _Search:
             any(each.halo.rows for each in parts),
             any(each.halo.columns for each in parts),
         )
-        heights = (1, 2, 4, 8, 16) if tall or phase.is_copy else (1, 2)
+        reduces = self.group.sink is not None and phase is self.phases[-1]
+        heights = (1, 2, 4, 8, 16) if tall or phase.is_copy or reduces else (1, 2)
         widths = (
             (1, 4, 8, 12, 20)
-            if broad or min(w.element_size for w in works) < 4 or not tall
+            if broad or min(w.element_size for w in works) < 4 or not tall or reduces
             else (1, 4, 8)
         )
         most = _MOST_CODE / max(sum(not each.is_copy for each in self.phases), 1) ** 0.9
@@ -228,18 +236,25 @@ class _Search:
             {computing[0], computing[-1]} if inputs else computing[:1], (128, 256)
         ):
             for block in self.options[main] if threads <= self.limits.threads else ():
-                for (rows, columns), last in itertools.product(
+                for natural, last in itertools.product(
                     self._tiles(main, block, threads),
                     [block] if main == computing[-1] else self.options[computing[-1]],
                 ):
-                    unit = math.lcm(CHUNK, last.columns)
-                    tile = Block(rows // last.rows * last.rows, columns // unit * unit)
-                    if all(tile):
+                    for tile in self._rounded(natural, last):
                         blocks = self._blocks(tile, threads, {main: block, computing[-1]: last})
                         schedule = GpuSchedule(threads, tile, blocks, inputs, outputs)
                         regions = regions_of(self.group, tile, blocks, self.variant.interleave)
                         if threadgroup_bytes(self.group, regions) <= self.limits.threadgroup_bytes:
                             yield self.estimated(schedule)
+
+    def _rounded(self, tile: Block, last: Block) -> list[Block]:
+        """Down to whole blocks. Whole cells can be far off, so for those, up as well."""
+        sink = self.group.sink
+        sides = (
+            sorted({side // unit * unit, round_up(side, unit) * bool(sink)} - {0})
+            for side, unit in zip(tile, tile_unit(sink, last), strict=True)
+        )
+        return list(itertools.starmap(Block, itertools.product(*sides)))
 
     def _blocks(self, tile: Block, threads: int, chosen: dict[int, Block]) -> tuple[Block, ...]:
         def best(phase: Phase, options: list[Block]) -> Block:

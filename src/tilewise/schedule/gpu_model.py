@@ -8,11 +8,13 @@ import math
 from typing import NamedTuple
 
 from tilewise.ir.limits import GpuLimits
+from tilewise.ir.reductions import Sink
 from tilewise.ir.stages import Image
 from tilewise.ir.wgsl import WgslLimits
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Form, Variant
 from tilewise.schedule.groups import Group, Phase
+from tilewise.schedule.reductions import funnel_for, tile_unit
 from tilewise.schedule.regions import Region, is_long_column, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 
@@ -44,7 +46,7 @@ class Constants(NamedTuple):
 
 CONSTANTS = Constants()
 LONG_SIDE = 384
-_BLOCK_OVERHEAD = 30
+_BLOCK_OVERHEAD, _CELL_OVERHEAD = 30, 10
 _CORE_THREADS, _CORE_GROUPS, _CORE_REGISTERS, _CORE_BYTES = 2048, 32, 65536, 227 << 10
 _MOST_REGISTERS = 200
 _HALF_RATE = 1.6
@@ -107,7 +109,7 @@ def block_cost(
                 not image.values
             )
     sectors, array_stores, elements = 0.0, 0.0, block.rows * block.columns
-    for image in group.targets if phase is group.phases[-1] else phase.images:
+    for image in group.stored if phase is group.phases[-1] else phase.images:
         stores, per_store, _ = _access(image, forms.get(image), block, elements, elements / CHUNK)
         if image in forms and wide and image.dtype.size < 4 and not forms[image].aligned:
             stores = min(stores + 4 * block.rows, elements)
@@ -115,7 +117,22 @@ def block_cost(
         array_stores += image.planes * stores * (image in forms)
         lines += image.planes * stores * per_store
         sectors += image.planes * stores * min(per_store * 4, 32) * (image in forms)
+    if group.sink and phase is group.phases[-1]:
+        combining, exchanges = _sink_cost(group.sink, block)
+        instructions, lines = instructions + combining, lines + exchanges
     return BlockCost(instructions, lines, sectors, registers, array_loads, array_stores)
+
+
+def _sink_cost(sink: Sink, block: Block) -> tuple[float, float]:
+    """The instructions for a block, and its shuffles and accesses of threadgroup memory."""
+    grain, lanes, stages = funnel_for(sink, tile_unit(sink, block), block)
+    words = len(sink.monoid.identity) * sink.monoid.dtype.size / 4
+    partials = math.prod(block) / math.prod(grain)
+    exchanges = words * partials * (math.log2(lanes) + 1 + bool(stages) / lanes)
+    finishing = _CELL_OVERHEAD * (
+        math.prod(block) / (sink.rows * sink.columns) if stages else partials
+    )
+    return words * math.prod(block) + 3 * exchanges + finishing, exchanges
 
 
 def _words_a_read(tile: Image, block: Block) -> int:
@@ -140,6 +157,8 @@ def _access(
             _words_a_read(image, block) * bank_conflict(image, block),
             1,
         )
+    if form.period:
+        return block.rows * form.period, 1, 4
     if form.step is None:
         return elements, 16, 3
     span = min(max(block.columns * form.step * size / 4, 1), 32) + 0.5 * (not form.aligned)
@@ -237,8 +256,7 @@ def estimate(
             at_edges += simd_groups * cost.instructions * min(2 * spanned / size.row_length, 1)
     halo = group.halo.in_elements(interleave)
     read, written = (
-        sum(each.dtype.size * each.planes for each in side)
-        for side in (group.inputs, group.targets)
+        sum(each.dtype.size * each.planes for each in side) for side in (group.inputs, group.stored)
     )
     registers = max(cost.registers for cost in costs)
     core_bytes = limits.core_bytes if isinstance(limits, WgslLimits) else _CORE_BYTES

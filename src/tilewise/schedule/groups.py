@@ -1,11 +1,13 @@
 """A group: the stages that share one kernel, arranged in phases with a barrier between them."""
 
+import dataclasses
 import operator
 from dataclasses import dataclass
 from functools import cached_property
 
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
+from tilewise.ir.reductions import Sink
 from tilewise.ir.stages import DEPTH, Border, Image, Table, Uniform
 from tilewise.ir.text import describe
 from tilewise.ir.traverse import walk
@@ -54,6 +56,13 @@ class Group:
     targets: tuple[Image, ...]
     """The array that each output is stored in."""
     names: dict[Expr, str]
+    sink: Sink | None = None
+    """If there is one, the last output is not stored but reduced into the last target."""
+
+    @property
+    def stored(self) -> tuple[Image, ...]:
+        """The targets that have a pixel for each of the group's."""
+        return self.targets[:-1] if self.sink else self.targets
 
     @cached_property
     def stages(self) -> dict[Image, list[Expr]]:
@@ -125,12 +134,20 @@ class Group:
 
     @cached_property
     def _nodes(self) -> list[Expr]:
-        return walk(value for image in self.stages for value in image.values)
+        values = [value for image in self.stages for value in image.values]
+        return walk((*values, *(self.sink.finished if self.sink else ())))
 
     @cached_property
     def inputs(self) -> tuple[Image, ...]:
         images = (read.attr.image for reads in self.stages.values() for read in reads)
         return tuple(dict.fromkeys(image for image in images if not image.values))
+
+    @cached_property
+    def centred(self) -> tuple[Image, ...]:
+        """The inputs that are read only at the pixel being computed."""
+        reads = (read.attr for reads in self.stages.values() for read in reads)
+        reached = {access.image for access in reads if access.border}
+        return tuple(image for image in self.inputs if image not in reached)
 
     @cached_property
     def tables(self) -> tuple[Table, ...]:
@@ -143,4 +160,9 @@ class Group:
 
     @cached_property
     def text(self) -> str:
-        return f"{self.name}, rank {self.rank}\n{describe(list(self.stages))}"
+        images = list(self.stages)
+        if not self.sink:
+            return f"{self.name}, rank {self.rank}\n{describe(images)}"
+        finish = (*self.sink.totals, *self.sink.finished)
+        images.append(dataclasses.replace(self.targets[-1], values=finish))
+        return f"{self.name}, rank {self.rank}\n{describe(images)}\n{self.sink.text}"

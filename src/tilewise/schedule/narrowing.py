@@ -1,5 +1,6 @@
 """Computing integers in 8 or 16 bits where their ranges allow, so that a vector holds more."""
 
+import dataclasses
 from collections import Counter
 
 from tilewise.dtypes import BOOL, I8, I16, I32, U8, U16, DType
@@ -31,9 +32,8 @@ def narrowed(group: Group) -> Group:
             dtype = _narrow_type(image.values[0], *edge)
             values = [build.cast(values[0], dtype)]
         images[image] = Image(image.name, dtype, image.channels, tuple(values))
-    return Group(
-        group.name, group.rank, tuple(map(images.__getitem__, group.outputs)), group.targets, {}
-    )
+    outputs = tuple(map(images.__getitem__, group.outputs))
+    return dataclasses.replace(group, outputs=outputs, names={})
 
 
 class _Narrower:

@@ -7,6 +7,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import union
+from tilewise.schedule.reductions import partial_bytes
 from tilewise.schedule.schedules import Block
 
 _LONG_BLOCK = 400
@@ -70,7 +71,13 @@ def tile_type(dtype: DType) -> DType:
 
 
 def threadgroup_bytes(group: Group, regions: dict[Phase, Region]) -> int:
-    return sum(
+    last = regions[group.phases[-1]]
+    tile = Block(last.height, last.width)
+    return (
+        partial_bytes(group.sink, tile, last.block)
+        if group.sink and not group.sink.is_atomic
+        else 0
+    ) + sum(
         regions[phase].height * regions[phase].pitch * tile_type(value.dtype).size
         for phase in group.phases[-len(regions) : -1]
         for value in phase.values

@@ -82,7 +82,7 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
 @functools.lru_cache(maxsize=256)
 def turned(group: Group) -> Group | None:
     """`group` with depth and rows swapped, if it is one pass along the depth."""
-    if len(group.phases) > 1 or not runs_along_depth(group.phases[0].reads):
+    if group.sink or len(group.phases) > 1 or not runs_along_depth(group.phases[0].reads):
         return None
     became: dict[Expr, Expr] = {}
     for expr in walk(group.phases[0].values):

@@ -1,6 +1,6 @@
 """Where an array's elements lie, and from that, the geometry of a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.ir.formulas import ceiling
@@ -50,11 +50,24 @@ def in_rows(shape: Shape, alike: bool, interleaved: bool) -> tuple[Placement, in
     return packed(shape, (*range(BATCH, len(shape)), *axes), padded)
 
 
-def geometry_of(grid: Shape, arrays: Mapping[Image, Placement], may_flatten: bool) -> Geometry:
-    """Channels that the grid has are flattened into rows if they can be, or else join the batch."""
+def geometry_of(
+    grid: Shape,
+    arrays: Mapping[Image, Placement],
+    may_flatten: bool,
+    centred: Collection[Image] = (),
+) -> Geometry:
+    """Channels that the grid has are flattened into rows if they can be, or else join the batch.
+
+    The arrays in `centred` are read only at the pixel being computed, and so may broadcast cheaply.
+    """
+    repeated = [i for i in centred if arrays[i].strides[COLUMN] == 0 and grid[COLUMN] != 1]
     batch_axes, interleave = [*range(BATCH, len(grid))], 1
     if grid[CHANNEL] != 1:
-        if may_flatten and all(each.flattens(grid) for each in arrays.values()):
+        flat = (
+            each.strides[CHANNEL] in (0, 1) if image in repeated else each.flattens(grid)
+            for image, each in arrays.items()
+        )
+        if may_flatten and all(flat):
             interleave = grid[CHANNEL]
         else:
             batch_axes.append(CHANNEL)
@@ -70,10 +83,11 @@ def geometry_of(grid: Shape, arrays: Mapping[Image, Placement], may_flatten: boo
     strides = {}
     for place, (image, placement) in enumerate(arrays.items()):
         depth, row, column, channel = placement.strides[:BATCH]
+        period = (interleave if channel else 1) * (image in repeated)
         channel = channel if image.planes > 1 else 0
-        if interleave > 1 or grid[COLUMN] == 1:
+        if not period and (interleave > 1 or grid[COLUMN] == 1):
             column = image.planes if channel == 1 else 1
         batch = tuple(steps[place] for _, steps in merged)
-        strides[image] = Strides(batch, depth, row, column, channel, placement.skew)
+        strides[image] = Strides(batch, depth, row, column, channel, placement.skew, period)
     extents = tuple(extent for extent, _ in merged)
     return Geometry(extents, grid[DEPTH], grid[ROW], grid[COLUMN], interleave, strides)

@@ -20,9 +20,10 @@ from tilewise.dtypes import DType
 from tilewise.ir.expr import Expr
 from tilewise.ir.iteration import new_counter
 from tilewise.ir.limits import GpuLimits, Limits
+from tilewise.ir.reductions import Sink
 from tilewise.ir.shapes import Shapes, changed
 from tilewise.ir.stages import CHANNEL, Graph, Image, Operation, Shape, Table, Uniform
-from tilewise.ir.traverse import rewrite
+from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule import gpu
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.geometry import Geometry, variant_of
@@ -36,6 +37,10 @@ from tilewise.schedule.staging import turned
 class Planner:
     general = False
     """Whether the plan must serve images of every size: its extents are then `Formula`s."""
+    textures = False
+    """Whether the call's images are textures, which only the kernels of stencils can read."""
+    fragment = False
+    """Whether the plan is one draw, whose pixels cannot wait for each other."""
 
     def __init__(
         self,
@@ -132,9 +137,11 @@ class Planner:
     def placement(self, array: Image) -> Placement:
         return self.placements[self.homes[array]]
 
-    def geometry(self, arrays: Sequence[Image], grid: Shape) -> Geometry:
+    def geometry(
+        self, arrays: Sequence[Image], grid: Shape, centred: Sequence[Image] = ()
+    ) -> Geometry:
         placed = {each: self.placement(each) for each in arrays}
-        return geometry_of(grid, placed, self.interleave > 1)
+        return geometry_of(grid, placed, self.interleave > 1, () if self.textures else centred)
 
     def place(self, result: Image) -> Image:
         """Gives an operation's result a home: the output that only copies it, if there is one."""
@@ -181,11 +188,11 @@ class Planner:
         inner.homes, inner.stored, inner._pending = dict(self.homes), dict(self.stored), []
         return inner
 
-    def run(self, group: Group, grid: Shape) -> None:
+    def run(self, group: Group, grid: Shape, geometry: Geometry | None = None) -> None:
         """Launches a group of stencils whose targets have homes."""
         if 0 in grid:
             return
-        geometry = self.geometry((*group.inputs, *group.targets), grid)
+        geometry = geometry or self.geometry((*group.inputs, *group.targets), grid, group.centred)
         variant = variant_of(group, geometry, isinstance(self.limits, GpuLimits))
         problem = f"{gpu.size_class(geometry)} {variant}\n{group.text}"
         pinned = itertools.islice(self._pinned.kernels, len(self._scheduled), None)
@@ -224,17 +231,20 @@ class Planner:
             self.stored[image] = room
         return self.stored.get(image, image)
 
-    def group(self, images: Sequence[Image], grid: Shape, direct: bool = False) -> Group:
+    def group(
+        self, images: Sequence[Image], grid: Shape, direct: bool = False, sink: Sink | None = None
+    ) -> Group:
         """The last kernel of those that compute `images`. The others are launched.
 
         Its targets have no homes yet. With `direct` it has one phase, which reads only arrays.
+        It leaves room for `sink`.
         """
         graph = self.graph
         if graph.operations:
             self.prepare(images)
             graph = Reading(self, grid).graph_of(images)
         fused = self._pinned.fused and not direct
-        *earlier, last = groups_of(graph, self.limits, self.interleave, fused)
+        *earlier, last = groups_of(graph, self.limits, self.interleave, fused, sink)
         for group in earlier:
             for target in group.targets:
                 self.keep_in(
@@ -276,6 +286,13 @@ class Planner:
         ]
         self._pending = [each for each in self._pending if each not in ready]
         return ready
+
+    def is_wanted_again(self, stage: Image) -> bool:
+        """Whether an output that is pending, or another operation, reads it or computes it too."""
+        waiting = (op for op in self.graph.operations if op not in self._running)
+        operands = [e for op in waiting if not self.homes.keys() & op.results for e in op.operands]
+        later = behind((*self._pending, *operands), past_makers=False)
+        return stage in later or stage.values[0] in walk(v for each in later for v in each.values)
 
     def _is_ready(self, image: Image, given: Image | None = None) -> bool:
         """Whether it needs no result of an operation that is being planned, but for `given`."""

@@ -9,6 +9,7 @@ from tilewise.api import remembered
 from tilewise.api.plans.steps import Step
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
+from tilewise.ir.reductions import Sink
 from tilewise.ir.stages import Graph
 from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import stencil as gpu_stencil
@@ -34,12 +35,22 @@ class StencilStep(Step):
 
 
 @functools.lru_cache(maxsize=256)
-def groups_of(graph: Graph, limits: Limits, interleave: int, fused: bool, /) -> list[Group]:
+def groups_of(
+    graph: Graph, limits: Limits, interleave: int, fused: bool, sink: Sink | None = None, /
+) -> list[Group]:
+    """The last group leaves room for `sink`."""
     top, bottom, left, right = (cpu if isinstance(limits, CpuLimits) else gpu).WIDEST_MARGIN
     widest = Halo(top, bottom, left // interleave, right // interleave) if fused else Halo()
     if isinstance(limits, CpuLimits):
         return fuse(graph, widest, lambda group: True)
-    return fuse(graph, widest, lambda group: gpu.fits(group, interleave, limits))
+
+    def fits(group: Group) -> bool:
+        is_last = sink and not sink.is_atomic and group.name == graph.name
+        return gpu.fits(
+            dataclasses.replace(group, sink=sink) if is_last else group, interleave, limits
+        )
+
+    return fuse(graph, widest, fits)
 
 
 def step_for(
@@ -72,7 +83,7 @@ def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: obj
     return StencilStep(
         group.name,
         f"{schedule!r}\n{signature.variant}\n{group.text}",
-        functools.partial(cpu_stencil.lower, group, schedule, signature),
+        functools.partial(cpu_stencil.lower, group, schedule, signature, limits),
         tuple(signature.sources.values()),
         Dispatch(parameters, (*signature.sizes_for(geometry), rows), tasks, threads),
         limits,

@@ -12,10 +12,12 @@ from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Prefetch, Statement, Store
+from tilewise.ir.limits import CpuLimits
 from tilewise.ir.stages import Access, Image, Mode
 from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder
+from tilewise.lower.cpu.cells import Cells, StepSink
 from tilewise.lower.cpu.shuffles import deinterleave, interleave
 from tilewise.lower.folding import Place
 from tilewise.lower.signature import Signature, stored_type
@@ -36,12 +38,14 @@ class _Ring(NamedTuple):
     """Where in a row the tile's first column lies."""
 
 
-def lower(group: Group, schedule: CpuSchedule, signature: Signature) -> Kernel:
-    return _Lowering(group, schedule, signature).kernel()
+def lower(group: Group, schedule: CpuSchedule, signature: Signature, limits: CpuLimits) -> Kernel:
+    return _Lowering(group, schedule, signature, limits).kernel()
 
 
 class _Lowering:
-    def __init__(self, group: Group, schedule: CpuSchedule, signature: Signature) -> None:
+    def __init__(
+        self, group: Group, schedule: CpuSchedule, signature: Signature, limits: CpuLimits
+    ) -> None:
         self.group, self.schedule, self.signature = group, schedule, signature
         self.interleave = signature.variant.interleave
         self.margins = {p: m.in_elements(self.interleave) for p, m in group.margins.items()}
@@ -61,7 +65,7 @@ class _Lowering:
         )
         self.layer = enter_layer(builder, signature, layer)
         # A last tile or strip that is less than a block moves back, and overlaps its neighbour.
-        left = build.mul(across, schedule.tile_width)
+        left = own_left = build.mul(across, schedule.tile_width)
         right = build.minimum(build.add(left, schedule.tile_width), signature.row_length)
         if not schedule.masked:
             left = build.minimum(left, build.sub(signature.row_length, self.widest_block))
@@ -70,6 +74,14 @@ class _Lowering:
         top = build.minimum(build.mul(down, rows), build.sub(signature.height, schedule.step))
         self.left, self.right = builder.let("left", left), builder.let("right", right)
         self.top, self.bottom = builder.let("top", top), builder.let("bottom", bottom)
+        self.sink: StepSink | None = None
+        if group.sink:  # it leaves the overlaps to the neighbours
+            span = builder.let("own_left", own_left), self.right
+            cells = Cells(builder, group, signature, limits, self.layer, span, schedule.tile_width)
+            width = schedule.tile_width + self.widest_block
+            shape, top = Block(schedule.step, width), build.mul(down, rows)
+            self.sink = StepSink(cells, group.outputs[-1], shape, top, self.left)
+            self.scratch += self.sink.scratch
 
     def _ring(self, phase: Phase) -> _Ring:
         margin, lanes = self.margins[phase], self.schedule.lanes
@@ -111,6 +123,8 @@ class _Lowering:
                     wanted += [build.lt(0, end), build.lt(first, self.signature.height)]
                 with builder.when(build.all_of(wanted)):
                     self._step(phase, block, first, y)
+                    if self.sink and phase is phases[-1]:
+                        self.sink.take(first)
         parameters = (*self.signature.parameters, STRIP_ROWS)
         return Kernel(self.group.name, parameters, tuple(self.scratch), (1, 1, 1), builder.body)
 
@@ -124,7 +138,9 @@ class _Lowering:
             margin, width = self.margins[phase], block.columns * self.schedule.lanes
             start = build.sub(self.left, round_up(margin.left, self.schedule.lanes))
             stop = build.add(self.right, margin.right)
-            last_fit = None if self.schedule.masked else build.sub(signature.row_length, width)
+            # A tile of whole cells may not be whole blocks.
+            end = self.right if self.sink and phase not in self.rings else signature.row_length
+            last_fit = None if self.schedule.masked else build.sub(end, width)
 
             def block_at(x: Expr, beyond: Expr | int) -> None:
                 x = builder.let("x", x if last_fit is None else build.minimum(x, last_fit))
@@ -189,7 +205,7 @@ class _Lowering:
         wanted: dict[tuple[Image, int], int] = {}
         if at.phase is busy[0]:
             lead = -self.schedule.step if busy[1:] else 0
-            wanted = {(each, c): lead for each in group.targets for c in range(each.planes)}
+            wanted = {(each, c): lead for each in group.stored for c in range(each.planes)}
         for phase in group.phases if at.phase is busy[-1] else ():
             for read in phase.array_reads:
                 key = read.attr.image, read.attr.channel
@@ -258,6 +274,7 @@ class _Block(BlockEvaluator):
         self.owner, self.tables, self.row, self.column = owner, tables, row, column
         self.lanes = owner.schedule.lanes
         self.stride = owner.schedule.stride if phase.reads_tiles else 1
+        self.parts: dict[tuple[Image, Expr], list[list[Expr]]] = {}
         self.sideways = {read.attr for read in phase.array_reads if halo_of(read).columns}
 
     def _ramp(self, lanes: int, step: int = 1) -> Expr:
@@ -322,16 +339,18 @@ class _Block(BlockEvaluator):
             else:
                 channel, ways = (access.channel if step == 1 else 0), step * self.stride
                 index = self._array_index(image, channel, mode, z, row, build.sub(element, column))
-                runs = [
-                    kernel.load(
-                        array.buffer,
-                        build.add(index, n * self.lanes),
-                        self.lanes,
-                        mask=self._mask(step, n),
-                    )
-                    for n in range(ways)
-                ]
-                (loaded,) = deinterleave(runs, ways)[column * step + access.channel - channel]
+                if (image, index) not in self.parts:  # once for all channels
+                    runs = [
+                        kernel.load(
+                            array.buffer,
+                            build.add(index, n * self.lanes),
+                            self.lanes,
+                            mask=self._mask(step, n),
+                        )
+                        for n in range(ways)
+                    ]
+                    self.parts[image, index] = deinterleave(runs, ways)
+                (loaded,) = self.parts[image, index][column * step + access.channel - channel]
         first_row, first_element = rank_of(row, element)
         self.ranks[loaded] = (
             (first_row, first_element)
@@ -346,7 +365,8 @@ class _Block(BlockEvaluator):
         values = iter(self.evaluate(places))
         is_staged = self.phase in self.owner.rings
         stores = []
-        for image in self.phase.images if is_staged else self.group.targets:
+        unstored = self.group.outputs[len(self.group.stored) :]
+        for image in self.phase.images if is_staged else (*self.group.stored, *unstored):
             dtype = stored_type(image.dtype)
             planes = [
                 [self._vector(build.cast(v, dtype)) for v in next(values)]
@@ -355,6 +375,8 @@ class _Block(BlockEvaluator):
             for row in range(block.rows):
                 runs = [plane[row * block.columns :][: block.columns] for plane in planes]
                 store = self._line_stores if is_staged else self._array_stores
+                if not is_staged and image not in self.group.stored:
+                    store = self._sink_stores
                 stores += store(image, build.const(row), runs)
         # Spread through the arithmetic: a burst of them would stall it.
         moments = sorted(self.ranks.values()) or [()]
@@ -378,6 +400,13 @@ class _Block(BlockEvaluator):
             for first, run in enumerate(runs)
             for n, part in enumerate(run)
         ]
+
+    def _sink_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:
+        assert self.owner.sink is not None
+        row = build.cast(build.add(self.row, row), self.column.dtype)
+        starts = range(0, len(planes[0]), self.stride)
+        runs = [[v for at in starts for v in interleave(p[at : at + self.stride])] for p in planes]
+        return self.owner.sink.stores(row, self.column, runs)
 
     def _array_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:
         array = self.signature.arrays[image]

@@ -15,6 +15,7 @@ from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element, fold_near, fold_shifts
 from tilewise.lower.folding import Place
 from tilewise.lower.gpu import chunks, pairs
+from tilewise.lower.gpu.cells import Cells, Flags
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.schedule.cost import BRANCHING, work_of
 from tilewise.schedule.geometry import CHUNK
@@ -202,7 +203,9 @@ class GpuBlock(BlockEvaluator):
         ]
         return [dict(zip(places, each, strict=True)) for each in self.evaluate(places)]
 
-    def emit(self) -> None:
+    def emit(self, cells: Cells | Flags | None = None) -> None:
+        """`cells` takes the last output of a group with a sink."""
+        self.cells = cells
         for phase in self.site.inlined:
             inner = GpuBlock(self.tiling, phase, self.site)
             inner.registers, inner.ranks, inner.names = self.registers, self.ranks, self.names
@@ -247,7 +250,7 @@ class GpuBlock(BlockEvaluator):
 
     def _by_target(self, values: Sequence[Plane]) -> dict[Image, list[Plane]]:
         remaining = iter(values)
-        return {t: [next(remaining) for _ in range(t.planes)] for t in self.group.targets}
+        return {t: [next(remaining) for _ in range(t.planes)] for t in self.group.stored}
 
     def _array_stores(self, values: Sequence[Plane]) -> Sequence[Statement]:
         rows, columns = self.site.shape
@@ -267,7 +270,13 @@ class GpuBlock(BlockEvaluator):
                     start = self._array_start(target, channel, self.layer.depth, build.const(row))
                     run = [plane[row, column] for column in range(columns) for plane in together]
                     stores += chunks.array_stores(array, start, run, self.wide)
-        return stores
+        return [*stores, *self._reduced(values, lambda place: build.TRUE)]
+
+    def _reduced(
+        self, values: Sequence[Plane], is_real: Callable[[Place], Expr]
+    ) -> Sequence[Statement]:
+        planes = self.group.outputs[-1].planes
+        return self.cells.take(values[-planes:], is_real) if self.cells else ()
 
     def _store(self, target: Image, channel: int, place: Place, value: Expr) -> Store:
         array = self.signature.arrays[target]
@@ -283,7 +292,16 @@ class GpuBlock(BlockEvaluator):
             for c, plane in enumerate(each)
         ]
         rows, columns = self.site.shape
-        for row in range(rows):
+
+        def is_real(place: Place) -> Expr:
+            down = build.lt(self.row_at(place[0]), signature.height)
+            across = build.lt(self.element_at(place[1]), signature.row_length)
+            return build.all_of(
+                each for each, far in zip((down, across), place, strict=True) if far
+            )
+
+        builder.add(*self._reduced(values, is_real))
+        for row in range(rows if planes else 0):
             with builder.when(build.lt(self.row_at(row), signature.height) if row else build.TRUE):
                 for column in range(columns):
                     inside = build.lt(self.element_at(column), signature.row_length)

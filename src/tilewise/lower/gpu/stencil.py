@@ -5,14 +5,16 @@ a register block to a thread, and a barrier separates it from its readers. Block
 the image use wide accesses and no border logic.
 """
 
+import contextlib
 import dataclasses
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Barrier, Kernel
+from tilewise.ir.kernel import Barrier, Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
-from tilewise.lower.gpu import chunks
+from tilewise.lower.gpu import chunks, simd
 from tilewise.lower.gpu.block import GpuBlock, Site
+from tilewise.lower.gpu.cells import Cells, Flags
 from tilewise.lower.gpu.halo import fill_border
 from tilewise.lower.gpu.tiling import FIRST_GROUP, Tiling
 from tilewise.lower.signature import Array, Signature
@@ -27,14 +29,43 @@ __all__ = ["FIRST_GROUP", "lower"]
 
 def lower(group: Group, schedule: GpuSchedule, signature: Signature, limits: GpuLimits) -> Kernel:
     tiling = Tiling(group, schedule, signature, limits)
+    builder, scratch = tiling.builder, tuple(tiling.tiles.values())
+    parameters: tuple[Parameter, ...] = *signature.parameters, *FIRST_GROUP
     for phase in group.phases[len(tiling.inlined) :]:
-        tiling.builder.comment(_describe(tiling, phase))
-        _compute(tiling, phase)
+        builder.comment(_describe(tiling, phase))
+        if group.sink and phase is group.phases[-1]:
+            if group.sink.is_atomic:
+                flags = Flags(tiling)
+                flags.begin()
+                _compute(tiling, phase, build.const(0), flags)
+                parameters = tuple(map(flags.end().get, parameters, parameters))
+            else:
+                scratch += _reduce(tiling, phase)
+            continue
+        with tiling.shared_out("block", tiling.regions[phase].blocks) as block:
+            _compute(tiling, phase, block)
         if phase is not group.phases[-1]:
             fill_border(tiling, phase)
-            tiling.builder.add(Barrier())
-    parameters, scratch = (*signature.parameters, *FIRST_GROUP), tuple(tiling.tiles.values())
-    return Kernel(group.name, parameters, scratch, (schedule.threads, 1, 1), tiling.builder.body)
+            builder.add(Barrier())
+    return Kernel(group.name, parameters, scratch, (schedule.threads, 1, 1), builder.body)
+
+
+def _reduce(tiling: Tiling, phase: Phase) -> tuple[Buffer, ...]:
+    """The last phase of a group with a sink. Gives the memory that it adds."""
+    builder, region, threads = tiling.builder, tiling.regions[phase], tiling.schedule.threads
+    cells, block = Cells(tiling), tiling.thread
+    with contextlib.ExitStack() as rounds:
+        if region.blocks > threads:  # threads with no block still take part in the exchanges
+            first = rounds.enter_context(builder.loop("first", 0, region.blocks, threads))
+            block = builder.let("block", build.add(first, block))
+        has_block = build.lt(block, region.blocks) if region.blocks % threads else build.TRUE
+        cells.begin()
+        with builder.when(has_block):
+            _compute(tiling, phase, block, cells)
+        cells.end(*build.floor_divmod(block, region.across), has_block)
+    cells.partials.finish()
+    builder.body, more = simd.for_device(builder.body, threads, tiling.limits)
+    return *cells.partials.scratch, *more
 
 
 def _describe(tiling: Tiling, phase: Phase) -> str:
@@ -42,12 +73,14 @@ def _describe(tiling: Tiling, phase: Phase) -> str:
     size = f"{region.height} x {region.width} values"
     share = f"{region.block.rows} x {region.block.columns} at a time for each thread"
     if phase is tiling.group.phases[-1]:
-        return f"Compute and store the tile: {size}, {share}."
+        return (
+            f"Compute and {'reduce' if tiling.group.sink else 'store'} the tile: {size}, {share}."
+        )
     verb = "Load" if phase.is_copy else "Compute"
     return f"{verb} the tile and its halo into threadgroup memory: {size}, {share}."
 
 
-def _compute(tiling: Tiling, phase: Phase) -> None:
+def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | None = None) -> None:
     builder, region = tiling.builder, tiling.regions[phase]
     inlined = tiling.inlined if phase is tiling.group.phases[len(tiling.inlined)] else ()
     rows, columns = region.block
@@ -55,48 +88,42 @@ def _compute(tiling: Tiling, phase: Phase) -> None:
     def in_image(tile_start: Expr, in_region: Expr, margin: int) -> Expr:
         return build.add(tile_start, build.cast(build.sub(in_region, margin), tile_start.dtype))
 
-    with tiling.shared_out("block", region.blocks) as block:
-        down, across = build.floor_divmod(block, region.across)
-        row = builder.let("row", build.mul(down, rows))
-        column = builder.let("column", build.mul(across, columns))
-        y = builder.let("y", in_image(tiling.top, row, region.top))
-        x = builder.let("x", in_image(tiling.left, column, region.left))
-        site = Site(y, x, row, column, region.block, inlined)
-        rows_wanted, columns_wanted = _wanted(tiling, phase, site)
-        wanted = build.bit_and(rows_wanted, columns_wanted)
-        if not any(each.array_reads for each in (*inlined, phase)):
-            with builder.when(wanted):
-                GpuBlock(tiling, phase, site).emit()
+    down, across = build.floor_divmod(block, region.across)
+    row = builder.let("row", build.mul(down, rows))
+    column = builder.let("column", build.mul(across, columns))
+    y = builder.let("y", in_image(tiling.top, row, region.top))
+    x = builder.let("x", in_image(tiling.left, column, region.left))
+    site = Site(y, x, row, column, region.block, inlined)
+    rows_wanted, columns_wanted = _wanted(tiling, phase, site)
+    wanted = build.bit_and(rows_wanted, columns_wanted)
+    if not any(each.array_reads for each in (*inlined, phase)):
+        with builder.when(wanted):
+            GpuBlock(tiling, phase, site).emit(cells)
+        return
+    rows_inside, columns_inside = _is_inside(tiling, phase, site)
+    is_long = not (inlined or cells) and is_long_column(phase, site.shape)
+    arrays = [tiling.signature.arrays[read.attr.image] for read in phase.array_reads]
+    skewed = (
+        is_long and columns == CHUNK and not phase.periodic and any(map(chunks.is_skewed, arrays))
+    )
+    inside = dataclasses.replace(site, rows_inside=skewed or not is_long, columns_inside=True)
+    is_last = phase is tiling.group.phases[-1]  # whose stores must not overrun
+    if skewed and not is_last and all(array.form.step == 1 for array in arrays):
+        columns_inside = build.bit_and(columns_wanted, _may_overrun(tiling, phase, site, arrays))
+    with builder.when(
+        build.bit_and(rows_inside if inside.rows_inside else rows_wanted, columns_inside)
+    ) as otherwise:
+        GpuBlock(tiling, phase, inside).emit(cells)
+    with builder.inside(otherwise), builder.when(wanted):
+        builder.comment("This block reaches past the image's edge.")
+        if not is_long or columns == 1:
+            GpuBlock(tiling, phase, site).emit(cells)
             return
-        rows_inside, columns_inside = _is_inside(tiling, phase, site)
-        is_long = not inlined and is_long_column(phase, site.shape)
-        arrays = [tiling.signature.arrays[read.attr.image] for read in phase.array_reads]
-        skewed = (
-            is_long
-            and columns == CHUNK
-            and not phase.periodic
-            and any(map(chunks.is_skewed, arrays))
-        )
-        inside = dataclasses.replace(site, rows_inside=skewed or not is_long, columns_inside=True)
-        is_last = phase is tiling.group.phases[-1]  # whose stores must not overrun
-        if skewed and not is_last and all(array.form.step == 1 for array in arrays):
-            columns_inside = build.bit_and(
-                columns_wanted, _may_overrun(tiling, phase, site, arrays)
-            )
-        with builder.when(
-            build.bit_and(rows_inside if inside.rows_inside else rows_wanted, columns_inside)
-        ) as otherwise:
-            GpuBlock(tiling, phase, inside).emit()
-        with builder.inside(otherwise), builder.when(wanted):
-            builder.comment("This block reaches past the image's edge.")
-            if not is_long or columns == 1:
-                GpuBlock(tiling, phase, site).emit()
-                return
-            with builder.loop("i", 0, columns) as each:
-                x = builder.let("x", build.add(x, build.cast(each, x.dtype)))
-                narrow = Site(y, x, row, build.add(column, each), Block(rows, 1))
-                with builder.when(_wanted(tiling, phase, narrow)[1]):
-                    GpuBlock(tiling, phase, narrow).emit()
+        with builder.loop("i", 0, columns) as each:
+            x = builder.let("x", build.add(x, build.cast(each, x.dtype)))
+            narrow = Site(y, x, row, build.add(column, each), Block(rows, 1))
+            with builder.when(_wanted(tiling, phase, narrow)[1]):
+                GpuBlock(tiling, phase, narrow).emit()
 
 
 def _may_overrun(tiling: Tiling, phase: Phase, site: Site, arrays: list[Array]) -> Expr:

@@ -1,7 +1,6 @@
 """What every part of a GPU stencil kernel shares: its tile, its memory and its threads."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from tilewise.dtypes import I32
 from tilewise.ir import build
@@ -10,6 +9,7 @@ from tilewise.ir.kernel import Buffer, Let
 from tilewise.ir.limits import GpuLimits
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder
+from tilewise.lower.gpu.partials import shared_out
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
 from tilewise.schedule.regions import regions_of, tile_type
@@ -39,7 +39,7 @@ class Tiling:
             for image in phase.images
         }
         self.builder = builder = Builder()
-        across, down, layer = (
+        self.across, self.down, layer = (
             build.cast(
                 build.add(node("builtin", I32, attr=("group", axis)), first), signature.index
             )
@@ -47,16 +47,9 @@ class Tiling:
         )
         self.thread = build.variable("thread", I32, bounds=(0, schedule.threads - 1))
         builder.add(Let(self.thread, node("builtin", I32, attr=("thread", 0))))
-        self.top = builder.let("tile_y", build.mul(down, schedule.tile.rows))
-        self.left = builder.let("tile_x", build.mul(across, schedule.tile.columns))
+        self.top = builder.let("tile_y", build.mul(self.down, schedule.tile.rows))
+        self.left = builder.let("tile_x", build.mul(self.across, schedule.tile.columns))
         self.layer = enter_layer(builder, signature, layer)
 
-    @contextlib.contextmanager
-    def shared_out(self, name: str, count: int) -> Iterator[Expr]:
-        """Runs what it encloses `count` times, spread over the threads."""
-        if count > self.schedule.threads:
-            with self.builder.loop(name, self.thread, count, self.schedule.threads) as number:
-                yield number
-        else:
-            with self.builder.when(build.lt(self.thread, count)):
-                yield self.thread
+    def shared_out(self, name: str, count: int) -> AbstractContextManager[Expr]:
+        return shared_out(self.builder, name, self.thread, count)

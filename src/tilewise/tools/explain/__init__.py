@@ -105,7 +105,7 @@ def _limit(bench: Bench, plan: Plan, over_floor: float) -> str:
     if len(stencils) < len(plan.kernels):
         return "order"
     step = max(stencils, key=lambda each: sum(work_of(p).operations for p in each.group.phases))
-    if any(form.step is None for form in step.signature.variant.forms):
+    if any(form.step is None and not form.period for form in step.signature.variant.forms):
         return "strides"
     if any(work_of(phase).irregular for phase in step.group.phases):
         return "irregular"

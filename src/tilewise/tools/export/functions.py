@@ -27,6 +27,7 @@ from tilewise.tools.export.program import Program, Step, Turns, substitute
 from tilewise.tools.export.readable import ReadablePlanner, not_a_fragment
 from tilewise.tools.export.sizes import TEXEL_CHANNELS, Sizes
 from tilewise.tools.export.textures import Addressing, texture_for, use_textures
+from tilewise.tools.export.tile_flags import with_a_target
 
 _UNROLL_BUDGETS = (4, 48)
 
@@ -69,6 +70,7 @@ def program_of(
 ) -> Program:
     operands = Operands(function.definition, *function.bind(args, options))
     made = _specialize(function, operands, textures)
+    made = with_a_target(made) if stage == "fragment" else made
     return _Exporter(made, operands, limits, textures, stage == "fragment").program
 
 
@@ -117,9 +119,18 @@ class _Exporter:
         name, role = ("result", "output") if is_output else (image.name, "input")
         if self.made.traced.sources.get(image) in self.made.traced.states:
             role = "input and output"
-        texel = texture_for(image, self.sizes.components(image)).format if self.textures else None
+        is_texture = self.sizes.is_texture(image)
+        texel = texture_for(image, self.sizes.components(image)).format if is_texture else None
         shape = self.sizes.shape(image)
-        return self.program.array(image, name, role, image.dtype, shape, format=texel)
+        return self.program.array(
+            image,
+            name,
+            role,
+            image.dtype,
+            shape,
+            format=texel,
+            is_zeroed=self.fragment and is_output and not is_texture,
+        )
 
     def _step(self, step: steps.Step) -> Step:
         name = self.program.name
@@ -137,7 +148,7 @@ class _Exporter:
             else:
                 assert isinstance(source, Image)
                 buffers[parameter] = dataclasses.replace(parameter, name=self._array(source))
-                if self.textures and source in self.made.views:
+                if source in self.made.views and self.sizes.is_texture(source):
                     textures[parameter] = source
         addressing = {
             buffers[own]: self._addressing(step, own, buffers[own], image)

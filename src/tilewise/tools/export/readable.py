@@ -13,7 +13,9 @@ from tilewise.ir.verify import threadgroup_bytes
 from tilewise.schedule import gpu
 from tilewise.schedule.geometry import CHUNK, Form, Geometry, variant_of
 from tilewise.schedule.groups import Group
+from tilewise.schedule.reductions import plainest
 from tilewise.schedule.schedules import Block, GpuSchedule, KernelSchedule
+from tilewise.tools.export.tile_flags import check_sink
 
 _THREADS = 256
 _TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
@@ -47,6 +49,8 @@ class ReadablePlanner(Planner):
     ) -> StencilStep:
         if self.fragment and len(group.phases) > 1:
             raise not_a_fragment(self.graph.name)
+        if self.fragment and group.sink:
+            check_sink(group)
         if isinstance(wanted, GpuSchedule) and not self.textures:
             step = step_for(group, geometry, self.limits, wanted)
             assert isinstance(step.schedule, GpuSchedule)
@@ -55,10 +59,15 @@ class ReadablePlanner(Planner):
         staged = wanted == "staged" and not self.fragment and self._can_stage(group, geometry)
         group = gpu.prepare(group, staged, False)
         variant = variant_of(group, geometry, True)
-        forms = tuple(Form(None if self.textures else f.step, aligned=False) for f in variant.forms)
+        forms = tuple(
+            Form(None if self.textures else f.step, False, f.period) for f in variant.forms
+        )
         variant = variant._replace(index_type=I32, forms=forms)
         blocks = (Block(1, 1),) * len(group.phases)
-        tiles = (Block(1, _THREADS), *_TILES) if group.rank == 1 else _TILES
+        tiles: tuple[Block, ...] = (Block(1, _THREADS), *_TILES) if group.rank == 1 else _TILES
+        if group.sink and not self.fragment:
+            tile, last = plainest(group.sink)
+            tiles, blocks = (tile,), (*blocks[1:], last)
         for tile in (Block(1, 1),) if self.fragment else tiles:
             threads = CHUNK if self.fragment else _THREADS  # a tile is whole chunks
             schedule = GpuSchedule(threads, tile, blocks, staged, folds_often=True)
@@ -69,4 +78,7 @@ class ReadablePlanner(Planner):
 
     def _can_stage(self, group: Group, geometry: Geometry) -> bool:
         schedule = step_for(group, geometry, self.limits, "staged").schedule
-        return isinstance(schedule, GpuSchedule) and schedule.stage_inputs
+        if not (isinstance(schedule, GpuSchedule) and schedule.stage_inputs):
+            return False
+        staged = gpu.prepare(group, True, False)
+        return not group.sink or gpu.fits(staged, geometry.interleave, self.limits)

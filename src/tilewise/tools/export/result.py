@@ -75,6 +75,8 @@ class Buffer:
     """Of a texture, as WebGPU spells it."""
     contents: np.ndarray[Any, Any] | None = None
     """Of a table that the function made or captured, if it is too long to be in the source."""
+    is_zeroed: bool = False
+    """Whether the host must fill it with zeros first, and round its size up to whole words."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.frameworks import View
 from tilewise.tools.export.program import Program
+from tilewise.tools.export.tile_flags import is_reduced
 
 _NAMES = ("depth", "height", "width", "channels", "batch")
 TEXEL_CHANNELS = 4
@@ -78,11 +79,14 @@ class Sizes:
 
     def _view(self, image: Image, shape: tuple[int, ...]) -> View:
         strides = c_strides(shape)
-        if self._textures:  # counted in slices
+        if self.is_texture(image):  # counted in slices
             axes = self._slice_axes(image, shape)
             steps = dict(zip(axes, c_strides(tuple(shape[axis] for axis in axes)), strict=True))
             strides = tuple(steps.get(axis, 0) for axis in range(len(shape)))
         return self._example.views[image]._replace(shape=shape, strides=strides, skew=0)
+
+    def is_texture(self, image: Image) -> bool:
+        return self._textures and not is_reduced(image)
 
     def components(self, image: Image) -> int:
         """The channels in one texel. Others take a slice each."""
@@ -98,7 +102,7 @@ class Sizes:
 
     def shape(self, image: Image) -> list[int]:
         shape = self.made.views[image].shape
-        if not self._textures:
+        if not self.is_texture(image):
             return [*shape]
         slices = [shape[axis] for axis in self._slice_axes(image, shape)]
         extents = self.made.placements[image].shape

@@ -14,6 +14,7 @@ def _describe(buffer: Buffer) -> str:
     shape = "".join(f"[{size}]" for size in buffer.shape)
     held = f"{buffer.format} texture" if buffer.format else str(buffer.dtype)
     filled = ", filled from this export's `contents`" * (buffer.contents is not None)
+    filled += ", rounded up to 4 bytes and zeroed before each draw" * buffer.is_zeroed
     return f"{buffer.role}, {held} {shape}{filled}"
 
 
@@ -36,7 +37,7 @@ def _launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
         yield f"{launch.entry}: {launch.threads} x 1 x 1 threads in a {group}"
         yield f"  {group}s: {grid}"
     else:
-        drawn = [name for name in bound if buffers[name].role == "output"]
+        drawn = [name for name in bound if buffers[name].role == "output" and buffers[name].format]
         bound = [name for name in bound if name not in drawn]
         yield f"{vertex_entry(launch.entry)} and {launch.entry}: draw 3 vertices"
         yield f"  to: {', '.join(drawn)}"

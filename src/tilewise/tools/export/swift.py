@@ -65,7 +65,9 @@ def host_function(exported: Export) -> str:
     computes, loops = bool(exported.kernels[0].groups), [*_loops(exported.launches)]
     counters = {each.counter for each in loops}
     kind = "Compute" if computes else "Render"
-    bound = (each for each in exported.buffers if computes or each.role == "input")
+    bound = (
+        each for each in exported.buffers if computes or each.role == "input" or not each.format
+    )
     arguments = [f"_ encoder: MTL{kind}CommandEncoder", f"pipelines: [MTL{kind}PipelineState]"]
     arguments += [f"{each.name}: MTL{'Texture' if each.format else 'Buffer'}" for each in bound]
     types = {name: _type(dtype.numpy) for name, dtype in exported.uniforms.items()}

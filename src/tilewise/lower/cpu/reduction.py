@@ -1,0 +1,68 @@
+"""A reduction of arrays, or of pointwise work on them, on the CPU. A task takes whole cells."""
+
+from collections.abc import Iterator
+
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Kernel, Prefetch
+from tilewise.ir.limits import CpuLimits
+from tilewise.ir.monoids import Element
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.cpu.cells import ROWS_AT_ONCE, Cells
+from tilewise.lower.direct import CpuDirect
+from tilewise.lower.signature import Signature
+from tilewise.schedule.groups import Group
+from tilewise.schedule.reductions import CPU_LINE
+from tilewise.schedule.schedules import Block
+
+_CACHE_LINE, _BYTES_AHEAD = 64, 8192
+
+
+def sizes(signature: Signature) -> tuple[Expr, ...]:
+    """The last parameters: a task's rows and elements, and a cell's rows and pixels."""
+    names = "task_rows", "task_elements", "cell_rows", "cell_columns"
+    bounds = 1, signature.index.limits[1] // 2
+    return tuple(build.variable(name, signature.index, bounds=bounds) for name in names)
+
+
+def lower(group: Group, signature: Signature, limits: CpuLimits, given: tuple[Expr, ...]) -> Kernel:
+    builder, sink = Builder(), group.sink
+    assert sink is not None
+    across, down, number = (node("builtin", signature.index, attr=("group", a)) for a in range(3))
+    layer = enter_layer(builder, signature, number)
+    rows, elements, *cell = given
+    left = builder.let("left", build.mul(across, elements))
+    right = builder.let("right", build.minimum(build.add(left, elements), signature.row_length))
+    top = builder.let("top", build.mul(down, rows))
+    bottom = builder.let("bottom", build.minimum(build.add(top, rows), signature.height))
+    height, width = (
+        size if sink.is_sized_at_launch and bound > 1 else build.const(bound, signature.index)
+        for size, bound in zip(cell, (sink.rows, sink.columns), strict=True)
+    )
+    widest = max(CPU_LINE, sink.elements)
+    cells = Cells(builder, group, signature, limits, layer, (left, right), widest, (height, width))
+
+    def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
+        block = CpuDirect(group, signature, layer, y, x, Block(1, count), lanes)
+        builder.add(*_prefetches(block, sink.rows > 1))
+        return list(zip(*(block.known_inside() if inside else block).values(), strict=True))
+
+    cells.take_whole(source, top, bottom)
+    parameters = *signature.parameters, *given
+    return Kernel(group.name, parameters, tuple(cells.lines), (1, 1, 1), builder.body)
+
+
+def _prefetches(block: CpuDirect, downwards: bool) -> Iterator[Prefetch]:
+    """Of what the same loads will want a little later. Masked loads train no prefetcher."""
+    signature = block.signature
+    for image in block.group.inputs:
+        array, size = signature.arrays[image], image.dtype.size
+        step = array.form.step or 0
+        for channel in range(image.planes // step if step else 0):
+            start = block.start_of(image, channel, block.layer.depth, block.y)
+            ahead = build.const(_BYTES_AHEAD // size, signature.index)
+            if downwards:
+                ahead = build.maximum(build.mul(array.row, ROWS_AT_ONCE), ahead)
+            for offset in range(0, block.shape.columns * block.lanes * step, _CACHE_LINE // size):
+                yield Prefetch(array.buffer, build.add(build.add(start, ahead), offset))

@@ -1,0 +1,230 @@
+"""How a reduction is cut up: the cells that a kernel combines, and its threads' shares of them.
+
+None of this is tuned or pinned, since it sets the order in which floats are added.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from tilewise.dtypes import BOOL, F32, F64, I32, U8, DType, Interval, narrowest
+from tilewise.ir import build
+from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
+from tilewise.ir.monoids import Monoid, built_in
+from tilewise.ir.reductions import Sink
+from tilewise.schedule.geometry import CHUNK
+from tilewise.schedule.schedules import Block
+
+MOST_INTERLEAVED = 4
+"""Pixels of more channels than this are combined along rows as rows are along columns."""
+ITERATIONS_A_SUM = 16
+"""How many turns of a loop add to one float, before that is added to another."""
+
+CPU_CELL, CPU_WHOLE_CELL = Block(1024, 1024), Block(32, 512)
+"""The largest cell in a stencil's kernel; and the one used where an axis is reduced whole."""
+CPU_BAND = 256
+"""The most rows of one cell in a pass of its own. Their bytes add up within 16 bits."""
+CPU_RUN = 1 << 15
+"""Likewise, the most pixels along a row."""
+CPU_LINE = 4096
+"""The most elements whose columns are combined side by side, unless one cell has more."""
+CPU_SHUFFLED = 16
+"""Rows of cells up to this many elements wide are taken apart by shuffles."""
+
+GPU_CELL, GPU_WHOLE_CELL = Block(64, 128), Block(16, 64)
+GPU_CELL_PIXELS = 4096
+GPU_THREADS = 256
+GPU_BESIDE = 32
+"""The most threads side by side across rows that are combined downwards."""
+GPU_LOADS = 4
+"""The independent loads that a thread has in flight."""
+GPU_LEAST_SHARE, GPU_SHARE = 4, 16
+"""The loads a thread should have before another joins it; and has in a part of a long axis."""
+GPU_GROUPS_A_CORE = 4
+"""With fewer threadgroups than this, a long axis is cut into parts."""
+GPU_MOST_READ = 32
+"""The most partial results that one thread takes from threadgroup memory, given a choice."""
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(int(least) - 1, 0).bit_length()
+
+
+def divisor_of(number: int, most: int) -> int:
+    """The largest up to `most`."""
+    return next(each for each in range(min(number, most), 0, -1) if number % each == 0)
+
+
+def accumulating(
+    monoid: Monoid, dtype: DType, reach: Interval, count: int, limits: Limits
+) -> Monoid:
+    """`monoid` in the best type for combining `count` values of `dtype`. That is never bool."""
+    on_cpu, planes = isinstance(limits, CpuLimits), len(monoid.identity)
+    if monoid.name == "custom":
+        return _on_integers(monoid) if monoid.dtype is BOOL else monoid
+    if monoid.dtype.is_float:
+        # Memory hides the cost of doubles, which round a float32 sum only once.
+        widens = on_cpu and monoid.name == "sum" and monoid.dtype is F32
+        return built_in(monoid.name, F64 if widens else monoid.dtype, planes)
+    if monoid.name == "sum":
+        total = min(reach[0] * count, 0), max(reach[1] * count, 0)
+        if not I32.holds(total):
+            return built_in("sum", monoid.dtype, planes)
+        dtype = narrowest(total) if on_cpu else I32
+    dtype = U8 if dtype is BOOL else dtype
+    return built_in(monoid.name, dtype if on_cpu else dtype.arithmetic, planes)
+
+
+def _on_integers(monoid: Monoid) -> Monoid:
+    left, right = (tuple(build.variable("side", I32) for _ in monoid.left) for _ in range(2))
+    combined = monoid(*([build.ne(each, 0) for each in side] for side in (left, right)))
+    as_integers = (tuple(build.cast(v, I32) for v in each) for each in (combined, monoid.identity))
+    return Monoid(monoid.name, left, right, *as_integers)
+
+
+# In a stencil's kernel.
+
+
+def cell_for(
+    monoid: Monoid, rows: int | None, columns: int | None, interleave: int, limits: Limits
+) -> Block:
+    """For tiles of this size, which is None for a whole axis. It divides them."""
+    on_cpu = isinstance(limits, CpuLimits)
+    most, whole = (CPU_CELL, CPU_WHOLE_CELL) if on_cpu else (GPU_CELL, GPU_WHOLE_CELL)
+    if not monoid.commutes and columns != 1:  # each row of a tile comes before the next
+        rows = 1
+    if rows == 1 and not on_cpu:
+        most, whole = (Block(1, each.rows * each.columns // CHUNK) for each in (most, whole))
+    if interleave > MOST_INTERLEAVED:
+        columns = 1
+    while True:
+        height = divisor_of(rows, most.rows) if rows else min(whole.rows, most.rows)
+        width = divisor_of(columns, most.columns) if columns else min(whole.columns, most.columns)
+        sink = Sink(monoid, height, width, interleave=interleave)
+        if isinstance(limits, CpuLimits) or height * width == 1:
+            return Block(height, width)
+        small = height * sink.elements <= GPU_CELL_PIXELS
+        if small and partial_bytes(sink, *plainest(sink)) <= limits.threadgroup_bytes // 3:
+            return Block(height, width)
+        most = Block(height // 2, width) if height >= width else Block(height, width // 2)
+
+
+def tile_unit(sink: Sink | None, block: Block) -> Block:
+    """What a threadgroup's tile is a multiple of, given the last phase's block."""
+    rows, elements = (sink.rows, sink.elements) if sink and sink.columns > 1 else (1, 1)
+    rows = sink.rows if sink else rows
+    return Block(math.lcm(block.rows, rows), math.lcm(CHUNK, block.columns, elements))
+
+
+def plainest(sink: Sink) -> tuple[Block, Block]:
+    """A small tile and a block for its last phase, which every group with this sink can run."""
+    pixels = math.gcd(CHUNK, sink.columns)
+    block = Block(1, pixels * sink.interleave if pixels > 1 else 1)
+    rows, columns = tile_unit(sink, block)
+    columns *= max(32 // columns, 1)
+    return Block(rows * max(256 // (rows * columns), 1), columns), block
+
+
+class Funnel(NamedTuple):
+    """How a threadgroup's values narrow down to one for each cell."""
+
+    grain: Block
+    """The rows and pixels that a thread combines in its registers."""
+    lanes: int
+    """How many threads side by side then combine theirs within a SIMD group."""
+    stages: tuple[tuple[Block, Block], ...]
+    """Then for each trip through threadgroup memory: the rows and elements held there, and how
+    many rows and pixels of them one thread combines."""
+
+
+def funnel_for(sink: Sink, tile: Block, block: Block) -> Funnel:
+    """Where order matters, that is a tree of neighbours along each row, then one down the rows."""
+    channels = sink.interleave if sink.columns > 1 else 1
+
+    def share(own: int, whole: int) -> int:
+        common = math.gcd(own, whole)
+        return common if sink.is_exact or common == whole else common & -common
+
+    pixels = 1 if block.columns % channels else share(block.columns // channels, sink.columns)
+    rows = share(block.rows, sink.rows) if sink.is_exact or pixels == sink.columns else 1
+    lanes = (
+        math.gcd(sink.columns // pixels, sink.lanes) if pixels * channels == block.columns else 1
+    )
+    held = Block(tile.rows // rows, tile.columns // (pixels * lanes))
+    left = Block(sink.rows // rows, sink.columns // (pixels * lanes))
+    return Funnel(Block(rows, pixels), lanes, stages_for(held, left))
+
+
+def stages_for(held: Block, cell: Block) -> tuple[tuple[Block, Block], ...]:
+    def some(count: int) -> int:
+        even = math.gcd(count, GPU_MOST_READ // 2)
+        return even if count > GPU_MOST_READ and even > 1 else count
+
+    stages = []
+    while cell != (1, 1):
+        if math.prod(cell) <= GPU_MOST_READ:
+            taken = cell
+        else:
+            taken = Block(1, some(cell.columns)) if cell.columns > 1 else Block(some(cell.rows), 1)
+        stages.append((held, taken))
+        held, cell = (Block(a // taken.rows, b // taken.columns) for a, b in (held, cell))
+    return tuple(stages)
+
+
+def pitch_of(held: Block) -> int:
+    """Odd, so that threads that read down a column meet no bank twice."""
+    return held.columns | 1
+
+
+def partial_bytes(sink: Sink, tile: Block, block: Block) -> int:
+    size = sink.monoid.dtype.size
+    lengths = (held.rows * pitch_of(held) for held, _ in funnel_for(sink, tile, block).stages)
+    return sum(-(-length * size // 16) * 16 for length in lengths) * len(sink.monoid.identity)
+
+
+# In a kernel of its own, along one axis.
+
+
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    """A GPU threadgroup is `cells` x `along` x `beside` threads."""
+
+    downwards: bool
+    """Whether it combines rows, rather than the pixels of a row."""
+    cells: int
+    along: int
+    """The threads that share one cell."""
+    beside: int
+    width: int
+    """The elements in one of a thread's loads."""
+    loads: int
+    """How many of those it makes at once."""
+    is_long: bool
+    """Whether a thread may have many more than `ITERATIONS_A_SUM` turns."""
+
+    @property
+    def threads(self) -> int:
+        return self.cells * self.along * self.beside
+
+
+def shares_for(
+    monoid: Monoid, length: int, beside: int | None, interleave: int, wide: bool, limits: GpuLimits
+) -> Shares:
+    """For cells `length` long. `beside` is a row's length if rows are combined."""
+    pixels = CHUNK if wide else 1
+    held = (interleave if beside is None else pixels) * len(monoid.identity) * monoid.dtype.size
+    room = max(limits.threadgroup_bytes // (2 * held), 1)
+    threads = min(GPU_THREADS, limits.threads, 1 << room.bit_length() - 1)
+    across = 1 if beside is None else min(power_of_two(-(-beside // pixels)), GPU_BESIDE, threads)
+    loads = -(-int(length) // (pixels if beside is None else 1))
+    along = min(power_of_two(loads // GPU_LEAST_SHARE), threads // across)
+    each = loads // along
+    return Shares(
+        beside is not None,
+        threads // (along * across),
+        along,
+        across,
+        pixels * interleave,
+        GPU_LOADS if each >= 2 * GPU_LOADS or (each * along == loads and each == GPU_LOADS) else 1,
+        each > GPU_LOADS * ITERATIONS_A_SUM,
+    )
