@@ -44,6 +44,8 @@ class DirectBlock(BlockEvaluator):
         (phase,) = group.phases
         super().__init__(group, phase, signature, layer, y, x)
         self.shape, self.inside = shape, False
+        self.row_starts: Mapping[Expr, Expr] = {}
+        """Variables that a loop along the row has computed beforehand."""
         self.places = [(r, c * self.lanes) for r in range(shape.rows) for c in range(shape.columns)]
 
     @property
@@ -133,11 +135,15 @@ class DirectBlock(BlockEvaluator):
                     made += self._row_stores(target, start, row, together)
         return made
 
+    def row_start(self, image: Image, channel: int, depth: Expr, y: Expr) -> Expr:
+        row = build.mul(y, self.signature.arrays[image].row)
+        start = build.add(self.plane_start(image, channel, depth), row)
+        return self.row_starts.get(start, start)
+
     def start_of(self, image: Image, channel: int, depth: Expr, y: Expr) -> Expr:
         """Where the block's first column lies in row `y`."""
-        array = self.signature.arrays[image]
-        start = build.add(self.plane_start(image, channel, depth), build.mul(y, array.row))
-        return build.add(start, build.mul(self.x, array.column))
+        column = build.mul(self.x, self.signature.arrays[image].column)
+        return build.add(self.row_start(image, channel, depth, y), column)
 
     @abc.abstractmethod
     def _row_stores(

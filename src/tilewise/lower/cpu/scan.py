@@ -7,10 +7,10 @@ the totals so far of a strip.
 
 from collections.abc import Iterator
 
-from tilewise.dtypes import BOOL, I32
+from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Buffer, Kernel, Store
+from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, shuffle
@@ -19,6 +19,10 @@ from tilewise.lower.scan import Flow, ScanLowering, ScanParameters, assign, chos
 from tilewise.schedule.groups import Group
 from tilewise.schedule.scan import WIDEST_STRIP, ScanSchedule
 from tilewise.schedule.schedules import Block
+
+_CACHE_LINE = 64
+_PREFETCHED = 4096
+"""How many bytes ahead."""
 
 
 def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> Kernel:
@@ -43,19 +47,43 @@ class _Lowering(ScanLowering):
         return tuple(node("splat", each.dtype, (each,), lanes=self.lanes) for each in element)
 
     def blocks(
-        self, layer: Layer, y: Expr, x: Expr, vectors: int
-    ) -> Iterator[tuple[Planes, CpuDirect | None]]:
-        """In each branch, the values and where their totals go."""
+        self, layer: Layer, y: Expr, start: Expr, end: Expr, vectors: int
+    ) -> Iterator[tuple[Expr, Planes, CpuDirect | None]]:
+        """Inside a loop over elements of a row, and again for what is left over.
 
-        def block(group: Group) -> CpuDirect:
-            return CpuDirect(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
+        Gives the first element, the values, and where their totals go.
+        """
+        builder, width = self.builder, vectors * self.lanes
+        row_starts: dict[Expr, Expr] = {}
 
-        source, sink = block(self.flow.source), block(self.flow.sink) if self.flow.sink else None
-        end = build.add(x, vectors * self.lanes)
-        with self.builder.when(build.le(end, self.signature.row_length)) as otherwise:
-            yield self.converted(source.known_inside().values()), sink and sink.known_inside()
-        with self.builder.inside(otherwise):
-            yield self.converted(source.values()), sink
+        def block(group: Group, x: Expr, inside: bool) -> CpuDirect:
+            made = CpuDirect(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
+            made.row_starts = row_starts
+            return made.known_inside() if inside else made
+
+        def at(x: Expr, inside: bool) -> tuple[Expr, Planes, CpuDirect | None]:
+            source, sink = block(self.flow.source, x, inside), self.flow.sink
+            if inside:
+                builder.add(*self._prefetches(source))
+            return x, self.converted(source.values()), block(sink, x, inside) if sink else None
+
+        for image in self.signature.arrays:
+            first = block(self.flow.source, start, True).row_start(image, 0, layer.depth, y)
+            row_starts[first] = builder.mutable("row", first)
+        rest = builder.let("rest", build.sub(end, build.rem(build.sub(end, start), width)))
+        with builder.loop("x", start, rest, width) as x:
+            yield at(x, True)
+        with builder.when(build.lt(rest, end)):
+            yield at(rest, False)
+
+    def _prefetches(self, block: CpuDirect) -> Iterator[Prefetch]:
+        """The hardware's own stop at the end of each page."""
+        for image, array in self.signature.arrays.items():
+            step, size = array.form.step or 0, array.buffer.dtype.size
+            for plane in range(image.planes if step == 1 else 1):
+                start = block.start_of(image, plane, block.layer.depth, block.y)
+                for ahead in range(0, block.shape.columns * self.lanes * step * size, _CACHE_LINE):
+                    yield Prefetch(array.buffer, build.add(start, (_PREFETCHED + ahead) // size))
 
     def store(self, sink: CpuDirect | None, totals: Planes) -> None:
         if sink:
@@ -78,12 +106,10 @@ class _DownColumns(_Lowering):
                 if links and self.schedule.link == "carried":
                     value = kernel.load(links, build.add(first, column), lanes)
                 builder.add(Store(line, column, value))
-        width = build.minimum(self.breadth, build.sub(self.signature.row_length, left))
-        with (
-            builder.loop("y", *self.extent_of(piece)) as y,
-            builder.loop("column", 0, width, lanes) as column,
-        ):
-            for values, sink in self.blocks(layer, y, build.add(left, column), 1):
+        right = build.minimum(build.add(left, self.breadth), self.signature.row_length)
+        with builder.loop("y", *self.extent_of(piece)) as y:
+            for x, values, sink in self.blocks(layer, y, left, right, 1):
+                column = build.sub(x, left)
                 before = held(builder, "before", [kernel.load(b, column, lanes) for b in lines])
                 after = held(
                     builder, "after", self.combine(before, next(zip(*values, strict=True)))
@@ -138,14 +164,16 @@ class _AlongRows(_Lowering):
             segment = builder.let("segment", build.cast(self.segment, I32))
             offsets = builder.mutable("offsets", build.rem(self.ramp, segment))
             advance = builder.let("advance", build.rem(lanes, segment))
-        with builder.loop("position", *self.extent_of(piece), lanes) as position:
-            x = builder.let("x", build.mul(position, self.interleave))
-            for values, sink in self.blocks(layer, y, x, self.interleave):
-                values = self._summed_down(values, above, x) if above else values
-                channels = zip(*(deinterleave(p, self.interleave) for p in values), strict=True)
-                element = tuple(vector for planes in channels for (vector,) in planes)
-                totals = self._scanned(held(builder, "value", element), carry, offsets)
-                self.store(sink, [interleave(totals[p :: self.planes]) for p in range(self.planes)])
+        # Given constants, LLVM shifts zeros in with an instruction that, on some processors, waits
+        # for the vector before.
+        masks = self._masks(build.cast(build.minimum(self.length, lanes), I32))
+        start, end = (build.mul(each, self.interleave) for each in self.extent_of(piece))
+        for x, values, sink in self.blocks(layer, y, start, end, self.interleave):
+            values = self._summed_down(values, above, x) if above else values
+            channels = zip(*(deinterleave(plane, self.interleave) for plane in values), strict=True)
+            element = tuple(vector for planes in channels for (vector,) in planes)
+            totals = self._scanned(held(builder, "value", element), carry, masks, offsets)
+            self.store(sink, [interleave(totals[p :: self.planes]) for p in range(self.planes)])
             if offsets and advance:
                 moved = build.add(offsets, advance)
                 wrapped = build.select(build.lt(moved, segment), moved, build.sub(moved, segment))
@@ -165,7 +193,15 @@ class _AlongRows(_Lowering):
             self.builder.add(*map(Store, [buffer] * self.planes, places, sums[-1]))
         return [list(plane) for plane in zip(*sums, strict=True)]
 
-    def _scanned(self, element: Element, carry: Element, offsets: Expr | None) -> Element:
+    def _masks(self, room: Expr) -> dict[int, Expr]:
+        """For each shift, the lanes that have so many before them, but no more than `room`."""
+        before = self.builder.let("before", build.minimum(self.ramp, room))
+        distances = (1 << level for level in range(self.lanes.bit_length() - 1))
+        return {each: self.builder.let("reaches", build.le(each, before)) for each in distances}
+
+    def _scanned(
+        self, element: Element, carry: Element, masks: dict[int, Expr], offsets: Expr | None
+    ) -> Element:
         """The totals in each lane. It also brings `carry` up to date."""
         builder, lanes = self.builder, self.lanes
 
@@ -176,14 +212,14 @@ class _AlongRows(_Lowering):
         def last_of(element: Element) -> Element:
             return tuple(shuffle([each], [lanes - 1] * lanes) for each in element)
 
-        def after(earlier: Element, element: Element, distance: Expr | int) -> Element:
-            """Combined, in the lanes whose row reaches `distance` back."""
-            reaches = build.le(distance, offsets) if offsets else build.const(True, BOOL)
-            return held(builder, "total", chosen(reaches, self.combine(earlier, element), element))
+        def after(earlier: Element, reaches: Expr, element: Element) -> Element:
+            earlier = chosen(reaches, earlier, self.identity)
+            return held(builder, "total", self.combine(earlier, element))
 
-        for level in range(lanes.bit_length() - 1):
-            element = after(shifted(self.identity, element, 1 << level), element, 1 << level)
-        totals = results = after(carry, element, build.add(self.ramp, 1))
+        for distance, mask in (self._masks(offsets) if offsets else masks).items():
+            element = after(shifted(element, element, distance), mask, element)
+        goes_on = build.lt(self.ramp, offsets) if offsets else build.TRUE
+        totals = results = after(carry, goes_on, element)
         if self.flow.exclusive:
             starts = build.eq(offsets, 0) if offsets else build.FALSE
             results = held(builder, "t", chosen(starts, self.identity, shifted(carry, totals, 1)))
