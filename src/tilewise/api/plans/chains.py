@@ -3,6 +3,7 @@
 Pointwise work does not care which axis is which, so axes are sorted and merged as memory suggests.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,35 +23,41 @@ class Arranged(NamedTuple):
     """The rows laid end to end, if that is how they lie."""
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     extent: int
     strides: tuple[int, ...]
+    """One for each array."""
 
-    def continues(self, inner: "_Axis") -> bool:
+    def continues(self, inner: "Axis") -> bool:
         return self.strides == tuple(stride * inner.extent for stride in inner.strides)
+
+
+def geometry_from(
+    arrays: Mapping[Image, Placement], column: Axis, interleave: int, row: Axis, *batch: Axis
+) -> Geometry:
+    """The axes come innermost first."""
+    batch, strides = batch[::-1] or (Axis(1, (0,) * len(arrays)),), {}
+    for place, (image, placement) in enumerate(arrays.items()):
+        channel = placement.strides[CHANNEL] if image.planes > 1 else 0
+        step = column.strides[place] if column.extent != 1 and interleave == 1 else 1
+        steps = tuple(each.strides[place] for each in batch)
+        strides[image] = Strides(steps, 0, row.strides[place], step, channel, placement.skew)
+    extents = tuple(each.extent for each in batch)
+    return Geometry(extents, 1, row.extent, column.extent, interleave, strides)
 
 
 def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement]) -> Arranged:
     """The last of `arrays` is the one whose order is followed."""
-    axes = [_Axis(n, tuple(p.strides[a] for p in arrays.values())) for a, n in enumerate(grid)]
-    scanned, unit = axes.pop(axis), _Axis(1, (0,) * len(arrays))
-    others: list[_Axis] = []
+    axes = [Axis(n, tuple(p.strides[a] for p in arrays.values())) for a, n in enumerate(grid)]
+    scanned, unit = axes.pop(axis), Axis(1, (0,) * len(arrays))
+    others: list[Axis] = []
     for each in sorted(axes, key=lambda each: abs(each.strides[-1])):
         if others and each.continues(others[-1]):
             others[-1] = others[-1]._replace(extent=others[-1].extent * each.extent)
         elif each.extent != 1:
             others.append(each)
 
-    def geometry(column: _Axis, interleave: int, row: _Axis, *batch: _Axis) -> Geometry:
-        batch, strides = batch[::-1] or (unit,), {}
-        for place, (image, placement) in enumerate(arrays.items()):
-            channel = placement.strides[CHANNEL] if image.planes > 1 else 0
-            step = column.strides[place] if column.extent != 1 and interleave == 1 else 1
-            steps = tuple(each.strides[place] for each in batch)
-            strides[image] = Strides(steps, 0, row.strides[place], step, channel, placement.skew)
-        extents = tuple(each.extent for each in batch)
-        return Geometry(extents, 1, row.extent, column.extent, interleave, strides)
-
+    geometry = functools.partial(geometry_from, arrays)
     interleave = 1
     if others and (scanned.extent == 1 or abs(others[0].strides[-1]) < abs(scanned.strides[-1])):
         inner = others.pop(0)

@@ -10,6 +10,7 @@ import math
 from tilewise.api.plans import scan
 from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged
 from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.pointwise import room, sink_into, source_from
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.scans import Integral
 from tilewise.ir.stages import AXES, CHANNEL, Shape
@@ -27,9 +28,9 @@ def plan(planner: Planner, integral: Integral) -> None:
     *singly, last = AXES[-rank:]
     for axis in singly[: -1 if in_bands else None]:
         partial = planner.temporary("partial", flow.monoid.dtype, result.channels, grid)
-        first = Flow(flow.source, flow.monoid, False, *scan.sink_into(partial, flow.source))
+        first = Flow(flow.source, flow.monoid, False, *sink_into(partial, flow.source))
         scan.scan_axis(planner, first, grid, axis)
-        flow = dataclasses.replace(flow, source=scan.source_from(partial, flow.source))
+        flow = dataclasses.replace(flow, source=source_from(partial, flow.source))
     if in_bands:
         _in_bands(planner, flow, grid)
     else:
@@ -45,7 +46,7 @@ def _in_bands(planner: Planner, flow: Flow, grid: Shape) -> None:
     if main.division.across == 1 and not isinstance(planner.limits, GpuLimits):
         # The CPU clears the first band's sums itself.
         length = pitch * geometry.layers * problem.planes
-        sums = scan.room(planner, "sums", flow.monoid.dtype, length)
+        sums = room(planner, "sums", flow.monoid.dtype, length)
     else:
         sums = scan.carries(planner, flow, geometry, first)
     scan.run(planner, flow, geometry, main, scan.Sums(sums, pitch * geometry.layers, pitch))

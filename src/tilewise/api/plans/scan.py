@@ -9,19 +9,26 @@ from typing import NamedTuple
 from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged, arrange
 from tilewise.api.plans.placements import Placement
 from tilewise.api.plans.planner import Planner
-from tilewise.api.plans.reading import copy_of
+from tilewise.api.plans.pointwise import (
+    is_placed,
+    is_pointwise,
+    line,
+    room,
+    sink_into,
+    source_from,
+    variables_for,
+    variant_for,
+)
 from tilewise.api.plans.steps import Step
-from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32, DType
+from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.kernel import Buffer
-from tilewise.ir.limits import CpuLimits, GpuLimits
+from tilewise.ir.limits import CpuLimits
 from tilewise.ir.monoids import Monoid, built_in
 from tilewise.ir.scans import Integral, Scan
-from tilewise.ir.shapes import changed
 from tilewise.ir.stages import COLUMN, ROW, Image, Shape
-from tilewise.ir.traverse import walk
 from tilewise.lower.cpu import scan as cpu_scan
 from tilewise.lower.gpu import look_back
 from tilewise.lower.gpu import scan as gpu_scan
@@ -31,9 +38,8 @@ from tilewise.lower.signature import Signature
 from tilewise.runtime.device import Dispatch
 from tilewise.runtime.workers import thread_count
 from tilewise.schedule import scan as schedules
-from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
-from tilewise.schedule.halos import stages_behind
 from tilewise.schedule.scan import Choice, Problem
 
 _LINKS = {
@@ -70,29 +76,11 @@ def flow_of(
         planner.place(result)
         return None
 
-    def can_join(image: Image) -> bool:
-        stages = stages_behind([image])
-        reads = (read for each in stages.values() for read in each)
-        values = [value for stage in stages for value in stage.values]
-        return not any(read.attr.border for read in reads) and (
-            keeps_axes or not _is_placed(values)
-        )
-
+    can_join = functools.partial(is_pointwise, may_be_placed=keeps_axes)
     source = planner.group([operand if can_join(operand) else planner.array(operand)], grid, True)
-    variables = _variables(result)
+    variables = variables_for(result)
     monoid = _quickest(planner, operation.monoid, source.phases[0].values, count)
     return Flow(source, monoid, False, planner.tail(result, variables, can_join), variables)
-
-
-def _is_placed(values: Sequence[Expr]) -> bool:
-    return any(each.op in ("position", "extent") for each in walk(values))
-
-
-def _variables(array: Image) -> tuple[Expr, ...]:
-    dtype = array.dtype
-    bounds = None if dtype.is_float else dtype.limits
-    names = (f"total{plane}" for plane in range(array.planes))
-    return tuple(build.variable(name, dtype.arithmetic, bounds=bounds) for name in names)
 
 
 def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: int) -> Monoid:
@@ -113,20 +101,9 @@ def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: i
     return monoid
 
 
-def sink_into(array: Image, like: Group) -> tuple[Group, tuple[Expr, ...]]:
-    """A group that only stores the totals, and its variables."""
-    variables = _variables(array)
-    output = Image(array.name, array.dtype, array.channels, variables)
-    return Group(like.name, like.rank, (output,), (array,), {}), variables
-
-
-def source_from(array: Image, like: Group) -> Group:
-    return Group(like.name, like.rank, (copy_of(array),), (), {})
-
-
 def scan_axis(planner: Planner, flow: Flow, grid: Shape, axis: int) -> None:
     arrays = (*flow.whole.inputs, *flow.whole.targets)
-    if _is_placed(flow.whole.phases[0].values):
+    if is_placed(flow.whole.outputs):
         scan_arranged(planner, flow, Arranged(planner.geometry(arrays, grid), axis == ROW))
     else:
         placed = {each: planner.placement(each) for each in arrays}
@@ -139,14 +116,8 @@ def _in_a_plane(flow: Flow) -> Flow:
     return dataclasses.replace(flow, source=source, sink=sink)
 
 
-def _variant(planner: Planner, flow: Flow, geometry: Geometry) -> Variant:
-    moves_words = isinstance(planner.limits, GpuLimits) and not planner.general
-    variant = variant_of(flow.whole, geometry, moves_words)
-    return variant._replace(index_type=I32) if planner.general else variant
-
-
 def problem_of(planner: Planner, flow: Flow, arranged: Arranged) -> Problem:
-    forms = _variant(planner, flow, arranged.geometry).forms[len(flow.whole.inputs) :]
+    forms = variant_for(planner, flow.whole, arranged.geometry).forms[len(flow.whole.inputs) :]
     planes, size = len(flow.monoid.identity), flow.monoid.dtype.size
     aligned = all(form.aligned for form in forms)
     return Problem(arranged.geometry, arranged.down, planes, size, aligned, arranged.joined)
@@ -187,18 +158,10 @@ def _side_by_side(geometry: Geometry, choice: Choice) -> int:
     return division.chains * division.breadth * (1 if schedule.down else geometry.interleave)
 
 
-def _line(planner: Planner, length: int) -> Shape:
-    return changed((1,) * len(planner.shapes.call), {COLUMN: length})
-
-
-def room(planner: Planner, name: str, dtype: DType, length: int) -> Image:
-    return planner.temporary(name, dtype, None, _line(planner, length), (COLUMN,))
-
-
 def _zeros(planner: Planner, length: int) -> Image:
     array, zero = room(planner, "mailboxes", U32, length), build.const(0, U32)
     group = Group("clear", 1, (Image("zero", U32, None, (zero,)),), (array,), {})
-    planner.run(group, _line(planner, length))
+    planner.run(group, line(planner, length))
     return array
 
 
@@ -235,7 +198,7 @@ def _launch(
 ) -> None:
     schedule, division, threads = choice
     on_the_cpu, link = isinstance(planner.limits, CpuLimits), schedule.link
-    variant = _variant(planner, flow, geometry)
+    variant = variant_for(planner, flow.whole, geometry)
     arrays = [each for each in (links, above and above.array) if each]
     if not planner.general and any(planner.temporaries[planner.homes[a]] >> 30 for a in arrays):
         variant = variant._replace(index_type=I64)

@@ -1,0 +1,284 @@
+"""A product of matrices on a GPU: two loaders, the multiplication, and an epilogue.
+
+A threadgroup computes one tile, a slab of the inner axis at a time. While it multiplies one pair of
+slabs from threadgroup memory, the next is on its way to registers, and then goes to the other half
+of that memory. So there is one barrier a slab.
+
+Only the first slab can be short, and rows or columns past the edge repeat the last ones, so the
+loop has no tests of bounds.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewise.dtypes import I32, DType
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let, Parameter, Statement, Store
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.direct import GpuDirect
+from tilewise.lower.gpu import chunks
+from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.signature import Signature
+from tilewise.schedule.geometry import CHUNK
+from tilewise.schedule.groups import Group
+from tilewise.schedule.matmul import Tiles, pitch
+from tilewise.schedule.schedules import Block
+
+_NEIGHBOURS = 8
+"""The elements along the inner axis that neighbouring threads load: one sector of memory, and few
+enough that storing them down a column of the slab meets no bank twice."""
+_THREAD_BITS = (1, 0, 1, 1, 0)
+"""The axis of the tile that each low bit of a thread's number moves along. Near threads then read
+few addresses on both, which threadgroup memory serves at once."""
+SUMMING_THREADS = 128
+
+
+class Operand(NamedTuple):
+    group: Group
+    signature: Signature
+    inner_is_rows: bool
+    """Whether the inner axis runs down the rows of its geometry, rather than along them."""
+    wide: bool
+
+
+class Ending(NamedTuple):
+    group: Group
+    signature: Signature
+    variable: Expr
+
+
+class Cut(NamedTuple):
+    """The parameters that cut the inner axis into pieces, each with a product of its own."""
+
+    layers: Expr
+    span: Expr
+
+
+def _group_position(index: DType) -> list[Expr]:
+    numbers = (node("builtin", I32, attr=("group", axis)) for axis in range(3))
+    return [build.cast(build.add(*pair), index) for pair in zip(numbers, FIRST_GROUP, strict=True)]
+
+
+def _thread(builder: Builder, threads: int) -> Expr:
+    thread = build.variable("thread", I32, bounds=(0, threads - 1))
+    builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
+    return thread
+
+
+class _Loader:
+    """Takes slabs of one operand to threadgroup memory, where the inner axis runs down the rows."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        name: str,
+        operand: Operand,
+        dtype: DType,
+        tiles: Tiles,
+        extent: int,
+    ) -> None:
+        self.builder, self.name, self.operand, self.dtype = builder, name, operand, dtype
+        self.threads, self.slab, self.extent = tiles.threads, tiles.slab, extent
+        self.pitch = pitch(extent, dtype.size)
+        self.half = tiles.slab * self.pitch
+        self.buffer = Buffer(f"{name}_slabs", dtype, "threadgroup", 2 * self.half)
+        self.width = CHUNK if operand.wide and extent * tiles.slab >= CHUNK * tiles.threads else 1
+        signature = operand.signature
+        self.inner, self.outer = (signature.height, signature.width)[
+            :: 1 if operand.inner_is_rows else -1
+        ]
+
+    def _place(self, number: Expr) -> tuple[Expr, Expr]:
+        """Where in the slab the `number`th access lies, along the inner axis and the other."""
+        if self.operand.inner_is_rows:
+            inner, outer = build.floor_divmod(number, self.extent // self.width)
+            return inner, build.mul(outer, self.width)
+        rest, near = build.floor_divmod(number, _NEIGHBOURS // self.width)
+        far, outer = build.floor_divmod(rest, self.extent)
+        return build.add(build.mul(far, _NEIGHBOURS), build.mul(near, self.width)), outer
+
+    def locate(self, thread: Expr, layer: Expr, first: Expr) -> None:
+        builder, signature = self.builder, self.operand.signature
+        self.layer = enter_layer(builder, signature, layer)
+        own = [
+            builder.let(f"{self.name}_{n}", at)
+            for n, at in zip("ki", self._place(thread), strict=True)
+        ]
+        count = self.extent * self.slab // self.width
+        self.places = [
+            tuple(map(build.add, own, self._place(build.const(number))))
+            for number in range(0, count, self.threads)
+        ]
+        last = build.sub(self.outer, self.width if self.operand.inner_is_rows else 1)
+        self.positions = {
+            outer: builder.let(
+                f"{self.name}_at",
+                build.minimum(build.add(first, build.cast(outer, last.dtype)), last),
+            )
+            for outer in dict.fromkeys(outer for _, outer in self.places)
+        }
+        zero = build.const(0, self.dtype)
+        self.held = [
+            [builder.mutable(f"{self.name}_next", zero) for _ in range(self.width)]
+            for _ in self.places
+        ]
+
+    def fetches(self, start: Expr, end: Expr | None = None) -> list[Statement]:
+        """Of the slab from `start` on, into registers. From `end` on it is 0."""
+        group, signature, inner_is_rows, _ = self.operand
+        made: list[Statement] = []
+        for (inner, outer), held in zip(self.places, self.held, strict=True):
+            k = build.add(start, build.cast(inner, start.dtype))
+            exists = build.lt(k, end) if end else build.TRUE
+            k = build.select(exists, k, start)
+            y, x = (k, self.positions[outer])[:: 1 if inner_is_rows else -1]
+            block = GpuDirect(group, signature, self.layer, y, x, Block(1, self.width))
+            for variable, value in zip(held, block.known_inside().values()[0], strict=True):
+                made.append(
+                    Assign(variable, build.select(exists, build.cast(value, self.dtype), 0))
+                )
+        return made
+
+    def stores(self, side: Expr) -> list[Statement]:
+        made: list[Statement] = []
+        for (inner, outer), held in zip(self.places, self.held, strict=True):
+            start = build.add(build.mul(side, self.half), build.mul(inner, self.pitch))
+            start = build.add(start, outer)
+            if self.operand.inner_is_rows:
+                made += chunks.stores(self.buffer, start, held, self.width > 1)
+            else:
+                down = (build.add(start, step * self.pitch) for step in range(self.width))
+                made += map(Store, [self.buffer] * self.width, down, held)
+        return made
+
+    def fragment(self, side: Expr, k: Expr, first: Expr, offsets: Sequence[int]) -> list[Expr]:
+        """A thread's values from one row of a slab."""
+        start = build.add(build.add(build.mul(side, self.half), first), build.mul(k, self.pitch))
+        places = (build.const(offset + lane) for offset in offsets for lane in range(CHUNK))
+        return [chunks.element(self.buffer, start, place, True) for place in places]
+
+
+def _corner(builder: Builder, thread: Expr, tiles: Tiles) -> list[Expr]:
+    """A thread's first row and column in the tile."""
+    left = [(t // b).bit_length() - 1 for t, b in zip(tiles.tile, tiles.block, strict=True)]
+    corner, units, bit = [build.const(0)] * 2, [CHUNK, CHUNK], 0
+    for axis in (*_THREAD_BITS, *[1] * left[1], *[0] * left[0]):
+        if left[axis]:
+            step = build.mul(build.bit_and(build.shr(thread, bit), 1), units[axis])
+            corner[axis] = build.add(corner[axis], step)
+            left[axis], units[axis], bit = left[axis] - 1, 2 * units[axis], bit + 1
+    return [*map(builder.let, ("row", "column"), corner)]
+
+
+def _multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
+    return (
+        build.call("fma", a, b, total)
+        if total.dtype.is_float
+        else build.add(build.mul(a, b), total)
+    )
+
+
+def lower(
+    name: str,
+    operands: Sequence[Operand],
+    ending: Ending,
+    dtype: DType,
+    tiles: Tiles,
+    cut: Cut | None,
+    parameters: tuple[Parameter, ...],
+) -> Kernel:
+    builder, index = Builder(), ending.signature.index
+    thread, (across, down, layer) = _thread(builder, tiles.threads), _group_position(index)
+    origin = [
+        builder.let(label, build.mul(number, extent))
+        for label, number, extent in zip(("top", "left"), (down, across), tiles.tile, strict=True)
+    ]
+    loaders = [
+        _Loader(builder, label, operand, dtype, tiles, extent)
+        for label, operand, extent in zip("ab", operands, tiles.tile, strict=True)
+    ]
+    item, start, end = layer, build.const(0, index), loaders[0].inner
+    if cut:
+        piece, item = build.floor_divmod(layer, cut.layers)
+        start = builder.let("start", build.mul(piece, cut.span))
+        end = builder.let("end", build.minimum(build.add(start, cut.span), end))
+    for loader, first in zip(loaders, origin, strict=True):
+        loader.locate(thread, item, first)
+    corner = _corner(builder, thread, tiles)
+    # A thread's rows and columns come in chunks that are spread over the tile.
+    offsets = [range(0, t, t * CHUNK // b) for t, b in zip(tiles.tile, tiles.block, strict=True)]
+    zero = build.const(0, dtype)
+    sums = [
+        [builder.mutable("sum", zero) for _ in range(tiles.block.columns)]
+        for _ in range(tiles.block.rows)
+    ]
+
+    builder.comment("Fetch the first slabs, which take what is left over from whole ones.")
+    short = build.bit_and(build.sub(build.sub(end, start), 1), tiles.slab - 1)
+    second = builder.let("second", build.add(build.add(start, short), 1))
+    builder.add(*(each for loader in loaders for each in loader.fetches(start, second)))
+    side = builder.mutable("side", build.const(0))
+    with builder.loop("next", second, build.add(end, 1), tiles.slab) as following:
+        builder.add(*(each for loader in loaders for each in loader.stores(side)))
+        builder.add(Barrier())
+        builder.comment("Fetch the next slabs while these are multiplied.")
+        with builder.when(build.lt(following, end)):
+            builder.add(*(each for loader in loaders for each in loader.fetches(following)))
+        with builder.loop("k", 0, tiles.slab) as k:
+            a, b = (
+                loader.fragment(side, k, first, spread)
+                for loader, first, spread in zip(loaders, corner, offsets, strict=True)
+            )
+            builder.add(
+                *(
+                    Assign(total, _multiply_add(left, right, total))
+                    for left, row in zip(a, sums, strict=True)
+                    for right, total in zip(b, row, strict=True)
+                )
+            )
+        builder.add(Assign(side, build.sub(1, side)))
+
+    builder.comment("Finish the sums, and store them.")
+    place = enter_layer(builder, ending.signature, layer)
+    y, x = map(builder.let, "yx", map(build.add, origin, (build.cast(c, index) for c in corner)))
+    for r, below in enumerate(offsets[0]):
+        for c, beyond in enumerate(offsets[1]):
+            at = build.add(y, below), build.add(x, beyond)
+            block = GpuDirect(ending.group, ending.signature, place, *at, Block(CHUNK, CHUNK))
+            values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
+            block.store(builder, _given(ending, values))
+    scratch = tuple(loader.buffer for loader in loaders)
+    return Kernel(name, parameters, scratch, (tiles.threads, 1, 1), builder.body)
+
+
+def _given(ending: Ending, values: Sequence[Expr]) -> dict[Expr, list[Expr]]:
+    return {ending.variable: [build.cast(each, ending.variable.dtype) for each in values]}
+
+
+def lower_sum(
+    name: str,
+    partial: Buffer,
+    pieces: Expr,
+    layers: Expr,
+    ending: Ending,
+    parameters: tuple[Parameter, ...],
+) -> Kernel:
+    """Adds up the pieces' products, which are packed, with a thread for each output."""
+    builder, signature = Builder(), ending.signature
+    thread = build.cast(_thread(builder, SUMMING_THREADS), signature.index)
+    number = build.add(build.mul(_group_position(signature.index)[0], SUMMING_THREADS), thread)
+    number = builder.let("number", number)
+    count = builder.let("count", build.mul(build.mul(layers, signature.height), signature.width))
+    with builder.when(build.lt(number, count)):
+        total = builder.mutable("sum", build.const(0, partial.dtype))
+        with builder.loop("piece", 0, pieces) as piece:
+            term = kernel.load(partial, build.add(build.mul(piece, count), number))
+            builder.add(Assign(total, build.add(total, term)))
+        row, x = build.quot(number, signature.width), build.rem(number, signature.width)
+        layer = enter_layer(builder, signature, build.quot(row, signature.height))
+        y = build.rem(row, signature.height)
+        block = GpuDirect(ending.group, signature, layer, y, x, Block(1, 1))
+        block.known_inside().store(builder, _given(ending, [total]))
+    return Kernel(name, parameters, (), (SUMMING_THREADS, 1, 1), builder.body)

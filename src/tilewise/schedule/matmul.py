@@ -1,0 +1,79 @@
+"""How a GPU shares out a product of matrices."""
+
+import math
+from typing import NamedTuple
+
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.limits import GpuLimits
+from tilewise.schedule.schedules import Block
+
+
+class Tiles(NamedTuple):
+    tile: Block
+    """A threadgroup's outputs."""
+    block: Block
+    """A thread's."""
+    slab: int
+    """How far along the inner axis each pass through threadgroup memory goes."""
+
+    @property
+    def threads(self) -> int:
+        return self.tile.rows * self.tile.columns // (self.block.rows * self.block.columns)
+
+    def threadgroup_bytes(self, size: int) -> int:
+        return 2 * self.slab * sum(pitch(extent, size) for extent in self.tile) * size
+
+
+_SHARES_OF_PEAK = {
+    Tiles(Block(128, 128), Block(8, 8), 16): 0.80,
+    Tiles(Block(128, 64), Block(8, 8), 16): 0.76,
+    Tiles(Block(64, 64), Block(4, 4), 16): 0.52,
+    Tiles(Block(32, 32), Block(4, 4), 16): 0.42,
+    Tiles(Block(128, 16), Block(4, 4), 32): 0.36,
+    Tiles(Block(16, 128), Block(4, 4), 32): 0.36,
+}
+"""Estimates, from the multiply-adds that each does for a load."""
+_SHORTEST_SLAB = 8
+_MOST_SUM_BYTES = 256
+"""In one thread's registers."""
+_THREADS_TO_FILL_A_CORE = 256
+_SETUP = 32
+"""What starting and storing a tile costs, in steps along the inner axis."""
+_SHORTEST_PIECE = 256
+_MOST_PIECES = 128
+_LEAST_CUT = 2048
+_GAIN_WORTH_A_LAUNCH = 1.5
+
+
+def pitch(extent: int, size: int) -> int:
+    """Of a slab's rows: padded so that a column of it lies in different banks."""
+    return extent + 16 // size
+
+
+def choose(
+    outputs: Block, inner: int, layers: int, size: int, limits: GpuLimits, may_cut: bool
+) -> tuple[Tiles, int]:
+    """The tiles, and the number of pieces to cut the inner axis into."""
+
+    def cost(tiles: Tiles, share: float, pieces: int) -> float:
+        across, down = map(ceiling, outputs, tiles.tile)
+        turns = ceiling(across * down * layers * pieces, limits.cores)
+        filled = min(1, turns * tiles.threads / _THREADS_TO_FILL_A_CORE)
+        work = tiles.tile.rows * tiles.tile.columns * (ceiling(inner, pieces) + _SETUP)
+        return turns * work / (share * math.pow(filled, 0.25)) * (_GAIN_WORTH_A_LAUNCH if pieces > 1 else 1)
+
+    most = min(inner // _SHORTEST_PIECE, _MOST_PIECES) if may_cut and inner >= _LEAST_CUT else 1
+    costs = {}
+    for tiles, share in _SHARES_OF_PEAK.items():
+        room = limits.threadgroup_bytes
+        while tiles.threadgroup_bytes(size) > room and tiles.slab > _SHORTEST_SLAB:
+            tiles = tiles._replace(slab=tiles.slab // 2)
+        has_registers = tiles.block.rows * tiles.block.columns * size <= _MOST_SUM_BYTES
+        if (
+            has_registers
+            and tiles.threadgroup_bytes(size) <= room
+            and tiles.threads <= limits.threads
+        ):
+            for pieces in (1 << power for power in range(most.bit_length())):
+                costs[tiles, pieces] = cost(tiles, share, pieces)
+    return min(costs, key=costs.__getitem__)
