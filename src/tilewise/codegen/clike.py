@@ -62,6 +62,8 @@ class Printer(abc.ABC):
     """Definitions by name, each printed only if it is used. One may use those before it."""
     reserved: ClassVar[frozenset[str]]
     barrier: ClassVar[str]
+    unroll: ClassVar[str] = ""
+    """What asks for the next loop to be written out."""
     short_circuits = True
     """Whether bools are combined with `&&` and `||`."""
 
@@ -191,7 +193,9 @@ class Printer(abc.ABC):
                 if statement.otherwise:
                     self.nested("} else", statement.otherwise)
                 self.line("}")
-            case For(variable, start, stop, step, body):
+            case For(variable, start, stop, step, body, unrolled):
+                if unrolled and self.unroll:
+                    self.line(self.unroll)
                 with self.names.scope():
                     first = f"{self.declaration(variable, True)} = {self.text(start)}"
                     test = self.text(node("lt", BOOL, (variable, stop)))

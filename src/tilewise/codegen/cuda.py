@@ -111,6 +111,7 @@ class CudaPrinter(Printer):
         "simd_width": "32",
     }
     barrier = "__syncthreads()"
+    unroll = "#pragma unroll"
     helpers = {  # noqa: RUF012
         "uchar": "typedef unsigned char uchar;",
         "schar": "typedef signed char schar;",
@@ -180,8 +181,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
     )
 
     def heading(self) -> None:
-        threads = math.prod(self.kernel.threads)
-        self.line(f'extern "C" __global__ void __launch_bounds__({threads})')
+        bounds = filter(None, (math.prod(self.kernel.threads), self.kernel.resident))
+        self.line(f'extern "C" __global__ void __launch_bounds__({", ".join(map(str, bounds))})')
         self.line(f"{self.entry}(")
         # Arrays sized at launch share one block of memory; last come the offsets into it.
         offsets = {

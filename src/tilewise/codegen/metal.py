@@ -60,6 +60,8 @@ class MetalPrinter(ShaderPrinter):
         | {f"{name}{lanes}" for name in (*_TYPES.values(), "double") for lanes in ("", 2, 3, 4)}
     )
 
+    unroll = "#pragma unroll"
+
     @property
     def barrier(self) -> str:  # type: ignore[override]
         device = " | mem_flags::mem_device" * self.orders_device_memory

@@ -99,6 +99,8 @@ class For:
     stop: Expr
     step: Expr
     body: list["Statement"] = field(default_factory=list)
+    unrolled: bool = False
+    """A hint, for a count that is constant: the target's compiler should write every turn out."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ class Kernel:
     """Its buffers in threadgroup and thread space."""
     threads: tuple[int, int, int]
     body: list[Statement]
+    resident: int = 0
+    """A hint: how many threadgroups must fit in a core's registers at once."""
 
 
 def load(

@@ -66,12 +66,15 @@ class Builder:
             yield statement.otherwise
 
     @contextlib.contextmanager
-    def loop(self, name: str, start: Operand, stop: Operand, step: int = 1) -> Iterator[Expr]:
+    def loop(
+        self, name: str, start: Operand, stop: Operand, step: int = 1, unrolled: bool = False
+    ) -> Iterator[Expr]:
         dtype = _type_of((start, stop))
         first, end = build.as_expr(start, dtype), build.as_expr(stop, dtype)
         reach = first.bounds[0], max(first.bounds[0], end.bounds[1] - 1)
         index = build.variable(name, dtype, bounds=reach)
-        statement = For(index, first, self.let(f"{name}_end", end), build.const(step, dtype))
+        end = self.let(f"{name}_end", end)
+        statement = For(index, first, end, build.const(step, dtype), unrolled=unrolled)
         self.add(statement)
         with self.inside(statement.body):
             yield index

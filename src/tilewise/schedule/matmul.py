@@ -20,6 +20,10 @@ class Tiles(NamedTuple):
     def threads(self) -> int:
         return self.tile.rows * self.tile.columns // (self.block.rows * self.block.columns)
 
+    def resident(self, size: int) -> int:
+        """The threadgroups to make room for on a core, so that one runs while another waits."""
+        return _RESIDENT if size == 4 else 0
+
     def threadgroup_bytes(self, size: int) -> int:
         return 2 * self.slab * sum(pitch(extent, size) for extent in self.tile) * size
 
@@ -33,6 +37,7 @@ _SHARES_OF_PEAK = {
     Tiles(Block(16, 128), Block(4, 4), 32): 0.36,
 }
 """Estimates, from the multiply-adds that each does for a load."""
+_RESIDENT = 2
 _SHORTEST_SLAB = 8
 _MOST_SUM_BYTES = 256
 """In one thread's registers."""
@@ -60,7 +65,12 @@ def choose(
         turns = ceiling(across * down * layers * pieces, limits.cores)
         filled = min(1, turns * tiles.threads / _THREADS_TO_FILL_A_CORE)
         work = tiles.tile.rows * tiles.tile.columns * (ceiling(inner, pieces) + _SETUP)
-        return turns * work / (share * math.pow(filled, 0.25)) * (_GAIN_WORTH_A_LAUNCH if pieces > 1 else 1)
+        return (
+            turns
+            * work
+            / (share * math.pow(filled, 0.25))
+            * (_GAIN_WORTH_A_LAUNCH if pieces > 1 else 1)
+        )
 
     most = min(inner // _SHORTEST_PIECE, _MOST_PIECES) if may_cut and inner >= _LEAST_CUT else 1
     costs = {}

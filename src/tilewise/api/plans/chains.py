@@ -33,15 +33,22 @@ class Axis(NamedTuple):
 
 
 def geometry_from(
-    arrays: Mapping[Image, Placement], column: Axis, interleave: int, row: Axis, *batch: Axis
+    arrays: Mapping[Image, Placement], column: Axis, inner: Axis | None, row: Axis, *batch: Axis
 ) -> Geometry:
-    """The axes come innermost first."""
+    """The axes come innermost first, but `inner` is interleaved with the columns."""
+    interleave = inner.extent if inner else 1
     batch, strides = batch[::-1] or (Axis(1, (0,) * len(arrays)),), {}
     for place, (image, placement) in enumerate(arrays.items()):
         channel = placement.strides[CHANNEL] if image.planes > 1 else 0
-        step = column.strides[place] if column.extent != 1 and interleave == 1 else 1
+        step, period = column.strides[place], 0
+        if step == 0 and column.extent != 1:
+            period = interleave if inner and inner.strides[place] else 1
+        elif column.extent == 1 or inner:
+            step = 1
         steps = tuple(each.strides[place] for each in batch)
-        strides[image] = Strides(steps, 0, row.strides[place], step, channel, placement.skew)
+        strides[image] = Strides(
+            steps, 0, row.strides[place], step, channel, placement.skew, period
+        )
     extents = tuple(each.extent for each in batch)
     return Geometry(extents, 1, row.extent, column.extent, interleave, strides)
 
@@ -58,16 +65,20 @@ def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement]) -> Arrang
             others.append(each)
 
     geometry = functools.partial(geometry_from, arrays)
-    interleave = 1
+    inner = None
     if others and (scanned.extent == 1 or abs(others[0].strides[-1]) < abs(scanned.strides[-1])):
         inner = others.pop(0)
-        is_few = not isinstance(inner.extent, Formula) and inner.extent <= MOST_INTERLEAVED
-        if not (is_few and set(inner.strides) == {1} and scanned.continues(inner)):
-            return Arranged(geometry(inner, 1, scanned, *others), True)
-        interleave = inner.extent
+        if not _interleaves(inner, scanned):
+            return Arranged(geometry(inner, None, scanned, *others), True)
     rows, *batch = others or [unit]
     whole = scanned._replace(extent=scanned.extent * rows.extent)
-    joined = (
-        geometry(whole, interleave, unit, *batch) if others and rows.continues(scanned) else None
-    )
-    return Arranged(geometry(scanned, interleave, rows, *batch), False, joined)
+    joined = geometry(whole, inner, unit, *batch) if others and rows.continues(scanned) else None
+    return Arranged(geometry(scanned, inner, rows, *batch), False, joined)
+
+
+def _interleaves(inner: Axis, outer: Axis) -> bool:
+    """Whether each array is packed, or else is the same all along `outer`."""
+    is_few = not isinstance(inner.extent, Formula) and inner.extent <= MOST_INTERLEAVED
+    ways = (1, inner.extent), (1, 0), (0, 0)
+    pairs = zip(inner.strides, outer.strides, strict=True)
+    return is_few and outer.extent != 1 and all(pair in ways for pair in pairs)

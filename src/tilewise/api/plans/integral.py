@@ -38,7 +38,7 @@ def plan(planner: Planner, integral: Integral) -> None:
 
 
 def _in_bands(planner: Planner, flow: Flow, grid: Shape) -> None:
-    geometry = planner.geometry((*flow.whole.inputs, *flow.whole.targets), grid)
+    geometry = planner.geometry((*flow.whole.inputs, *flow.whole.targets), grid, flow.whole.inputs)
     problem = scan.problem_of(planner, flow, Arranged(geometry, False))._replace(is_integral=True)
     main = scan.choose(planner, problem)
     first = band_totals(problem, main, planner.limits, planner.general)

@@ -108,7 +108,7 @@ def _sides(planner: Planner, product: Product, groups: Sequence[Group]) -> list[
         arrays = {each: planner.placement(each) for each in (*group.inputs, *group.targets)}
         is_turned = group is not groups[2] and _reads_better(rows, columns)
         rows, columns = (columns, rows) if is_turned else (rows, columns)
-        geometry = geometry_from(arrays, columns, 1, rows, *batch[::-1])
+        geometry = geometry_from(arrays, columns, None, rows, *batch[::-1])
         geometry = dataclasses.replace(geometry, is_turned=is_turned)
         sides.append(_Side(dataclasses.replace(group, rank=2), geometry))
     return sides
@@ -153,7 +153,8 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
             side.group,
             signature,
             side.geometry.is_turned == (side is a),
-            side.geometry.width % CHUNK == 0 and all(f.aligned for f in signature.variant.forms),
+            side.geometry.width % CHUNK == 0
+            and all(f.aligned or f.period for f in signature.variant.forms),
         )
         for side, signature in zip((a, b), signatures, strict=False)
     ]

@@ -104,7 +104,9 @@ def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: i
 def scan_axis(planner: Planner, flow: Flow, grid: Shape, axis: int) -> None:
     arrays = (*flow.whole.inputs, *flow.whole.targets)
     if is_placed(flow.whole.outputs):
-        scan_arranged(planner, flow, Arranged(planner.geometry(arrays, grid), axis == ROW))
+        scan_arranged(
+            planner, flow, Arranged(planner.geometry(arrays, grid, flow.whole.inputs), axis == ROW)
+        )
     else:
         placed = {each: planner.placement(each) for each in arrays}
         scan_arranged(planner, _in_a_plane(flow), arrange(grid, axis, placed))

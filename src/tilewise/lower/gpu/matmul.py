@@ -14,7 +14,8 @@ from typing import NamedTuple
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let, Parameter, Statement, Store
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let, Parameter, Store
+from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder
 from tilewise.lower.direct import GpuDirect
@@ -65,6 +66,11 @@ def _thread(builder: Builder, threads: int) -> Expr:
     thread = build.variable("thread", I32, bounds=(0, threads - 1))
     builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
     return thread
+
+
+def _zero_like(value: Expr) -> Expr:
+    zero, lanes = build.const(0, value.dtype), value.lanes
+    return node("vector", value.dtype, (zero,) * lanes, lanes=lanes) if lanes > 1 else zero
 
 
 class _Loader:
@@ -119,39 +125,47 @@ class _Loader:
             )
             for outer in dict.fromkeys(outer for _, outer in self.places)
         }
-        zero = build.const(0, self.dtype)
-        self.held = [
-            [builder.mutable(f"{self.name}_next", zero) for _ in range(self.width)]
-            for _ in self.places
-        ]
 
-    def fetches(self, start: Expr, end: Expr | None = None) -> list[Statement]:
-        """Of the slab from `start` on, into registers. From `end` on it is 0."""
+    def _values(self, start: Expr, end: Expr | None = None) -> list[list[Expr]]:
+        """A thread's share of the slab from `start` on. From `end` on it is 0."""
         group, signature, inner_is_rows, _ = self.operand
-        made: list[Statement] = []
-        for (inner, outer), held in zip(self.places, self.held, strict=True):
+        share = []
+        for inner, outer in self.places:
             k = build.add(start, build.cast(inner, start.dtype))
             exists = build.lt(k, end) if end else build.TRUE
-            k = build.select(exists, k, start)
-            y, x = (k, self.positions[outer])[:: 1 if inner_is_rows else -1]
+            at = build.select(exists, k, start), self.positions[outer]
+            y, x = at if inner_is_rows else at[::-1]
             block = GpuDirect(group, signature, self.layer, y, x, Block(1, self.width))
-            for variable, value in zip(held, block.known_inside().values()[0], strict=True):
-                made.append(
-                    Assign(variable, build.select(exists, build.cast(value, self.dtype), 0))
-                )
-        return made
+            (values,) = block.known_inside().values()
+            share.append([build.select(exists, build.cast(v, self.dtype), 0) for v in values])
+        return share
 
-    def stores(self, side: Expr) -> list[Statement]:
-        made: list[Statement] = []
-        for (inner, outer), held in zip(self.places, self.held, strict=True):
+    def _stores(self, side: Expr, share: Sequence[Sequence[Expr]]) -> list[Store]:
+        made: list[Store] = []
+        for (inner, outer), values in zip(self.places, share, strict=True):
             start = build.add(build.mul(side, self.half), build.mul(inner, self.pitch))
             start = build.add(start, outer)
             if self.operand.inner_is_rows:
-                made += chunks.stores(self.buffer, start, held, self.width > 1)
+                made += chunks.stores(self.buffer, start, values, self.width > 1)
             else:
                 down = (build.add(start, step * self.pitch) for step in range(self.width))
-                made += map(Store, [self.buffer] * self.width, down, held)
+                made += map(Store, [self.buffer] * self.width, down, values)
         return made
+
+    def copy_first(self, start: Expr, end: Expr) -> list[Store]:
+        return self._stores(build.const(0), self._values(start, end))
+
+    def copy_slowly(self, start: Expr, side: Expr) -> tuple[list[Assign], list[Store]]:
+        """The loads, and apart from them all that has to wait for their values."""
+        share = self._values(start)
+        arrays = {each.buffer for each in self.operand.signature.arrays.values()}
+        held = {
+            each: self.builder.mutable(f"{self.name}_next", _zero_like(each))
+            for each in walk(value for values in share for value in values)
+            if each.op == "load" and each.attr in arrays
+        }
+        loads = [Assign(variable, load) for load, variable in held.items()]
+        return loads, self._stores(side, [rewrite(each, replacements=held) for each in share])
 
     def fragment(self, side: Expr, k: Expr, first: Expr, offsets: Sequence[int]) -> list[Expr]:
         """A thread's values from one row of a slab."""
@@ -218,15 +232,16 @@ def lower(
     builder.comment("Fetch the first slabs, which take what is left over from whole ones.")
     short = build.bit_and(build.sub(build.sub(end, start), 1), tiles.slab - 1)
     second = builder.let("second", build.add(build.add(start, short), 1))
-    builder.add(*(each for loader in loaders for each in loader.fetches(start, second)))
-    side = builder.mutable("side", build.const(0))
-    with builder.loop("next", second, build.add(end, 1), tiles.slab) as following:
-        builder.add(*(each for loader in loaders for each in loader.stores(side)))
-        builder.add(Barrier())
+    builder.add(*(each for loader in loaders for each in loader.copy_first(start, second)))
+    side, following = builder.mutable("side", build.const(0)), builder.mutable("next", second)
+    copies = [loader.copy_slowly(following, build.sub(1, side)) for loader in loaders]
+    with builder.loop("last", second, build.add(end, 1), tiles.slab):
+        # Before the barrier, or a compiler would put them off to save registers.
         builder.comment("Fetch the next slabs while these are multiplied.")
         with builder.when(build.lt(following, end)):
-            builder.add(*(each for loader in loaders for each in loader.fetches(following)))
-        with builder.loop("k", 0, tiles.slab) as k:
+            builder.add(*(each for loads, _ in copies for each in loads))
+        builder.add(Barrier())
+        with builder.loop("k", 0, tiles.slab, unrolled=True) as k:
             a, b = (
                 loader.fragment(side, k, first, spread)
                 for loader, first, spread in zip(loaders, corner, offsets, strict=True)
@@ -238,7 +253,9 @@ def lower(
                     for right, total in zip(b, row, strict=True)
                 )
             )
+        builder.add(*(each for _, stores in copies for each in stores))
         builder.add(Assign(side, build.sub(1, side)))
+        builder.add(Assign(following, build.add(following, tiles.slab)))
 
     builder.comment("Finish the sums, and store them.")
     place = enter_layer(builder, ending.signature, layer)
@@ -250,7 +267,9 @@ def lower(
             values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
             block.store(builder, _given(ending, values))
     scratch = tuple(loader.buffer for loader in loaders)
-    return Kernel(name, parameters, scratch, (tiles.threads, 1, 1), builder.body)
+    return Kernel(
+        name, parameters, scratch, (tiles.threads, 1, 1), builder.body, tiles.resident(dtype.size)
+    )
 
 
 def _given(ending: Ending, values: Sequence[Expr]) -> dict[Expr, list[Expr]]:
