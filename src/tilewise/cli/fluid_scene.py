@@ -11,7 +11,7 @@ import numpy as np
 import tilewise as tw
 
 # Lengths are in the tank's shorter side and times in seconds, so that every size looks alike.
-_STEPS_A_SECOND = 75
+_STEPS_A_SECOND = 50
 _JETS = 5
 _NOZZLE = 0.045
 _PUSH = 34.0

@@ -146,6 +146,8 @@ class Fluid:
         self._iterations = checked_number("iterations", iterations, 1, 1 << 30, whole=True)
         self._fade = checked_number("fade", fade, high=_LARGEST)
         self._mode = "wrap" if periodic else "nearest"
+        if device == "auto":  # a simulation runs long enough to pay for starting a GPU
+            device = next((each for each in tw.devices()[1:] if not each.is_software), None)
         self._device = device
         self.velocity = np.broadcast_to(np.float32(0), (*self._shape, 2))
         self.dye = np.broadcast_to(np.float32(0), (*self._shape, 3))
@@ -225,9 +227,8 @@ def _numbers(
     return [checked_number(name, each, low, high, whole) for each in given]
 
 
-def _amounts(name: str, given: Any, field: Any) -> list[float]:
+def _amounts(name: str, given: Any, field: Any) -> Any:
     """For each of the field's channels. One number of dye stands for all."""
     channels = field.shape[2] if field.ndim == 3 else 1
-    return _numbers(
-        name, [given] * channels if name == "dye" and np.isscalar(given) else given, channels
-    )
+    given = [given] * channels if name == "dye" and np.isscalar(given) else given
+    return np.array(_numbers(name, given, channels), np.float32)
