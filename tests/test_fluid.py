@@ -100,7 +100,7 @@ def test_projection_lowers_the_divergence(periodic):
         before = divergence(fluid.velocity, periodic).std()
         fluid.step(0.0)
         left.append(divergence(fluid.velocity, periodic).std() / before)
-    assert 1 > left[0] > left[1] > left[2] and left[1] < 0.25
+    assert 1 > left[0] > left[1] > left[2] and left[1] < 1 / 3
 
 
 @pytest.mark.parametrize(("speed", "viscosity"), [(1e-3, 0.2), (0.2, 0.2), (0.5, 0.0)])

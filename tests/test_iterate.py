@@ -187,7 +187,7 @@ def test_the_number_of_the_turn(schedule, place):
 
 
 def test_the_turn_as_an_offset(place):
-    doubling = tw.stencil(lambda a: a[0] + a[-(1 << tw.iteration())], mode="constant")
+    doubling = tw.stencil(lambda a: a[0] + a[-int(1 << tw.iteration())], mode="constant")
     values = np.arange(50, dtype=np.int32)
     same(tw.iterate(doubling, 6, values, device=place), values.cumsum(dtype=np.int32))
 
@@ -266,7 +266,7 @@ def test_no_races_with_shuffles_or_without(limits):
         report = tw.check(
             tw.iterate, step, 9, img, *rest, schedule="staged", device=Simulator(limits)
         )
-        assert report.ok and not report.conflicts and report.launches < 9
+        assert report.ok and not report.bank_conflicts and report.launches < 9
         close(report.result, one_by_one(step, 9, img, *rest))
 
 

@@ -163,7 +163,7 @@ class Fluid:
 
     @velocity.setter
     def velocity(self, field: Any) -> None:
-        self._velocity = self._field("velocity", field, (2,))
+        self._velocity = self._field("velocity", field, 2)
 
     @property
     def dye(self) -> Any:
@@ -172,7 +172,7 @@ class Fluid:
 
     @dye.setter
     def dye(self, field: Any) -> None:
-        self._dye = self._field("dye", field, np.shape(field)[2:3])
+        self._dye = self._field("dye", field)
 
     def splat(
         self, centre: Sequence[float], radius: float, velocity: Any = None, dye: Any = None
@@ -193,7 +193,7 @@ class Fluid:
     @tw.method
     def step(self, dt: float, force: Any = None) -> Generator[Any, Any, None]:
         """Advances by `dt`, however large. `force` is an acceleration, shaped like `velocity`."""
-        force = None if force is None else self._field("force", force, (2,))
+        force = None if force is None else self._field("force", force, 2)
         numbers = (
             checked_number("dt", dt, high=_LARGEST),
             self._viscosity,
@@ -204,12 +204,12 @@ class Fluid:
             _fluid_step, self._velocity, self._dye, force, *numbers, mode=self._mode
         )
 
-    def _field(self, name: str, given: Any, channels: tuple[int, ...]) -> Any:
+    def _field(self, name: str, given: Any, *channels: int) -> Any:
         """A float32 copy on the fluid's device."""
-        if (shape := tuple(np.shape(given))) != (*self._shape, *channels) or 0 in channels:
-            raise tw.ArgumentError(
-                f"{name} must have shape {(*self._shape, *channels)}, not {shape}"
-            )
+        given = tw.asarray(given)
+        wanted = (*self._shape, *(channels or given.shape[2:3]))
+        if given.shape != wanted or 0 in wanted:
+            raise tw.ArgumentError(f"{name} must have shape {wanted}, not {given.shape}")
         field = tw.asarray(_as_float32(given), self._device or "cpu")
         return np.asarray(field) if str(field.device) == "cpu" else field
 
@@ -222,7 +222,7 @@ def _numbers(
     high: float = _LARGEST,
     whole: bool = False,
 ) -> list[Any]:
-    if np.shape(given) != (count,):
+    if not np.iterable(given) or len(given) != count:
         raise tw.ArgumentError(f"{name} takes {count} numbers, not {given!r}")
     return [checked_number(name, each, low, high, whole) for each in given]
 
