@@ -187,7 +187,7 @@ def test_the_number_of_the_turn(schedule, place):
 
 
 def test_the_turn_as_an_offset(place):
-    doubling = tw.stencil(lambda a: a[0] + a[-int(1 << tw.iteration())], mode="constant")
+    doubling = tw.stencil(lambda a: a[0] + a[-(1 << min(tw.iteration(), 9))], mode="constant")
     values = np.arange(50, dtype=np.int32)
     same(tw.iterate(doubling, 6, values, device=place), values.cumsum(dtype=np.int32))
 
