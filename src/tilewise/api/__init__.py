@@ -4,7 +4,9 @@ from tilewise.api.function import Function, fuse, stencil
 from tilewise.api.iterate import iterate
 from tilewise.api.kernels import KernelFunction, kernel
 from tilewise.api.methods import method
+from tilewise.api.products import matmul
 from tilewise.api.reductions import reduce, tile_reduce
+from tilewise.api.scans import integral, scan
 from tilewise.api.state import state
 from tilewise.api.transfers import asarray
 from tilewise.errors import (
@@ -139,6 +141,7 @@ __all__ = [
     "group_position",
     "group_shape",
     "hypot",
+    "integral",
     "isfinite",
     "isinf",
     "isnan",
@@ -151,6 +154,7 @@ __all__ = [
     "log",
     "log2",
     "log10",
+    "matmul",
     "maximum",
     "method",
     "minimum",
@@ -158,6 +162,7 @@ __all__ = [
     "power",
     "reduce",
     "rint",
+    "scan",
     "sign",
     "simd_and",
     "simd_group",

@@ -18,6 +18,8 @@ class Tiles(NamedTuple):
 
     @property
     def threads(self) -> int:
+        if self == DOTS:
+            return self.slab
         return self.tile.rows * self.tile.columns // (self.block.rows * self.block.columns)
 
     def resident(self, size: int) -> int:
@@ -27,6 +29,12 @@ class Tiles(NamedTuple):
     def threadgroup_bytes(self, size: int) -> int:
         return 2 * self.slab * sum(pitch(extent, size) for extent in self.tile) * size
 
+
+DOTS = Tiles(Block(1, 1), Block(1, 1), 256)
+"""No tiles: all of a threadgroup's threads share the inner axis of one output."""
+_FEW_OUTPUTS = 16
+_SHORTEST_DOT = 512
+_LEAST_DOT_PIECE = 8192
 
 _SHARES_OF_PEAK = {
     Tiles(Block(128, 128), Block(8, 8), 16): 0.80,
@@ -45,7 +53,7 @@ _THREADS_TO_FILL_A_CORE = 256
 _SETUP = 32
 """What starting and storing a tile costs, in steps along the inner axis."""
 _SHORTEST_PIECE = 256
-_MOST_PIECES = 128
+_MOST_PIECES = 256
 _LEAST_CUT = 2048
 _GAIN_WORTH_A_LAUNCH = 1.5
 
@@ -55,10 +63,23 @@ def pitch(extent: int, size: int) -> int:
     return extent + 16 // size
 
 
-def choose(
-    outputs: Block, inner: int, layers: int, size: int, limits: GpuLimits, may_cut: bool
-) -> tuple[Tiles, int]:
+class Problem(NamedTuple):
+    outputs: Block
+    inner: int
+    layers: int
+    size: int
+    """Of a sum, in bytes."""
+    inner_is_dense: bool
+    """Whether both operands have their neighbours in memory along the inner axis."""
+
+
+def choose(problem: Problem, limits: GpuLimits, may_cut: bool) -> tuple[Tiles, int]:
     """The tiles, and the number of pieces to cut the inner axis into."""
+    outputs, inner, layers, size, inner_is_dense = problem
+    is_thin = math.prod(outputs) <= _FEW_OUTPUTS or (min(outputs) == 1 and inner_is_dense)
+    if is_thin and inner >= _SHORTEST_DOT and DOTS.threads <= limits.threads:
+        wanted = ceiling(2 * _RESIDENT * limits.cores, math.prod(outputs) * layers)
+        return DOTS, max(min(wanted, inner // _LEAST_DOT_PIECE, _MOST_PIECES), 1) if may_cut else 1
 
     def cost(tiles: Tiles, share: float, pieces: int) -> float:
         across, down = map(ceiling, outputs, tiles.tile)

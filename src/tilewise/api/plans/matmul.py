@@ -20,7 +20,8 @@ from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.products import Matrices, Product
 from tilewise.ir.stages import COLUMN, ROW, Image
-from tilewise.lower.gpu import matmul as lowering
+from tilewise.lower.gpu import dots, products
+from tilewise.lower.gpu import matmul as tiled
 from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.signature import Signature
 from tilewise.runtime.device import Dispatch
@@ -28,7 +29,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Strides
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import stages_behind
-from tilewise.schedule.matmul import choose
+from tilewise.schedule.matmul import DOTS, Problem, choose
 from tilewise.schedule.schedules import Block
 
 _MOST_REPEATED = 6
@@ -135,10 +136,9 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
     a, b, c = _sides(planner, product, [*sources, planner.tail(result, variables, joins)])
     height, width, layers = c.geometry.height, c.geometry.width, c.geometry.layers
     inner = a.geometry.height if a.geometry.is_turned else a.geometry.width
-    outputs = Block(int(height), int(width))
-    tiles, pieces = choose(
-        outputs, int(inner), int(layers), dtype.size, limits, not planner.general
-    )
+    outputs, is_dense = Block(int(height), int(width)), b.geometry.is_turned > a.geometry.is_turned
+    problem = Problem(outputs, int(inner), int(layers), dtype.size, is_dense)
+    tiles, pieces = choose(problem, limits, may_cut=not planner.general)
     span = ceiling(inner, pieces * tiles.slab) * tiles.slab
     pieces = ceiling(inner, span) if pieces > 1 else 1
     first, first_variable = c, variable
@@ -149,7 +149,7 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
         first = _Side(sink, Geometry((pieces * layers,), 1, height, width, 1, strides))
     signatures = _signatures(planner, (a, b, first))
     operands = [
-        lowering.Operand(
+        products.Operand(
             side.group,
             signature,
             side.geometry.is_turned == (side is a),
@@ -158,18 +158,20 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
         )
         for side, signature in zip((a, b), signatures, strict=False)
     ]
-    ending = lowering.Ending(first.group, signatures[2], first_variable)
+    ending = products.Ending(first.group, signatures[2], first_variable)
     sizes = {"layers": layers, "span": span} if pieces > 1 else {}
     counts = [build.variable(name, signatures[0].index) for name in sizes]
-    name, cut = planner.graph.name, lowering.Cut(*counts) if counts else None
+    name, cut = planner.graph.name, products.Cut(*counts) if counts else None
     facts = {
-        "tile": f"{tiles.tile}, {tiles.block} for each thread, in {dtype}",
+        "tile": f"{tiles.tile}{f', {tiles.block} for each thread' * (tiles != DOTS)}, in {dtype}",
         "inner axis": f"{pieces} piece(s), in slabs of {tiles.slab}",
     }
     _launch(
         planner,
         f"{tiles} {dtype} {bool(cut)} {[each[2:] for each in operands]}",
-        functools.partial(lowering.lower, name, operands, ending, dtype, tiles, cut),
+        functools.partial(
+            (dots if tiles == DOTS else tiled).lower, name, operands, ending, dtype, tiles, cut
+        ),
         [*zip((a, b, first), signatures, strict=True)],
         dict(zip(counts, sizes.values(), strict=True)),
         (ceiling(width, tiles.tile.columns), ceiling(height, tiles.tile.rows), layers * pieces),
@@ -184,16 +186,16 @@ def _add_pieces(planner: Planner, partial: Image, pieces: int, c: _Side, variabl
     (signature,), geometry = _signatures(planner, [c]), c.geometry
     buffer = Buffer(partial.name, partial.dtype, "device")
     counts = build.variable("pieces", signature.index), build.variable("layers", signature.index)
-    ending = lowering.Ending(c.group, signature, variable)
+    ending = products.Ending(c.group, signature, variable)
     outputs = geometry.layers * geometry.height * geometry.width
     _launch(
         planner,
         f"sum {partial.dtype}",
-        functools.partial(lowering.lower_sum, planner.graph.name, buffer, *counts, ending),
+        functools.partial(dots.lower_sum, planner.graph.name, buffer, *counts, ending),
         [(c, signature)],
         dict(zip(counts, (pieces, geometry.layers), strict=True)),
-        (ceiling(outputs, lowering.SUMMING_THREADS), 1, 1),
-        lowering.SUMMING_THREADS,
+        (ceiling(outputs, DOTS.threads), 1, 1),
+        DOTS.threads,
         {"inner axis": f"adds up its {pieces} pieces"},
         {buffer: partial},
     )

@@ -9,21 +9,19 @@ loop has no tests of bounds.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from tilewise.dtypes import I32, DType
-from tilewise.ir import build, kernel
+from tilewise.dtypes import DType
+from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let, Parameter, Store
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Parameter, Store
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder
 from tilewise.lower.direct import GpuDirect
 from tilewise.lower.gpu import chunks
-from tilewise.lower.gpu.tiling import FIRST_GROUP
-from tilewise.lower.signature import Signature
+from tilewise.lower.gpu.products import Cut, Ending, Operand, multiply_add, piece_of
+from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.schedule.geometry import CHUNK
-from tilewise.schedule.groups import Group
 from tilewise.schedule.matmul import Tiles, pitch
 from tilewise.schedule.schedules import Block
 
@@ -33,39 +31,6 @@ enough that storing them down a column of the slab meets no bank twice."""
 _THREAD_BITS = (1, 0, 1, 1, 0)
 """The axis of the tile that each low bit of a thread's number moves along. Near threads then read
 few addresses on both, which threadgroup memory serves at once."""
-SUMMING_THREADS = 128
-
-
-class Operand(NamedTuple):
-    group: Group
-    signature: Signature
-    inner_is_rows: bool
-    """Whether the inner axis runs down the rows of its geometry, rather than along them."""
-    wide: bool
-
-
-class Ending(NamedTuple):
-    group: Group
-    signature: Signature
-    variable: Expr
-
-
-class Cut(NamedTuple):
-    """The parameters that cut the inner axis into pieces, each with a product of its own."""
-
-    layers: Expr
-    span: Expr
-
-
-def _group_position(index: DType) -> list[Expr]:
-    numbers = (node("builtin", I32, attr=("group", axis)) for axis in range(3))
-    return [build.cast(build.add(*pair), index) for pair in zip(numbers, FIRST_GROUP, strict=True)]
-
-
-def _thread(builder: Builder, threads: int) -> Expr:
-    thread = build.variable("thread", I32, bounds=(0, threads - 1))
-    builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
-    return thread
 
 
 def _zero_like(value: Expr) -> Expr:
@@ -91,10 +56,6 @@ class _Loader:
         self.half = tiles.slab * self.pitch
         self.buffer = Buffer(f"{name}_slabs", dtype, "threadgroup", 2 * self.half)
         self.width = CHUNK if operand.wide and extent * tiles.slab >= CHUNK * tiles.threads else 1
-        signature = operand.signature
-        self.inner, self.outer = (signature.height, signature.width)[
-            :: 1 if operand.inner_is_rows else -1
-        ]
 
     def _place(self, number: Expr) -> tuple[Expr, Expr]:
         """Where in the slab the `number`th access lies, along the inner axis and the other."""
@@ -117,7 +78,7 @@ class _Loader:
             tuple(map(build.add, own, self._place(build.const(number))))
             for number in range(0, count, self.threads)
         ]
-        last = build.sub(self.outer, self.width if self.operand.inner_is_rows else 1)
+        last = build.sub(self.operand.outer, self.width if self.operand.inner_is_rows else 1)
         self.positions = {
             outer: builder.let(
                 f"{self.name}_at",
@@ -128,15 +89,12 @@ class _Loader:
 
     def _values(self, start: Expr, end: Expr | None = None) -> list[list[Expr]]:
         """A thread's share of the slab from `start` on. From `end` on it is 0."""
-        group, signature, inner_is_rows, _ = self.operand
         share = []
         for inner, outer in self.places:
             k = build.add(start, build.cast(inner, start.dtype))
             exists = build.lt(k, end) if end else build.TRUE
             at = build.select(exists, k, start), self.positions[outer]
-            y, x = at if inner_is_rows else at[::-1]
-            block = GpuDirect(group, signature, self.layer, y, x, Block(1, self.width))
-            (values,) = block.known_inside().values()
+            values = self.operand.values(self.layer, *at, self.width)
             share.append([build.select(exists, build.cast(v, self.dtype), 0) for v in values])
         return share
 
@@ -186,14 +144,6 @@ def _corner(builder: Builder, thread: Expr, tiles: Tiles) -> list[Expr]:
     return [*map(builder.let, ("row", "column"), corner)]
 
 
-def _multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
-    return (
-        build.call("fma", a, b, total)
-        if total.dtype.is_float
-        else build.add(build.mul(a, b), total)
-    )
-
-
 def lower(
     name: str,
     operands: Sequence[Operand],
@@ -204,7 +154,7 @@ def lower(
     parameters: tuple[Parameter, ...],
 ) -> Kernel:
     builder, index = Builder(), ending.signature.index
-    thread, (across, down, layer) = _thread(builder, tiles.threads), _group_position(index)
+    thread, (across, down, layer) = thread_number(builder, tiles.threads), group_position(index)
     origin = [
         builder.let(label, build.mul(number, extent))
         for label, number, extent in zip(("top", "left"), (down, across), tiles.tile, strict=True)
@@ -213,11 +163,7 @@ def lower(
         _Loader(builder, label, operand, dtype, tiles, extent)
         for label, operand, extent in zip("ab", operands, tiles.tile, strict=True)
     ]
-    item, start, end = layer, build.const(0, index), loaders[0].inner
-    if cut:
-        piece, item = build.floor_divmod(layer, cut.layers)
-        start = builder.let("start", build.mul(piece, cut.span))
-        end = builder.let("end", build.minimum(build.add(start, cut.span), end))
+    item, start, end = piece_of(builder, layer, operands[0].inner, cut)
     for loader, first in zip(loaders, origin, strict=True):
         loader.locate(thread, item, first)
     corner = _corner(builder, thread, tiles)
@@ -248,7 +194,7 @@ def lower(
             )
             builder.add(
                 *(
-                    Assign(total, _multiply_add(left, right, total))
+                    Assign(total, multiply_add(left, right, total))
                     for left, row in zip(a, sums, strict=True)
                     for right, total in zip(b, row, strict=True)
                 )
@@ -265,39 +211,8 @@ def lower(
             at = build.add(y, below), build.add(x, beyond)
             block = GpuDirect(ending.group, ending.signature, place, *at, Block(CHUNK, CHUNK))
             values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
-            block.store(builder, _given(ending, values))
+            block.store(builder, ending.given(values))
     scratch = tuple(loader.buffer for loader in loaders)
     return Kernel(
         name, parameters, scratch, (tiles.threads, 1, 1), builder.body, tiles.resident(dtype.size)
     )
-
-
-def _given(ending: Ending, values: Sequence[Expr]) -> dict[Expr, list[Expr]]:
-    return {ending.variable: [build.cast(each, ending.variable.dtype) for each in values]}
-
-
-def lower_sum(
-    name: str,
-    partial: Buffer,
-    pieces: Expr,
-    layers: Expr,
-    ending: Ending,
-    parameters: tuple[Parameter, ...],
-) -> Kernel:
-    """Adds up the pieces' products, which are packed, with a thread for each output."""
-    builder, signature = Builder(), ending.signature
-    thread = build.cast(_thread(builder, SUMMING_THREADS), signature.index)
-    number = build.add(build.mul(_group_position(signature.index)[0], SUMMING_THREADS), thread)
-    number = builder.let("number", number)
-    count = builder.let("count", build.mul(build.mul(layers, signature.height), signature.width))
-    with builder.when(build.lt(number, count)):
-        total = builder.mutable("sum", build.const(0, partial.dtype))
-        with builder.loop("piece", 0, pieces) as piece:
-            term = kernel.load(partial, build.add(build.mul(piece, count), number))
-            builder.add(Assign(total, build.add(total, term)))
-        row, x = build.quot(number, signature.width), build.rem(number, signature.width)
-        layer = enter_layer(builder, signature, build.quot(row, signature.height))
-        y = build.rem(row, signature.height)
-        block = GpuDirect(ending.group, signature, layer, y, x, Block(1, 1))
-        block.known_inside().store(builder, _given(ending, [total]))
-    return Kernel(name, parameters, (), (SUMMING_THREADS, 1, 1), builder.body)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from tilewise.dtypes import I32
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Buffer, Kernel, Let
 from tilewise.ir.monoids import Element
 from tilewise.lower.direct import GpuDirect, Planes
 from tilewise.lower.gpu import chunks
 from tilewise.lower.gpu.look_back import look_back, take_ticket
 from tilewise.lower.gpu.prefixes import Prefixes
-from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
 from tilewise.lower.scan import Flow, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group
@@ -53,11 +53,10 @@ class _Lowering(ScanLowering):
             ]
         self.values = len(self.places[0])
         self.identity = self.monoid.identity * self.values + (build.const(0),) * schedule.segmented
-        thread = build.variable("thread", I32, bounds=(0, schedule.along * schedule.side - 1))
-        builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
+        thread = thread_number(builder, schedule.along * schedule.side)
         self.prefixes = Prefixes(builder, schedule, thread, self.combine, self.identity)
         self.scratch = [*self.prefixes.scratch]
-        number = build.add(node("builtin", I32, attr=("group", 0)), FIRST_GROUP[0])
+        number = group_position(I32)[0]
         if schedule.link == "look back":
             number, shared = take_ticket(builder, self.links, thread)
             self.scratch.append(shared)

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from tilewise.dtypes import I32
+from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Let
@@ -17,6 +17,17 @@ from tilewise.schedule.schedules import GpuSchedule
 
 FIRST_GROUP = tuple(build.variable(f"first_group_{axis}", I32) for axis in "xyz")
 """The last parameters of every GPU kernel. A grid past the device's limit runs in pieces."""
+
+
+def group_position(index: DType) -> list[Expr]:
+    numbers = (node("builtin", I32, attr=("group", axis)) for axis in range(3))
+    return [build.cast(build.add(*pair), index) for pair in zip(numbers, FIRST_GROUP, strict=True)]
+
+
+def thread_number(builder: Builder, threads: int) -> Expr:
+    thread = build.variable("thread", I32, bounds=(0, threads - 1))
+    builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
+    return thread
 
 
 class Tiling:
@@ -39,14 +50,8 @@ class Tiling:
             for image in phase.images
         }
         self.builder = builder = Builder()
-        self.across, self.down, layer = (
-            build.cast(
-                build.add(node("builtin", I32, attr=("group", axis)), first), signature.index
-            )
-            for axis, first in enumerate(FIRST_GROUP)
-        )
-        self.thread = build.variable("thread", I32, bounds=(0, schedule.threads - 1))
-        builder.add(Let(self.thread, node("builtin", I32, attr=("thread", 0))))
+        self.across, self.down, layer = group_position(signature.index)
+        self.thread = thread_number(builder, schedule.threads)
         self.top = builder.let("tile_y", build.mul(self.down, schedule.tile.rows))
         self.left = builder.let("tile_x", build.mul(self.across, schedule.tile.columns))
         self.layer = enter_layer(builder, signature, layer)
