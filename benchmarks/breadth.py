@@ -118,7 +118,11 @@ def on_cuda(name, case, ours):
     images = [case.view(each) for each in inputs(case.shape, case.dtype)]
     theirs = by_ndimage(cupyx.scipy.ndimage, cupy.asarray, name, case)
     dense = [cupy.ascontiguousarray(each) for each in images]
-    return microseconds(ours, images), microseconds(theirs, images, 3, 3), microseconds(cupy.copy, dense)
+    return (
+        microseconds(ours, images),
+        microseconds(theirs, images, 3, 3),
+        microseconds(cupy.copy, dense),
+    )
 
 
 def main(device):
@@ -134,7 +138,9 @@ def main(device):
 
         mine, peer, floor = (on_cuda if device == "cuda" else on_the_cpu)(name, case, ours)
         ratios.append(peer / mine)
-        common.row(label, f"{mine:.0f}", f"{peer:.0f}", f"{peer / mine:.1f}x", f"{mine / floor:.1f}")
+        common.row(
+            label, f"{mine:.0f}", f"{peer:.0f}", f"{peer / mine:.1f}x", f"{mine / floor:.1f}"
+        )
     mean = math.exp(np.mean(np.log(ratios)))
     print(f"\nGeometric mean {mean:.2f}x; slower in {sum(r < 1 for r in ratios)} of {len(ratios)}.")
 

@@ -40,7 +40,7 @@ WITH_OPENCV = TRANSCODE.format(
 )
 MOTION_WITH_OPENCV = TRANSCODE.format(
     imports="import cv2; model = cv2.createBackgroundSubtractorMOG2()",
-    step='frame = av.VideoFrame.from_numpy_buffer('
+    step="frame = av.VideoFrame.from_numpy_buffer("
     'model.apply(frame.to_ndarray(format="rgb24")), "gray")',
 )
 

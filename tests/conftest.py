@@ -113,6 +113,15 @@ def webgpu():
     return installed.webgpu()
 
 
+@pytest.fixture(scope="session")
+def dawn():
+    import hosts
+
+    validator = hosts.Dawn()
+    yield validator
+    validator.process.communicate(timeout=30)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """Hosts for exported source, which know only what the export tells them."""
 
+import functools
 import json
 import re
 import shutil
@@ -83,71 +84,90 @@ def _drawn(exported):
     return [each for each in exported.buffers if each.role == "output" and each.format]
 
 
+class WgslHost:
+    """Holds an export's arrays and pipelines on the GPU, so that it can be run many times.
+
+    A texture is given with its slices first and components last, and comes back so.
+    """
+
+    def __init__(self, gpu, exported, inputs, changed=None, code=None, more_bindings=()):
+        self.gpu, self.exported = gpu, exported
+        self.values = values = {**exported.parameters, **(changed or {})}
+        self.arrays, self.held, self.bound = _arrays(exported, inputs, values), {}, {}
+        self.shapes = {b.name: tuple(size(**values) for size in b.shape) for b in exported.buffers}
+        for buffer in exported.buffers:
+            self._upload(buffer, buffer.name)
+        module = gpu.create_shader_module(code=code or str(exported))
+        pipeline_for = functools.cache(lambda launch: self._pipeline(module, launch))
+        self.passes = []
+        for launch, now in exported.in_order(**changed or {}):
+            pipeline = pipeline_for(launch)
+            entries = [*self._bindings(launch, exported.pack(**now)), *more_bindings]
+            group = gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+            self.passes.append((pipeline, group, [size(**values) for size in launch.groups or ()]))
+
+    def _upload(self, buffer, name):
+        array = self.arrays[name]
+        if buffer.format:
+            self.held[name], self.bound[name] = _texture(self.gpu, buffer, array, self.shapes[name])
+        else:
+            data = array.tobytes() + bytes(-array.nbytes % 4)
+            self.held[name] = self.gpu.create_buffer_with_data(data=data, usage="STORAGE|COPY_SRC")
+            self.bound[name] = {"buffer": self.held[name]}
+
+    def _pipeline(self, module, launch):
+        if launch.groups:
+            constants = _stage(launch, self.values)
+            stage = {"module": module, "entry_point": launch.entry, "constants": constants}
+            return self.gpu.create_compute_pipeline(layout="auto", compute=stage)
+        targets = [{"format": each.format} for each in _drawn(self.exported)]
+        return self.gpu.create_render_pipeline(
+            layout="auto",
+            vertex={"module": module},
+            fragment={"module": module, "targets": targets},
+        )
+
+    def _bindings(self, launch, packed):
+        if self.exported.packing:
+            uniforms = self.gpu.create_buffer_with_data(data=packed, usage="UNIFORM")
+            yield {"binding": 0, "resource": {"buffer": uniforms}}
+        drawn = [] if launch.groups else [each.name for each in _drawn(self.exported)]
+        for number, name in enumerate(launch.arguments, 1):
+            if name not in drawn:
+                yield {"binding": number, "resource": self.bound[name]}
+
+    def encode(self, encoder):
+        for pipeline, group, groups in self.passes:
+            if groups:
+                commands = encoder.begin_compute_pass()
+            else:
+                views = [self.bound[each.name] for each in _drawn(self.exported)]
+                views = [{"view": each, "load_op": "clear", "store_op": "store"} for each in views]
+                commands = encoder.begin_render_pass(color_attachments=views)
+            commands.set_pipeline(pipeline)
+            commands.set_bind_group(0, group)
+            if groups:
+                commands.dispatch_workgroups(*groups)
+            else:
+                commands.draw(3)
+            commands.end()
+
+    def run(self):
+        encoder, arrays = self.gpu.create_command_encoder(), dict(self.arrays)
+        self.encode(encoder)
+        self.gpu.queue.submit([encoder.finish()])
+        for buffer in (each for each in self.exported.buffers if "output" in each.role):
+            name, held, shape = buffer.name, self.held[buffer.name], self.shapes[buffer.name]
+            if buffer.format:
+                arrays[name] = _read_texture(self.gpu, buffer, held, shape)
+            else:
+                data = self.gpu.queue.read_buffer(held)
+                arrays[name] = np.frombuffer(data, buffer.dtype, arrays[name].size).reshape(shape)
+        return arrays
+
+
 def run_wgsl(exported, inputs, **changed):
-    """A texture is given with its slices first and components last, and comes back so."""
-    gpu, values = installed.webgpu().queue.gpu, {**exported.parameters, **changed}
-    arrays, held, bound = _arrays(exported, inputs, values), {}, {}
-    shapes = {b.name: tuple(size(**values) for size in b.shape) for b in exported.buffers}
-    for buffer in exported.buffers:
-        name = buffer.name
-        if buffer.format:
-            held[name], bound[name] = _texture(gpu, buffer, arrays[name], shapes[name])
-        else:
-            data = arrays[name].tobytes() + bytes(-arrays[name].nbytes % 4)
-            held[name] = gpu.create_buffer_with_data(data=data, usage="STORAGE|COPY_SRC")
-            bound[name] = {"buffer": held[name]}
-    module, encoder = gpu.create_shader_module(code=str(exported)), gpu.create_command_encoder()
-    pipelines = {}
-    for launch, now in exported.in_order(**changed):
-        uniforms = gpu.create_buffer_with_data(
-            data=exported.pack(**now) or bytes(4), usage="UNIFORM"
-        )
-        drawn = [] if launch.groups else [each.name for each in _drawn(exported)]
-        if launch.groups:
-            stage = {
-                "module": module,
-                "entry_point": launch.entry,
-                "constants": _stage(launch, values),
-            }
-            if launch not in pipelines:
-                pipelines[launch] = gpu.create_compute_pipeline(layout="auto", compute=stage)
-            pipeline = pipelines[launch]
-            commands = encoder.begin_compute_pass()
-        else:
-            fragment = {
-                "module": module,
-                "targets": [{"format": b.format} for b in _drawn(exported)],
-            }
-            pipeline = gpu.create_render_pipeline(
-                layout="auto", vertex={"module": module}, fragment=fragment
-            )
-            views = [{"view": bound[n], "load_op": "clear", "store_op": "store"} for n in drawn]
-            commands = encoder.begin_render_pass(color_attachments=views)
-        entries = [{"binding": 0, "resource": {"buffer": uniforms}}] * bool(exported.packing)
-        numbered = enumerate(launch.arguments, 1)
-        entries += [
-            {"binding": n, "resource": bound[name]} for n, name in numbered if name not in drawn
-        ]
-        commands.set_pipeline(pipeline)
-        commands.set_bind_group(
-            0, gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
-        )
-        if launch.groups:
-            commands.dispatch_workgroups(*(size(**values) for size in launch.groups))
-        else:
-            commands.draw(3)
-        commands.end()
-    gpu.queue.submit([encoder.finish()])
-    for buffer in (each for each in exported.buffers if "output" in each.role):
-        name = buffer.name
-        if buffer.format:
-            arrays[name] = _read_texture(gpu, buffer, held[name], shapes[name])
-        else:
-            data = gpu.queue.read_buffer(held[name])
-            arrays[name] = np.frombuffer(data, buffer.dtype, arrays[name].size).reshape(
-                shapes[name]
-            )
-    return arrays
+    return WgslHost(installed.webgpu().queue.gpu, exported, inputs, changed).run()
 
 
 class Dawn:

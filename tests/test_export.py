@@ -25,13 +25,6 @@ RUN = {"wgsl": hosts.run_wgsl, "metal": hosts.run_metal}
 GREY, COLOUR = np.zeros((480, 640), "f4"), np.zeros((480, 640, 3), "u1")
 
 
-@pytest.fixture(scope="module")
-def dawn():
-    validator = hosts.Dawn()
-    yield validator
-    validator.process.communicate(timeout=30)
-
-
 @pytest.fixture(params=RUN)
 def language(request):
     return request.param

@@ -56,6 +56,10 @@ class Function:
         kind = "stencil" if self.definition.is_stencil else "function"
         return f"<tilewise {kind} {self.definition.name}>"
 
+    def __get__(self, instance: object, owner: type | None = None) -> "Function":
+        """It never binds. With this, `help` takes it for a function, and shows its parameters."""
+        return self
+
     def __reduce__(self) -> Any:
         if sources.is_importable(self):
             return self.__qualname__

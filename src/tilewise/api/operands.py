@@ -1,5 +1,6 @@
 """A call's arguments on their way to the device that runs it, and its results on their way back."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,11 @@ class Operands:
             (n for n in self.arrays if n not in self.tables), key=self.states.__contains__
         )
         if not images:
-            raise ArgumentError(f"{definition.name} needs an image, or out=, to give it a size")
+            is_path = isinstance(next(iter(given.values()), None), str | os.PathLike)
+            raise ArgumentError(
+                f"{definition.name} needs an image, or out=, to give it a size"
+                + "; tw.imread(path) reads one from a file" * is_path
+            )
         self.lead = self.borrowed[images[0]]
         """Results are of its kind, on its device."""
         self.images_device = next(

@@ -71,8 +71,7 @@ class Printer(abc.ABC):
         self.kernels = kernels
         self.kernel = kernels[0]
         """The one being printed."""
-        entries = (entry_name(each.name) for each in kernels)
-        self.names = Names({*self.reserved, *self.helpers, *self.functions.values(), *entries})
+        self.names = Names({*self.reserved, *self.helpers, *self.functions.values()})
         self._global_names = self.names
         self.routines: dict[str, str] = {}
         """Like `helpers`, but made while printing."""

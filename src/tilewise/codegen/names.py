@@ -16,6 +16,7 @@ CPP_KEYWORDS = frozenset(
     typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq
     errno stderr stdin stdout""".split()
 )
+_ENTRY_ENDINGS = "_kernel", "_vertex", "_fragment"
 
 
 def identifier(name: str) -> str:
@@ -57,7 +58,7 @@ class Names:
     def of(self, thing: object, wanted: str) -> str:
         if thing not in self._given:
             name = stem = identifier(wanted)
-            while name in self._taken:
+            while name in self._taken or name.endswith(_ENTRY_ENDINGS):
                 count = self._counts[stem] = self._counts.get(stem, 0) + 1
                 name = f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
             self._taken.add(name)
