@@ -92,7 +92,10 @@ def by_halide(pipeline, img, scheduler):
     hl.load_plugin(str(library))
     whole, target = hl.Pipeline(last), hl.get_host_target()
     whole.apply_autoscheduler(target, hl.AutoschedulerParams(scheduler))
-    compiled, dtype = whole.compile_to_callable([source], target), np.asarray(hl.Buffer(last.type(), [1])).dtype
+    compiled, dtype = (
+        whole.compile_to_callable([source], target),
+        np.asarray(hl.Buffer(last.type(), [1])).dtype,
+    )
 
     def run():
         result = np.empty(SHAPE, dtype)

@@ -61,3 +61,16 @@ def test_the_thread_cap(monkeypatch):
     monkeypatch.setenv("TILEWISE_THREADS", "many")
     with pytest.raises(tw.ArgumentError, match="TILEWISE_THREADS"):
         workers.thread_count()
+
+
+@pytest.mark.parametrize(("dtype", "step"), [("u1", -3), ("u1", 8), ("f4", -1), ("f8", 2)])
+def test_a_view_with_a_short_stride_reads_only_its_own_span(rng, dtype, step):
+    """The view ends where its memory does, and the pages on either side cannot be read."""
+    page, mprotect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
+    memory = np.frombuffer(mmap.mmap(-1, 3 * page), "u1")
+    row = memory[page : 2 * page].view(dtype)
+    row[:] = rng.uniform(0, 255, row.size)
+    for guard in (0, 2 * page):
+        assert mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+    for view in (row[::step], row[::-step][::-1]):
+        np.testing.assert_array_equal(tw.erode(view, 3), tw.erode(view.copy(), 3))

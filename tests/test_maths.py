@@ -111,3 +111,18 @@ def test_wide_integers_shift_count_and_convert(device, rng):
 
 def random_bits(rng, dtype):
     return rng.integers(0, 1 << 32, 250, "u4").view(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_on_the_cpu_any_angle_is_accurate_whatever_its_neighbours(rng, dtype):
+    angles = np.concatenate([10 ** rng.uniform(-3, 30, 500), np.pi / 2 * np.arange(1, 6e4, 97)])
+    angles, sine = angles.astype(dtype), tw.stencil(lambda a: tw.sin(a[0]))
+    exact = np.sin(angles.astype("f8"))
+    np.testing.assert_allclose(sine(angles), exact, 3 * np.finfo(dtype).eps)
+    np.testing.assert_array_equal(sine(angles[::-1].copy())[::-1], sine(angles))
+
+
+def test_a_gamma_curve_is_as_accurate_in_the_dark(device):
+    levels = np.geomspace(1e-12, 1e3, 500, dtype="f4")
+    curve = tw.stencil(lambda a: a.at(tw.position()[0]) ** 2.5)(levels, device=device)
+    np.testing.assert_allclose(curve, levels.astype("f8") ** 2.5, 8 * np.finfo("f4").eps)

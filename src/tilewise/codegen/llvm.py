@@ -9,10 +9,13 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 
+from tilewise.codegen import cpu_maths
+from tilewise.codegen.formula import Term
 from tilewise.codegen.names import entry_name
+from tilewise.codegen.rewrites.rounding import ZERO
 from tilewise.dtypes import BOOL, F16, F32, F64, I64, DType
 from tilewise.ir import build, expansions
-from tilewise.ir.expr import MATHS, Expr
+from tilewise.ir.expr import MATHS, Expr, Op, node
 from tilewise.ir.kernel import (
     Assign,
     Break,
@@ -112,7 +115,7 @@ class _Emitter:
         self.slots: list[str] = []
         self.declarations: dict[str, str] = {}
         self.counter = itertools.count()
-        self.named: dict[object, str] = {}
+        self.named: dict[object, str] = {ZERO: "0"}
         """Buffers, group numbers and immutable variables."""
         self.mutable: dict[Expr, str] = {}
         self.values: dict[Expr, str] = {}
@@ -271,6 +274,8 @@ class _Emitter:
             name = _INTRINSICS[op][_column(expr.dtype)]
             given = [self.typed(arg, lanes) for arg in args] + ["i1 false"] * (name == "abs")
             return self.call(f"llvm.{name}.{_suffix(expr.dtype, lanes)}", kind, *given)
+        if op in cpu_maths.FORMULAS and expr.attr != "native":
+            return self.call_formula(expr)
         if op in MATHS or op == "fmod":
             return self.call_c_library(expr)
         match op:
@@ -342,30 +347,71 @@ class _Emitter:
             lanes *= 2
         return two(parts[0], parts[1] if parts[1:] else "poison", picks)
 
-    def call_c_library(self, expr: Expr) -> str:
-        """One lane at a time, in a function of its own so that each use is a single call."""
-        scalar, kind = _type(expr.dtype), _type(expr.dtype, expr.lanes)
-        function = expr.op + "f" * (expr.dtype is F32)
-        given = [self.typed(arg, expr.lanes) for arg in expr.args]
-        if expr.lanes == 1:
-            return self.call(function, scalar, *given)
-        wrapper = f"{function}.{expr.lanes}"
-        if wrapper not in self.declarations:
-            outer, self.lines = self.lines, []
-            names, result = [f"%operand{n}" for n in range(len(given))], "poison"
-            for lane in range(expr.lanes):
-                lane_args = [
-                    self.emit(f"extractelement {kind} {name}, i32 {lane}") for name in names
-                ]
-                one = self.call(function, scalar, *(f"{scalar} {each}" for each in lane_args))
-                result = self.emit(f"insertelement {kind} {result}, {scalar} {one}, i32 {lane}")
-            parameters = ", ".join(f"{kind} {name}" for name in names)
-            heading = f"define internal {kind} @{wrapper}({parameters}) #0 {{"
-            self.declarations[wrapper] = "\n".join(
+    def call_own(
+        self, name: str, expr: Expr, operands: Sequence[Expr], body: Callable[[list[str]], str]
+    ) -> str:
+        """A function of this module, so that each use is a single call. `body` writes it."""
+        kind = _type(expr.dtype, expr.lanes)
+        given = [self.typed(arg, expr.lanes) for arg in operands]
+        if name not in self.declarations:
+            outer, self.lines, self.values = (self.lines, self.values), [], {}
+            names = [f"%operand{n}" for n in range(len(given))]
+            result = body(names)
+            parameters = ", ".join(f"{kind} {each}" for each in names)
+            heading = f"define internal {kind} @{name}({parameters}) #0 {{"
+            self.declarations[name] = "\n".join(
                 (heading, *self.lines, f"  ret {kind} {result}\n}}")
             )
-            self.lines = outer
-        return self.call(wrapper, kind, *given)
+            self.lines, self.values = outer
+        return self.call(name, kind, *given)
+
+    def call_formula(self, expr: Expr) -> str:
+        """Constant operands, such as an exponent, are folded into it."""
+        args = [
+            e if e.op == "const" else build.variable("x", e.dtype, expr.lanes) for e in expr.args
+        ]
+
+        def body(names: list[str]) -> str:
+            self.named.update(zip((each for each in args if each.op == "var"), names, strict=True))
+            value = self.value(cpu_maths.FORMULAS[expr.op](*map(Term, args)).expr, expr.lanes)
+            return (
+                self.mend_far_angles(expr.op, args[0], value)
+                if expr.op in cpu_maths.OF_ANGLES
+                else value
+            )
+
+        constants = (_constant(each) if each.op == "const" else "x" for each in expr.args)
+        name = ".".join((expr.op, _suffix(expr.dtype, expr.lanes), *constants))
+        return self.call_own(name, expr, [each for each in expr.args if each.op != "const"], body)
+
+    def mend_far_angles(self, op: Op, angle: Expr, value: str) -> str:
+        kind, near = (
+            _type(angle.dtype, angle.lanes),
+            build.variable("near", angle.dtype, angle.lanes),
+        )
+        self.named[near] = value
+        is_far = build.le(cpu_maths.LARGEST_ANGLE[angle.dtype], build.absolute(angle))
+        any_far = node("any", BOOL, (is_far,), lanes=1) if angle.lanes > 1 else is_far
+        usual, rare = self.labels("near", "far")
+        self.branch(self.value(build.invert(any_far)), usual, rare)
+        self.lines.append(f"  ret {kind} {value}\n{rare}:")
+        return self.value(build.select(is_far, node(op, angle.dtype, (angle,), "native"), near))
+
+    def call_c_library(self, expr: Expr) -> str:
+        scalar, kind = _type(expr.dtype), _type(expr.dtype, expr.lanes)
+        function = expr.op + "f" * (expr.dtype is F32)
+        if expr.lanes == 1:
+            return self.call(function, scalar, *map(self.typed, expr.args))
+
+        def lane_by_lane(names: list[str]) -> str:
+            result = "poison"
+            for lane in range(expr.lanes):
+                given = [self.emit(f"extractelement {kind} {name}, i32 {lane}") for name in names]
+                one = self.call(function, scalar, *(f"{scalar} {each}" for each in given))
+                result = self.emit(f"insertelement {kind} {result}, {scalar} {one}, i32 {lane}")
+            return result
+
+        return self.call_own(f"{function}.{expr.lanes}", expr, expr.args, lane_by_lane)
 
     def terms(self, index: Expr) -> list[tuple[int, str]]:
         """What `index` is the sum of, each with how late in an address it is best added."""

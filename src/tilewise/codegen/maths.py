@@ -1,4 +1,5 @@
-"""Maths functions for shading languages that lack them, or promise too little of them.
+"""Maths functions for the CPU's vectors, and for shading languages that lack them or promise too
+little of them.
 
 Each works in float32 and float64. None relies on `fma` rounding once or on subnormal arithmetic,
 because GPUs do not guarantee those.
@@ -93,7 +94,8 @@ def _log1p_series(x: Term) -> Term:
     return apply("fma", ratio, series - x, x)
 
 
-def _logarithm(base: float, x: Term) -> Term:
+def _log_parts(x: Term) -> tuple[Term, Term]:
+    """A whole power of two, and the natural logarithm of what is left."""
     info, tiny = x.info, _is_subnormal(x)
     bits = where(tiny, x.bits.to(x.dtype), x).bits
     # x = 2 ** power * fraction, with the fraction between sqrt(1/2) and sqrt(2)
@@ -101,7 +103,11 @@ def _logarithm(base: float, x: Term) -> Term:
     power = (bits - int(root_half)) >> info.nmant
     fraction = (bits - (power << info.nmant)).reinterpreted(x.dtype)
     whole = where(tiny, power + (info.minexp - info.nmant), power).to(x.dtype)
-    natural = _log1p_series(fraction - 1)
+    return whole, _log1p_series(fraction - 1)
+
+
+def _logarithm(base: float, x: Term) -> Term:
+    info, (whole, natural) = x.info, _log_parts(x)
     result = apply("fma", whole, math.log(2, base), natural * (1 / math.log(base)))
     result = where(x.bits < 0, math.nan, where(x.is_nan | (x > float(info.max)), x, result))
     return where((x.bits << 1).equals(0), -math.inf, result)
@@ -143,7 +149,13 @@ def power(x: Term, y: Term) -> Term:
     steps, product, square = _clamp(count, 0, 15).to(I32), x.constant(1), base
     for bit in (1, 2, 4, 8):
         product, square = where((steps & bit).equals(0), product, product * square), square * square
-    general = where(base.equals(1), 1, apply("exp2", y * apply("log2", base)))
+    # The exponent's whole part is taken out before it is rounded, or its error would grow with it.
+    (power_of_two, natural), rough = _log_parts(base), y * _logarithm(2, base)
+    is_ordinary = abs(rough) < x.info.maxexp - 3
+    whole = where(is_ordinary, apply("rint", rough), 0)
+    rest = apply("fma", y, natural * _LOG2_E, apply("fma", y, power_of_two, -whole))
+    general = apply("exp2", where(is_ordinary, rest, rough)) * _power_of_two(whole)
+    general = where(base.equals(1), 1, general)
     result = where(_is_whole(y) & (count < 16), where(y < 0, 1 / product, product), general)
     result = where(_is_odd(y), _with_sign_of(result, x), result)
     return where((x < 0) & (x > -math.inf) & ~_is_whole(y), math.nan, result)
@@ -168,12 +180,15 @@ def _quarter_turns(x: Term) -> tuple[Term, Term]:
     return _clamp(turns, -1e9, 1e9).to(I32), where(rest.is_nan, rest, _clamp(rest, -1, 1))
 
 
-def _sine(ahead: int, x: Term) -> Term:
-    turns, rest = _quarter_turns(x)
+def sine(
+    ahead: int, x: Term, quarter_turns: Callable[[Term], tuple[Term, Term]] = _quarter_turns
+) -> Term:
+    """Of `x` plus `ahead` quarter turns."""
+    turns, rest = quarter_turns(x)
     turns, square = turns + ahead, rest * rest
     terms = [(-1) ** (n // 2) / math.factorial(n) for n in range(x.by_width(11, 19))]
-    sine, cosine = rest * polynomial(square, terms[1::2]), polynomial(square, terms[::2])
-    value = where((turns & 1).equals(0), sine, cosine)
+    odd, even = rest * polynomial(square, terms[1::2]), polynomial(square, terms[::2])
+    value = where((turns & 1).equals(0), odd, even)
     return where((turns & 2).equals(0), value, -value)
 
 
@@ -269,8 +284,8 @@ def _log_gamma_of_positive(x: Term) -> Term:
 
 def _sine_of_half_turns(x: Term) -> Term:
     whole = apply("rint", x)
-    sine = apply("sin", (x - whole) * math.pi)
-    return where(_is_odd(whole), -sine, sine)
+    value = apply("sin", (x - whole) * math.pi)
+    return where(_is_odd(whole), -value, value)
 
 
 def lgamma(x: Term) -> Term:
@@ -290,8 +305,8 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "log": functools.partial(_logarithm, math.e),
     "log2": functools.partial(_logarithm, 2),
     "log10": functools.partial(_logarithm, 10),
-    "sin": functools.partial(_sine, 0),
-    "cos": functools.partial(_sine, 1),
+    "sin": functools.partial(sine, 0),
+    "cos": functools.partial(sine, 1),
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "asin": lambda x: apply("atan2", x, _other_side(x)),
     "acos": lambda x: apply("atan2", _other_side(x), x),

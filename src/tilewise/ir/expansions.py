@@ -112,9 +112,10 @@ def log(expr: Expr) -> Expr:
 
 def float_extreme(expr: Expr) -> Expr:
     """`min` or `max` that passes NaN on, in the shape of x86's own instructions."""
-    a, b = expr.args if expr.args[1].op != "const" else expr.args[::-1]
+    is_native = expr.attr == "native"  # a formula's clamp, where NaN gives the bound
+    a, b = expr.args if is_native or expr.args[1].op != "const" else expr.args[::-1]
     chosen = build.select(build.lt(a, b) if expr.op == "min" else build.lt(b, a), a, b)
-    if a.op == "const" and not math.isnan(a.attr):
+    if is_native or (a.op == "const" and not math.isnan(a.attr)):
         return chosen
     return build.select(build.isnan(a), a, chosen)
 

@@ -2,13 +2,13 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.checks import checked_number
 
 # A pixel's model is a row for each component, heaviest first: weight, variance, then the mean.
 _WEIGHT, _VARIANCE, _MEAN = 0, 1, 2
@@ -134,18 +134,6 @@ def _background(frame: Any, model: tw.State, live: tw.State, background_ratio: f
     return tw.cast(mean if "C" in frame[0, 0].layout else mean[0], frame.dtype)
 
 
-def _number(
-    name: str, value: Any, low: float = 0, high: float = math.inf, whole: bool = False
-) -> Any:
-    is_number = isinstance(value, numbers.Integral if whole else numbers.Real)
-    if not is_number:
-        raise tw.ArgumentTypeError(f"{name} must be a{' whole' * whole} number, not {value!r}")
-    if not (low <= float(value) <= high and math.isfinite(value)):
-        span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise tw.ArgumentError(f"{name} must be finite and {span}, not {value!r}")
-    return int(value) if whole else float(value)
-
-
 class MOG2:
     """Finds what moves in a video from a still camera, as OpenCV's `BackgroundSubtractorMOG2` does.
 
@@ -179,18 +167,20 @@ class MOG2:
         shadow_threshold: float = 0.5,
         layout: str | None = None,
     ) -> None:
-        self._history = _number("history", history, 1, whole=True)
-        self._components = _number("components", components, 1, _MOST_COMPONENTS, whole=True)
-        shadow_value = _number("shadow_value", shadow_value, 0, 255, whole=True)
+        self._history = checked_number("history", history, 1, whole=True)
+        self._components = checked_number("components", components, 1, _MOST_COMPONENTS, whole=True)
+        shadow_value = checked_number("shadow_value", shadow_value, 0, 255, whole=True)
         self._settings = {
-            "var_threshold": _number("var_threshold", var_threshold),
-            "var_threshold_gen": _number("var_threshold_gen", var_threshold_gen),
-            "background_ratio": _number("background_ratio", background_ratio, 0, 1),
-            "complexity_reduction": _number("complexity_reduction", complexity_reduction, 0, 1),
-            "var_init": _number("var_init", var_init),
-            "var_min": _number("var_min", var_min),
-            "var_max": _number("var_max", var_max, var_min),
-            "shadow_threshold": _number("shadow_threshold", shadow_threshold, 0, 1),
+            "var_threshold": checked_number("var_threshold", var_threshold),
+            "var_threshold_gen": checked_number("var_threshold_gen", var_threshold_gen),
+            "background_ratio": checked_number("background_ratio", background_ratio, 0, 1),
+            "complexity_reduction": checked_number(
+                "complexity_reduction", complexity_reduction, 0, 1
+            ),
+            "var_init": checked_number("var_init", var_init),
+            "var_min": checked_number("var_min", var_min),
+            "var_max": checked_number("var_max", var_max, var_min),
+            "shadow_threshold": checked_number("shadow_threshold", shadow_threshold, 0, 1),
             "shadow_value": shadow_value if detect_shadows else None,
         }
         self._device, self._layout = device, layout
@@ -208,7 +198,9 @@ class MOG2:
         """
         frame = frame if hasattr(frame, "dtype") else np.asarray(frame)
         rate = (
-            -1 if learning_rate is None else _number("learning_rate", learning_rate, -math.inf, 1)
+            -1
+            if learning_rate is None
+            else checked_number("learning_rate", learning_rate, -math.inf, 1)
         )
         states = self._states_for(frame)
         number = 1 if rate == 1 else self._frames + 1

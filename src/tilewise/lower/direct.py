@@ -16,7 +16,7 @@ from tilewise.ir.kernel import Assign, Statement, Store
 from tilewise.ir.stages import Access, Image
 from tilewise.lower.blocks import BlockEvaluator, Layer, loaded_as
 from tilewise.lower.builder import Builder
-from tilewise.lower.cpu.shuffles import deinterleave, interleave
+from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced
 from tilewise.lower.folding import Place
 from tilewise.lower.gpu import chunks
 from tilewise.lower.signature import Signature
@@ -234,6 +234,11 @@ class CpuDirect(DirectBlock):
         if not self.inside and (access.border or step is None):
             return self.load_folded(access, dtype, depth, row, element)
         z, deep_inside = self.depth_at(access, depth)
+        if array.form.spacing:
+            start = self.start_of(image, access.channel, z, self.row_at(row))
+            start = build.add(start, build.mul(build.cast(element, start.dtype), array.column))
+            loaded = load_spaced(array.buffer, start, array.form.spacing, self.lanes)
+            return self.padded(access, loaded_as(loaded, image.dtype, dtype), deep_inside)
         if step is None:
             value = self.load_element(access, dtype, z, self.row_at(row), self.element_at(element))
             return self.padded(access, value, deep_inside)

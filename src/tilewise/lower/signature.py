@@ -89,7 +89,9 @@ class Signature:
             tuple(map(batch_stride, range(self.variant.batch_rank))),
             stride("depth") if self.rank == 3 else zero,
             stride("row") if self.rank > 1 else zero,
-            stride("column") if form.step is None else build.const(form.step, self.index),
+            build.const(known, self.index)
+            if (known := form.step or form.spacing)
+            else stride("column"),
             one if form.step == image.planes or image.planes == 1 else stride("channel"),
             self._size(f"{image.name}_skew", 0, lambda g: g.strides[image].skew % per_word)
             if is_skewed

@@ -11,6 +11,7 @@ from tilewise.schedule.groups import Group
 
 CHUNK = 4
 """The elements that a GPU thread moves in one access."""
+_WIDEST_SPACING = 8
 _LONGEST_32_BIT_SPAN = 1 << 30
 
 
@@ -77,6 +78,8 @@ class Form(NamedTuple):
     """Whether every row starts on a `CHUNK`."""
     period: int = 0
     """As in `Strides`. It then has no `step`."""
+    spacing: int = 0
+    """On the CPU, a column stride that is no `step` but is short enough to compile in."""
 
 
 class Variant(NamedTuple):
@@ -117,4 +120,5 @@ def _form(array: Image, strides: Strides, wants_alignment: bool) -> Form:
     starts = (*strides.batch, strides.depth, strides.row, strides.skew)
     starts += () if interleaved else (strides.channel,)
     aligned = wants_alignment and step is not None and all(each % CHUNK == 0 for each in starts)
-    return Form(step, aligned, strides.period)
+    is_short = not (wants_alignment or step) and abs(strides.column) <= _WIDEST_SPACING
+    return Form(step, aligned, strides.period, strides.column if is_short else 0)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Buffer
 
 
 def shuffle(vectors: Sequence[Expr], picks: Iterable[int]) -> Expr:
@@ -38,3 +40,13 @@ def deinterleave(vectors: Sequence[Expr], ways: int) -> list[list[Expr]]:
         for start in range(factor)
     ]
     return [parts[start % factor][start // factor] for start in range(ways)]
+
+
+def load_spaced(buffer: Buffer, start: Expr, spacing: int, lanes: int) -> Expr:
+    """Every `spacing`th element from `start` on, or back. It touches nothing past the last."""
+    span = abs(spacing) * (lanes - 1) + 1
+    lowest = min(spacing * (lanes - 1), 0)
+    offsets = [min(each, span - lanes) for each in range(0, span, lanes)]
+    runs = [kernel.load(buffer, build.add(start, lowest + each), lanes) for each in offsets]
+    places = (lane * spacing - lowest for lane in range(lanes))
+    return shuffle(runs, (at // lanes * lanes + at - offsets[at // lanes] for at in places))

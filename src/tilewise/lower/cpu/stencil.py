@@ -18,7 +18,7 @@ from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as, rank_o
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.cells import Cells, StepSink
-from tilewise.lower.cpu.shuffles import deinterleave, interleave
+from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced
 from tilewise.lower.folding import Place
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.groups import Group, Phase
@@ -214,15 +214,16 @@ class _Lowering:
         hints = []
         for (image, channel), lead in wanted.items():
             array = signature.arrays[image]
-            if array.form.step is None or (channel and array.form.step > 1) or signature.rank == 1:
+            step = array.form.step or array.form.spacing
+            if not step or (channel and abs(step) > 1) or signature.rank == 1:
                 continue
             start = at.plane_start(image, channel, self.layer.depth)
-            start = build.add(start, build.mul(at.x, array.form.step))
+            start = build.add(start, build.mul(at.x, step))
             row = build.add(
                 build.add(y, build.cast(at.row, signature.index)), lead + self.schedule.step
             )
             index = build.add(start, build.mul(row, array.row))
-            elements = block.columns * self.schedule.lanes * array.form.step
+            elements = block.columns * self.schedule.lanes * abs(step)
             for _ in range(block.rows):
                 for offset in range(0, elements, _CACHE_LINE // array.buffer.dtype.size):
                     hints.append(Prefetch(array.buffer, build.add(index, offset)))
@@ -312,10 +313,21 @@ class _Block(BlockEvaluator):
         return build.add(start, self.owner.place_in_line(source, self.column, element))
 
     def _array_index(
-        self, image: Image, channel: int, mode: Mode | None, depth: Expr, row: Expr, element: Expr
+        self,
+        image: Image,
+        channel: int,
+        mode: Mode | None,
+        depth: Expr,
+        row: Expr,
+        element: Expr,
+        first_lane: bool = False,
     ) -> Expr:
         array = self.signature.arrays[image]
-        along = self.element_at(element) if array.form.step is None else super().element_at(element)
+        along = (
+            super().element_at(element)
+            if array.form.step or first_lane
+            else self.element_at(element)
+        )
         start = build.add(self.plane_start(image, channel, depth), build.mul(along, array.column))
         return build.add(start, self.tables.offset(image, mode, build.add(self.row, row)))
 
@@ -333,7 +345,10 @@ class _Block(BlockEvaluator):
             z, deep_inside = self.depth_at(access, depth)
             inside += deep_inside
             step, column = array.form.step, element.attr % self.stride
-            if step is None:
+            if array.form.spacing and self.stride == 1 and not self.owner.schedule.masked:
+                index = self._array_index(image, access.channel, mode, z, row, element, True)
+                loaded = load_spaced(array.buffer, index, array.form.spacing, self.lanes)
+            elif step is None:
                 index = self._array_index(image, access.channel, mode, z, row, element)
                 loaded = kernel.load(array.buffer, index, mask=self._mask(1, 0))
             else:
