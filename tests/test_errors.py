@@ -156,9 +156,9 @@ def test_branching_on_channels_suggests_any():
         tw.stencil(lambda img: 1 if img[0, 0] > 0 else 0)(np.ones((4, 4, 3)))
 
 
-def test_a_whole_image_mean_is_refused_rather_than_misread():
+def test_a_whole_image_median_is_refused_rather_than_misread():
     with pytest.raises(tw.LanguageError, match="channels only"):
-        tw.fuse(lambda img: img - img.mean())(np.ones((4, 4)))
+        tw.fuse(lambda img: img - np.median(img))(np.ones((4, 4)))
 
 
 def test_a_function_can_check_its_numbers():

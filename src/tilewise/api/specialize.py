@@ -67,6 +67,9 @@ class Specialization:
             if out is not None and out.shape != shape:
                 raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
             placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
+            for name, own in arrangement.shapes.items():
+                if own[CHANNEL] == 0 and 0 not in shape and not traced.graph.alike:
+                    raise ArgumentError(f"{name} has no channels: its shape is {views[name].shape}")
         return made
 
     def shapes(self) -> Shapes:

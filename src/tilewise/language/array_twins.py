@@ -13,6 +13,7 @@ from tilewise.language import sorting
 from tilewise.language.channels import only_channels
 from tilewise.language.context import SYMBOLIC_ARRAYS, current
 from tilewise.language.small_arrays import LARGEST, as_objects, from_objects
+from tilewise.language.statistics import as_numpy_does
 from tilewise.language.values import (
     Symbolic,
     Vector,
@@ -113,8 +114,10 @@ def _along(items: Any, axis: int, function: Function) -> Any:
     return _array([_along(item, axis % depth - 1, function) for item in items])
 
 
-def _reducing(reduce: Function) -> Function:
+def _reducing(reduce: Function, twin_of: Any = None) -> Function:
     def reduction(items: Any, axis: int | None = None, **options: Any) -> Any:
+        if (whole := as_numpy_does(twin_of, items, axis, **options)) is not None:
+            return whole
         if isinstance(items, Symbolic) and (depth_of(items) < 2 or not current().in_stencil):
             only_channels(axis)
         elif axis is not None:
@@ -298,7 +301,7 @@ CREATING: dict[Any, Function] = {
 }
 ON_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     **{each: _rearranging(each) for each in _REARRANGING},
-    **{each: _reducing(reduce) for each, reduce in _REDUCTIONS.items()},
+    **{each: _reducing(reduce, each) for each, reduce in _REDUCTIONS.items()},
     **dict.fromkeys((np.dot, np.matmul), dot),
     **dict.fromkeys((np.round, np.around), _round),
     np.zeros_like: lambda model, dtype=None: _filled(model, 0, dtype),

@@ -6,18 +6,23 @@ from tilewise.errors import LanguageError
 from tilewise.language.context import current
 
 
+def means_channels(axis: Any) -> bool:
+    """For a whole image, where `axis` counts as NumPy's does. Grey has its channel last."""
+    layout = current().layout
+    layout += "C" * ("C" not in layout)
+    return axis in (layout.index("C"), layout.index("C") - len(layout))
+
+
 def only_channels(axis: Any) -> None:
-    """Refuses `img.mean()` in a fused function, which reads as a mean over the whole image."""
+    """Refuses `np.median(img)` in a fused function, which reads as that of the whole image."""
     trace = current()
     if trace.in_stencil:
         if axis not in (None, 0, -1):
             raise LanguageError(f"a pixel has one axis, its channels, and so no axis {axis}")
-        return
-    layout = trace.layout if "C" in trace.layout else trace.layout + "C"
-    if axis not in (layout.index("C"), layout.index("C") - len(layout)):
+    elif not means_channels(axis):
         raise LanguageError(
             "on a whole image this combines channels only, and needs their axis: "
-            f"axis={layout.index('C')}"
+            f"axis={(trace.layout + 'C').index('C')}; tw.reduce combines pixels"
         )
 
 

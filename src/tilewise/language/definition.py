@@ -10,7 +10,7 @@ import numpy as np
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.kernel import Line
-from tilewise.ir.stages import Border, Image, Mode
+from tilewise.ir.stages import CHANNEL, Border, Image, Mode
 from tilewise.language import intrinsics, limits
 from tilewise.language.context import NeedsLayout, current
 from tilewise.language.evaluator import traceable
@@ -202,7 +202,7 @@ class Definition:
                 "function; pass it in, or annotate the parameter as tw.Table"
             )
         if role == "any" and varies:
-            if self.is_stencil and array_axes(value):  # with none, it is a number
+            if self.is_stencil and set(array_axes(value)) - {CHANNEL}:  # or else it is one pixel
                 return window_on(name, value, border)
             return self._whole_image(value)
         return value

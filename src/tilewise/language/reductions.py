@@ -101,6 +101,8 @@ def _reduced(caller: str, image: Any, op: Any, identity: Any, tiles: Tiles, keep
     channels = None if CHANNEL in tiles else channels_of(image)
     types = _types(image, op, identity, channels)
     is_mean = op == "mean"
+    if is_mean and identity is not None:
+        raise ArgumentError(f'{caller}: identity= goes with a function, not with "mean"')
     monoid = monoid_of(caller, "sum" if is_mean else op, identity, types.combined, channels)
     if monoid.name == "sum" and not types.combined.is_float:
         values = unified(image)  # each kernel widens them only as far as it must

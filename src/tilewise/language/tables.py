@@ -79,13 +79,20 @@ def fixed_table(name: str, contents: Any) -> "TableView":
     return TableView(current().made.setdefault((name, dtype, data.shape, data.tobytes()), table))
 
 
-def computed_table(name: str, operand: Any) -> "TableView":
+class _OneEntry(Value):
+    """A table without axes. It is a number, which any index is clamped to."""
+
+    def __getitem__(self, index: Any) -> Value:  # type: ignore[override]
+        return Value(self.scalar, self.sources)
+
+
+def computed_table(name: str, operand: Any) -> "TableView | Value":
     """A whole image, such as a reduction's result, as a table."""
     trace, image, axes = current(), image_of(name, operand), array_axes(operand)
     if trace.alike and CHANNEL in axes:
         raise ChannelsMix
     if not axes:
-        raise LanguageError(f"{name} is a tw.Table, but was given one number")
+        return _OneEntry(operand.scalar, operand.sources)
     known = dict(enumerate(trace.shapes(image))) if trace.shapes else {CHANNEL: image.planes}
     table = make_table(name, image.dtype, tuple(map(known.get, axes)), on_host=False)
     table = dataclasses.replace(table, image=image, axes=axes)

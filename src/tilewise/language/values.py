@@ -32,7 +32,7 @@ SHAPE = "#shape"
 """Among a value's sources, like an argument's name: it depends on the image's size."""
 TURN = object()
 """Among a value's sources: it differs from one step of `tw.iterate` to the next."""
-_METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod round std trace var".split())
+_METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod round trace".split())
 _REDUCING: dict[str, Callable[..., Any]] = {
     "add": np.sum, "minimum": np.min, "maximum": np.max,
     "logical_or": np.any, "logical_and": np.all,
@@ -49,11 +49,31 @@ def _forward(name: str) -> Callable[..., Any]:
     return lambda *operands: elementwise(UFUNCS[name], *operands)
 
 
+def _folding(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def method(self: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        from tilewise.language.statistics import as_numpy_does  # which builds on this module
+
+        whole = as_numpy_does(function, self, axis, keepdims=keepdims)
+        return self._fold(name, axis) if whole is None else whole
+
+    return method
+
+
 class Symbolic(Operators):
     """What scalars and vectors share."""
 
     stated: DType | None = None
     """The type in which this is stored if it is a result, where not that of its arithmetic."""
+
+    sum, mean = _folding(np.sum, "add"), _folding(np.mean, "mean")
+    min, max = _folding(np.min, "minimum"), _folding(np.max, "maximum")
+    any, all = _folding(np.any, "logical_or"), _folding(np.all, "logical_and")
+
+    def var(self, *args: Any, **options: Any) -> Any:
+        return np.var(self, *args, **options)  # type: ignore[call-overload]
+
+    def std(self, *args: Any, **options: Any) -> Any:
+        return np.std(self, *args, **options)  # type: ignore[call-overload]
 
     @staticmethod
     def _apply(ufunc: str, *operands: Any) -> Any:
@@ -209,15 +229,12 @@ class Value(Symbolic):
 
     __getitem__ = __iter__ = _no_channels
 
-    def _itself(self, axis: Any = None) -> "Value":
-        only_channels(axis)
-        return self
-
     def item(self) -> "Value":
         return self
 
-    # So that one stencil serves grey and colour.
-    sum = mean = min = max = any = all = _itself
+    def _fold(self, name: str, axis: Any) -> Any:
+        only_channels(axis)
+        return self  # so that one stencil serves grey and colour
 
 
 class Vector(Symbolic):
@@ -318,28 +335,12 @@ class Vector(Symbolic):
         return Vector(self.held, self.alike)
 
     def _fold(self, name: str, axis: Any) -> Any:
+        if name == "mean":
+            return np.mean(self, axis)
         if axis is not None and self.depth > 1:
             return _REDUCING[name](self, axis)
         only_channels(axis)
         return functools.reduce(_forward(name), leaves(self.items))
-
-    def sum(self, axis: Any = None) -> Any:
-        return self._fold("add", axis)
-
-    def min(self, axis: Any = None) -> Any:
-        return self._fold("minimum", axis)
-
-    def max(self, axis: Any = None) -> Any:
-        return self._fold("maximum", axis)
-
-    def any(self, axis: Any = None) -> Any:
-        return self._fold("logical_or", axis)
-
-    def all(self, axis: Any = None) -> Any:
-        return self._fold("logical_and", axis)
-
-    def mean(self, axis: Any = None) -> Any:
-        return np.mean(self, axis)
 
 
 class Reference(Vector):

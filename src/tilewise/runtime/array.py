@@ -99,6 +99,21 @@ class Array:
         strides = [each * size for each in self.strides]
         return np.ndarray(self.shape, self.dtype, spanned, -start * size, strides).copy()
 
+    def item(self) -> Any:
+        """Its one value, such as a reduction's, as a Python number. It waits for the device."""
+        if self.size != 1:
+            raise ArgumentError(f"an array of shape {self.shape} is not one number")
+        return self.to_host().item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.shape or self.item())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if isinstance(self.device, CpuDevice):
             return np.array(dlpack.view(self._contents, self), dtype, copy=copy)

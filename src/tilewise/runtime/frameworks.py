@@ -165,12 +165,12 @@ class _PyTorch(Framework):
         torch = self.torch
         # Taking the type and device from a tensor is quicker than parsing them.
         pattern = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
-        empty = pattern.new_empty
+        empty, sizes = pattern.new_empty, shape or [()]
         address_of = _mps().Address if like.is_mps else torch.Tensor.data_ptr
 
         def allocate() -> tuple[Any, Any]:
             try:
-                array = empty(*shape)
+                array = empty(*sizes)
             except torch.OutOfMemoryError as error:
                 raise OutOfMemoryError(str(error)) from None
             return array, address_of(array)

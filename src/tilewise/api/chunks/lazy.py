@@ -1,5 +1,6 @@
 """Calls on Dask arrays. Dask supplies each chunk with its overlap, and does the scheduling."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from dask.array.utils import meta_from_array
 
 from tilewise.api import arguments, transfers
 from tilewise.api.chunks.pieces import Pieces
+from tilewise.api.chunks.reductions import InStages
 from tilewise.api.function import Function
 from tilewise.api.keywords import Keywords
 from tilewise.api.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
+from tilewise.ir.reductions import Reduction
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View, borrow
@@ -33,7 +36,8 @@ def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords
         )
     images, others, views = _sort(function, given)
     made = function.specialize_for({**given, **others}, views, keywords)
-    for operation in made.traced.graph.operations:
+    operations = made.traced.graph.operations
+    for operation in (each for each in operations if not isinstance(each, Reduction)):
         raise ArgumentError(
             f"{function.definition.name} cannot be run in chunks, because its {operation.form} "
             "needs more than a pixel's neighbours; call it on a whole array, or on each chunk "
@@ -44,7 +48,10 @@ def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords
         "device": keywords.device and str(keywords.device),
         "schedule": keywords.schedule,
     }
-    results = _map(made, images, used, keywords_there, halo)
+    run = functools.partial(_map, others=used, keywords=keywords_there, halo=halo)
+    results = (
+        InStages(made, images, run, keywords_there).outputs() if operations else run(made, images)
+    )
     return tuple(results) if made.traced.several else results[0]
 
 

@@ -96,7 +96,7 @@ class Pieces:
         self, arguments: Mapping[str, Any], spans: Sequence[Span], **keywords: Any
     ) -> list[Any]:
         """The chunk of each result. The images in `arguments` come from `cut`."""
-        function, place = _function(self.packed, self.layout), {}
+        function, place = shipped_function(self.packed, self.layout), {}
         for axis, number in self.graph_axes.items():
             place.update(placement(number, spans[axis], self.extents[axis]))
         if self.halo_was is not None:
@@ -163,6 +163,6 @@ class _Traced(Function):
 
 
 @functools.lru_cache(maxsize=64)
-def _function(packed: bytes, layout: str) -> _Traced:
+def shipped_function(packed: bytes, layout: str) -> _Traced:
     with Compiling.lock:  # expressions are interned in one table
         return _Traced(shipping.unpack(packed), layout)

@@ -9,13 +9,14 @@ from tilewise.dtypes import I32, U16, U32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.kernel import Let, Statement, Store
-from tilewise.ir.stages import COLUMN, ROW, Access, Border, Image
+from tilewise.ir.stages import Access, Image
 from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
-from tilewise.lower.borders import fold, fold_element, fold_near, fold_shifts
+from tilewise.lower.borders import fold, fold_near
 from tilewise.lower.folding import Place
 from tilewise.lower.gpu import chunks, pairs
 from tilewise.lower.gpu.cells import Cells, Flags
+from tilewise.lower.gpu.registers import read_with_border
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.schedule.cost import BRANCHING, work_of
 from tilewise.schedule.geometry import CHUNK
@@ -155,44 +156,11 @@ class GpuBlock(BlockEvaluator):
         return chunks.array_element(array, start, offset, self.wide, alike), inside
 
     def _from_registers(self, access: Access, place: Place) -> Expr:
-        """Past the image's edge, a choice among the neighbours that the border can lead to."""
-        plane, border = self.registers[access.image], access.border
-        if border is None or border.mode == "wrap" or self.site.rows_inside:
+        plane = self.registers[access.image]
+        if self.site.rows_inside or not access.border:
             return plane[place]
-        if border.mode == "constant":
-            return self.padded(access, plane[place], self._in_image(place))
         reach = self.group.margins[self.group.phase_of[access.image]]
-
-        def in_row(row: int) -> Expr:
-            return self._choose(COLUMN, border, reach, place[1], lambda c: plane.get((row, c)))
-
-        return self._choose(
-            ROW, border, reach, place[0], lambda r: in_row(r) if (r, 0) in plane else None
-        )
-
-    def _choose(
-        self,
-        axis: int,
-        border: Border,
-        reach: Halo,
-        offset: int,
-        value_at: Callable[[int], Expr | None],
-    ) -> Expr:
-        signature, once = self.signature, self.folds_once
-        if axis == ROW:
-            here, unit, radius = self.row_at(offset), 1, reach.top
-            folded = fold(here, signature.height, border.mode, once)
-        else:
-            here, unit, radius = self.element_at(offset), self.interleave, reach.left
-            folded = fold_element(here, signature.width, unit, border.mode, once)
-        value = value_at(offset)
-        assert value is not None
-        # The block starts inside the image, so what lies before it folds forwards, the rest back.
-        for shift in fold_shifts(border.mode, radius, once) if offset else ():
-            shift *= unit if offset < 0 else -unit
-            if (other := value_at(offset + shift)) is not None:
-                value = build.select(build.eq(build.sub(folded, here), shift), other, value)
-        return value
+        return read_with_border(self, access, place, reach, plane.get)
 
     def _planes(self, margin: Halo) -> list[Plane]:
         rows, columns = self.site.shape
