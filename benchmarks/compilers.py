@@ -8,6 +8,7 @@ import functools
 import importlib.resources
 import math
 import sys
+import warnings
 from types import SimpleNamespace
 
 import common
@@ -58,6 +59,7 @@ def by_jax(pipeline):
 def by_halide(pipeline, img, scheduler):
     import halide as hl
 
+    warnings.filterwarnings("ignore", "The floating-point value")  # that 0.1 becomes a float32
     x, y, types = hl.Var("x"), hl.Var("y"), {"uint8": hl.UInt(8), "int32": hl.Int(32)}
     bounds = [hl.Range(0, extent) for extent in SHAPE[::-1]]
 
@@ -66,9 +68,10 @@ def by_halide(pipeline, img, scheduler):
             self.func = hl.BoundaryConditions.repeat_edge(func, bounds)
 
         def __getitem__(self, offset):
-            return self.at(y + offset[0], x + offset[1])
+            return hl.Expr(self.func[x + offset[1], y + offset[0]])
 
         def at(self, row, column):
+            row, column = hl.clamp(row, 0, SHAPE[0] - 1), hl.clamp(column, 0, SHAPE[1] - 1)
             return hl.Expr(self.func[column, row])
 
     def stage(body, *images):

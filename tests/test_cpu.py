@@ -1,5 +1,7 @@
 """The CPU back end: instruction sets, threads and memory."""
 
+import ctypes
+import mmap
 import re
 import tracemalloc
 

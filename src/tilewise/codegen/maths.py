@@ -153,7 +153,8 @@ def power(x: Term, y: Term) -> Term:
     (power_of_two, natural), rough = _log_parts(base), y * _logarithm(2, base)
     is_ordinary = abs(rough) < x.info.maxexp - 3
     whole = where(is_ordinary, apply("rint", rough), 0)
-    rest = apply("fma", y, natural * _LOG2_E, apply("fma", y, power_of_two, -whole))
+    left = Term(hidden(apply("fma", y, power_of_two, -whole).expr))
+    rest = apply("fma", y, natural * _LOG2_E, left)
     general = apply("exp2", where(is_ordinary, rest, rough)) * _power_of_two(whole)
     general = where(base.equals(1), 1, general)
     result = where(_is_whole(y) & (count < 16), where(y < 0, 1 / product, product), general)
