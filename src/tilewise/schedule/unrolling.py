@@ -14,7 +14,7 @@ from tilewise.schedule.halos import reads_in, stages_behind
 _MOST_STEPS = 8
 _MOST_PHASES = 8
 """In a kernel. Compile time follows from it."""
-_OPERATIONS_PER_BYTE = 4
+_OPERATIONS_PER_BYTE = 8
 """In a launch, for each byte that it moves. Past this, memory is a small part of the time."""
 _FEWEST_STEPS = 3
 _FEWEST_PIXELS = 1 << 14
