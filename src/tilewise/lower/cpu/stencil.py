@@ -29,6 +29,8 @@ from tilewise.schedule.schedules import Block, CpuSchedule
 STRIP_ROWS = build.variable("strip_rows", I32)
 """The last parameter of every CPU kernel."""
 _CACHE_LINE = 64
+_ROWS_GATHERED = 8
+"""How far down a gather is taken to reach. Most stay near their own pixel."""
 
 
 class _Ring(NamedTuple):
@@ -207,9 +209,10 @@ class _Lowering:
             lead = -self.schedule.step if busy[1:] else 0
             wanted = {(each, c): lead for each in group.stored for c in range(each.planes)}
         for phase in group.phases if at.phase is busy[-1] else ():
-            for read in phase.array_reads:
+            for read in (each for each in phase.reads if not each.attr.image.values):
                 key = read.attr.image, read.attr.channel
-                lead = self.margins[phase].bottom + read.args[1].bounds[1]
+                below = read.args[1].bounds[1] if read.op == "read" else _ROWS_GATHERED
+                lead = self.margins[phase].bottom + below
                 wanted[key] = max(wanted.get(key, lead), lead)
         hints = []
         for (image, channel), lead in wanted.items():
