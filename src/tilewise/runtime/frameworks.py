@@ -22,7 +22,7 @@ from tilewise.runtime.array import Array, c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device, Memory, Stream
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.host_memory import host_empty
+from tilewise.runtime.host_memory import address_of, host_empty
 
 Allocator = Callable[[], tuple[Any, Any]]
 """Gives a new array and its address."""
@@ -64,7 +64,7 @@ def _in_elements(array: Any) -> tuple[int, ...]:
 
 class _NumPy(Framework):
     def probe(self, array: Any) -> tuple[Hashable, Any]:
-        address = array.ctypes.data
+        address = address_of(array)
         return (
             array.dtype,
             array.shape,
@@ -82,7 +82,7 @@ class _NumPy(Framework):
 
         def allocate() -> tuple[Any, Any]:
             array = host_empty(shape, kind)
-            return array, array.ctypes.data
+            return array, address_of(array)
 
         return allocate
 

@@ -1,5 +1,6 @@
 """Arrays and working memory on the host."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,12 @@ from tilewise.errors import OutOfMemoryError
 from tilewise.runtime.device import HostArray, Memory
 
 _CACHE_LINE = 64
+_pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def address_of(array: HostArray) -> int:
+    """As `PyArray_DATA` reads it. `array.ctypes.data` takes a seventh of a small call's time."""
+    return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
 def host_empty(
