@@ -9,7 +9,6 @@ from tilewise.ir.formulas import ceiling
 from tilewise.ir.monoids import Element, Monoid
 from tilewise.ir.shapes import changed
 from tilewise.ir.stages import Image, Operation, Shape
-from tilewise.ir.traverse import walk
 
 Tiles = Mapping[int, int | None]
 """For each axis that is reduced, how many pixels along it are combined; None for all of them."""
@@ -52,24 +51,25 @@ class Sink:
     lanes: int = 1
     """How many GPU threads side by side can combine their values without memory."""
     is_sized_at_launch: bool = False
-    """If so, `rows` and `columns` are only bounds."""
+    """If so, `rows` and `columns` are only bounds, or 0 for none."""
     is_atomic: bool = False
     """Whether each pixel ORs itself into the target, which starts as zeros."""
 
     @property
     def elements(self) -> int:
-        """In one row of a cell."""
-        return self.columns * self.interleave
+        """The least run of a row that is whole cells."""
+        return self.columns * self.channels
+
+    @property
+    def channels(self) -> int:
+        """The elements of a row that belong to one pixel, as far as combining them goes."""
+        return self.interleave if self.columns > 1 else 1
 
     @cached_property
     def is_exact(self) -> bool:
         """Whether every order gives the same result."""
         monoid = self.monoid
         return monoid.commutes and (not monoid.dtype.is_float or monoid.name in ("min", "max"))
-
-    @cached_property
-    def counts(self) -> bool:
-        return self.count in walk(self.finished)
 
     @cached_property
     def text(self) -> str:

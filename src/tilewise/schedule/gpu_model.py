@@ -49,6 +49,8 @@ LONG_SIDE = 384
 _BLOCK_OVERHEAD, _CELL_OVERHEAD = 30, 10
 _CORE_THREADS, _CORE_GROUPS, _CORE_REGISTERS, _CORE_BYTES = 2048, 32, 65536, 227 << 10
 _MOST_REGISTERS = 200
+_STAGE_PATH = 60
+"""A stage of a sink and the shuffles before it, as instructions that a thread waits for."""
 _HALF_RATE = 1.6
 """Integer minima, maxima and comparisons issue at half the rate of float arithmetic."""
 
@@ -254,6 +256,8 @@ def estimate(
         if cost.array_loads and (phase.halo.columns or len(costs) < len(group.phases)):
             spanned = min(region.across, width) * region.block.columns
             at_edges += simd_groups * cost.instructions * min(2 * spanned / size.row_length, 1)
+    stages = funnel_for(group.sink, schedule.tile, schedule.blocks[-1]).stages if group.sink else ()
+    path += sum(_STAGE_PATH + 2 * math.prod(taken) for _, taken in stages)
     halo = group.halo.in_elements(interleave)
     read, written = (
         sum(each.dtype.size * each.planes for each in side) for side in (group.inputs, group.stored)
@@ -275,7 +279,7 @@ def estimate(
         waits,
         loads,
         path,
-        len(costs),
+        len(costs) + len(stages),
         registers,
         schedule.threads,
         min(room, by_registers, _CORE_GROUPS, _CORE_THREADS // schedule.threads),

@@ -19,6 +19,8 @@ MOST_INTERLEAVED = 4
 """Pixels of more channels than this are combined along rows as rows are along columns."""
 ITERATIONS_A_SUM = 16
 """How many turns of a loop add to one float, before that is added to another."""
+EXPORTED_LENGTH = 1 << 20
+"""What an exported axis is planned for, when the example says nothing of use."""
 
 CPU_CELL, CPU_WHOLE_CELL = Block(1024, 1024), Block(32, 512)
 """The largest cell in a stencil's kernel; and the one used where an axis is reduced whole."""
@@ -26,20 +28,21 @@ CPU_BAND = 256
 """The most rows of one cell in a pass of its own. Their bytes add up within 16 bits."""
 CPU_RUN = 1 << 15
 """Likewise, the most pixels along a row."""
+_CPU_RUN_CLASSES = (8, 16, 32, 64, 512, CPU_RUN)
 CPU_LINE = 4096
 """The most elements whose columns are combined side by side, unless one cell has more."""
 CPU_SHUFFLED = 16
 """Rows of cells up to this many elements wide are taken apart by shuffles."""
 
 GPU_CELL, GPU_WHOLE_CELL = Block(64, 128), Block(16, 64)
-GPU_CELL_PIXELS = 4096
+GPU_CELL_ELEMENTS = 4096
 GPU_THREADS = 256
 GPU_BESIDE = 32
 """The most threads side by side across rows that are combined downwards."""
 GPU_LOADS = 4
 """The independent loads that a thread has in flight."""
 GPU_LEAST_SHARE, GPU_SHARE = 4, 16
-"""The loads a thread should have before another joins it; and has in a part of a long axis."""
+"""The loads that a thread keeps before it shares a cell; and has in one part of a long axis."""
 GPU_GROUPS_A_CORE = 4
 """With fewer threadgroups than this, a long axis is cut into parts."""
 GPU_MOST_READ = 32
@@ -91,8 +94,6 @@ def cell_for(
     """For tiles of this size, which is None for a whole axis. It divides them."""
     on_cpu = isinstance(limits, CpuLimits)
     most, whole = (CPU_CELL, CPU_WHOLE_CELL) if on_cpu else (GPU_CELL, GPU_WHOLE_CELL)
-    if not monoid.commutes and columns != 1:  # each row of a tile comes before the next
-        rows = 1
     if rows == 1 and not on_cpu:
         most, whole = (Block(1, each.rows * each.columns // CHUNK) for each in (most, whole))
     if interleave > MOST_INTERLEAVED:
@@ -103,7 +104,7 @@ def cell_for(
         sink = Sink(monoid, height, width, interleave=interleave)
         if isinstance(limits, CpuLimits) or height * width == 1:
             return Block(height, width)
-        small = height * sink.elements <= GPU_CELL_PIXELS
+        small = height * sink.elements <= GPU_CELL_ELEMENTS
         if small and partial_bytes(sink, *plainest(sink)) <= limits.threadgroup_bytes // 3:
             return Block(height, width)
         most = Block(height // 2, width) if height >= width else Block(height, width // 2)
@@ -111,8 +112,7 @@ def cell_for(
 
 def tile_unit(sink: Sink | None, block: Block) -> Block:
     """What a threadgroup's tile is a multiple of, given the last phase's block."""
-    rows, elements = (sink.rows, sink.elements) if sink and sink.columns > 1 else (1, 1)
-    rows = sink.rows if sink else rows
+    rows, elements = (sink.rows, sink.elements) if sink else (1, 1)
     return Block(math.lcm(block.rows, rows), math.lcm(CHUNK, block.columns, elements))
 
 
@@ -139,7 +139,7 @@ class Funnel(NamedTuple):
 
 def funnel_for(sink: Sink, tile: Block, block: Block) -> Funnel:
     """Where order matters, that is a tree of neighbours along each row, then one down the rows."""
-    channels = sink.interleave if sink.columns > 1 else 1
+    channels = sink.channels
 
     def share(own: int, whole: int) -> int:
         common = math.gcd(own, whole)
@@ -185,6 +185,53 @@ def partial_bytes(sink: Sink, tile: Block, block: Block) -> int:
 # In a kernel of its own, along one axis.
 
 
+def factors_to_shuffle(pixels: int, interleave: int) -> list[int] | None:
+    """The steps in which shuffles narrow a row of cells this wide, if that is the best way."""
+    if pixels > 1 and pixels * interleave > CPU_SHUFFLED:
+        return None
+    factors = []
+    for prime in (2, 3, 5, 7):
+        while pixels % prime == 0:
+            factors.append(prime)
+            pixels //= prime
+    return factors if pixels == 1 else None
+
+
+def cpu_bound(cell: Block, interleave: int) -> Block | None:
+    """The largest cell that shares a kernel with this one, unless it has one of its own."""
+    if cell.rows > 1:
+        return Block(max(CPU_BAND, cell.rows), 1)
+    if factors_to_shuffle(cell.columns, interleave) is not None:
+        return None
+    return Block(1, next((n for n in _CPU_RUN_CLASSES if n >= cell.columns), cell.columns))
+
+
+def part_of(length: int, cells: int, channels: int, beside: int, limits: Limits) -> int | None:
+    """How long the parts are that cells this long are cut into, if they are cut.
+
+    `cells` counts their results. `channels` is 0 if rows, `beside` long, are combined. A fixed
+    length bounds a float sum's error, and makes the result the same for any number of cores.
+    """
+    if isinstance(limits, CpuLimits):
+        part = CPU_RUN if channels else CPU_BAND
+        return part if length > part else None
+    width = CHUNK if channels or beside % CHUNK == 0 else 1
+    across = 1 if channels else _threads_beside(beside, width)
+    part = GPU_SHARE * GPU_THREADS // across
+    part = part * width // power_of_two(channels) if channels else part
+    groups = cells / (channels or across * width)
+    return part if length > 2 * part and groups < GPU_GROUPS_A_CORE * limits.cores else None
+
+
+def _threads_beside(elements: int, width: int) -> int:
+    return min(power_of_two(-(-int(elements) // width)), GPU_BESIDE)
+
+
+def _at_most(number: int) -> int:
+    """The largest power of two that is, or 1."""
+    return 1 << max(number, 1).bit_length() - 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Shares:
     """A GPU threadgroup is `cells` x `along` x `beside` threads."""
@@ -200,7 +247,9 @@ class Shares:
     loads: int
     """How many of those it makes at once."""
     is_long: bool
-    """Whether a thread may have many more than `ITERATIONS_A_SUM` turns."""
+    """Whether a thread may have more than `ITERATIONS_A_SUM` turns."""
+    is_cut: bool = True
+    """Whether an axis may have more than one cell."""
 
     @property
     def threads(self) -> int:
@@ -213,11 +262,10 @@ def shares_for(
     """For cells `length` long. `beside` is a row's length if rows are combined."""
     pixels = CHUNK if wide else 1
     held = (interleave if beside is None else pixels) * len(monoid.identity) * monoid.dtype.size
-    room = max(limits.threadgroup_bytes // (2 * held), 1)
-    threads = min(GPU_THREADS, limits.threads, 1 << room.bit_length() - 1)
-    across = 1 if beside is None else min(power_of_two(-(-beside // pixels)), GPU_BESIDE, threads)
-    loads = -(-int(length) // (pixels if beside is None else 1))
-    along = min(power_of_two(loads // GPU_LEAST_SHARE), threads // across)
+    threads = _at_most(min(GPU_THREADS, limits.threads, limits.threadgroup_bytes // (2 * held)))
+    across = 1 if beside is None else min(_threads_beside(beside, pixels), threads)
+    loads = -(-length // (pixels if beside is None else 1))
+    along = min(_at_most(loads // GPU_LEAST_SHARE), threads // across)
     each = loads // along
     return Shares(
         beside is not None,
@@ -225,6 +273,6 @@ def shares_for(
         along,
         across,
         pixels * interleave,
-        GPU_LOADS if each >= 2 * GPU_LOADS or (each * along == loads and each == GPU_LOADS) else 1,
+        GPU_LOADS if each >= GPU_LOADS else 1,
         each > GPU_LOADS * ITERATIONS_A_SUM,
     )

@@ -11,8 +11,7 @@ from tilewise.dtypes import F32, F64, I32, I64, DType
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.limits import GpuLimits
-from tilewise.ir.monoids import Element, Monoid
-from tilewise.ir.reductions import Reduction
+from tilewise.ir.reductions import Reduction, Sink
 from tilewise.ir.stages import Axis, Image, Uniform
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.groups import Group
@@ -85,19 +84,18 @@ class Ending:
             for each in self.tail.outputs
         )
 
-    def within(self, monoid: Monoid, is_only: bool) -> tuple[Image, dict[str, object]] | None:
-        """The target and the finish of the last pass, if that can do all that is left."""
+    def within(self, sink: Sink, is_only: bool) -> tuple[Image, Sink] | None:
+        """The last pass's target and finished sink, if that can do all that is left."""
         tail, is_tiled = self.tail, any(self.operation.tiles.values())
         plain = not any(each.op in _NEEDS_A_GRID for each in walk(tail.phases[0].values))
         counts_later = self.operation.averages and is_tiled and not is_only
         if len(tail.targets) > 1 or not plain or counts_later:
             return None
-        totals: Element = tuple(build.variable("total", monoid.dtype) for _ in monoid.identity)
         own = build.variable("count", I32 if math.prod(self.extents) <= I32.limits[1] else I64)
         count = self._count_by_position() if self.operation.averages and not is_only else own
         self.is_written = True
-        (output,) = self._outputs(totals, count)
-        return tail.targets[0], {"totals": totals, "count": own, "finished": output.values}
+        (output,) = self._outputs(sink.totals, count)
+        return tail.targets[0], dataclasses.replace(sink, count=own, finished=output.values)
 
     def apart(self, totals: Image) -> None:
         """In a launch of its own, unless the last pass has done it."""

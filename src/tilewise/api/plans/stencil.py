@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewise.api import remembered
+from tilewise.api.plans.reduction_steps import cell_facts
 from tilewise.api.plans.steps import Step
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
@@ -21,7 +22,7 @@ from tilewise.schedule.fusion import fuse
 from tilewise.schedule.geometry import Geometry, Variant, variant_of
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
-from tilewise.schedule.schedules import CpuSchedule, GpuSchedule, KernelSchedule
+from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule, KernelSchedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,10 @@ def step_for(
     return dataclasses.replace(step, alternatives=functools.partial(gpu.varied, *problem))
 
 
+def _facts(group: Group) -> dict[str, str]:
+    return cell_facts(Block(group.sink.rows, group.sink.columns)) if group.sink else {}
+
+
 def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: object) -> StencilStep:
     alternatives = functools.partial(cpu.candidates, group, geometry, limits)
     if isinstance(wanted, CpuSchedule) and wanted in alternatives():
@@ -92,6 +97,7 @@ def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: obj
         signature,
         geometry,
         alternatives,
+        facts=_facts(group),
     )
 
 
@@ -115,4 +121,5 @@ def on_a_gpu(
         signature,
         geometry,
         tuple,
+        facts=_facts(group),
     )

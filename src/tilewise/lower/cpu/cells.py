@@ -15,9 +15,15 @@ from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import interleave, shuffle
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.lower.sinks import Results, Totals, entering, named, real_pixels, spread
-from tilewise.schedule.cost import work_of
+from tilewise.schedule.cost import Work
 from tilewise.schedule.groups import Group
-from tilewise.schedule.reductions import CPU_SHUFFLED, ITERATIONS_A_SUM, accumulating, power_of_two
+from tilewise.schedule.reductions import (
+    CPU_SHUFFLED,
+    ITERATIONS_A_SUM,
+    accumulating,
+    factors_to_shuffle,
+    power_of_two,
+)
 from tilewise.schedule.schedules import Block
 
 Source = Callable[[Expr, Expr, int, int, bool], list[Element]]
@@ -31,19 +37,6 @@ _VECTORS_AT_ONCE = 4
 _MOST_CODE = 200
 _MOST_STACKED = 4
 _LINE_UNIT = 64
-_SHUFFLED_PRIMES = (2, 3, 5, 7)
-
-
-def factors_to_shuffle(pixels: int, interleave: int) -> list[int] | None:
-    """The steps in which shuffles narrow a row of cells this wide, if that is the best way."""
-    if pixels > 1 and pixels * interleave > CPU_SHUFFLED:
-        return None
-    factors = []
-    for prime in _SHUFFLED_PRIMES:
-        while pixels % prime == 0:
-            factors.append(prime)
-            pixels //= prime
-    return factors if pixels == 1 else None
 
 
 def _picked(vectors: Sequence[Expr], picks: list[int]) -> Expr:
@@ -92,24 +85,24 @@ class Cells:
         span: tuple[Expr, Expr],
         widest: int,
         cell: tuple[Expr, Expr] | None = None,
+        work: Work | None = None,
     ) -> None:
-        """`cell` has the rows and pixels of one that is sized at launch."""
+        """`cell` has the rows and pixels of one that is sized at launch; `work` is the source's."""
         self.builder, self.signature, self.layer = builder, signature, layer
         self.results = Results(group, signature)
         self.sink = sink = self.results.sink
         self.left, self.right = span
         constants = (build.const(each, signature.index) for each in (sink.rows, sink.columns))
         self.rows, self.columns = cell or constants
-        self.channels = sink.interleave if sink.columns > 1 else 1
+        self.channels = sink.channels
         operand = group.outputs[-1]
         reach = min(v.bounds[0] for v in operand.values), max(v.bounds[1] for v in operand.values)
         self.downwards = accumulating(sink.monoid, operand.dtype, reach, sink.rows, limits)
         self.limits, self.at_once, self.narrowest = limits, _VECTORS_AT_ONCE, 1
-        if len(group.phases) == len(group.outputs) == 1:  # its source may be that phase itself
-            work = work_of(group.phases[0])
+        if work and sink.is_exact:  # or else these would set the order of a sum
             self.narrowest = 4 if work.irregular else work.element_size
             self.at_once = _VECTORS_AT_ONCE if work.code * _VECTORS_AT_ONCE <= _MOST_CODE else 1
-            self.at_once = _VECTORS_AT_ONCE if not sink.is_exact else self.at_once
+        self.first_cell = builder.let("first_cell", build.quot(self.left, self.columns))
         self.lines = [
             Buffer("totals", self.downwards.dtype, "threadgroup", widest + OVERRUN)
             for _ in sink.monoid.identity * (sink.rows > 1)
@@ -275,7 +268,7 @@ class Cells:
         together = 1 << together.bit_length() - 1
         is_long = self.sink.columns > together * lanes * ITERATIONS_A_SUM
         length = builder.let("length", build.mul(self.columns, channels))
-        cell = builder.mutable("cell", build.quot(self.left, self.columns))
+        cell = builder.mutable("cell", self.first_cell)
         start = builder.mutable("start", self.left)
 
         def add(totals: Totals, x: Expr, count: int, stop: Expr | None) -> None:

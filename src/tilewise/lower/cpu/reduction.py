@@ -12,6 +12,7 @@ from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.cells import ROWS_AT_ONCE, Cells
 from tilewise.lower.direct import CpuDirect
 from tilewise.lower.signature import Signature
+from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import CPU_LINE
 from tilewise.schedule.schedules import Block
@@ -41,7 +42,17 @@ def lower(group: Group, signature: Signature, limits: CpuLimits, given: tuple[Ex
         for size, bound in zip(cell, (sink.rows, sink.columns), strict=True)
     )
     widest = max(CPU_LINE, sink.elements)
-    cells = Cells(builder, group, signature, limits, layer, (left, right), widest, (height, width))
+    cells = Cells(
+        builder,
+        group,
+        signature,
+        limits,
+        layer,
+        (left, right),
+        widest,
+        (height, width),
+        work_of(group.phases[0]),
+    )
 
     def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
         block = CpuDirect(group, signature, layer, y, x, Block(1, count), lanes)

@@ -22,7 +22,7 @@ class Cells:
         self.sink = sink = self.results.sink
         block = tiling.schedule.blocks[-1]
         self.grain, lanes, stages = funnel_for(sink, tiling.schedule.tile, block)
-        self.channels = sink.interleave if sink.columns > 1 else 1
+        self.channels = sink.channels
         rows, elements = block.rows // self.grain.rows, block.columns // self.grain.columns
         self.places = list(itertools.product(range(rows), range(elements)))
         self.partials = Partials(

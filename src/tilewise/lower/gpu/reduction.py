@@ -73,7 +73,8 @@ class _Lowering:
 
     def _enter(self, cell: Expr) -> tuple[Layer, Expr]:
         """The layer of a cell, and its number there."""
-        layer, number = build.floor_divmod(cell, self.sizes.in_a_layer)
+        in_a_layer = self.sizes.in_a_layer if self.shares.is_cut else 1
+        layer, number = build.floor_divmod(cell, in_a_layer)
         return enter_layer(self.builder, self.signature, layer), self.builder.let("number", number)
 
     def kernel(self) -> Kernel:
@@ -138,19 +139,27 @@ class _Lowering:
         def add(totals: Totals, pixels: list[list[Element]]) -> None:
             totals.add([monoid.tree(channel) for channel in zip(*pixels, strict=True)])
 
+        def is_whole(at: Expr) -> Expr:
+            in_cell = build.le(build.add(at, self.pixels), stop)
+            return build.bit_and(in_cell, block_at(at).is_inside) if shares.width > 1 else in_cell
+
+        def add_one(totals: Totals, at: Expr) -> None:
+            with builder.when(is_whole(at) if shares.width > 1 else build.TRUE) as otherwise:
+                add(totals, pixels_at(at, True))
+            with builder.inside(otherwise):
+                add(totals, pixels_at(at, False))
+
         step = shares.loads * apart
         with totals.loop(first, stop, step, shares.is_long) as (at, running):
+            if shares.loads == 1:
+                add_one(running, at)
+                return
             places = [build.add(at, each * apart) for each in range(shares.loads)]
-            is_whole = build.le(build.add(places[-1], self.pixels), stop)
-            if shares.width > 1:
-                is_whole = build.bit_and(is_whole, block_at(places[-1]).is_inside)
-            with builder.when(
-                is_whole if shares.loads * shares.width > 1 else build.TRUE
-            ) as otherwise:
+            with builder.when(is_whole(places[-1])) as otherwise:
                 add(running, [pixel for each in places for pixel in pixels_at(each, True)])
             end = build.minimum(build.add(at, step), stop)
             with builder.inside(otherwise), builder.loop("at", at, end, apart) as each:
-                add(running, pixels_at(each, shares.width == 1))
+                add_one(running, each)
 
     def _write(self, row: Expr, element: Expr, totals: Element) -> None:
         builder, results, signature = self.builder, self.results, self.signature

@@ -75,7 +75,9 @@ def _registers(step: Step, device: Device) -> Iterator[Figure]:
 def _phase(step: StencilStep, phase: Phase, block: Block | None, home: str) -> Figure:
     names = ", ".join(dict.fromkeys(image.name for image in phase.images))
     what = "copied," if phase.is_copy else f"{work_of(phase).operations:,} operations a value,"
-    where = "stored" if phase is step.group.phases[-1] else f"kept in {home}"
+    group = step.group
+    ends = ["stored"] * bool(group.stored) + ["reduced"] * bool(group.sink)
+    where = " and ".join(ends) if phase is group.phases[-1] else f"kept in {home}"
     share = f", {block.rows} x {block.columns} at a time" if block else ""
     return Figure(
         f"phase {step.group.phases.index(phase) + 1}", f"{names}: {what} {where}{share}", "counted"

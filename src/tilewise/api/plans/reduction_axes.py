@@ -1,0 +1,153 @@
+"""One pass of a reduction by itself: which axes it takes, and how its kernel sees memory."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from tilewise.api.plans.placements import Placement, geometry_of
+from tilewise.api.plans.reduction_steps import cpu_step, gpu_step
+from tilewise.api.plans.steps import Step
+from tilewise.ir.formulas import Formula, ceiling
+from tilewise.ir.limits import GpuLimits, Limits
+from tilewise.ir.reductions import Tiles
+from tilewise.ir.stages import CHANNEL, Image, Shape
+from tilewise.schedule import reductions
+from tilewise.schedule.groups import Group
+from tilewise.schedule.schedules import Block
+
+Axes = list[int]
+
+
+class Pass:
+    """It combines `length` values at a time along the axes `run`, which are as one in memory.
+
+    If no axis lies inside those, or only a few channels, its kernel sees them as a row's pixels.
+    Otherwise it sees them as rows, and combines down the columns.
+    """
+
+    def __init__(
+        self,
+        grid: Shape,
+        tiles: Tiles,
+        arrays: Mapping[Image, Placement],
+        order: Sequence[int],
+        kept_order: Axes,
+    ) -> None:
+        """`order` has the axes as they lie in memory; `kept_order`, any order to combine them in."""
+        self.grid, self.arrays = grid, arrays
+        axes = [axis for axis in order if grid[axis] != 1]
+        runs: list[Axes] = []
+        for axis in (each for each in axes if each in tiles):
+            before = runs[-1][-1] if runs else axis
+            follows = not kept_order or kept_order.index(axis) == kept_order.index(before) + 1
+            both_whole = runs and tiles[before] is tiles[axis] is None
+            if both_whole and follows and self._join(before, axis, arrays.values()):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        if kept_order:
+            self.run = next(run for run in runs if kept_order[-1] in run)
+        else:  # the one that leaves least for later
+            self.run = max(runs[::-1], key=lambda r: tiles[r[0]] or self._size(r), default=[])
+        self.extent, self.tile = self._size(self.run), tiles[self.run[0]] if self.run else None
+        self.length = self.tile or self.extent
+        self.kept = [axis for axis in axes if axis not in self.run]
+        self.inner = axes[axes.index(self.run[-1]) + 1 :] if self.run else axes
+        self.channels = self._channels()
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self.tile) or self.length != self.extent
+
+    def _size(self, axes: Axes) -> int:
+        return math.prod(self.grid[axis] for axis in axes)
+
+    def _join(self, outer: int, inner: int, arrays: Collection[Placement]) -> bool:
+        return all(a.strides[outer] == a.strides[inner] * self.grid[inner] for a in arrays)
+
+    def _last_joined(self, axes: Axes, arrays: Collection[Placement]) -> Axes:
+        first = len(axes) - 1
+        while first > 0 and self._join(axes[first - 1], axes[first], arrays):
+            first -= 1
+        return axes[max(first, 0) :]
+
+    def _channels(self) -> int:
+        """1 if the run is innermost; or the few values that follow each of its; or else 0."""
+        if not self.inner:
+            return 1
+        count = self.grid[self.inner[0]]
+        if not self.run or self.inner[1:] or isinstance(count, Formula):
+            return 0
+        steps = {(a.strides[self.run[-1]], a.strides[self.inner[0]]) for a in self.arrays.values()}
+        is_flat = steps - {(0, 1), (0, 0)} == {(count, 1)} and all(
+            i.planes == 1 for i in self.arrays
+        )
+        return count if is_flat and count <= reductions.MOST_INTERLEAVED else 0
+
+    def cut(self, limits: Limits, may_grow: bool) -> None:
+        """Shortens its cells if that keeps more cores busy.
+
+        With `may_grow`, an exported axis that gives only a few results is taken to be long.
+        """
+        length, results = int(self.length), self._size(self.kept)
+        if may_grow and isinstance(self.length, Formula) and not isinstance(results, Formula):
+            length = reductions.EXPORTED_LENGTH
+        cells = int(results) * ceiling(int(self.extent), int(self.length))
+        part = reductions.part_of(length, cells, self.channels, int(self._size(self.inner)), limits)
+        if part and self.tile:
+            part = reductions.divisor_of(self.tile, part)
+        self.length = part if part and part > 1 else self.length
+
+    def step(self, group: Group, target: Placement, limits: Limits) -> Step:
+        """`target` is where the results of the group's sink lie."""
+        arrays, channels, extent = [*self.arrays.values(), target], self.channels, self.extent
+        apart = target.strides[self.run[0]] if self.is_cut else None
+        if channels > 1 and (target.strides[self.inner[0]] != 1 or apart not in (None, channels)):
+            channels = 0
+        beside = self.inner if channels else self._last_joined(self.inner, arrays)
+        outer = [axis for axis in self.kept if axis not in beside]
+        # A GPU thread finds its own place in the batch. The CPU is better off with a loop.
+        lines = [] if isinstance(limits, GpuLimits) else self._last_joined(outer, arrays)
+        if self._lie_end_to_end(lines, channels, target):
+            outer, apart = outer[: -len(lines)], target.strides[lines[-1]]
+            extent, lines = extent * self._size(lines), []
+        lines = lines if channels else []
+        batch = [axis for axis in outer if axis not in lines]
+        sides = (
+            (self._size(lines), extent, channels) if channels else (extent, self._size(beside), 1)
+        )
+        shape = 1, *sides, *(self.grid[axis] for axis in batch)
+
+        def seen(array: Placement, along: int | None = None) -> Placement:
+            sideways, down, own = (
+                array.strides[a[-1]] if a else 0 for a in (beside, lines, self.run)
+            )
+            along, planes = own if along is None else along, array.strides[CHANNEL]
+            steps = (
+                (down, along, sideways if beside else planes)
+                if channels
+                else (along, sideways, planes)
+            )
+            return Placement(shape, (0, *steps, *(array.strides[a] for a in batch)), array.skew)
+
+        placed = {image: seen(each) for image, each in self.arrays.items()}
+        (result,) = group.targets
+        pixel = max(channels, result.planes if target.strides[CHANNEL] == 1 else 1)
+        placed[result] = seen(target, pixel if apart is None else apart)
+        geometry = geometry_of(shape, placed, channels > 1, group.inputs)
+        cell = Block(1, self.length) if channels else Block(self.length, 1)
+        if isinstance(limits, GpuLimits):
+            group = dataclasses.replace(group, rank=1 if channels else 2)
+            return gpu_step(group, geometry, cell, not channels, limits)
+        return cpu_step(dataclasses.replace(group, rank=2), geometry, cell, limits, may_vary=True)
+
+    def _lie_end_to_end(self, lines: Axes, channels: int, target: Placement) -> bool:
+        """Whether the cells of `lines` are short, and are as the tiles of one long axis."""
+        if not (lines and self.run) or self.is_cut:
+            return False
+        is_short = not channels or reductions.factors_to_shuffle(self.length, channels) is not None
+        line, run = lines[-1], self.run[-1]
+        in_a_row = all(
+            a.strides[line] == a.strides[run] * self.extent for a in self.arrays.values()
+        )
+        return is_short and in_a_row and (channels <= 1 or target.strides[line] == channels)
