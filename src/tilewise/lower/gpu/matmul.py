@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Parameter, Store
+from tilewise.ir.kernel import Assign, Barrier, Buffer, For, Kernel, Parameter, Store
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder
 from tilewise.lower.direct import GpuDirect
 from tilewise.lower.gpu import chunks
+from tilewise.lower.gpu.partials import divided
 from tilewise.lower.gpu.products import Cut, Ending, Operand, multiply_add, piece_of
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.schedule.geometry import CHUNK
@@ -52,7 +53,7 @@ class _Loader:
     ) -> None:
         self.builder, self.name, self.operand, self.dtype = builder, name, operand, dtype
         self.threads, self.slab, self.extent = tiles.threads, tiles.slab, extent
-        self.pitch = pitch(extent, dtype.size)
+        self.pitch = extent if operand.inner_is_rows else pitch(extent, dtype.size)
         self.half = tiles.slab * self.pitch
         self.buffer = Buffer(f"{name}_slabs", dtype, "threadgroup", 2 * self.half)
         self.width = CHUNK if operand.wide and extent * tiles.slab >= CHUNK * tiles.threads else 1
@@ -63,7 +64,7 @@ class _Loader:
             inner, outer = build.floor_divmod(number, self.extent // self.width)
             return inner, build.mul(outer, self.width)
         rest, near = build.floor_divmod(number, _NEIGHBOURS // self.width)
-        far, outer = build.floor_divmod(rest, self.extent)
+        far, outer = divided(rest, self.extent)
         return build.add(build.mul(far, _NEIGHBOURS), build.mul(near, self.width)), outer
 
     def locate(self, thread: Expr, layer: Expr, first: Expr) -> None:
@@ -141,7 +142,7 @@ def _corner(builder: Builder, thread: Expr, tiles: Tiles) -> list[Expr]:
             step = build.mul(build.bit_and(build.shr(thread, bit), 1), units[axis])
             corner[axis] = build.add(corner[axis], step)
             left[axis], units[axis], bit = left[axis] - 1, 2 * units[axis], bit + 1
-    return [*map(builder.let, ("row", "column"), corner)]
+    return [*map(builder.let, ("first_row", "first_column"), corner)]
 
 
 def lower(
@@ -179,9 +180,11 @@ def lower(
     short = build.bit_and(build.sub(build.sub(end, start), 1), tiles.slab - 1)
     second = builder.let("second", build.add(build.add(start, short), 1))
     builder.add(*(each for loader in loaders for each in loader.copy_first(start, second)))
-    side, following = builder.mutable("side", build.const(0)), builder.mutable("next", second)
+    side, following = builder.mutable("side", build.const(0)), build.variable("next", index)
     copies = [loader.copy_slowly(following, build.sub(1, side)) for loader in loaders]
-    with builder.loop("last", second, build.add(end, 1), tiles.slab):
+    slabs = For(following, second, build.add(end, 1), build.const(tiles.slab, index))
+    builder.add(slabs)
+    with builder.inside(slabs.body):
         # Before the barrier, or a compiler would put them off to save registers.
         builder.comment("Fetch the next slabs while these are multiplied.")
         with builder.when(build.lt(following, end)):
@@ -201,7 +204,6 @@ def lower(
             )
         builder.add(*(each for _, stores in copies for each in stores))
         builder.add(Assign(side, build.sub(1, side)))
-        builder.add(Assign(following, build.add(following, tiles.slab)))
 
     builder.comment("Finish the sums, and store them.")
     place = enter_layer(builder, ending.signature, layer)

@@ -13,6 +13,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier, Buffer, Store
 from tilewise.ir.monoids import Element
 from tilewise.lower.builder import Builder
+from tilewise.lower.gpu.partials import divided
 from tilewise.lower.scan import chosen, held
 from tilewise.schedule.scan import ScanSchedule, cells
 
@@ -35,9 +36,9 @@ class Prefixes:
         self.along, self.runs = schedule.along, schedule.runs
         self.lag = schedule.side if schedule.down else 1
         """The threads from one of a chain's to the next."""
-        major, minor = build.floor_divmod(thread, schedule.side if schedule.down else self.along)
+        major, minor = divided(thread, schedule.side if schedule.down else self.along)
         self.position = builder.let("position", major if schedule.down else minor)
-        self.chain = (minor if schedule.down else major) if schedule.side > 1 else build.const(0)
+        self.chain = minor if schedule.down else major
         """Its number within the threadgroup."""
         rows, self.pitch = cells(schedule, identity[0].dtype.size)
         counts = Counter(each.dtype for each in identity)
@@ -69,14 +70,14 @@ class Prefixes:
         reach, row = 1, 0
         while reach < self.along:
             distances = range(reach, min(_RADIX * reach, self.along), reach)
-            own = build.add(self.thread, row * self.pitch)
-            self._put(own, element)
+            self._put(build.add(self.thread, row * self.pitch), element)
             builder.add(Barrier())
             earlier = []
             for distance in reversed(distances):
                 exists = build.le(distance, self.position)
-                cell = build.select(exists, build.sub(own, distance * self.lag), own)
-                earlier.append(chosen(exists, self._get(cell), self.identity))
+                cell = build.maximum(build.sub(self.thread, distance * self.lag), 0)
+                found = self._get(build.add(cell, row * self.pitch))
+                earlier.append(chosen(exists, found, self.identity))
             passed = held(builder, "earlier", functools.reduce(self.combine, earlier))
             before = held(builder, "before", self.combine(passed, before)) if before else passed
             if _RADIX * reach < self.along:

@@ -155,7 +155,7 @@ class _Lowering(ScanLowering):
         Blocks past the piece's end repeat its last one: nothing that is stored comes after them.
         """
         builder, steps = self.builder, self.schedule.steps
-        last = builder.let("last", build.bit_and(build.sub(self.end, 1), -steps))
+        last = builder.let("last", build.mul(build.quot(build.sub(self.end, 1), steps), steps))
         starts = [builder.let("at", build.minimum(start, last)) for start in starts]
         blocks = [self._block(self.flow.source, start) for start in starts]
         zeros = (build.const(0, self.monoid.dtype),) * len(blocks[0].places)
