@@ -25,16 +25,18 @@ _SMALL_SHARE = 4
 """They are this many times fewer where that would leave cores idle."""
 _INTEGRAL_WORDS = 96
 _INTEGRAL_BAND = 8
-_MOST_ACCESSES = 16
+_MOST_RUNS = 16
 _GROUPS_A_CORE = 4
 """With fewer, long chains are cut up."""
 _ALONG_ROWS = (4, 32, 256)
-_DOWN_COLUMNS = (1, 8, 32, 128)
+_DOWN_COLUMNS = (1, 8, 32)
 """The choices of how many threads share a chain."""
 _LINE = 32
 """The neighbouring elements that it takes to read memory well."""
 _SHORT_GPU_ROW = 128
-_TILES_WORTH_A_LAUNCH = 3
+_TILES_WORTH_A_LAUNCH = 5
+_MOST_WORDS_POSTED = 8
+"""Looking back with a larger element takes too many registers."""
 
 WIDEST_STRIP = 4096
 _NARROWEST_STRIP_BYTES = 16384
@@ -136,8 +138,7 @@ def cells(schedule: ScanSchedule, size: int) -> tuple[int, int]:
 
 def _fitted(schedule: ScanSchedule, problem: Problem, limits: GpuLimits) -> ScanSchedule:
     """With fewer runs, and then fewer threads, until its threadgroup memory fits."""
-    values = schedule.breadth * problem.geometry.interleave ** (not problem.down) * problem.planes
-    cell = values * problem.size + 4 * schedule.segmented
+    cell = 4 * (_element_words(schedule, problem) + schedule.segmented)
     while (
         schedule.along > 1
         and cell * math.prod(cells(schedule, problem.size)) + 64 > limits.threadgroup_bytes
@@ -151,17 +152,36 @@ def _gpu_block(problem: Problem, limits: GpuLimits) -> ScanSchedule:
     geometry = problem.geometry
     chunk, words = CHUNK if problem.aligned else 1, problem.planes * problem.size // 4
     everything = geometry.layers * geometry.height * geometry.row_length * words
-    share = _SMALL_SHARE if everything < limits.cores * _THREADS * _WORDS else 1
+    share = _SMALL_SHARE if everything < limits.cores * _THREADS * _WORDS // _SMALL_SHARE else 1
 
     def count(budget: int, each: int, most: int) -> int:
         return max(min(_power_of_two(budget // each), most) // share, 1)
 
     if problem.down:
-        return ScanSchedule(True, count(_WORDS, chunk * words, _MOST_ACCESSES), chunk)
+        return ScanSchedule(True, count(_WORDS, chunk * words, _WORDS), chunk)
     words *= geometry.interleave
     rows = max(count(_INTEGRAL_WORDS, CHUNK * words, _INTEGRAL_BAND), 2) ** problem.is_integral
-    runs = count(_WORDS, chunk * words * rows, _MOST_ACCESSES)
+    runs = count(_WORDS, chunk * words * rows, _MOST_RUNS)
     return ScanSchedule(False, chunk, rows, runs)
+
+
+def _element_words(schedule: ScanSchedule, problem: Problem) -> int:
+    side_by_side = schedule.breadth * (1 if problem.down else problem.geometry.interleave)
+    return side_by_side * problem.planes * problem.size // 4
+
+
+def _joined_on_a_gpu(problem: Problem, limits: GpuLimits, general: bool) -> Choice | None:
+    """Rows that are short, or start unaligned, are better scanned end to end."""
+    length = int(problem.length)
+    if not (problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not general))):
+        return None
+    block = _gpu_block(problem._replace(aligned=not general), limits)
+    runs, threads = max(block.runs // 2, 1), min(_THREADS, limits.threads)  # flags take the rest
+    schedule = _fitted(block._replace(runs=runs, along=threads, segmented=True), problem, limits)
+    together = CHUNK // math.gcd(1 if general else length, CHUNK)
+    division = _segments(problem, max(schedule.tile // length // together, 1) * together)
+    is_enough = length <= schedule.tile or division.chains * division.pieces >= 2 * limits.cores
+    return Choice(schedule, division, schedule.along) if is_enough else None
 
 
 def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool) -> Choice:
@@ -169,30 +189,28 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
 
     One that `is_small` at any size is never cut up.
     """
+    if joined := _joined_on_a_gpu(problem, limits, general):
+        return joined
     threads, plenty = min(_THREADS, limits.threads), _GROUPS_A_CORE * limits.cores
-    length = int(problem.length)
-    if problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not general)):
-        block = _gpu_block(problem._replace(aligned=problem.aligned or not general), limits)
-        schedule = _fitted(block._replace(along=threads, segmented=True), problem, limits)
-        together = CHUNK // math.gcd(1 if general else length, CHUNK)
-        rows = max(schedule.tile // length // together, 1) * together
-        division = _segments(problem, rows)
-        if length <= schedule.tile or division.chains * division.pieces >= plenty // 2:
-            return Choice(schedule, division, schedule.along)
     block = _gpu_block(problem, limits)
     division = _whole(problem, block.breadth)
-    chains = int(division.chains)
+    length, chains = int(problem.length), int(division.chains)
     narrowest = min(chains, _LINE // block.breadth) if problem.down else 1
-    choices = _DOWN_COLUMNS if problem.down else _ALONG_ROWS
+    most_along = _power_of_two(threads // narrowest)
+    choices = [n for n in (_DOWN_COLUMNS if problem.down else _ALONG_ROWS) if n < most_along]
     is_open_ended = isinstance(problem.length, Formula) and not isinstance(division.chains, Formula)
-    for along in (each for each in choices if each * narrowest <= threads):
+    for along in (*choices, most_along):
         schedule = _fitted(block._replace(along=along, side=threads // along), problem, limits)
         groups = ceiling(chains, schedule.side)
         if (schedule.tile >= length or groups >= plenty) and not is_open_ended:
             break
+    if schedule.runs >= CHUNK and schedule.tile >= 2 * length:
+        schedule = schedule._replace(runs=schedule.runs // 2)
+    words = _element_words(schedule, problem)
     is_long = (length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended) and not is_small
-    can_wait = limits.started_groups_progress and not general and schedule.along > 1
-    if is_long and can_wait and groups < plenty:
+    can_wait = limits.started_groups_progress and not (general or problem.is_integral)
+    can_wait &= schedule.along > 1
+    if is_long and can_wait and groups < plenty and words <= _MOST_WORDS_POSTED:
         schedule, division = schedule._replace(link="look back"), _cut(division, schedule.tile)
     elif is_long and groups < limits.cores:
         tiles = ceiling(problem.length, ceiling(2 * plenty, groups) * schedule.tile)
