@@ -29,6 +29,7 @@ def _context():
 
 
 _LIBRARY = ctypes.CDLL(load_nvidia_dynamic_lib("nppif").abs_path)
+_STATISTICS = ctypes.CDLL(load_nvidia_dynamic_lib("nppist").abs_path)
 _CONTEXT = _context()
 _ROOM = cupy.empty(1 << 28, "u1")
 
@@ -73,3 +74,11 @@ def median(img, size):
     return _filter(
         "FilterMedianBorder", img, _Pair(size, size), _Pair(size // 2, size // 2), _address(_ROOM)
     )
+
+
+def integral(img):
+    out = cupy.empty((img.shape[0] + 1, img.shape[1] + 1), "i4")
+    images = _address(img), img.strides[0], _address(out), out.strides[0], _Pair(*img.shape[::-1])
+    status = _STATISTICS.nppiIntegral_8u32s_C1R_Ctx(*images, 0, _CONTEXT)
+    assert status == 0, f"Integral failed with {status}"
+    return out

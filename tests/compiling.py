@@ -35,6 +35,9 @@ SAMPLES = {
     "unsharp": (tw.unsharp, (GREY, 2), {}),
     "awkward names": (tw.stencil(awkward_names), (GREY, GREY, np.ones(3), 1.0), {}),
     "state": (test_state.TANGLED, (_BYTES, np.zeros((3, 2, 64, 64), "i4"), 9), {}),
+    "scan": (tw.scan, (np.zeros(1 << 22, "i4"),), {}),
+    "integral": (tw.integral, (GREY,), {"dtype": "f4"}),
+    "matmul": (tw.matmul, (GREY.T.astype("f2"), GREY), {}),
     "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),
     **{body.__name__: (tw.stencil(body), (_BYTES,), {}) for body in test_language.BODIES},
 }

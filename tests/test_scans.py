@@ -54,8 +54,7 @@ def check_compositions(rng, shape, axis, exclusive, device):
         wanted[distance:] = np.stack(compose(*pair), -1)
     if exclusive:
         wanted[1:], wanted[0] = wanted[:-1].copy(), (1, 0)
-    layout = "HWC"[-maps.ndim :]
-    result = tw.scan(maps, compose, axis, exclusive, identity=(1, 0), layout=layout, device=device)
+    result = tw.scan(maps, compose, axis, exclusive, identity=(1, 0), device=device)
     assert_same(result, np.moveaxis(wanted, 0, axis))
 
 
@@ -97,7 +96,7 @@ def test_pieces_are_joined_in_order(monkeypatch, rng, where, shape, axis):
 def test_looking_back_through_several_levels(rng):
     x = rng.integers(0, 1 << 40, (17_000, 32))
     (_, step) = plan_for(SMALL, tw.scan, (x,), {"axis": 0}).steps
-    assert step.facts["pieces"].startswith("532 ")  # 8 or 32 to a node
+    assert step.facts["pieces"].startswith("266 ")  # with 16 to a node
     assert_same(tw.scan(x, axis=0, device=WAITING), x.cumsum(0))
 
 

@@ -121,7 +121,9 @@ class Specializer:
         if keywords.layout is None and doubt and definition.is_stencil:
             raise doubt
         layout = spelled_out(keywords.layout or layout, (view.shape for view in sized.values()))
-        confirmed = keywords.layout is not None
+        # A layout with "..." is in no doubt, but gives way to a stage that names another.
+        confirmed = keywords.layout is not None and not keywords.layout.startswith("...")
+        doubt = doubt if keywords.layout is None else None
         dtypes = keywords.dtype if isinstance(keywords.dtype, tuple) else (keywords.dtype,)
         wide = any(view.dtype.size == 8 for view in (images | states).values()) or F64 in dtypes
         while True:

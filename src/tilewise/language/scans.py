@@ -31,7 +31,12 @@ def scan(x: Any, op: Any, axis: Any, exclusive: Any, identity: Any) -> Any:
     require_image("scan", x)
     if exclusive not in (False, True):
         raise ArgumentTypeError(f"scan: exclusive must be True or False, not {exclusive!r}")
-    if is_sequence(identity) and not is_sequence(x) and not current().layout_confirmed:
+    if (
+        is_sequence(identity)
+        and not is_sequence(x)
+        and x.ndim > 1
+        and not current().layout_confirmed
+    ):
         require_layout("HW".rjust(x.ndim - 1, "N")[1 - x.ndim :] + "C")
     if axis is None and x.ndim - (is_sequence(identity) and is_sequence(x)) > 1:
         raise ArgumentError(f"scan: the array has {x.ndim} axes, so say which with axis=")

@@ -475,6 +475,10 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
 def call_ufunc(name: str, *operands: Any, dtype: Any = None, out: Any = None) -> Any:
     if out is not None:
         return _into(out[0] if isinstance(out, tuple) else out, call_ufunc(name, *operands))
+    if name == "matmul" and _are_matrices(operands):
+        from tilewise.language.products import matmul  # which builds on this module
+
+        return matmul(*operands)
     if name == "matmul":
         return dot(*operands)
     if name == "divmod":
@@ -483,6 +487,13 @@ def call_ufunc(name: str, *operands: Any, dtype: Any = None, out: Any = None) ->
         raise LanguageError(f"{name} cannot be compiled; these can: {', '.join(sorted(UFUNCS))}")
     result = elementwise(UFUNCS[name], *operands)
     return result if dtype is None else result.astype(dtype)
+
+
+def _are_matrices(operands: Iterable[Any]) -> bool:
+    """Whether they are whole arrays, and `@` cannot mean the product of two pixels' channels."""
+    trace = current()
+    whole = all(any(value.varies for value in values_in(each)) for each in operands)
+    return whole and not (trace.stencils or trace.launch or all(map(is_sequence, operands)))
 
 
 def _into(target: Any, result: Any) -> Any:

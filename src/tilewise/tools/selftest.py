@@ -114,6 +114,20 @@ def _subtract_background(device: Any) -> Any:
     return np.stack([subtractor.apply(frame) for frame in frames])
 
 
+def _long_scan(device: Any) -> Any:
+    return tw.scan(_image("uint8", (100_003,)), device=device)
+
+
+@tw.fuse
+def _layer(x: Any, weights: Any, bias: Any) -> Any:
+    return tw.maximum(x @ weights + bias, 0)
+
+
+def _product(device: Any) -> Any:
+    shapes = (37, 52), (52, 45), (45,)
+    return _layer(*(_image("float32", shape) - 127 for shape in shapes), device=device)
+
+
 _BORDERS = [("float32", (5, 9), mode) for mode in ("nearest", "wrap", "constant")]
 _TYPES = [(dtype, (21, 35), "reflect") for dtype in ("int16", "uint16", "int32", "float16")]
 CASES: dict[str, list[Case]] = {
@@ -127,6 +141,9 @@ CASES: dict[str, list[Case]] = {
     "maths": _on_images(_maths, _IMAGES[:1]),
     "NaN and infinity": _on_images(_not_finite, _IMAGES[:1]),
     "64-bit integers": _on_images(_wide_integers, [("uint16", (21, 35), "wrap")]),
+    "scan": [Case("uint8 100003", _long_scan), *_on_images(tw.scan, _IMAGES[:1], axis=0)],
+    "integral": _on_images(tw.integral, _IMAGES[:1], dtype="float32"),
+    "matmul": [Case("37x52 by 52x45, with a tail", _product)],
     "MOG2": [Case("six colour frames", _subtract_background, in_place=True)],
     "explicit kernel": [Case("barrier and atomics", _explicit, in_place=True)],
 }
