@@ -2,30 +2,33 @@
 
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("language", "library", "tuning"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES)
+def examples_in(page):
+    """One that needs a particular GPU, or is only a signature, is marked `py`."""
+    return re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
+
+
+@pytest.mark.parametrize("page", [*filter(examples_in, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
-    )
-    assert blocks
+    blocks = examples_in(page)
+    shutil.copy(ROOT / "docs" / "pictures" / "photo.jpg", tmp_path)
     script = tmp_path / "examples.py"
     script.write_text("\n".join(blocks), encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TILEWISE_CACHE", str(tmp_path))
+    if "tw.tune(" in script.read_text("utf-8"):  # its winner would change other tests' schedules
+        monkeypatch.setenv("TILEWISE_CACHE", str(tmp_path))
     runpy.run_path(str(script))
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text("utf-8"))
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,3 +99,9 @@ def _forever(img):
 def test_sizes(limit, body, args):
     with pytest.raises(tw.LimitError, match=re.escape(str(LIMITS[limit].error))):
         tw.stencil(body, layout="HWC")(*args)
+
+
+def test_the_manual_states_each_limit():
+    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text("utf-8")
+    for limit in LIMITS.values():
+        assert f"| {limit.most:,} |" in page
