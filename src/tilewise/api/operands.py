@@ -153,6 +153,8 @@ class Operands:
             assign(hand_back(transfers.like(result, target)))
         elif isinstance(out, np.ndarray):
             np.copyto(out, transfers.to_host(result))
+        elif not view_of(target).shape:  # which `copy` would take for a number
+            transfers.write(result, target)
         else:
             copy(transfers.to_device(result, view_of(target).device), out=target, layout=layout)
 

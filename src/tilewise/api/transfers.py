@@ -62,9 +62,17 @@ def like(result: Any, model: Any) -> Any:
         return result
     if isinstance(model, np.ndarray):
         return to_host(result)
-    array, address = framework.allocator(model, view.shape, view.dtype)()
-    device.write(address, np.ascontiguousarray(to_host(result)), framework.stream_getter(device)())
+    array = framework.allocator(model, view.shape, view.dtype)()[0]
+    write(result, array)
     return array
+
+
+def write(source: Any, target: Any) -> None:
+    """Into a contiguous array, by way of the host."""
+    framework, device = FRAMEWORKS[type(target)], view_of(target).device
+    contents, stream = np.ascontiguousarray(to_host(source)), framework.stream_getter(device)()
+    device.write(framework.probe(target)[1], contents, stream)
+    framework.written(target)
 
 
 def asarray(source: Any, device: Any = None) -> Array:
