@@ -38,6 +38,7 @@ SAMPLES = {
     "scan": (tw.scan, (np.zeros(1 << 22, "i4"),), {}),
     "integral": (tw.integral, (GREY,), {"dtype": "f4"}),
     "matmul": (tw.matmul, (GREY.T.astype("f2"), GREY), {}),
+    "iterate": (tw.fuse(lambda img: tw.iterate(tw.laplace, 40, img)), (GREY,), {}),
     "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),
     **{body.__name__: (tw.stencil(body), (_BYTES,), {}) for body in test_language.BODIES},
 }

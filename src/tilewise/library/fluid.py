@@ -222,9 +222,10 @@ def _numbers(
     high: float = _LARGEST,
     whole: bool = False,
 ) -> list[Any]:
-    if not np.iterable(given) or len(given) != count:
+    items = [*given] if np.iterable(given) else []
+    if len(items) != count:
         raise tw.ArgumentError(f"{name} takes {count} numbers, not {given!r}")
-    return [checked_number(name, each, low, high, whole) for each in given]
+    return [checked_number(name, each, low, high, whole) for each in items]
 
 
 def _amounts(name: str, given: Any, field: Any) -> Any:

@@ -128,6 +128,24 @@ def _product(device: Any) -> Any:
     return _layer(*(_image("float32", shape) - 127 for shape in shapes), device=device)
 
 
+@tw.stencil
+def _relax(img: Any, rhs: Any) -> Any:
+    return (img[0, -1] + img[0, 1] + img[-1, 0] + img[1, 0] + rhs[0, 0] + tw.iteration()) * 0.2
+
+
+@tw.fuse(schedule="staged")
+def _iterated(img: Any) -> Any:
+    return tw.iterate(_relax, 19, img, img)
+
+
+def _stir(device: Any) -> Any:
+    fluid = tw.Fluid((37, 70), device=device)
+    fluid.splat((18, 9), 8, velocity=(1, 3), dye=(200, 100, 50))
+    for _ in range(3):
+        fluid.step(1.0)
+    return np.concatenate([fluid.velocity, fluid.dye], axis=-1)
+
+
 _BORDERS = [("float32", (5, 9), mode) for mode in ("nearest", "wrap", "constant")]
 _TYPES = [(dtype, (21, 35), "reflect") for dtype in ("int16", "uint16", "int32", "float16")]
 CASES: dict[str, list[Case]] = {
@@ -144,6 +162,8 @@ CASES: dict[str, list[Case]] = {
     "scan": [Case("uint8 100003", _long_scan), *_on_images(tw.scan, _IMAGES[:1], axis=0)],
     "integral": _on_images(tw.integral, _IMAGES[:1], dtype="float32"),
     "matmul": [Case("37x52 by 52x45, with a tail", _product)],
+    "iterate": _on_images(_iterated, _IMAGES[:1]),
+    "Fluid": [Case("a splat and three steps", _stir)],
     "MOG2": [Case("six colour frames", _subtract_background, in_place=True)],
     "explicit kernel": [Case("barrier and atomics", _explicit, in_place=True)],
 }

@@ -197,6 +197,9 @@ class _Block(BlockEvaluator):
     def is_needed(self, place: Place) -> Expr:
         return build.TRUE  # a resident step has no loops
 
+    def _period(self, image: Image) -> int:
+        return 0  # every pixel has a register of its own
+
     def compute(self, turn: Expr) -> list[list[Expr]]:
         places = self.tile.places
         values = self.evaluate(places, {TURN: [turn] * len(places)})
