@@ -15,7 +15,7 @@ _LONG_WAIT = 200_000_000  # clock cycles
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_source_compiles(name):
-    for step in plan_for(LIMITS, *SAMPLES[name]).steps:
+    for step in plan_for(LIMITS, *SAMPLES[name]).kernels:
         assert nvrtc.compile_cubin(step.source("cuda").text, "sm_90").startswith(b"\x7fELF")
 
 

@@ -17,10 +17,10 @@ from tilewise.tools.selftest import CASES, disagreement
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_source_type_checks(name):
     try:
-        sources = [step.source("metal").text for step in plan_for(APPLE, *SAMPLES[name]).steps]
+        sources = [step.source("metal").text for step in plan_for(APPLE, *SAMPLES[name]).kernels]
     except tw.DeviceError as error:
         assert "float64" in str(error)
-        assert "double" in plan_for(APPLE, *SAMPLES[name]).steps[-1].source("cuda").text
+        assert "double" in plan_for(APPLE, *SAMPLES[name]).kernels[-1].source("cuda").text
     else:
         for source in sources:
             msl.check(source)
