@@ -25,6 +25,9 @@ def steps_on_the_cpu(step: Group, count: int, pixels: int, anyway: bool) -> int:
     """How many steps to a launch it takes for arithmetic to outweigh the memory traffic."""
     moved = sum(each.dtype.size * each.planes for each in (*step.inputs, *step.targets))
     operations = sum(work_of(phase).operations + len(phase.values) for phase in step.phases)
+    # A loop that the pixels end might never end on the states past the last step.
+    if any(work_of(phase).irregular for phase in step.phases):
+        return 1
     if not anyway and (count < _FEWEST_STEPS or pixels < _FEWEST_PIXELS):
         return 1
     wanted = _OPERATIONS_PER_BYTE * moved / operations
