@@ -4,6 +4,7 @@ Each is one text that runs twice: compiled, and on NumPy arrays. Values stay sma
 power of two, so every device must give exactly the reference's result.
 """
 
+import functools
 import random
 import types
 from typing import NamedTuple
@@ -18,6 +19,7 @@ import tilewise as tw
 _TYPES = "u1 u1 u1 f4 f4 f4 bool i1 u2 i2 i4 i8 f2 f8".split()
 _LAYOUTS = "HW HW HW HW HWC HWC HWC CHW NHW NHWC NCHW HWN W NW WC DHW DHWC".split()
 _WIDTHS = 1, 2, 3, 7, 16, 31, 64, 67, 130, 260, 515
+_UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _MOST_PIXELS = 12_000
 _MOST_PIXELS_IN_PYTHON = 600
 
@@ -77,7 +79,21 @@ def _in_numpy(rank, mode, cval):
     def dilate(img, size, mode=mode, cval=cval):
         return -scope.erode(-img, size, mode, -cval, origin=[each % 2 - 1 for each in size])
 
+    def iterate(step, count, state, *fixed):
+        return functools.reduce(lambda state, _: step(state, *fixed), range(count), state)
+
+    def tile_reduce(img, tile, op):
+        for axis, size in enumerate(tile, -rank):
+            img = _UFUNCS[op].reduceat(img, range(0, img.shape[axis], size), axis)
+        return img
+
     vars(scope).update(
+        axis=lambda in_arrays, here: here,
+        scan=lambda img, op, axis: _UFUNCS[op].accumulate(img, axis),
+        reduce=lambda img, op, axis, keepdims: _UFUNCS[op].reduce(img, axis, keepdims=keepdims),
+        integral=lambda img: functools.reduce(np.cumsum, range(-rank, 0), img),
+        iterate=iterate,
+        tile_reduce=tile_reduce,
         stencil=stencil,
         correlate=windowed(lambda values, weights: values @ np.ravel(weights)),
         box=windowed(lambda values, _: values.mean(-1)),
@@ -90,7 +106,11 @@ def _in_numpy(rank, mode, cval):
     return scope
 
 
-_COMPILED = types.SimpleNamespace(**vars(tw), each=lambda body, *values: body(*map(int, values)))
+_COMPILED = types.SimpleNamespace(
+    **vars(tw),
+    axis=lambda here, in_reference: here,
+    each=lambda body, *values: body(*map(int, values)),
+)
 
 
 class _Image(NamedTuple):
@@ -161,11 +181,14 @@ class _Writer:
         own = f"mode={self.pick(*MODES)!r}, cval={self.pick(0, 5, -40)}, "
         return own * (self.random.random() < 0.2)
 
-    def apply(self, result, *images):
+    def define(self, result, images):
         name = f"stencil{len(self.stencils)}"
-        parameters = ", ".join("uv"[: len(images)])
-        self.stencils += ["@tw.stencil", f"def {name}({parameters}):", "    p = tw.position()"]
-        self.stencils += [f"    return {result}"]
+        lines = "@tw.stencil", f"def {name}({', '.join('uv'[:images])}):", "    p = tw.position()"
+        self.stencils.append("\n".join((*lines, f"    return {result}")))
+        return name
+
+    def apply(self, result, *images):
+        name = self.define(result, len(images))
         dtype = self.pick(*[None] * 6, "u1", "i2", "f4")
         return f"{name}({', '.join(each.name for each in images)}, {self.border()}{dtype=})"
 
@@ -217,12 +240,40 @@ class _Writer:
         )
         return f"tw.{name}({image.name}, {argument}, {self.border()})", image.channels
 
+    def reused(self):
+        """The work behind the last image is needed both before a tile and after it."""
+        image = self.images[-1]
+        tiled = self.apply(self.read("u"), image._replace(name=f"{image.name} // 3"))
+        return f"{tiled} * {image.name}", image.channels
+
+    def axis_of(self, image):
+        """A spatial one, as it is counted in the arrays and in the reference's."""
+        letter = self.pick(*"DHW"[-self.rank :])
+        return f"tw.axis({self.letters(image).index(letter)}, {'DHW'.index(letter) - 3})"
+
+    def iteration(self):
+        image, other = self.pair()
+        value = f"{self.expression(lambda: self.read('uuv'), 1)} + u[{self.offset()}]"
+        step, count = self.define(f"({value}) // 1 % 256", 2), self.pick(0, 1, 2, 5, 11)
+        state = f"tw.cast({image.name}, {self.pick('u1', 'i2', 'f4')!r})"
+        return f"tw.iterate({step}, {count}, {state}, {other.name})", image.channels
+
+    def totals(self):
+        image = self.recent()
+        along = f"{image.name}, {self.pick('sum', 'sum', 'min', 'max')!r}, {self.axis_of(image)}"
+        totals = self.pick(
+            f"scan({along})", f"reduce({along}, keepdims=True)", f"integral({image.name})"
+        )
+        # Signed, since unsigned 64-bit totals would wrap below 0.
+        return f"tw.cast(tw.{totals}, {self.pick('i4', 'f4')!r}) - {image.name}", image.channels
+
     def arithmetic(self):
         first, second = self.pair()
         return f"{first.name} * level - {second.name}", first.channels
 
     def add_stage(self):
-        kinds = "stencil stencil stencil library library mixing long_sum branching arithmetic"
+        kinds = """stencil stencil library library mixing long_sum branching arithmetic reused
+            totals totals iteration"""
         value, channels = getattr(self, self.pick(*kinds.split()))()
         narrowed = self.pick(
             f"({value}) // 1 % 256",
@@ -236,7 +287,12 @@ class _Writer:
         for _ in range(self.pick(1, 2, 2, 3, 3, 4, 6)):
             self.add_stage()
         self.outputs = [self.images[-1], self.pick(*self.images)][: self.pick(1, 1, 2)]
-        returned = "    return " + "".join(f"{each.name}, " for each in self.outputs)
+        results = [each.name for each in self.outputs]
+        self.is_tiled = self.random.random() < 0.15
+        if self.is_tiled:
+            tile, op = self.per_axis(1, 2, 3, 8, 32, 100), self.pick("sum", "min", "max")
+            results[0] = f"tw.tile_reduce({results[0]} + 0, {tile}, {op!r}) % 256"
+        returned = f"    return {', '.join(results)},"
         return "\n".join([*self.stencils, "def pipeline(a, b, level):", *self.lines, returned, ""])
 
     def letters(self, image):
@@ -282,7 +338,7 @@ class Case:
             "schedule": writer.pick(None, None, "direct", "staged"),
         }  # fmt: skip
         self.out = tuple(
-            writer.pick(None, writer.array(*each))
+            None if writer.is_tiled else writer.pick(None, writer.array(*each))
             for each in zip(writer.outputs, types, strict=True)
         )
         body = random_programs.program(seed)[0]

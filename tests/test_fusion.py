@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from compiling import plan_for
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import MODES, assert_close, random_image
 
 import tilewise as tw
+from tilewise.ir.limits import AVX2
+from tilewise.schedule.cost import work_of
 
 
 @tw.stencil
@@ -159,3 +162,21 @@ def test_a_loop_ends_even_where_a_tile_overhangs(target, mode):
         img, mode=mode, device=target
     )
     assert (result == 0.5).all()
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap", "constant"])
+def test_dear_work_that_two_phases_need_is_done_once(device, rng, mode):
+    @tw.stencil
+    def dear(img):
+        return sum(abs(img[dy, dx] - img[0, 0]) for dy in range(-2, 3) for dx in range(-20, 21))
+
+    def both(img):
+        contrast = dear(img)
+        return lopsided(contrast // 7, ((1, -1), (-2, 0))) - contrast
+
+    img = random_image(rng, (21, 70), "u1")
+    fused, contrast = tw.fuse(both, mode=mode), dear(img, mode=mode)
+    exact = lopsided(contrast // 7, ((1, -1), (-2, 0)), mode=mode) - contrast
+    np.testing.assert_array_equal(fused(img, device=device), exact)
+    (step,) = plan_for(AVX2, fused, (img,), {}).steps
+    assert sum(work_of(phase).has_loops for phase in step.group.phases) == 1

@@ -17,8 +17,8 @@ from tilewise.schedule.halos import (
     stages_behind,
     union,
 )
-
-FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
+from tilewise.schedule.sharing import share_work
+from tilewise.schedule.staging import FREE_TO_REPEAT
 
 
 def fuse(graph: Graph, widest: Halo, fits: Callable[[Group], bool]) -> list[Group]:
@@ -45,7 +45,7 @@ def fuse(graph: Graph, widest: Halo, fits: Callable[[Group], bool]) -> list[Grou
         groups, origins = _split(graph, list(behind), set(kept), stored)
         too_big = next((each for each in groups if len(each.phases) > 1 and not fits(each)), None)
         if too_big is None:
-            return groups
+            return [share_work(each, fits) for each in groups]
         middle = too_big.phases[(len(too_big.phases) - 1) // 2]
         stored.update(origins[image] for image in middle.images)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from tilewise.dtypes import F16, DType
 from tilewise.ir import build, stages
@@ -12,13 +12,19 @@ from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import runs_along_depth
 
+FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
+
 
 def _rewritten(
-    group: Group, rule: Callable[[Expr], Expr], replacements: Mapping[Expr, Expr] | None = None
+    group: Group,
+    rule: Callable[[Expr], Expr],
+    replacements: Mapping[Expr, Expr] | None = None,
+    staged: Collection[Expr] = (),
 ) -> Group:
-    """`group` with `rule` applied to every expression of every stage."""
+    """`group` with `rule` applied to every expression, and a new stage for each of `staged`."""
     images: dict[Image, Image] = {}
     became = dict(replacements or {})
+    in_new_stages: dict[Expr, Expr] = {}
 
     def follow(expr: Expr) -> Expr:
         if expr.op == "read" and expr.attr.image in images:
@@ -27,10 +33,21 @@ def _rewritten(
         return rule(expr)
 
     for image in group.stages:
+        for value in walk(image.values, became) if staged else ():
+            if value in staged:
+                values = rewrite([value], follow, in_new_stages)
+                plane = Image(group.names.get(value, "shared"), value.dtype, None, values)
+                became[value] = stages.read(Access(plane, 0, None), value.dtype)
         images[image] = dataclasses.replace(image, values=rewrite(image.values, follow, became))
+    became |= in_new_stages
     names = {became[expr]: name for expr, name in group.names.items() if expr in became}
     outputs = tuple(images[each] for each in group.outputs)
     return dataclasses.replace(group, outputs=outputs, names=names)
+
+
+def stage_values(group: Group, values: Collection[Expr]) -> Group:
+    """Computes `values` into tiles, from which their users then read them."""
+    return _rewritten(group, lambda expr: expr, staged=values)
 
 
 def _convert_on_reading(expr: Expr) -> Expr:

@@ -10,7 +10,7 @@ from tilewise.ir import build, stages
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.stages import CHANNEL, Access, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.traverse import rewrite
-from tilewise.schedule.fusion import FREE_TO_REPEAT
+from tilewise.schedule.staging import FREE_TO_REPEAT
 
 if TYPE_CHECKING:
     from tilewise.api.plans.planner import Planner
