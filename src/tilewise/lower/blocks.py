@@ -191,7 +191,8 @@ class BlockEvaluator(abc.ABC):
         return build.floor_divmod(self.element_at(place[1]), self.interleave)
 
     def _period(self, image: Image) -> int:
-        return 0 if image.values else self.signature.arrays[image].form.period
+        array = self.signature.arrays.get(image)  # a tile is none
+        return array.form.period if array else 0
 
     def _repeated(self, read: Expr, place: Place) -> Expr:
         """From an array whose rows each hold one pixel, which all of a block's columns share."""
