@@ -1,6 +1,7 @@
 """Calls that between them use all of the compiler, for targets that cannot be run here."""
 
 import numpy as np
+import reduction_examples
 import test_language
 import test_state
 import test_types
@@ -39,6 +40,8 @@ SAMPLES = {
     "integral": (tw.integral, (GREY,), {"dtype": "f4"}),
     "matmul": (tw.matmul, (GREY.T.astype("f2"), GREY), {}),
     "iterate": (tw.fuse(lambda img: tw.iterate(tw.laplace, 40, img)), (GREY,), {}),
+    "tile sums": (reduction_examples.with_tiles, (GREY, 32, "sum"), {}),
+    "channel means": (tw.reduce, (COLOUR, "mean", (0, 1)), {}),
     "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),
     **{body.__name__: (tw.stencil(body), (_BYTES,), {}) for body in test_language.BODIES},
 }

@@ -247,6 +247,13 @@ def test_the_gpu_code_has_no_faults(rng, simd_width):
         assert_same(report.result[-1] if function is with_tiles else report.result, expected)
 
 
+def test_many_channels_are_reduced_alike_without_being_unrolled(rng):
+    img = random_image(rng, (9, 20, 300), "u1")
+    function = tw.fuse(lambda x: (tw.dilate(x, 3), x.sum()), layout="HWC")
+    assert_same(function(img)[1], numpy_reduce(img, "sum"))
+    assert Bench(function, (img,), {}).plan(None).kernels[0].geometry.interleave == 300
+
+
 def test_a_dear_image_is_computed_once(rng):
     function = tw.fuse(lambda img: (smooth := tw.median(img, 3)) - smooth.min())
     img = random_image(rng, (20, 70), "u1")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from tilewise.dtypes import F64, I32, I64, DType, Interval
 from tilewise.ir import build
 from tilewise.ir.expr import node
+from tilewise.ir.reductions import Reduction
 from tilewise.ir.shapes import Shapes
 from tilewise.ir.stages import Border, Graph, Image, Shape, Table, Uniform
 from tilewise.language import arithmetic
@@ -162,10 +163,11 @@ def _trace_once(
     outputs = []
     for place, each in enumerate(result if several else [result]):
         dtype, channels = result_type(each), channels_of(each)
-        if state.alike and channels is None:
-            raise ChannelsMix
         values = tuple(build.convert(value.expr, dtype) for value in unified(each))
         like = like_of(each) if state.ordered else frozenset()
+        is_reduced = like and all(isinstance(i.maker, Reduction) and not i.channels for i in like)
+        if state.alike and channels is None and not is_reduced:
+            raise ChannelsMix
         name = f"out{place}" if several else "out"
         outputs.append(Image(name, dtype, channels, values, like, dropped_together(like)))
     tables = tuple(each for each in state.made.values() if isinstance(each, Table) and each.image)

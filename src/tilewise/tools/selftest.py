@@ -94,6 +94,16 @@ def _wide_integers(img: Any) -> Any:
     return img[0, 0] * img[0, 1] * img[1, 0] * -12345 // (img[1, 1] + 1)
 
 
+@tw.fuse
+def _tiles_of_a_blur(img: Any) -> Any:
+    return tw.tile_reduce(tw.gaussian(img, 1.0), (16, 32), "mean")
+
+
+@tw.fuse
+def _centred(img: Any) -> Any:
+    return img - tw.reduce(img, "mean") - tw.reduce(img, "min", 0)
+
+
 @tw.kernel
 def _sum_groups(values: Any, sums: Any, total: Any) -> None:
     shared, thread = tw.threadgroup(64, np.int32), tw.thread_position()
@@ -164,6 +174,8 @@ CASES: dict[str, list[Case]] = {
     "matmul": [Case("37x52 by 52x45, with a tail", _product)],
     "iterate": _on_images(_iterated, _IMAGES[:1]),
     "Fluid": [Case("a splat and three steps", _stir)],
+    "tile_reduce": _on_images(_tiles_of_a_blur),
+    "reduce": _on_images(_centred),
     "MOG2": [Case("six colour frames", _subtract_background, in_place=True)],
     "explicit kernel": [Case("barrier and atomics", _explicit, in_place=True)],
 }

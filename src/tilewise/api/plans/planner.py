@@ -73,7 +73,9 @@ class Planner:
         self._affecting: list[Image] = []
         """The operands of the operations that run for their effects."""
         channels = {CHANNEL: shapes.call[CHANNEL]}
-        flat = [each.flattens(changed(each.shape, channels)) for each in arrays.values()]
+        # An output whose channels have been reduced has no say in how the others are seen.
+        seen = (p for i, p in arrays.items() if not (i.values and p.shape[CHANNEL] == 1))
+        flat = [each.flattens(changed(each.shape, channels)) for each in seen]
         self.interleave = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
         pinned = Schedule(request) if isinstance(request, KernelSchedule) else request
         self._pinned = pinned if isinstance(pinned, Schedule) else Schedule()
