@@ -1,13 +1,16 @@
 """The language as users see it. The library is written against this and nothing below it."""
 
+from tilewise.api.frames import crop, extend, transpose
 from tilewise.api.function import Function, fuse, stencil
 from tilewise.api.iterate import iterate
 from tilewise.api.kernels import KernelFunction, kernel
 from tilewise.api.methods import method
 from tilewise.api.products import matmul
+from tilewise.api.progress import progress
 from tilewise.api.reductions import reduce, tile_reduce
 from tilewise.api.scans import integral, scan
 from tilewise.api.state import state
+from tilewise.api.sweeps import backtrack, sweep
 from tilewise.api.transfers import asarray
 from tilewise.errors import (
     ArgumentError,
@@ -91,6 +94,7 @@ from tilewise.language.intrinsics import (
     where,
 )
 from tilewise.language.iteration import iteration
+from tilewise.language.sizes import decide
 from tilewise.runtime.array import Array
 from tilewise.runtime.devices import devices
 from tilewise.runtime.simulator.findings import KernelError
@@ -123,16 +127,20 @@ __all__ = [
     "atomic_min",
     "atomic_or",
     "atomic_xor",
+    "backtrack",
     "barrier",
     "border",
     "cast",
     "ceil",
     "clip",
     "cos",
+    "crop",
+    "decide",
     "devices",
     "dot",
     "exp",
     "exp2",
+    "extend",
     "finite",
     "float_type",
     "floor",
@@ -160,6 +168,7 @@ __all__ = [
     "minimum",
     "position",
     "power",
+    "progress",
     "reduce",
     "rint",
     "scan",
@@ -180,12 +189,14 @@ __all__ = [
     "state",
     "stencil",
     "stored_as",
+    "sweep",
     "tan",
     "tanh",
     "thread_index",
     "thread_position",
     "threadgroup",
     "tile_reduce",
+    "transpose",
     "trunc",
     "where",
 ]

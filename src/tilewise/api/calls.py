@@ -11,6 +11,7 @@ from tilewise.api import compiler
 from tilewise.api.arguments import out_name
 from tilewise.api.keywords import Request
 from tilewise.api.plans.steps import Repeat, Step
+from tilewise.api.progress import Watcher, watchers_of
 from tilewise.api.specialize import Specialization
 from tilewise.dtypes import F32, U8
 from tilewise.ir.stages import Image, Table, Uniform
@@ -100,11 +101,14 @@ class Call:
 
         slots.update({each: slot_for(value) for each, value in (known | plan.numbers).items()})
 
+        watchers = watchers_of(plan.steps, device)
+
         def bound(step: Step | Repeat) -> _Bound:
             if isinstance(step, Repeat):
                 slots[step.counter] = slot_for(0)
                 swaps = [(slots[a], slots[b]) for a, b in step.swaps]
-                return _repeated(step.count, slots[step.counter], [*map(bound, step.steps)], swaps)
+                body, watch = [*map(bound, step.steps)], watchers.get(step)
+                return _repeated(step.count, slots[step.counter], body, swaps, watch)
             picked = [slots[source] for source in step.sources]
             pick = operator.itemgetter(*picked if picked[1:] else [slice(picked[0], picked[0] + 1)])
             return step.bind(device), pick
@@ -194,9 +198,15 @@ class Call:
         return (results or None) if self.several else results[0]
 
 
-def _repeated(count: int, counter: int, body: list[_Bound], swaps: list[tuple[int, int]]) -> _Bound:
+def _repeated(
+    count: int,
+    counter: int,
+    body: list[_Bound],
+    swaps: list[tuple[int, int]],
+    watch: Watcher | None,
+) -> _Bound:
     def run(stream: int, values: list[Any]) -> None:
-        for values[counter] in range(count):
+        for values[counter] in watch(stream) if watch else range(count):
             for launch, pick in body:
                 launch(stream, pick(values))
             for a, b in swaps:

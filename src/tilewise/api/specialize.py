@@ -1,5 +1,6 @@
 """Finding or making the trace that fits a call's arguments."""
 
+import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -205,11 +206,14 @@ class Specializer:
                 name: arguments.known(_on_host(given[name])) for name in sorted(pinned - {SHAPE})
             }
             exact = settings._replace(shapes=shapes if SHAPE in pinned else None)
-            key = (family, *values.values(), exact.shapes)
+            for variant in itertools.count():  # one for each way that `tw.decide` has gone
+                key = (family, *values.values(), exact.shapes, variant)
+                if key not in self._traces or self._traces[key][0].suits(settings.layout, shapes):
+                    break
             if key in self._traces and self._traces[key][1].holds():
                 return *self._traces[key], pinned
             try:
-                traced = trace(self.definition, {**kinds, **values}, exact)
+                traced = trace(self.definition, {**kinds, **values}, exact, shapes)
             except NeedsValues as signal:
                 assert not signal.names <= pinned
                 remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)

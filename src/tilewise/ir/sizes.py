@@ -19,6 +19,7 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "shr": lambda number, bits: number // (1 << bits),
     "cast": lambda number: number,
 }
+COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
 def is_size(expr: Expr) -> bool:
@@ -44,3 +45,9 @@ def evaluate(size: Expr, shape_like: Callable[[Iterable[Image]], Shape]) -> int:
         else:
             values[each] = _OPERATIONS[each.op](*(values[arg] for arg in each.args))
     return values[size]
+
+
+def holds(comparison: Expr, shape_like: Callable[[Iterable[Image]], Shape]) -> bool:
+    """Of two sizes."""
+    left, right = (evaluate(each, shape_like) for each in comparison.args)
+    return bool(getattr(operator, comparison.op)(left, right))

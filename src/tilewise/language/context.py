@@ -88,6 +88,10 @@ class Trace:
     layout_confirmed: bool = False
     shapes: Shapes | None = None
     """Where the function needs them while compiling."""
+    example: Shapes | None = None
+    """Those of the call in hand, by which `decisions` are made."""
+    decisions: dict[Expr, bool] = field(default_factory=dict)
+    """The comparisons of sizes on whose outcomes the trace depends."""
     any_shapes: bool = False
     """Whether the images passed in may differ in size."""
     ordered: list[Operation] = field(default_factory=list)

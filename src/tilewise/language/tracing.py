@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from tilewise.dtypes import F64, I32, I64, DType, Interval
 from tilewise.ir import build
-from tilewise.ir.expr import node
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.reductions import Reduction
 from tilewise.ir.shapes import Shapes
+from tilewise.ir.sizes import holds
 from tilewise.ir.stages import Border, Graph, Image, Shape, Table, Uniform
 from tilewise.language import arithmetic
 from tilewise.language.context import (
@@ -93,10 +94,28 @@ class Traced:
     """The arguments that are `tw.State`."""
     finite: frozenset[Uniform] = frozenset()
     """The numbers for which NaN and infinity are refused."""
+    decisions: Mapping[Expr, bool] = dataclasses.field(default_factory=dict)
+
+    def suits(self, layout: str, shapes: Sequence[Shape]) -> bool:
+        """Whether `tw.decide` would say the same of a call with these shapes."""
+        sizes = _shapes_of(self.sources, shapes, layout, self.graph.alike)
+        return all(holds(each, sizes.like) == was for each, was in self.decisions.items())
 
 
-def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings) -> Traced:
-    """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known."""
+def _shapes_of(
+    sources: Iterable[object], shapes: Sequence[Shape], layout: str, alike: bool
+) -> Shapes:
+    images = (each for each in sources if isinstance(each, Image))
+    return Shapes(dict(zip(images, shapes[1:], strict=True)), shapes[0], layout, alike)
+
+
+def trace(
+    definition: Definition, kinds: Mapping[str, Kind], settings: Settings, shapes: Sequence[Shape]
+) -> Traced:
+    """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known.
+
+    `shapes` are the call's, then each image's.
+    """
     states = any(isinstance(kind, StateKind) for kind in kinds.values())
     has_channels = any(isinstance(kind, ImageKind) and kind.channels for kind in kinds.values())
     alike, any_shapes = settings.alike and has_channels and not states, False
@@ -116,7 +135,9 @@ def trace(definition: Definition, kinds: Mapping[str, Kind], settings: Settings)
 
     while True:
         try:
-            return attempt(begin, lambda state: _trace_once(definition, kinds, settings, state))
+            return attempt(
+                begin, lambda state: _trace_once(definition, kinds, settings, shapes, state)
+            )
         except ChannelsMix:
             alike = False
         except NeedsAnyShapes:
@@ -144,7 +165,11 @@ def attempt(begin: Callable[[frozenset[Hashable]], Trace], run: Callable[[Trace]
 
 
 def _trace_once(
-    definition: Definition, kinds: Mapping[str, Kind], settings: Settings, state: Trace
+    definition: Definition,
+    kinds: Mapping[str, Kind],
+    settings: Settings,
+    shapes: Sequence[Shape],
+    state: Trace,
 ) -> Traced:
     sources: dict[Image | Table | Uniform, str] = {}
     arguments: dict[str, Any] = {}
@@ -154,10 +179,8 @@ def _trace_once(
         else:
             source, arguments[name] = _symbolic_argument(name, kind, state)
             sources[source] = name
-    if settings.shapes:
-        images = (each for each in sources if isinstance(each, Image))
-        given = dict(zip(images, settings.shapes[1:], strict=True))
-        state.shapes = Shapes(given, settings.shapes[0], state.layout, state.alike)
+    state.example = _shapes_of(sources, shapes, state.layout, state.alike)
+    state.shapes = state.example if settings.shapes else None
     result = definition.apply(arguments, dtypes=settings.dtypes)
     several = isinstance(result, tuple)
     outputs = []
@@ -181,7 +204,15 @@ def _trace_once(
         tables,
     )
     states = frozenset(name for name, kind in kinds.items() if isinstance(kind, StateKind))
-    return Traced(graph, sources, several, state.layout_confirmed, states, frozenset(state.finite))
+    return Traced(
+        graph,
+        sources,
+        several,
+        state.layout_confirmed,
+        states,
+        frozenset(state.finite),
+        state.decisions,
+    )
 
 
 def _symbolic_argument(

@@ -24,6 +24,9 @@ class Placement(NamedTuple):
             shape, tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True)), skew
         )
 
+    def cut_to(self, shape: Shape) -> "Placement":
+        return Placement.of(shape, self.strides, self.skew)
+
     def flattens(self, grid: Shape) -> bool:
         """Whether its rows are runs of all the grid's columns and channels."""
         return self.strides[CHANNEL] == 1 and (

@@ -56,6 +56,8 @@ class Planner:
         """Of the arrays that a call has: its inputs, outputs and temporaries."""
         self.homes: dict[Image | Table, Image] = {each: each for each in arrays}
         """Which of those holds each other array or table."""
+        self.views: dict[Image, Placement] = {}
+        """Of the arrays that see their homes' memory in a way of their own."""
         self.stored: dict[Image, Image] = {}
         """The array that holds each stage which has been computed whole."""
         self.temporaries: dict[Image, int] = {}
@@ -130,6 +132,14 @@ class Planner:
     def keep_in(self, array: Image, home: Image) -> None:
         """From now on, steps that name `array` are given `home`."""
         self.homes[array] = self.homes[home]
+        self.views.pop(array, None)
+        if home in self.views:
+            self.views[array] = self.views[home]
+
+    def view(self, array: Image, home: Image, placement: Placement) -> None:
+        """`keep_in`, with a shape and strides of its own from the same first element."""
+        self.homes[array], self.views[array] = self.homes[home], placement
+        self.shapes.note(array, placement.shape)
 
     def give(self, uniform: Uniform, number: int) -> None:
         """From now on, steps that name `uniform` are given `number`."""
@@ -137,7 +147,11 @@ class Planner:
         self.numbers[twin], self._given = number, {**self._given, uniform: twin}
 
     def placement(self, array: Image) -> Placement:
-        return self.placements[self.homes[array]]
+        return self.views.get(array) or self.placements[self.homes[array]]
+
+    def is_read(self, result: Image) -> bool:
+        """Whether the outputs need it. One of an operation's results may not be."""
+        return result in self._needs
 
     def geometry(
         self, arrays: Sequence[Image], grid: Shape, centred: Sequence[Image] = ()
@@ -188,6 +202,7 @@ class Planner:
         """One that adds to the same steps, and whose results this one does not come to know."""
         inner = copy.copy(self)
         inner.homes, inner.stored, inner._pending = dict(self.homes), dict(self.stored), []
+        inner.views = dict(self.views)
         return inner
 
     def run(self, group: Group, grid: Shape, geometry: Geometry | None = None) -> None:

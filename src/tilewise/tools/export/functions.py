@@ -17,6 +17,7 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.formulas import formula_of
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.limits import GpuLimits
+from tilewise.ir.sizes import COMPARISONS, evaluate
 from tilewise.ir.stages import CHANNEL, Image, Table
 from tilewise.language.context import UNROLL_BUDGET
 from tilewise.runtime.array import c_strides
@@ -25,6 +26,7 @@ from tilewise.runtime.frameworks import View
 from tilewise.tools.export.polish import polish
 from tilewise.tools.export.program import Program, Step, Turns, substitute
 from tilewise.tools.export.readable import ReadablePlanner, not_a_fragment
+from tilewise.tools.export.result import Size
 from tilewise.tools.export.sizes import TEXEL_CHANNELS, Sizes
 from tilewise.tools.export.textures import Addressing, texture_for, use_textures
 from tilewise.tools.export.tile_flags import with_a_target
@@ -99,7 +101,15 @@ class _Exporter:
             self.program.notes.append(
                 f"The value of {name} shapes the code, and so is compiled in."
             )
+        for comparison, outcome in made.traced.decisions.items():
+            self.program.notes.append(self._decision(comparison, outcome))
         self.program.steps += self._steps(self.plan.steps)
+
+    def _decision(self, comparison: Expr, outcome: bool) -> str:
+        sizes = (evaluate(each, self.made.shapes().like) for each in comparison.args)
+        left, right = (Size(formula_of(each)) for each in sizes)
+        condition = f"{left} {COMPARISONS[comparison.op]} {right}"
+        return f"It is for sizes at which {condition} is {str(outcome).lower()}."
 
     def _steps(self, planned: Sequence[steps.Step | steps.Repeat]) -> Iterator[Step | Turns]:
         for step in planned:

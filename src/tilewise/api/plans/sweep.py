@@ -1,0 +1,145 @@
+"""A sweep as a loop of launches, one for each band of rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.steps import Step
+from tilewise.api.plans.turning import Turning
+from tilewise.ir import stages
+from tilewise.ir.expr import Expr
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.kernel import Kernel
+from tilewise.ir.limits import CpuLimits, GpuLimits
+from tilewise.ir.shapes import changed
+from tilewise.ir.stages import BATCH, CHANNEL, Access, Image, Shape
+from tilewise.ir.sweeps import Sweep
+from tilewise.ir.traverse import rewrite, walk
+from tilewise.lower.cpu import sweep as cpu_sweep
+from tilewise.lower.gpu import sweep as gpu_sweep
+from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.sweep import Recurrence, parameters_of
+from tilewise.runtime.device import Dispatch
+from tilewise.runtime.workers import thread_count
+from tilewise.schedule import sweep as schedules
+from tilewise.schedule.cost import work_of
+from tilewise.schedule.fusion import storage_type
+from tilewise.schedule.narrowing import narrowed
+
+_MOST_FEEDS = 4
+"""Each is a buffer, of which some GPUs allow a kernel only eight."""
+
+
+def plan(planner: Planner, sweep: Sweep) -> None:
+    grid, count = planner.shapes.grid(sweep.outputs[0]), len(sweep.outputs)
+    wanted = [place for place, result in enumerate(sweep.outputs) if planner.is_read(result)]
+    results = [planner.place(sweep.outputs[place]) for place in wanted]
+    edges = [_edge_for(planner, sweep, row) for row in sweep.last_rows]
+    if 0 in grid:
+        return
+    images = [*(sweep.operands[place] for place in wanted), *sweep.operands[count:]]
+    group = planner.group(images, grid, direct=True)
+    group = dataclasses.replace(group, name=sweep.name, targets=(*results, *edges))
+    recurrence = Recurrence(group, sweep.carries, sweep.above, sweep.course.reverse)
+    recurrence = _with_feeds_stored(planner, recurrence, grid)
+    turning = Turning(planner, grid, sweep.course.along, _across(sweep, recurrence, grid))
+    _launch(
+        planner, dataclasses.replace(recurrence, group=turning.group(recurrence.group)), turning
+    )
+
+
+def _edge_for(planner: Planner, sweep: Sweep, last_row: Image) -> Image:
+    """Two rows, through which each band hands on to the next. The first ends as `last_row`."""
+    grid, (along, across, _) = planner.shapes.grid(last_row), sweep.course
+    is_flat = planner.interleave > 1
+    inner = (along, across, CHANNEL) if is_flat else (CHANNEL, along, across)
+    axes = (*(axis for axis in reversed(range(len(grid))) if axis not in inner), *inner)
+    two_rows = changed(grid, {along: 2})
+    edge = planner.temporary("edge", last_row.dtype, last_row.channels, two_rows, axes)
+    planner.view(last_row, edge, planner.placement(edge).cut_to(planner.shapes(last_row)))
+    return edge
+
+
+def _across(sweep: Sweep, recurrence: Recurrence, grid: Shape) -> int:
+    """A signal has no width, so those of a batch are taken side by side."""
+    gathers = any(read.op == "read_at" for read in recurrence.group.phases[0].reads)
+    is_signal = recurrence.group.rank == 1 and not recurrence.reach.columns and not gathers
+    return len(grid) - 1 if is_signal and len(grid) > BATCH else sweep.course.across
+
+
+def _feeds(recurrence: Recurrence) -> list[Expr]:
+    """The body's largest parts that read images but not the row before, other than pixels."""
+    values = recurrence.body.phases[0].values
+    waiting = set(recurrence.above)
+    reading: set[Expr] = set()
+    for expr in (nodes := walk(values)):
+        if not waiting.isdisjoint(expr.args):
+            waiting.add(expr)
+        if expr.op in ("read", "read_at") or not reading.isdisjoint(expr.args):
+            reading.add(expr)
+    used = (*values, *(arg for expr in nodes if expr in waiting for arg in expr.args))
+    return [
+        each
+        for each in dict.fromkeys(used)
+        if each in reading
+        and each not in waiting
+        and not each.scopes
+        and not (each.op == "read" and each.attr.border is None)
+    ]
+
+
+def _with_feeds_stored(planner: Planner, recurrence: Recurrence, grid: Shape) -> Recurrence:
+    feeds, group = _feeds(recurrence), recurrence.group
+    if not 0 < len(feeds) <= _MOST_FEEDS:
+        return recurrence
+    images = [Image("feed", storage_type(each.dtype, [each]), None, (each,)) for each in feeds]
+    work, on_a_gpu = (
+        work_of(recurrence.part(images).phases[0]),
+        isinstance(planner.limits, GpuLimits),
+    )
+    if not schedules.is_worth_storing(work, recurrence.reach, on_a_gpu):
+        return recurrence
+    channels = 1 if planner.graph.alike and recurrence.edges[0].channels else None
+    arrays = [planner.temporary("feed", each.dtype, channels, grid) for each in images]
+    feeding = dataclasses.replace(recurrence.part(images, arrays), name=f"{group.name}_feed")
+    planner.run(feeding, grid)
+    became = {
+        feed: stages.read(Access(array, 0, None), feed.dtype)
+        for feed, array in zip(feeds, arrays, strict=True)
+    }
+    outputs = [
+        dataclasses.replace(o, values=rewrite(o.values, replacements=became)) for o in group.outputs
+    ]
+    return dataclasses.replace(recurrence, group=recurrence.part(outputs, group.targets))
+
+
+def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
+    limits = planner.limits
+    if isinstance(limits, CpuLimits):
+        recurrence = dataclasses.replace(recurrence, group=narrowed(recurrence.group))
+    may_flatten = recurrence.reach.columns * planner.interleave <= schedules.widest_reach(limits)
+    signature, geometry = turning.signature(recurrence.group, may_flatten)
+    reach, parameters = recurrence.reach.in_elements(geometry.interleave), parameters_of(signature)
+    lower: Callable[[], Kernel]
+    schedule: object
+    if isinstance(limits, CpuLimits):
+        work = work_of(recurrence.body.phases[0])
+        schedule = lanes = schedules.cpu_lanes(work, limits)
+        bands, threads = schedules.on_the_cpu(geometry, reach, work, thread_count())
+        lower = functools.partial(cpu_sweep.lower, recurrence, signature, lanes)
+        method = f"{lanes} values at a time"
+    else:
+        narrow = any(each.dtype.size < 4 for each in recurrence.group.targets)
+        schedule = layout = schedules.for_a_gpu(reach, len(gpu_sweep.loads_of(recurrence)), narrow)
+        bands, threads = schedules.gpu_bands(geometry, reach, layout), layout.threads
+        lower = functools.partial(gpu_sweep.lower, recurrence, signature, layout)
+        parameters += FIRST_GROUP
+        method = f"{layout.columns} column(s) to a thread, loaded {layout.rows_ahead} rows ahead"
+    tiles = ceiling(geometry.row_length, bands.tile), 1, geometry.layers
+    dispatch = Dispatch(parameters, (*signature.sizes_for(geometry), *bands), tiles, threads)
+    facts = {"sweep": f"bands of {bands.rows:,} rows in tiles {bands.tile:,} wide; {method}"}
+    key = f"{schedule} {signature.variant}\n{recurrence.text}"
+    with planner.repeating(ceiling(geometry.height, bands.rows)) as (body, band):
+        sources = (*signature.sources.values(), band)
+        body.add(Step(recurrence.group.name, key, lower, sources, dispatch, limits, facts=facts))

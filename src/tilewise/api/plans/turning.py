@@ -1,0 +1,62 @@
+"""Renaming a group's axes, so that a kernel which goes down the rows can go along any axis."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tilewise.api.plans.placements import Placement, geometry_of
+from tilewise.api.plans.planner import Planner
+from tilewise.dtypes import I32
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.stages import AXES, CHANNEL, ROW, Shape
+from tilewise.ir.traverse import rewrite
+from tilewise.lower.signature import Signature
+from tilewise.schedule.geometry import Geometry, variant_of
+from tilewise.schedule.groups import Group
+
+
+class Turning:
+    """`along` becomes the axis that rows are numbered on, and `across` that of the columns."""
+
+    def __init__(self, planner: Planner, grid: Shape, along: int, across: int) -> None:
+        self._planner = planner
+        spare = [axis for axis in AXES if axis not in (along, across)]
+        others = [ROW if axis == across else axis for axis in range(CHANNEL, len(grid))]
+        self._order = (spare[0], along, across, *others)
+        self.grid = self._turned(grid)
+
+    def _turned(self, by_axis: Sequence[int]) -> Shape:
+        return tuple(by_axis[axis] for axis in self._order)
+
+    def group(self, group: Group) -> Group:
+        """Of one phase."""
+
+        def rule(expr: Expr) -> Expr:
+            if expr.op in ("read", "read_at"):  # a batch axis stands in for rows that it lacks
+                args = tuple(expr.args[a if a in AXES else ROW] for a in self._order[:CHANNEL])
+                return node(expr.op, expr.dtype, args, expr.attr)
+            if expr.op in ("position", "extent"):
+                number = expr.attr.number
+                number = self._order.index(number) if number in self._order[:CHANNEL] else 0
+                return node(expr.op, expr.dtype, attr=expr.attr._replace(number=number))
+            return expr
+
+        became: dict[Expr, Expr] = {}
+        outputs = tuple(
+            dataclasses.replace(each, values=rewrite(each.values, rule, became))
+            for each in group.outputs
+        )
+        names = {became[expr]: name for expr, name in group.names.items() if expr in became}
+        return Group(group.name, max(group.rank, 2), outputs, group.targets, names)
+
+    def signature(self, group: Group, may_flatten: bool = True) -> tuple[Signature, Geometry]:
+        """For a turned group whose arrays have homes."""
+        planner = self._planner
+        placed = {}
+        for array in (*group.inputs, *group.targets):
+            shape, strides, skew = planner.placement(array)
+            placed[array] = Placement(self._turned(shape), self._turned(strides), skew)
+        geometry = geometry_of(self.grid, placed, may_flatten and planner.interleave > 1)
+        variant = variant_of(group, geometry, isinstance(planner.limits, GpuLimits))
+        variant = variant._replace(index_type=I32) if planner.general else variant
+        return Signature(group, variant), geometry

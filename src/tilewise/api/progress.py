@@ -1,0 +1,65 @@
+"""`tw.progress`: hearing how far a call's loops of launches have come."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+
+from tilewise.api.plans.steps import Repeat, Step, launches
+from tilewise.errors import ArgumentTypeError
+from tilewise.ir.formulas import ceiling
+from tilewise.runtime.device import Device, Stream
+
+Watcher = Callable[[Stream], Iterable[int]]
+"""Gives a loop's turns, and reports between them."""
+
+_MOST_REPORTS = 100
+_REPORT: ContextVar[Callable[[float], object] | None] = ContextVar("progress", default=None)
+
+
+@contextlib.contextmanager
+def progress(report: Callable[[float], object] | None) -> Iterator[None]:
+    """Inside it, a call that loops tells `report` how much it has done, up to 1.
+
+    Before each report the call waits for its device. An exception from `report` ends the call.
+
+    >>> import numpy as np, tilewise as tw
+    >>> with tw.progress(print):
+    ...     _ = tw.iterate(lambda x: tw.transpose(x), 2, np.eye(2))
+    0.5
+    1.0
+    """
+    if report is not None and not callable(report):
+        raise ArgumentTypeError(f"progress takes a function of one number, not {report!r}")
+    token = _REPORT.set(report)
+    try:
+        yield
+    finally:
+        _REPORT.reset(token)
+
+
+def watchers_of(steps: Sequence[Step | Repeat], device: Device) -> dict[Repeat, Watcher]:
+    """For the outermost loops, whose shares go by their launches."""
+    sizes = {s: sum(n for _, n in launches([s])) for s in steps if isinstance(s, Repeat)}
+    total, before = sum(sizes.values()), 0
+    watchers: dict[Repeat, Watcher] = {}
+    for loop, size in sizes.items():
+        watchers[loop] = functools.partial(_turns, device, loop.count, before, size, total)
+        before += size
+    return watchers
+
+
+def _turns(
+    device: Device, count: int, before: int, size: int, total: int, stream: Stream
+) -> Iterable[int]:
+    def reporting(report: Callable[[float], object]) -> Iterator[int]:
+        stride = ceiling(count * total, size * _MOST_REPORTS)
+        for start in range(0, count, stride):
+            stop = min(start + stride, count)
+            yield from range(start, stop)
+            device.wait(stream)
+            with progress(None):  # it may make calls of its own
+                report((before + size * stop // count) / total)
+
+    report = _REPORT.get()
+    return reporting(report) if report else range(count)

@@ -1,0 +1,170 @@
+"""A sweep on a GPU.
+
+A threadgroup takes one tile of one band. Each thread holds a few neighbouring columns of the row
+before in registers, and passes those that others need through threadgroup memory, with one barrier
+a row. The rows wait for one another, so their inputs are loaded well ahead.
+"""
+
+from tilewise.dtypes import I32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let, Store
+from tilewise.ir.stages import Image
+from tilewise.lower.builder import Builder
+from tilewise.lower.direct import GpuDirect, Planes
+from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.signature import Signature
+from tilewise.lower.sweep import Band, Recurrence, parameters_of, settled
+from tilewise.schedule.groups import Group
+from tilewise.schedule.schedules import Block
+from tilewise.schedule.sweep import GpuSweep
+
+
+def loads_of(recurrence: Recurrence) -> list[Expr]:
+    """The body's reads that can be made before their row's turn."""
+    return [read for read in recurrence.body.phases[0].array_reads if not read.scopes]
+
+
+def group_number(axis: int, signature: Signature) -> Expr:
+    number = build.add(node("builtin", I32, attr=("group", axis)), FIRST_GROUP[axis])
+    return build.cast(number, signature.index)
+
+
+def thread_number(builder: Builder, threads: int) -> Expr:
+    thread = build.variable("thread", I32, bounds=(0, threads - 1))
+    builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
+    return thread
+
+
+def lower(recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> Kernel:
+    return _Lowering(recurrence, signature, schedule).kernel()
+
+
+class _Lowering:
+    def __init__(self, recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> None:
+        self.recurrence, self.signature, self.schedule = recurrence, signature, schedule
+        self.builder = builder = Builder()
+        self.thread = thread_number(builder, schedule.threads)
+        tile, layer = group_number(0, signature), group_number(2, signature)
+        self.band = band = Band(builder, signature, recurrence.reverse, tile, layer)
+        column = build.cast(build.mul(self.thread, schedule.columns), signature.index)
+        self.x = builder.let("x", build.add(band.origin, column))
+        self.is_owner = builder.let("is_owner", build.within(self.x, band.left, band.right))
+        self.columns = range(schedule.columns)
+        interleave = signature.variant.interleave
+        self.sources = {
+            variable: [
+                (plane, *divmod(c + offset * interleave, len(self.columns))) for c in self.columns
+            ]
+            for variable, (plane, offset) in recurrence.neighbours.items()
+        }
+        """For each column: the plane, how many threads away the value is, and its column there."""
+        remote = [each for places in self.sources.values() for each in places if each[1]]
+        self.pad = max((abs(away) for _, away, _ in remote), default=0)
+        self.pitch = schedule.threads + 2 * self.pad
+        dtypes = [edge.dtype for edge in recurrence.edges for _ in range(edge.planes)]
+        # One array for each column, so that neighbouring threads use neighbouring banks; and two
+        # halves, taken in turn, so that nobody overwrites what a slower thread has yet to read.
+        self.shared = {
+            (plane, column): Buffer("passed", dtypes[plane], "threadgroup", 2 * self.pitch)
+            for plane, column in sorted({(plane, column) for plane, _, column in remote})
+        }
+
+    def _block(self, group: Group, y: Expr) -> GpuDirect:
+        shape = Block(1, self.schedule.columns)
+        return GpuDirect(group, self.signature, self.band.layer, y, self.x, shape)
+
+    def kernel(self) -> Kernel:
+        builder, band, recurrence = self.builder, self.band, self.recurrence
+        ahead = self.schedule.rows_ahead
+        self.outside = self._block(recurrence.outsides, band.row(0)).values()
+        self._fill_ends()
+        builder.comment("The row before the band.")
+        held = [[builder.mutable("above", v) for v in plane] for plane in self.outside]
+        with builder.when(band.is_first) as otherwise:
+            self._hold(held, self._block(recurrence.firsts, band.row(0)).values())
+        with builder.inside(otherwise):
+            self._hold(held, self._block(recurrence.handed_on, band.reads).values())
+        loads = loads_of(recurrence)
+        zero = build.const(0, self.signature.index)
+        coming = [
+            [[builder.mutable("coming", v) for v in plane] for plane in self._load(loads, zero, r)]
+            for r in range(ahead)
+        ]
+        with builder.loop("row", 0, band.rows, ahead) as row:
+            builder.comment(
+                f"Take the inputs of {ahead} rows, and ask for those of the next {ahead}."
+            )
+            inputs = [settled(builder, each, {}) for each in coming]
+            for r, variables in enumerate(coming):
+                self._assign(variables, self._load(loads, row, ahead + r))
+            for r, values in enumerate(inputs):
+                with builder.when(build.lt(build.add(row, r), band.rows) if r else build.TRUE):
+                    given = dict(zip(loads, values, strict=True)) | self._exchange(held, r % 2)
+                    self._advance(held, builder.let("y", band.row(build.add(row, r))), given)
+        builder.comment("Hand the last row on to the next band.")
+        self._store(recurrence.edges, band.writes, held)
+        parameters = (*parameters_of(self.signature), *FIRST_GROUP)
+        scratch, threads = tuple(self.shared.values()), (self.schedule.threads, 1, 1)
+        return Kernel(recurrence.group.name, parameters, scratch, threads, builder.body)
+
+    def _load(self, loads: list[Expr], row: Expr, further: int) -> Planes:
+        if not loads:
+            return []
+        images = [Image(read.attr.image.name, read.dtype, None, (read,)) for read in loads]
+        y = self.band.row(build.add(row, further))
+        return self._block(self.recurrence.part(images), y).values()
+
+    def _assign(self, variables: Planes, values: Planes) -> None:
+        pairs = (zip(*planes, strict=True) for planes in zip(variables, values, strict=True))
+        self.builder.add(*(Assign(*pair) for plane in pairs for pair in plane))
+
+    def _hold(self, held: Planes, values: Planes) -> None:
+        if self.shared:
+            inside = [
+                build.within(build.add(self.x, c), 0, self.signature.row_length)
+                for c in self.columns
+            ]
+            values = [
+                [*map(build.select, inside, plane, outside)]
+                for plane, outside in zip(values, self.outside, strict=True)
+            ]
+        self._assign(held, values)
+
+    def _fill_ends(self) -> None:
+        """What the first and last threads find beside them. Only a row's ends depend on it."""
+        builder, thread = self.builder, self.thread
+        with builder.when(build.lt(thread, self.pad)):
+            for (plane, _), buffer in self.shared.items():
+                for start in (0, self.pitch - self.pad, self.pitch, 2 * self.pitch - self.pad):
+                    builder.add(Store(buffer, build.add(thread, start), self.outside[plane][0]))
+
+    def _exchange(self, held: Planes, half: int) -> dict[Expr, list[Expr]]:
+        own = build.add(self.thread, half * self.pitch + self.pad)
+        for (plane, column), buffer in self.shared.items():
+            self.builder.add(Store(buffer, own, held[plane][column]))
+        if self.shared:
+            self.builder.add(Barrier())
+        return {
+            variable: [
+                kernel.load(self.shared[plane, column], build.add(own, away))
+                if away
+                else held[plane][column]
+                for plane, away, column in places
+            ]
+            for variable, places in self.sources.items()
+        }
+
+    def _advance(self, held: Planes, y: Expr, given: dict[Expr, list[Expr]]) -> None:
+        body = self.recurrence.body
+        block = self._block(body, y)
+        values = settled(self.builder, block.values(given), block.names)
+        self._hold(held, values[-len(held) :])
+        self._store(body.targets, y, values)
+
+    def _store(self, targets: tuple[Image, ...], y: Expr, values: Planes) -> None:
+        if targets:
+            with self.builder.when(self.is_owner):
+                block = self._block(self.recurrence.storing(targets), y)
+                for version in block.versions(self.builder):
+                    self.builder.add(*version.stores(values))
