@@ -54,16 +54,16 @@ def sweep(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Fun
 
 
 @fuse
-def backtrack(cost: Any, step: Any, axis: Const = None, reverse: Const = False) -> Any:
+def backtrack(step: Any, *costs: Any, axis: Const = None, reverse: Const = False) -> Any:
     """The path that a sweep chose: its column in each row, as an image one pixel wide.
 
-    It ends at the leftmost minimum of the last row of `cost`, which may be a tuple of images that
-    compare as tuples do. `step` says how far to the side each pixel came from. Give the sweep's
-    `axis` and `reverse`.
+    `step` says from how far to the side each pixel was reached. The path ends at the leftmost
+    minimum of the last row of the first of `costs`; any others break ties. Give the sweep's `axis`
+    and `reverse`.
 
     >>> import numpy as np, tilewise as tw
-    >>> tw.backtrack(np.array([[0, 0, 0], [8, 8, 3]]), np.array([[0, 0, 0], [0, 0, -1]]))
+    >>> tw.backtrack(np.array([[0, 0, 0], [0, 0, -1]]), np.array([[0, 0, 0], [8, 8, 3]]))
     array([[1],
            [2]], dtype=int32)
     """
-    return sweeps.backtrack(cost, step, axis, reverse)
+    return sweeps.backtrack(step, costs, axis, reverse)

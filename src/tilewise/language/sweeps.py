@@ -74,6 +74,10 @@ class SweepDefinition(Definition):
             given[_FIRST_ROW] = given.pop("first")
         return given
 
+    def _prepare(self, name: str, value: Any, *context: Any) -> Any:
+        is_several = name == "first" and isinstance(value, tuple)  # and not channels
+        return value if is_several else super()._prepare(name, value, *context)
+
     def call(self, arguments: Mapping[str, Any]) -> Any:
         given = dict(arguments)
         row, first, outside = (
@@ -280,10 +284,9 @@ def _exact_type(value: Any) -> DType:
     return stated if all(build.convert(each, stated) is each for each in exprs) else exprs[0].dtype
 
 
-def backtrack(cost: Any, step: Any, axis: Any, reverse: Any) -> Any:
-    costs = cost if isinstance(cost, tuple) else (cost,)
+def backtrack(step: Any, costs: Sequence[Any], axis: Any, reverse: Any) -> Any:
     if not costs or not all(_is_image(each) and not is_sequence(each) for each in (step, *costs)):
-        raise ArgumentError("backtrack: cost and step must be images without channels")
+        raise ArgumentError("backtrack takes steps and then costs, all images without channels")
     if current().rank < 2:
         raise ArgumentError("backtrack needs two spatial axes: one to go along, one to choose on")
     if step.dtype.kind not in "iu":
