@@ -1,0 +1,76 @@
+"""Finding and removing seams (Avidan and Shamir; forward energy by Rubinstein, Shamir and Avidan).
+
+A seam is a path from top to bottom that moves at most one column a row. A sweep finds the cheapest
+way to every pixel, a walk back gives the seam, and the pixels to its right move over. The arrays
+keep their size meanwhile: only the first `live` columns count.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilewise import api as tw
+
+_DEAREST = 1e30
+"""The energy beside a NaN or an infinity, so that seams can still be compared."""
+_WALL = (2**31 - 1, math.inf)
+"""The cost of leaving the image: in marks, and in energy."""
+
+
+@tw.sweep(mode="nearest")
+def cheapest(above: Any, grey: Any, marks: Any, live: Any, energy: tw.Const) -> Any:
+    """The least that a seam down to this pixel costs, and from which side that seam came.
+
+    A cost is a tuple: the sum of the `marks` crossed, if there are any, and then the energy.
+    """
+    left, right = grey[0, -1], grey[0, 1]
+    ways = [above[-1], above[0], above[1]]
+    if energy == "forward":  # the edges that removing the pixel would make
+        joins = abs(grey[-1, 0] - left), 0, abs(grey[-1, 0] - right)
+        ways = [_plus(ways[n], abs(right - left) + joins[n]) for n in range(3)]
+    best, step = ways[0], -1
+    for dx in (0, 1):
+        if ways[dx + 1] < best:
+            best, step = ways[dx + 1], dx
+    if energy == "backward":  # the edges that it holds, by Sobel's weights
+        slope = grey[1, 1] - grey[-1, -1]
+        slant = grey[-1, 1] - grey[1, -1]
+        across, down = (
+            slope + slant + 2 * (right - left),
+            slope - slant + 2 * (grey[1, 0] - grey[-1, 0]),
+        )
+        best = _plus(best, abs(across) + abs(down))
+    if marks is not None:
+        best = best[0] + marks[0, 0].astype(np.int32), best[1]
+    if tw.position()[1] >= live:
+        best = _WALL[-len(best) :]
+    return *best, tw.cast(step, np.int8)
+
+
+def _plus(cost: Any, energy: Any) -> Any:
+    if energy.dtype.kind == "f":
+        energy = tw.where(energy < _DEAREST, energy, _DEAREST)
+    return *cost[:-1], cost[-1] + energy
+
+
+@tw.stencil(mode="nearest")
+def without(img: Any, seam: Any, live: Any) -> Any:
+    """Closes the gap. The first dead column then repeats the last live one, as a border does."""
+    x = tw.position()[1]
+    moved = tw.where(seam[0, 0] == live - 1, img[0, -1], img[0, 1])
+    return tw.stored_as(tw.where(x < seam[0, 0], img[0, 0], moved), img.dtype)
+
+
+def remove_seams(count: Any, energy: str, grey: Any, marks: Any, *others: Any) -> Any:
+    """Gives `grey`, `marks` if there are any, and `others`, each without the same seams."""
+    first, state = ((0.0,), [grey]) if marks is None else ((0, 0.0), [grey, marks])
+
+    def remove_seam(*imgs: Any) -> Any:
+        live = imgs[0].shape[1] - tw.iteration()
+        grey, weights = imgs[0], None if marks is None else imgs[1]
+        *cost, step = cheapest(grey, weights, live, energy, first=first, outside=_WALL[-len(first) :])
+        seam = tw.backtrack(step, *cost)
+        return tuple(without(each, seam, live) for each in imgs)
+
+    return tw.iterate(remove_seam, count, (*state, *others))
