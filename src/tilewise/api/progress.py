@@ -10,18 +10,22 @@ from tilewise.errors import ArgumentTypeError
 from tilewise.ir.formulas import ceiling
 from tilewise.runtime.device import Device, Stream
 
+Report = Callable[[float], object]
 Watcher = Callable[[Stream], Iterable[int]]
 """Gives a loop's turns, and reports between them."""
 
 _MOST_REPORTS = 100
-_REPORT: ContextVar[Callable[[float], object] | None] = ContextVar("progress", default=None)
+_REPORT: ContextVar[Report | None] = ContextVar("progress", default=None)
 
 
 @contextlib.contextmanager
-def progress(report: Callable[[float], object] | None) -> Iterator[None]:
+def progress(
+    report: Report | None = None, part: tuple[float, float] = (0.0, 1.0)
+) -> Iterator[None]:
     """Inside it, a call that loops tells `report` how much it has done, up to 1.
 
     Before each report the call waits for its device. An exception from `report` ends the call.
+    Without `report`, that of the enclosing block is told; `part` is this block's share of the work.
 
     >>> import numpy as np, tilewise as tw
     >>> with tw.progress(print):
@@ -31,6 +35,21 @@ def progress(report: Callable[[float], object] | None) -> Iterator[None]:
     """
     if report is not None and not callable(report):
         raise ArgumentTypeError(f"progress takes a function of one number, not {report!r}")
+    outer, (start, stop), told = report or _REPORT.get(), part, [0.0]
+
+    def tell(done: float) -> None:
+        if outer and done > told[0]:
+            told[0] = done
+            with _reporting_to(None):  # it may make calls of its own
+                outer(stop if done == 1 else start + done * (stop - start))
+
+    with _reporting_to(tell if outer else None):
+        yield
+    tell(1.0)
+
+
+@contextlib.contextmanager
+def _reporting_to(report: Report | None) -> Iterator[None]:
     token = _REPORT.set(report)
     try:
         yield
@@ -52,14 +71,13 @@ def watchers_of(steps: Sequence[Step | Repeat], device: Device) -> dict[Repeat, 
 def _turns(
     device: Device, count: int, before: int, size: int, total: int, stream: Stream
 ) -> Iterable[int]:
-    def reporting(report: Callable[[float], object]) -> Iterator[int]:
+    def reporting(report: Report) -> Iterator[int]:
         stride = ceiling(count * total, size * _MOST_REPORTS)
         for start in range(0, count, stride):
             stop = min(start + stride, count)
             yield from range(start, stop)
             device.wait(stream)
-            with progress(None):  # it may make calls of its own
-                report((before + size * stop // count) / total)
+            report((before + size * stop // count) / total)
 
     report = _REPORT.get()
     return reporting(report) if report else range(count)

@@ -1,6 +1,7 @@
 """Image operations, each written once in the public language."""
 
 from tilewise.library.background import MOG2
+from tilewise.library.carving import carve
 from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.fluid import Fluid
@@ -14,6 +15,7 @@ __all__ = [
     "Fluid",
     "bilateral",
     "box",
+    "carve",
     "convolve",
     "correlate",
     "dilate",

@@ -1,6 +1,5 @@
 """`carve`. The host steers only the removal of a `drop` mask, whose length the pixels decide."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,41 +7,23 @@ import numpy as np
 from tilewise import api as tw
 from tilewise.library.resizing import Sheet, check, narrowed, resized, sheet_of
 
-_Report = Callable[[float], object]
 _HEAVIEST = 1 << 14
 
 
 class _Carve(tw.Function):
-    def __call__(self, /, *args: Any, progress: _Report | None = None, **options: Any) -> Any:
+    def __call__(self, /, *args: Any, progress: Any = None, **options: Any) -> Any:
         given, keywords = self.bind(args, options)
-        img, drop = given["img"], given["drop"]
-        if progress is not None and not callable(progress):
-            raise tw.ArgumentTypeError(f"progress must be a function, not {progress!r}")
-        if drop is not None and not _is_traced(img):
-            shared = {name: getattr(keywords, name) for name in ("layout", "device")}
-            own = {name: options.get(name) for name in ("dtype", "out", "schedule")}
-            return _carve_away(progress, shared, own, **given)
-        if progress is None:
+        is_traced = isinstance(getattr(given["img"], "layout", None), str)
+        if is_traced and progress is not None:
+            raise tw.ArgumentError("progress= has no meaning in a fused function; use tw.progress")
+        if is_traced:
             return super().__call__(*args, **options)
-        return _reporting(progress, 0.0, 1.0, super().__call__, *args, **options)
-
-    def __reduce__(self) -> str:
-        return "carve"
-
-
-def _is_traced(img: Any) -> bool:
-    return isinstance(getattr(img, "layout", None), str)
-
-
-def _reporting(
-    report: _Report | None, start: float, stop: float, call: Any, /, *args: Any, **options: Any
-) -> Any:
-    if report is None:
-        return call(*args, **options)
-    with tw.progress(lambda done: done < 1 and report(start + done * (stop - start))):
-        result = call(*args, **options)
-    report(stop)
-    return result
+        with tw.progress(progress):
+            if given["drop"] is None:
+                return super().__call__(*args, **options)
+            shared = {"layout": keywords.layout, "device": keywords.device}
+            last = {name: options.get(name) for name in ("dtype", "out", "schedule")}
+            return _carve_away(shared, last, **given)
 
 
 def carve(
@@ -109,9 +90,8 @@ def _round(
 
 
 def _carve_away(
-    report: _Report | None,
     shared: dict[str, Any],
-    own: dict[str, Any],
+    last: dict[str, Any],
     img: Any,
     keep: Any,
     drop: Any,
@@ -124,21 +104,24 @@ def _carve_away(
 
     sheet = Sheet(img, *_start(img, keep, drop, return_index, (*request.items(),), **shared))
     in_a_row, in_a_column, left, rows, columns = survey(sheet)
-    width, height, energy = request["width"] or columns, request["height"] or rows, request["energy"]
+    width, height, energy = (
+        request["width"] or columns,
+        request["height"] or rows,
+        request["energy"],
+    )
     done, forced = 0.0, False
     while left:
         turned = in_a_row == columns
         size = rows - in_a_column if turned else columns - in_a_row
         if size == 0:
             raise tw.ArgumentError("drop cannot be carved away: nothing of the image would be left")
-        start, done = done, done / 2 + 0.25 if done else 0.25
-        step = *sheet, size, energy, turned, forced
-        carved = Sheet(*_reporting(report, start, done, _round, *step, **shared))
+        with tw.progress(part=(done, done := done / 2 + 0.25)):
+            carved = Sheet(*_round(*sheet, size, energy, turned, forced, **shared))
         if (counts := survey(carved))[2] < left or forced:
             sheet, (in_a_row, in_a_column, left, rows, columns) = carved, counts
             forced = False
         else:
             forced = True
     marks = None if keep is None else sheet.marks
-    step = sheet.img, marks, sheet.index, width, height, energy
-    return _reporting(report, done, 1.0, resized, *step, **shared, **own)
+    with tw.progress(part=(done, 1.0)):
+        return resized(sheet.img, marks, sheet.index, width, height, energy, **shared, **last)

@@ -69,7 +69,9 @@ def remove_seams(count: Any, energy: str, grey: Any, marks: Any, *others: Any) -
     def remove_seam(*imgs: Any) -> Any:
         live = imgs[0].shape[1] - tw.iteration()
         grey, weights = imgs[0], None if marks is None else imgs[1]
-        *cost, step = cheapest(grey, weights, live, energy, first=first, outside=_WALL[-len(first) :])
+        *cost, step = cheapest(
+            grey, weights, live, energy, first=first, outside=_WALL[-len(first) :]
+        )
         seam = tw.backtrack(step, *cost)
         return tuple(without(each, seam, live) for each in imgs)
 

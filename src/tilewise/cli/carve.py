@@ -1,0 +1,89 @@
+"""`tilewise carve`."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import typer
+
+import tilewise as tw
+from tilewise.cli.options import on_files
+from tilewise.media import alpha
+from tilewise.media.effects import Effect
+from tilewise.media.picture import Pixels, full_scale
+
+Size = Annotated[int | None, typer.Option(min=1, help="In pixels. By default it stays as it is.")]
+
+
+def _mask(name: str | None) -> Pixels | None:
+    """The bright pixels of a picture; or those that show, if it has transparency."""
+    if name is None:
+        return None
+    pixels = np.atleast_3d(tw.imread(name))
+    has_alpha = pixels.shape[-1] in (2, 4)
+    if has_alpha and not alpha.is_opaque(pixels):
+        levels = pixels[..., -1]
+    else:
+        levels = pixels[..., : pixels.shape[-1] - has_alpha].max(axis=-1)
+    return np.asarray(levels > levels.max() / 2)
+
+
+def _moved(apply: alpha.Filter, pixels: Pixels) -> tuple[Pixels, bool]:
+    """Alpha goes wherever its pixel does."""
+    if alpha.is_opaque(pixels):
+        return apply(pixels), True
+    return alpha.divided(apply(alpha.multiplied(pixels)), pixels.dtype), True
+
+
+@tw.stencil
+def _painted(img: Any, is_seam: Any, level: float) -> Any:
+    pixel = list(img[0, 0]) if "C" in img[0, 0].layout else [img[0, 0]]
+    pixel = pixel if len(pixel) > 2 else [pixel[0]] * 2 + pixel
+    red = [level, 0, 0, *[level] * (len(pixel) - 3)]
+    return tw.stored_as(tw.where(is_seam[0, 0], red, pixel), img.dtype)
+
+
+def _with_seams(img: Any, device: Any = None, layout: Any = None, **options: Any) -> Any:
+    """The picture at its own size, red where a pixel would be removed or doubled."""
+    _, index = tw.carve(img, return_index=True, device=device, layout=layout, **options)
+    pixels, index = np.asarray(img), np.asarray(index)
+    letters = layout or "NHWC"[pixels.ndim < 4 :][: pixels.ndim]
+    shape = [n for letter, n in zip(letters, pixels.shape, strict=True) if letter != "C"]
+    if letters.replace("C", "").lstrip("N") != "HW":
+        raise tw.ArgumentError(f"--seams draws on rows and columns, not on the layout {layout}")
+    places = index.reshape(-1, index.shape[-2] * index.shape[-1])
+    uses = np.reshape(
+        [np.bincount(each, minlength=shape[-2] * shape[-1]) for each in places], shape
+    )
+    level = full_scale(pixels.dtype)
+    level = float(np.nanmax(pixels, initial=level)) if pixels.dtype.kind == "f" else int(level)
+    return _painted(img, uses != 1, level, device=device, layout=layout)
+
+
+@on_files
+def carve(
+    width: Size = None,
+    height: Size = None,
+    energy: Annotated[
+        Literal["backward", "forward"],
+        typer.Option(help="Backward spares edges; forward avoids making new ones."),
+    ] = "backward",
+    keep: Annotated[
+        str | None, typer.Option(metavar="MASK", help="A picture, white where seams must not go.")
+    ] = None,
+    drop: Annotated[
+        str | None, typer.Option(metavar="MASK", help="A picture, white over what to remove.")
+    ] = None,
+    seams: Annotated[
+        bool, typer.Option("--seams", help="Draw the seams in red, instead of resizing.")
+    ] = False,
+) -> Effect:
+    """Resize by removing or doubling the seams that matter least.
+
+    For example: tilewise carve beach.jpg narrow.jpg --width 800
+    """
+    if width is None and height is None and drop is None:
+        raise typer.BadParameter("give --width, --height or --drop")
+    request = {"width": width, "height": height, "energy": energy}
+    apply = _with_seams if seams else tw.carve
+    return Effect(partial(apply, keep=_mask(keep), drop=_mask(drop), **request), _moved)
