@@ -68,7 +68,7 @@ def _origins(survivors: Any, live: Any) -> Any:
     """Where each pixel comes from once the others are doubled, and whether it is a new one."""
     y, x = tw.position()
     # Survivor n moves right by the number of pixels doubled before it. Count those left of here.
-    low, high = 0, live
+    low, high = max(x + live - survivors.shape[1], 0), min(x, live)
     while low < high:
         middle = (low + high) // 2
         if 2 * survivors.at(y, middle) - middle < x:

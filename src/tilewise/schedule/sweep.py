@@ -70,9 +70,12 @@ def is_worth_storing(feed: Work, reach: Halo, on_a_gpu: bool) -> bool:
     return feed.operations > most_fused or reads > 2 * most_fused
 
 
-def cpu_lanes(work: Work, limits: CpuLimits) -> int:
-    """Two registers of 32-bit values, so that 16-bit arithmetic fills one."""
-    return limits.vector_bytes // (4 if work.irregular else 2)
+def cpu_lanes(geometry: Geometry, reach: Halo, work: Work, limits: CpuLimits) -> int:
+    """Two registers of 32-bit values, so that 16-bit arithmetic fills one; fewer in short rows."""
+    lanes = limits.vector_bytes // (4 if work.irregular else 2)
+    if geometry.row_length >= 2 * lanes:
+        return lanes
+    return 1 if geometry.row_length < 4 and not reach.columns else 4
 
 
 def on_the_cpu(geometry: Geometry, reach: Halo, work: Work, threads: int) -> tuple[Bands, int]:

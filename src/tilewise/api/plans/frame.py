@@ -1,10 +1,12 @@
-"""Cropping and transposing, which only rename memory; and extending, which copies."""
+"""Cropping, transposing and extending: as views of memory where that will do."""
 
 from tilewise.api.plans.placements import Placement
 from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.transposing import copy_across
 from tilewise.ir import build
 from tilewise.ir.frames import Reframing, transposed
-from tilewise.ir.stages import Image
+from tilewise.ir.limits import CpuLimits
+from tilewise.ir.stages import COLUMN, ROW, Image
 
 
 def plan(planner: Planner, operation: Reframing) -> None:
@@ -14,10 +16,14 @@ def plan(planner: Planner, operation: Reframing) -> None:
         return
     array = planner.array(image)
     shape, strides, skew = placement = planner.placement(array)
-    if operation.how == "transpose":
-        planner.view(result, array, Placement(transposed(shape), transposed(strides), skew))
-    else:
+    if operation.how == "crop":
         planner.view(result, array, placement.cut_to(planner.shapes(result)))
+        return
+    is_copied = isinstance(planner.limits, CpuLimits) and abs(strides[COLUMN]) < abs(strides[ROW])
+    turned = Image(result.name, result.dtype, result.channels) if is_copied else result
+    planner.view(turned, array, Placement(transposed(shape), transposed(strides), skew))
+    if is_copied:  # shuffles do it sooner than its readers' gathers would
+        copy_across(planner, turned, planner.place(result), ROW, COLUMN)
 
 
 def _extend(planner: Planner, image: Image, result: Image) -> None:

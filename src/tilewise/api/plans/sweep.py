@@ -6,16 +6,17 @@ from collections.abc import Callable
 
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.steps import Step
+from tilewise.api.plans.transposing import SHORTEST_SIDE, copy_across, laid_out
 from tilewise.api.plans.turning import Turning
 from tilewise.ir import stages
-from tilewise.ir.expr import Expr
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.kernel import Kernel
 from tilewise.ir.limits import CpuLimits, GpuLimits
 from tilewise.ir.shapes import changed
 from tilewise.ir.stages import BATCH, CHANNEL, Access, Image, Shape
 from tilewise.ir.sweeps import Sweep
-from tilewise.ir.traverse import rewrite, walk
+from tilewise.ir.traverse import walk
 from tilewise.lower.cpu import sweep as cpu_sweep
 from tilewise.lower.gpu import sweep as gpu_sweep
 from tilewise.lower.gpu.tiling import FIRST_GROUP
@@ -26,6 +27,7 @@ from tilewise.schedule import sweep as schedules
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.narrowing import narrowed
+from tilewise.schedule.staging import rewritten
 
 _MOST_FEEDS = 4
 """Each is a buffer, of which some GPUs allow a kernel only eight."""
@@ -43,20 +45,47 @@ def plan(planner: Planner, sweep: Sweep) -> None:
     group = dataclasses.replace(group, name=sweep.name, targets=(*results, *edges))
     recurrence = Recurrence(group, sweep.carries, sweep.above, sweep.course.reverse)
     recurrence = _with_feeds_stored(planner, recurrence, grid)
-    turning = Turning(planner, grid, sweep.course.along, _across(sweep, recurrence, grid))
+    along, across = sweep.course.along, _across(sweep, recurrence, grid)
+    recurrence, stand_ins = _in_rows(planner, recurrence, along, across)
+    turning = Turning(planner, grid, along, across)
     _launch(
         planner, dataclasses.replace(recurrence, group=turning.group(recurrence.group)), turning
     )
+    for result in (each for each in results if each in stand_ins):
+        copy_across(planner, stand_ins[result], result, across, along)
+
+
+def _in_rows(
+    planner: Planner, recurrence: Recurrence, along: int, across: int
+) -> tuple[Recurrence, dict[Image, Image]]:
+    """Gives stand-ins to the arrays that run the other way in memory, and fills the inputs'."""
+    group, stand_ins = recurrence.group, {}
+    for array in (*group.inputs, *recurrence.body.targets):
+        shape, strides, _ = planner.placement(array)
+        is_large = min(shape[along], shape[across]) >= SHORTEST_SIDE
+        if is_large and abs(strides[along]) < abs(strides[across]):
+            grid = shape if planner.graph.alike else changed(shape, {CHANNEL: 1})
+            planner.shapes.note(array, shape)
+            stand_ins[array] = laid_out(planner, array, grid, along, across)
+            if array in group.inputs:
+                copy_across(planner, array, stand_ins[array], along, across)
+
+    def rule(expr: Expr) -> Expr:
+        if expr.op not in ("read", "read_at") or expr.attr.image not in stand_ins:
+            return expr
+        access = dataclasses.replace(expr.attr, image=stand_ins[expr.attr.image])
+        return node(expr.op, expr.dtype, expr.args, access)
+
+    group = dataclasses.replace(
+        rewritten(group, rule), targets=tuple(stand_ins.get(each, each) for each in group.targets)
+    )
+    return dataclasses.replace(recurrence, group=group), stand_ins
 
 
 def _edge_for(planner: Planner, sweep: Sweep, last_row: Image) -> Image:
     """Two rows, through which each band hands on to the next. The first ends as `last_row`."""
     grid, (along, across, _) = planner.shapes.grid(last_row), sweep.course
-    is_flat = planner.interleave > 1
-    inner = (along, across, CHANNEL) if is_flat else (CHANNEL, along, across)
-    axes = (*(axis for axis in reversed(range(len(grid))) if axis not in inner), *inner)
-    two_rows = changed(grid, {along: 2})
-    edge = planner.temporary("edge", last_row.dtype, last_row.channels, two_rows, axes)
+    edge = laid_out(planner, last_row, changed(grid, {along: 2}), along, across)
     planner.view(last_row, edge, planner.placement(edge).cut_to(planner.shapes(last_row)))
     return edge
 
@@ -108,10 +137,7 @@ def _with_feeds_stored(planner: Planner, recurrence: Recurrence, grid: Shape) ->
         feed: stages.read(Access(array, 0, None), feed.dtype)
         for feed, array in zip(feeds, arrays, strict=True)
     }
-    outputs = [
-        dataclasses.replace(o, values=rewrite(o.values, replacements=became)) for o in group.outputs
-    ]
-    return dataclasses.replace(recurrence, group=recurrence.part(outputs, group.targets))
+    return dataclasses.replace(recurrence, group=rewritten(group, lambda expr: expr, became))
 
 
 def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
@@ -125,7 +151,7 @@ def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
     schedule: object
     if isinstance(limits, CpuLimits):
         work = work_of(recurrence.body.phases[0])
-        schedule = lanes = schedules.cpu_lanes(work, limits)
+        schedule = lanes = schedules.cpu_lanes(geometry, reach, work, limits)
         bands, threads = schedules.on_the_cpu(geometry, reach, work, thread_count())
         lower = functools.partial(cpu_sweep.lower, recurrence, signature, lanes)
         method = f"{lanes} values at a time"

@@ -9,10 +9,10 @@ from tilewise.dtypes import I32
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.stages import AXES, CHANNEL, ROW, Shape
-from tilewise.ir.traverse import rewrite
 from tilewise.lower.signature import Signature
 from tilewise.schedule.geometry import Geometry, variant_of
 from tilewise.schedule.groups import Group
+from tilewise.schedule.staging import rewritten
 
 
 class Turning:
@@ -41,13 +41,7 @@ class Turning:
                 return node(expr.op, expr.dtype, attr=expr.attr._replace(number=number))
             return expr
 
-        became: dict[Expr, Expr] = {}
-        outputs = tuple(
-            dataclasses.replace(each, values=rewrite(each.values, rule, became))
-            for each in group.outputs
-        )
-        names = {became[expr]: name for expr, name in group.names.items() if expr in became}
-        return Group(group.name, max(group.rank, 2), outputs, group.targets, names)
+        return dataclasses.replace(rewritten(group, rule), rank=max(group.rank, 2))
 
     def signature(self, group: Group, may_flatten: bool = True) -> tuple[Signature, Geometry]:
         """For a turned group whose arrays have homes."""

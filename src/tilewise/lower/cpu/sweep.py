@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Buffer, Kernel, Store
+from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
 from tilewise.ir.stages import Access, Mode
 from tilewise.lower.borders import fold, fold_rarely
 from tilewise.lower.builder import Builder
@@ -22,6 +22,7 @@ from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block
 from tilewise.schedule.sweep import CPU_SPAN
 
+_ROWS_AHEAD = 2
 _Rows = dict[tuple[Expr, Mode], Expr]
 """For an offset and a border, the row that it leads to."""
 
@@ -70,8 +71,11 @@ class _Lowering:
             self._begin(recurrence.firsts, band.row(0), start, stop)
         with builder.inside(otherwise):
             self._begin(recurrence.handed_on, band.reads, start, stop)
-        with builder.loop("row", 0, band.rows) as row:
-            self._advance(row)
+        if self.lanes == 1:
+            self._down_each_column()
+        else:
+            with builder.loop("row", 0, band.rows) as row:
+                self._advance(row)
         line = self._line(band.rows)
         for block in self._blocks(
             recurrence.storing(recurrence.edges), band.writes, band.left, band.right
@@ -102,31 +106,39 @@ class _Lowering:
         halo, y = phase.halo.in_elements(self.interleave), builder.let("y", y)
         begin = builder.let("begin", build.maximum(start, halo.left))
         end = builder.let("end", build.minimum(stop, build.sub(signature.row_length, halo.right)))
-        has_room = builder.let("has_room", build.le(build.add(begin, lanes), end))
-        with builder.when(has_room):
-            rows: _Rows = {}
-            for read in phase.array_reads:
-                offset, border = read.args[1], read.attr.border
-                if (
-                    border
-                    and offset.op == "const"
-                    and offset.attr
-                    and (offset, border.mode) not in rows
-                ):
-                    there = fold_rarely(build.add(y, offset.attr), signature.height, border.mode)
-                    rows[offset, border.mode] = builder.let("row", there)
-            # The first and last vectors overlap their neighbours, so that the others are aligned.
-            with builder.loop("x", build.bit_and(begin, -lanes), end, lanes) as x:
-                x = builder.let("x", build.clamp(x, begin, build.sub(end, lanes)))
-                vector = _Vector(group, signature, layer, y, x, Block(1, 1), lanes)
-                vector.rows = rows
-                yield vector.known_inside()
+        has_room = builder.let(
+            "has_room", build.le(build.add(begin, lanes), end) if lanes > 1 else build.FALSE
+        )
+        if lanes > 1:
+            with builder.when(has_room):
+                rows: _Rows = {}
+                for read in phase.array_reads:
+                    offset, border = read.args[1], read.attr.border
+                    if (
+                        border
+                        and offset.op == "const"
+                        and offset.attr
+                        and (offset, border.mode) not in rows
+                    ):
+                        there = fold_rarely(
+                            build.add(y, offset.attr), signature.height, border.mode
+                        )
+                        rows[offset, border.mode] = builder.let("row", there)
+                # The first and last vectors overlap their neighbours, so that the others are aligned.
+                with builder.loop("x", build.bit_and(begin, -lanes), end, lanes) as x:
+                    x = builder.let("x", build.clamp(x, begin, build.sub(end, lanes)))
+                    vector = _Vector(group, signature, layer, y, x, Block(1, 1), lanes)
+                    vector.rows = rows
+                    yield vector.known_inside()
         before = builder.let("before", build.select(has_room, begin, stop))
         skipped = builder.let("skipped", build.select(has_room, build.sub(end, begin), 0))
         with builder.loop("x", start, build.sub(stop, skipped)) as x:
             x = builder.let("x", build.select(build.lt(x, before), x, build.add(x, skipped)))
-            single = GpuDirect(group, signature, layer, y, x, Block(1, 1))
-            yield single if any(halo) else single.known_inside()
+            yield self._single(group, y, x)
+
+    def _single(self, group: Group, y: Expr, x: Expr) -> DirectBlock:
+        single = GpuDirect(group, self.signature, self.band.layer, y, x, Block(1, 1))
+        return single if any(single.reach) else single.known_inside()
 
     def _keep(self, line: Expr, x: Expr, values: Planes) -> list[Store]:
         return [
@@ -139,8 +151,7 @@ class _Lowering:
         if not self.reach.columns:
             return
         zero = build.const(0, self.signature.index)
-        group = self.recurrence.outsides
-        values = GpuDirect(group, self.signature, band.layer, zero, zero, Block(1, 1)).values()
+        values = self._single(self.recurrence.outsides, zero, zero).values()
         lines = self._line(0), self._line(1)
         start, stop = self._columns(band.rows)
         for first, is_near in (
@@ -171,7 +182,38 @@ class _Lowering:
             }
             values = settled(builder, block.values(given), block.names)
             builder.add(*self._keep(here, block.x, values[-len(self.lines) :]))
+            builder.add(*self._prefetches(block))
             # A vector that straddles two tiles is stored by both, with the same values.
             is_owned = build.within(block.x, build.sub(band.left, block.lanes - 1), band.right)
             with builder.when(is_owned if self.reach.columns else build.TRUE):
                 builder.add(*block.known_inside().stores(values))
+
+    def _prefetches(self, block: DirectBlock) -> Iterator[Prefetch]:
+        """A tile's share of a row is too short for the processor to see the pattern by itself."""
+        body, halo = self.recurrence.body, block.phase.halo
+        ahead = -_ROWS_AHEAD - halo.top if self.recurrence.reverse else _ROWS_AHEAD + halo.bottom
+        for image in (*body.inputs, *body.targets) if block.lanes > 1 else ():
+            array = self.signature.arrays[image]
+            start = block.start_of(image, 0, block.layer.depth, block.row_at(ahead))
+            for offset in range(0, block.lanes * (array.form.step or 0), 64 // image.dtype.size):
+                yield Prefetch(array.buffer, build.add(start, offset))
+
+    def _down_each_column(self) -> None:
+        """For a few columns that need nothing from each other: the row before stays in registers."""
+        builder, band, recurrence = self.builder, self.band, self.recurrence
+        first, last = self._line(0), self._line(band.rows)
+        with builder.loop("x", band.left, band.right) as x:
+            held = [
+                builder.mutable("above", kernel.load(e, build.add(first, x))) for e in self.lines
+            ]
+            given = {
+                variable: [held[each.plane]] for variable, each in recurrence.neighbours.items()
+            }
+            with builder.loop("row", 0, band.rows) as row:
+                y = builder.let("y", band.row(row))
+                block = self._single(recurrence.body, y, x)
+                values = settled(builder, block.values(given), block.names)
+                builder.add(*block.known_inside().stores(values))
+                for variable, (value,) in zip(held, values[-len(held) :], strict=True):
+                    builder.add(Assign(variable, build.cast(value, variable.dtype)))
+            builder.add(*self._keep(last, x, [[each] for each in held]))

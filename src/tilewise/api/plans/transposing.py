@@ -1,0 +1,63 @@
+"""Copying between arrays whose elements lie in different orders."""
+
+import functools
+
+from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.reading import copy_of
+from tilewise.api.plans.steps import Step
+from tilewise.api.plans.turning import Turning
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.limits import CpuLimits
+from tilewise.ir.shapes import changed
+from tilewise.ir.stages import CHANNEL, Image, Shape
+from tilewise.lower.cpu import transpose
+from tilewise.runtime.device import Dispatch
+from tilewise.runtime.workers import thread_count
+from tilewise.schedule.groups import Group
+
+SHORTEST_SIDE = 16
+"""Below this, the order matters little."""
+_MOST_CHANNELS = 4
+_PIXELS_WORTH_A_THREAD = 100_000
+
+
+def laid_out(planner: Planner, model: Image, grid: Shape, along: int, across: int) -> Image:
+    """A temporary like `model`, in rows that run `across`."""
+    is_interleaved = planner.interleave > 1 or not planner.graph.alike
+    inner = (along, across, CHANNEL) if is_interleaved else (CHANNEL, along, across)
+    axes = (*(axis for axis in reversed(range(len(grid))) if axis not in inner), *inner)
+    return planner.temporary(model.name, model.dtype, model.channels, grid, axes)
+
+
+def copy_across(planner: Planner, source: Image, target: Image, along: int, across: int) -> None:
+    """`source` runs `along` in memory, and `target` runs `across`."""
+    limits, places = planner.limits, (planner.placement(source), planner.placement(target))
+    shape = places[1].shape
+    channels = shape[CHANNEL] if places[1].strides[CHANNEL] == 1 else 1
+    runs = places[0].strides[along], places[1].strides[across]
+    if not (
+        isinstance(limits, CpuLimits)
+        and places[0].shape == shape
+        and 0 not in shape
+        and min(shape[along], shape[across]) >= SHORTEST_SIDE
+        and runs == (channels, channels)
+        and (channels == 1 or (channels <= _MOST_CHANNELS and places[0].strides[CHANNEL] == 1))
+    ):
+        planner.store([source], [target])
+        return
+    # Interleaved channels go together, even where the graph treats them alike.
+    read, written = (Image(name, target.dtype, channels) for name in ("source", "target"))
+    planner.keep_in(read, source)
+    planner.keep_in(written, target)
+    group = Group("transpose", 3, (copy_of(read),), (written,), {})
+    grid = changed(shape, {CHANNEL: shape[CHANNEL] // channels})
+    signature, geometry = Turning(planner, grid, along, across).signature(group, may_flatten=False)
+    side = min(SHORTEST_SIDE, limits.vector_bytes // target.dtype.size)
+    tasks = ceiling(geometry.width, transpose.TILE), ceiling(geometry.height, transpose.TILE)
+    pixels = geometry.width * geometry.height * geometry.layers
+    threads = min(thread_count(), 1 + pixels // _PIXELS_WORTH_A_THREAD)
+    sizes = signature.sizes_for(geometry)
+    dispatch = Dispatch(signature.parameters, sizes, (*tasks, geometry.layers), threads)
+    lower = functools.partial(transpose.lower, signature, read, written, side)
+    key = f"{signature.variant}\n{group.text}"
+    planner.add(Step(group.name, key, lower, tuple(signature.sources.values()), dispatch, limits))

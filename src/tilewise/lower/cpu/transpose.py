@@ -1,0 +1,50 @@
+"""Copying an array whose columns lie together into one whose rows do, a square at a time."""
+
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import node
+from tilewise.ir.kernel import Kernel, Store
+from tilewise.ir.stages import Image
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.cpu.shuffles import deinterleave, interleave
+from tilewise.lower.signature import Signature
+
+TILE = 128
+"""A task's square: it uses whole cache lines of both arrays, and few pages."""
+
+
+def lower(signature: Signature, source: Image, target: Image, side: int) -> Kernel:
+    """Channels are interleaved in both, and the image is at least `side` long each way."""
+    builder, planes = Builder(), source.planes
+    across, down, number = (node("builtin", signature.index, attr=("group", a)) for a in range(3))
+    layer = enter_layer(builder, signature, number)
+    read, written = signature.arrays[source], signature.arrays[target]
+    top, left = build.mul(down, TILE), build.mul(across, TILE)
+    bottom = build.minimum(build.add(top, TILE), signature.height)
+    right = build.minimum(build.add(left, TILE), signature.width)
+    with builder.loop("y", top, bottom, side) as y, builder.loop("x", left, right, side) as x:
+        # The last squares move back, and overlap their neighbours.
+        y = builder.let("y", build.minimum(y, build.sub(signature.height, side)))
+        x = builder.let("x", build.minimum(x, build.sub(signature.width, side)))
+        here, there = (
+            build.add(
+                build.add(layer.starts[image], build.mul(layer.depth, array.depth)),
+                build.add(build.mul(y, array.row), build.mul(x, array.column)),
+            )
+            for image, array in ((source, read), (target, written))
+        )
+        columns = []
+        for _ in range(side):
+            here = builder.let("source", here)
+            runs = [
+                kernel.load(read.buffer, build.add(here, n * side), side) for n in range(planes)
+            ]
+            columns.append([vector for (vector,) in deinterleave(runs, planes)])
+            here = build.add(here, read.column)
+        stores = []
+        for row in zip(*map(interleave, zip(*columns, strict=True)), strict=True):
+            for n, run in enumerate(interleave(row)):
+                stores.append(Store(written.buffer, build.add(there, n * side), run))
+            there = build.add(there, written.row)
+        builder.add(*stores)
+    return Kernel("transpose", signature.parameters, (), (1, 1, 1), builder.body)
