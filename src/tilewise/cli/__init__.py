@@ -9,6 +9,7 @@ import typer
 
 import tilewise as tw
 from tilewise.cli import (
+    carve,
     demo,
     devices,
     export,
@@ -38,6 +39,7 @@ for command in (
     filters.denoise,
     filters.edges,
     grade.grade,
+    carve.carve,
     motion.motion,
     fluid.fluid,
     run.run,

@@ -149,7 +149,7 @@ def _index(img: Any) -> Any:
 
 def sheet_of(img: Any, keep: Any, drop: Any, indexed: bool) -> Sheet:
     for name, mask in (("keep", keep), ("drop", drop)):
-        if mask is not None and not getattr(mask, "layout", ""):
+        if mask is not None and not getattr(mask, "varies", hasattr(mask, "layout")):
             raise tw.ArgumentTypeError(f"{name} must be a mask of the image's size, not a number")
     marks = None if keep is None and drop is None else _marks(img, keep, drop)
     return Sheet(img, marks, _index(img) if indexed else None)

@@ -15,6 +15,9 @@ from tilewise.media.formats import Format
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels, full_scale
 from tilewise.media.video import is_video, require_pyav
 
+_WRITING = 0.25
+"""How much of a progress bar is left for writing the file, as against one page."""
+
 
 @dataclass(frozen=True)
 class Effect:
@@ -51,9 +54,9 @@ def filter_file(
         kind = formats.of_name(target)
         check_replaceable(target)
     for place, page in enumerate(pages):
-        with naming(source):
+        share = place / (len(pages) + _WRITING), (place + 1) / (len(pages) + _WRITING)
+        with naming(source), tw.progress(report, share):
             pages[place] = _filter_page(effect, page, kind, remark)
-        report((place + 1) / (len(pages) + 1))
     images.write_pages(target, pages, effect.quality)
 
 

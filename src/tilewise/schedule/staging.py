@@ -15,7 +15,7 @@ from tilewise.schedule.halos import runs_along_depth
 FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
 
 
-def _rewritten(
+def rewritten(
     group: Group,
     rule: Callable[[Expr], Expr],
     replacements: Mapping[Expr, Expr] | None = None,
@@ -47,7 +47,7 @@ def _rewritten(
 
 def stage_values(group: Group, values: Collection[Expr]) -> Group:
     """Computes `values` into tiles, from which their users then read them."""
-    return _rewritten(group, lambda expr: expr, staged=values)
+    return rewritten(group, lambda expr: expr, staged=values)
 
 
 def _convert_on_reading(expr: Expr) -> Expr:
@@ -64,7 +64,7 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
 
     With `keep_halves`, float16 is not widened first: that is half the memory, and half the reads.
     """
-    group = _rewritten(group, _convert_on_reading)
+    group = rewritten(group, _convert_on_reading)
     copies: dict[tuple[Image, int, DType, Expr], dict[Border | None, Image]] = {}
 
     def key(read: Expr) -> tuple[Image, int, DType, Expr]:
@@ -93,7 +93,7 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
             return expr
         return stages.read(Access(copy, 0, border), expr.dtype, (CENTRE[0], *expr.args[1:]))
 
-    return _rewritten(group, from_tile)
+    return rewritten(group, from_tile)
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,7 +110,7 @@ def turned(group: Group) -> Group | None:
             became[expr] = node(
                 expr.op, expr.dtype, attr=expr.attr._replace(number=1 - expr.attr.number)
             )
-    return _rewritten(group, lambda expr: expr, became)
+    return rewritten(group, lambda expr: expr, became)
 
 
 def stage_outputs(group: Group) -> Group:

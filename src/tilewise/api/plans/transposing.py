@@ -33,20 +33,23 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
     """`source` runs `along` in memory, and `target` runs `across`."""
     limits, places = planner.limits, (planner.placement(source), planner.placement(target))
     shape = places[1].shape
-    channels = shape[CHANNEL] if places[1].strides[CHANNEL] == 1 else 1
-    runs = places[0].strides[along], places[1].strides[across]
+    steps = places[0].strides[along], places[1].strides[across]
+    channels = max(steps)
+    is_in_runs = (
+        step == 1 or (step == shape[CHANNEL] <= _MOST_CHANNELS and place.strides[CHANNEL] == 1)
+        for step, place in zip(steps, places, strict=True)
+    )
     if not (
         isinstance(limits, CpuLimits)
-        and places[0].shape == shape
+        and (places[0].shape, source.dtype) == (shape, target.dtype)
         and 0 not in shape
         and min(shape[along], shape[across]) >= SHORTEST_SIDE
-        and runs == (channels, channels)
-        and (channels == 1 or (channels <= _MOST_CHANNELS and places[0].strides[CHANNEL] == 1))
+        and all(is_in_runs)
     ):
         planner.store([source], [target])
         return
     # Interleaved channels go together, even where the graph treats them alike.
-    read, written = (Image(name, target.dtype, channels) for name in ("source", "target"))
+    read, written = Image("source", source.dtype, channels), Image("target", target.dtype, channels)
     planner.keep_in(read, source)
     planner.keep_in(written, target)
     group = Group("transpose", 3, (copy_of(read),), (written,), {})
@@ -58,6 +61,6 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
     threads = min(thread_count(), 1 + pixels // _PIXELS_WORTH_A_THREAD)
     sizes = signature.sizes_for(geometry)
     dispatch = Dispatch(signature.parameters, sizes, (*tasks, geometry.layers), threads)
-    lower = functools.partial(transpose.lower, signature, read, written, side)
-    key = f"{signature.variant}\n{group.text}"
+    lower = functools.partial(transpose.lower, signature, read, written, steps, side)
+    key = f"{steps} {signature.variant}\n{group.text}"
     planner.add(Step(group.name, key, lower, tuple(signature.sources.values()), dispatch, limits))

@@ -21,7 +21,7 @@ class Turning:
     def __init__(self, planner: Planner, grid: Shape, along: int, across: int) -> None:
         self._planner = planner
         spare = [axis for axis in AXES if axis not in (along, across)]
-        others = [ROW if axis == across else axis for axis in range(CHANNEL, len(grid))]
+        others = [ROW if axis in (along, across) else axis for axis in range(CHANNEL, len(grid))]
         self._order = (spare[0], along, across, *others)
         self.grid = self._turned(grid)
 
@@ -50,7 +50,8 @@ class Turning:
         for array in (*group.inputs, *group.targets):
             shape, strides, skew = planner.placement(array)
             placed[array] = Placement(self._turned(shape), self._turned(strides), skew)
-        geometry = geometry_of(self.grid, placed, may_flatten and planner.interleave > 1)
+        may_flatten &= planner.interleave > 1
+        geometry = geometry_of(self.grid, placed, may_flatten)
         variant = variant_of(group, geometry, isinstance(planner.limits, GpuLimits))
         variant = variant._replace(index_type=I32) if planner.general else variant
         return Signature(group, variant), geometry

@@ -11,7 +11,7 @@ from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
-from tilewise.ir.stages import Access, Mode
+from tilewise.ir.stages import ROW, Access, Mode
 from tilewise.lower.borders import fold, fold_rarely
 from tilewise.lower.builder import Builder
 from tilewise.lower.direct import CpuDirect, DirectBlock, GpuDirect, Planes
@@ -101,40 +101,35 @@ class _Lowering:
 
     def _blocks(self, group: Group, y: Expr, start: Expr, stop: Expr) -> Iterator[DirectBlock]:
         """A vector and then a single element, each with the builder in the loop that moves it."""
-        builder, signature, lanes, layer = self.builder, self.signature, self.lanes, self.band.layer
-        (phase,) = group.phases
-        halo, y = phase.halo.in_elements(self.interleave), builder.let("y", y)
+        builder, lanes, y = self.builder, self.lanes, self.builder.let("y", y)
+        halo, length = group.phases[0].halo.in_elements(self.interleave), self.signature.row_length
         begin = builder.let("begin", build.maximum(start, halo.left))
-        end = builder.let("end", build.minimum(stop, build.sub(signature.row_length, halo.right)))
-        has_room = builder.let(
-            "has_room", build.le(build.add(begin, lanes), end) if lanes > 1 else build.FALSE
-        )
+        end = builder.let("end", build.minimum(stop, build.sub(length, halo.right)))
+        has_room = build.FALSE
         if lanes > 1:
+            has_room = builder.let("has_room", build.le(build.add(begin, lanes), end))
             with builder.when(has_room):
-                rows: _Rows = {}
-                for read in phase.array_reads:
-                    offset, border = read.args[1], read.attr.border
-                    if (
-                        border
-                        and offset.op == "const"
-                        and offset.attr
-                        and (offset, border.mode) not in rows
-                    ):
-                        there = fold_rarely(
-                            build.add(y, offset.attr), signature.height, border.mode
-                        )
-                        rows[offset, border.mode] = builder.let("row", there)
-                # The first and last vectors overlap their neighbours, so that the others are aligned.
-                with builder.loop("x", build.bit_and(begin, -lanes), end, lanes) as x:
-                    x = builder.let("x", build.clamp(x, begin, build.sub(end, lanes)))
-                    vector = _Vector(group, signature, layer, y, x, Block(1, 1), lanes)
-                    vector.rows = rows
-                    yield vector.known_inside()
+                yield from self._vectors(group, y, begin, end)
         before = builder.let("before", build.select(has_room, begin, stop))
         skipped = builder.let("skipped", build.select(has_room, build.sub(end, begin), 0))
         with builder.loop("x", start, build.sub(stop, skipped)) as x:
             x = builder.let("x", build.select(build.lt(x, before), x, build.add(x, skipped)))
             yield self._single(group, y, x)
+
+    def _vectors(self, group: Group, y: Expr, begin: Expr, end: Expr) -> Iterator[DirectBlock]:
+        builder, signature, lanes = self.builder, self.signature, self.lanes
+        rows: _Rows = {}
+        for read in group.phases[0].array_reads:
+            offset, border = read.args[ROW], read.attr.border
+            if offset.op == "const" and offset.attr and (offset, border.mode) not in rows:
+                there = fold_rarely(build.add(y, offset.attr), signature.height, border.mode)
+                rows[offset, border.mode] = builder.let("row", there)
+        # The first and last vectors overlap their neighbours, so that the others are aligned.
+        with builder.loop("x", build.bit_and(begin, -lanes), end, lanes) as x:
+            x = builder.let("x", build.clamp(x, begin, build.sub(end, lanes)))
+            vector = _Vector(group, signature, self.band.layer, y, x, Block(1, 1), lanes)
+            vector.rows = rows
+            yield vector.known_inside()
 
     def _single(self, group: Group, y: Expr, x: Expr) -> DirectBlock:
         single = GpuDirect(group, self.signature, self.band.layer, y, x, Block(1, 1))
@@ -199,7 +194,7 @@ class _Lowering:
                 yield Prefetch(array.buffer, build.add(start, offset))
 
     def _down_each_column(self) -> None:
-        """For a few columns that need nothing from each other: the row before stays in registers."""
+        """For a few columns that need nothing from each other, and so can stay in registers."""
         builder, band, recurrence = self.builder, self.band, self.recurrence
         first, last = self._line(0), self._line(band.rows)
         with builder.loop("x", band.left, band.right) as x:

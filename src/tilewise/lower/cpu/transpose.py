@@ -1,24 +1,31 @@
 """Copying an array whose columns lie together into one whose rows do, a square at a time."""
 
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import node
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Kernel, Store
 from tilewise.ir.stages import Image
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import deinterleave, interleave
-from tilewise.lower.signature import Signature
+from tilewise.lower.signature import Array, Signature
 
 TILE = 128
 """A task's square: it uses whole cache lines of both arrays, and few pages."""
 
 
-def lower(signature: Signature, source: Image, target: Image, side: int) -> Kernel:
-    """Channels are interleaved in both, and the image is at least `side` long each way."""
+def lower(
+    signature: Signature, source: Image, target: Image, steps: tuple[int, int], side: int
+) -> Kernel:
+    """`steps` are from pixel to pixel within each array's runs. No axis is shorter than `side`."""
     builder, planes = Builder(), source.planes
     across, down, number = (node("builtin", signature.index, attr=("group", a)) for a in range(3))
     layer = enter_layer(builder, signature, number)
     read, written = signature.arrays[source], signature.arrays[target]
+
+    def starts(array: Array, first: Expr, step: int) -> list[Expr]:
+        apart = array.channel if step == 1 else build.const(side, first.dtype)
+        return [build.add(first, build.mul(apart, n)) for n in range(planes)]
+
     top, left = build.mul(down, TILE), build.mul(across, TILE)
     bottom = build.minimum(build.add(top, TILE), signature.height)
     right = build.minimum(build.add(left, TILE), signature.width)
@@ -36,15 +43,14 @@ def lower(signature: Signature, source: Image, target: Image, side: int) -> Kern
         columns = []
         for _ in range(side):
             here = builder.let("source", here)
-            runs = [
-                kernel.load(read.buffer, build.add(here, n * side), side) for n in range(planes)
-            ]
-            columns.append([vector for (vector,) in deinterleave(runs, planes)])
+            runs = [kernel.load(read.buffer, at, side) for at in starts(read, here, steps[0])]
+            columns.append([run for each in deinterleave(runs, steps[0]) for run in each])
             here = build.add(here, read.column)
-        stores = []
+        stores: list[Store] = []
         for row in zip(*map(interleave, zip(*columns, strict=True)), strict=True):
-            for n, run in enumerate(interleave(row)):
-                stores.append(Store(written.buffer, build.add(there, n * side), run))
+            runs = interleave(row) if steps[1] > 1 else list(row)
+            places = starts(written, there, steps[1])
+            stores += (Store(written.buffer, *each) for each in zip(places, runs, strict=True))
             there = build.add(there, written.row)
         builder.add(*stores)
     return Kernel("transpose", signature.parameters, (), (1, 1, 1), builder.body)
