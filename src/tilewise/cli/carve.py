@@ -55,8 +55,8 @@ def _with_seams(img: Any, device: Any = None, layout: Any = None, **options: Any
     uses = np.reshape(
         [np.bincount(each, minlength=shape[-2] * shape[-1]) for each in places], shape
     )
-    level = full_scale(pixels.dtype)
-    level = float(np.nanmax(pixels, initial=level)) if pixels.dtype.kind == "f" else int(level)
+    white = full_scale(pixels.dtype)
+    level = float(np.nanmax(pixels, initial=white)) if pixels.dtype.kind == "f" else white
     return _painted(img, uses != 1, level, device=device, layout=layout)
 
 

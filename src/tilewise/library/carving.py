@@ -1,5 +1,6 @@
 """`carve`. The host steers only the removal of a `drop` mask, whose length the pixels decide."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class _Carve(tw.Function):
             return _carve_away(shared, last, **given)
 
 
+@functools.partial(_Carve, is_stencil=False, defaults={})
 def carve(
     img: Any,
     width: tw.Const = None,
@@ -55,9 +57,6 @@ def carve(
             "exported; call tw.carve with it by itself"
         )
     return resized(*sheet_of(img, keep, None, return_index), width, height, energy)
-
-
-carve = _Carve(carve, False, {})
 
 
 @tw.fuse

@@ -20,9 +20,8 @@ GPU_LONE_THREADS = 64
 """Where columns need nothing from each other: small groups spread them over more cores."""
 GPU_HALO_SHARE = 2
 """One in this many of a tile's columns is halo. More halo means fewer launches."""
-GPU_ROWS_AHEAD = 4
-"""How many rows' inputs are loaded while earlier rows are computed."""
-GPU_LONE_ROWS_AHEAD = 16
+GPU_LOADS_AHEAD = 16
+"""How many of a thread's pixels have their inputs loaded while earlier rows are computed."""
 GPU_VALUES_AHEAD = 64
 """The most registers to spend on them."""
 GPU_HOP_ROWS = 32
@@ -104,18 +103,10 @@ def widest_reach(limits: CpuLimits | GpuLimits) -> int:
 
 def for_a_gpu(reach: Halo, loads: int, stores_narrow: bool) -> GpuSweep:
     """`loads` is for one pixel."""
-    if reach.columns:
-        threads, columns, ahead = GPU_THREADS, CHUNK, GPU_ROWS_AHEAD
-    else:
-        threads, columns, ahead = (
-            GPU_LONE_THREADS,
-            CHUNK if stores_narrow else 1,
-            GPU_LONE_ROWS_AHEAD,
-        )
-    room = GPU_VALUES_AHEAD // (columns * max(loads, 1))
-    return GpuSweep(
-        threads, columns, max(min(ahead // (1 if reach.columns else columns), room) // 2 * 2, 2)
-    )
+    columns = CHUNK if reach.columns or stores_narrow else 1
+    ahead = min(GPU_LOADS_AHEAD, GPU_VALUES_AHEAD // max(loads, 1)) // columns
+    threads = GPU_THREADS if reach.columns else GPU_LONE_THREADS
+    return GpuSweep(threads, columns, max(ahead // 2 * 2, 2))  # even, for the two halves
 
 
 def gpu_bands(geometry: Geometry, reach: Halo, schedule: GpuSweep) -> Bands:

@@ -17,6 +17,7 @@ from tilewise.runtime.mps import mps_device
 
 _ARGUMENTS: dict[str, Any] = {
     "sigma": 1.5,
+    "width": 43,
     "size": 3,
     "radius": 2,
     "sigma_color": 30.0,
@@ -104,6 +105,11 @@ def _centred(img: Any) -> Any:
     return img - tw.reduce(img, "mean") - tw.reduce(img, "min", 0)
 
 
+@tw.sweep
+def _cheapest(above: Any, img: Any) -> Any:
+    return img[0, 0] + min(above[-1], above[0], above[1])
+
+
 @tw.kernel
 def _sum_groups(values: Any, sums: Any, total: Any) -> None:
     shared, thread = tw.threadgroup(64, np.int32), tw.thread_position()
@@ -161,6 +167,8 @@ _TYPES = [(dtype, (21, 35), "reflect") for dtype in ("int16", "uint16", "int32",
 CASES: dict[str, list[Case]] = {
     **{name: _on_images(getattr(library, name), **own) for name, own in LIBRARY_ARGUMENTS.items()},
     "grade": _on_images(tw.grade, _IMAGES[1:], **LIBRARY_ARGUMENTS["grade"]),  # colour only
+    "carve": _on_images(tw.carve, [("uint8", (37, 47), "reflect")], width=43),
+    "sweeps": _on_images(_cheapest, [("float32", (131, 517), "reflect")]),
     "borders": _on_images(tw.gaussian, _BORDERS, sigma=2),
     "pixel types": _on_images(tw.gaussian, _TYPES, sigma=0.5),
     "staged tiles": _on_images(tw.correlate, weights=_ARGUMENTS["weights"], schedule="staged"),

@@ -51,6 +51,10 @@ class _Lowering:
         self.x = builder.let("x", build.add(band.origin, column))
         self.is_owner = builder.let("is_owner", build.within(self.x, band.left, band.right))
         self.columns = range(schedule.columns)
+        beyond = build.add(self.x, schedule.columns)
+        self.owns_all = builder.let(
+            "owns_all", build.bit_and(self.is_owner, build.le(beyond, band.right))
+        )
         interleave = signature.variant.interleave
         self.sources = {
             variable: [
@@ -85,35 +89,64 @@ class _Lowering:
             self._hold(held, self._block(recurrence.firsts, band.row(0)).values())
         with builder.inside(otherwise):
             self._hold(held, self._block(recurrence.handed_on, band.reads).values())
+        self._pass_on(held, 0)
         loads = loads_of(recurrence)
-        zero = build.const(0, self.signature.index)
         coming = [
-            [[builder.mutable("coming", v) for v in plane] for plane in self._load(loads, zero, r)]
-            for r in range(ahead)
+            [
+                [builder.mutable("coming", build.const(0, e.dtype)) for _ in self.columns]
+                for e in loads
+            ]
+            for _ in range(ahead)
         ]
+        self._load(loads, coming, build.const(0, self.signature.index))
         with builder.loop("row", 0, band.rows, ahead) as row:
-            builder.comment(
-                f"Take the inputs of {ahead} rows, and ask for those of the next {ahead}."
-            )
+            builder.comment(f"Take the inputs of {ahead} rows, and ask for those of the next.")
             inputs = [settled(builder, each, {}) for each in coming]
-            for r, variables in enumerate(coming):
-                self._assign(variables, self._load(loads, row, ahead + r))
+            self._load(loads, coming, build.add(row, ahead))
             for r, values in enumerate(inputs):
                 with builder.when(build.lt(build.add(row, r), band.rows) if r else build.TRUE):
-                    given = dict(zip(loads, values, strict=True)) | self._exchange(held, r % 2)
-                    self._advance(held, builder.let("y", band.row(build.add(row, r))), given)
+                    given = dict(zip(loads, values, strict=True)) | self._receive(held, r % 2)
+                    block = self._block(
+                        recurrence.body, builder.let("y", band.row(build.add(row, r)))
+                    )
+                    results = settled(builder, block.values(given), block.names)
+                    self._hold(held, results[-len(held) :])
+                    # The neighbours wait for this, and nobody for the results.
+                    self._pass_on(held, 1 - r % 2)
+                    self._store(recurrence.body.targets, block.y, results)
         builder.comment("Hand the last row on to the next band.")
         self._store(recurrence.edges, band.writes, held)
         parameters = (*parameters_of(self.signature), *FIRST_GROUP)
         scratch, threads = tuple(self.shared.values()), (self.schedule.threads, 1, 1)
         return Kernel(recurrence.group.name, parameters, scratch, threads, builder.body)
 
-    def _load(self, loads: list[Expr], row: Expr, further: int) -> Planes:
+    def _load(self, loads: list[Expr], rows: list[Planes], first: Expr) -> None:
+        """Threads outside the image load nothing, and those well inside it whole chunks."""
         if not loads:
-            return []
-        images = [Image(read.attr.image.name, read.dtype, None, (read,)) for read in loads]
-        y = self.band.row(build.add(row, further))
-        return self._block(self.recurrence.part(images), y).values()
+            return
+        builder, signature = self.builder, self.signature
+        group = self.recurrence.part([Image("input", e.dtype, None, (e,)) for e in loads])
+        last = build.sub(self.band.rows, 1)
+        blocks = [
+            self._block(group, self.band.row(build.minimum(build.add(first, r), last)))
+            for r in range(len(rows))
+        ]
+        reach = blocks[0].reach
+        fits = [
+            build.le(reach.left, self.x),
+            build.le(build.add(self.x, len(self.columns) + reach.right), signature.row_length),
+        ]
+        fits += [blocks[end].is_inside for end in (0, -1)] if reach.rows else []
+        with builder.when(build.all_of(fits)) as otherwise:
+            for block, variables in zip(blocks, rows, strict=True):
+                self._assign(variables, block.known_inside().values())
+        if len(self.columns) > 1 or any(reach):
+            with (
+                builder.inside(otherwise),
+                builder.when(build.within(self.x, 0, signature.row_length)),
+            ):
+                for block, variables in zip(blocks, rows, strict=True):
+                    self._assign(variables, block.values())
 
     def _assign(self, variables: Planes, values: Planes) -> None:
         pairs = (zip(*planes, strict=True) for planes in zip(variables, values, strict=True))
@@ -139,10 +172,15 @@ class _Lowering:
                 for start in (0, self.pitch - self.pad, self.pitch, 2 * self.pitch - self.pad):
                     builder.add(Store(buffer, build.add(thread, start), self.outside[plane][0]))
 
-    def _exchange(self, held: Planes, half: int) -> dict[Expr, list[Expr]]:
-        own = build.add(self.thread, half * self.pitch + self.pad)
+    def _own_place(self, half: int) -> Expr:
+        return build.add(self.thread, half * self.pitch + self.pad)
+
+    def _pass_on(self, held: Planes, half: int) -> None:
         for (plane, column), buffer in self.shared.items():
-            self.builder.add(Store(buffer, own, held[plane][column]))
+            self.builder.add(Store(buffer, self._own_place(half), held[plane][column]))
+
+    def _receive(self, held: Planes, half: int) -> dict[Expr, list[Expr]]:
+        own = self._own_place(half)
         if self.shared:
             self.builder.add(Barrier())
         return {
@@ -155,16 +193,12 @@ class _Lowering:
             for variable, places in self.sources.items()
         }
 
-    def _advance(self, held: Planes, y: Expr, given: dict[Expr, list[Expr]]) -> None:
-        body = self.recurrence.body
-        block = self._block(body, y)
-        values = settled(self.builder, block.values(given), block.names)
-        self._hold(held, values[-len(held) :])
-        self._store(body.targets, y, values)
-
     def _store(self, targets: tuple[Image, ...], y: Expr, values: Planes) -> None:
-        if targets:
-            with self.builder.when(self.is_owner):
-                block = self._block(self.recurrence.storing(targets), y)
-                for version in block.versions(self.builder):
-                    self.builder.add(*version.stores(values))
+        if not targets:
+            return
+        builder, block = self.builder, self._block(self.recurrence.storing(targets), y)
+        with builder.when(self.owns_all) as otherwise:
+            builder.add(*block.known_inside().stores(values))
+        if len(self.columns) > 1:
+            with builder.inside(otherwise), builder.when(self.is_owner):
+                builder.add(*block.stores(values))
