@@ -17,7 +17,6 @@ from tilewise.runtime.mps import mps_device
 
 _ARGUMENTS: dict[str, Any] = {
     "sigma": 1.5,
-    "width": 43,
     "size": 3,
     "radius": 2,
     "sigma_color": 30.0,
