@@ -106,7 +106,7 @@ def _centred(img: Any) -> Any:
 
 @tw.sweep
 def _cheapest(above: Any, img: Any) -> Any:
-    return img[0, 0] + min(above[-1], above[0], above[1])
+    return img[0, 0] + tw.minimum(tw.minimum(above[-1], above[0]), above[1])
 
 
 @tw.kernel
