@@ -1,9 +1,11 @@
 """Seam carving, against the `seam-carving` package and against searches of every seam."""
 
+import importlib.util
 import itertools
 import tracemalloc
 
 import hosts
+import installed
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -21,10 +23,12 @@ PHOTO = data.camera()[80:125, 190:260].copy()
 @pytest.fixture(scope="module")
 def resize():
     """The package's, run by Python: compiling it would take longer than all these tests."""
-    numba = pytest.importorskip("numba")
+    if not importlib.util.find_spec("seam_carving"):
+        installed.missing("the seam-carving package")
+    numba = importlib.import_module("numba")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(numba.config, "DISABLE_JIT", 1)
-        return pytest.importorskip("seam_carving").resize
+        return importlib.import_module("seam_carving").resize
 
 
 @pytest.mark.parametrize("energy", ENERGIES)
@@ -207,6 +211,8 @@ def test_the_command(tmp_path, monkeypatch):
     succeeds("carve", "clear.png", "out.png", "--width", "66", "--keep", "mask.png")
     assert (tw.imread("out.png")[..., 1] < 255).sum(axis=1).tolist() == [0] * 5 + [6] * 4 + [0] * 36
     fails("carve", "in.png", "out.png", "--width", "9", "--keep", "missing.png")
+    tw.imwrite("small.png", mask[:9])
+    assert "--drop is 70x9" in fails("carve", "in.png", "out.png", "--drop", "small.png")
 
 
 def test_each_compiler_accepts_the_export():

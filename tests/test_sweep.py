@@ -176,6 +176,7 @@ def test_out_empty_arrays_and_pickling(rng):
         (lambda x: tw.backtrack(x.astype(int)), "then costs"),
         (lambda x: tw.crop(x, 3), "a tuple"),
         (lambda x: tw.crop(x, (-1, 2)), "cannot be -1"),
+        (lambda x: tw.extend(x, (1, 2**21)), "1,048,576"),
         (lambda x: tw.transpose(x[0]), "two spatial axes"),
         (lambda x: tw.fuse(lambda x: tw.decide(x > 0))(x), "not pixels"),
     ],

@@ -26,7 +26,7 @@ def _reframed(how: Literal["crop", "extend", "transpose"], img: Any, shape: Any)
     sizes = {a: size_of("a size", n) for a, n in zip(axes, shape, strict=True) if n is not None}
     image = image_of("img", img)
     dtype = storage_type(image.dtype, image.values) if image.values else image.dtype
-    operation = record(Reframing((image,), how, sizes))
+    operation = record(Reframing((image,), how, sizes, current().longest_axis))
     result = operation.add_result(image.name, dtype, image.channels, image.dropped)
     return stating(value_of(result), result_type(img))
 

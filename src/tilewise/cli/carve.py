@@ -1,6 +1,5 @@
 """`tilewise carve`."""
 
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -84,6 +83,21 @@ def carve(
     """
     if width is None and height is None and drop is None:
         raise typer.BadParameter("give --width, --height or --drop")
-    request = {"width": width, "height": height, "energy": energy}
-    apply = _with_seams if seams else tw.carve
-    return Effect(partial(apply, keep=_mask(keep), drop=_mask(drop), **request), _moved)
+    masks = {"keep": _mask(keep), "drop": _mask(drop)}
+
+    def apply(img: Any, **options: Any) -> Any:
+        for name, mask in masks.items():
+            if (
+                mask is not None
+                and "layout" not in options
+                and img.ndim in (2, 3)
+                and mask.shape != img.shape[:2]
+            ):
+                raise tw.ArgumentError(
+                    f"it is {img.shape[1]}x{img.shape[0]}, but the mask for --{name} is "
+                    f"{mask.shape[1]}x{mask.shape[0]}"
+                )
+        carving = _with_seams if seams else tw.carve
+        return carving(img, width=width, height=height, energy=energy, **masks, **options)
+
+    return Effect(apply, _moved)

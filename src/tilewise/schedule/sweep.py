@@ -33,8 +33,8 @@ CPU_SPAN = 8192
 _CPU_LAUNCH_COST = 100_000
 """Waking the workers takes as long as this many pixels of a simple sweep."""
 _CPU_NARROWEST_TILE = 256
-_CPU_TALLEST_BAND = 1 << 16
-"""So that Ctrl-C is seen between bands."""
+_TALLEST_BAND = 1 << 16
+"""So that Ctrl-C is seen between bands, and a GPU's watchdog stays quiet."""
 
 _MOST_FUSED_ON_A_CPU = 64
 _MOST_FUSED_IN_A_BAND = 2
@@ -83,7 +83,7 @@ def on_the_cpu(geometry: Geometry, reach: Halo, work: Work, threads: int) -> tup
     launch = _CPU_LAUNCH_COST * 32 // max(work.operations, 32)
     threads = max(1, min(threads, length * geometry.height * layers // (4 * launch)))
     tiles = max(1, min(ceiling(threads, layers), length // _CPU_NARROWEST_TILE))
-    rows = min(geometry.height, _CPU_TALLEST_BAND)
+    rows = min(geometry.height, _TALLEST_BAND)
     if tiles == 1 and length <= CPU_SPAN:
         return Bands(rows, length, 0), threads
     margins = 0, 0
@@ -112,7 +112,7 @@ def for_a_gpu(reach: Halo, loads: int, stores_narrow: bool) -> GpuSweep:
 def gpu_bands(geometry: Geometry, reach: Halo, schedule: GpuSweep) -> Bands:
     span, length = schedule.threads * schedule.columns, geometry.row_length
     if not reach.columns or (not isinstance(length, Formula) and length <= span):
-        return Bands(geometry.height, span, 0)
+        return Bands(_TALLEST_BAND, span, 0)
     rows = max(span // GPU_HALO_SHARE // reach.columns, 1)
     left, right = round_up(reach.left * rows, CHUNK), round_up(reach.right * rows, CHUNK)
     return Bands(rows, span - left - right, left)

@@ -164,7 +164,7 @@ def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
         method = f"{layout.columns} column(s) to a thread, loaded {layout.rows_ahead} rows ahead"
     tiles = ceiling(geometry.row_length, bands.tile), 1, geometry.layers
     dispatch = Dispatch(parameters, (*signature.sizes_for(geometry), *bands), tiles, threads)
-    facts = {"sweep": f"bands of {bands.rows:,} rows in tiles {bands.tile:,} wide; {method}"}
+    facts = {"sweep": f"bands of up to {bands.rows:,} rows in tiles {bands.tile:,} wide; {method}"}
     key = f"{schedule} {signature.variant}\n{recurrence.text}"
     with planner.repeating(ceiling(geometry.height, bands.rows)) as (body, band):
         sources = (*signature.sources.values(), band)
