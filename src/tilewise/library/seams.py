@@ -24,28 +24,34 @@ def cheapest(above: Any, grey: Any, marks: Any, live: Any, energy: tw.Const) -> 
 
     A cost is a tuple: the sum of the `marks` crossed, if there are any, and then the energy.
     """
-    left, right = grey[0, -1], grey[0, 1]
-    ways = [above[-1], above[0], above[1]]
-    if energy == "forward":  # the edges that removing the pixel would make
-        joins = abs(grey[-1, 0] - left), 0, abs(grey[-1, 0] - right)
-        ways = [_plus(ways[n], abs(right - left) + joins[n]) for n in range(3)]
-    best, step = ways[0], -1
+    ways = {dx: above[dx] for dx in (-1, 0, 1)}
+    if energy == "forward":
+        ways = {dx: _plus(cost, _edges_made(grey, dx)) for dx, cost in ways.items()}
+    best, step = ways[-1], -1
     for dx in (0, 1):
-        if ways[dx + 1] < best:
-            best, step = ways[dx + 1], dx
-    if energy == "backward":  # the edges that it holds, by Sobel's weights
-        slope = grey[1, 1] - grey[-1, -1]
-        slant = grey[-1, 1] - grey[1, -1]
-        across, down = (
-            slope + slant + 2 * (right - left),
-            slope - slant + 2 * (grey[1, 0] - grey[-1, 0]),
-        )
-        best = _plus(best, abs(across) + abs(down))
+        if ways[dx] < best:
+            best, step = ways[dx], dx
+    if energy == "backward":
+        best = _plus(best, _edges_held(grey))
     if marks is not None:
         best = best[0] + marks[0, 0].astype(np.int32), best[1]
     if tw.position()[1] >= live:
         best = _WALL[-len(best) :]
     return *best, tw.cast(step, np.int8)
+
+
+def _edges_held(grey: Any) -> Any:
+    """Sobel's two derivatives, which share the diagonals."""
+    falling, rising = grey[1, 1] - grey[-1, -1], grey[-1, 1] - grey[1, -1]
+    across = falling + rising + 2 * (grey[0, 1] - grey[0, -1])
+    down = falling - rising + 2 * (grey[1, 0] - grey[-1, 0])
+    return abs(across) + abs(down)
+
+
+def _edges_made(grey: Any, dx: int) -> Any:
+    """Between the pixels that would meet if a seam came here from `dx` to the side."""
+    in_the_row = abs(grey[0, 1] - grey[0, -1])
+    return in_the_row + abs(grey[-1, 0] - grey[0, dx]) if dx else in_the_row
 
 
 def _plus(cost: Any, energy: Any) -> Any:
@@ -65,13 +71,12 @@ def without(img: Any, seam: Any, live: Any) -> Any:
 def remove_seams(count: Any, energy: str, grey: Any, marks: Any, *others: Any) -> Any:
     """Gives `grey`, `marks` if there are any, and `others`, each without the same seams."""
     first, state = ((0.0,), [grey]) if marks is None else ((0, 0.0), [grey, marks])
+    wall = _WALL[-len(first) :]
 
     def remove_seam(*imgs: Any) -> Any:
-        live = imgs[0].shape[1] - tw.iteration()
-        grey, weights = imgs[0], None if marks is None else imgs[1]
-        *cost, step = cheapest(
-            grey, weights, live, energy, first=first, outside=_WALL[-len(first) :]
-        )
+        grey, marked = imgs[0], None if marks is None else imgs[1]
+        live = grey.shape[1] - tw.iteration()
+        *cost, step = cheapest(grey, marked, live, energy, first=first, outside=wall)
         seam = tw.backtrack(step, *cost)
         return tuple(without(each, seam, live) for each in imgs)
 

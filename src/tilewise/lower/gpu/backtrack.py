@@ -13,8 +13,7 @@ from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Parameter, Store
 from tilewise.ir.stages import Image
 from tilewise.lower.backtrack import Walk
 from tilewise.lower.builder import Builder
-from tilewise.lower.gpu.sweep import group_number, thread_number
-from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
 from tilewise.lower.signature import Signature
 from tilewise.schedule.sweep import GPU_WALK_THREADS as THREADS
 
@@ -29,9 +28,10 @@ def _begin(signature: Signature, reverse: bool) -> tuple[Walk, Expr, Expr]:
     """And the thread's number in its group, and among all."""
     builder = Builder()
     thread = thread_number(builder, THREADS)
-    start = build.mul(group_number(0, signature), THREADS)
+    group, _, layer = group_position(signature.index)
+    start = build.mul(group, THREADS)
     number = builder.let("number", build.add(start, build.cast(thread, signature.index)))
-    return Walk(builder, signature, group_number(2, signature), reverse), thread, number
+    return Walk(builder, signature, layer, reverse), thread, number
 
 
 def lower_hops(signature: Signature, inputs: Sequence[Image], hops: Image, reverse: bool) -> Kernel:
@@ -39,7 +39,7 @@ def lower_hops(signature: Signature, inputs: Sequence[Image], hops: Image, rever
     (steps,) = inputs
     walk, _, x = _begin(signature, reverse)
     builder, rows = walk.builder, build.cast(_HOP_ROWS, signature.index)
-    band = builder.let("band", group_number(1, signature))
+    band = builder.let("band", group_position(signature.index)[1])
     with builder.when(build.lt(x, signature.width)):
         column, start = builder.mutable("column", x), builder.let("start", build.mul(band, rows))
         walk.follow(steps, column, start, build.minimum(build.add(start, rows), signature.height))

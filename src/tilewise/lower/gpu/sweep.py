@@ -5,14 +5,13 @@ before in registers, and passes those that others need through threadgroup memor
 a row. The rows wait for one another, so their inputs are loaded well ahead.
 """
 
-from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let, Store
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Store
 from tilewise.ir.stages import Image
 from tilewise.lower.builder import Builder
 from tilewise.lower.direct import GpuDirect, Planes
-from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
 from tilewise.lower.signature import Signature
 from tilewise.lower.sweep import Band, Recurrence, parameters_of, settled
 from tilewise.schedule.groups import Group
@@ -25,17 +24,6 @@ def loads_of(recurrence: Recurrence) -> list[Expr]:
     return [read for read in recurrence.body.phases[0].array_reads if not read.scopes]
 
 
-def group_number(axis: int, signature: Signature) -> Expr:
-    number = build.add(node("builtin", I32, attr=("group", axis)), FIRST_GROUP[axis])
-    return build.cast(number, signature.index)
-
-
-def thread_number(builder: Builder, threads: int) -> Expr:
-    thread = build.variable("thread", I32, bounds=(0, threads - 1))
-    builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
-    return thread
-
-
 def lower(recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> Kernel:
     return _Lowering(recurrence, signature, schedule).kernel()
 
@@ -45,7 +33,7 @@ class _Lowering:
         self.recurrence, self.signature, self.schedule = recurrence, signature, schedule
         self.builder = builder = Builder()
         self.thread = thread_number(builder, schedule.threads)
-        tile, layer = group_number(0, signature), group_number(2, signature)
+        tile, _, layer = group_position(signature.index)
         self.band = band = Band(builder, signature, recurrence.reverse, tile, layer)
         column = build.cast(build.mul(self.thread, schedule.columns), signature.index)
         self.x = builder.let("x", build.add(band.origin, column))
