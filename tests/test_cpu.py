@@ -16,7 +16,7 @@ from tilewise.runtime import llvm, workers
 
 
 def _assembly(target, name):
-    steps = plan_for(target.limits, *SAMPLES[name]).steps
+    steps = plan_for(target.limits, *SAMPLES[name]).kernels
     return "".join(
         llvm.compile_object(step.source("llvm").text, target, True).decode() for step in steps
     )

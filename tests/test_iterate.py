@@ -224,7 +224,7 @@ def test_keywords():
     same(tw.iterate(wrapped, 3, img), expected)
     same(tw.iterate(wrapped, 3, img, dtype=np.float32), expected.astype(np.float32))
     same(tw.iterate(wrapped, 3, img, mode="reflect"), one_by_one(lopsided, 3, img))
-    same(tw.iterate(tw.erode, 2, img, size=3), tw.erode(img, 5))
+    same(tw.iterate(step=tw.erode, n=2, state=img, size=3), tw.erode(img, 5))
     same(tw.iterate(wrapped, 3, img[:0]), img[:0])
     assert tw.iterate(wrapped, 3, img, out=img) is img
     same(img, expected)

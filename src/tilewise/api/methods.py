@@ -3,20 +3,17 @@
 import functools
 import types
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from tilewise.errors import LanguageError
 from tilewise.language.definition import KEYWORDS
 
 Given = ParamSpec("Given")
-Owner = TypeVar("Owner")
 Result = TypeVar("Result")
 Steps = Generator[functools.partial[Any], Any, Result]
 
 
-def method(
-    body: Callable[Concatenate[Owner, Given], Steps[Result]],
-) -> Callable[Concatenate[Owner, Given], Result]:
+def method(body: Callable[Given, Steps[Result]]) -> Callable[Given, Result]:
     """Lets `tw.export`, `tw.explain`, `tw.tune` and `tw.check` take a method as a function.
 
     The method yields its call once, as a `functools.partial`, and is sent the result. It should
@@ -33,8 +30,8 @@ def method(
     """
 
     @functools.wraps(body)
-    def run(owner: Owner, /, *args: Given.args, **options: Given.kwargs) -> Result:
-        steps = body(owner, *args, **options)
+    def run(*args: Given.args, **options: Given.kwargs) -> Result:
+        steps = body(*args, **options)
         return finish(steps, next(steps)())
 
     run.steps = body  # type: ignore[attr-defined]
