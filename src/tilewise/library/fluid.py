@@ -29,7 +29,7 @@ def _wall_factor(velocity: Any, y: Any, x: Any) -> Any:
 
 def _beside(velocity: Any, dy: int, dx: int) -> Any:
     y, x = tw.position()
-    return velocity[dy, dx] * _wall_factor(velocity, y + dy if dy else 0, x + dx if dx else 0)
+    return velocity[dy, dx] * _wall_factor(velocity, y + dy, x + dx)
 
 
 @tw.stencil
@@ -66,9 +66,8 @@ def _divergence(velocity: Any) -> Any:
 @tw.stencil
 def _relax(pressure: Any, inflow: Any) -> Any:
     """A Jacobi sweep towards the pressure whose Laplacian is the divergence."""
-    return (pressure[0, -1] + pressure[0, 1] + pressure[-1, 0] + pressure[1, 0]) * 0.25 + inflow[
-        0, 0
-    ]
+    around = pressure[0, -1] + pressure[0, 1] + pressure[-1, 0] + pressure[1, 0]
+    return around * 0.25 + inflow[0, 0]
 
 
 @tw.stencil

@@ -61,16 +61,11 @@ class _Loop:
         """Laid out like the caller's arrays if it touches those, so that one kernel serves."""
         planner, rooms = self.planner, []
         for is_callers, own in zip(self._is_callers, self.operation.state, strict=True):
-            name, grid, axes = (
-                f"{which}_{own.name}",
-                planner.shapes.grid(own),
-                planner.shapes.axes_of(own),
-            )
+            grid, axes = planner.shapes.grid(own), planner.shapes.axes_of(own)
             flattens = planner.interleave == 1 or axes[-2:] == (COLUMN, CHANNEL)
             is_packed = self.rounds and self.reads_in_place and flattens and is_callers
-            rooms.append(
-                planner.temporary(name, own.dtype, own.channels, grid, axes if is_packed else None)
-            )
+            name, order = f"{which}_{own.name}", axes if is_packed else None
+            rooms.append(planner.temporary(name, own.dtype, own.channels, grid, order))
         return rooms
 
     def copy_in(self) -> None:
@@ -99,11 +94,9 @@ class _Loop:
             body.complete(self.operation.updates)
         else:
             _keep(body, self.rounds.targets, targets)
-            steps = self.rounds.steps
-            body.give(FIRST, self.done * steps)
-            self.rounds.launch(
-                body, steps if body.general else min(steps, self.count - self.done * steps)
-            )
+            steps, first = self.rounds.steps, self.done * self.rounds.steps
+            body.give(FIRST, first)
+            self.rounds.launch(body, steps if body.general else min(steps, self.count - first))
 
 
 def _keep(planner: Planner, images: Sequence[Image], homes: Sequence[Image]) -> None:
