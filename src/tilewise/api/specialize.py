@@ -16,7 +16,6 @@ from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.shapes import Shapes, axes_of
 from tilewise.ir.stages import CHANNEL, Border, Graph, Image, Shape
-from tilewise.ir.traverse import walk
 from tilewise.language.capture import Guard
 from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
 from tilewise.language.definition import Definition
@@ -25,7 +24,7 @@ from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View
-from tilewise.schedule.halos import stages_behind
+from tilewise.schedule.halos import stages_behind, uses_axes
 
 _MOST_TRACES = 256
 _AXIS_BOUNDS = (1 << 20, 1 << 40)
@@ -235,12 +234,8 @@ def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]
 
 def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:
     """Whether every layout would give the same result."""
-    nodes = walk(value for stage in stages_behind(graph.outputs) for value in stage.values)
-    spatial = (
-        e.op in ("position", "extent", "read_at") or (e.op == "read" and e.attr.border)
-        for e in nodes
-    )
-    return graph.alike and not graph.operations and SHAPE not in pinned and not any(spatial)
+    values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
+    return graph.alike and not graph.operations and SHAPE not in pinned and not uses_axes(values)
 
 
 def _on_host(value: Any) -> Any:

@@ -307,6 +307,11 @@ def call(op: Op, *operands: Operand) -> Expr:
     return node(op, dtype, tuple(as_expr(each, dtype) for each in operands))
 
 
+def spread(value: Expr, lanes: int) -> Expr:
+    """A vector, even if `value` is the same in every lane."""
+    return node("splat", value.dtype, (value,), lanes=lanes) if value.lanes < lanes else value
+
+
 def isnan(value: Expr) -> Expr:
     return node("isnan", BOOL, (value,)) if value.dtype.is_float else FALSE
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign
 from tilewise.ir.monoids import Element, Monoid
 from tilewise.ir.reductions import Sink
@@ -14,10 +14,6 @@ from tilewise.lower.builder import Builder
 from tilewise.lower.signature import Array, Signature
 from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import ITERATIONS_A_SUM
-
-
-def spread(value: Expr, lanes: int) -> Expr:
-    return node("splat", value.dtype, (value,), lanes=lanes) if value.lanes < lanes else value
 
 
 def entering(monoid: Monoid, pixel: Sequence[Expr], is_real: Expr = build.TRUE) -> Element:
@@ -32,7 +28,7 @@ class Totals:
     def __init__(self, builder: Builder, monoid: Monoid, count: int, lanes: int = 1) -> None:
         self.builder, self.monoid, self.lanes = builder, monoid, lanes
         self.elements = [
-            tuple(builder.mutable("total", spread(each, lanes)) for each in monoid.identity)
+            tuple(builder.mutable("total", build.spread(each, lanes)) for each in monoid.identity)
             for _ in range(count)
         ]
 

@@ -58,6 +58,14 @@ def runs_along_depth(reads: list[Expr]) -> bool:
     )
 
 
+def uses_axes(values: Iterable[Expr]) -> bool:
+    """Whether they depend on where a pixel lies, or on its neighbours."""
+    return any(
+        each.op in ("position", "extent", "read_at") or (each.op == "read" and each.attr.border)
+        for each in walk(values)
+    )
+
+
 def reads_in(images: Iterable[Image]) -> list[Expr]:
     values = [value for image in images for value in image.values]
     return [expr for expr in walk(values) if expr.op in ("read", "read_at")]

@@ -26,7 +26,7 @@ from tilewise.schedule import reductions
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.halos import stages_behind
+from tilewise.schedule.halos import stages_behind, uses_axes
 from tilewise.schedule.schedules import Block
 
 _MOST_RECOMPUTED = 48
@@ -53,12 +53,7 @@ def _bound(count: int) -> int:
 
 def _is_pointwise(group: Group) -> bool:
     """Whether it has no use for the image's axes, so that they can be merged and reordered."""
-    nodes = walk(group.phases[-1].values)
-    spatial = (
-        each.op in ("position", "extent", "read_at") or (each.op == "read" and each.attr.border)
-        for each in nodes
-    )
-    return len(group.phases) == 1 and not any(spatial)
+    return len(group.phases) == 1 and not uses_axes(group.phases[0].values)
 
 
 def _is_dear(stage: Image) -> bool:

@@ -33,7 +33,7 @@ class Pass:
         order: Sequence[int],
         kept_order: Axes,
     ) -> None:
-        """`order` has the axes as they lie in memory; `kept_order`, any order to combine them in."""
+        """`order` has the axes as they lie in memory; `kept_order`, as they must be combined."""
         self.grid, self.arrays = grid, arrays
         axes = [axis for axis in order if grid[axis] != 1]
         runs: list[Axes] = []

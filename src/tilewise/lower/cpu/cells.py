@@ -12,9 +12,10 @@ from tilewise.ir.monoids import Element, Monoid
 from tilewise.ir.stages import Image
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import Builder
+from tilewise.lower.cpu.lanes import ramp
 from tilewise.lower.cpu.shuffles import interleave, shuffle
 from tilewise.lower.signature import Signature, stored_type
-from tilewise.lower.sinks import Results, Totals, entering, named, real_pixels, spread
+from tilewise.lower.sinks import Results, Totals, entering, named, real_pixels
 from tilewise.schedule.cost import Work
 from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import (
@@ -111,10 +112,6 @@ class Cells:
     def _lanes(self, monoid: Monoid) -> int:
         return self.limits.vector_bytes // min(max(monoid.dtype.size, self.narrowest), 4)
 
-    def _ramp(self, start: Expr, lanes: int) -> Expr:
-        steps = tuple(build.const(lane, start.dtype) for lane in range(lanes))
-        return build.add(start, node("vector", start.dtype, steps, lanes=lanes))
-
     def _fetch(
         self,
         source: Source,
@@ -131,8 +128,10 @@ class Cells:
             is_real = build.TRUE
             if stop is not None:
                 room = build.sub(build.sub(stop, x), place * lanes)
-                is_real = build.lt(self._ramp(build.const(0, x.dtype), lanes), room)
-            made.append(tuple(spread(each, lanes) for each in entering(monoid, pixel, is_real)))
+                is_real = build.lt(ramp(lanes, x.dtype), room)
+            made.append(
+                tuple(build.spread(each, lanes) for each in entering(monoid, pixel, is_real))
+            )
         return made
 
     def _whole_steps(self, start: Expr, stop: Expr, step: int) -> Expr:
@@ -244,7 +243,9 @@ class Cells:
         """Of cells `width` by `height`. A lane whose width is not positive has no cell."""
         results, lanes = self.results, totals[0].lanes
         step = results.array.form.step
-        values = [spread(v, lanes) for v in results.finished(totals, build.mul(width, height))]
+        values = [
+            build.spread(v, lanes) for v in results.finished(totals, build.mul(width, height))
+        ]
         mask = build.lt(0, width) if width.lanes > 1 else None
         if lanes > 1 and step and step > 1:
             masks: Sequence[Expr | None] = interleave([mask] * step) if mask else [None] * step
@@ -252,7 +253,11 @@ class Cells:
             places = [build.add(start, run * lanes) for run in range(step)]
             values = interleave(values)
         else:
-            element = self._ramp(element, lanes) if lanes > 1 and step is None else element
+            element = (
+                build.add(element, ramp(lanes, element.dtype))
+                if lanes > 1 and not step
+                else element
+            )
             places = [results.index(self.layer, band, element, c) for c in range(len(values))]
             masks = [mask] * len(values)
         parts = zip(places, values, masks, strict=True)

@@ -18,6 +18,7 @@ from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as, rank_o
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.cells import Cells, StepSink
+from tilewise.lower.cpu.lanes import ramp
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced
 from tilewise.lower.folding import Place
 from tilewise.lower.signature import Signature, stored_type
@@ -281,12 +282,10 @@ class _Block(BlockEvaluator):
         self.parts: dict[tuple[Image, Expr], list[list[Expr]]] = {}
         self.sideways = {read.attr for read in phase.array_reads if halo_of(read).columns}
 
-    def _ramp(self, lanes: int, step: int = 1) -> Expr:
-        steps = tuple(build.const(lane * step, self.signature.index) for lane in range(lanes))
-        return node("vector", self.signature.index, steps, lanes=lanes)
-
     def element_at(self, offset: Expr | int) -> Expr:
-        return build.add(super().element_at(offset), self._ramp(self.lanes, self.stride))
+        return build.add(
+            super().element_at(offset), ramp(self.lanes, self.signature.index, self.stride)
+        )
 
     def is_needed(self, place: Place) -> Expr:
         owner, margin = self.owner, self.owner.margins[self.phase]
@@ -309,7 +308,7 @@ class _Block(BlockEvaluator):
         if not self.owner.schedule.masked:
             return None
         room = build.mul(build.sub(self.signature.row_length, self.x), step)
-        return build.lt(self._ramp(self.lanes), build.sub(room, vector * self.lanes))
+        return build.lt(ramp(self.lanes, room.dtype), build.sub(room, vector * self.lanes))
 
     def _line_index(self, source: Phase, mode: Mode | None, row: Expr, element: Expr) -> Expr:
         start = self.tables.offset(source, mode, build.add(self.row, row))
@@ -387,7 +386,7 @@ class _Block(BlockEvaluator):
         for image in self.phase.images if is_staged else (*self.group.stored, *unstored):
             dtype = stored_type(image.dtype)
             planes = [
-                [self._vector(build.cast(v, dtype)) for v in next(values)]
+                [build.spread(build.cast(v, dtype), self.lanes) for v in next(values)]
                 for _ in range(image.planes)
             ]
             for row in range(block.rows):
@@ -442,6 +441,3 @@ class _Block(BlockEvaluator):
                     for n, run in enumerate(interleave(vectors))
                 ]
         return stores
-
-    def _vector(self, value: Expr) -> Expr:
-        return value if value.lanes > 1 else node("splat", value.dtype, (value,), lanes=self.lanes)
