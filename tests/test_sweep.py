@@ -48,8 +48,9 @@ def test_the_cheapest_path_to_each_pixel(device, rng, shape):
     assert_array_equal(cost(energy, device=device), cost_of(energy), strict=True)
 
 
-def test_bands_and_tiles_on_several_threads(rng):
-    energy = rng.integers(0, 256, (900, 1100), np.uint8)
+def test_bands_and_tiles_on_several_threads(rng, monkeypatch):
+    monkeypatch.setattr("tilewise.api.plans.sweep.thread_count", lambda: 4)
+    energy = rng.integers(0, 256, (1100, 1200), np.uint8)
     assert_array_equal(cost(energy), cost_of(energy))
     assert_array_equal(cost(energy, axis=1, reverse=True), cost_of(energy.T[::-1])[::-1].T)
 

@@ -83,9 +83,11 @@ def on_the_cpu(geometry: Geometry, reach: Halo, work: Work, threads: int) -> tup
     launch = _CPU_LAUNCH_COST * 32 // max(work.operations, 32)
     threads = max(1, min(threads, length * geometry.height * layers // (4 * launch)))
     tiles = max(1, min(ceiling(threads, layers), length // _CPU_NARROWEST_TILE))
+    if reach.columns and threads <= 2:  # they are often one core, which a halo would only slow
+        tiles = 1
     rows = min(geometry.height, _TALLEST_BAND)
     if tiles == 1 and length <= CPU_SPAN:
-        return Bands(rows, length, 0), threads
+        return Bands(rows, length, 0), min(threads, layers)
     margins = 0, 0
     if reach.columns:
         # The halo costs in proportion to a band's height, and the launches in inverse proportion.
