@@ -75,3 +75,15 @@ def test_pipelines_in_the_checker(seed):
     report = tw.check(case.function, *case.args, **case.options)
     assert report, f"{report}\n{case.description}"
     case.verify(report.result)
+
+
+def test_lists_chosen_again_and_again_trace_quickly():
+    @tw.stencil(mode="wrap")
+    def shuffled(values):
+        rows = [[0, 1], [2, 3]]
+        for dx in [*range(40)]:
+            if values[dx] % 2:
+                rows[0], rows[1] = rows[1], rows[0]
+        return rows[0][1]
+
+    np.testing.assert_array_equal(shuffled(VALUES), [1 + 2 * (VALUES.sum() % 2)] * len(VALUES))

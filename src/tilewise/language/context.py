@@ -119,8 +119,10 @@ class Trace:
     names: dict[Expr, str] = field(default_factory=dict)
     made: dict[Hashable, Any] = field(default_factory=dict)
     """Stages and tables by content, so that making one twice gives the same object."""
-    choices: list[tuple[Any, Any]] = field(default_factory=list)
-    """Pairs of lists that are one and the same for some pixels: a run-time choice, and a side."""
+    sides: dict[int, list[Any]] = field(default_factory=dict)
+    """By the id of a list that was chosen at run time, the lists that it is for some pixels."""
+    choices: dict[int, list[Any]] = field(default_factory=dict)
+    """The same the other way round."""
     launch: Launch | None = None
     """Set while a kernel is traced."""
     effects: bool = False

@@ -146,20 +146,30 @@ class Snapshot:
 
 
 def note_choice(chosen: Any, *sides: Any) -> None:
-    choices = current().choices
+    trace = current()
     for side in sides:
         if side is not chosen and isinstance(side, list | dict | Vector):
-            choices += [(chosen, earlier) for later, earlier in choices if later is side]
-            choices.append((chosen, side))
+            trace.sides.setdefault(id(chosen), []).append(side)
+            trace.choices.setdefault(id(side), []).append(chosen)
+
+
+def _reached(start: Any, links: dict[int, list[Any]]) -> set[int]:
+    found: set[int] = set()
+    pending = [id(start)]
+    while pending:
+        fresh = set(map(id, links.get(pending.pop(), ()))) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def forget_aliases_of(changing: Any) -> None:
     """A list chosen at run time is a copy, so a change to it or to a side spoils the other."""
     trace = current()
-    aliases = [b for pair in trace.choices for a, b in (pair, pair[::-1]) if a is changing]
+    aliases = _reached(changing, trace.sides) | _reached(changing, trace.choices)
     for frame in trace.frames if aliases else ():
         for name, value in list(frame.variables.items()):
-            if any(value is alias for alias in aliases):
+            if id(value) in aliases:
                 del frame.variables[name]
                 frame.missing[name] = LanguageError(
                     f"for some pixels {name} is the very list that has changed since under another "

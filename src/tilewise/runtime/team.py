@@ -5,16 +5,13 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tilewise.runtime import cache, llvm
 from tilewise.runtime.host_memory import Scratch
+from tilewise.runtime.team_board import MOST_SEATS, Board
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
-_MOST_SEATS = 1024
-# In words, as `team.ll` lays them out.
-_HEADER, _SEAT = 9, 16
 
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:
@@ -23,9 +20,13 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
 
 class _Code:
     def __init__(self) -> None:
-        text, target = Path(__file__).with_suffix(".ll").read_text("utf-8"), llvm.host()
-        key = f"{llvm.version()} {target}\n{text}"
-        stored = cache.fetch(key, lambda: llvm.compile_object(text, target))
+        def compile_it() -> bytes:
+            from tilewise.runtime.team_code import module
+
+            return llvm.compile_object(str(module()), target)
+
+        target = llvm.host()
+        stored = cache.fetch(f"{llvm.version()} {target}\nteam", compile_it)
         engine: Any = llvm.load_object(stored, target, "team_serve")[1]
         _python("Py_IncRef", None, ctypes.py_object)(engine)  # helpers outlive the interpreter
 
@@ -56,18 +57,16 @@ class Team:
 
     def _start_threads(self, seats: int) -> None:
         if not self._address:
-            length = _HEADER + _SEAT * _MOST_SEATS
-            address = _python("PyMem_RawCalloc", _POINTER, *[ctypes.c_size_t] * 2)(length, 8)
-            self._words = (ctypes.c_uint64 * length).from_address(address)
-            self._words[:2] = [
-                ctypes.cast(getattr(ctypes.pythonapi, f"PyThread_{each}_lock"), _POINTER).value or 0
-                for each in ("acquire", "release")
-            ]
+            size = ctypes.sizeof(Board)
+            address = _python("PyMem_RawCalloc", _POINTER, *[ctypes.c_size_t] * 2)(size, 1)
+            self._board = Board.from_address(address)  # never freed, as helpers outlive Python
+            self._board.acquire = ctypes.cast(ctypes.pythonapi.PyThread_acquire_lock, _POINTER)
+            self._board.release = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, _POINTER)
             self._address = address
-        while self._seats < min(seats, _MOST_SEATS):
+        while self._seats < min(seats, MOST_SEATS):
             seat, bell = self._seats, _python("PyThread_allocate_lock", _POINTER)()
             _python("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)(bell, 1)
-            self._words[_HEADER + _SEAT * seat] = bell
+            self._board.seats[seat].bell = bell
             serve = functools.partial(_code().serve, self._address, seat)
             self._seats += 1  # first, so that no interruption leads to two threads in one seat
             try:
