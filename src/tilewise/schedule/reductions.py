@@ -28,7 +28,7 @@ CPU_BAND = 256
 """The most rows of one cell in a pass of its own. Their bytes add up within 16 bits."""
 CPU_RUN = 1 << 15
 """Likewise, the most pixels along a row."""
-_CPU_RUN_CLASSES = (8, 16, 32, 64, 512, CPU_RUN)
+_CPU_RUN_CLASSES = (8, 16, 32, 128, CPU_RUN)
 CPU_LINE = 4096
 """The most elements whose columns are combined side by side, unless one cell has more."""
 CPU_SHUFFLED = 16
@@ -227,8 +227,8 @@ def _threads_beside(elements: int, width: int) -> int:
     return min(power_of_two(-(-int(elements) // width)), GPU_BESIDE)
 
 
-def _at_most(number: int) -> int:
-    """The largest power of two that is, or 1."""
+def at_most(number: int) -> int:
+    """The largest power of two up to it, or 1."""
     return 1 << max(number, 1).bit_length() - 1
 
 
@@ -262,10 +262,10 @@ def shares_for(
     """For cells `length` long. `beside` is a row's length if rows are combined."""
     pixels = CHUNK if wide else 1
     held = (interleave if beside is None else pixels) * len(monoid.identity) * monoid.dtype.size
-    threads = _at_most(min(GPU_THREADS, limits.threads, limits.threadgroup_bytes // (2 * held)))
+    threads = at_most(min(GPU_THREADS, limits.threads, limits.threadgroup_bytes // (2 * held)))
     across = 1 if beside is None else min(_threads_beside(beside, pixels), threads)
     loads = -(-length // (pixels if beside is None else 1))
-    along = min(_at_most(loads // GPU_LEAST_SHARE), threads // across)
+    along = min(at_most(loads // GPU_LEAST_SHARE), threads // across)
     each = loads // along
     return Shares(
         beside is not None,

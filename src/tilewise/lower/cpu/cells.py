@@ -2,8 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+from tilewise.dtypes import BOOL
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Store
@@ -22,8 +24,8 @@ from tilewise.schedule.reductions import (
     CPU_SHUFFLED,
     ITERATIONS_A_SUM,
     accumulating,
+    at_most,
     factors_to_shuffle,
-    power_of_two,
 )
 from tilewise.schedule.schedules import Block
 
@@ -73,6 +75,16 @@ def _one_pixel(monoid: Monoid, vectors: list[Element], channels: int) -> list[El
     return [tuple(_picked(plane, [channel]) for plane in planes) for channel in range(channels)]
 
 
+class _Piece(NamedTuple):
+    """Vectors from element `x` on. Before `begin` and from `end` on is the identity."""
+
+    x: Expr
+    vectors: int
+    lanes: int
+    begin: Expr | None = None
+    end: Expr | None = None
+
+
 class Cells:
     """The cells from element `left` to `right` of one layer, which are at most `widest` apart."""
 
@@ -112,27 +124,35 @@ class Cells:
     def _lanes(self, monoid: Monoid) -> int:
         return self.limits.vector_bytes // min(max(monoid.dtype.size, self.narrowest), 4)
 
-    def _fetch(
-        self,
-        source: Source,
-        monoid: Monoid,
-        row: Expr,
-        x: Expr,
-        shape: tuple[int, int],
-        stop: Expr | None,
-    ) -> list[Element]:
-        """`shape` is a count of vectors and their lanes. From `stop` on they hold the identity."""
-        count, lanes = shape
+    def _fetch(self, source: Source, monoid: Monoid, row: Expr, piece: _Piece) -> list[Element]:
+        x, count, lanes, begin, end = piece
         made = []
-        for place, pixel in enumerate(source(row, x, count, lanes, stop is None)):
-            is_real = build.TRUE
-            if stop is not None:
-                room = build.sub(build.sub(stop, x), place * lanes)
-                is_real = build.lt(ramp(lanes, x.dtype), room)
-            made.append(
-                tuple(build.spread(each, lanes) for each in entering(monoid, pixel, is_real))
-            )
+        for place, pixel in enumerate(source(row, x, count, lanes, end is None)):
+            first, numbers = build.add(x, place * lanes), ramp(lanes, x.dtype)
+            tests = [build.le(build.sub(begin, first), numbers)] if begin else []
+            tests += [build.lt(numbers, build.sub(end, first))] if end else []
+            entered = entering(monoid, pixel, build.all_of(tests))
+            made.append(tuple(build.spread(each, lanes) for each in entered))
         return made
+
+    def _remainder(
+        self, start: Expr, rest: Expr, stop: Expr, count: int, lanes: int, may_repeat: bool
+    ) -> Iterator[_Piece]:
+        """From `rest` to `stop`, with the builder in the code for each piece in turn.
+
+        Masked loads are slow, so the last piece moves back if there is room after `start`.
+        """
+        builder, width = self.builder, count * lanes
+        if may_repeat:
+            first, rest = rest, self._whole_steps(rest, stop, width)
+            with builder.loop("x", first, rest, width) as x:
+                yield _Piece(x, count, lanes)
+        with builder.when(build.lt(rest, stop)):
+            back = builder.let("x", build.sub(stop, width))
+            with builder.when(build.le(start, back)) as otherwise:
+                yield _Piece(back, count, lanes, begin=rest)
+            with builder.inside(otherwise):
+                yield _Piece(rest, count, lanes, end=stop)
 
     def _whole_steps(self, start: Expr, stop: Expr, step: int) -> Expr:
         """Where they end."""
@@ -188,22 +208,33 @@ class Cells:
     def _down(self, source: Source, first: Expr, stop: Expr, is_first: Expr) -> None:
         builder, monoid = self.builder, self.downwards
         lanes = self._lanes(monoid)
-        rest = self._whole_steps(self.left, self.right, self.at_once * lanes)
-        for start, end, count in ((self.left, rest, self.at_once), (rest, self.right, 1)):
-            with builder.loop("x", start, end, count * lanes) as x:
-                totals = Totals(builder, monoid, count, lanes)
-                with builder.when(build.invert(is_first)):
-                    builder.add(*totals.assignments(self._from_line(first, x, count, lanes, True)))
-                with builder.loop("y", first, stop) as y:
-                    limit = self.right if start is rest else None
-                    totals.add(self._fetch(source, monoid, y, x, (count, lanes), limit))
-                builder.add(
-                    *(
-                        Store(line, build.add(build.sub(x, self.left), place * lanes), value)
-                        for place, element in enumerate(totals.elements)
-                        for line, value in zip(self.lines, element, strict=True)
-                    )
+
+        def add(piece: _Piece) -> None:
+            totals = Totals(builder, monoid, piece.vectors, lanes)
+            with builder.when(
+                build.bit_or(build.invert(is_first), build.const(bool(piece.begin), BOOL))
+            ):
+                so_far = self._from_line(first, piece.x, piece.vectors, lanes, True)
+                if piece.begin:  # the lanes before it have had these rows already
+                    is_new = build.le(piece.begin, build.add(piece.x, ramp(lanes, piece.x.dtype)))
+                    is_old = build.invert(build.bit_and(is_new, is_first))
+                    so_far = [entering(monoid, each, is_old) for each in so_far]
+                builder.add(*totals.assignments(so_far))
+            with builder.loop("y", first, stop) as y:
+                totals.add(self._fetch(source, monoid, y, piece))
+            builder.add(
+                *(
+                    Store(line, build.add(build.sub(piece.x, self.left), place * lanes), value)
+                    for place, element in enumerate(totals.elements)
+                    for line, value in zip(self.lines, element, strict=True)
                 )
+            )
+
+        rest = self._whole_steps(self.left, self.right, self.at_once * lanes)
+        with builder.loop("x", self.left, rest, self.at_once * lanes) as x:
+            add(_Piece(x, self.at_once, lanes))
+        for piece in self._remainder(self.left, rest, self.right, 1, lanes, self.at_once > 1):
+            add(piece)
 
     def _along(self, source: Source, band: Expr, height: Expr) -> None:
         sink = self.sink
@@ -223,7 +254,7 @@ class Cells:
         for start, end in ((self.left, rest), (rest, self.right)):
             with builder.loop("x", start, end, count * lanes) as x:
                 limit = self.right if start is rest else None
-                vectors = self._fetch(source, monoid, band, x, (count, lanes), limit)
+                vectors = self._fetch(source, monoid, band, _Piece(x, count, lanes, end=limit))
                 for factor in factors:
                     vectors = _narrowed(monoid, vectors, factor, channels)
                 first = builder.let("cell", build.quot(x, pixels))
@@ -266,18 +297,17 @@ class Cells:
     def _in_runs(self, source: Source, band: Expr, height: Expr) -> None:
         """A cell at a time, with its pixels in the lanes."""
         builder, monoid, channels = self.builder, self.sink.monoid, self.channels
-        lanes = min(self._lanes(monoid), power_of_two(self.sink.columns))
-        together = max(
-            min(self.at_once // power_of_two(channels) * 2, self.sink.columns // lanes), 1
-        )
-        together = 1 << together.bit_length() - 1
-        is_long = self.sink.columns > together * lanes * ITERATIONS_A_SUM
+        longest = self.sink.columns
+        shortest = longest // 2 if self.sink.is_sized_at_launch else longest
+        lanes = min(self._lanes(monoid), at_most(shortest))
+        together = at_most(min(2 * self.at_once // channels, shortest // (2 * lanes)))
+        step, is_long = together * channels * lanes, longest > together * lanes * ITERATIONS_A_SUM
         length = builder.let("length", build.mul(self.columns, channels))
         cell = builder.mutable("cell", self.first_cell)
         start = builder.mutable("start", self.left)
 
-        def add(totals: Totals, x: Expr, count: int, stop: Expr | None) -> None:
-            vectors = self._fetch(source, monoid, band, x, (count * channels, lanes), stop)
+        def add(totals: Totals, piece: _Piece) -> None:
+            vectors = self._fetch(source, monoid, band, piece)
             if monoid.commutes:
                 totals.add([monoid.tree(vectors[each::channels]) for each in range(channels)])
             else:
@@ -287,11 +317,11 @@ class Cells:
             builder.add(If(build.le(self.right, start), [Break()]))
             stop = builder.let("stop", build.minimum(build.add(start, length), self.right))
             totals = Totals(builder, monoid, channels, lanes if monoid.commutes else 1)
-            rest = self._whole_steps(start, stop, together * channels * lanes)
-            with totals.loop(start, rest, together * channels * lanes, is_long) as (x, running):
-                add(running, x, together, None)
-            with builder.loop("at", rest, stop, channels * lanes) as x:
-                add(totals, x, 1, stop)
+            rest = self._whole_steps(start, stop, step)
+            with totals.loop(start, rest, step, is_long) as (x, running):
+                add(running, _Piece(x, together * channels, lanes))
+            for piece in self._remainder(start, rest, stop, channels, lanes, together > 1):
+                add(totals, piece)
             width = builder.let("width", build.quot(build.sub(stop, start), channels))
             pixel = named(builder, _one_pixel(monoid, totals.elements, channels))
             for channel, element in enumerate(pixel):
