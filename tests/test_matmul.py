@@ -138,6 +138,13 @@ def test_integers_are_exact_or_wrap_as_in_numpy(rng, where, left, right, product
     assert_same(tw.matmul(a, b, device=where), a.astype(product) @ b.astype(product))
 
 
+def test_wide_integers_wrap_when_they_go_through_floats(rng):
+    a = rng.integers(-1 << 20, 1 << 20, (40, 40), np.int32)
+    assert_same(tw.matmul(a, a), a @ a)
+    huge = a.astype(np.int64) << 9 | 1
+    assert_same(tw.matmul(huge, huge), huge @ huge)
+
+
 @everywhere
 def test_float_types(rng, where):
     a, b = matrices(rng, (5, 9), (9, 7))

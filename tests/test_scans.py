@@ -281,7 +281,7 @@ def test_integrals_of_floats_and_of_fused_work(rng, where):
     assert_same(spread(pair, device=where), wanted.astype(np.uint32))
 
 
-def test_the_integral_of_a_large_white_image(request):
+def test_the_integral_of_a_large_white_image():
     white = np.broadcast_to(np.uint8(255), (4096, 4096))
     assert tw.integral(white)[-1, -1] == 4_278_190_080
     assert tw.integral(white, dtype=np.uint32)[-1, -1] == 4_278_190_080

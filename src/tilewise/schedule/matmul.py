@@ -32,6 +32,7 @@ class Tiles(NamedTuple):
 
 DOTS = Tiles(Block(1, 1), Block(1, 1), 256)
 """No tiles: all of a threadgroup's threads share the inner axis of one output."""
+SUMMING_THREADS = 64
 _FEW_OUTPUTS = 16
 _SHORTEST_DOT = 512
 _LEAST_DOT_PIECE = 8192

@@ -39,7 +39,7 @@ _MOST_WORDS_POSTED = 8
 """Looking back with a larger element takes too many registers."""
 
 WIDEST_STRIP = 4096
-_NARROWEST_STRIP_BYTES = 16384
+_NARROWEST_STRIP_BYTES = 8192
 _SHORT_CPU_ROW = 64
 _BYTES_A_THREAD = 1 << 21
 _TASKS_A_THREAD = 4

@@ -29,7 +29,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Strides
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import stages_behind
-from tilewise.schedule.matmul import DOTS, Problem, choose
+from tilewise.schedule.matmul import DOTS, SUMMING_THREADS, Problem, choose
 from tilewise.schedule.schedules import Block
 
 _MOST_REPEATED = 6
@@ -194,8 +194,8 @@ def _add_pieces(planner: Planner, partial: Image, pieces: int, c: _Side, variabl
         functools.partial(dots.lower_sum, planner.graph.name, buffer, *counts, ending),
         [(c, signature)],
         dict(zip(counts, (pieces, geometry.layers), strict=True)),
-        (ceiling(outputs, DOTS.threads), 1, 1),
-        DOTS.threads,
+        (ceiling(outputs, SUMMING_THREADS), 1, 1),
+        SUMMING_THREADS,
         {"inner axis": f"adds up its {pieces} pieces"},
         {buffer: partial},
     )

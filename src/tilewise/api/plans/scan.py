@@ -185,7 +185,8 @@ def carries(
         placed[array] = Placement.of(shape, (0, columns, 1, pieces * columns))
     totals, scanned = placed
     _launch(planner, Flow(flow.source, monoid), geometry, first, totals, above)
-    inner = Flow(source_from(totals, flow.source), monoid, True, *sink_into(scanned, flow.source))
+    like = dataclasses.replace(flow.source, name=f"{flow.source.name}_carries")
+    inner = Flow(source_from(totals, like), monoid, True, *sink_into(scanned, like))
     scan_arranged(planner, _in_a_plane(inner), arrange((*shape[:3], 1), ROW, placed), is_small)
     return scanned
 

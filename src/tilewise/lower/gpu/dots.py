@@ -13,7 +13,7 @@ from tilewise.lower.gpu.partials import Partials
 from tilewise.lower.gpu.products import Cut, Ending, Operand, multiply_add, piece_of
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.schedule.geometry import CHUNK
-from tilewise.schedule.matmul import DOTS, Tiles
+from tilewise.schedule.matmul import SUMMING_THREADS, Tiles
 from tilewise.schedule.schedules import Block
 
 _SIDE = 16
@@ -65,7 +65,7 @@ def lower_sum(
     parameters: tuple[Parameter, ...],
 ) -> Kernel:
     """Adds up the pieces' products, which are packed, with a thread for each output."""
-    builder, signature, threads = Builder(), ending.signature, DOTS.threads
+    builder, signature, threads = Builder(), ending.signature, SUMMING_THREADS
     thread = build.cast(thread_number(builder, threads), signature.index)
     number = build.add(build.mul(group_position(signature.index)[0], threads), thread)
     number = builder.let("number", number)
