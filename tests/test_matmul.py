@@ -178,7 +178,7 @@ def test_composing_with_other_work(rng, where):
 
     for function, wanted in (
         (masked, np.where(np.tri(6), a @ b, column)),
-        (lambda a, b, c: a @ b @ c + c, a @ b @ column + column),
+        (lambda a, b, c: np.matmul(a, b) @ c + c, a @ b @ column + column),
         (lambda a, b, c: tw.laplace(tw.matmul(tw.laplace(a), b)), tw.laplace(tw.laplace(a) @ b)),
         (lambda a, b, c: tw.matmul(tw.reduce(a, "max", 1), a), a.max(1) @ a),
         (lambda a, b, c: tw.scan(tw.matmul(b, a), axis=0), (b @ a).cumsum(0)),

@@ -302,7 +302,8 @@ CREATING: dict[Any, Function] = {
 ON_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     **{each: _rearranging(each) for each in _REARRANGING},
     **{each: _reducing(reduce, each) for each, reduce in _REDUCTIONS.items()},
-    **dict.fromkeys((np.dot, np.matmul), dot),
+    np.dot: dot,
+    np.matmul: functools.partial(call_ufunc, "matmul"),
     **dict.fromkeys((np.round, np.around), _round),
     np.zeros_like: lambda model, dtype=None: _filled(model, 0, dtype),
     np.empty_like: lambda model, dtype=None: _filled(model, 0, dtype),

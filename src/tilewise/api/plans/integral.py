@@ -11,6 +11,8 @@ from tilewise.api.plans import scan
 from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.pointwise import room, sink_into, source_from
+from tilewise.dtypes import F64
+from tilewise.errors import DeviceError
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.scans import Integral
 from tilewise.ir.stages import AXES, CHANNEL, Shape
@@ -21,6 +23,11 @@ from tilewise.schedule.scan import band_totals
 def plan(planner: Planner, integral: Integral) -> None:
     (result,) = integral.results
     grid, rank = planner.shapes.grid(result), planner.graph.rank
+    if result.dtype is F64 and not getattr(planner.limits, "has_float64", True):
+        raise DeviceError(
+            "the integral of a float image is float64, which this device does not have; pass a "
+            "float32 image and dtype=np.float32"
+        )
     in_bands = rank > 1 and planner.interleave <= MOST_INTERLEAVED
     flow = scan.flow_of(planner, integral, math.prod(grid[:CHANNEL]), in_bands and rank == 2)
     if flow is None:
