@@ -43,6 +43,7 @@ _NARROWEST_STRIP_BYTES = 8192
 _SHORT_CPU_ROW = 64
 _BYTES_A_THREAD = 1 << 21
 _TASKS_A_THREAD = 4
+_THREADS_WORTH_TWO_PASSES = 3
 _LONGEST_TASK_BYTES = 1 << 26
 
 
@@ -242,13 +243,18 @@ def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
         else:
             division = _whole(problem, 1)
     is_uneven = division.chains % threads and division.chains < 2 * threads
-    if is_uneven and not (schedule.segmented or problem.is_integral):
+    if (
+        is_uneven
+        and threads >= _THREADS_WORTH_TWO_PASSES
+        and not (schedule.segmented or problem.is_integral)
+    ):
         span = ceiling(problem.length, ceiling(2 * tasks, division.chains) * schedule.steps)
         schedule, division = (
             schedule._replace(link="carried"),
             _cut(division, span * schedule.steps),
         )
     share = ceiling(division.chains, ceiling(tasks, division.pieces))
+    threads = min(threads, division.chains * division.pieces)
     return Choice(schedule, division._replace(share=share), threads)
 
 

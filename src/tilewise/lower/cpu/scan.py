@@ -16,6 +16,7 @@ from tilewise.lower.blocks import Layer
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, shuffle
 from tilewise.lower.direct import CpuDirect, Planes
 from tilewise.lower.scan import Flow, ScanLowering, ScanParameters, assign, chosen, held
+from tilewise.lower.signature import Array
 from tilewise.schedule.groups import Group
 from tilewise.schedule.scan import WIDEST_STRIP, ScanSchedule
 from tilewise.schedule.schedules import Block
@@ -37,7 +38,10 @@ def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParamet
 
 
 class _Lowering(ScanLowering):
-    scratch: tuple[Buffer, ...] = ()
+    def __init__(self, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> None:
+        super().__init__(flow, schedule, parameters)
+        self.scratch: tuple[Buffer, ...] = ()
+        self.leads = {image: self.lead(array) for image, array in self.signature.arrays.items()}
 
     @property
     def lanes(self) -> int:
@@ -76,14 +80,18 @@ class _Lowering(ScanLowering):
         with builder.when(build.lt(rest, end)):
             yield at(rest, False)
 
+    def lead(self, array: Array) -> Expr:
+        """How many elements ahead to prefetch. The hardware stops at the end of each page."""
+        return build.const(_PREFETCHED // array.buffer.dtype.size, self.signature.index)
+
     def _prefetches(self, block: CpuDirect) -> Iterator[Prefetch]:
-        """The hardware's own stop at the end of each page."""
         for image, array in self.signature.arrays.items():
             step, size = array.form.step or 0, array.buffer.dtype.size
             for plane in range(image.planes if step == 1 else 1):
                 start = block.start_of(image, plane, block.layer.depth, block.y)
-                for ahead in range(0, block.shape.columns * self.lanes * step * size, _CACHE_LINE):
-                    yield Prefetch(array.buffer, build.add(start, (_PREFETCHED + ahead) // size))
+                start = build.add(start, self.leads[image])
+                for ahead in range(0, block.shape.columns * self.lanes * step, _CACHE_LINE // size):
+                    yield Prefetch(array.buffer, build.add(start, ahead))
 
     def store(self, sink: CpuDirect | None, totals: Planes) -> None:
         if sink:
@@ -91,6 +99,11 @@ class _Lowering(ScanLowering):
 
 
 class _DownColumns(_Lowering):
+    def lead(self, array: Array) -> Expr:
+        """In whole rows, since what follows a strip's row may be another strip's."""
+        rows = build.add(build.quot(super().lead(array), self.breadth), 1)
+        return self.builder.let("lead", build.mul(rows, array.row))
+
     def walk(self, piece: Expr, chain: Expr) -> None:
         builder, lanes, links = self.builder, self.lanes, self.parameters.links
         lines = self.scratch = tuple(
