@@ -20,6 +20,7 @@ _TYPES = "u1 u1 u1 f4 f4 f4 bool i1 u2 i2 i4 i8 f2 f8".split()
 _LAYOUTS = "HW HW HW HW HWC HWC HWC CHW NHW NHWC NCHW HWN W NW WC DHW DHWC".split()
 _WIDTHS = 1, 2, 3, 7, 16, 31, 64, 67, 130, 260, 515
 _UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+_ASIDE = -2, -1, 0, 1
 _MOST_PIXELS = 12_000
 _MOST_PIXELS_IN_PYTHON = 600
 
@@ -82,6 +83,19 @@ def _in_numpy(rank, mode, cval):
     def iterate(step, count, state, *fixed):
         return functools.reduce(lambda state, _: step(state, *fixed), range(count), state)
 
+    def sweep(body):
+        def call(img, first, outside, reverse):
+            """After as many passes as there are rows, each has seen its right row before."""
+            result, window = img, _Shifted(img, rank, mode, cval)
+            for _ in range(window.shape[0]):
+                step = (1 if reverse else -1, *[0] * (rank - 1))
+                before = _Shifted(result, rank, "constant", first)[step]
+                beside = _Shifted(before, rank, "constant", outside)
+                result = body({dx: beside[*[0] * (rank - 1), dx] for dx in _ASIDE}, window)
+            return result
+
+        return call
+
     def tile_reduce(img, tile, op):
         for axis, size in enumerate(tile, -rank):
             img = _UFUNCS[op].reduceat(img, range(0, img.shape[axis], size), axis)
@@ -93,6 +107,7 @@ def _in_numpy(rank, mode, cval):
         reduce=lambda img, op, axis, keepdims: _UFUNCS[op].reduce(img, axis, keepdims=keepdims),
         integral=lambda img: functools.reduce(np.cumsum, range(-rank, 0), img),
         iterate=iterate,
+        sweep=sweep,
         tile_reduce=tile_reduce,
         stencil=stencil,
         correlate=windowed(lambda values, weights: values @ np.ravel(weights)),
@@ -258,6 +273,16 @@ class _Writer:
         state = f"tw.cast({image.name}, {self.pick('u1', 'i2', 'f4')!r})"
         return f"tw.iterate({step}, {count}, {state}, {other.name})", image.channels
 
+    def sweep(self):
+        image, name = self.recent(), f"sweep{len(self.stencils)}"
+        if self.rank == 1:
+            return self.stencil()
+        a, b, c = (f"above[{self.pick(*_ASIDE)}]" for _ in range(3))
+        value = f"(u[{self.offset()}] + np.minimum({a}, {b}) + 2 * {c}) % 256"
+        self.stencils.append(f"@tw.sweep\ndef {name}(above, u):\n    return {value}")
+        options = f"first=3, outside=200, reverse={self.pick(False, False, True)}"
+        return f"{name}({image.name}, {options})", image.channels
+
     def totals(self):
         image = self.recent()
         along = f"{image.name}, {self.pick('sum', 'sum', 'min', 'max')!r}, {self.axis_of(image)}"
@@ -273,7 +298,7 @@ class _Writer:
 
     def add_stage(self):
         kinds = """stencil stencil library library mixing long_sum branching arithmetic reused
-            totals totals iteration"""
+            totals totals iteration sweep"""
         value, channels = getattr(self, self.pick(*kinds.split()))()
         narrowed = self.pick(
             f"({value}) // 1 % 256",

@@ -69,7 +69,7 @@ def test_pipelines(device, seed):
     case.verify(case.function(*case.args, **case.options, out=case.out, device=device))
 
 
-@pytest.mark.parametrize("seed", SEEDS[len(SEEDS) // 2 :: 5])
+@pytest.mark.parametrize("seed", SEEDS[len(SEEDS) // 2 :: 2])
 def test_pipelines_in_the_checker(seed):
     case = Case(seed)
     report = tw.check(case.function, *case.args, **case.options)

@@ -231,6 +231,15 @@ def test_ctrl_c_stops_a_long_call(ctrl_c, monkeypatch, threads):
 
 
 @posix
+def test_ctrl_c_stops_a_long_iteration(ctrl_c):
+    img = np.ones((9, 20), np.float32)
+    ctrl_c(0.5)
+    with pytest.raises(KeyboardInterrupt):
+        tw.iterate(shifted, 10**9, img, 1.0)
+    assert (tw.iterate(shifted, 2, img, 2.0) == 4).all()
+
+
+@posix
 def test_ctrl_c_at_any_moment_of_a_first_call_leaves_nothing_broken(ctrl_c, tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWISE_CACHE", str(tmp_path))
     img = np.ones((9, 20), np.float32)
