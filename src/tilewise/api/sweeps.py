@@ -44,7 +44,7 @@ def sweep(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Fun
     >>> import numpy as np, tilewise as tw
     >>> @tw.sweep
     ... def cost(above, energy):
-    ...     return energy[0, 0] + min(above[-1], above[0], above[1])
+    ...     return energy[0, 0] + tw.minimum(tw.minimum(above[-1], above[0]), above[1])
     >>> cost(np.array([[1, 5, 9], [7, 7, 7]], np.uint8))
     array([[ 1.,  5.,  9.],
            [ 8.,  8., 12.]], dtype=float32)
