@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from reference import MODES, assert_close, random_image
 
 import tilewise as tw
+from tilewise.api.plans.arena import lay_out
 from tilewise.ir.limits import AVX2
+from tilewise.runtime.cpu import CPU
 from tilewise.schedule.cost import work_of
 
 
@@ -180,3 +182,22 @@ def test_dear_work_that_two_phases_need_is_done_once(device, rng, mode):
     np.testing.assert_array_equal(fused(img, device=device), exact)
     (step,) = plan_for(AVX2, fused, (img,), {}).steps
     assert sum(work_of(phase).has_loops for phase in step.group.phases) == 1
+
+
+def test_temporaries_that_are_done_with_share_their_memory(device, rng):
+    @tw.stencil
+    def flip(img):
+        y, x = tw.position()
+        return img.at(x, y) + 1
+
+    def chain(img):
+        first = flip(img)  # which must outlive the others
+        for _ in range(8):
+            img = flip(img)
+        return flip(img) + flip(first)
+
+    img = rng.random((64, 64), np.float32)
+    np.testing.assert_array_equal(tw.fuse(chain)(img, device=device), chain(img))
+    plan = plan_for(CPU.limits, tw.fuse(chain), (img,), {})
+    assert len(plan.temporaries) == 8
+    assert lay_out(plan)[1] < 3.1 * img.nbytes

@@ -1,5 +1,6 @@
 """A call with all decided but the addresses and numbers: allocate, pack, launch."""
 
+import functools
 import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from tilewise.api import compiler
 from tilewise.api.arguments import out_name
 from tilewise.api.keywords import Request
+from tilewise.api.plans.arena import lay_out
 from tilewise.api.plans.steps import Repeat, Step
 from tilewise.api.progress import Watcher, watchers_of
 from tilewise.api.specialize import Specialization
@@ -20,6 +22,7 @@ from tilewise.runtime.array import Array, reach
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.frameworks import FRAMEWORKS, Allocator, View
+from tilewise.runtime.host_memory import lease
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _uploaded: dict[tuple[Device, bytes], tuple[Array, int]] = {}
@@ -82,7 +85,8 @@ class Call:
         self._finite = [(each.name, inputs[each]) for each in traced.finite if each in inputs]
         plan = compiler.plan(made, device.limits, request)
         wanted = {o: (made.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
-        for temporary, size in plan.temporaries.items():
+        has_addresses = device.language in ("llvm", "cuda")
+        for temporary, size in () if has_addresses else plan.temporaries.items():
             wanted[temporary] = (max(size, 1) * temporary.dtype.size,), U8
         for image, (shape, dtype) in wanted.items():
             slots[image] = count + len(self._allocators)
@@ -100,6 +104,14 @@ class Call:
             return count + len(self._allocators) + len(self._constants) - 1
 
         slots.update({each: slot_for(value) for each, value in (known | plan.numbers).items()})
+
+        starts, size = lay_out(plan) if has_addresses else ({}, 0)
+        slots.update({each: slot_for(None) for each in starts})
+        self._starts = [(slots[each], start) for each, start in starts.items()]
+        if device.language == "llvm":
+            self._block: Allocator = functools.partial(lease, size)
+        elif starts:
+            self._block = framework.allocator(lead, (size,), U8)
 
         watchers = watchers_of(plan.steps, device)
 
@@ -175,6 +187,11 @@ class Call:
             arrays.append(array)
             values.append(address)
         values += self._constants
+        if self._starts:
+            block, address = self._block()
+            arrays.append(block)
+            for slot, start in self._starts:
+                values[slot] = address + start
         for place, convert in self._converters:
             owner, values[place] = convert(given[place], stream)
             arrays.append(owner)

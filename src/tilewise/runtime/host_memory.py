@@ -1,6 +1,8 @@
 """Arrays and working memory on the host."""
 
+import contextlib
 import ctypes
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -56,3 +58,26 @@ class Scratch:
     def trim(self) -> None:
         if self._size > self.MOST_KEPT:
             self._size, self._memory = -1, Memory(0, None)
+
+
+class _Lease:
+    """Gives its block back when it is dropped."""
+
+    def __init__(self, block: Memory, size: int) -> None:
+        self.block, self.size, self._spare = block, size, _spare
+
+    def __del__(self) -> None:
+        if self.size <= Scratch.MOST_KEPT:
+            self._spare.append((self.block, self.size))
+
+
+_spare: deque[tuple[Memory, int]] = deque(maxlen=1)
+
+
+def lease(size: int) -> tuple[object, int]:
+    """An owner and an address. The last block is kept: new pages cost more than filling them."""
+    block, room = Memory(0, None), -1
+    with contextlib.suppress(IndexError):
+        block, room = _spare.pop()
+    held = _Lease(block, room) if room >= size else _Lease(aligned(size), size)
+    return held, held.block.address

@@ -40,8 +40,7 @@ def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords
     for operation in (each for each in operations if not isinstance(each, Reduction)):
         raise ArgumentError(
             f"{function.definition.name} cannot be run in chunks, because its {operation.form} "
-            "needs more than a pixel's neighbours; call it on a whole array, or on each chunk "
-            "with map_blocks"
+            "cannot be split by a halo; call it on the whole array, as .compute() gives it"
         )
     used = {name: others[name] for name in made.traced.sources.values() if name in others}
     keywords_there = {
