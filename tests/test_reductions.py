@@ -215,7 +215,7 @@ def test_a_function_may_loop_and_sets_the_type(rng):
         (tw.fuse(lambda x: x - tw.tile_reduce(x, 2, "max")), ValueError, "as a tw.Table"),
         (tw.fuse(lambda x: x - x.max(1)), tw.LanguageError, "keepdims=True"),
         (tw.stencil(lambda x: tw.reduce(x, "sum")), tw.LanguageError, "inside a stencil"),
-        (lambda x: tw.fuse(lambda x: x.sum())(x[..., None][..., :0]), ValueError, "no channels"),
+        (lambda x: tw.fuse(lambda x: x.sum(2))(x[..., None][..., :0]), ValueError, "no channels"),
     ],
 )
 def test_mistakes(call, kind, message):

@@ -35,7 +35,9 @@ last argument says whether they are known to lie within the row."""
 OVERRUN = CPU_SHUFFLED * 64
 """How many elements past a row's end a source may be asked for."""
 
-ROWS_AT_ONCE = 8
+_ROWS_AT_ONCE = 8
+_STREAMED_ROW = 1024
+"""Rows of this many 32-bit values come from memory sooner one at a time."""
 _VECTORS_AT_ONCE = 4
 _MOST_CODE = 200
 _MOST_STACKED = 4
@@ -115,6 +117,10 @@ class Cells:
         if work and sink.is_exact:  # or else these would set the order of a sum
             self.narrowest = 4 if work.irregular else work.element_size
             self.at_once = _VECTORS_AT_ONCE if work.code * _VECTORS_AT_ONCE <= _MOST_CODE else 1
+        self.rows_at_once = build.const(_ROWS_AT_ONCE, signature.index)
+        if work and sink.rows > _MOST_STACKED and any(i.dtype.size >= 4 for i in group.inputs):
+            is_long = build.le(_STREAMED_ROW, build.sub(self.right, self.left))
+            self.rows_at_once = builder.let("rows", build.select(is_long, 1, self.rows_at_once))
         self.first_cell = builder.let("first_cell", build.quot(self.left, self.columns))
         self.lines = [
             Buffer("totals", self.downwards.dtype, "threadgroup", widest + OVERRUN)
@@ -194,7 +200,7 @@ class Cells:
             top = builder.let("band_top", build.mul(band, self.rows))
             height = builder.let("count", real_pixels(band, self.rows, self.signature.height))
             bottom = builder.let("band_bottom", build.add(top, height))
-            end = build.minimum(build.minimum(stop, bottom), build.add(row, ROWS_AT_ONCE))
+            end = build.minimum(build.minimum(stop, bottom), build.add(row, self.rows_at_once))
             end = builder.let("end", end)
             self._down(source, row, end, builder.let("is_first", build.eq(row, top)))
             with builder.when(build.eq(end, bottom)):

@@ -9,7 +9,7 @@ from tilewise.ir.limits import CpuLimits
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder
-from tilewise.lower.cpu.cells import ROWS_AT_ONCE, Cells
+from tilewise.lower.cpu.cells import Cells
 from tilewise.lower.direct import CpuDirect
 from tilewise.lower.signature import Signature
 from tilewise.schedule.cost import work_of
@@ -56,7 +56,7 @@ def lower(group: Group, signature: Signature, limits: CpuLimits, given: tuple[Ex
 
     def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
         block = CpuDirect(group, signature, layer, y, x, Block(1, count), lanes)
-        builder.add(*_prefetches(block, sink.rows > 1))
+        builder.add(*_prefetches(block, cells.rows_at_once if sink.rows > 1 else None))
         return list(zip(*(block.known_inside() if inside else block).values(), strict=True))
 
     cells.take_whole(source, top, bottom)
@@ -64,7 +64,7 @@ def lower(group: Group, signature: Signature, limits: CpuLimits, given: tuple[Ex
     return Kernel(group.name, parameters, tuple(cells.lines), (1, 1, 1), builder.body)
 
 
-def _prefetches(block: CpuDirect, downwards: bool) -> Iterator[Prefetch]:
+def _prefetches(block: CpuDirect, rows: Expr | None) -> Iterator[Prefetch]:
     """Of what the same loads will want a little later. Masked loads train no prefetcher."""
     signature = block.signature
     for image in block.group.inputs:
@@ -73,7 +73,7 @@ def _prefetches(block: CpuDirect, downwards: bool) -> Iterator[Prefetch]:
         for channel in range(image.planes // step if step else 0):
             start = block.start_of(image, channel, block.layer.depth, block.y)
             ahead = build.const(_BYTES_AHEAD // size, signature.index)
-            if downwards:
-                ahead = build.maximum(build.mul(array.row, ROWS_AT_ONCE), ahead)
+            if rows:
+                ahead = build.maximum(build.mul(array.row, rows), ahead)
             for offset in range(0, block.shape.columns * block.lanes * step, _CACHE_LINE // size):
                 yield Prefetch(array.buffer, build.add(build.add(start, ahead), offset))
