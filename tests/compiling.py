@@ -40,6 +40,7 @@ SAMPLES = {
     "integral": (tw.integral, (GREY,), {"dtype": "f4"}),
     "matmul": (tw.matmul, (GREY.T.astype("f2"), GREY), {}),
     "iterate": (tw.fuse(lambda img: tw.iterate(tw.laplace, 40, img)), (GREY,), {}),
+    "large median": (tw.median, (GREY, 51), {}),
     "tile sums": (reduction_examples.with_tiles, (GREY, 32, "sum"), {}),
     "channel means": (tw.reduce, (COLOUR, "mean", (0, 1)), {}),
     "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),

@@ -11,6 +11,7 @@ from tilewise.api.reductions import reduce, tile_reduce
 from tilewise.api.scans import integral, scan
 from tilewise.api.state import state
 from tilewise.api.sweeps import backtrack, sweep
+from tilewise.api.tile_maps import map_tiles
 from tilewise.api.transfers import asarray
 from tilewise.errors import (
     ArgumentError,
@@ -22,7 +23,7 @@ from tilewise.errors import (
     OutOfMemoryError,
 )
 from tilewise.language.definition import Const, State, Table
-from tilewise.language.explicit.arrays import local, threadgroup
+from tilewise.language.explicit.arrays import threadgroup
 from tilewise.language.explicit.atomics import (
     atomic_add,
     atomic_and,
@@ -94,6 +95,7 @@ from tilewise.language.intrinsics import (
     where,
 )
 from tilewise.language.iteration import iteration
+from tilewise.language.parallel import local, parallel
 from tilewise.language.sizes import decide
 from tilewise.runtime.array import Array
 from tilewise.runtime.devices import devices
@@ -162,10 +164,12 @@ __all__ = [
     "log",
     "log2",
     "log10",
+    "map_tiles",
     "matmul",
     "maximum",
     "method",
     "minimum",
+    "parallel",
     "position",
     "power",
     "progress",

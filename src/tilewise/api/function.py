@@ -159,9 +159,11 @@ class Function:
         return call_in_strips(self.specialize(operands), operands, device, halo)
 
     def _can_stream(self, operands: Operands, device: Device) -> bool:
+        from tilewise.api.chunks.reach import is_local
+
         images = operands.arrays.keys() - operands.tables - operands.outs.keys()
         from_host = device is not CPU and operands.images_device is CPU and bool(images)
-        return from_host and not self.specialize(operands).traced.graph.operations
+        return from_host and is_local(self.specialize(operands).traced.graph)
 
     def _call_whole(
         self,

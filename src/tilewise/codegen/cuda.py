@@ -12,6 +12,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
+from tilewise.ir.statements import orders_device_memory
 
 _TYPES = {
     BOOL: "bool", U8: "uchar", I8: "schar", U16: "ushort", I16: "short", I32: "int", U32: "uint",
@@ -211,6 +212,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             return f"const {kind} {name}"
         if parameter.space == "constant":
             return f"const __grid_constant__ Table<{kind}, {parameter.length}> {name}"
+        if parameter.writable and orders_device_memory(self.kernel):
+            return f"{kind}* {name}"  # `__restrict__` would let its loads move across barriers
         return f"{'' if parameter.writable else 'const '}{kind}* __restrict__ {name}"
 
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:

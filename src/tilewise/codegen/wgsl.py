@@ -185,6 +185,8 @@ class WgslPrinter(ShaderPrinter):
         return self._act(buffer, place, action, *map(self.text, value))
 
     def _act(self, buffer: Buffer, place: str, action: str, *value: str) -> str:
+        if buffer.uniform and action == "load":
+            return self.call("workgroupUniformLoad", f"&{place}")
         if buffer.atomic:
             return self.call(f"atomic{action.capitalize()}", f"&{place}", *value)
         return " = ".join((place, *value))

@@ -25,6 +25,8 @@ class Buffer:
     writable: bool = False
     atomic: bool = False
     """Whether an `Atomic` touches it. Plain loads and stores of it remain legal."""
+    uniform: bool = False
+    """Whether all threads load the same element together, so that it may decide on a barrier."""
 
     def __repr__(self) -> str:
         return self.name

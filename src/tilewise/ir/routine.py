@@ -4,11 +4,13 @@ Expressions stay one shared graph, as in a stage. Only reads become variables, s
 depend on when they happen.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewise.dtypes import DType
+from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier, Line, Space
 from tilewise.ir.stages import Mode
@@ -22,6 +24,16 @@ class Array:
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     """In elements, and in the type that addresses are computed in."""
+
+    @property
+    def length(self) -> int:
+        """Of one whose shape is constant."""
+        return math.prod(each.attr for each in self.shape)
+
+
+def flat_array(name: str, dtype: DType, length: int) -> Array:
+    """One that a tile's threads share."""
+    return Array(name, dtype, "threadgroup", (build.const(length),), (build.const(1),))
 
 
 class Element(NamedTuple):
@@ -102,7 +114,15 @@ class Repeat(NamedTuple):
     """Whether the iteration was the last."""
 
 
-Step = Name | Read | Write | Update | Exchange | LoadTile | Branch | Repeat | Barrier | Line
+class Parallel(NamedTuple):
+    """Runs `body` for every combination of `indices`, each from 0 to its bound, in no order."""
+
+    indices: tuple[Expr, ...]
+    body: list["Step"]
+
+
+Control = Branch | Repeat | Parallel
+Step = Name | Read | Write | Update | Exchange | LoadTile | Control | Barrier | Line
 
 
 class Positions(NamedTuple):
@@ -149,3 +169,13 @@ def expressions(part: object) -> Iterator[Expr]:
     elif isinstance(part, list | tuple):
         for item in part:
             yield from expressions(item)
+
+
+def outline(part: object, labels: Mapping[Array, str]) -> str:
+    """Steps as text, with a % for each of their `expressions`."""
+    if isinstance(part, Array):
+        return labels[part]
+    if isinstance(part, list | tuple):
+        inner = (outline(each, labels) for each in part if not isinstance(each, Line))
+        return f"{type(part).__name__}({' '.join(inner)})"
+    return "%" if isinstance(part, Expr) else repr(part)

@@ -6,8 +6,7 @@ from functools import cached_property
 
 from tilewise.dtypes import BOOL
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Line
-from tilewise.ir.routine import Array, Step, expressions
+from tilewise.ir.routine import Array, Step, expressions, outline
 from tilewise.ir.stages import Image, Operation, Shape
 from tilewise.ir.text import describe
 
@@ -33,17 +32,9 @@ class StateUpdate(Operation):
     @cached_property
     def text(self) -> str:
         """Equal texts mean equal routines, in any process."""
-        numbers = {array: number for number, array in enumerate(self.arrays)}
-
-        def outline(part: object) -> str:
-            if isinstance(part, Array):
-                return (
-                    f"{numbers[part]}{[each.attr for each in part.shape]}{self.arrays[part].dtype}"
-                )
-            if isinstance(part, list | tuple):
-                inner = (outline(each) for each in part if not isinstance(each, Line))
-                return f"{type(part).__name__}({' '.join(inner)})"
-            return "%" if isinstance(part, Expr) else repr(part)
-
+        labels = {
+            array: f"{number}{[each.attr for each in array.shape]}{image.dtype}"
+            for number, (array, image) in enumerate(self.arrays.items())
+        }
         values = (*self.leaves, *expressions(self.body))
-        return f"{outline(self.body)}\n{describe([Image(self.name, BOOL, None, values)])}"
+        return f"{outline(self.body, labels)}\n{describe([Image(self.name, BOOL, None, values)])}"

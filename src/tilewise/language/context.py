@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from tilewise.dtypes import F32, DType
 from tilewise.errors import LanguageError
@@ -125,8 +125,10 @@ class Trace:
     """The same the other way round."""
     launch: Launch | None = None
     """Set while a kernel is traced."""
+    tile: Literal["whole", "parallel"] | None = None
+    """Set in a function that `tw.map_tiles` runs: outside its parallel loops, or inside one."""
     effects: bool = False
-    """Whether branches and loops are kept as steps: in a kernel, or a stencil with state."""
+    """Whether branches and loops are kept as steps: in those two, or a stencil with state."""
     steps: list[Step] = field(default_factory=list)
     """The effects so far of the innermost branch or loop."""
     line: Line = Line("", 0)  # noqa: RUF009

@@ -125,6 +125,11 @@ class Definition:
     ) -> Any:
         """Traces one call. Gives a whole image, or a tuple of them."""
         trace = current()
+        if trace.tile:
+            raise LanguageError(
+                f"{self.name} works on whole images, and cannot be called on a tile; "
+                "call it before tw.map_tiles, or use a helper without a decorator"
+            )
         if trace.launch:
             raise LanguageError(
                 f"{self.name} works on whole images, and cannot be called inside a kernel; "

@@ -45,3 +45,4 @@ CHANNELS = Limit(
 )
 OUTPUTS = Limit(256, "a function has at most {} outputs; a list gives channels, a tuple outputs")
 LOCAL_ELEMENTS = Limit(1 << 16, "a tw.local array has at most {} elements")
+TILE_ELEMENTS = Limit(1 << 24, "an array or loop of tw.map_tiles has at most {} elements")

@@ -24,6 +24,7 @@ from tilewise.language.branches import (
 )
 from tilewise.language.context import Frame, NeedsUnrolling, current
 from tilewise.language.explicit.loops import repeat, repeat_range
+from tilewise.language.parallel import ParallelRange, run_parallel
 from tilewise.language.rolling import roll
 from tilewise.language.state import Snapshot
 from tilewise.language.values import Reference, Value, as_value, call_ufunc, sources_of
@@ -95,6 +96,10 @@ def run_for(
     frame: Frame, site: Hashable, items: Any, body: Body, orelse: Callable[[], None] | None = None
 ) -> None:
     trace = current()
+    if isinstance(items, ParallelRange):
+        with _loop(frame, orelse):
+            run_parallel(frame, site, items, body)
+        return
     if isinstance(items, Reference):
         length = items.shape[0]
         places = RuntimeRange(0, length, 1) if isinstance(length, Value) else range(length)

@@ -81,8 +81,7 @@ class Updating:
     def finish(self, results: Sequence[Any], like: frozenset[Image]) -> list[Any]:
         """Records the update, and gives its results as whole images."""
         stored = [self._store(each) for each in results]
-        nodes = walk(routine.expressions(self.body))
-        leaves = {each: _with_variables(each) for each in nodes if each.op in _LEAVES}
+        leaves = leaves_of(self.body)
         states = tuple(self._arrays.values())
         like = like.union(states, *map(like_of, results))
         values = tuple(leaves.values()) or (build.const(0),)
@@ -101,6 +100,12 @@ class Updating:
         array = _array(self.name, dtype, (len(exprs),))
         self.body += [Write(Element(array, (build.const(at),)), e) for at, e in enumerate(exprs)]
         return array
+
+
+def leaves_of(body: Sequence[Step]) -> dict[Expr, Expr]:
+    """The nodes that only a stage can have, each with variables for its run-time operands."""
+    nodes = walk(routine.expressions(body))
+    return {each: _with_variables(each) for each in nodes if each.op in _LEAVES}
 
 
 def _with_variables(leaf: Expr) -> Expr:

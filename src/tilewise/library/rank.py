@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.selection import can_select, median_by_selection
 from tilewise.library.windows import Window, fold_along, window_of
 
 _LONGEST_NETWORK = 125
@@ -64,6 +65,8 @@ def median(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> An
     window = window_of(img, size, footprint)
     if window.size <= _LONGEST_NETWORK:
         return tw.stored_as(_median_by_sorting(img, window.offsets), img.dtype)
+    if can_select(window):
+        return tw.stored_as(median_by_selection(img, window), img.dtype)
     return tw.stored_as(_median_by_bisection(img, window), img.dtype)
 
 

@@ -154,7 +154,10 @@ class BlockEvaluator(abc.ABC):
             case "read_at":
                 return [self._gather(expr, *pair) for pair in zip(columns, places, strict=True)]
             case "table":
-                found = {each: self._look_up(expr.attr, expr.dtype, each) for each in set(columns)}
+                found = {
+                    each: look_up(self.signature, expr.attr, expr.dtype, each)
+                    for each in set(columns)
+                }
                 return [found[each] for each in columns]
             case "loop":
                 return [self._jam(expr, places, at)] * count
@@ -282,13 +285,14 @@ class BlockEvaluator(abc.ABC):
             build.all_of(inside), value, build.const(access.border.cval, value.dtype)
         )
 
-    def _look_up(self, table: Table, dtype: DType, indices: Sequence[Expr]) -> Expr:
-        # Clamped here, not by range at trace time: pixels of an overhanging block hold anything.
-        flat = build.const(0, table.shape[0].dtype)
-        for index, extent in zip(indices, table.shape, strict=True):
-            extent = self.signature.numbers[extent.attr] if extent.op == "uniform" else extent
-            flat = build.add(build.mul(flat, extent), build.clamp(index, 0, build.sub(extent, 1)))
-        return loaded_as(kernel.load(self.signature.tables[table], flat), table.dtype, dtype)
+
+def look_up(signature: Signature, table: Table, dtype: DType, indices: Sequence[Expr]) -> Expr:
+    # Clamped here, not by range at trace time: pixels of an overhanging block hold anything.
+    flat = build.const(0, table.shape[0].dtype)
+    for index, extent in zip(indices, table.shape, strict=True):
+        extent = signature.numbers[extent.attr] if extent.op == "uniform" else extent
+        flat = build.add(build.mul(flat, extent), build.clamp(index, 0, build.sub(extent, 1)))
+    return loaded_as(kernel.load(signature.tables[table], flat), table.dtype, dtype)
 
 
 def rank_of(row: Expr, element: Expr) -> Rank:

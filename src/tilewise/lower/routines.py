@@ -82,6 +82,13 @@ class RoutineLowering(abc.ABC):
     @abc.abstractmethod
     def place(self, element: Element) -> tuple[Buffer, Expr]: ...
 
+    def read(self, element: Element) -> Expr:
+        return kernel.load(*self.place(element))
+
+    def write(self, element: Element, value: Expr) -> None:
+        buffer, index = self.place(element)
+        self.builder.add(Store(buffer, index, build.cast(value, buffer.dtype)))
+
     def value(self, expr: Expr) -> Expr:
         return rewrite([expr], self.expanded, self.placed)[0]
 
@@ -130,16 +137,10 @@ class RoutineLowering(abc.ABC):
             case Name(name, value):
                 self.name(name, value)
             case Read(variable, element):
-                loaded = kernel.load(*self.place(element))
-                add(
-                    Let(
-                        self.result(variable),
-                        loaded_as(loaded, element.array.dtype, variable.dtype),
-                    )
-                )
+                loaded = loaded_as(self.read(element), element.array.dtype, variable.dtype)
+                add(Let(self.result(variable), loaded))
             case Write(element, value):
-                buffer, index = self.place(element)
-                add(Store(buffer, index, build.cast(self.value(value), buffer.dtype)))
+                self.write(element, self.value(value))
             case Branch():
                 self._branch(step)
             case Repeat():

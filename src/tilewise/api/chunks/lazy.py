@@ -13,6 +13,7 @@ from dask.array.utils import meta_from_array
 
 from tilewise.api import arguments, transfers
 from tilewise.api.chunks.pieces import Pieces
+from tilewise.api.chunks.reach import is_local
 from tilewise.api.chunks.reductions import InStages
 from tilewise.api.function import Function
 from tilewise.api.keywords import Keywords
@@ -20,6 +21,7 @@ from tilewise.api.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir.reductions import Reduction
+from tilewise.ir.tile_maps import TileMap
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View, borrow
@@ -37,7 +39,7 @@ def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords
     images, others, views = _sort(function, given)
     made = function.specialize_for({**given, **others}, views, keywords)
     operations = made.traced.graph.operations
-    for operation in (each for each in operations if not isinstance(each, Reduction)):
+    for operation in (each for each in operations if not isinstance(each, Reduction | TileMap)):
         raise ArgumentError(
             f"{function.definition.name} cannot be run in chunks, because its {operation.form} "
             "cannot be split by a halo; call it on the whole array, as .compute() gives it"
@@ -48,9 +50,10 @@ def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords
         "schedule": keywords.schedule,
     }
     run = functools.partial(_map, others=used, keywords=keywords_there, halo=halo)
-    results = (
-        InStages(made, images, run, keywords_there).outputs() if operations else run(made, images)
-    )
+    if is_local(made.traced.graph):
+        results = run(made, images)
+    else:
+        results = InStages(made, images, run, keywords_there).outputs()
     return tuple(results) if made.traced.several else results[0]
 
 

@@ -1,5 +1,6 @@
 """How far from a pixel its value can depend on the inputs."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from tilewise.errors import ArgumentError
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.stages import Graph, Image
+from tilewise.ir.tile_maps import TileMap
 from tilewise.schedule.halos import stages_behind
 
 
@@ -14,6 +16,16 @@ class Reach(NamedTuple):
     distance: int = 0
     """The same both ways, since a border can reflect a read to the other side."""
     wraps: bool = False
+    multiple: int = 1
+    """Tiles lie at multiples of this, and so must a piece. `distance` leaves room to round."""
+
+
+def is_local(graph: Graph) -> bool:
+    """Whether `reach_of` knows all that a pixel depends on."""
+    return all(
+        isinstance(each, TileMap) and not (each.operands[0].values or each.operands[0].maker)
+        for each in graph.operations
+    )
 
 
 def gathers_along(read: Expr, axis: int) -> bool:
@@ -24,7 +36,11 @@ def gathers_along(read: Expr, axis: int) -> bool:
 def reach_of(graph: Graph, axis: int, halos: Mapping[int, int]) -> Reach:
     """`halos` is the user's word for how far each read by position goes."""
     distances: dict[Image, int] = {}
-    wraps = False
+    wraps, multiple = False, 1
+    for each in (each for each in graph.operations if isinstance(each, TileMap)):
+        distance = distances[each.results[0]] = each.tile[axis] - 1 + max(each.halo[axis])
+        wraps |= bool(distance) and each.border.mode == "wrap"
+        multiple = math.lcm(multiple, each.tile[axis])
     for stage, reads in stages_behind(graph.outputs).items():
         distances[stage] = 0
         for read in reads:
@@ -42,4 +58,5 @@ def reach_of(graph: Graph, axis: int, halos: Mapping[int, int]) -> Reach:
                 )
             distances[stage] = max(distances[stage], step + distances.get(read.attr.image, 0))
             wraps |= bool(step and read.attr.border and read.attr.border.mode == "wrap")
-    return Reach(max(distances[output] for output in graph.outputs), wraps)
+    furthest = max(distances[output] for output in graph.outputs)
+    return Reach(furthest + multiple - 1, wraps, multiple)

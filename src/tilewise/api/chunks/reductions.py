@@ -21,7 +21,8 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.reductions import Reduction, Tiles
 from tilewise.ir.shapes import axes_of
-from tilewise.ir.stages import CHANNEL, Image
+from tilewise.ir.stages import CHANNEL, Image, Operation
+from tilewise.ir.tile_maps import TileMap
 from tilewise.ir.traverse import rewrite
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
@@ -40,7 +41,7 @@ class InStages:
         run: Callable[[Specialization, Mapping[str, Any]], list[Any]],
         keywords: Mapping[str, Any],
     ) -> None:
-        """`run` maps a call without operations over chunks."""
+        """`run` maps a call that `is_local` over chunks."""
         self.made, self.graph, self.shapes = made, made.traced.graph, made.shapes()
         self.run, self.keywords, self.layout = run, keywords, made.arrangement.layout
         if self.graph.tables:
@@ -70,7 +71,8 @@ class InStages:
 
     def _array(self, image: Image) -> Any:
         if image not in self.arrays:
-            self.arrays[image] = self._reduced(image) if image.maker else self._mapped(image)
+            of_maker = self._tiled if isinstance(image.maker, TileMap) else self._reduced
+            self.arrays[image] = of_maker(image) if image.maker else self._mapped(image)
         return self.arrays[image]
 
     def _mapped(self, image: Image) -> Any:
@@ -105,21 +107,34 @@ class InStages:
             pairs = zip(self._axes(stage), self._shape(stage), strict=True)
             shape = [extent if axis == CHANNEL else size[axis] for axis, extent in pairs]
             arrays[own.name] = da.broadcast_to(self._array(stage), shape)
+        return self._run(self._traced(output, [*inputs.values()], ()), arrays)
+
+    def _tiled(self, result: Image) -> Any:
+        assert isinstance(result.maker, TileMap)
+        operand, *captured = result.maker.operands
+        array = self._array(operand)
+        given = Image("pixels", as_dtype(array.dtype), operand.channels)
+        captured = [dataclasses.replace(each, like=frozenset([given])) for each in captured]
+        operation = dataclasses.replace(result.maker, operands=(given, *captured))
+        output = copy_of(operation.add_result(result.name, result.dtype, result.channels))
+        return self._run(self._traced(output, [given], (operation,)), {given.name: array})
+
+    def _run(self, traced: Any, arrays: Mapping[str, Any]) -> Any:
         views = {
             name: View(CPU, each.shape, c_strides(each.shape), as_dtype(each.dtype), 0)
             for name, each in arrays.items()
         }
-        traced = self._traced(output, [*inputs.values()], ())
         arrangement = Arrangement.of(views, self.layout)
         made = Specialization.of(traced, self.made.guard, frozenset(), arrangement, views)
         return self.run(made, arrays)[0]
 
     def _traced(
-        self, output: Image, inputs: Sequence[Image], operations: tuple[Reduction, ...]
+        self, output: Image, inputs: Sequence[Image], operations: tuple[Operation, ...]
     ) -> Any:
         traced = self.made.traced
+        reduces = any(isinstance(each, Reduction) for each in operations)
         others: dict[Any, str] = {
-            s: n for s, n in traced.sources.items() if not (isinstance(s, Image) or operations)
+            s: n for s, n in traced.sources.items() if not (isinstance(s, Image) or reduces)
         }
         graph = dataclasses.replace(self.graph, outputs=(output,), operations=operations, names={})
         sources = others | {each: each.name for each in inputs}

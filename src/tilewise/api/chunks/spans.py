@@ -22,10 +22,11 @@ class Span(NamedTuple):
     def around(cls, chunk: range, extent: int, reach: Reach) -> "Span":
         start, stop = chunk.start - reach.distance, chunk.stop + reach.distance
         if not reach.wraps or (start >= 0 and stop <= extent):
-            return cls(chunk, range(max(start, 0), min(stop, extent)))
+            return cls(chunk, range(max(start + -start % reach.multiple, 0), min(stop, extent)))
         if stop - start >= extent:
             return cls(chunk, range(extent))
-        return cls(chunk, range(stop % extent), range(start % extent, extent))
+        start, stop = start % extent, stop % extent
+        return cls(chunk, range(stop), range(start + (stop - start) % reach.multiple, extent))
 
     @property
     def gap(self) -> int:

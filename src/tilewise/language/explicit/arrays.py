@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import I32, as_dtype
+from tilewise.dtypes import I32, DType, as_dtype
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -162,19 +162,27 @@ def _extent(given: Any, space: Space) -> Any:
     return int(extent)
 
 
-def allocate(shape: Any, dtype: Any, space: Space) -> ArrayView:
-    launch()
+def extents_of(shape: Any, space: Space) -> tuple[Any, ...]:
     given: Sequence[Any] = shape if isinstance(shape, tuple | list) else (shape,)
     if not given:
         raise LanguageError("an array needs at least one axis; for one element, use the shape 1")
-    extents = tuple(_extent(each, space) for each in given)
+    return tuple(_extent(each, space) for each in given)
+
+
+def element_type(dtype: Any) -> DType:
+    return current().working if dtype is float else I32 if dtype is int else as_dtype(dtype)
+
+
+def allocate(shape: Any, dtype: Any, space: Space) -> ArrayView:
+    launch()
+    extents = extents_of(shape, space)
     if space == "thread":
         limits.LOCAL_ELEMENTS.check(math.prod(extents))
     exprs = tuple(as_value(each).expr for each in extents)
     strides = [build.const(1)]
     for extent in reversed(exprs[1:]):
         strides.insert(0, build.mul(strides[0], build.cast(extent, I32)))
-    element = current().working if dtype is float else I32 if dtype is int else as_dtype(dtype)
+    element = element_type(dtype)
     return ArrayView(Element(Array("", element, space, exprs, tuple(strides))), extents)
 
 
@@ -184,8 +192,3 @@ def threadgroup(shape: Any, dtype: Any = float) -> Any:
     A shape made of the kernel's integer arguments or of arrays' shapes is sized at launch.
     """
     return allocate(shape, dtype, "threadgroup")
-
-
-def local(shape: Any, dtype: Any = float) -> Any:
-    """An array of this thread's own, for indices known only at run time. It starts unset."""
-    return allocate(shape, dtype, "thread")

@@ -20,7 +20,8 @@ def _atomic(operation: str, summary: str) -> Callable[[Any, Any, Any], Any]:
     name = f"atomic_{operation}"
 
     def atomic(array: Any, index: Any, value: Any) -> Any:
-        launch()
+        if not current().tile:
+            launch()
         if not isinstance(array, ArrayView) or array.element.array.space == "thread":
             raise LanguageError(
                 f"tw.{name} takes a device or threadgroup array, an index and a value, "

@@ -25,7 +25,7 @@ def _for_each_axis(name: str, given: Any, rank: int) -> tuple[Any, ...]:
     return values
 
 
-def _type_holding(dtype: DType, cval: Any) -> DType:
+def type_holding(dtype: DType, cval: Any) -> DType:
     """The type of a tile that holds both the array's elements and the border's value."""
     if isinstance(cval, Value):
         if dtype.is_float or (not cval.expr.dtype.is_float and dtype.holds(cval.expr.bounds)):
@@ -75,7 +75,7 @@ def load_tile(
     if any(each.expr.dtype.is_float for each in corner):
         raise LanguageError("origin and halo are made of integers; use int(...) or //")
     cval = cval if mode == "constant" else 0
-    element = _type_holding(as_dtype(array.dtype), cval) if dtype is None else dtype
+    element = type_holding(as_dtype(array.dtype), cval) if dtype is None else dtype
     padded = [size + before + after for size, (before, after) in zip(sizes, halos, strict=True)]
     tile = allocate((*padded, *map(int, array.shape[rank:])), element, "threadgroup")
     filler = arithmetic.convert(as_number(cval), tile.element.array.dtype).expr

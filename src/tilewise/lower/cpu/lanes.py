@@ -34,12 +34,36 @@ def ramp(lanes: int, dtype: DType = I32, step: int = 1) -> Expr:
     )
 
 
-def in_lanes(body: Block, x: Expr, active: Expr) -> Block:
+def in_lanes(body: Block, x: Expr, active: Expr, prefetch: bool = True) -> Block:
     """For `x`, `x + 1` and so on, which all lie in the image, wherever `active` holds.
 
     Every element that `body` may store must be the pixel's own.
     """
-    return _Lanes(_Divergence(body, x), active.lanes).block(body, active, None)
+    return _Lanes(_Divergence(body, x), active.lanes, prefetch).block(body, active, None)
+
+
+def suits_lanes(body: Block, x: Expr) -> bool:
+    """Whether neighbouring iterations store neighbouring elements, and load none far apart.
+
+    They may also all raise one flag: a store that comes to the same however often it is made.
+    """
+    step = _Divergence(body, x).step
+    inside = [*kernel.statements(body)]
+    loads = [load for each in inside for load in _loads(each)]
+
+    def is_flag(store: Store) -> bool:
+        own = kernel.load(store.buffer, store.index)
+        uses = sum(load.attr is store.buffer for load in loads)
+        is_idempotent = store.value.op in ("min", "max", "and", "or") and own in store.value.args
+        return is_idempotent and uses == 1 and step(store.index) == step(store.value) == 0
+
+    return all(step(each.args[0]) in (0, 1, None) for each in loads) and all(
+        step(each.index) == 1 or is_flag(each) for each in inside if isinstance(each, Store)
+    )
+
+
+def _loads(statement: Statement) -> list[Expr]:
+    return [each for each in walk(operands(statement).values()) if each.op == "load"]
 
 
 def _breaks(body: Block) -> bool:
@@ -115,15 +139,15 @@ class _Divergence:
 
 
 class _Lanes:
-    def __init__(self, divergence: _Divergence, lanes: int) -> None:
-        self.divergence, self.lanes = divergence, lanes
+    def __init__(self, divergence: _Divergence, lanes: int, prefetch: bool) -> None:
+        self.divergence, self.lanes, self.prefetch = divergence, lanes, prefetch
         self._twins: dict[Expr, Expr] = {}
 
     def block(self, body: Block, mask: Expr, looping: Expr | None) -> Block:
         """`looping` holds the lanes still in the innermost loop, if they leave it one by one."""
         made: Block = []
         for each in body:
-            made += self._prefetches(each)
+            made += self._prefetches(each) if self.prefetch else []
             made += self._statement(each, mask, looping)
             if looping and _breaks([each]):
                 if mask is looping:
@@ -134,10 +158,9 @@ class _Lanes:
 
     def _prefetches(self, statement: Statement) -> Block:
         """Pixels further on are likely to take the same branches."""
-        loads = (each for each in walk(operands(statement).values()) if each.op == "load")
         return [
             Prefetch(each.attr, build.add(each.args[0], _BYTES_AHEAD // each.dtype.size))
-            for each in loads
+            for each in _loads(statement)
             if self.divergence.step(each.args[0]) == 1
         ]
 
@@ -154,6 +177,8 @@ class _Lanes:
                 if id(each) in self.divergence.masked:
                     value = build.select(mask, value, twin)
                 return [replaced(each, variable=twin, value=value)]
+            case Store(_, index) if step(index) == 0:
+                return [If(_any(mask), [each])]
             case Store():
                 return self._store(each, mask)
             case If(condition, body, otherwise) if step(condition) == 0:

@@ -1,0 +1,80 @@
+"""`tw.map_tiles` as a launch."""
+
+import dataclasses
+import functools
+import math
+
+from tilewise.api.plans.placements import geometry_of
+from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.reading import copy_of
+from tilewise.api.plans.steps import Step
+from tilewise.dtypes import I32
+from tilewise.errors import ArgumentError
+from tilewise.ir.formulas import ceiling
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.shapes import changed
+from tilewise.ir.stages import COLUMN
+from tilewise.ir.tile_maps import TileMap
+from tilewise.lower.cpu import tile_map as on_cpu
+from tilewise.lower.gpu.tile_map import GpuTiles
+from tilewise.lower.signature import Signature
+from tilewise.runtime.device import Dispatch
+from tilewise.runtime.workers import thread_count
+from tilewise.schedule.geometry import variant_of
+from tilewise.schedule.tile_map import group_count
+
+_CELLS_A_THREAD = 1 << 12
+"""Fewer are not worth waking a CPU thread for."""
+
+
+def plan(planner: Planner, operation: TileMap) -> None:
+    if planner.fragment:
+        raise ArgumentError(
+            f"{planner.graph.name} shares work between the pixels of a tile, which a fragment "
+            'shader cannot; use stage="compute"'
+        )
+    image, *captured = operation.operands
+    grid, limits, result = planner.shapes.grid(image), planner.limits, operation.results[0]
+    if 0 in grid:
+        planner.place(result)
+        return
+    if planner.textures:  # which only stencils can read and write
+        planner.keep_in(result, planner.temporary("tiles", result.dtype, result.channels, grid))
+        image = image if image.values else copy_of(image)
+    else:
+        planner.place(result)
+    source = planner.array(image)
+    group = planner.group([copy_of(source), *captured], grid, direct=True)
+    group = dataclasses.replace(group, targets=(result,))
+    # Channels join the batch: each has tiles of its own.
+    geometry = geometry_of(
+        grid, {each: planner.placement(each) for each in (source, result)}, False
+    )
+    variant = variant_of(group, geometry, isinstance(limits, GpuLimits))
+    signature = Signature(group, variant._replace(index_type=I32) if planner.general else variant)
+    sizes, sources = signature.sizes_for(geometry), tuple(signature.sources.values())
+    tiles = math.prod((*geometry.batch, *map(ceiling, geometry.extents, operation.tile)))
+    tile, padded = (
+        " x ".join(map(str, e[-group.rank :])) for e in (operation.tile, operation.padded)
+    )
+    facts = {"tile": f"{tile} pixels, from {padded}"}
+    if isinstance(limits, GpuLimits):
+        lowering = GpuTiles(operation, source, signature, limits)
+        layout, lower = lowering.layout, functools.cache(lowering.lower)
+        groups = group_count(layout, tiles, math.prod(operation.tile), limits)
+        for pool in reversed(lowering.spilled):
+            shape = changed((1,) * len(grid), {COLUMN: groups * layout.lengths[pool]})
+            sources = (planner.temporary("spilled", pool.dtype, None, shape, (COLUMN,)), *sources)
+        fixed = (*sizes, tiles, groups)
+        dispatch = Dispatch(lowering.parameters, fixed, (groups, 1, 1), lowering.threads)
+        facts["arrays"] = (
+            f"{layout.bytes_in(False):,} bytes of threadgroup memory, and "
+            f"{layout.bytes_in(True):,} of device memory for each threadgroup"
+        )
+    else:
+        threads = min(thread_count(), tiles, tiles * math.prod(operation.padded) // _CELLS_A_THREAD)
+        dispatch = Dispatch(signature.parameters, sizes, (tiles, 1, 1), max(threads, 1))
+        lanes = limits.vector_bytes // 4
+        lower = functools.cache(lambda: on_cpu.lower(operation, source, signature, lanes))
+    key = f"{signature.variant} {result.dtype}\n{group.text}\n{operation.text}"
+    planner.add(Step(operation.name, key, lower, sources, dispatch, limits, facts=facts))

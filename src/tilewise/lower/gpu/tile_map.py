@@ -1,0 +1,126 @@
+"""`tw.map_tiles` on a GPU: a threadgroup to a tile, with a barrier after each parallel loop."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from tilewise.dtypes import F32, I32, DType
+from tilewise.ir import build, kernel, routine
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Atomic, Barrier, Buffer, For, Kernel, Let, Store
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.routine import Array, Element, Step, Update
+from tilewise.ir.stages import Image
+from tilewise.ir.tidy import tidy
+from tilewise.ir.tile_maps import TileMap
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.signature import Signature, stored_type
+from tilewise.lower.tile_map import TileLowering
+from tilewise.schedule.tile_map import THREADS, layout_of
+
+
+class GpuTiles(TileLowering):
+    def __init__(
+        self, operation: TileMap, source: Image, signature: Signature, limits: GpuLimits
+    ) -> None:
+        super().__init__(operation, source, signature)
+        updates = (each for each in routine.steps(operation.body) if isinstance(each, Update))
+        self.layout = layout_of(self.lifetimes, {each.element.array for each in updates}, limits)
+        self.threads = min(THREADS, limits.threads)
+        self.buffers = {
+            pool: Buffer("spilled", pool.dtype, "device", 0, True, pool.is_atomic)
+            if pool.is_spilled
+            else Buffer("shared", pool.dtype, "threadgroup", length, True, pool.is_atomic)
+            for pool, length in self.layout.lengths.items()
+        }
+        self.spilled = {pool: each for pool, each in self.buffers.items() if pool.is_spilled}
+        self._counts = (
+            build.variable("tiles", signature.index),
+            build.variable("groups", signature.index),
+        )
+        self.parameters = (
+            *self.spilled.values(),
+            *signature.parameters,
+            *self._counts,
+            *FIRST_GROUP,
+        )
+        self._slots: dict[DType, Buffer] = {}
+        self._starts: dict[Array, Expr] = {}
+        self._is_parallel = False
+
+    def lower(self) -> Kernel:
+        builder, group = self.builder, group_position(self.signature.index)[0]
+        self._thread = thread_number(builder, self.threads)
+        group = builder.let("group", group)
+        for array, (pool, offset) in self.layout.places.items():
+            own = build.mul(build.cast(group, I32), self.layout.lengths[pool] * pool.is_spilled)
+            self._starts[array] = build.variable(array.name or "array", I32)
+            builder.add(Let(self._starts[array], build.add(own, offset)))
+        if self.spilled:
+            tiles = For(build.variable("number", group.dtype), group, *self._counts)
+            builder.add(tiles)
+            with builder.inside(tiles.body):
+                self.tile(tiles.variable)
+        else:
+            self.tile(group)
+        shared = (each for pool, each in self.buffers.items() if not pool.is_spilled)
+        scratch, threads = (*shared, *self._slots.values()), (self.threads, 1, 1)
+        return Kernel(self.operation.name, self.parameters, scratch, threads, tidy(builder.body))
+
+    def place(self, element: Element) -> tuple[Buffer, Expr]:
+        buffer = self.buffers[self.layout.places[element.array][0]]
+        return buffer, build.add(self._starts[element.array], self.value(element.indices[0]))
+
+    def read(self, element: Element) -> Expr:
+        word = kernel.load(*self.place(element))
+        if not self._is_parallel:
+            word = self._broadcast(word)
+        return _viewed(word, _widened(element.array.dtype))
+
+    def write(self, element: Element, value: Expr) -> None:
+        (buffer, index), dtype = self.place(element), element.array.dtype
+        value = build.cast(build.cast(value, stored_type(dtype)), _widened(dtype))
+        self.builder.add(Store(buffer, index, _viewed(value, buffer.dtype)))
+
+    def _broadcast(self, value: Expr) -> Expr:
+        """In a way that shows it to be the same in every thread, so that it may guard a barrier."""
+        slot = Buffer("broadcast", value.dtype, "threadgroup", 1, True, uniform=True)
+        slot, first = self._slots.setdefault(value.dtype, slot), build.const(0)
+        with self.builder.when(build.eq(self._thread, 0)):
+            self.builder.add(Store(slot, first, value))
+        self.builder.add(Barrier())
+        value = self.builder.let("same", kernel.load(slot, first))
+        self.builder.add(Barrier())
+        return value
+
+    def step(self, step: Step) -> None:
+        if isinstance(step, Update):
+            place, value = self.place(step.element), self.value(step.value)
+            self.builder.add(Atomic(step.operation, *place, value, self.result(step.variable)))
+        else:
+            super().step(step)
+
+    @contextlib.contextmanager
+    def each(self, indices: Sequence[Expr]) -> Iterator[None]:
+        builder, extents = self.builder, [each.bounds[1] + 1 for each in indices]
+        count, self._is_parallel = math.prod(extents), True
+        with builder.loop("item", self._thread, count, self.threads) as rest:
+            for index, extent in zip(indices[::-1], extents[::-1], strict=True):
+                rest, own = (
+                    (build.const(0), rest)
+                    if rest.bounds[1] < extent
+                    else build.floor_divmod(rest, extent)
+                )
+                if index.op == "var":
+                    builder.add(Let(index, own))
+            yield
+        builder.add(Barrier())
+        self._is_parallel = False
+
+
+def _widened(dtype: DType) -> DType:
+    return dtype if dtype.size >= 4 else F32 if dtype.is_float else I32
+
+
+def _viewed(value: Expr, dtype: DType) -> Expr:
+    return (build.cast if value.dtype.is_float == dtype.is_float else build.bitcast)(value, dtype)
