@@ -59,6 +59,12 @@ def test_every_tile_passes_the_checker(monkeypatch, rng, tiles, extra):
     assert_same(report.result, a @ b)
 
 
+@pytest.mark.parametrize("size", [(1000, 1000, 1000), (2047, 2049, 2045), (2048, 512, 2048)])
+def test_large_products(cuda, rng, size):
+    a, b = matrices(rng, size[:2], size[1:])
+    assert_same(tw.matmul(a, b, device=cuda), a @ b)
+
+
 def test_tiles_fit_the_least_threadgroup_memory(rng):
     a, b = matrices(rng, (128, 20), (20, 128))
     least = Simulator(

@@ -6,6 +6,7 @@ import hosts
 import numpy as np
 import pytest
 from compiling import plan_for
+from conftest import usable
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import random_image
@@ -98,6 +99,14 @@ def test_looking_back_through_several_levels(rng):
     (_, step) = plan_for(SMALL, tw.scan, (x,), {"axis": 0}).steps
     assert step.facts["pieces"].startswith("266 ")  # with 16 to a node
     assert_same(tw.scan(x, axis=0, device=WAITING), x.cumsum(0))
+
+
+def test_looking_back_on_a_full_gpu(cuda, rng):
+    check_sums(integers(rng, (1 << 25) + 3), 0, False, cuda)
+    check_sums(integers(rng, (100_001, 64)), 0, True, cuda)
+    check_compositions(rng, (1 << 21,), 0, False, cuda)
+    x = tw.asarray(rng.random(1 << 24, np.float32), cuda)
+    assert len({np.asarray(tw.scan(x)).tobytes() for _ in range(10)}) == 1
 
 
 def test_only_a_promise_of_progress_lets_threadgroups_wait():
@@ -281,10 +290,11 @@ def test_integrals_of_floats_and_of_fused_work(rng, where):
     assert_same(spread(pair, device=where), wanted.astype(np.uint32))
 
 
-def test_the_integral_of_a_large_white_image():
-    white = np.broadcast_to(np.uint8(255), (4096, 4096))
-    assert tw.integral(white)[-1, -1] == 4_278_190_080
-    assert tw.integral(white, dtype=np.uint32)[-1, -1] == 4_278_190_080
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_the_integral_of_a_large_white_image(name):
+    white = np.full((4096, 4096), 255, np.uint8)
+    for dtype in (None, np.uint32):
+        assert tw.integral(white, dtype=dtype, device=usable(name))[-1, -1] == 4_278_190_080
 
 
 @pytest.mark.parametrize(

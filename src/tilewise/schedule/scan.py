@@ -238,21 +238,17 @@ def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
             rows = ceiling(geometry.height, ceiling(tasks, geometry.layers) * lanes) * lanes
             schedule, division = schedule._replace(segmented=True), _segments(problem, rows)
         elif problem.is_integral:
-            bands = ceiling(tasks, geometry.layers) if geometry.layers < 2 * threads > 2 else 1
+            is_shared = threads > 1 and geometry.layers < 2 * threads
+            bands = ceiling(tasks, geometry.layers) if is_shared else 1
             division = _whole(problem, ceiling(geometry.height, bands))
         else:
             division = _whole(problem, 1)
     is_uneven = division.chains % threads and division.chains < 2 * threads
-    if (
-        is_uneven
-        and threads >= _THREADS_WORTH_TWO_PASSES
-        and not (schedule.segmented or problem.is_integral)
-    ):
-        span = ceiling(problem.length, ceiling(2 * tasks, division.chains) * schedule.steps)
-        schedule, division = (
-            schedule._replace(link="carried"),
-            _cut(division, span * schedule.steps),
-        )
+    can_cut = threads >= _THREADS_WORTH_TWO_PASSES and not schedule.segmented
+    if is_uneven and can_cut and not problem.is_integral:
+        blocks = ceiling(problem.length, ceiling(2 * tasks, division.chains) * schedule.steps)
+        schedule = schedule._replace(link="carried")
+        division = _cut(division, blocks * schedule.steps)
     share = ceiling(division.chains, ceiling(tasks, division.pieces))
     threads = min(threads, division.chains * division.pieces)
     return Choice(schedule, division._replace(share=share), threads)
