@@ -216,3 +216,9 @@ def test_an_export_serves_other_sizes(rng, language):
         given = {"x": x, "weights": weights, "bias": bias}
         result = getattr(hosts, f"run_{language}")(exported, given, **sizes)["result"]
         assert_same(result, np.maximum((x - 1) @ weights * 2 + bias, 0))
+
+
+def test_an_exported_dot_product_has_one_length(rng):
+    exported = tw.export(tw.matmul, *matrices(rng, 600, 600), target="metal")
+    (length,), (a, b) = exported.parameters, matrices(rng, 1025, 1025)
+    assert hosts.run_metal(exported, {"a": a, "b": b}, **{length: 1025})["result"] == a @ b

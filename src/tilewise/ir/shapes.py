@@ -51,7 +51,8 @@ class Shapes:
 
     def in_order(self, image: Image) -> tuple[int, ...]:
         """As NumPy would give it."""
-        return tuple(self(image)[axis] for axis in self.axes_of(image))
+        shape = self(image)  # which checks its operands, even if it has no axes
+        return tuple(shape[axis] for axis in self.axes_of(image))
 
     def grid(self, image: Image) -> Shape:
         """The points at which its values are evaluated: channels count only if they are alike."""
