@@ -113,6 +113,15 @@ def test_a_large_box_and_erosion(device, rng, size, dtype):
     )
 
 
+@pytest.mark.parametrize("mode", ["reflect", "mirror", "wrap", "nearest", "constant"])
+def test_a_window_folded_in_runs_keeps_every_border(rng, mode):
+    for length in (1, 7, 300):
+        signal = random_image(rng, (length,), "u2")
+        values = stacked(signal, (134,), mode=mode)
+        assert_close(tw.box(signal, 134, mode=mode), values.mean(0))
+        np.testing.assert_array_equal(tw.erode(signal, 134, mode=mode), values.min(0))
+
+
 def test_a_volume(device, rng):
     volume, options = random_image(rng, (21, 18, 70)), {"layout": "DHW", "device": device}
     assert_close(

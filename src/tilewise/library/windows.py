@@ -12,6 +12,8 @@ from tilewise.library.common import along, check_radius, check_window, spatial_a
 
 _LONGEST_LIST = 125
 """Up to this many offsets of a footprint are written out; more are looked up as loops run."""
+_SHORTEST_IN_RUNS = 128
+"""From this many offsets on, a fold adds up the totals of runs, which neighbours share."""
 
 
 class Window(NamedTuple):
@@ -74,14 +76,12 @@ def window_of(img: Any, size: Any, footprint: Any = None) -> Window:
 
 
 @tw.stencil
-def fold_along(img: Any, fold: tw.Const, span: tw.Const, axis: tw.Const) -> Any:
-    """`sum`, `min` or `max` over offsets along one spatial axis."""
-
+def _fold_over(img: Any, fold: tw.Const, span: tw.Const, axis: tw.Const) -> Any:
     def run(start: Any, length: int) -> Any:
         if length == 1:
             return img[along(img, axis, start)]
         half = (length + 1) // 2
-        return fold([run(start, half), run(start + half, length - half)])
+        return fold([run(start, half), run(start + half * span.step, length - half)])
 
     # In runs of four: neighbouring pixels have most of those in common.
     first = (len(span) - 1) % 4 + 1
@@ -89,3 +89,22 @@ def fold_along(img: Any, fold: tw.Const, span: tw.Const, axis: tw.Const) -> Any:
     for start in span[first::4]:
         total = fold([total, run(start, 4)])
     return total
+
+
+def fold_along(img: Any, fold: Any, span: range, axis: int, **border: Any) -> Any:
+    """`sum`, `min` or `max` over offsets along one spatial axis."""
+    mode = tw.border()[0]
+    # Past the edge, a centred run's total must be that of the run which the border leads to.
+    can_share = mode in ("reflect", "mirror", "wrap") or (mode == "nearest" and fold is not sum)
+    if len(span) < _SHORTEST_IN_RUNS or not can_share:
+        return _fold_over(img, fold, span, axis, **border)
+    length = min(range(3, len(span), 2), key=lambda n: (n + len(span) % n) / 2 + len(span) // n)
+    runs, count = (
+        _fold_over(img, fold, range(-(length // 2), length // 2 + 1), axis),
+        len(span) // length,
+    )
+    # What is left over goes in the middle, where it needs the least halo.
+    left, right = count // 2 * length, len(span) - (count - count // 2) * length
+    centres = (each[length // 2 :: length] for each in (span[:left], span[right:]))
+    parts = [_fold_over(runs, fold, each, axis) for each in centres]
+    return fold(parts + [_fold_over(img, fold, each, axis) for each in [span[left:right]] if each])
