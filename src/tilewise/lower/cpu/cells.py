@@ -112,7 +112,10 @@ class Cells:
         self.channels = sink.channels
         operand = group.outputs[-1]
         reach = min(v.bounds[0] for v in operand.values), max(v.bounds[1] for v in operand.values)
-        self.downwards = accumulating(sink.monoid, operand.dtype, reach, sink.rows, limits)
+        self.for_count = functools.partial(
+            accumulating, sink.monoid, operand.dtype, reach, limits=limits
+        )
+        self.downwards = self.for_count(sink.rows)
         self.limits, self.at_once, self.narrowest = limits, _VECTORS_AT_ONCE, 1
         if work and sink.is_exact:  # or else these would set the order of a sum
             self.narrowest = 4 if work.irregular else work.element_size
@@ -313,9 +316,11 @@ class Cells:
         start = builder.mutable("start", self.left)
 
         def add(totals: Totals, piece: _Piece) -> None:
-            vectors = self._fetch(source, monoid, band, piece)
+            first = self.for_count(self.sink.rows * together)  # narrow sums are widened afterwards
+            vectors = self._fetch(source, first, band, piece)
             if monoid.commutes:
-                totals.add([monoid.tree(vectors[each::channels]) for each in range(channels)])
+                sums = (first.tree(vectors[each::channels]) for each in range(channels))
+                totals.add([entering(monoid, each) for each in sums])
             else:
                 totals.add(_one_pixel(monoid, vectors, channels))
 
