@@ -13,6 +13,7 @@ from reference import assert_close, random_image
 
 import tilewise as tw
 from tilewise.runtime import llvm, workers
+from tilewise.runtime.cpu import CPU
 
 
 def _assembly(target, name):
@@ -76,3 +77,13 @@ def test_a_view_with_a_short_stride_reads_only_its_own_span(rng, dtype, step):
         assert mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
     for view in (row[::step], row[::-step][::-1]):
         np.testing.assert_array_equal(tw.erode(view, 3), tw.erode(view.copy(), 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "layout"),
+    [((17, 70), "f8", "HW"), ((33, 150, 3), "u1", "HWC"), ((2, 3, 40, 21), "f2", "NCHW")],
+)
+def test_a_transposed_view_is_copied_into_rows(rng, shape, dtype, layout):
+    img = rng.uniform(0, 255, shape).astype(dtype).swapaxes(layout.index("H"), layout.index("W"))
+    assert plan_for(CPU.limits, tw.laplace, (img,), {"layout": layout}).steps[0].name == "transpose"
+    np.testing.assert_array_equal(*(tw.laplace(each, layout=layout) for each in (img, img.copy())))

@@ -9,7 +9,7 @@ from tilewise.api.plans.turning import Turning
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.shapes import changed
-from tilewise.ir.stages import CHANNEL, Image, Shape
+from tilewise.ir.stages import CHANNEL, COLUMN, ROW, Image, Shape
 from tilewise.lower.cpu import transpose
 from tilewise.runtime.device import Dispatch
 from tilewise.runtime.workers import thread_count
@@ -64,3 +64,20 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
     lower = functools.partial(transpose.lower, signature, read, written, steps, side)
     key = f"{steps} {signature.variant}\n{group.text}"
     planner.add(Step(group.name, key, lower, tuple(signature.sources.values()), dispatch, limits))
+
+
+def straighten_inputs(planner: Planner) -> None:
+    """On the CPU, copying a transposed view into rows is quicker than gathering from it."""
+    if planner.graph.operations or not isinstance(planner.limits, CpuLimits):
+        return  # operations choose their own order
+    for image in [each for each in planner.placements if each not in planner.graph.outputs]:
+        shape, strides, _ = planner.placement(image)
+        is_large = min(shape[ROW], shape[COLUMN]) >= SHORTEST_SIDE
+        if (
+            is_large
+            and strides[ROW] in (1, shape[CHANNEL])
+            and abs(strides[COLUMN]) >= SHORTEST_SIDE
+        ):
+            straight = laid_out(planner, image, planner.shapes.grid(image), ROW, COLUMN)
+            copy_across(planner, image, straight, ROW, COLUMN)
+            planner.keep_in(image, straight)
