@@ -238,7 +238,7 @@ def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
             rows = ceiling(geometry.height, ceiling(tasks, geometry.layers) * lanes) * lanes
             schedule, division = schedule._replace(segmented=True), _segments(problem, rows)
         elif problem.is_integral:
-            is_shared = threads > 1 and geometry.layers < 2 * threads
+            is_shared = threads >= _THREADS_WORTH_TWO_PASSES and geometry.layers < 2 * threads
             bands = ceiling(tasks, geometry.layers) if is_shared else 1
             division = _whole(problem, ceiling(geometry.height, bands))
         else:
