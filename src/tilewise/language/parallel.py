@@ -9,7 +9,7 @@ from typing import Any
 from tilewise.dtypes import I32, DType
 from tilewise.errors import LanguageError
 from tilewise.ir import build
-from tilewise.ir.routine import Element, Parallel, flat_array
+from tilewise.ir.routine import Element, Name, Parallel, flat_array
 from tilewise.language import limits
 from tilewise.language.branches import BROKE, CONTINUED, EXITS, RETURNED
 from tilewise.language.context import Frame, current
@@ -36,6 +36,8 @@ class TileArray(ArrayView):
             inside = build.clamp(each, 0, min(self.shape[axis] - 1, each.dtype.limits[1]))
             stride = math.prod(self.shape[axis + 1 :])
             place = build.add(place, build.mul(build.cast(inside, I32), stride))
+        if inner.ndim:  # so that a loop over the rest does not work it out again and again
+            current().record(Name("$start", place))
         return TileArray(Element(self.element.array, (place,)), inner.shape)
 
     def writable_part(self, index: Any) -> ArrayView:

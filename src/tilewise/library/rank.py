@@ -10,6 +10,8 @@ from tilewise.library.windows import Window, fold_along, window_of
 
 _LONGEST_NETWORK = 125
 """Past this many values, a sorting network takes too long to compile and too many registers."""
+_MOST_BYTES = 168
+"""Up to this many 8-bit values, eight counts of a flat window are quicker than sorting tiles."""
 
 
 @tw.stencil
@@ -65,7 +67,8 @@ def median(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> An
     window = window_of(img, size, footprint)
     if window.size <= _LONGEST_NETWORK:
         return tw.stored_as(_median_by_sorting(img, window.offsets), img.dtype)
-    if can_select(window):
+    is_cheap = img.dtype.itemsize == 1 and len(window.spans) < 3 and window.size <= _MOST_BYTES
+    if can_select(window) and not is_cheap:
         return tw.stored_as(median_by_selection(img, window), img.dtype)
     return tw.stored_as(_median_by_bisection(img, window), img.dtype)
 

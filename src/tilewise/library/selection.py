@@ -18,19 +18,23 @@ _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 _MOST_VALUES = 1 << (31 - _DIGIT_BITS)
 """A value's place in the tile shares an int32 with one digit of it."""
-_FEWEST_RUNS, _MOST_RUNS, _RUN = 16, 128, 512
-"""A sort counts runs of about this length in parallel."""
+_FEWEST_RUNS, _MOST_RUNS, _RUN = 8, 32, 128
+"""A sort counts runs of about this length in parallel; their counts fit in threadgroup memory."""
 _BATCHES, _FEWEST_WORDS, _MOST_WORDS = 24, 4, 32
 """The sorted values are gone through in about this many batches, of some words each."""
-_NARROWEST_TILE, _WIDEST_TILE = 32, 256
+_SKIMMED_WORDS = 32
+"""A batch this long is counted first, since most windows go past it."""
+_FOUND = 1 << 30
+"""Marks a window whose median has been reached."""
+_TILE_SIDES = {1: 4, 4: 8, 8: 16, 16: 32, 95: 64, 383: 128, math.inf: 256}
+"""By the window's greatest side. A smaller tile sorts more halo, and a larger one counts further."""
+_NARROWEST_TILE = 32
 
 
 def _tile_for(window: Window) -> tuple[int, ...]:
-    """About the window's size: smaller ones sort more halo, and larger ones count further."""
-    *_, rows, columns = [1, *(1 << (len(span) - 1).bit_length() for span in window.spans)][-3:]
-    rows = min(max(2 * rows, 4), _NARROWEST_TILE) if rows < _NARROWEST_TILE else rows
-    tile = 1, min(rows, _WIDEST_TILE), min(max(columns, _NARROWEST_TILE), _WIDEST_TILE)
-    return tile[-len(window.spans) :]
+    lengths = (1, *map(len, window.spans))[-2:]
+    rows, columns = (next(v for most, v in _TILE_SIDES.items() if n <= most) for n in lengths)
+    return (1, rows, max(columns, _NARROWEST_TILE))[-len(window.spans) :]
 
 
 def can_select(window: Window) -> bool:
@@ -50,8 +54,7 @@ def median_by_selection(img: Any, window: Window) -> Any:
 
 def _key(value: Any, kind: np.dtype[Any]) -> Any:
     """An unsigned integer that sorts as `value` does. NaNs lie at both ends."""
-    if kind == np.float16:  # it is computed as a float32, whose last byte then decides nothing
-        return _key(value, np.dtype(np.float32)) >> _DIGIT_BITS
+    kind = np.dtype(np.float32) if kind == np.float16 else kind
     unsigned, sign = np.dtype(f"u{kind.itemsize}"), 1 << (8 * kind.itemsize - 1)
     if kind.kind == "f":
         bits = value.astype(kind).view(unsigned)
@@ -61,47 +64,63 @@ def _key(value: Any, kind: np.dtype[Any]) -> Any:
 
 def _sorted(values: Any) -> Any:
     """The places of `values` in rising order, shifted by a digit. Equal ones keep their order."""
-    count, turns = len(values), values.dtype.itemsize + (values.dtype == np.float16)
+    count, kind = len(values), values.dtype
     runs = min(max(count // _RUN, _FEWEST_RUNS), _MOST_RUNS)
     length = -(-count // runs) | 1  # odd, so that a GPU's threads read different banks
-    order = tw.local((2, count), int)
-    counts, starts = tw.local((runs, _DIGITS), int), tw.local(_DIGITS, int)
+    order, differ = tw.local((2, count), np.uint32), tw.local(1, int)
+    counts, starts = tw.local((runs, _DIGITS), np.uint32), tw.local(_DIGITS, np.uint32)
 
-    def item(place: Any, turn: Any) -> Any:
-        digit = _key(values[place], values.dtype) >> (turn * _DIGIT_BITS) & (_DIGITS - 1)
-        return place << _DIGIT_BITS | digit.astype(np.int32)
+    def digit_at(place: Any, turn: Any) -> Any:
+        digit = _key(values[place], kind) >> (turn * _DIGIT_BITS) & (_DIGITS - 1)
+        return digit.astype(np.uint32)
 
-    for place in tw.parallel(count):
-        order[0, place] = item(place, 0)
-    for turn in range(turns):
-        before, after = order[turn % 2], order[1 - turn % 2]
+    def sort_by_digit(before: Any, after: Any) -> None:
         for run, digit in tw.parallel(runs, _DIGITS):
             counts[run, digit] = 0
         for run in tw.parallel(runs):
+            own = counts[run]
             for i in range(run * length, min((run + 1) * length, count)):
-                digit = before[i] & (_DIGITS - 1)
-                counts[run, digit] += 1
+                digit = before[i] % _DIGITS
+                own[digit] += 1
         for digit in tw.parallel(_DIGITS):
-            total = 0
+            total = tw.cast(0, np.uint32)
             for run in range(runs):
                 counts[run, digit], total = total, total + counts[run, digit]
             starts[digit] = total
         for _ in tw.parallel(1):
-            total = 0
+            total = tw.cast(0, np.uint32)
             for digit in range(_DIGITS):
                 starts[digit], total = total, total + starts[digit]
         for run, digit in tw.parallel(runs, _DIGITS):
             counts[run, digit] += starts[digit]
         for run in tw.parallel(runs):
+            own = counts[run]
             for i in range(run * length, min((run + 1) * length, count)):
-                moved = before[i]
-                digit = moved & (_DIGITS - 1)
-                rank = counts[run, digit]
-                counts[run, digit] = rank + 1
-                if turns > 1:
-                    moved = item(moved >> _DIGIT_BITS, min(turn + 1, turns - 1))
-                after[rank] = moved
-    return order[turns % 2]
+                item = before[i]
+                rank = own[item % _DIGITS]
+                own[item % _DIGITS], after[rank] = rank + 1, item
+
+    for place in tw.parallel(count):
+        order[0, place] = place << _DIGIT_BITS | digit_at(place, 0)
+    if kind.itemsize == 1:
+        sort_by_digit(order[0], order[1])
+        return order[1]
+    side = 0
+    for turn in range(4 if kind == np.float16 else kind.itemsize):
+        items, usual = order[side], digit_at(0, turn)
+        for i in tw.parallel(1):
+            differ[i] = turn == 0
+        if turn:
+            for i in tw.parallel(count):
+                place = items[i] >> _DIGIT_BITS
+                digit = digit_at(place, turn)
+                items[i] = place << _DIGIT_BITS | digit
+                if digit != usual:
+                    tw.atomic_or(differ, 0, 1)
+        if differ[0]:
+            sort_by_digit(items, order[1 - side])
+            side ^= 1
+    return order[side]
 
 
 def _count(holds: Any, padded: Sequence[int], sizes: Sequence[int], counts: Any) -> None:
@@ -143,56 +162,87 @@ def _nth_set_bit(word: Any, n: Any) -> Any:
     return place
 
 
-def _ranks(order: Any, padded: Sequence[int], sizes: Sequence[int], left: Any) -> Any:
-    """For each window, where in `order` its member is that has `left` more after the middle.
+def _mark(places: Any, padded: Sequence[int], sizes: Sequence[int], masks: Sequence[Any]) -> None:
+    """Sets a bit of `masks[axis][word, start]` for each of `places` in the window from `start`.
 
-    If `left` is negative, that member comes before the middle.
+    A coordinate is split into two digits, so that it is compared with few bounds, not every one.
+    """
+    words, (height, width) = len(masks[0]), padded[-2:]
+    base = next(n for n in (16, 32, 64, 128) if max(height, width) < n * (n - 1))
+    digits, lower = tw.local((4, words, 32), np.uint32), tw.local((4, words, base), np.uint32)
+    for i in tw.parallel(32 * words):
+        place = places(i)
+        for axis, along in enumerate((place // width % height, place % width)):
+            digits.reshape(4, -1)[2 * axis, i] = along // base
+            digits.reshape(4, -1)[2 * axis + 1, i] = along % base
+    for which, word, bound in tw.parallel(4, words, base):
+        bits = tw.cast(0, np.uint32)
+        for bit in list(range(32)):
+            bits = tw.where(digits[which, word, bit] < bound, bits | 1 << bit, bits)
+        lower[which, word, bound] = bits
+    for axis, (mask, size) in enumerate(zip(masks, sizes[-2:], strict=True)):
+        below = tw.local((words, padded[1 + axis] // base + 1, base), np.uint32)
+        for word, high, low in tw.parallel(*below.shape):
+            highs, lows = lower[2 * axis, word], lower[2 * axis + 1, word]
+            below[word, high, low] = highs[high] | (highs[high + 1] & lows[low])
+        below = below.reshape(words, -1)
+        for word, start in tw.parallel(*mask.shape):
+            mask[word, start] = below[word, start + size] ^ below[word, start]
+
+
+def _seek(order: Any, padded: Sequence[int], sizes: Sequence[int], left: Any) -> Any:
+    """Finds each window's member that has `left` others between it and the middle of `order`.
+
+    Where `left` is negative, `~left` counts downwards. Gives a function of a pixel: the member.
     """
     count, (rows, columns) = len(order), left.shape
     words = min(max(count // (32 * _BATCHES), _FEWEST_WORDS), _MOST_WORDS)
-    batch, middle = 32 * words, count // 2
-    ranks, waiting = tw.local(left.shape, int), tw.local(1, int)
-    ys, xs = tw.local(batch, int), tw.local(batch, int)
+    middle = count // 2
+    members, waiting = tw.local(left.shape, np.uint32), tw.local(1, int)
     in_rows, in_columns = tw.local((words, rows), np.uint32), tw.local((words, columns), np.uint32)
 
-    def mark(masks: Any, along: Any, size: int) -> None:
-        for word, start in tw.parallel(*masks.shape):
-            bits = tw.cast(0, np.uint32)
-            for bit in list(range(32)):
-                is_inside = (along[32 * word + bit] - start).astype(np.uint32) < size
-                bits = tw.where(is_inside, bits | 1 << bit, bits)
-            masks[word, start] = bits
+    def place_at(distance: Any, downwards: Any) -> Any:
+        return order[middle + (distance ^ -downwards)] >> _DIGIT_BITS
+
+    def count_on(y: Any, x: Any, rest: Any, start: Any, downwards: Any) -> None:
+        if words >= _SKIMMED_WORDS:
+            total = 0
+            for word in list(range(words)):
+                total += (in_rows[word, y] & in_columns[word, x]).bit_count().astype(np.int32)
+            if total <= rest:
+                left[y, x] = (rest - total) ^ -downwards
+                tw.atomic_or(waiting, 0, 1)
+                return
+        found, last, skipped = 0, tw.cast(0, np.uint32), rest
+        for word in range(words):
+            bits, is_open = in_rows[word, y] & in_columns[word, x], rest >= 0
+            found = tw.where(is_open, word, found)
+            last, skipped = tw.where(is_open, bits, last), tw.where(is_open, rest, skipped)
+            rest -= bits.bit_count()
+        members[y, x] = last
+        state = _FOUND | (start + 32 * found + skipped) << 1 | downwards
+        left[y, x] = tw.where(rest < 0, state, rest ^ -downwards)
+        if rest >= 0:
+            tw.atomic_or(waiting, 0, 1)
 
     for downwards in range(2):
-        first, step = middle - downwards, 1 - 2 * downwards
-        for start in range(0, count - middle, batch):
-            for i in tw.parallel(batch):
-                place = order[first + step * (start + i)] >> _DIGIT_BITS
-                ys[i], xs[i] = place // padded[2] % padded[1], place % padded[2]
+        for start in range(0, count - middle, 32 * words):
             for i in tw.parallel(1):
                 waiting[i] = 0
-            mark(in_rows, ys, sizes[-2])
-            mark(in_columns, xs, sizes[-1])
+            _mark(lambda i: place_at(start + i, downwards), padded, sizes, (in_rows, in_columns))  # noqa: B023
             for y, x in tw.parallel(rows, columns):
                 rest = left[y, x] ^ -downwards
-                if 0 <= rest < _MOST_VALUES:
-                    found, members, skipped = 0, tw.cast(0, np.uint32), rest
-                    for word in range(words):
-                        bits = in_rows[word, y] & in_columns[word, x]
-                        is_open = rest >= 0
-                        found = tw.where(is_open, word, found)
-                        members = tw.where(is_open, bits, members)
-                        skipped = tw.where(is_open, rest, skipped)
-                        rest -= bits.bit_count()
-                    if rest < 0:
-                        distance = start + 32 * found + _nth_set_bit(members, skipped)
-                        ranks[y, x], left[y, x] = first + step * distance, _MOST_VALUES
-                    else:
-                        left[y, x] = rest ^ -downwards
-                        tw.atomic_or(waiting, 0, 1)
+                if 0 <= rest < _FOUND:
+                    count_on(y, x, rest, start, downwards)
             if not waiting[0]:
                 break
-    return ranks
+
+    def member(y: Any, x: Any) -> Any:
+        state = left[y, x] % _FOUND
+        word, skipped = divmod(state >> 1, 32)
+        return place_at(32 * word + _nth_set_bit(members[y, x], skipped), state & 1)
+
+    return member
 
 
 def _medians(tile: Any, sizes: Sequence[int]) -> Any:
@@ -212,11 +262,11 @@ def _medians(tile: Any, sizes: Sequence[int]) -> Any:
     _count(precedes, padded, sizes, left)
     for y, x in tw.parallel(*flat):
         left[y, x] = math.prod(sizes) // 2 - left[y, x]
-    ranks = _ranks(order, padded, sizes, left)
+    member = _seek(order, padded, sizes, left)
 
     medians = tw.local(flat, kind)
     for y, x in tw.parallel(*flat):
-        medians[y, x] = values[order[ranks[y, x]] >> _DIGIT_BITS]
+        medians[y, x] = values[member(y, x)]
     if kind.kind == "f":
         least, greatest = (values[order[end] >> _DIGIT_BITS] for end in (0, -1))
         if tw.isnan(least) | tw.isnan(greatest):

@@ -10,7 +10,7 @@ from tilewise.ir.routine import Array
 
 THREADS = 256
 GROUPS_A_CORE = 4
-SPILL_BYTES, SPILL_BYTES_A_PIXEL = 64 << 20, 8
+SPILL_BYTES, SPILL_BYTES_A_PIXEL = 128 << 20, 8
 """The device memory that the arrays of all threadgroups may take: the greater of these."""
 _RESERVED_BYTES = 256
 """Of threadgroup memory, for broadcasts and padding."""

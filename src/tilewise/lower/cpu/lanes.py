@@ -50,15 +50,19 @@ def suits_lanes(body: Block, x: Expr) -> bool:
     step = _Divergence(body, x).step
     inside = [*kernel.statements(body)]
     loads = [load for each in inside for load in _loads(each)]
+    stores = [each for each in inside if isinstance(each, Store)]
 
     def is_flag(store: Store) -> bool:
-        own = kernel.load(store.buffer, store.index)
-        uses = sum(load.attr is store.buffer for load in loads)
-        is_idempotent = store.value.op in ("min", "max", "and", "or") and own in store.value.args
-        return is_idempotent and uses == 1 and step(store.index) == step(store.value) == 0
+        same = [each.value.op for each in stores if each.buffer is store.buffer]
+        return (
+            set(same) in ({"min"}, {"max"}, {"and"}, {"or"})
+            and kernel.load(store.buffer, store.index) in store.value.args
+            and sum(load.attr is store.buffer for load in loads) == len(same)  # nothing looks
+            and step(store.index) == step(store.value) == 0
+        )
 
     return all(step(each.args[0]) in (0, 1, None) for each in loads) and all(
-        step(each.index) == 1 or is_flag(each) for each in inside if isinstance(each, Store)
+        step(each.index) == 1 or is_flag(each) for each in stores
     )
 
 
