@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from reference import MODES, random_image
 
 import tilewise as tw
+from tilewise.schedule import tile_map
 
 NUMPYS = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge"}
 
@@ -236,8 +237,23 @@ def test_a_large_median_passes_the_check_and_runs_in_chunks(rng):
     np.testing.assert_array_equal(lazy.compute(), tw.median(tall, 13))
 
 
+def test_more_tiles_than_there_is_device_memory_for_at_once(device, rng):
+    def spacious(tile):
+        room = tw.local((1 << 22, 2), int)
+        for x in tw.parallel(4):
+            room[(1 << 22) - 1 - x * 1000, 1], room[x, 0] = tile[x], 0
+        for x in tw.parallel(4):
+            tile[x] = room[(1 << 22) - 1 - (3 - x) * 1000, 1]
+        return tile
+
+    signal = rng.integers(99, size=44, dtype=np.int32)
+    result = tw.map_tiles(spacious, signal, 4, device=device)
+    np.testing.assert_array_equal(result, signal.reshape(-1, 4)[:, ::-1].ravel())
+
+
 @pytest.mark.parametrize("language", ["wgsl", "metal"])
-def test_an_exported_median_serves_other_sizes(rng, language):
+def test_an_exported_median_serves_other_sizes(rng, language, monkeypatch):
+    monkeypatch.setattr(tile_map, "SPILL_BYTES", 1 << 19)  # so that it takes several launches
     exported = tw.export(tw.median, np.zeros((480, 640, 3), "u1"), 35, target=language)
     img = random_image(rng, (70, 37, 3), "u1")
     run = getattr(hosts, f"run_{language}")

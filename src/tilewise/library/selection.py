@@ -20,6 +20,8 @@ _MOST_VALUES = 1 << (31 - _DIGIT_BITS)
 """A value's place in the tile shares an int32 with one digit of it."""
 _FEWEST_RUNS, _MOST_RUNS, _RUN = 8, 32, 128
 """A sort counts runs of about this length in parallel; their counts fit in threadgroup memory."""
+_LONGEST_RUN = 1 << 14
+"""In bytes. Rather than have a longer one, there are more runs."""
 _BATCHES, _FEWEST_WORDS, _MOST_WORDS = 24, 4, 32
 """The sorted values are gone through in about this many batches, of some words each."""
 _SKIMMED_WORDS = 32
@@ -27,7 +29,7 @@ _SKIMMED_WORDS = 32
 _FOUND = 1 << 30
 """Marks a window whose median has been reached."""
 _TILE_SIDES = {1: 4, 4: 8, 8: 16, 16: 32, 95: 64, 383: 128, math.inf: 256}
-"""By the window's greatest side. A smaller tile sorts more halo, and a larger one counts further."""
+"""By the longest window for each. A smaller tile sorts more halo; a larger one counts further."""
 _NARROWEST_TILE = 32
 
 
@@ -65,10 +67,10 @@ def _key(value: Any, kind: np.dtype[Any]) -> Any:
 def _sorted(values: Any) -> Any:
     """The places of `values` in rising order, shifted by a digit. Equal ones keep their order."""
     count, kind = len(values), values.dtype
-    runs = min(max(count // _RUN, _FEWEST_RUNS), _MOST_RUNS)
-    length = -(-count // runs) | 1  # odd, so that a GPU's threads read different banks
+    runs = max(min(count // _RUN, _MOST_RUNS), _FEWEST_RUNS, count * kind.itemsize // _LONGEST_RUN)
+    length = -(-count // runs) | 1  # odd, as are the rows of `counts`, to spread over a GPU's banks
     order, differ = tw.local((2, count), np.uint32), tw.local(1, int)
-    counts, starts = tw.local((runs, _DIGITS), np.uint32), tw.local(_DIGITS, np.uint32)
+    counts, starts = tw.local((runs, _DIGITS | 1), np.uint32), tw.local(_DIGITS, np.uint32)
 
     def digit_at(place: Any, turn: Any) -> Any:
         digit = _key(values[place], kind) >> (turn * _DIGIT_BITS) & (_DIGITS - 1)

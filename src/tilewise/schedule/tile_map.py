@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, DType
-from tilewise.ir.formulas import least, most
+from tilewise.ir.formulas import ceiling, least
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.routine import Array
 
 THREADS = 256
-GROUPS_A_CORE = 4
-SPILL_BYTES, SPILL_BYTES_A_PIXEL = 128 << 20, 8
-"""The device memory that the arrays of all threadgroups may take: the greater of these."""
+SPILL_BYTES = 128 << 20
+"""The most device memory that the arrays of one launch take, unless a single tile needs more."""
 _RESERVED_BYTES = 256
 """Of threadgroup memory, for broadcasts and padding."""
 
@@ -58,12 +57,10 @@ def layout_of(lifetimes: Mapping[Array, range], atomic: set[Array], limits: GpuL
     return layout
 
 
-def group_count(layout: Layout, tiles: int, tile_pixels: int, limits: GpuLimits) -> int:
-    """One for each tile, unless each needs device memory of its own."""
+def share_out(layout: Layout, tiles: int, limits: GpuLimits) -> tuple[int, int]:
+    """The launches, and the most tiles in each. Each launch uses the same device memory again."""
     if not (spilled := layout.bytes_in(True)):
-        return tiles
-    earned = tiles // -(-spilled // (tile_pixels * SPILL_BYTES_A_PIXEL))
-    affordable = most(earned, max(SPILL_BYTES // spilled, 1))
-    return least(
-        least(tiles, affordable), min(GROUPS_A_CORE * limits.cores, (1 << 30) // spilled or 1)
-    )
+        return 1, tiles
+    room = max(SPILL_BYTES // spilled, 1)
+    room -= room % limits.cores if room > limits.cores else 0
+    return ceiling(tiles, room), least(tiles, room)

@@ -21,7 +21,7 @@ from tilewise.lower.signature import Signature
 from tilewise.runtime.device import Dispatch
 from tilewise.runtime.workers import thread_count
 from tilewise.schedule.geometry import variant_of
-from tilewise.schedule.tile_map import group_count
+from tilewise.schedule.tile_map import share_out
 
 _CELLS_A_THREAD = 1 << 12
 """Fewer are not worth waking a CPU thread for."""
@@ -58,23 +58,25 @@ def plan(planner: Planner, operation: TileMap) -> None:
         " x ".join(map(str, e[-group.rank :])) for e in (operation.tile, operation.padded)
     )
     facts = {"tile": f"{tile} pixels, from {padded}"}
-    if isinstance(limits, GpuLimits):
-        lowering = GpuTiles(operation, source, signature, limits)
-        layout, lower = lowering.layout, functools.cache(lowering.lower)
-        groups = group_count(layout, tiles, math.prod(operation.tile), limits)
-        for pool in reversed(lowering.spilled):
-            shape = changed((1,) * len(grid), {COLUMN: groups * layout.lengths[pool]})
-            sources = (planner.temporary("spilled", pool.dtype, None, shape, (COLUMN,)), *sources)
-        fixed = (*sizes, tiles, groups)
-        dispatch = Dispatch(lowering.parameters, fixed, (groups, 1, 1), lowering.threads)
-        facts["arrays"] = (
-            f"{layout.bytes_in(False):,} bytes of threadgroup memory, and "
-            f"{layout.bytes_in(True):,} of device memory for each threadgroup"
-        )
-    else:
+    key = f"{signature.variant} {result.dtype}\n{group.text}\n{operation.text}"
+    if not isinstance(limits, GpuLimits):
         threads = min(thread_count(), tiles, tiles * math.prod(operation.padded) // _CELLS_A_THREAD)
         dispatch = Dispatch(signature.parameters, sizes, (tiles, 1, 1), max(threads, 1))
         lanes = limits.vector_bytes // 4
-        lower = functools.cache(lambda: on_cpu.lower(operation, source, signature, lanes))
-    key = f"{signature.variant} {result.dtype}\n{group.text}\n{operation.text}"
-    planner.add(Step(operation.name, key, lower, sources, dispatch, limits, facts=facts))
+        lower = functools.partial(on_cpu.lower, operation, source, signature, lanes)
+        planner.add(Step(operation.name, key, lower, sources, dispatch, limits, facts=facts))
+        return
+    lowering = GpuTiles(operation, source, signature, limits)
+    layout, build = lowering.layout, functools.cache(lowering.lower)
+    launches, groups = share_out(layout, tiles, limits)
+    for pool in reversed(lowering.spilled):
+        shape = changed((1,) * len(grid), {COLUMN: groups * layout.lengths[pool]})
+        sources = (planner.temporary("spilled", pool.dtype, None, shape, (COLUMN,)), *sources)
+    fixed = (*sizes, tiles, groups)
+    dispatch = Dispatch(lowering.parameters, fixed, (groups, 1, 1), lowering.threads)
+    facts["arrays"] = (
+        f"{layout.bytes_in(False):,} bytes of threadgroup memory, and "
+        f"{layout.bytes_in(True):,} of device memory for each threadgroup"
+    )
+    with planner.repeating(launches) as (body, turn):
+        body.add(Step(operation.name, key, build, (*sources, turn), dispatch, limits, facts=facts))

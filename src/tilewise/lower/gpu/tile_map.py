@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tilewise.dtypes import F32, I32, DType
 from tilewise.ir import build, kernel, routine
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Atomic, Barrier, Buffer, For, Kernel, Let, Store
+from tilewise.ir.kernel import Atomic, Barrier, Buffer, Kernel, Let, Store
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.routine import Array, Element, Step, Update
 from tilewise.ir.stages import Image
@@ -34,16 +34,12 @@ class GpuTiles(TileLowering):
             for pool, length in self.layout.lengths.items()
         }
         self.spilled = {pool: each for pool, each in self.buffers.items() if pool.is_spilled}
-        self._counts = (
-            build.variable("tiles", signature.index),
-            build.variable("groups", signature.index),
-        )
-        self.parameters = (
-            *self.spilled.values(),
-            *signature.parameters,
-            *self._counts,
-            *FIRST_GROUP,
-        )
+        turn = build.variable("turn", I32)
+        tiles, groups = (build.variable(name, signature.index) for name in ("tiles", "groups"))
+        self._round = turn, tiles, groups
+        """Which launch this is, of those that take `groups` tiles each."""
+        leading = (*self.spilled.values(), *signature.sources, turn)
+        self.parameters = (*leading, *signature.sizes, tiles, groups, *FIRST_GROUP)
         self._slots: dict[DType, Buffer] = {}
         self._starts: dict[Array, Expr] = {}
         self._is_parallel = False
@@ -56,13 +52,12 @@ class GpuTiles(TileLowering):
             own = build.mul(build.cast(group, I32), self.layout.lengths[pool] * pool.is_spilled)
             self._starts[array] = build.variable(array.name or "array", I32)
             builder.add(Let(self._starts[array], build.add(own, offset)))
-        if self.spilled:
-            tiles = For(build.variable("number", group.dtype), group, *self._counts)
-            builder.add(tiles)
-            with builder.inside(tiles.body):
-                self.tile(tiles.variable)
-        else:
-            self.tile(group)
+        turn, tiles, groups = self._round
+        number = builder.let(
+            "number", build.add(build.mul(build.cast(turn, group.dtype), groups), group)
+        )
+        with builder.when(build.lt(number, tiles)):
+            self.tile(number)
         shared = (each for pool, each in self.buffers.items() if not pool.is_spilled)
         scratch, threads = (*shared, *self._slots.values()), (self.threads, 1, 1)
         return Kernel(self.operation.name, self.parameters, scratch, threads, tidy(builder.body))
