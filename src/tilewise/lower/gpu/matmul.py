@@ -26,6 +26,7 @@ from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.matmul import Tiles, pitch
 from tilewise.schedule.schedules import Block
 
+_BANKS = 32
 _NEIGHBOURS = 8
 """The elements along the inner axis that neighbouring threads load: one sector of memory, and few
 enough that storing them down a column of the slab meets no bank twice."""
@@ -53,7 +54,9 @@ class _Loader:
     ) -> None:
         self.builder, self.name, self.operand, self.dtype = builder, name, operand, dtype
         self.threads, self.slab, self.extent = tiles.threads, tiles.slab, extent
-        self.pitch = extent if operand.inner_is_rows else pitch(extent, dtype.size)
+        # Short rows that are stored whole go several at a time, and padding would make them meet.
+        is_packed = operand.inner_is_rows and extent < _BANKS
+        self.pitch = extent if is_packed else pitch(extent, dtype.size)
         self.half = tiles.slab * self.pitch
         self.buffer = Buffer(f"{name}_slabs", dtype, "threadgroup", 2 * self.half)
         self.width = CHUNK if operand.wide and extent * tiles.slab >= CHUNK * tiles.threads else 1
