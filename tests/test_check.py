@@ -237,7 +237,8 @@ def _small(rng, argument):
     return random_image(rng, shape, argument.dtype)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+# The arguments of the two left out cannot be cut down alike, and their own tests check them.
+@pytest.mark.parametrize("name", [each for each in SAMPLES if each not in ("state", "matmul")])
 def test_generated_code_has_no_fault_and_agrees_with_the_cpu(rng, name):
     function, args, options = SAMPLES[name]
     args = [_small(rng, each) for each in args]

@@ -23,9 +23,9 @@ def _assembly(target, name):
     )
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", [each for each in SAMPLES if each != "matmul"])  # which is BLAS
 def test_everything_cross_compiles_for_neon(name):
-    assert ".4s" in _assembly(llvm.NEON, name) or ".2d" in _assembly(llvm.NEON, name)
+    assert re.search(r"\.(4s|2d)", _assembly(llvm.NEON, name))
 
 
 @pytest.mark.parametrize(

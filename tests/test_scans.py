@@ -333,3 +333,8 @@ def test_exports_serve_other_sizes(rng, language):
         assert_same(run(line, {"x": x}, width=len(x))["result"], x.cumsum(dtype="i4"))
         result = run(table, {"img": img}, width=width, height=height)["result"]
         assert_same(result, integral_image(img).astype("i4"))
+
+
+def test_an_exported_integral_states_the_size_at_which_it_would_overflow():
+    exported = tw.export(tw.integral, np.zeros((4, 4), np.uint8), dtype=np.int32, target="cuda")
+    assert f"at most {(2**31 - 1) // 255} pixels" in str(exported)

@@ -26,7 +26,7 @@ def scan(
     >>> import numpy as np, tilewise as tw
     >>> tw.scan(np.array([3, 1, 4, 1], np.int8), exclusive=True)
     array([0, 3, 4, 8])
-    >>> tw.scan(np.array([5, 0, 0, 2, 0]), lambda a, b: b if b else a, identity=0)
+    >>> tw.scan(np.array([5, 0, 0, 2, 0]), lambda a, b: tw.where(b, b, a), identity=0)
     array([5, 5, 5, 2, 2])
     """
     return scans.scan(x, op, axis, exclusive, identity)

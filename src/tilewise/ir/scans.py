@@ -30,6 +30,15 @@ class Integral(Operation):
     guarded: tuple[str, Interval, Interval] | None
     """An integer type that must not overflow: its name, its limits, and those of a pixel."""
 
+    @property
+    def size_limit(self) -> str | None:
+        if not self.guarded or not any(self.guarded[2]):
+            return None
+        name, limits, pixel = self.guarded
+        ends = zip(limits, pixel, strict=True)
+        most = min(limit // each for limit, each in ends if limit * each > 0)
+        return f"It is for images of at most {most} pixels, whose sums fit {name}."
+
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
         shape = shapes(self.operands[0])
         if self.guarded:

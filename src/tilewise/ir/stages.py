@@ -82,6 +82,11 @@ class Operation(abc.ABC):
         self.results.append(Image(name, dtype, channels, dropped=frozenset(dropped), maker=self))
         return self.results[-1]
 
+    @property
+    def size_limit(self) -> str | None:
+        """A limit that `shape_of` holds calls to, and that an export's host must keep."""
+        return None
+
     @abc.abstractmethod
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
         """Raises `ArgumentError` if the operands' shapes do not suit it."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.build import Operand
-from tilewise.ir.expr import Expr
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Comment, For, Forever, If, Let, Statement
 from tilewise.lower.linearize import Rank, linearize
 
@@ -89,3 +89,8 @@ class Builder:
 
 def _type_of(operands: Sequence[Operand]) -> DType:
     return next((each for each in operands if isinstance(each, Expr)), build.const(0)).dtype
+
+
+def task_position(index: DType) -> list[Expr]:
+    """A CPU task's number on each of its three axes, or a GPU group's within its launch."""
+    return [node("builtin", index, attr=("group", axis)) for axis in range(3)]

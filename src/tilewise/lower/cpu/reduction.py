@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Kernel, Prefetch
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.cpu.cells import Cells
 from tilewise.lower.direct import CpuDirect
 from tilewise.lower.signature import Signature
@@ -30,7 +30,7 @@ def sizes(signature: Signature) -> tuple[Expr, ...]:
 def lower(group: Group, signature: Signature, limits: CpuLimits, given: tuple[Expr, ...]) -> Kernel:
     builder, sink = Builder(), group.sink
     assert sink is not None
-    across, down, number = (node("builtin", signature.index, attr=("group", a)) for a in range(3))
+    across, down, number = task_position(signature.index)
     layer = enter_layer(builder, signature, number)
     rows, elements, *cell = given
     left = builder.let("left", build.mul(across, elements))

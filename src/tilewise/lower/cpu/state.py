@@ -2,11 +2,10 @@
 
 from tilewise.dtypes import I32
 from tilewise.ir import build
-from tilewise.ir.expr import node
 from tilewise.ir.kernel import Kernel
 from tilewise.ir.state import StateUpdate
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.cpu.lanes import in_lanes, ramp
 from tilewise.lower.signature import Signature
 from tilewise.lower.state import pixel
@@ -20,9 +19,7 @@ TASK_ROWS = build.variable("task_rows", I32)
 def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -> Kernel:
     """Rows are at least `lanes` long."""
     builder, width = Builder(), signature.width
-    across, down, number = (
-        node("builtin", signature.index, attr=("group", axis)) for axis in range(3)
-    )
+    across, down, number = task_position(signature.index)
     layer, rows = enter_layer(builder, signature, number), build.cast(TASK_ROWS, signature.index)
     left = builder.let("left", build.mul(across, TILE_WIDTH))
     is_last = build.lt(width, build.add(left, 2 * TILE_WIDTH))

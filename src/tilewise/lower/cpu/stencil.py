@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Prefetch, Statement, Store
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.stages import Access, Image, Mode
 from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.cpu.cells import Cells, StepSink
 from tilewise.lower.cpu.lanes import ramp
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced
@@ -63,9 +63,7 @@ class _Lowering:
         }
         self.scratch = list(self.lines.values())
         self.builder = builder = Builder(fenced=True)
-        across, down, layer = (
-            node("builtin", signature.index, attr=("group", axis)) for axis in range(3)
-        )
+        across, down, layer = task_position(signature.index)
         self.layer = enter_layer(builder, signature, layer)
         # A last tile or strip that is less than a block moves back, and overlaps its neighbour.
         left = own_left = build.mul(across, schedule.tile_width)

@@ -1,11 +1,11 @@
 """Copying an array whose columns lie together into one whose rows do, a square at a time."""
 
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Kernel, Store
 from tilewise.ir.stages import Image
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.cpu.shuffles import deinterleave, interleave
 from tilewise.lower.signature import Array, Signature
 
@@ -18,7 +18,7 @@ def lower(
 ) -> Kernel:
     """`steps` are from pixel to pixel within each array's runs. No axis is shorter than `side`."""
     builder, planes = Builder(), source.planes
-    across, down, number = (node("builtin", signature.index, attr=("group", a)) for a in range(3))
+    across, down, number = task_position(signature.index)
     layer = enter_layer(builder, signature, number)
     read, written = signature.arrays[source], signature.arrays[target]
 

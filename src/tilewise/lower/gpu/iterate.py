@@ -18,7 +18,7 @@ from tilewise.lower.direct import GpuDirect
 from tilewise.lower.folding import Place
 from tilewise.lower.gpu import chunks, simd
 from tilewise.lower.gpu.registers import read_with_border
-from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
 from tilewise.lower.signature import Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
@@ -76,13 +76,9 @@ class _Tile:
             if runs := schedule.runs(halo):
                 self.starts[plane] = taken[tile_type(type_of(plane))]
                 taken[tile_type(type_of(plane))] += len(runs) * CHUNK * schedule.size
-        across, down, layer = (
-            build.cast(build.add(node("builtin", I32, attr=("group", axis)), first), index)
-            for axis, first in enumerate(FIRST_GROUP)
-        )
+        across, down, layer = group_position(index)
         self.layer = enter_layer(builder, signature, layer)
-        self.thread = build.variable("thread", I32, bounds=(0, schedule.size - 1))
-        builder.add(Let(self.thread, node("builtin", I32, attr=("thread", 0))))
+        self.thread = thread_number(builder, schedule.size)
         inside, kept, origin = [], [], []
         for name, group, thread, margin, size, length, extent in zip(
             "yx",

@@ -6,10 +6,9 @@ if the order matters, each takes one stretch of it.
 
 from typing import NamedTuple
 
-from tilewise.dtypes import I32
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Kernel, Let, Store
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Kernel, Store
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer, enter_layer
@@ -17,7 +16,7 @@ from tilewise.lower.builder import Builder
 from tilewise.lower.direct import GpuDirect
 from tilewise.lower.gpu import simd
 from tilewise.lower.gpu.partials import Partials, divided
-from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
 from tilewise.lower.signature import Signature
 from tilewise.lower.sinks import Results, Totals, entering, real_pixels
 from tilewise.schedule.groups import Group
@@ -58,12 +57,9 @@ class _Lowering:
         """The totals that a thread keeps."""
         self.pixels = shares.width // self.channels
         """How far along a cell one load goes."""
-        self.thread = build.variable("thread", I32, bounds=(0, shares.threads - 1))
-        self.builder.add(Let(self.thread, node("builtin", I32, attr=("thread", 0))))
-        down, across = (
-            self._index(build.add(node("builtin", I32, attr=("group", axis)), FIRST_GROUP[axis]))
-            for axis in ((1, 0) if shares.downwards else (0, 1))
-        )
+        self.thread = thread_number(self.builder, shares.threads)
+        first, second, _ = group_position(signature.index)
+        down, across = (second, first) if shares.downwards else (first, second)
         self.first_cell = self.builder.let("first_cell", build.mul(down, shares.cells))
         left = build.mul(across, shares.beside * shares.width * shares.downwards)
         self.left = self.builder.let("left", left)

@@ -1,13 +1,11 @@
 """A stencil with state on a GPU: a thread to a pixel, so that each takes its own branches."""
 
-from tilewise.dtypes import I32
 from tilewise.ir import build
-from tilewise.ir.expr import node
-from tilewise.ir.kernel import Kernel, Let
+from tilewise.ir.kernel import Kernel
 from tilewise.ir.state import StateUpdate
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder
-from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
 from tilewise.lower.signature import Signature
 from tilewise.lower.state import pixel
 from tilewise.schedule.groups import Group
@@ -16,12 +14,8 @@ from tilewise.schedule.schedules import Block
 
 def lower(update: StateUpdate, group: Group, signature: Signature, tile: Block) -> Kernel:
     builder, threads = Builder(), tile.rows * tile.columns
-    across, down, number = (
-        build.cast(build.add(node("builtin", I32, attr=("group", axis)), first), signature.index)
-        for axis, first in enumerate(FIRST_GROUP)
-    )
-    thread = build.variable("thread", I32, bounds=(0, threads - 1))
-    builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
+    across, down, number = group_position(signature.index)
+    thread = thread_number(builder, threads)
     row, column = build.floor_divmod(build.cast(thread, signature.index), tile.columns)
     y = builder.let("y", build.add(build.mul(down, tile.rows), row))
     x = builder.let("x", build.add(build.mul(across, tile.columns), column))

@@ -8,7 +8,7 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Let
 from tilewise.ir.limits import GpuLimits
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.gpu.partials import shared_out
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
@@ -20,7 +20,7 @@ FIRST_GROUP = tuple(build.variable(f"first_group_{axis}", I32) for axis in "xyz"
 
 
 def group_position(index: DType) -> list[Expr]:
-    numbers = (node("builtin", I32, attr=("group", axis)) for axis in range(3))
+    numbers = task_position(I32)
     return [build.cast(build.add(*pair), index) for pair in zip(numbers, FIRST_GROUP, strict=True)]
 
 

@@ -103,6 +103,7 @@ class _Exporter:
             )
         for comparison, outcome in made.traced.decisions.items():
             self.program.notes.append(self._decision(comparison, outcome))
+        self.program.notes += filter(None, (each.size_limit for each in graph.operations))
         self.program.steps += self._steps(self.plan.steps)
 
     def _decision(self, comparison: Expr, outcome: bool) -> str:
