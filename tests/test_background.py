@@ -1,9 +1,11 @@
 """MOG2, and the command on it."""
 
+import copy
 import csv
 import importlib.metadata
 import itertools
 import os
+import pickle
 
 import av
 import cv2
@@ -134,3 +136,12 @@ def test_in_a_folder_a_broken_video_spares_the_rest(tmp_path, monkeypatch):
     good = visits(os.path.join("in", "b.mkv"))
     assert "a.mp4: the file is empty" in fails("motion", "in", "out", "--events", "e.csv")
     assert (os.listdir("out"), events_in("e.csv")) == (["b.mkv"], [(good, "0.800", "1.800")])
+
+
+def test_a_copy_or_a_pickle_of_the_model_is_its_own(device, footage):
+    ours = tw.MOG2(device=device if isinstance(device, str) else None)
+    ours.apply(footage[0])
+    twins = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
+    masks = [ours.apply(frame) for frame in footage[1:4]]
+    for twin in twins:
+        assert np.array_equal([twin.apply(frame) for frame in footage[1:4]], masks)

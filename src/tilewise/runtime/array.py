@@ -11,6 +11,7 @@ from tilewise.runtime import dlpack
 from tilewise.runtime.cpu import CpuDevice
 from tilewise.runtime.cuda import CudaDevice
 from tilewise.runtime.device import Device, HostArray, Memory, Stream
+from tilewise.runtime.devices import find_device
 from tilewise.runtime.host_memory import host_empty
 
 
@@ -87,6 +88,10 @@ class Array:
     def __repr__(self) -> str:
         return f"tw.Array(shape={self.shape}, dtype={self.element}, device={self.device.name!r})"
 
+    def __reduce__(self) -> Any:
+        """A copy or a pickle has the contents, never the address."""
+        return _restored, (self.to_host(), self.device.name)
+
     def to_host(self, stream: Stream = 0) -> HostArray:
         """A copy."""
         size = self.element.size
@@ -153,3 +158,7 @@ class Array:
             if hasattr(self.memory.owner, "shared"):
                 self.memory.owner.shared = True
         return dlpack.capsule(self._contents, self, own, max_version)
+
+
+def _restored(contents: HostArray, device: str) -> Array:
+    return Array.from_host(find_device(device), contents)
