@@ -112,6 +112,25 @@ def test_an_index_outside_an_array_is_clamped(device):
     np.testing.assert_array_equal(tw.map_tiles(stray, img, 16, device=device), img[img.clip(0, 15)])
 
 
+def test_a_tile_decides_what_runs(device):
+    def raised(tile):
+        if tile[0]:
+            step = tile[1]
+        else:
+            return tile
+        if tile[2] == 0:
+            return tile
+        while tile[0] < 50:
+            for x in tw.parallel(4):
+                tile[x] += step
+        return tile
+
+    result = tw.map_tiles(
+        raised, np.array([0, 1, 2, 3, 4, 20, 0, 7, 8, 9, 10, 11]), 4, device=device
+    )
+    assert result.tolist() == [0, 1, 2, 3, 4, 20, 0, 7, 53, 54, 55, 56]
+
+
 def test_check_finds_iterations_that_race():
     def racing(tile):
         for x in tw.parallel(7):
@@ -166,6 +185,7 @@ def _asks_its_position(tile):
         (_asks_its_position, "sees only its tile"),
         (lambda tile: tile[0], "must return a whole tw.local array"),
         (lambda tile: tw.local(5), r"of the tile's shape, \(4,\)"),
+        (lambda tile: tw.local(4), "never writes"),
         (lambda tile: tile.reshape(3), "cannot take"),
     ],
 )

@@ -23,7 +23,7 @@ _DEEPEST_INLINED = 6
 
 
 def tidy(body: Block) -> Block:
-    body = map_blocks(body, _with_wide_scopes)
+    body = with_wide_scopes(body)
     body = with_copies_merged(without_dead_code(body))
     body = without_dead_code(map_blocks(body, _with_branches_joined))
     uses = Counter(each for statement in statements(body) for each in variables_read(statement))
@@ -31,8 +31,12 @@ def tidy(body: Block) -> Block:
     return map_statements(body, _the_right_way_round)
 
 
-def _with_wide_scopes(block: Block) -> Block:
+def with_wide_scopes(body: Block) -> Block:
     """In Python a variable outlives the branch that set it, so declare such a one beforehand."""
+    return map_blocks(body, _with_wide_scopes)
+
+
+def _with_wide_scopes(block: Block) -> Block:
     widened: Block = []
     needed: set[Expr | None] = set()
     for statement in reversed(block):

@@ -71,7 +71,8 @@ def traceable(function: Any) -> Any:
 
 def is_traced(function: FunctionType) -> bool:
     module = function.__globals__.get("__name__")
-    return is_users(module) or str(module).startswith("tilewise.library")
+    is_example = function.__code__.co_filename.startswith("<doctest")  # which borrows its module
+    return is_users(module) or is_example or str(module).startswith("tilewise.library")
 
 
 def _is_numbas(function: Any) -> bool:

@@ -75,7 +75,9 @@ class ParallelRange:
     extents: tuple[int, ...]
 
     def __iter__(self) -> Iterator[Any]:
-        raise LanguageError("tw.parallel works only in a `for` statement")
+        raise LanguageError(
+            "tw.parallel works only in a `for` statement, in a function whose source can be read"
+        )
 
 
 def parallel(*extents: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.dtypes import DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
-from tilewise.ir.routine import Step
+from tilewise.ir.routine import Step, written
 from tilewise.ir.stages import AXES, Border, Image
 from tilewise.ir.tile_maps import TileMap
 from tilewise.language.context import current
@@ -47,6 +47,8 @@ def map_tiles(function: Callable[..., Any], image: Any, tile: Any, halo: Any) ->
         raise LanguageError(
             f"{name} must return a whole tw.local array of the tile's shape, {sizes}"
         )
+    if returned.element.array not in {given.element.array, *written(body)}:
+        raise LanguageError(f"{name} returns an array that it never writes")
     leaves = leaves_of(body)
     if any(each.op not in ("uniform", "table") for each in leaves):
         raise LanguageError(f"{name} sees only its tile, numbers and tables: no image or position")

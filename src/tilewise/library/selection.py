@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.common import check_window
 from tilewise.library.windows import Window
 
 _DIGIT_BITS = 8
@@ -27,7 +28,7 @@ _BATCHES, _FEWEST_WORDS, _MOST_WORDS = 24, 4, 32
 _SKIMMED_WORDS = 32
 """A batch this long is counted first, since most windows go past it."""
 _FOUND = 1 << 30
-"""Marks a window whose median has been reached."""
+"""Marks a window whose median has been reached. The lower bits say where."""
 _TILE_SIDES = {1: 4, 4: 8, 8: 16, 16: 32, 95: 64, 383: 128, math.inf: 256}
 """By the longest window for each. A smaller tile sorts more halo; a larger one counts further."""
 _NARROWEST_TILE = 32
@@ -47,6 +48,7 @@ def can_select(window: Window) -> bool:
 def median_by_selection(img: Any, window: Window) -> Any:
     halo = [(-span[0], span[-1]) for span in window.spans]
     sizes = [len(span) for span in window.spans]
+    check_window(sizes)
 
     def median(tile: Any) -> Any:
         return _medians(tile, sizes)
@@ -165,21 +167,21 @@ def _nth_set_bit(word: Any, n: Any) -> Any:
 
 
 def _mark(places: Any, padded: Sequence[int], sizes: Sequence[int], masks: Sequence[Any]) -> None:
-    """Sets a bit of `masks[axis][word, start]` for each of `places` in the window from `start`.
+    """Sets a bit of `masks[axis][word, start]` for each `places(i)` in the window from `start`.
 
     A coordinate is split into two digits, so that it is compared with few bounds, not every one.
     """
     words, (height, width) = len(masks[0]), padded[-2:]
     base = next(n for n in (16, 32, 64, 128) if max(height, width) < n * (n - 1))
     digits, lower = tw.local((4, words, 32), np.uint32), tw.local((4, words, base), np.uint32)
+    in_order = digits.reshape(4, -1)
     for i in tw.parallel(32 * words):
         place = places(i)
         for axis, along in enumerate((place // width % height, place % width)):
-            digits.reshape(4, -1)[2 * axis, i] = along // base
-            digits.reshape(4, -1)[2 * axis + 1, i] = along % base
+            in_order[2 * axis, i], in_order[2 * axis + 1, i] = divmod(along, base)
     for which, word, bound in tw.parallel(4, words, base):
         bits = tw.cast(0, np.uint32)
-        for bit in list(range(32)):
+        for bit in list(range(32)):  # a list is unrolled
             bits = tw.where(digits[which, word, bit] < bound, bits | 1 << bit, bits)
         lower[which, word, bound] = bits
     for axis, (mask, size) in enumerate(zip(masks, sizes[-2:], strict=True)):

@@ -167,6 +167,7 @@ CASES: dict[str, list[Case]] = {
     **{name: _on_images(getattr(library, name), **own) for name, own in LIBRARY_ARGUMENTS.items()},
     "grade": _on_images(tw.grade, _IMAGES[1:], **LIBRARY_ARGUMENTS["grade"]),  # colour only
     "carve": _on_images(tw.carve, [("uint8", (37, 47), "reflect")], width=43),
+    "large medians": _on_images(tw.median, _IMAGES[:1], size=35),
     "sweeps": _on_images(_cheapest, [("float32", (131, 517), "reflect")]),
     "borders": _on_images(tw.gaussian, _BORDERS, sigma=2),
     "pixel types": _on_images(tw.gaussian, _TYPES, sigma=0.5),

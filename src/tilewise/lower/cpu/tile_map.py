@@ -10,7 +10,7 @@ from tilewise.ir.kernel import Buffer, For, Kernel, Let
 from tilewise.ir.routine import Element, Step, Update
 from tilewise.ir.stages import Image
 from tilewise.ir.statements import Block
-from tilewise.ir.tidy import tidy
+from tilewise.ir.tidy import tidy, with_wide_scopes
 from tilewise.ir.tile_maps import TileMap
 from tilewise.lower.cpu.lanes import in_lanes, ramp, suits_lanes
 from tilewise.lower.signature import Signature, stored_type
@@ -22,8 +22,8 @@ _FEWEST_LANES = 4
 def lower(operation: TileMap, source: Image, signature: Signature, lanes: int) -> Kernel:
     lowering = _Lowering(operation, source, signature, lanes)
     lowering.tile(node("builtin", signature.index, attr=("group", 0)))
-    scratch = tuple(lowering.buffers.values())
-    return Kernel(operation.name, signature.parameters, scratch, (1, 1, 1), lowering.builder.body)
+    scratch, body = tuple(lowering.buffers.values()), with_wide_scopes(lowering.builder.body)
+    return Kernel(operation.name, signature.parameters, scratch, (1, 1, 1), body)
 
 
 class _Lowering(TileLowering):
