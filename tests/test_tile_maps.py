@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from reference import MODES, random_image
+from test_chunks import SmallDevice
 
 import tilewise as tw
 from tilewise.schedule import tile_map
@@ -206,6 +207,13 @@ def test_chunks_keep_the_tiles_where_they_were(rng, mode):
     lazy = da.from_array(img, (17, 23))
     result = tw.map_tiles(turned, lazy, **TURNED, mode=mode)
     np.testing.assert_array_equal(result.compute(), turned_by_numpy(img, mode=mode))
+
+
+def test_an_image_too_large_for_the_device_goes_in_strips(rng):
+    img, small = rng.integers(-99, 99, (200, 60), np.int32), SmallDevice(40_000)
+    result = tw.map_tiles(turned, img, **TURNED, device=small)
+    np.testing.assert_array_equal(result, turned_by_numpy(img))
+    assert small.allocations > 4
 
 
 def test_chunks_of_a_fused_function(rng):
