@@ -125,11 +125,3 @@ def dawn():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-@pytest.fixture
-def hardware(device):
-    """`device`, for tests that a GPU imitated on the CPU would take too long to compile."""
-    if find_device(device).is_software and "TILEWISE_TEST_EXAMPLES" not in os.environ:
-        pytest.skip("slow on a software GPU: set TILEWISE_TEST_EXAMPLES to run it")
-    return device

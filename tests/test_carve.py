@@ -53,19 +53,19 @@ def seam_cost(img, seam, energy):
 
 
 @pytest.mark.parametrize("energy", ENERGIES)
-def test_no_seam_is_cheaper(hardware, rng, energy):
+def test_no_seam_is_cheaper(device, rng, energy):
     seams = [s for s in itertools.product(range(5), repeat=4) if abs(np.diff(s)).max() <= 1]
     imgs = rng.integers(0, 256, (6, 4, 5), np.uint8)
-    _, indices = tw.carve(imgs, 4, None, energy, return_index=True, layout="NHW", device=hardware)
+    _, indices = tw.carve(imgs, 4, None, energy, return_index=True, layout="NHW", device=device)
     for img, index in zip(imgs, indices, strict=True):
         seam = tuple(np.setdiff1d(np.arange(20), index) % 5)
         assert seam in seams
         assert seam_cost(img, seam, energy) == min(seam_cost(img, each, energy) for each in seams)
 
 
-def test_enlarging(hardware, resize):
+def test_enlarging(device, resize):
     img = PHOTO // 2 * 2  # so that no mean is rounded
-    assert_array_equal(tw.carve(img, 100, device=hardware), resize(img, (100, 45)))
+    assert_array_equal(tw.carve(img, 100, device=device), resize(img, (100, 45)))
 
 
 def test_enlarging_takes_at_most_half_the_size_a_pass(resize):
@@ -78,9 +78,9 @@ def test_enlarging_takes_at_most_half_the_size_a_pass(resize):
     ]
 
 
-def test_colour_follows_its_grey(hardware):
+def test_colour_follows_its_grey(device):
     img = data.astronaut()[100:140, 200:250].copy()
-    carved, index = tw.carve(img, 41, return_index=True, device=hardware)
+    carved, index = tw.carve(img, 41, return_index=True, device=device)
     assert_array_equal(carved, img.reshape(-1, 3)[index], strict=True)
     grey = np.rint(img @ [0.2125, 0.7154, 0.0721]).astype(np.uint8)
     assert_array_equal(grey.ravel()[index], tw.carve(grey, 41))
@@ -98,25 +98,25 @@ def test_any_depth_and_channels(dtype, channels, layout):
     assert_array_equal(got, arranged(tw.carve(img, 60)), strict=True)
 
 
-def test_seams_go_round_what_is_not_finite(hardware):
+def test_seams_go_round_what_is_not_finite(device):
     img = PHOTO.astype("f4")
     img[10:30, 20], img[44, :60] = np.nan, np.inf
-    carved = tw.carve(img, 65, device=hardware)
+    carved = tw.carve(img, 65, device=device)
     assert (np.isnan(carved).sum(), np.isinf(carved).sum()) == (20, 60)
-    assert np.isnan(tw.carve(img * np.nan, 65, device=hardware)).all()
+    assert np.isnan(tw.carve(img * np.nan, 65, device=device)).all()
 
 
-def test_keep_outweighs_any_energy(hardware, rng):
+def test_keep_outweighs_any_energy(device, rng):
     img, keep = rng.integers(0, 2, (300, 40), np.uint8) * np.uint8(255), np.zeros((300, 40), bool)
     img[:, :20], keep[150, :30] = 0, True
-    _, index = tw.carve(img, 32, keep=keep, return_index=True, device=hardware)
+    _, index = tw.carve(img, 32, keep=keep, return_index=True, device=device)
     assert keep.ravel()[index].sum() == 30
 
 
-def test_drop_leaves_nothing_and_then_resizes(hardware):
+def test_drop_leaves_nothing_and_then_resizes(device):
     drop, keep = np.zeros((2, *PHOTO.shape), bool)
     drop[5:9, 3:9], drop[8:12, 50:54], keep[:, 30:35] = True, True, True
-    carved, index = tw.carve(PHOTO, 55, keep=keep, drop=drop, return_index=True, device=hardware)
+    carved, index = tw.carve(PHOTO, 55, keep=keep, drop=drop, return_index=True, device=device)
     assert_array_equal(carved, PHOTO.ravel()[index], strict=True)
     assert carved.shape == (45, 55)
     assert (drop.ravel()[index].sum(), keep.ravel()[index].sum()) == (0, keep.sum())

@@ -55,18 +55,18 @@ def test_bands_and_tiles_on_several_threads(rng, monkeypatch):
     assert_array_equal(cost(energy, axis=1, reverse=True), cost_of(energy.T[::-1])[::-1].T)
 
 
-def test_what_lies_before_and_beside(hardware, rng):
+def test_what_lies_before_and_beside(device, rng):
     energy, row = rng.integers(0, 256, (9, 70), np.uint8), rng.random(70, "f4")
-    assert_array_equal(cost(energy, first=3.0, outside=1.0, device=hardware), cost_of(energy, 3, 1))
-    assert_array_equal(cost(energy, first=row, device=hardware), cost_of(energy, row))
+    assert_array_equal(cost(energy, first=3.0, outside=1.0, device=device), cost_of(energy, 3, 1))
+    assert_array_equal(cost(energy, first=row, device=device), cost_of(energy, row))
     assert_array_equal(cost(energy, first=energy), cost_of(energy, energy[0]))
 
 
-def test_channels_batches_and_the_other_axis(hardware, rng):
+def test_channels_batches_and_the_other_axis(device, rng):
     energy = rng.integers(0, 256, (2, 40, 180, 3), np.uint8)
-    assert_array_equal(cost(energy, device=hardware), [cost_of(each) for each in energy])
+    assert_array_equal(cost(energy, device=device), [cost_of(each) for each in energy])
     backwards = [cost_of(each[:, ::-1].swapaxes(0, 1)).swapaxes(0, 1)[:, ::-1] for each in energy]
-    assert_array_equal(cost(energy, axis=2, reverse=True, device=hardware), backwards)
+    assert_array_equal(cost(energy, axis=2, reverse=True, device=device), backwards)
 
 
 def test_several_outputs_carried_and_not(device, rng):
@@ -85,10 +85,10 @@ def test_several_outputs_carried_and_not(device, rng):
     ("shape", "layout", "axis"),
     [((50, 70), "HW", 0), ((50, 70), "HW", 1), ((50, 70), "NW", 1), ((99,), "W", 0)],
 )
-def test_a_recursive_filter(hardware, rng, shape, layout, axis):
+def test_a_recursive_filter(device, rng, shape, layout, axis):
     img = rng.random(shape, "f4")
     expected = signal.lfilter([1], [1, -0.5], img, axis)
-    got = smoothed(img, 0.5, axis=axis, layout=layout, device=hardware)
+    got = smoothed(img, 0.5, axis=axis, layout=layout, device=device)
     np.testing.assert_allclose(got, expected, rtol=1e-6)
 
 
@@ -98,14 +98,14 @@ def test_volumes(rng, axis):
     assert_array_equal(smoothed(img, 1.0, axis=axis, layout="DHW"), img.cumsum(axis))
 
 
-def test_inside_a_fused_function(hardware, rng):
+def test_inside_a_fused_function(device, rng):
     @tw.fuse
     def bright_paths(img):
         return cost(tw.dilate(img, 3) + abs(tw.laplace(img))) > 900
 
     img = rng.integers(0, 256, (30, 80), np.uint8)
     energy = ndimage.grey_dilation(img, 3) + abs(ndimage.laplace(img.astype(int)))
-    assert_array_equal(bright_paths(img, device=hardware), cost_of(energy) > 900)
+    assert_array_equal(bright_paths(img, device=device), cost_of(energy) > 900)
 
 
 @pytest.mark.parametrize("mode", ["wrap", "constant"])
@@ -206,7 +206,7 @@ def test_the_walk_back(device, rng, shape):
     assert_array_equal(tw.backtrack(*turned, axis=1, reverse=True), expected[::-1].T)
 
 
-def test_changes_of_shape(hardware, rng):
+def test_changes_of_shape(device, rng):
     @tw.fuse
     def reshaped(img):
         height, width = img.shape
@@ -215,7 +215,7 @@ def test_changes_of_shape(hardware, rng):
 
     img = rng.integers(0, 256, (41, 70, 3), np.uint8)
     expected = np.pad(img[:-3].swapaxes(0, 1) + np.int32(1), [(0, 0), (0, 52), (0, 0)])
-    assert_array_equal(reshaped(img, device=hardware), ndimage.grey_erosion(expected, (3, 3, 1)))
+    assert_array_equal(reshaped(img, device=device), ndimage.grey_erosion(expected, (3, 3, 1)))
 
 
 def test_a_decision_on_sizes_is_traced_once_for_each_outcome(capsys):
