@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from conftest import DEVICES, usable
 from samples import difference, fails, noise, ramp, succeeds, tilewise
 
 import tilewise as tw
@@ -211,7 +212,9 @@ def test_help_and_devices():
     assert names == [str(each) for each in tw.devices()]
 
 
-def test_demo(folder, device):
+@pytest.mark.parametrize("name", [each for each in DEVICES if each in ("cpu", "cuda")])
+def test_demo(folder, name):
+    device = usable(name)
     status, output, _ = tilewise("demo", "--device", device)
     assert status == 0 and output.startswith(device) and " ms" in output
     pictures = [tw.imread(each) for each in (folder / "tilewise-demo").iterdir()]

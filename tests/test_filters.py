@@ -153,6 +153,8 @@ def test_large_windows(target, rng, size, dtype):
 @pytest.mark.parametrize("shape", [(300, 2200), (301, 2051), (150, 1400, 3), (141, 1401, 3)])
 @pytest.mark.parametrize("mode", ["reflect", "wrap"])
 def test_many_tiles(device, rng, shape, mode):
+    if device not in ("cpu", "cuda"):  # the others are emulated, and their tiles are short
+        shape = shape[0] // 4, *shape[1:]
     img = random_image(rng, shape, "u1" if len(shape) == 3 else "f4")
     for sigma in (2, 5):
         exact = reference.gaussian(img, sigma, mode=mode)

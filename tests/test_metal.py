@@ -11,6 +11,7 @@ from reference import assert_close, random_image
 
 import tilewise as tw
 from tilewise.ir.metal import APPLE
+from tilewise.runtime import devices
 from tilewise.tools.selftest import CASES, disagreement
 
 
@@ -176,3 +177,28 @@ def test_mlx_arrays_that_metal_cannot_take_run_on_the_cpu(mx, monkeypatch, rng, 
     result = tw.gaussian(mx.array(img, getattr(mx, dtype)), 1)
     assert result.dtype == getattr(mx, dtype)
     assert_close(result, reference.gaussian(img, 1))
+
+
+@tw.stencil
+def _blend(img):
+    return (img[0, 1] + img[1, 0]) / 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda img: tw.tile_reduce(img, 8, "max"),
+        lambda img: tw.scan(img, axis=0),
+        lambda img: tw.iterate(_blend, 300, img),
+        lambda img: tw.carve(img, 30),
+        lambda img: tw.median(img, 15),
+    ],
+    ids=["tile_reduce", "scan", "iterate", "carve", "median"],
+)
+def test_other_forms_take_those_arrays_too(library, rng, webgpu, monkeypatch, call):
+    there, back, _ = library
+    monkeypatch.setitem(devices._BACK_ENDS, "metal", lambda: [webgpu])
+    img = rng.integers(0, 256, (20, 35)).astype("f4")
+    result = call(there(img))
+    assert isinstance(result, type(there(img)))
+    assert_close(back(result), call(img))

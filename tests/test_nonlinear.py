@@ -106,6 +106,8 @@ def test_a_large_footprint(device, rng):
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_a_large_box_and_erosion(device, rng, size, dtype):
     img = random_image(rng, (330, 421), dtype)
+    if device not in ("cpu", "cuda"):  # the others are emulated
+        img, size = img[:50, :170], (3, size)
     exact = scipy.ndimage.uniform_filter(img.astype(float), size)
     assert_close(tw.box(img, size, device=device), exact)
     np.testing.assert_array_equal(

@@ -37,6 +37,10 @@ class OutputOverlaps(Exception):
     """`out=` shares memory with something else in the call. Nothing has been run."""
 
 
+class NeedsMutableArrays(Exception):
+    """The device makes each array once, and the plan needs more. Nothing has been run."""
+
+
 class Call:
     """Valid for any arguments whose keys equal those it was made with.
 
@@ -84,6 +88,8 @@ class Call:
         ]
         self._finite = [(each.name, inputs[each]) for each in traced.finite if each in inputs]
         plan = compiler.plan(made, device.limits, request)
+        if device.language == "mlx" and plan.writes_again:
+            raise NeedsMutableArrays
         wanted = {o: (made.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
         has_addresses = device.language in ("llvm", "cuda")
         for temporary, size in () if has_addresses else plan.temporaries.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise.api import arguments, sources
 from tilewise.api.automatic import quickest_device
-from tilewise.api.calls import Call, OutputOverlaps
+from tilewise.api.calls import Call, NeedsMutableArrays, OutputOverlaps
 from tilewise.api.keywords import Keywords, parse
 from tilewise.api.memo import Compiling, remember
 from tilewise.api.operands import Operands
@@ -150,6 +150,9 @@ class Function:
         passed = dict(zip(self._names(args, options), (*args, *options.values()), strict=True))
         try:
             return self._call_whole(operands, device, passed, key, values)
+        except NeedsMutableArrays:  # the same GPU, through wgpu
+            operands = Operands(self.definition, given, keywords)
+            return self._call_whole(operands, find_device("metal"), passed, None, values)
         except OutOfMemoryError:
             if not self._can_stream(operands, device):
                 raise

@@ -2,12 +2,13 @@
 
 import functools
 import importlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewise.api.memo import remember
 from tilewise.codegen.names import entry_name
-from tilewise.ir.kernel import Kernel
+from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.limits import CpuLimits, Limits
 from tilewise.ir.packing import scratch_offsets
 from tilewise.ir.stages import Image, Table, Uniform
@@ -104,3 +105,12 @@ class Plan:
     @property
     def kernels(self) -> list[Step]:
         return [step for step, _ in launches(self.steps)]
+
+    @property
+    def writes_again(self) -> bool:
+        """Whether several launches write to one array."""
+        writers: Counter[Operand] = Counter()
+        for step, times in launches(self.steps):
+            for parameter, source in zip(step.dispatch.parameters, step.sources, strict=False):
+                writers[source] += times * (isinstance(parameter, Buffer) and parameter.writable)
+        return any(count > 1 for count in writers.values())
