@@ -63,6 +63,22 @@ def test_as_a_kernel(device, seed, monkeypatch):
     np.testing.assert_array_equal(out, in_python(body), source)
 
 
+@pytest.mark.parametrize("seed", SEEDS[:: 2 if "cpu" in DEVICES else 5])
+def test_as_a_stencil_with_state(device, seed):
+    body, source = program(seed)
+
+    @tw.stencil(mode="wrap")
+    def stencil(values, digest: tw.State, level):
+        def note(value):
+            digest[()] = (digest[()] * 3 + value % 1009) % 10007
+
+        return body(lambda dx: values[dx], level, note)
+
+    digest = tw.state(VALUES, dtype=np.int32, device=device)
+    result = stencil(VALUES, digest, LEVEL)
+    np.testing.assert_array_equal(np.transpose([result, digest]), in_python(body), source)
+
+
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // (2 if "cpu" in DEVICES else 5)])
 def test_pipelines(device, seed):
     case = Case(seed)
