@@ -1,6 +1,7 @@
 """The CPU back end: instruction sets, threads and memory."""
 
 import ctypes
+import itertools
 import mmap
 import re
 import tracemalloc
@@ -87,3 +88,11 @@ def test_a_transposed_view_is_copied_into_rows(rng, shape, dtype, layout):
     img = rng.uniform(0, 255, shape).astype(dtype).swapaxes(layout.index("H"), layout.index("W"))
     assert plan_for(CPU.limits, tw.laplace, (img,), {"layout": layout}).steps[0].name == "transpose"
     np.testing.assert_array_equal(*(tw.laplace(each, layout=layout) for each in (img, img.copy())))
+
+
+@pytest.mark.parametrize("channels", [2, 5, 17])
+def test_views_with_their_axes_in_any_order(rng, channels):
+    both = tw.fuse(lambda a, b: (a * b, a + 1), layout="HWC")
+    for order in itertools.permutations(range(3)):
+        img = rng.random(np.take((17, 33, channels), order), "f4").transpose(np.argsort(order))
+        np.testing.assert_array_equal(both(img, img[..., 0]), (img * img[..., :1], img + 1))

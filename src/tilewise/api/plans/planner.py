@@ -257,7 +257,8 @@ class Planner:
         It leaves room for `sink`.
         """
         graph = self.graph
-        if graph.operations:
+        asked, outputs = ([(i.values, i.dtype) for i in each] for each in (images, graph.outputs))
+        if graph.operations or asked != outputs:  # the graph itself has its groups cached
             self.prepare(images)
             graph = Reading(self, grid).graph_of(images)
         fused = self._pinned.fused and not direct

@@ -2,6 +2,7 @@
 
 import functools
 
+from tilewise.api.plans.placements import Placement
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
 from tilewise.api.plans.steps import Step
@@ -29,22 +30,25 @@ def laid_out(planner: Planner, model: Image, grid: Shape, along: int, across: in
     return planner.temporary(model.name, model.dtype, model.channels, grid, axes)
 
 
+def _lies_in_runs(place: Placement, along: int, across: int) -> bool:
+    """Whether vectors can move it `along`, and it is large enough to be worth their shuffles."""
+    step, channels = place.strides[along], place.shape[CHANNEL]
+    is_packed = step == 1 or (step == channels <= _MOST_CHANNELS and place.strides[CHANNEL] == 1)
+    is_large = min(place.shape[along], place.shape[across]) >= SHORTEST_SIDE
+    return is_packed and is_large and 0 not in place.shape
+
+
 def copy_across(planner: Planner, source: Image, target: Image, along: int, across: int) -> None:
     """`source` runs `along` in memory, and `target` runs `across`."""
     limits, places = planner.limits, (planner.placement(source), planner.placement(target))
     shape = places[1].shape
     steps = places[0].strides[along], places[1].strides[across]
     channels = max(steps)
-    is_in_runs = (
-        step == 1 or (step == shape[CHANNEL] <= _MOST_CHANNELS and place.strides[CHANNEL] == 1)
-        for step, place in zip(steps, places, strict=True)
-    )
     if not (
         isinstance(limits, CpuLimits)
         and (places[0].shape, source.dtype) == (shape, target.dtype)
-        and 0 not in shape
-        and min(shape[along], shape[across]) >= SHORTEST_SIDE
-        and all(is_in_runs)
+        and _lies_in_runs(places[0], along, across)
+        and _lies_in_runs(places[1], across, along)
     ):
         planner.store([source], [target])
         return
@@ -71,13 +75,11 @@ def straighten_inputs(planner: Planner) -> None:
     if planner.graph.operations or not isinstance(planner.limits, CpuLimits):
         return  # operations choose their own order
     for image in [each for each in planner.placements if each not in planner.graph.outputs]:
-        shape, strides, _ = planner.placement(image)
-        is_large = min(shape[ROW], shape[COLUMN]) >= SHORTEST_SIDE
-        if (
-            is_large
-            and strides[ROW] in (1, shape[CHANNEL])
-            and abs(strides[COLUMN]) >= SHORTEST_SIDE
-        ):
+        place = planner.placement(image)
+        is_turned = abs(place.strides[COLUMN]) >= SHORTEST_SIDE and _lies_in_runs(
+            place, ROW, COLUMN
+        )
+        if is_turned and place.shape[CHANNEL] <= _MOST_CHANNELS:
             straight = laid_out(planner, image, planner.shapes.grid(image), ROW, COLUMN)
             copy_across(planner, image, straight, ROW, COLUMN)
             planner.keep_in(image, straight)
