@@ -172,3 +172,12 @@ def test_mistakes_leave_the_state_alone(call, complaint):
     with pytest.raises(tw.Error, match=complaint):
         call(total)
     assert not np.asarray(total).any()
+
+
+@pytest.mark.parametrize("step", [-1, 2, -3])
+def test_frames_and_results_may_be_views(rng, step):
+    frame = rng.integers(0, 256, (3, 120, 2), np.uint8)[:, ::step]
+    whole = np.full((3, 120, 2), -1, np.float32)
+    average(frame, tw.state(frame, 2), 0.5, out=whole[:, ::step])
+    assert (whole[:, ::step] == frame / 2).all()
+    assert (whole == -1).sum() == whole.size - frame.size

@@ -79,7 +79,7 @@ class Form(NamedTuple):
     period: int = 0
     """As in `Strides`. It then has no `step`."""
     spacing: int = 0
-    """On the CPU, a column stride that is no `step` but is short enough to compile in."""
+    """On the CPU, an input's column stride that is no `step` but is short enough to compile in."""
 
 
 class Variant(NamedTuple):
@@ -104,6 +104,9 @@ def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Varia
     wide = (*group.inputs, *group.stored) if is_aligned else group.stored
     forms = tuple(form._replace(aligned=form.aligned and each in wide)
                   for each, form in zip(arrays, forms, strict=True))  # fmt: skip
+    # What lies between a target's elements is not ours, so those are stored one by one.
+    inputs = len(group.inputs)
+    forms = (*forms[:inputs], *(form._replace(spacing=0) for form in forms[inputs:]))
     index = I32 if max(spans) < _LONGEST_32_BIT_SPAN else I64
     return Variant(geometry.interleave, len(geometry.batch), index, forms, wants_alignment)
 

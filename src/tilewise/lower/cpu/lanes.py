@@ -21,7 +21,7 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.statements import Block, buffers_accessed, replaced
 from tilewise.ir.traverse import walk
-from tilewise.lower.cpu.shuffles import deinterleave, shuffle
+from tilewise.lower.cpu.shuffles import load_spaced, shuffle
 
 _BYTES_AHEAD = 256
 _WORTH_SKIPPING = 12
@@ -259,10 +259,9 @@ class _Lanes:
 
     def _load(self, load: Expr, mask: Expr) -> Expr:
         buffer, index = load.attr, load.args[0]
-        if not (found := self._runs(index)):
-            return kernel.load(buffer, self.vector(index, mask), mask=mask)
-        runs = [kernel.load(buffer, start, self.lanes) for start in found[0]]
-        return deinterleave(runs, len(runs))[found[1]][0]
+        if step := self.divergence.step(index):
+            return load_spaced(buffer, index, step, self.lanes)
+        return kernel.load(buffer, self.vector(index, mask), mask=mask)
 
     def _store(self, store: Store, mask: Expr) -> Block:
         """Idle lanes write back what was there, as not every CPU can store under a mask."""

@@ -44,6 +44,8 @@ def deinterleave(vectors: Sequence[Expr], ways: int) -> list[list[Expr]]:
 
 def load_spaced(buffer: Buffer, start: Expr, spacing: int, lanes: int) -> Expr:
     """Every `spacing`th element from `start` on, or back. It touches nothing past the last."""
+    if spacing == 1:
+        return kernel.load(buffer, start, lanes)
     span = abs(spacing) * (lanes - 1) + 1
     lowest = min(spacing * (lanes - 1), 0)
     offsets = [min(each, span - lanes) for each in range(0, span, lanes)]
