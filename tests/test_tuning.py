@@ -1,5 +1,6 @@
 """Schedules change speed only; `tw.tune` and `tw.explain` leave their arguments alone."""
 
+import functools
 import subprocess
 import sys
 
@@ -70,6 +71,76 @@ def test_a_pinned_schedule_cannot_change_a_result(anywhere, rng, text):
     assert_close(
         tw.gaussian(img, 2, schedule=schedule, device=anywhere), reference.gaussian(img, 2)
     )
+
+
+@tw.sweep
+def cheapest(above, img):
+    return img[0, 0] + min(above[-1], above[0], above[1])
+
+
+@tw.stencil
+def smooth(img):
+    return (img[0, -1] + img[0, 1] + img[-1, 0] + img[1, 0]) * 0.25
+
+
+@tw.fuse
+def smoothed(img):
+    return tw.iterate(smooth, 11, img)
+
+
+@tw.stencil
+def remember(img, past: tw.State):
+    past[0] = past[0] * 0.5 + img[0, 0]
+    return past[0]
+
+
+def flipped(tile):
+    result = tw.local((16, 16), float)
+    for y, x in tw.parallel(16, 16):
+        result[y, x] = tile[15 - y, 15 - x]
+    return result
+
+
+FORMS = {
+    "matmul": lambda make: (tw.matmul, make((37, 64)), make((64, 45))),
+    "reduce": lambda make: (tw.reduce, make((9, 500)), "sum", 1),
+    "cut": lambda make: (tw.reduce, make((40_003,), "u1"), "sum"),
+    "scan": lambda make: (tw.scan, make((30_003,), "u1")),
+    "sweep": lambda make: (cheapest, make((35, 600))),
+    "iterate": lambda make: (smoothed, make((40, 140))),
+    "state": lambda make: (remember, img := make((9, 70)), tw.state(img, 1, "f4")),
+    "tiles": lambda make: (tw.map_tiles, flipped, make((20, 40)), 16),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms_have_alternatives_with_the_same_bits(anywhere, rng, form):
+    function, *args = FORMS[form](functools.partial(random_image, rng))
+    bench = Bench(function, args, {"device": anywhere})
+    plan = bench.plan(tw.Schedule())
+    own = [choice for choice in plan.choices if choice.subject == form]
+    assert own or (anywhere == "cpu" and form not in ("sweep", "iterate", "state"))
+    for choice in own[:1]:
+        other = next(each for each in choice.alternatives() if each != choice.taken)
+        pinned = eval(repr(tw.Schedule(other)))
+        assert other in bench.plan(pinned).schedule.kernels
+        assert bench.results(pinned) == bench.results(tw.Schedule())
+
+
+def test_float_sums_keep_their_order_under_every_alternative(rng):
+    for function, *args in ((tw.reduce, "sum", 1), (tw.scan, "sum", 1)):
+        bench = Bench(function, (random_image(rng, (9, 100)), *args), {"device": SIMULATOR})
+        (choice,) = bench.plan(tw.Schedule()).choices
+        assert len({bench.results(tw.Schedule(each))[0] for each in choice.alternatives()}) == 1
+
+
+def test_tune_varies_other_forms_and_keeps_the_winner_for_that_function_alone(monkeypatch):
+    img = np.ones((4, 300), np.float32)
+    default = Bench(cheapest, (img,), {}).plan(None).schedule
+    monkeypatch.setattr(Bench, "seconds", lambda _, schedule, rounds=0: 1 + (schedule == default))
+    best = tw.tune(cheapest, img, seconds=5)
+    assert Bench(cheapest, (img,), {}).plan(None).schedule == best != default
+    assert Bench(cheapest, (img.astype("f2"),), {}).plan(None).schedule == default
 
 
 def test_a_garbled_schedule_is_refused():

@@ -77,6 +77,11 @@ class Monoid:
 
         return spelled(self.combined) == spelled(self(self.right, self.left))
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether every way of grouping the values gives the same result."""
+        return not self.dtype.is_float or self.name in ("min", "max")
+
     def tree(self, elements: Sequence[Sequence[Expr]]) -> Element:
         """Combines neighbours, then neighbouring pairs, and so on."""
         level = [tuple(each) for each in elements]

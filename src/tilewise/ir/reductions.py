@@ -68,8 +68,7 @@ class Sink:
     @cached_property
     def is_exact(self) -> bool:
         """Whether every order gives the same result."""
-        monoid = self.monoid
-        return monoid.commutes and (not monoid.dtype.is_float or monoid.name in ("min", "max"))
+        return self.monoid.commutes and self.monoid.is_exact
 
     @cached_property
     def text(self) -> str:

@@ -1,6 +1,7 @@
 """How a GPU shares out a product of matrices."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewise.ir.formulas import ceiling
@@ -28,6 +29,16 @@ class Tiles(NamedTuple):
 
     def threadgroup_bytes(self, size: int) -> int:
         return 2 * self.slab * sum(pitch(extent, size) for extent in self.tile) * size
+
+    def fits(self, size: int, limits: GpuLimits) -> bool:
+        return (
+            self.block.rows * self.block.columns * size <= _MOST_SUM_BYTES
+            and self.threadgroup_bytes(size) <= limits.threadgroup_bytes
+            and self.threads <= limits.threads
+        )
+
+    def in_words(self) -> str:
+        return f"tile {self.tile}, block {self.block}, slab {self.slab}"
 
 
 DOTS = Tiles(Block(1, 1), Block(1, 1), 256)
@@ -100,12 +111,17 @@ def choose(problem: Problem, limits: GpuLimits, may_cut: bool) -> tuple[Tiles, i
         room = limits.threadgroup_bytes
         while tiles.threadgroup_bytes(size) > room and tiles.slab > _SHORTEST_SLAB:
             tiles = tiles._replace(slab=tiles.slab // 2)
-        has_registers = tiles.block.rows * tiles.block.columns * size <= _MOST_SUM_BYTES
-        if (
-            has_registers
-            and tiles.threadgroup_bytes(size) <= room
-            and tiles.threads <= limits.threads
-        ):
+        if tiles.fits(size, limits):
             for pieces in (1 << power for power in range(most.bit_length())):
                 costs[tiles, pieces] = cost(tiles, share, pieces)
     return min(costs, key=costs.__getitem__)
+
+
+def alternatives(
+    chosen: Tiles, pieces: int, problem: Problem, limits: GpuLimits
+) -> Iterator[Tiles]:
+    """Those that add up the same terms in the same order, the zeros that fill a slab too."""
+    slabs = [chosen.slab]
+    slabs += [n for n in (8, 16, 32) if pieces == 1 and problem.inner % max(n, chosen.slab) == 0]
+    others = (each._replace(slab=slab) for slab in slabs for each in _SHARES_OF_PEAK)
+    return (each for each in others if chosen != DOTS and each.fits(problem.size, limits))

@@ -1,10 +1,12 @@
 """How a reduction is cut up: the cells that a kernel combines, and its threads' shares of them.
 
-None of this is tuned or pinned, since it sets the order in which floats are added.
+Most of this sets the order in which floats are added, and so is tuned only for other reductions.
 """
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, F32, F64, I32, U8, DType, Interval, narrowest
@@ -255,14 +257,37 @@ class Shares:
     def threads(self) -> int:
         return self.cells * self.along * self.beside
 
+    def in_words(self) -> str:
+        return f"{self.threads} threads, {self.along} to a cell, loads {self.loads}"
+
+
+def _most_threads(monoid: Monoid, totals: int, limits: GpuLimits) -> int:
+    """That have room in threadgroup memory for so many totals each."""
+    held = totals * len(monoid.identity) * monoid.dtype.size
+    return min(limits.threads, limits.threadgroup_bytes // (2 * held))
+
+
+def other_shares(
+    usual: Shares, monoid: Monoid, interleave: int, limits: GpuLimits
+) -> Iterator[Shares]:
+    """Unless every order is exact, only the number of cells in a threadgroup can change."""
+    most = _most_threads(monoid, usual.width if usual.downwards else interleave, limits)
+    alongs, loads = [usual.along], [usual.loads]
+    if monoid.is_exact:
+        alongs, loads = [*alongs, max(usual.along // 2, 1), 2 * usual.along], [*loads, 8, 2]
+    for load, along, threads in itertools.product(loads, alongs, (256, 128, 512)):
+        if along * usual.beside <= threads <= most:
+            cells = threads // (along * usual.beside)
+            yield dataclasses.replace(usual, cells=cells, along=along, loads=load)
+
 
 def shares_for(
     monoid: Monoid, length: int, beside: int | None, interleave: int, wide: bool, limits: GpuLimits
 ) -> Shares:
     """For cells `length` long. `beside` is a row's length if rows are combined."""
     pixels = CHUNK if wide else 1
-    held = (interleave if beside is None else pixels) * len(monoid.identity) * monoid.dtype.size
-    threads = at_most(min(GPU_THREADS, limits.threads, limits.threadgroup_bytes // (2 * held)))
+    most = _most_threads(monoid, interleave if beside is None else pixels, limits)
+    threads = at_most(min(GPU_THREADS, most))
     across = 1 if beside is None else min(_threads_beside(beside, pixels), threads)
     loads = -(-length // (pixels if beside is None else 1))
     along = min(at_most(loads // GPU_LEAST_SHARE), threads // across)

@@ -57,29 +57,51 @@ def choose(step: Resident, size: Size, limits: GpuLimits, anyway: bool) -> Resid
             ),
             default=math.inf,
         )
-        for schedule in candidates(step, limits)
-        if _registers(step, schedule) <= CONSTANTS.most_registers
-        and _instructions(step, schedule.block) <= CONSTANTS.most_code
+        for schedule in _feasible(step, limits)
     }
     to_beat = math.inf if anyway else count * _one_step(step, size, limits)
     best = min(times, key=times.__getitem__, default=None)
     return best if best and times[best] < to_beat else None
 
 
-def overlap_for(
+def _feasible(step: Resident, limits: GpuLimits) -> Iterator[ResidentSchedule]:
+    return (
+        schedule
+        for schedule in candidates(step, limits)
+        if _registers(step, schedule) <= CONSTANTS.most_registers
+        and _instructions(step, schedule.block) <= CONSTANTS.most_code
+    )
+
+
+def overlaps_for(
     step: Resident,
     schedule: ResidentSchedule,
     count: int,
     size: Size,
     limits: GpuLimits,
     exact: bool,
-) -> Overlap:
-    """With `exact`, it need suit no other size: a tile that spans an axis needs no margin on it."""
+) -> list[Overlap]:
+    """The quickest first.
+
+    With `exact`, they need suit no other size: a tile that spans an axis needs no margin on it.
+    """
     spans = [
         exact and not step.periodic and a <= b for a, b in zip(size[1:], schedule.tile, strict=True)
     ]
     choices = _overlaps(step, schedule, count, *spans)
-    return min(choices, key=lambda each: _cycles(step, schedule, each, count, size, limits))
+    return sorted(choices, key=lambda each: _cycles(step, schedule, each, count, size, limits))
+
+
+def alternatives(
+    step: Resident, count: int, size: Size, limits: GpuLimits
+) -> list[tuple[ResidentSchedule, Overlap]]:
+    """For tuning: the model's order, but with each shape tried before its other overlaps."""
+    scores = {
+        (schedule, overlap): _cycles(step, schedule, overlap, count, size, limits) * 1.2**rank
+        for schedule in _feasible(step, limits)
+        for rank, overlap in enumerate(overlaps_for(step, schedule, count, size, limits, True))
+    }
+    return sorted(scores, key=scores.__getitem__)
 
 
 def _overlaps(

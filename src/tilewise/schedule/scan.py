@@ -4,7 +4,10 @@ The values are *chains* that do not depend on each other: rows, or neighbouring 
 cut into *pieces* where there are too few to keep the device busy, and the pieces are then *linked*.
 """
 
+import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from tilewise.ir.formulas import Formula, ceiling, most
@@ -108,6 +111,11 @@ class Choice(NamedTuple):
     division: Division
     threads: int
 
+    def in_words(self) -> str:
+        own = self.schedule
+        link = "" if own.link == "none" else f", {own.link}"
+        return f"threads {own.side}x{own.along}, runs {own.runs}{link}"
+
 
 def _power_of_two(count: int) -> int:
     return 1 << max(count, 1).bit_length() - 1
@@ -185,6 +193,11 @@ def _joined_on_a_gpu(problem: Problem, limits: GpuLimits, general: bool) -> Choi
     return Choice(schedule, division, schedule.along) if is_enough else None
 
 
+def _is_open_ended(problem: Problem, division: Division) -> bool:
+    """Whether an export's chains may grow longer, but no more in number."""
+    return isinstance(problem.length, Formula) and not isinstance(division.chains, Formula)
+
+
 def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool) -> Choice:
     """A `general` one is for export: its sizes are only examples, and it waits for nothing.
 
@@ -199,7 +212,7 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
     narrowest = min(chains, _LINE // block.breadth) if problem.down else 1
     most_along = _power_of_two(threads // narrowest)
     choices = [n for n in (_DOWN_COLUMNS if problem.down else _ALONG_ROWS) if n < most_along]
-    is_open_ended = isinstance(problem.length, Formula) and not isinstance(division.chains, Formula)
+    is_open_ended = _is_open_ended(problem, division)
     for along in (*choices, most_along):
         schedule = _fitted(block._replace(along=along, side=threads // along), problem, limits)
         groups = ceiling(chains, schedule.side)
@@ -207,7 +220,16 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
             break
     if schedule.runs >= CHUNK and schedule.tile >= 2 * length:
         schedule = schedule._replace(runs=schedule.runs // 2)
-    words = _element_words(schedule, problem)
+    return _linked(schedule, problem, limits, general, is_small)
+
+
+def _linked(
+    schedule: ScanSchedule, problem: Problem, limits: GpuLimits, general: bool, is_small: bool
+) -> Choice:
+    """With its chains cut up, if they are long and few."""
+    division, plenty = _whole(problem, schedule.breadth), _GROUPS_A_CORE * limits.cores
+    length, groups = int(problem.length), ceiling(int(division.chains), schedule.side)
+    is_open_ended, words = _is_open_ended(problem, division), _element_words(schedule, problem)
     is_long = (length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended) and not is_small
     can_wait = limits.started_groups_progress and not (general or problem.is_integral)
     can_wait &= schedule.along > 1
@@ -218,6 +240,29 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
         schedule = schedule._replace(link="carried")
         division = _cut(division, most(tiles, 1) * schedule.tile)
     return Choice(schedule, division, schedule.along * schedule.side)
+
+
+def gpu_alternatives(
+    problem: Problem, usual: Choice, limits: GpuLimits, is_exact: bool, is_small: bool
+) -> Iterator[Choice]:
+    """Unless every order of combining `is_exact`, only the chains in a threadgroup can change."""
+    own = usual.schedule
+    alongs = (own.along, *(_DOWN_COLUMNS if own.down else _ALONG_ROWS)) if is_exact else ()
+    runs = [own.runs, max(own.runs // 2, 1), min(2 * own.runs, _MOST_RUNS)]
+    runs = runs if is_exact and not own.down else runs[:1]
+    sizes = (usual.threads, _THREADS // 2, 2 * _THREADS)
+    for threads, along, run in itertools.product(sizes, alongs or [own.along], runs):
+        along = threads if own.segmented and is_exact else along
+        schedule = own._replace(along=along, side=threads // along, runs=run)
+        fits = along <= threads <= limits.threads and schedule == _fitted(schedule, problem, limits)
+        if not fits or (own.segmented and schedule.side > 1):
+            continue
+        if own.segmented or not is_exact:
+            yield Choice(schedule, usual.division, threads)
+            continue
+        for waits in (limits.started_groups_progress, False):
+            promised = dataclasses.replace(limits, started_groups_progress=waits)
+            yield _linked(schedule._replace(link="none"), problem, promised, False, is_small)
 
 
 def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:

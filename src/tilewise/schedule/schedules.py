@@ -62,7 +62,27 @@ class GpuSchedule:
 
 
 KernelSchedule = CpuSchedule | GpuSchedule
+"""For a kernel of stencils."""
 
+
+class FormSchedule(NamedTuple):
+    """For any other form, such as a scan: one of the ways that its plan offers, in words."""
+
+    form: str
+    way: str
+
+    def __str__(self) -> str:
+        return f"{self.form}: {self.way}"
+
+
+AnySchedule = KernelSchedule | FormSchedule
+
+
+def form_of(schedule: AnySchedule) -> str:
+    return schedule.form if isinstance(schedule, FormSchedule) else "stencil"
+
+
+_FORM = re.compile(r"([a-z ]+): ([a-z0-9 ,]+)")
 _COUNT = r"[1-9]\d{0,4}"
 _KERNEL = re.compile(
     rf"({_COUNT}) (lanes|threads), tile ({_COUNT})x({_COUNT}), blocks((?: {_COUNT}x{_COUNT})+)"
@@ -74,8 +94,10 @@ def _blocks_text(blocks: tuple[Block, ...]) -> str:
     return f"blocks {' '.join(map(str, blocks))}"
 
 
-def parse(text: str) -> KernelSchedule:
+def parse(text: str) -> AnySchedule:
     """The schedule whose `str` is `text`."""
+    if isinstance(text, str) and (found := _FORM.fullmatch(text)):
+        return FormSchedule(*found.groups())
     found = _KERNEL.fullmatch(text) if isinstance(text, str) else None
     if found is None:
         raise ArgumentError(
@@ -98,12 +120,12 @@ class Schedule:
     It changes speed only: where it does not suit a call, that call takes the default.
     """
 
-    kernels: tuple[KernelSchedule, ...]
+    kernels: tuple[AnySchedule, ...]
     fused: bool
     """If not, each stage that is read by its neighbours is a kernel of its own."""
 
-    def __init__(self, *kernels: str | KernelSchedule, fused: bool = True) -> None:
-        parsed = (each if isinstance(each, KernelSchedule) else parse(each) for each in kernels)
+    def __init__(self, *kernels: str | AnySchedule, fused: bool = True) -> None:
+        parsed = (each if isinstance(each, AnySchedule) else parse(each) for each in kernels)
         object.__setattr__(self, "kernels", tuple(parsed))
         object.__setattr__(self, "fused", bool(fused))
 

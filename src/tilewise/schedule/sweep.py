@@ -4,7 +4,9 @@ A tile also computes a halo that shrinks with each row, so that it needs nothing
 neighbours until the next band.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewise.ir.formulas import Formula, ceiling, most
@@ -111,11 +113,33 @@ def for_a_gpu(reach: Halo, loads: int, stores_narrow: bool) -> GpuSweep:
     return GpuSweep(threads, columns, max(ahead // 2 * 2, 2))  # even, for the two halves
 
 
-def gpu_bands(geometry: Geometry, reach: Halo, schedule: GpuSweep) -> Bands:
+def gpu_alternatives(
+    geometry: Geometry, reach: Halo, usual: GpuSweep, carried_bytes: int, limits: GpuLimits
+) -> Iterator[tuple[GpuSweep, Bands]]:
+    """`carried_bytes` is what one pixel hands to the next row."""
+    # Each thread passes at most two rows of its columns, and as many again pad the ends.
+    room = limits.threadgroup_bytes // (4 * usual.columns * carried_bytes)
+    most_threads = min(max(usual.threads, room), limits.threads)
+    aheads = usual.rows_ahead, max(usual.rows_ahead // 4 * 2, 2), 2 * usual.rows_ahead
+    for ahead, share, threads in itertools.product(aheads, (2, 4, 8), (64, 128, 256)):
+        has_room = threads * usual.columns >= share * reach.columns
+        if has_room and threads <= most_threads:
+            schedule = usual._replace(threads=threads, rows_ahead=ahead)
+            yield schedule, gpu_bands(geometry, reach, schedule, share)
+
+
+def gpu_in_words(way: tuple[GpuSweep, Bands]) -> str:
+    (threads, _, ahead), bands = way
+    return f"{threads} threads, {ahead} rows ahead, bands of {bands.rows}"
+
+
+def gpu_bands(
+    geometry: Geometry, reach: Halo, schedule: GpuSweep, halo_share: int = GPU_HALO_SHARE
+) -> Bands:
     span, length = schedule.threads * schedule.columns, geometry.row_length
     if not reach.columns or (not isinstance(length, Formula) and length <= span):
         return Bands(_TALLEST_BAND, span, 0)
-    rows = max(span // GPU_HALO_SHARE // reach.columns, 1)
+    rows = max(span // halo_share // reach.columns, 1)
     left, right = round_up(reach.left * rows, CHUNK), round_up(reach.right * rows, CHUNK)
     return Bands(rows, span - left - right, left)
 

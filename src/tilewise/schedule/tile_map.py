@@ -8,7 +8,8 @@ from tilewise.ir.formulas import ceiling, least
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.routine import Array
 
-THREADS = 256
+THREADS = 256, 512, 128, 64
+"""In a threadgroup: the default, and then the others worth trying."""
 SPILL_BYTES = 128 << 20
 """The most device memory that the arrays of one launch take, unless a single tile needs more."""
 _RESERVED_BYTES = 256

@@ -25,13 +25,22 @@ def steps_on_the_cpu(step: Group, count: int, pixels: int, anyway: bool) -> int:
     """How many steps to a launch it takes for arithmetic to outweigh the memory traffic."""
     moved = sum(each.dtype.size * each.planes for each in (*step.inputs, *step.targets))
     operations = sum(work_of(phase).operations + len(phase.values) for phase in step.phases)
-    # A loop that the pixels end might never end on the states past the last step.
-    if any(work_of(phase).irregular for phase in step.phases):
+    if not _can_chain(step):
         return 1
     if not anyway and (count < _FEWEST_STEPS or pixels < _FEWEST_PIXELS):
         return 1
     wanted = _OPERATIONS_PER_BYTE * moved / operations
     return max(int(min(wanted, _MOST_STEPS, _MOST_PHASES / len(step.phases))), 1 + anyway)
+
+
+def _can_chain(step: Group) -> bool:
+    """A loop that the pixels end might never end on the states past the last step."""
+    return not any(work_of(phase).irregular for phase in step.phases)
+
+
+def other_steps_on_the_cpu(step: Group) -> list[int]:
+    most = _MOST_PHASES // len(step.phases) if _can_chain(step) else 1
+    return [each for each in (4, 8, 2, 6, 3, 1) if each <= most]
 
 
 def unrolled(

@@ -1,5 +1,6 @@
 """`tw.tune`: measures schedules, and keeps the quickest whose results are the default's."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -9,13 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewise.api import remembered
-from tilewise.api.plans.stencil import StencilStep
 from tilewise.errors import ArgumentError
-from tilewise.schedule.schedules import Schedule
+from tilewise.schedule.schedules import AnySchedule, Schedule
 from tilewise.tools.bench import Bench
 from tilewise.tools.units import duration
 
 _FINALISTS = 3
+_HOPELESS = 1.3
+"""A way of fusing that is this many times slower than the other is not varied."""
 _WORTHWHILE = 0.98
 """A gain within the noise does not displace the default."""
 
@@ -42,13 +44,14 @@ def tune(
     default, expected = untuned.schedule, bench.results(untuned.schedule)
     times = {default: bench.seconds(default)}
     with _Progress(bench.function.definition.name, float(seconds), progress) as shown:
-        slowest_trial = 0.0
+        slowest_trial, seen = 0.0, {default}
         for schedule in _trials(bench, times):
             began = time.monotonic()
             if began + slowest_trial / 2 > start + 0.92 * float(seconds):
                 break
-            if bench.results(schedule) == expected:
+            if schedule not in seen and bench.results(schedule) == expected:
                 times[schedule] = bench.seconds(schedule)
+            seen.add(schedule)
             slowest_trial = max(slowest_trial, time.monotonic() - began)
             shown.update(time.monotonic() - start, len(times), times[default], min(times.values()))
         # The least of many noisy times flatters its schedule, so the best few run again.
@@ -62,31 +65,33 @@ def tune(
 
 
 def _trials(bench: Bench, times: dict[Schedule, float]) -> Iterator[Schedule]:
-    """Each changes one kernel of the best schedule so far that fuses the same way."""
-    seen = set(times)
+    """Each changes one choice of the best schedule so far that fuses the same way."""
+    plan_of = functools.cache(bench.plan)
 
     def variations(fused: bool) -> Iterator[Schedule]:
-        plan = bench.plan(Schedule(fused=fused))
-        if not fused and len(plan.kernels) == len(bench.plan(Schedule()).kernels):
+        first = plan_of(Schedule(fused=fused))
+        if not fused and len(first.kernels) == len(plan_of(Schedule()).kernels):
             return
-        yield plan.schedule
-        stencils = (step for step in plan.kernels if isinstance(step, StencilStep))
-        for choices in itertools.zip_longest(*(step.alternatives() for step in stencils)):
-            for place, choice in enumerate(choices):
-                alike = [each for each in times if each.fused == fused] or [plan.schedule]
-                base = min(alike, key=lambda each: times.get(each, 0))
-                hopeless = times.get(base, 0) > 1.3 * min(times.values())
-                if choice and not hopeless:
-                    yield Schedule(
-                        *base.kernels[:place], choice, *base.kernels[place + 1 :], fused=fused
-                    )
+        yield first.schedule
+        # A choice may change the kernels that follow it, and so what there is to try for them.
+        untried: dict[tuple[int, str], list[AnySchedule]] = {}
+        for turn in itertools.count():
+            base = min((s for s in times if s.fused == fused), key=times.__getitem__, default=None)
+            if base is None or times[base] > _HOPELESS * min(times.values()):
+                return
+            waiting = []
+            for place, choice in enumerate(plan_of(base).choices):
+                if (place, choice.subject) not in untried:
+                    untried[place, choice.subject] = [*choice.alternatives()]
+                waiting += [(place, left)] if (left := untried[place, choice.subject]) else []
+            if not waiting:
+                return
+            place, left = waiting[turn % len(waiting)]
+            kernels = *base.kernels[:place], left.pop(0), *base.kernels[place + 1 :]
+            yield bench.plan(Schedule(*kernels, fused=fused)).schedule
 
-    for schedule in itertools.chain.from_iterable(
-        itertools.zip_longest(variations(True), variations(False))
-    ):
-        if schedule and schedule not in seen:
-            seen.add(schedule)
-            yield schedule
+    pairs = itertools.zip_longest(variations(True), variations(False))
+    return filter(None, itertools.chain.from_iterable(pairs))
 
 
 class _Progress:

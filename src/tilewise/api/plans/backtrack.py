@@ -57,6 +57,8 @@ def plan(planner: Planner, operation: Backtrack) -> None:
     if isinstance(limits, CpuLimits):
         launch("backtrack", cpu_backtrack.lower, (steps, *costs), path, (1, 1))
         return
+    others = rows // 2, 2 * rows, 4 * rows
+    rows = planner.choices.choose("backtrack", rows, lambda: others, "hops of {} rows".format)
     bands = ceiling(height, rows)
     hops = planner.temporary("hops", I32, None, changed(grid, {along: bands}))
     tiles, walkers = ceiling(width, GPU_WALK_THREADS), ceiling(bands, GPU_WALK_THREADS)

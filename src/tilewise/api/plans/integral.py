@@ -47,7 +47,7 @@ def plan(planner: Planner, integral: Integral) -> None:
 def _in_bands(planner: Planner, flow: Flow, grid: Shape) -> None:
     geometry = planner.geometry((*flow.whole.inputs, *flow.whole.targets), grid, flow.whole.inputs)
     problem = scan.problem_of(planner, flow, Arranged(geometry, False))._replace(is_integral=True)
-    main = scan.choose(planner, problem)
+    main = scan.choose(planner, flow, problem)
     first = band_totals(problem, main, planner.limits, planner.general)
     pitch = first.division.across * first.division.breadth
     if main.division.across == 1 and not isinstance(planner.limits, GpuLimits):

@@ -29,7 +29,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Strides
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import stages_behind
-from tilewise.schedule.matmul import DOTS, SUMMING_THREADS, Problem, choose
+from tilewise.schedule.matmul import DOTS, SUMMING_THREADS, Problem, Tiles, alternatives, choose
 from tilewise.schedule.schedules import Block
 
 _MOST_REPEATED = 6
@@ -139,6 +139,8 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
     outputs, is_dense = Block(int(height), int(width)), b.geometry.is_turned > a.geometry.is_turned
     problem = Problem(outputs, int(inner), int(layers), dtype.size, is_dense)
     tiles, pieces = choose(problem, limits, may_cut=not planner.general)
+    others = functools.partial(alternatives, tiles, pieces, problem, limits)
+    tiles = planner.choices.choose("matmul", tiles, others, Tiles.in_words)
     span = ceiling(inner, pieces * tiles.slab) * tiles.slab
     pieces = ceiling(inner, span) if pieces > 1 else 1
     first, first_variable = c, variable

@@ -8,14 +8,15 @@ import contextlib
 import copy
 import dataclasses
 import importlib
-import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewise.api.keywords import Request
+from tilewise.api.plans.choices import Choice, Choices
 from tilewise.api.plans.placements import Placement, geometry_of, in_rows, packed
 from tilewise.api.plans.reading import Reading, copy_of
 from tilewise.api.plans.stencil import StencilStep, groups_of, step_for
-from tilewise.api.plans.steps import Operand, Plan, Repeat, Step, Swaps
+from tilewise.api.plans.steps import Operand, Plan, Repeat, Step, Swaps, launches
 from tilewise.dtypes import DType
 from tilewise.ir.expr import Expr
 from tilewise.ir.iteration import new_counter
@@ -80,17 +81,26 @@ class Planner:
         flat = [each.flattens(changed(each.shape, channels)) for each in seen]
         self.interleave = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
         pinned = Schedule(request) if isinstance(request, KernelSchedule) else request
-        self._pinned = pinned if isinstance(pinned, Schedule) else Schedule()
-        self._scheduled: list[tuple[str, KernelSchedule]] = []
+        pinned = pinned if isinstance(pinned, Schedule) else Schedule()
+        if self.general:  # the other forms' alternatives are offered for one size
+            stencils = (each for each in pinned.kernels if isinstance(each, KernelSchedule))
+            pinned = Schedule(*stencils, fused=pinned.fused)
+        self.choices = Choices(pinned)
 
     def plan(self) -> Plan:
         effects = [each for each in self.graph.operations if each.has_effects]
         self.complete(self.graph.outputs, effects)
-        # As a user could write it, without what follows from the image's size.
-        kernels = (str(schedule) for _, schedule in self._scheduled)
-        key = "\n".join((str(self.limits), *(problem for problem, _ in self._scheduled)))
-        schedule = Schedule(*kernels, fused=self._pinned.fused)
-        return Plan(tuple(self.steps), self.temporaries, self.numbers, schedule, key)
+        schedule, choices = self.choices.schedule, tuple(self.choices.made)
+        return Plan(
+            tuple(self.steps), self.temporaries, self.numbers, schedule, choices, self._key()
+        )
+
+    def _key(self) -> str:
+        others = [step.key for step, _ in launches(self.steps) if not isinstance(step, StencilStep)]
+        if others:
+            values = sum(math.prod(map(int, each.shape)) for each in self.placements.values())
+            others.append(f"about 8**{values.bit_length() // 3} values")
+        return "\n".join((str(self.limits), *(each.subject for each in self.choices.made), *others))
 
     def complete(self, outputs: Sequence[Image], effects: Sequence[Operation] = ()) -> None:
         """Computes stages that have homes: the call's outputs, or those of a loop's body."""
@@ -212,12 +222,12 @@ class Planner:
         geometry = geometry or self.geometry((*group.inputs, *group.targets), grid, group.centred)
         variant = variant_of(group, geometry, isinstance(self.limits, GpuLimits))
         problem = f"{gpu.size_class(geometry)} {variant}\n{group.text}"
-        pinned = itertools.islice(self._pinned.kernels, len(self._scheduled), None)
-        wanted = self.request if isinstance(self.request, str) else next(pinned, None)
+        pinned = self.request if isinstance(self.request, str) else self.choices.wanted("stencil")
+        wanted = pinned if isinstance(pinned, KernelSchedule | str) else None
         if on_its_side := turned(group):
             group, geometry = on_its_side, geometry.turned()
         step = self.stencil_step(group, geometry, wanted)
-        self._scheduled.append((problem, step.schedule))
+        self.choices.made.append(Choice(problem, step.schedule, step.alternatives))
         self.add(step)
 
     def stencil_step(
@@ -261,7 +271,7 @@ class Planner:
         if graph.operations or asked != outputs:  # the graph itself has its groups cached
             self.prepare(images)
             graph = Reading(self, grid).graph_of(images)
-        fused = self._pinned.fused and not direct
+        fused = self.choices.pinned.fused and not direct
         *earlier, last = groups_of(graph, self.limits, self.interleave, fused, sink)
         for group in earlier:
             for target in group.targets:

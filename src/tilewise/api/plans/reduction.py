@@ -143,14 +143,16 @@ class _Passes:
         planner, order = self.planner, self._in_memory(group)
         arrays = {each: planner.placement(each) for each in group.inputs}
         one = Pass(self.grid, self.tiles, arrays, order, self._order_to_keep())
-        one.cut(self.limits, may_grow=self.is_first)
+        may_choose = planner.choices if self.operation.monoid.is_exact else None
+        one.cut(self.limits, may_choose, may_grow=self.is_first)
         # The first of its axes stands for them all.
         self.grid = changed(self.grid, {a: 1 if n else one.extent for n, a in enumerate(one.run)})
         cells = dict.fromkeys(one.run[:1], one.length if one.is_cut else None)
         group = self._advance(
             group, self._sink(group.outputs[-1], Block(1, one.length)), cells, order
         )
-        planner.add(one.step(group, planner.placement(group.targets[-1]), self.limits))
+        target = planner.placement(group.targets[-1])
+        planner.add(one.step(group, target, self.limits, planner.choices))
         return self._after(group)
 
     def _first(self) -> Group:

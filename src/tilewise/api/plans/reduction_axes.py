@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from tilewise.api.plans.choices import Choices
 from tilewise.api.plans.placements import Placement, geometry_of
 from tilewise.api.plans.reduction_steps import cpu_step, gpu_step
 from tilewise.api.plans.steps import Step
@@ -84,8 +85,8 @@ class Pass:
         )
         return count if is_flat and count <= reductions.MOST_INTERLEAVED else 0
 
-    def cut(self, limits: Limits, may_grow: bool) -> None:
-        """Shortens its cells if that keeps more cores busy.
+    def cut(self, limits: Limits, choices: Choices | None, may_grow: bool) -> None:
+        """Shortens its cells if that keeps more cores busy. `choices` may set their length.
 
         With `may_grow`, an exported axis that gives only a few results is taken to be long.
         """
@@ -94,11 +95,14 @@ class Pass:
             length = reductions.EXPORTED_LENGTH
         cells = int(results) * ceiling(int(self.extent), int(self.length))
         part = reductions.part_of(length, cells, self.channels, int(self._size(self.inner)), limits)
+        if part and choices and isinstance(limits, GpuLimits):
+            others = [each for each in (2 * part, part // 2, 4 * part) if each < length]
+            part = choices.choose("cut", part, lambda: others, "parts of {}".format)
         if part and self.tile:
             part = reductions.divisor_of(self.tile, part)
         self.length = part if part and part > 1 else self.length
 
-    def step(self, group: Group, target: Placement, limits: Limits) -> Step:
+    def step(self, group: Group, target: Placement, limits: Limits, choices: Choices) -> Step:
         """`target` is where the results of the group's sink lie."""
         arrays, channels, extent = [*self.arrays.values(), target], self.channels, self.extent
         apart = target.strides[self.run[0]] if self.is_cut else None
@@ -138,7 +142,7 @@ class Pass:
         cell = Block(1, self.length) if channels else Block(self.length, 1)
         if isinstance(limits, GpuLimits):
             group = dataclasses.replace(group, rank=1 if channels else 2)
-            return gpu_step(group, geometry, cell, not channels, limits)
+            return gpu_step(group, geometry, cell, not channels, limits, choices)
         return cpu_step(dataclasses.replace(group, rank=2), geometry, cell, limits, may_vary=True)
 
     def _lie_end_to_end(self, lines: Axes, channels: int, target: Placement) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+from tilewise.api.plans.choices import Choices
 from tilewise.api.plans.steps import Step
 from tilewise.dtypes import I32
 from tilewise.ir.formulas import Formula, ceiling
@@ -84,14 +85,22 @@ def _is_general(geometry: Geometry) -> bool:
 
 
 def gpu_step(
-    group: Group, geometry: Geometry, cell: Block, downwards: bool, limits: GpuLimits
+    group: Group,
+    geometry: Geometry,
+    cell: Block,
+    downwards: bool,
+    limits: GpuLimits,
+    choices: Choices,
 ) -> Step:
     length, extent = (cell.rows, geometry.height) if downwards else (cell.columns, geometry.width)
     group = with_cell(group, Block(0, 0), geometry, is_bound=True)
-    shares, variant = (
-        _shares(group, geometry, length, downwards, limits),
-        variant_of(group, geometry, True),
+    assert group.sink is not None
+    usual = _shares(group, geometry, length, downwards, limits)
+    others = functools.partial(
+        reductions.other_shares, usual, group.sink.monoid, geometry.interleave, limits
     )
+    shares = choices.choose("reduce", usual, others, reductions.Shares.in_words)
+    variant = variant_of(group, geometry, True)
     signature = Signature(
         group, variant._replace(index_type=I32) if _is_general(geometry) else variant
     )

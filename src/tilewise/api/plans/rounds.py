@@ -25,9 +25,8 @@ from tilewise.schedule.geometry import variant_of
 from tilewise.schedule.gpu_model import Size
 from tilewise.schedule.groups import Group
 from tilewise.schedule.needs import behind, tables_in
-from tilewise.schedule.resident import Resident
-from tilewise.schedule.schedules import Schedule
-from tilewise.schedule.unrolling import steps_on_the_cpu, unrolled
+from tilewise.schedule.resident import Overlap, Resident, ResidentSchedule
+from tilewise.schedule.unrolling import other_steps_on_the_cpu, steps_on_the_cpu, unrolled
 
 FIRST = new_counter("first_turn")
 """With the loop's own counter, it gives the turn at which a launch begins."""
@@ -46,8 +45,7 @@ def rounds_of(planner: Planner, operation: Iteration, count: int) -> Rounds | No
     grid = planner.shapes.grid(operation.state[0])
     if 0 in grid or not _is_on_one_grid(planner, operation, grid):
         return None
-    request = planner.request
-    fused = not isinstance(request, Schedule) or request.fused
+    request, fused = planner.request, planner.choices.pinned.fused
     planner.prepare(operation.updates)
     step = Reading(planner, grid).graph_of(operation.updates)
     step = dataclasses.replace(step, name=operation.name)
@@ -74,6 +72,8 @@ def rounds_of(planner: Planner, operation: Iteration, count: int) -> Rounds | No
             return found
     elif is_wanted:
         steps = steps_on_the_cpu(single, count, math.prod(grid), request == "staged")
+        others = functools.partial(other_steps_on_the_cpu, single)
+        steps = planner.choices.choose("iterate", steps, others, "steps {}".format)
         while steps > 1:
             if group := chained(steps):
                 return Rounds(steps, group.targets, functools.partial(_chained, group, grid))
@@ -108,6 +108,15 @@ def _chained(group: Group, grid: Shape, planner: Planner, steps: int) -> None:
     planner.steps[-1] = dataclasses.replace(step, facts=facts)
 
 
+_Way = tuple[ResidentSchedule, Overlap] | None
+
+
+def _in_words(way: _Way) -> str:
+    if way is None:
+        return "as a stencil"
+    return f"steps {way[1].steps}, threads {way[0].threads}, block {way[0].block}"
+
+
 def _resident(
     planner: Planner, operation: Iteration, group: Group, grid: Shape, count: int
 ) -> Rounds | None:
@@ -119,11 +128,22 @@ def _resident(
     size = Size(int(shape.layers), int(shape.height), int(shape.row_length))
     anyway = planner.request == "staged"
     usual = gpu.size_class(dataclasses.replace(shape, batch=(size.layers,), depth=1))
-    schedule = resident_model.choose(step, usual, limits, anyway) if step else None
-    if step is None or schedule is None:
+    if step is None:
         return None
     most = resident_model.CONSTANTS.usual_steps if isinstance(count, Formula) else count
-    overlap = resident_model.overlap_for(step, schedule, most, size, limits, not planner.general)
+    way: _Way = None
+    if best := resident_model.choose(step, usual, limits, anyway):
+        exact = not planner.general
+        way = best, resident_model.overlaps_for(step, best, most, size, limits, exact)[0]
+    way = planner.choices.choose(
+        "iterate",
+        way,
+        lambda: [None, *resident_model.alternatives(step, most, size, limits)],
+        _in_words,
+    )
+    if way is None:
+        return None
+    schedule, overlap = way
 
     def launch(planner: Planner, steps: int) -> None:
         margin = schedule.shortened(step, overlap, steps).margin

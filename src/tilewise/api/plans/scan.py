@@ -125,14 +125,19 @@ def problem_of(planner: Planner, flow: Flow, arranged: Arranged) -> Problem:
     return Problem(arranged.geometry, arranged.down, planes, size, aligned, arranged.joined)
 
 
-def choose(planner: Planner, problem: Problem, is_small: bool = False) -> Choice:
-    if isinstance(planner.limits, CpuLimits):
-        return schedules.on_the_cpu(problem, planner.limits, 1 if is_small else thread_count())
-    return schedules.on_a_gpu(problem, planner.limits, planner.general, is_small)
+def choose(planner: Planner, flow: Flow, problem: Problem, is_small: bool = False) -> Choice:
+    limits = planner.limits
+    if isinstance(limits, CpuLimits):
+        return schedules.on_the_cpu(problem, limits, 1 if is_small else thread_count())
+    usual = schedules.on_a_gpu(problem, limits, planner.general, is_small)
+    others = functools.partial(
+        schedules.gpu_alternatives, problem, usual, limits, flow.monoid.is_exact, is_small
+    )
+    return planner.choices.choose("scan", usual, others, Choice.in_words)
 
 
 def scan_arranged(planner: Planner, flow: Flow, arranged: Arranged, is_small: bool = False) -> None:
-    choice = choose(planner, problem_of(planner, flow, arranged), is_small)
+    choice = choose(planner, flow, problem_of(planner, flow, arranged), is_small)
     is_joined = arranged.joined and choice.schedule.segmented
     run(planner, flow, arranged.joined if is_joined else arranged.geometry, choice)  # type: ignore[arg-type]
 

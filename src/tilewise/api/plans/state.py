@@ -21,7 +21,9 @@ from tilewise.runtime.workers import thread_count
 from tilewise.schedule.geometry import variant_of
 from tilewise.schedule.schedules import Block
 
-_GPU_TILE, _GPU_ROW = Block(2, 128), Block(1, 256)
+_GPU_TILES = Block(2, 128), Block(8, 32), Block(2, 64), Block(4, 128), Block(4, 32), Block(1, 256)
+_GPU_ROWS = Block(1, 256), Block(1, 128), Block(1, 512)
+"""The first of each is the default."""
 _TASK_PIXELS = 1 << 15
 
 
@@ -43,14 +45,19 @@ def plan(planner: Planner, update: StateUpdate) -> None:
     sizes, width, height = signature.sizes_for(geometry), geometry.width, geometry.height
     if isinstance(limits, GpuLimits):
         schedule: Block | int
-        schedule = tile = _GPU_TILE if group.rank > 1 else _GPU_ROW
+        usual, *others = _GPU_TILES if group.rank > 1 else _GPU_ROWS
+        others = [each for each in others if math.prod(each) <= limits.threads]
+        schedule = tile = planner.choices.choose("state", usual, lambda: others, "tile {}".format)
         groups = ceiling(width, tile.columns), ceiling(height, tile.rows), geometry.layers
         dispatch = Dispatch((*signature.parameters, *FIRST_GROUP), sizes, groups, math.prod(tile))
         lower = functools.partial(on_gpu.lower, update, group, signature, tile)
         facts = {"tile": f"{tile.rows} x {tile.columns} pixels, one to a thread"}
     else:
         lanes = limits.vector_bytes // 4
-        schedule = lanes = lanes if width >= lanes else 1
+        widths = [each for each in (2 * lanes, lanes // 2) if each <= width]
+        schedule = lanes = planner.choices.choose(
+            "state", lanes if width >= lanes else 1, lambda: widths, "{} lanes".format
+        )
         rows = ceiling(_TASK_PIXELS, width)
         groups = max(width // on_cpu.TILE_WIDTH, 1), ceiling(height, rows), geometry.layers
         threads = min(thread_count(), ceiling(width * height * geometry.layers, _TASK_PIXELS))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewise.api.memo import remember
+from tilewise.api.plans.choices import Choice
 from tilewise.codegen.names import entry_name
 from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.limits import CpuLimits, Limits
@@ -99,6 +100,8 @@ class Plan:
     numbers: dict[Uniform, int]
     """The uniforms whose values follow from the arrays' shapes."""
     schedule: Schedule
+    choices: tuple[Choice, ...]
+    """One for each part of `schedule`."""
     key: str
     """Equal for the calls that one tuned schedule serves."""
 

@@ -151,14 +151,24 @@ def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
     schedule: object
     if isinstance(limits, CpuLimits):
         work = work_of(recurrence.body.phases[0])
-        schedule = lanes = schedules.cpu_lanes(geometry, reach, work, limits)
+        usual = schedules.cpu_lanes(geometry, reach, work, limits)
+        schedule = lanes = planner.choices.choose(
+            "sweep", usual, lambda: [n for n in (16, 8, 4) if n < usual], "{} lanes".format
+        )
         bands, threads = schedules.on_the_cpu(geometry, reach, work, thread_count())
         lower = functools.partial(cpu_sweep.lower, recurrence, signature, lanes)
         method = f"{lanes} values at a time"
     else:
         narrow = any(each.dtype.size < 4 for each in recurrence.group.targets)
-        schedule = layout = schedules.for_a_gpu(reach, len(gpu_sweep.loads_of(recurrence)), narrow)
-        bands, threads = schedules.gpu_bands(geometry, reach, layout), layout.threads
+        layout = schedules.for_a_gpu(reach, len(gpu_sweep.loads_of(recurrence)), narrow)
+        carried = sum(max(each.dtype.size, 4) * each.planes for each in recurrence.edges)
+        layout, bands = planner.choices.choose(
+            "sweep",
+            (layout, schedules.gpu_bands(geometry, reach, layout)),
+            functools.partial(schedules.gpu_alternatives, geometry, reach, layout, carried, limits),
+            schedules.gpu_in_words,
+        )
+        schedule, threads = layout, layout.threads
         lower = functools.partial(gpu_sweep.lower, recurrence, signature, layout)
         parameters += FIRST_GROUP
         method = f"{layout.columns} column(s) to a thread, loaded {layout.rows_ahead} rows ahead"

@@ -21,7 +21,7 @@ from tilewise.lower.signature import Signature
 from tilewise.runtime.device import Dispatch
 from tilewise.runtime.workers import thread_count
 from tilewise.schedule.geometry import variant_of
-from tilewise.schedule.tile_map import share_out
+from tilewise.schedule.tile_map import THREADS, share_out
 
 _CELLS_A_THREAD = 1 << 12
 """Fewer are not worth waking a CPU thread for."""
@@ -66,7 +66,9 @@ def plan(planner: Planner, operation: TileMap) -> None:
         lower = functools.partial(on_cpu.lower, operation, source, signature, lanes)
         planner.add(Step(operation.name, key, lower, sources, dispatch, limits, facts=facts))
         return
-    lowering = GpuTiles(operation, source, signature, limits)
+    usual, *others = (min(each, limits.threads) for each in THREADS)
+    threads = planner.choices.choose("tiles", usual, lambda: others, "{} threads".format)
+    lowering, key = GpuTiles(operation, source, signature, limits, threads), f"{threads} {key}"
     layout, build = lowering.layout, functools.cache(lowering.lower)
     launches, groups = share_out(layout, tiles, limits)
     for pool in reversed(lowering.spilled):

@@ -16,17 +16,22 @@ from tilewise.ir.tile_maps import TileMap
 from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.lower.tile_map import TileLowering
-from tilewise.schedule.tile_map import THREADS, layout_of
+from tilewise.schedule.tile_map import layout_of
 
 
 class GpuTiles(TileLowering):
     def __init__(
-        self, operation: TileMap, source: Image, signature: Signature, limits: GpuLimits
+        self,
+        operation: TileMap,
+        source: Image,
+        signature: Signature,
+        limits: GpuLimits,
+        threads: int,
     ) -> None:
         super().__init__(operation, source, signature)
         updates = (each for each in routine.steps(operation.body) if isinstance(each, Update))
         self.layout = layout_of(self.lifetimes, {each.element.array for each in updates}, limits)
-        self.threads = min(THREADS, limits.threads)
+        self.threads = threads
         self.buffers = {
             pool: Buffer("spilled", pool.dtype, "device", 0, True, pool.is_atomic)
             if pool.is_spilled
