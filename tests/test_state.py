@@ -158,7 +158,7 @@ def sometimes(img, total: tw.State):
     ("call", "complaint"),
     [
         (lambda total: add_up(IMG[:3], total), "does not end with this call's"),
-        (lambda total: add_up(IMG, np.asarray(total)[:, ::-1]), "writable, contiguous"),
+        (lambda total: add_up(IMG, np.asarray(total)[:, ::-1]), "must be contiguous"),
         (lambda total: add_up(IMG, IMG.tolist()), "make one with tw.state"),
         (lambda total: add_up(total, total), "shares memory"),
         (lambda total: sometimes(IMG, total), "cannot be called under a condition"),
@@ -181,3 +181,21 @@ def test_frames_and_results_may_be_views(rng, step):
     average(frame, tw.state(frame, 2), 0.5, out=whole[:, ::step])
     assert (whole[:, ::step] == frame / 2).all()
     assert (whole == -1).sum() == whole.size - frame.size
+
+
+def test_planes_with_gaps_between_them(device, rng):
+    @tw.stencil
+    def count(frame, counts: tw.State):
+        counts[frame[0, 0] // 3, frame[0, 0] % 3] += 1
+
+    frame = rng.integers(0, 6, (8, 64), np.uint8)
+    expected = frame == np.arange(6).reshape(2, 3, 1, 1)
+    made, roomy = tw.state(frame, (2, 3)), np.zeros((2, 3, 9, 64), np.float32)
+    assert made.strides[1] > frame.size
+    for counts in made, roomy[:, :, :8]:
+        tw.explain(count, frame, counts)
+        count(frame, counts, device=device)
+        assert (np.asarray(counts) == expected).all()
+    assert not roomy[:, :, 8].any()
+    with pytest.raises(tw.Error, match="must be contiguous"):
+        count(frame, np.zeros((2, 4, 8, 64), np.float32)[:, :3])

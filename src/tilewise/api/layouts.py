@@ -1,13 +1,16 @@
 """What each axis of a call's arrays means."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewise.api.plans.placements import Placement
+from tilewise.api.transfers import has_strides
 from tilewise.errors import ArgumentError
 from tilewise.ir.shapes import axes_of, changed
 from tilewise.ir.stages import AXES, BATCH, CHANNEL, COLUMN, Shape
+from tilewise.runtime.array import c_strides
 from tilewise.runtime.frameworks import View
 
 _BY_RANK = {1: "W", 2: "HW", 3: "HWC", 4: "NHWC"}
@@ -117,6 +120,16 @@ class Arrangement:
                 f"{pixels} pixels; make it with tw.state(image, shape, layout={self.layout!r})"
             )
         return view.shape[: -len(pixels)]
+
+    def in_planes(self, name: str, view: View) -> View:
+        """A state with each pixel's values on one axis. There may be gaps between its planes."""
+        own, pixels = self.state_shape(name, view), self.shape_of_result(None)
+        steps = (stride for extent, stride in zip(own, view.strides, strict=False) if extent > 1)
+        *_, pitch = math.prod(pixels), *steps
+        wanted = *(each * pitch for each in c_strides(own)), *c_strides(pixels)
+        if 0 not in pixels and (pitch < math.prod(pixels) or not has_strides(view, wanted)):
+            raise ArgumentError(f"the state {name} must be contiguous; make one with tw.state")
+        return view._replace(shape=(math.prod(own), *pixels), strides=(pitch, *c_strides(pixels)))
 
     def with_state(self, name: str, view: View) -> "Arrangement":
         """`view` has a pixel's values on its first axis, and they count as its channels."""

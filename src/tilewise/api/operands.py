@@ -161,10 +161,12 @@ class Operands:
 
 def _check_state(name: str, value: Any) -> None:
     borrowed = borrow(value) if hasattr(value, "__dlpack__") else None
-    if borrowed and (borrowed.array is value or not isinstance(value, np.ndarray)):
-        view = view_of(borrowed.array)
-        if view.writable and transfers.is_contiguous(view) and not borrowed.assign:
-            return
-    raise ArgumentTypeError(
-        f"{name} is a tw.State, and needs a writable, contiguous array; make one with tw.state"
-    )
+    if (
+        not borrowed
+        or (isinstance(value, np.ndarray) and borrowed.array is not value)
+        or not view_of(borrowed.array).writable
+        or borrowed.assign
+    ):
+        raise ArgumentTypeError(
+            f"{name} is a tw.State, and needs a writable array; make one with tw.state"
+        )

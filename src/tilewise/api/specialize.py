@@ -57,8 +57,7 @@ class Specialization:
         }
         for image, view in placed.items():
             if (name := traced.sources[image]) in traced.states:
-                shape = image.planes, *arrangement.shape_of_result(None)
-                placed[image] = view._replace(shape=shape, strides=c_strides(shape))
+                placed[image] = arrangement.in_planes(name, view)
                 arrangement = arrangement.with_state(name, placed[image])
         made = cls(traced, guard, pinned, arrangement, placed)
         shapes = made.shapes()

@@ -10,12 +10,15 @@ from tilewise.api.layouts import Arrangement, check_layout, implied_layout, spel
 from tilewise.api.transfers import view_of
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError, LimitError
-from tilewise.runtime.array import Array
+from tilewise.ir.limits import CACHE_LINE
+from tilewise.runtime.array import Array, c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.frameworks import borrow
 
 MOST_VALUES = 4096
+_ALIASING, _CACHE_WAYS = 512, 4
+"""Planes a multiple of this many bytes apart, as video's are, compete for a few sets of a cache."""
 
 
 def state(
@@ -52,7 +55,11 @@ def state(
     if device in (None, "auto"):
         device = "metal" if view.device.language == "mlx" else view.device  # MLX's are immutable
     target, element = find_device(device), as_dtype(dtype)
-    made = Array.empty(target, (*map(int, own), *pixels), element)
+    own, pitch = tuple(map(int, own)), math.prod(pixels)
+    if target is CPU and pitch * element.size % _ALIASING == 0 and math.prod(own) > _CACHE_WAYS:
+        pitch += 3 * CACHE_LINE // element.size
+    strides = *(each * pitch for each in c_strides(own)), *c_strides(pixels)
+    made = Array.empty(target, (*own, *pixels), element, strides=strides)
     if target is CPU:
         np.asarray(made).fill(0)
     else:

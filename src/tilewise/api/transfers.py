@@ -16,9 +16,13 @@ def view_of(array: Any) -> View:
     return FRAMEWORKS[type(array)].view(array)
 
 
+def has_strides(view: View, strides: tuple[int, ...]) -> bool:
+    axes = zip(view.shape, view.strides, strides, strict=True)
+    return all(extent == 1 or stride == wanted for extent, stride, wanted in axes)
+
+
 def is_contiguous(view: View) -> bool:
-    pairs = zip(view.shape, view.strides, c_strides(view.shape), strict=True)
-    return all(extent == 1 or stride == wanted for extent, stride, wanted in pairs)
+    return has_strides(view, c_strides(view.shape))
 
 
 def check_writable(view: View) -> None:

@@ -454,6 +454,10 @@ class _Emitter:
         buffer, value = store.buffer, self.typed(store.value)
         if store.index.lanes == 1 and store.mask is None:
             address = self.address(buffer, store.index)
+            # LLVM would make a blend a masked store, for which a later load must wait.
+            old = store.value.args[2] if store.value.op == "select" else None
+            is_blend = old is not None and old.op == "load" and old.attr is buffer
+            value = f"volatile {value}" if is_blend else value
             self.lines.append(f"  store {value}, ptr {address}, align {buffer.dtype.size}")
             return
         suffix, address, lanes = self.masked(buffer, store.index, store.value.lanes, store.mask)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+CACHE_LINE = 64
+"""Of a CPU, in bytes."""
+
 
 @dataclass(frozen=True)
 class CpuLimits:

@@ -58,9 +58,16 @@ class Array:
 
     @classmethod
     def empty(
-        cls, device: Device, shape: tuple[int, ...], element: DType, stream: Stream = 0
+        cls,
+        device: Device,
+        shape: tuple[int, ...],
+        element: DType,
+        stream: Stream = 0,
+        strides: tuple[int, ...] | None = None,
     ) -> "Array":
-        return cls(device, device.allocate(math.prod(shape) * element.size, stream), shape, element)
+        """`strides` are not negative."""
+        length = reach(shape, strides)[1] if strides else math.prod(shape)
+        return cls(device, device.allocate(length * element.size, stream), shape, element, strides)
 
     @classmethod
     def from_host(cls, device: Device, source: HostArray, stream: Stream = 0) -> "Array":

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import OutOfMemoryError
+from tilewise.ir.limits import CACHE_LINE
 from tilewise.runtime.device import HostArray, Memory
 
-_CACHE_LINE = 64
 _pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
@@ -31,8 +31,8 @@ def host_empty(
 
 def aligned(size: int, make: Callable[..., HostArray] = np.empty) -> Memory:
     """So that no vector straddles two cache lines."""
-    array = host_empty((size + _CACHE_LINE,), np.dtype(np.uint8), make)
-    return Memory(-(-array.ctypes.data // _CACHE_LINE) * _CACHE_LINE, array)
+    array = host_empty((size + CACHE_LINE,), np.dtype(np.uint8), make)
+    return Memory(-(-array.ctypes.data // CACHE_LINE) * CACHE_LINE, array)
 
 
 class Scratch:
@@ -46,7 +46,7 @@ class Scratch:
     @staticmethod
     def padded(size: int) -> int:
         """The room for one thread's, such that prefetching does not reach into the next one's."""
-        return (size // _CACHE_LINE + 4) * _CACHE_LINE
+        return (size // CACHE_LINE + 4) * CACHE_LINE
 
     def address(self, size: int) -> int:
         if size > self._size:

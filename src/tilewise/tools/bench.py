@@ -77,7 +77,8 @@ class Bench:
 
     def _runner(self, request: Request) -> Callable[[], Any]:
         for given, (name, state) in itertools.product(self._sets, self._states.items()):
-            given[self._places[name]] = copy(state, layout="...W")
+            alike = Array.empty(state.device, state.shape, state.element, strides=state.strides)
+            given[self._places[name]] = copy(state, out=alike, layout="...W")
         with Compiling.lock:
             call = Call(self.made, self.device, request, self._sets[0], self._places, {})
         values = [

@@ -25,6 +25,8 @@ _GPU_TILES = Block(2, 128), Block(8, 32), Block(2, 64), Block(4, 128), Block(4, 
 _GPU_ROWS = Block(1, 256), Block(1, 128), Block(1, 512)
 """The first of each is the default."""
 _TASK_PIXELS = 1 << 15
+_CPU_LANES = 32
+"""Several vectors share each branch, as those that depend on pixels are often mispredicted."""
 
 
 def plan(planner: Planner, update: StateUpdate) -> None:
@@ -53,10 +55,11 @@ def plan(planner: Planner, update: StateUpdate) -> None:
         lower = functools.partial(on_gpu.lower, update, group, signature, tile)
         facts = {"tile": f"{tile.rows} x {tile.columns} pixels, one to a thread"}
     else:
-        lanes = limits.vector_bytes // 4
-        widths = [each for each in (2 * lanes, lanes // 2) if each <= width]
+        one = limits.vector_bytes // 4
+        widths = dict.fromkeys((min(_CPU_LANES, 4 * one), 2 * one, one, one // 2, 1))
+        lanes, *narrower = (each for each in widths if each <= width)
         schedule = lanes = planner.choices.choose(
-            "state", lanes if width >= lanes else 1, lambda: widths, "{} lanes".format
+            "state", lanes, lambda: narrower[:-1], "{} lanes".format
         )
         rows = ceiling(_TASK_PIXELS, width)
         groups = max(width // on_cpu.TILE_WIDTH, 1), ceiling(height, rows), geometry.layers

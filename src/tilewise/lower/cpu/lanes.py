@@ -4,12 +4,15 @@ Values that are the same in every lane stay scalars. Where lanes part ways, both
 masks, and a side that no lane takes is skipped.
 """
 
+from collections.abc import Mapping
+
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import (
     Assign,
     Break,
+    Buffer,
     For,
     Forever,
     If,
@@ -19,11 +22,11 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
+from tilewise.ir.limits import CACHE_LINE
 from tilewise.ir.statements import Block, buffers_accessed, replaced
 from tilewise.ir.traverse import walk
 from tilewise.lower.cpu.shuffles import load_spaced, shuffle
 
-_BYTES_AHEAD = 256
 _WORTH_SKIPPING = 12
 """The operations that cost as much as testing whether any lane needs them."""
 
@@ -34,12 +37,15 @@ def ramp(lanes: int, dtype: DType = I32, step: int = 1) -> Expr:
     )
 
 
-def in_lanes(body: Block, x: Expr, active: Expr, prefetch: bool = True) -> Block:
+def in_lanes(
+    body: Block, x: Expr, active: Expr, ahead: Mapping[Buffer, Expr] | None = None
+) -> Block:
     """For `x`, `x + 1` and so on, which all lie in the image, wherever `active` holds.
 
-    Every element that `body` may store must be the pixel's own.
+    Every element that `body` may store must be the pixel's own. `ahead` says how much further on
+    in a buffer lie pixels that will soon run, and are likely to take the same branches.
     """
-    return _Lanes(_Divergence(body, x), active.lanes, prefetch).block(body, active, None)
+    return _Lanes(_Divergence(body, x), active.lanes, ahead or {}).block(body, active, None)
 
 
 def suits_lanes(body: Block, x: Expr) -> bool:
@@ -143,15 +149,15 @@ class _Divergence:
 
 
 class _Lanes:
-    def __init__(self, divergence: _Divergence, lanes: int, prefetch: bool) -> None:
-        self.divergence, self.lanes, self.prefetch = divergence, lanes, prefetch
+    def __init__(self, divergence: _Divergence, lanes: int, ahead: Mapping[Buffer, Expr]) -> None:
+        self.divergence, self.lanes, self.ahead = divergence, lanes, ahead
         self._twins: dict[Expr, Expr] = {}
 
     def block(self, body: Block, mask: Expr, looping: Expr | None) -> Block:
         """`looping` holds the lanes still in the innermost loop, if they leave it one by one."""
         made: Block = []
         for each in body:
-            made += self._prefetches(each) if self.prefetch else []
+            made += self._prefetches(each)
             made += self._statement(each, mask, looping)
             if looping and _breaks([each]):
                 if mask is looping:
@@ -161,11 +167,11 @@ class _Lanes:
         return made
 
     def _prefetches(self, statement: Statement) -> Block:
-        """Pixels further on are likely to take the same branches."""
         return [
-            Prefetch(each.attr, build.add(each.args[0], _BYTES_AHEAD // each.dtype.size))
+            Prefetch(each.attr, build.add(build.add(each.args[0], self.ahead[each.attr]), line))
             for each in _loads(statement)
-            if self.divergence.step(each.args[0]) == 1
+            if each.attr in self.ahead and self.divergence.step(each.args[0]) == 1
+            for line in range(0, self.lanes, CACHE_LINE // each.dtype.size)
         ]
 
     def _let(self, body: Block, value: Expr, mutable: bool = False) -> Expr:

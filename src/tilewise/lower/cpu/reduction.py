@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Kernel, Prefetch
-from tilewise.ir.limits import CpuLimits
+from tilewise.ir.limits import CACHE_LINE, CpuLimits
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, task_position
@@ -17,7 +17,7 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import CPU_LINE
 from tilewise.schedule.schedules import Block
 
-_CACHE_LINE, _BYTES_AHEAD = 64, 8192
+_BYTES_AHEAD = 8192
 
 
 def sizes(signature: Signature) -> tuple[Expr, ...]:
@@ -75,5 +75,5 @@ def _prefetches(block: CpuDirect, rows: Expr | None) -> Iterator[Prefetch]:
             ahead = build.const(_BYTES_AHEAD // size, signature.index)
             if rows:
                 ahead = build.maximum(build.mul(array.row, rows), ahead)
-            for offset in range(0, block.shape.columns * block.lanes * step, _CACHE_LINE // size):
+            for offset in range(0, block.shape.columns * block.lanes * step, CACHE_LINE // size):
                 yield Prefetch(array.buffer, build.add(build.add(start, ahead), offset))

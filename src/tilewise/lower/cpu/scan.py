@@ -11,6 +11,7 @@ from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
+from tilewise.ir.limits import CACHE_LINE
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, shuffle
@@ -21,7 +22,6 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.scan import WIDEST_STRIP, ScanSchedule
 from tilewise.schedule.schedules import Block
 
-_CACHE_LINE = 64
 _PREFETCHED = 4096
 """How many bytes ahead."""
 
@@ -90,7 +90,7 @@ class _Lowering(ScanLowering):
             for plane in range(image.planes if step == 1 else 1):
                 start = block.start_of(image, plane, block.layer.depth, block.y)
                 start = build.add(start, self.leads[image])
-                for ahead in range(0, block.shape.columns * self.lanes * step, _CACHE_LINE // size):
+                for ahead in range(0, block.shape.columns * self.lanes * step, CACHE_LINE // size):
                     yield Prefetch(array.buffer, build.add(start, ahead))
 
     def store(self, sink: CpuDirect | None, totals: Planes) -> None:

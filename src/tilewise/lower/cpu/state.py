@@ -11,8 +11,9 @@ from tilewise.lower.signature import Signature
 from tilewise.lower.state import pixel
 from tilewise.schedule.groups import Group
 
-TILE_WIDTH = 1 << 14
-"""The last tile of a row takes what is left over too."""
+TILE_WIDTH = 1 << 11
+"""So that a row's state stays in the cache. The last tile takes what is left over too."""
+_AHEAD = 256
 TASK_ROWS = build.variable("task_rows", I32)
 
 
@@ -25,6 +26,11 @@ def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -
     is_last = build.lt(width, build.add(left, 2 * TILE_WIDTH))
     right = builder.let("right", build.select(is_last, width, build.add(left, TILE_WIDTH)))
     top = builder.let("top", build.mul(down, rows))
+    # No pixel foretells another's branches better than the one above it.
+    ahead = {
+        each.buffer: each.row if signature.rank > 1 else build.const(_AHEAD, signature.index)
+        for each in signature.arrays.values()
+    }
     with (
         builder.loop("y", top, build.minimum(build.add(top, rows), signature.height)) as y,
         builder.loop("next", left, right, lanes) as start,
@@ -34,6 +40,6 @@ def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -
         body = pixel(update, group, signature, layer, y, x)
         if lanes > 1:
             done = build.cast(build.sub(start, x), I32)
-            body = in_lanes(body, x, builder.let("active", build.le(done, ramp(lanes))))
+            body = in_lanes(body, x, builder.let("active", build.le(done, ramp(lanes))), ahead)
         builder.body += body
     return Kernel(update.name, (*signature.parameters, TASK_ROWS), (), (1, 1, 1), builder.body)

@@ -12,7 +12,7 @@ from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Prefetch, Statement, Store
-from tilewise.ir.limits import CpuLimits
+from tilewise.ir.limits import CACHE_LINE, CpuLimits
 from tilewise.ir.stages import Access, Image, Mode
 from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element
@@ -29,7 +29,6 @@ from tilewise.schedule.schedules import Block, CpuSchedule
 
 STRIP_ROWS = build.variable("strip_rows", I32)
 """The last parameter of every CPU kernel."""
-_CACHE_LINE = 64
 _ROWS_GATHERED = 8
 """How far down a gather is taken to reach. Most stay near their own pixel."""
 
@@ -227,7 +226,7 @@ class _Lowering:
             index = build.add(start, build.mul(row, array.row))
             elements = block.columns * self.schedule.lanes * abs(step)
             for _ in range(block.rows):
-                for offset in range(0, elements, _CACHE_LINE // array.buffer.dtype.size):
+                for offset in range(0, elements, CACHE_LINE // array.buffer.dtype.size):
                     hints.append(Prefetch(array.buffer, build.add(index, offset)))
                 index = build.add(index, array.row)
         return hints
