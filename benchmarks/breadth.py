@@ -1,7 +1,8 @@
-"""The filters on inputs that nothing was tuned to: python benchmarks/breadth.py DEVICE [words]
+"""The library on inputs that nothing was tuned to: python benchmarks/breadth.py DEVICE [words]
 
-Each row changes one thing about a 2000x3000 float32 image. The peer is OpenCV on the CPU (SciPy
-where OpenCV cannot do it) and CuPy on CUDA. The floor is a copy of the input.
+Each row changes one thing about a 2000x3000 float32 image. The peer is OpenCV on the CPU (SciPy or
+NumPy where OpenCV cannot do it) and CuPy on CUDA. The floor is a copy that moves as many bytes as
+the input and the result hold.
 """
 
 import functools
@@ -11,8 +12,7 @@ from typing import NamedTuple
 
 import common
 import numpy as np
-
-import tilewise as tw
+from catalogue import CATALOGUE, Arrays, OpenCV
 
 
 class Case(NamedTuple):
@@ -47,102 +47,80 @@ CASES = {
     "256 of 32x32 RGB": Case((256, 32, 32, 3), "u1", "NHWC"),
     "256 of 28x28": Case((256, 28, 28), layout="NHW"),
 }
-WEIGHTS = common.RNG.random((5, 5), np.float32)
-FILTERS = {
-    "gaussian": (tw.gaussian, 1.5),
-    "correlate": (tw.correlate, WEIGHTS),
-    "box": (tw.box, 7),
-    "erode": (tw.erode, 5),
-    "median": (tw.median, 3),
-    "laplace": (tw.laplace,),
-}
 
 
-def by_ndimage(ndimage, to_device, name, case):
-    function, *args = FILTERS[name]
-    theirs = getattr(ndimage, common.NDIMAGE.get(function, name))
-    axes = [axis for axis, letter in enumerate(case.layout) if letter in "HW"]
-    given = [to_device(each) if np.ndim(each) else each for each in args]
-
-    def run(img):
-        wide = img.astype("f4") if img.dtype == "f2" else img
-        return theirs(wide, *given, mode=case.mode, axes=axes)
-
-    return run
-
-
-def by_opencv(name, case):
+def by_opencv(work, case, img):
     import cv2
 
-    border = {
-        "reflect": cv2.BORDER_REFLECT,
-        "mirror": cv2.BORDER_REFLECT_101,
-        "nearest": cv2.BORDER_REPLICATE,
-        "constant": cv2.BORDER_CONSTANT,
-    }.get(case.mode)
-    if border is None or (name == "median" and case.dtype == "f8"):
+    if not work.by_opencv or case.mode == "wrap":
         return None
-    depth = cv2.CV_64F if case.dtype == "f8" else cv2.CV_32F
-    one = {
-        "gaussian": lambda img: cv2.GaussianBlur(img, (13, 13), 1.5, borderType=border),
-        "correlate": lambda img: cv2.filter2D(img, depth, WEIGHTS, borderType=border),
-        "box": lambda img: cv2.blur(img, (7, 7), borderType=border),
-        "erode": lambda img: cv2.erode(img, np.ones((5, 5), np.uint8), borderType=border),
-        "median": lambda img: cv2.medianBlur(img, 3),
-        "laplace": lambda img: cv2.Laplacian(img, depth, borderType=border),
-    }[name]
-    if case.dtype == "f2":
-        return lambda img: one(img.astype("f4")).astype("f2")
-    leading = case.layout.index("H")
-    if leading:
-        return lambda img: [one(each) for each in img.reshape(-1, *img.shape[leading:])]
-    return one
+    one, leading = functools.partial(work.by_opencv, OpenCV(case.mode)), case.layout.index("H")
+
+    def theirs(img):
+        if img.dtype == "f2":
+            return np.asarray(one(img.astype("f4")), "f2")
+        return [one(each) for each in img.reshape(-1, *img.shape[leading:])]
+
+    theirs = theirs if leading or img.dtype == "f2" else one
+    try:
+        theirs(img)
+    except cv2.error:
+        return None
+    return theirs
 
 
-def on_the_cpu(name, case, ours):
+def by_arrays(work, case, xp, ndimage):
+    on = Arrays(xp, ndimage, case.layout, case.mode)
+    return work.by_arrays and functools.partial(work.by_arrays, on)
+
+
+def on_the_cpu(work, case, ours):
     import scipy.ndimage
     from cpu import milliseconds
 
     img = case.view(common.image(case.shape, case.dtype))
-    theirs = by_opencv(name, case) or by_ndimage(scipy.ndimage, np.asarray, name, case)
-    calls = [functools.partial(each, img) for each in (ours, theirs)]
-    calls.append(functools.partial(np.copy, np.ascontiguousarray(img)))
-    return [each * 1e3 for each in milliseconds(*calls, rounds=1, repeats=3)]
+    theirs = by_opencv(work, case, img) or by_arrays(work, case, np, scipy.ndimage)
+    as_large = np.ones((img.nbytes + ours(img).nbytes) // 2, np.uint8)
+    calls = [functools.partial(each, img) for each in (ours, theirs) if each]
+    slowest = max(map(common.seconds_once, calls))
+    repeats = min(max(int(0.01 / slowest), 1 if slowest > 0.1 else 3), 50)
+    mine, *peer, floor = milliseconds(*calls, as_large.copy, rounds=1, repeats=repeats)
+    return mine * 1e3, peer and peer[0] * 1e3, floor * 1e3
 
 
-def on_cuda(name, case, ours):
+def on_cuda(work, case, ours):
     import cupy
     import cupyx.scipy.ndimage
     from gpu import inputs, microseconds
 
     images = [case.view(each) for each in inputs(case.shape, case.dtype)]
-    theirs = by_ndimage(cupyx.scipy.ndimage, cupy.asarray, name, case)
-    dense = [cupy.ascontiguousarray(each) for each in images]
+    theirs = by_arrays(work, case, cupy, cupyx.scipy.ndimage)
+    as_large = [cupy.ones((img.nbytes + ours(img).nbytes) // 8, "f4") for img in images]
     return (
         microseconds(ours, images),
-        microseconds(theirs, images, 3, 3),
-        microseconds(cupy.copy, dense),
+        theirs and microseconds(theirs, images, 3, 3),
+        microseconds(cupy.copy, as_large),
     )
 
 
 def main(device):
-    rows = {f"{name}, {label}": (name, case) for label, case in CASES.items() for name in FILTERS}
+    rows = {f"{name}, {label}": (name, case) for label, case in CASES.items() for name in CATALOGUE}
     common.heading("work", "tilewise, µs", "peer, µs", "ratio", "times the floor")
-    ratios = []
+    ratios, lost = [], 0
     for label in common.chosen(rows):
         name, case = rows[label]
-        function, *args = FILTERS[name]
-
-        def ours(img, function=function, args=args, case=case):
-            return function(img, *args, mode=case.mode, layout=case.layout)
-
-        mine, peer, floor = (on_cuda if device == "cuda" else on_the_cpu)(name, case, ours)
-        ratios.append(peer / mine)
-        common.row(
-            label, f"{mine:.0f}", f"{peer:.0f}", f"{peer / mine:.1f}x", f"{mine / floor:.1f}"
+        ours = functools.partial(CATALOGUE[name].ours, mode=case.mode, layout=case.layout)
+        mine, peer, floor = (on_cuda if device == "cuda" else on_the_cpu)(
+            CATALOGUE[name], case, ours
         )
-    mean = math.exp(np.mean(np.log(ratios)))
-    print(f"\nGeometric mean {mean:.2f}x; slower in {sum(r < 1 for r in ratios)} of {len(ratios)}.")
+        compared = (f"{peer:.0f}", f"{peer / mine:.1f}x") if peer else ("none", "")
+        common.row(label, f"{mine:.0f}", *compared, f"{mine / floor:.1f}")
+        ratios += [peer / mine] if peer else []
+        lost += bool(peer) and mine > max(peer, 1.25 * floor)
+    print(
+        f"\nGeometric mean {math.exp(np.mean(np.log(ratios))):.2f}x over {len(ratios)} cases; "
+        f"{lost} are slower than the peer and more than 1.25 times the floor."
+    )
 
 
 if __name__ == "__main__":
