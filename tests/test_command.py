@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from conftest import DEVICES, usable
+from PIL import Image, ImageCms
 from samples import difference, fails, noise, ramp, succeeds, tilewise
 
 import tilewise as tw
@@ -43,6 +44,14 @@ def bright(img, level):
 def both(img):
     return img[0, 0], img[0, 1]
 
+@tw.stencil
+def scaled(img, gain):
+    return gain * img[0, 0]
+
+@tw.fuse
+def corner(img):
+    return tw.crop(img, (4, 4))
+
 def plain(img):
     return img
 """
@@ -54,6 +63,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     (tmp_path / "effects.py").write_text(EFFECTS)
     (tmp_path / "neighbour.py").write_text("WHITE = 255")
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
     tw.imwrite("in.png", noise((20, 30, 3)))
     return tmp_path
 
@@ -112,8 +122,39 @@ def test_run_applies_a_users_function():
     succeeds("run", "effects.py:slope", "in.png", "out.tif", "--set", "gain=0.5", "--mode", "wrap")
     slope = 0.5 * (np.roll(image, -1, 1).astype("f4") - np.roll(image, 1, 1))
     np.testing.assert_array_equal(tw.imread("out.tif"), slope, strict=True)
-    status, _, errors = tilewise("run", "effects.py:slope", "in.png", "out.png")
-    assert status == 0 and "clipped" in errors
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize(
+    ("gain", "loss"), [(2.0, "clipped to uint8's 0 to 255"), (0.003, "black"), ("nan", "NaN")]
+)
+def test_run_says_what_a_file_cannot_hold_and_then_spares_its_input(channels, gain, loss):
+    tw.imwrite("in.png", image := noise((8, 8, channels)))
+    words = "run", "effects.py:scaled", "--set", f"gain={gain}", "in.png"
+    words += ("--keep-alpha",) * (loss != "NaN")  # or else the gain would go to alpha
+    status, _, errors = tilewise(*words, "out.png")
+    assert status == 0 and loss in errors
+    assert loss in fails(*words, "in.png")
+    np.testing.assert_array_equal(tw.imread("in.png"), image)
+    succeeds(*words, "in.png", "--set", "dtype=uint8")
+
+
+def test_transparency_follows_the_type_and_size_of_the_result():
+    tw.imwrite("in.png", image := noise((8, 8, 4)) | 128)
+    succeeds("run", "effects.py:scaled", "in.png", "out.tif", "--set", "gain=2.0", "--keep-alpha")
+    np.testing.assert_allclose(tw.imread("out.tif"), image * [2, 2, 2, 1 / 255], rtol=1e-6)
+    succeeds("run", "effects.py:invert", "in.png", "out.png", "--set", "dtype=u2", "--keep-alpha")
+    np.testing.assert_array_equal(tw.imread("out.png")[..., 3], image[..., 3] * np.uint16(257))
+    succeeds("run", "effects.py:corner", "in.png", "out.png")
+    np.testing.assert_array_equal(tw.imread("out.png"), image[:4, :4], strict=True)
+    assert "size" in fails("run", "effects.py:corner", "in.png", "out.png", "--keep-alpha")
+
+
+def test_a_description_that_the_format_cannot_hold_is_mentioned():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.fromarray(ramp()).save("in.png", icc_profile=profile)
+    status, _, errors = tilewise("blur", "in.png", "out.npy")
+    assert status == 0 and "without the colour profile" in errors
 
 
 def test_run_takes_a_library_function_or_a_file_named_like_a_module(folder):
@@ -143,6 +184,7 @@ def test_run_and_alpha():
         (["in.png:f"], "in.png: SyntaxError"),
         (["effects.py:glow"], "no glow; it has invert, slope"),
         (["effects.py:plain"], "@tw.stencil"),
+        (["script.py:f"], "script.py: line 1: SystemExit"),
         (["effects.py:both"], "2 images"),
         (["effects.py:bright"], "level"),
         (["effects.py:slope", "--set", "gian=2"], "gian"),
@@ -197,7 +239,17 @@ def test_ctrl_c_while_writing_over_the_input(folder, monkeypatch):
     assert {each: each.read_bytes() for each in folder.iterdir()} == before
 
 
+def test_export_does_not_replace_a_program_or_a_picture(folder):
+    for name in ("effects.py", "in.png"):
+        before = (folder / name).read_bytes()
+        assert ".metal" in fails("export", "effects.py:slope", name, "--array", "in.png")
+        assert (folder / name).read_bytes() == before
+
+
 def test_bad_options():
+    assert "limit is 4,096" in fails("blur", "in.png", "out.png", "--sigma", 1e9)
+    np.save("empty.npy", np.zeros((0, 5)))
+    assert "empty.npy" in fails("carve", "in.png", "out.png", "--drop", "empty.npy")
     assert "limit is 599" in fails("blur", "in.png", "out.png", "--max-pixels", 599)
     for sigma in ("-1", "nan", "wide"):
         status, _, errors = tilewise("blur", "in.png", "out.png", "--sigma", sigma)

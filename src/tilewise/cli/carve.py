@@ -9,7 +9,9 @@ import tilewise as tw
 from tilewise.cli.options import on_files
 from tilewise.media import alpha
 from tilewise.media.effects import Effect
+from tilewise.media.failures import naming
 from tilewise.media.picture import Pixels, full_scale
+from tilewise.media.storing import Store
 
 Size = Annotated[int | None, typer.Option(min=1, help="In pixels. By default it stays as it is.")]
 
@@ -18,7 +20,11 @@ def _mask(name: str | None) -> Pixels | None:
     """The bright pixels of a picture; or those that show, if it has transparency."""
     if name is None:
         return None
-    pixels = np.atleast_3d(tw.imread(name))
+    pixels = tw.imread(name)
+    with naming(name):
+        if not pixels.size or pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,):
+            raise tw.ArgumentError(f"a mask is one picture, not an array of shape {pixels.shape}")
+    pixels = np.atleast_3d(pixels)
     has_alpha = pixels.shape[-1] in (2, 4)
     if has_alpha and not alpha.is_opaque(pixels):
         levels = pixels[..., -1]
@@ -27,11 +33,11 @@ def _mask(name: str | None) -> Pixels | None:
     return np.asarray(levels > levels.max() / 2)
 
 
-def _moved(apply: alpha.Filter, pixels: Pixels) -> tuple[Pixels, bool]:
+def _moved(apply: alpha.Filter, pixels: Pixels, store: Store) -> tuple[Pixels, bool]:
     """Alpha goes wherever its pixel does."""
     if alpha.is_opaque(pixels):
         return apply(pixels), True
-    return alpha.divided(apply(alpha.multiplied(pixels)), pixels.dtype), True
+    return alpha.divided(apply(alpha.multiplied(pixels)), pixels.dtype, pixels.dtype), True
 
 
 @tw.stencil

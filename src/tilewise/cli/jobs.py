@@ -66,8 +66,8 @@ def _run_one(
         lambda done: report(source.name, before + done * share),
         remarks.append,
     )
-    if remarks:
-        complain(f"{printable(str(target))}: {remarks[0]}")
+    for remark in remarks:
+        complain(f"{printable(str(target))}: {remark}")
 
 
 def make_folder(folder: Path) -> None:

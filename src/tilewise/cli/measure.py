@@ -1,48 +1,24 @@
 """`tilewise explain` and `tilewise tune`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import tilewise as tw
 from tilewise.cli import options
-from tilewise.cli.functions import load_function, parse_settings
+from tilewise.cli.functions import (
+    Arrays,
+    Reference,
+    Settings,
+    load_function,
+    parse_arrays,
+    parse_keywords,
+)
 from tilewise.media.devices import best_device
 
-Reference = Annotated[
-    str, typer.Argument(metavar="FILE.py:NAME", help="Or a library function, such as gaussian.")
-]
-Arrays = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--array",
-        metavar="FILE|SHAPE:TYPE",
-        help="Each array argument in turn: an image file, or noise such as 1080x1920x3:uint8.  "
-        "[default: 2160x3840:float32]",
-    ),
-]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Another argument.")
-]
 Device = Annotated[
     str | None, typer.Option(help="One of `tilewise devices`.  [default: a GPU if there is one]")
 ]
-
-
-def _array(described: str) -> Any:
-    if Path(described).suffix:
-        return tw.imread(described)
-    shape, _, name = described.partition(":")
-    try:
-        dtype, extents = np.dtype(name or "float32"), tuple(map(int, shape.split("x")))
-        noise = np.random.default_rng(0).integers(0, 256, extents, np.uint8)
-    except (TypeError, ValueError, MemoryError):
-        raise tw.ArgumentError(
-            f"--array takes a file, or a shape and type like 1080x1920x3:uint8, not {described!r}"
-        ) from None
-    return (noise / np.float32(255) if dtype.kind == "f" else noise).astype(dtype)
 
 
 def _call(
@@ -52,9 +28,8 @@ def _call(
     device: str | None,
     **stated: Any,
 ) -> tuple[list[Any], dict[str, Any]]:
-    function, device = load_function(reference), device or str(best_device())
-    named = {name: value for name, value in stated.items() if value} | parse_settings(settings)
-    return [function, *map(_array, arrays or ["2160x3840"])], {"device": device, **named}
+    given = [load_function(reference), *parse_arrays(arrays)]
+    return given, parse_keywords(settings, device=device or best_device(), **stated)
 
 
 def explain(

@@ -1,5 +1,6 @@
 """The arguments and options that the commands on files share."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -60,7 +61,10 @@ def on_files(make_effect: Callable[..., Effect]) -> Callable[..., None]:
         effect = make_effect(**own)
         stated = {name: value for name, value in (("mode", mode), ("layout", layout)) if value}
         apply = functools.partial(effect.apply, **stated)
-        run_on(Effect(apply, effect.transparency, device, quality, max_pixels), source, target)
+        effect = dataclasses.replace(
+            effect, apply=apply, device=device, quality=quality, max_pixels=max_pixels
+        )
+        run_on(effect, source, target)
 
     *shared, _ = inspect.signature(command).parameters.values()
     parameters = [*inspect.signature(make_effect).parameters.values(), *shared]

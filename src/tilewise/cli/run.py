@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tilewise as tw
-from tilewise.cli.functions import load_function, parse_settings
+from tilewise.cli.functions import Reference, Settings, load_function, parse_settings
 from tilewise.cli.options import on_files
 from tilewise.media import alpha
 from tilewise.media.effects import Effect
@@ -14,15 +14,8 @@ from tilewise.media.effects import Effect
 
 @on_files
 def run(
-    function: Annotated[
-        str, typer.Argument(metavar="FILE.py:NAME", help="Or a library function, such as erode.")
-    ],
-    settings: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", metavar="NAME=VALUE", help="An argument after the image; repeatable."
-        ),
-    ] = None,
+    function: Reference,
+    settings: Settings = None,
     keep_alpha: Annotated[
         bool,
         typer.Option("--keep-alpha", help="Pass only the colours; leave transparency as it is."),
@@ -38,4 +31,5 @@ def run(
     if "device" in arguments:
         raise tw.ArgumentError("choose the device with --device, not with --set")
     loaded.bind([None], arguments)  # a wrong name is said once, not for each file
-    return Effect(partial(loaded, **arguments), alpha.kept if keep_alpha else alpha.filtered)
+    transparency = alpha.kept if keep_alpha else alpha.filtered
+    return Effect(partial(loaded, **arguments), transparency, saturates=False)

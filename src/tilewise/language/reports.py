@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import os
 import traceback
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from tilewise.errors import Error, LanguageError, LimitError, error_like
 from tilewise.language.state import is_users
 
 _WHERE = "__tilewise_line__"
+_LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "library", "")
+"""Its code is traced as a user's is, but its lines would tell a user nothing."""
 
 
 class _Line(NamedTuple):
@@ -39,10 +42,11 @@ def locate(error: Exception, filename: str = "", statement: ast.stmt | None = No
     summaries = traceback.extract_tb(error.__traceback__)
     for (frame, _), summary in zip(traceback.walk_tb(error.__traceback__), summaries, strict=False):
         rewritten = summary.filename == filename or "$returned" in frame.f_globals
-        if summary.lineno and (rewritten or is_users(frame.f_globals.get("__name__"))):
+        is_traced = rewritten or is_users(frame.f_globals.get("__name__"))
+        if summary.lineno and is_traced and not summary.filename.startswith(_LIBRARY):
             stop = summary.end_colno if summary.end_lineno == summary.lineno else None
             line = _Line(summary.filename, summary.lineno, summary.colno, stop)
-    if line is None and statement is not None:
+    if line is None and statement is not None and not filename.startswith(_LIBRARY):
         line = _Line(filename, statement.lineno, statement.col_offset, None)
     if line is not None:
         setattr(error, _WHERE, line)

@@ -1,7 +1,7 @@
 """Filtering pictures that have transparency, so that the colours of unseen pixels stay unseen.
 
-Each treatment takes a filter and pixels whose last channel is alpha, and gives the filtered pixels
-and whether they end in alpha too.
+Each treatment takes a filter, pixels whose last channel is alpha, and the file's store. It gives
+the filtered pixels and whether they end in alpha too.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,10 @@ import numpy as np
 
 import tilewise as tw
 from tilewise.media.picture import Pixels, full_scale
+from tilewise.media.storing import Store
 
 Filter = Callable[[Pixels], Pixels]
-Treatment = Callable[[Filter, Pixels], tuple[Pixels, bool]]
+Treatment = Callable[[Filter, Pixels, Store], tuple[Pixels, bool]]
 
 
 @tw.stencil(layout="HWC")
@@ -30,13 +31,19 @@ def _divided(img: Any, opaque: tw.Const) -> Any:
     ]
 
 
+@tw.stencil
+def _scaled(opacity: Any, scale: float) -> Any:
+    return opacity[0, 0] * scale
+
+
 def multiplied(pixels: Pixels) -> Pixels:
     """As floats, since faint pixels would lose their colour to rounding."""
     return np.asarray(_multiplied(pixels, full_scale(pixels.dtype)))
 
 
-def divided(pixels: Pixels, dtype: np.dtype[Any]) -> Pixels:
-    return np.asarray(_divided(pixels, full_scale(dtype), dtype=dtype))
+def divided(pixels: Pixels, like: np.dtype[Any], dtype: np.dtype[Any] | None = None) -> Pixels:
+    """`pixels` are in the range of the type `like`."""
+    return np.asarray(_divided(pixels, full_scale(like), dtype=dtype))
 
 
 def is_opaque(pixels: Pixels) -> bool:
@@ -47,29 +54,38 @@ def colours_of(pixels: Pixels) -> Pixels:
     return np.ascontiguousarray(pixels[..., 0] if pixels.shape[-1] == 2 else pixels[..., :-1])
 
 
-def filtered(apply: Filter, pixels: Pixels) -> tuple[Pixels, bool]:
+def filtered(apply: Filter, pixels: Pixels, store: Store) -> tuple[Pixels, bool]:
     """Alpha is filtered along with the premultiplied colours."""
     if is_opaque(pixels):
-        return kept(apply, pixels)
+        return kept(apply, pixels, store)
     result = apply(multiplied(pixels))
-    return (
-        (divided(result, pixels.dtype), True) if result.shape == pixels.shape else (result, False)
-    )
+    if result.shape[2:] != pixels.shape[2:]:
+        return store.fitted(result, pixels.dtype), False
+    if result.dtype == pixels.dtype:  # a filter that asks for the input's type means to saturate
+        result = divided(result, pixels.dtype, pixels.dtype)
+    elif result.dtype != np.bool_:
+        result = divided(result, pixels.dtype)
+    return store.converted(result, pixels.dtype), True
 
 
-def kept(apply: Filter, pixels: Pixels) -> tuple[Pixels, bool]:
+def kept(apply: Filter, pixels: Pixels, store: Store) -> tuple[Pixels, bool]:
     """Only the colours are filtered."""
     colours = colours_of(pixels)
-    result = apply(colours)
+    result = store.fitted(apply(colours), pixels.dtype)
     if result.shape != colours.shape and is_opaque(pixels):
         return result, False
+    if result.shape[:2] != pixels.shape[:2] or result.ndim > 3:
+        raise tw.ArgumentError("the result has another size, so the transparency cannot be kept")
     if result.dtype == np.bool_:
-        result = result * pixels.dtype.type(full_scale(pixels.dtype))
-    return np.dstack([result, pixels[..., -1]]), True
+        result = store.converted(result, pixels.dtype)
+    opacity = pixels[..., -1]
+    if result.dtype != pixels.dtype:
+        scale = full_scale(result.dtype) / full_scale(pixels.dtype)
+        opacity = _scaled(opacity.astype(np.float64), scale, dtype=result.dtype)
+    return np.dstack([result, opacity]), True
 
 
-def kept_over_black(apply: Filter, pixels: Pixels) -> tuple[Pixels, bool]:
+def kept_over_black(apply: Filter, pixels: Pixels, store: Store) -> tuple[Pixels, bool]:
     """Only the colours are filtered, as they look against black."""
-    return kept(
-        apply, np.asarray(_multiplied(pixels, full_scale(pixels.dtype), dtype=pixels.dtype))
-    )
+    darkened = _multiplied(pixels, full_scale(pixels.dtype), dtype=pixels.dtype)
+    return kept(apply, np.asarray(darkened), store)

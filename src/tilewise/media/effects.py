@@ -10,9 +10,9 @@ import numpy as np
 import tilewise as tw
 from tilewise.media import alpha, formats, images
 from tilewise.media.atomic import check_replaceable
-from tilewise.media.failures import naming
-from tilewise.media.formats import Format
-from tilewise.media.picture import MAX_PIXELS, Picture, Pixels, full_scale
+from tilewise.media.failures import FileError, naming
+from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
+from tilewise.media.storing import Store
 from tilewise.media.video import is_video, require_pyav
 
 _WRITING = 0.25
@@ -24,14 +24,11 @@ class Effect:
     apply: Callable[..., Any]
     """Takes pixels, and the keywords `device` and `layout` where they are needed."""
     transparency: alpha.Treatment = alpha.filtered
+    saturates: bool = True
+    """Whether it means its result to be in the input's type, as a library filter does."""
     device: str = "auto"
     quality: int | None = None
     max_pixels: int = MAX_PIXELS
-
-
-@tw.fuse
-def _stored_like(img: Any, model: tw.Const) -> Any:
-    return tw.cast(img * full_scale(model) if img.dtype == np.bool_ else img, model)
 
 
 def is_supported(path: Path) -> bool:
@@ -53,33 +50,42 @@ def filter_file(
     with naming(target):
         kind = formats.of_name(target)
         check_replaceable(target)
+    store = Store(kind.holds)
     for place, page in enumerate(pages):
         share = place / (len(pages) + _WRITING), (place + 1) / (len(pages) + _WRITING)
         with naming(source), tw.progress(report, share):
-            pages[place] = _filter_page(effect, page, kind, remark)
+            pages[place] = _filter_page(effect, page, store)
+    loss = _loss(effect, store, source, target)
     images.write_pages(target, pages, effect.quality)
+    if loss:
+        hint = " with --keep-alpha" * (pages[0].has_alpha and effect.transparency is alpha.filtered)
+        remark(f"{loss}; .tif and .npy hold the result as it is{hint}")
+    if left_out := kind.leaves_out(pages[0]):
+        remark(f"{kind.name} is written without the {' and '.join(left_out)}")
 
 
-def _filter_page(
-    effect: Effect, page: Picture, kind: Format, remark: Callable[[str], object]
-) -> Picture:
+def _loss(effect: Effect, store: Store, source: Path, target: Path) -> str | None:
+    """What storing the result loses. That is refused if the input would be gone too."""
+    loss = None if effect.saturates else store.loss()
+    with naming(target):
+        if loss and target.resolve() == source.resolve():
+            raise FileError(
+                f"it is left as it was: {loss}; write another file, or give the function a dtype"
+            )
+    return loss
+
+
+def _filter_page(effect: Effect, page: Picture, store: Store) -> Picture:
     def apply(pixels: Pixels) -> Pixels:
         spectral = {"layout": "HWC"} if page.native and page.channels > 4 else {}
         return np.asarray(_single(effect.apply(pixels, device=effect.device, **spectral)))
 
     before = page.pixels
-    after, has_alpha = (
-        effect.transparency(apply, before) if page.has_alpha else (apply(before), False)
-    )
-    has_alpha |= after.shape[2:] in ((2,), (4,)) and after.shape != before.shape
-    if after.size and not kind.holds(after.dtype) and kind.holds(before.dtype):
-        low, high, white = after.min(), after.max(), full_scale(before.dtype)
-        if not -0.5 <= low <= high < white + 0.5:
-            remark(
-                f"values from {low:.6g} to {high:.6g} were clipped to {kind.name}'s 0 to {white}; "
-                ".tif and .npy hold them all"
-            )
-        after = _stored_like(after, before.dtype, layout="N" * (after.ndim - 1) + "W")
+    if page.has_alpha:
+        after, has_alpha = effect.transparency(apply, before, store)
+    else:
+        after, has_alpha = store.fitted(apply(before), before.dtype), False
+    has_alpha |= after.shape[2:] in ((2,), (4,)) and after.shape[2:] != before.shape[2:]
     return page.with_pixels(after, has_alpha)
 
 
@@ -105,9 +111,10 @@ def _filter_video(
         require_pyav()
     from tilewise.media.video.pipeline import transcode
 
+    store = Store(lambda dtype: False)
+
     def step(frame: Any, seconds: float) -> Any:
-        result = _single(effect.apply(frame))
-        return result if result.dtype == frame.dtype else _stored_like(result, frame.dtype)
+        return store.converted(_single(effect.apply(frame)), frame.dtype)
 
     transcode(
         source,
@@ -118,4 +125,7 @@ def _filter_video(
         max_pixels=effect.max_pixels,
         report=report,
         remark=remark,
+        approve=lambda: _loss(effect, store, source, target),
     )
+    if loss := _loss(effect, store, source, target):
+        remark(loss)

@@ -107,5 +107,5 @@ def _narrowed(pixels: Pixels, kind: Format) -> Pixels:
     choices = ", ".join(each.extensions[0] for each in formats.FORMATS if each.holds(pixels.dtype))
     raise FileError(
         f"{kind.name} cannot hold {pixels.dtype} pixels, only {' or '.join(kind.dtypes or ())}; "
-        f"write one of {choices}, or ask the filter for dtype=np.uint8"
+        f"write one of {choices}, or bring the values to 0 to 255 and ask for dtype=uint8"
     )

@@ -12,6 +12,9 @@ import numpy as np
 from tilewise.media.failures import FileError
 from tilewise.media.picture import Picture
 
+_CAMERA_SECTIONS = {0x8769, 0x8825}
+"""EXIF's tags for the exposure and the place."""
+
 
 class Codec(Protocol):
     def read(self, file: BinaryIO, max_pixels: int) -> list[Picture]: ...
@@ -35,6 +38,17 @@ class Format:
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return self.dtypes is None or dtype.name in self.dtypes
+
+    def leaves_out(self, page: Picture) -> list[str]:
+        """What of a page's description its writer has no place for."""
+        is_bare, is_still = self is NPY, self not in (PNG, WEBP)
+        found = {
+            "colour profile": is_bare and page.profile,
+            "XMP": is_bare and page.xmp,
+            "camera's EXIF": self in (NPY, TIFF) and _CAMERA_SECTIONS & {*(page.exif or ())},
+            "frames' times": is_still and page.milliseconds,
+        }
+        return [name for name, is_lost in found.items() if is_lost]
 
 
 PNG = Format("PNG", (".png",), rb"\x89PNG", ("uint8", "uint16"), (1, 2, 3, 4))

@@ -76,7 +76,7 @@ def _picture(page: Any, pixels: Pixels, keeps_description: bool) -> Picture:
     has_alpha = extra != EXTRASAMPLE.UNSPECIFIED
     pixels = _levels(page, pixels, has_alpha)
     if extra == EXTRASAMPLE.ASSOCALPHA:
-        pixels = alpha.divided(pixels, pixels.dtype)
+        pixels = alpha.divided(pixels, pixels.dtype, pixels.dtype)
     inches = _INCHES.get(page.resolutionunit) if "XResolution" in page.tags else None
     tags = (page.tags.get(code) for code in _CARRIED_TAGS)
     picture = Picture(

@@ -15,7 +15,7 @@ from tilewise.media.failures import FileError, naming
 from tilewise.media.picture import MAX_PIXELS, Pixels
 from tilewise.media.video import MUXERS, is_video
 from tilewise.media.video.reader import Reader
-from tilewise.media.video.writer import Writer
+from tilewise.media.video.writer import DEEPEST_BITS, Writer
 
 Step = Callable[[Any, float], Any]
 """From an upright RGB frame on the device, and its time in seconds, to a grey or RGB one.
@@ -44,11 +44,13 @@ def transcode(
     report: Callable[[float], object] = lambda done: None,
     remark: Callable[[str], object] = lambda text: None,
     watch: Callable[[Pixels, float, float], object] | None = None,
+    approve: Callable[[], object] = lambda: None,
 ) -> None:
     """Writes what a step makes of each frame. `make_step` is given the device's name.
 
     To choose a device, another step may be made, tried on the first frame, and dropped. `watch` is
     shown each result on the host, in order, with the times at which it appears and goes.
+    `approve` is called after the last frame, and leaves `target` as it was if it raises.
     """
     with naming(target):
         if not is_video(target):
@@ -89,12 +91,17 @@ def transcode(
         items = (_Frame(i, None) if isinstance(i, av.VideoFrame) else i for i in reader.items)
         try:
             overlap(items, [*map(_on_frames, (send, compute, fetch)), write], _UNDER_WAY, note)
+            approve()
             writer.finish()
         finally:
             with contextlib.suppress(av.FFmpegError):  # only after another error, which says more
                 writer.container.close()
     if reader.left_out:
         remark(f"{reader.left_out} track(s) of timecode, sensor or unknown data were left out")
+    if reader.bits > DEEPEST_BITS:
+        remark(f"its {reader.bits} bits were rounded to {DEEPEST_BITS}, the most that is written")
+    if reader.was_resized:
+        remark("its frames differ in size, and were all scaled to that of the first")
 
 
 def _on_frames(stage: Callable[[_Frame], Any]) -> Callable[[Any], Any]:

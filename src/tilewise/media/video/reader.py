@@ -87,7 +87,8 @@ class Reader:
         self.matrix = None if matrix is None else np.frombuffer(matrix, np.int32).tolist()
         signs = np.sign(self.matrix)[[0, 1, 3, 4]].tolist() if self.matrix else ()
         self.orientation = _ORIENTATIONS.get(tuple(signs), 1)
-        self.is_deep = any(each.bits > 8 for each in item.format.components)
+        self.bits = max(each.bits for each in item.format.components)
+        self.is_deep, self.was_resized = self.bits > 8, False
         self._has_alpha = any(each.is_alpha for each in item.format.components[1:])
         self._reformatter = VideoReformatter()
 
@@ -138,7 +139,9 @@ class Reader:
             if self._has_alpha and not alpha.is_opaque(frame.to_ndarray(format="rgba")):
                 raise FileError("video with transparency is not supported")
             width, height = self.first.width, self.first.height
-            if not yuv.is_planar(frame) or (frame.width, frame.height) != (width, height):
+            differs = (frame.width, frame.height) != (width, height)
+            self.was_resized |= differs
+            if differs or not yuv.is_planar(frame):
                 is_yuv = yuv.is_known(frame.colorspace) and not is_rgb(frame)
                 shallow, deep = ("yuv444p", "yuv444p16le") if is_yuv else ("rgb24", "rgb48le")
                 layout = deep if self.is_deep else shallow

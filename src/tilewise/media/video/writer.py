@@ -13,6 +13,7 @@ from tilewise.media.picture import Pixels, turned
 from tilewise.media.video import yuv
 from tilewise.media.video.reader import Reader, is_rgb, open_container
 
+DEEPEST_BITS = 10
 _UNDOING = {6: 8, 8: 6}
 _QUALITY = 65
 _ENCODERS: dict[bool, tuple[str, int, dict[str, str]]] = {
@@ -101,7 +102,7 @@ class Writer:
             chroma = "444" if self._muxer == "webm" else "422"
         else:
             chroma = "420"
-        return f"yuv{chroma}p{'10le' if self._source.is_deep else ''}"
+        return f"yuv{chroma}p" + f"{DEEPEST_BITS}le" * self._source.is_deep
 
     def write(self, item: Any) -> None:
         """Takes a frame from `frame_of`, or a packet of one of the source's other tracks."""

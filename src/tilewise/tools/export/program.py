@@ -20,7 +20,7 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.formulas import Formula, formula_of
 from tilewise.ir.kernel import Atomic, If, Kernel, Let, Statement, Store, statements
 from tilewise.ir.statements import buffers_accessed, replaced, variables_read
-from tilewise.lower.gpu.stencil import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.tools.export.polish import without_unused_variables
 from tilewise.tools.export.result import Buffer, Size
 from tilewise.tools.export.swift import RESERVED

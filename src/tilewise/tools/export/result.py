@@ -160,12 +160,15 @@ class Export:
 
     def in_order(self, /, **values: Any) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
         """Every launch with the loops and their swaps played out, and the parameters for it."""
-        return _unrolled(self.launches, {**self.parameters, **values}, {})
+        return _unrolled(self.launches, self._with(values), {})
 
     def pack(self, /, **values: Any) -> bytes:
         """The uniforms as binding 0 holds them. Those not given keep the example's values."""
+        return struct.pack(self.packing, *map(self._with(values).__getitem__, self.uniforms))
+
+    def _with(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := values.keys() - self.parameters.keys():
             raise ArgumentError(
                 f"{self.name} has no parameter {min(unknown)}; it has {', '.join(self.parameters)}"
             )
-        return struct.pack(self.packing, *({**self.parameters, **values}[n] for n in self.uniforms))
+        return {**self.parameters, **values}
