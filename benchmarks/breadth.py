@@ -80,11 +80,11 @@ def on_the_cpu(work, case, ours):
 
     img = case.view(common.image(case.shape, case.dtype))
     theirs = by_opencv(work, case, img) or by_arrays(work, case, np, scipy.ndimage)
-    as_large = np.ones((img.nbytes + ours(img).nbytes) // 2, np.uint8)
+    copy = functools.partial(np.copyto, *np.ones((2, (img.nbytes + ours(img).nbytes) // 2), "u1"))
     calls = [functools.partial(each, img) for each in (ours, theirs) if each]
     slowest = max(map(common.seconds_once, calls))
     repeats = min(max(int(0.01 / slowest), 1 if slowest > 0.1 else 3), 50)
-    mine, *peer, floor = milliseconds(*calls, as_large.copy, rounds=1, repeats=repeats)
+    mine, *peer, floor = milliseconds(*calls, copy, rounds=1, repeats=repeats)
     return mine * 1e3, peer and peer[0] * 1e3, floor * 1e3
 
 

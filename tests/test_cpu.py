@@ -96,3 +96,16 @@ def test_views_with_their_axes_in_any_order(rng, channels):
     for order in itertools.permutations(range(3)):
         img = rng.random(np.take((17, 33, channels), order), "f4").transpose(np.argsort(order))
         np.testing.assert_array_equal(both(img, img[..., 0]), (img * img[..., :1], img + 1))
+
+
+def test_a_large_result_takes_the_memory_of_a_dropped_one_only():
+    add = tw.fuse(lambda img, amount: img + amount)
+    img = np.broadcast_to(np.float32(0), (2048, 4096))
+    corner = add(img, 1.0)[:2, :2]
+    second = add(img, 2.0)
+    address = second.ctypes.data
+    del second
+    third = add(img, 3.0)
+    assert third.ctypes.data == address
+    assert third.flags.writeable and third.flags.c_contiguous
+    assert (corner == 1).all() and (third == 3).all()

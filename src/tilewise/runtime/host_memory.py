@@ -2,16 +2,21 @@
 
 import contextlib
 import ctypes
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tilewise.dtypes import as_dtype
 from tilewise.errors import OutOfMemoryError
 from tilewise.ir.limits import CACHE_LINE
+from tilewise.runtime import dlpack
 from tilewise.runtime.device import HostArray, Memory
 
+_MAPPED_AFRESH = 1 << 25
+"""From this many bytes on, `malloc` hands freed memory back to the system at once."""
 _pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
@@ -20,19 +25,73 @@ def address_of(array: HostArray) -> int:
     return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
-def host_empty(
-    shape: tuple[int, ...], dtype: np.dtype[Any], make: Callable[..., HostArray] = np.empty
-) -> HostArray:
+def _allocate(make: Callable[..., HostArray], shape: tuple[int, ...], dtype: Any) -> HostArray:
     try:
         return make(shape, dtype)
     except (MemoryError, ValueError) as error:  # the second for a size that overflows
         raise OutOfMemoryError(str(error)) from None
 
 
-def aligned(size: int, make: Callable[..., HostArray] = np.empty) -> Memory:
+def _aligned(size: int, make: Callable[..., HostArray] = np.empty) -> Memory:
     """So that no vector straddles two cache lines."""
-    array = host_empty((size + CACHE_LINE,), np.dtype(np.uint8), make)
-    return Memory(-(-array.ctypes.data // CACHE_LINE) * CACHE_LINE, array)
+    array = _allocate(make, (size + CACHE_LINE,), np.uint8)
+    return Memory(-(-address_of(array) // CACHE_LINE) * CACHE_LINE, array)
+
+
+class _Lease:
+    """Gives its block back when it is dropped."""
+
+    def __init__(self, block: Memory, room: int, spare: deque[tuple[Memory, int]]) -> None:
+        self._block, self._room, self._spare = block, room, spare
+
+    def __del__(self) -> None:
+        self._spare.append((self._block, self._room))
+
+
+class _Pool:
+    """Keeps the last blocks that were dropped, since new pages cost more than filling them."""
+
+    LARGEST = 1 << 28
+
+    def __init__(self, count: int) -> None:
+        self._spare: deque[tuple[Memory, int]] = deque(maxlen=count)
+
+    def take(self, size: int, most: int) -> Memory:
+        """Of up to `most` bytes. If none fits, all are freed first, so the peak is no higher."""
+        misfits: list[tuple[Memory, int]] = []
+        with contextlib.suppress(IndexError):
+            while True:
+                block, room = self._spare.pop()
+                if size <= room <= most:
+                    self._spare.extend(misfits)
+                    return Memory(block.address, _Lease(block, room, self._spare))
+                misfits.append((block, room))
+                del block
+        misfits.clear()
+        block = _aligned(size)
+        is_kept = size <= self.LARGEST
+        return Memory(block.address, _Lease(block, size, self._spare)) if is_kept else block
+
+
+_results, _temporaries = _Pool(2), _Pool(1)
+
+
+def lease(size: int) -> tuple[object, int]:
+    """An owner and an address, for the length of a call."""
+    memory = _temporaries.take(size, _Pool.LARGEST)
+    return memory, memory.address
+
+
+def aligned(size: int) -> Memory:
+    return _results.take(size, size + size // 8) if size >= _MAPPED_AFRESH else _aligned(size)
+
+
+def host_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    size = math.prod(shape) * dtype.itemsize
+    if not _MAPPED_AFRESH <= size <= _Pool.LARGEST:
+        return _allocate(np.empty, shape, dtype)
+    memory = aligned(size)
+    return dlpack.view(dlpack.Contents(memory.address, shape, None, as_dtype(dtype)), memory)
 
 
 class Scratch:
@@ -51,33 +110,10 @@ class Scratch:
     def address(self, size: int) -> int:
         if size > self._size:
             # Zeroed, because stray subnormals in a margin would slow the arithmetic.
-            self._size, self._memory = size, aligned(size, np.zeros)
+            self._size, self._memory = size, _aligned(size, np.zeros)
         address: int = self._memory.address
         return address
 
     def trim(self) -> None:
         if self._size > self.MOST_KEPT:
             self._size, self._memory = -1, Memory(0, None)
-
-
-class _Lease:
-    """Gives its block back when it is dropped."""
-
-    def __init__(self, block: Memory, size: int) -> None:
-        self.block, self.size, self._spare = block, size, _spare
-
-    def __del__(self) -> None:
-        if self.size <= Scratch.MOST_KEPT:
-            self._spare.append((self.block, self.size))
-
-
-_spare: deque[tuple[Memory, int]] = deque(maxlen=1)
-
-
-def lease(size: int) -> tuple[object, int]:
-    """An owner and an address. The last block is kept: new pages cost more than filling them."""
-    block, room = Memory(0, None), -1
-    with contextlib.suppress(IndexError):
-        block, room = _spare.pop()
-    held = _Lease(block, room) if room >= size else _Lease(aligned(size), size)
-    return held, held.block.address
