@@ -163,6 +163,31 @@ def test_arrays_that_are_refused(given, message):
         slope(given)
 
 
+def test_read_only_memory_stays_so():
+    frozen = np.frombuffer(bytes(16), np.float32).reshape(2, 2)
+    assert not np.asarray(tw.asarray(frozen)).flags.writeable
+    assert not np.from_dlpack(tw.asarray(frozen)).flags.writeable
+    with pytest.raises(tw.ArgumentError, match="read-only"):
+        slope(np.eye(2), out=Foreign(frozen))
+
+
+def test_the_image_and_not_the_state_gives_the_results_kind():
+    @tw.stencil
+    def running(total: tw.State, img):
+        total[0] += img[0]
+        return total[0]
+
+    img = np.ones(4, np.float32)
+    total = tw.state(img, 1)
+    assert [type(running(total, img)) for _ in range(2)] == [np.ndarray] * 2
+
+
+def test_a_tensor_that_does_not_fit_is_our_error():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(tw.OutOfMemoryError):
+        slope(torch.ones(1, 1).expand(1 << 28, 1 << 28))
+
+
 def test_no_gradient_is_lost_silently():
     torch = pytest.importorskip("torch")
     tensor = torch.ones(4, 4, requires_grad=True)

@@ -186,7 +186,7 @@ def test_memory_is_flat_over_many_calls(device):
 
 
 def test_memory_is_flat_over_many_sizes_and_constants(monkeypatch):
-    monkeypatch.setattr("tilewise.api.function._MOST_CALLS", 8)
+    monkeypatch.setattr("tilewise.api.call_cache._MOST_CALLS", 8)
     monkeypatch.setattr("tilewise.api.specialize._MOST_TRACES", 8)
     blur = tw.fuse(tw.gaussian.__wrapped__)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.api.transfers import on_host
 from tilewise.errors import ArgumentError
 from tilewise.language.definition import Role
 from tilewise.language.tables import static_shape
@@ -42,7 +43,7 @@ def key_of(value: Any) -> Hashable:
     if isinstance(value, dict):
         return kind, *map(key_of, value.items())
     if is_array(value):
-        array = np.asarray(value)
+        array = np.asarray(on_host(value))
         return array.dtype, array.shape, array.tobytes()
     return (kind, value) if isinstance(value, Hashable) else _Identity(value)
 
@@ -62,6 +63,7 @@ def out_name(place: int) -> str:
 
 
 def known(value: Any) -> Known:
+    value = on_host(value)
     return Known(key_of(value), value)
 
 

@@ -1,7 +1,6 @@
 """A call with all decided but the addresses and numbers: allocate, pack, launch."""
 
 import functools
-import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,23 +10,19 @@ import numpy as np
 from tilewise.api import compiler
 from tilewise.api.arguments import out_name
 from tilewise.api.keywords import Request
+from tilewise.api.launching import Streams, any_overlap, clashes_of, overflow_float32
 from tilewise.api.plans.arena import lay_out
 from tilewise.api.plans.steps import Repeat, Step
 from tilewise.api.progress import Watcher, watchers_of
 from tilewise.api.specialize import Specialization
+from tilewise.api.transfers import view_of
 from tilewise.dtypes import F32, U8
 from tilewise.ir.stages import Image, Table, Uniform
 from tilewise.language.intrinsics import require_finite
-from tilewise.runtime.array import Array, reach
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
-from tilewise.runtime.frameworks import FRAMEWORKS, Allocator, View
+from tilewise.runtime.frameworks import FRAMEWORKS, Allocator
 from tilewise.runtime.host_memory import lease
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-_uploaded: dict[tuple[Device, bytes], tuple[Array, int]] = {}
-"""Fixed tables, by contents. They stay: a user's captured graph may outlive every `Call`."""
-
 
 _Bound = tuple[Callable[[int, Any], None], Callable[[list[Any]], Sequence[Any]]]
 """A launch, and what picks its values from the call's."""
@@ -69,19 +64,25 @@ class Call:
             for o, place in zip(graph.outputs, self._outs, strict=True)
             if place is not None
         }
-        lead = given[
-            next(p for each, p in (*inputs.items(), *outs.items()) if isinstance(each, Image))
-        ]
-        framework = FRAMEWORKS[type(lead)]
-        self._stream = framework.stream_getter(device)
         self._states = [places[name] for name in traced.states]
-        self._describe_arrays(given, {**inputs, **outs}, framework)
+        arrays = {each: p for each, p in (inputs | outs).items() if not isinstance(each, Uniform)}
+        images = (place for each, place in arrays.items() if isinstance(each, Image))
+        first = min(images, key=self._states.__contains__)
+        lead, framework = given[first], FRAMEWORKS[type(given[first])]
+        views = {place: view_of(given[place]) for place in (first, *arrays.values())}
+        here = {place: view for place, view in views.items() if view.device is device}
+        libraries = {FRAMEWORKS[type(given[place])]: given[place] for place in here}
+        self._streams = Streams(device, libraries)
+        self._stream, self._is_mixed = self._streams.current, bool(self._streams.others)
+        written = [place for place in (*self._outs, *self._states) if place is not None]
+        self._written = [(place, FRAMEWORKS[type(given[place])].written) for place in written]
+        self._clashes = clashes_of(here, written)
 
         slots: dict[Any, int] = {**inputs, **outs}
         count = len(given)
         self._allocators: list[Allocator] = []
         self._constants: list[Any] = []
-        self._kept: list[Array] = []
+        self._kept: list[object] = []
         self._converters: list[tuple[int, Callable[[Any, int], tuple[Any, Any]]]] = []
         self._floats = [
             p for each, p in inputs.items() if isinstance(each, Uniform) and each.dtype is F32
@@ -97,7 +98,7 @@ class Call:
         for image, (shape, dtype) in wanted.items():
             slots[image] = count + len(self._allocators)
             self._allocators.append(framework.allocator(lead, shape, dtype))
-        self._makes_one = not self.several and not outs and not self._states
+        self._makes_one = not (self.several or written or self._is_mixed)
         known: dict[object, Any] = {
             each: defaults[name] for each, name in traced.sources.items() if name in defaults
         }
@@ -117,7 +118,8 @@ class Call:
         if device.language == "llvm":
             self._block: Allocator = functools.partial(lease, size)
         elif starts:
-            self._block = framework.allocator(lead, (size,), U8)
+            owner = self._streams.framework
+            self._block = owner.allocator(libraries[owner], (size,), U8)
 
         watchers = watchers_of(plan.steps, device)
 
@@ -133,47 +135,29 @@ class Call:
 
         self._launches = [*map(bound, plan.steps)]
 
-    def _describe_arrays(self, given: Sequence[Any], places: Mapping[Any, int], lead: Any) -> None:
-        frameworks = {
-            p: FRAMEWORKS[type(given[p])] for s, p in places.items() if not isinstance(s, Uniform)
-        }
-        views = {place: each.view(given[place]) for place, each in frameworks.items()}
-        here = {place: view for place, view in views.items() if view.device is self.device}
-        others = {frameworks[place] for place in here} - {lead} if self.device is not CPU else ()
-        self._other_streams = [each.stream_getter(self.device) for each in others]
-        self._written = [
-            (p, frameworks[p].written) for p in (*self._outs, *self._states) if p is not None
-        ]
-        self._apart = [
-            (out, *_byte_range(here[out]), place, *_byte_range(view))
-            for out, _ in self._written
-            for place, view in here.items()
-            if place != out
-        ]
-
     def _add_table(
         self, table: Table, given: Sequence[Any], place: int | None, known: dict[object, Any]
     ) -> None:
         device, dtype = self.device, table.dtype.numpy
 
-        def convert(contents: Any, stream: int) -> tuple[Any, Any]:
+        def convert(contents: Any, stream: int | None = None) -> tuple[Any, Any]:
+            """Without a stream, it is for every call to come."""
             array = np.ascontiguousarray(contents, dtype)
             if table.by_value:
                 return None, array.tobytes()
             if device is CPU:
                 return array, array.ctypes.data
-            copy = Array.from_host(device, array, stream)
-            return copy, copy.memory.address
+            if stream is None or device.is_capturing(stream):
+                address, owner = device.constant(array)
+            else:
+                address, owner = device.copy_of(array, stream)
+            return owner, address
 
         if place is None:
-            if device.language == "cuda" and not table.by_value:
-                key = device, hashlib.sha256(np.ascontiguousarray(table.data, dtype).data).digest()
-                owner, known[table] = _uploaded[key] = _uploaded.get(key) or convert(table.data, 0)
-            else:
-                owner, known[table] = convert(table.data, 0)
+            owner, known[table] = convert(table.data)
             self._kept.append(owner)
             return
-        view = FRAMEWORKS[type(given[place])].view(given[place])
+        view = view_of(given[place])
         if view.device is CPU:
             self._converters.append((place, convert))
         for extent, size in zip(table.shape, view.shape, strict=True):
@@ -181,9 +165,8 @@ class Call:
                 known[extent.attr] = size
 
     def __call__(self, given: Sequence[Any], values: list[Any]) -> Any:
-        for out, low, high, other, other_low, other_high in self._apart:
-            if _overlap(values[out], low, high, values[other], other_low, other_high):
-                raise OutputOverlaps
+        if self._clashes and any_overlap(self._clashes, values):
+            raise OutputOverlaps
         for name, place in self._finite:
             require_finite(name, values[place])
         stream = self._stream()
@@ -201,19 +184,17 @@ class Call:
         for place, convert in self._converters:
             owner, values[place] = convert(given[place], stream)
             arrays.append(owner)
-        for place in self._floats:
-            if not -_FLOAT32_MAX <= values[place] <= _FLOAT32_MAX:
-                values[place] *= np.inf  # `struct` would refuse it
-        if self._makes_one and not self._other_streams:
+        if self._floats:
+            overflow_float32(values, self._floats)
+        if self._makes_one:
             for launch, pick in self._launches:
                 launch(stream, pick(values))
             return arrays[0]
-        for other_stream in self._other_streams:
-            self.device.order(other_stream(), stream)
+        others = self._is_mixed and self._streams.enter(stream)
         for launch, pick in self._launches:
             launch(stream, pick(values))
-        for other_stream in self._other_streams:
-            self.device.order(stream, other_stream())
+        if others:
+            self._streams.leave(stream, others)
         for place, note_written in self._written:
             note_written(given[place])
         made = iter(arrays)
@@ -236,14 +217,3 @@ def _repeated(
                 values[a], values[b] = values[b], values[a]
 
     return run, lambda values: values
-
-
-def _byte_range(view: View) -> tuple[int, int]:
-    start, stop = reach(view.shape, view.strides)
-    return start * view.dtype.size, stop * view.dtype.size
-
-
-def _overlap(a: Any, a_low: int, a_high: int, b: Any, b_low: int, b_high: int) -> bool:
-    if not isinstance(a, int):
-        return a is b
-    return bool(a + a_low < b + b_high and b + b_low < a + a_high)

@@ -9,9 +9,10 @@ import numpy as np
 
 from tilewise.api import arguments, sources
 from tilewise.api.automatic import quickest_device
+from tilewise.api.call_cache import CallCache
 from tilewise.api.calls import Call, NeedsMutableArrays, OutputOverlaps
 from tilewise.api.keywords import Keywords, parse
-from tilewise.api.memo import Compiling, remember
+from tilewise.api.memo import Compiling
 from tilewise.api.operands import Operands
 from tilewise.api.specialize import Specialization, Specializer
 from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
@@ -23,8 +24,6 @@ from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.frameworks import FRAMEWORKS, View
-
-_MOST_CALLS = 1024
 
 
 class Function:
@@ -48,8 +47,7 @@ class Function:
         )
         functools.update_wrapper(self, function, updated=())
         self._specializer = Specializer(self.definition)
-        self._calls: dict[Hashable, Call | list[int]] = {}
-        """By the arguments' key: the call, or the places of those whose values matter too."""
+        self._calls: CallCache[Call] = CallCache()
         self._by_value: dict[Hashable, list[bool]] = {}
 
     def __repr__(self) -> str:
@@ -78,7 +76,7 @@ class Function:
                 *map(self._is_constant, self._names(args, options))
             ]
         key, values = _probe(spelling, passed, by_value)
-        call = self._find(key, passed)
+        call = self._calls.find(key, passed)
         if call is not None:
             try:
                 return call(passed, values)
@@ -96,14 +94,6 @@ class Function:
 
     def _is_constant(self, name: str) -> bool:
         return name in self._keywords or self.definition.role(name) == "const"
-
-    def _find(self, key: Hashable, passed: Sequence[Any]) -> Call | None:
-        call = self._calls.get(key)
-        if type(call) is list:
-            call = self._calls.get(_with_values(key, passed, call))
-        if type(call) is Call and (call.guard is None or call.guard.holds()):
-            return call
-        return None
 
     def bind(
         self, args: Sequence[Any], options: Mapping[str, Any]
@@ -204,7 +194,7 @@ class Function:
         self, key: Hashable, passed: Mapping[str, Any], operands: Operands, device: Device
     ) -> Call:
         in_order = [*passed.values()]
-        if call := self._find(key, in_order):
+        if call := self._calls.find(key, in_order):
             return call
         named = operands.named  # without an `out=None`
         places = {name: place for place, name in enumerate(passed) if name in named}
@@ -212,15 +202,9 @@ class Function:
         with Compiling.lock:
             made = self.specialize(operands)
             call = Call(made, device, operands.keywords.schedule, in_order, places, defaults)
-            if pinned := [places[name] for name in sorted(made.pinned - {SHAPE}) if name in places]:
-                remember(self._calls, key, pinned, _MOST_CALLS)
-                key = _with_values(key, in_order, pinned)
-            remember(self._calls, key, call, _MOST_CALLS)
+            pinned = [places[name] for name in sorted(made.pinned - {SHAPE}) if name in places]
+            self._calls.add(key, in_order, pinned, call)
         return call
-
-
-def _with_values(key: Hashable, passed: Sequence[Any], places: list[int]) -> Hashable:
-    return key, *[arguments.key_of(passed[place]) for place in places]
 
 
 def _is_chunked(value: Any) -> bool:

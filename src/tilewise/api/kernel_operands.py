@@ -1,24 +1,20 @@
 """A kernel's arrays on their way to the device, and those it wrote on their way back."""
 
 from collections.abc import Collection, Hashable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tilewise.api import arguments, transfers
 from tilewise.api.function import copy
-from tilewise.api.transfers import view_of
+from tilewise.api.transfers import address_of, view_of
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.language.definition import Definition
+from tilewise.runtime import dlpack
 from tilewise.runtime.cpu import CPU, CpuDevice
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import each_device, find_device
-from tilewise.runtime.frameworks import FRAMEWORKS, borrow
-
-
-def address_of(array: Any) -> Any:
-    return FRAMEWORKS[type(array)].probe(array)[1]
+from tilewise.runtime.frameworks import borrow
 
 
 class KernelOperands:
@@ -76,14 +72,9 @@ class KernelOperands:
                     f"{self.name} writes {name} in place, so it must be an array, "
                     f"not a {type(given).__name__}"
                 )
-            view = view_of(array)
-            writable = given.flags.writeable if isinstance(given, np.ndarray) else view.writable
-            try:
-                replaceable = self.borrowed[name].assign is not None
-                transfers.check_writable(view._replace(writable=writable or replaceable))
-            except ArgumentError as error:
-                problem = str(error).removeprefix("out= ")
-                raise ArgumentError(f"{self.name} writes {name}, which {problem}") from None
+            transfers.check_writable(
+                given, self.borrowed[name], f"{self.name} writes {name}, which"
+            )
             for other, each in self.borrowed.items():
                 if self.same_as.get(other, other) != name and _share_memory(array, each.array):
                     raise ArgumentError(
@@ -93,23 +84,10 @@ class KernelOperands:
 
     def hand_back(self, written: Collection[str]) -> None:
         for name in written:
-            given, result = self.given[name], self.arrays[name]
-            target, hand_back, _, assign = self.borrowed[name]
-            if result is target:
-                continue
-            device = view_of(target).device
-            if assign and hand_back:
-                assign(hand_back(transfers.like(result, target)))
-            elif device is CPU:
-                host = given if isinstance(given, np.ndarray) else transfers.to_host(target)
-                np.copyto(host, transfers.to_host(result))
-                FRAMEWORKS[type(target)].written(target)
-            else:
-                layout = "N" * (len(view_of(target).shape) - 1) + "W"
-                copy(transfers.to_device(result, device), out=target, layout=layout)
-        for each in self.borrowed.values():
-            if each.must_outlive:
-                each.array.device.wait()
+            transfers.deliver(
+                self.arrays[name], self.given[name], self.borrowed[name], "...W", copy
+            )
+        transfers.release(self.borrowed.values())
 
 
 def _share_memory(one: Any, other: Any) -> bool:
@@ -123,11 +101,5 @@ def _share_memory(one: Any, other: Any) -> bool:
 def _outline(array: Any) -> Any:
     """A NumPy array at the same addresses, to be compared and never read."""
     view = view_of(array)
-    interface = {
-        "version": 3,
-        "data": (address_of(array) or 1, True),
-        "shape": view.shape,
-        "strides": tuple(stride * view.dtype.size for stride in view.strides),
-        "typestr": view.dtype.numpy.str,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    held = dlpack.Contents(address_of(array) or 1, view.shape, view.strides, view.dtype, False)
+    return dlpack.view(held, array)

@@ -95,6 +95,7 @@ class Planner:
         known = {each: build.const(quantities[given[each]], each.dtype) for each in needed}
         lengths = tuple(_length(array, known) for array in sized.values())
         check_limits(kernel, limits, lengths)
+        sizes = tuple(n * each.dtype.size for n, each in zip(lengths, sized, strict=True))
         sources: dict[Parameter, str] = {b: array.name for b, array in arrays.items()}
         sources.update(routine.numbers.items())
         captured: dict[Parameter, HostArray | None] = {b: t.data for b, t in tables.items()}
@@ -103,7 +104,7 @@ class Planner:
         x, y, z = _on_three_axes(groups)[::-1]
         return KernelPlan(
             kernel,
-            Dispatch(kernel.parameters, fixed, (x, y, z), kernel.threads[0], lengths),
+            Dispatch(kernel.parameters, fixed, (x, y, z), kernel.threads[0], lengths, sizes),
             {
                 each: captured[each] if each in captured else named[sources[each]]
                 for each in leading

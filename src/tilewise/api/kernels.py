@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise.api import arguments
+from tilewise.api.call_cache import CallCache
 from tilewise.api.kernel_operands import KernelOperands
-from tilewise.api.memo import Compiling, remember
+from tilewise.api.launching import any_overlap
+from tilewise.api.memo import Compiling
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.limits import GpuLimits
 from tilewise.language.context import ACTIVE
@@ -20,8 +22,6 @@ from tilewise.runtime.frameworks import FRAMEWORKS
 if TYPE_CHECKING:  # the rest of the compiler is imported at the first launch
     from tilewise.api.kernel_calls import KernelCall
     from tilewise.api.kernel_plans import Counts, KernelPlan, Planner
-
-_MOST_CALLS = 1024
 
 
 class KernelFunction:
@@ -34,8 +34,7 @@ class KernelFunction:
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
         self.positional = len(parameters) if plain else None
         self.constants = [role == "const" for role in self.definition.roles.values()]
-        self.calls: dict[Hashable, KernelCall | list[int]] = {}
-        """By the launch's key: the call, or the places of the numbers whose values matter too."""
+        self.calls: CallCache[KernelCall] = CallCache()
 
     def __repr__(self) -> str:
         return f"<tilewise kernel {self.definition.name}>"
@@ -98,8 +97,8 @@ class Launcher:
     def __call__(self, /, *args: Any, device: Any = None, **named: Any) -> None:
         if not named and len(args) == self.function.positional:
             key, values = self._probe(device, args, self.function.constants)
-            call = self._find(key, args)
-            if call is not None and not call.may_overlap(values):
+            call = self.function.calls.find(key, args)
+            if call is not None and not any_overlap(call.clashes, values):
                 call(args, values)
                 return
         self._launch_slowly(self.definition.bind(args, named), device)
@@ -128,12 +127,6 @@ class Launcher:
             values.append(value)
         return tuple(key), values
 
-    def _find(self, key: Hashable, passed: Sequence[Any]) -> "KernelCall | None":
-        call = self.function.calls.get(key)
-        if isinstance(call, list):
-            call = self.function.calls.get(_with_values(key, passed, call))
-        return call if call and not isinstance(call, list) and call.guard.holds() else None
-
     def _launch_slowly(self, given: dict[str, Any], wanted: Any) -> None:
         from tilewise.api.kernel_calls import KernelCall
 
@@ -147,7 +140,7 @@ class Launcher:
         passed = list(operands.named.values())
         constants = [self.definition.role(name) == "const" for name in given]
         key, values = self._probe(wanted, passed, constants)
-        call = self._find(key, passed)
+        call = self.function.calls.find(key, passed)
         if call is None:
             assert isinstance(device.limits, GpuLimits)
             with Compiling.lock:
@@ -157,18 +150,12 @@ class Launcher:
                 )
                 operands.check_written(plan.written)
                 call = KernelCall(plan, device, operands)
-                if places := [at for at, name in enumerate(given) if name in plan.depends_on]:
-                    remember(self.function.calls, key, places, _MOST_CALLS)
-                    key = _with_values(key, passed, places)
-                remember(self.function.calls, key, call, _MOST_CALLS)
+                pinned = [at for at, name in enumerate(given) if name in plan.depends_on]
+                self.function.calls.add(key, passed, pinned, call)
         else:
             operands.check_written(call.written)
         call(passed, values)
         operands.hand_back(call.written)
-
-
-def _with_values(key: Hashable, passed: Sequence[Any], places: list[int]) -> Hashable:
-    return key, arguments.key_of([passed[place] for place in places])
 
 
 def kernel(function: Callable[..., Any], /) -> KernelFunction:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.api import arguments, transfers
 from tilewise.api.keywords import Keywords
-from tilewise.api.transfers import view_of
+from tilewise.api.transfers import Copy, view_of
 from tilewise.dtypes import DType
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.language.definition import Definition
@@ -17,8 +17,6 @@ from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.frameworks import FRAMEWORKS, View, borrow
 
-Copy = Callable[..., Any]
-"""The identity as a fused function, which copies within a device."""
 _METAL = ("metal", "metal:0", "mps", "mps:0")
 
 
@@ -73,10 +71,8 @@ class Operands:
             raise ArgumentError(f"out= has {count} array(s) but dtype= has {len(dtypes)} types")
         for place, dtype in enumerate(dtypes):
             if (name := arguments.out_name(place)) in self.outs:
-                view, out = view_of(self.arrays[name]), self.outs[name]
-                writable = out.flags.writeable if isinstance(out, np.ndarray) else view.writable
-                if not self.borrowed[name].assign:
-                    transfers.check_writable(view._replace(writable=writable))
+                transfers.check_writable(self.outs[name], self.borrowed[name], "out=")
+                view = view_of(self.arrays[name])
                 if dtype not in (None, view.dtype):
                     raise ArgumentError(f"dtype= asks for {dtype}, but out= holds {view.dtype}")
                 dtypes[place] = view.dtype
@@ -103,7 +99,7 @@ class Operands:
             elif view.device is not device or device is CPU:
                 self.arrays[name] = transfers.to_host(array)  # the call sends it on
             elif not transfers.is_contiguous(view):
-                self.arrays[name] = copy(array, layout="N" * (len(view.shape) - 1) + "W")
+                self.arrays[name] = copy(array, layout="...W")
 
     def _stand_in_for(self, name: str, device: Device) -> None:
         view = view_of(self.arrays[name])
@@ -112,9 +108,8 @@ class Operands:
         if model is None:
             self.arrays[name] = Array.empty(device, view.shape, view.dtype)
         else:
-            self.arrays[name] = FRAMEWORKS[type(model)].allocator(model, view.shape, view.dtype)()[
-                0
-            ]
+            allocate = FRAMEWORKS[type(model)].allocator(model, view.shape, view.dtype)
+            self.arrays[name], _ = allocate()
 
     def detach_outputs(self, device: Device) -> None:
         """Has the results written elsewhere first, because `out=` overlaps something."""
@@ -128,35 +123,21 @@ class Operands:
 
     def hand_back(self, results: Any, layouts: Sequence[str], copy: Copy) -> Any:
         finished = []
-        for name in self.states:
-            self._deliver(self.arrays[name], name, "...W", copy)
-        if results is None:
-            return None
-        for place, result in enumerate(results if isinstance(results, tuple) else (results,)):
+        for name, state in self.states.items():
+            transfers.deliver(self.arrays[name], state, self.borrowed[name], "...W", copy)
+        several = isinstance(results, tuple | None)
+        for place, result in enumerate(results or () if several else (results,)):
             name = arguments.out_name(place)
             if name in self.outs:
-                self._deliver(result, name, layouts[place], copy)
+                transfers.deliver(
+                    result, self.outs[name], self.borrowed[name], layouts[place], copy
+                )
                 finished.append(self.outs[name])
             else:
                 result = transfers.like(result, self.lead.array)
                 finished.append(self.lead.hand_back(result) if self.lead.hand_back else result)
-        for each in self.borrowed.values():
-            if each.must_outlive:
-                each.array.device.wait()
-        return tuple(finished) if isinstance(results, tuple) else finished[0]
-
-    def _deliver(self, result: Any, name: str, layout: str, copy: Copy) -> None:
-        out, (target, hand_back, _, assign) = (self.outs | self.states)[name], self.borrowed[name]
-        if result is target:
-            return
-        if assign and hand_back:
-            assign(hand_back(transfers.like(result, target)))
-        elif isinstance(out, np.ndarray):
-            np.copyto(out, transfers.to_host(result))
-        elif not view_of(target).shape:  # which `copy` would take for a number
-            transfers.write(result, target)
-        else:
-            copy(transfers.to_device(result, view_of(target).device), out=target, layout=layout)
+        transfers.release(self.borrowed.values())
+        return tuple(finished) or None if several else finished[0]
 
 
 def _check_state(name: str, value: Any) -> None:

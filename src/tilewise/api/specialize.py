@@ -12,6 +12,7 @@ from tilewise.api.keywords import Keywords
 from tilewise.api.layouts import Arrangement, implied_layout, spelled_out
 from tilewise.api.memo import remember
 from tilewise.api.plans.placements import Placement
+from tilewise.api.transfers import on_host
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.shapes import Shapes, axes_of
@@ -201,7 +202,8 @@ class Specializer:
         while True:
             pinned = self._pinned.get(family, frozenset())
             values = {
-                name: arguments.known(_on_host(given[name])) for name in sorted(pinned - {SHAPE})
+                name: arguments.known(_as_it_is_now(given[name]))
+                for name in sorted(pinned - {SHAPE})
             }
             exact = settings._replace(shapes=shapes if SHAPE in pinned else None)
             for variant in itertools.count():  # one for each way that `tw.decide` has gone
@@ -237,12 +239,5 @@ def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:
     return graph.alike and not graph.operations and SHAPE not in pinned and not uses_axes(values)
 
 
-def _on_host(value: Any) -> Any:
-    if isinstance(value, int | float):
-        return value
-    try:
-        return np.array(value)
-    except (TypeError, RuntimeError):
-        raise ArgumentError(
-            "this function needs a table's contents while compiling; pass it as a NumPy array"
-        ) from None
+def _as_it_is_now(value: Any) -> Any:
+    return value if isinstance(value, int | float) else np.array(on_host(value))

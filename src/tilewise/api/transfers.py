@@ -1,15 +1,21 @@
 """Moving arrays between devices and libraries."""
 
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tilewise.errors import ArgumentError
+from tilewise.errors import ArgumentError, DeviceError
 from tilewise.runtime.array import Array, c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device, HostArray, Memory
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.frameworks import FRAMEWORKS, View, borrow
+from tilewise.runtime.frameworks import FRAMEWORKS, Borrowed, View, borrow
+
+Copy = Callable[..., Any]
+"""The identity as a fused function, which copies within a device."""
 
 
 def view_of(array: Any) -> View:
@@ -21,19 +27,27 @@ def has_strides(view: View, strides: tuple[int, ...]) -> bool:
     return all(extent == 1 or stride == wanted for extent, stride, wanted in axes)
 
 
+def address_of(array: Any) -> Any:
+    return FRAMEWORKS[type(array)].probe(array)[1]
+
+
 def is_contiguous(view: View) -> bool:
     return has_strides(view, c_strides(view.shape))
 
 
-def check_writable(view: View) -> None:
-    if not view.writable:
-        raise ArgumentError("out= is read-only")
+def check_writable(given: Any, borrowed: Borrowed, subject: str) -> None:
+    """`subject` starts the complaint."""
+    view = view_of(borrowed.array)
+    if borrowed.assign:
+        return
+    if not (given.flags.writeable if isinstance(given, np.ndarray) else view.writable):
+        raise ArgumentError(f"{subject} is read-only")
     span = 1
     for stride, extent in sorted(
         (abs(s), e) for s, e in zip(view.strides, view.shape, strict=True)
     ):
         if extent > 1 and stride < span and 0 not in view.shape:
-            raise ArgumentError("out= has elements that share memory, as a broadcast array does")
+            raise ArgumentError(f"{subject} has elements that share memory, as in a broadcast")
         span += stride * (extent - 1)
 
 
@@ -42,6 +56,7 @@ def _alias(array: Any) -> tuple[Array, int]:
     framework = FRAMEWORKS[type(array)]
     view, address = framework.view(array), framework.probe(array)[1]
     alias = Array(view.device, Memory(address, array), view.shape, view.dtype, view.strides)
+    alias.writable = view.writable
     return alias, framework.stream_getter(view.device)()
 
 
@@ -51,6 +66,12 @@ def to_host(array: Any) -> HostArray:
         return array
     alias, stream = _alias(array)
     return np.asarray(alias) if alias.device is CPU else alias.to_host(stream)
+
+
+def on_host(thing: Any) -> Any:
+    """Another library's array as NumPy's, from any device; anything else as it is."""
+    is_foreign = hasattr(type(thing), "__dlpack__") and not isinstance(thing, np.ndarray)
+    return to_host(borrow(thing).array) if is_foreign else thing
 
 
 def to_device(array: Any, device: Device) -> Any:
@@ -75,8 +96,32 @@ def write(source: Any, target: Any) -> None:
     """Into a contiguous array, by way of the host."""
     framework, device = FRAMEWORKS[type(target)], view_of(target).device
     contents, stream = np.ascontiguousarray(to_host(source)), framework.stream_getter(device)()
-    device.write(framework.probe(target)[1], contents, stream)
+    device.write(address_of(target), contents, stream)
     framework.written(target)
+
+
+def deliver(result: Any, given: Any, borrowed: Borrowed, layout: str, copy: Copy) -> None:
+    """Into an array of the caller's, unless it was written there already."""
+    target, hand_back, _, assign = borrowed
+    device = view_of(target).device
+    if result is target:
+        return
+    if assign and hand_back:
+        assign(hand_back(like(result, target)))
+    elif device is CPU:
+        np.copyto(given if isinstance(given, np.ndarray) else to_host(target), to_host(result))
+        FRAMEWORKS[type(target)].written(target)
+    elif not view_of(target).shape:  # which `copy` would take for a number
+        write(result, target)
+    else:
+        copy(to_device(result, device), out=target, layout=layout)
+
+
+def release(borrowed: Iterable[Borrowed]) -> None:
+    """Returns once their lenders can have them back."""
+    for each in borrowed:
+        if each.must_outlive:
+            each.array.device.wait()
 
 
 def asarray(source: Any, device: Any = None) -> Array:
@@ -84,12 +129,19 @@ def asarray(source: Any, device: Any = None) -> Array:
 
     It shares the memory of `source` if that is on the device already.
     """
-    array = borrow(source).array
-    target = view_of(array).device if device in (None, "auto") else find_device(device)
-    array = to_device(array, target)
-    if isinstance(array, Array):
-        return array
-    alias, stream = _alias(array)
-    target.order(stream, 0)
-    alias.writable = view_of(array).writable
-    return alias
+    lent = borrow(source)
+    target = view_of(lent.array).device if device in (None, "auto") else find_device(device)
+    array, stream = to_device(lent.array, target), 0
+    may_be_reused = lent.must_outlive and array is lent.array
+    if not isinstance(array, Array):
+        array, stream = _alias(array)
+        target.order(stream, 0)
+    if may_be_reused or stream:
+        weakref.finalize(array, _hold_until_idle, target, array.memory).atexit = False
+    return array
+
+
+def _hold_until_idle(device: Device, memory: Memory) -> None:
+    """Its lender may hand it out again on a stream of its own, under a kernel of ours."""
+    with contextlib.suppress(DeviceError):
+        device.wait()

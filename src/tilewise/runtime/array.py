@@ -72,9 +72,8 @@ class Array:
     @classmethod
     def from_host(cls, device: Device, source: HostArray, stream: Stream = 0) -> "Array":
         element = as_dtype(source.dtype)
-        array = cls.empty(device, source.shape, element, stream)
-        device.write(array.memory.address, np.ascontiguousarray(source, element.numpy), stream)
-        return array
+        memory = device.copy_of(np.ascontiguousarray(source, element.numpy), stream)
+        return cls(device, memory, source.shape, element)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -135,7 +134,8 @@ class Array:
 
     @property
     def _contents(self) -> dlpack.Contents:
-        return dlpack.Contents(self.memory.address, self.shape, self.strides, self.element)
+        address = self.memory.address
+        return dlpack.Contents(address, self.shape, self.strides, self.element, self.writable)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if isinstance(self.device, CudaDevice):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import hashlib
 import itertools
 import os
 import struct
@@ -43,11 +44,12 @@ LIMITS = GpuLimits(
 _MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
 _CORES, _CORE_THREADS, _MAJOR, _MINOR = 16, 39, 75, 76  # CUdevice_attribute
 _RELEASE_THRESHOLD = 4  # CUmemPool_attribute
-_LOCAL_BYTES, _REGISTERS, _MOST_LAUNCH_BYTES = 3, 4, 8  # CUfunction_attribute
+_LOCAL_BYTES, _REGISTERS = 3, 4  # CUfunction_attribute
 _LARGEST_SPARE, _MOST_SPARES = 4 << 20, 32
 _FILLER_BYTES = 96 << 20
 _KEPT_IN_POOL = 1 << 30
 _NO_TIMING = 2
+_NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
 # After a CUlaunchConfig (grid, block, shared bytes, stream, no attributes) and their own size.
 _ARGUMENTS_AT = struct.calcsize("7IPPI0PN")
@@ -70,25 +72,12 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Program(Program):
-    def __init__(self, device: "CudaDevice", cubin: bytes, entry: str, generate: Generate) -> None:
+    def __init__(self, device: "CudaDevice", cubin: bytes, entry: str) -> None:
         # Modules stay loaded: a user's captured graph may outlive every reference of ours.
-        self.device, self.generate = device, generate
+        self.device = device
         with device.current():
             module = Handle(driver.fetch("cuModuleLoadData", cubin))
             self.function = Handle(driver.fetch("cuModuleGetFunction", module, entry.encode()))
-
-    @functools.cached_property
-    def _launch_element_bytes(self) -> int:
-        return self.generate().scratch_bytes
-
-    def _launch_memory(self, lengths: tuple[int, ...]) -> list[int]:
-        """Where each array that is sized at launch starts, and last where they end."""
-        sizes = (-(-length * self._launch_element_bytes // 16) * 16 for length in lengths)
-        offsets = list(itertools.accumulate(sizes, initial=0))
-        if offsets[-1] > LIMITS.threadgroup_bytes:
-            with self.device.current():
-                driver.call("cuFuncSetAttribute", self.function, _MOST_LAUNCH_BYTES, offsets[-1])
-        return offsets
 
     def usage(self, threads: int) -> tuple[int, int, float]:
         """Registers a thread, bytes spilled, and the share of a core's threads kept in flight."""
@@ -114,7 +103,8 @@ class _Program(Program):
         return pieces[0] if len(pieces) == 1 else in_pieces
 
     def _bind_piece(self, dispatch: Dispatch, first: tuple[int, ...]) -> Launch:
-        *offsets, shared = self._launch_memory(dispatch.scratch_lengths)
+        rooms = (-(-size // 16) * 16 for size in dispatch.scratch_bytes)
+        *offsets, shared = itertools.accumulate(rooms, initial=0)
         arguments = packing(dispatch.parameters)[0] + "i" * len(offsets)
         fixed = (*dispatch.fixed, *first, *offsets)
         grid = (
@@ -172,7 +162,9 @@ class CudaDevice(Device):
         driver.call("cuDeviceGetName", model, len(model), self._handle)
         self.model = model.value.decode()
         cores, major, minor = map(self.attribute, (_CORES, _MAJOR, _MINOR))
+        self._memory_bytes = driver.fetch("cuDeviceTotalMem_v2", self._handle)
         self._spare: dict[tuple[int, Stream], int] = {}
+        self._constants: dict[bytes, Memory] = {}
         self.architecture = f"sm_{major}{minor}"
         self.limits = dataclasses.replace(LIMITS, cores=cores, has_paired_extremes=major == 9)
 
@@ -205,21 +197,46 @@ class CudaDevice(Device):
         return pool
 
     def load(self, key: str, entry: str, generate: Generate) -> Program:
-        return _Program(self, cubin_for(key, self.architecture, generate), entry, generate)
+        return _Program(self, cubin_for(key, self.architecture, generate), entry)
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
         size = max(-(-size // 16) * 16, 16)
-        try:
-            address = self._spare.pop((size, stream))
-        except KeyError:
+        address = self._spare.pop((size, stream), 0) or self._from_pool(size, stream)
+        return Memory(address, _Allocation(self, size, address, stream))
+
+    def _from_pool(self, size: int, stream: Stream) -> int:
+        while size <= self._memory_bytes:  # `ctypes` would wrap a size that is past 64 bits
             with self.current():
-                try:
-                    address = driver.fetch(
+                with contextlib.suppress(OutOfMemoryError):
+                    return driver.fetch(
                         "cuMemAllocFromPoolAsync", Handle(size), self._pool, Handle(stream)
                     )
-                except OutOfMemoryError:
-                    raise OutOfMemoryError(f"{self} has no room for {size:,} more bytes") from None
-        return Memory(address, _Allocation(self, size, address, stream))
+                try:
+                    _, spare = self._spare.popitem()
+                except KeyError:
+                    break
+                driver.call("cuMemFreeAsync", Handle(spare), None)
+        raise OutOfMemoryError(f"{self} has no room for {size:,} more bytes")
+
+    @functools.cached_property
+    def _side_stream(self) -> Stream:
+        """It waits for no other, so it can be used while any is being captured."""
+        with self.current():
+            return driver.fetch("cuStreamCreate", _NON_BLOCKING)
+
+    def constant(self, source: HostArray) -> Memory:
+        # Never freed: a user's captured graph may outlive every reference of ours.
+        key = hashlib.sha256(source.data).digest()
+        if key not in self._constants:
+            self._constants.setdefault(key, self.copy_of(source, self._side_stream))
+        return self._constants[key]
+
+    def is_capturing(self, stream: Stream) -> bool:
+        status = ctypes.c_int()
+        if stream:  # the default stream cannot be, and asking may fail
+            with self.current():
+                driver.call("cuStreamIsCapturing", Handle(stream), ctypes.byref(status))
+        return bool(status.value)
 
     def release(self, block: _Allocation) -> None:
         # A loop of small calls takes back what it has just dropped, with no call to the driver.

@@ -41,6 +41,8 @@ class Dispatch:
     """In a GPU's threadgroup; on the CPU, how many workers are worth waking."""
     scratch_lengths: tuple[int, ...] = ()
     """In elements, of each threadgroup buffer whose length is given at launch."""
+    scratch_bytes: tuple[int, ...] = ()
+    """The same in bytes."""
 
     @property
     def arrays(self) -> dict[int, Buffer]:
@@ -95,6 +97,20 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def read(self, address: Any, target: HostArray, stream: Stream = 0) -> None:
         """Copies out to a contiguous array, once the work queued on `stream` is done."""
+
+    def copy_of(self, source: HostArray, stream: Stream = 0) -> Memory:
+        """New memory that holds a contiguous array."""
+        memory = self.allocate(source.nbytes, stream)
+        self.write(memory.address, source, stream)
+        return memory
+
+    def constant(self, source: HostArray) -> Memory:
+        """`copy_of`, for an array that is only read, on any stream and by any captured graph."""
+        return self.copy_of(source)
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """Whether launches on `stream` are being recorded, to be run later."""
+        return False
 
     def order(self, first: Stream, then: Stream) -> None:  # noqa: B027
         """Makes later work on `then` wait for the work already on `first`."""

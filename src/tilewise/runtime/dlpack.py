@@ -14,6 +14,8 @@ LEGACY_STREAM = 1
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
 _VERSIONED_HEADER_BYTES = 32
+_READ_ONLY = 1
+"""Among the flags that end that header."""
 
 
 class _Tensor(ctypes.Structure):
@@ -45,12 +47,19 @@ def _tensor_in(capsule: object) -> _Tensor:
     return _Tensor.from_address(_capsule_pointer(capsule, name) + header)
 
 
+def _is_writable(capsule: object) -> bool:
+    flags = ctypes.addressof(_tensor_in(capsule)) - 8
+    is_versioned = _capsule_name(capsule) == b"dltensor_versioned"
+    return not (is_versioned and ctypes.c_uint64.from_address(flags).value & _READ_ONLY)
+
+
 class Contents(NamedTuple):
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
     """In elements; None for C order."""
     dtype: DType
+    writable: bool = True
 
 
 def contents(capsule: object) -> Contents:
@@ -66,6 +75,7 @@ def contents(capsule: object) -> Contents:
         tuple(tensor.shape[: tensor.ndim]),
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         as_dtype(name),
+        _is_writable(capsule),
     )
 
 
@@ -79,7 +89,7 @@ def view(held: Contents, owner: object) -> np.ndarray[Any, Any]:
     strides = held.strides and tuple(each * held.dtype.size for each in held.strides)
     interface = {
         "version": 3,
-        "data": (held.address, False),
+        "data": (held.address, not held.writable),
         "shape": held.shape,
         "strides": strides,
         "typestr": held.dtype.numpy.str,
@@ -89,6 +99,8 @@ def view(held: Contents, owner: object) -> np.ndarray[Any, Any]:
 
 def capsule(held: Contents, owner: object, device: tuple[int, int], max_version: Any) -> object:
     """NumPy makes it, so that its deleter is C and safe to call at any time from any thread."""
+    if not max_version or max_version < (1, 0):  # such a consumer cannot be told
+        held = held._replace(writable=True)
     made = view(held, owner).__dlpack__(max_version=max_version)
     tensor = _tensor_in(made)
     tensor.device_type, tensor.device_id = device

@@ -18,7 +18,7 @@ import numpy as np
 from tilewise.dtypes import F64, DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from tilewise.runtime import dlpack
-from tilewise.runtime.array import Array, c_strides
+from tilewise.runtime.array import Array, c_strides, reach
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device, Memory, Stream
 from tilewise.runtime.devices import find_device
@@ -37,6 +37,12 @@ class View(NamedTuple):
     skew: int
     """How many bytes past a 16-byte boundary it starts."""
     writable: bool = True
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """Where its memory starts and ends, from its address."""
+        start, stop = reach(self.shape, self.strides)
+        return start * self.dtype.size, stop * self.dtype.size
 
 
 class Framework(abc.ABC):
@@ -171,7 +177,7 @@ class _PyTorch(Framework):
         def allocate() -> tuple[Any, Any]:
             try:
                 array = empty(*sizes)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:  # only for CUDA has it a type of its own
                 raise OutOfMemoryError(str(error)) from None
             return array, address_of(array)
 
@@ -318,6 +324,7 @@ def _from_dlpack(thing: Any) -> Borrowed:
     capsule = capsule or thing.__dlpack__(**options)
     held = dlpack.contents(capsule)
     array = Array(device, Memory(held.address, capsule), held.shape, held.dtype, held.strides)
+    array.writable = held.writable
     return Borrowed(array, must_outlive=not on_host)
 
 

@@ -1,0 +1,65 @@
+"""What a function's call and a kernel's launch both see to: streams, overlaps and numbers."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.runtime.device import Device, Stream
+from tilewise.runtime.frameworks import TILEWISE, Framework, View
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Streams:
+    """Kernels run on one library's current stream, in order with those of any others."""
+
+    def __init__(self, device: Device, frameworks: Iterable[Framework]) -> None:
+        # Ours comes last, since a graph is captured on a stream of the user's.
+        self.framework, *others = sorted(dict.fromkeys(frameworks), key=lambda f: f is TILEWISE)
+        self.device, self.current = device, self.framework.stream_getter(device)
+        self.others = [each.stream_getter(device) for each in others if device.language == "cuda"]
+
+    def enter(self, stream: Stream) -> set[Stream]:
+        """Has `stream` wait for the others. Gives those that must wait for it afterwards."""
+        others = {current() for current in self.others} - {stream}
+        if others and self.device.is_capturing(stream):
+            others.discard(0)  # which no graph can hold; the user orders its replays
+        for other in others:
+            self.device.order(other, stream)
+        return others
+
+    def leave(self, stream: Stream, others: set[Stream]) -> None:
+        for other in others:
+            self.device.order(stream, other)
+
+
+Clash = tuple[int, int, int, int]
+"""The places of two arrays, which overlap if their addresses differ by between two numbers."""
+
+
+def clashes_of(views: Mapping[int, View], written: Collection[int]) -> list[Clash]:
+    """`views` are by the arrays' places among a call's arguments."""
+    spans = {place: view.byte_range for place, view in views.items()}
+    return [
+        (one, other, low - spans[one][1], high - spans[one][0])
+        for one in written
+        for other, (low, high) in spans.items()
+        if other != one
+    ]
+
+
+def any_overlap(clashes: Iterable[Clash], addresses: Sequence[Any]) -> bool:
+    for one, other, least, most in clashes:
+        a, b = addresses[one], addresses[other]
+        if least < a - b < most if isinstance(a, int) else a is b:
+            return True
+    return False
+
+
+def overflow_float32(values: list[Any], places: Iterable[int]) -> None:
+    """Makes infinite those that `struct` would refuse."""
+    for place in places:
+        if not -_FLOAT32_MAX <= values[place] <= _FLOAT32_MAX:
+            values[place] *= math.inf

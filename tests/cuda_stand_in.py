@@ -1,0 +1,406 @@
+"""The NVIDIA driver and a little of CuPy, as their documentation gives them, without a GPU.
+
+A launch's arguments are unpacked where NVRTC's PTX says that they lie, and the simulator runs the
+kernel. Work is done at once, but each stream has a vector clock, so that two uses of one block of
+memory which a GPU could run in either order are a fault.
+"""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import itertools
+import math
+import re
+import struct
+import sys
+import threading
+import types
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+from cuda.bindings import nvrtc
+
+from tilewise.codegen import cuda as printer
+from tilewise.ir.kernel import Buffer
+from tilewise.runtime import cache, cuda, cuda_driver, frameworks
+from tilewise.runtime.device import Dispatch
+from tilewise.runtime.simulator import device as simulator
+
+_INVALID_VALUE, _OUT_OF_MEMORY, _NO_CONTEXT, _INVALID_HANDLE = 1, 2, 201, 400
+_NOT_WHILE_CAPTURING, _CROSSES_A_CAPTURE = 900, 905
+_ATTRIBUTES = {16: 132, 39: 2048, 75: 9, 76: 0}
+_SHARED_BYTES = 48 << 10
+_DECLARED = r"\.{} +(?:\.align (\d+) )?\.[a-z](\d+) [^\[,;\n]*(?:\[(\d+)\])?"
+
+
+class _Refused(Exception):
+    pass
+
+
+def _require(condition, status):
+    if not condition:
+        raise _Refused(status)
+
+
+def _ptx(text):
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 2, [b"-arch=compute_90", b"--minimal"])
+    assert not status, text
+    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    nvrtc.nvrtcGetPTX(program, ptx)
+    return ptx
+
+
+def _laid_out(space, ptx):
+    """The bytes that each variable declared in `space` takes."""
+    places, end = [], 0
+    for alignment, bits, length in re.findall(_DECLARED.format(space), ptx):
+        start = end + -end % int(alignment or int(bits) // 8)
+        end = start + int(bits) // 8 * int(length or 1)
+        places.append(slice(start, end))
+    return places
+
+
+class _Function:
+    def __init__(self, kernel, text, gpu):
+        self.kernel, self.gpu, self.program = kernel, gpu, simulator._Program(kernel, cuda.LIMITS)
+        ptx = cache.fetch(f"ptx\n{text}", lambda: _ptx(text)).decode()
+        self.entry, listed = re.search(r"\.entry (\w+)\((.*?)\)", ptx, re.S).groups()
+        self.places = _laid_out("param", listed)
+        fixed = _laid_out("shared", re.sub(r"\.extern.*", "", ptx))
+        self.most_launch_bytes = _SHARED_BYTES - (fixed[-1].stop if fixed else 0)
+        assert self.most_launch_bytes >= 0
+
+    def unpack(self, packed, launch_bytes):
+        """The parameters' values, and the lengths of the arrays that are sized at launch."""
+        assert len(packed) == self.places[-1].stop
+        raw, values = [packed[each] for each in self.places], []
+        for parameter in self.kernel.parameters:
+            space = parameter.space if isinstance(parameter, Buffer) else None
+            code = {None: parameter.dtype.code, "device": "Q"}.get(space, f"{len(raw[0])}s")
+            values += struct.unpack(code, raw.pop(0))
+        starts = [struct.unpack("i", each)[0] for each in raw]
+        assert not any(each % 16 for each in starts)
+        sized = (each for each in self.kernel.scratch if not each.length)
+        rooms = zip(sized, itertools.pairwise([*starts, launch_bytes]), strict=True)
+        return values, tuple((stop - start) // each.dtype.size for each, (start, stop) in rooms)
+
+
+class _Stream:
+    """None is blocking, so the default stream orders nothing by itself."""
+
+    def __init__(self, gpu):
+        self.gpu, self.clock, self.graph = gpu, Counter(), None
+
+
+class Driver:
+    def __init__(self):
+        self.faults, self.free_bytes, self.most_groups = [], 1 << 30, ((1 << 31) - 1, 65535, 65535)
+        self.kernels, self.blocks, self.pinned, self.seen_by_host = {}, {}, {}, Counter()
+        self.defaults, self.objects = [_Stream(0), _Stream(1)], {}
+        self._numbers, self._thread = itertools.count(1 << 33), threading.local()
+        self._lock = threading.RLock()
+
+    def __getattr__(self, name):
+        """As `ctypes` calls it. A result is returned, in place of the first argument."""
+        function = self.__getattribute__(f"_{name}")
+
+        def call(*args):
+            assert all(-(1 << 31) <= each < 1 << 31 for each in args if type(each) is int), name
+            args = [(a.value or 0) if isinstance(a, ctypes.c_void_p) else a or 0 for a in args]
+            args = [getattr(each, "_obj", each) for each in args]
+            fetches = function.__code__.co_argcount == len(args)
+            try:
+                with self._lock:
+                    result = function(*args[fetches:])
+            except _Refused as refusal:
+                return refusal.args[0]
+            if fetches:
+                args[0].value = result
+            return 0
+
+        return call
+
+    def handle(self, thing):
+        self.objects[number := next(self._numbers)] = thing
+        return number
+
+    @property
+    def gpu(self):
+        _require(self._cuCtxGetCurrent(), _NO_CONTEXT)
+        return self._cuCtxGetCurrent() - 1
+
+    def stream(self, handle):
+        return self.defaults[self.gpu] if handle in (0, 1) else self.objects[handle]
+
+    def idle(self, handle):
+        stream = self.stream(handle)
+        _require(stream.graph is None, _NOT_WHILE_CAPTURING)
+        return stream
+
+    # Memory.
+
+    def allocate(self, size, stream):
+        _require(size <= self.free_bytes, _OUT_OF_MEMORY)
+        address, storage = simulator.SIMULATOR.allocate(size)
+        self.free_bytes -= size
+        self.blocks[address] = storage, stream.gpu, {}
+        self.use(address, stream, writes=True)
+        return address
+
+    def free(self, address, stream):
+        self.use(address, stream, writes=True)
+        self.free_bytes += self.blocks.pop(address)[0].size
+
+    def use(self, address, stream, writes, size=0):
+        offset = address % (1 << 40)
+        storage, gpu, uses = self.blocks[address - offset]
+        assert gpu == stream.gpu
+        assert offset + size <= storage.size
+        stream.clock |= self.seen_by_host
+        if any(stream.clock[other] < at for (other, wrote), at in uses.items() if writes or wrote):
+            self.faults.append(f"two streams use {storage.size} bytes in no order")
+        stream.clock[stream] += 1
+        uses[stream, writes] = stream.clock[stream]
+
+    def _cuMemAllocFromPoolAsync(self, size, pool, stream):
+        assert self.objects[pool] == self.gpu
+        return self.allocate(size, self.idle(stream))
+
+    def _cuMemFreeAsync(self, address, stream):
+        self.free(address, self.idle(stream))
+
+    def _cuMemcpyHtoDAsync_v2(self, address, host, size, stream):
+        self.use(address, self.idle(stream), True, size)
+        simulator.SIMULATOR.write(address, _host_bytes(host, size))
+
+    def _cuMemcpyDtoHAsync_v2(self, host, address, size, stream):
+        self.use(address, self.idle(stream), False, size)
+        simulator.SIMULATOR.read(address, _host_bytes(host, size))
+
+    def _cuMemsetD8Async(self, address, value, size, stream):
+        self.use(address, self.idle(stream), True, size)
+        simulator.SIMULATOR.write(address, np.full(size, value, np.uint8))
+
+    def _cuMemHostAlloc(self, size, flags):
+        array = np.empty(size, np.uint8)
+        self.pinned[array.ctypes.data] = array
+        return array.ctypes.data
+
+    def _cuMemFreeHost(self, address):
+        del self.pinned[address]
+
+    def _cuMemPoolCreate(self, properties):
+        assert (ctypes.sizeof(properties), properties[:3]) == (88, [1, 0, 1])
+        return self.handle(properties[3])
+
+    def _cuMemPoolSetAttribute(self, pool, which, value):
+        assert (which, ctypes.sizeof(value)) == (4, 8)
+
+    # Kernels.
+
+    def _cuModuleLoadData(self, image):
+        return self.handle(_Function(self.kernels[image.decode()], image.decode(), self.gpu))
+
+    def _cuModuleGetFunction(self, module, name):
+        assert self.objects[module].entry == name.decode()
+        return module
+
+    def _cuFuncGetAttribute(self, which, function):
+        return {3: 0, 4: 32}[which]
+
+    def _cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, launch_bytes):
+        return _ATTRIBUTES[39] // threads
+
+    def _cuLaunchKernelEx(self, configuration, function, parameters, extra):
+        *sizes, shared, stream, _, attributes = struct.unpack_from("7IPPI", configuration)
+        grid, threads, function = tuple(sizes[:3]), tuple(sizes[3:]), self.objects[function]
+        stream = self.stream(stream)
+        _require(function.gpu == stream.gpu, _INVALID_HANDLE)
+        _require(shared <= function.most_launch_bytes, _INVALID_VALUE)
+        _require(all(0 < n <= m for n, m in zip(grid, self.most_groups, strict=True)), 1)
+        assert (parameters, attributes, extra[0], extra[2], extra[4]) == (0, 0, 1, 2, None)
+        assert threads == function.kernel.threads
+        packed = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
+        values, lengths = function.unpack(packed, shared)
+        dispatch = Dispatch(function.kernel.parameters, (), grid, threads[0], lengths)
+
+        def run():
+            for place, array in dispatch.arrays.items():
+                self.use(values[place], stream, array.writable)
+            function.program._launch(dispatch, values)
+
+        if stream.graph is None:
+            run()
+        else:
+            stream.graph.append(run)
+
+    # Streams and events.
+
+    def _cuStreamCreate(self, flags):
+        assert flags == 1
+        return self.handle(_Stream(self.gpu))
+
+    def _cuStreamIsCapturing(self, stream, status):
+        status.value = self.stream(stream).graph is not None
+
+    def _cuStreamSynchronize(self, stream):
+        self.seen_by_host |= self.idle(stream).clock
+
+    def _cuCtxSynchronize(self):
+        made = [number for number, each in self.objects.items() if isinstance(each, _Stream)]
+        for stream in (0, *(each for each in made if self.objects[each].gpu == self.gpu)):
+            self._cuStreamSynchronize(stream)
+
+    def _cuEventCreate(self, flags):
+        return self.handle(None)
+
+    def _cuEventRecord(self, event, stream):
+        self.objects[event] = self.stream(stream).clock.copy(), self.stream(stream).graph
+
+    def _cuStreamWaitEvent(self, stream, event, flags):
+        clock, graph = self.objects[event]
+        _require(graph is self.stream(stream).graph, _CROSSES_A_CAPTURE)
+        self.stream(stream).clock |= clock
+
+    def _cuEventSynchronize(self, event):
+        self.seen_by_host |= self.objects[event][0]
+
+    def _cuEventElapsedTime(self, start, end):
+        return float((self.objects[end][0] - self.objects[start][0]).total())
+
+    def _cuEventDestroy_v2(self, event):
+        del self.objects[event]
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        mode.value, self._thread.mode = getattr(self._thread, "mode", 0), mode.value
+
+    # Devices and contexts.
+
+    def _cuInit(self, flags):
+        assert flags == 0
+
+    def _cuDriverGetVersion(self):
+        return 13000
+
+    def _cuDeviceGetCount(self):
+        return len(self.defaults)
+
+    def _cuDeviceGet(self, index):
+        return index
+
+    def _cuDeviceGetName(self, name, length, gpu):
+        name.value = b"a stand-in"
+
+    def _cuDeviceGetAttribute(self, which, gpu):
+        return _ATTRIBUTES[which]
+
+    def _cuDeviceTotalMem_v2(self, gpu):
+        return 80 << 30
+
+    def _cuDevicePrimaryCtxRetain(self, gpu):
+        return gpu + 1
+
+    def _cuCtxGetCurrent(self):
+        return getattr(self._thread, "context", 0)
+
+    def _cuCtxSetCurrent(self, context):
+        self._thread.context = context
+
+    def _cuGetErrorString(self, status, text):
+        text.value = b"refused"
+
+
+def _host_bytes(address, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+def _cupy(driver):
+    """On GPU "0", a name under which no call is cached for the real library."""
+    default = types.SimpleNamespace(ptr=0, queue=driver.defaults[0])
+    current = [default]
+
+    class Stream:
+        def __init__(self):
+            self.queue = _Stream(0)
+            self.ptr = driver.handle(self.queue)
+
+        def __enter__(self):
+            current.append(self)
+            return self
+
+        def __exit__(self, *error):
+            current.pop()
+
+        @contextlib.contextmanager
+        def capture(self):
+            """Gives the launches, to be called later."""
+            self.queue.graph = []
+            try:
+                yield self.queue.graph
+            finally:
+                self.queue.graph = None
+
+    class ndarray:
+        """Its stream may use its memory again as soon as it is dropped, unless a graph has it."""
+
+        def __init__(self, shape, dtype):
+            self.shape, self.dtype = shape, np.dtype(dtype)
+            self.itemsize, self.strides = self.dtype.itemsize, np.empty(shape, dtype).strides
+            stream = current[-1].queue
+            address = driver.allocate(math.prod(shape) * self.itemsize, stream)
+            self.data = types.SimpleNamespace(ptr=address, device_id="0")
+            if stream.graph is None:
+                weakref.finalize(self, driver.free, address, stream)
+
+        def __dlpack__(self):
+            raise AssertionError("CuPy's arrays are read directly")
+
+        def __array__(self, dtype=None, copy=None):
+            raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+        def get(self):
+            host, stream = np.empty(self.shape, self.dtype), current[-1].queue
+            driver.use(self.data.ptr, stream, False)
+            simulator.SIMULATOR.read(self.data.ptr, host)
+            driver.seen_by_host |= stream.clock
+            return host
+
+    def asarray(host):
+        array = ndarray(host.shape, host.dtype)
+        simulator.SIMULATOR.write(array.data.ptr, np.ascontiguousarray(host))
+        return array
+
+    runtime = types.SimpleNamespace(getDevice=lambda: "0")
+    streams = types.SimpleNamespace(
+        Stream=Stream, get_current_stream=lambda index: current[-1], runtime=runtime
+    )
+    return types.SimpleNamespace(ndarray=ndarray, asarray=asarray, cuda=streams)
+
+
+@contextlib.contextmanager
+def installed():
+    """Gives the driver, which has two GPUs, and whose `cupy` is the library."""
+    driver, source = Driver(), printer.source
+    driver.cupy = _cupy(driver)
+
+    def noted(kernel, limits):
+        driver.kernels[text := source(kernel, limits)] = kernel
+        return text
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda_driver, "library", lambda: driver)
+        patch.setattr(cuda_driver, "_started_in", None)
+        patch.setattr(printer, "source", noted)
+        patch.setattr(cuda, "cubin_for", lambda key, _, generate: generate().text.encode())
+        patch.setitem(sys.modules, "cupy", driver.cupy)
+        patch.setitem(frameworks.FRAMEWORKS, driver.cupy.ndarray, frameworks._CuPy())
+        gpus = functools.cache(cuda.cuda_devices.__wrapped__)
+        patch.setitem(sys.modules["tilewise.runtime.devices"]._BACK_ENDS, "cuda", gpus)
+        yield driver
+        gc.collect()
+        for gpu in gpus():  # what is dropped later must not reach a real driver
+            gpu.release = lambda block: None
