@@ -14,7 +14,7 @@ from reference import assert_close, random_image
 
 import tilewise as tw
 from tilewise.runtime import llvm, workers
-from tilewise.runtime.cpu import CPU
+from tilewise.runtime.cpu import CPU, CpuDevice
 
 
 def _assembly(target, name):
@@ -109,3 +109,35 @@ def test_a_large_result_takes_the_memory_of_a_dropped_one_only():
     assert third.ctypes.data == address
     assert third.flags.writeable and third.flags.c_contiguous
     assert (corner == 1).all() and (third == 3).all()
+
+
+@pytest.fixture(scope="module", params=[llvm.host(), llvm.AVX512, llvm.AVX2], ids=lambda t: t.cpu)
+def processor(request):
+    """One that this machine can stand in for, or else its own."""
+    wanted, host = request.param, llvm.host()
+    can_run = (
+        wanted.triple == host.triple and wanted.limits.vector_bytes <= host.limits.vector_bytes
+    )
+    return CpuDevice(wanted if can_run else host)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i4", "f4", "f8"])
+def test_work_on_one_byte_is_tabulated(rng, processor, dtype):
+    @tw.stencil(mode="constant", cval=7)
+    def through(img, table: tw.Table):
+        return table[img[0, 1] + 128], table[(img[1, 0] >> 3) - (img[0, 0] >> 2) + 47]
+
+    img, table = rng.integers(-128, 128, (9, 131), "i1"), rng.normal(0, 50, 250).astype(dtype)
+    padded = np.pad(img.astype(int), (0, 1), constant_values=7)
+    indices = padded[:-1, 1:] + 128, (padded[1:, :-1] >> 3) - (img >> 2) + 47
+    for found, index in zip(
+        through(img, table, device=processor, dtype=dtype), indices, strict=True
+    ):
+        np.testing.assert_array_equal(found, table.take(index, mode="clip"))
+    assert "tabulated" in plan_for(processor.limits, through, (img, table), {}).kernels[0].key
+
+
+def test_tabulating_changes_no_bit():
+    curve = tw.stencil(lambda signal, power: tw.tanh((signal[0] / 255) ** power))
+    levels = np.arange(256)
+    assert (curve(levels.astype("u1"), 2.2) == curve(levels.astype("u2"), 2.2)).all()

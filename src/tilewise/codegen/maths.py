@@ -16,7 +16,7 @@ from tilewise.codegen.rewrites.rounding import hidden
 from tilewise.dtypes import F32, I32
 
 _LN2, _LOG2_E = math.log(2), 1 / math.log(2)
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4
+LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469057e-4
 _PI_REST = 1.2246467991473532e-16
 """What `math.pi` leaves out."""
 _ERFC_VANISHES = 27.3
@@ -75,7 +75,7 @@ def _exponential(x: Term, per_unit: float, rest: Callable[[Term, Term], Term]) -
 
 
 def exp(x: Term) -> Term:
-    return _exponential(x, _LOG2_E, lambda x, n: _less_multiple(x, n, _LN2_HIGH, _LN2_LOW))
+    return _exponential(x, _LOG2_E, lambda x, n: _less_multiple(x, n, LN2_HIGH, LN2_LOW))
 
 
 def exp2(x: Term) -> Term:

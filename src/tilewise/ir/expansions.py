@@ -1,7 +1,6 @@
 """Operations written in terms of simpler ones, for targets that lack them or do them slowly."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from tilewise.ir.expr import Expr, node
 
 _ROUNDER = 1.5 * 2**23
 """Adding this to a small float32 leaves it, rounded to nearest even, in the low bits."""
-_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
-_EXP_TERMS = [1 / math.factorial(power) for power in range(7, -1, -1)]
 
 
 def _at_least(value: Expr, low: float) -> Expr:
@@ -48,66 +45,6 @@ def double_to_half(expr: Expr) -> Expr:
     bits = build.sub(build.bitcast(single, U32), build.cast(overshot, U32))
     odd = build.bit_or(bits, build.cast(build.ne(back, value), U32))
     return build.cast(build.bitcast(odd, F32), F16)
-
-
-def _polynomial(value: Expr, terms: Sequence[float]) -> Expr:
-    total = build.const(terms[0], value.dtype)
-    for term in terms[1:]:
-        total = build.call("fma", total, value, term)
-    return total
-
-
-def _scaled_exp(shifted: Expr, rest: Expr) -> Expr:
-    """`2 ** n * exp(rest)`, where `shifted` is `n + _ROUNDER`."""
-    power = build.sub(build.bitcast(shifted, I32), int(np.float32(_ROUNDER).view(np.int32)))
-    # In two factors, so that the result may be subnormal or infinite though neither factor is.
-    half = build.shr(power, 1)
-    result = _polynomial(rest, _EXP_TERMS)
-    for part in (half, build.sub(power, half)):
-        result = build.mul(result, build.bitcast(build.shl(build.add(part, 127), 23), F32))
-    return result
-
-
-def _keeping_nan(value: Expr, low: float, high: float) -> Expr:
-    value = build.select(build.lt(value, low), low, value)
-    return build.select(build.lt(high, value), high, value)
-
-
-def exp(expr: Expr) -> Expr:
-    """Of a float32, within 1 ulp or so."""
-    value = _keeping_nan(expr.args[0], -104.5, 89.0)
-    shifted = build.call("fma", value, 1 / math.log(2), _ROUNDER)
-    whole = build.sub(shifted, _ROUNDER)
-    rest = build.call("fma", whole, -_LN2_LOW, build.call("fma", whole, -_LN2_HIGH, value))
-    return _scaled_exp(shifted, rest)
-
-
-def exp2(expr: Expr) -> Expr:
-    value = _keeping_nan(expr.args[0], -151.0, 129.0)
-    shifted = build.add(value, _ROUNDER)
-    return _scaled_exp(
-        shifted, build.mul(build.sub(value, build.sub(shifted, _ROUNDER)), math.log(2))
-    )
-
-
-def log(expr: Expr) -> Expr:
-    """`log`, `log2` or `log10` of a float32, within 2 ulp or so."""
-    value = expr.args[0]
-    tiny = build.lt(value, 2.0**-126)
-    bits = build.bitcast(build.select(tiny, build.mul(value, 2.0**24), value), I32)
-    # value = 2 ** power * fraction, with the fraction between sqrt(1/2) and sqrt(2)
-    power = build.shr(build.sub(bits, int(np.float32(math.sqrt(0.5)).view(np.int32))), 23)
-    fraction = build.sub(build.bitcast(build.sub(bits, build.shl(power, 23)), F32), 1)
-    whole = build.cast(build.sub(power, build.select(tiny, 24, 0)), F32)
-    ratio = build.call("div", fraction, build.add(fraction, 2))
-    squared = build.mul(ratio, ratio)
-    series = build.mul(_polynomial(squared, [2 / 9, 2 / 7, 2 / 5, 2 / 3]), squared)
-    natural = build.call("fma", ratio, build.sub(series, fraction), fraction)
-    base = {"log": math.e, "log2": 2, "log10": 10}[expr.op]
-    result = build.call("fma", whole, math.log(2, base), build.mul(natural, 1 / math.log(base)))
-    result = build.select(build.lt(value, math.inf), result, value)
-    at_zero = build.select(build.eq(value, 0), build.const(-math.inf, F32), math.nan)
-    return build.select(build.le(value, 0), at_zero, result)
 
 
 def float_extreme(expr: Expr) -> Expr:

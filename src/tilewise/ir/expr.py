@@ -43,6 +43,7 @@ StageOnly = Literal[
     "read_at",  # attr: Access; args: three absolute positions
     "rank",  # attr: which of the args, in rising order, counting from 0; NaN if any is
     "table",  # attr: Table; args: an index for each axis, clamped
+    "tabulated",  # attr: how many entries; args: a uint8 entry, and a formula in a variable for it
 ]
 KernelOnly = Literal[
     "load",  # attr: Buffer; args: element index (a vector of them gathers), optionally a mask
@@ -58,6 +59,8 @@ KernelOnly = Literal[
     "shuffle",  # attr: lane numbers into the args laid end to end
     "splat",  # args: a scalar
     "any",  # args: a vector of bools
+    "permute",  # args: two whole vectors laid end to end, and lane numbers into them, which wrap
+    "scale",  # args: a float32, and the whole power of two, as a float32, to multiply it by
     "unpack",  # attr: (storage type, which); args: a 32-bit word of narrow elements
     "pack",  # attr: storage type; args: the narrow elements of one 32-bit word
     "paired",  # attr: "min" or "max"; args: two words, each of two 16-bit unsigned integers
@@ -161,6 +164,8 @@ def _bounds(expr: Expr) -> Interval:
             found = expr.args[0].attr.carried[expr.attr].bounds
         case "rank":
             found = bounds.hull(*(arg.bounds for arg in expr.args))
+        case "tabulated":
+            found = expr.args[1].bounds
         case "unpack":
             found = expr.attr[0].limits
         case "mul" if expr.args[0] is expr.args[1]:

@@ -1,6 +1,6 @@
 """What a device can do. Schedules and lowerings read these records, never a back end's name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 CACHE_LINE = 64
 """Of a CPU, in bytes."""
@@ -10,6 +10,10 @@ CACHE_LINE = 64
 class CpuLimits:
     vector_bytes: int
     vector_registers: int
+    narrowest_permuted: int = 0
+    """The bytes in the narrowest elements that it can `permute`; 0 if it cannot."""
+    has_scaling: bool = False
+    """Whether `scale` is one instruction."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class GpuLimits:
 
 Limits = CpuLimits | GpuLimits
 
-AVX512 = CpuLimits(vector_bytes=64, vector_registers=32)
+AVX512 = CpuLimits(vector_bytes=64, vector_registers=32, narrowest_permuted=2, has_scaling=True)
+AVX512_VBMI = replace(AVX512, narrowest_permuted=1)
 AVX2 = CpuLimits(vector_bytes=32, vector_registers=16)
 NEON = CpuLimits(vector_bytes=16, vector_registers=32)
 SSE = CpuLimits(vector_bytes=16, vector_registers=16)

@@ -80,6 +80,9 @@ class BlockEvaluator(abc.ABC):
     def is_needed(self, place: Place) -> Expr:
         """Whether the pixel's inputs are real, so that a loop on them can be trusted to end."""
 
+    def tabulated(self, formula: Expr, count: int, entry: Expr) -> Expr:
+        raise AssertionError("only the CPU's stencils tabulate")
+
     def element_at(self, offset: Expr | int) -> Expr:
         """The place in its row of what lies `offset` elements after the block's first."""
         return build.add(self.x, build.cast(build.as_expr(offset), self.signature.index))
@@ -159,6 +162,8 @@ class BlockEvaluator(abc.ABC):
                     for each in set(columns)
                 }
                 return [found[each] for each in columns]
+            case "tabulated":
+                return [self.tabulated(formula, expr.attr, entry) for entry, formula in columns]
             case "loop":
                 return [self._jam(expr, places, at)] * count
             case "result":

@@ -5,18 +5,17 @@ This is how the kernels of other forms take in the pointwise work before and aft
 
 import abc
 import copy
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Statement, Store
 from tilewise.ir.stages import Access, Image
 from tilewise.lower.blocks import BlockEvaluator, Layer, loaded_as
 from tilewise.lower.builder import Builder
-from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced
+from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp
 from tilewise.lower.folding import Place
 from tilewise.lower.gpu import chunks
 from tilewise.lower.signature import Signature
@@ -92,18 +91,19 @@ class DirectBlock(BlockEvaluator):
 
     def values(self, given: Given | None = None) -> Planes:
         """Expressions, whose loads happen in the statements that use them."""
-        return [[self.spread(v) for v in plane] for plane in self.evaluate(self.places, given)]
-
-    def spread(self, value: Expr) -> Expr:
-        """With all the block's lanes."""
-        is_narrow = value.lanes < self.lanes
-        return node("splat", value.dtype, (value,), lanes=self.lanes) if is_narrow else value
+        return [
+            [build.spread(v, self.lanes) for v in plane]
+            for plane in self.evaluate(self.places, given)
+        ]
 
     def load(self, builder: Builder, padding: Sequence[Expr] | None = None) -> Planes:
         """Variables that hold `values`; outside the image, each plane's `padding` if given."""
         names = [image.name for image in self.phase.images for _ in image.values]
         held = [
-            [builder.mutable(name, self.spread(build.const(0, v.dtype))) for _ in self.places]
+            [
+                builder.mutable(name, build.spread(build.const(0, v.dtype), self.lanes))
+                for _ in self.places
+            ]
             for name, v in zip(names, self.phase.values, strict=True)
         ]
         for block in self.versions(builder):
@@ -211,22 +211,16 @@ class CpuDirect(DirectBlock):
         shape: Block,
         lanes: int,
     ) -> None:
-        self.lanes = lanes
+        self.lanes, self.lane_numbers = lanes, ramp(lanes, signature.index)
         super().__init__(group, signature, layer, y, x, shape)
 
-    @functools.cached_property
-    def ramp(self) -> Expr:
-        """Each lane's number."""
-        steps = tuple(build.const(lane, self.signature.index) for lane in range(self.lanes))
-        return node("vector", self.signature.index, steps, lanes=self.lanes)
-
     def element_at(self, offset: Expr | int) -> Expr:
-        return build.add(super().element_at(offset), self.ramp)
+        return build.add(super().element_at(offset), self.lane_numbers)
 
     def _mask(self, row: int, step: int, offset: int) -> Expr | None:
         """Of the vector `offset` into the block's run of memory, with `step` to a pixel."""
         first = build.add(build.mul(self.x, step), offset)
-        return None if self.inside else self._holds(row, build.add(first, self.ramp), step)
+        return None if self.inside else self._holds(row, build.add(first, self.lane_numbers), step)
 
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
         image, array = access.image, self.signature.arrays[access.image]
@@ -262,7 +256,7 @@ class CpuDirect(DirectBlock):
         for place, run in enumerate(runs):
             offset = build.const(place * self.lanes, start.dtype)
             if array.form.step is None:
-                offset = build.mul(build.add(self.ramp, offset), array.column)
+                offset = build.mul(build.add(self.lane_numbers, offset), array.column)
             mask = self._mask(row, step, place * self.lanes)
             stores.append(Store(array.buffer, build.add(start, offset), run, mask))
         return stores

@@ -38,7 +38,7 @@ def host() -> Target:
     if not triple.startswith("x86"):
         vectors = limits.NEON
     elif all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
-        vectors = limits.AVX512
+        vectors = limits.AVX512_VBMI if features.get("avx512vbmi") else limits.AVX512
     else:
         vectors = limits.AVX2 if features.get("avx2") else limits.SSE
     if "windows" in triple:

@@ -23,6 +23,7 @@ BRANCHING = ("div", "sqrt")
 
 _FREE = ("const", "var", "uniform", "extent", "result", "loop", "read", "table", "bitcast")
 _DEAR = {"div": 9, "sqrt": 9, "quot": 12, "rem": 12, "fmod": 20, "read_at": 10, "exp": 6, "exp2": 4}
+_DEAR |= {"tabulated": 8}
 _ROUNDING = ("floor", "ceil", "trunc", "rint")
 _TRIPS_WHEN_UNKNOWN = 32
 _FEWEST_PAIRS = 4
@@ -95,7 +96,7 @@ def _can_pair(expr: Expr) -> bool:
     return expr.op in ("min", "max") and expr.dtype is I32 and U16.holds(expr.bounds)
 
 
-def _weight(expr: Expr) -> int:
+def weight_of(expr: Expr) -> int:
     if expr.op in _FREE or (expr.op == "cast" and expr.args[0].op == "read"):
         return 0
     return _DEAR.get(expr.op, 16 if expr.op in MATHS and expr.op not in _ROUNDING else 1)
@@ -103,7 +104,8 @@ def _weight(expr: Expr) -> int:
 
 @functools.lru_cache(maxsize=256)
 def work_of(phase: Phase) -> Work:
-    nodes = walk(phase.values)
+    formulas = {each.args[1] for each in walk(phase.values) if each.op == "tabulated"}
+    nodes = walk(phase.values, formulas)
     loops = [expr for expr in nodes if expr.op == "loop"]
     trips = {}
     for loop in loops:
@@ -118,13 +120,13 @@ def work_of(phase: Phase) -> Work:
     sizes: Counter[int] = Counter()
     for expr, (shape, _) in shapes.items():
         sizes[max(each.dtype.size for each in (expr, *expr.args[: expr.op != "read"]))] += (
-            _weight(expr) or expr.op == "read"
+            weight_of(expr) or expr.op == "read"
         ) * times.get(expr, 1)
         if expr not in partial and expr not in folds:
             alike[shape].append(expr)
 
     def cost(expr: Expr) -> float:
-        return _weight(expr) * times.get(expr, 1)
+        return weight_of(expr) * times.get(expr, 1)
 
     patterns: dict[Offsets, float] = defaultdict(float)
     sources = []
@@ -142,8 +144,8 @@ def work_of(phase: Phase) -> Work:
         else:
             patterns[frozenset([(0, 0)])] += cost(expr) * (len(terms) - 1)
     return Work(
-        sum(map(_weight, nodes)),
-        sum(_weight(expr) * times.get(expr, 1) for expr in nodes),
+        sum(map(weight_of, nodes)),
+        sum(weight_of(expr) * times.get(expr, 1) for expr in nodes),
         _live_between_rows(nodes, phase),
         any(read.op == "read_at" for read in phase.reads)
         or any(e.args[1].op != "const" for e in loops),

@@ -17,7 +17,8 @@ from tilewise.schedule.narrowing import narrowed
 from tilewise.schedule.reductions import CPU_LINE
 from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block, CpuSchedule
-from tilewise.schedule.staging import stage_inputs
+from tilewise.schedule.staging import rewritten, stage_inputs
+from tilewise.schedule.tabulation import tabulated
 
 WIDEST_MARGIN = Halo(64, 64, 512, 512)
 """Past this a stage is stored: each strip of rows would recompute too much of it."""
@@ -34,8 +35,9 @@ _TASKS_PER_THREAD = 6
 
 
 @functools.lru_cache(maxsize=256)
-def prepare(group: Group) -> Group:
+def prepare(group: Group, limits: CpuLimits) -> Group:
     """An input that is read sideways goes through a line buffer, which holds its border."""
+    group = rewritten(group, lambda expr: expr, then=functools.partial(tabulated, limits=limits))
     return narrowed(stage_inputs(group, lambda read: read.args[COLUMN].bounds != (0, 0)))
 
 

@@ -20,8 +20,12 @@ def rewritten(
     rule: Callable[[Expr], Expr],
     replacements: Mapping[Expr, Expr] | None = None,
     staged: Collection[Expr] = (),
+    then: Callable[[tuple[Expr, ...]], tuple[Expr, ...]] = tuple,
 ) -> Group:
-    """`group` with `rule` applied to every expression, and a new stage for each of `staged`."""
+    """`group` with `rule` applied to every expression, and `then` to each stage's values.
+
+    Each of `staged` becomes a new stage.
+    """
     images: dict[Image, Image] = {}
     became = dict(replacements or {})
     in_new_stages: dict[Expr, Expr] = {}
@@ -38,7 +42,8 @@ def rewritten(
                 values = rewrite([value], follow, in_new_stages)
                 plane = Image(group.names.get(value, "shared"), value.dtype, None, values)
                 became[value] = stages.read(Access(plane, 0, None), value.dtype)
-        images[image] = dataclasses.replace(image, values=rewrite(image.values, follow, became))
+        values = then(rewrite(image.values, follow, became))
+        images[image] = dataclasses.replace(image, values=values)
     became |= in_new_stages
     names = {became[expr]: name for expr, name in group.names.items() if expr in became}
     outputs = tuple(images[each] for each in group.outputs)

@@ -17,6 +17,7 @@ from tilewise.runtime.workers import thread_count
 from tilewise.schedule import cpu, reductions
 from tilewise.schedule.geometry import CHUNK, Geometry, variant_of
 from tilewise.schedule.groups import Group
+from tilewise.schedule.narrowing import narrowed
 from tilewise.schedule.schedules import Block
 
 
@@ -41,7 +42,7 @@ def cpu_step(
 ) -> Step:
     """With `may_vary` the cell follows the image's size, and one kernel serves many."""
     bound = reductions.cpu_bound(cell, geometry.interleave) if may_vary else None
-    group = cpu.prepare(with_cell(group, bound or cell, geometry, bound is not None))
+    group = narrowed(with_cell(group, bound or cell, geometry, bound is not None))
     signature = Signature(group, variant_of(group, geometry, wants_alignment=False))
     task, tasks, threads = cpu.split_cells(group, cell, geometry, limits, thread_count())
     sizes = cpu_reduction.sizes(signature)

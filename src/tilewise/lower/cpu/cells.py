@@ -14,8 +14,7 @@ from tilewise.ir.monoids import Element, Monoid
 from tilewise.ir.stages import Image
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import Builder
-from tilewise.lower.cpu.lanes import ramp
-from tilewise.lower.cpu.shuffles import interleave, shuffle
+from tilewise.lower.cpu.shuffles import interleave, ramp, shuffle
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.lower.sinks import Results, Totals, entering, named, real_pixels
 from tilewise.schedule.cost import Work

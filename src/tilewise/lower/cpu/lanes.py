@@ -6,7 +6,7 @@ masks, and a side that no lane takes is skipped.
 
 from collections.abc import Mapping
 
-from tilewise.dtypes import BOOL, I32, DType
+from tilewise.dtypes import BOOL
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import (
@@ -25,16 +25,10 @@ from tilewise.ir.kernel import (
 from tilewise.ir.limits import CACHE_LINE
 from tilewise.ir.statements import Block, buffers_accessed, replaced
 from tilewise.ir.traverse import walk
-from tilewise.lower.cpu.shuffles import load_spaced, shuffle
+from tilewise.lower.cpu.shuffles import load_spaced, ramp, shuffle
 
 _WORTH_SKIPPING = 12
 """The operations that cost as much as testing whether any lane needs them."""
-
-
-def ramp(lanes: int, dtype: DType = I32, step: int = 1) -> Expr:
-    return node(
-        "vector", dtype, tuple(build.const(n * step, dtype) for n in range(lanes)), lanes=lanes
-    )
 
 
 def in_lanes(

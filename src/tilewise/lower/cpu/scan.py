@@ -14,7 +14,7 @@ from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
 from tilewise.ir.limits import CACHE_LINE
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer
-from tilewise.lower.cpu.shuffles import deinterleave, interleave, shuffle
+from tilewise.lower.cpu.shuffles import deinterleave, interleave, ramp, shuffle
 from tilewise.lower.direct import CpuDirect, Planes
 from tilewise.lower.scan import Flow, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.lower.signature import Array
@@ -143,7 +143,7 @@ class _AlongRows(_Lowering):
 
     @property
     def ramp(self) -> Expr:
-        return node("vector", I32, tuple(map(build.const, range(self.lanes))), lanes=self.lanes)
+        return ramp(self.lanes)
 
     def walk(self, piece: Expr, chain: Expr) -> None:
         builder, above = self.builder, self.parameters.above

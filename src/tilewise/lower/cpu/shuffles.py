@@ -2,9 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
+from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer
+
+
+def ramp(lanes: int, dtype: DType = I32, step: int = 1) -> Expr:
+    return node(
+        "vector", dtype, tuple(build.const(n * step, dtype) for n in range(lanes)), lanes=lanes
+    )
 
 
 def shuffle(vectors: Sequence[Expr], picks: Iterable[int]) -> Expr:

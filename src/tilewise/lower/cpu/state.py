@@ -6,7 +6,8 @@ from tilewise.ir.kernel import Kernel
 from tilewise.ir.state import StateUpdate
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, task_position
-from tilewise.lower.cpu.lanes import in_lanes, ramp
+from tilewise.lower.cpu.lanes import in_lanes
+from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.signature import Signature
 from tilewise.lower.state import pixel
 from tilewise.schedule.groups import Group

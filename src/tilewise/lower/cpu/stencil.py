@@ -18,14 +18,15 @@ from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as, rank_o
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.cpu.cells import Cells, StepSink
-from tilewise.lower.cpu.lanes import ramp
-from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced
+from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp
+from tilewise.lower.cpu.tables import Tables
 from tilewise.lower.folding import Place
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import halo_of, union
 from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block, CpuSchedule
+from tilewise.schedule.tabulation import ENTRY
 
 STRIP_ROWS = build.variable("strip_rows", I32)
 """The last parameter of every CPU kernel."""
@@ -62,6 +63,7 @@ class _Lowering:
         }
         self.scratch = list(self.lines.values())
         self.builder = builder = Builder(fenced=True)
+        self.tabulated = Tables(limits)
         across, down, layer = task_position(signature.index)
         self.layer = enter_layer(builder, signature, layer)
         # A last tile or strip that is less than a block moves back, and overlaps its neighbour.
@@ -126,7 +128,11 @@ class _Lowering:
                     if self.sink and phase is phases[-1]:
                         self.sink.take(first)
         parameters = (*self.signature.parameters, STRIP_ROWS)
-        return Kernel(self.group.name, parameters, tuple(self.scratch), (1, 1, 1), builder.body)
+        scratch, filling = (
+            (*self.scratch, *self.tabulated.buffers.values()),
+            self.tabulated.filling(),
+        )
+        return Kernel(self.group.name, parameters, scratch, (1, 1, 1), filling.body + builder.body)
 
     def _step(self, phase: Phase, block: Block, first: Expr, y: Expr) -> None:
         """Computes `step` rows of `phase` from row `first` on."""
@@ -284,6 +290,9 @@ class _Block(BlockEvaluator):
             super().element_at(offset), ramp(self.lanes, self.signature.index, self.stride)
         )
 
+    def tabulated(self, formula: Expr, count: int, entry: Expr) -> Expr:
+        return self.owner.tabulated.look_up(formula, count, build.spread(entry, self.lanes))
+
     def is_needed(self, place: Place) -> Expr:
         owner, margin = self.owner, self.owner.margins[self.phase]
         y, x = self.row_at(place[0]), self.element_at(place[1])
@@ -376,7 +385,7 @@ class _Block(BlockEvaluator):
     def emit(self, block: Block, hints: list[Prefetch]) -> None:
         spacing = self.lanes if self.stride == 1 else 1
         places = [(r, c * spacing) for r in range(block.rows) for c in range(block.columns)]
-        values = iter(self.evaluate(places))
+        values = iter(self.evaluate(places, {ENTRY: [self.owner.tabulated.entry] * len(places)}))
         is_staged = self.phase in self.owner.rings
         stores = []
         unstored = self.group.outputs[len(self.group.stored) :]

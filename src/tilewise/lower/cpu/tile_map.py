@@ -12,7 +12,8 @@ from tilewise.ir.stages import Image
 from tilewise.ir.statements import Block
 from tilewise.ir.tidy import tidy, with_wide_scopes
 from tilewise.ir.tile_maps import TileMap
-from tilewise.lower.cpu.lanes import in_lanes, ramp, suits_lanes
+from tilewise.lower.cpu.lanes import in_lanes, suits_lanes
+from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.lower.tile_map import TileLowering
 

@@ -1,0 +1,153 @@
+"""CPU kernels as LLVM IR.
+
+The entry point is `i32 (ptr parameters, ptr scratch, ptr counter, i64 most)`. It takes up to
+`most` tasks by advancing the shared counter, and returns whether any may be left. The parameters
+end with the number of tasks on each of three axes.
+"""
+
+from collections.abc import Sequence
+
+from tilewise.codegen.llvm.expressions import Expressions
+from tilewise.codegen.llvm.writer import type_of
+from tilewise.codegen.names import entry_name
+from tilewise.dtypes import I64
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import (
+    Assign,
+    Break,
+    Buffer,
+    Fence,
+    For,
+    Forever,
+    If,
+    Kernel,
+    Let,
+    Prefetch,
+    Statement,
+    Store,
+)
+from tilewise.ir.limits import CpuLimits
+from tilewise.ir.packing import packing, scratch_offsets
+
+_GRID = tuple(build.variable(f"tasks_{axis}", I64) for axis in "xyz")
+_ENTRY_PARAMETERS = "ptr %parameters, ptr %scratch, ptr %counter, i64 %most"
+
+
+def source(kernel: Kernel, limits: CpuLimits) -> str:
+    return _Statements(kernel, limits).module()
+
+
+class _Statements(Expressions):
+    def __init__(self, kernel: Kernel, limits: CpuLimits) -> None:
+        super().__init__(limits)
+        self.kernel = kernel
+        self.slots: list[str] = []
+        self.exits: list[str] = []
+
+    def slot(self, variable: Expr, value: str) -> None:
+        kind = type_of(variable.dtype, variable.lanes)
+        if variable not in self.mutable:
+            self.mutable[variable] = f"%slot{next(self.counter)}"
+            self.slots.append(f"  {self.mutable[variable]} = alloca {kind}")
+        self.lines.append(f"  store {kind} {value}, ptr {self.mutable[variable]}")
+
+    def module(self) -> str:
+        parameters = (*self.kernel.parameters, *_GRID)
+        for parameter, offset in zip(parameters, packing(parameters)[1], strict=True):
+            value = self.emit(f"getelementptr i8, ptr %parameters, i64 {offset}")
+            if not isinstance(parameter, Buffer):
+                value = self.emit(f"load {type_of(parameter.dtype)}, ptr {value}, align 1")
+            elif parameter.space == "device":
+                value = self.emit(f"load ptr, ptr {value}, align 1")
+            self.named[parameter] = value
+        for buffer, offset in zip(
+            self.kernel.scratch, scratch_offsets(self.kernel.scratch), strict=False
+        ):
+            self.named[buffer] = self.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
+        across, down, layers = (self.named[each] for each in _GRID)
+        tasks = self.emit(f"mul i64 {self.emit(f'mul i64 {across}, {down}')}, {layers}")
+        taken = build.variable("taken", I64)
+        self.slot(taken, "0")
+        self.jump("next", "next")
+        self.branch(self.emit(f"icmp slt i64 {self.value(taken)}, %most"), "take", "pause")
+        self.slot(taken, self.emit(f"add i64 {self.value(taken)}, 1"))
+        task = self.emit("atomicrmw add ptr %counter, i64 1 monotonic")
+        self.branch(self.emit(f"icmp slt i64 {task}, {tasks}"), "work", "done")
+        for axis, extent in enumerate((across, down, layers)):
+            self.named["group", axis] = self.emit(f"urem i64 {task}, {extent}")
+            task = self.emit(f"udiv i64 {task}, {extent}")
+        self.block(self.kernel.body)
+        self.jump("next", "pause")
+        self.lines.append("  ret i32 1\ndone:\n  ret i32 0")
+        heading = f"define i32 @{entry_name(self.kernel.name)}({_ENTRY_PARAMETERS}) #0 {{"
+        attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
+        parts = (*self.declarations.values(), heading, *self.slots, *self.lines, "}", attributes)
+        return "\n".join(parts) + "\n"
+
+    def block(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            self.values = {}
+            self.statement(statement)
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Let(variable, value, False):
+                if value.op == "add" and value.lanes == 1 and value.dtype.is_integer:
+                    self.sums[variable] = self.terms(value)
+                self.named[variable] = self.value(value, variable.lanes)
+            case Let(variable, value) | Assign(variable, value):
+                self.slot(variable, self.value(value, variable.lanes))
+            case Store():
+                self.store(statement)
+            case Prefetch(buffer, index):
+                address = self.address(buffer, index)
+                self.call("llvm.prefetch.p0", "void", f"ptr {address}", "i32 0", "i32 2", "i32 1")
+            case Fence():
+                # A label: the one thing, short of a call, that LLVM's scheduler will not cross.
+                self.call("llvm.codeview.annotation", "void", "metadata !{}")
+            case If(condition, body, otherwise):
+                yes, no, end = self.labels("then", "else", "endif")
+                self.branch(self.value(condition), yes, no)
+                self.block(body)
+                self.jump(end, no)
+                self.block(otherwise)
+                self.jump(end, end)
+            case For(variable, start, stop, step, body):
+                head, inside, end = self.labels("for", "body", "endfor")
+                limit, kind = self.value(stop), type_of(variable.dtype)
+                self.slot(variable, self.value(start))
+                self.jump(head, head)
+                count = self.named[variable] = self.emit(
+                    f"load {kind}, ptr {self.mutable[variable]}"
+                )
+                self.branch(self.emit(f"icmp slt {kind} {count}, {limit}"), inside, end)
+                self.loop_body(body, end)
+                self.slot(variable, self.emit(f"add nsw {kind} {count}, {self.value(step)}"))
+                self.jump(head, end)
+            case Forever(body):
+                head, end = self.labels("loop", "endloop")
+                self.jump(head, head)
+                self.loop_body(body, end)
+                self.jump(head, end)
+            case Break():
+                self.jump(self.exits[-1], *self.labels("unreachable"))
+
+    def loop_body(self, body: Sequence[Statement], end: str) -> None:
+        self.exits.append(end)
+        self.block(body)
+        self.exits.pop()
+
+    def store(self, store: Store) -> None:
+        buffer, value = store.buffer, self.typed(store.value)
+        if store.index.lanes == 1 and store.mask is None:
+            address = self.address(buffer, store.index)
+            # LLVM would make a blend a masked store, for which a later load must wait.
+            old = store.value.args[2] if store.value.op == "select" else None
+            is_blend = old is not None and old.op == "load" and old.attr is buffer
+            value = f"volatile {value}" if is_blend else value
+            self.lines.append(f"  store {value}, ptr {address}, align {buffer.dtype.size}")
+            return
+        suffix, address, lanes = self.masked(buffer, store.index, store.value.lanes, store.mask)
+        name = f"llvm.masked.{'store' if store.index.lanes == 1 else 'scatter'}.{suffix}"
+        self.call(name, "void", value, *address.split(", "), lanes)
