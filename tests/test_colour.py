@@ -199,3 +199,16 @@ def test_the_command(tmp_path, rng, channels):
     colours = 3 if planes.shape[2] >= 3 else 1
     assert (result[..., :3] == 255 - planes[..., :colours]).all()
     np.testing.assert_array_equal(result[..., 3:], planes[..., colours:])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tw.read_cube(0), "path"),
+        (lambda: tw.Cube(curves=[[0, 0, 0], [1, 1]]), "array of numbers"),
+        (lambda: tw.lookup(None, [0]), "table must be an array"),
+    ],
+)
+def test_arguments_of_the_wrong_kind(call, message):
+    with pytest.raises(tw.Error, match=message):
+        call()

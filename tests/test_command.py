@@ -228,6 +228,14 @@ def test_folders_as_targets():
     assert "another input" in fails("blur", "new", ".")
 
 
+def test_a_circular_link_fails_alone():
+    os.mkdir("photos")
+    os.rename("in.png", "photos/in.png")
+    os.symlink("loop.png", "photos/loop.png")
+    assert "loop.png" in fails("blur", "photos", "soft")
+    assert os.listdir("soft") == ["in.png"]
+
+
 def test_ctrl_c_while_writing_over_the_input(folder, monkeypatch):
     def interrupted(file, pages, quality):
         file.write(b"half")

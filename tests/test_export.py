@@ -363,3 +363,11 @@ def test_the_command(tmp_path, capsys):
     assert "setThreadgroupMemoryLength" in capsys.readouterr().out
     assert command("export", "sobel", "--array", "wide") == 1
     assert "1080x1920x3:uint8" in capsys.readouterr().err
+
+
+def test_a_misspelt_or_oversized_parameter_is_refused():
+    exported = tw.export(tw.laplace, np.zeros((4, 4), np.float32), target="wgsl")
+    with pytest.raises(tw.ArgumentError, match="no parameter widht"):
+        exported.in_order(widht=9)
+    with pytest.raises(tw.ArgumentError, match="cannot hold"):
+        exported.pack(width=2**40)

@@ -27,7 +27,7 @@ def demo(
         str, typer.Option(help="One of `tilewise devices`, or auto: a GPU if there is one.")
     ] = "auto",
 ) -> None:
-    """Draw and filter some pictures, and print the device and its times."""
+    """Draw and filter some pictures, and print the times."""
     if device == "auto":
         device = best_device()
     canvas = tw.asarray(np.zeros((*_SIZE, 3), np.uint8), device=device)

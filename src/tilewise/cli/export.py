@@ -33,7 +33,7 @@ def _counts(described: str) -> Any:
 def export(
     function: Reference,
     out: Annotated[
-        str | None, typer.Argument(metavar="[OUT]", help="A file; by default it is printed.")
+        str | None, typer.Argument(metavar="OUT", help="A file; by default it is printed.")
     ] = None,
     target: Annotated[
         Literal["metal", "cuda", "wgsl"] | None,
@@ -42,7 +42,9 @@ def export(
     arrays: Arrays = None,
     settings: Settings = None,
     textures: Annotated[bool, typer.Option(help="Take textures in place of buffers.")] = False,
-    stage: Literal["compute", "fragment"] = "compute",
+    stage: Annotated[
+        Literal["compute", "fragment"], typer.Option(help="fragment is a pixel shader on textures.")
+    ] = "compute",
     schedule: Annotated[
         Literal["direct", "staged"] | None, typer.Option(help="staged shows the tile and its halo.")
     ] = None,

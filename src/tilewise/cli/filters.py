@@ -57,7 +57,7 @@ def denoise(
         ),
     ] = None,
 ) -> Effect:
-    """Remove noise and keep edges, with a median or a bilateral filter.
+    """Remove noise with a median or a bilateral filter.
 
     For example: tilewise denoise night.jpg calm.jpg --radius 4 --bilateral 40
     """

@@ -22,7 +22,9 @@ def _grade_any(img: Any, cube: tw.Const, interpolation: tw.Const) -> Any:
 @on_files
 def grade(
     lut: Annotated[str, typer.Option(metavar="FILE.cube", help="A 1-D or 3-D colour table.")],
-    interpolation: Literal["tetrahedral", "trilinear"] = "tetrahedral",
+    interpolation: Annotated[
+        Literal["tetrahedral", "trilinear"], typer.Option(help="Between a 3-D table's entries.")
+    ] = "tetrahedral",
 ) -> Effect:
     """Change colours through a .cube lookup table.
 

@@ -77,10 +77,15 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
+def _real(path: Path) -> Path:
+    """`Path.resolve` would raise at a link that leads round in a circle."""
+    return Path(os.path.realpath(path))
+
+
 def _jobs_in(
     source: Path, target: Path, unreadable: list[OSError], only_videos: bool
 ) -> list[tuple[Path, Path]]:
-    files = list(_files_in(source, target.resolve(), unreadable))
+    files = list(_files_in(source, _real(target), unreadable))
     is_wanted = is_video if only_videos else is_supported
     jobs = [(each, target / each.relative_to(source)) for each in files if is_wanted(each)]
     with naming(source):
@@ -89,9 +94,9 @@ def _jobs_in(
     with naming(target):
         if is_supported(target) and not target.is_dir():
             raise tw.ArgumentError("IN is a folder, so OUT must be one too")
-        inputs = {each.resolve() for each, _ in jobs}
+        inputs = {_real(each) for each, _ in jobs}
         for each, result in jobs:
-            if result.resolve() in inputs and result.resolve() != each.resolve():
+            if _real(result) in inputs and _real(result) != _real(each):
                 raise tw.ArgumentError(
                     f"a result would replace another input, {printable(str(result))}"
                 )
@@ -100,7 +105,7 @@ def _jobs_in(
         shown = printable(", ".join(others[:3])) + (", ..." if others[3:] else "")
         complain(f"skipping {len(others)} file(s) of other kinds: {shown}")
     # In place, a file and a link to it are one job.
-    return list({result.resolve(): (each, result) for each, result in jobs}.values())
+    return list({_real(result): (each, result) for each, result in jobs}.values())
 
 
 def _files_in(folder: Path, results: Path, unreadable: list[OSError]) -> Iterator[Path]:
@@ -109,7 +114,7 @@ def _files_in(folder: Path, results: Path, unreadable: list[OSError]) -> Iterato
         folders[:] = sorted(
             name
             for name in folders
-            if not name.startswith(".") and Path(parent, name).resolve() != results
+            if not name.startswith(".") and _real(Path(parent, name)) != results
         )
         links = [name for name in folders if os.path.islink(Path(parent, name))]  # not followed
         yield from (

@@ -54,6 +54,6 @@ def tune(
     layout: options.Layout = None,
     seconds: Annotated[float, typer.Option(help="How long to search.")] = 10,
 ) -> None:
-    """Find a function's quickest schedule, keep it for later calls, and print it."""
+    """Find a function's quickest schedule. It is printed, and kept for later calls."""
     args, named = _call(function, arrays, settings, device, mode=mode, layout=layout)
     print(tw.tune(*args, **{"seconds": seconds, **named}))

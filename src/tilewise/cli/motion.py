@@ -11,7 +11,7 @@ import typer
 import tilewise as tw
 from tilewise.cli.jobs import run_each
 from tilewise.cli.options import Device, MaxPixels, Quality
-from tilewise.media.atomic import check_replaceable
+from tilewise.media.atomic import check_replaceable, is_same_file
 from tilewise.media.effects import is_supported
 from tilewise.media.events import Event, Watcher, write_events
 from tilewise.media.failures import naming
@@ -46,7 +46,7 @@ def motion(
     quality: Quality = None,
     max_pixels: MaxPixels = MAX_PIXELS,
 ) -> None:
-    """Find what moves in a video from a still camera: white in OUT, on black.
+    """Find what moves before a still camera. It is white in OUT, on black.
 
     For example: tilewise motion door.mp4 masks.mp4 --events door.csv
     """
@@ -60,9 +60,8 @@ def motion(
     if events is not None:
         with naming(Path(events)):
             check_replaceable(Path(events))
-            if is_supported(Path(events)) or Path(events).resolve() in (
-                Path(each).resolve() for each in (source, target)
-            ):
+            is_taken = any(is_same_file(Path(events), Path(each)) for each in (source, target))
+            if is_taken or is_supported(Path(events)):
                 raise tw.ArgumentError("--events writes text; give it a name such as events.csv")
     found: dict[Path, list[Event]] = {}
 
@@ -76,7 +75,7 @@ def motion(
         video: Path, masks: Path, report: Callable[[float], object], remark: Callable[[str], object]
     ) -> None:
         with naming(masks):
-            if masks.resolve() == video.resolve():
+            if is_same_file(masks, video):
                 raise tw.ArgumentError("the masks would replace the video; give OUT another name")
         watcher = Watcher(min_area, gap)
         transcode(

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from typing import Any
 
 from tilewise import api as tw
@@ -13,7 +14,8 @@ def checked_number(
     is_number = isinstance(value, numbers.Integral if whole else numbers.Real)
     if not is_number:
         raise tw.ArgumentTypeError(f"{name} must be a{' whole' * whole} number, not {value!r}")
-    if not (low <= float(value) <= high and math.isfinite(value)):
+    number = value if isinstance(value, int) else float(value)  # an int may be too long for one
+    if not (low <= number <= high and abs(number) <= sys.float_info.max):
         span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise tw.ArgumentError(f"{name} must be finite and {span}, not {value!r}")
     return int(value) if whole else float(value)

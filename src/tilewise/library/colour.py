@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import along, spatial_axes
+from tilewise.library.common import along, check_tables, spatial_axes
 
 _Triple = tuple[float, float, float]
 _UNIT = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
@@ -41,6 +41,7 @@ def lookup(table: tw.Table, index: Any) -> Any:
     array([15., 25.])
     """
     spatial_axes(index)
+    check_tables(table=table)
     if table.ndim > 2 or (table.ndim == 2 and "C" in index.layout):
         raise tw.ArgumentError(
             "lookup takes a 1-D table, or a 2-D one and an index without channels; got "
@@ -71,7 +72,7 @@ class Cube:
         for name, rank in (("table", 3), ("curves", 1)):
             if getattr(self, name) is not None:
                 # A read-only copy, since compiled functions hold on to its contents.
-                entries = np.array(getattr(self, name), np.float32, ndmin=1)
+                entries = self._numbers(name, np.float32)
                 entries.flags.writeable = False
                 if entries.shape != (len(entries),) * rank + (3,) or len(entries) < 2:
                     shape = ", ".join("n" * rank)
@@ -80,13 +81,19 @@ class Cube:
                         f"not {entries.shape}"
                     )
                 object.__setattr__(self, name, entries)
-            domain = np.array(getattr(self, f"{name}_domain"), float)
+            domain = self._numbers(f"{name}_domain", float)
             usable = domain.shape == (2, 3) and np.isfinite(domain).all()
             if not (usable and (domain[0] < domain[1]).all()):
                 raise tw.ArgumentError(
                     f"{name}_domain must be three minima, then three maxima above them"
                 )
             object.__setattr__(self, f"{name}_domain", tuple(map(tuple, domain.tolist())))
+
+    def _numbers(self, name: str, dtype: Any) -> Any:
+        try:
+            return np.array(getattr(self, name), dtype, ndmin=1)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise tw.ArgumentError(f"{name} must be an array of numbers: {error}") from None
 
 
 def _placement(domain: Any, length: int, full_scale: float) -> list[list[float]]:

@@ -46,6 +46,13 @@ def whole_per_axis(name: str, value: Any, img: Any, least: int = -WIDEST_RADIUS)
     return [int(each) for each in values]
 
 
+def check_tables(**tables: Any) -> None:
+    """A `tw.Table` may be None, but the library's may not."""
+    for name, table in tables.items():
+        if table is None:
+            raise tw.ArgumentTypeError(f"{name} must be an array, not None")
+
+
 def check_radius(name: str, radius: float) -> None:
     if radius > WIDEST_RADIUS:
         raise tw.LimitError(

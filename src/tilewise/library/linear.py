@@ -11,6 +11,7 @@ from tilewise.library.common import (
     as_average_of,
     as_weighted_sum_of,
     check_radius,
+    check_tables,
     check_window,
     per_axis,
     spatial_axes,
@@ -45,8 +46,7 @@ def _correlate(img: Any, weights: tw.Table, anchor: tw.Const, flip: tw.Const) ->
 
 def _anchor(img: Any, weights: Any, origin: Any) -> list[int]:
     rank = len(spatial_axes(img))
-    if weights is None:
-        raise tw.ArgumentTypeError("weights must be an array, not None")
+    check_tables(weights=weights)
     if weights.ndim != rank:
         raise tw.ArgumentError(
             f"an image of layout {img.layout} takes weights with {rank} axes, one for each "
@@ -80,8 +80,8 @@ def convolve(img: Any, weights: tw.Table, origin: tw.Const = 0) -> Any:
     >>> convolve([0, 0, 1, 0, 0], [1, 2, 3])
     array([0., 1., 2., 3., 0.])
     """
-    centres = zip(weights.shape, _anchor(img, weights, origin), strict=True)
-    anchor = [size - 1 - centre for size, centre in centres]
+    centres = zip(_anchor(img, weights, origin), weights.shape, strict=True)
+    anchor = [size - 1 - centre for centre, size in centres]
     return as_weighted_sum_of(_correlate(img, weights, anchor, flip=True), img)
 
 
@@ -102,6 +102,7 @@ def separable(img: Any, column: tw.Table, row: tw.Table) -> Any:
            [1., 2., 1.]])
     """
     rank = len(spatial_axes(img))
+    check_tables(column=column, row=row)
     if rank < 2 or column.ndim != 1 or row.ndim != 1:
         raise tw.ArgumentError(
             "separable takes an image with rows and columns, and two 1-D arrays of weights; got "

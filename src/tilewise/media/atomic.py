@@ -41,3 +41,11 @@ def check_replaceable(path: Path) -> None:
         raise FileError("it is not an ordinary file")
     if path.exists() and not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, "it is read-only")
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    """Through links, and on a disk that ignores the case of names."""
+    try:
+        return one.samefile(other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)

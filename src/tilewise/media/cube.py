@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 import tilewise as tw
-from tilewise.media.failures import FileError, PathLike, naming
+from tilewise.media.failures import FileError, PathLike, as_path, naming
 
 _LONGEST = {"LUT_1D_SIZE": 65536, "LUT_3D_SIZE": 256}
 _COUNTS = {
@@ -21,7 +21,11 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 def read_cube(path: PathLike) -> tw.Cube:
     """The transform in a `.cube` file: 1-D curves, a 3-D table, or the one before the other."""
-    with naming(path), open(path, encoding="utf-8-sig", errors="replace") as lines:
+    path = as_path(path)
+    with (
+        naming(path, "it cannot be opened"),
+        open(path, encoding="utf-8-sig", errors="replace") as lines,
+    ):
         return _Reader(lines).cube()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import tilewise as tw
 from tilewise.media import alpha, formats, images
-from tilewise.media.atomic import check_replaceable
+from tilewise.media.atomic import check_replaceable, is_same_file
 from tilewise.media.failures import FileError, naming
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
 from tilewise.media.storing import Store
@@ -68,7 +68,7 @@ def _loss(effect: Effect, store: Store, source: Path, target: Path) -> str | Non
     """What storing the result loses. That is refused if the input would be gone too."""
     loss = None if effect.saturates else store.loss()
     with naming(target):
-        if loss and target.resolve() == source.resolve():
+        if loss and is_same_file(source, target):
             raise FileError(
                 f"it is left as it was: {loss}; write another file, or give the function a dtype"
             )

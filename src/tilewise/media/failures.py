@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import tilewise as tw
@@ -13,6 +14,12 @@ PathLike = str | bytes | os.PathLike[str]
 
 class FileError(tw.Error, OSError, ValueError):
     """A file is damaged or of the wrong kind, or its format cannot hold what it was given."""
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise tw.ArgumentTypeError(f"expected a file's path, not {type(path).__name__}")
+    return Path(os.fsdecode(path))
 
 
 def printable(text: str) -> str:

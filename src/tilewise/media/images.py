@@ -1,6 +1,6 @@
 """Reading and writing image files."""
 
-import os
+import numbers
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import tilewise as tw
 from tilewise.media import alpha, formats
 from tilewise.media.atomic import replacing
-from tilewise.media.failures import FileError, PathLike, naming
+from tilewise.media.failures import FileError, PathLike, as_path, naming
 from tilewise.media.formats import Format
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
 
@@ -23,7 +23,9 @@ def imread(path: PathLike, *, max_pixels: int = MAX_PIXELS) -> Pixels:
     Several pages or frames come as one array, with them on its first axis. A file with more than
     `max_pixels` pixels is refused before it is decoded.
     """
-    pages = [page.pixels for page in read_pages(_as_path(path), max_pixels)]
+    if not isinstance(max_pixels, numbers.Real):
+        raise tw.ArgumentTypeError(f"max_pixels must be a number, not {max_pixels!r}")
+    pages = [page.pixels for page in read_pages(as_path(path), max_pixels)]
     if len({(page.shape, page.dtype) for page in pages}) > 1:
         with naming(path):
             raise FileError("its pages differ in size or type, so they do not make one array")
@@ -38,13 +40,7 @@ def imwrite(path: PathLike, img: Any, *, quality: int | None = None) -> None:
     """
     pixels = np.asarray(tw.asarray(img, device="cpu"))
     has_alpha = pixels.ndim > 2 and pixels.shape[-1] in (2, 4)
-    write_pages(_as_path(path), [Picture(pixels, has_alpha)], quality)
-
-
-def _as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise tw.ArgumentTypeError(f"expected a file's path, not {type(path).__name__}")
-    return Path(os.fsdecode(path))
+    write_pages(as_path(path), [Picture(pixels, has_alpha)], quality)
 
 
 def read_pages(path: Path, max_pixels: int = MAX_PIXELS) -> list[Picture]:
@@ -56,14 +52,14 @@ def read_pages(path: Path, max_pixels: int = MAX_PIXELS) -> list[Picture]:
 
 
 def write_pages(path: Path, pages: Sequence[Picture], quality: int | None = None) -> None:
-    if quality is not None and quality not in range(1, 101):
+    if quality is not None and not (isinstance(quality, numbers.Integral) and 1 <= quality <= 100):
         raise tw.ArgumentError(f"quality is a whole number from 1 to 100, not {quality!r}")
     with naming(path, "it cannot be written"):
         kind = formats.of_name(path)
         if kind is not formats.NPY:
             pages = [_fitted(each, kind) for page in pages for each in _unstacked(page)]
         with replacing(path) as file:
-            kind.codec.write(file, pages, quality)
+            kind.codec.write(file, pages, quality and int(quality))
 
 
 def _unstacked(page: Picture) -> list[Picture]:

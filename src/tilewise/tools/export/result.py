@@ -164,7 +164,11 @@ class Export:
 
     def pack(self, /, **values: Any) -> bytes:
         """The uniforms as binding 0 holds them. Those not given keep the example's values."""
-        return struct.pack(self.packing, *map(self._with(values).__getitem__, self.uniforms))
+        known = self._with(values)
+        try:
+            return struct.pack(self.packing, *(known[name] for name in self.uniforms))
+        except (struct.error, OverflowError) as error:
+            raise ArgumentError(f"{self.name}'s uniforms cannot hold {values}: {error}") from None
 
     def _with(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := values.keys() - self.parameters.keys():
