@@ -1,6 +1,8 @@
 """What goes in comes out: kinds of array, odd memory, `out=`, streams."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -208,6 +210,50 @@ def test_jax_cannot_narrow_a_result_silently():
 
 def test_functions_can_be_pickled():
     assert pickle.loads(pickle.dumps((tw.gaussian, slope))) == (tw.gaussian, slope)
+
+
+SCRIPT = """
+import concurrent.futures, copy, multiprocessing, pickle, threading
+import cloudpickle, numpy as np, tilewise as tw
+
+LOCK = threading.Lock()  # which cannot be pickled
+
+@tw.stencil
+def clipped(signal):
+    if LOCK and signal[0] > 2:
+        return 2
+    return signal[0]
+
+@tw.fuse
+def doubled(signal, times: tw.Const):
+    return doubled(signal, times - 1) * 2 if times else signal
+
+@tw.kernel
+def fill(values):
+    if tw.position() > 0:
+        values[tw.position()] = 7
+
+def both(signal):
+    return doubled(clipped(signal), 1)
+
+if __name__ == "__main__":
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        results = [pool.submit(f, [1, 5]).result().tolist() for f in (clipped, tw.fuse(both))]
+    assert results == [[1, 2], [2, 4]]
+    assert all(pickle.loads(pickle.dumps(clipped, n)) is clipped for n in (2, 5))
+    assert pickle.loads(pickle.dumps(fill[1, 2])).function is fill
+    assert copy.copy(tw.fuse(both))([1, 5]).tolist() == [2, 4]
+    sent, values = cloudpickle.dumps((doubled, fill[1, 2])), np.zeros(2)
+    doubled = fill = None
+    twice, launch = pickle.loads(sent)
+    launch(values, device="cpu")
+    assert twice(values, 2).tolist() == [0, 28]
+"""
+
+
+def test_a_scripts_functions_go_by_name_with_pickle_and_by_value_with_cloudpickle(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True, timeout=99)
 
 
 def test_every_device_is_found_by_its_name():

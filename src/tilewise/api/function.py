@@ -7,13 +7,14 @@ from typing import Any, overload
 
 import numpy as np
 
-from tilewise.api import arguments, sources
+from tilewise.api import arguments
 from tilewise.api.automatic import quickest_device
 from tilewise.api.call_cache import CallCache
 from tilewise.api.calls import Call, NeedsMutableArrays, OutputOverlaps
 from tilewise.api.keywords import Keywords, parse
 from tilewise.api.memo import Compiling
 from tilewise.api.operands import Operands
+from tilewise.api.pickling import Picklable
 from tilewise.api.specialize import Specialization, Specializer
 from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from tilewise.language.context import ACTIVE, UNROLL_BUDGET
@@ -26,11 +27,10 @@ from tilewise.runtime.devices import find_device
 from tilewise.runtime.frameworks import FRAMEWORKS, View
 
 
-class Function:
+class Function(Picklable):
     """A stencil or fused function. Calling it compiles, once for each kind of arguments."""
 
     __wrapped__: Callable[..., Any]
-    __qualname__: str
 
     def __init__(
         self, function: Callable[..., Any], is_stencil: bool, defaults: Mapping[str, Any]
@@ -58,14 +58,8 @@ class Function:
         """It never binds. With this, `help` takes it for a function, and shows its parameters."""
         return self
 
-    def __reduce__(self) -> Any:
-        if sources.is_importable(self):
-            return self.__qualname__
-        made_from = self.__wrapped__, self.definition.is_stencil, self.defaults
-        return Function, made_from, sources.sources_of(self.__wrapped__)
-
-    def __setstate__(self, sent: list[sources.Source]) -> None:
-        sources.install(sent)
+    def made_from(self) -> tuple[Any, ...]:
+        return self.__wrapped__, self.definition.is_stencil, self.defaults
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         passed = (*args, *options.values()) if options else args
@@ -118,7 +112,7 @@ class Function:
 
     def choose_device(self, operands: Operands) -> Device:
         wanted = operands.keywords.device
-        if wanted == "auto" and operands.images_device is CPU and not operands.states:
+        if wanted == "auto" and operands.images_device is CPU:
             return quickest_device(self.specialize(operands))
         return operands.images_device if wanted in (None, "auto") else find_device(wanted)
 

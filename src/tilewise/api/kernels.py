@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from tilewise.api.call_cache import CallCache
 from tilewise.api.kernel_operands import KernelOperands
 from tilewise.api.launching import any_overlap
 from tilewise.api.memo import Compiling
+from tilewise.api.pickling import Picklable
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.limits import GpuLimits
 from tilewise.language.context import ACTIVE
@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # the rest of the compiler is imported at the first launch
     from tilewise.api.kernel_plans import Counts, KernelPlan, Planner
 
 
-class KernelFunction:
+class KernelFunction(Picklable):
     """A function that every thread of a launch runs. Index it with `[groups, threads]`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -39,11 +39,8 @@ class KernelFunction:
     def __repr__(self) -> str:
         return f"<tilewise kernel {self.definition.name}>"
 
-    def __reduce__(self) -> Any:
-        function: Any = self.definition.function
-        module = function.__module__ != "__main__" and sys.modules.get(function.__module__)
-        importable = getattr(module, function.__qualname__, None) is self
-        return function.__qualname__ if importable else (KernelFunction, (function,))
+    def made_from(self) -> tuple[Any, ...]:
+        return (self.definition.function,)
 
     @functools.cached_property
     def planner(self) -> "Planner":
@@ -87,6 +84,9 @@ class Launcher:
 
     def __repr__(self) -> str:
         return f"<tilewise kernel {self.definition.name}[{self.groups}, {self.threads}]>"
+
+    def __reduce__(self) -> Any:
+        return Launcher, (self.function, self.groups, self.threads)
 
     def plan(self, limits: GpuLimits, /, *args: Any, **named: Any) -> "KernelPlan":
         """What a device with these limits would run. It needs no such device."""

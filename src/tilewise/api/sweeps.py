@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, overload
 
-from tilewise.api import sources
 from tilewise.api.function import Decorator, Function, fuse
 from tilewise.api.specialize import Specializer
 from tilewise.language import sweeps
@@ -23,11 +22,8 @@ class SweepFunction(Function):
     def __repr__(self) -> str:
         return f"<tilewise sweep {self.definition.name}>"
 
-    def __reduce__(self) -> Any:
-        if sources.is_importable(self):
-            return self.__qualname__
-        body = self.__wrapped__
-        return SweepFunction, (body, self._stated), sources.sources_of(body)
+    def made_from(self) -> tuple[Any, ...]:
+        return self.__wrapped__, self._stated
 
 
 @overload
