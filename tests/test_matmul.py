@@ -3,6 +3,7 @@ import dataclasses
 import hosts
 import numpy as np
 import pytest
+import threadpoolctl
 from compiling import plan_for
 from hypothesis import given
 from hypothesis import strategies as st
@@ -222,3 +223,19 @@ def test_an_exported_dot_product_has_one_length(rng):
     exported = tw.export(tw.matmul, *matrices(rng, 600, 600), target="metal")
     (length,), (a, b) = exported.parameters, matrices(rng, 1025, 1025)
     assert hosts.run_metal(exported, {"a": a, "b": b}, **{length: 1025})["result"] == a @ b
+
+
+def test_tilewise_threads_caps_blas_during_a_product(monkeypatch):
+    def threads():
+        found = threadpoolctl.threadpool_info()
+        return {each["num_threads"] for each in found if each["user_api"] == "blas"}
+
+    seen, matmul = [], np.matmul
+    product = tw.fuse(lambda a, b: a @ b)
+    monkeypatch.setenv("TILEWISE_THREADS", "1")
+    monkeypatch.setattr(np, "matmul", lambda *args: seen.append(threads()) or matmul(*args))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threads()
+        assert (product(np.eye(3), np.ones((3, 4))) == 1).all()
+        assert threads() == before
+    assert [1 in each for each in seen] == [bool(before)]  # Apple's BLAS is not listed

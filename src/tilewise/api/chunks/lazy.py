@@ -25,7 +25,7 @@ from tilewise.ir.tile_maps import TileMap
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View, borrow
-from tilewise.runtime.workers import THREAD_CAP
+from tilewise.runtime.workers import as_a_task
 
 Chunks = tuple[int, ...]
 
@@ -172,9 +172,6 @@ class _Task:
             name: pieces.cut(_as_laid_out(block, axes), spans, origins)
             for (name, axes), block in zip(self.axes.items(), blocks, strict=True)
         }
-        token = THREAD_CAP.set(1)  # Dask already runs a task on each core
-        try:
+        with as_a_task():
             results = pieces.run({**images, **self.others}, spans, **self.keywords)
-        finally:
-            THREAD_CAP.reset(token)
         return [_in_common_order(each, pieces.axes_of(each.ndim), len(spans)) for each in results]

@@ -27,7 +27,7 @@ from tilewise.ir.traverse import rewrite
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View
-from tilewise.runtime.workers import THREAD_CAP
+from tilewise.runtime.workers import as_a_task
 from tilewise.schedule.fusion import storage_type
 
 
@@ -211,8 +211,5 @@ class _Task:
     keywords: Mapping[str, Any]
 
     def __call__(self, block: Any, **_: Any) -> Any:
-        token = THREAD_CAP.set(1)  # Dask already runs a task on each core
-        try:
+        with as_a_task():
             return shipped_function(self.packed, self.layout)(values=block, **self.keywords)
-        finally:
-            THREAD_CAP.reset(token)

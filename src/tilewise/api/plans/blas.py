@@ -18,6 +18,7 @@ from tilewise.ir.products import Matrices, Product
 from tilewise.ir.stages import Access, Image
 from tilewise.runtime.array import reach
 from tilewise.runtime.device import Device, Dispatch, HostArray, Launch, Stream
+from tilewise.runtime.workers import thread_cap
 
 _WHOLE_NUMBERS = {F32: 1 << 24, F64: 1 << 53}
 """How far each holds them exactly."""
@@ -36,7 +37,11 @@ class BlasStep(Step):
 
     def bind(self, device: Device) -> Launch:
         left, right, product = (_viewer(each, self.dtype) for each in self.axes)
-        multiply = np.matmul if self.dtype.is_float else _multiply_integers
+        multiply: Callable[..., object] = np.matmul if self.dtype.is_float else _multiply_integers
+        if most := thread_cap():
+            from tilewise.runtime.blas_threads import capped
+
+            multiply = capped(multiply, most)
 
         def launch(stream: Stream, addresses: Sequence[Any]) -> None:
             with np.errstate(all="ignore"):
