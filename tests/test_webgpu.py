@@ -131,3 +131,37 @@ for name in ("webgpu", "metal"):
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert "tilewise[webgpu]" in printed
     assert "Metal needs macOS" in printed
+
+
+@tw.sweep
+def _dear_rows(above, img):
+    return above[0] + sum(tw.sin(img[0, 0] * turn) for turn in range(40))
+
+
+@tw.stencil
+def _dear_state(img, total: tw.State):
+    for turn in range(20_000):
+        total[0] = total[0] * img[0, 0] + turn
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "long"),
+    [
+        (tw.gaussian, [2.0], False),
+        (tw.reduce, ["sum"], False),
+        (tw.scan, ["sum", 0], False),
+        (tw.matmul, [...], True),
+        (_dear_rows, [], True),
+        (_dear_state, [None], True),
+        (tw.fuse(lambda img: tw.iterate(lambda x: tw.scan(x, "max", 0), 500, img)), [], True),
+        (tw.fuse(lambda img: tw.iterate(lambda x: x - x.mean(), 500, img)), [], True),
+    ],
+)
+def test_auto_takes_long_work_of_any_form_to_a_gpu(webgpu, monkeypatch, function, args, long):
+    monkeypatch.setattr(automatic, "each_device", lambda: [webgpu])
+    monkeypatch.setattr(automatic, "thread_count", lambda: 1)
+    monkeypatch.setattr(webgpu, "is_software", False)
+    img = np.empty((16384, 16384), np.float32)  # never touched
+    args = [img if each is ... else img[None] if each is None else each for each in args]
+    operands = Operands(function.definition, *function.bind((img, *args), {"device": "auto"}))
+    assert str(function.choose_device(operands)) == ("webgpu" if long else "cpu")
