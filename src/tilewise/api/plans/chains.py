@@ -7,6 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tilewise.api.plans.axes import Axis, axes_in, merged
 from tilewise.api.plans.placements import Placement
 from tilewise.ir.formulas import Formula
 from tilewise.ir.stages import CHANNEL, Image, Shape
@@ -21,15 +22,6 @@ class Arranged(NamedTuple):
     down: bool
     joined: Geometry | None = None
     """The rows laid end to end, if that is how they lie."""
-
-
-class Axis(NamedTuple):
-    extent: int
-    strides: tuple[int, ...]
-    """One for each array."""
-
-    def continues(self, inner: "Axis") -> bool:
-        return self.strides == tuple(stride * inner.extent for stride in inner.strides)
 
 
 def geometry_from(
@@ -55,15 +47,10 @@ def geometry_from(
 
 def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement]) -> Arranged:
     """The last of `arrays` is the one whose order is followed."""
-    axes = [Axis(n, tuple(p.strides[a] for p in arrays.values())) for a, n in enumerate(grid)]
+    axes = axes_in(grid, (each.strides for each in arrays.values()))
     scanned, unit = axes.pop(axis), Axis(1, (0,) * len(arrays))
-    others: list[Axis] = []
-    for each in sorted(axes, key=lambda each: abs(each.strides[-1])):
-        if others and each.continues(others[-1]):
-            others[-1] = others[-1]._replace(extent=others[-1].extent * each.extent)
-        elif each.extent != 1:
-            others.append(each)
-
+    order = sorted(range(len(axes)), key=lambda number: abs(axes[number].strides[-1]))
+    others = merged(axes, order[::-1])[::-1]
     geometry = functools.partial(geometry_from, arrays)
     inner = None
     if others and (scanned.extent == 1 or abs(others[0].strides[-1]) < abs(scanned.strides[-1])):

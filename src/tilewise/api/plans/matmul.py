@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.api.plans import blas, pointwise
-from tilewise.api.plans.chains import Axis, geometry_from
+from tilewise.api.plans.axes import Axis
+from tilewise.api.plans.chains import geometry_from
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
 from tilewise.api.plans.steps import Operand, Step

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from tilewise.api.plans.axes import Axis, axes_in, merged
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.stages import BATCH, CHANNEL, COLUMN, DEPTH, ROW, Image, Shape
 from tilewise.schedule.geometry import Geometry, Strides
@@ -75,14 +76,8 @@ def geometry_of(
         else:
             batch_axes.append(CHANNEL)
     # As few batch axes as will do, and at least one, so that most calls share a kernel.
-    merged: list[tuple[int, list[int]]] = []
-    for axis in batch_axes:
-        extent, steps = grid[axis], [each.strides[axis] for each in arrays.values()]
-        if merged and merged[-1][1] == [step * extent for step in steps]:
-            merged[-1] = merged[-1][0] * extent, steps
-        elif extent != 1:
-            merged.append((extent, steps))
-    merged = merged or [(1, [0] * len(arrays))]
+    axes = axes_in(grid, (each.strides for each in arrays.values()))
+    layers = merged(axes, batch_axes) or [Axis(1, (0,) * len(arrays))]
     strides = {}
     for place, (image, placement) in enumerate(arrays.items()):
         depth, row, column, channel = placement.strides[:BATCH]
@@ -90,7 +85,7 @@ def geometry_of(
         channel = channel if image.planes > 1 else 0
         if not period and (interleave > 1 or grid[COLUMN] == 1):
             column = image.planes if channel == 1 else 1
-        batch = tuple(steps[place] for _, steps in merged)
+        batch = tuple(each.strides[place] for each in layers)
         strides[image] = Strides(batch, depth, row, column, channel, placement.skew, period)
-    extents = tuple(extent for extent, _ in merged)
+    extents = tuple(each.extent for each in layers)
     return Geometry(extents, grid[DEPTH], grid[ROW], grid[COLUMN], interleave, strides)

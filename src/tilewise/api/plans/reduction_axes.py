@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from tilewise.api.plans.axes import axes_in, runs_of
 from tilewise.api.plans.choices import Choices
 from tilewise.api.plans.placements import Placement, geometry_of
 from tilewise.api.plans.reduction_steps import cpu_step, gpu_step
@@ -36,13 +37,14 @@ class Pass:
     ) -> None:
         """`order` has the axes as they lie in memory; `kept_order`, as they must be combined."""
         self.grid, self.arrays = grid, arrays
+        self._axes = axes_in(grid, (each.strides for each in arrays.values()))
         axes = [axis for axis in order if grid[axis] != 1]
         runs: list[Axes] = []
         for axis in (each for each in axes if each in tiles):
             before = runs[-1][-1] if runs else axis
             follows = not kept_order or kept_order.index(axis) == kept_order.index(before) + 1
             both_whole = runs and tiles[before] is tiles[axis] is None
-            if both_whole and follows and self._join(before, axis, arrays.values()):
+            if both_whole and follows and self._axes[before].continues(self._axes[axis]):
                 runs[-1].append(axis)
             else:
                 runs.append([axis])
@@ -63,14 +65,9 @@ class Pass:
     def _size(self, axes: Axes) -> int:
         return math.prod(self.grid[axis] for axis in axes)
 
-    def _join(self, outer: int, inner: int, arrays: Collection[Placement]) -> bool:
-        return all(a.strides[outer] == a.strides[inner] * self.grid[inner] for a in arrays)
-
-    def _last_joined(self, axes: Axes, arrays: Collection[Placement]) -> Axes:
-        first = len(axes) - 1
-        while first > 0 and self._join(axes[first - 1], axes[first], arrays):
-            first -= 1
-        return axes[max(first, 0) :]
+    def _last_joined(self, order: Axes, target: Placement) -> Axes:
+        axes = axes_in(self.grid, (each.strides for each in (*self.arrays.values(), target)))
+        return runs_of(axes, order)[-1] if order else []
 
     def _channels(self) -> int:
         """1 if the run is innermost; or the few values that follow each of its; or else 0."""
@@ -104,14 +101,14 @@ class Pass:
 
     def step(self, group: Group, target: Placement, limits: Limits, choices: Choices) -> Step:
         """`target` is where the results of the group's sink lie."""
-        arrays, channels, extent = [*self.arrays.values(), target], self.channels, self.extent
+        channels, extent = self.channels, self.extent
         apart = target.strides[self.run[0]] if self.is_cut else None
         if channels > 1 and (target.strides[self.inner[0]] != 1 or apart not in (None, channels)):
             channels = 0
-        beside = self.inner if channels else self._last_joined(self.inner, arrays)
+        beside = self.inner if channels else self._last_joined(self.inner, target)
         outer = [axis for axis in self.kept if axis not in beside]
         # A GPU thread finds its own place in the batch. The CPU is better off with a loop.
-        lines = [] if isinstance(limits, GpuLimits) else self._last_joined(outer, arrays)
+        lines = [] if isinstance(limits, GpuLimits) else self._last_joined(outer, target)
         if self._lie_end_to_end(lines, channels, target):
             outer, apart = outer[: -len(lines)], target.strides[lines[-1]]
             extent, lines = extent * self._size(lines), []
@@ -151,7 +148,5 @@ class Pass:
             return False
         is_short = not channels or reductions.factors_to_shuffle(self.length, channels) is not None
         line, run = lines[-1], self.run[-1]
-        in_a_row = all(
-            a.strides[line] == a.strides[run] * self.extent for a in self.arrays.values()
-        )
+        in_a_row = self._axes[line].continues(self._axes[run]._replace(extent=self.extent))
         return is_short and in_a_row and (channels <= 1 or target.strides[line] == channels)

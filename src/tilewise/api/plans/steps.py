@@ -26,11 +26,8 @@ _programs: dict[tuple[Device, str], Program] = {}
 def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
     """A language is a module of `codegen`, imported only when something must be compiled."""
     printer = importlib.import_module(f"tilewise.codegen.{language}")
-    if isinstance(limits, CpuLimits):
-        return Source(printer.source(kernel, limits), scratch_offsets(kernel.scratch)[-1])
-    # On a GPU: the room for one element of any array that is sized at launch.
-    sizes = (each.dtype.size for each in kernel.scratch if not each.length)
-    return Source(printer.source(kernel, limits), max(sizes, default=0))
+    scratch = scratch_offsets(kernel.scratch)[-1] if isinstance(limits, CpuLimits) else 0
+    return Source(printer.source(kernel, limits), scratch)
 
 
 @dataclass(frozen=True, eq=False)
