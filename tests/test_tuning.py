@@ -113,6 +113,10 @@ FORMS = {
 }
 
 
+# Software GPUs would only repeat the simulator, and take seconds to compile.
+@pytest.mark.parametrize(
+    "anywhere", [*(each for each in DEVICES if each in ("cpu", "cuda")), "simulator"], indirect=True
+)
 @pytest.mark.parametrize("form", FORMS)
 def test_other_forms_have_alternatives_with_the_same_bits(anywhere, rng, form):
     function, *args = FORMS[form](functools.partial(random_image, rng))
