@@ -41,6 +41,12 @@ def test_numbers_weights_and_sizes_do_not_recompile(device, kernels, rng):
     assert len(kernels) == 1
 
 
+def test_the_length_of_a_table_does_not_need_its_contents(monkeypatch):
+    assert (tw.separable(np.ones((4, 4)), [1.0], [1.0, 1.0, 1.0]) == 3).all()
+    monkeypatch.delattr("tilewise.api.specialize.trace")
+    assert (tw.separable(np.ones((4, 4)), [2.0], [1.0, 2.0, 3.0]) == 12).all()
+
+
 def test_a_number_that_sets_the_window_recompiles(kernels):
     total = tw.stencil(lambda a, radius: sum(a[dx] for dx in range(-radius, radius + 1)))
     assert [total(ONES, radius)[0] for radius in (1, 2, 1, 2)] == [3, 5, 3, 5]

@@ -189,7 +189,8 @@ def _dispatching(function: Any) -> Function | None:
 
     def dispatch(*args: Any, **options: Any) -> Any:
         tables = [each for each in args if isinstance(each, WholeArray)]
-        if tables and not current().in_stencil:  # a fused function prepares weights on the host
+        # A fused function prepares weights on the host, but needs none to count them.
+        if tables and function is not len and not current().in_stencil:
             args = tuple(np.asarray(a) if isinstance(a, WholeArray) else a for a in args)
         symbolic = is_symbolic([*args, *options.values()])
         return (twin if symbolic else function)(*args, **options)
