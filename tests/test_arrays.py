@@ -200,6 +200,19 @@ def test_no_gradient_is_lost_silently():
         slope(tensor)
 
 
+def test_the_first_image_gives_its_kind_to_every_result():
+    jax = pytest.importorskip("jax")
+
+    @tw.stencil
+    def pair(gain, taps: tw.Table, first, second):
+        return first[0] * gain, second[0] * taps[0]
+
+    host, there = np.ones(3, np.float32), jax.numpy.ones(3)
+    for first, second in ((there, host), (host, there)) * 2:
+        results = pair(jax.numpy.float32(2), there, first, second)
+        assert [(type(each), each[0]) for each in results] == [(type(first), 2), (type(first), 1)]
+
+
 def test_jax_cannot_narrow_a_result_silently():
     jax = pytest.importorskip("jax")
     with pytest.raises(tw.Error, match="jax_enable_x64"):

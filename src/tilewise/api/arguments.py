@@ -1,6 +1,7 @@
 """Sorting arguments into images, tables, numbers and constants, and keys that stand for them."""
 
 import math
+import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -77,6 +78,11 @@ def holds_pixels(value: Any, role: Role) -> bool:
     return role != "const" and (is_array(value) or (role == "table" and isinstance(value, tuple)))
 
 
+def is_chunked(value: Any) -> bool:
+    dask: Any = sys.modules.get("dask.array")
+    return hasattr(dask, "Array") and isinstance(value, dask.Array) and value.ndim > 0
+
+
 def integer_size(value: int) -> int:
     """Which of `INTEGER_SIZES` holds it; past them all, their number."""
     for size, (low, high) in enumerate(INTEGER_SIZES):
@@ -106,8 +112,9 @@ def kind_of_table(name: str, view: View) -> TableKind:
 
 def key_of_scalar(value: Any) -> Hashable:
     """For an unannotated argument: numbers of one kind share their code."""
-    kind = kind_of_scalar(value, "any")
-    return kind.key if isinstance(kind, Known) else kind
+    if type(value) is int and (size := integer_size(value)) < len(INTEGER_SIZES):
+        return size
+    return float if type(value) is float else key_of(value)
 
 
 def holds_arrays(value: Any) -> bool:

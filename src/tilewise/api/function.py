@@ -1,13 +1,12 @@
 """`@tw.stencil` and `@tw.fuse`, and what happens when their functions are called."""
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 
-from tilewise.api import arguments
+from tilewise.api import arguments, borrowing
 from tilewise.api.automatic import quickest_device
 from tilewise.api.call_cache import CallCache
 from tilewise.api.calls import Call, NeedsMutableArrays, OutputOverlaps
@@ -76,6 +75,8 @@ class Function(Picklable):
                 return call(passed, values)
             except OutputOverlaps:
                 pass
+        if key is None and (lent := borrowing.lent_to(self.definition, args, options)):
+            return borrowing.call_with(lent, self, args, options)
         return self._call_slowly(args, options, key, values)
 
     def forget_calls(self) -> None:
@@ -125,7 +126,9 @@ class Function(Picklable):
                 raise ArgumentError("out= has no meaning inside a fused function; return the value")
             return self.definition.apply(given, *keywords[:4])
         halo = ({} if "halo" in given else options).get("halo", self.defaults.get("halo"))
-        if any(_is_chunked(v) and self.definition.role(n) == "any" for n, v in given.items()):
+        if any(
+            arguments.is_chunked(v) and self.definition.role(n) == "any" for n, v in given.items()
+        ):
             from tilewise.api.chunks.lazy import call_lazily
 
             return call_lazily(self, given, keywords, halo)
@@ -201,11 +204,6 @@ class Function(Picklable):
         return call
 
 
-def _is_chunked(value: Any) -> bool:
-    dask: Any = sys.modules.get("dask.array")
-    return hasattr(dask, "Array") and isinstance(value, dask.Array) and value.ndim > 0
-
-
 def _is_traced(value: Any) -> bool:
     return is_symbolic(value) or isinstance(value, Window)
 
@@ -223,6 +221,10 @@ def _probe(
         elif kind in FRAMEWORKS and not constant:
             described, value = FRAMEWORKS[kind].probe(value)
             key.append(described)
+        elif kind is str or (constant and kind is int):
+            key.append((kind, value))
+        elif kind is int:
+            key.append(arguments.key_of_scalar(value))
         elif _is_traced(value):
             return None, values
         elif constant:

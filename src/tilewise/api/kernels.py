@@ -118,8 +118,8 @@ class Launcher:
                 described, value = FRAMEWORKS[type(value)].probe(value)
                 addresses.append(value)
                 key.append((described, addresses.index(value)))
-            elif type(value) is float:
-                key.append(float)
+            elif type(value) in (float, int):
+                key.append(arguments.key_of_scalar(value))
             elif arguments.holds_arrays(value) and not isinstance(value, tuple):
                 return None, values
             else:

@@ -22,7 +22,7 @@ from tilewise.runtime.array import Array, c_strides, reach
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device, Memory, Stream
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.host_memory import address_of, host_empty
+from tilewise.runtime.host_memory import address_of, host_allocator
 
 Allocator = Callable[[], tuple[Any, Any]]
 """Gives a new array and its address."""
@@ -84,13 +84,7 @@ class _NumPy(Framework):
         return View(CPU, array.shape, _in_elements(array), dtype, 0, array.flags.writeable)
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
-        kind = dtype.numpy
-
-        def allocate() -> tuple[Any, Any]:
-            array = host_empty(shape, kind)
-            return array, address_of(array)
-
-        return allocate
+        return host_allocator(shape, dtype.numpy)
 
 
 def _key_of(device: Device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> str:
@@ -258,9 +252,11 @@ def framework_of(thing: Any) -> Framework | None:
 
 
 def is_array(thing: Any) -> bool:
+    if isinstance(thing, list | np.ndarray):
+        return True
     protocols = ("__dlpack__", "__array_interface__", "__array__")
     own = () if isinstance(thing, type) else getattr(thing, "__dict__", ())
-    return isinstance(thing, list) or any(n in own or hasattr(type(thing), n) for n in protocols)
+    return any(n in own or hasattr(type(thing), n) for n in protocols)
 
 
 class Borrowed(NamedTuple):
@@ -276,6 +272,8 @@ class Borrowed(NamedTuple):
 
 def borrow(thing: Any) -> Borrowed:
     """`thing` in a form that kernels can read. Gives `thing` itself where it is one."""
+    if type(thing) is list:
+        return Borrowed(_as_numpy(thing))
     if _is_instance(thing, "torch", "Tensor") and thing.is_neg():
         thing = thing.resolve_neg()
     if not isinstance(thing, np.ndarray) and framework_of(thing):

@@ -17,6 +17,7 @@ from tilewise.runtime.device import HostArray, Memory
 
 _MAPPED_AFRESH = 1 << 25
 """From this many bytes on, `malloc` hands freed memory back to the system at once."""
+_WORTH_KEEPING = 1 << 16
 _pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
@@ -78,7 +79,7 @@ _results, _temporaries = _Pool(2), _Pool(1)
 
 def lease(size: int) -> tuple[object, int]:
     """An owner and an address, for the length of a call."""
-    memory = _temporaries.take(size, _Pool.LARGEST)
+    memory = _temporaries.take(size, _Pool.LARGEST) if size >= _WORTH_KEEPING else _aligned(size)
     return memory, memory.address
 
 
@@ -92,6 +93,21 @@ def host_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         return _allocate(np.empty, shape, dtype)
     memory = aligned(size)
     return dlpack.view(dlpack.Contents(memory.address, shape, None, as_dtype(dtype)), memory)
+
+
+def host_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], tuple[Any, int]]:
+    """It gives a new array and its address."""
+    is_small = math.prod(max(extent, 1) for extent in shape) * dtype.itemsize < _MAPPED_AFRESH
+    make: Callable[..., HostArray] = np.empty if is_small else host_empty
+
+    def allocate() -> tuple[Any, int]:
+        try:
+            array = make(shape, dtype)
+        except MemoryError as error:
+            raise OutOfMemoryError(str(error)) from None
+        return array, address_of(array)
+
+    return allocate
 
 
 class Scratch:

@@ -1,0 +1,45 @@
+"""A short way to a warm call, for lists and for arrays that kernels cannot read as they are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilewise.api import transfers
+from tilewise.api.arguments import is_chunked
+from tilewise.language.context import ACTIVE
+from tilewise.language.definition import Definition
+from tilewise.runtime.frameworks import FRAMEWORKS, Borrowed, borrow, is_array
+
+
+class Lent(NamedTuple):
+    arrays: dict[int, Borrowed]
+    """By their places among the positional arguments."""
+    lead: Borrowed | None
+    """The first image, whose kind the results take, if it is among them."""
+
+
+def lent_to(definition: Definition, args: Sequence[Any], options: Mapping[str, Any]) -> Lent | None:
+    """Only what is read: what is written needs `Operands`."""
+    if "out" in options or ACTIVE.get() or any(map(is_chunked, (*args, *options.values()))):
+        return None
+    roles = map(definition.role, definition.names_of_positional(len(args)))
+    arrays, images = {}, []
+    for place, (role, each) in enumerate(zip(roles, args, strict=True)):
+        if role in ("any", "table") and getattr(each, "shape", None) != () and is_array(each):
+            images += [place] * (role == "any")
+            if type(each) not in FRAMEWORKS:
+                arrays[place] = borrow(each)
+    return Lent(arrays, arrays.get(images[0]) if images else None) if arrays else None
+
+
+def call_with(
+    lent: Lent, function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    arrays, lead = lent
+    given = [arrays[place].array if place in arrays else each for place, each in enumerate(args)]
+    results = function(*given, **options)
+    transfers.release(arrays.values())
+    if lead is None or lead.hand_back is None or results is None:
+        return results
+    return (
+        tuple(map(lead.hand_back, results)) if type(results) is tuple else lead.hand_back(results)
+    )
