@@ -184,6 +184,18 @@ def test_the_image_and_not_the_state_gives_the_results_kind():
     assert [type(running(total, img)) for _ in range(2)] == [np.ndarray] * 2
 
 
+def test_a_lazily_negated_tensor_can_be_written():
+    torch = pytest.importorskip("torch")
+    out = torch.zeros(1, 2, dtype=torch.complex64).conj().imag
+    assert slope(torch.tensor([[1.0, 5.0]]), out=out).tolist() == [[4, 4]]
+
+
+def test_an_array_of_ours_is_as_true_as_its_one_value():
+    assert [bool(tw.asarray([[each]])) for each in (0, 3)] == [False, True]
+    with pytest.raises(tw.ArgumentError, match="not one number"):
+        bool(tw.asarray([0, 0]))
+
+
 def test_a_tensor_that_does_not_fit_is_our_error():
     torch = pytest.importorskip("torch")
     with pytest.raises(tw.OutOfMemoryError):
@@ -198,6 +210,10 @@ def test_no_gradient_is_lost_silently():
             assert not slope(tensor).any()
     with pytest.raises(tw.ArgumentError, match="requires grad"):
         slope(tensor)
+    with pytest.raises(tw.Error, match="requires grad"):
+        slope([*tensor])
+    with pytest.raises(tw.Error, match="requires grad"):
+        tw.gaussian([1.0, 2.0], tensor[0, 0])
 
 
 def test_the_first_image_gives_its_kind_to_every_result():

@@ -99,6 +99,15 @@ def test_whatever_a_function_captured_is_watched(monkeypatch):
     check(7)
 
 
+def test_a_frozen_dataclass_is_known_by_its_fields():
+    record = dataclasses.make_dataclass("Record", ["gain", "taps"], frozen=True)
+    record.__module__ = __name__
+    scaled = tw.stencil(lambda a, options: a[0] * options.gain + options.taps[0])
+    given = record(2, (1,)), record(2.0, (1,)), record(2, np.array([5.0]))
+    results = [scaled(np.ones(1, np.uint8), each)[0] for each in given]
+    assert [(each, each.dtype.kind) for each in results] == [(3, "i"), (3, "f"), (7, "f")]
+
+
 def test_a_file_edited_after_import_does_not_change_the_function(tmp_path, monkeypatch):
     path = tmp_path / "edited_module.py"
     path.write_text("def body(a):\n    return a[0] + 1\n")

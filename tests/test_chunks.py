@@ -246,6 +246,11 @@ def test_a_notebooks_function_on_two_worker_processes_from_zarr_to_zarr(tmp_path
     np.testing.assert_array_equal(zarr.open(tmp_path / "out"), expected)
 
 
+def test_an_empty_chunk_has_no_say_in_a_maximum():
+    image = da.from_array(IMAGE, ((0, len(IMAGE), 0), -1))
+    assert tw.reduce(image, "max").compute() == IMAGE.max()
+
+
 class SmallDevice(CpuDevice):
     """A device with memory of its own, and little of it."""
 

@@ -1,5 +1,6 @@
 """Sorting arguments into images, tables, numbers and constants, and keys that stand for them."""
 
+import dataclasses
 import math
 import sys
 from collections.abc import Hashable, Iterator
@@ -10,10 +11,11 @@ import numpy as np
 from tilewise.api.transfers import on_host
 from tilewise.errors import ArgumentError
 from tilewise.language.definition import Role
+from tilewise.language.state import is_users
 from tilewise.language.tables import static_shape
 from tilewise.language.tracing import INTEGER_SIZES, Known, NumberKind, TableKind
 from tilewise.runtime.cpu import CPU
-from tilewise.runtime.frameworks import View, is_array
+from tilewise.runtime.frameworks import View, framework_of, is_array
 
 _PLAIN = (str, bool, int, type(None), type, np.dtype, range, bytes)
 _LONGEST_32_BIT_TABLE = 1 << 31
@@ -46,7 +48,19 @@ def key_of(value: Any) -> Hashable:
     if is_array(value):
         array = np.asarray(on_host(value))
         return array.dtype, array.shape, array.tobytes()
-    return (kind, value) if isinstance(value, Hashable) else _Identity(value)
+    if _is_users_record(kind):
+        return kind, *(key_of(getattr(value, each.name)) for each in dataclasses.fields(value))
+    try:
+        hash(value)
+    except (TypeError, ValueError):
+        return _Identity(value)
+    return kind, value
+
+
+def _is_users_record(kind: Any) -> bool:
+    """A frozen dataclass, whose own equality would take 1 for 1.0, and fail on arrays."""
+    options = getattr(kind, "__dataclass_params__", None)
+    return bool(options and options.frozen and options.eq and is_users(kind.__module__))
 
 
 def opaque_parts(value: Any) -> Iterator[Any]:
@@ -70,7 +84,11 @@ def known(value: Any) -> Known:
 
 def as_scalar(value: Any) -> Any:
     """A Python number for a NumPy scalar or a 0-d array; anything else as it is."""
-    return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+    if getattr(value, "shape", None) != () or not hasattr(value, "item"):
+        return value
+    if framework := framework_of(value):
+        framework.probe(value)  # refuses to lose a gradient
+    return value.item()
 
 
 def holds_pixels(value: Any, role: Role) -> bool:

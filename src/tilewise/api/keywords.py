@@ -52,11 +52,8 @@ def parse(given: Mapping[str, Any]) -> Keywords:
         dtype = tuple(None if each is None else as_dtype(each) for each in dtype)
     elif dtype is not None:
         dtype = as_dtype(dtype)
-    if not isinstance(schedule, Schedule | KernelSchedule) and schedule not in (
-        None,
-        "direct",
-        "staged",
-    ):
+    is_word = isinstance(schedule, str) and schedule in ("direct", "staged")
+    if not is_word and not isinstance(schedule, Schedule | KernelSchedule | None):
         raise ArgumentError(
             f'schedule must be "direct", "staged" or what tw.tune gave, not {schedule!r}'
         )

@@ -104,10 +104,10 @@ def deliver(result: Any, given: Any, borrowed: Borrowed, layout: str, copy: Copy
     """Into an array of the caller's, unless it was written there already."""
     target, hand_back, _, assign = borrowed
     device = view_of(target).device
-    if result is target:
+    if assign:
+        assign(hand_back(like(result, target)) if hand_back else like(result, target))
+    elif result is target:
         return
-    if assign and hand_back:
-        assign(hand_back(like(result, target)))
     elif device is CPU:
         np.copyto(given if isinstance(given, np.ndarray) else to_host(target), to_host(result))
         FRAMEWORKS[type(target)].written(target)

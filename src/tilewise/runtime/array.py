@@ -123,7 +123,7 @@ class Array:
         return int(self.item())
 
     def __bool__(self) -> bool:
-        return bool(self.shape or self.item())
+        return bool(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if isinstance(self.device, CpuDevice):

@@ -275,7 +275,7 @@ def borrow(thing: Any) -> Borrowed:
     if type(thing) is list:
         return Borrowed(_as_numpy(thing))
     if _is_instance(thing, "torch", "Tensor") and thing.is_neg():
-        thing = thing.resolve_neg()
+        return borrow(thing.resolve_neg())._replace(assign=thing.copy_)
     if not isinstance(thing, np.ndarray) and framework_of(thing):
         return Borrowed(thing)
     if _is_instance(thing, "jax.core", "Tracer"):
@@ -302,6 +302,8 @@ def _as_numpy(thing: Any) -> Any:
         array = np.asarray(thing)
     except ValueError as error:
         raise ArgumentError(f"this is not a rectangular array: {error}") from None
+    except (TypeError, RuntimeError) as error:  # a list of arrays on a GPU, say
+        raise ArgumentTypeError(f"this cannot be read as one array: {error}") from None
     dtype = as_dtype(array.dtype).numpy
     whole_steps = all(stride % array.itemsize == 0 for stride in array.strides)
     if array.dtype.isnative and array.flags.aligned and whole_steps:

@@ -76,9 +76,14 @@ def _sort(
             image = value if is_lazy else da.from_array(transfers.to_host(borrow(value).array), -1)
             if np.isnan(image.shape).any():
                 raise ArgumentError(f"the size of {name} is unknown; call compute_chunk_sizes()")
-            images[name] = image
+            images[name] = _without_empty_chunks(image)
             views[name] = View(CPU, image.shape, c_strides(image.shape), as_dtype(image.dtype), 0)
     return images, others, views
+
+
+def _without_empty_chunks(image: Any) -> Any:
+    """Slicing and masking leave them, and they have no minimum."""
+    return image.rechunk([tuple(filter(None, sizes)) or (0,) for sizes in image.chunks])
 
 
 def _map(
