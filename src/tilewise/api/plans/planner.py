@@ -17,7 +17,7 @@ from tilewise.api.plans.placements import Placement, geometry_of, in_rows, packe
 from tilewise.api.plans.reading import Reading, copy_of
 from tilewise.api.plans.stencil import StencilStep, groups_of, step_for
 from tilewise.api.plans.steps import Operand, Plan, Repeat, Step, Swaps, launches
-from tilewise.dtypes import DType
+from tilewise.dtypes import I32, DType
 from tilewise.ir.expr import Expr
 from tilewise.ir.iteration import new_counter
 from tilewise.ir.limits import GpuLimits, Limits
@@ -25,6 +25,7 @@ from tilewise.ir.reductions import Sink
 from tilewise.ir.shapes import Shapes, changed
 from tilewise.ir.stages import CHANNEL, Graph, Image, Operation, Shape, Table, Uniform
 from tilewise.ir.traverse import rewrite, walk
+from tilewise.lower.signature import Signature
 from tilewise.schedule import gpu
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.geometry import Geometry, variant_of
@@ -168,6 +169,11 @@ class Planner:
     ) -> Geometry:
         placed = {each: self.placement(each) for each in arrays}
         return geometry_of(grid, placed, self.interleave > 1, () if self.textures else centred)
+
+    def signature(self, group: Group, geometry: Geometry) -> Signature:
+        """An exported kernel has 32-bit indices, whatever the size of its example."""
+        variant = variant_of(group, geometry, isinstance(self.limits, GpuLimits))
+        return Signature(group, variant._replace(index_type=I32) if self.general else variant)
 
     def place(self, result: Image) -> Image:
         """Gives an operation's result a home: the output that only copies it, if there is one."""

@@ -7,7 +7,6 @@ import math
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
 from tilewise.api.plans.steps import Step
-from tilewise.dtypes import I32
 from tilewise.ir import routine
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import GpuLimits
@@ -15,10 +14,8 @@ from tilewise.ir.state import StateUpdate
 from tilewise.lower.cpu import state as on_cpu
 from tilewise.lower.gpu import state as on_gpu
 from tilewise.lower.gpu.tiling import FIRST_GROUP
-from tilewise.lower.signature import Signature
 from tilewise.runtime.device import Dispatch
 from tilewise.runtime.workers import thread_count
-from tilewise.schedule.geometry import variant_of
 from tilewise.schedule.schedules import Block
 
 _GPU_TILES = Block(2, 128), Block(8, 32), Block(2, 64), Block(4, 128), Block(4, 32), Block(1, 256)
@@ -42,8 +39,7 @@ def plan(planner: Planner, update: StateUpdate) -> None:
     outputs = (*group.outputs, *(copy_of(each) for each in states if each not in targets))
     group = dataclasses.replace(group, outputs=outputs, targets=targets)
     geometry = planner.geometry((*group.inputs, *targets), grid)
-    variant = variant_of(group, geometry, isinstance(limits, GpuLimits))
-    signature = Signature(group, variant._replace(index_type=I32) if planner.general else variant)
+    signature = planner.signature(group, geometry)
     sizes, width, height = signature.sizes_for(geometry), geometry.width, geometry.height
     if isinstance(limits, GpuLimits):
         schedule: Block | int

@@ -8,7 +8,6 @@ from tilewise.api.plans.placements import geometry_of
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
 from tilewise.api.plans.steps import Step
-from tilewise.dtypes import I32
 from tilewise.errors import ArgumentError
 from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import GpuLimits
@@ -17,10 +16,8 @@ from tilewise.ir.stages import COLUMN
 from tilewise.ir.tile_maps import TileMap
 from tilewise.lower.cpu import tile_map as on_cpu
 from tilewise.lower.gpu.tile_map import GpuTiles
-from tilewise.lower.signature import Signature
 from tilewise.runtime.device import Dispatch
 from tilewise.runtime.workers import thread_count
-from tilewise.schedule.geometry import variant_of
 from tilewise.schedule.tile_map import THREADS, share_out
 
 _CELLS_A_THREAD = 1 << 12
@@ -50,8 +47,7 @@ def plan(planner: Planner, operation: TileMap) -> None:
     geometry = geometry_of(
         grid, {each: planner.placement(each) for each in (source, result)}, False
     )
-    variant = variant_of(group, geometry, isinstance(limits, GpuLimits))
-    signature = Signature(group, variant._replace(index_type=I32) if planner.general else variant)
+    signature = planner.signature(group, geometry)
     sizes, sources = signature.sizes_for(geometry), tuple(signature.sources.values())
     tiles = math.prod((*geometry.batch, *map(ceiling, geometry.extents, operation.tile)))
     tile, padded = (

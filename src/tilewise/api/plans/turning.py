@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 from tilewise.api.plans.placements import Placement, geometry_of
 from tilewise.api.plans.planner import Planner
-from tilewise.dtypes import I32
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.limits import GpuLimits
 from tilewise.ir.stages import AXES, CHANNEL, ROW, Shape
 from tilewise.lower.signature import Signature
-from tilewise.schedule.geometry import Geometry, variant_of
+from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
 from tilewise.schedule.staging import rewritten
 
@@ -52,6 +50,4 @@ class Turning:
             placed[array] = Placement(self._turned(shape), self._turned(strides), skew)
         may_flatten &= planner.interleave > 1
         geometry = geometry_of(self.grid, placed, may_flatten)
-        variant = variant_of(group, geometry, isinstance(planner.limits, GpuLimits))
-        variant = variant._replace(index_type=I32) if planner.general else variant
-        return Signature(group, variant), geometry
+        return planner.signature(group, geometry), geometry
