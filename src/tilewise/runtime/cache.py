@@ -24,7 +24,7 @@ def directory() -> Path:
 def _compiler_digest() -> bytes:
     digest = hashlib.sha256()
     package = Path(__file__).parent.parent
-    for part in ("ir", "schedule", "lower", "codegen", "runtime"):
+    for part in ("ir", "schedule", "api/plans", "lower", "codegen", "runtime"):
         for path in sorted((package / part).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.digest()
