@@ -90,6 +90,25 @@ def test_a_first_call_can_be_captured_in_a_graph(torch, rng):
     assert_close(result.cpu(), reference.gaussian(reference.gaussian(img, 7), 80))
 
 
+def test_state_a_host_table_and_a_long_scan_can_be_captured(torch):
+    @tw.stencil
+    def counted(signal, total: tw.State, gains: tw.Table):
+        total[0] += gains[signal[0]]
+        return total[0]
+
+    @tw.fuse
+    def running(signal, total: tw.State, gains: tw.Table):
+        return tw.scan(counted(signal, total, gains))
+
+    signal, graph = torch.ones(1 << 22, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    total = tw.state(signal, 1, np.int32)
+    with torch.cuda.graph(graph):
+        result = running(signal, total, np.arange(5000, dtype=np.int32))
+    for turn in (1, 2):
+        graph.replay()
+        assert torch.equal(result, signal.cumsum(0) * turn)
+
+
 def test_a_call_works_after_memory_ran_out(torch):
     huge = torch.ones(1, 1, device="cuda").expand(1 << 19, 1 << 19)
     for given in (huge, tw.asarray(huge)):

@@ -4,6 +4,7 @@ import cuda_stand_in
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from test_arrays import Foreign
 
 import tilewise as tw
 from tilewise.api.streaming import Ferry
@@ -86,6 +87,14 @@ def test_state_and_a_host_table_on_a_stream_and_in_a_graph(cupy):
 
 def test_lent_memory_is_held_until_our_kernels_have_read_it(cupy):
     assert_array_equal(doubled(tw.asarray(cupy.asarray(IMAGE))), IMAGE * 2)
+
+
+def test_memory_that_dlpack_shared_is_not_reused_under_its_reader(driver, cupy):
+    stream, result = cupy.cuda.get_current_stream(0), doubled(tw.asarray(IMAGE, "cuda"))
+    capsule = result.__dlpack__(stream=stream.ptr)
+    driver.use(result.memory.address, stream.queue, writes=False)
+    del result, capsule
+    assert_array_equal(doubled(Foreign(tw.asarray(IMAGE, "cuda"))), IMAGE * 2)
 
 
 def test_a_constant_may_be_on_the_gpu(cupy):
