@@ -19,7 +19,8 @@ from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from tilewise.language.context import ACTIVE, UNROLL_BUDGET
 from tilewise.language.definition import KEYWORDS, Definition
 from tilewise.language.images import Window
-from tilewise.language.values import SHAPE, is_symbolic
+from tilewise.language.sources import SHAPE
+from tilewise.language.values import is_symbolic
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device

@@ -20,8 +20,8 @@ from tilewise.ir.stages import CHANNEL, Border, Graph, Image, Shape
 from tilewise.language.capture import Guard
 from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
 from tilewise.language.definition import Definition
+from tilewise.language.sources import SHAPE
 from tilewise.language.tracing import ImageKind, Kind, Known, Settings, StateKind, Traced, trace
-from tilewise.language.values import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.frameworks import View

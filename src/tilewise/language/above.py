@@ -10,7 +10,8 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.sweeps import Neighbour
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import current
-from tilewise.language.values import PIXEL, Value, Vector, as_value, concrete, is_sequence, where
+from tilewise.language.sources import PIXEL
+from tilewise.language.values import Value, Vector, as_value, concrete, is_sequence, where
 
 WIDEST_REACH = 64
 """How far along the row before a sweep may look."""

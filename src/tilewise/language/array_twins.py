@@ -14,14 +14,13 @@ from tilewise.language.channels import only_channels
 from tilewise.language.context import SYMBOLIC_ARRAYS, current
 from tilewise.language.small_arrays import LARGEST, as_objects, from_objects
 from tilewise.language.statistics import as_numpy_does
+from tilewise.language.ufunc_calls import call_ufunc, dot
 from tilewise.language.values import (
     Symbolic,
     Vector,
     as_value,
     broadcast,
-    call_ufunc,
     depth_of,
-    dot,
     is_sequence,
     is_symbolic,
     leaves,

@@ -14,13 +14,13 @@ from tilewise.ir.routine import Branch, Name
 from tilewise.language import arithmetic, state
 from tilewise.language.context import Frame, current
 from tilewise.language.state import ABSENT, Slot, Snapshot
+from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.values import (
     Reference,
     Symbolic,
     Value,
     Vector,
     broadcast,
-    call_ufunc,
     elementwise,
     stating,
     values_in,

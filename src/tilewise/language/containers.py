@@ -7,7 +7,8 @@ from typing import Any
 
 from tilewise.language import sorting
 from tilewise.language.branches import negation
-from tilewise.language.values import Vector, call_ufunc, is_symbolic
+from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.values import Vector, is_symbolic
 
 
 def equal(left: Any, right: Any) -> Any:

@@ -16,10 +16,10 @@ from tilewise.language.context import NeedsLayout, current
 from tilewise.language.evaluator import traceable
 from tilewise.language.extents import array_axes, has_own_size, like_of
 from tilewise.language.images import Window, channels_of, window_on
+from tilewise.language.sources import PIXEL
 from tilewise.language.stateful import Updating, WholeState
 from tilewise.language.tables import TableView, computed_table, fixed_table
 from tilewise.language.values import (
-    PIXEL,
     Value,
     as_value,
     broadcast,

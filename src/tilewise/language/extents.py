@@ -11,7 +11,8 @@ from tilewise.ir.traverse import walk
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import current
-from tilewise.language.values import SHAPE, Value, is_sequence, values_in
+from tilewise.language.sources import SHAPE
+from tilewise.language.values import Value, is_sequence, values_in
 
 
 def like_of(operand: Any) -> frozenset[Image]:

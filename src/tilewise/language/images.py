@@ -12,14 +12,12 @@ from tilewise.language import arithmetic, limits
 from tilewise.language.context import ChannelsMix, current
 from tilewise.language.explicit.threads import grid_position
 from tilewise.language.extents import dropped_by, extents_like, like_of, spatial_value
+from tilewise.language.sources import PIXEL, SHAPE, TURN
+from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.values import (
-    PIXEL,
-    SHAPE,
-    TURN,
     Value,
     Vector,
     as_value,
-    call_ufunc,
     elementwise,
     is_sequence,
     result_type,

@@ -16,7 +16,8 @@ from tilewise.language.extents import like_of
 from tilewise.language.images import channels_of, dropped_together, image_of, value_of
 from tilewise.language.operations import record
 from tilewise.language.sizes import size_of
-from tilewise.language.values import TURN, Value, result_type, stating, unified, values_in
+from tilewise.language.sources import TURN
+from tilewise.language.values import Value, result_type, stating, unified, values_in
 
 
 def iteration() -> Any:

@@ -27,7 +27,8 @@ from tilewise.language.explicit.loops import repeat, repeat_range
 from tilewise.language.parallel import ParallelRange, run_parallel
 from tilewise.language.rolling import roll
 from tilewise.language.state import Snapshot
-from tilewise.language.values import Reference, Value, as_value, call_ufunc, sources_of
+from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.values import Reference, Value, as_value, sources_of
 
 _LONGEST_UNROLLED_WHILE = 32
 """In a kernel. Enough for a stride that halves or doubles."""

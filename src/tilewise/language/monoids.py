@@ -15,16 +15,9 @@ from tilewise.ir.traverse import walk
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import ChannelsMix, NeedsValues, current
 from tilewise.language.evaluator import traceable
-from tilewise.language.values import (
-    PIXEL,
-    Value,
-    Vector,
-    as_value,
-    call_ufunc,
-    concrete,
-    is_sequence,
-    leaves,
-)
+from tilewise.language.sources import PIXEL
+from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.values import Value, Vector, as_value, concrete, is_sequence, leaves
 
 _SAME_IDENTITY = "identity= is the same for every pixel"
 _BITWISE = ("or", "and", "xor")

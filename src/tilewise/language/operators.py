@@ -18,7 +18,7 @@ def _equality(ufunc: str) -> Callable[..., Any]:
 
 
 class Operators:
-    """All but `*` and `**`, whose meaning depends on their operands."""
+    """All but `*`, `**` and `@`, whose meaning depends on their operands."""
 
     @staticmethod
     def _apply(ufunc: str, *operands: Any) -> Any:
@@ -29,8 +29,6 @@ class Operators:
     __truediv__, __rtruediv__ = _forward("divide"), _reflected("divide")
     __floordiv__, __rfloordiv__ = _forward("floor_divide"), _reflected("floor_divide")
     __mod__, __rmod__ = _forward("remainder"), _reflected("remainder")
-    __divmod__, __rdivmod__ = _forward("divmod"), _reflected("divmod")
-    __matmul__, __rmatmul__ = _forward("matmul"), _reflected("matmul")
     __and__, __rand__ = _forward("bitwise_and"), _reflected("bitwise_and")
     __or__, __ror__ = _forward("bitwise_or"), _reflected("bitwise_or")
     __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
@@ -43,3 +41,9 @@ class Operators:
     __abs__, __invert__ = _forward("absolute"), _forward("invert")
     __rpow__ = _reflected("power")
     bit_count = _forward("bitwise_count")
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return self.__rfloordiv__(other), self.__rmod__(other)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewise.errors import LanguageError
-from tilewise.language.values import LoopIndex, Reference, Value, call_ufunc, where
+from tilewise.language.sources import LoopIndex
+from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.values import Reference, Value, where
 
 
 def counted_from_start(index: Value, length: int) -> Value:

@@ -15,8 +15,9 @@ from tilewise.language import arithmetic, state
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.branches import RESULT, ShapesDiffer, has_left, negation, zip_leaves
 from tilewise.language.context import Frame, NeedsUnrolling, current
+from tilewise.language.sources import PIXEL, LoopIndex
 from tilewise.language.state import ABSENT, Slot, Snapshot
-from tilewise.language.values import PIXEL, LoopIndex, Value, as_value
+from tilewise.language.values import Value, as_value
 
 MOST_TRIPS = 1 << 30
 """The iterations of a `while` loop for which its counters are sized."""

@@ -9,7 +9,8 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.sizes import COMPARISONS, holds, is_size
 from tilewise.language.context import current
-from tilewise.language.values import SHAPE, Value, concrete
+from tilewise.language.sources import SHAPE
+from tilewise.language.values import Value, concrete
 
 
 def size_of(name: str, value: Any) -> Expr:

@@ -10,7 +10,8 @@ from tilewise.ir.stages import AXES
 from tilewise.language.channels import means_channels
 from tilewise.language.context import current
 from tilewise.language.extents import dropped_by, like_of
-from tilewise.language.values import Symbolic, call_ufunc, where
+from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.values import Symbolic, where
 
 
 def as_numpy_does(function: Any, image: Any, axis: Any, **options: Any) -> Any:

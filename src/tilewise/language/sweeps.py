@@ -21,9 +21,9 @@ from tilewise.language.definition import KEYWORDS, Definition
 from tilewise.language.extents import array_axes, like_of, spatial_value
 from tilewise.language.images import channels_of, dropped_together, image_of, value_of, window_on
 from tilewise.language.operations import axis_number, record
+from tilewise.language.sources import PIXEL
 from tilewise.language.tables import TableView
 from tilewise.language.values import (
-    PIXEL,
     Value,
     as_value,
     concrete,

@@ -16,16 +16,8 @@ from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import ChannelsMix, NeedsValues, current, need_symbolic_arrays
 from tilewise.language.extents import array_axes
 from tilewise.language.images import image_of
-from tilewise.language.values import (
-    PIXEL,
-    SHAPE,
-    Value,
-    Vector,
-    WholeArray,
-    as_value,
-    broadcast,
-    sources_of,
-)
+from tilewise.language.sources import PIXEL, SHAPE
+from tilewise.language.values import Value, Vector, WholeArray, as_value, broadcast, sources_of
 
 BY_VALUE_BYTES = 1024
 """A host table up to this size travels with the kernel's parameters."""
@@ -153,11 +145,6 @@ class TableView(Vector, WholeArray):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         return getattr(np.asarray(self), name)
-
-    def _fold(self, name: str, axis: Any) -> Any:
-        if current().in_stencil:
-            return super()._fold(name, axis)
-        return getattr(np, name).reduce(np.asarray(self), axis=axis)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if self.table.name == INDEXED:

@@ -13,6 +13,7 @@ from tilewise.errors import LanguageError
 from tilewise.language import arithmetic, array_twins, sorting
 from tilewise.language.context import current
 from tilewise.language.loops import RuntimeRange
+from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.ufuncs import UFUNCS
 from tilewise.language.values import (
     Reference,
@@ -20,7 +21,6 @@ from tilewise.language.values import (
     Value,
     Vector,
     WholeArray,
-    call_ufunc,
     concrete,
     elementwise,
     is_symbolic,
@@ -153,9 +153,6 @@ _FOR_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
 }
 
 
-TWINNED = _FOR_ANY_ARGUMENTS.keys() | _FOR_SYMBOLIC_ARGUMENTS.keys()
-
-
 def twin_of(function: Any) -> Function | None:
     """What to call in place of `function` while tracing, if not itself."""
     try:
@@ -175,24 +172,28 @@ def _refusing(function: Any) -> Function:
     return call
 
 
-def without_twin(function: Any, args: Any, options: Any) -> Any:
-    """Calls a NumPy function on plain numbers, if the run-time values can be known by now."""
+def call_numpy(function: Any, args: Any, options: Any) -> Any:
+    """Its twin; or else itself, on plain numbers, if the run-time values can be known by now."""
+    if twin := _FOR_ANY_ARGUMENTS.get(function):
+        return twin(*args, **options)
+    if function in _FOR_SYMBOLIC_ARGUMENTS:
+        return _dispatch(function, *args, **options)
     complaint = str(array_twins.refusal(function))
     named = {name: concrete(value, complaint) for name, value in options.items()}
     return function(*concrete(args, complaint), **named)
 
 
 def _dispatching(function: Any) -> Function | None:
-    twin = _FOR_SYMBOLIC_ARGUMENTS.get(function)
-    if twin is None:
-        return _refusing(function) if type(function) is type(np.sum) else None
+    if function in _FOR_SYMBOLIC_ARGUMENTS:
+        return lambda *args, **options: _dispatch(function, *args, **options)
+    return _refusing(function) if type(function) is type(np.sum) else None
 
-    def dispatch(*args: Any, **options: Any) -> Any:
-        tables = [each for each in args if isinstance(each, WholeArray)]
-        # A fused function prepares weights on the host, but needs none to count them.
-        if tables and function is not len and not current().in_stencil:
-            args = tuple(np.asarray(a) if isinstance(a, WholeArray) else a for a in args)
-        symbolic = is_symbolic([*args, *options.values()])
-        return (twin if symbolic else function)(*args, **options)
 
-    return dispatch
+def _dispatch(function: Any, /, *args: Any, **options: Any) -> Any:
+    tables = [each for each in args if isinstance(each, WholeArray)]
+    # A fused function prepares weights on the host, but needs none to count them.
+    if tables and function is not len and not current().in_stencil:
+        args = tuple(np.asarray(a) if isinstance(a, WholeArray) else a for a in args)
+    if not is_symbolic([*args, *options.values()]):
+        return function(*args, **options)
+    return _FOR_SYMBOLIC_ARGUMENTS[function](*args, **options)

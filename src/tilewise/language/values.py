@@ -3,9 +3,9 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import EllipsisType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,69 +15,30 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
-from tilewise.language.channels import channel_index, only_channels
+from tilewise.language.channels import channel_index
 from tilewise.language.context import (
     ChannelsMix,
     NeedsUnrolling,
     NeedsValues,
     current,
-    need_symbolic_arrays,
 )
+from tilewise.language.methods import ArrayMethods
 from tilewise.language.operators import Operators
+from tilewise.language.sources import PIXEL, TURN, LoopIndex
 from tilewise.language.ufuncs import UFUNCS
 
-PIXEL = object()
-"""Among a value's sources: it differs from pixel to pixel."""
-SHAPE = "#shape"
-"""Among a value's sources, like an argument's name: it depends on the image's size."""
-TURN = object()
-"""Among a value's sources: it differs from one step of `tw.iterate` to the next."""
-_METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod round trace".split())
-_REDUCING: dict[str, Callable[..., Any]] = {
-    "add": np.sum, "minimum": np.min, "maximum": np.max,
-    "logical_or": np.any, "logical_and": np.all,
-}  # fmt: skip
+_METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod trace".split())
 
 
-class LoopIndex(NamedTuple):
-    """Among a value's sources: it depends on the index of the loop at `site`."""
-
-    site: Hashable
-
-
-def _forward(name: str) -> Callable[..., Any]:
-    return lambda *operands: elementwise(UFUNCS[name], *operands)
-
-
-def _folding(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def method(self: Any, axis: Any = None, keepdims: bool = False) -> Any:
-        from tilewise.language.statistics import as_numpy_does  # which builds on this module
-
-        whole = as_numpy_does(function, self, axis, keepdims=keepdims)
-        return self._fold(name, axis) if whole is None else whole
-
-    return method
-
-
-class Symbolic(Operators):
+class Symbolic(Operators, ArrayMethods):
     """What scalars and vectors share."""
 
     stated: DType | None = None
     """The type in which this is stored if it is a result, where not that of its arithmetic."""
 
-    sum, mean = _folding(np.sum, "add"), _folding(np.mean, "mean")
-    min, max = _folding(np.min, "minimum"), _folding(np.max, "maximum")
-    any, all = _folding(np.any, "logical_or"), _folding(np.all, "logical_and")
-
-    def var(self, *args: Any, **options: Any) -> Any:
-        return np.var(self, *args, **options)  # type: ignore[call-overload]
-
-    def std(self, *args: Any, **options: Any) -> Any:
-        return np.std(self, *args, **options)  # type: ignore[call-overload]
-
     @staticmethod
     def _apply(ufunc: str, *operands: Any) -> Any:
-        return call_ufunc(ufunc, *operands)
+        return elementwise(UFUNCS[ufunc], *operands)
 
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, list | tuple) and _is_count(self):
@@ -99,43 +60,10 @@ class Symbolic(Operators):
             return elementwise(arithmetic.to_integer("rint"), self)
         return elementwise(UFUNCS["rint"], self * 10.0**digits) / 10.0**digits
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method != "__call__":
-            raise LanguageError(f"np.{ufunc.__name__}.{method} cannot be compiled; use a loop")
-        return call_ufunc(ufunc.__name__, *inputs, **options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        from tilewise.language.twins import (  # which builds on this module
-            TWINNED,
-            twin_of,
-            without_twin,
-        )
-
-        twin = twin_of(function) if function in TWINNED else None
-        return twin(*args, **options) if twin else without_twin(function, args, options)
-
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type this has if it is returned."""
         return result_type(self).numpy
-
-    @property
-    def layout(self) -> str:
-        """The axes of a whole image, such as `"HWC"`."""
-        from tilewise.language.extents import layout_of  # which builds on this module
-
-        return layout_of(self)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.layout)
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        """The spatial size of a whole image."""
-        from tilewise.language.extents import extents_like, like_of  # which build on this module
-
-        return extents_like(like_of(self))
 
     def astype(self, dtype: Any) -> Any:
         """As in NumPy: a float is truncated and an integer wraps. `tw.cast` rounds instead."""
@@ -146,9 +74,6 @@ class Symbolic(Operators):
         """As in NumPy: the same bits as another type of 32 or 64 bits."""
         source, target = result_type(self), as_dtype(dtype)
         return stating(elementwise(lambda x: arithmetic.view(x, source, target), self), target)
-
-    def clip(self, low: Any = None, high: Any = None) -> Any:
-        return np.clip(self, low, high)  # type: ignore[call-overload]
 
 
 class Value(Symbolic):
@@ -231,10 +156,6 @@ class Value(Symbolic):
 
     def item(self) -> "Value":
         return self
-
-    def _fold(self, name: str, axis: Any) -> Any:
-        only_channels(axis)
-        return self  # so that one stencil serves grey and colour
 
 
 class Vector(Symbolic):
@@ -333,14 +254,6 @@ class Vector(Symbolic):
 
     def copy(self) -> "Vector":
         return Vector(self.held, self.alike)
-
-    def _fold(self, name: str, axis: Any) -> Any:
-        if name == "mean":
-            return np.mean(self, axis)
-        if axis is not None and self.depth > 1:
-            return _REDUCING[name](self, axis)
-        only_channels(axis)
-        return functools.reduce(_forward(name), leaves(self.items))
 
 
 class Reference(Vector):
@@ -470,54 +383,6 @@ def elementwise(rule: Callable[..., Scalar], *operands: Any) -> Any:
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return elementwise(arithmetic.where, condition, if_true, if_false)
-
-
-def call_ufunc(name: str, *operands: Any, dtype: Any = None, out: Any = None) -> Any:
-    if out is not None:
-        return _into(out[0] if isinstance(out, tuple) else out, call_ufunc(name, *operands))
-    if name == "matmul" and _are_matrices(operands):
-        from tilewise.language.products import matmul  # which builds on this module
-
-        return matmul(*operands)
-    if name == "matmul":
-        return dot(*operands)
-    if name == "divmod":
-        return call_ufunc("floor_divide", *operands), call_ufunc("remainder", *operands)
-    if name not in UFUNCS:
-        raise LanguageError(f"{name} cannot be compiled; these can: {', '.join(sorted(UFUNCS))}")
-    result = elementwise(UFUNCS[name], *operands)
-    return result if dtype is None else result.astype(dtype)
-
-
-def _are_matrices(operands: Iterable[Any]) -> bool:
-    """Whether they are whole arrays, and `@` cannot mean the product of two pixels' channels."""
-    trace = current()
-    whole = all(any(value.varies for value in values_in(each)) for each in operands)
-    return whole and not (trace.stencils or trace.launch or all(map(is_sequence, operands)))
-
-
-def _into(target: Any, result: Any) -> Any:
-    """A ufunc's `out=`, which is also how NumPy does `array += value`."""
-    if isinstance(target, np.ndarray) and not current().in_stencil:
-        return result  # in a fused function, the array becomes an image
-    if isinstance(target, np.ndarray):
-        need_symbolic_arrays()
-    if not isinstance(target, Vector) or type(target) is Vector:
-        raise LanguageError("out= needs an array made with np.zeros or np.array; assign instead")
-    target[...] = result
-    return target
-
-
-def dot(left: Any, right: Any) -> Any:
-    """The product of vectors and matrices. Of two scalars, it is their product."""
-    if is_sequence(left) and is_sequence(next(iter(left))):
-        return Vector(dot(row, right) for row in left)
-    if not is_sequence(left) and not is_sequence(right):
-        return call_ufunc("multiply", left, right)
-    a, b = (list(each) if is_sequence(each) else [each] for each in (left, right))
-    if len(a) != len(b):
-        raise LanguageError(f"a dot product needs equal lengths, not {len(a)} and {len(b)}")
-    return functools.reduce(_forward("add"), map(_forward("multiply"), a, b))
 
 
 def stating(operand: Any, dtype: DType | None) -> Any:

@@ -16,15 +16,8 @@ from tilewise.ir.traverse import rewrite, walk
 from tilewise.language import arithmetic, limits
 from tilewise.language.context import current, launch
 from tilewise.language.explicit.threads import of_thread
-from tilewise.language.values import (
-    Reference,
-    Value,
-    as_number,
-    as_value,
-    call_ufunc,
-    is_sequence,
-    stating,
-)
+from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.values import Reference, Value, as_number, as_value, is_sequence, stating
 
 _MOST_AT_ONCE = 1024
 """The most elements that one expression may take from an array."""

@@ -10,8 +10,9 @@ from tilewise.language import arithmetic
 from tilewise.language.branches import CONTINUED, EXITS, has_left
 from tilewise.language.context import Frame, NeedsUnrolling, current
 from tilewise.language.rolling import roll
+from tilewise.language.sources import LoopIndex
 from tilewise.language.syntax import name_of_item
-from tilewise.language.values import LoopIndex, Value, as_value, sources_of
+from tilewise.language.values import Value, as_value, sources_of
 
 
 def repeat(

@@ -9,7 +9,7 @@ from tilewise.errors import ArgumentError
 from tilewise.ir.formulas import Formula
 from tilewise.ir.shapes import ShapeMismatch
 from tilewise.ir.stages import AXES, BATCH, CHANNEL, COLUMN, ROW, Image
-from tilewise.language.values import SHAPE
+from tilewise.language.sources import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.frameworks import View
 from tilewise.tools.export.program import Program

@@ -1,0 +1,58 @@
+"""What makes a symbolic value pass for a NumPy array.
+
+Each method is the NumPy function of its name, which NumPy hands back to be traced. The modules
+that do that build on the values, and so are imported late.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewise.errors import LanguageError
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **options: function(self, *args, **options)
+
+
+class ArrayMethods:
+    sum, mean, var, std = map(_method, (np.sum, np.mean, np.var, np.std))
+    min, max, any, all = map(_method, (np.min, np.max, np.any, np.all))
+    clip, round = map(_method, (np.clip, np.round))
+
+    def __matmul__(self, other: Any) -> Any:
+        return self.__array_ufunc__(np.matmul, "__call__", self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self.__array_ufunc__(np.matmul, "__call__", other, self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from tilewise.language.ufunc_calls import call_ufunc
+
+        if method != "__call__":
+            raise LanguageError(f"np.{ufunc.__name__}.{method} cannot be compiled; use a loop")
+        return call_ufunc(ufunc.__name__, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        from tilewise.language.twins import call_numpy
+
+        return call_numpy(function, args, options)
+
+    @property
+    def layout(self) -> str:
+        """The axes of a whole image, such as `"HWC"`."""
+        from tilewise.language.extents import layout_of
+
+        return layout_of(self)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The spatial size of a whole image."""
+        from tilewise.language.extents import extents_like, like_of
+
+        return extents_like(like_of(self))
