@@ -128,6 +128,10 @@ class _Neighbours:
 
     def __getitem__(self, offsets):
         offsets = offsets if isinstance(offsets, tuple) else (offsets,)
+        for axis, each in enumerate(offsets):
+            if isinstance(each, slice):
+                span = range(each.start, each.stop, each.step or 1)
+                return np.array([self[*offsets[:axis], at, *offsets[axis + 1 :]] for at in span])
         return self.at(*(a + b for a, b in zip(self.here, offsets, strict=True)))
 
 

@@ -1,5 +1,7 @@
 """A mistake in a function gets an error that shows the line and says what to write."""
 
+import runpy
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,7 @@ def float_offset(img):
 
 
 def sliced(img):
-    return img[-1:2, -1:2]  # here
+    return img[-1:, :2]  # here
 
 
 def writes(img):
@@ -108,6 +110,47 @@ def no_channels(img):
     return r
 
 
+def compares_the_image(img):
+    return 1 if img == 0 else 2  # here
+
+
+def noisy(img):
+    return img[0, 0] + np.random.normal()  # here
+
+
+def catches(img):
+    try:  # here
+        return 1 / img[0, 0]
+    except ZeroDivisionError:
+        return 0
+
+
+def masks_a_constant(img):
+    return np.arange(3)[img[0, -1:2] > 0].sum()  # here
+
+
+def unbounded_hash(img):
+    return int(img[0, 0] > 0) * 3**30 * 3**30 % 1000  # here
+
+
+def divides_integers_in_place(img):
+    counts = np.array([int(img[0, 0]), 1])
+    counts /= 2  # here
+    return counts
+
+
+def unknown_keyword(img):
+    return np.sum(img[0, -1:2], initial=1)  # here
+
+
+def from_a_shader(img):
+    return tw.clamp(img[0, 0], 0, 1)  # here
+
+
+def unknown_method(img):
+    return img[0, 0].is_integer()  # here
+
+
 def endless(img):
     total = img[0, 0]
     while True:
@@ -120,7 +163,7 @@ def endless(img):
         (whole_image, TypeError, "img[0, 0]"),
         (one_index, TypeError, "2 spatial axes"),
         (float_offset, TypeError, "img.sample"),
-        (sliced, TypeError, "for dy in range"),
+        (sliced, TypeError, "needs both ends"),
         (writes, TypeError, "return the new value"),
         (half_set, TypeError, "before the `if`"),
         (half_returns, TypeError, "end it with a `return`"),
@@ -137,6 +180,15 @@ def endless(img):
         (misspelt, NameError, "'centre' is not defined"),
         (float_bits, TypeError, "int(value)"),
         (no_channels, TypeError, "no channels"),
+        (compares_the_image, TypeError, "img[0, 0]"),
+        (noisy, TypeError, "an array of noise"),
+        (catches, TypeError, "test with `if`"),
+        (masks_a_constant, TypeError, "np.where"),
+        (unbounded_hash, TypeError, "no exact remainder"),
+        (divides_integers_in_place, TypeError, "dtype=float"),
+        (unknown_keyword, TypeError, "with initial="),
+        (from_a_shader, AttributeError, "tw.clip"),
+        (unknown_method, AttributeError, "use arithmetic"),
         (endless, ValueError, "100,000 operations"),
     ],
 )
@@ -159,6 +211,36 @@ def test_branching_on_channels_suggests_any():
 def test_a_whole_image_median_is_refused_rather_than_misread():
     with pytest.raises(tw.LanguageError, match="channels only"):
         tw.fuse(lambda img: img - np.median(img))(np.ones((4, 4)))
+
+
+def test_a_list_of_images_is_not_averaged_without_an_axis():
+    with pytest.raises(tw.LanguageError, match="axis=0"):
+        tw.fuse(lambda img: np.mean([img, img * 2]))(np.ones((4, 4)))
+
+
+def test_a_captured_list_gathers_nothing_and_is_left_as_it_was():
+    counts = [0, 0]
+
+    @tw.stencil
+    def histogram(img):
+        counts[img[0] > 0] += 1
+        return 0
+
+    with pytest.raises(tw.LanguageError, match="in counts, which lies outside"):
+        histogram(np.ones(4))
+    assert counts == [0, 0]
+
+
+def test_an_assertion_may_look_at_numbers_but_not_at_pixels(tmp_path):
+    file = tmp_path / "checked.py"  # as pytest rewrites the assertions in its own files
+    file.write_text("def positive(a, b):\n    assert b > 0, 'too low'\n    return a\n")
+    positive, img = runpy.run_path(str(file))["positive"], np.ones(2)
+    scale = tw.stencil(lambda img, gain: positive(img[0], gain))
+    assert scale(img, 1).tolist() == [1, 1]
+    with pytest.raises(AssertionError, match="too low"):
+        scale(img, -1)
+    with pytest.raises(tw.LanguageError, match=r"math\.nan"):
+        tw.stencil(lambda img: positive(1, img[0]))(img)
 
 
 def test_a_function_can_check_its_numbers():

@@ -1,5 +1,7 @@
 """What NumPy and Numba users write, against the same bodies run by Python on each pixel."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -190,6 +192,83 @@ def match_and_with(img):
     return result
 
 
+@grey
+def trimmed_and_reordered(img):
+    w, kept = _window(img), np.array(_window(img))
+    w.remove(max(w))
+    w.remove(min(w))
+    copied = copy.deepcopy(kept)
+    copied[0] = kept[0] / 7  # truncated, as the array holds integers
+    return [*w, kept[np.argsort(kept)][2], copied[0], kept[0], np.sum(w, dtype=np.float32)]
+
+
+@grey
+def whole_powers_and_rounding(img):
+    x, code = img[0, 0], 0
+    for bit in range(60):
+        code += (img[0, bit] + img[1, bit] + img[2, bit] > 300) * 2**bit
+    signs = (-1) ** x, np.power(3, x % 20) % 10
+    return [code % 1000, *signs, np.round(x * 1000003) % 10, round(x // 5 * 5, -1)]
+
+
+@grey
+def a_64_bit_generator(img):
+    state = img[0, 0]
+    for _ in range(3):
+        state = (state * 6364136223846793005 + 1442695040888963407) & 0xFFFFFFFFFFFFFFFF
+    return state >> 48
+
+
+@grey
+def iterators_that_tracing_runs_twice(img):
+    weights, pairs, total = iter(range(90)), zip(_window(img), range(9), strict=True), 0
+    for dx in range(90):
+        total += next(weights) * img[0, dx]
+    if (img[0, 0] > 100) is True:
+        return total + sum(a * b for a, b in pairs)
+    else:  # noqa: RET505
+        return total - sum(a + b for a, b in pairs)
+
+
+@dataclasses.dataclass(slots=True)
+class _Point:
+    x: int
+
+
+@grey
+def slots_seeds_and_exceptions(img):
+    point, offset = _Point(1), np.random.default_rng(0).integers(1, 5)
+    try:
+        scale = {}["missing"]
+    except KeyError:
+        scale = 2
+    finally:
+        offset += 1
+    if img[0, offset] > 100:
+        point.x = 5
+    return point.x * scale
+
+
+def windows_by_slices(img):
+    whole, sparse = img[-1:2, -1:2], img[-2:3:2, 1]
+    return np.median(whole, axis=(0, 1)) + whole.mean() + sparse[2] - img[0, 2:-1:-1][0]
+
+
+@colour
+def all_channels_of_a_window(img):
+    w = _window(img)
+    bright = np.any([img[0, 0] > 240, img[0, 1] > 240])
+    return img[0, 0] * bright - np.mean(w) + np.sort(w, axis=None)[4] + np.argmax(w)
+
+
+@colour
+def the_shape_of_a_pixel(img):
+    pixel = img[0, 0]
+    total = np.zeros(pixel.shape)
+    total += np.average(_window(img), axis=0, weights=BLUR.ravel())
+    return total + pixel.ndim + np.size(pixel) + np.array_equal(pixel // 128, img[0, 1] // 128)
+
+
 @colour
 def pixels_in_an_array(img):
     w = np.array([img[0, dx] for dx in SPAN])
@@ -216,6 +295,13 @@ def test_an_idiom_means_what_it_means_in_python(rng, body):
     img = random_image(rng, (4, 9, 3) if body in COLOUR else (4, 9), "u1")
     result = tw.stencil(body)(img)
     np.testing.assert_allclose(result, in_python(body, img), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(4, 9), (4, 9, 3)])
+def test_slices_are_windows_of_offsets(rng, shape):
+    img = random_image(rng, shape, "u1")
+    result = tw.stencil(windows_by_slices)(img)
+    np.testing.assert_allclose(result, in_python(windows_by_slices, img), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("body", GREY)

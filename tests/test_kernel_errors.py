@@ -68,10 +68,6 @@ def whole_array(values):
     values[0, 0] = (tw.local(5000) + 1)[0]  # here
 
 
-def shape_of_a_number(values):
-    values[0, 0] = values[0, 0].shape[0]  # here
-
-
 def step_of_unknown_sign(values):
     for i in range(0, 8, int(values[0, 0])):  # here
         values[0, i] = 1
@@ -97,7 +93,6 @@ MISTAKES = {
     wrong_halo: "halo has 3",
     calls_a_filter: "whole images",
     whole_array: "at once",
-    shape_of_a_number: "only arrays",
     step_of_unknown_sign: r"max\(step, 1\)",
 }
 

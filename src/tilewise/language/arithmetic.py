@@ -175,6 +175,10 @@ def divide(left: Number, right: Number) -> Scalar:
     return Scalar(build.call("div", a, b))
 
 
+def _is_power_of_two(number: Number) -> bool:
+    return type(number) is int and number > 0 and number.bit_count() == 1
+
+
 def floor_divide_and_remainder(left: Number, right: Number) -> tuple[Scalar, Scalar]:
     a, b, wraps = _common(left, right)
     if a.dtype.is_float:
@@ -185,7 +189,7 @@ def floor_divide_and_remainder(left: Number, right: Number) -> tuple[Scalar, Sca
         quotient = build.select(adjust, build.sub(whole, 1), whole)
         quotient = build.select(build.eq(b, 0), build.call("div", a, b), quotient)
         remainder = Scalar(build.select(adjust, build.add(truncated, b), truncated))
-        if type(right) is int and right > 0 and right.bit_count() == 1 and _low_bits(left):
+        if isinstance(right, int) and _is_power_of_two(right) and _low_bits(left):
             remainder = bitwise_and(left, right - 1)
         return Scalar(quotient), remainder
     if not wraps:
@@ -205,10 +209,40 @@ def floor_divide(left: Number, right: Number) -> Scalar:
 
 
 def remainder(left: Number, right: Number) -> Scalar:
+    if as_scalar(left).low_bits and not is_float(right) and not _is_power_of_two(right):
+        raise LanguageError(
+            "this integer can outgrow 64 bits, and so has no exact remainder; take the remainder "
+            "or a mask at each step, as in (h * k) & 0xFFFFFFFF"
+        )
     return floor_divide_and_remainder(left, right)[1]
 
 
+def nearest_multiple(number: Number, step: Number) -> Scalar:
+    """Of integers. A tie goes to the even multiple."""
+    below, rest = floor_divide_and_remainder(number, step)
+    rounds_up = less(step, add(add(rest, rest), bitwise_and(below, 1)))
+    return multiply(add(below, rounds_up), step)
+
+
+def _integer_power(base: Number, exponent: Scalar) -> Scalar | None:
+    """None unless every power that the ranges allow is an integer of at most 64 bits."""
+    (low, high), reach = exponent.expr.bounds, bounds.magnitude(as_scalar(base).expr.bounds)
+    if is_float(base) or is_float(exponent) or low < 0 or (reach > 1 and high > 62):
+        return None
+    most = max(reach, 1) ** high
+    if (dtype := exact_type((-most, most))) is None:
+        return None
+    result, factor = build.const(1, dtype), build.cast(as_scalar(base).expr, dtype)
+    for bit in range(high.bit_length()):
+        is_set = truth(bitwise_and(exponent, 1 << bit)).expr
+        result = _wrapped("mul", result, build.select(is_set, factor, 1))
+        factor = _wrapped("mul", factor, factor)
+    return exact(build.clamp(result, -most, most))  # changes nothing but the known range
+
+
 def power(base: Number, exponent: Number) -> Scalar:
+    if isinstance(exponent, Scalar) and (whole := _integer_power(base, exponent)):
+        return whole
     if isinstance(exponent, Scalar) or not abs(exponent) <= _LONGEST_PRODUCT:
         return maths("pow")(base, exponent)
     if exponent == 0.5:
@@ -234,7 +268,10 @@ def _bits(number: Number) -> Scalar:
 
 
 def _bitwise(op: Op, left: Number, right: Number) -> Scalar:
-    a, b, wraps = _common(_bits(left), _bits(right))
+    x, y = _bits(left), _bits(right)
+    if op == "and" and U64 in (x.expr.dtype, y.expr.dtype):  # whatever the other's sign, it fits
+        x, y = (Scalar(build.cast(each.expr, U64), wraps=True) for each in (x, y))
+    a, b, wraps = _common(x, y)
     if a.dtype.is_float:
         raise LanguageError("uint64 and a signed integer share no type; convert with np.uint64()")
     return _typed(build.operation(op, a, b), wraps)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewise.errors import LanguageError
 from tilewise.language import sorting
 from tilewise.language.channels import only_channels
-from tilewise.language.context import SYMBOLIC_ARRAYS, current
+from tilewise.language.context import SYMBOLIC_ARRAYS, ChannelsMix, current
 from tilewise.language.small_arrays import LARGEST, as_objects, from_objects
 from tilewise.language.statistics import as_numpy_does
 from tilewise.language.ufunc_calls import call_ufunc, dot
@@ -24,6 +24,7 @@ from tilewise.language.values import (
     is_sequence,
     is_symbolic,
     leaves,
+    values_in,
     where,
 )
 
@@ -51,7 +52,9 @@ def _as_vector(items: Any) -> Any:
 
 def _array(items: Any, dtype: Any = None, **_: Any) -> Any:
     if current().in_stencil and is_sequence(items) and not _holds_alike(items):
-        return from_objects(as_objects(items), dtype)
+        objects = as_objects(items)
+        is_whole = objects.size and all(as_value(e).expr.dtype.is_integer for e in objects.flat)
+        return from_objects(objects, int if dtype is None and is_whole else dtype)
     return _as_vector(items) if dtype is None else _as_vector(items).astype(dtype)
 
 
@@ -113,19 +116,42 @@ def _along(items: Any, axis: int, function: Function) -> Any:
     return _array([_along(item, axis % depth - 1, function) for item in items])
 
 
+def every_number(items: Any) -> list[Any]:
+    """Every number in it: each channel of each pixel."""
+    if _holds_alike(items):
+        raise ChannelsMix
+    return leaves(items)
+
+
 def _reducing(reduce: Function, twin_of: Any = None) -> Function:
-    def reduction(items: Any, axis: int | None = None, **options: Any) -> Any:
+    def reduction(items: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+        if dtype is not None:
+            return Symbolic.astype(reduction(Symbolic.astype(items, dtype), axis, **options), dtype)
         if (whole := as_numpy_does(twin_of, items, axis, **options)) is not None:
             return whole
+        options.pop("keepdims", None)
         if isinstance(items, Symbolic) and (depth_of(items) < 2 or not current().in_stencil):
             only_channels(axis)
         elif axis is not None:
+            items, axis = (
+                _with_axes_joined(items, axis) if isinstance(axis, tuple) else (items, axis)
+            )
             return _along(
                 items, axis, lambda line: broadcast(lambda *xs: reduce([*xs], **options), *line)
             )
-        return reduce(leaves(list(items) if is_sequence(items) else items), **options)
+        elif not current().in_stencil and any(v.varies and v.ndim for v in values_in(items)):
+            raise LanguageError(
+                "to combine a list of images pixel by pixel, give axis=0; tw.reduce combines pixels"
+            )
+        return reduce(every_number(items), **options)
 
     return reduction
+
+
+def _with_axes_joined(items: Any, axes: tuple[int, ...]) -> tuple[Any, int]:
+    """An array in which `axes` have become one, and that axis."""
+    moved = np.moveaxis(as_objects(items), axes, range(len(axes)))
+    return from_objects(moved.reshape(-1, *moved.shape[len(axes) :])), 0
 
 
 def _combined(name: str) -> Function:
@@ -134,6 +160,28 @@ def _combined(name: str) -> Function:
 
 def _mean(items: list[Any]) -> Any:
     return sum(items) / len(items)
+
+
+def _average(items: Any, axis: int | None = None, weights: Any = None) -> Any:
+    if weights is None:
+        return _reducing(_mean, np.mean)(items, axis)
+    if axis is not None and depth_of(weights) > 1:
+        raise LanguageError("np.average along an axis can be compiled for one row of weights")
+    flat = every_number(weights)
+    return _reducing(lambda line: dot(line, flat) / sum(flat))(items, axis)
+
+
+def _measuring(name: str) -> Function:
+    def measure(items: Any) -> Any:
+        if not current().in_stencil and isinstance(items, Symbolic):
+            raise LanguageError(f"np.{name} cannot take a whole image; use img.shape or img.layout")
+        return getattr(items if isinstance(items, Symbolic) else as_objects(items), name)
+
+    return measure
+
+
+def _same_shape(a: Any, b: Any) -> bool:
+    return bool(as_objects(a).shape == as_objects(b).shape)
 
 
 def _variance(items: list[Any], ddof: int = 0) -> Any:
@@ -193,7 +241,7 @@ def _norm(items: Any, ord: Any = None, axis: int | None = None) -> Any:
 
 def _sort(items: Any, axis: int | None = -1, **_: Any) -> Any:
     if axis is None:
-        items, axis = leaves(list(items)), 0
+        items, axis = every_number(items), 0
     return _along(items, axis, lambda line: _array(sorting.sort(line)))
 
 
@@ -324,11 +372,10 @@ ON_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     np.diff: lambda items, axis=-1: _along(
         items, axis, lambda line: _array([b - a for a, b in itertools.pairwise(line)])
     ),
-    np.average: lambda items, *, weights=None: (
-        _reducing(_mean)(items)
-        if weights is None
-        else dot(leaves(list(items)), leaves(list(weights))) / sum(leaves(list(weights)))
-    ),
+    np.average: _average,
+    **{getattr(np, name): _measuring(name) for name in ("shape", "ndim", "size")},
+    np.array_equal: lambda a, b: _same_shape(a, b) and np.all(call_ufunc("equal", a, b)),
+    np.allclose: lambda *given, **options: np.all(_isclose(*given, **options)),
     np.quantile: lambda items, q, axis=None: _reducing(_quantile)(items, axis, q=q),
     np.percentile: lambda items, q, axis=None: _reducing(_quantile)(items, axis, q=q / 100),
     np.linalg.norm: _norm,

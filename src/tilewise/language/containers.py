@@ -1,26 +1,16 @@
 """What Python's lists, tuples and dicts do by comparing their items, on run-time values."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from tilewise.language import sorting
 from tilewise.language.branches import negation
+from tilewise.language.sorting import equal
 from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.values import Vector, is_symbolic
-
-
-def equal(left: Any, right: Any) -> Any:
-    """`left == right`, of numbers or of lists and tuples of them."""
-    if not is_symbolic([left, right]) or isinstance(left, Vector) or isinstance(right, Vector):
-        return left == right
-    kinds = [[isinstance(each, kind) for kind in (list, tuple)] for each in (left, right)]
-    if kinds[0] != kinds[1] or not any(kinds[0]):
-        return kinds[0] == kinds[1] and left == right
-    if len(left) != len(right):
-        return False
-    return functools.reduce(operator.and_, map(equal, left, right), True)
 
 
 def _comparison(native: Any, symbolic: Callable[[Any, Any], Any]) -> Any:
@@ -74,6 +64,16 @@ def _index(items: Any, item: Any) -> Any:
     return _first_match(zip(items, range(len(items)), strict=True), item, -1)
 
 
+def _remove(items: list[Any], item: Any) -> None:
+    """Where Python would raise, it removes the last."""
+    found, kept = False, []
+    for here, following in itertools.pairwise(items):
+        found = found | equal(here, item)
+        kept.append(sorting.choose(found, following, here))
+    items.pop()
+    items[:] = kept
+
+
 def _get(mapping: Any, key: Any, default: Any = None) -> Any:
     if default is None or not is_symbolic(key):
         return mapping.get(key, default)
@@ -82,7 +82,7 @@ def _get(mapping: Any, key: Any, default: Any = None) -> Any:
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "list.count": _count, "tuple.count": _count, "list.index": _index, "tuple.index": _index,
-    "dict.get": _get,
+    "list.remove": _remove, "dict.get": _get,
 }  # fmt: skip
 
 

@@ -111,6 +111,8 @@ class Trace:
     """In the code kept so far: a loop that is traced again takes its own back."""
     effort: int = 0
     """The statements and iterations run so far."""
+    restores: int = 0
+    """How often tracing has gone back, to run a loop again or a branch's other side."""
     applied: int = 0
     """The stencils called so far."""
     finite: set[Uniform] = field(default_factory=set)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-from tilewise.errors import LanguageError
+from tilewise.errors import LanguageError, LimitError
 from tilewise.ir.kernel import Line
-from tilewise.language import branches, containers, folds, limits, loops, patterns, syntax
+from tilewise.language import branches, chance, containers, folds, limits, loops, patterns, syntax
 from tilewise.language.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
 from tilewise.language.capture import captured_variables
 from tilewise.language.context import Frame, current
@@ -20,7 +20,7 @@ from tilewise.language.explicit.naming import naming
 from tilewise.language.indexing import assignable, indexable
 from tilewise.language.reports import locate
 from tilewise.language.sourceless import with_twins
-from tilewise.language.state import is_users
+from tilewise.language.state import Snapshot, is_users
 from tilewise.language.twins import twin_of
 from tilewise.language.values import Value, Vector, is_symbolic
 
@@ -39,6 +39,8 @@ _TAKE_FUNCTIONS = (
 def traceable(function: Any) -> Any:
     """What to call in place of `function`, so that it works on symbolic values."""
     function = getattr(function, "py_func", function) if _is_numbas(function) else function
+    if twin := chance.twin_of(function):
+        return twin
     if isinstance(function, FunctionType):
         rewritten_already = RETURNED in function.__globals__
         if is_traced(function) and not rewritten_already:
@@ -96,8 +98,29 @@ def call(function: FunctionType, /, *args: Any, **options: Any) -> Any:
         bound = inspect.signature(function, follow_wrapped=False).bind(*args, **options)
         bound.apply_defaults()
         arguments = bound.arguments
-    variables = {**captured_variables(function), **arguments}
-    return _run(definition, function.__code__.co_filename, Frame(variables))
+    captured = captured_variables(function)
+    with _left_without_values(captured, definition, code.co_filename):
+        return _run(definition, code.co_filename, Frame({**captured, **arguments}))
+
+
+@contextlib.contextmanager
+def _left_without_values(
+    captured: dict[str, Any], definition: syntax.Definition, filename: str
+) -> Iterator[None]:
+    """What the user holds must not keep symbols, and cannot gather values over the pixels."""
+    made = current().made
+    before = None if definition in made else Snapshot([Frame(captured)])
+    made[definition] = None  # a function's first call shows what it does
+    try:
+        yield
+    finally:
+        spoiled = before.take_back_values() if before else None
+    if spoiled:
+        error = LanguageError(
+            f"this stores a run-time value in {spoiled}, which lies outside the function, but "
+            "pixels share nothing; make it inside the function, or return the value"
+        )
+        raise locate(error, filename, definition)
 
 
 @contextlib.contextmanager
@@ -166,6 +189,13 @@ def _signature_of(definition: ast.FunctionDef) -> ast.stmt:
 @functools.lru_cache(maxsize=4096)
 def _assignment_to(target: ast.expr) -> ast.stmt:
     return ast.copy_location(ast.Assign([target], ast.Name("$item", ast.Load())), target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _failure(assertion: ast.Assert) -> ast.stmt:
+    given = [assertion.msg] if assertion.msg else []
+    error = ast.Call(ast.Name("AssertionError", ast.Load()), given, [])
+    return ast.copy_location(ast.Raise(error), assertion)
 
 
 class _Evaluator:
@@ -237,6 +267,11 @@ class _Evaluator:
                 for decorator in reversed(node.decorator_list):
                     function = self.evaluate(decorator)(function)
                 self.variables[node.name] = function
+            case ast.Try():
+                self.attempt(node)
+            case ast.Assert(test) if __debug__:
+                failing = [_failure(node)]
+                branches.branch(self.evaluate(test), lambda: None, lambda: self.block(failing))
             case ast.Raise() if any(each.varies for each in current().conditions):
                 raise LanguageError(
                     "an exception cannot depend on a pixel's value; return a marker such as "
@@ -253,6 +288,37 @@ class _Evaluator:
             case _:
                 self.evaluate(node)
 
+    def attempt(self, node: ast.Try) -> None:
+        operations = current().operations
+
+        def require_plain_python() -> None:
+            if node.handlers and current().operations != operations:
+                refusal = LanguageError(
+                    "compiled arithmetic raises no exceptions, so this `except` would never run; "
+                    "test with `if` instead, as in `a / b if b else 0`"
+                )
+                raise locate(refusal, self.filename, node)
+
+        try:
+            self.block(node.body)
+        except (LanguageError, LimitError):
+            raise
+        except Exception as error:
+            for handler in node.handlers:
+                if handler.type is None or isinstance(error, self.evaluate(handler.type)):
+                    break
+            else:
+                raise
+            require_plain_python()
+            self.variables.update({handler.name: error} if handler.name else {})
+            self.block(handler.body)
+        else:
+            require_plain_python()
+            self.block(node.orelse)
+        finally:
+            for statement in node.finalbody:  # which `block` would skip after a `return`
+                self.statement(statement)
+
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.variables[target.id] = value
@@ -268,9 +334,9 @@ def _remember_name(name: str, value: Any) -> None:
             current().names.setdefault(each.expr, name)
 
 
-def _is(value: Any, singleton: bool | None) -> Any:
-    is_bool = isinstance(value, Value) and value.dtype.kind == "b" and singleton is not None
-    return value == singleton if is_bool else value is singleton
+def _is(value: Any, other: Any) -> Any:
+    is_bool = isinstance(value, Value) and value.dtype.kind == "b" and isinstance(other, bool)
+    return value == other if is_bool else value is other
 
 
 def _fold_with(function: Any, run: Callable[[Any], None], *args: Any, **options: Any) -> Any:

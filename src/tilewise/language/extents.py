@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tilewise.errors import LanguageError
 from tilewise.ir.expr import node
 from tilewise.ir.shapes import axes_of
 from tilewise.ir.stages import AXES, Axis, Image
@@ -58,8 +57,6 @@ def spatial_value(op: Any, axis: int, source: object, like: frozenset[Image]) ->
 
 def extents_like(like: frozenset[Image]) -> tuple[Any, ...]:
     trace = current()
-    if trace.launch:
-        raise LanguageError("a number has no shape; in a kernel, only arrays have one")
     axes = [axis for axis in AXES[-trace.rank :] if axis not in dropped_by(like)]
     if trace.shapes is not None:
         return tuple(trace.shapes.like(like)[axis] for axis in axes)

@@ -12,12 +12,15 @@ from tilewise.language import arithmetic, limits
 from tilewise.language.context import ChannelsMix, current
 from tilewise.language.explicit.threads import grid_position
 from tilewise.language.extents import dropped_by, extents_like, like_of, spatial_value
+from tilewise.language.operators import Operators
+from tilewise.language.small_arrays import as_objects, from_objects
 from tilewise.language.sources import PIXEL, SHAPE, TURN
 from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.values import (
     Value,
     Vector,
     as_value,
+    concrete,
     elementwise,
     is_sequence,
     result_type,
@@ -43,7 +46,7 @@ def position() -> Any:
     return tuple(spatial_value("position", a, PIXEL, frozenset()) for a in AXES[-trace.rank :])
 
 
-class Window:
+class Window(Operators):
     """An image argument of a stencil, indexed by offset from the pixel being computed."""
 
     def __init__(self, name: str, image: Image, border: Border, dtype: DType, wraps: bool) -> None:
@@ -78,9 +81,15 @@ class Window:
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise LanguageError(self.hint_for_arithmetic)
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __abs__ = __pow__ = _refuse
+    _apply = __mul__ = __rmul__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = _refuse
     __iter__ = __bool__ = __float__ = __array__ = __array_ufunc__ = _refuse
+    __hash__ = object.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"an image argument has no attribute {name!r}; index it by offset first: "
+            "img[0, 0] is this pixel, and img[-1:2, -1:2] the window round it"
+        )
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise LanguageError("a stencil cannot change its input; return the new value instead")
@@ -104,7 +113,10 @@ class Window:
         return stating(self._read("read", CENTRE, None), self._dtype)
 
     def __getitem__(self, offsets: Any) -> Any:
-        values = self._integers(offsets if isinstance(offsets, tuple) else (offsets,), "[{}]")
+        offsets = offsets if isinstance(offsets, tuple) else (offsets,)
+        if any(isinstance(each, slice) for each in offsets):
+            return from_objects(as_objects(self._pixels(offsets)))
+        values = self._integers(offsets, "[{}]")
         if not any(each.varies or {SHAPE, TURN} & each.sources for each in values):
             for each in values:
                 if any(isinstance(source, str) for source in each.sources):
@@ -113,6 +125,27 @@ class Window:
                 exprs = _on_three_axes([build.cast(each.expr, I32) for each in values])
                 return self._read("read", exprs, None if exprs == CENTRE else self._border)
         return self.at(*(here + offset for here, offset in zip(position(), values, strict=True)))
+
+    def _pixels(self, offsets: tuple[Any, ...]) -> Any:
+        """Nested lists, with a level for each slice."""
+        self._check_rank(offsets, "[{}]")
+        for axis, each in enumerate(offsets):
+            if isinstance(each, slice):
+                before, after = offsets[:axis], offsets[axis + 1 :]
+                return [self._pixels((*before, at, *after)) for at in self._offsets_in(each)]
+        return self[offsets]
+
+    def _offsets_in(self, span: slice) -> range:
+        complaint = (
+            f"a window of {self._name} needs both ends, the same for every pixel and in rising "
+            f"order: -1:2 is the offsets -1, 0 and 1"
+        )
+        if span.start is None or span.stop is None:
+            raise LanguageError(complaint)
+        ends = span.start, span.stop, 1 if span.step is None else span.step
+        if not (offsets := range(*concrete(ends, complaint))):
+            raise LanguageError(complaint)
+        return offsets
 
     def at(self, *where: Any) -> Any:
         """The pixel at an absolute position."""
@@ -151,8 +184,8 @@ class Window:
         self._check_rank(indices, form)
         if any(isinstance(each, slice) or is_sequence(each) for each in indices):
             raise LanguageError(
-                f"{self._name} is read one pixel at a time; for a window, write a loop or "
-                f"[{self._name}[dy, dx] for dy in range(-1, 2) for dx in range(-1, 2)]"
+                f"{self._name} takes one integer for each axis, not a list or an array; for a "
+                f"window, write {self._name}[-1:2, -1:2] or a loop"
             )
         values = [as_value(each) for each in indices]
         if any(each.expr.dtype.is_float for each in values):

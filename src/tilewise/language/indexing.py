@@ -7,10 +7,10 @@ import numpy as np
 from tilewise.errors import LanguageError
 from tilewise.language.context import SYMBOLIC_ARRAYS, current, need_symbolic_arrays
 from tilewise.language.picking import put
-from tilewise.language.small_arrays import picked
+from tilewise.language.small_arrays import picked, refuse_masks
 from tilewise.language.state import forget_aliases_of
 from tilewise.language.tables import INDEXED, fixed_table
-from tilewise.language.values import Value, broadcast, is_symbolic, leaves, values_in, where
+from tilewise.language.values import Value, Vector, broadcast, is_symbolic, leaves, values_in, where
 
 
 def indexable(container: Any) -> Any:
@@ -44,6 +44,8 @@ class _Sequence(_Indexable):
             return broadcast(lambda each: picked(contents, each), index)
         table = fixed_table(INDEXED, contents)
         indices = index if isinstance(index, tuple) else (index,)
+        if isinstance(contents, np.ndarray):
+            refuse_masks(indices, Vector)
         return table[
             tuple(
                 where(each < 0, each + extent, each) if not isinstance(each, slice) else each

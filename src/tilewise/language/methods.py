@@ -4,12 +4,14 @@ Each method is the NumPy function of its name, which NumPy hands back to be trac
 that do that build on the values, and so are imported late.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tilewise.errors import LanguageError
+from tilewise.language.context import current
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -48,11 +50,18 @@ class ArrayMethods:
 
     @property
     def ndim(self) -> int:
-        return len(self.layout)
+        return len(self.shape if current().in_stencil else self.layout)
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """The spatial size of a whole image."""
+        """Of a pixel's channels, or the spatial size of a whole image."""
         from tilewise.language.extents import extents_like, like_of
+        from tilewise.language.small_arrays import as_objects
 
-        return extents_like(like_of(self))
+        return as_objects(self).shape if current().in_stencil else extents_like(like_of(self))
+
+    @property
+    def size(self) -> Any:
+        if not current().in_stencil:
+            raise AttributeError("a whole image has no size; img.shape is its spatial size")
+        return math.prod(self.shape)

@@ -20,8 +20,7 @@ def _equality(ufunc: str) -> Callable[..., Any]:
 class Operators:
     """All but `*`, `**` and `@`, whose meaning depends on their operands."""
 
-    @staticmethod
-    def _apply(ufunc: str, *operands: Any) -> Any:
+    def _apply(self, ufunc: str, *operands: Any) -> Any:
         raise NotImplementedError
 
     __add__, __radd__ = _forward("add"), _reflected("add")
@@ -39,7 +38,6 @@ class Operators:
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __pos__ = _forward("negative"), _forward("positive")
     __abs__, __invert__ = _forward("absolute"), _forward("invert")
-    __rpow__ = _reflected("power")
     bit_count = _forward("bitwise_count")
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:

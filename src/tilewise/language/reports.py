@@ -3,6 +3,7 @@
 import ast
 import linecache
 import os
+import re
 import traceback
 from typing import Any, NamedTuple
 
@@ -12,6 +13,18 @@ from tilewise.language.state import is_users
 _WHERE = "__tilewise_line__"
 _LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "library", "")
 """Its code is traced as a user's is, but its lines would tell a user nothing."""
+_FROM_SHADERS = {
+    "mix": "tw.lerp(a, b, t)",
+    "clamp": "tw.clip(x, low, high)",
+    "saturate": "tw.clip(x, 0, 1)",
+    "fract": "x % 1",
+    "step": "x >= edge",
+    "smoothstep": "t * t * (3 - 2 * t), with t = tw.clip((x - low) / (high - low), 0, 1)",
+    "length": "np.linalg.norm(v)",
+    "normalize": "v / np.linalg.norm(v)",
+    "texture": "img.sample(y, x), in pixels",
+    **dict.fromkeys(("vec2", "vec3", "vec4"), "np.array([x, y, ...])"),
+}
 
 
 class _Line(NamedTuple):
@@ -34,7 +47,9 @@ class _Line(NamedTuple):
         return f"{heading}\n    {text[indent:]}\n    {' ' * (start - indent)}{'^' * (stop - start)}"
 
 
-def locate(error: Exception, filename: str = "", statement: ast.stmt | None = None) -> Exception:
+def locate(
+    error: Exception, filename: str = "", statement: ast.stmt | ast.expr | None = None
+) -> Exception:
     """Records the innermost place in the user's code that `error` came through."""
     if hasattr(error, _WHERE):
         return error
@@ -68,5 +83,10 @@ def for_user(error: Exception) -> Exception:
         kind = error_like(next(each for each in kind.__mro__ if each.__module__ == "builtins"))
     else:
         return error  # the user's own kind of exception
-    reported: Exception = kind(f"{error}\n{line}" if line else str(error))
+    message = str(error) or type(error).__name__
+    if isinstance(error, NameError | AttributeError) and error.name in _FROM_SHADERS:
+        message += f"; a shader's {error.name} is {_FROM_SHADERS[error.name]}"
+    elif re.search(r"'(Value|Vector|SmallArray|Window)'", message):
+        message += "; this is known only at run time, so use arithmetic, math and NumPy's functions"
+    reported: Exception = kind(f"{message}\n{line}" if line else message)
     return reported

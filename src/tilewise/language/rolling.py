@@ -113,7 +113,8 @@ class _Rolling:
             if self.can_unroll
             else LanguageError(
                 f"{slot.key} is set in a run-time loop; to use it afterwards or in the next "
-                "iteration, give it a value of the same shape before the loop"
+                "iteration, give it a value of the same shape before the loop: a number, or a "
+                "list or tuple of them"
             )
         )
 

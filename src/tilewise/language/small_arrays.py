@@ -13,6 +13,7 @@ from tilewise.language.values import (
     Reference,
     Value,
     Vector,
+    broadcast,
     depth_of,
     elementwise,
     is_sequence,
@@ -62,11 +63,25 @@ def _converted(value: Any, dtype: np.dtype[Any] | None) -> Any:
     return value.astype(dtype)
 
 
+def refuse_masks(indices: Iterable[Any], kind: type[Vector]) -> None:
+    if any(isinstance(each, kind) and each.dtype == np.bool_ for each in indices):
+        raise LanguageError(
+            "an array cannot be indexed by a run-time mask, as that would set its length; "
+            "use np.where(mask, values, 0)"
+        )
+
+
 def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Vector, Any], Any]:
     def update(array: Vector, other: Any) -> Any:
         if not all(isinstance(row, _Live) for row in array.storage) and isinstance(array, Picked):
             return combine(array, other)  # a pixel is a value, whether or not it has channels
-        array[...] = combine(array, other)
+        result = combine(array, other)
+        if getattr(array, "holds_integers", False) and result.dtype.kind == "f":
+            raise LanguageError(
+                "as in NumPy, an array of integers cannot take a float result in place; "
+                "make it with dtype=float, or write a = a / b"
+            )
+        array[...] = result
         return array
 
     return update
@@ -120,6 +135,14 @@ class SmallArray(_Live):
     def size(self) -> int:
         return self.places.size
 
+    @property
+    def holds_integers(self) -> bool:
+        return self._element is not None and self._element.kind in "iu"
+
+    @property
+    def flat(self) -> "SmallArray":
+        return self.ravel()
+
     def __len__(self) -> int:
         return len(self.places)
 
@@ -153,13 +176,13 @@ class SmallArray(_Live):
                 before, after = parts[:axis], parts[axis + 1 :]
                 return part, [(*before, each, *after) for each in range(self.shape[axis])]
         if is_symbolic(index):
-            raise LanguageError(
-                "an array cannot be indexed by a run-time array, as that would set its length; "
-                "use np.where(mask, values, 0), or one index at a time"
-            )
+            refuse_masks(parts, Vector)
+            raise LanguageError("a run-time array must be the only index; take one at a time")
         return None
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, Vector) and index.dtype != np.bool_:
+            return broadcast(self.__getitem__, index)
         if found := self._alternatives(index):
             return picked([self[each] for each in found[1]], found[0])
         return self._at(self.places[index])

@@ -1,6 +1,7 @@
 """`sorted`. Plain values become `rank` nodes, so that only the ranks used are ever computed."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from tilewise.language import limits
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.branches import merge, truth
 from tilewise.language.context import current
-from tilewise.language.values import Value, broadcast, sources_of, unified
+from tilewise.language.values import Value, Vector, broadcast, is_symbolic, sources_of, unified
 
 
 def precedes(left: Any, right: Any) -> Any:
@@ -19,17 +20,20 @@ def precedes(left: Any, right: Any) -> Any:
         return left < right
     earlier: Any = len(left) < len(right)
     for a, b in reversed(list(zip(left, right, strict=False))):
-        earlier = precedes(a, b) | (_equal(a, b) & earlier)
+        earlier = precedes(a, b) | (equal(a, b) & earlier)
     return earlier
 
 
-def _equal(left: Any, right: Any) -> Any:
-    if not isinstance(left, tuple | list):
+def equal(left: Any, right: Any) -> Any:
+    """`left == right`, of numbers or of lists and tuples of them."""
+    if not is_symbolic([left, right]) or isinstance(left, Vector) or isinstance(right, Vector):
         return left == right
-    same: Any = len(left) == len(right)
-    for a, b in zip(left, right, strict=False):
-        same = same & _equal(a, b)
-    return same
+    kinds = [[isinstance(each, kind) for kind in (list, tuple)] for each in (left, right)]
+    if kinds[0] != kinds[1] or not any(kinds[0]):
+        return kinds[0] == kinds[1] and left == right
+    if len(left) != len(right):
+        return False
+    return functools.reduce(operator.and_, map(equal, left, right), True)
 
 
 def choose(condition: Any, if_true: Any, if_false: Any) -> Any:

@@ -12,6 +12,7 @@ from tilewise.language.indexing import indexable
 from tilewise.language.state import is_users
 
 Adapter = Callable[[Any], Any]
+_TWINNED_MODULES = "builtins functools math numpy numpy.linalg numpy.random random".split()
 _BUILTINS = ("min", "max", "sorted", "any", "all", "int", "float", "bool", "map", "isinstance")
 
 
@@ -51,7 +52,7 @@ class _Array(np.ndarray[Any, Any]):
 
 def _substitute(thing: Any, adapt: Adapter) -> Any:
     if isinstance(thing, ModuleType):
-        wanted = thing.__name__ in ("math", "numpy", "numpy.linalg", "functools", "builtins")
+        wanted = thing.__name__ in _TWINNED_MODULES
         return _Module(thing, adapt) if wanted or is_users(thing.__name__) else thing
     if type(thing) is np.ndarray:
         return thing.view(_Array)

@@ -4,9 +4,11 @@ Both sides of a run-time branch start from the same state, and a run-time loop i
 times, so variables and the contents of lists, dicts and objects must be put back in between.
 """
 
+import array
 import collections
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,8 @@ from tilewise.errors import LanguageError
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Branch, Name, steps
 from tilewise.language.context import Frame, current, need_symbolic_arrays
-from tilewise.language.values import Symbolic, Vector
+from tilewise.language.iterators import Replayable, make_replayable
+from tilewise.language.values import Symbolic, Vector, is_symbolic
 
 ABSENT: Any = object()
 """The value of a variable or dict entry that does not exist."""
@@ -39,6 +42,38 @@ def attributes(thing: Any) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
+class _Slots:
+    """The attributes that a user's object keeps in `__slots__`, as a dict. False without any."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._members = {
+            name: member
+            for kind in type(owner).__mro__
+            if "__slots__" in vars(kind) and is_users(kind.__module__)
+            for name, member in vars(kind).items()
+            if isinstance(member, MemberDescriptorType)
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._members)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._members[name].__set__(self._owner, value)
+
+    def copy(self) -> dict[str, Any]:
+        owner = self._owner
+        return {name: getattr(owner, name) for name in self._members if hasattr(owner, name)}
+
+    def clear(self) -> None:
+        for name in self.copy():
+            self._members[name].__delete__(self._owner)
+
+    def update(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self[name] = value
+
+
 class Slot(NamedTuple):
     """A variable, or one place in a list, dict or object."""
 
@@ -47,9 +82,10 @@ class Slot(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self) -> None:
+    def __init__(self, frames: Sequence[Frame] | None = None) -> None:
+        """Of all that `frames` reach: by default, those now running."""
         self.steps, self.recorded = current().steps, len(current().steps)
-        self.frames = {id(frame.variables): frame for frame in current().frames}
+        self.frames = {id(frame.variables): frame for frame in frames or current().frames}
         self.containers: dict[int, Any] = {}
         self._names: dict[int, str] = {}
         pending: list[tuple[Any, Any]] = [("", each.variables) for each in self.frames.values()]
@@ -59,17 +95,23 @@ class Snapshot:
                 continue
             if isinstance(thing, list | dict | set | collections.deque):
                 self.containers[id(thing)], self._names[id(thing)] = thing, str(name)
+                if id(thing) in self.frames and not frames:
+                    make_replayable(self.frames[id(thing)].variables)
                 if isinstance(thing, dict):
                     pending.extend(item for item in thing.items() if item[0] != "__builtins__")
                 else:
                     pending.extend((name, item) for item in reversed(list(thing)))
             elif isinstance(thing, tuple):
                 pending.extend((name, item) for item in thing)
-            elif isinstance(thing, Vector):
+            elif isinstance(thing, Vector | Replayable):
                 pending.append((name, thing.storage))
-            elif isinstance(thing, np.ndarray):
-                if thing.flags.writeable and thing.size <= _LARGEST_WATCHED_ARRAY:
-                    self.containers[id(thing)] = thing
+            elif isinstance(thing, np.ndarray | bytearray | array.array):
+                elements = np.asarray(thing)
+                if elements.flags.writeable and elements.size <= _LARGEST_WATCHED_ARRAY:
+                    self.containers[id(thing)] = elements
+            elif slots := _Slots(thing):
+                self.containers[id(thing)], self._names[id(thing)] = slots, str(name)
+                pending.extend((name, item) for item in (*slots.copy().values(), attributes(thing)))
             elif not isinstance(thing, Symbolic):
                 enclosing = getattr(thing, "__dict__", {}).get("enclosing")
                 inner = enclosing.variables if isinstance(enclosing, Frame) else attributes(thing)
@@ -92,13 +134,32 @@ class Snapshot:
 
     def restore(self) -> None:
         del self.steps[self.recorded :]
-        for key, container in self.containers.items():
-            if isinstance(container, np.ndarray):
-                container[...] = self.contents[key]
-            else:
-                container.clear()
-                refill = getattr(container, "update", None) or container.extend
-                refill(self.contents[key])
+        current().restores += 1
+        for key in self.containers:
+            self._put_back(key)
+
+    def _put_back(self, key: int) -> None:
+        container = self.containers[key]
+        if isinstance(container, np.ndarray):
+            container[...] = self.contents[key]
+        else:
+            container.clear()
+            refill = getattr(container, "update", None) or container.extend
+            refill(self.contents[key])
+
+    def take_back_values(self) -> str | None:
+        """Restores the containers that have come to hold run-time values, and names one."""
+
+        def holds_values(contents: Any) -> bool:
+            items = contents.values() if isinstance(contents, dict) else contents
+            return not isinstance(contents, np.ndarray) and is_symbolic(list(items))
+
+        name = None
+        for key, now in self.now().items():
+            if holds_values(now) and not holds_values(self.contents[key]):
+                self._put_back(key)
+                name = self._names[key]
+        return name
 
     def changes(self, *others: dict[int, Any]) -> Iterator[Slot]:
         """The slots that any of `others` holds something new in."""

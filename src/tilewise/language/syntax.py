@@ -131,10 +131,11 @@ def can_evaluate(definition: Definition, outermost: bool = False) -> bool:
             return False
         if isinstance(node, ast.Name) and node.id == "super":
             return False
-        native = isinstance(node, ast.Try) or (isinstance(node, ast.Match) and not as_ifs(node))
-        if native and any(
-            isinstance(inner, ast.Return | ast.Break | ast.Continue) for inner in own_nodes(node)
-        ):
+        native = node.finalbody if isinstance(node, ast.Try) else []
+        if isinstance(node, ast.Match) and not as_ifs(node):
+            native = [node]
+        inside = own_nodes(ast.Module(native, []))
+        if any(isinstance(each, ast.Return | ast.Break | ast.Continue) for each in inside):
             return False
     return True
 
@@ -196,13 +197,14 @@ class _Rewriter(ast.NodeTransformer):
         operator, right = node.ops[link], node.comparators[link]
         last = link == len(node.ops) - 1
         operand = right if last else ast.Name(f"$link{link}", ast.Load())
-        own = (
-            left if isinstance(operator, ast.Is | ast.IsNot) else _helper("comparable", node, left)
-        )
+        own = _helper("comparable", node, left)
         test: ast.expr = ast.copy_location(ast.Compare(own, [operator], [operand]), node)
         if isinstance(operator, ast.In | ast.NotIn):
             test = _helper("in", node, left, operand)
             test = test if isinstance(operator, ast.In) else _helper("not", node, test)
+        if isinstance(operator, ast.Is | ast.IsNot):
+            test = _helper("is", node, left, operand)
+            test = test if isinstance(operator, ast.Is) else _helper("not", node, test)
         if last:
             return test
         rest = _helper("and", node, test, _lambda(self._chain(node, operand, link + 1)))

@@ -16,6 +16,7 @@ from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import ChannelsMix, NeedsValues, current, need_symbolic_arrays
 from tilewise.language.extents import array_axes
 from tilewise.language.images import image_of
+from tilewise.language.small_arrays import SmallArray, refuse_masks
 from tilewise.language.sources import PIXEL, SHAPE
 from tilewise.language.values import Value, Vector, WholeArray, as_value, broadcast, sources_of
 
@@ -159,6 +160,7 @@ class TableView(Vector, WholeArray):
             raise LanguageError(
                 f"the table {self.table.name} has {self.ndim} axes, not {len(indices)}"
             )
+        refuse_masks(indices, SmallArray)  # a pixel's bools are 0 and 1 in each channel
         return broadcast(self._element, *indices)
 
     def _element(self, *given: Any) -> Any:

@@ -12,6 +12,7 @@ from tilewise import dtypes
 from tilewise.errors import LanguageError
 from tilewise.language import arithmetic, array_twins, sorting
 from tilewise.language.context import current
+from tilewise.language.iterators import Replayable
 from tilewise.language.loops import RuntimeRange
 from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.ufuncs import UFUNCS
@@ -24,7 +25,6 @@ from tilewise.language.values import (
     concrete,
     elementwise,
     is_symbolic,
-    leaves,
     values_in,
 )
 
@@ -64,7 +64,7 @@ def _quantifier(builtin: Function, name: str) -> Function:
         items = [items] if isinstance(items, Value) else list(items)
         if not is_symbolic(items):
             return builtin(items)
-        return functools.reduce(_ufunc(name), leaves(items), builtin(()))
+        return functools.reduce(_ufunc(name), array_twins.every_number(items), builtin(()))
 
     return quantify
 
@@ -79,7 +79,7 @@ def _range(*ends: Any) -> RuntimeRange:
 
 
 def _next(iterator: Iterator[Any], *default: Any) -> Any:
-    if current().conditions or current().rolling:
+    if (current().conditions or current().rolling) and not isinstance(iterator, Replayable):
         raise LanguageError("next() cannot depend on a run-time condition; index a list instead")
     return next(iterator, *default)
 
@@ -196,4 +196,12 @@ def _dispatch(function: Any, /, *args: Any, **options: Any) -> Any:
         args = tuple(np.asarray(a) if isinstance(a, WholeArray) else a for a in args)
     if not is_symbolic([*args, *options.values()]):
         return function(*args, **options)
-    return _FOR_SYMBOLIC_ARGUMENTS[function](*args, **options)
+    try:
+        return _FOR_SYMBOLIC_ARGUMENTS[function](*args, **options)
+    except TypeError as error:
+        for keyword in options:
+            if str(error).endswith(f"unexpected keyword argument {keyword!r}"):
+                raise LanguageError(
+                    f"{function.__name__}() cannot be compiled with {keyword}=; write it without"
+                ) from None
+        raise

@@ -9,10 +9,15 @@ import numpy as np
 from tilewise.errors import LanguageError
 from tilewise.language.context import current, need_symbolic_arrays
 from tilewise.language.ufuncs import UFUNCS
-from tilewise.language.values import Vector, elementwise, is_sequence, values_in
+from tilewise.language.values import Vector, elementwise, is_sequence, power, values_in
 
 
-def call_ufunc(name: str, *operands: Any, dtype: Any = None, out: Any = None) -> Any:
+def call_ufunc(
+    name: str, *operands: Any, dtype: Any = None, out: Any = None, **options: Any
+) -> Any:
+    for keyword in options:
+        advice = "write tw.where(condition, result, other)" if keyword == "where" else "omit it"
+        raise LanguageError(f"np.{name} cannot be compiled with {keyword}=; {advice}")
     if out is not None:
         return _into(out[0] if isinstance(out, tuple) else out, call_ufunc(name, *operands))
     if name == "matmul" and _are_matrices(operands):
@@ -25,7 +30,7 @@ def call_ufunc(name: str, *operands: Any, dtype: Any = None, out: Any = None) ->
         return call_ufunc("floor_divide", *operands), call_ufunc("remainder", *operands)
     if name not in UFUNCS:
         raise LanguageError(f"{name} cannot be compiled; these can: {', '.join(sorted(UFUNCS))}")
-    result = elementwise(UFUNCS[name], *operands)
+    result = power(*operands) if name == "power" else elementwise(UFUNCS[name], *operands)
     return result if dtype is None else result.astype(dtype)
 
 

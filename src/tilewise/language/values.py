@@ -24,7 +24,7 @@ from tilewise.language.context import (
 )
 from tilewise.language.methods import ArrayMethods
 from tilewise.language.operators import Operators
-from tilewise.language.sources import PIXEL, TURN, LoopIndex
+from tilewise.language.sources import PIXEL, SHAPE, TURN, LoopIndex
 from tilewise.language.ufuncs import UFUNCS
 
 _METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod trace".split())
@@ -36,8 +36,7 @@ class Symbolic(Operators, ArrayMethods):
     stated: DType | None = None
     """The type in which this is stored if it is a result, where not that of its arithmetic."""
 
-    @staticmethod
-    def _apply(ufunc: str, *operands: Any) -> Any:
+    def _apply(self, ufunc: str, *operands: Any) -> Any:
         return elementwise(UFUNCS[ufunc], *operands)
 
     def __mul__(self, other: Any) -> Any:
@@ -51,13 +50,16 @@ class Symbolic(Operators, ArrayMethods):
     def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
         if modulus is not None:
             raise LanguageError("pow() with a modulus cannot be compiled; write value**n % modulus")
-        if _is_count(exponent) and self.dtype.kind != "f":
-            exponent.concrete("")  # so that the power of an integer stays exact
-        return elementwise(arithmetic.power, self, exponent)
+        return power(self, exponent)
+
+    def __rpow__(self, base: Any) -> Any:
+        return power(base, self)
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None:
             return elementwise(arithmetic.to_integer("rint"), self)
+        if isinstance(digits, int) and not unified(self)[0].expr.dtype.is_float:
+            return elementwise(arithmetic.nearest_multiple, self, 10 ** max(-digits, 0))
         return elementwise(UFUNCS["rint"], self * 10.0**digits) / 10.0**digits
 
     @property
@@ -89,6 +91,9 @@ class Value(Symbolic):
     def __repr__(self) -> str:
         return f"<run-time {self.dtype}>"
 
+    def __deepcopy__(self, memo: Any) -> "Value":
+        return self
+
     @property
     def varies(self) -> bool:
         return PIXEL in self.sources
@@ -115,7 +120,7 @@ class Value(Symbolic):
         return bool(
             self.concrete(
                 "this branches on a pixel's value where tilewise cannot follow (without the "
-                "function's source, or inside a built-in or a comprehension's filter); "
+                "function's source, or in a library, an operator's method or a list's filter); "
                 "write tw.where(condition, a, b), with & and | for `and` and `or`"
             )
         )
@@ -129,13 +134,18 @@ class Value(Symbolic):
         )
 
     def __index__(self) -> int:
-        return operator.index(self.concrete("this needs an integer that is the same everywhere"))
+        return operator.index(
+            self.concrete(
+                "this needs a Python integer, but the value depends on the pixel; use arithmetic, "
+                "an index into a list, or a `while` loop"
+            )
+        )
 
     def __float__(self) -> float:
         return float(
             self.concrete(
-                "this needs a Python number, but the value depends on the pixel; use arithmetic, "
-                "math or NumPy's ufuncs, and keep pixel values in lists, not NumPy arrays"
+                "this needs a Python number, but the value depends on the pixel; use arithmetic "
+                "and NumPy's ufuncs, such as np.sqrt, and for a complex number keep two real ones"
             )
         )
 
@@ -175,7 +185,10 @@ class Vector(Symbolic):
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS_OF_ARRAYS:
             return functools.partial(getattr(np, name), self)
-        raise AttributeError(f"a vector of run-time values has no attribute {name!r}")
+        raise AttributeError(
+            f"a vector of run-time values has no attribute {name!r}; its channels are v[0], v[:3] "
+            "or v[[2, 1, 0]], and np.array(v) makes an array of it"
+        )
 
     @property
     def storage(self) -> list[Any]:
@@ -355,6 +368,8 @@ def as_number(operand: Any) -> arithmetic.Number:
         operand = operand.item()
     if isinstance(operand, bool | int | float):
         return operand
+    if isinstance(operand, complex):
+        raise LanguageError("there are no complex numbers; keep the two parts as real ones")
     hint = getattr(operand, "hint_for_arithmetic", "")
     raise LanguageError(hint or f"expected a number or a pixel's value, not {operand!r}")
 
@@ -383,6 +398,17 @@ def elementwise(rule: Callable[..., Scalar], *operands: Any) -> Any:
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return elementwise(arithmetic.where, condition, if_true, if_false)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    def rule(*numbers: arithmetic.Number) -> Scalar:
+        result = arithmetic.power(*numbers)
+        inexact = arithmetic.is_float(result) and not any(map(arithmetic.is_float, numbers))
+        if inexact and _is_count(exponent) and not {SHAPE, TURN} & exponent.sources:
+            exponent.concrete("")  # with that known, the power of an integer is exact
+        return result
+
+    return elementwise(rule, base, exponent)
 
 
 def stating(operand: Any, dtype: DType | None) -> Any:
