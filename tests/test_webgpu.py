@@ -64,6 +64,24 @@ def test_an_array_past_every_binding_is_refused(webgpu):
         tw.Array.empty(webgpu, (1 << 40,), tw.asarray([True]).element)
 
 
+def test_long_loops_are_whole_or_refused(webgpu):
+    @tw.stencil
+    def twice(counts):
+        state = np.uint32(counts[0])
+        for step in (3, 5):
+            for _ in range(counts[0]):
+                state = state * step + 1
+        return state
+
+    for count in (40_000, 30_000):  # the two loops of the first are too long only together
+        counts = np.array([1, count, 2], np.int32)
+        if 2 * count > webgpu.limits.most_iterations > 0:
+            with pytest.raises(tw.DeviceError, match="65,535 iterations"):
+                twice(tw.asarray(counts, webgpu))
+        else:
+            np.testing.assert_array_equal(twice(counts, device=webgpu), twice(counts))
+
+
 def test_queued_launches_keep_their_own_numbers_and_buffers(webgpu):
     add = tw.fuse(lambda img, number: img + number)
     total = tw.asarray(np.zeros((8, 8), "f4"), webgpu)

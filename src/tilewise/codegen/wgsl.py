@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewise.codegen import maths, wgsl_int64
+from tilewise.codegen import maths, wgsl_int64, wgsl_loops
 from tilewise.codegen.formula import Formula
 from tilewise.codegen.rewrites.rounding import ZERO, round_as_written
 from tilewise.codegen.rewrites.vectors import Vectors, use_vectors
@@ -136,6 +136,8 @@ class WgslPrinter(ShaderPrinter):
                         self.line(f"@group(0) @binding({binding}) {declared};")
                     binding += 1
             self._declare_threadgroup_memory(given)
+            if self._may_be_cut_short:
+                self.line(wgsl_loops.DECLARATION)
 
     def resource(self, buffer: Buffer, page: int) -> str | None:
         access = "read_write" if buffer.writable else "read"
@@ -161,6 +163,15 @@ class WgslPrinter(ShaderPrinter):
         self.line(f"fn {self.entry}({listed}) {{")
         self.depth = 1
         self.declare_own_memory()
+
+    @property
+    def _may_be_cut_short(self) -> bool:
+        most = self.limits.most_iterations
+        return most > 0 and wgsl_loops.most_turns(self.kernel.body) >= most
+
+    def ending(self) -> None:
+        for line in wgsl_loops.CHECK.splitlines() if self._may_be_cut_short else ():
+            self.line(line)
 
     def declare_own_memory(self) -> None:
         for buffer in self.kernel.scratch:

@@ -11,6 +11,8 @@ from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.limits import GpuLimits
 
 VECTOR_BYTES = 16
+CUT_SHORT = "loopsWereCutShort"
+"""A word at binding 0 of group 1, which a kernel sets if it ran past `most_iterations`."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class WgslLimits(GpuLimits):
     """Whether `fma` rounds once, and so can correct a rough quotient or square root."""
     core_bytes: int = 48 << 10
     """The threadgroup memory that a core seems to share out: fitted to an H100 through Vulkan."""
+    most_iterations: int = 0
+    """If not 0, the driver silently ends a thread's loops once they add up to this many turns."""
     page_bytes: int = 0
     pages: tuple[int, ...] = ()
     """The bindings that each array takes, if one of them needs more than 1."""

@@ -13,7 +13,7 @@ import wgpu  # type: ignore[import-untyped]
 from wgpu.backends import wgpu_native  # type: ignore[import-untyped]
 
 from tilewise.errors import DeviceError, OutOfMemoryError
-from tilewise.ir.wgsl import WgslLimits, uniform_format
+from tilewise.ir.wgsl import CUT_SHORT, WgslLimits, uniform_format
 from tilewise.runtime import cache
 from tilewise.runtime.device import (
     Device,
@@ -74,14 +74,16 @@ class _Program(Program):
             return self._pipelines[key]
         device, stored = self.device, self._source
         gpu, pool = device.queue.gpu, device.queue.pool
-        if sum(pages) > pool.most_bindings:
+        watched = CUT_SHORT.encode() in stored
+        if sum(pages) > (most := pool.most_bindings - watched):
             raise OutOfMemoryError(
-                f"{device} binds {pool.most_bindings} buffers of {pool.binding_bytes:,} bytes to a "
+                f"{device} binds {most} buffers of {pool.binding_bytes:,} bytes to a "
                 f"kernel, and this call needs {sum(pages)}; process its arrays in parts"
             )
         if sum(pages) > len(pages):
             paged = dataclasses.replace(device.limits, pages=pages, page_bytes=pool.page_bytes)
             stored = self._print(paged)
+            watched = CUT_SHORT.encode() in stored
         writable = tuple(each.writable for each in dispatch.arrays.values())
         kinds: list[dict[str, Any]] = [{"type": "uniform", "has_dynamic_offset": True}]
         for written, count in zip(writable, pages, strict=True):
@@ -92,6 +94,7 @@ class _Program(Program):
         ]
         with device.queue.in_use():
             layout = gpu.create_bind_group_layout(entries=entries)
+            layouts = [layout, device.queue.watch.layout] if watched else [layout]
             stage = {
                 "module": _shader_module(gpu, stored[1:].decode(), trusted=bool(stored[0])),
                 "entry_point": self.entry,
@@ -100,9 +103,9 @@ class _Program(Program):
                 },
             }
             pipeline = gpu.create_compute_pipeline(
-                layout=gpu.create_pipeline_layout(bind_group_layouts=[layout]), compute=stage
+                layout=gpu.create_pipeline_layout(bind_group_layouts=layouts), compute=stage
             )
-        return self._pipelines.setdefault(key, Pipeline(pipeline, layout, writable))
+        return self._pipelines.setdefault(key, Pipeline(pipeline, layout, writable, watched))
 
     def bind(self, dispatch: Dispatch) -> Launch:
         pack, queue = struct.Struct(uniform_format(dispatch.parameters)).pack, self.device.queue
@@ -151,6 +154,7 @@ class WebGpuDevice(Device):
             has_int64=has_int64,
             has_lane_stores=info["backend_type"] == "Vulkan",
             has_fma=not self.is_software and info["backend_type"] != "D3D12",
+            most_iterations=65535 * info["device"].startswith("llvmpipe"),
         )
 
     @functools.cached_property

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import functools
+import math
 import os
 import threading
 import time
@@ -28,6 +30,29 @@ class Pipeline(NamedTuple):
     layout: Any
     writable: tuple[bool, ...]
     """Of each array."""
+    is_watched: bool
+    """Whether the driver might cut its loops short."""
+
+
+class _LoopWatch:
+    """The word in which a kernel says that its loops were cut short."""
+
+    def __init__(self, gpu: Any) -> None:
+        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        self._queue, self._word = gpu.queue, gpu.create_buffer(size=4, usage=usage)
+        kind = {"binding": 0, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": "storage"}}
+        self.layout = gpu.create_bind_group_layout(entries=[kind])
+        entry = {"binding": 0, "resource": {"buffer": self._word}}
+        self.group = gpu.create_bind_group(layout=self.layout, entries=[entry])
+
+    def check(self) -> None:
+        """Waits for the kernels."""
+        if any(self._queue.read_buffer(self._word)):
+            self._queue.write_buffer(self._word, 0, bytes(4))
+            raise DeviceError(
+                "Mesa's software driver (llvmpipe) ends a thread's loops after 65,535 iterations "
+                'in all, and this call needs more; use device="cpu" or a real GPU'
+            )
 
 
 class _Owner:
@@ -40,11 +65,15 @@ class Queue:
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniform_buffer = gpu.create_buffer(size=_UNIFORM_BYTES, usage=usage)
         self._uniforms = bytearray()
-        self._pending: list[tuple[Any, Any, int, tuple[int, ...]]] = []
+        self._pending: list[tuple[Pipeline, Any, int, tuple[int, ...]]] = []
         self._bind_groups: dict[tuple[Pipeline, tuple[Storage, ...]], Any] = {}
         self._next_submission = 0.0
         self._lock, self._process = threading.Lock(), os.getpid()
         atexit.register(self._drain)
+
+    @functools.cached_property
+    def watch(self) -> _LoopWatch:
+        return _LoopWatch(self.gpu)
 
     def _drain(self) -> None:
         """A driver may crash if the process ends under a running kernel."""
@@ -106,9 +135,11 @@ class Queue:
                 self._submit()
             group = self._bind_groups.get((pipeline, arrays))
             group = group or self._bind_group(pipeline, arrays, len(uniforms))
-            self._pending.append((pipeline.pipeline, group, len(self._uniforms), groups))
+            self._pending.append((pipeline, group, len(self._uniforms), groups))
             self._uniforms += uniforms + bytes(-len(uniforms) % _UNIFORM_ALIGNMENT)
-            if time.perf_counter() >= self._next_submission:
+            # A watched kernel goes at once, so that it is its own call that fails.
+            is_urgent = pipeline.is_watched and self._next_submission < math.inf
+            if is_urgent or time.perf_counter() >= self._next_submission:
                 self._submit()
 
     def _bind_group(self, pipeline: Pipeline, arrays: tuple[Storage, ...], size: int) -> Any:
@@ -137,19 +168,23 @@ class Queue:
             encoder = self.gpu.create_command_encoder()
             commands = encoder.begin_compute_pass(timestamp_writes=timestamps)
             for pipeline, group, offset, groups in pending:
-                commands.set_pipeline(pipeline)
+                commands.set_pipeline(pipeline.pipeline)
+                if pipeline.is_watched:
+                    commands.set_bind_group(1, self.watch.group)
                 commands.set_bind_group(0, group, [offset])
                 commands.dispatch_workgroups(*groups)
             commands.end()
             self.gpu.queue.submit([encoder.finish()])
             self._next_submission = time.perf_counter() + _BURST_SECONDS
+            if any(pipeline.is_watched for pipeline, *_ in pending):
+                self.watch.check()
 
     @contextlib.contextmanager
     def batch(self, timestamps: Any = None) -> Iterator[None]:
         """Holds back the launches within for one pass, with these timestamp writes."""
         with self.in_use():
             self._submit()
-            self._next_submission = float("inf")
+            self._next_submission = math.inf
         try:
             yield
         finally:
