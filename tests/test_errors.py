@@ -147,6 +147,12 @@ def from_a_shader(img):
     return tw.clamp(img[0, 0], 0, 1)  # here
 
 
+def sets_a_shared_attribute(img):
+    if img[0, 0] > 0:
+        sets_a_shared_attribute.seen = 1  # here
+    return 0
+
+
 def unknown_method(img):
     return img[0, 0].is_integer()  # here
 
@@ -189,6 +195,7 @@ def endless(img):
         (unknown_keyword, TypeError, "with initial="),
         (from_a_shader, AttributeError, "tw.clip"),
         (unknown_method, AttributeError, "use arithmetic"),
+        (sets_a_shared_attribute, TypeError, "use a variable"),
         (endless, ValueError, "100,000 operations"),
     ],
 )

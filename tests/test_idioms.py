@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import math
 import numbers
 
+import installed
 import numpy as np
 import pytest
 from reference import in_python, random_image
@@ -249,6 +251,15 @@ def slots_seeds_and_exceptions(img):
     return point.x * scale
 
 
+@grey
+def filters_on_a_window(img):
+    w = np.array(_rows(img)).astype(np.float32)
+    y, x = np.unravel_index(w.argmax(), w.shape)
+    centred, ring = w - w.mean(axis=1, keepdims=True), np.delete(w.T.ravel(), 4)
+    products = np.einsum("ij,ij", w, BLUR), np.convolve(w[0], [1, 2], "valid")[1]
+    return [y, x, centred[0, 1], ring[5], *products]
+
+
 def windows_by_slices(img):
     whole, sparse = img[-1:2, -1:2], img[-2:3:2, 1]
     return np.median(whole, axis=(0, 1)) + whole.mean() + sparse[2] - img[0, 2:-1:-1][0]
@@ -323,3 +334,15 @@ def test_it_means_the_same_in_a_kernel(rng, body):
     out = np.zeros(expected.shape, np.float32)
     kernel[(1, 1), (4, 9)](img, out, device="cpu")
     np.testing.assert_allclose(out, expected, rtol=1e-5, atol=1e-4)
+
+
+def test_numbas_helpers_and_types(rng):
+    if not importlib.util.find_spec("numba"):
+        installed.missing("Numba")
+    numba = importlib.import_module("numba")
+    larger = numba.njit(lambda a, b: a if a > b else b)
+    halved = numba.vectorize(lambda a: a // 2 if a > 9 else a)
+    img = random_image(rng, (4, 9), "u1")
+    result = tw.stencil(lambda a: halved(larger(a[0, 0], numba.int32(a[0, 1] / 2))))(img)
+    half = np.maximum(img, np.pad(img, ((0, 0), (0, 1)), "edge")[:, 1:] // 2)
+    np.testing.assert_array_equal(result, np.where(half > 9, half // 2, half))

@@ -11,7 +11,7 @@ import numpy as np
 from tilewise.api.transfers import on_host
 from tilewise.errors import ArgumentError
 from tilewise.language.definition import Role
-from tilewise.language.state import is_users
+from tilewise.language.ownership import is_users
 from tilewise.language.tables import static_shape
 from tilewise.language.tracing import INTEGER_SIZES, Known, NumberKind, TableKind
 from tilewise.runtime.cpu import CPU

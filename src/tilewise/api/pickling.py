@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any, SupportsIndex
 
 from tilewise.language.capture import captured_variables
-from tilewise.language.state import is_users
+from tilewise.language.ownership import is_users
 
 Source = tuple[FunctionType, str, list[str]]
 """A function, the name of its file or notebook cell, and the lines of that."""

@@ -127,6 +127,9 @@ def _reducing(reduce: Function, twin_of: Any = None) -> Function:
     def reduction(items: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
         if dtype is not None:
             return Symbolic.astype(reduction(Symbolic.astype(items, dtype), axis, **options), dtype)
+        if current().in_stencil and options.pop("keepdims", False):
+            shape = np.zeros(as_objects(items).shape).sum(axis, keepdims=True).shape
+            return from_objects(as_objects(reduction(items, axis, **options)).reshape(shape))
         if (whole := as_numpy_does(twin_of, items, axis, **options)) is not None:
             return whole
         options.pop("keepdims", None)
@@ -282,6 +285,10 @@ def _digitize(value: Any, bins: Any, right: bool = False) -> Any:
     return _searchsorted(bins, value, "left" if right else "right")
 
 
+def _unravel_index(index: Any, shape: Any) -> tuple[Any, ...]:
+    return tuple(index // math.prod(shape[at + 1 :]) % extent for at, extent in enumerate(shape))
+
+
 def _polyval(terms: Any, x: Any) -> Any:
     total = 0
     for term in terms:
@@ -320,7 +327,7 @@ _OF_SEVERAL = (np.concatenate, np.stack, np.hstack, np.vstack)
 _REARRANGING = (
     *_OF_SEVERAL, np.append, np.flip, np.flipud, np.fliplr, np.roll, np.rot90, np.reshape, np.ravel,
     np.transpose, np.tile, np.repeat, np.diag, np.trace, np.cumsum, np.cumprod, np.cross,
-    np.outer, np.inner, np.tensordot,
+    np.outer, np.inner, np.tensordot, np.einsum, np.convolve, np.correlate, np.delete, np.swapaxes,
 )  # fmt: skip
 _REDUCTIONS: dict[Any, Function] = {
     **dict.fromkeys((np.min, np.amin), _combined("minimum")),
@@ -369,6 +376,7 @@ ON_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     np.searchsorted: _searchsorted,
     np.digitize: _digitize,
     np.polyval: _polyval,
+    np.unravel_index: _unravel_index,
     np.diff: lambda items, axis=-1: _along(
         items, axis, lambda line: _array([b - a for a, b in itertools.pairwise(line)])
     ),

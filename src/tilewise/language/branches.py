@@ -11,9 +11,9 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.ir.routine import Branch, Name
-from tilewise.language import arithmetic, state
+from tilewise.language import arithmetic, snapshots
 from tilewise.language.context import Frame, current
-from tilewise.language.state import ABSENT, Slot, Snapshot
+from tilewise.language.snapshots import ABSENT, Slot, Snapshot
 from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.values import (
     Reference,
@@ -133,7 +133,7 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
 
 
 def _merge_slot(condition: Value, before: Snapshot, slot: Slot, *states: dict[int, Any]) -> Any:
-    values = [state.read(each, slot) for each in states]
+    values = [snapshots.read(each, slot) for each in states]
     frame = before.frames.get(slot.container)
     if frame is None:
         if any(value is ABSENT for value in values):
@@ -159,7 +159,7 @@ def _merge_sides(
     if values[0] is values[1]:
         return values[0]
     merged = merge(condition, *map(before.as_it_was, values, states))
-    state.note_choice(merged, *values)
+    snapshots.note_choice(merged, *values)
     return merged
 
 

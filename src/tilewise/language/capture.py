@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.language.state import ABSENT, attributes, is_users
+from tilewise.language.ownership import attributes, is_users
+from tilewise.language.snapshots import ABSENT
 
 
 def _names(code: CodeType) -> Iterator[str]:

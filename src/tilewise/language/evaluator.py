@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir.kernel import Line
 from tilewise.language import branches, chance, containers, folds, limits, loops, patterns, syntax
@@ -18,9 +20,10 @@ from tilewise.language.capture import captured_variables
 from tilewise.language.context import Frame, current
 from tilewise.language.explicit.naming import naming
 from tilewise.language.indexing import assignable, indexable
+from tilewise.language.ownership import is_users
 from tilewise.language.reports import locate
+from tilewise.language.snapshots import Snapshot, settable
 from tilewise.language.sourceless import with_twins
-from tilewise.language.state import Snapshot, is_users
 from tilewise.language.twins import twin_of
 from tilewise.language.values import Value, Vector, is_symbolic
 
@@ -38,7 +41,7 @@ _TAKE_FUNCTIONS = (
 
 def traceable(function: Any) -> Any:
     """What to call in place of `function`, so that it works on symbolic values."""
-    function = getattr(function, "py_func", function) if _is_numbas(function) else function
+    function = _without_numba(function)
     if twin := chance.twin_of(function):
         return twin
     if isinstance(function, FunctionType):
@@ -77,8 +80,12 @@ def is_traced(function: FunctionType) -> bool:
     return is_users(module) or is_example or str(module).startswith("tilewise.library")
 
 
-def _is_numbas(function: Any) -> bool:
-    return type(function).__module__.startswith("numba.")
+def _without_numba(function: Any) -> Any:
+    """The Python function that Numba has compiled, or NumPy's type for one of Numba's."""
+    if not type(function).__module__.startswith("numba."):
+        return function
+    as_type = np.sctypeDict.get(getattr(function, "name", ""), function)
+    return getattr(function, "__wrapped__", as_type)
 
 
 def _sort_in_place(items: Any, **options: Any) -> None:
@@ -356,6 +363,7 @@ _BUILTINS = {
     "$callable": traceable,
     "$indexable": indexable,
     "$assignable": assignable,
+    "$settable": settable,
     "$fold with": _fold_with,
     "$counted": loops.counted,
     "$each": loops.run_for,

@@ -8,7 +8,7 @@ from tilewise.errors import LanguageError
 from tilewise.language.context import SYMBOLIC_ARRAYS, current, need_symbolic_arrays
 from tilewise.language.picking import put
 from tilewise.language.small_arrays import picked, refuse_masks
-from tilewise.language.state import forget_aliases_of
+from tilewise.language.snapshots import forget_aliases_of
 from tilewise.language.tables import INDEXED, fixed_table
 from tilewise.language.values import Value, Vector, broadcast, is_symbolic, leaves, values_in, where
 

@@ -26,7 +26,7 @@ from tilewise.language.context import Frame, NeedsUnrolling, current
 from tilewise.language.explicit.loops import repeat, repeat_range
 from tilewise.language.parallel import ParallelRange, run_parallel
 from tilewise.language.rolling import roll
-from tilewise.language.state import Snapshot
+from tilewise.language.snapshots import Snapshot
 from tilewise.language.ufunc_calls import call_ufunc
 from tilewise.language.values import Reference, Value, as_value, sources_of
 

@@ -15,7 +15,7 @@ from tilewise.language.branches import BROKE, CONTINUED, EXITS, RETURNED
 from tilewise.language.context import Frame, current
 from tilewise.language.explicit.arrays import ArrayView, allocate, element_type, extents_of
 from tilewise.language.explicit.threads import of_thread
-from tilewise.language.state import ABSENT, Snapshot
+from tilewise.language.snapshots import ABSENT, Snapshot
 from tilewise.language.syntax import name_of_item
 from tilewise.language.values import concrete
 

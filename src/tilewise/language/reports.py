@@ -8,7 +8,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from tilewise.errors import Error, LanguageError, LimitError, error_like
-from tilewise.language.state import is_users
+from tilewise.language.ownership import is_users
 
 _WHERE = "__tilewise_line__"
 _LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "library", "")

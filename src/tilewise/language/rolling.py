@@ -11,12 +11,12 @@ from tilewise.errors import LanguageError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, Loop, node
 from tilewise.ir.traverse import loop_parts, loop_result, walk
-from tilewise.language import arithmetic, state
+from tilewise.language import arithmetic, snapshots
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.branches import RESULT, ShapesDiffer, has_left, negation, zip_leaves
 from tilewise.language.context import Frame, NeedsUnrolling, current
+from tilewise.language.snapshots import ABSENT, Slot, Snapshot
 from tilewise.language.sources import PIXEL, LoopIndex
-from tilewise.language.state import ABSENT, Slot, Snapshot
 from tilewise.language.values import Value, as_value
 
 MOST_TRIPS = 1 << 30
@@ -70,12 +70,12 @@ class _Rolling:
             after = self.before.now()
             self.settled, self.passes = True, self.passes + 1
             for slot in dict.fromkeys([*self.held, *self.before.changes(after)]):
-                self._settle(slot, state.read(after, slot))
+                self._settle(slot, snapshots.read(after, slot))
         return self._close(going.expr, after)
 
     def _initial(self, slot: Slot, updated: Any) -> Any:
         initial = self.before.as_it_was(
-            state.read(self.before.contents, slot), self.before.contents
+            snapshots.read(self.before.contents, slot), self.before.contents
         )
         if initial is ABSENT and slot.key == RESULT:
             return zip_leaves(lambda _: False, updated)  # unused until a `return` sets it
@@ -169,7 +169,7 @@ class _Rolling:
 
         for slot, held in self.held.items():
             if held is not ABSENT and slot not in self.steps:
-                updated = state.read(after, slot)
+                updated = snapshots.read(after, slot)
                 zip_leaves(collect, self._initial(slot, updated), held, updated)
         variables, initials, updates = (tuple(each[part] for each in carried) for part in range(3))
         loop = node(
@@ -186,7 +186,7 @@ class _Rolling:
         self.before.restore()
         for slot, held in self.held.items():
             if slot in self.steps:
-                held = state.read(self.before.contents, slot) + self.steps[slot] * self.trips
+                held = snapshots.read(self.before.contents, slot) + self.steps[slot] * self.trips
             elif held is not ABSENT:
                 held = zip_leaves(final, held)
             self.before.write(slot, held)

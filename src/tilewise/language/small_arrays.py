@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.dtypes import as_dtype
 from tilewise.errors import LanguageError
 from tilewise.language import arithmetic
 from tilewise.language.picking import pick, put
@@ -159,6 +160,12 @@ class SmallArray(_Live):
     reshape, ravel, flatten = map(_viewing, ("reshape", "ravel", "flatten"))
     transpose, swapaxes, squeeze = map(_viewing, ("transpose", "swapaxes", "squeeze"))
     T = property(transpose)
+
+    def astype(self, dtype: Any) -> Any:
+        target = as_dtype(dtype)
+        converted = from_objects(as_objects(super().astype(target)), target.numpy)
+        converted.stated = target
+        return converted
 
     def fill(self, value: Any) -> None:
         self[...] = value

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise.language.capture import captured_variables
 from tilewise.language.indexing import indexable
-from tilewise.language.state import is_users
+from tilewise.language.ownership import is_users
 
 Adapter = Callable[[Any], Any]
 _TWINNED_MODULES = "builtins functools math numpy numpy.linalg numpy.random random".split()

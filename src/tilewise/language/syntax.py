@@ -219,6 +219,12 @@ class _Rewriter(ast.NodeTransformer):
             wrapper.func.id, outer = "$assignable", wrapper.args[0]
         return node
 
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store):
+            node.value = _helper("settable", node, node.value)
+        return node
+
     def visit_ListComp(self, node: _Comprehension) -> ast.expr:
         self.generic_visit(node)
         for clause in node.generators:

@@ -6,9 +6,8 @@ times, so variables and the contents of lists, dicts and objects must be put bac
 
 import array
 import collections
-import sys
 from collections.abc import Iterator, Sequence
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,28 +17,14 @@ from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Branch, Name, steps
 from tilewise.language.context import Frame, current, need_symbolic_arrays
 from tilewise.language.iterators import Replayable, make_replayable
+from tilewise.language.ownership import attributes, is_users
 from tilewise.language.values import Symbolic, Vector, is_symbolic
 
 ABSENT: Any = object()
 """The value of a variable or dict entry that does not exist."""
 
-_LIBRARIES = frozenset({"tilewise", "numpy", "scipy", "torch", "jax", "jaxlib", "cupy", "numba"})
 _LARGEST_WATCHED_ARRAY = 1 << 16
 _ATOMS = (int, float, bool, str, type(None))
-
-
-def is_users(module: str | None) -> bool:
-    """Whether code of this module is traced, rather than trusted as a fixed library."""
-    package = (module or "__main__").partition(".")[0]
-    return package not in _LIBRARIES and package not in sys.stdlib_module_names
-
-
-def attributes(thing: Any) -> dict[str, Any] | None:
-    """The attributes of a plain object, such as a user's own or a `SimpleNamespace`."""
-    kind = type(thing)
-    plain = is_users(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace")
-    found = getattr(thing, "__dict__", None) if plain else None
-    return found if isinstance(found, dict) else None
 
 
 class _Slots:
@@ -204,6 +189,17 @@ class Snapshot:
             container.pop(slot.key, None)
         else:
             container[slot.key] = value
+
+
+def settable(owner: Any) -> Any:
+    """`owner`, one of whose attributes is about to be set."""
+    is_shared = isinstance(owner, type | ModuleType | FunctionType)  # no snapshot holds those
+    if is_shared and (current().conditions or current().rolling):
+        raise LanguageError(
+            "an attribute of a class, module or function cannot be set under a condition or loop "
+            "that is decided at run time; use a variable"
+        )
+    return owner
 
 
 def note_choice(chosen: Any, *sides: Any) -> None:
