@@ -1,6 +1,7 @@
 """What a device can do. Schedules and lowerings read these records, never a back end's name."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 CACHE_LINE = 64
 """Of a CPU, in bytes."""
@@ -14,6 +15,8 @@ class CpuLimits:
     """The bytes in the narrowest elements that it can `permute`; 0 if it cannot."""
     has_scaling: bool = False
     """Whether `scale` is one instruction."""
+    most_interleaved: ClassVar[int] = 8
+    """Scans and reductions take more channels than this as they would take columns."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class GpuLimits:
     """A promise: this many threads in a row, from a multiple of it on, share a SIMD group."""
     started_groups_progress: bool = False
     """A promise: a threadgroup that has started gets to run, so another may wait for it."""
+    most_interleaved: ClassVar[int] = 4
 
     @property
     def sure_lanes(self) -> int:

@@ -14,7 +14,7 @@ from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.narrowing import narrowed
-from tilewise.schedule.reductions import CPU_LINE
+from tilewise.schedule.reductions import CPU_LINE, at_most
 from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block, CpuSchedule
 from tilewise.schedule.staging import rewritten, stage_inputs
@@ -30,6 +30,8 @@ _WIDEST_TILE = 4096
 _CODE_BUDGET = 900
 _SHORTEST_STRIDED_ROW = 256
 _SHORTEST_RUN = 1024
+_MANY_ROWS = 256
+"""So many short rows are worth a kernel with short vectors. Fewer share one that has masks."""
 _SMALLEST_TASK = 150_000
 _TASKS_PER_THREAD = 6
 
@@ -46,6 +48,8 @@ def choose(
 ) -> CpuSchedule:
     busiest = max(map(work_of, group.phases), key=lambda work: work.operations)
     lanes = limits.vector_bytes // (4 if busiest.irregular else busiest.element_size)
+    if geometry.height * geometry.layers >= _MANY_ROWS:
+        lanes = min(lanes, max(at_most(geometry.row_length), 2))
     step = _STEP if geometry.height >= _STEP else 1
     stride = stride or _stride(group, geometry, limits)
     blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)

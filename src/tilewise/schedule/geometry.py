@@ -61,6 +61,15 @@ class Geometry:
             self.batch, self.height, self.depth, self.width, self.interleave, strides, True
         )
 
+    def stacked(self) -> "Geometry":
+        """Of signals, with those along the last batch axis as the rows."""
+        *batch, height = self.batch
+        strides = {
+            image: each._replace(batch=each.batch[:-1] or (0,), row=each.batch[-1])
+            for image, each in self.strides.items()
+        }
+        return Geometry(tuple(batch) or (1,), 1, height, self.width, self.interleave, strides)
+
     def span(self, array: Image) -> int:
         """A bound on the array's offsets."""
         strides = self.strides[array]

@@ -11,7 +11,7 @@ from tilewise.ir.reductions import Sink
 from tilewise.ir.stages import DEPTH, Border, Image, Table, Uniform
 from tilewise.ir.text import describe
 from tilewise.ir.traverse import walk
-from tilewise.schedule.halos import Halo, halo_of, reads_in, stages_behind, union
+from tilewise.schedule.halos import Halo, halo_of, reads_in, stages_behind, union, uses_axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +94,11 @@ class Group:
             together.setdefault((-depth[image], image in periodic), []).append(image)
         together[0, False] = list(self.outputs)
         return tuple(Phase(tuple(together[key]), key[1]) for key in sorted(together))
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it has no use for the image's axes, so that they can be merged and reordered."""
+        return len(self.phases) == 1 and not uses_axes(self.phases[0].values)
 
     @cached_property
     def phase_of(self) -> dict[Image, Phase]:

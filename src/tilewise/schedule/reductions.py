@@ -17,8 +17,6 @@ from tilewise.ir.reductions import Sink
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.schedules import Block
 
-MOST_INTERLEAVED = 4
-"""Pixels of more channels than this are combined along rows as rows are along columns."""
 ITERATIONS_A_SUM = 16
 """How many turns of a loop add to one float, before that is added to another."""
 EXPORTED_LENGTH = 1 << 20
@@ -98,7 +96,7 @@ def cell_for(
     most, whole = (CPU_CELL, CPU_WHOLE_CELL) if on_cpu else (GPU_CELL, GPU_WHOLE_CELL)
     if rows == 1 and not on_cpu:
         most, whole = (Block(1, each.rows * each.columns // CHUNK) for each in (most, whole))
-    if interleave > MOST_INTERLEAVED:
+    if interleave > limits.most_interleaved:
         columns = 1
     while True:
         height = divisor_of(rows, most.rows) if rows else min(whole.rows, most.rows)

@@ -4,17 +4,19 @@ Pointwise work does not care which axis is which, so axes are sorted and merged 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewise.api.plans.axes import Axis, axes_in, merged
+from tilewise.api.plans.axes import Axis, axes_in, merged, runs_of
 from tilewise.api.plans.placements import Placement
 from tilewise.ir.formulas import Formula
+from tilewise.ir.limits import CpuLimits, Limits
 from tilewise.ir.stages import CHANNEL, Image, Shape
 from tilewise.schedule.geometry import Geometry, Strides
 
-MOST_INTERLEAVED = 4
-"""With more values than this to a position, a scan runs down columns."""
+SHORT_ROW = 256
+"""Rows of fewer elements leave lanes or threads idle, and are worth joining."""
+_WORTH_GATHERING = 32
 
 
 class Arranged(NamedTuple):
@@ -45,17 +47,23 @@ def geometry_from(
     return Geometry(extents, 1, row.extent, column.extent, interleave, strides)
 
 
-def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement]) -> Arranged:
-    """The last of `arrays` is the one whose order is followed."""
+def _in_order(axes: Sequence[Axis]) -> list[Axis]:
+    """Merged, with the last array's innermost first."""
+    order = sorted(range(len(axes)), key=lambda number: abs(axes[number].strides[-1]))
+    return merged(axes, order[::-1])[::-1]
+
+
+def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement], limits: Limits) -> Arranged:
+    """For a scan along `axis`. The last of `arrays` is the one whose order is followed."""
     axes = axes_in(grid, (each.strides for each in arrays.values()))
     scanned, unit = axes.pop(axis), Axis(1, (0,) * len(arrays))
-    order = sorted(range(len(axes)), key=lambda number: abs(axes[number].strides[-1]))
-    others = merged(axes, order[::-1])[::-1]
-    geometry = functools.partial(geometry_from, arrays)
+    others, geometry = _in_order(axes), functools.partial(geometry_from, arrays)
     inner = None
     if others and (scanned.extent == 1 or abs(others[0].strides[-1]) < abs(scanned.strides[-1])):
         inner = others.pop(0)
-        if not _interleaves(inner, scanned):
+        if _is_better_outside(inner, scanned, limits):
+            return Arranged(geometry(scanned, None, inner, *others), False)
+        if not _interleaves(inner, scanned, limits):
             return Arranged(geometry(inner, None, scanned, *others), True)
     rows, *batch = others or [unit]
     whole = scanned._replace(extent=scanned.extent * rows.extent)
@@ -63,9 +71,48 @@ def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement]) -> Arrang
     return Arranged(geometry(scanned, inner, rows, *batch), False, joined)
 
 
-def _interleaves(inner: Axis, outer: Axis) -> bool:
+def in_long_rows(grid: Shape, arrays: Mapping[Image, Placement], limits: Limits) -> Geometry:
+    """For pointwise work. The last of `arrays` is the one whose order is followed."""
+    unit = Axis(1, (0,) * len(arrays))
+    axes = [*_in_order(axes_in(grid, (each.strides for each in arrays.values()))), unit, unit, unit]
+    first, second, third, *rest = axes
+    if _interleaves(first, second, limits):
+        return geometry_from(arrays, second, first, third, *(each for each in rest if each != unit))
+    if _is_better_outside(first, second, limits):
+        first, second = second, first
+    return geometry_from(arrays, first, None, second, *(each for each in axes[2:] if each != unit))
+
+
+def for_vectors(
+    grid: Shape,
+    order: Sequence[int],
+    reduced: Collection[int],
+    arrays: Mapping[Image, Placement],
+    limits: Limits,
+) -> list[int]:
+    """`order`, slowest first, unless its last axis is better moved before the next ones."""
+    axes = axes_in(grid, (each.strides for each in arrays.values()))
+    runs, sizes = runs_of(axes, order), merged(axes, order)
+    if len(runs) < 2 or not _is_better_outside(sizes[-1], sizes[-2], limits):
+        return [*order]
+    is_one_run = len({number in reduced for number in runs[-2]}) == 1
+    moved = (*runs[-1], *runs[-2]) if is_one_run else ()
+    return [*(number for number in order if number not in moved), *moved]
+
+
+def _is_better_outside(inner: Axis, outer: Axis, limits: Limits) -> bool:
+    """Whether a CPU's lanes should lie along `outer`, as few of them could lie along `inner`."""
+    return (
+        isinstance(limits, CpuLimits)
+        and inner.extent <= limits.most_interleaved
+        and outer.extent >= _WORTH_GATHERING
+        and not _interleaves(inner, outer, limits)
+    )
+
+
+def _interleaves(inner: Axis, outer: Axis, limits: Limits) -> bool:
     """Whether each array is packed, or else is the same all along `outer`."""
-    is_few = not isinstance(inner.extent, Formula) and inner.extent <= MOST_INTERLEAVED
+    is_few = not isinstance(inner.extent, Formula) and inner.extent <= limits.most_interleaved
     ways = (1, inner.extent), (1, 0), (0, 0)
     pairs = zip(inner.strides, outer.strides, strict=True)
     return is_few and outer.extent != 1 and all(pair in ways for pair in pairs)

@@ -8,7 +8,7 @@ import dataclasses
 import math
 
 from tilewise.api.plans import scan
-from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged
+from tilewise.api.plans.chains import Arranged
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.pointwise import room, sink_into, source_from
 from tilewise.dtypes import F64
@@ -28,7 +28,7 @@ def plan(planner: Planner, integral: Integral) -> None:
             "the integral of a float image is float64, which this device does not have; pass a "
             "float32 image and dtype=np.float32"
         )
-    in_bands = rank > 1 and planner.interleave <= MOST_INTERLEAVED
+    in_bands = rank > 1 and planner.interleave <= planner.limits.most_interleaved
     flow = scan.flow_of(planner, integral, math.prod(grid[:CHANNEL]), in_bands and rank == 2)
     if flow is None:
         return

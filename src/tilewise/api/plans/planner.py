@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewise.api.keywords import Request
+from tilewise.api.plans.chains import SHORT_ROW, in_long_rows
 from tilewise.api.plans.choices import Choice, Choices
 from tilewise.api.plans.placements import Placement, geometry_of, in_rows, packed
 from tilewise.api.plans.reading import Reading, copy_of
@@ -225,7 +226,8 @@ class Planner:
         """Launches a group of stencils whose targets have homes."""
         if 0 in grid:
             return
-        geometry = geometry or self.geometry((*group.inputs, *group.targets), grid, group.centred)
+        if geometry is None:
+            group, geometry = self._laid_out(group, grid)
         variant = variant_of(group, geometry, isinstance(self.limits, GpuLimits))
         problem = f"{gpu.size_class(geometry)} {variant}\n{group.text}"
         pinned = self.request if isinstance(self.request, str) else self.choices.wanted("stencil")
@@ -235,6 +237,22 @@ class Planner:
         step = self.stencil_step(group, geometry, wanted)
         self.choices.made.append(Choice(problem, step.schedule, step.alternatives))
         self.add(step)
+
+    def _laid_out(self, group: Group, grid: Shape) -> tuple[Group, Geometry]:
+        arrays = *group.inputs, *group.targets
+        usual = self.geometry(arrays, grid, group.centred)
+        if self.general:
+            return group, usual
+        if group.is_pointwise and usual.row_length < SHORT_ROW:
+            joined = in_long_rows(
+                grid, {each: self.placement(each) for each in arrays}, self.limits
+            )
+            if joined.row_length > usual.row_length:
+                return dataclasses.replace(group, rank=1 if joined.height == 1 else 2), joined
+        gathers = any(read.op == "read_at" for reads in group.stages.values() for read in reads)
+        if group.rank == 1 and usual.height == 1 < usual.batch[-1] and not gathers:
+            return dataclasses.replace(group, rank=2), usual.stacked()
+        return group, usual
 
     def stencil_step(
         self, group: Group, geometry: Geometry, wanted: KernelSchedule | str | None

@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from tilewise.api.plans.chains import for_vectors
 from tilewise.api.plans.placements import geometry_of
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
@@ -26,7 +27,7 @@ from tilewise.schedule import reductions
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.halos import stages_behind, uses_axes
+from tilewise.schedule.halos import stages_behind
 from tilewise.schedule.schedules import Block
 
 _MOST_RECOMPUTED = 48
@@ -49,11 +50,6 @@ def plan(planner: Planner, operation: Reduction) -> None:
 
 def _bound(count: int) -> int:
     return _MOST_EXPORTED if isinstance(count, Formula) else count
-
-
-def _is_pointwise(group: Group) -> bool:
-    """Whether it has no use for the image's axes, so that they can be merged and reordered."""
-    return len(group.phases) == 1 and not uses_axes(group.phases[0].values)
 
 
 def _is_dear(stage: Image) -> bool:
@@ -140,11 +136,12 @@ class _Passes:
 
     def _alone(self, group: Group) -> Group:
         """A pass in a kernel of its own."""
-        planner, order = self.planner, self._in_memory(group)
+        planner = self.planner
         arrays = {each: planner.placement(each) for each in group.inputs}
-        one = Pass(self.grid, self.tiles, arrays, order, self._order_to_keep())
+        order = for_vectors(self.grid, self._in_memory(group), self.tiles, arrays, self.limits)
+        one = Pass(self.grid, self.tiles, arrays, order, self._order_to_keep(), self.limits)
         may_choose = planner.choices if self.operation.monoid.is_exact else None
-        one.cut(self.limits, may_choose, may_grow=self.is_first)
+        one.cut(may_choose, may_grow=self.is_first)
         # The first of its axes stands for them all.
         self.grid = changed(self.grid, {a: 1 if n else one.extent for n, a in enumerate(one.run)})
         cells = dict.fromkeys(one.run[:1], one.length if one.is_cut else None)
@@ -152,7 +149,7 @@ class _Passes:
             group, self._sink(group.outputs[-1], Block(1, one.length)), cells, order
         )
         target = planner.placement(group.targets[-1])
-        planner.add(one.step(group, target, self.limits, planner.choices))
+        planner.add(one.step(group, target, planner.choices))
         return self._after(group)
 
     def _first(self) -> Group:
@@ -175,7 +172,7 @@ class _Passes:
             planner.keep_in(target, home)
         if is_kept:
             planner.stored[operand] = homes[-1]
-        is_plain = not (images or planner.textures) and _is_pointwise(group)
+        is_plain = not (images or planner.textures) and group.is_pointwise
         if is_plain and not self._is_planar(group):
             return group
         return self._with_stencils(group, sink, is_plain)

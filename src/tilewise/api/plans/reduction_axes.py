@@ -34,9 +34,10 @@ class Pass:
         arrays: Mapping[Image, Placement],
         order: Sequence[int],
         kept_order: Axes,
+        limits: Limits,
     ) -> None:
         """`order` has the axes as they lie in memory; `kept_order`, as they must be combined."""
-        self.grid, self.arrays = grid, arrays
+        self.grid, self.arrays, self.limits = grid, arrays, limits
         self._axes = axes_in(grid, (each.strides for each in arrays.values()))
         axes = [axis for axis in order if grid[axis] != 1]
         runs: list[Axes] = []
@@ -80,13 +81,14 @@ class Pass:
         is_flat = steps - {(0, 1), (0, 0)} == {(count, 1)} and all(
             i.planes == 1 for i in self.arrays
         )
-        return count if is_flat and count <= reductions.MOST_INTERLEAVED else 0
+        return count if is_flat and count <= self.limits.most_interleaved else 0
 
-    def cut(self, limits: Limits, choices: Choices | None, may_grow: bool) -> None:
+    def cut(self, choices: Choices | None, may_grow: bool) -> None:
         """Shortens its cells if that keeps more cores busy. `choices` may set their length.
 
         With `may_grow`, an exported axis that gives only a few results is taken to be long.
         """
+        limits = self.limits
         length, results = int(self.length), self._size(self.kept)
         if may_grow and isinstance(self.length, Formula) and not isinstance(results, Formula):
             length = reductions.EXPORTED_LENGTH
@@ -99,9 +101,9 @@ class Pass:
             part = reductions.divisor_of(self.tile, part)
         self.length = part if part and part > 1 else self.length
 
-    def step(self, group: Group, target: Placement, limits: Limits, choices: Choices) -> Step:
+    def step(self, group: Group, target: Placement, choices: Choices) -> Step:
         """`target` is where the results of the group's sink lie."""
-        channels, extent = self.channels, self.extent
+        limits, channels, extent = self.limits, self.channels, self.extent
         apart = target.strides[self.run[0]] if self.is_cut else None
         if channels > 1 and (target.strides[self.inner[0]] != 1 or apart not in (None, channels)):
             channels = 0

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewise.api.plans.chains import MOST_INTERLEAVED, Arranged, arrange
+from tilewise.api.plans.chains import Arranged, arrange
 from tilewise.api.plans.placements import Placement
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.pointwise import (
@@ -60,7 +60,9 @@ class Sums(NamedTuple):
 
 def plan(planner: Planner, scan: Scan) -> None:
     grid = planner.shapes.grid(scan.results[0])
-    keeps_axes = scan.axis in (ROW, COLUMN) and planner.interleave <= MOST_INTERLEAVED
+    keeps_axes = (
+        scan.axis in (ROW, COLUMN) and planner.interleave <= planner.limits.most_interleaved
+    )
     if flow := flow_of(planner, scan, grid[scan.axis], keeps_axes):
         flow = dataclasses.replace(flow, exclusive=scan.exclusive)
         scan_axis(planner, flow, grid, scan.axis)
@@ -109,7 +111,7 @@ def scan_axis(planner: Planner, flow: Flow, grid: Shape, axis: int) -> None:
         )
     else:
         placed = {each: planner.placement(each) for each in arrays}
-        scan_arranged(planner, _in_a_plane(flow), arrange(grid, axis, placed))
+        scan_arranged(planner, _in_a_plane(flow), arrange(grid, axis, placed, planner.limits))
 
 
 def _in_a_plane(flow: Flow) -> Flow:
@@ -192,7 +194,8 @@ def carries(
     _launch(planner, Flow(flow.source, monoid), geometry, first, totals, above)
     like = dataclasses.replace(flow.source, name=f"{flow.source.name}_carries")
     inner = Flow(source_from(totals, like), monoid, True, *sink_into(scanned, like))
-    scan_arranged(planner, _in_a_plane(inner), arrange((*shape[:3], 1), ROW, placed), is_small)
+    arranged = arrange((*shape[:3], 1), ROW, placed, planner.limits)
+    scan_arranged(planner, _in_a_plane(inner), arranged, is_small)
     return scanned
 
 

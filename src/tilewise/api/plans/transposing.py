@@ -19,6 +19,7 @@ from tilewise.schedule.groups import Group
 SHORTEST_SIDE = 16
 """Below this, the order matters little."""
 _MOST_CHANNELS = 4
+_WANT_ROWS = frozenset(("scan", "integral", "iterate"))
 _PIXELS_WORTH_A_THREAD = 100_000
 
 
@@ -71,15 +72,16 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
 
 
 def straighten_inputs(planner: Planner) -> None:
-    """On the CPU, copying a transposed view into rows is quicker than gathering from it."""
-    if planner.graph.operations or not isinstance(planner.limits, CpuLimits):
-        return  # operations choose their own order
+    """On the CPU, copying an awkward view into rows is quicker than gathering from it."""
+    forms = {each.form for each in planner.graph.operations}
+    if not isinstance(planner.limits, CpuLimits) or not forms <= _WANT_ROWS:
+        return  # other operations choose their own order
     for image in [each for each in planner.placements if each not in planner.graph.outputs]:
-        place = planner.placement(image)
+        place, grid = planner.placement(image), planner.shapes.grid(image)
         is_turned = abs(place.strides[COLUMN]) >= SHORTEST_SIDE and _lies_in_runs(
             place, ROW, COLUMN
         )
         if is_turned and place.shape[CHANNEL] <= _MOST_CHANNELS:
-            straight = laid_out(planner, image, planner.shapes.grid(image), ROW, COLUMN)
+            straight = laid_out(planner, image, grid, ROW, COLUMN)
             copy_across(planner, image, straight, ROW, COLUMN)
             planner.keep_in(image, straight)

@@ -1,8 +1,8 @@
 """CPU kernels as LLVM IR.
 
 The entry point is `i32 (ptr parameters, ptr scratch, ptr counter, i64 most)`. It takes up to
-`most` tasks by advancing the shared counter, and returns whether any may be left. The parameters
-end with the number of tasks on each of three axes.
+`most` runs of tasks by advancing the shared counter, and returns whether any may be left. The
+parameters end with the number of tasks on each of three axes.
 """
 
 from collections.abc import Sequence
@@ -31,6 +31,8 @@ from tilewise.ir.limits import CpuLimits
 from tilewise.ir.packing import packing, scratch_offsets
 
 _GRID = tuple(build.variable(f"tasks_{axis}", I64) for axis in "xyz")
+_RUNS_BITS = 10
+"""Tasks are taken in about 2 ** this runs at most, or threads would queue for the counter."""
 _ENTRY_PARAMETERS = "ptr %parameters, ptr %scratch, ptr %counter, i64 %most"
 
 
@@ -67,12 +69,21 @@ class _Statements(Expressions):
             self.named[buffer] = self.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
         across, down, layers = (self.named[each] for each in _GRID)
         tasks = self.emit(f"mul i64 {self.emit(f'mul i64 {across}, {down}')}, {layers}")
-        taken = build.variable("taken", I64)
-        self.slot(taken, "0")
+        run = self.emit(f"add i64 {self.emit(f'lshr i64 {tasks}, {_RUNS_BITS}')}, 1")
+        taken, place, end = (build.variable(name, I64) for name in ("taken", "task", "end"))
+        for each in (taken, place, end):
+            self.slot(each, "0")
         self.jump("next", "next")
+        self.values = {}
+        self.branch(self.value(build.le(end, place)), "more", "go")
         self.branch(self.emit(f"icmp slt i64 {self.value(taken)}, %most"), "take", "pause")
         self.slot(taken, self.emit(f"add i64 {self.value(taken)}, 1"))
-        task = self.emit("atomicrmw add ptr %counter, i64 1 monotonic")
+        first = self.emit(f"atomicrmw add ptr %counter, i64 {run} monotonic")
+        self.slot(place, first)
+        self.slot(end, self.emit(f"add i64 {first}, {run}"))
+        self.jump("go", "go")
+        task = self.emit(f"load i64, ptr {self.mutable[place]}")
+        self.slot(place, self.emit(f"add i64 {task}, 1"))
         self.branch(self.emit(f"icmp slt i64 {task}, {tasks}"), "work", "done")
         for axis, extent in enumerate((across, down, layers)):
             self.named["group", axis] = self.emit(f"urem i64 {task}, {extent}")
