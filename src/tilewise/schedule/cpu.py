@@ -55,6 +55,8 @@ def choose(
     blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)
     if geometry.row_length < lanes * max(block.columns for block in blocks):
         blocks = tuple(Block(block.rows, 1) for block in blocks)
+    if not group.sink:  # the fewer rows a step, the likelier they are still in the nearest cache
+        step = min(step, max(2, *(block.rows for block in blocks)))
     masked = geometry.row_length < lanes
     if masked:
         step, blocks = 1, (Block(1, 1),) * len(blocks)
@@ -92,10 +94,11 @@ def candidates(group: Group, geometry: Geometry, limits: CpuLimits) -> list[CpuS
             widths = (1, 2, 4) if base.stride == 1 else (base.blocks[place].columns,)
             for block in itertools.starmap(Block, itertools.product((8, 4, 2, 1), widths)):
                 small = math.prod(block) * work.code <= 2 * _CODE_BUDGET and math.prod(block) <= 24
-                fits = block.rows <= base.step and block.columns * base.lanes <= geometry.row_length
+                step = max(base.step, block.rows)
+                fits = step <= geometry.height and block.columns * base.lanes <= geometry.row_length
                 if small and fits and not phase.is_copy:
                     blocks = (*base.blocks[:place], block, *base.blocks[place + 1 :])
-                    found.append(dataclasses.replace(base, blocks=blocks))
+                    found.append(dataclasses.replace(base, step=step, blocks=blocks))
     narrower = [dataclasses.replace(default, tile_width=default.tile_width // n) for n in (2, 4)]
     wider = dataclasses.replace(default, tile_width=2 * default.tile_width)
     return [
@@ -143,6 +146,8 @@ def _block(phase: Phase, step: int, stride: int, limits: CpuLimits) -> Block:
     if not phase.halo.rows:
         columns = min(room, 4)
         return Block(min(room // columns, step, 2), columns)
+    if phase.halo.columns and phase.halo.rows <= 2:
+        return Block(min(room, step, 2), min(max(room // 2, 1), 4))
     rows = min(room, step, 4 if phase.halo.columns else 8)
     return Block(rows, min(room // rows, 2))
 

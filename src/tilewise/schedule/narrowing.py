@@ -19,6 +19,10 @@ def _narrow_type(*exprs: Expr) -> DType:
     return next((each for each in (U8, I8, I16, U16) if each.holds(reach)), I32)
 
 
+def _is_scaled_flag(value: Expr, scale: Expr) -> bool:
+    return value.op == "cast" and value.args[0].dtype is BOOL and scale.op == "const"
+
+
 def narrowed(group: Group) -> Group:
     images: dict[Image, Image] = {}
     roots = [value for image in group.stages for value in image.values]
@@ -63,7 +67,11 @@ class _Narrower:
         return self.became[root]
 
     def _as(self, expr: Expr, dtype: DType) -> Expr:
-        return build.cast(self.became[expr], dtype)
+        value = self.became[expr]
+        if value.op == "select" and all(each.op == "const" for each in value.args[1:]):
+            condition, *sides = value.args  # in its user's type, so that the two may fuse
+            return build.select(condition, *(build.cast(each, dtype) for each in sides))
+        return build.cast(value, dtype)
 
     def _narrow(self, expr: Expr) -> Expr:
         if expr.op == "read":  # its offsets are addresses, and stay as they are
@@ -86,6 +94,9 @@ class _Narrower:
             fits = _narrow_type(expr) if expr.dtype is I32 else expr.dtype
             return self._as(expr.args[0], fits)
         dtype = self.types.get(expr)
+        if dtype and expr.op in ("shl", "mul") and _is_scaled_flag(*expr.args):
+            if_set = build.cast(build.operation(expr.op, 1, expr.args[1]), dtype)
+            return build.select(self.became[expr.args[0].args[0]], if_set, 0)
         if dtype is None:
             return build.rebuild(expr, tuple(self._as(arg, arg.dtype) for arg in expr.args))
         operands = (self._as(arg, BOOL if arg.dtype is BOOL else dtype) for arg in expr.args)
