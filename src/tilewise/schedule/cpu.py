@@ -12,7 +12,7 @@ from tilewise.ir.traverse import loop_parts, walk
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.halos import Halo
+from tilewise.schedule.halos import Halo, union
 from tilewise.schedule.narrowing import narrowed
 from tilewise.schedule.reductions import CPU_LINE, at_most
 from tilewise.schedule.regions import round_up
@@ -61,7 +61,8 @@ def choose(
     if masked:
         step, blocks = 1, (Block(1, 1),) * len(blocks)
     column_bytes = sum(
-        (step + group.margins[phase].rows) * sum(value.dtype.size for value in phase.values)
+        (step + union(group.consumers[phase].values()).rows)
+        * sum(value.dtype.size for value in phase.values)
         for phase in group.phases
     ) + (2 * step + group.halo.rows) * sum(each.dtype.size * each.planes for each in group.inputs)
     least = max(256, 4 * group.halo.columns * geometry.interleave)
