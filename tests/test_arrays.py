@@ -196,6 +196,14 @@ def test_an_array_of_ours_is_as_true_as_its_one_value():
         bool(tw.asarray([0, 0]))
 
 
+def test_arrays_that_are_no_grid_of_numbers_are_refused():
+    torch, jax = map(pytest.importorskip, ("torch", "jax"))
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    for array in jagged, jax.random.split(jax.random.key(0), 4):
+        with pytest.raises(tw.ArgumentTypeError):
+            tw.laplace(array)
+
+
 def test_a_tensor_that_does_not_fit_is_our_error():
     torch = pytest.importorskip("torch")
     with pytest.raises(tw.OutOfMemoryError):

@@ -293,3 +293,16 @@ def test_bad_calls(shapes, options, builtin, message):
     with pytest.raises(tw.Error, match=message) as caught:
         tw.fuse(lambda a, b: tw.laplace(a) + b)(*map(np.ones, shapes), **options)
     assert isinstance(caught.value, builtin)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tw.fuse(max), "does not tell its parameters"),
+        (lambda: tw.progress(print, part=3).__enter__(), "two numbers from 0 to 1"),
+        (lambda: tw.check(tw.laplace, np.eye(2), simd_width=np.ones(3)), "power of two"),
+    ],
+)
+def test_odd_arguments(call, message):
+    with pytest.raises(tw.Error, match=message):
+        call()

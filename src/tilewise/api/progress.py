@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 
 from tilewise.api.plans.steps import Repeat, Step, launches
-from tilewise.errors import ArgumentTypeError
-from tilewise.ir.formulas import ceiling
+from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.ir.counts import ceiling
 from tilewise.runtime.device import Device, Stream
 
 Report = Callable[[float], object]
@@ -16,6 +17,10 @@ Watcher = Callable[[Stream], Iterable[int]]
 
 _MOST_REPORTS = 100
 _REPORT: ContextVar[Report | None] = ContextVar("progress", default=None)
+
+
+def _is_share(number: object) -> bool:
+    return isinstance(number, numbers.Real) and 0 <= float(number) <= 1
 
 
 @contextlib.contextmanager
@@ -35,6 +40,8 @@ def progress(
     """
     if report is not None and not callable(report):
         raise ArgumentTypeError(f"progress takes a function of one number, not {report!r}")
+    if not (isinstance(part, tuple | list) and [*map(_is_share, part)] == [True, True]):
+        raise ArgumentError(f"part= takes two numbers from 0 to 1, not {part!r}")
     outer, (start, stop), told = report or _REPORT.get(), part, [0.0]
 
     def tell(done: float) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from tilewise.ir import routine
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr
 from tilewise.ir.iteration import Iteration
 from tilewise.ir.products import Product
@@ -79,7 +80,7 @@ def operations_in(part: Part, shapes: Shapes) -> float:
         case StateUpdate():
             return math.prod(grid) * (_PASS + _in_routine(part.body, set()))
         case TileMap():
-            tiles = (-(-n // side) for n, side in zip(grid[:CHANNEL], part.tile, strict=True))
+            tiles = (ceiling(n, side) for n, side in zip(grid[:CHANNEL], part.tile, strict=True))
             return math.prod((*tiles, *grid[CHANNEL:])) * _in_routine(part.body, set())
     return values * _PASS
 

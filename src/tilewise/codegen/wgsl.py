@@ -24,6 +24,7 @@ from tilewise.codegen.wgsl_helpers import HELPERS, RESERVED
 from tilewise.codegen.wgsl_int64 import PAIR, WIDE
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build, expansions
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import MATHS, Expr, node
 from tilewise.ir.kernel import Atomic, Buffer, Kernel
 from tilewise.ir.wgsl import WgslLimits
@@ -102,7 +103,7 @@ class WgslPrinter(ShaderPrinter):
         if buffer.space == "constant" and self._is_pair(buffer.dtype):
             element = "vec4<u32>"
         element = f"atomic<{element}>" if buffer.atomic else element
-        length = str(-(-buffer.length // lanes)) if buffer.length else length
+        length = str(ceiling(buffer.length, lanes)) if buffer.length else length
         return f"array<{element}, {length}>" if length else f"array<{element}>"
 
     def declare_parameters(self) -> None:

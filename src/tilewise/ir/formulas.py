@@ -122,8 +122,3 @@ def most(a: int, b: int) -> int:
     if isinstance(a, Formula) or isinstance(b, Formula):
         return Formula.of(build.maximum(formula_of(a), formula_of(b)), int(max(a, b)))
     return max(a, b)
-
-
-def ceiling(count: int, each: int) -> int:
-    """How many parts of size `each` it takes to hold `count`."""
-    return (count + each - 1) // each

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from tilewise.dtypes import F32, I32, I64
 from tilewise.ir import build
+from tilewise.ir.counts import power_below
 from tilewise.ir.expr import Expr
 from tilewise.ir.traverse import rewrite, walk
 
@@ -111,7 +112,7 @@ def _from_sorted_grid(rows: list[list[Expr]], rank: int) -> Expr:
 
 def _halves(runs: list[list[Expr]]) -> tuple[list[list[Expr]], list[list[Expr]]]:
     """Split at a power of two, so that equal parts recur."""
-    split = 1 << (len(runs) - 1).bit_length() - 1
+    split = power_below(len(runs) - 1)
     return runs[:split], runs[split:]
 
 

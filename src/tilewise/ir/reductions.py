@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.monoids import Element, Monoid
 from tilewise.ir.shapes import changed
 from tilewise.ir.stages import Image, Operation, Shape

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tilewise.dtypes import BOOL, F64, I32, U32
 from tilewise.errors import DeviceError, LimitError
+from tilewise.ir.counts import round_up
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import (
     Assign,
@@ -43,7 +44,7 @@ def threadgroup_bytes(kernel: Kernel, launch_lengths: Sequence[int] = ()) -> int
     lengths = iter(launch_lengths)
     shared = [each for each in kernel.scratch if each.space == "threadgroup"]
     sizes = ((each.length or next(lengths, 0)) * each.dtype.size for each in shared)
-    return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
+    return sum(round_up(size, _ALIGNMENT) for size in sizes)
 
 
 def check_limits(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int] = ()) -> None:

@@ -7,6 +7,7 @@ arrays follow from binding 1, each taking one binding for each of its pages.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewise.ir.counts import round_up
 from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.limits import GpuLimits
 
@@ -52,7 +53,7 @@ def uniform_format(parameters: Sequence[Parameter]) -> str:
             code = each.dtype.code if each.dtype.size >= 4 else narrow
         elif each.space == "constant":
             alignment = VECTOR_BYTES
-            length = -(-each.length * each.dtype.size // alignment) * alignment
+            length = round_up(each.length * each.dtype.size, alignment)
             code = f"{length}s"
         else:
             continue

@@ -62,7 +62,12 @@ class Definition:
             raise ArgumentTypeError(f"expected a function, not {function!r}; name any keywords")
         self.function, self.is_stencil = function, is_stencil
         self.name: str = getattr(function, "__name__", "stencil").strip("<>_") or "stencil"
-        self.signature = inspect.signature(function)
+        try:
+            self.signature = inspect.signature(function)
+        except ValueError:
+            raise ArgumentTypeError(
+                f"{self.name} does not tell its parameters; call it from a function of your own"
+            ) from None
         scope = getattr(function, "__globals__", {})
         self.roles: dict[str, Role] = {}
         for name, parameter in self.signature.parameters.items():

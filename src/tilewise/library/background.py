@@ -222,7 +222,8 @@ class MOG2:
 
     def _states_for(self, frame: Any) -> tuple[tw.Array, ...]:
         if self._frames:
-            if (kind := _described(frame)) != _described(self._last):
+            is_same = frame.shape == self._last.shape and frame.dtype is self._last.dtype
+            if not is_same and (kind := _described(frame)) != _described(self._last):
                 raise tw.ArgumentError(
                     f"this frame is {kind}, but the model is of {_described(self._last)} frames; "
                     "make a new MOG2 for another video"

@@ -10,6 +10,7 @@ from typing import Self
 
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
+from tilewise.ir.counts import round_up
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Statement, Store
 from tilewise.ir.stages import Access, Image
@@ -22,7 +23,6 @@ from tilewise.lower.signature import Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
-from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block
 
 Planes = list[list[Expr]]

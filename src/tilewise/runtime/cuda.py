@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewise.errors import DeviceError, OutOfMemoryError
+from tilewise.ir.counts import round_up
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.packing import packing
 from tilewise.runtime import cache, nvrtc
@@ -103,7 +104,7 @@ class _Program(Program):
         return pieces[0] if len(pieces) == 1 else in_pieces
 
     def _bind_piece(self, dispatch: Dispatch, first: tuple[int, ...]) -> Launch:
-        rooms = (-(-size // 16) * 16 for size in dispatch.scratch_bytes)
+        rooms = (round_up(size, 16) for size in dispatch.scratch_bytes)
         *offsets, shared = itertools.accumulate(rooms, initial=0)
         arguments = packing(dispatch.parameters)[0] + "i" * len(offsets)
         fixed = (*dispatch.fixed, *first, *offsets)
@@ -200,7 +201,7 @@ class CudaDevice(Device):
         return _Program(self, cubin_for(key, self.architecture, generate), entry)
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
-        size = max(-(-size // 16) * 16, 16)
+        size = max(round_up(size, 16), 16)
         address = self._spare.pop((size, stream), 0) or self._from_pool(size, stream)
         return Memory(address, _Allocation(self, size, address, stream))
 

@@ -157,6 +157,8 @@ class _PyTorch(Framework):
             self.torch.version.hip and array.is_cuda
         ):
             raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
+        if array.is_nested:
+            raise ArgumentTypeError("only dense tensors are supported, not nested ones")
         device = _mps().mps_device() if array.is_mps else find_device(array.device)
         skew = _address_of_tensor(array) & 15
         return View(device, tuple(array.shape), array.stride(), as_dtype(array.dtype), skew)
@@ -281,6 +283,8 @@ def borrow(thing: Any) -> Borrowed:
     if _is_instance(thing, "jax.core", "Tracer"):
         raise ArgumentTypeError("tilewise cannot run inside jax.jit, grad or vmap; call it outside")
     if _is_instance(thing, "jax", "Array"):
+        if not hasattr(thing, "__dlpack_device__"):
+            raise ArgumentTypeError(f"a JAX array of {thing.dtype} does not hold numbers")
         if len(thing.devices()) > 1:
             raise ArgumentError("this JAX array is spread over several devices; put it on one")
         borrowed = _from_dlpack(thing)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewise.dtypes import as_dtype
 from tilewise.errors import OutOfMemoryError
+from tilewise.ir.counts import round_up
 from tilewise.ir.limits import CACHE_LINE
 from tilewise.runtime import dlpack
 from tilewise.runtime.device import HostArray, Memory
@@ -36,7 +37,7 @@ def _allocate(make: Callable[..., HostArray], shape: tuple[int, ...], dtype: Any
 def _aligned(size: int, make: Callable[..., HostArray] = np.empty) -> Memory:
     """So that no vector straddles two cache lines."""
     array = _allocate(make, (size + CACHE_LINE,), np.uint8)
-    return Memory(-(-address_of(array) // CACHE_LINE) * CACHE_LINE, array)
+    return Memory(round_up(address_of(array), CACHE_LINE), array)
 
 
 class _Lease:

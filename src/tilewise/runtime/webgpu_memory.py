@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import wgpu  # type: ignore[import-untyped]
 
 from tilewise.errors import OutOfMemoryError
+from tilewise.ir.counts import power_below, round_up
 from tilewise.ir.wgsl import VECTOR_BYTES
 
 _KEPT_IN_POOL = 1 << 29
@@ -39,10 +40,10 @@ class Pool:
 
     @property
     def page_bytes(self) -> int:
-        return 1 << int(self.binding_bytes).bit_length() - 1
+        return power_below(self.binding_bytes)
 
     def take(self, size: int) -> Storage:
-        size = max(-(-size // VECTOR_BYTES), 1) * VECTOR_BYTES
+        size = round_up(max(size, 1), VECTOR_BYTES)
         for place in reversed(range(len(self._free))):
             if self._free[place].size == size:
                 return self._free.pop(place)

@@ -15,6 +15,7 @@ import numpy as np
 import wgpu  # type: ignore[import-untyped]
 
 from tilewise.errors import ArgumentError, DeviceError, OutOfMemoryError
+from tilewise.ir.counts import round_up
 from tilewise.runtime.device import HostArray, Memory
 from tilewise.runtime.webgpu_memory import Pool, Storage
 
@@ -227,6 +228,6 @@ class Queue:
         with self.in_use():
             self._submit()
             for page, offset, piece in self._pieces(storage, target):
-                copied = self.gpu.queue.read_buffer(page, offset, -(-len(piece) // 4) * 4)
+                copied = self.gpu.queue.read_buffer(page, offset, round_up(len(piece), 4))
                 piece[:] = np.frombuffer(copied, np.uint8, len(piece))
             self._next_submission = 0.0

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling, power_below, round_up
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.stages import COLUMN
 from tilewise.ir.traverse import loop_parts, walk
@@ -14,8 +14,7 @@ from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, union
 from tilewise.schedule.narrowing import narrowed
-from tilewise.schedule.reductions import CPU_LINE, at_most
-from tilewise.schedule.regions import round_up
+from tilewise.schedule.reductions import CPU_LINE
 from tilewise.schedule.schedules import Block, CpuSchedule
 from tilewise.schedule.staging import rewritten, stage_inputs
 from tilewise.schedule.tabulation import tabulated
@@ -49,7 +48,7 @@ def choose(
     busiest = max(map(work_of, group.phases), key=lambda work: work.operations)
     lanes = limits.vector_bytes // (4 if busiest.irregular else busiest.element_size)
     if geometry.height * geometry.layers >= _MANY_ROWS:
-        lanes = min(lanes, max(at_most(geometry.row_length), 2))
+        lanes = min(lanes, max(power_below(geometry.row_length), 2))
     step = _STEP if geometry.height >= _STEP else 1
     stride = stride or _stride(group, geometry, limits)
     blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)
@@ -68,7 +67,7 @@ def choose(
     least = max(256, 4 * group.halo.columns * geometry.interleave)
     width = max(min(_CACHE_BYTES // column_bytes, _WIDEST_TILE), least)
     whole_blocks = math.lcm(*(lanes * block.columns for block in blocks))
-    width = round_up(1 << width.bit_length() - 1, whole_blocks)
+    width = round_up(power_below(width), whole_blocks)
     if cell := _cell_width(group):
         both = math.lcm(cell, whole_blocks)
         width = round_up(width, both if both <= width else cell)
@@ -143,7 +142,7 @@ def _block(phase: Phase, step: int, stride: int, limits: CpuLimits) -> Block:
         columns = 4 if phase.is_copy and stride == 4 else stride // 2
         return Block(min(step, 8 if columns == 2 else 4) if phase.halo.rows else 1, columns)
     room = min(limits.vector_registers // (2 * work.live), _CODE_BUDGET // max(work.code, 1))
-    room = 1 << max(room, 1).bit_length() - 1
+    room = power_below(room)
     if not phase.halo.rows:
         columns = min(room, 4)
         return Block(min(room // columns, step, 2), columns)
@@ -196,9 +195,9 @@ def split_work(
 ) -> tuple[int, tuple[int, int, int], int]:
     """The rows in a strip, the tasks on each axis, and how many threads are worth waking."""
     tasks, threads = _tasks_and_threads(group, geometry, schedule.lanes, threads)
-    across = -(-geometry.row_length // schedule.tile_width)
-    rows = -(-geometry.height // -(-tasks // (across * geometry.layers)))
+    across = ceiling(geometry.row_length, schedule.tile_width)
+    rows = ceiling(geometry.height, ceiling(tasks, across * geometry.layers))
     recomputed = max(margin.rows for margin in group.margins.values())
-    rows = max(rows, min(4 * recomputed, -(-geometry.height // threads)))
+    rows = max(rows, min(4 * recomputed, ceiling(geometry.height, threads)))
     rows = round_up(round_up(rows, schedule.step), group.sink.rows if group.sink else 1)
-    return rows, (across, -(-geometry.height // rows), geometry.layers), threads
+    return rows, (across, ceiling(geometry.height, rows), geometry.layers), threads

@@ -7,6 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterator
 
+from tilewise.ir.counts import ceiling, power_above, round_up
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.wgsl import WgslLimits
 from tilewise.schedule.cost import covered, work_of
@@ -15,7 +16,7 @@ from tilewise.schedule.gpu_model import LONG_SIDE, BlockCost, Estimate, Size, bl
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of
 from tilewise.schedule.reductions import plainest, tile_unit
-from tilewise.schedule.regions import regions_of, round_up, threadgroup_bytes
+from tilewise.schedule.regions import regions_of, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.schedule.staging import stage_inputs, stage_outputs
 
@@ -106,7 +107,7 @@ def size_class(geometry: Geometry) -> Size:
     sides = (geometry.height, geometry.row_length)
     total = 1 << (23 if geometry.layers * math.prod(sides) >= _LARGE_IMAGE else 17)
     long = [side >= LONG_SIDE for side in sides]
-    height, length = (1 << max(side - 1, 0).bit_length() for side in sides)
+    height, length = map(power_above, sides)
     if all(long):
         height = math.isqrt(total // 2)
         length = 2 * height * geometry.interleave
@@ -265,7 +266,9 @@ class _Search:
                 options = fitting or [Block(1, 1)]
 
             def cost(block: Block) -> float:
-                rounds = -(-(-(-rows // block.rows) * -(-columns // block.columns)) // threads)
+                rounds = ceiling(
+                    ceiling(rows, block.rows) * ceiling(columns, block.columns), threads
+                )
                 each = self.cost(phase, block)
                 return rounds * (
                     each.instructions

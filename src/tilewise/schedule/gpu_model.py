@@ -7,6 +7,7 @@ many threadgroups it can keep in flight while each waits. The constants were fit
 import math
 from typing import NamedTuple
 
+from tilewise.ir.counts import ceiling
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.reductions import Sink
 from tilewise.ir.stages import Image
@@ -223,7 +224,7 @@ class Estimate(NamedTuple):
 
 def _tiles(extent: int, tile: int) -> float:
     """A long side stands for many sizes, which on average leave half a tile over."""
-    return max(extent / tile + 0.5, 1) if extent >= LONG_SIDE else -(-extent // tile)
+    return max(extent / tile + 0.5, 1) if extent >= LONG_SIDE else ceiling(extent, tile)
 
 
 def estimate(
@@ -243,8 +244,8 @@ def estimate(
     for phase, cost in zip(group.phases[-len(costs) :], costs, strict=True):
         region = regions[phase]
         simd_groups, rounds = (
-            -(-region.blocks // width) * filled,
-            -(-region.blocks // schedule.threads),
+            ceiling(region.blocks, width) * filled,
+            ceiling(region.blocks, schedule.threads),
         )
         instructions += simd_groups * cost.instructions + 20 * schedule.threads / width
         lines += simd_groups * cost.cache_lines

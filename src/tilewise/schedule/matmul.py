@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling
 from tilewise.ir.limits import GpuLimits
 from tilewise.schedule.schedules import Block
 

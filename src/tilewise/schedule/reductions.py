@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, F32, F64, I32, U8, DType, Interval, narrowest
 from tilewise.ir import build
+from tilewise.ir.counts import ceiling, power_above, power_below, round_up
 from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
 from tilewise.ir.monoids import Monoid, built_in
 from tilewise.ir.reductions import Sink
@@ -47,10 +48,6 @@ GPU_GROUPS_A_CORE = 4
 """With fewer threadgroups than this, a long axis is cut into parts."""
 GPU_MOST_READ = 32
 """The most partial results that one thread takes from threadgroup memory, given a choice."""
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(int(least) - 1, 0).bit_length()
 
 
 def divisor_of(number: int, most: int) -> int:
@@ -179,7 +176,7 @@ def pitch_of(held: Block) -> int:
 def partial_bytes(sink: Sink, tile: Block, block: Block) -> int:
     size = sink.monoid.dtype.size
     lengths = (held.rows * pitch_of(held) for held, _ in funnel_for(sink, tile, block).stages)
-    return sum(-(-length * size // 16) * 16 for length in lengths) * len(sink.monoid.identity)
+    return sum(round_up(length * size, 16) for length in lengths) * len(sink.monoid.identity)
 
 
 # In a kernel of its own, along one axis.
@@ -218,18 +215,13 @@ def part_of(length: int, cells: int, channels: int, beside: int, limits: Limits)
     width = CHUNK if channels or beside % CHUNK == 0 else 1
     across = 1 if channels else _threads_beside(beside, width)
     part = GPU_SHARE * GPU_THREADS // across
-    part = part * width // power_of_two(channels) if channels else part
+    part = part * width // power_above(channels) if channels else part
     groups = cells / (channels or across * width)
     return part if length > 2 * part and groups < GPU_GROUPS_A_CORE * limits.cores else None
 
 
 def _threads_beside(elements: int, width: int) -> int:
-    return min(power_of_two(-(-int(elements) // width)), GPU_BESIDE)
-
-
-def at_most(number: int) -> int:
-    """The largest power of two up to it, or 1."""
-    return 1 << max(number, 1).bit_length() - 1
+    return min(power_above(ceiling(int(elements), width)), GPU_BESIDE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -285,10 +277,10 @@ def shares_for(
     """For cells `length` long. `beside` is a row's length if rows are combined."""
     pixels = CHUNK if wide else 1
     most = _most_threads(monoid, interleave if beside is None else pixels, limits)
-    threads = at_most(min(GPU_THREADS, most))
+    threads = power_below(min(GPU_THREADS, most))
     across = 1 if beside is None else min(_threads_beside(beside, pixels), threads)
-    loads = -(-length // (pixels if beside is None else 1))
-    along = min(at_most(loads // GPU_LEAST_SHARE), threads // across)
+    loads = ceiling(length, pixels if beside is None else 1)
+    along = min(power_below(loads // GPU_LEAST_SHARE), threads // across)
     each = loads // along
     return Shares(
         beside is not None,

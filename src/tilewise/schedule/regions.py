@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, I32, DType
+from tilewise.ir.counts import round_up
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
@@ -33,10 +34,6 @@ class Region(NamedTuple):
     @property
     def pitch(self) -> int:
         return round_up(self.width, CHUNK)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def regions_of(

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from tilewise.dtypes import DType
 from tilewise.ir import stages
+from tilewise.ir.counts import ceiling, round_up
 from tilewise.ir.expr import Expr
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.stages import AXES, COLUMN, ROW, Access, Image
 from tilewise.ir.traverse import rewrite, walk
@@ -25,7 +25,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, leaves_plane, reads_in, union
-from tilewise.schedule.regions import round_up, tile_type
+from tilewise.schedule.regions import tile_type
 from tilewise.schedule.schedules import Block
 
 Plane = tuple[Image, int]

@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tilewise.ir.formulas import Formula, ceiling, most
+from tilewise.ir.counts import ceiling, power_below
+from tilewise.ir.formulas import Formula, most
 from tilewise.ir.limits import CpuLimits, GpuLimits
 from tilewise.schedule.geometry import CHUNK, Geometry
 
@@ -117,10 +118,6 @@ class Choice(NamedTuple):
         return f"threads {own.side}x{own.along}, runs {own.runs}{link}"
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << max(count, 1).bit_length() - 1
-
-
 def _whole(problem: Problem, breadth: int, extent: int | None = None) -> Division:
     """With every chain in one piece."""
     geometry = problem.geometry
@@ -164,7 +161,7 @@ def _gpu_block(problem: Problem, limits: GpuLimits) -> ScanSchedule:
     share = _SMALL_SHARE if everything < limits.cores * _THREADS * _WORDS // _SMALL_SHARE else 1
 
     def count(budget: int, each: int, most: int) -> int:
-        return max(min(_power_of_two(budget // each), most) // share, 1)
+        return max(min(power_below(budget // each), most) // share, 1)
 
     if problem.down:
         return ScanSchedule(True, count(_WORDS, chunk * words, _WORDS), chunk)
@@ -210,7 +207,7 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
     division = _whole(problem, block.breadth)
     length, chains = int(problem.length), int(division.chains)
     narrowest = min(chains, _LINE // block.breadth) if problem.down else 1
-    most_along = _power_of_two(threads // narrowest)
+    most_along = power_below(threads // narrowest)
     choices = [n for n in (_DOWN_COLUMNS if problem.down else _ALONG_ROWS) if n < most_along]
     is_open_ended = _is_open_ended(problem, division)
     for along in (*choices, most_along):

@@ -9,12 +9,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewise.ir.formulas import Formula, ceiling, most
+from tilewise.ir.counts import ceiling, round_up
+from tilewise.ir.formulas import Formula, most
 from tilewise.ir.limits import CpuLimits, GpuLimits
 from tilewise.schedule.cost import Work
 from tilewise.schedule.geometry import CHUNK, Geometry
 from tilewise.schedule.halos import Halo
-from tilewise.schedule.regions import round_up
 
 GPU_THREADS = 128
 """One SIMD group for each of a core's four schedulers: more would only lengthen a row's turn."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tilewise.dtypes import BOOL, I32, U8, DType, narrowest
 from tilewise.ir import build
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.cost import weight_of

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, DType
-from tilewise.ir.formulas import ceiling, least
+from tilewise.ir.counts import ceiling
+from tilewise.ir.formulas import least
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.routine import Array
 

@@ -17,6 +17,7 @@ from tilewise.api.methods import unwrap
 from tilewise.api.operands import Operands
 from tilewise.api.plans.steps import Plan
 from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.ir.counts import ceiling
 from tilewise.runtime.array import Array
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.cuda import CudaDevice
@@ -52,7 +53,7 @@ class Bench:
         self.bytes_moved = sum(math.prod(view.shape) * view.dtype.size for view in views)
         """The least there can be: each input read once, and each output written once."""
         self._copies = (
-            1 if self.device is CPU else min(-(-_CACHE_BYTES // self.bytes_moved), _MOST_COPIES)
+            1 if self.device is CPU else min(ceiling(_CACHE_BYTES, self.bytes_moved), _MOST_COPIES)
         )
         images = operands.arrays.keys() - operands.tables
         self._places = {name: place for place, name in enumerate(operands.named)}

@@ -17,8 +17,8 @@ from tilewise.api.specialize import Specialization
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir import build
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.reductions import Reduction, Tiles
 from tilewise.ir.shapes import axes_of
 from tilewise.ir.stages import CHANNEL, Image, Operation

@@ -1,7 +1,7 @@
 """A plan's temporaries in one block of memory, where those that are done with make room."""
 
 from tilewise.api.plans.steps import Operand, Plan, Repeat, Step, launches
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling
 from tilewise.ir.stages import Image
 
 _ALIGNMENT = 256

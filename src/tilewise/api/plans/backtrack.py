@@ -8,7 +8,7 @@ from tilewise.api.plans.reading import copy_of
 from tilewise.api.plans.steps import Step
 from tilewise.api.plans.turning import Turning
 from tilewise.dtypes import I32
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling
 from tilewise.ir.kernel import Kernel
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.shapes import changed

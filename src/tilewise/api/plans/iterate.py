@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.rounds import FIRST, Rounds, rounds_of
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling
 from tilewise.ir.iteration import Iteration
 from tilewise.ir.stages import CHANNEL, COLUMN, Image
 from tilewise.schedule.needs import behind

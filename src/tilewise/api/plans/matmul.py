@@ -15,8 +15,8 @@ from tilewise.api.plans.steps import Operand, Step
 from tilewise.dtypes import I32, I64
 from tilewise.ir import build
 from tilewise.ir.bounds import magnitude
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.products import Matrices, Product

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.api.plans.axes import Axis, axes_in, merged
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import round_up
 from tilewise.ir.stages import BATCH, CHANNEL, COLUMN, DEPTH, ROW, Image, Shape
 from tilewise.schedule.geometry import Geometry, Strides
 
@@ -40,7 +40,7 @@ def packed(shape: Shape, axes: Sequence[int], padded: int | None = None) -> tupl
     strides, step = [0] * len(shape), 1
     for axis in reversed(axes):
         if axis == padded:
-            step = ceiling(step, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+            step = round_up(step, _ROW_ALIGNMENT)
         strides[axis], step = step, step * shape[axis]
     return Placement.of(shape, strides), step
 

@@ -9,7 +9,8 @@ from tilewise.api.plans.choices import Choices
 from tilewise.api.plans.placements import Placement, geometry_of
 from tilewise.api.plans.reduction_steps import cpu_step, gpu_step
 from tilewise.api.plans.steps import Step
-from tilewise.ir.formulas import Formula, ceiling
+from tilewise.ir.counts import ceiling
+from tilewise.ir.formulas import Formula
 from tilewise.ir.limits import GpuLimits, Limits
 from tilewise.ir.reductions import Tiles
 from tilewise.ir.stages import CHANNEL, Image, Shape

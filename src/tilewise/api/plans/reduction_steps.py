@@ -6,7 +6,8 @@ import functools
 from tilewise.api.plans.choices import Choices
 from tilewise.api.plans.steps import Step
 from tilewise.dtypes import I32
-from tilewise.ir.formulas import Formula, ceiling
+from tilewise.ir.counts import ceiling
+from tilewise.ir.formulas import Formula
 from tilewise.ir.limits import CpuLimits, GpuLimits
 from tilewise.lower.cpu import reduction as cpu_reduction
 from tilewise.lower.gpu import reduction as gpu_reduction

@@ -22,8 +22,8 @@ from tilewise.api.plans.pointwise import (
 from tilewise.api.plans.steps import Step
 from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32
 from tilewise.ir import build
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.monoids import Monoid, built_in

@@ -8,7 +8,7 @@ from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
 from tilewise.api.plans.steps import Step
 from tilewise.ir import routine
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.state import StateUpdate
 from tilewise.lower.cpu import state as on_cpu

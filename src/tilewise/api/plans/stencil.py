@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewise.api import remembered
 from tilewise.api.plans.reduction_steps import cell_facts
 from tilewise.api.plans.steps import Step
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling
 from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
 from tilewise.ir.reductions import Sink
 from tilewise.ir.stages import Graph

@@ -9,8 +9,8 @@ from tilewise.api.plans.steps import Step
 from tilewise.api.plans.transposing import SHORTEST_SIDE, copy_across, laid_out
 from tilewise.api.plans.turning import Turning
 from tilewise.ir import stages
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.kernel import Kernel
 from tilewise.ir.limits import CpuLimits, GpuLimits
 from tilewise.ir.shapes import changed

@@ -7,7 +7,7 @@ from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
 from tilewise.api.plans.steps import Step
 from tilewise.api.plans.turning import Turning
-from tilewise.ir.formulas import ceiling
+from tilewise.ir.counts import ceiling
 from tilewise.ir.limits import CpuLimits
 from tilewise.ir.shapes import changed
 from tilewise.ir.stages import CHANNEL, COLUMN, ROW, Image, Shape

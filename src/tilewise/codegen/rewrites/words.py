@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from tilewise.codegen.rewrites.rewriter import Rewriter, low_bits, shifted
 from tilewise.dtypes import BOOL, F16, U32, DType
 from tilewise.ir import build
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Atomic, Buffer, If, Kernel, Statement, Store, load, statements
 from tilewise.ir.traverse import walk
@@ -70,7 +71,7 @@ class _Words(Rewriter):
                 self.buffers[buffer] = dataclasses.replace(
                     buffer,
                     dtype=U32,
-                    length=-(-buffer.length * buffer.dtype.size // 4),
+                    length=ceiling(buffer.length * buffer.dtype.size, 4),
                     atomic=buffer in in_parts and buffer.space != "thread",
                 )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from tilewise.dtypes import I64
 from tilewise.ir import bounds, build
+from tilewise.ir.counts import ceiling
 from tilewise.ir.routine import Counter, Name, Repeat, Step
 from tilewise.language import arithmetic
 from tilewise.language.branches import CONTINUED, EXITS, has_left
@@ -44,7 +45,7 @@ def repeat(
 
 def _most_trips(counter: Counter) -> int:
     distance = counter.stop.bounds[1] - counter.start.bounds[0]
-    return min(max(-(-distance // counter.step.bounds[0]), 0), I64.limits[1])
+    return min(max(ceiling(distance, counter.step.bounds[0]), 0), I64.limits[1])
 
 
 def repeat_range(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewise.dtypes import BOOL
 from tilewise.ir import build, kernel
+from tilewise.ir.counts import ceiling, power_below
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Store
 from tilewise.ir.limits import CpuLimits
@@ -23,7 +24,6 @@ from tilewise.schedule.reductions import (
     CPU_SHUFFLED,
     ITERATIONS_A_SUM,
     accumulating,
-    at_most,
     factors_to_shuffle,
 )
 from tilewise.schedule.schedules import Block
@@ -307,8 +307,8 @@ class Cells:
         builder, monoid, channels = self.builder, self.sink.monoid, self.channels
         longest = self.sink.columns
         shortest = longest // 2 if self.sink.is_sized_at_launch else longest
-        lanes = min(self._lanes(monoid), at_most(shortest))
-        together = at_most(min(2 * self.at_once // channels, shortest // (2 * lanes)))
+        lanes = min(self._lanes(monoid), power_below(shortest))
+        together = power_below(min(2 * self.at_once // channels, shortest // (2 * lanes)))
         step, is_long = together * channels * lanes, longest > together * lanes * ITERATIONS_A_SUM
         length = builder.let("length", build.mul(self.columns, channels))
         cell = builder.mutable("cell", self.first_cell)
@@ -348,7 +348,7 @@ class StepSink:
     def __init__(self, cells: Cells, image: Image, step: Block, top: Expr, left: Expr) -> None:
         """The step's columns start at `left`. Rows above `top` are another task's."""
         self.cells, self.rows, self.left = cells, step.rows, left
-        self.pitch = (-(-step.columns // _LINE_UNIT) | 1) * _LINE_UNIT
+        self.pitch = (ceiling(step.columns, _LINE_UNIT) | 1) * _LINE_UNIT
         length = step.rows * self.pitch + OVERRUN
         self.lines = [
             Buffer(image.name, stored_type(image.dtype), "threadgroup", length)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
+from tilewise.ir.counts import round_up
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Prefetch, Statement, Store
 from tilewise.ir.limits import CACHE_LINE, CpuLimits
@@ -24,7 +25,6 @@ from tilewise.lower.folding import Place
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import halo_of, union
-from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block, CpuSchedule
 from tilewise.schedule.tabulation import ENTRY
 

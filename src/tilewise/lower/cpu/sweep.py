@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
+from tilewise.ir.counts import round_up
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
 from tilewise.ir.stages import ROW, Access, Mode
@@ -18,7 +19,6 @@ from tilewise.lower.direct import CpuDirect, DirectBlock, GpuDirect, Planes
 from tilewise.lower.signature import Signature
 from tilewise.lower.sweep import Band, Recurrence, parameters_of, settled
 from tilewise.schedule.groups import Group
-from tilewise.schedule.regions import round_up
 from tilewise.schedule.schedules import Block
 from tilewise.schedule.sweep import CPU_SPAN
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.dtypes import BOOL, I32, I64
 from tilewise.ir import build
+from tilewise.ir.counts import power_below
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, For, Kernel, Let
 from tilewise.ir.routine import Element, Step, Update
@@ -67,7 +68,7 @@ class _Lowering(TileLowering):
 
     def _along(self, index: Expr, body: Block) -> Block:
         extent = index.bounds[1] + 1
-        lanes = min(self._lanes, 1 << (extent.bit_length() - 1))
+        lanes = min(self._lanes, power_below(extent))
         if lanes < _FEWEST_LANES or not suits_lanes(body, index):
             return _serial(index, body)
         start = build.variable("next", I32, bounds=index.bounds)

@@ -14,8 +14,8 @@ import functools
 
 from tilewise.dtypes import U32
 from tilewise.ir import build, kernel
+from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr
-from tilewise.ir.formulas import ceiling
 from tilewise.ir.kernel import Assign, Atomic, Barrier, Break, Buffer, If, Store
 from tilewise.ir.monoids import Element
 from tilewise.lower.builder import Builder

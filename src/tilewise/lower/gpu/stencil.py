@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 
 from tilewise.ir import build
+from tilewise.ir.counts import round_up
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier, Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
@@ -21,7 +22,7 @@ from tilewise.lower.signature import Array, Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, union
-from tilewise.schedule.regions import is_long_column, round_up
+from tilewise.schedule.regions import is_long_column
 from tilewise.schedule.schedules import Block, GpuSchedule
 
 __all__ = ["FIRST_GROUP", "lower"]

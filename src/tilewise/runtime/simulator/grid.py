@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.ir.annotations import LaunchShape
+from tilewise.ir.counts import ceiling
 from tilewise.runtime.simulator.findings import Thread
 from tilewise.runtime.simulator.operations import Numbers
 
@@ -45,7 +46,7 @@ class Batch:
     @functools.cached_property
     def simd_group_of(self) -> Numbers:
         """Numbered through the whole batch."""
-        in_a_group = -(-self.grid.group_size // self.simd_width)
+        in_a_group = ceiling(self.grid.group_size, self.simd_width)
         return self.group_of * in_a_group + self.place_of // self.simd_width
 
     def builtin(self, name: str, axis: int) -> Numbers:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.dtypes import DType
+from tilewise.ir.counts import round_up
 from tilewise.ir.kernel import Buffer
 from tilewise.runtime.simulator import banks, collectives
 from tilewise.runtime.simulator.grid import Batch, Running
@@ -33,7 +34,7 @@ class Storage:
 
 
 def _padded(size: int) -> int:
-    return max(-(-size // _WIDEST_ACCESS), 1) * _WIDEST_ACCESS
+    return round_up(max(size, 1), _WIDEST_ACCESS)
 
 
 class Region:
@@ -47,7 +48,7 @@ class Region:
         self.origin, self.length = offset // size, length or storage.size // size
         self.pitch = _padded(length * size) // size if length else 0
         self.shadow = storage.shadow[::size]
-        self.all_set = not length and not self.shadow[: -(-storage.size // 4) * 4 // size].any()
+        self.all_set = not length and not self.shadow[: round_up(storage.size, 4) // size].any()
         shared = buffer.space == "threadgroup" or (buffer.writable and buffer.space == "device")
         self.log = Log(len(self.shadow), 1) if shared else None
         """The accesses since each threadgroup's last barrier."""
@@ -69,7 +70,7 @@ class Region:
         batch, witness = running.batch, self.witness
         places = running.select(index.data).astype(np.int64) + self.origin
         # The word that holds an array's last byte may be read whole.
-        end = -(-self.length // count) * count if in_words else self.length
+        end = round_up(self.length, count) if in_words else self.length
         outside = (places < 0) | (places > end - count)
         illegal = outside | (places % count != 0) if count > 1 else outside
         if illegal.any():

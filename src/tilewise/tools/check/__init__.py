@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -58,7 +59,8 @@ def check(
     limits = SIMULATOR.limits if device in (None, "auto") else find_device(device).limits
     limits = limits if isinstance(limits, GpuLimits) else SIMULATOR.limits
     if simd_width is not None:
-        if simd_width not in [1 << power for power in range(_WIDEST_SIMD.bit_length())]:
+        widths = [1 << power for power in range(_WIDEST_SIMD.bit_length())]
+        if not isinstance(simd_width, numbers.Integral) or simd_width not in widths:
             raise ArgumentError(
                 f"simd_width must be a power of two up to {_WIDEST_SIMD}, not {simd_width!r}"
             )

@@ -1,6 +1,7 @@
 """What `tw.export` gives."""
 
 import dataclasses
+import numbers
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -58,6 +59,9 @@ class Size:
     def __call__(self, /, **values: Any) -> int:
         if missing := [each.attr.name for each in self.parameters if each.attr.name not in values]:
             raise ArgumentError(f"{self} needs a value for {missing[0]}")
+        for name in (each.attr.name for each in self.parameters):
+            if not isinstance(values[name], numbers.Integral):
+                raise ArgumentError(f"{name} is a whole number, not {values[name]!r}")
         known = {each: build.const(values[each.attr.name], each.dtype) for each in self.parameters}
         return int(rewrite([build.cast(self.formula, I64)], replacements=known)[0].attr)
 
