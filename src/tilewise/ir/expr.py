@@ -60,7 +60,9 @@ KernelOnly = Literal[
     "splat",  # args: a scalar
     "any",  # args: a vector of bools
     "permute",  # args: two whole vectors laid end to end, and lane numbers into them, which wrap
-    "scale",  # args: a float32, and the whole power of two, as a float32, to multiply it by
+    # args: a float32 near 1, and a whole float32. It is the first times 2 to the second, and an
+    # infinite power overrides a NaN.
+    "scale",
     "unpack",  # attr: (storage type, which); args: a 32-bit word of narrow elements
     "pack",  # attr: storage type; args: the narrow elements of one 32-bit word
     "paired",  # attr: "min" or "max"; args: two words, each of two 16-bit unsigned integers

@@ -31,7 +31,7 @@ _SHORTEST_STRIDED_ROW = 256
 _SHORTEST_RUN = 1024
 _MANY_ROWS = 256
 """So many short rows are worth a kernel with short vectors. Fewer share one that has masks."""
-_SMALLEST_TASK = 150_000
+_SMALLEST_TASK, _LARGEST_TASK = 50_000, 30_000_000
 _TASKS_PER_THREAD = 6
 
 
@@ -166,7 +166,7 @@ def _tasks_and_threads(
     total = per_pixel * geometry.row_length * geometry.height * geometry.layers // lanes
     threads = max(1, min(threads, total // _SMALLEST_TASK))
     # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
-    largest = _SMALLEST_TASK * (1 if any(map(_may_run_long, group.phases)) else 200)
+    largest = _SMALLEST_TASK if any(map(_may_run_long, group.phases)) else _LARGEST_TASK
     tasks = max(threads * _TASKS_PER_THREAD if threads > 1 else 1, total // largest)
     return tasks, threads
 

@@ -30,7 +30,8 @@ _EXP2_SERIES = (
 
 def scale(value: Term, power: Term) -> Term:
     """In two factors, so that the result may be subnormal or infinite though neither factor is."""
-    whole = (power + _ROUNDER).bits - (power.constant(_ROUNDER).bits)
+    value = where(abs(power).equals(math.inf), 1, value)
+    whole = (_keeping_nan(power, -152, 130) + _ROUNDER).bits - power.constant(_ROUNDER).bits
     for part in (whole >> 1, whole - (whole >> 1)):
         value = value * ((part + 127) << 23).reinterpreted(F32)
     return value
@@ -54,8 +55,7 @@ def _exp(x: Term) -> Term:
 def _exp2(x: Term) -> Term:
     if x.dtype is not F32:
         return maths.exp2(x)
-    x = _keeping_nan(x, -151, 129)
-    whole = (x + _ROUNDER) - _ROUNDER
+    whole = apply("rint", x)
     return apply("scale", polynomial(x - whole, _EXP2_SERIES), whole)
 
 
