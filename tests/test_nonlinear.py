@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference
 import scipy.ndimage
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import MODES, assert_close, random_image
 from test_filters import cases
@@ -93,6 +93,29 @@ def test_a_large_median_with_a_border_outside_the_type(device, rng):
     img, options = random_image(rng, (12, 20, 2), "u1"), {"mode": "constant", "cval": -5}
     result = tw.median(img, 13, dtype="i2", device=device, **options)
     np.testing.assert_array_equal(result, middle(stacked(img, (13, 13), **options)))
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(cases(), st.data())
+def test_footprints_of_long_chords(device, case, data):
+    img, options, rng = case
+    size = [*_size(data, img, options, 3)[:-1], data.draw(st.integers(12, 64))]
+    ends = rng.integers(0, size[-1] // 2 + 4, (2, *size[:-1], 1))
+    along = np.arange(size[-1])
+    footprint = (along >= ends[0] // rng.integers(1, 4)) & (along <= size[-1] - ends[1] // 2)
+    footprint.flat[0] = True
+    result = tw.erode(img, footprint=footprint, device=device, **options)
+    assert_picked(result, stacked(img, size, footprint, **options).min(0), img)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "constant", "wrap"])
+def test_a_ring_spreads_each_lone_pixel(mode):
+    distance, img = np.hypot(*np.ogrid[-16:17, -16:17]), np.zeros((9, 50), "u1")
+    img[[0, 3, 5, 8], [2, 49, 44, 0]] = 1, 2, 3, 4
+    ring = (distance <= 16) & (distance > 3)
+    for each in img, img[:, :3]:
+        expected = stacked(each, ring.shape, ring, mode=mode).max(0)
+        assert_picked(tw.dilate(each, footprint=ring, mode=mode), expected, each)
 
 
 def test_a_large_footprint(device, rng):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.chords import cover_of, extreme_under
 from tilewise.library.selection import can_select, median_by_selection
 from tilewise.library.windows import Window, fold_along, window_of
 
@@ -80,7 +81,9 @@ def _extreme_of_footprint(img: Any, extreme: tw.Const, window: tw.Const) -> Any:
 
 def _extreme(img: Any, extreme: Any, window: Window) -> Any:
     result = img
-    if window.footprint is not None:
+    if window.footprint is not None and (cover := cover_of(window)):
+        result = extreme_under(img, extreme, cover)
+    elif window.footprint is not None:
         result = _extreme_of_footprint(img, extreme, window)
     else:
         for axis, span in enumerate(window.spans):

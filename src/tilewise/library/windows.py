@@ -12,6 +12,8 @@ from tilewise.library.common import along, check_radius, check_window, spatial_a
 
 _LONGEST_LIST = 125
 """Up to this many offsets of a footprint are written out; more are looked up as loops run."""
+_MOST_LOOPS = 21
+"""Between those, a footprint of so few chords takes a loop for each."""
 _SHORTEST_IN_RUNS = 128
 """From this many offsets on, a fold adds up the totals of runs, which neighbours share."""
 
@@ -34,6 +36,16 @@ class Window(NamedTuple):
             every if self.footprint is None else itertools.compress(every, self.footprint.flat)
         )
 
+    @property
+    def chords(self) -> list[tuple[tuple[int, ...], range]]:
+        """A footprint's runs along the last axis, each after its offsets on the others."""
+        edges = np.argwhere(np.diff(self.footprint, prepend=False, append=False))
+        edges = (edges + [span.start for span in self.spans]).tolist()
+        return [
+            (tuple(a[:-1]), range(a[-1], b[-1]))
+            for a, b in zip(edges[::2], edges[1::2], strict=True)
+        ]
+
     def flipped(self) -> "Window":
         spans = tuple(range(1 - span.stop, 1 - span.start) for span in self.spans)
         return Window(spans, None if self.footprint is None else np.flip(self.footprint))
@@ -46,6 +58,10 @@ class Window(NamedTuple):
         if not offset and self.footprint is not None and self.size <= _LONGEST_LIST:
             for each in self.offsets:
                 total = step(total, each)
+        elif not offset and self.footprint is not None and len(self.chords) <= _MOST_LOOPS:
+            for others, span in self.chords:
+                for distance in span:
+                    total = step(total, (*others, distance))
         elif len(offset) < len(self.spans):
             for distance in self.spans[len(offset)]:
                 total = self.fold(step, total, (*offset, distance))

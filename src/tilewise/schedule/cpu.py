@@ -128,7 +128,8 @@ def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
     reach = max(phase.halo.columns for phase in group.phases)
     if geometry.interleave == 1:
         return 4 if reach >= 4 else 1
-    return 2 * geometry.interleave if reach >= 24 and geometry.interleave <= 4 else 1
+    is_square = any(min(p.halo.rows, p.halo.columns) >= 6 for p in group.phases)
+    return 2 * geometry.interleave if (reach >= 24 or is_square) and geometry.interleave <= 4 else 1
 
 
 def _block(phase: Phase, step: int, stride: int, limits: CpuLimits) -> Block:
