@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import reference
 from compiling import SAMPLES, plan_for
+from hypothesis import given
+from hypothesis import strategies as st
 from reference import assert_close, random_image
 
 import tilewise as tw
@@ -141,3 +143,27 @@ def test_tabulating_changes_no_bit():
     curve = tw.stencil(lambda signal, power: tw.tanh((signal[0] / 255) ** power))
     levels = np.arange(256)
     assert (curve(levels.astype("u1"), 2.2) == curve(levels.astype("u2"), 2.2)).all()
+
+
+@tw.fuse
+def _narrow_then_wide(img, weights: tw.Const, sigma: tw.Const):
+    return tw.gaussian(tw.correlate(img, weights), (0, sigma))
+
+
+@given(st.data(), st.sampled_from(reference.MODES), st.sampled_from([0, 0, 0.5, 3.5]))
+def test_a_narrow_window_reads_long_rows_in_place(data, mode, sigma):
+    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
+    width = data.draw(st.sampled_from([128, 129, 515, 1366, 2050, 4097, 4111]))
+    shape = rng.integers(1, 12), width, *data.draw(st.sampled_from([(), (2,), (3,), (4,)]))
+    img = random_image(rng, shape, data.draw(st.sampled_from(["u1", "f2", "f4", "f8"])))
+    weights, border = (
+        rng.random((rng.integers(1, 4), rng.integers(2, 4))),
+        {"mode": mode, "cval": 3},
+    )
+    exact = reference.correlate(img, weights, **border)
+    exact = reference.gaussian(exact, (0, sigma), **border)
+    assert_close(_narrow_then_wide(img, weights, sigma, **border), exact)
+    windows = [each for _, each in reference.windows(img, weights.shape, **border)]
+    window = np.ones(weights.shape, bool)
+    window[0, 0] = False
+    assert (tw.erode(img, footprint=window, **border) == np.min(windows[1:], 0)).all()

@@ -7,12 +7,11 @@ import math
 
 from tilewise.ir.counts import ceiling, power_below, round_up
 from tilewise.ir.limits import CpuLimits
-from tilewise.ir.stages import COLUMN
 from tilewise.ir.traverse import loop_parts, walk
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.halos import Halo, union
+from tilewise.schedule.halos import Halo, halo_of, union
 from tilewise.schedule.narrowing import narrowed
 from tilewise.schedule.reductions import CPU_LINE
 from tilewise.schedule.schedules import Block, CpuSchedule
@@ -27,26 +26,60 @@ _CACHE_BYTES = 1 << 20
 """For the rows in use at once, of line buffers and arrays: about a core's L2."""
 _WIDEST_TILE = 4096
 _CODE_BUDGET = 900
-_SHORTEST_STRIDED_ROW = 256
+_SHORTEST_STRIDED_ROW, _NARROWEST_STRIDED = 256, 4
 _SHORTEST_RUN = 1024
+_WIDEST_IN_PLACE = 1
+_FEWEST_VECTORS = 8
+"""In a row that is read in place: the widest block, and one at each end."""
 _MANY_ROWS = 256
 """So many short rows are worth a kernel with short vectors. Fewer share one that has masks."""
 _SMALLEST_TASK, _LARGEST_TASK = 50_000, 30_000_000
 _TASKS_PER_THREAD = 6
 
 
+def prepare(group: Group, geometry: Geometry, limits: CpuLimits) -> Group:
+    """An input that is read sideways goes through a line buffer, which holds its border.
+
+    For a narrow window that copy costs more than it saves.
+    """
+    sideways = [phase for phase in group.phases if phase.sideways_reads]
+    is_narrow = all(phase.halo.columns < _NARROWEST_STRIDED for phase in group.phases)
+    if sideways and is_narrow and not group.sink and all(map(reads_in_place, sideways)):
+        direct = _prepared(group, limits, stages_inputs=False)
+        lanes, reach = _lanes(direct, limits), (_WIDEST_IN_PLACE + 1) * geometry.interleave
+        images = (read.attr.image for phase in sideways for read in phase.sideways_reads)
+        is_dense = all(geometry.strides[each].column == 1 for each in images)
+        if is_dense and reach <= lanes and geometry.row_length >= _FEWEST_VECTORS * lanes:
+            return direct
+    return _prepared(group, limits, stages_inputs=True)
+
+
+def reads_in_place(phase: Phase) -> bool:
+    """Whether shuffles of a row's end vectors can stand for all the border that it reads."""
+    reads = phase.sideways_reads
+    return (
+        bool(reads)
+        and not (phase.periodic or phase.reads_tiles)
+        and all(offset.op == "const" for read in reads for offset in read.args)
+        and phase.halo.symmetric().left <= _WIDEST_IN_PLACE
+    )
+
+
 @functools.lru_cache(maxsize=256)
-def prepare(group: Group, limits: CpuLimits) -> Group:
-    """An input that is read sideways goes through a line buffer, which holds its border."""
+def _prepared(group: Group, limits: CpuLimits, stages_inputs: bool) -> Group:
     group = rewritten(group, lambda expr: expr, then=functools.partial(tabulated, limits=limits))
-    return narrowed(stage_inputs(group, lambda read: read.args[COLUMN].bounds != (0, 0)))
+    return narrowed(stage_inputs(group, lambda read: stages_inputs and halo_of(read).columns > 0))
+
+
+def _lanes(group: Group, limits: CpuLimits) -> int:
+    busiest = max(map(work_of, group.phases), key=lambda work: work.operations)
+    return limits.vector_bytes // (4 if busiest.irregular else busiest.element_size)
 
 
 def choose(
     group: Group, geometry: Geometry, limits: CpuLimits, stride: int | None = None
 ) -> CpuSchedule:
-    busiest = max(map(work_of, group.phases), key=lambda work: work.operations)
-    lanes = limits.vector_bytes // (4 if busiest.irregular else busiest.element_size)
+    lanes = _lanes(group, limits)
     if geometry.height * geometry.layers >= _MANY_ROWS:
         lanes = min(lanes, max(power_below(geometry.row_length), 2))
     step = _STEP if geometry.height >= _STEP else 1
@@ -87,7 +120,8 @@ def candidates(group: Group, geometry: Geometry, limits: CpuLimits) -> list[CpuS
     works = [work_of(phase) for phase in group.phases]
     regular = not any(work.irregular for work in works) and len(works) > 1 and default.lanes >= 8
     roomy = geometry.row_length >= 8 * default.lanes
-    strides = (1, 4, 6) if regular and roomy else (1,)
+    may_space = regular and roomy and not any(map(reads_in_place, group.phases))
+    strides = (1, 4, 6) if may_space else (1,)
     found = [choose(group, geometry, limits, stride) for stride in (default.stride, *strides)]
     for base in dict.fromkeys(found):
         for place, (phase, work) in enumerate(zip(group.phases, works, strict=True)):
@@ -127,7 +161,7 @@ def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
         return 1
     reach = max(phase.halo.columns for phase in group.phases)
     if geometry.interleave == 1:
-        return 4 if reach >= 4 else 1
+        return 4 if reach >= _NARROWEST_STRIDED else 1
     is_square = any(min(p.halo.rows, p.halo.columns) >= 6 for p in group.phases)
     return 2 * geometry.interleave if (reach >= 24 or is_square) and geometry.interleave <= 4 else 1
 

@@ -36,6 +36,11 @@ class Phase:
         return [each for each in self.reads if each.op == "read" and not each.attr.image.values]
 
     @cached_property
+    def sideways_reads(self) -> list[Expr]:
+        """Those of its `array_reads` that leave the pixel's column."""
+        return [each for each in self.array_reads if halo_of(each).columns]
+
+    @cached_property
     def halo(self) -> Halo:
         return union(halo_of(each) for each in self.reads if each.op == "read")
 

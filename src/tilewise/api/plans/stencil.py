@@ -59,7 +59,7 @@ def step_for(
 ) -> StencilStep:
     """With the schedule `wanted` if that suits it."""
     if isinstance(limits, CpuLimits):
-        return _on_the_cpu(cpu.prepare(group, limits), geometry, limits, wanted)
+        return _on_the_cpu(cpu.prepare(group, geometry, limits), geometry, limits, wanted)
     problem = group, gpu.size_class(geometry), variant_of(group, geometry, True), limits
     if isinstance(wanted, GpuSchedule) and gpu.suits(wanted, group, geometry.interleave, limits):
         schedule = wanted
