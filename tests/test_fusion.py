@@ -201,3 +201,18 @@ def test_temporaries_that_are_done_with_share_their_memory(device, rng):
     plan = plan_for(CPU.limits, tw.fuse(chain), (img,), {})
     assert len(plan.temporaries) == 8
     assert lay_out(plan)[1] < 3.1 * img.nbytes
+
+
+def test_a_conversion_that_turns_out_to_do_nothing(rng):
+    @tw.sweep
+    def total(above, img):
+        return (img[0, 0] + above[0]) % 256
+
+    @tw.fuse
+    def chain(img):
+        level = total(img, first=0) // 2 % 255 - 128
+        return tw.stencil(lambda u: u[0, -1])(level // 3, mode="constant", dtype="i2") * level
+
+    img = rng.integers(0, 9, (5, 4))
+    level = img.cumsum(0) // 2 - 128
+    assert (chain(img) == np.pad(level // 3, ((0, 0), (1, 0)))[:, :-1] * level).all()

@@ -1,10 +1,12 @@
 """Walking and rewriting expressions, without recursion: sums can be thousands of terms deep."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr, StageOnly, node
+
+_STAGE_ONLY = frozenset(get_args(StageOnly))
 
 
 def walk(roots: Iterable[Expr], skip: Container[Any] = ()) -> list[Expr]:
@@ -34,7 +36,10 @@ def rewrite(
     """
     became = {} if replacements is None else replacements
     for expr in walk(roots, became):
-        became[expr] = rule(build.rebuild(expr, tuple(became[arg] for arg in expr.args)))
+        rebuilt = build.rebuild(expr, tuple(became[arg] for arg in expr.args))
+        # Simplifying makes no such node, so this is an operand that has had its turn.
+        is_done = rebuilt.op != expr.op and rebuilt.op in _STAGE_ONLY
+        became[expr] = rebuilt if is_done else rule(rebuilt)
     return tuple(became[root] for root in roots)
 
 
