@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import as_dtype
+from tilewise.dtypes import BOOL, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.language import arithmetic
 from tilewise.language.context import current, working_float
 from tilewise.language.twins import twin_of
-from tilewise.language.values import Value, elementwise, stating
+from tilewise.language.values import Value, elementwise, stating, unified
 
 
 def _from_numpy(function: Any) -> Callable[..., Any]:
@@ -40,6 +40,8 @@ def lerp(start: Any, end: Any, fraction: Any) -> Any:
 def cast(value: Any, dtype: Any) -> Any:
     """What storing `value` as `dtype` gives: rounded to nearest even and saturated."""
     target = as_dtype(dtype)
+    if target is BOOL is getattr(value, "stated", None) and unified(value)[0].expr.dtype.is_float:
+        return value > 0.5  # an average of bools is rounded, like one of integers
     return stating(elementwise(lambda number: arithmetic.convert(number, target), value), target)
 
 

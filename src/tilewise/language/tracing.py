@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from tilewise.dtypes import F64, I32, I64, DType, Interval
-from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.reductions import Reduction
 from tilewise.ir.shapes import Shapes
 from tilewise.ir.sizes import holds
 from tilewise.ir.stages import Border, Graph, Image, Shape, Table, Uniform
-from tilewise.language import arithmetic
+from tilewise.language import arithmetic, intrinsics
 from tilewise.language.context import (
     ACTIVE,
     UNROLL_BUDGET,
@@ -186,7 +185,7 @@ def _trace_once(
     outputs = []
     for place, each in enumerate(result if several else [result]):
         dtype, channels = result_type(each), channels_of(each)
-        values = tuple(build.convert(value.expr, dtype) for value in unified(each))
+        values = tuple(value.expr for value in unified(intrinsics.cast(each, dtype)))
         like = like_of(each) if state.ordered else frozenset()
         is_reduced = like and all(isinstance(i.maker, Reduction) and not i.channels for i in like)
         if state.alike and channels is None and not is_reduced:

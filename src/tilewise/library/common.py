@@ -73,11 +73,6 @@ def along(img: Any, axis: int, distance: Any) -> tuple[Any, ...]:
     return tuple(distance if each == axis else 0 for each in range(img.ndim))
 
 
-def as_average_of(value: Any, img: Any) -> Any:
-    """Averages keep the input's type."""
-    return value > 0.5 if img.dtype == np.bool_ else tw.stored_as(value, img.dtype)
-
-
 def as_weighted_sum_of(value: Any, img: Any) -> Any:
     """Sums that can be negative or large are floats: of the input's type, if that is one."""
     return tw.stored_as(value, img.dtype) if img.dtype.kind == "f" else value * 1.0

@@ -8,7 +8,6 @@ import numpy as np
 from tilewise import api as tw
 from tilewise.library.common import (
     along,
-    as_average_of,
     as_weighted_sum_of,
     check_radius,
     check_tables,
@@ -138,7 +137,7 @@ def gaussian(img: Any, sigma: tw.Const, truncate: tw.Const = 4.0) -> Any:
     >>> gaussian(np.array([0, 0, 100, 0, 0], np.uint8), 1)
     array([ 6, 24, 40, 24,  6], dtype=uint8)
     """
-    return as_average_of(_blur(img, sigma, truncate), img)
+    return tw.stored_as(_blur(img, sigma, truncate), img.dtype)
 
 
 @tw.fuse
@@ -148,4 +147,6 @@ def unsharp(img: Any, sigma: tw.Const, amount: Any = 1.0) -> Any:
     >>> unsharp(np.array([50, 50, 200, 200], np.uint8), 1)
     array([ 41,   5, 245, 209], dtype=uint8)
     """
-    return as_average_of(img + tw.finite("amount", amount) * (img - _blur(img, sigma, 4.0)), img)
+    return tw.stored_as(
+        img + tw.finite("amount", amount) * (img - _blur(img, sigma, 4.0)), img.dtype
+    )

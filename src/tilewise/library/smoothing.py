@@ -8,7 +8,6 @@ import numpy as np
 from tilewise import api as tw
 from tilewise.library.common import (
     along,
-    as_average_of,
     check_window,
     per_axis,
     spatial_axes,
@@ -30,7 +29,7 @@ def box(img: Any, size: tw.Const) -> Any:
     for axis, span in enumerate(window_of(img, size).spans):
         total = fold_along(total, sum, span, axis, cval=cval * count)
         count *= len(span)
-    return as_average_of(total / count, img)
+    return tw.stored_as(total / count, img.dtype)
 
 
 @tw.stencil
@@ -73,4 +72,4 @@ def bilateral(img: Any, radius: tw.Const, sigma_color: tw.Const, sigma_space: tw
     ball = Window(spans, (distances > 0) & (distances <= radius**2))
     # Bounded, so that a tiny sigma times a difference of 0 is not NaN.
     falloff = [-0.5 * math.log2(math.e) / min(max(sigma, 1e-18), 1e18) ** 2 for sigma in sigmas]
-    return as_average_of(_bilateral(img, ball, falloff), img)
+    return tw.stored_as(_bilateral(img, ball, falloff), img.dtype)
