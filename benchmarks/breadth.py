@@ -56,6 +56,7 @@ def by_opencv(work, case, img):
         return None
     one, leading = functools.partial(work.by_opencv, OpenCV(case.mode)), case.layout.index("H")
 
+    @np.errstate(over="ignore")  # Harris outgrows float16
     def theirs(img):
         if img.dtype == "f2":
             return np.asarray(one(img.astype("f4")), "f2")
