@@ -232,6 +232,8 @@ def test_tilewise_threads_caps_blas_during_a_product(monkeypatch):
 
     seen, matmul = [], np.matmul
     product = tw.fuse(lambda a, b: a @ b)
+    product(np.eye(3), np.ones((3, 4)))  # tracing needs the real `np.matmul`
+    product.forget_calls()
     monkeypatch.setenv("TILEWISE_THREADS", "1")
     monkeypatch.setattr(np, "matmul", lambda *args: seen.append(threads()) or matmul(*args))
     with threadpoolctl.threadpool_limits(2, "blas"):

@@ -207,10 +207,18 @@ def churn(img, steps):
 
 
 @pytest.fixture
-def ctrl_c():
-    """Presses it after a delay."""
+def ctrl_c(monkeypatch):
+    """Presses it after a delay; and again if it lands in a `__del__`, where Python drops it."""
+
+    def press(delay):
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    def dropped(error, usual=sys.unraisablehook):
+        return press(0.02) if error.exc_type is KeyboardInterrupt else usual(error)
+
+    monkeypatch.setattr(sys, "unraisablehook", dropped)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    yield lambda delay: threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+    yield press
     signal.signal(signal.SIGINT, before)
 
 
