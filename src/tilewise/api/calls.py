@@ -5,8 +5,6 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from tilewise.api import compiler
 from tilewise.api.arguments import out_name
 from tilewise.api.keywords import Request
@@ -22,7 +20,7 @@ from tilewise.language.intrinsics import require_finite
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.frameworks import FRAMEWORKS, Allocator
-from tilewise.runtime.host_memory import lease
+from tilewise.runtime.host_memory import contiguous, lease
 
 _Bound = tuple[Callable[[int, Any], None], Callable[[list[Any]], Sequence[Any]]]
 """A launch, and what picks its values from the call's."""
@@ -142,7 +140,7 @@ class Call:
 
         def convert(contents: Any, stream: int | None = None) -> tuple[Any, Any]:
             """Without a stream, it is for every call to come."""
-            array = np.ascontiguousarray(contents, dtype)
+            array = contiguous(contents, dtype)
             if table.by_value:
                 return None, array.tobytes()
             if device is CPU:

@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tilewise.api.kernel_operands import KernelOperands
 from tilewise.api.kernel_plans import KernelPlan
 from tilewise.api.launching import Streams, clashes_of, overflow_float32
@@ -17,6 +15,7 @@ from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.limits import Limits
 from tilewise.runtime.device import Device, Memory, Program, Source
 from tilewise.runtime.frameworks import FRAMEWORKS
+from tilewise.runtime.host_memory import contiguous
 
 _programs: dict[int, dict[Device, Program]] = {}
 """By the identity of a kernel, for as long as that lives."""
@@ -69,7 +68,7 @@ class KernelCall:
         if buffer.space == "constant":
             self._tables.insert(0, contents.tobytes())
         else:
-            self._kept.append(self.device.constant(np.ascontiguousarray(contents)))
+            self._kept.append(self.device.constant(contiguous(contents)))
             self._tables.insert(0, self._kept[-1].address)
         return -len(self._tables)
 

@@ -13,6 +13,7 @@ from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device, HostArray, Memory
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.frameworks import FRAMEWORKS, Borrowed, View, borrow
+from tilewise.runtime.host_memory import contiguous
 
 Copy = Callable[..., Any]
 """The identity as a fused function, which copies within a device."""
@@ -95,7 +96,7 @@ def like(result: Any, model: Any) -> Any:
 def write(source: Any, target: Any) -> None:
     """Into a contiguous array, by way of the host."""
     framework, device = FRAMEWORKS[type(target)], view_of(target).device
-    contents, stream = np.ascontiguousarray(to_host(source)), framework.stream_getter(device)()
+    contents, stream = contiguous(to_host(source)), framework.stream_getter(device)()
     device.write(address_of(target), contents, stream)
     framework.written(target)
 

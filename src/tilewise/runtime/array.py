@@ -12,7 +12,7 @@ from tilewise.runtime.cpu import CpuDevice
 from tilewise.runtime.cuda import CudaDevice
 from tilewise.runtime.device import Device, HostArray, Memory, Stream
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.host_memory import host_empty
+from tilewise.runtime.host_memory import contiguous, host_empty
 
 
 def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -72,7 +72,7 @@ class Array:
     @classmethod
     def from_host(cls, device: Device, source: HostArray, stream: Stream = 0) -> "Array":
         element = as_dtype(source.dtype)
-        memory = device.copy_of(np.ascontiguousarray(source, element.numpy), stream)
+        memory = device.copy_of(contiguous(source, element.numpy), stream)
         return cls(device, memory, source.shape, element)
 
     @property

@@ -111,6 +111,14 @@ def host_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[],
     return allocate
 
 
+def contiguous(array: HostArray, dtype: Any = None) -> HostArray:
+    """`array` itself, if it is in C order and of that type already."""
+    try:
+        return np.ascontiguousarray(array, dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(str(error)) from None
+
+
 class Scratch:
     """Line buffers, kept from one launch to the next."""
 
