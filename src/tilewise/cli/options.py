@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from tilewise.cli.functions import parse_keywords
 from tilewise.cli.jobs import run_on
 from tilewise.media.effects import Effect
 from tilewise.media.picture import MAX_PIXELS
@@ -59,8 +60,7 @@ def on_files(make_effect: Callable[..., Effect]) -> Callable[..., None]:
         **own: Any,
     ) -> None:
         effect = make_effect(**own)
-        stated = {name: value for name, value in (("mode", mode), ("layout", layout)) if value}
-        apply = functools.partial(effect.apply, **stated)
+        apply = functools.partial(effect.apply, **parse_keywords(None, mode=mode, layout=layout))
         effect = dataclasses.replace(
             effect, apply=apply, device=device, quality=quality, max_pixels=max_pixels
         )

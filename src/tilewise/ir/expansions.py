@@ -8,7 +8,7 @@ from tilewise.dtypes import F16, F32, F64, I32, I64, U32
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, node
 
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """Adding this to a small float32 leaves it, rounded to nearest even, in the low bits."""
 
 
@@ -28,7 +28,7 @@ def saturate(expr: Expr) -> Expr:
         value = build.select(build.isnan(value), 0, value)
     if target.size <= 2 and value.dtype is F32:
         clamped = _at_most(_at_least(value, low), high)
-        return node("cast", target, (build.bitcast(build.add(clamped, _ROUNDER), I32),))
+        return node("cast", target, (build.bitcast(build.add(clamped, ROUNDER), I32),))
     # The greatest integer may have no float of its own, so clamp below it and patch.
     below = float(np.nextafter(value.dtype.numpy.type(high + 1), 0))
     whole = build.call("rint", value)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewise.ir.counts import round_up
 from tilewise.ir.kernel import Buffer, Parameter
+from tilewise.ir.limits import CACHE_LINE
 
 
 def _code(parameter: Parameter) -> tuple[str, int]:
@@ -30,5 +31,5 @@ def packing(parameters: Sequence[Parameter]) -> tuple[str, list[int]]:
 
 def scratch_offsets(buffers: Sequence[Buffer]) -> list[int]:
     """Where each buffer starts in a CPU worker's memory, and last where they end."""
-    sizes = (round_up(each.length * each.dtype.size, 64) for each in buffers)
+    sizes = (round_up(each.length * each.dtype.size, CACHE_LINE) for each in buffers)
     return list(itertools.accumulate(sizes, initial=0))

@@ -11,9 +11,10 @@ from tilewise import api as tw
 from tilewise.library.common import along, check_radius, check_window, spatial_axes, whole_per_axis
 
 _LONGEST_LIST = 125
-"""Up to this many offsets of a footprint are written out; more are looked up as loops run."""
+"""Up to this many offsets of a footprint are written out."""
 _MOST_LOOPS = 21
-"""Between those, a footprint of so few chords takes a loop for each."""
+"""A footprint with more offsets, but up to this many chords, takes a loop for each chord.
+Any other is looked up as loops run over its whole window."""
 _SHORTEST_IN_RUNS = 128
 """From this many offsets on, a fold adds up the totals of runs, which neighbours share."""
 
@@ -58,8 +59,10 @@ class Window(NamedTuple):
         if not offset and self.footprint is not None and self.size <= _LONGEST_LIST:
             for each in self.offsets:
                 total = step(total, each)
-        elif not offset and self.footprint is not None and len(self.chords) <= _MOST_LOOPS:
-            for others, span in self.chords:
+        elif (
+            not offset and self.footprint is not None and len(chords := self.chords) <= _MOST_LOOPS
+        ):
+            for others, span in chords:
                 for distance in span:
                     total = step(total, (*others, distance))
         elif len(offset) < len(self.spans):

@@ -22,8 +22,17 @@ BRANCHING = ("div", "sqrt")
 """On a GPU these test for awkward operands, and branch."""
 
 _FREE = ("const", "var", "uniform", "extent", "result", "loop", "read", "table", "bitcast")
-_DEAR = {"div": 9, "sqrt": 9, "quot": 12, "rem": 12, "fmod": 20, "read_at": 10, "exp": 6, "exp2": 4}
-_DEAR |= {"tabulated": 8}
+_DEAR = {
+    "div": 9,
+    "sqrt": 9,
+    "quot": 12,
+    "rem": 12,
+    "fmod": 20,
+    "read_at": 10,
+    "exp": 6,
+    "exp2": 4,
+    "tabulated": 8,
+}
 _ROUNDING = ("floor", "ceil", "trunc", "rint")
 _TRIPS_WHEN_UNKNOWN = 32
 _FEWEST_PAIRS = 4

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tilewise.ir.counts import ceiling, power_below
+from tilewise.ir.counts import ceiling, power_below, round_up
 from tilewise.ir.formulas import Formula, most
 from tilewise.ir.limits import CpuLimits, GpuLimits
 from tilewise.schedule.geometry import CHUNK, Geometry
@@ -302,7 +302,7 @@ def band_totals(
     """The pass that sums each column of each band of an integral, as far as `main` reads."""
     geometry, band = problem.geometry, main.division.breadth
     block = main.schedule.steps * geometry.interleave
-    covered = ceiling(geometry.row_length, block) * block
+    covered = round_up(geometry.row_length, block)
     down = problem._replace(down=True)
     if isinstance(limits, GpuLimits):
         threads, columns = min(_THREADS, limits.threads), 1 if general else CHUNK

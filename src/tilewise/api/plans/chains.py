@@ -74,13 +74,13 @@ def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement], limits: L
 def in_long_rows(grid: Shape, arrays: Mapping[Image, Placement], limits: Limits) -> Geometry:
     """For pointwise work. The last of `arrays` is the one whose order is followed."""
     unit = Axis(1, (0,) * len(arrays))
-    axes = [*_in_order(axes_in(grid, (each.strides for each in arrays.values()))), unit, unit, unit]
-    first, second, third, *rest = axes
+    axes = _in_order(axes_in(grid, (each.strides for each in arrays.values())))
+    first, second, third, *_ = *axes, unit, unit, unit
     if _interleaves(first, second, limits):
-        return geometry_from(arrays, second, first, third, *(each for each in rest if each != unit))
+        return geometry_from(arrays, second, first, third, *axes[3:])
     if _is_better_outside(first, second, limits):
         first, second = second, first
-    return geometry_from(arrays, first, None, second, *(each for each in axes[2:] if each != unit))
+    return geometry_from(arrays, first, None, second, *axes[2:])
 
 
 def for_vectors(

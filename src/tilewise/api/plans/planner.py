@@ -249,8 +249,9 @@ class Planner:
             )
             if joined.row_length > usual.row_length:
                 return dataclasses.replace(group, rank=1 if joined.height == 1 else 2), joined
-        gathers = any(read.op == "read_at" for reads in group.stages.values() for read in reads)
-        if group.rank == 1 and usual.height == 1 < usual.batch[-1] and not gathers:
+        is_batch_of_signals = group.rank == 1 and usual.height == 1 < usual.batch[-1]
+        reads = (read for reads in group.stages.values() for read in reads)
+        if is_batch_of_signals and not any(read.op == "read_at" for read in reads):
             return dataclasses.replace(group, rank=2), usual.stacked()
         return group, usual
 

@@ -72,16 +72,15 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
 
 
 def straighten_inputs(planner: Planner) -> None:
-    """On the CPU, copying an awkward view into rows is quicker than gathering from it."""
+    """On the CPU, copying a transposed view into rows is quicker than gathering from it."""
     forms = {each.form for each in planner.graph.operations}
     if not isinstance(planner.limits, CpuLimits) or not forms <= _WANT_ROWS:
         return  # other operations choose their own order
     for image in [each for each in planner.placements if each not in planner.graph.outputs]:
-        place, grid = planner.placement(image), planner.shapes.grid(image)
-        is_turned = abs(place.strides[COLUMN]) >= SHORTEST_SIDE and _lies_in_runs(
-            place, ROW, COLUMN
-        )
+        place = planner.placement(image)
+        has_long_steps = abs(place.strides[COLUMN]) >= SHORTEST_SIDE
+        is_turned = has_long_steps and _lies_in_runs(place, ROW, COLUMN)
         if is_turned and place.shape[CHANNEL] <= _MOST_CHANNELS:
-            straight = laid_out(planner, image, grid, ROW, COLUMN)
+            straight = laid_out(planner, image, planner.shapes.grid(image), ROW, COLUMN)
             copy_across(planner, image, straight, ROW, COLUMN)
             planner.keep_in(image, straight)

@@ -74,7 +74,6 @@ class _Statements(Expressions):
         for each in (taken, place, end):
             self.slot(each, "0")
         self.jump("next", "next")
-        self.values = {}
         self.branch(self.value(build.le(end, place)), "more", "go")
         self.branch(self.emit(f"icmp slt i64 {self.value(taken)}, %most"), "take", "pause")
         self.slot(taken, self.emit(f"add i64 {self.value(taken)}, 1"))

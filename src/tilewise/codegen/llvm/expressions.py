@@ -9,9 +9,7 @@ from tilewise.codegen.llvm.writer import Writer, constant, suffix_of, type_of
 from tilewise.dtypes import BOOL, F16, F32, F64, I64, DType
 from tilewise.ir import build, expansions
 from tilewise.ir.expr import MATHS, Expr
-from tilewise.ir.kernel import (
-    Buffer,
-)
+from tilewise.ir.kernel import Buffer
 from tilewise.ir.limits import CpuLimits
 
 # By operation: for floats, for signed integers, and for unsigned ones.

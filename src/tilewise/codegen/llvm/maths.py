@@ -7,6 +7,7 @@ from fractions import Fraction
 from tilewise.codegen import maths
 from tilewise.codegen.formula import Formula, Term, apply, polynomial, where
 from tilewise.dtypes import F32, F64, I32
+from tilewise.ir.expansions import ROUNDER
 
 _QUARTER_TURN = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
 LARGEST_ANGLE = {F32: 1e5, F64: 1e9}
@@ -15,7 +16,6 @@ OF_ANGLES = ("sin", "cos", "tan")
 INLINE = ("exp", "exp2", "log", "log2", "log10")
 """For float32, these are short enough to write out at each use."""
 _LESS_ACCURATE = ("erf", "erfc", "lgamma", "tgamma")
-_ROUNDER = 1.5 * 2**23
 _EXP2_SERIES = (
     1,
     0.6931472029,
@@ -31,7 +31,7 @@ _EXP2_SERIES = (
 def scale(value: Term, power: Term) -> Term:
     """In two factors, so that the result may be subnormal or infinite though neither factor is."""
     value = where(abs(power).equals(math.inf), 1, value)
-    whole = (_keeping_nan(power, -152, 130) + _ROUNDER).bits - power.constant(_ROUNDER).bits
+    whole = (_keeping_nan(power, -152, 130) + ROUNDER).bits - power.constant(ROUNDER).bits
     for part in (whole >> 1, whole - (whole >> 1)):
         value = value * ((part + 127) << 23).reinterpreted(F32)
     return value
@@ -46,7 +46,7 @@ def _exp(x: Term) -> Term:
     if x.dtype is not F32:
         return maths.exp(x)
     x = _keeping_nan(x, -104.5, 89)
-    whole = apply("fma", x, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    whole = apply("fma", x, 1 / math.log(2), ROUNDER) - ROUNDER
     rest = apply("fma", whole, -maths.LN2_LOW, apply("fma", whole, -maths.LN2_HIGH, x))
     series = [term / math.log(2) ** power for power, term in enumerate(_EXP2_SERIES)]
     return apply("scale", polynomial(rest, series), whole)

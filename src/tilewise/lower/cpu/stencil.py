@@ -130,11 +130,9 @@ class Strip:
                     if self.sink and phase is phases[-1]:
                         self.sink.take(first)
         parameters = (*self.signature.parameters, STRIP_ROWS)
-        scratch, filling = (
-            (*self.scratch, *self.tabulated.buffers.values()),
-            self.tabulated.filling(),
-        )
-        return Kernel(self.group.name, parameters, scratch, (1, 1, 1), filling.body + builder.body)
+        scratch = (*self.scratch, *self.tabulated.buffers.values())
+        body = self.tabulated.filling().body + builder.body
+        return Kernel(self.group.name, parameters, scratch, (1, 1, 1), body)
 
     def _step(self, phase: Phase, block: Block, first: Expr, y: Expr) -> None:
         """Computes `step` rows of `phase` from row `first` on."""

@@ -1,6 +1,6 @@
 """The tables of `tabulated` nodes. They are small, so each task fills its own."""
 
-from tilewise.dtypes import I32, U8, U16, U32
+from tilewise.dtypes import I32, U8, U16, U32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Let, Store
@@ -30,17 +30,22 @@ class Tables:
             _permuted(table, count, _lanes_of([entry], range(first, first + whole)))
             for first in range(0, entry.lanes, whole)
         ]
-        found = _lanes_of(parts, range(entry.lanes))
-        return build.bitcast(found, dtype) if dtype.size == size else build.cast(found, dtype)
+        return _converted(_lanes_of(parts, range(entry.lanes)), dtype)
 
     def filling(self) -> Builder:
         builder, lanes = Builder(), self.entry.lanes
         for formula, table in self.buffers.items():
             with builder.loop("first", 0, ENTRIES, lanes) as first:
                 builder.add(Let(self.entry, build.add(first, ramp(lanes))))
-                convert = build.bitcast if formula.dtype.size == table.dtype.size else build.cast
-                builder.add(Store(table, first, convert(build.spread(formula, lanes), table.dtype)))
+                answers = _converted(build.spread(formula, lanes), table.dtype)
+                builder.add(Store(table, first, answers))
         return builder
+
+
+def _converted(value: Expr, dtype: DType) -> Expr:
+    """To or from a table's words: the same bits if the sizes agree, or else the same value."""
+    convert = build.bitcast if value.dtype.size == dtype.size else build.cast
+    return convert(value, dtype)
 
 
 def _lanes_of(vectors: list[Expr], picks: range) -> Expr:
