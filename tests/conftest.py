@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("TILEWISE_CACHE", os.path.join(tempfile.gettempdir(), "tilewise-test-cache"))
+# JAX would take most of a GPU's memory, in each process that runs tests.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa compiles sooner, and the images are small
 # Mesa's own cache would hand back shaders that it compiled for another SIMD width.
 os.environ["MESA_SHADER_CACHE_DIR"] = os.path.join(
