@@ -22,9 +22,9 @@ GPU_LONE_THREADS = 64
 """Where columns need nothing from each other: small groups spread them over more cores."""
 GPU_HALO_SHARE = 2
 """One in this many of a tile's columns is halo. More halo means fewer launches."""
-GPU_LOADS_AHEAD = 16
-"""How many of a thread's pixels have their inputs loaded while earlier rows are computed."""
-GPU_VALUES_AHEAD = 64
+GPU_ROWS_AHEAD = {1: 16, CHUNK: 8}
+"""By a thread's columns, how many rows have their inputs loaded while earlier ones are computed."""
+GPU_VALUES_AHEAD = 96
 """The most registers to spend on them."""
 GPU_HOP_ROWS = 32
 """The walk back crosses this many rows in one hop."""
@@ -108,7 +108,7 @@ def widest_reach(limits: CpuLimits | GpuLimits) -> int:
 def for_a_gpu(reach: Halo, loads: int, stores_narrow: bool) -> GpuSweep:
     """`loads` is for one pixel."""
     columns = CHUNK if reach.columns or stores_narrow else 1
-    ahead = min(GPU_LOADS_AHEAD, GPU_VALUES_AHEAD // max(loads, 1)) // columns
+    ahead = min(GPU_ROWS_AHEAD[columns], GPU_VALUES_AHEAD // max(loads, 1) // columns)
     threads = GPU_THREADS if reach.columns else GPU_LONE_THREADS
     return GpuSweep(threads, columns, max(ahead // 2 * 2, 2))  # even, for the two halves
 

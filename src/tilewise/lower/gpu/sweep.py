@@ -2,9 +2,13 @@
 
 A threadgroup takes one tile of one band. Each thread holds a few neighbouring columns of the row
 before in registers, and passes those that others need through threadgroup memory, with one barrier
-a row. The rows wait for one another, so their inputs are loaded well ahead.
+a row. The rows wait for one another, so all else is done for several rows at once: their inputs are
+loaded a turn ahead, and their results are stored when the turn ends.
 """
 
+import itertools
+
+from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Store
@@ -17,6 +21,9 @@ from tilewise.lower.sweep import Band, Recurrence, parameters_of, settled
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 from tilewise.schedule.sweep import GpuSweep
+
+_Row = tuple[Expr, Planes]
+"""Its place in the image, and its results."""
 
 
 def loads_of(recurrence: Recurrence) -> list[Expr]:
@@ -77,7 +84,7 @@ class _Lowering:
             self._hold(held, self._block(recurrence.firsts, band.row(0)).values())
         with builder.inside(otherwise):
             self._hold(held, self._block(recurrence.handed_on, band.reads).values())
-        self._pass_on(held, 0)
+        self._pass_on(held, build.const(0))
         loads = loads_of(recurrence)
         coming = [
             [
@@ -87,26 +94,39 @@ class _Lowering:
             for _ in range(ahead)
         ]
         self._load(loads, coming, build.const(0, self.signature.index))
-        with builder.loop("row", 0, band.rows, ahead) as row:
+        whole = builder.let("whole_rows", build.sub(band.rows, build.rem(band.rows, ahead)))
+        with builder.loop("row", 0, whole, ahead) as row:
             builder.comment(f"Take the inputs of {ahead} rows, and ask for those of the next.")
             inputs = [settled(builder, each, {}) for each in coming]
             self._load(loads, coming, build.add(row, ahead))
-            for r, values in enumerate(inputs):
-                with builder.when(build.lt(build.add(row, r), band.rows) if r else build.TRUE):
-                    given = dict(zip(loads, values, strict=True)) | self._receive(held, r % 2)
-                    block = self._block(
-                        recurrence.body, builder.let("y", band.row(build.add(row, r)))
-                    )
-                    results = settled(builder, block.values(given), block.names)
-                    self._hold(held, results[-len(held) :])
-                    # The neighbours wait for this, and nobody for the results.
-                    self._pass_on(held, 1 - r % 2)
-                    self._store(recurrence.body.targets, block.y, results)
+            made = [
+                self._take_row(held, build.add(row, r), build.const(r % 2), loads, values)
+                for r, values in enumerate(inputs)
+            ]
+            self._store(recurrence.body.targets, made)
+        with builder.loop("row", whole, band.rows) as row:
+            half = build.cast(build.bit_and(row, 1), I32)
+            self._store(
+                recurrence.body.targets, [self._take_row(held, row, half, loads, coming[0])]
+            )
+            for variables, values in itertools.pairwise(coming):
+                self._assign(variables, values)
         builder.comment("Hand the last row on to the next band.")
-        self._store(recurrence.edges, band.writes, held)
+        self._store(recurrence.edges, [(band.writes, held)])
         parameters = (*parameters_of(self.signature), *FIRST_GROUP)
         scratch, threads = tuple(self.shared.values()), (self.schedule.threads, 1, 1)
         return Kernel(recurrence.group.name, parameters, scratch, threads, builder.body)
+
+    def _take_row(
+        self, held: Planes, row: Expr, half: Expr, loads: list[Expr], inputs: Planes
+    ) -> _Row:
+        builder = self.builder
+        given = dict(zip(loads, inputs, strict=True)) | self._receive(held, half)
+        block = self._block(self.recurrence.body, builder.let("y", self.band.row(row)))
+        results = settled(builder, block.values(given), block.names)
+        self._hold(held, results[-len(held) :])
+        self._pass_on(held, build.bit_xor(half, 1))
+        return block.y, results
 
     def _load(self, loads: list[Expr], rows: list[Planes], first: Expr) -> None:
         """Threads outside the image load nothing, and those well inside it whole chunks."""
@@ -160,14 +180,14 @@ class _Lowering:
                 for start in (0, self.pitch - self.pad, self.pitch, 2 * self.pitch - self.pad):
                     builder.add(Store(buffer, build.add(thread, start), self.outside[plane][0]))
 
-    def _own_place(self, half: int) -> Expr:
-        return build.add(self.thread, half * self.pitch + self.pad)
+    def _own_place(self, half: Expr) -> Expr:
+        return build.add(self.thread, build.add(build.mul(half, self.pitch), self.pad))
 
-    def _pass_on(self, held: Planes, half: int) -> None:
+    def _pass_on(self, held: Planes, half: Expr) -> None:
         for (plane, column), buffer in self.shared.items():
             self.builder.add(Store(buffer, self._own_place(half), held[plane][column]))
 
-    def _receive(self, held: Planes, half: int) -> dict[Expr, list[Expr]]:
+    def _receive(self, held: Planes, half: Expr) -> dict[Expr, list[Expr]]:
         own = self._own_place(half)
         if self.shared:
             self.builder.add(Barrier())
@@ -181,12 +201,15 @@ class _Lowering:
             for variable, places in self.sources.items()
         }
 
-    def _store(self, targets: tuple[Image, ...], y: Expr, values: Planes) -> None:
+    def _store(self, targets: tuple[Image, ...], rows: list[_Row]) -> None:
         if not targets:
             return
-        builder, block = self.builder, self._block(self.recurrence.storing(targets), y)
+        builder, group = self.builder, self.recurrence.storing(targets)
+        blocks = [(self._block(group, y), values) for y, values in rows]
         with builder.when(self.owns_all) as otherwise:
-            builder.add(*block.known_inside().stores(values))
+            for block, values in blocks:
+                builder.add(*block.known_inside().stores(values))
         if len(self.columns) > 1:
             with builder.inside(otherwise), builder.when(self.is_owner):
-                builder.add(*block.stores(values))
+                for block, values in blocks:
+                    builder.add(*block.stores(values))
