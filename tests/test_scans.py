@@ -95,7 +95,7 @@ def test_pieces_are_joined_in_order(monkeypatch, rng, where, shape, axis):
 
 
 def test_looking_back_through_several_levels(rng):
-    x = rng.integers(0, 1 << 40, (17_000, 32))
+    x = rng.integers(0, 1 << 40, (34_000, 32))
     (_, step) = plan_for(SMALL, tw.scan, (x,), {"axis": 0}).steps
     assert step.facts["pieces"].startswith("266 ")  # with 16 to a node
     assert_same(tw.scan(x, axis=0, device=WAITING), x.cumsum(0))

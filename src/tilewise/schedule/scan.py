@@ -27,6 +27,8 @@ _WORDS = 32
 """The 32-bit words of values that a GPU thread holds, which is what it has in flight."""
 _SMALL_SHARE = 4
 """They are this many times fewer where that would leave cores idle."""
+_INTEGRAL_THREADS = 128
+"""Fewer, since each holds more, and a core should have room for several threadgroups."""
 _INTEGRAL_WORDS = 96
 _INTEGRAL_BAND = 8
 _MOST_RUNS = 16
@@ -37,8 +39,12 @@ _DOWN_COLUMNS = (1, 8, 32)
 """The choices of how many threads share a chain."""
 _LINE = 32
 """The neighbouring elements that it takes to read memory well."""
+_WIDEST_STORE = 16
+"""In bytes. Threads that each store more leave gaps for one another, which memory takes badly."""
 _SHORT_GPU_ROW = 128
 _TILES_WORTH_A_LAUNCH = 5
+_VERY_LONG = 8
+"""With so many tiles for each core, larger ones are better: fewer have to wait for others."""
 _MOST_WORDS_POSTED = 8
 """Looking back with a larger element takes too many registers."""
 
@@ -62,6 +68,8 @@ class Problem(NamedTuple):
     joined: Geometry | None = None
     """The rows laid end to end, if that is how they lie."""
     is_integral: bool = False
+    stored_size: int = 0
+    """Of the widest element that it writes, in bytes."""
 
     @property
     def length(self) -> int:
@@ -84,6 +92,8 @@ class ScanSchedule(NamedTuple):
     segmented: bool = False
     """Whether rows lie end to end in a chain, and each starts afresh."""
     link: Link = "none"
+    staged: bool = False
+    """Whether a block's rows pass through threadgroup memory, to be stored side by side."""
 
     @property
     def tile(self) -> int:
@@ -139,7 +149,8 @@ def _segments(problem: Problem, rows: int) -> Division:
 def cells(schedule: ScanSchedule, size: int) -> tuple[int, int]:
     """The rows of threadgroup memory that each value takes, and their pitch."""
     padding = max(min(128 // size, schedule.along) // schedule.runs, 1) * (schedule.runs > 1)
-    return max(schedule.runs, 2), schedule.along * schedule.side + padding
+    staging = ceiling(schedule.steps, schedule.breadth) * schedule.staged
+    return max(schedule.runs, 2, staging), schedule.along * schedule.side + padding
 
 
 def _fitted(schedule: ScanSchedule, problem: Problem, limits: GpuLimits) -> ScanSchedule:
@@ -168,7 +179,8 @@ def _gpu_block(problem: Problem, limits: GpuLimits) -> ScanSchedule:
     words *= geometry.interleave
     rows = max(count(_INTEGRAL_WORDS, CHUNK * words, _INTEGRAL_BAND), 2) ** problem.is_integral
     runs = count(_WORDS, chunk * words * rows, _MOST_RUNS)
-    return ScanSchedule(False, chunk, rows, runs)
+    is_long = chunk * geometry.interleave * problem.stored_size > _WIDEST_STORE
+    return ScanSchedule(False, chunk, rows, runs, staged=is_long and problem.planes == 1)
 
 
 def _element_words(schedule: ScanSchedule, problem: Problem) -> int:
@@ -202,7 +214,8 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
     """
     if joined := _joined_on_a_gpu(problem, limits, general):
         return joined
-    threads, plenty = min(_THREADS, limits.threads), _GROUPS_A_CORE * limits.cores
+    threads = min(_INTEGRAL_THREADS if problem.is_integral else _THREADS, limits.threads)
+    plenty = _GROUPS_A_CORE * limits.cores
     block = _gpu_block(problem, limits)
     division = _whole(problem, block.breadth)
     length, chains = int(problem.length), int(division.chains)
@@ -217,6 +230,10 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
             break
     if schedule.runs >= CHUNK and schedule.tile >= 2 * length:
         schedule = schedule._replace(runs=schedule.runs // 2)
+    elif length >= _VERY_LONG * limits.cores * schedule.tile:
+        longer = schedule._replace(runs=min(2 * schedule.runs, _MOST_RUNS))
+        longer = schedule._replace(steps=2 * schedule.steps) if problem.down else longer
+        schedule = _fitted(longer, problem, limits)
     return _linked(schedule, problem, limits, general, is_small)
 
 

@@ -124,7 +124,9 @@ def problem_of(planner: Planner, flow: Flow, arranged: Arranged) -> Problem:
     forms = variant_for(planner, flow.whole, arranged.geometry).forms[len(flow.whole.inputs) :]
     planes, size = len(flow.monoid.identity), flow.monoid.dtype.size
     aligned = all(form.aligned for form in forms)
-    return Problem(arranged.geometry, arranged.down, planes, size, aligned, arranged.joined)
+    stored = max(each.dtype.size for each in flow.whole.targets)
+    geometry, down, joined = arranged
+    return Problem(geometry, down, planes, size, aligned, joined, stored_size=stored)
 
 
 def choose(planner: Planner, flow: Flow, problem: Problem, is_small: bool = False) -> Choice:

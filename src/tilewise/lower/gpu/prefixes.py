@@ -8,6 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier, Buffer, Store
@@ -51,6 +52,10 @@ class Prefixes:
         for each in identity:
             counts[each.dtype] -= 1
             self._homes.append((buffers[each.dtype], counts[each.dtype] * rows * self.pitch))
+
+    def buffer_of(self, dtype: DType) -> Buffer:
+        """It is free for other uses between scans."""
+        return next(each for each in self.scratch if each.dtype is dtype)
 
     def _put(self, cell: Expr, element: Element) -> None:
         pairs = zip(self._homes, element, strict=True)

@@ -8,9 +8,9 @@ between the threads, and each block then adds what came before it.
 from collections.abc import Sequence
 
 from tilewise.dtypes import I32
-from tilewise.ir import build
+from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Assign, Buffer, Kernel, Let
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let
 from tilewise.ir.monoids import Element
 from tilewise.lower.direct import GpuDirect, Planes
 from tilewise.lower.gpu import chunks
@@ -136,13 +136,42 @@ class _Lowering(ScanLowering):
         )
         if self.flow.sink:
             builder.comment("Add what came before each block, and store it.")
+            is_staged = schedule.staged and schedule.along > 1
             for start, elements, run, before in zip(starts, loaded, runs, befores, strict=True):
-                with builder.when(build.bit_and(self.is_real, build.lt(start, self.end))):
+                is_wanted = build.bit_and(self.is_real, build.lt(start, self.end))
+                with builder.when(build.TRUE if is_staged else is_wanted):
                     before = held(builder, "before", self.combine(earlier, before))
                     totals = self._totals(before, elements, run)
-                    self._block(self.flow.sink, start).store(builder, self.given(totals))
+                    if is_staged:
+                        self._store_staged(self.flow.sink, start, *totals)
+                    else:
+                        self._block(self.flow.sink, start).store(builder, self.given(totals))
+            if is_staged and carry:
+                builder.add(Barrier())
         if carry:
             assign(builder, carry, self.combine(carry, total))
+
+    def _store_staged(self, sink: Group, start: Expr, totals: list[Expr]) -> None:
+        """A row at a time, the chain's threads trade their runs for every `along`th element."""
+        builder, prefixes, (rows, columns) = self.builder, self.prefixes, self.shape
+        along, buffer = self.schedule.along, prefixes.buffer_of(self.monoid.dtype)
+        own = build.mul(prefixes.thread, columns)
+        back = build.mul(prefixes.position, columns - 1)
+        x = builder.let("x", build.sub(build.mul(start, self.interleave), self.in_index(back)))
+        end = build.mul(self.end, self.interleave)
+        for row in range(rows):
+            builder.add(Barrier())
+            run = totals[row * columns :][:columns]
+            builder.add(*chunks.stores(buffer, own, run, columns % CHUNK == 0))
+            builder.add(Barrier())
+            y = build.add(self.first, row)
+            with builder.when(build.bit_and(self.is_real, build.lt(y, self.signature.height))):
+                for ahead in range(0, columns * along, along):
+                    at, total = build.add(x, ahead), build.add(build.sub(own, back), ahead)
+                    block = GpuDirect(sink, self.signature, self.layer, y, at, Block(1, 1))
+                    with builder.when(build.lt(at, end)):
+                        given = self.given([[kernel.load(buffer, total)]])
+                        block.known_inside().store(builder, given)
 
     def _block(self, group: Group, start: Expr) -> GpuDirect:
         y, x = (start, self.first) if self.schedule.down else (self.first, start)
