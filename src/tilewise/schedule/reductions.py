@@ -37,6 +37,10 @@ CPU_SHUFFLED = 16
 
 GPU_CELL, GPU_WHOLE_CELL = Block(64, 128), Block(16, 64)
 GPU_CELL_ELEMENTS = 4096
+GPU_SHORT_CELL = 15
+"""In bytes. A thread with only one such cell has too little in flight to keep memory busy."""
+GPU_SMALL = 1 << 17
+"""The most values in a small pass."""
 GPU_THREADS = 256
 GPU_BESIDE = 32
 """The most threads side by side across rows that are combined downwards."""
@@ -272,15 +276,25 @@ def other_shares(
 
 
 def shares_for(
-    monoid: Monoid, length: int, beside: int | None, interleave: int, wide: bool, limits: GpuLimits
+    monoid: Monoid,
+    length: int,
+    beside: int | None,
+    interleave: int,
+    wide: bool,
+    is_small: bool,
+    limits: GpuLimits,
 ) -> Shares:
-    """For cells `length` long. `beside` is a row's length if rows are combined."""
+    """For cells `length` long. `beside` is a row's length if rows are combined.
+
+    Work that `is_small` leaves threads idle, and takes as long as one thread's loads in turn.
+    """
     pixels = CHUNK if wide else 1
     most = _most_threads(monoid, interleave if beside is None else pixels, limits)
     threads = power_below(min(GPU_THREADS, most))
     across = 1 if beside is None else min(_threads_beside(beside, pixels), threads)
     loads = ceiling(length, pixels if beside is None else 1)
-    along = min(power_below(loads // GPU_LEAST_SHARE), threads // across)
+    along = power_above(loads) if is_small else power_below(loads // GPU_LEAST_SHARE)
+    along = min(along, threads // across)
     each = loads // along
     return Shares(
         beside is not None,

@@ -148,8 +148,7 @@ class _Passes:
         group = self._advance(
             group, self._sink(group.outputs[-1], Block(1, one.length)), cells, order
         )
-        target = planner.placement(group.targets[-1])
-        planner.add(one.step(group, target, planner.choices))
+        one.launch(planner, group)
         return self._after(group)
 
     def _first(self) -> Group:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from tilewise.api.plans.axes import axes_in, runs_of
 from tilewise.api.plans.choices import Choices
 from tilewise.api.plans.placements import Placement, geometry_of
-from tilewise.api.plans.reduction_steps import cpu_step, gpu_step
-from tilewise.api.plans.steps import Step
+from tilewise.api.plans.planner import Planner
+from tilewise.api.plans.reduction_steps import cpu_step, gpu_step, with_cell
 from tilewise.ir.counts import ceiling
 from tilewise.ir.formulas import Formula
 from tilewise.ir.limits import GpuLimits, Limits
@@ -102,20 +102,21 @@ class Pass:
             part = reductions.divisor_of(self.tile, part)
         self.length = part if part and part > 1 else self.length
 
-    def step(self, group: Group, target: Placement, choices: Choices) -> Step:
-        """`target` is where the results of the group's sink lie."""
+    def launch(self, planner: Planner, group: Group) -> None:
         limits, channels, extent = self.limits, self.channels, self.extent
+        target, on_a_gpu = planner.placement(group.targets[-1]), isinstance(limits, GpuLimits)
         apart = target.strides[self.run[0]] if self.is_cut else None
         if channels > 1 and (target.strides[self.inner[0]] != 1 or apart not in (None, channels)):
             channels = 0
         beside = self.inner if channels else self._last_joined(self.inner, target)
         outer = [axis for axis in self.kept if axis not in beside]
-        # A GPU thread finds its own place in the batch. The CPU is better off with a loop.
-        lines = [] if isinstance(limits, GpuLimits) else self._last_joined(outer, target)
-        if self._lie_end_to_end(lines, channels, target):
+        lines = self._last_joined(outer, target)
+        is_tiled = self._lie_end_to_end(lines, channels, target, planner.general)
+        if is_tiled:
             outer, apart = outer[: -len(lines)], target.strides[lines[-1]]
-            extent, lines = extent * self._size(lines), []
-        lines = lines if channels else []
+            extent = extent * self._size(lines)
+        # A GPU thread finds its own place in the batch. The CPU is better off with a loop.
+        lines = lines if channels and not (is_tiled or on_a_gpu) else []
         batch = [axis for axis in outer if axis not in lines]
         sides = (
             (self._size(lines), extent, channels) if channels else (extent, self._size(beside), 1)
@@ -140,16 +141,24 @@ class Pass:
         placed[result] = seen(target, pixel if apart is None else apart)
         geometry = geometry_of(shape, placed, channels > 1, group.inputs)
         cell = Block(1, self.length) if channels else Block(self.length, 1)
-        if isinstance(limits, GpuLimits):
-            group = dataclasses.replace(group, rank=1 if channels else 2)
-            return gpu_step(group, geometry, cell, not channels, limits, choices)
-        return cpu_step(dataclasses.replace(group, rank=2), geometry, cell, limits, may_vary=True)
+        group = dataclasses.replace(group, rank=1 if on_a_gpu and channels else 2)
+        if not isinstance(limits, GpuLimits):
+            planner.add(cpu_step(group, geometry, cell, limits, may_vary=True))
+        elif is_tiled:  # a stencil's kernel gives each thread several cells
+            planner.run(with_cell(group, cell, geometry), shape, geometry)
+        else:
+            planner.add(gpu_step(group, geometry, cell, not channels, limits, planner.choices))
 
-    def _lie_end_to_end(self, lines: Axes, channels: int, target: Placement) -> bool:
+    def _lie_end_to_end(self, lines: Axes, channels: int, target: Placement, general: bool) -> bool:
         """Whether the cells of `lines` are short, and are as the tiles of one long axis."""
-        if not (lines and self.run) or self.is_cut:
+        if not (lines and self.run) or self.is_cut or general:
             return False
-        is_short = not channels or reductions.factors_to_shuffle(self.length, channels) is not None
+        if isinstance(self.limits, GpuLimits):
+            pixel = sum(each.dtype.size * each.planes for each in self.arrays)
+            is_short = 0 < self.length * channels * pixel <= reductions.GPU_SHORT_CELL
+        else:
+            factors = reductions.factors_to_shuffle(self.length, channels)
+            is_short = not channels or factors is not None
         line, run = lines[-1], self.run[-1]
         in_a_row = self._axes[line].continues(self._axes[run]._replace(extent=self.extent))
         return is_short and in_a_row and (channels <= 1 or target.strides[line] == channels)

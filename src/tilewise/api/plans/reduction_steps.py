@@ -71,12 +71,15 @@ def _shares(
     else:
         wide = wide and length >= CHUNK and not (is_cut and length % CHUNK)
     beside, typical = geometry.row_length if downwards else None, int(length)
-    if _is_general(geometry):
+    is_small = False
+    if not _is_general(geometry):
+        is_small = geometry.layers * geometry.height * geometry.row_length <= reductions.GPU_SMALL
+    else:
         is_alone = not isinstance(geometry.layers * (beside or 1), Formula)
         is_open = is_alone and isinstance(length, Formula)
         wide, typical = False, reductions.EXPORTED_LENGTH if is_open else typical
     shares = reductions.shares_for(
-        group.sink.monoid, typical, beside, geometry.interleave, wide, limits
+        group.sink.monoid, typical, beside, geometry.interleave, wide, is_small, limits
     )
     is_long = shares.is_long or isinstance(length, Formula)
     return dataclasses.replace(shares, is_long=is_long, is_cut=is_cut)
