@@ -54,8 +54,9 @@ def trace_iteration(
         if place < images and not is_image:
             raise ArgumentTypeError(f"the state is an image or a tuple of them, not {value!r}")
         if place < images:
-            dtype = result_type(value)
-            first = image_of(name, intrinsics.cast(value, dtype))
+            dtype, first = result_type(value), image_of(name, value)
+            if first.values or first.dtype is not dtype:
+                first = image_of(name, intrinsics.cast(value, dtype))
             initial.append(first)
             state.append(
                 Image(
