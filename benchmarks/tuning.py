@@ -79,7 +79,7 @@ def compile_ahead(job):
     (first, *_) = compiler.plan(*problem).steps
     for schedule in [None, tw.Schedule(fused=False), *first.alternatives()[:COMPILED_AHEAD]]:
         for step in compiler.plan(*problem, schedule).steps:
-            cuda.cubin_for(step.identity, architecture, lambda step=step: step.source("cuda"))
+            cuda.compiled(step.identity, architecture, lambda step=step: step.source("cuda"))
 
 
 def main(device, seconds=1.0):

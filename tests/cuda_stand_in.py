@@ -70,6 +70,7 @@ class _Function:
         ptx = cache.fetch(f"ptx\n{text}", lambda: _ptx(text)).decode()
         self.entry, listed = re.search(r"\.entry (\w+)\((.*?)\)", ptx, re.S).groups()
         self.places = _laid_out("param", listed)
+        self.may_start_early = "griddepcontrol.wait" in ptx and "ld.global.nc" not in ptx
         fixed = _laid_out("shared", re.sub(r"\.extern.*", "", ptx))
         self.most_launch_bytes = _SHARED_BYTES - (fixed[-1].stop if fixed else 0)
         assert self.most_launch_bytes >= 0
@@ -216,13 +217,16 @@ class Driver:
         return _ATTRIBUTES[39] // threads
 
     def _cuLaunchKernelEx(self, configuration, function, parameters, extra):
-        *sizes, shared, stream, _, attributes = struct.unpack_from("7IPPI", configuration)
+        *sizes, shared, stream, first, attributes = struct.unpack_from("7IPPI", configuration)
         grid, threads, function = tuple(sizes[:3]), tuple(sizes[3:]), self.objects[function]
         stream = self.stream(stream)
         _require(function.gpu == stream.gpu, _INVALID_HANDLE)
         _require(shared <= function.most_launch_bytes, _INVALID_VALUE)
         _require(all(0 < n <= m for n, m in zip(grid, self.most_groups, strict=True)), 1)
-        assert (parameters, attributes, extra[0], extra[2], extra[4]) == (0, 0, 1, 2, None)
+        assert (parameters, extra[0], extra[2], extra[4]) == (0, 1, 2, None)
+        if attributes:
+            assert (attributes, *struct.unpack("i4xi", ctypes.string_at(first, 12))) == (1, 6, 1)
+            assert function.may_start_early
         assert threads == function.kernel.threads
         packed = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
         values, lengths = function.unpack(packed, shared)
@@ -395,7 +399,8 @@ def installed():
         patch.setattr(cuda_driver, "library", lambda: driver)
         patch.setattr(cuda_driver, "_started_in", None)
         patch.setattr(printer, "source", noted)
-        patch.setattr(cuda, "cubin_for", lambda key, _, generate: generate().text.encode())
+        patch.setattr(cuda, "cache", types.SimpleNamespace(fetch=lambda key, make: make()))
+        patch.setattr(cuda.nvrtc, "compile_cubin", lambda text, architecture: text.encode())
         patch.setitem(sys.modules, "cupy", driver.cupy)
         patch.setitem(frameworks.FRAMEWORKS, driver.cupy.ndarray, frameworks._CuPy())
         gpus = functools.cache(cuda.cuda_devices.__wrapped__)

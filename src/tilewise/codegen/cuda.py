@@ -12,7 +12,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.limits import GpuLimits
-from tilewise.ir.statements import orders_device_memory
+from tilewise.ir.statements import differing_between_threads, orders_device_memory
 
 _TYPES = {
     BOOL: "bool", U8: "uchar", I8: "schar", U16: "ushort", I16: "short", I32: "int", U32: "uint",
@@ -122,6 +122,12 @@ class CudaPrinter(Printer):
         "ulonglong": "typedef unsigned long long ulonglong;",
         "half_bits": "typedef unsigned short half_bits;",
         "Table": "template <class T, int N> struct Table { T at[N]; };",
+        "in_memory": f"""
+// Hides that this is a parameter, whose cache serves only one address at a time.
+template <class T> {_INLINE} const T* in_memory(const T* table) {{
+  asm("" : "+l"(table));
+  return table;
+}}""",
         "min_nan": _extreme("min", "<"),
         "max_nan": _extreme("max", ">"),
         "from_half": _conversion("from_half", "cvt.f32.f16", F32, F16),
@@ -181,7 +187,11 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         }
     )
 
+    starts_early = False
+
     def heading(self) -> None:
+        has_tables = any(getattr(each, "space", 0) == "constant" for each in self.kernel.parameters)
+        self._scattered = differing_between_threads(self.kernel.body if has_tables else ())
         bounds = filter(None, (math.prod(self.kernel.threads), self.kernel.resident))
         self.line(f'extern "C" __global__ void __launch_bounds__({", ".join(map(str, bounds))})')
         self.line(f"{self.entry}(")
@@ -205,6 +215,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             else:
                 space = "__shared__ __align__(16) " if buffer.space == "threadgroup" else ""
                 self.line(f"{space}{kind} {name}[{buffer.length}];")
+        if self.starts_early:
+            self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
 
     def _parameter(self, parameter: Parameter) -> str:
         kind, name = self.type(parameter.dtype), self.name(parameter)
@@ -214,11 +226,16 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             return f"const __grid_constant__ Table<{kind}, {parameter.length}> {name}"
         if parameter.writable and orders_device_memory(self.kernel):
             return f"{kind}* {name}"  # `__restrict__` would let its loads move across barriers
+        if self.starts_early and not parameter.writable:
+            return f"const {kind}* {name}"  # read-only loads could move ahead of the wait
         return f"{'' if parameter.writable else 'const '}{kind}* __restrict__ {name}"
 
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
-        place = f"{self.name(buffer)}{'.at' * (buffer.space == 'constant')}[{self.text(index)}]"
-        read_only = buffer.space == "device" and not buffer.writable
+        start = self.name(buffer)
+        if buffer.space == "constant":
+            start = f"in_memory({start}.at)" if index in self._scattered else f"{start}.at"
+        place = f"{start}[{self.text(index)}]"
+        read_only = buffer.space == "device" and not buffer.writable and not self.starts_early
         if lanes == 1 and dtype is buffer.dtype:
             return f"__ldg(&{place})" if read_only else place
         kind = self.type(dtype, lanes)
@@ -301,4 +318,6 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return CudaPrinter(kernel).source()
+    printer = CudaPrinter(kernel)
+    printer.starts_early = kernel.starts_early(limits)
+    return printer.source()

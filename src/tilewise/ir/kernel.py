@@ -6,6 +6,7 @@ from typing import Literal
 
 from tilewise.dtypes import DType
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.limits import GpuLimits, Limits
 
 Space = Literal[
     "device",  # an array, passed by address
@@ -151,6 +152,12 @@ class Kernel:
     body: list[Statement]
     resident: int = 0
     """A hint: how many threadgroups must fit in a core's registers at once."""
+    loads_ahead: bool = False
+    """A hint: its speed rests on loads that stay in flight across barriers."""
+
+    def starts_early(self, limits: Limits) -> bool:
+        """That saves about a microsecond, but its loads must then keep their order."""
+        return isinstance(limits, GpuLimits) and limits.has_early_starts and not self.loads_ahead
 
 
 def load(

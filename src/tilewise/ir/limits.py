@@ -37,6 +37,8 @@ class GpuLimits:
     """A promise: this many threads in a row, from a multiple of it on, share a SIMD group."""
     started_groups_progress: bool = False
     """A promise: a threadgroup that has started gets to run, so another may wait for it."""
+    has_early_starts: bool = False
+    """Whether a kernel can be set going while the one before it ends, and wait for that itself."""
     most_interleaved: ClassVar[int] = 4
 
     @property

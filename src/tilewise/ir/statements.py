@@ -68,6 +68,23 @@ def variables_assigned(body: Sequence[Statement]) -> set[Expr]:
     return {each.variable for each in statements(body) if isinstance(each, Assign)}
 
 
+def differing_between_threads(body: Sequence[Statement]) -> set[Expr]:
+    """The expressions in `body` that are computed from a thread's own number."""
+    found: set[Expr] = set()
+    while True:
+        known = len(found)
+        for statement in statements(body):
+            roots = operands(statement).values()
+            for expr in walk(roots):
+                is_own = expr.op == "builtin" and expr.attr[0] in ("thread", "simd_lane")
+                if is_own or not found.isdisjoint(expr.args):
+                    found.add(expr)
+            if (variable := variable_set(statement)) and not found.isdisjoint(roots):
+                found.add(variable)
+        if len(found) == known:
+            return found
+
+
 def substituted(statement: Statement, replacements: Mapping[Expr, Expr]) -> Statement:
     """`statement` reading and setting other things, and otherwise exactly as written."""
     fields = {name: value for name, value in vars(statement).items() if isinstance(value, Expr)}

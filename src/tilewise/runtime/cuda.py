@@ -46,13 +46,15 @@ _MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
 _CORES, _CORE_THREADS, _MAJOR, _MINOR = 16, 39, 75, 76  # CUdevice_attribute
 _RELEASE_THRESHOLD = 4  # CUmemPool_attribute
 _LOCAL_BYTES, _REGISTERS = 3, 4  # CUfunction_attribute
-_LARGEST_SPARE, _MOST_SPARES = 4 << 20, 32
+_SPARE_BYTES, _MOST_SPARES = 256 << 20, 32
 _FILLER_BYTES = 96 << 20
 _KEPT_IN_POOL = 1 << 30
 _NO_TIMING = 2
 _NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
-# After a CUlaunchConfig (grid, block, shared bytes, stream, no attributes) and their own size.
+_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+"""The CUlaunchAttribute that allows programmatic stream serialization."""
+# After a CUlaunchConfig (grid, block, shared bytes, stream, attributes) and their own size.
 _ARGUMENTS_AT = struct.calcsize("7IPPI0PN")
 _MOST_ARGUMENT_BYTES = 32764
 
@@ -73,9 +75,9 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Program(Program):
-    def __init__(self, device: "CudaDevice", cubin: bytes, entry: str) -> None:
+    def __init__(self, device: "CudaDevice", stored: bytes, entry: str) -> None:
         # Modules stay loaded: a user's captured graph may outlive every reference of ours.
-        self.device = device
+        self.device, self.starts_early, cubin = device, stored[0], stored[1:]
         with device.current():
             module = Handle(driver.fetch("cuModuleLoadData", cubin))
             self.function = Handle(driver.fetch("cuModuleGetFunction", module, entry.encode()))
@@ -119,7 +121,9 @@ class _Program(Program):
         trailing = arguments[len(leading) :]
         whole = struct.pack(f"{struct.calcsize(leading)}x{trailing}", *fixed)
         before = struct.pack("7I", *grid, dispatch.threads, 1, 1, shared)
-        between, after = struct.pack("PI0PN", 0, 0, len(whole)), whole[struct.calcsize(leading) :]
+        attributes = ctypes.addressof(_EARLY_START), self.starts_early
+        between = struct.pack("PI0PN", *attributes, len(whole))
+        after = whole[struct.calcsize(leading) :]
         pack = struct.Struct(f"{len(before)}sP{len(between)}s{leading}{len(after)}s").pack_into
         function, launch_kernel = self.function, driver.library().cuLaunchKernelEx
 
@@ -134,11 +138,14 @@ class _Program(Program):
         return launch
 
 
-def cubin_for(key: str, architecture: str, generate: Generate) -> bytes:
-    return cache.fetch(
-        f"{nvrtc.version()} {architecture}\n{key}",
-        lambda: nvrtc.compile_cubin(generate().text, architecture),
-    )
+def compiled(key: str, architecture: str, generate: Generate) -> bytes:
+    """A byte that says whether it starts early, and then the cubin."""
+
+    def compile_it() -> bytes:
+        source = generate()
+        return bytes([source.starts_early]) + nvrtc.compile_cubin(source.text, architecture)
+
+    return cache.fetch(f"{nvrtc.version()} {architecture}\n{key}", compile_it)
 
 
 class _Allocation:
@@ -164,10 +171,13 @@ class CudaDevice(Device):
         self.model = model.value.decode()
         cores, major, minor = map(self.attribute, (_CORES, _MAJOR, _MINOR))
         self._memory_bytes = driver.fetch("cuDeviceTotalMem_v2", self._handle)
-        self._spare: dict[tuple[int, Stream], int] = {}
+        self._spare: dict[int, int] = {}
+        """By size, the addresses of blocks that the default stream has dropped."""
         self._constants: dict[bytes, Memory] = {}
         self.architecture = f"sm_{major}{minor}"
-        self.limits = dataclasses.replace(LIMITS, cores=cores, has_paired_extremes=major == 9)
+        self.limits = dataclasses.replace(
+            LIMITS, cores=cores, has_paired_extremes=major == 9, has_early_starts=major >= 9
+        )
 
     def attribute(self, which: int) -> int:
         return driver.fetch("cuDeviceGetAttribute", which, self._handle, kind=ctypes.c_int)
@@ -180,13 +190,14 @@ class CudaDevice(Device):
     def current(self) -> Iterator[None]:
         """Enters our context. What is done there does not disturb another stream's capture."""
         before, mode = driver.fetch("cuCtxGetCurrent"), ctypes.c_int(_RELAXED_CAPTURE)
-        driver.call("cuCtxSetCurrent", self._context)
+        if is_other := before != self._context.value:
+            driver.call("cuCtxSetCurrent", self._context)
         driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
         try:
             yield
         finally:
             driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-            if before:  # a thread that had no context keeps ours, as with the CUDA runtime
+            if before and is_other:  # a thread that had none keeps ours, as with CUDA's runtime
                 driver.call("cuCtxSetCurrent", Handle(before))
 
     @functools.cached_property
@@ -198,25 +209,21 @@ class CudaDevice(Device):
         return pool
 
     def load(self, key: str, entry: str, generate: Generate) -> Program:
-        return _Program(self, cubin_for(key, self.architecture, generate), entry)
+        return _Program(self, compiled(key, self.architecture, generate), entry)
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
         size = max(round_up(size, 16), 16)
-        address = self._spare.pop((size, stream), 0) or self._from_pool(size, stream)
+        address = (0 if stream else self._spare.pop(size, 0)) or self._from_pool(size, stream)
         return Memory(address, _Allocation(self, size, address, stream))
 
     def _from_pool(self, size: int, stream: Stream) -> int:
         while size <= self._memory_bytes:  # `ctypes` would wrap a size that is past 64 bits
-            with self.current():
-                with contextlib.suppress(OutOfMemoryError):
-                    return driver.fetch(
-                        "cuMemAllocFromPoolAsync", Handle(size), self._pool, Handle(stream)
-                    )
-                try:
-                    _, spare = self._spare.popitem()
-                except KeyError:
-                    break
-                driver.call("cuMemFreeAsync", Handle(spare), None)
+            with self.current(), contextlib.suppress(OutOfMemoryError):
+                return driver.fetch(
+                    "cuMemAllocFromPoolAsync", Handle(size), self._pool, Handle(stream)
+                )
+            if not self._drop_spare():
+                break
         raise OutOfMemoryError(f"{self} has no room for {size:,} more bytes")
 
     @functools.cached_property
@@ -240,15 +247,27 @@ class CudaDevice(Device):
         return bool(status.value)
 
     def release(self, block: _Allocation) -> None:
-        # A loop of small calls takes back what it has just dropped, with no call to the driver.
-        reusable = not block.shared and block.stream == 0 and block.size <= _LARGEST_SPARE
-        has_room = reusable and len(self._spare) < _MOST_SPARES
-        if has_room and self._spare.setdefault((block.size, 0), block.address) == block.address:
-            return
+        # A loop of calls takes back what it has just dropped, with no call to the driver.
+        spare, address = self._spare, block.address
+        reusable = not block.shared and block.stream == 0 and block.size <= _SPARE_BYTES
+        if not (reusable and spare.setdefault(block.size, address) == address):
+            self._free(address, block.stream, block.shared)
+        while len(spare) > _MOST_SPARES or sum(spare) > _SPARE_BYTES:
+            self._drop_spare()
+
+    def _drop_spare(self) -> bool:
+        """Frees the oldest, if there is one."""
+        for size in [*self._spare][:1]:
+            if address := self._spare.pop(size, 0):  # another thread may have taken it
+                self._free(address, 0)
+            return True
+        return False
+
+    def _free(self, address: int, stream: Stream, is_shared: bool = False) -> None:
         with contextlib.suppress(DeviceError), self.current():
-            if block.shared:
+            if is_shared:
                 driver.call("cuCtxSynchronize")
-            driver.call("cuMemFreeAsync", Handle(block.address), Handle(block.stream))
+            driver.call("cuMemFreeAsync", Handle(address), Handle(stream))
 
     def write(self, address: int, source: HostArray, stream: Stream = 0) -> None:
         self._copy("cuMemcpyHtoDAsync_v2", address, source.ctypes.data, source.nbytes, stream)

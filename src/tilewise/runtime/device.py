@@ -23,6 +23,8 @@ class Source(NamedTuple):
     """For a CPU kernel, the memory that each worker needs."""
     trusted: bool = True
     """Whether its indices are the compiler's own, so that a back end need not check them."""
+    starts_early: bool = False
+    """Whether it waits by itself for the kernel before it."""
 
 
 Generate = Callable[..., Source]

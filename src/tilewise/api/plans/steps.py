@@ -27,7 +27,7 @@ def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
     """A language is a module of `codegen`, imported only when something must be compiled."""
     printer = importlib.import_module(f"tilewise.codegen.{language}")
     scratch = scratch_offsets(kernel.scratch)[-1] if isinstance(limits, CpuLimits) else 0
-    return Source(printer.source(kernel, limits), scratch)
+    return Source(printer.source(kernel, limits), scratch, starts_early=kernel.starts_early(limits))
 
 
 @dataclass(frozen=True, eq=False)

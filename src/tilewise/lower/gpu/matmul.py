@@ -217,7 +217,6 @@ def lower(
             block = GpuDirect(ending.group, ending.signature, place, *at, Block(CHUNK, CHUNK))
             values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
             block.store(builder, ending.given(values))
-    scratch = tuple(loader.buffer for loader in loaders)
-    return Kernel(
-        name, parameters, scratch, (tiles.threads, 1, 1), builder.body, tiles.resident(dtype.size)
-    )
+    scratch, threads = tuple(loader.buffer for loader in loaders), (tiles.threads, 1, 1)
+    resident = tiles.resident(dtype.size)
+    return Kernel(name, parameters, scratch, threads, builder.body, resident, loads_ahead=True)
