@@ -1,6 +1,6 @@
 """The default schedule against the tuned one: python benchmarks/tuning.py DEVICE [SECONDS]
 
-The model's constants were fitted to the first ten functions only. Candidates are compiled ahead on
+The model's constants were not fitted to the last five functions. Candidates are compiled ahead on
 every core, so that the seconds of tuning go on timing.
 """
 
@@ -37,8 +37,8 @@ def census(img):
 
 
 @tw.fuse
-def local_variance(img):
-    return tw.box(img * img, 5) - tw.box(img, 5) ** 2
+def local_contrast(img):
+    return (img - tw.box(img, 9)) / (tw.dilate(img, 3) - tw.erode(img, 3) + 0.1)
 
 
 @tw.fuse
@@ -64,7 +64,7 @@ FUNCTIONS = {
     "erode 15x15, uint8": (tw.erode, "u1", (), 15),
     "Game of Life": (life, "u1", ()),
     "census 5x5, uint16": (census, "u2", ()),
-    "local variance": (local_variance, "f4", ()),
+    "local contrast": (local_contrast, "f4", ()),
     "smoothed edges, float16": (smoothed_edges, "f2", ()),
     "grey slope, uint8 RGB": (grey_slope, "u1", (3,)),
 }

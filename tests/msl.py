@@ -88,7 +88,7 @@ def _with_arguments_inside(function):
 
 
 class Library:
-    """Its kernels take addresses by buffer number. Threadgroup memory starts out as all ones."""
+    """Its kernels take addresses by buffer number. Threadgroup memory starts out as NaN."""
 
     def __init__(self, text):
         check(text)

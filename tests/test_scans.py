@@ -82,6 +82,14 @@ def test_any_axis_of_any_shape(monkeypatch, rng, where, data):
     check_sums(integers(rng, shape), data.draw(st.integers(-len(shape), 0)), True, where)
 
 
+@pytest.mark.parametrize("shape", [(9, 1100, 3), (9, 1027, 4), (50, 12, 2), (2, 30_000, 1)])
+def test_wide_totals_are_stored_side_by_side(device, rng, shape):
+    img = random_image(rng, shape, "u1")
+    assert_same(tw.scan(img, axis=1, dtype=np.int64, device=device), img.cumsum(1, np.int64))
+    sums = tw.integral(img, dtype=np.int64, device=device)
+    assert_same(sums, img.cumsum(0, np.int64).cumsum(1))
+
+
 def test_a_function_need_not_commute(target, rng):
     check_compositions(rng, (7001,), 0, False, target)
 
@@ -321,6 +329,8 @@ def test_they_pass_the_checker(rng, simd_width):
         report = tw.check(function, x, simd_width=simd_width, **options)
         assert report.ok
         assert not report.bank_conflicts
+    for function, options in ((tw.scan, {"axis": 1}), (tw.integral, {})):
+        assert tw.check(function, integers(rng, (9, 1100, 3)), simd_width=simd_width, **options).ok
 
 
 @pytest.mark.parametrize("language", ["wgsl", "metal"])

@@ -5,6 +5,7 @@ import math
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
+import pytest
 import scipy.ndimage
 from numpy.testing import assert_array_equal
 
@@ -76,3 +77,20 @@ def test_signals_keep_their_own_positions(device, rng):
     assert_array_equal(mirrored(signals, device=device), signals[:, ::-1])
     numbered = tw.stencil(lambda signal: signal[1] + tw.position()[0], layout="NW", mode="wrap")
     assert_array_equal(numbered(signals, device=device), np.roll(signals, -1, 1) + np.arange(7))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_a_transposed_array_on_its_device(device, rng, dtype):
+    img = rng.integers(0, 9, (70, 150)).astype(dtype)
+    there = tw.asarray(img, device)
+    turned = tw.Array(there.device, there.memory, (150, 70), there.element, (1, 150))
+    for schedule in (None, "direct", "staged"):
+        result = tw.dilate(turned, (3, 5), schedule=schedule)
+        assert_array_equal(result, scipy.ndimage.maximum_filter(img.T, (3, 5)))
+
+
+@pytest.mark.parametrize("length", [2, 3, 7, 15])
+def test_many_short_rows(device, rng, length):
+    rows = rng.integers(0, 256, (41, 101, length), "u1")
+    assert_array_equal(tw.reduce(rows, "max", 2, device=device), rows.max(2))
+    assert_array_equal(tw.reduce(rows[:, 1:], "sum", 2, device=device), rows[:, 1:].sum(2))

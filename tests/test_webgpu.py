@@ -116,7 +116,8 @@ def test_a_pipeline_is_built_once(webgpu, monkeypatch):
 @pytest.mark.parametrize("name", ["gaussian", "harris", "unsharp"])
 def test_wide_accesses_stay_vectors_and_weights_uniform(webgpu, name):
     limits = dataclasses.replace(webgpu.limits, has_lane_stores=True)
-    (step,) = plan_for(limits, *SAMPLES[name]).steps
+    wide = tw.Schedule("256 threads, tile 32x112, blocks 4x4" + " 2x4" * (name != "harris"))
+    (step,) = plan_for(limits, *SAMPLES[name][:2], {"schedule": wide}).steps
     lines = step.source("wgsl").text.splitlines()
     arrays = [line for line in lines if "var<storage" in line or "var<workgroup" in line]
     assert sum("var<storage" in line for line in arrays) == 2

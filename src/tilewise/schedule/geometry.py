@@ -88,7 +88,9 @@ class Form(NamedTuple):
     period: int = 0
     """As in `Strides`. It then has no `step`."""
     spacing: int = 0
-    """On the CPU, an input's column stride that is no `step` but is short enough to compile in."""
+    """An input's column stride that is no `step` but is short enough to compile in."""
+    is_transposed: bool = False
+    """On a GPU, whether its rows lie close together and its columns far apart."""
 
 
 class Variant(NamedTuple):
@@ -132,5 +134,7 @@ def _form(array: Image, strides: Strides, wants_alignment: bool) -> Form:
     starts = (*strides.batch, strides.depth, strides.row, strides.skew)
     starts += () if interleaved else (strides.channel,)
     aligned = wants_alignment and step is not None and all(each % CHUNK == 0 for each in starts)
-    is_short = not (wants_alignment or step) and abs(strides.column) <= _WIDEST_SPACING
-    return Form(step, aligned, strides.period, strides.column if is_short else 0)
+    is_short = not step and abs(strides.column) <= _WIDEST_SPACING
+    is_transposed = wants_alignment and 0 < abs(strides.row) <= _WIDEST_SPACING and not step
+    spacing = strides.column if is_short else 0
+    return Form(step, aligned, strides.period, spacing, is_transposed and not is_short)

@@ -23,7 +23,7 @@ from tilewise.schedule.staging import stage_inputs, stage_outputs
 WIDEST_MARGIN = Halo(12, 12, 160, 160)
 """Past this a stage is stored: each tile would recompute too much of it."""
 
-_WIDEST_INLINED_MARGIN = 2
+_WIDEST_INLINED_MARGIN = 1
 _MOST_CODE = 3300
 """Operations in a kernel's blocks, those for the edges included. Compile time follows from it."""
 _BLOCKS_KEPT = 4
@@ -164,9 +164,7 @@ class _Search:
 
     def _cost(self, phase: Phase, block: Block) -> BlockCost:
         inlined = self.inlined if phase is self.phases[0] else ()
-        return block_cost(
-            self.group, phase, block, inlined, self.variant, self.limits.has_paired_extremes
-        )
+        return block_cost(self.group, phase, block, inlined, self.variant, self.limits)
 
     def _best_blocks(self, phase: Phase, kept: int) -> list[Block]:
         parts = (*self.inlined, phase) if phase is self.phases[0] else (phase,)
@@ -220,8 +218,10 @@ class _Search:
     def _tiles(self, main: int, block: Block, threads: int) -> Iterator[Block]:
         margin = self.group.margins[self.phases[main]].in_elements(self.variant.interleave)
         padding = round_up(margin.left, CHUNK) + round_up(margin.right, CHUNK)
-        for across in (1 << power for power in range(threads.bit_length())):
-            rows, columns = threads // across * block.rows, across * block.columns
+        widths = (1 << power for power in range(threads.bit_length()))
+        is_irregular = work_of(self.phases[main]).irregular  # its blocks are too small for a tile
+        for across, rounds in itertools.product(widths, (1, 2, 4) if is_irregular else (1,)):
+            rows, columns = rounds * threads // across * block.rows, across * block.columns
             for more in (1, 2) if columns < 6 * padding and across == threads else (1,):
                 tile = Block(rows - margin.rows, columns * more - padding)
                 snug = tile.rows < 2 * self.size.height and tile.columns < 2 * max(

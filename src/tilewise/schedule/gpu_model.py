@@ -16,42 +16,47 @@ from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Form, Variant
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.reductions import funnel_for, tile_unit
-from tilewise.schedule.regions import Region, is_long_column, threadgroup_bytes
+from tilewise.schedule.regions import Region, goes_down, is_long_column, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 
 
 class Constants(NamedTuple):
     """In cycles of one core."""
 
-    instruction: float = 0.229
+    instruction: float = 0.219
     """To issue one for a SIMD group."""
-    cache_line: float = 0.718
-    memory_byte: float = 0.0777
-    cache_byte: float = 0.0493
-    stored_sector: float = 0.661
-    memory_wait: float = 147
-    load_wait: float = 17.4
-    dependent_instruction: float = 2.23
-    phase: float = 83.9
-    edge: float = 2.66
-    row_start: float = 8.1
+    cache_line: float = 1.01
+    memory_byte: float = 0.043
+    cache_byte: float = 0.0152
+    array_line: float = 1.1
+    stored_sector: float = 1.02
+    memory_wait: float = 160
+    load_wait: float = 8.96
+    dependent_instruction: float = 5.96
+    phase: float = 154
+    edge: float = 4.1
+    row_start: float = 46
     """What starting on another row of an array costs memory, in bytes."""
-    tail: float = 1.34
-    drain: float = 0.358
-    crowd: float = 0.04
+    tail: float = 0.44
+    drain: float = 0.658
+    crowd: float = 0.0249
     """What each barrier costs, as a share of the time, with 256 threads to wait for."""
-    access: float = 8.97
+    inlining: float = 0.101
+    """Likewise, the choices among neighbours that stages in registers make at the edges."""
+    access: float = 24
     """What each access by a SIMD group costs memory, in bytes: wide ones use it better."""
-    sharpness: float = 4.5
+    sharpness: float = 3.69
 
 
 CONSTANTS = Constants()
 LONG_SIDE = 384
 _BLOCK_OVERHEAD, _CELL_OVERHEAD = 30, 10
-_CORE_THREADS, _CORE_GROUPS, _CORE_REGISTERS, _CORE_BYTES = 2048, 32, 65536, 227 << 10
+_CORE_THREADS, _CORE_GROUPS, _CORE_BYTES = 2048, 32, 227 << 10
 _MOST_REGISTERS = 200
 _STAGE_PATH = 60
 """A stage of a sink and the shuffles before it, as instructions that a thread waits for."""
+_EXTRACTING = 4
+"""The instructions to take a narrow element from its word, where it cannot be loaded alone."""
 _HALF_RATE = 1.6
 """Integer minima, maxima and comparisons issue at half the rate of float arithmetic."""
 
@@ -71,6 +76,8 @@ class BlockCost(NamedTuple):
     registers: float
     array_loads: float
     array_stores: float
+    array_lines: float
+    """Those of `cache_lines` that are loaded from arrays."""
 
 
 def block_cost(
@@ -79,35 +86,42 @@ def block_cost(
     block: Block,
     inlined: tuple[Phase, ...],
     variant: Variant,
-    paired: bool,
+    limits: GpuLimits,
 ) -> BlockCost:
     interleave, wide = variant.interleave, block.columns % CHUNK == 0
     forms = dict(zip((*group.inputs, *group.targets), variant.forms, strict=True))
     instructions, lines, registers, array_loads = float(_BLOCK_OVERHEAD), 0.0, 28.0, 0.0
+    array_lines = 0.0
     for each in (*inlined, phase):
         work, shape = work_of(each), block
         if each is not phase:
             margin = group.margins[each].in_elements(interleave)
             shape = Block(block.rows + margin.rows, block.columns + margin.columns)
-        together = 2 if work.pairs and paired and shape.columns % 2 == 0 else 1
+        together = 2 if work.pairs and limits.has_paired_extremes and shape.columns % 2 == 0 else 1
         slowness = _HALF_RATE if work.pairs else 1
         instructions += work.in_block(shape, interleave) * slowness / together
         held_rows = shape.rows if work.has_loops else min(shape.rows, each.halo.rows + 1)
-        registers += work.live * held_rows * shape.columns / together
+        words = max(work.element_size // 4, 1)
+        registers += words * work.live * held_rows * shape.columns / together
         for image, offsets, times in work.sources:
             if image.values and inlined:
                 continue
             elements = covered(offsets, shape, interleave)
             chunks = covered(offsets, shape, interleave, CHUNK) + (shape != block) * shape.rows
             loads, per_load, setup = _access(image, forms.get(image), block, elements, chunks)
+            if not image.values and goes_down(group, phase, variant):
+                per_load = _lines(block.rows * image.planes * image.dtype.size) + 0.5
             unpacking = 1.7 * (image.dtype.size < 4) + 1.5 * (together > 1 and bool(image.values))
             folds_rows = not (image.values or inlined) and is_long_column(phase, block)
             setup += 3 * (
                 folds_rows and not (wide and image.dtype.size < 4 and not forms[image].aligned)
             )
+            is_extracted = isinstance(limits, WgslLimits) and image.dtype.size < 4 and not wide
+            setup += _EXTRACTING * is_extracted
             instructions += times * (loads * setup + elements * unpacking)
             lines += times * loads * per_load
             array_loads += times * loads * (not image.values)
+            array_lines += times * loads * per_load * (not image.values)
             registers += min(elements / (shape.rows + each.halo.rows), 24) + min(loads * 2, 24) * (
                 not image.values
             )
@@ -123,7 +137,8 @@ def block_cost(
     if group.sink and phase is group.phases[-1]:
         combining, exchanges = _sink_cost(group.sink, block)
         instructions, lines = instructions + combining, lines + exchanges
-    return BlockCost(instructions, lines, sectors, registers, array_loads, array_stores)
+    accesses = array_loads, array_stores, array_lines
+    return BlockCost(instructions, lines, sectors, registers, *accesses)
 
 
 def _sink_cost(sink: Sink, block: Block) -> tuple[float, float]:
@@ -149,6 +164,11 @@ def bank_conflict(tile: Image, block: Block) -> int:
     return max(math.gcd(apart, 32) // _words_a_read(tile, block), 1)
 
 
+def _lines(apart: int) -> float:
+    """The cache lines in one access by a SIMD group whose threads are so many bytes apart."""
+    return min(max(apart / 4, 1), 32)
+
+
 def _access(
     image: Image, form: Form | None, block: Block, elements: float, chunks: float
 ) -> tuple[float, float, float]:
@@ -162,9 +182,12 @@ def _access(
         )
     if form.period:
         return block.rows * form.period, 1, 4
+    apart = form.step or abs(form.spacing)
+    if not apart:
+        return elements, 32 if form.is_transposed else 16, 3
+    span = _lines(block.columns * apart * size) + 0.5 * (not form.aligned)
     if form.step is None:
-        return elements, 16, 3
-    span = min(max(block.columns * form.step * size / 4, 1), 32) + 0.5 * (not form.aligned)
+        return elements, span, 2
     if wide and form.aligned:
         return chunks, span, 2.5
     return (chunks * 1.7, span, 2.5) if wide and size < 4 else (elements, span, 2)
@@ -181,15 +204,18 @@ class Estimate(NamedTuple):
     memory_rows: float
     accesses: float
     cache_bytes: float
+    array_lines: float
     memory_waits: float
     array_loads: float
     longest_path: float
     """The instructions that one thread runs."""
     phases: int
+    inlined_reach: int
+    """How many elements sideways its stages in registers are read, if it has any."""
     registers: float
     threads: int
     resident: float
-    """Threadgroups in flight on a core."""
+    """Threadgroups in flight on a core. Registers do not count: `registers` is too rough."""
     groups_per_core: float
 
     def _lifetime(self, c: Constants) -> float:
@@ -207,7 +233,9 @@ class Estimate(NamedTuple):
             "cache": c.cache_line * self.cache_lines,
             "memory": c.memory_byte
             * (self.memory_bytes + c.row_start * self.memory_rows + c.access * self.accesses),
-            "rereading": c.cache_byte * self.cache_bytes + c.stored_sector * self.stored_sectors,
+            "rereading": c.cache_byte * self.cache_bytes
+            + c.array_line * self.array_lines
+            + c.stored_sector * self.stored_sectors,
             "waiting": self._lifetime(c) / self.resident,
         }
 
@@ -215,6 +243,7 @@ class Estimate(NamedTuple):
         each = sum(limit**c.sharpness for limit in self.limits(c).values()) ** (1 / c.sharpness)
         spilling = max(1, self.registers / _MOST_REGISTERS) ** 2
         each *= 1 + c.crowd * (self.phases - 1) * self.threads / 256
+        each *= 1 + c.inlining * self.inlined_reach
         # The last threadgroups leave the cores half idle for as long as one takes among others.
         tail = c.tail * self._lifetime(c) + c.drain * each * min(
             self.resident, self.groups_per_core
@@ -240,7 +269,7 @@ def estimate(
     across, down = _tiles(size.row_length, columns), _tiles(size.height, rows)
     # The last tiles overhang, and skip their blocks past the edge at little cost.
     filled = (size.row_length * size.height / (across * down * rows * columns)) ** 0.7
-    instructions = at_edges = lines = sectors = waits = loads = accesses = path = 0.0
+    instructions = at_edges = array_lines = lines = sectors = waits = loads = accesses = path = 0.0
     for phase, cost in zip(group.phases[-len(costs) :], costs, strict=True):
         region = regions[phase]
         simd_groups, rounds = (
@@ -250,6 +279,7 @@ def estimate(
         instructions += simd_groups * cost.instructions + 20 * schedule.threads / width
         lines += simd_groups * cost.cache_lines
         sectors += simd_groups * cost.stored_sectors
+        array_lines += simd_groups * cost.array_lines
         waits += rounds * bool(cost.array_loads)
         accesses += simd_groups * (cost.array_loads + cost.array_stores)
         loads += rounds * cost.array_loads
@@ -266,8 +296,6 @@ def estimate(
     registers = max(cost.registers for cost in costs)
     core_bytes = limits.core_bytes if isinstance(limits, WgslLimits) else _CORE_BYTES
     room = max(core_bytes // (threadgroup_bytes(group, regions) + 1024), 1)
-    # Less a half, for what rounding down takes on average: the register count is a guess.
-    by_registers = max(_CORE_REGISTERS / (0.8 * min(registers, 255) * schedule.threads) - 0.5, 1)
     return Estimate(
         instructions,
         at_edges,
@@ -277,12 +305,14 @@ def estimate(
         2 * rows,
         accesses,
         read * (rows + halo.rows) * (columns + halo.columns) * filled,
+        array_lines,
         waits,
         loads,
         path,
         len(costs) + len(stages),
+        interleave * (len(costs) < len(group.phases)),
         registers,
         schedule.threads,
-        min(room, by_registers, _CORE_GROUPS, _CORE_THREADS // schedule.threads),
+        min(room, _CORE_GROUPS, _CORE_THREADS // schedule.threads),
         max(size.layers * across * down / limits.cores, 1),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir.counts import round_up
 from tilewise.schedule.cost import work_of
-from tilewise.schedule.geometry import CHUNK
+from tilewise.schedule.geometry import CHUNK, Variant
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import union
 from tilewise.schedule.reductions import partial_bytes
@@ -61,6 +61,13 @@ def is_long_column(phase: Phase, block: Block) -> bool:
     Its rows then fold as they are read, and at the image's side it runs a column at a time.
     """
     return not phase.halo.columns and work_of(phase).code_in_block(block) > _LONG_BLOCK
+
+
+def goes_down(group: Group, phase: Phase, variant: Variant) -> bool:
+    """Whether neighbouring threads take blocks below one another, as what they read is laid out."""
+    forms = dict(zip(group.inputs, variant.forms, strict=False))
+    are_transposed = {forms[read.attr.image].is_transposed for read in phase.array_reads}
+    return are_transposed == {True} and phase is not group.phases[-1]
 
 
 def tile_type(dtype: DType) -> DType:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tilewise.ir.counts import ceiling
 from tilewise.ir.limits import GpuLimits
 from tilewise.schedule.cost import covered, work_of
-from tilewise.schedule.gpu_model import CONSTANTS as STENCILS
 from tilewise.schedule.gpu_model import Size
 from tilewise.schedule.resident import (
     Overlap,
@@ -20,15 +19,21 @@ from tilewise.schedule.schedules import Block
 
 
 class Constants(NamedTuple):
-    """In cycles of one core, from an H100's specification. They have not been fitted."""
+    """In cycles of one core. Those that are times or shares were fitted to an H100."""
 
-    launch: float = 6000
+    launch: float = 7000
     """To issue a launch, and for its first loads to arrive."""
-    run: float = 8
+    instruction: float = 0.261
+    """To issue one for a SIMD group."""
+    memory_byte: float = 0.129
+    cache_byte: float = 0.0725
+    run: float = 11.4
     """For a SIMD group to store 16 bytes a thread in threadgroup memory, and load them again."""
-    barrier: float = 60
+    barrier: float = 42.1
     """What a step waits at each barrier, unless another threadgroup can run."""
-    overlap: float = 0.7
+    crowd: float = 0.0886
+    """What each 256 threads that wait for each other add to a launch, as a share."""
+    overlap: float = 0.545
     """The share of the shorter of loading and stepping that hides behind the longer, given two
     threadgroups to a core."""
     core_registers: int = 65536
@@ -136,8 +141,10 @@ def _bytes(step: Resident) -> int:
 
 def _one_step(step: Resident, size: Size, limits: GpuLimits) -> float:
     block = Block(4, 4)
-    issue = _instructions(step, block) / math.prod(block) * STENCILS.instruction / limits.simd_width
-    each = max(_bytes(step) * STENCILS.memory_byte, issue)
+    issue = (
+        _instructions(step, block) / math.prod(block) * CONSTANTS.instruction / limits.simd_width
+    )
+    each = max(_bytes(step) * CONSTANTS.memory_byte, issue)
     return CONSTANTS.launch + each * math.prod(size) / limits.cores
 
 
@@ -170,13 +177,14 @@ def _launch(
         for source in work_of(phase).sources
     )
     shuffles = sideways * schedule.shuffles
-    issue = (_instructions(step, block) + shuffles + 2 * runs) * STENCILS.instruction
+    issue = (_instructions(step, block) + shuffles + 2 * runs) * CONSTANTS.instruction
     stepping = max(issue, runs * CONSTANTS.run + shuffles) * schedule.size / limits.simd_width
     barriers = (len(step.phases) + 2 - schedule.copies) * bool(runs)
     stepping += barriers * CONSTANTS.barrier * (not is_shared)
     stepping *= overlap.steps * rounds
-    from_memory = math.prod(size) / limits.cores * STENCILS.memory_byte
-    from_cache = rounds * math.prod(schedule.tile) * STENCILS.cache_byte
+    from_memory = math.prod(size) / limits.cores * CONSTANTS.memory_byte
+    from_cache = rounds * math.prod(schedule.tile) * CONSTANTS.cache_byte
     loading = _bytes(step) * max(from_memory, from_cache)
     hidden = CONSTANTS.overlap * min(loading, stepping) * is_shared
-    return CONSTANTS.launch + loading + stepping - hidden
+    crowding = 1 + CONSTANTS.crowd * schedule.size / 256
+    return CONSTANTS.launch + (loading + stepping - hidden) * crowding

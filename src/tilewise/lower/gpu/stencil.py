@@ -22,7 +22,7 @@ from tilewise.lower.signature import Array, Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, union
-from tilewise.schedule.regions import is_long_column
+from tilewise.schedule.regions import goes_down, is_long_column
 from tilewise.schedule.schedules import Block, GpuSchedule
 
 __all__ = ["FIRST_GROUP", "lower"]
@@ -89,7 +89,10 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
     def in_image(tile_start: Expr, in_region: Expr, margin: int) -> Expr:
         return build.add(tile_start, build.cast(build.sub(in_region, margin), tile_start.dtype))
 
-    down, across = build.floor_divmod(block, region.across)
+    if goes_down(tiling.group, phase, tiling.signature.variant):
+        across, down = build.floor_divmod(block, region.height // rows)
+    else:
+        down, across = build.floor_divmod(block, region.across)
     row = builder.let("row", build.mul(down, rows))
     column = builder.let("column", build.mul(across, columns))
     y = builder.let("y", in_image(tiling.top, row, region.top))
