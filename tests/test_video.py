@@ -189,10 +189,22 @@ def test_what_cannot_be_done_leaves_the_old_file(folder):
     assert "not a video" in fails("blur", "list.mp4", "out.mp4")
     assert "none.mp4: No such file" in fails("blur", "none.mp4", "out.mp4")
     assert "limit" in fails("blur", "in.mp4", "out.mp4", "--max-pixels", 100)
-    for room in (2000, len(before[folder / "out.mp4"]) - 1):
+    for room in (2000, len(before[folder / "out.mp4"]) - 300):  # x264's sizes vary a little
         with disk_with_room_for(room):
             assert "out.mp4: File too large" in fails("blur", "in.mp4", "out.mp4")
     assert {each: each.read_bytes() for each in folder.iterdir()} == before
+
+
+def test_an_unordered_stage_takes_several_items_and_the_next_sees_them_in_order():
+    seen, second_is_done = [], threading.Event()
+
+    def overtaken(item):
+        assert item or second_is_done.wait(30)
+        second_is_done.set()
+        return item
+
+    overlap(iter(range(20)), [overtaken, seen.append], 4, unordered=[overtaken])
+    assert seen == list(range(20))
 
 
 def test_stages_run_at_once_on_a_bounded_number_of_items():

@@ -1,5 +1,7 @@
 """The `tilewise` command."""
 
+import atexit
+import gc
 import logging
 import signal
 import sys
@@ -70,6 +72,7 @@ def _options(
 def main(words: list[str] | None = None) -> None:
     # Unwinding, as for Ctrl-C, removes a half-written file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    atexit.register(gc.freeze)  # collecting what is about to end takes a tenth of a short run
     # Decoders remark on harmless oddities; what matters is raised.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     logging.getLogger("imagecodecs").setLevel(logging.ERROR)

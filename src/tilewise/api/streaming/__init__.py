@@ -2,5 +2,6 @@
 
 from tilewise.api.streaming.pinned import Ferry
 from tilewise.api.streaming.stages import overlap
+from tilewise.runtime.workers import as_a_task
 
-__all__ = ["Ferry", "overlap"]
+__all__ = ["Ferry", "as_a_task", "overlap"]

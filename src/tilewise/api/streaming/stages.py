@@ -2,11 +2,14 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from tilewise.runtime.workers import as_a_task
+
 _END = object()
+_AT_ONCE = 3
 
 
 def overlap(
@@ -14,14 +17,17 @@ def overlap(
     stages: Sequence[Callable[[Any], Any]],
     depth: int,
     done: Callable[[Any], object] = lambda result: None,
+    unordered: Collection[Callable[[Any], Any]] = (),
 ) -> None:
     """Passes each item through `stages`, and then to `done` on the calling thread.
 
-    `items` and each stage have a thread of their own, and see the items in order. At most `depth`
-    items exist at once. On an error or Ctrl-C, every thread has stopped before it is raised.
+    `items` and each stage have a thread of their own, and see the items in order; but a stage that
+    is `unordered` takes several at once, each on one core. At most `depth` items exist at once. On
+    an error or Ctrl-C, every thread has stopped before it is raised.
     """
     with contextlib.ExitStack() as stack:
-        workers = [ThreadPoolExecutor(1, "tilewise-stage") for _ in range(len(stages) + 1)]
+        counts = [1, *(_AT_ONCE if stage in unordered else 1 for stage in stages)]
+        workers = [ThreadPoolExecutor(count, "tilewise-stage") for count in counts]
         for worker in reversed(workers):
             stack.callback(worker.shutdown, cancel_futures=True)
         stopping: list[bool] = []
@@ -29,7 +35,8 @@ def overlap(
 
         def run(stage: Callable[[Any], Any], before: Future[Any]) -> Any:
             item = before.result()
-            return _END if item is _END or stopping else stage(item)
+            with as_a_task() if stage in unordered else contextlib.nullcontext():
+                return _END if item is _END or stopping else stage(item)
 
         def start() -> Future[Any]:
             future = workers[0].submit(next, items, _END)

@@ -1,6 +1,7 @@
 """From one video to another: decoding, transfers, computing and encoding all run at once."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import av
 
-from tilewise.api.streaming import Ferry, overlap
+from tilewise.api.streaming import Ferry, as_a_task, overlap
 from tilewise.media.atomic import replacing
 from tilewise.media.devices import best_device
 from tilewise.media.failures import FileError, naming
@@ -26,6 +27,7 @@ It is called for each frame in turn, on one thread, so it may keep state.
 _UNDER_WAY = 12
 _GPU_START_SECONDS = 1.0
 _GPU_SECONDS_A_FRAME = 0.002
+"""Of one core's time, to send and fetch it. The codecs keep the others busy meanwhile."""
 
 
 class _Frame(NamedTuple):
@@ -65,20 +67,28 @@ def transcode(
             step, ferry = make_step(device), Ferry(device)
         writer = Writer(draft.name, MUXERS[target.suffix.lower()], reader, quality)
 
+        @_on_frames
         def send(frame: _Frame) -> Any:
             return ferry.send(reader.pixels_of(frame.decoded))
 
+        @_on_frames
         def compute(frame: _Frame) -> Any:
             with naming(source):
                 return step(frame.payload, frame.decoded.time - reader.start)
 
+        @_on_frames
         def fetch(frame: _Frame) -> Any:
-            pixels, decoded = ferry.fetch(frame.payload), frame.decoded
-            start = decoded.time - reader.start
+            pixels = ferry.fetch(frame.payload)
+            return pixels, writer.frame_of(pixels, frame.decoded)
+
+        @_on_frames
+        def show(frame: _Frame) -> Any:
+            (pixels, converted), decoded = frame.payload, frame.decoded
             if watch:
+                start = decoded.time - reader.start
                 shown = decoded.duration * (decoded.time_base or 0) or 1 / reader.rate
                 watch(pixels, start, start + float(shown))
-            return writer.frame_of(pixels, decoded)
+            return converted
 
         def write(item: Any) -> Any:
             writer.write(item.payload if isinstance(item, _Frame) else item)
@@ -90,7 +100,7 @@ def transcode(
 
         items = (_Frame(i, None) if isinstance(i, av.VideoFrame) else i for i in reader.items)
         try:
-            overlap(items, [*map(_on_frames, (send, compute, fetch)), write], _UNDER_WAY, note)
+            overlap(items, [send, compute, fetch, show, write], _UNDER_WAY, note, [send, fetch])
             approve()
             writer.finish()
         finally:
@@ -109,11 +119,13 @@ def _on_frames(stage: Callable[[_Frame], Any]) -> Callable[[Any], Any]:
 
 
 def _quickest_device(reader: Reader, make_step: Callable[[str], Step]) -> str:
-    step, pixels = make_step("cpu"), reader.pixels_of(reader.first)
+    step = make_step("cpu")
+    with as_a_task():  # as the stream's own conversions are, which will reuse this one's plan
+        pixels = reader.pixels_of(reader.first)
     step(pixels, 0.0)  # compiles
     start = time.perf_counter()
     step(pixels, 0.0)
-    saved = time.perf_counter() - start - _GPU_SECONDS_A_FRAME
+    saved = time.perf_counter() - start - _GPU_SECONDS_A_FRAME / (os.cpu_count() or 1)
     if saved * reader.seconds * reader.rate < _GPU_START_SECONDS:
         return "cpu"
     return best_device()

@@ -1,6 +1,7 @@
 """Decoding a video's pictures, and passing its sound and subtitles along undecoded."""
 
 import itertools
+import threading
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -90,7 +91,7 @@ class Reader:
         self.bits = max(each.bits for each in item.format.components)
         self.is_deep, self.was_resized = self.bits > 8, False
         self._has_alpha = any(each.is_alpha for each in item.format.components[1:])
-        self._reformatter = VideoReformatter()
+        self._reformatter, self._reformatting = VideoReformatter(), threading.Lock()
 
     def close(self) -> None:
         self.container.close()
@@ -140,11 +141,13 @@ class Reader:
                 raise FileError("video with transparency is not supported")
             width, height = self.first.width, self.first.height
             differs = (frame.width, frame.height) != (width, height)
-            self.was_resized |= differs
+            if differs:
+                self.was_resized = True
             if differs or not yuv.is_planar(frame):
                 is_yuv = yuv.is_known(frame.colorspace) and not is_rgb(frame)
                 shallow, deep = ("yuv444p", "yuv444p16le") if is_yuv else ("rgb24", "rgb48le")
                 layout = deep if self.is_deep else shallow
-                frame = self._reformatter.reformat(frame, width, height, layout)
+                with self._reformatting:
+                    frame = self._reformatter.reformat(frame, width, height, layout)
         pixels = frame.to_ndarray() if frame.format.is_rgb else yuv.to_rgb(frame)
         return turned(pixels, self.orientation)
