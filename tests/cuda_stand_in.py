@@ -45,7 +45,7 @@ def _require(condition, status):
         raise _Refused(status)
 
 
-def _ptx(text):
+def ptx_of(text):
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, 2, [b"-arch=compute_90", b"--minimal"])
     assert not status, text
@@ -67,7 +67,7 @@ def _laid_out(space, ptx):
 class _Function:
     def __init__(self, kernel, text, gpu):
         self.kernel, self.gpu, self.program = kernel, gpu, simulator._Program(kernel, cuda.LIMITS)
-        ptx = cache.fetch(f"ptx\n{text}", lambda: _ptx(text)).decode()
+        ptx = cache.fetch(f"ptx\n{text}", lambda: ptx_of(text)).decode()
         self.entry, listed = re.search(r"\.entry (\w+)\((.*?)\)", ptx, re.S).groups()
         self.places = _laid_out("param", listed)
         self.may_start_early = "griddepcontrol.wait" in ptx and "ld.global.nc" not in ptx

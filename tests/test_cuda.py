@@ -1,5 +1,8 @@
 """CUDA: compiling needs no GPU; streams, graphs and memory need a real one."""
 
+import dataclasses
+
+import cuda_stand_in
 import numpy as np
 import pytest
 import reference
@@ -10,6 +13,7 @@ import tilewise as tw
 from tilewise.runtime import nvrtc
 from tilewise.runtime.cuda import LIMITS
 
+EARLY = dataclasses.replace(LIMITS, has_early_starts=True)
 _LONG_WAIT = 200_000_000  # clock cycles
 
 
@@ -17,6 +21,24 @@ _LONG_WAIT = 200_000_000  # clock cycles
 def test_the_source_compiles(name):
     for step in plan_for(LIMITS, *SAMPLES[name]).kernels:
         assert nvrtc.compile_cubin(step.source("cuda").text, "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", ["gaussian", "state", "scan", "matmul", "iterate"])
+def test_a_kernel_that_starts_early_waits_and_keeps_its_loads_in_order(name):
+    for step in plan_for(EARLY, *SAMPLES[name]).kernels:
+        source = step.source("cuda")
+        ptx = cuda_stand_in.ptx_of(source.text).decode()
+        assert source.starts_early == ("griddepcontrol.wait" in ptx) == (name != "matmul")
+        assert not (source.starts_early and "ld.global.nc" in ptx)
+
+
+def test_only_a_table_that_threads_index_apart_is_read_as_memory():
+    def source(function, *args):
+        return plan_for(LIMITS, function, args, {}).steps[0].source("cuda").text
+
+    img = np.zeros((64, 64), "u1")
+    assert "in_memory" in source(tw.lookup, np.zeros(256, "f4"), img)
+    assert "in_memory" not in source(tw.correlate, img, np.ones((15, 15), "f4"))
 
 
 def test_the_source_compiles_for_the_oldest_gpus():
@@ -88,6 +110,24 @@ def test_a_first_call_can_be_captured_in_a_graph(torch, rng):
     tensor.copy_(torch.tensor(img))
     graph.replay()
     assert_close(result.cpu(), reference.gaussian(reference.gaussian(img, 7), 80))
+
+
+def test_each_kernel_sees_all_that_came_before_it(torch):
+    """Kernels start early, whether they follow ours, PyTorch's, a copy or a fill."""
+    moved = tw.stencil(lambda img: img[37, 101] + 1, mode="wrap", dtype=np.int32)
+    img, graph = torch.zeros(256, 512, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+
+    def add_five():
+        img.copy_(moved(moved(moved(img) + 1).clone()))
+        img.add_(moved(torch.empty_like(img).zero_()))
+
+    for _ in range(500):
+        add_five()
+    with torch.cuda.graph(graph):
+        add_five()
+    for _ in range(500):
+        graph.replay()
+    assert (img == 5000).all()
 
 
 def test_state_a_host_table_and_a_long_scan_can_be_captured(torch):

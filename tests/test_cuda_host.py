@@ -135,3 +135,11 @@ def test_frames_travel_through_pinned_memory(driver):
     for gain in (1, 2, 3):
         assert_array_equal(ferry.fetch(doubled(ferry.send(IMAGE * gain))), IMAGE * gain * 2)
     assert len(driver.pinned) == 1
+
+
+def test_dropped_blocks_are_reused_and_few_are_kept(driver, monkeypatch):
+    monkeypatch.setattr(cuda, "_SPARE_BYTES", 10_000)
+    device = tw.asarray([0], "cuda").device
+    for size in range(1024, 8192, 512):
+        assert len({device.allocate(size).address for _ in range(3)}) == 1
+        assert sum(device._spare) <= 10_000

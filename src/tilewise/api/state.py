@@ -59,9 +59,5 @@ def state(
     if target is CPU and pitch * element.size % _ALIASING == 0 and math.prod(own) > _CACHE_WAYS:
         pitch += 3 * CACHE_LINE // element.size
     strides = *(each * pitch for each in c_strides(own)), *c_strides(pixels)
-    made = Array.empty(target, (*own, *pixels), element, strides=strides)
-    if target is CPU:
-        np.asarray(made).fill(0)
-    else:
-        target.write(made.memory.address, np.zeros(made.shape, element.numpy))
-    return made
+    memory = target.zeros(math.prod(own) * pitch * element.size)
+    return Array(target, memory, (*own, *pixels), element, strides)

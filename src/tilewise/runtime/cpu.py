@@ -21,7 +21,7 @@ from tilewise.runtime.device import (
     Source,
     Stream,
 )
-from tilewise.runtime.host_memory import Scratch, aligned
+from tilewise.runtime.host_memory import Scratch, aligned, zeroed
 from tilewise.runtime.team import TEAM
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(
@@ -115,6 +115,9 @@ class CpuDevice(Device):
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
         return aligned(size)
+
+    def zeros(self, size: int) -> Memory:
+        return zeroed(size)
 
     def write(self, address: int, source: HostArray, stream: Stream = 0) -> None:
         ctypes.memmove(address, source.ctypes.data, source.nbytes)

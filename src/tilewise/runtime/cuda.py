@@ -216,6 +216,13 @@ class CudaDevice(Device):
         address = (0 if stream else self._spare.pop(size, 0)) or self._from_pool(size, stream)
         return Memory(address, _Allocation(self, size, address, stream))
 
+    def zeros(self, size: int) -> Memory:
+        memory = self.allocate(size)
+        with self.current():
+            driver.call("cuMemsetD8Async", Handle(memory.address), 0, Handle(size), None)
+        self.wait()
+        return memory
+
     def _from_pool(self, size: int, stream: Stream) -> int:
         while size <= self._memory_bytes:  # `ctypes` would wrap a size that is past 64 bits
             with self.current(), contextlib.suppress(OutOfMemoryError):

@@ -106,6 +106,9 @@ class Device(abc.ABC):
         self.write(memory.address, source, stream)
         return memory
 
+    def zeros(self, size: int) -> Memory:
+        return self.copy_of(np.zeros(size, np.uint8))
+
     def constant(self, source: HostArray) -> Memory:
         """`copy_of`, for an array that is only read, on any stream and by any captured graph."""
         return self.copy_of(source)

@@ -88,6 +88,11 @@ def aligned(size: int) -> Memory:
     return _results.take(size, size + size // 8) if size >= _MAPPED_AFRESH else _aligned(size)
 
 
+def zeroed(size: int) -> Memory:
+    """The system clears each page when it is first used, so the unused ones cost nothing."""
+    return _aligned(size, np.zeros)
+
+
 def host_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     size = math.prod(shape) * dtype.itemsize
     if not _MAPPED_AFRESH <= size <= _Pool.LARGEST:
@@ -135,7 +140,7 @@ class Scratch:
     def address(self, size: int) -> int:
         if size > self._size:
             # Zeroed, because stray subnormals in a margin would slow the arithmetic.
-            self._size, self._memory = size, _aligned(size, np.zeros)
+            self._size, self._memory = size, zeroed(size)
         address: int = self._memory.address
         return address
 
