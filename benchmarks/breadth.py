@@ -49,6 +49,9 @@ CASES = {
 }
 
 
+_image = functools.lru_cache(maxsize=1)(common.image)
+
+
 def by_opencv(work, case, img):
     import cv2
 
@@ -79,7 +82,7 @@ def on_the_cpu(work, case, ours):
     import scipy.ndimage
     from cpu import milliseconds
 
-    img = case.view(common.image(case.shape, case.dtype))
+    img = case.view(_image(case.shape, case.dtype))
     theirs = by_opencv(work, case, img) or by_arrays(work, case, np, scipy.ndimage)
     copy = functools.partial(np.copyto, *np.ones((2, (img.nbytes + ours(img).nbytes) // 2), "u1"))
     calls = [functools.partial(each, img) for each in (ours, theirs) if each]
@@ -92,7 +95,7 @@ def on_the_cpu(work, case, ours):
 def on_cuda(work, case, ours):
     import cupy
     import cupyx.scipy.ndimage
-    from gpu import inputs, microseconds
+    from gpu import copy_of, inputs, microseconds
 
     images = [case.view(each) for each in inputs(case.shape, case.dtype)]
     theirs = by_arrays(work, case, cupy, cupyx.scipy.ndimage)
@@ -100,7 +103,7 @@ def on_cuda(work, case, ours):
     return (
         microseconds(ours, images),
         theirs and microseconds(theirs, images, 3, 3),
-        microseconds(cupy.copy, as_large),
+        microseconds(copy_of, as_large),
     )
 
 
@@ -115,7 +118,7 @@ def main(device):
             CATALOGUE[name], case, ours
         )
         compared = (f"{peer:.0f}", f"{peer / mine:.1f}x") if peer else ("none", "")
-        common.row(label, f"{mine:.0f}", *compared, f"{mine / floor:.1f}")
+        common.row(label, f"{mine:.1f}", *compared, f"{mine / floor:.1f}")
         ratios += [peer / mine] if peer else []
         lost += bool(peer) and mine > max(peer, 1.25 * floor)
     print(

@@ -174,7 +174,7 @@ CATALOGUE = {
     "lookup": Work(
         lambda img, layout, mode: tw.lookup(CURVE, img, layout=layout),
         lambda on, img: (
-            on.xp.interp(img, on.xp.arange(256), on.curve)
+            on.xp.interp(on.xp.ascontiguousarray(img), on.xp.arange(256), on.curve)
             if img.dtype.kind == "f"
             else on.curve[on.xp.minimum(img, 255)]
         ),

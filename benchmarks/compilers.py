@@ -1,12 +1,11 @@
 """Users' stencils under tilewise, JAX and Halide: python benchmarks/compilers.py DEVICE [words]
 
 All three compile the same Python, on a 2000x3000 image with its edge repeated, and their results
-are compared. Halide runs on the CPU, with the quicker of two of its automatic schedulers.
+are compared. Halide takes the quicker of two of its automatic schedulers.
 """
 
 import functools
 import importlib.resources
-import math
 import sys
 import warnings
 from types import SimpleNamespace
@@ -56,7 +55,8 @@ def by_jax(pipeline):
     return jax.jit(functools.partial(pipeline, maths))
 
 
-def by_halide(pipeline, img, scheduler):
+def by_halide(pipeline, img, scheduler, on_cuda=False):
+    """Gives a call. On CUDA its arrays stay on the device, and its result is a `Buffer`."""
     import halide as hl
 
     warnings.filterwarnings("ignore", "The floating-point value")  # that 0.1 becomes a float32
@@ -94,11 +94,18 @@ def by_halide(pipeline, img, scheduler):
     library = next(importlib.resources.files(hl).glob(f"lib*/*_{scheduler.lower()}.so"))
     hl.load_plugin(str(library))
     whole, target = hl.Pipeline(last), hl.get_host_target()
-    whole.apply_autoscheduler(target, hl.AutoschedulerParams(scheduler))
+    options = {"experimental_gpu_schedule": "1"} if on_cuda and "Mulla" in scheduler else {}
+    target = hl.Target("host-cuda-cuda_capability_86") if on_cuda else target
+    whole.apply_autoscheduler(target, hl.AutoschedulerParams(scheduler, options))
     compiled, dtype = (
         whole.compile_to_callable([source], target),
         np.asarray(hl.Buffer(last.type(), [1])).dtype,
     )
+
+    if on_cuda:
+        given, made = hl.Buffer(img), hl.Buffer(np.empty(SHAPE, dtype))
+        given.set_host_dirty()
+        return lambda: (compiled(given, made), made)[1]
 
     def run():
         result = np.empty(SHAPE, dtype)
@@ -122,17 +129,30 @@ def on_the_cpu(pipeline, img):
 
 
 def on_cuda(pipeline, img):
-    """JAX has its own stream, so both are timed from the host, over many queued calls."""
-    there = jax.device_put(img)
-    ours, theirs, held = by_tilewise(pipeline), by_jax(pipeline), tw.asarray(img, "cuda")
-    assert np.isclose(theirs(there), ours(held), atol=1e-4).mean() > 0.99
+    """Each has its own stream, so all are timed from the host, over many queued calls."""
+    there, held = jax.device_put(img), tw.asarray(img, "cuda")
+    ours, theirs = by_tilewise(pipeline), by_jax(pipeline)
+    halides = [by_halide(pipeline, img, each, True) for each in ("Mullapudi2016", "Li2018")]
+    buffers = [call() for call in halides]
+    for each in buffers:
+        each.copy_to_host()
+    for result in (theirs(there), *buffers):
+        assert np.isclose(np.asarray(result), ours(held), atol=1e-4).mean() > 0.99
 
-    def microseconds(call, given, wait):
-        wait(call(given))
-        return common.seconds_once(lambda: wait([call(given) for _ in range(200)][-1])) * 5e3
+    def microseconds(call, wait):
+        def run(calls=100):
+            for _ in range(calls - 1):
+                call()
+            wait(call())
 
-    mine, floor = (microseconds(f, held, lambda _: held.device.wait()) for f in (ours, COPY))
-    return mine, microseconds(theirs, there, jax.block_until_ready), math.inf, floor
+        run(2)
+        return min(common.seconds_once(run) for _ in range(2)) * 1e4
+
+    mine, floor = (
+        microseconds(functools.partial(f, held), lambda _: held.device.wait()) for f in (ours, COPY)
+    )
+    halide = min(microseconds(each, lambda made: made.device_sync()) for each in halides)
+    return mine, microseconds(lambda: theirs(there), jax.block_until_ready), halide, floor
 
 
 COPY = tw.fuse(lambda img: img)
@@ -144,7 +164,7 @@ def main(device):
     for name in common.chosen(names):
         img = common.image(SHAPE, PIPELINES[names[name]])
         mine, *peers, floor = (on_cuda if device == "cuda" else on_the_cpu)(names[name], img)
-        times = (f"{each:.0f}" if each < math.inf else "none" for each in (mine, *peers))
+        times = (f"{each:.0f}" for each in (mine, *peers))
         common.row(name, *times, f"{min(peers) / mine:.1f}x", f"{floor:.0f}")
 
 

@@ -15,8 +15,10 @@ import numpy as np
 from common import heading, image, row
 
 import tilewise as tw
+from tilewise.media.devices import best_device
+from tilewise.media.video import yuv
 
-FRAMES, ROUNDS = 240, 3
+FRAMES, ROUNDS, LOOPS = 240, 3, 8
 
 # Both use the encoder's settings that the command uses.
 TRANSCODE = """
@@ -42,6 +44,13 @@ MOTION_WITH_OPENCV = TRANSCODE.format(
     imports="import cv2; model = cv2.createBackgroundSubtractorMOG2()",
     step="frame = av.VideoFrame.from_numpy_buffer("
     'model.apply(frame.to_ndarray(format="rgb24")), "gray")',
+)
+# Masks take longer to encode than the video. These were found beforehand.
+MASKS_ALONE = TRANSCODE.format(
+    imports="import itertools, numpy\n"
+    'masks = itertools.cycle(numpy.load(sys.argv[1] + ".npy", "r"))',
+    step="time, frame = (frame.pts, frame.time_base), "
+    'av.VideoFrame.from_numpy_buffer(next(masks), "yuv420p"); frame.pts, frame.time_base = time',
 )
 
 
@@ -81,14 +90,42 @@ def passers_by():
         yield picture
 
 
-def seconds(*words):
-    """The median, after a run that fills the caches."""
+def looped(path):
+    """The same packets, `LOOPS` times over."""
+    longer = path.with_stem("longer")
+    with av.open(longer, "w") as target:
+        stream = None
+        for loop in range(LOOPS):
+            with av.open(path) as source:
+                (own,) = source.streams.video
+                stream = stream or target.add_stream_from_template(own)
+                for packet in (each for each in source.demux(own) if each.size):
+                    packet.pts, packet.dts = (
+                        t + loop * own.duration for t in (packet.pts, packet.dts)
+                    )
+                    packet.stream = stream
+                    target.mux(packet)
+    return longer
+
+
+def masks_of(path):
+    """As planes for the encoder."""
+    model, planes = tw.MOG2(), np.full((FRAMES, 1620, 1920), 128, np.uint8)
+    levels = np.rint(np.linspace(16, 235, 256)).astype(np.uint8)
+    with av.open(path) as source:
+        for frame, room in zip(source.decode(video=0), planes, strict=True):
+            room[:1080] = tw.lookup(levels, model.apply(yuv.to_rgb(frame)))
+    return planes
+
+
+def seconds(*words, rounds=ROUNDS):
+    """The median, after a run that fills the caches unless there is only one."""
     times = []
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + (rounds > 1)):
         start = time.perf_counter()
         subprocess.run([sys.executable, *map(str, words)], check=True)
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return statistics.median(times[-rounds:])
 
 
 def main():
@@ -113,14 +150,19 @@ def main():
         ):
             taken = seconds(*words, clip, clip.with_stem("out"))
             row(f"{FRAMES} frames of 1080p: {label}", f"{taken:.2f}")
-        events = "--events", street.with_suffix(".csv")
-        for label, words in (
-            ("decoding and encoding alone", ("-c", CODECS_ALONE)),
-            ("motion", ("-m", "tilewise", "motion", "--device", device, *events)),
-            ("the same loop with OpenCV's MOG2", ("-c", MOTION_WITH_OPENCV)),
-        ):
-            taken = seconds(*words, street, clip.with_stem("out"))
-            row(f"{FRAMES} frames of 1080p from a still camera: {label}", f"{taken:.2f}")
+        motion = "-m", "tilewise", "motion", "--events", street.with_suffix(".csv"), "--device"
+        longer, masks = looped(street), masks_of(street)
+        seconds(*motion, best_device(), street, clip.with_stem("out"), rounds=1)  # compiles
+        for video, frames, rounds in ((street, FRAMES, ROUNDS), (longer, FRAMES * LOOPS, 1)):
+            np.save(f"{video}.npy", masks)
+            for label, words in (
+                ("decoding and encoding alone", ("-c", CODECS_ALONE)),
+                ("decoding it and encoding its masks", ("-c", MASKS_ALONE)),
+                ("motion", (*motion, device)),
+                ("the same loop with OpenCV's MOG2", ("-c", MOTION_WITH_OPENCV)),
+            ):
+                taken = seconds(*words, video, clip.with_stem("out"), rounds=rounds)
+                row(f"{frames} frames of 1080p from a still camera: {label}", f"{taken:.2f}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import tilewise as tw
 _SETS = 6  # in rotation, so that the L2 cache does not hold them
 
 
+@functools.lru_cache(maxsize=1)
 def inputs(shape, dtype):
     first = cupy.asarray(common.image(shape, dtype))
     return [cupy.roll(first, shift, 0) for shift in range(_SETS)]
@@ -23,7 +24,9 @@ def inputs(shape, dtype):
 def microseconds(call, images, calls=24, rounds=5):
     """Median device time. The calls queue behind a sleep, so the host is never waited for."""
     call(images[0])
-    times = []
+    cupy.cuda.runtime.deviceSynchronize()
+    once = common.seconds_once(lambda: (call(images[0]), cupy.cuda.runtime.deviceSynchronize()))
+    calls, times = 1 if once > 0.01 else calls, []
     for _ in range(rounds):
         start, end, results = cupy.cuda.Event(), cupy.cuda.Event(), [None] * _SETS
         torch.cuda._sleep(10_000_000)
@@ -38,7 +41,7 @@ def microseconds(call, images, calls=24, rounds=5):
     return float(np.median(times))
 
 
-def _copy(img):
+def copy_of(img):
     out = cupy.empty_like(img)
     out.data.copy_from_device_async(img.data, img.nbytes)
     return out
@@ -100,7 +103,7 @@ def filters():
     for name in common.chosen(WORK):
         dtype, channels, ours = WORK[name]
         images = inputs(UHD + channels, dtype)
-        mine, copy = microseconds(ours, images), microseconds(_copy, images)
+        mine, copy = microseconds(ours, images), microseconds(copy_of, images)
         peer, who = fastest(peers_for(name), images)
         uneven = microseconds(ours, inputs(ODD + channels, dtype))
         cost = uneven / math.prod(ODD) / (mine / math.prod(UHD))

@@ -47,7 +47,7 @@ def on_a_gpu(img, size):
     from gpu import microseconds
 
     calls = [functools.partial(tw.median, size=size, mode="nearest")]
-    if size <= 51 or img.dtype != "f4":  # it has no quick way with floats
+    if size <= 13 or img.dtype == "u1":  # otherwise it sorts each window, for many seconds
         calls.append(functools.partial(filters.median, footprint=cupy.ones((size, size), bool)))
     return [microseconds(call, [cupy.asarray(img)], calls=2, rounds=3) / 1e3 for call in calls]
 

@@ -89,7 +89,7 @@ def on_cuda():
     from gpu import inputs, microseconds
 
     def tensors(shape, dtype):
-        return [torch.from_dlpack(each) for each in inputs(shape, dtype)]
+        return [torch.from_dlpack(each).clone() for each in inputs(shape, dtype)]
 
     common.heading("scan", "tilewise, µs", "PyTorch, µs", "ratio", "copy, µs")
     for name in common.chosen(SCANS):
