@@ -92,18 +92,25 @@ def on_the_cpu(work, case, ours):
     return mine * 1e3, peer and peer[0] * 1e3, floor * 1e3
 
 
+@functools.cache
+def floor_on_cuda(moved):
+    import cupy
+    from gpu import copy_of, microseconds
+
+    return microseconds(copy_of, [cupy.ones(moved // 2, "u1") for _ in range(6)])
+
+
 def on_cuda(work, case, ours):
     import cupy
     import cupyx.scipy.ndimage
-    from gpu import copy_of, inputs, microseconds
+    from gpu import inputs, microseconds
 
     images = [case.view(each) for each in inputs(case.shape, case.dtype)]
     theirs = by_arrays(work, case, cupy, cupyx.scipy.ndimage)
-    as_large = [cupy.ones((img.nbytes + ours(img).nbytes) // 8, "f4") for img in images]
     return (
-        microseconds(ours, images),
+        microseconds(ours, images, rounds=3),
         theirs and microseconds(theirs, images, 3, 3),
-        microseconds(copy_of, as_large),
+        floor_on_cuda(images[0].nbytes + ours(images[0]).nbytes),
     )
 
 
@@ -117,8 +124,8 @@ def main(device):
         mine, peer, floor = (on_cuda if device == "cuda" else on_the_cpu)(
             CATALOGUE[name], case, ours
         )
-        compared = (f"{peer:.0f}", f"{peer / mine:.1f}x") if peer else ("none", "")
-        common.row(label, f"{mine:.1f}", *compared, f"{mine / floor:.1f}")
+        compared = (f"{peer:.1f}", f"{peer / mine:.1f}x") if peer else ("none", "")
+        common.row(label, f"{mine:.1f}", *compared, f"{mine / floor:.2f}")
         ratios += [peer / mine] if peer else []
         lost += bool(peer) and mine > max(peer, 1.25 * floor)
     print(

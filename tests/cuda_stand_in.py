@@ -255,6 +255,8 @@ class Driver:
         self.seen_by_host |= self.idle(stream).clock
 
     def _cuCtxSynchronize(self):
+        if any(getattr(each, "graph", None) is not None for each in self.objects.values()):
+            self.faults.append("a capture was invalidated")
         made = [number for number, each in self.objects.items() if isinstance(each, _Stream)]
         for stream in (0, *(each for each in made if self.objects[each].gpu == self.gpu)):
             self._cuStreamSynchronize(stream)
@@ -408,4 +410,4 @@ def installed():
         yield driver
         gc.collect()
         for gpu in gpus():  # what is dropped later must not reach a real driver
-            gpu.release = lambda block: None
+            gpu.pool.release = lambda block: None

@@ -112,6 +112,20 @@ def test_a_first_call_can_be_captured_in_a_graph(torch, rng):
     assert_close(result.cpu(), reference.gaussian(reference.gaussian(img, 7), 80))
 
 
+def test_arrays_may_be_dropped_during_a_capture(torch):
+    tensor, graph = torch.ones(64, 96, device="cuda"), torch.cuda.CUDAGraph()
+    ours = [tw.asarray(np.ones(9, "f4"), "cuda") for _ in range(3)]
+    held = [torch.from_dlpack(ours[0]), *ours]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        held.append(tw.asarray(tensor + 1))
+    del ours
+    with torch.cuda.graph(graph):
+        held.clear()
+        result = tw.dilate(tensor, 3)
+    graph.replay()
+    assert (result == 1).all()
+
+
 def test_each_kernel_sees_all_that_came_before_it(torch):
     """Kernels start early, whether they follow ours, PyTorch's, a copy or a fill."""
     moved = tw.stencil(lambda img: img[37, 101] + 1, mode="wrap", dtype=np.int32)

@@ -8,7 +8,7 @@ from test_arrays import Foreign
 
 import tilewise as tw
 from tilewise.api.streaming import Ferry
-from tilewise.runtime import cuda
+from tilewise.runtime import cuda, cuda_memory
 
 IMAGE = np.random.default_rng(0).integers(0, 99, (20, 36), np.int32)
 
@@ -97,6 +97,16 @@ def test_memory_that_dlpack_shared_is_not_reused_under_its_reader(driver, cupy):
     assert_array_equal(doubled(Foreign(tw.asarray(IMAGE, "cuda"))), IMAGE * 2)
 
 
+def test_shared_memory_that_is_dropped_in_a_capture_is_freed_after_it(driver, cupy):
+    result = doubled(tw.asarray(IMAGE, "cuda"))
+    capsule, before = result.__dlpack__(), driver.free_bytes
+    with cupy.cuda.get_current_stream(0).capture():
+        del result, capsule
+    assert driver.free_bytes == before
+    tw.asarray(np.zeros(67, np.int8), "cuda")
+    assert driver.free_bytes > before
+
+
 def test_a_constant_may_be_on_the_gpu(cupy):
     @tw.fuse
     def scaled(img, gains: tw.Const):
@@ -138,8 +148,8 @@ def test_frames_travel_through_pinned_memory(driver):
 
 
 def test_dropped_blocks_are_reused_and_few_are_kept(driver, monkeypatch):
-    monkeypatch.setattr(cuda, "_SPARE_BYTES", 10_000)
+    monkeypatch.setattr(cuda_memory, "_SPARE_BYTES", 10_000)
     device = tw.asarray([0], "cuda").device
     for size in range(1024, 8192, 512):
         assert len({device.allocate(size).address for _ in range(3)}) == 1
-        assert sum(device._spare) <= 10_000
+        assert sum(device.pool.spare) <= 10_000

@@ -1,13 +1,12 @@
 """Moving arrays between devices and libraries."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tilewise.errors import ArgumentError, DeviceError
+from tilewise.errors import ArgumentError
 from tilewise.runtime.array import Array, c_strides
 from tilewise.runtime.cpu import CPU
 from tilewise.runtime.device import Device, HostArray, Memory
@@ -137,12 +136,6 @@ def asarray(source: Any, device: Any = None) -> Array:
     if not isinstance(array, Array):
         array, stream = _alias(array)
         target.order(stream, 0)
-    if may_be_reused or stream:
-        weakref.finalize(array, _hold_until_idle, target, array.memory).atexit = False
+    if may_be_reused or stream:  # its lender may hand it out again, under a kernel of ours
+        weakref.finalize(array, target.hold_until_idle, array.memory).atexit = False
     return array
-
-
-def _hold_until_idle(device: Device, memory: Memory) -> None:
-    """Its lender may hand it out again on a stream of its own, under a kernel of ours."""
-    with contextlib.suppress(DeviceError):
-        device.wait()

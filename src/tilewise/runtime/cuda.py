@@ -8,18 +8,18 @@ import hashlib
 import itertools
 import os
 import struct
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tilewise.errors import DeviceError, OutOfMemoryError
+from tilewise.errors import DeviceError
 from tilewise.ir.counts import round_up
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.packing import packing
 from tilewise.runtime import cache, nvrtc
 from tilewise.runtime import cuda_driver as driver
 from tilewise.runtime.cuda_driver import Handle
+from tilewise.runtime.cuda_memory import Pool
 from tilewise.runtime.device import (
     Device,
     Dispatch,
@@ -44,11 +44,8 @@ LIMITS = GpuLimits(
 
 _MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
 _CORES, _CORE_THREADS, _MAJOR, _MINOR = 16, 39, 75, 76  # CUdevice_attribute
-_RELEASE_THRESHOLD = 4  # CUmemPool_attribute
 _LOCAL_BYTES, _REGISTERS = 3, 4  # CUfunction_attribute
-_SPARE_BYTES, _MOST_SPARES = 256 << 20, 32
 _FILLER_BYTES = 96 << 20
-_KEPT_IN_POOL = 1 << 30
 _NO_TIMING = 2
 _NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
@@ -148,18 +145,6 @@ def compiled(key: str, architecture: str, generate: Generate) -> bytes:
     return cache.fetch(f"{nvrtc.version()} {architecture}\n{key}", compile_it)
 
 
-class _Allocation:
-    shared = False
-    """Whether another library has seen it, and may be using it on a stream of its own."""
-
-    def __init__(self, device: "CudaDevice", size: int, address: int, stream: Stream) -> None:
-        self.device, self.size, self.address, self.stream = device, size, address, stream
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not finalizing() and not _forked:
-            self.device.release(self)
-
-
 class CudaDevice(Device):
     language = "cuda"
 
@@ -170,9 +155,7 @@ class CudaDevice(Device):
         driver.call("cuDeviceGetName", model, len(model), self._handle)
         self.model = model.value.decode()
         cores, major, minor = map(self.attribute, (_CORES, _MAJOR, _MINOR))
-        self._memory_bytes = driver.fetch("cuDeviceTotalMem_v2", self._handle)
-        self._spare: dict[int, int] = {}
-        """By size, the addresses of blocks that the default stream has dropped."""
+        self.pool = Pool(self._handle, index, self.current)
         self._constants: dict[bytes, Memory] = {}
         self.architecture = f"sm_{major}{minor}"
         self.limits = dataclasses.replace(
@@ -200,21 +183,11 @@ class CudaDevice(Device):
             if before and is_other:  # a thread that had none keeps ours, as with CUDA's runtime
                 driver.call("cuCtxSetCurrent", Handle(before))
 
-    @functools.cached_property
-    def _pool(self) -> Handle:
-        properties = (ctypes.c_int * 22)(1, 0, 1, self._handle)  # pinned, on this device
-        pool = Handle(driver.fetch("cuMemPoolCreate", properties))
-        kept = ctypes.c_uint64(_KEPT_IN_POOL)
-        driver.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(kept))
-        return pool
-
     def load(self, key: str, entry: str, generate: Generate) -> Program:
         return _Program(self, compiled(key, self.architecture, generate), entry)
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
-        size = max(round_up(size, 16), 16)
-        address = (0 if stream else self._spare.pop(size, 0)) or self._from_pool(size, stream)
-        return Memory(address, _Allocation(self, size, address, stream))
+        return self.pool.allocate(size, stream)
 
     def zeros(self, size: int) -> Memory:
         memory = self.allocate(size)
@@ -222,16 +195,6 @@ class CudaDevice(Device):
             driver.call("cuMemsetD8Async", Handle(memory.address), 0, Handle(size), None)
         self.wait()
         return memory
-
-    def _from_pool(self, size: int, stream: Stream) -> int:
-        while size <= self._memory_bytes:  # `ctypes` would wrap a size that is past 64 bits
-            with self.current(), contextlib.suppress(OutOfMemoryError):
-                return driver.fetch(
-                    "cuMemAllocFromPoolAsync", Handle(size), self._pool, Handle(stream)
-                )
-            if not self._drop_spare():
-                break
-        raise OutOfMemoryError(f"{self} has no room for {size:,} more bytes")
 
     @functools.cached_property
     def _side_stream(self) -> Stream:
@@ -247,34 +210,13 @@ class CudaDevice(Device):
         return self._constants[key]
 
     def is_capturing(self, stream: Stream) -> bool:
-        status = ctypes.c_int()
-        if stream:  # the default stream cannot be, and asking may fail
-            with self.current():
-                driver.call("cuStreamIsCapturing", Handle(stream), ctypes.byref(status))
-        return bool(status.value)
+        if not stream:  # the default stream cannot be, and asking may fail
+            return False
+        with self.current():
+            return driver.is_capturing(stream)
 
-    def release(self, block: _Allocation) -> None:
-        # A loop of calls takes back what it has just dropped, with no call to the driver.
-        spare, address = self._spare, block.address
-        reusable = not block.shared and block.stream == 0 and block.size <= _SPARE_BYTES
-        if not (reusable and spare.setdefault(block.size, address) == address):
-            self._free(address, block.stream, block.shared)
-        while len(spare) > _MOST_SPARES or sum(spare) > _SPARE_BYTES:
-            self._drop_spare()
-
-    def _drop_spare(self) -> bool:
-        """Frees the oldest, if there is one."""
-        for size in [*self._spare][:1]:
-            if address := self._spare.pop(size, 0):  # another thread may have taken it
-                self._free(address, 0)
-            return True
-        return False
-
-    def _free(self, address: int, stream: Stream, is_shared: bool = False) -> None:
-        with contextlib.suppress(DeviceError), self.current():
-            if is_shared:
-                driver.call("cuCtxSynchronize")
-            driver.call("cuMemFreeAsync", Handle(address), Handle(stream))
+    def hold_until_idle(self, memory: Memory) -> None:
+        self.pool.outside_captures(functools.partial(super().hold_until_idle, memory))
 
     def write(self, address: int, source: HostArray, stream: Stream = 0) -> None:
         self._copy("cuMemcpyHtoDAsync_v2", address, source.ctypes.data, source.nbytes, stream)

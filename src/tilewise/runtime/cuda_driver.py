@@ -61,3 +61,9 @@ def fetch(name: str, *args: Any, kind: Callable[[], Any] = Handle) -> int:
     result = kind()
     call(name, ctypes.byref(result), *args)
     return result.value or 0
+
+
+def is_capturing(stream: int) -> bool:
+    status = ctypes.c_int()
+    call("cuStreamIsCapturing", Handle(stream), ctypes.byref(status))
+    return bool(status.value)

@@ -1,12 +1,14 @@
 """What every back end provides."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewise.errors import DeviceError
 from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.limits import Limits
 
@@ -116,6 +118,11 @@ class Device(abc.ABC):
     def is_capturing(self, stream: Stream) -> bool:
         """Whether launches on `stream` are being recorded, to be run later."""
         return False
+
+    def hold_until_idle(self, memory: Memory) -> None:
+        """Keeps lent memory alive until the default stream is done with it."""
+        with contextlib.suppress(DeviceError):
+            self.wait()
 
     def order(self, first: Stream, then: Stream) -> None:  # noqa: B027
         """Makes later work on `then` wait for the work already on `first`."""
