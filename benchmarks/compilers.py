@@ -4,8 +4,10 @@ All three compile the same Python, on a 2000x3000 image with its edge repeated, 
 are compared. Halide takes the quicker of two of its automatic schedulers.
 """
 
+import contextlib
 import functools
 import importlib.resources
+import math
 import sys
 import warnings
 from types import SimpleNamespace
@@ -56,7 +58,6 @@ def by_jax(pipeline):
 
 
 def by_halide(pipeline, img, scheduler, on_cuda=False):
-    """Gives a call. On CUDA its arrays stay on the device, and its result is a `Buffer`."""
     import halide as hl
 
     warnings.filterwarnings("ignore", "The floating-point value")  # that 0.1 becomes a float32
@@ -102,14 +103,13 @@ def by_halide(pipeline, img, scheduler, on_cuda=False):
         np.asarray(hl.Buffer(last.type(), [1])).dtype,
     )
 
-    if on_cuda:
-        given, made = hl.Buffer(img), hl.Buffer(np.empty(SHAPE, dtype))
-        given.set_host_dirty()
-        return lambda: (compiled(given, made), made)[1]
+    given = hl.Buffer(img)
+    given.set_host_dirty()
 
     def run():
         result = np.empty(SHAPE, dtype)
-        compiled(img, result)
+        compiled(given, made := hl.Buffer(result))
+        made.copy_to_host()
         return result
 
     return run
@@ -129,30 +129,28 @@ def on_the_cpu(pipeline, img):
 
 
 def on_cuda(pipeline, img):
-    """Each has its own stream, so all are timed from the host, over many queued calls."""
+    """Each has its own stream, and Halide copies its result back, so kernels alone are timed."""
+    import halide
+    from torch import profiler
+
     there, held = jax.device_put(img), tw.asarray(img, "cuda")
     ours, theirs = by_tilewise(pipeline), by_jax(pipeline)
-    halides = [by_halide(pipeline, img, each, True) for each in ("Mullapudi2016", "Li2018")]
-    buffers = [call() for call in halides]
-    for each in buffers:
-        each.copy_to_host()
-    for result in (theirs(there), *buffers):
-        assert np.isclose(np.asarray(result), ours(held), atol=1e-4).mean() > 0.99
+    expected = np.asarray(ours(held))
 
-    def microseconds(call, wait):
-        def run(calls=100):
-            for _ in range(calls - 1):
-                call()
-            wait(call())
+    def microseconds(call, expected=expected, calls=5):
+        assert np.isclose(np.asarray(call()), expected, atol=1e-4).mean() > 0.99
+        with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as trace:
+            for _ in range(calls):
+                np.asarray(call())
+        kernels = (each for each in trace.events() if not each.name.startswith("Memcpy"))
+        return sum(each.device_time for each in kernels) / calls
 
-        run(2)
-        return min(common.seconds_once(run) for _ in range(2)) * 1e4
-
-    mine, floor = (
-        microseconds(functools.partial(f, held), lambda _: held.device.wait()) for f in (ours, COPY)
-    )
-    halide = min(microseconds(each, lambda made: made.device_sync()) for each in halides)
-    return mine, microseconds(lambda: theirs(there), jax.block_until_ready), halide, floor
+    halides = []
+    for scheduler in ("Mullapudi2016", "Li2018"):
+        with contextlib.suppress(halide.HalideError):  # some of their kernels cannot be launched
+            halides.append(microseconds(by_halide(pipeline, img, scheduler, on_cuda=True)))
+    mine, peer = microseconds(lambda: ours(held)), microseconds(lambda: theirs(there))
+    return mine, peer, min(halides, default=math.inf), microseconds(lambda: COPY(held), img)
 
 
 COPY = tw.fuse(lambda img: img)

@@ -12,6 +12,7 @@ from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Loop, Op, node
 from tilewise.ir.folds import find_folds
+from tilewise.ir.kernel import Buffer
 from tilewise.ir.stages import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.traverse import loop_parts, loop_result, walk
 from tilewise.lower.borders import fold, fold_element, fold_rarely
@@ -292,12 +293,18 @@ class BlockEvaluator(abc.ABC):
 
 
 def look_up(signature: Signature, table: Table, dtype: DType, indices: Sequence[Expr]) -> Expr:
+    extents = (signature.numbers[e.attr] if e.op == "uniform" else e for e in table.shape)
+    return entry_of(signature.tables[table], table, [*extents], dtype, indices)
+
+
+def entry_of(
+    buffer: Buffer, table: Table, extents: Sequence[Expr], dtype: DType, indices: Sequence[Expr]
+) -> Expr:
     # Clamped here, not by range at trace time: pixels of an overhanging block hold anything.
     flat = build.const(0, table.shape[0].dtype)
-    for index, extent in zip(indices, table.shape, strict=True):
-        extent = signature.numbers[extent.attr] if extent.op == "uniform" else extent
+    for index, extent in zip(indices, extents, strict=True):
         flat = build.add(build.mul(flat, extent), build.clamp(index, 0, build.sub(extent, 1)))
-    return loaded_as(kernel.load(signature.tables[table], flat), table.dtype, dtype)
+    return loaded_as(kernel.load(buffer, flat), table.dtype, dtype)
 
 
 def rank_of(row: Expr, element: Expr) -> Rank:

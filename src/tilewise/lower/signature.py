@@ -32,6 +32,12 @@ def stored_type(dtype: DType) -> DType:
     return U8 if dtype is BOOL else dtype
 
 
+def buffer_for(table: Table) -> Buffer:
+    if table.by_value:
+        return Buffer(table.name, stored_type(table.dtype), "constant", table.length)
+    return Buffer(table.name, stored_type(table.dtype), "device")
+
+
 class Signature:
     """Parameters come in the order: addresses, numbers, tables by value, then sizes."""
 
@@ -53,12 +59,7 @@ class Signature:
             image: self._array(image, form, image in group.targets)
             for image, form in zip((*group.inputs, *group.targets), variant.forms, strict=True)
         }
-        self.tables: dict[Table, Buffer] = {
-            table: Buffer(table.name, stored_type(table.dtype), "constant", table.length)
-            if table.by_value
-            else Buffer(table.name, stored_type(table.dtype), "device")
-            for table in group.tables
-        }
+        self.tables = {table: buffer_for(table) for table in group.tables}
         self.numbers: dict[Uniform, Expr] = {
             each: build.variable(each.name, each.dtype, bounds=each.bounds)
             for each in group.uniforms

@@ -34,6 +34,8 @@ _FEWEST_VECTORS = 8
 _MANY_ROWS = 256
 """So many short rows are worth a kernel with short vectors. Fewer share one that has masks."""
 _SMALLEST_TASK, _LARGEST_TASK = 50_000, 30_000_000
+_ROW_START = 32
+"""What each row costs besides its pixels. Like the tasks, it is in operations on vectors."""
 _TASKS_PER_THREAD = 6
 
 
@@ -198,7 +200,8 @@ def _tasks_and_threads(
     group: Group, geometry: Geometry, lanes: int, threads: int
 ) -> tuple[int, int]:
     per_pixel = sum(work_of(phase).operations + 4 * len(phase.values) for phase in group.phases)
-    total = per_pixel * geometry.row_length * geometry.height * geometry.layers // lanes
+    per_row = per_pixel * geometry.row_length // lanes + _ROW_START
+    total = per_row * geometry.height * geometry.layers
     threads = max(1, min(threads, total // _SMALLEST_TASK))
     # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
     largest = _SMALLEST_TASK if any(map(_may_run_long, group.phases)) else _LARGEST_TASK

@@ -26,6 +26,8 @@ WIDEST_MARGIN = Halo(12, 12, 160, 160)
 _WIDEST_INLINED_MARGIN = 1
 _MOST_CODE = 3300
 """Operations in a kernel's blocks, those for the edges included. Compile time follows from it."""
+_MOST_WORK_TO_RESTAGE = 200
+"""Operations a pixel. More than these hide the cost of unaligned stores."""
 _BLOCKS_KEPT = 4
 _LARGEST_BLOCK = 256
 _LARGE_IMAGE = 1 << 19
@@ -133,6 +135,7 @@ def candidates(
     # Through WebGPU, only pixels that share a word repay a tile for the output.
     widest = 2 if isinstance(limits, WgslLimits) else 8
     ragged = any(not form.aligned and each.dtype.size <= widest for each, form in targets)
+    ragged &= sum(work_of(phase).operations for phase in group.phases) <= _MOST_WORK_TO_RESTAGE
     reaches = any(any(halo_of(read)) for phase in group.phases for read in phase.array_reads)
     found: list[tuple[GpuSchedule, Estimate]] = []
     for inputs, outputs in itertools.product(

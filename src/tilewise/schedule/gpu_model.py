@@ -23,29 +23,29 @@ from tilewise.schedule.schedules import Block, GpuSchedule
 class Constants(NamedTuple):
     """In cycles of one core."""
 
-    instruction: float = 0.219
+    instruction: float = 0.222
     """To issue one for a SIMD group."""
-    cache_line: float = 1.01
-    memory_byte: float = 0.043
-    cache_byte: float = 0.0152
-    array_line: float = 1.1
-    stored_sector: float = 1.02
-    memory_wait: float = 160
-    load_wait: float = 8.96
-    dependent_instruction: float = 5.96
-    phase: float = 154
-    edge: float = 4.1
-    row_start: float = 46
+    cache_line: float = 0.953
+    memory_byte: float = 0.0376
+    cache_byte: float = 0.012
+    array_line: float = 1.31
+    stored_sector: float = 0.878
+    memory_wait: float = 209
+    load_wait: float = 7.64
+    dependent_instruction: float = 5.58
+    phase: float = 216
+    edge: float = 2.73
+    row_start: float = 50.6
     """What starting on another row of an array costs memory, in bytes."""
-    tail: float = 0.44
-    drain: float = 0.658
-    crowd: float = 0.0249
+    tail: float = 0.519
+    drain: float = 0.699
+    crowd: float = 0.0423
     """What each barrier costs, as a share of the time, with 256 threads to wait for."""
-    inlining: float = 0.101
+    inlining: float = 0.089
     """Likewise, the choices among neighbours that stages in registers make at the edges."""
-    access: float = 24
+    access: float = 26.8
     """What each access by a SIMD group costs memory, in bytes: wide ones use it better."""
-    sharpness: float = 3.69
+    sharpness: float = 4.4
 
 
 CONSTANTS = Constants()
@@ -77,7 +77,7 @@ class BlockCost(NamedTuple):
     array_loads: float
     array_stores: float
     array_lines: float
-    """Those of `cache_lines` that are loaded from arrays."""
+    """Those of `cache_lines` that it loads from arrays, less the ones that it has just loaded."""
 
 
 def block_cost(
@@ -121,7 +121,7 @@ def block_cost(
             instructions += times * (loads * setup + elements * unpacking)
             lines += times * loads * per_load
             array_loads += times * loads * (not image.values)
-            array_lines += times * loads * per_load * (not image.values)
+            array_lines += times * (chunks if wide else loads) * per_load * (not image.values)
             registers += min(elements / (shape.rows + each.halo.rows), 24) + min(loads * 2, 24) * (
                 not image.values
             )

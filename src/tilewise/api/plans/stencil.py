@@ -14,6 +14,7 @@ from tilewise.ir.reductions import Sink
 from tilewise.ir.stages import Graph
 from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import stencil as gpu_stencil
+from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.signature import Signature
 from tilewise.runtime.device import Dispatch
 from tilewise.runtime.workers import thread_count
@@ -108,7 +109,7 @@ def on_a_gpu(
     signature = Signature(group, variant)
     rows, columns = schedule.tile
     grid = ceiling(geometry.row_length, columns), ceiling(geometry.height, rows), geometry.layers
-    parameters = (*signature.parameters, *gpu_stencil.FIRST_GROUP)
+    parameters = (*signature.parameters, *FIRST_GROUP)
     return StencilStep(
         group.name,
         f"{schedule!r}\n{variant}\n{group.text}",

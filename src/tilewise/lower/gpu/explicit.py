@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import I32
-from tilewise.ir import build, kernel, routine
+from tilewise.ir import build, routine
 from tilewise.ir.annotations import LaunchShape, Subscript
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import (
@@ -36,12 +36,12 @@ from tilewise.ir.statements import (
     variables_read,
 )
 from tilewise.ir.tidy import tidy
-from tilewise.lower.blocks import loaded_as
+from tilewise.lower.blocks import entry_of
 from tilewise.lower.gpu import simd
-from tilewise.lower.gpu.stencil import FIRST_GROUP
 from tilewise.lower.gpu.tiles import address, copy_tile
+from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.routines import RoutineLowering
-from tilewise.lower.signature import stored_type
+from tilewise.lower.signature import buffer_for, stored_type
 
 
 class Lowered(NamedTuple):
@@ -132,13 +132,8 @@ class _Lowering(RoutineLowering):
         if expr.op != "table":
             return super().expanded(expr)
         table: Table = expr.attr
-        if table not in self.tables:
-            place = ("constant", table.length) if table.by_value else ("device", 0)
-            self.tables[table] = Buffer(table.name, stored_type(table.dtype), *place)  # type: ignore[arg-type]
-        flat = build.const(0)
-        for index, extent in zip(expr.args, table.shape, strict=True):
-            flat = build.add(build.mul(flat, extent), build.clamp(index, 0, extent.attr - 1))
-        return loaded_as(kernel.load(self.tables[table], flat), table.dtype, expr.dtype)
+        buffer = self.tables.setdefault(table, buffer_for(table))
+        return entry_of(buffer, table, table.shape, expr.dtype, expr.args)
 
     def block(self, body: Sequence[Step]) -> None:
         tiles_pending = False

@@ -25,8 +25,6 @@ from tilewise.schedule.halos import Halo, halo_of, union
 from tilewise.schedule.regions import goes_down, is_long_column
 from tilewise.schedule.schedules import Block, GpuSchedule
 
-__all__ = ["FIRST_GROUP", "lower"]
-
 
 def lower(group: Group, schedule: GpuSchedule, signature: Signature, limits: GpuLimits) -> Kernel:
     tiling = Tiling(group, schedule, signature, limits)
