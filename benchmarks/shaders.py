@@ -111,7 +111,7 @@ def main():
                 row(name, form, "no GPU", error)
             else:
                 row(
-                    name, form, f"{microseconds(gpu, [make() for _ in range(SETS)], 50):.1f}", error
+                    name, form, f"{microseconds(gpu, [make() for _ in range(SETS)], 15):.1f}", error
                 )
 
 

@@ -23,7 +23,7 @@ class WgslLimits(GpuLimits):
     """Whether two threads may store to different lanes of one vector."""
     has_fma: bool = False
     """Whether `fma` rounds once, and so can correct a rough quotient or square root."""
-    core_bytes: int = 96 << 10
+    core_bytes: int = 48 << 10
     """The threadgroup memory that a core seems to share out: fitted to an H100 through Vulkan."""
     most_iterations: int = 0
     """If not 0, the driver silently ends a thread's loops once they add up to this many turns."""

@@ -55,6 +55,9 @@ _CORE_THREADS, _CORE_GROUPS, _CORE_BYTES = 2048, 32, 227 << 10
 _MOST_REGISTERS = 200
 _STAGE_PATH = 60
 """A stage of a sink and the shuffles before it, as instructions that a thread waits for."""
+_SHARE_OF_PATH = 0.7
+"""`dependent_instruction` also stands for the registers that a long block takes. Those do not
+limit WebGPU, where threadgroup memory runs out first."""
 _EXTRACTING = 4
 """The instructions to take a narrow element from its word, where it cannot be loaded alone."""
 _HALF_RATE = 1.6
@@ -294,8 +297,11 @@ def estimate(
         sum(each.dtype.size * each.planes for each in side) for side in (group.inputs, group.stored)
     )
     registers = max(cost.registers for cost in costs)
-    core_bytes = limits.core_bytes if isinstance(limits, WgslLimits) else _CORE_BYTES
-    room = max(core_bytes // (threadgroup_bytes(group, regions) + 1024), 1)
+    taken = threadgroup_bytes(group, regions)
+    room = _CORE_BYTES // (taken + 1024)
+    if isinstance(limits, WgslLimits):
+        room, path = limits.core_bytes // max(taken, 1), path * _SHARE_OF_PATH
+        room = room if room > 2 else 1  # two hide too little of each other's waits
     return Estimate(
         instructions,
         at_edges,
@@ -313,6 +319,6 @@ def estimate(
         interleave * (len(costs) < len(group.phases)),
         registers,
         schedule.threads,
-        min(room, _CORE_GROUPS, _CORE_THREADS // schedule.threads),
+        min(max(room, 1), _CORE_GROUPS, _CORE_THREADS // schedule.threads),
         max(size.layers * across * down / limits.cores, 1),
     )
