@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from tilewise.ir.counts import ceiling, power_above, round_up
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.wgsl import WgslLimits
+from tilewise.schedule.block_costs import BlockCost, block_cost
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Variant, restaged
-from tilewise.schedule.gpu_model import LONG_SIDE, BlockCost, Estimate, Size, block_cost, estimate
+from tilewise.schedule.gpu_model import LONG_SIDE, Estimate, Size, estimate
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of
 from tilewise.schedule.reductions import plainest, tile_unit

@@ -9,7 +9,7 @@ from tilewise.ir import verify
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.packing import scratch_offsets
 from tilewise.runtime.device import Device
-from tilewise.schedule import gpu_model
+from tilewise.schedule.block_costs import bank_conflict
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.regions import regions_of, threadgroup_bytes
@@ -130,7 +130,7 @@ def _on_a_gpu(step: StencilStep, schedule: GpuSchedule, device: Device) -> Itera
     yield from _threadgroups(step, threadgroup_bytes(group, regions))
     ways = max(
         (
-            gpu_model.bank_conflict(each.image, regions[phase].block)
+            bank_conflict(each.image, regions[phase].block)
             for phase in regions
             for each in work_of(phase).sources
             if group.phase_of.get(each.image) in regions

@@ -1,0 +1,147 @@
+"""What one register block of a GPU stencil kernel takes: instructions, accesses and registers."""
+
+import math
+from typing import NamedTuple
+
+from tilewise.ir.limits import GpuLimits
+from tilewise.ir.reductions import Sink
+from tilewise.ir.stages import Image
+from tilewise.ir.wgsl import WgslLimits
+from tilewise.schedule.cost import covered, work_of
+from tilewise.schedule.geometry import CHUNK, Form, Variant
+from tilewise.schedule.groups import Group, Phase
+from tilewise.schedule.reductions import funnel_for, tile_unit
+from tilewise.schedule.regions import goes_down, is_long_column
+from tilewise.schedule.schedules import Block
+
+_BLOCK_OVERHEAD, _CELL_OVERHEAD = 30, 10
+_EXTRACTING = 4
+"""The instructions to take a narrow element from its word, where it cannot be loaded alone."""
+_HALF_RATE = 1.6
+"""Integer minima, maxima and comparisons issue at half the rate of float arithmetic."""
+
+
+class BlockCost(NamedTuple):
+    """Of one block for each thread of a SIMD group."""
+
+    instructions: float
+    cache_lines: float
+    stored_sectors: float
+    registers: float
+    array_loads: float
+    array_stores: float
+    array_lines: float
+    """Those of `cache_lines` that it loads from arrays, less the ones that it has just loaded."""
+
+
+def block_cost(
+    group: Group,
+    phase: Phase,
+    block: Block,
+    inlined: tuple[Phase, ...],
+    variant: Variant,
+    limits: GpuLimits,
+) -> BlockCost:
+    interleave, wide = variant.interleave, block.columns % CHUNK == 0
+    forms = dict(zip((*group.inputs, *group.targets), variant.forms, strict=True))
+    instructions, lines, registers, array_loads = float(_BLOCK_OVERHEAD), 0.0, 28.0, 0.0
+    array_lines = 0.0
+    for each in (*inlined, phase):
+        work, shape = work_of(each), block
+        if each is not phase:
+            margin = group.margins[each].in_elements(interleave)
+            shape = Block(block.rows + margin.rows, block.columns + margin.columns)
+        together = 2 if work.pairs and limits.has_paired_extremes and shape.columns % 2 == 0 else 1
+        slowness = _HALF_RATE if work.pairs else 1
+        instructions += work.in_block(shape, interleave) * slowness / together
+        held_rows = shape.rows if work.has_loops else min(shape.rows, each.halo.rows + 1)
+        words = max(work.element_size // 4, 1)
+        registers += words * work.live * held_rows * shape.columns / together
+        for image, offsets, times in work.sources:
+            if image.values and inlined:
+                continue
+            elements = covered(offsets, shape, interleave)
+            chunks = covered(offsets, shape, interleave, CHUNK) + (shape != block) * shape.rows
+            loads, per_load, setup = _access(image, forms.get(image), block, elements, chunks)
+            if not image.values and goes_down(group, phase, variant):
+                per_load = _lines(block.rows * image.planes * image.dtype.size) + 0.5
+            unpacking = 1.7 * (image.dtype.size < 4) + 1.5 * (together > 1 and bool(image.values))
+            folds_rows = not (image.values or inlined) and is_long_column(phase, block)
+            setup += 3 * (
+                folds_rows and not (wide and image.dtype.size < 4 and not forms[image].aligned)
+            )
+            is_extracted = isinstance(limits, WgslLimits) and image.dtype.size < 4 and not wide
+            setup += _EXTRACTING * is_extracted
+            instructions += times * (loads * setup + elements * unpacking)
+            lines += times * loads * per_load
+            array_loads += times * loads * (not image.values)
+            array_lines += times * (chunks if wide else loads) * per_load * (not image.values)
+            registers += min(elements / (shape.rows + each.halo.rows), 24) + min(loads * 2, 24) * (
+                not image.values
+            )
+    sectors, array_stores, elements = 0.0, 0.0, block.rows * block.columns
+    for image in group.stored if phase is group.phases[-1] else phase.images:
+        stores, per_store, _ = _access(image, forms.get(image), block, elements, elements / CHUNK)
+        if image in forms and wide and image.dtype.size < 4 and not forms[image].aligned:
+            stores = min(stores + 4 * block.rows, elements)
+        instructions += image.planes * (stores + elements * (image.dtype.size < 4))
+        array_stores += image.planes * stores * (image in forms)
+        lines += image.planes * stores * per_store
+        sectors += image.planes * stores * min(per_store * 4, 32) * (image in forms)
+    if group.sink and phase is group.phases[-1]:
+        combining, exchanges = _sink_cost(group.sink, block)
+        instructions, lines = instructions + combining, lines + exchanges
+    accesses = array_loads, array_stores, array_lines
+    return BlockCost(instructions, lines, sectors, registers, *accesses)
+
+
+def _sink_cost(sink: Sink, block: Block) -> tuple[float, float]:
+    """The instructions for a block, and its shuffles and accesses of threadgroup memory."""
+    grain, lanes, stages = funnel_for(sink, tile_unit(sink, block), block)
+    words = len(sink.monoid.identity) * sink.monoid.dtype.size / 4
+    partials = math.prod(block) / math.prod(grain)
+    exchanges = words * partials * (math.log2(lanes) + 1 + bool(stages) / lanes)
+    finishing = _CELL_OVERHEAD * (
+        math.prod(block) / (sink.rows * sink.columns) if stages else partials
+    )
+    return words * math.prod(block) + 3 * exchanges + finishing, exchanges
+
+
+def _words_a_read(tile: Image, block: Block) -> int:
+    chunk = min(CHUNK * tile.dtype.size, 16) if block.columns % CHUNK == 0 else tile.dtype.size
+    return max(chunk // 4, 1)
+
+
+def bank_conflict(tile: Image, block: Block) -> int:
+    """How many turns the 32 banks take when threads side by side each read their block's start."""
+    apart = max(block.columns * tile.dtype.size // 4, 1)
+    return max(math.gcd(apart, 32) // _words_a_read(tile, block), 1)
+
+
+def _lines(apart: int) -> float:
+    """The cache lines in one access by a SIMD group whose threads are so many bytes apart."""
+    return min(max(apart / 4, 1), 32)
+
+
+def _access(
+    image: Image, form: Form | None, block: Block, elements: float, chunks: float
+) -> tuple[float, float, float]:
+    """How many accesses, the cache lines or bank cycles of each, and the instructions for each."""
+    size, wide = image.dtype.size, block.columns % CHUNK == 0
+    if form is None:
+        return (
+            chunks if wide else elements,
+            _words_a_read(image, block) * bank_conflict(image, block),
+            1,
+        )
+    if form.period:
+        return block.rows * form.period, 1, 4
+    apart = form.step or abs(form.spacing)
+    if not apart:
+        return elements, 32 if form.is_transposed else 16, 3
+    span = _lines(block.columns * apart * size) + 0.5 * (not form.aligned)
+    if form.step is None:
+        return elements, span, 2
+    if wide and form.aligned:
+        return chunks, span, 2.5
+    return (chunks * 1.7, span, 2.5) if wide and size < 4 else (elements, span, 2)
