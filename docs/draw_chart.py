@@ -5,14 +5,14 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 DOCS = Path(__file__).resolve().parent
-SERIES = {"CUDA": ("H100", "#2a6fdb"), "CPU": ("two CPU cores", "#d9730d")}
+SERIES = {"CUDA": ("H100", "#2a6fdb"), "the CPU": ("two CPU cores", "#d9730d")}
 LEFT, TOP, ROW, UNIT, LONGEST = 215, 50, 32, 55, 7
 
 
 def ratios(section):
     """Those of the first table under a heading, but for users' own stencils."""
     page = (DOCS / "performance.md").read_text("utf-8")
-    table = re.search(r"(?m)(^\|.*\n)+", page.partition(f"\n## {section}\n")[2])[0]
+    table = re.search(r"(?m)(^\|.*\n)+", page.partition(f"\n## Filters on {section}\n")[2])[0]
     rows = re.findall(r"(?m)^\| (?!own)([^|]+) \|.*\| ([\d.]+)x \|", table)
     return {name: float(ratio) for name, ratio in rows}
 
