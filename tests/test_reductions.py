@@ -1,5 +1,6 @@
 """`tile_reduce` and `reduce` against NumPy, on and around the boundaries of tiles and kernels."""
 
+import itertools
 import math
 
 import hypothesis
@@ -91,6 +92,14 @@ def test_any_axes_of_any_view(data):
     axes = tuple(data.draw(st.sets(st.integers(0, x.ndim - 1))))
     op = data.draw(st.sampled_from(["xor", last_nonzero]))
     assert_same(tw.reduce(x, op, axes, identity=_IDENTITY.get(op)), numpy_reduce(x, op, axes))
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("step", [1, -1])
+def test_each_axis_of_a_turned_or_reversed_colour_image(rng, order, step):
+    x = rng.integers(0, 256, (190, 301, 3), np.uint8)[..., ::step].transpose(order)
+    for axis in range(3):
+        assert_same(tw.reduce(x, "sum", axis), x.sum(axis, np.uint64))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ Pointwise work does not care which axis is which, so axes are sorted and merged 
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from tilewise.api.plans.axes import Axis, axes_in, merged, runs_of
@@ -93,10 +94,13 @@ def for_vectors(
     """`order`, slowest first, unless its last axis is better moved before the next ones."""
     axes = axes_in(grid, (each.strides for each in arrays.values()))
     runs, sizes = runs_of(axes, order), merged(axes, order)
-    if len(runs) < 2 or not _is_better_outside(sizes[-1], sizes[-2], limits):
+    if len(runs) < 2:
         return [*order]
-    is_one_run = len({number in reduced for number in runs[-2]}) == 1
-    moved = (*runs[-1], *runs[-2]) if is_one_run else ()
+    is_reduced = runs[-2][-1] in reduced
+    beside = [*takewhile(lambda number: (number in reduced) == is_reduced, runs[-2][::-1])][::-1]
+    if not _is_better_outside(sizes[-1], merged(axes, beside)[0], limits):
+        return [*order]
+    moved = (*runs[-1], *beside)
     return [*(number for number in order if number not in moved), *moved]
 
 

@@ -112,7 +112,7 @@ class _Passes:
             left[axis] = 1 if cell is None else tile and tile // cell
         self.tiles = self._needed(left)
         is_only, self.is_first, self.is_done = self.is_first, False, not self.tiles
-        if self.is_done and (last := self.ending.within(sink, is_only)):
+        if self.is_done and (last := self.ending.within(sink, is_only, order)):
             target, sink = last
         else:
             name, channels = f"{self.operation.results[0].name}_parts", group.outputs[-1].channels

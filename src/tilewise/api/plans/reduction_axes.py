@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tilewise.api.plans.axes import axes_in, runs_of
+from tilewise.api.plans.chains import SHORT_ROW
 from tilewise.api.plans.choices import Choices
 from tilewise.api.plans.placements import Placement, geometry_of
 from tilewise.api.plans.planner import Planner
@@ -103,12 +104,13 @@ class Pass:
         self.length = part if part and part > 1 else self.length
 
     def launch(self, planner: Planner, group: Group) -> None:
-        limits, channels, extent = self.limits, self.channels, self.extent
+        limits, channels, inner, extent = self.limits, self.channels, self.inner, self.extent
         target, on_a_gpu = planner.placement(group.targets[-1]), isinstance(limits, GpuLimits)
         apart = target.strides[self.run[0]] if self.is_cut else None
-        if channels > 1 and (target.strides[self.inner[0]] != 1 or apart not in (None, channels)):
-            channels = 0
-        beside = self.inner if channels else self._last_joined(self.inner, target)
+        if channels > 1 and (target.strides[inner[0]] != 1 or apart not in (None, channels)):
+            # The channels go their own ways. A CPU's lanes are then better along the run.
+            channels, inner = (0, inner) if on_a_gpu or self.length < SHORT_ROW else (1, [])
+        beside = inner if channels else self._last_joined(inner, target)
         outer = [axis for axis in self.kept if axis not in beside]
         lines = self._last_joined(outer, target)
         is_tiled = self._lie_end_to_end(lines, channels, target, planner.general)

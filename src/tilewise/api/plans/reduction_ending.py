@@ -7,17 +7,19 @@ from collections.abc import Sequence
 
 from tilewise.api.plans.planner import Planner
 from tilewise.api.plans.reading import copy_of
+from tilewise.api.plans.transposing import SHORTEST_SIDE, copy_across, laid_out
 from tilewise.dtypes import F32, F64, I32, I64, DType
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.limits import GpuLimits
 from tilewise.ir.reductions import Reduction, Sink
-from tilewise.ir.stages import Axis, Image, Uniform
+from tilewise.ir.stages import CHANNEL, Axis, Image, Uniform
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.groups import Group
 
 _NEEDS_A_GRID = ("read", "read_at", "table", "position", "extent", "loop")
 _WHOLE_FLOATS = 1 << 24
+_WORTH_TURNING = 1 << 15
 
 
 class Ending:
@@ -31,6 +33,7 @@ class Ending:
             for _ in range(self.result.planes)
         ]
         self.is_written = False
+        self.turn: tuple[int, int] | None = None
 
     @functools.cached_property
     def tail(self) -> Group:
@@ -84,12 +87,26 @@ class Ending:
             for each in self.tail.outputs
         )
 
-    def within(self, sink: Sink, is_only: bool) -> tuple[Image, Sink] | None:
-        """The last pass's target and finished sink, if that can do all that is left."""
+    def _turn(self, order: Sequence[int]) -> tuple[int, int] | None:
+        """The quickest axis in `order` and in the outputs, if a CPU had better transpose them."""
+        place = self.planner.placement(self.tail.targets[0])
+        if isinstance(self.planner.limits, GpuLimits) or math.prod(place.shape) < _WORTH_TURNING:
+            return None
+        axes = [axis for axis in order if place.shape[axis] != 1]
+        along, across = axes[-1], min(axes, key=lambda axis: abs(place.strides[axis]))
+        is_large = min(place.shape[along], place.shape[across]) >= SHORTEST_SIDE
+        return (along, across) if along != across and is_large and CHANNEL not in axes else None
+
+    def within(self, sink: Sink, is_only: bool, order: Sequence[int]) -> tuple[Image, Sink] | None:
+        """The last pass's target and finished sink, if that can do all that is left.
+
+        The pass takes the axes in `order`, slowest first.
+        """
+        self.turn = self._turn(order)
         tail, is_tiled = self.tail, any(self.operation.tiles.values())
         plain = not any(each.op in _NEEDS_A_GRID for each in walk(tail.phases[0].values))
         counts_later = self.operation.averages and is_tiled and not is_only
-        if len(tail.targets) > 1 or not plain or counts_later:
+        if len(tail.targets) > 1 or not plain or counts_later or self.turn:
             return None
         own = build.variable("count", I32 if math.prod(self.extents) <= I32.limits[1] else I64)
         count = self._count_by_position() if self.operation.averages and not is_only else own
@@ -99,6 +116,10 @@ class Ending:
 
     def apart(self, totals: Image) -> None:
         """In a launch of its own, unless the last pass has done it."""
+        if self.turn:
+            turned = laid_out(self.planner, totals, self.planner.shapes.grid(totals), *self.turn)
+            copy_across(self.planner, totals, turned, *self.turn)
+            totals = turned
         if not self.is_written:
             self._launch(copy_of(totals).values, self._count_by_position())
 

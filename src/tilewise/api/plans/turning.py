@@ -18,9 +18,10 @@ class Turning:
 
     def __init__(self, planner: Planner, grid: Shape, along: int, across: int) -> None:
         self._planner = planner
-        spare = [axis for axis in AXES if axis not in (along, across)]
-        others = [ROW if axis in (along, across) else axis for axis in range(CHANNEL, len(grid))]
-        self._order = (spare[0], along, across, *others)
+        spare = (axis for axis in AXES if axis not in (along, across))
+        depth, rest = next(spare), range(CHANNEL, len(grid))
+        others = [next(spare) if axis in (along, across) else axis for axis in rest]
+        self._order = (depth, along, across, *others)
         self.grid = self._turned(grid)
 
     def _turned(self, by_axis: Sequence[int]) -> Shape:
