@@ -36,6 +36,13 @@ def test_lookup_is_clamped_indexing(device, rng, length, entries, indices):
     np.testing.assert_array_equal(result, table[index.astype(int).clip(0, length - 1)])
 
 
+@pytest.mark.parametrize("shape", [(3, 40, 6), (2, 3, 20, 40)])
+def test_no_view_of_an_index_needs_a_layout(device, rng, shape):
+    table, index = random_image(rng, 256, "u1"), random_image(rng, shape, "u1")
+    for view in (index[..., ::-1], index[:, ::2], np.asfortranarray(index)):
+        np.testing.assert_array_equal(tw.lookup(table, view, device=device), table[view])
+
+
 def test_a_float_index_interpolates(device, rng):
     table, index = random_image(rng, 50, "u1"), random_image(rng, (9, 40, 3)) * 50
     assert_close(tw.lookup(table, index, device=device), np.interp(index, range(50), table))

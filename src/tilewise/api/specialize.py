@@ -147,7 +147,8 @@ class Specializer:
                     keywords.dtype,
                     F64 if wide else F32,
                     next(each for each in _AXIS_BOUNDS if each >= longest),
-                    arrangement.suits_alike(images),
+                    # How the arrays lie in memory has no say in whether a layout is needed.
+                    arrangement.suits_alike({} if doubt else images),
                     unroll_budget=unroll_budget,
                 )
                 kinds = self._kinds(given, views, arrangement, doubt is not None)

@@ -21,7 +21,7 @@ from tilewise.api.plans.steps import Operand, Plan, Repeat, Step, Swaps, launche
 from tilewise.dtypes import I32, DType
 from tilewise.ir.expr import Expr
 from tilewise.ir.iteration import new_counter
-from tilewise.ir.limits import GpuLimits, Limits
+from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
 from tilewise.ir.reductions import Sink
 from tilewise.ir.shapes import Shapes, changed
 from tilewise.ir.stages import CHANNEL, Graph, Image, Operation, Shape, Table, Uniform
@@ -243,11 +243,13 @@ class Planner:
         usual = self.geometry(arrays, grid, group.centred)
         if self.general:
             return group, usual
-        if group.is_pointwise and usual.row_length < SHORT_ROW:
+        step = abs(usual.strides[arrays[-1]].column)
+        is_scattered = isinstance(self.limits, CpuLimits) and step > self.limits.most_interleaved
+        if group.is_pointwise and (is_scattered or usual.row_length < SHORT_ROW):
             joined = in_long_rows(
                 grid, {each: self.placement(each) for each in arrays}, self.limits
             )
-            if joined.row_length > usual.row_length:
+            if is_scattered or joined.row_length > usual.row_length:
                 return dataclasses.replace(group, rank=1 if joined.height == 1 else 2), joined
         is_batch_of_signals = group.rank == 1 and usual.height == 1 < usual.batch[-1]
         reads = (read for reads in group.stages.values() for read in reads)
