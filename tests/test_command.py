@@ -113,6 +113,12 @@ def test_arrays_take_a_layout():
     np.testing.assert_array_equal(np.load("out.npy"), tw.gaussian(volume, 1, layout="DHW"))
 
 
+def test_run_gives_the_image_to_the_first_argument_that_is_not_set():
+    assert "--set table=" in fails("run", "lookup", "in.png", "out.png")
+    succeeds("run", "lookup", "in.png", "out.png", "--set", f"table={[*range(255, -1, -1)]}")
+    np.testing.assert_array_equal(tw.imread("out.png"), 255 - tw.imread("in.png"), strict=True)
+
+
 def test_run_applies_a_users_function():
     image = tw.imread("in.png")
     succeeds("run", "effects.py:invert", "in.png", "out.png")

@@ -1,5 +1,6 @@
 """`tilewise run`."""
 
+import inspect
 from functools import partial
 from typing import Annotated
 
@@ -30,6 +31,14 @@ def run(
         raise tw.ArgumentTypeError(f"{function} needs @tw.stencil or @tw.fuse above it")
     if "device" in arguments:
         raise tw.ArgumentError("choose the device with --device, not with --set")
-    loaded.bind([None], arguments)  # a wrong name is said once, not for each file
+    before = []  # such as `lookup`'s table
+    for name in inspect.signature(loaded).parameters:
+        if name in arguments:
+            before.append(arguments.pop(name))
+        elif loaded.definition.role(name) == "table":
+            raise tw.ArgumentError(f"{function} needs its table, as in --set {name}=[0,1,4]")
+        else:
+            break
+    loaded.bind([*before, None], arguments)  # a wrong name is said once, not for each file
     transparency = alpha.kept if keep_alpha else alpha.filtered
-    return Effect(partial(loaded, **arguments), transparency, saturates=False)
+    return Effect(partial(loaded, *before, **arguments), transparency, saturates=False)
