@@ -94,7 +94,7 @@ def test_any_axes_of_any_view(data):
     assert_same(tw.reduce(x, op, axes, identity=_IDENTITY.get(op)), numpy_reduce(x, op, axes))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
 @pytest.mark.parametrize("step", [1, -1])
 def test_each_axis_of_a_turned_or_reversed_colour_image(rng, order, step):
     x = rng.integers(0, 256, (190, 301, 3), np.uint8)[..., ::step].transpose(order)
