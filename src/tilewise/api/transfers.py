@@ -53,11 +53,10 @@ def check_writable(given: Any, borrowed: Borrowed, subject: str) -> None:
 
 def _alias(array: Any) -> tuple[Array, int]:
     """The same memory as a `tw.Array`, and the stream on which it is up to date."""
-    framework = FRAMEWORKS[type(array)]
-    view, address = framework.view(array), framework.probe(array)[1]
+    view, address = view_of(array), address_of(array)
     alias = Array(view.device, Memory(address, array), view.shape, view.dtype, view.strides)
     alias.writable = view.writable
-    return alias, framework.stream_getter(view.device)()
+    return alias, FRAMEWORKS[type(array)].stream_getter(view.device)()
 
 
 def to_host(array: Any) -> HostArray:

@@ -10,6 +10,7 @@ import typer
 
 import tilewise as tw
 from tilewise.cli.terminal import Report, complain, progress
+from tilewise.media.atomic import real_path
 from tilewise.media.effects import Effect, filter_file, is_supported
 from tilewise.media.failures import naming, printable
 from tilewise.media.video import is_video
@@ -77,15 +78,10 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def _real(path: Path) -> Path:
-    """`Path.resolve` would raise at a link that leads round in a circle."""
-    return Path(os.path.realpath(path))
-
-
 def _jobs_in(
     source: Path, target: Path, unreadable: list[OSError], only_videos: bool
 ) -> list[tuple[Path, Path]]:
-    files = list(_files_in(source, _real(target), unreadable))
+    files = list(_files_in(source, real_path(target), unreadable))
     is_wanted = is_video if only_videos else is_supported
     jobs = [(each, target / each.relative_to(source)) for each in files if is_wanted(each)]
     with naming(source):
@@ -94,9 +90,9 @@ def _jobs_in(
     with naming(target):
         if is_supported(target) and not target.is_dir():
             raise tw.ArgumentError("IN is a folder, so OUT must be one too")
-        inputs = {_real(each) for each, _ in jobs}
+        inputs = {real_path(each) for each, _ in jobs}
         for each, result in jobs:
-            if _real(result) in inputs and _real(result) != _real(each):
+            if real_path(result) in inputs and real_path(result) != real_path(each):
                 raise tw.ArgumentError(
                     f"a result would replace another input, {printable(str(result))}"
                 )
@@ -105,7 +101,7 @@ def _jobs_in(
         shown = printable(", ".join(others[:3])) + (", ..." if others[3:] else "")
         complain(f"skipping {len(others)} file(s) of other kinds: {shown}")
     # In place, a file and a link to it are one job.
-    return list({_real(result): (each, result) for each, result in jobs}.values())
+    return list({real_path(result): (each, result) for each, result in jobs}.values())
 
 
 def _files_in(folder: Path, results: Path, unreadable: list[OSError]) -> Iterator[Path]:
@@ -114,7 +110,7 @@ def _files_in(folder: Path, results: Path, unreadable: list[OSError]) -> Iterato
         folders[:] = sorted(
             name
             for name in folders
-            if not name.startswith(".") and _real(Path(parent, name)) != results
+            if not name.startswith(".") and real_path(Path(parent, name)) != results
         )
         links = [name for name in folders if os.path.islink(Path(parent, name))]  # not followed
         yield from (

@@ -1,6 +1,5 @@
 """`tilewise run`."""
 
-import inspect
 from functools import partial
 from typing import Annotated
 
@@ -32,7 +31,7 @@ def run(
     if "device" in arguments:
         raise tw.ArgumentError("choose the device with --device, not with --set")
     before = []  # such as `lookup`'s table
-    for name in inspect.signature(loaded).parameters:
+    for name in loaded.definition.signature.parameters:
         if name in arguments:
             before.append(arguments.pop(name))
         elif loaded.definition.role(name) == "table":

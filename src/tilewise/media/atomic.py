@@ -14,7 +14,7 @@ from tilewise.media.failures import FileError
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file beside `path`, which takes its place if the block ends without an error."""
-    target = Path(os.path.realpath(path))  # a symbolic link keeps pointing at the result
+    target = real_path(path)  # a symbolic link keeps pointing at the result
     check_replaceable(target)
     # Not named after the target, whose name may be as long as a name can be.
     draft = target.with_name(f".tilewise-{os.urandom(6).hex()}.part")
@@ -43,9 +43,14 @@ def check_replaceable(path: Path) -> None:
         raise OSError(errno.EACCES, "it is read-only")
 
 
+def real_path(path: Path) -> Path:
+    """`Path.resolve` would raise at a link that leads round in a circle."""
+    return Path(os.path.realpath(path))
+
+
 def is_same_file(one: Path, other: Path) -> bool:
     """Through links, and on a disk that ignores the case of names."""
     try:
         return one.samefile(other)
     except OSError:
-        return os.path.realpath(one) == os.path.realpath(other)
+        return real_path(one) == real_path(other)

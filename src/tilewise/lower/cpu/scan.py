@@ -141,10 +141,6 @@ class _AlongRows(_Lowering):
     def identity(self) -> Element:
         return self.spread(self.monoid.identity * self.interleave)
 
-    @property
-    def ramp(self) -> Expr:
-        return ramp(self.lanes)
-
     def walk(self, piece: Expr, chain: Expr) -> None:
         builder, above = self.builder, self.parameters.above
         layer, top = self.locate(chain, self.breadth)
@@ -175,7 +171,7 @@ class _AlongRows(_Lowering):
         offsets = advance = None
         if self.schedule.segmented:  # each lane's place in its own row
             segment = builder.let("segment", build.cast(self.segment, I32))
-            offsets = builder.mutable("offsets", build.rem(self.ramp, segment))
+            offsets = builder.mutable("offsets", build.rem(ramp(self.lanes), segment))
             advance = builder.let("advance", build.rem(lanes, segment))
         # Given constants, LLVM shifts zeros in with an instruction that, on some processors, waits
         # for the vector before.
@@ -208,7 +204,7 @@ class _AlongRows(_Lowering):
 
     def _masks(self, room: Expr) -> dict[int, Expr]:
         """For each shift, the lanes that have so many before them, but no more than `room`."""
-        before = self.builder.let("before", build.minimum(self.ramp, room))
+        before = self.builder.let("before", build.minimum(ramp(self.lanes), room))
         distances = (1 << level for level in range(self.lanes.bit_length() - 1))
         return {each: self.builder.let("reaches", build.le(each, before)) for each in distances}
 
@@ -231,7 +227,7 @@ class _AlongRows(_Lowering):
 
         for distance, mask in (self._masks(offsets) if offsets else masks).items():
             element = after(shifted(element, element, distance), mask, element)
-        goes_on = build.lt(self.ramp, offsets) if offsets else build.TRUE
+        goes_on = build.lt(ramp(self.lanes), offsets) if offsets else build.TRUE
         totals = results = after(carry, goes_on, element)
         if self.flow.exclusive:
             starts = build.eq(offsets, 0) if offsets else build.FALSE
