@@ -1,4 +1,4 @@
-"""The library on inputs that nothing was tuned to: python benchmarks/breadth.py DEVICE [words]
+"""The library on other shapes, views and types: python benchmarks/breadth.py DEVICE [words]
 
 Each row changes one thing about a 2000x3000 float32 image. The peer is OpenCV on the CPU (SciPy or
 NumPy where OpenCV cannot do it) and CuPy on CUDA. The floor is a copy that moves as many bytes as
