@@ -4,13 +4,16 @@ BIN := .venv/bin
 # A machine with NVIDIA's driver gets the CUDA back end too.
 DEMO_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 
-.PHONY: demo test lint
+.PHONY: demo test lint replay
 
 demo: .venv/demo.stamp
 	$(BIN)/tilewise demo --overwrite
 
 test: .venv/test.stamp
 	$(BIN)/pytest -n auto $(PYTEST_ARGS)
+
+replay: .venv/test.stamp
+	$(BIN)/python tests/replay/compare.py $(REPLAY_ARGS)
 
 lint: .venv/lint.stamp
 	$(BIN)/ruff check .
