@@ -13,12 +13,11 @@ import numpy as np
 from common import UHD, chosen, heading, image, row, seconds_once
 
 import tilewise as tw
-from tilewise.api import compiler
-from tilewise.api.operands import Operands
-from tilewise.ir.wgsl import BASELINE
+from tilewise.call.operands import Operands
+from tilewise.targets.wgsl import BASELINE
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from hosts import WgslHost
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.hosts import WgslHost
 
 SETS, ROUNDS = 4, 5
 ZOOM, SHIFT = 0.7, 0.2
@@ -56,7 +55,7 @@ fn zoom_kernel(@builtin(global_invocation_id) id: vec3<u32>) {{
 def default_schedule(function, *args):
     """The register blocks that a call would use, within WebGPU's default limits."""
     made = function.specialize(Operands(function.definition, *function.bind(args, {})))
-    return compiler.plan(made, BASELINE).schedule
+    return made.plan(BASELINE).schedule
 
 
 def questions(gpu, img):

@@ -15,9 +15,9 @@ import numpy as np
 from common import WEIGHTS
 
 import tilewise as tw
-from tilewise.api import compiler
-from tilewise.api.operands import Operands
-from tilewise.runtime import cuda
+from tilewise.call.operands import Operands
+from tilewise.call.specialize import Specialization
+from tilewise.runtime.cuda import device as cuda
 from tilewise.tools.bench import Bench
 
 SIZES = ((480, 640), (1080, 1920), (3001, 4003))
@@ -76,9 +76,9 @@ def compile_ahead(job):
     given = function.bind((np.zeros(size + channels, dtype), *args), {})
     made = function.specialize(Operands(function.definition, *given))
     problem = made, limits
-    (first, *_) = compiler.plan(*problem).steps
+    (first, *_) = Specialization.plan(*problem).steps
     for schedule in [None, tw.Schedule(fused=False), *first.alternatives()[:COMPILED_AHEAD]]:
-        for step in compiler.plan(*problem, schedule).steps:
+        for step in Specialization.plan(*problem, schedule).steps:
             cuda.compiled(step.identity, *gpu, lambda step=step: step.source("cuda"))
 
 

@@ -15,7 +15,7 @@ import wgpu
 from common import ODD, UHD, WORK, chosen, heading, host_microseconds, image, row
 
 import tilewise as tw
-from tilewise.runtime import cuda_driver
+from tilewise.runtime.cuda import driver
 
 SETS, CALLS, ROUNDS, BALLAST = 6, 24, 5, 12
 
@@ -37,12 +37,12 @@ def on_webgpu(device, calls):
 
 def on_cuda(device, calls):
     with device.current():
-        start, end = (cuda_driver.Handle(cuda_driver.fetch("cuEventCreate", 0)) for _ in "ab")
-        cuda_driver.call("cuEventRecord", start, None)
+        start, end = (driver.Handle(driver.fetch("cuEventCreate", 0)) for _ in "ab")
+        driver.call("cuEventRecord", start, None)
         calls()
-        cuda_driver.call("cuEventRecord", end, None)
+        driver.call("cuEventRecord", end, None)
         device.wait()
-        return cuda_driver.fetch("cuEventElapsedTime_v2", start, end, kind=ctypes.c_float) * 1e3
+        return driver.fetch("cuEventElapsedTime_v2", start, end, kind=ctypes.c_float) * 1e3
 
 
 @functools.cache

@@ -16,12 +16,12 @@ os.environ["MESA_SHADER_CACHE_DIR"] = os.path.join(
     tempfile.gettempdir(), f"tilewise-test-mesa{os.environ.get('LP_NATIVE_VECTOR_WIDTH', '')}"
 )
 
-import installed
-
 import tilewise as tw
-from tilewise.runtime import llvm
-from tilewise.runtime.cpu import CpuDevice
+from tilewise.runtime.cpu import llvm
+from tilewise.runtime.cpu.device import CpuDevice
 from tilewise.runtime.devices import find_device
+
+from tests.support import installed
 
 DEVICES = os.environ.get("TILEWISE_TEST_DEVICES", "cpu,cuda").split(",")
 """Also "webgpu", "bare-webgpu", "metal", "simulator", "msl" for Metal source run as C++, and
@@ -43,7 +43,7 @@ hypothesis.settings.load_profile("quick")
 @functools.cache
 def bare_webgpu():
     """Without 64-bit types, SIMD-group operations or stores to one lane, as on the least GPUs."""
-    from tilewise.runtime.webgpu import WebGpuDevice
+    from tilewise.runtime.webgpu.device import WebGpuDevice
 
     bare = WebGpuDevice("webgpu", installed.webgpu().adapter, features=())
     bare.limits = dataclasses.replace(bare.limits, has_lane_stores=False)
@@ -59,11 +59,11 @@ def usable(name):
     if name == "bare-webgpu":
         return bare_webgpu()
     if name.startswith("guarded"):
-        import guarded
+        from tests.support import guarded
 
         return guarded.DEVICES[name]
     if name == "msl":
-        import msl
+        from tests.support import msl
 
         return msl.FORWARDS
     if name == "webgpu":
@@ -127,7 +127,7 @@ def webgpu():
 
 @pytest.fixture(scope="session")
 def dawn():
-    import hosts
+    from tests.support import hosts
 
     validator = hosts.Dawn()
     yield validator

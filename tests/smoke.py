@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilewise as tw
 from tilewise.media import formats
-from tilewise.runtime import nvrtc
+from tilewise.runtime.cuda import nvrtc
 from tilewise.tools.selftest import CASES, disagreement
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)

@@ -3,13 +3,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import reference
-from compiling import plan_for
-from reference import assert_close
 
 import tilewise as tw
 from tilewise.dtypes import F16
-from tilewise.runtime.cuda import LIMITS
+from tilewise.targets.limits import H100
+
+from tests.support import reference
+from tests.support.compiling import plan_for
+from tests.support.reference import assert_close
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def test_the_stack_of_slices_is_blurred(device, slices, schedule):
 
 def test_staged_float16_stays_half(slices):
     blur, *args = slices
-    (step,) = plan_for(LIMITS, blur, args, {"schedule": "staged"}).steps
+    (step,) = plan_for(H100, blur, args, {"schedule": "staged"}).steps
     assert [tile.dtype for tile in step.lower().scratch] == [F16] * 5
 
 

@@ -19,12 +19,14 @@ import pytest
 from hypothesis.internal.conjecture import providers
 
 import tilewise as tw
-from tilewise.api import compiler, kernel_plans, specialize
-from tilewise.api.call_cache import CallCache
-from tilewise.api.kernels import Launcher
-from tilewise.api.plans.steps import Repeat, source_of
-from tilewise.ir import limits, metal, wgsl
-from tilewise.runtime import cuda, llvm, nvrtc
+from tilewise.call import kernel_plans, specialize
+from tilewise.call.call_cache import CallCache
+from tilewise.call.kernels import Launcher
+from tilewise.plan.steps import Repeat, source_of
+from tilewise.runtime.cpu import llvm
+from tilewise.runtime.cuda import nvrtc
+from tilewise.targets import limits, metal, wgsl
+from tilewise.targets.limits import H100
 
 STORE, RECORD = Path(os.environ["REPLAY_STORE"]), Path(os.environ["REPLAY_RECORD"])
 SHARE = int(os.environ["REPLAY_SHARE"])
@@ -32,7 +34,7 @@ TARGETS = {
     "avx512": (limits.AVX512_VBMI, "llvm"),
     "avx2": (limits.AVX2, "llvm"),
     "neon": (limits.NEON, "llvm"),
-    "cuda": (cuda.LIMITS, "cuda"),
+    "cuda": (H100, "cuda"),
     "metal": (metal.APPLE, "metal"),
     "mlx": (metal.APPLE, "mlx"),
     "wgsl": (wgsl.BASELINE, "wgsl"),
@@ -50,7 +52,7 @@ EXPORTS = {
     },
 }
 
-_plan = compiler.plan
+_plan = specialize.Specialization.plan
 _plan_kernel = kernel_plans.Planner.plan
 _planned, _launched, _exported, _filled = [], [], [], set()
 
@@ -120,7 +122,7 @@ def pytest_configure():
     wrap(specialize.Specializer, "_trace")(note_cache)
     wrap(kernel_plans.Planner, "_trace")(note_cache)
 
-    @wrap(compiler, "plan")
+    @wrap(specialize.Specialization, "plan")
     def note_plan(original, made, limits, request=None):
         _planned.append((made, limits, request, call_in_progress()))
         return original(made, limits, request)

@@ -1,18 +1,25 @@
 """The language as users see it. The library is written against this and nothing below it."""
 
-from tilewise.api.frames import crop, extend, transpose
-from tilewise.api.function import Function, fuse, stencil
 from tilewise.api.iterate import iterate
-from tilewise.api.kernels import KernelFunction, kernel
 from tilewise.api.methods import method
-from tilewise.api.products import matmul
-from tilewise.api.progress import progress
-from tilewise.api.reductions import reduce, tile_reduce
-from tilewise.api.scans import integral, scan
+from tilewise.api.operations import (
+    backtrack,
+    crop,
+    extend,
+    integral,
+    map_tiles,
+    matmul,
+    reduce,
+    scan,
+    sweep,
+    tile_reduce,
+    transpose,
+)
 from tilewise.api.state import state
-from tilewise.api.sweeps import backtrack, sweep
-from tilewise.api.tile_maps import map_tiles
-from tilewise.api.transfers import asarray
+from tilewise.call.function import Function, fuse, stencil
+from tilewise.call.kernels import KernelFunction, kernel
+from tilewise.call.progress import progress
+from tilewise.call.transfers import asarray
 from tilewise.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -96,9 +103,9 @@ from tilewise.language.intrinsics import (
     trunc,
     where,
 )
-from tilewise.language.iteration import iteration
 from tilewise.language.parallel import local, parallel
 from tilewise.language.sizes import decide
+from tilewise.ops.iterate.trace import iteration
 from tilewise.runtime.array import Array
 from tilewise.runtime.devices import devices
 from tilewise.runtime.simulator.findings import KernelError

@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from tilewise.api.function import Function
-from tilewise.api.keywords import parse
-from tilewise.api.memo import remember
 from tilewise.api.methods import Steps, method
+from tilewise.call.function import Function
+from tilewise.call.keywords import parse
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.language.context import ACTIVE
-from tilewise.language.iteration import trace_iteration
+from tilewise.ops.iterate.trace import trace_iteration
+from tilewise.runtime.memo import remember
 
 _MOST_STEPS = 256
 _repeated: dict[Hashable, Function] = {}

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.api.layouts import Arrangement, check_layout, implied_layout, spelled_out
-from tilewise.api.transfers import view_of
+from tilewise.call.layouts import Arrangement, check_layout, implied_layout, spelled_out
+from tilewise.call.transfers import view_of
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError, LimitError
-from tilewise.ir.limits import CACHE_LINE
 from tilewise.runtime.array import Array, c_strides
-from tilewise.runtime.cpu import CPU
+from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.lending import borrow
+from tilewise.targets.limits import CACHE_LINE
 
 MOST_VALUES = 4096
 _ALIASING, _CACHE_WAYS = 512, 4

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tilewise.codegen.formula import Formula, Term
 from tilewise.codegen.names import Names, comment, entry_name
 from tilewise.codegen.rewrites.rewriter import Rewriter
+from tilewise.codegen.terms import Formula, Term
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
@@ -31,7 +31,7 @@ from tilewise.ir.kernel import (
     Statement,
     Store,
 )
-from tilewise.ir.turns import enforced, limit_of
+from tilewise.ir.loop_limits import enforced, limit_of
 
 # Each operator with how tightly it binds. Bitwise operands are always bracketed, as WGSL requires.
 _ATOM, _PREFIX, _PRODUCT, _SUM, _BITS, _COMPARISON, _LOGIC, _CHOICE = range(8, 0, -1)

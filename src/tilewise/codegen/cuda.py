@@ -11,8 +11,8 @@ from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
-from tilewise.ir.limits import GpuLimits
 from tilewise.ir.statements import differing_between_threads, orders_device_memory
+from tilewise.targets.limits import GpuLimits, starts_early
 
 _TYPES = {
     BOOL: "bool", U8: "uchar", I8: "schar", U16: "ushort", I16: "short", I32: "int", U32: "uint",
@@ -322,5 +322,5 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
     printer = CudaPrinter(kernel)
-    printer.starts_early = kernel.starts_early(limits)
+    printer.starts_early = starts_early(kernel, limits)
     return printer.source()

@@ -6,16 +6,16 @@ Buffer 0 is a struct of the numbers and small tables, laid out as in C. The arra
 import math
 
 from tilewise.codegen import maths
-from tilewise.codegen.formula import Formula
 from tilewise.codegen.names import CPP_KEYWORDS
 from tilewise.codegen.rewrites.rewriter import widths_of
 from tilewise.codegen.shader import ShaderPrinter, arrays_of, constants_in, sized_at_launch
+from tilewise.codegen.terms import Formula
 from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.errors import LimitError
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Atomic, Buffer, Kernel
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.metal import MOST_BUFFERS, length_macro
+from tilewise.targets.limits import GpuLimits
+from tilewise.targets.metal import MOST_BUFFERS, length_macro
 
 _TYPES = {
     BOOL: "bool", U8: "uchar", I8: "char", U16: "ushort", I16: "short", I32: "int", U32: "uint",

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from tilewise.codegen.clike import Constants, Printer
-from tilewise.codegen.formula import Formula, Term
 from tilewise.codegen.rewrites.extremes import pass_nan_on
 from tilewise.codegen.rewrites.rewriter import expressions
+from tilewise.codegen.terms import Formula, Term
 from tilewise.dtypes import F64
 from tilewise.errors import DeviceError
-from tilewise.ir import build, expansions
+from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
-from tilewise.ir.limits import GpuLimits
+from tilewise.ir.passes import expansions
 from tilewise.ir.statements import orders_device_memory
-from tilewise.ir.verify import check_limits
+from tilewise.targets.limits import GpuLimits
+from tilewise.targets.verify import check_limits
 
 
 def constants_in(kernels: Sequence[Kernel]) -> list[Constants]:

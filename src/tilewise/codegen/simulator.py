@@ -1,8 +1,7 @@
 """The simulator executes a kernel's statements, so there is nothing to print."""
 
-from tilewise.ir.annotations import Unprinted
-from tilewise.ir.kernel import Kernel
-from tilewise.ir.limits import GpuLimits
+from tilewise.ir.kernel import Kernel, Unprinted
+from tilewise.targets.limits import GpuLimits
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:

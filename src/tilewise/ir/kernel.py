@@ -1,4 +1,7 @@
-"""Kernels: the statements that lowering produces and the code generators print."""
+"""Kernels: the statements that lowering produces and the code generators print.
+
+What a kernel's source said and its statements no longer show. Only the simulator reads it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +9,6 @@ from typing import Literal, NamedTuple
 
 from tilewise.dtypes import DType
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.limits import GpuLimits, Limits
 
 Space = Literal[
     "device",  # an array, passed by address
@@ -170,10 +172,6 @@ class Kernel:
     loads_ahead: bool = False
     """A hint: its speed rests on loads that stay in flight across barriers."""
 
-    def starts_early(self, limits: Limits) -> bool:
-        """That saves about a microsecond, but its loads must then keep their order."""
-        return isinstance(limits, GpuLimits) and limits.has_early_starts and not self.loads_ahead
-
 
 def load(
     buffer: Buffer,
@@ -203,3 +201,27 @@ def operands(statement: Statement) -> dict[str, Expr]:
         for name, value in vars(statement).items()
         if isinstance(value, Expr) and name != "variable"
     }
+
+
+@dataclass(frozen=True)
+class Subscript(Comment):
+    """The access before the next `Line` has this index on one axis, and it must be in range."""
+
+    buffer: Buffer
+    axis: int
+    index: Expr
+    extent: Expr
+
+
+@dataclass(frozen=True)
+class LaunchShape(Comment):
+    """The axes on which the user counts threadgroups and threads."""
+
+    group_axes: int
+    threads: tuple[int, ...]
+
+
+class Unprinted(str):
+    """What stands for source text where a device executes the statements themselves."""
+
+    kernel: Kernel

@@ -9,8 +9,8 @@ from functools import cached_property
 from tilewise.dtypes import BOOL, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
-from tilewise.ir.stages import Image
-from tilewise.ir.text import describe
+from tilewise.ir.graph import Image
+from tilewise.ir.printer import describe
 from tilewise.ir.traverse import loop_result, rewrite, walk
 
 Element = tuple[Expr, ...]

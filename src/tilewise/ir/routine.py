@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Mode
 from tilewise.ir.kernel import Barrier, Line, Space
-from tilewise.ir.stages import Mode
 
 
 @dataclass(eq=False)

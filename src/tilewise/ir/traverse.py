@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, StageOnly, node
-from tilewise.ir.stages import Image
+from tilewise.ir.graph import Image
 
 Member = TypeVar("Member")
 

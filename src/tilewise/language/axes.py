@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir.graph import CHANNEL
 from tilewise.ir.shapes import axes_of
-from tilewise.ir.stages import CHANNEL
 from tilewise.language.context import current
 from tilewise.language.extents import array_axes, dropped_by, layout_of, like_of
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import LanguageError
+from tilewise.ir.graph import CHANNEL
 from tilewise.ir.shapes import axes_of
-from tilewise.ir.stages import CHANNEL
 from tilewise.language.axes import describe, spelled_for_channels
 from tilewise.language.context import current
+from tilewise.language.dependencies import SHAPE
 from tilewise.language.extents import array_axes, dropped_by, like_of, spatial_value
 from tilewise.language.sizes import decide
-from tilewise.language.sources import SHAPE
 from tilewise.language.values import (
     Symbolic,
     Vector,

@@ -6,15 +6,14 @@ from typing import Any
 from tilewise.dtypes import I32
 from tilewise.errors import LanguageError
 from tilewise.ir import build
+from tilewise.ir.graph import BATCH, CHANNEL, Image, Table
 from tilewise.ir.monoids import built_in
-from tilewise.ir.reductions import Reduction
-from tilewise.ir.scans import Scan
-from tilewise.ir.stages import BATCH, CHANNEL, Image, Table
+from tilewise.ir.operations import Reduction, Scan
 from tilewise.language.context import ChannelsMix, current
+from tilewise.language.dependencies import SHAPE
 from tilewise.language.extents import array_axes
 from tilewise.language.images import image_of, value_of
 from tilewise.language.operations import record
-from tilewise.language.sources import SHAPE
 from tilewise.language.tables import TableView, make_table
 from tilewise.language.values import Value, Vector, is_sequence
 

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import LanguageError
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Border, Image, Operation, Uniform
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Name, Positions, Step
 from tilewise.ir.shapes import Shapes
-from tilewise.ir.stages import Border, Image, Operation, Uniform
 from tilewise.language import limits
 
 UNROLL_BUDGET = 400

@@ -9,17 +9,17 @@ import numpy as np
 
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir.graph import CHANNEL, Border, Image, Mode
 from tilewise.ir.kernel import Line
-from tilewise.ir.stages import CHANNEL, Border, Image, Mode
 from tilewise.language import intrinsics, limits
-from tilewise.language.capture import defaults_of
 from tilewise.language.computed_tables import computed_table
 from tilewise.language.context import NeedsLayout, current
-from tilewise.language.evaluator import traceable
+from tilewise.language.dependencies import PIXEL
 from tilewise.language.extents import array_axes, has_own_size, like_of
 from tilewise.language.images import Window, channels_of, window_on
-from tilewise.language.sources import PIXEL
-from tilewise.language.stateful import Updating, WholeState
+from tilewise.language.python.capture import defaults_of
+from tilewise.language.python.evaluator import traceable
+from tilewise.language.state import Updating, WholeState
 from tilewise.language.tables import TableView, fixed_table
 from tilewise.language.values import (
     Value,

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from tilewise.ir.expr import node
+from tilewise.ir.graph import AXES, Axis, Image
 from tilewise.ir.shapes import axes_of
-from tilewise.ir.stages import AXES, Axis, Image
 from tilewise.ir.traverse import union_of, walk
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import current
-from tilewise.language.sources import SHAPE
+from tilewise.language.dependencies import SHAPE
 from tilewise.language.values import Value, is_sequence, values_in
 
 

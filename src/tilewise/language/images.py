@@ -4,19 +4,19 @@ from typing import Any
 
 from tilewise.dtypes import I32, I64, DType
 from tilewise.errors import LanguageError
-from tilewise.ir import bounds, build, stages
+from tilewise.ir import bounds, build, graph
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import AXES, CENTRE, Access, Border, Image
 from tilewise.ir.shapes import axes_of
-from tilewise.ir.stages import AXES, CENTRE, Access, Border, Image
 from tilewise.language import arithmetic, limits, shadows
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import ChannelsMix, current
+from tilewise.language.dependencies import PIXEL, SHAPE, TURN
 from tilewise.language.explicit.threads import grid_position
 from tilewise.language.extents import dropped_by, extents_like, like_of, spatial_value
-from tilewise.language.operators import Operators
-from tilewise.language.small_arrays import as_objects, from_objects
-from tilewise.language.sources import PIXEL, SHAPE, TURN
-from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.numpy.operators import Operators
+from tilewise.language.numpy.small_arrays import as_objects, from_objects
+from tilewise.language.numpy.ufunc_calls import call_ufunc
 from tilewise.language.values import (
     Value,
     Vector,
@@ -304,6 +304,6 @@ def _read_whole(exprs: tuple[Expr, ...], channels: int | None) -> Image | None:
         return None
     image: Image = exprs[0].attr.image
     copies = (
-        stages.read(Access(image, channel, None), exprs[0].dtype) for channel in range(image.planes)
+        graph.read(Access(image, channel, None), exprs[0].dtype) for channel in range(image.planes)
     )
     return image if image.channels == channels and tuple(copies) == exprs else None

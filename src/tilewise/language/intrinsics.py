@@ -12,7 +12,7 @@ from tilewise.ir.bounds import hull
 from tilewise.language import arithmetic, shadows
 from tilewise.language.arithmetic import Number, Scalar
 from tilewise.language.context import current, working_float
-from tilewise.language.twins import twin_of
+from tilewise.language.numpy.builtins import twin_of
 from tilewise.language.values import (
     Value,
     converted,

@@ -15,9 +15,9 @@ from tilewise.ir.monoids import Monoid, identity_of
 from tilewise.ir.traverse import walk
 from tilewise.language.arithmetic import is_fractional, stored
 from tilewise.language.context import ChannelsMix, NeedsValues, current
-from tilewise.language.evaluator import traceable
-from tilewise.language.sources import PIXEL
-from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.dependencies import PIXEL
+from tilewise.language.numpy.ufunc_calls import call_ufunc
+from tilewise.language.python.evaluator import traceable
 from tilewise.language.values import (
     Value,
     Vector,

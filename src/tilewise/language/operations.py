@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from tilewise.errors import ArgumentTypeError, LanguageError
-from tilewise.ir.stages import Operation
+from tilewise.ir.graph import Operation
 from tilewise.language.context import NeedsAnyShapes, current
 from tilewise.language.extents import like_of
 from tilewise.language.values import Symbolic

@@ -11,12 +11,12 @@ from tilewise.errors import LanguageError
 from tilewise.ir import build
 from tilewise.ir.routine import Element, Name, Parallel, flat_array
 from tilewise.language import limits
-from tilewise.language.branches import BROKE, CONTINUED, EXITS, RETURNED
 from tilewise.language.context import Frame, current
 from tilewise.language.explicit.arrays import ArrayView, allocate, element_type, extents_of
 from tilewise.language.explicit.threads import of_thread
-from tilewise.language.snapshots import ABSENT, Snapshot
-from tilewise.language.syntax import name_of_item
+from tilewise.language.python.branches import BROKE, CONTINUED, EXITS, RETURNED
+from tilewise.language.python.snapshots import ABSENT, Snapshot
+from tilewise.language.python.syntax import name_of_item
 from tilewise.language.values import concrete
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from tilewise.errors import LanguageError
-from tilewise.language.ownership import is_compiled, is_users
+from tilewise.language.python.user_code import is_compiled, is_users
 
 _SELF_CONTAINED = """
     abc argparse array ast base64 binascii bisect blake2 builtins calendar cmath codecs collections

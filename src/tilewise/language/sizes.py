@@ -7,9 +7,9 @@ from tilewise.dtypes import I64
 from tilewise.errors import ArgumentTypeError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.sizes import COMPARISONS, holds, is_size
+from tilewise.ir.shapes import COMPARISONS, holds, is_size
 from tilewise.language.context import current
-from tilewise.language.sources import SHAPE
+from tilewise.language.dependencies import SHAPE
 from tilewise.language.values import Value, concrete
 
 

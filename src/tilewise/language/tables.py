@@ -9,12 +9,12 @@ from tilewise.dtypes import F64, I32, I64, DType, as_dtype, narrowest
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import Table, Uniform
+from tilewise.ir.graph import Table, Uniform
 from tilewise.language import arithmetic
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import NeedsValues, current, need_symbolic_arrays
-from tilewise.language.small_arrays import SmallArray, refuse_masks
-from tilewise.language.sources import PIXEL, zeros_of
+from tilewise.language.dependencies import PIXEL, zeros_of
+from tilewise.language.numpy.small_arrays import SmallArray, refuse_masks
 from tilewise.language.values import (
     Value,
     Vector,

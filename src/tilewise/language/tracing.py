@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilewise.dtypes import F64, I32, I64, DType, Interval
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.reductions import Reduction
-from tilewise.ir.shapes import Shapes
-from tilewise.ir.sizes import holds
-from tilewise.ir.stages import Border, Graph, Image, Shape, Table, Uniform
+from tilewise.ir.graph import Border, Graph, Image, Shape, Table, Uniform
+from tilewise.ir.operations import Reduction
+from tilewise.ir.shapes import Shapes, holds
 from tilewise.language import arithmetic, intrinsics
 from tilewise.language.context import (
     ACTIVE,
@@ -24,8 +23,8 @@ from tilewise.language.context import (
 from tilewise.language.definition import Definition
 from tilewise.language.extents import like_of
 from tilewise.language.images import channels_of, dropped_together, value_of
-from tilewise.language.reports import for_user
-from tilewise.language.stateful import WholeState
+from tilewise.language.python.error_lines import for_user
+from tilewise.language.state import WholeState
 from tilewise.language.tables import TableView, host_type, make_table
 from tilewise.language.values import Value, result_type, unified
 

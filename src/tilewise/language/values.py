@@ -22,10 +22,10 @@ from tilewise.language.context import (
     NeedsValues,
     current,
 )
-from tilewise.language.methods import ArrayMethods, whole_images
-from tilewise.language.operators import Operators
-from tilewise.language.sources import PIXEL, SHAPE, TURN, LoopIndex
-from tilewise.language.ufuncs import UFUNCS
+from tilewise.language.dependencies import PIXEL, SHAPE, TURN, LoopIndex
+from tilewise.language.numpy.methods import ArrayMethods, whole_images
+from tilewise.language.numpy.operators import Operators
+from tilewise.language.numpy.ufuncs import UFUNCS
 
 _METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod trace".split())
 
@@ -236,7 +236,10 @@ class Vector(Symbolic):
         return [each.tolist() if isinstance(each, Vector) else each for each in self]
 
     def _as_array(self) -> Any:
-        from tilewise.language.small_arrays import as_objects, from_objects  # which build on this
+        from tilewise.language.numpy.small_arrays import (
+            as_objects,
+            from_objects,  # which build on this
+        )
 
         return from_objects(as_objects(self))
 
@@ -274,7 +277,7 @@ class Vector(Symbolic):
             return found if in_stencil or not is_sequence(found) else as_vector(found.tolist())
         index = _channel_index(index)
         if isinstance(index, Value):
-            from tilewise.language.picking import pick  # which builds on this module
+            from tilewise.language.python.list_select import pick  # which builds on this module
 
             return pick(self.items, index)
         if isinstance(index, list):
@@ -297,7 +300,7 @@ class Vector(Symbolic):
             changed[index] = value
             self.items[:] = changed
         elif isinstance(index := _channel_index(index), Value):
-            from tilewise.language.picking import put  # which builds on this module
+            from tilewise.language.python.list_select import put  # which builds on this module
 
             put(self.items, index, value)
         else:

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import LanguageError
-from tilewise.ir.stages import CHANNEL
+from tilewise.ir.graph import CHANNEL
 from tilewise.language.axes import (
     axes_with_channels,
     channel_index,
     describe,
     require_channels_first,
 )
-from tilewise.language.branches import is_per_pixel, merge
 from tilewise.language.broadcasting import lined_up
 from tilewise.language.context import current
 from tilewise.language.extents import array_axes
-from tilewise.language.picking import pick
-from tilewise.language.snapshots import forget_aliases_of
+from tilewise.language.python.branches import is_per_pixel, merge
+from tilewise.language.python.list_select import pick
+from tilewise.language.python.snapshots import forget_aliases_of
 from tilewise.language.values import (
     Symbolic,
     Value,

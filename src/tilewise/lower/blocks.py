@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
+from tilewise.ir.associative_chains import find_folds
 from tilewise.ir.expr import Expr, Op, node
-from tilewise.ir.folds import find_folds
+from tilewise.ir.graph import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.kernel import Buffer
-from tilewise.ir.stages import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.traverse import loop_parts, loop_result, needed, walk
 from tilewise.lower.borders import fold, fold_element, fold_rarely
 from tilewise.lower.builder import Builder
-from tilewise.lower.folding import Place, shared_folds
 from tilewise.lower.linearize import Rank
+from tilewise.lower.shared_windows import Place, shared_folds
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
 

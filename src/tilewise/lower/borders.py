@@ -5,7 +5,7 @@ import functools
 from tilewise.dtypes import BOOL, I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Loop, node
-from tilewise.ir.stages import Mode
+from tilewise.ir.graph import Mode
 from tilewise.ir.traverse import loop_result
 
 

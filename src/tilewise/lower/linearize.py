@@ -23,8 +23,8 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
+from tilewise.ir.loop_limits import turns_of
 from tilewise.ir.traverse import loop_parts, walk
-from tilewise.ir.turns import turns_of
 
 Rank = tuple[float, ...]
 _DEEPEST_TREE = 4

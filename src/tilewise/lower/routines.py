@@ -21,8 +21,9 @@ from tilewise.ir.kernel import (
     Statement,
     Store,
 )
-from tilewise.ir.liveness import is_temporary
-from tilewise.ir.ranks import expand_ranks
+from tilewise.ir.loop_limits import turns_of
+from tilewise.ir.passes.liveness import is_temporary
+from tilewise.ir.passes.sorting_networks import expand_ranks
 from tilewise.ir.routine import (
     Branch,
     Element,
@@ -40,7 +41,6 @@ from tilewise.ir.statements import (
     variable_set,
 )
 from tilewise.ir.traverse import loop_parts, loop_result, rewrite
-from tilewise.ir.turns import turns_of
 from tilewise.lower.blocks import loaded_as
 from tilewise.lower.builder import Builder
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from tilewise.dtypes import BOOL, U8, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.ir.kernel import Buffer, Parameter
-from tilewise.ir.stages import Image, Table, Uniform
 from tilewise.schedule.geometry import Form, Geometry, Variant
 from tilewise.schedule.groups import Group
 

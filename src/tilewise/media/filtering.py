@@ -15,7 +15,7 @@ from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
 from tilewise.media.storing import Levels, Store
 
 if TYPE_CHECKING:
-    from tilewise.api.streaming import Halo
+    from tilewise.call.streaming import Halo
 
 _BOOL_NODATA = 127.0
 """Between false and true."""
@@ -183,7 +183,7 @@ def _aligned(holes: Pixels, pixels: Pixels, axes: tuple[int, ...]) -> Pixels:
 
 
 def _halo(call: functools.partial[Any]) -> "Halo | None":
-    from tilewise.api.streaming import halo_of
+    from tilewise.call.streaming import halo_of
 
     is_traceable = isinstance(call.func, tw.Function)
     return halo_of(call.func, call.args, call.keywords) if is_traceable else None  # type: ignore

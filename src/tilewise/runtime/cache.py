@@ -23,10 +23,11 @@ def directory() -> Path:
 @functools.cache
 def _compiler_digest() -> bytes:
     digest = hashlib.sha256()
-    package = Path(__file__).parent.parent
-    for part in ("ir", "schedule", "api/plans", "lower", "codegen", "runtime"):
-        for path in sorted((package / part).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for folder, folders, files in os.walk(Path(__file__).parents[1]):
+        folders[:] = sorted({*folders} - {"__pycache__"})
+        for name in sorted(files):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.digest()
 
 

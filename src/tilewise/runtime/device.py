@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.ir.kernel import Buffer, Parameter
-from tilewise.ir.limits import Limits
+from tilewise.targets.limits import Limits
 
 HostArray = np.ndarray[Any, Any]
 Stream = int

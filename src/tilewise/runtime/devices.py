@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewise.errors import ArgumentError, DeviceError
-from tilewise.runtime.cpu import CPU
-from tilewise.runtime.cuda import cuda_devices
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.cuda.device import cuda_devices
 from tilewise.runtime.device import Device
 
 
@@ -19,7 +19,7 @@ def _wgpu_devices(kind: str) -> tuple[Device, ...]:
             'Metal needs macOS; use device="webgpu" here, or tw.export(..., target="metal")'
         )
     try:
-        from tilewise.runtime import webgpu
+        from tilewise.runtime.webgpu import device as webgpu
     except ImportError as error:
         raise DeviceError(
             f'{kind} needs the webgpu extra: pip install "tilewise[webgpu]" ({error})'

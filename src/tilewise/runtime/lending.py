@@ -11,13 +11,14 @@ import numpy as np
 
 from tilewise.dtypes import F64, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError
-from tilewise.runtime import dlpack, transforms
+from tilewise.runtime import transforms
 from tilewise.runtime.array import Array
-from tilewise.runtime.cpu import CPU
-from tilewise.runtime.cuda import gpu_holding
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.cuda.device import gpu_holding
 from tilewise.runtime.device import Device, Memory
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.frameworks import (
+from tilewise.runtime.interop import dlpack
+from tilewise.runtime.interop.frameworks import (
     LOST_MASK,
     framework_of,
     is_instance,
@@ -122,7 +123,7 @@ def _lent(device: Device, held: dlpack.Contents, owner: object) -> Borrowed:
 
 
 def _from_mlx(thing: Any) -> Borrowed:
-    from tilewise.runtime.mlx import mlx_device
+    from tilewise.runtime.apple.mlx import mlx_device
 
     mx, assign = sys.modules["mlx.core"], functools.partial(thing.__setitem__, ...)
     if as_dtype(thing.dtype) is not F64 and mx.metal.is_available():

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tilewise.ir.counts import round_up
 from tilewise.ir.expr import Expr
-from tilewise.ir.limits import GpuLimits, Limits
-from tilewise.ir.stages import Image, Table, Uniform
+from tilewise.ir.graph import Image, Table, Uniform
+from tilewise.ir.int_math import round_up
 from tilewise.schedule.groups import Group
+from tilewise.targets.limits import GpuLimits, Limits
 
 Argument = Image | Table | Uniform
 

@@ -3,16 +3,15 @@
 import math
 from typing import NamedTuple
 
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.reductions import Sink
-from tilewise.ir.stages import Image
-from tilewise.ir.wgsl import WgslLimits
+from tilewise.ir.graph import Image
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Form, Variant
-from tilewise.schedule.groups import Group, Phase
+from tilewise.schedule.groups import Group, Phase, Sink
 from tilewise.schedule.reductions import funnel_for, tile_unit
 from tilewise.schedule.regions import goes_down, is_long_column
 from tilewise.schedule.schedules import Block
+from tilewise.targets.limits import GpuLimits
+from tilewise.targets.wgsl import WgslLimits
 
 _BLOCK_OVERHEAD, _CELL_OVERHEAD = 30, 10
 _EXTRACTING = 4

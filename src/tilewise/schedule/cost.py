@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, U16
+from tilewise.ir.associative_chains import find_folds
 from tilewise.ir.build import split_constant
 from tilewise.ir.expr import MATHS, Expr
-from tilewise.ir.folds import find_folds
-from tilewise.ir.stages import COLUMN, DEPTH, ROW, Image
+from tilewise.ir.graph import COLUMN, DEPTH, ROW, Image
 from tilewise.ir.traverse import loop_parts, walk
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.schedules import Block

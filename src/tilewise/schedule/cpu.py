@@ -5,8 +5,7 @@ import functools
 import itertools
 import math
 
-from tilewise.ir.counts import ceiling, power_below, round_up
-from tilewise.ir.limits import CpuLimits
+from tilewise.ir.int_math import ceiling, power_below, round_up
 from tilewise.ir.traverse import loop_parts, walk
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import Geometry
@@ -17,6 +16,7 @@ from tilewise.schedule.reductions import CPU_LINE
 from tilewise.schedule.schedules import Block, CpuSchedule
 from tilewise.schedule.staging import rewritten, stage_inputs
 from tilewise.schedule.tabulation import tabulated
+from tilewise.targets.limits import CpuLimits
 
 WIDEST_MARGIN = Halo(16, 16, 512, 512)
 """Past this a stage is stored: each strip of rows would recompute too much of it."""

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import DType
-from tilewise.ir import stages
+from tilewise.ir import graph as stages
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.ranks import expand_ranks
-from tilewise.ir.stages import Access, Graph, Image, Uniform
+from tilewise.ir.graph import Access, Graph, Image, Uniform
+from tilewise.ir.passes.sorting_networks import expand_ranks
 from tilewise.ir.traverse import rewrite, walk, walk_stages
 from tilewise.schedule.bindings import Argument, Room, argument_of, arguments_in, usage_of_arrays
 from tilewise.schedule.cost import weight_of

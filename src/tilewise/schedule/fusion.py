@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import DType, narrowest
-from tilewise.ir import stages
+from tilewise.ir import graph as stages
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import Access, Graph, Image
+from tilewise.ir.graph import Access, Graph, Image
 from tilewise.ir.traverse import rewrite, walk_stages
 from tilewise.schedule.bindings import Argument, Room, Usage, usage_of_arrays
 from tilewise.schedule.dataflow import Dataflow, Needs, Stages, Task

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, I64, DType
-from tilewise.ir.stages import Image
+from tilewise.ir.graph import Image
 from tilewise.schedule.groups import Group
 
 CHUNK = 4

@@ -7,9 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterator
 
-from tilewise.ir.counts import ceiling, power_above, round_up
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.wgsl import WgslLimits
+from tilewise.ir.int_math import ceiling, power_above, round_up
 from tilewise.schedule.block_costs import BlockCost, block_cost
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Variant, restaged
@@ -20,6 +18,8 @@ from tilewise.schedule.reductions import plainest, tile_unit
 from tilewise.schedule.regions import regions_of, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.schedule.staging import stage_inputs, stage_outputs
+from tilewise.targets.limits import GpuLimits
+from tilewise.targets.wgsl import WgslLimits
 
 WIDEST_MARGIN = Halo(12, 12, 160, 160)
 """Past this a stage is stored: each tile would recompute too much of it."""

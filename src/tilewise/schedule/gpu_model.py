@@ -7,14 +7,14 @@ many threadgroups it can keep in flight while each waits. The constants were fit
 import math
 from typing import NamedTuple
 
-from tilewise.ir.counts import ceiling
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.wgsl import WgslLimits
+from tilewise.ir.int_math import ceiling
 from tilewise.schedule.block_costs import BlockCost
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.reductions import funnel_for
 from tilewise.schedule.regions import Region, threadgroup_bytes
 from tilewise.schedule.schedules import GpuSchedule
+from tilewise.targets.limits import GpuLimits
+from tilewise.targets.wgsl import WgslLimits
 
 
 class Constants(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
-from tilewise.ir.stages import COLUMN, DEPTH, ROW, Image
+from tilewise.ir.graph import COLUMN, DEPTH, ROW, Image
 from tilewise.ir.traverse import walk
 
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections import Counter
 
 from tilewise.dtypes import BOOL, I8, I16, I32, U8, U16, DType
-from tilewise.ir import bounds, build, stages
+from tilewise.ir import bounds, build, graph
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import Access, Image
+from tilewise.ir.graph import Access, Image
 from tilewise.ir.traverse import loop_parts, loop_result, walk
 from tilewise.schedule.groups import Group
 
@@ -79,7 +79,7 @@ class _Narrower:
             access = Access(
                 self.images.get(access.image, access.image), access.channel, access.border
             )
-            return stages.read(
+            return graph.read(
                 access, _narrow_type(expr) if expr.dtype is I32 else expr.dtype, expr.args
             )
         if expr in self.carried and expr.dtype is I32:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from tilewise.ir.expr import Expr
-from tilewise.ir.iteration import Iteration
-from tilewise.ir.stages import Image, Operation
+from tilewise.ir.graph import Image, Operation
+from tilewise.ir.operations import Iteration
 from tilewise.ir.traverse import in_post_order, walk
 
 Part = Expr | Image | Operation

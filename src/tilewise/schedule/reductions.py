@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, F32, F64, I32, U8, DType, Interval, narrowest
 from tilewise.ir import build
-from tilewise.ir.counts import ceiling, power_above, power_below, round_up
-from tilewise.ir.limits import CpuLimits, GpuLimits, Limits
+from tilewise.ir.int_math import ceiling, power_above, power_below, round_up
 from tilewise.ir.monoids import Monoid, built_in
-from tilewise.ir.reductions import Sink
 from tilewise.schedule.geometry import CHUNK
+from tilewise.schedule.groups import Sink
 from tilewise.schedule.schedules import Block
+from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 
 ITERATIONS_A_SUM = 16
 """How many turns of a loop add to one float, before that is added to another."""
@@ -305,3 +305,7 @@ def shares_for(
         GPU_LOADS if each >= GPU_LOADS else 1,
         each > GPU_LOADS * ITERATIONS_A_SUM,
     )
+
+
+def cell_facts(cell: Block) -> dict[str, str]:
+    return {"reduction": f"cells of {int(cell.rows):,} x {int(cell.columns):,} pixels"}

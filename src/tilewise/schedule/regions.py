@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, I32, DType
-from tilewise.ir.counts import round_up
+from tilewise.ir.int_math import round_up
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK, Variant
 from tilewise.schedule.groups import Group, Phase

@@ -132,3 +132,7 @@ class Schedule:
     def __repr__(self) -> str:
         words = [f'"{each}"' for each in self.kernels] + ["fused=False"] * (not self.fused)
         return f"tw.Schedule({', '.join(words)})"
+
+
+Request = str | Schedule | KernelSchedule | None
+"""What `schedule=` may be."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from tilewise.ir.expr import Expr
-from tilewise.ir.stages import Image
+from tilewise.ir.graph import Image
 from tilewise.ir.traverse import walk
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Group, Phase

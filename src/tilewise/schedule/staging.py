@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 
 from tilewise.dtypes import F16, DType
-from tilewise.ir import build, stages
+from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.stages import CENTRE, COLUMN, DEPTH, Access, Border, Image
+from tilewise.ir.graph import CENTRE, COLUMN, DEPTH, Access, Border, Image
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import runs_along_depth
@@ -33,7 +33,7 @@ def rewritten(
     def follow(expr: Expr) -> Expr:
         if expr.op == "read" and expr.attr.image in images:
             access = dataclasses.replace(expr.attr, image=images[expr.attr.image])
-            return stages.read(access, expr.dtype, expr.args)
+            return graph.read(access, expr.dtype, expr.args)
         return rule(expr)
 
     for image in group.stages:
@@ -41,7 +41,7 @@ def rewritten(
             if value in staged:
                 values = rewrite([value], follow, in_new_stages)
                 plane = Image(group.names.get(value, "shared"), value.dtype, None, values)
-                became[value] = stages.read(Access(plane, 0, None), value.dtype)
+                became[value] = graph.read(Access(plane, 0, None), value.dtype)
         values = then(rewrite(image.values, follow, became))
         images[image] = dataclasses.replace(image, values=values)
     became |= in_new_stages
@@ -85,7 +85,7 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
                     and build.const(access.border.cval, F16).attr == access.border.cval
                 )
                 dtype = F16 if keep_halves and is_half else read.dtype
-                value = stages.read(source, dtype, (depth, *CENTRE[1:]))
+                value = graph.read(source, dtype, (depth, *CENTRE[1:]))
                 copy = Image(access.image.name, dtype, None, (value,))
                 copies.setdefault(key(read), {}).setdefault(access.border, copy)
 
@@ -96,7 +96,7 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
         copy = by_border.get(border) if border else next(iter(by_border.values()))
         if copy is None:
             return expr
-        return stages.read(Access(copy, 0, border), expr.dtype, (CENTRE[0], *expr.args[1:]))
+        return graph.read(Access(copy, 0, border), expr.dtype, (CENTRE[0], *expr.args[1:]))
 
     return rewritten(group, from_tile)
 
@@ -110,7 +110,7 @@ def turned(group: Group) -> Group | None:
     for expr in walk(group.phases[0].values):
         if expr.op == "read":
             depth, row, column = expr.args
-            became[expr] = stages.read(expr.attr, expr.dtype, (row, depth, column))
+            became[expr] = graph.read(expr.attr, expr.dtype, (row, depth, column))
         elif expr.op in ("position", "extent") and expr.attr.number != COLUMN:
             became[expr] = node(
                 expr.op, expr.dtype, attr=expr.attr._replace(number=1 - expr.attr.number)
@@ -123,7 +123,7 @@ def stage_outputs(group: Group) -> Group:
 
     def staged(output: Image, value: Expr) -> Expr:
         plane = Image(output.name, output.dtype, None, (build.cast(value, output.dtype),))
-        return stages.read(Access(plane, 0, None), value.dtype)
+        return graph.read(Access(plane, 0, None), value.dtype)
 
     outputs = tuple(
         dataclasses.replace(output, values=tuple(staged(output, each) for each in output.values))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from tilewise.dtypes import BOOL, I32, U8, DType, narrowest
 from tilewise.ir import build
-from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.limits import CpuLimits
+from tilewise.ir.int_math import ceiling
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.cost import weight_of
+from tilewise.targets.limits import CpuLimits
 
 ENTRIES = 256
 ENTRY = build.variable("entry", I32, bounds=(0, ENTRIES - 1))

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.api import compiler, transfers
-from tilewise.api.calls import Call
-from tilewise.api.function import Function, copy
-from tilewise.api.keywords import Request
-from tilewise.api.memo import Compiling
 from tilewise.api.methods import unwrap
-from tilewise.api.operands import Operands
-from tilewise.api.plans.steps import Plan
+from tilewise.call import transfers
+from tilewise.call.calls import Call
+from tilewise.call.function import Function, copy
+from tilewise.call.operands import Operands
 from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.ir.counts import ceiling
+from tilewise.ir.int_math import ceiling
+from tilewise.plan.steps import Plan
 from tilewise.runtime.array import Array
-from tilewise.runtime.cpu import CPU
-from tilewise.runtime.cuda import CudaDevice
-from tilewise.runtime.frameworks import FRAMEWORKS
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.cuda.device import CudaDevice
+from tilewise.runtime.interop.frameworks import FRAMEWORKS
+from tilewise.runtime.memo import Compiling
+from tilewise.schedule.schedules import Request
 
 _CACHE_BYTES = 150 << 20
 """Enough data in rotation that a GPU's cache cannot hold it."""
@@ -74,7 +74,7 @@ class Bench:
 
     def plan(self, request: Request) -> Plan:
         with Compiling.lock:
-            return compiler.plan(self.made, self.device.limits, request)
+            return self.made.plan(self.device.limits, request)
 
     def _runner(self, request: Request) -> Callable[[], Any]:
         for given, (name, state) in itertools.product(self._sets, self._states.items()):

@@ -11,10 +11,10 @@ import numpy as np
 
 import tilewise as tw
 from tilewise import library
+from tilewise.runtime.apple.mlx import mlx_device
+from tilewise.runtime.apple.mps import mps_device
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.mlx import mlx_device
-from tilewise.runtime.mps import mps_device
 from tilewise.tools import reference
 
 _ARGUMENTS: dict[str, Any] = {

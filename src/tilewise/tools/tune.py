@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tilewise.api import remembered
 from tilewise.errors import ArgumentError
+from tilewise.plan import choices
 from tilewise.schedule.schedules import AnySchedule, Schedule
 from tilewise.tools.bench import Bench
 from tilewise.tools.units import duration
@@ -59,7 +59,7 @@ def tune(
         finals = {each: bench.seconds(each, rounds=7) for each in finalists}
         best = min(finals, key=lambda each: finals[each] * (_WORTHWHILE if each == default else 1))
         shown.update(float(seconds), len(times), finals[default], finals[best])
-    remembered.save_tuned(untuned.key, best)
+    choices.save_tuned(untuned.key, best)
     bench.function.forget_calls()
     return best
 

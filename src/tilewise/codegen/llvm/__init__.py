@@ -33,9 +33,9 @@ from tilewise.ir.kernel import (
     Store,
     statements,
 )
-from tilewise.ir.limits import CpuLimits
-from tilewise.ir.packing import packing, scratch_offsets
-from tilewise.ir.turns import SHOULD_STOP, enforced, limit_of
+from tilewise.ir.loop_limits import SHOULD_STOP, enforced, limit_of
+from tilewise.targets.limits import CpuLimits
+from tilewise.targets.packing import packing, scratch_offsets
 
 _GRID = tuple(build.variable(f"tasks_{axis}", I64) for axis in "xyz")
 _BUDGET = build.variable("budget", I64)

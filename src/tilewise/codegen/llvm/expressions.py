@@ -3,14 +3,15 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from tilewise.codegen.formula import Term
 from tilewise.codegen.llvm import functions, maths
 from tilewise.codegen.llvm.writer import Writer, constant, suffix_of, type_of
+from tilewise.codegen.terms import Term
 from tilewise.dtypes import BOOL, F16, F32, F64, I64, DType
-from tilewise.ir import build, expansions
+from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer
-from tilewise.ir.limits import CpuLimits
+from tilewise.ir.passes import expansions
+from tilewise.targets.limits import CpuLimits
 
 # By operation: for floats, for signed integers, and for unsigned ones.
 _INSTRUCTIONS = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewise.codegen.formula import Term
 from tilewise.codegen.llvm import maths
 from tilewise.codegen.llvm.writer import Writer, constant, suffix_of, type_of
+from tilewise.codegen.terms import Term
 from tilewise.dtypes import BOOL, F32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node

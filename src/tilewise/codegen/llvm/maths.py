@@ -5,9 +5,9 @@ import math
 from fractions import Fraction
 
 from tilewise.codegen import maths
-from tilewise.codegen.formula import Formula, Term, apply, polynomial, where
+from tilewise.codegen.terms import Formula, Term, apply, polynomial, where
 from tilewise.dtypes import F32, F64, I32
-from tilewise.ir.expansions import ROUNDER
+from tilewise.ir.passes.expansions import ROUNDER
 
 _QUARTER_TURN = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
 LARGEST_ANGLE = {F32: 1e5, F64: 1e9}

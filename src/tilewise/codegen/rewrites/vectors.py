@@ -12,7 +12,7 @@ from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Kernel, Statement, Store, load
-from tilewise.ir.wgsl import VECTOR_BYTES
+from tilewise.targets.wgsl import VECTOR_BYTES
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from tilewise.codegen.rewrites.rewriter import Rewriter, low_bits, shifted
 from tilewise.dtypes import BOOL, F16, U32, DType
 from tilewise.ir import build
-from tilewise.ir.counts import ceiling
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Atomic, Buffer, If, Kernel, Statement, Store, load, statements
 from tilewise.ir.traverse import walk
 

@@ -16,7 +16,7 @@ from tilewise.ir.traverse import rewrite, walk
 from tilewise.language import arithmetic, limits
 from tilewise.language.context import current, launch
 from tilewise.language.explicit.threads import of_thread
-from tilewise.language.ufunc_calls import call_ufunc
+from tilewise.language.numpy.ufunc_calls import call_ufunc
 from tilewise.language.values import (
     Reference,
     Value,

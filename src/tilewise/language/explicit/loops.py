@@ -5,14 +5,14 @@ from typing import Any
 
 from tilewise.dtypes import I64
 from tilewise.ir import bounds, build
-from tilewise.ir.counts import ceiling
+from tilewise.ir.int_math import ceiling
 from tilewise.ir.routine import Counter, Name, Repeat, Step
 from tilewise.language import arithmetic
-from tilewise.language.branches import CONTINUED, EXITS, has_left
 from tilewise.language.context import Frame, NeedsUnrolling, current
-from tilewise.language.rolling import roll
-from tilewise.language.sources import LoopIndex
-from tilewise.language.syntax import name_of_item
+from tilewise.language.dependencies import LoopIndex
+from tilewise.language.python.branches import CONTINUED, EXITS, has_left
+from tilewise.language.python.loop_carried import roll
+from tilewise.language.python.syntax import name_of_item
 from tilewise.language.values import Value, as_value, sources_of
 
 

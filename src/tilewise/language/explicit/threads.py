@@ -7,7 +7,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier
 from tilewise.language.arithmetic import Scalar
 from tilewise.language.context import Launch, current, launch
-from tilewise.language.sources import PIXEL
+from tilewise.language.dependencies import PIXEL
 from tilewise.language.values import Value
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import LanguageError
 from tilewise.ir import build
+from tilewise.ir.graph import MODES, Mode
 from tilewise.ir.routine import LoadTile
-from tilewise.ir.stages import MODES, Mode
 from tilewise.language import arithmetic
 from tilewise.language.context import current, launch
 from tilewise.language.explicit.arrays import ArrayView, allocate

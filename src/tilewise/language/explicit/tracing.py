@@ -8,8 +8,8 @@ from tilewise.dtypes import F32, F64, I32, I64, DType, Interval
 from tilewise.errors import LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Border
 from tilewise.ir.routine import Array, Element, Positions, Routine, Step
-from tilewise.ir.stages import Border
 from tilewise.language import arithmetic
 from tilewise.language.context import Launch, Trace
 from tilewise.language.definition import Definition

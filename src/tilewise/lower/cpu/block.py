@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Access, Image, Mode
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Statement, Store
-from tilewise.ir.stages import Access, Image, Mode
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp, shuffle
-from tilewise.lower.folding import Place
+from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import stored_type
 from tilewise.schedule.cpu import reads_in_place
 from tilewise.schedule.groups import Phase

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
-from tilewise.ir.counts import power_above
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.int_math import power_above
 from tilewise.ir.kernel import Buffer
 
 _MOST_SHUFFLED = 9

@@ -11,22 +11,22 @@ from typing import NamedTuple
 
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
-from tilewise.ir.counts import round_up
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Image
+from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Prefetch, Statement, Store
-from tilewise.ir.limits import CACHE_LINE, CpuLimits
-from tilewise.ir.stages import Image
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.borders import fold, fold_element
 from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.cpu.block import CpuBlock, RowTables
-from tilewise.lower.cpu.cells import Cells, StepSink
 from tilewise.lower.cpu.tables import Tables
+from tilewise.lower.cpu.tile_reduce import Cells, StepSink
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.cpu import reads_in_place
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import union
 from tilewise.schedule.schedules import Block, CpuSchedule
+from tilewise.targets.limits import CACHE_LINE, CpuLimits
 
 STRIP_ROWS = build.variable("strip_rows", I32)
 """The last parameter of every CPU kernel."""

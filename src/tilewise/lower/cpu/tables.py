@@ -4,10 +4,10 @@ from tilewise.dtypes import I32, U8, U16, U32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Let, Store
-from tilewise.ir.limits import CpuLimits
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import ramp, shuffle
 from tilewise.schedule.tabulation import ENTRIES, ENTRY, permuted_size
+from tilewise.targets.limits import CpuLimits
 
 _WORDS = {each.size: each for each in (U8, U16, U32)}
 

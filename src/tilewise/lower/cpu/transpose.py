@@ -2,8 +2,8 @@
 
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Image
 from tilewise.ir.kernel import Kernel, Store
-from tilewise.ir.stages import Image
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.cpu.shuffles import deinterleave, interleave

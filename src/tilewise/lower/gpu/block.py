@@ -1,4 +1,7 @@
-"""One GPU thread's register block: how it reads its neighbours, and where its values go."""
+"""Two 16-bit minima or maxima in one instruction: of a pixel and the one half a block along.
+
+One GPU thread's register block: how it reads its neighbours, and where its values go.
+"""
 
 import functools
 import math
@@ -8,21 +11,39 @@ from dataclasses import dataclass
 from tilewise.dtypes import I32, U16, U32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
+from tilewise.ir.graph import Access, Image
 from tilewise.ir.kernel import Let, Statement, Store
-from tilewise.ir.stages import Access, Image
 from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
 from tilewise.lower.borders import fold, fold_near
-from tilewise.lower.folding import Place
-from tilewise.lower.gpu import chunks, pairs
-from tilewise.lower.gpu.cells import Cells, Flags
+from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.registers import read_with_border
+from tilewise.lower.gpu.tile_reduce import Cells, Flags
 from tilewise.lower.gpu.tiling import Tiling
+from tilewise.lower.shared_windows import Place
 from tilewise.schedule.cost import BRANCHING, work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
+
+
+def _partners(places: Sequence[Place]) -> list[tuple[int, int]]:
+    """Indices into `places`, which are whole rows. There are none if a row's length is odd."""
+    half, odd = divmod(len({column for _, column in places}), 2)
+    return [] if odd else [(at, at + half) for at in range(len(places)) if at % (2 * half) < half]
+
+
+def join(low: Expr, high: Expr) -> Expr:
+    halves = build.cast(low, U16), build.cast(high, U16)
+    if [half.attr for half in halves] == [(U16, 0), (U16, 1)] and halves[0].args == halves[1].args:
+        return halves[0].args[0]
+    return node("pack", U32, halves, U16)
+
+
+def split(pair: Expr) -> tuple[Expr, ...]:
+    return tuple(build.cast(node("unpack", U16, (pair,), (U16, half)), I32) for half in (0, 1))
+
 
 Plane = dict[Place, Expr]
 _MOST_BRANCHES_DEFERRED = 4
@@ -78,7 +99,7 @@ class GpuBlock(BlockEvaluator):
         places: Sequence[Place],
         combine: Callable[[Expr, Expr], Expr] | None = None,
     ) -> list[Expr]:
-        partners = pairs.partners(places)
+        partners = _partners(places)
         narrow = all(each.dtype is I32 and U16.holds(each.bounds) for each in operands)
         pays = self.tiling.limits.has_paired_extremes and work_of(self.phase).pairs
         if not (pays and narrow and partners and op != "add"):
@@ -86,13 +107,13 @@ class GpuBlock(BlockEvaluator):
         paired = super().fold(
             op,
             operands,
-            [[pairs.join(term[low], term[high]) for low, high in partners] for term in terms],
+            [[join(term[low], term[high]) for low, high in partners] for term in terms],
             [places[low] for low, _ in partners],
             lambda a, b: node("paired", U32, (a, b), op),
         )
         halves: dict[int, Expr] = {}
         for both, pair in zip(partners, paired, strict=True):
-            halves.update(zip(both, pairs.split(pair), strict=True))
+            halves.update(zip(both, split(pair), strict=True))
         return [halves[at] for at in range(len(places))]
 
     def _tile_start(self, phase: Phase, row: Expr) -> Expr:
@@ -117,7 +138,7 @@ class GpuBlock(BlockEvaluator):
             return build.cast(self._from_registers(access, (row.attr, element.attr)), dtype)
         if image.values:
             start = self._tile_start(self.group.phase_of[image], row)
-            loaded = chunks.element(self.tiling.tiles[image], start, element, self.wide)
+            loaded = wide_access.element(self.tiling.tiles[image], start, element, self.wide)
             value = loaded_as(loaded, image.dtype, dtype)
         elif self.site.columns_inside:
             loaded, inside = self._from_array(access, depth, row, element)
@@ -153,7 +174,7 @@ class GpuBlock(BlockEvaluator):
             else:
                 y = fold(y, height, mode, self.folds_once)
             start = alike = start_of(build.const(0), y)
-        return chunks.array_element(array, start, offset, self.wide, alike), inside
+        return wide_access.array_element(array, start, offset, self.wide, alike), inside
 
     def _from_registers(self, access: Access, place: Place) -> Expr:
         plane = self.registers[access.image]
@@ -213,7 +234,7 @@ class GpuBlock(BlockEvaluator):
             for row in range(rows):
                 start = self._tile_start(self.phase, build.const(row))
                 run = [plane[row, column] for column in range(columns)]
-                stores += chunks.stores(self.tiling.tiles[image], start, run, self.wide)
+                stores += wide_access.stores(self.tiling.tiles[image], start, run, self.wide)
         return stores
 
     def _by_target(self, values: Sequence[Plane]) -> dict[Image, list[Plane]]:
@@ -237,7 +258,7 @@ class GpuBlock(BlockEvaluator):
                 for channel, together in enumerate(runs):
                     start = self._array_start(target, channel, self.layer.depth, build.const(row))
                     run = [plane[row, column] for column in range(columns) for plane in together]
-                    stores += chunks.array_stores(array, start, run, self.wide)
+                    stores += wide_access.array_stores(array, start, run, self.wide)
         return [*stores, *self._reduced(values, lambda place: build.TRUE)]
 
     def _reduced(

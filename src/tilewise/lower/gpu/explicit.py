@@ -7,20 +7,22 @@ from typing import NamedTuple
 
 from tilewise.dtypes import I32, I64
 from tilewise.ir import build, routine
-from tilewise.ir.annotations import LaunchShape, Subscript
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import Table
 from tilewise.ir.kernel import (
     Assign,
     Atomic,
     Barrier,
     Buffer,
     Kernel,
+    LaunchShape,
     Let,
     Line,
     Store,
+    Subscript,
     statements,
 )
-from tilewise.ir.limits import GpuLimits
+from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import (
     Array,
     Element,
@@ -33,18 +35,17 @@ from tilewise.ir.routine import (
     Update,
     Write,
 )
-from tilewise.ir.stages import Table
 from tilewise.ir.statements import (
     buffers_accessed,
     variables_read,
 )
-from tilewise.ir.tidy import tidy
 from tilewise.lower.blocks import entry_of, loaded_as
 from tilewise.lower.gpu import simd
-from tilewise.lower.gpu.tiles import address, clear_tile, copy_tile
+from tilewise.lower.gpu.load_tile import address, clear_tile, copy_tile
 from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.routines import RoutineLowering
 from tilewise.lower.signature import buffer_for, stored_type
+from tilewise.targets.limits import GpuLimits
 
 
 class Lowered(NamedTuple):

@@ -10,8 +10,8 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Barrier, Buffer, Store
 from tilewise.ir.monoids import Element, Monoid
 from tilewise.lower.builder import Builder
-from tilewise.lower.folding import Place
-from tilewise.lower.sinks import named
+from tilewise.lower.reduce import named
+from tilewise.lower.shared_windows import Place
 from tilewise.schedule.reductions import pitch_of
 from tilewise.schedule.schedules import Block
 

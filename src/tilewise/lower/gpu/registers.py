@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.stages import Access
+from tilewise.ir.graph import Access
 from tilewise.lower.blocks import BlockEvaluator
 from tilewise.lower.borders import fold, fold_element, fold_shifts
-from tilewise.lower.folding import Place
+from tilewise.lower.shared_windows import Place
 from tilewise.schedule.halos import Halo
 
 

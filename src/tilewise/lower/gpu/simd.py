@@ -10,10 +10,10 @@ from tilewise.dtypes import F64, I32, U32, U64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.kernel import Assign, Barrier, Buffer, If, Let, Statement, Store, statements
-from tilewise.ir.limits import GpuLimits
 from tilewise.ir.statements import Block, blocks, map_statements, replaced
 from tilewise.ir.traverse import rewrite
 from tilewise.lower.builder import Builder
+from tilewise.targets.limits import GpuLimits
 
 _SUMMED_BITS = 22
 _COMBINE: dict[str, Op] = {"sum": "add", "prefix_sum": "add"}

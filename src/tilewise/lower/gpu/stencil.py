@@ -9,14 +9,13 @@ import contextlib
 import dataclasses
 
 from tilewise.ir import build
-from tilewise.ir.counts import round_up
 from tilewise.ir.expr import Expr
+from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Barrier, Buffer, Kernel, Parameter
-from tilewise.ir.limits import GpuLimits
-from tilewise.lower.gpu import chunks, simd
+from tilewise.lower.gpu import simd, wide_access
 from tilewise.lower.gpu.block import GpuBlock, Site
-from tilewise.lower.gpu.cells import Cells, Flags
 from tilewise.lower.gpu.halo import fill_border
+from tilewise.lower.gpu.tile_reduce import Cells, Flags
 from tilewise.lower.gpu.tiling import FIRST_GROUP, Tiling
 from tilewise.lower.signature import Array, Signature
 from tilewise.schedule.geometry import CHUNK
@@ -24,6 +23,7 @@ from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, union
 from tilewise.schedule.regions import goes_down, is_long_column
 from tilewise.schedule.schedules import Block, GpuSchedule
+from tilewise.targets.limits import GpuLimits
 
 
 def lower(group: Group, schedule: GpuSchedule, signature: Signature, limits: GpuLimits) -> Kernel:
@@ -106,7 +106,10 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
     is_long = not (inlined or cells) and is_long_column(phase, site.shape)
     arrays = [tiling.signature.arrays[read.attr.image] for read in phase.array_reads]
     skewed = (
-        is_long and columns == CHUNK and not phase.periodic and any(map(chunks.is_skewed, arrays))
+        is_long
+        and columns == CHUNK
+        and not phase.periodic
+        and any(map(wide_access.is_skewed, arrays))
     )
     inside = dataclasses.replace(site, rows_inside=skewed or not is_long, columns_inside=True)
     is_last = phase is tiling.group.phases[-1]  # whose stores must not overrun
@@ -158,7 +161,7 @@ def _is_inside(tiling: Tiling, phase: Phase, site: Site) -> tuple[Expr, Expr]:
     top, bottom, left, right = halo.in_elements(tiling.interleave)
     if columns % CHUNK == 0:
         left, right = round_up(left, CHUNK), round_up(right, CHUNK)
-        if any(chunks.is_skewed(signature.arrays[read.attr.image]) for read in reads):
+        if any(wide_access.is_skewed(signature.arrays[read.attr.image]) for read in reads):
             right += CHUNK
     below, beyond = build.add(site.y, rows + bottom), build.add(site.x, columns + right)
     return (

@@ -6,7 +6,6 @@ from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Let
-from tilewise.ir.limits import GpuLimits
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, task_position
 from tilewise.lower.gpu.partials import shared_out
@@ -14,6 +13,7 @@ from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
 from tilewise.schedule.regions import regions_of, tile_type
 from tilewise.schedule.schedules import GpuSchedule
+from tilewise.targets.limits import GpuLimits
 
 FIRST_GROUP = tuple(build.variable(f"first_group_{axis}", I32) for axis in "xyz")
 """The last parameters of every GPU kernel. A grid past the device's limit runs in pieces."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import av
 
-from tilewise.api.streaming import Ferry, as_a_task, overlap
+from tilewise.call.streaming import Ferry, as_a_task, overlap
 from tilewise.media.atomic import replacing
 from tilewise.media.devices import best_device
 from tilewise.media.failures import FileError, naming

@@ -11,12 +11,8 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import OutOfMemoryError
-from tilewise.ir.annotations import Unprinted
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Buffer, Kernel, Let, Line, statements
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.verify import check_limits, verify
-from tilewise.runtime.cuda import LIMITS
+from tilewise.ir.kernel import Buffer, Kernel, Let, Line, Unprinted, statements
 from tilewise.runtime.device import (
     Device,
     Dispatch,
@@ -33,6 +29,8 @@ from tilewise.runtime.simulator.grid import Batch, Grid
 from tilewise.runtime.simulator.memory import Region, Storage
 from tilewise.runtime.simulator.operations import Held
 from tilewise.runtime.simulator.witness import Witness
+from tilewise.targets.limits import H100, GpuLimits
+from tilewise.targets.verify import check_limits, verify
 
 _MOST_THREADS = 1 << 15
 _MOST_VALUES = 1 << 24
@@ -140,7 +138,7 @@ class Simulator(Device):
     is_software = True
     limits: GpuLimits
 
-    def __init__(self, limits: GpuLimits = LIMITS) -> None:
+    def __init__(self, limits: GpuLimits = H100) -> None:
         self.limits = limits
 
     def load(self, key: str, entry: str, generate: Generate) -> Program:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.ir.annotations import LaunchShape, Subscript
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import (
     Assign,
@@ -18,13 +17,15 @@ from tilewise.ir.kernel import (
     For,
     Forever,
     If,
+    LaunchShape,
     Let,
     Line,
     Overrun,
     Statement,
     Store,
+    Subscript,
 )
-from tilewise.ir.turns import enforced, limit_of, overrun_error
+from tilewise.ir.loop_limits import enforced, limit_of, overrun_error
 from tilewise.runtime.simulator import collectives, operations
 from tilewise.runtime.simulator.grid import Batch, Running
 from tilewise.runtime.simulator.memory import Region

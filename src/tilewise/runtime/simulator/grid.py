@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.ir.annotations import LaunchShape
-from tilewise.ir.counts import ceiling
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.kernel import LaunchShape
 from tilewise.runtime.simulator.findings import Thread
 from tilewise.runtime.simulator.operations import Numbers
 

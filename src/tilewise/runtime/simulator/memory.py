@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.dtypes import DType
-from tilewise.ir.counts import round_up
+from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Buffer
 from tilewise.runtime.simulator import banks, collectives
 from tilewise.runtime.simulator.grid import Batch, Running

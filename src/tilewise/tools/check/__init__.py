@@ -7,12 +7,12 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from tilewise.api.kernels import KernelFunction
 from tilewise.api.methods import unwrap
+from tilewise.call.kernels import KernelFunction
 from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.ir.limits import GpuLimits
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.simulator.device import SIMULATOR, Simulator, inspecting
+from tilewise.targets.limits import GpuLimits
 from tilewise.tools.check.report import Report
 
 __all__ = ["Report", "check"]

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tilewise.api.plans.stencil import StencilStep
-from tilewise.api.plans.steps import Plan, launches
-from tilewise.ir.limits import GpuLimits
+from tilewise.plan.stencil import StencilStep
+from tilewise.plan.steps import Plan, launches
 from tilewise.schedule import gpu
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.schedules import GpuSchedule
+from tilewise.targets.limits import GpuLimits
 from tilewise.tools.bench import Bench
 from tilewise.tools.explain.kernels import describe
 from tilewise.tools.explain.report import Figure, Report, Section

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterator
 
-from tilewise.api.plans.stencil import StencilStep
-from tilewise.api.plans.steps import Step
-from tilewise.ir import verify
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.packing import scratch_offsets
+from tilewise.plan.stencil import StencilStep
+from tilewise.plan.steps import Step
 from tilewise.runtime.device import Device
 from tilewise.schedule.block_costs import bank_conflict
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.regions import regions_of, threadgroup_bytes
 from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule
+from tilewise.targets import verify
+from tilewise.targets.limits import GpuLimits
+from tilewise.targets.packing import scratch_offsets
 from tilewise.tools.explain.report import Figure, Picture, Section
 from tilewise.tools.units import amount
 

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from tilewise.api.function import Function
-from tilewise.api.kernels import KernelFunction, Launcher
 from tilewise.api.methods import unwrap
+from tilewise.call.function import Function
+from tilewise.call.kernels import KernelFunction, Launcher
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.tools.export import functions, kernels
 from tilewise.tools.export.printers import LIMITS, print_program

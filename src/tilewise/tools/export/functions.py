@@ -5,24 +5,24 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewise.api.function import Function
-from tilewise.api.operands import Operands
-from tilewise.api.plans import steps
-from tilewise.api.plans.stencil import StencilStep
-from tilewise.api.specialize import Specialization
+from tilewise.call.function import Function
+from tilewise.call.operands import Operands
+from tilewise.call.specialize import Specialization
 from tilewise.dtypes import I32
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.formulas import formula_of
+from tilewise.ir.graph import CHANNEL, Image, Table
 from tilewise.ir.kernel import Buffer
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.sizes import COMPARISONS, evaluate
-from tilewise.ir.stages import CHANNEL, Image, Table
+from tilewise.ir.shapes import COMPARISONS, evaluate
+from tilewise.ir.symbolic_int import formula_of
 from tilewise.language.context import UNROLL_BUDGET
+from tilewise.plan import steps
+from tilewise.plan.stencil import StencilStep
 from tilewise.runtime.array import c_strides
-from tilewise.runtime.cpu import CPU
-from tilewise.runtime.frameworks import View
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.interop.frameworks import View
+from tilewise.targets.limits import GpuLimits
 from tilewise.tools.export.polish import polish
 from tilewise.tools.export.program import Program, Step, Turns, substitute
 from tilewise.tools.export.readable import ReadablePlanner, not_a_fragment

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewise.api.kernels import Launcher
-from tilewise.api.transfers import view_of
+from tilewise.call.kernels import Launcher
+from tilewise.call.transfers import view_of
 from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer
-from tilewise.ir.limits import GpuLimits
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.language.explicit.tracing import extent_name
+from tilewise.targets.limits import GpuLimits
 from tilewise.tools.export.program import Program, Step, product, substitute
 
 _AXIS_NAMES = {1: ("length",), 2: ("height", "width")}

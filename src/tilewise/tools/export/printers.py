@@ -8,26 +8,25 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.codegen.clike import Printer
 from tilewise.codegen.cuda import CudaPrinter
-from tilewise.codegen.formula import Term
 from tilewise.codegen.metal import MetalPrinter
 from tilewise.codegen.names import entry_name
 from tilewise.codegen.shader import arrays_of, constants_in, sized_at_launch
+from tilewise.codegen.terms import Term
 from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.dtypes import I32, DType
-from tilewise.ir import metal, wgsl
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel
-from tilewise.ir.limits import GpuLimits
-from tilewise.ir.packing import packing
-from tilewise.ir.verify import threadgroup_bytes
 from tilewise.lower.borders import fold
-from tilewise.runtime import cuda
+from tilewise.targets import metal, wgsl
+from tilewise.targets.limits import H100, GpuLimits
+from tilewise.targets.packing import packing
+from tilewise.targets.verify import threadgroup_bytes
 from tilewise.tools.export.polish import FOLD
 from tilewise.tools.export.program import Program, Step, Turns, each_step, without_unused
 from tilewise.tools.export.result import Export, Launch, Loop, Size
 from tilewise.tools.export.textures import Texture
 
-LIMITS: dict[str, GpuLimits] = {"metal": metal.APPLE, "cuda": cuda.LIMITS, "wgsl": wgsl.BASELINE}
+LIMITS: dict[str, GpuLimits] = {"metal": metal.APPLE, "cuda": H100, "wgsl": wgsl.BASELINE}
 _WIDTH = 100
 _BREAK = re.compile(r"(,|&&|\|\|| [=+*?:-]) ")
 

@@ -17,9 +17,9 @@ from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.formulas import Formula, formula_of
 from tilewise.ir.kernel import Atomic, If, Kernel, Let, Statement, Store, statements
 from tilewise.ir.statements import buffers_accessed, replaced, variables_read
+from tilewise.ir.symbolic_int import Formula, formula_of
 from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.tools.export.polish import without_unused_variables
 from tilewise.tools.export.result import Buffer, Size

@@ -2,20 +2,20 @@
 
 import dataclasses
 
-from tilewise.api.keywords import Request
-from tilewise.api.plans.planner import Planner
-from tilewise.api.plans.stencil import StencilStep, on_a_gpu, step_for
-from tilewise.api.specialize import Specialization
+from tilewise.call.specialize import Specialization
 from tilewise.dtypes import I32
 from tilewise.errors import ArgumentError, LimitError
-from tilewise.ir.limits import NO_LIMIT, GpuLimits
-from tilewise.ir.verify import threadgroup_bytes
-from tilewise.ir.wgsl import STORAGE_TEXTURES, WgslLimits
+from tilewise.ops import plan_operation
+from tilewise.plan.planner import Planner
+from tilewise.plan.stencil import StencilStep, on_a_gpu, step_for
 from tilewise.schedule import gpu
 from tilewise.schedule.geometry import CHUNK, Form, Geometry, variant_of
 from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import plainest
-from tilewise.schedule.schedules import Block, GpuSchedule, KernelSchedule
+from tilewise.schedule.schedules import Block, GpuSchedule, KernelSchedule, Request
+from tilewise.targets.limits import NO_LIMIT, GpuLimits
+from tilewise.targets.verify import threadgroup_bytes
+from tilewise.targets.wgsl import STORAGE_TEXTURES, WgslLimits
 from tilewise.tools.export.tile_flags import check_sink
 
 _THREADS = 256
@@ -47,7 +47,9 @@ class ReadablePlanner(Planner):
             limits = dataclasses.replace(limits, bindings=NO_LIMIT)
         elif textures and isinstance(limits, WgslLimits):
             limits = dataclasses.replace(limits, targets=STORAGE_TEXTURES)
-        super().__init__(made.traced.graph, made.placements, made.shapes(), limits, request)
+        super().__init__(
+            made.traced.graph, made.placements, made.shapes(), limits, request, plan_operation
+        )
         self.textures, self.fragment = textures, fragment
 
     def stencil_step(

@@ -2,16 +2,16 @@
 
 import math
 
-from tilewise.api.arguments import out_name
-from tilewise.api.layouts import Arrangement
-from tilewise.api.specialize import Specialization, pixels_of
+from tilewise.call.arguments import out_name
+from tilewise.call.layouts import Arrangement
+from tilewise.call.specialize import Specialization, pixels_of
 from tilewise.errors import ArgumentError
-from tilewise.ir.formulas import Formula
+from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image
 from tilewise.ir.shapes import ShapeMismatch
-from tilewise.ir.stages import AXES, BATCH, CHANNEL, COLUMN, ROW, Image
-from tilewise.language.sources import SHAPE
+from tilewise.ir.symbolic_int import Formula
+from tilewise.language.dependencies import SHAPE
 from tilewise.runtime.array import c_strides
-from tilewise.runtime.frameworks import View
+from tilewise.runtime.interop.frameworks import View
 from tilewise.tools.export.program import Program
 from tilewise.tools.export.tile_flags import is_reduced
 

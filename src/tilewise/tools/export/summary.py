@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.codegen.names import comment
 from tilewise.ir.kernel import statements
-from tilewise.ir.turns import limit_of
-from tilewise.ir.wgsl import BASELINE
+from tilewise.ir.loop_limits import limit_of
+from tilewise.targets.wgsl import BASELINE
 from tilewise.tools.export.printers import vertex_entry
 from tilewise.tools.export.program import Program, each_step
 from tilewise.tools.export.result import Buffer, Export, Launch, Loop

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewise.codegen.formula import Term, apply
 from tilewise.codegen.rewrites.rewriter import Rewriter
 from tilewise.codegen.rewrites.vectors import lane, vector
+from tilewise.codegen.terms import Term, apply
 from tilewise.dtypes import BOOL, F16, F32, I32, U8, U32, DType
 from tilewise.errors import ArgumentTypeError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Image
 from tilewise.ir.kernel import Assign, Buffer, Kernel, Let, Statement, Store, load
-from tilewise.ir.stages import Image
 from tilewise.ir.statements import blocks
 from tilewise.ir.traverse import walk
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 
-from tilewise.api.plans.reading import copy_of
-from tilewise.api.specialize import Specialization
+from tilewise.call.specialize import Specialization
 from tilewise.dtypes import BOOL
 from tilewise.errors import ArgumentError
 from tilewise.ir import build
-from tilewise.ir.reductions import Reduction
-from tilewise.ir.stages import COLUMN, ROW, Image
+from tilewise.ir.graph import COLUMN, ROW, Image, copy_of
+from tilewise.ir.operations import Reduction
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.groups import Group
 

@@ -1,0 +1,1 @@
+"""What happens at a call: sorting arguments, finding a cached trace and plan, and launching."""

@@ -1,0 +1,167 @@
+"""Sorting arguments into images, tables, numbers and constants, and keys that stand for them."""
+
+import dataclasses
+import enum
+import math
+import sys
+import types
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tilewise.call.transfers import on_host
+from tilewise.errors import ArgumentError
+from tilewise.language.definition import Role
+from tilewise.language.python.user_code import is_frozen, is_users
+from tilewise.language.tables import static_shape
+from tilewise.language.tracing import INTEGER_SIZES, Known, NumberKind, TableKind
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.interop.frameworks import View, is_array, require_plain
+
+_PLAIN = frozenset({str, bool, int, type(None), range, bytes})
+_SINGLETONS = (type, np.dtype, types.FunctionType, enum.Enum)
+_CONTAINERS = (tuple, list, dict, frozenset)
+_LONGEST_32_BIT_TABLE = 1 << 31
+
+
+class _Identity:
+    """Stands for an object that cannot be hashed, and keeps its id from being reused."""
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.thing is self.thing
+
+
+def key_of(value: Any) -> Hashable:
+    """Equal for values that compile alike: 1, 1.0 and True do not."""
+    kind: Any = type(value)
+    if kind is float:
+        return value.hex(), float
+    if kind in _PLAIN or isinstance(value, _SINGLETONS):
+        return kind, value
+    if kind is tuple or kind is list:
+        return kind, *map(key_of, value)
+    try:
+        return _key_of_object(value)
+    except RecursionError:  # it holds itself
+        return _Identity(value)
+
+
+def _key_of_object(value: Any) -> Hashable:
+    kind: Any = type(value)
+    if isinstance(value, _CONTAINERS):
+        items = dict.items(value) if isinstance(value, dict) else value
+        return kind, *map(key_of, items), _key_of_attributes(value)
+    is_record = is_frozen(kind)
+    if not is_record and is_array(value):
+        array = np.asarray(on_host(value))
+        return array.dtype, array.shape, array.tobytes()
+    if is_record and kind.__dataclass_params__.eq and is_users(kind.__module__):
+        # Its own equality would take 1 for 1.0, and fail on arrays.
+        return kind, *(key_of(getattr(value, each.name)) for each in dataclasses.fields(value))
+    try:
+        hash(value)
+    except (TypeError, ValueError):
+        return _Identity(value)
+    if kind.__name__ in ("complex", "Decimal"):  # -0.0 equals 0.0
+        return kind, repr(value)
+    return kind, value, kind.__eq__ is object.__eq__ or _key_of_attributes(value)
+
+
+def _key_of_attributes(value: Any) -> Hashable:
+    """A class's own equality may pass over some."""
+    has_some = is_users(type(value).__module__) and getattr(value, "__dict__", None) is not value
+    return has_some and key_of(object.__getstate__(value))
+
+
+def opaque_parts(value: Any) -> Iterator[Any]:
+    """The parts of a constant that can change without changing its key."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        for item in value.items() if kind is dict else value:
+            yield from opaque_parts(item)
+    elif (
+        kind not in _PLAIN
+        and kind is not float
+        and (is_users(kind.__module__) or not is_array(value))
+    ):
+        yield value
+
+
+def out_name(place: int) -> str:
+    """What an output is called among a call's arguments. No parameter can have this name."""
+    return f"out {place}"
+
+
+def known(value: Any) -> Known:
+    value = on_host(value)
+    return Known(key_of(value), value)
+
+
+def holds_zero(table: Any) -> bool:
+    """Of an array on the host."""
+    values = table if type(table) is np.ndarray else np.asarray(on_host(table))
+    return bool(np.count_nonzero(values) < values.size)
+
+
+def as_scalar(value: Any) -> Any:
+    """A Python number for a NumPy scalar or a 0-d array; anything else as it is."""
+    if getattr(value, "shape", None) != () or not hasattr(value, "item"):
+        return value
+    require_plain(value)
+    return value.item()
+
+
+def holds_pixels(value: Any, role: Role) -> bool:
+    """Whether it is passed to kernels as an array."""
+    return role != "const" and (is_array(value) or (role == "table" and isinstance(value, tuple)))
+
+
+def is_chunked(value: Any) -> bool:
+    dask: Any = sys.modules.get("dask.array")
+    return hasattr(dask, "Array") and isinstance(value, dask.Array) and value.ndim > 0
+
+
+def integer_size(value: int) -> int:
+    """Which of `INTEGER_SIZES` holds it; past them all, their number."""
+    for size, (low, high) in enumerate(INTEGER_SIZES):
+        if low <= value <= high:
+            return size
+    return len(INTEGER_SIZES)
+
+
+def kind_of_scalar(value: Any, role: Role) -> NumberKind | Known:
+    if role == "table" and value is not None:
+        raise ArgumentError(f"a tw.Table is an array or a list, not {value!r}")
+    if role == "any" and type(value) is float:
+        return NumberKind(None)
+    if role == "any" and type(value) is int and integer_size(value) < len(INTEGER_SIZES):
+        return NumberKind(INTEGER_SIZES[integer_size(value)])
+    return known(value)
+
+
+def kind_of_table(name: str, view: View) -> TableKind:
+    size = math.prod(view.shape)
+    if size == 0:
+        raise ArgumentError(f"the table {name} is empty: its shape is {view.shape}")
+    return TableKind(
+        view.dtype, static_shape(view.shape), view.device is CPU, size >= _LONGEST_32_BIT_TABLE
+    )
+
+
+def key_of_scalar(value: Any) -> Hashable:
+    """For an unannotated argument: numbers of one kind share their code."""
+    if type(value) is int and (size := integer_size(value)) < len(INTEGER_SIZES):
+        return size
+    return float if type(value) is float else key_of(value)
+
+
+def holds_arrays(value: Any) -> bool:
+    """Whether an argument may need converting. A tuple may be several outputs."""
+    return any(map(holds_arrays, value)) if isinstance(value, tuple) else is_array(value)

@@ -1,0 +1,81 @@
+"""Noticing reads that go further than `halo=` promised, so that they raise rather than mislead."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from tilewise.call.chunked.reach import gathers_along
+from tilewise.dtypes import BOOL
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import Access, Border, Graph, Image
+from tilewise.ir.traverse import loop_parts, loop_result, walk
+from tilewise.schedule.halos import stages_behind
+
+
+def offset_within(index: Expr, position: Expr, halo: int) -> tuple[Expr, Expr]:
+    """How far `index` is from `position`, held to `halo`; and whether it is further."""
+    dtype = max(index.dtype, position.dtype, key=lambda each: each.size)
+    index, centre = build.cast(index, dtype), build.cast(position, dtype)
+    held = build.clamp(index, build.sub(centre, halo), build.add(centre, halo))
+    offset = build.clamp(build.sub(held, centre), -halo, halo)
+    return build.cast(offset, position.dtype), build.ne(held, index)
+
+
+def stray_flags(
+    graph: Graph, positions: Mapping[int, Expr], halos: Mapping[int, int]
+) -> Image | None:
+    """An output that is true where a result depends on such a read, if any can."""
+    tainted: dict[Expr, Expr] = {}
+    flags: dict[Image, Image] = {}
+
+    def flags_of(stages: list[Image]) -> Image | None:
+        flag = build.any_of(tainted[value] for stage in stages for value in stage.values)
+        return (
+            None
+            if flag is build.FALSE
+            else Image("strayed", BOOL, 1 if graph.alike else None, (flag,))
+        )
+
+    def of_read(read: Expr) -> list[Expr]:
+        found = [
+            offset_within(read.args[axis], position, halos[axis])[1]
+            for axis, position in positions.items()
+            if gathers_along(read, axis)
+        ]
+        if image := flags.get(read.attr.image):
+            border = read.attr.border and Border(read.attr.border.mode)
+            found.append(node(read.op, BOOL, read.args, Access(image, 0, border)))
+        return found
+
+    for stage in stages_behind(graph.outputs):
+        for expr in walk(stage.values, tainted):
+            own = of_read(expr) if expr.op in ("read", "read_at") else []
+            tainted[expr] = build.any_of([*own, _inherited(expr, tainted)])
+        if made := flags_of([stage]):
+            flags[stage] = made
+    return flags_of(list(graph.outputs))
+
+
+def _inherited(expr: Expr, tainted: Mapping[Expr, Expr]) -> Expr:
+    """Both sides of a branch are computed, but only the side that is taken counts."""
+    taints = [tainted[each] for each in expr.args]
+    if all(each is build.FALSE for each in taints):
+        return build.FALSE
+    if expr.op == "select":
+        return build.bit_or(taints[0], build.select(expr.args[0], taints[1], taints[2]))
+    if expr.op in ("and", "or") and expr.dtype is BOOL:
+        undecided = [each if expr.op == "and" else build.invert(each) for each in expr.args]
+        either_open = [build.bit_or(*pair) for pair in zip(undecided, taints, strict=True)]
+        return build.all_of([build.any_of(taints), *either_open])
+    if expr.op != "loop":
+        return build.any_of(taints)
+    count, going, initials, updates = loop_parts(expr)
+    so_far = build.variable("strayed", BOOL, scope=expr.attr.scope)
+    in_body = build.bit_and(going, build.any_of(tainted[each] for each in updates))
+    at_start = build.any_of(tainted[each] for each in (count, *initials))
+    # The loop ends before its updates once `going` is false, so a stray there goes round once more.
+    again = build.bit_and(build.bit_or(going, tainted[going]), build.invert(so_far))
+    update = build.any_of([so_far, in_body, tainted[going]])
+    loop = dataclasses.replace(expr.attr, carried=(*expr.attr.carried, so_far))
+    args = count, again, *initials, at_start, *updates, update
+    return loop_result(node("loop", BOOL, args, loop), len(initials))

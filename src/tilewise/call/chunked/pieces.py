@@ -1,0 +1,169 @@
+"""A call that is traced for whole images and run on pieces of them."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewise.call.chunked import shipping
+from tilewise.call.chunked.halo_check import stray_flags
+from tilewise.call.chunked.reach import Reach, reach_of
+from tilewise.call.chunked.relocate import Relocation, placement
+from tilewise.call.chunked.spans import Span
+from tilewise.call.function import Function
+from tilewise.call.guards import Guard
+from tilewise.call.keywords import Keywords, parse
+from tilewise.call.layouts import Arrangement
+from tilewise.call.operands import Operands
+from tilewise.call.specialize import Specialization
+from tilewise.dtypes import I32, I64
+from tilewise.errors import ArgumentError
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import AXES, Axis, Graph, Image, Table
+from tilewise.ir.traverse import walk
+from tilewise.language.definition import KEYWORDS
+from tilewise.language.tracing import Traced
+from tilewise.runtime.device import Device
+from tilewise.runtime.memo import Compiling
+from tilewise.schedule.halos import stages_behind
+from tilewise.targets.limits import Limits
+
+SPATIAL = "DHW"
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """All that is needed to run any piece. Axes are numbered as in the layout without its C."""
+
+    packed: bytes
+    layout: str
+    extents: tuple[int, ...]
+    reaches: tuple[Reach, ...]
+    graph_axes: Mapping[int, int]
+    """The graph's number for each spatial axis that is cut."""
+    halo_was: Any
+    """What the user promised, if the last output says whether it held."""
+
+    @classmethod
+    def of(cls, made: Specialization, cut: Collection[int], halo: Any) -> "Pieces":
+        arrangement, traced, graph = made.arrangement, made.traced, made.traced.graph
+        letters = arrangement.layout.replace("C", "")
+        spatial = [axis for axis, letter in enumerate(letters) if letter in SPATIAL]
+        own = dict(zip(spatial, AXES[-len(spatial) :], strict=True))
+        graph_axes = {axis: own[axis] for axis in cut if axis in own}
+        halos = _halos(halo, [*own.values()])
+        reaches = tuple(
+            reach_of(graph, own[axis], halos) if axis in graph_axes else Reach()
+            for axis in range(len(letters))
+        )
+        extents = arrangement.shape_of_result(None)
+        positions = {own[axis]: _position(graph, own[axis], extents[axis]) for axis in graph_axes}
+        if flags := stray_flags(graph, positions, halos):
+            graph = dataclasses.replace(graph, outputs=(*graph.outputs, flags))
+        moved = Relocation(graph, positions, halos)
+        sources = traced.sources.copy()
+        sources.update((each, name) for name, each in moved.uniforms.items())
+        traced = dataclasses.replace(traced, graph=moved.graph, sources=sources, several=True)
+        promised = halo if flags else None
+        return cls(
+            shipping.pack(traced), arrangement.layout, extents, reaches, graph_axes, promised
+        )
+
+    def spans(self, chunks: Sequence[range]) -> list[Span]:
+        return [*map(Span.around, chunks, self.extents, self.reaches)]
+
+    def axes_of(self, rank: int) -> list[int | None]:
+        """Which axis each is of an image with that many; None for its channels."""
+        numbers = iter(range(len(self.extents)))
+        full = [(letter, None if letter == "C" else next(numbers)) for letter in self.layout + "C"]
+        for absent in ("", "C", "CN"):
+            axes = [axis for letter, axis in full[:-1] if letter not in absent]
+            if len(axes) == rank:
+                return axes
+        return [axis for _, axis in full]  # a result with channels that the inputs lacked
+
+    def cut(self, image: Any, spans: Sequence[Span], origins: Sequence[int]) -> Any:
+        """What a chunk needs of `image`, which starts at `origins` in the whole one."""
+        for place, axis in enumerate(self.axes_of(image.ndim)):
+            if axis is not None and image.shape[place] > 1:  # a batch of one broadcasts
+                image = spans[axis].taken_from(image, place, origins[axis], self.extents[axis])
+        return image
+
+    def run(
+        self, arguments: Mapping[str, Any], spans: Sequence[Span], **keywords: Any
+    ) -> list[Any]:
+        """The chunk of each result. The images in `arguments` come from `cut`."""
+        function, place = shipped_function(self.packed, self.layout), {}
+        for axis, number in self.graph_axes.items():
+            place.update(placement(number, spans[axis], self.extents[axis]))
+        if self.halo_was is not None:
+            keywords["schedule"] = None  # a tuned one does not know of the flags
+        results = [
+            whole[
+                tuple(slice(None) if a is None else spans[a].core for a in self.axes_of(whole.ndim))
+            ]
+            for whole in function(**arguments, **place, **keywords)
+        ]
+        if self.halo_was is not None and results.pop().any():
+            raise ArgumentError(
+                f"{function.traced.graph.name} read further from its pixel than "
+                f"halo={self.halo_was!r}; give a larger one"
+            )
+        return results
+
+
+def _halos(halo: Any, axes: list[int]) -> dict[int, int]:
+    if halo is None:
+        return {}
+    values = list(halo) if np.iterable(halo) else [halo] * len(axes)
+    if len(values) != len(axes) or not all(
+        isinstance(each, numbers.Integral) and 0 <= int(each) < 1 << 30 for each in values
+    ):
+        raise ArgumentError(
+            f"halo takes a number of pixels, or one for each of the {len(axes)} spatial axes, "
+            f"not {halo!r}"
+        )
+    return dict(zip(axes, map(int, values), strict=True))
+
+
+def _position(graph: Graph, axis: int, extent: int) -> Expr:
+    """The graph's own node, if it has one for this axis."""
+    values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
+    like = [each for each in walk(values) if each.op in ("position", "extent")]
+    longest = like[0].bounds[1] if like else max(extent, 1 << 20)
+    dtype = like[0].dtype if like else I32 if longest < 1 << 30 else I64
+    return node("position", dtype, attr=Axis(axis, (0, longest)))
+
+
+class _Traced(Function):
+    """A function whose graph is given. It takes its arguments by name."""
+
+    def __init__(self, traced: Traced, layout: str) -> None:
+        super().__init__(lambda: None, False, {})
+        self.traced, self._layout, self._keywords = traced, layout, KEYWORDS
+        tables = (name for source, name in traced.sources.items() if isinstance(source, Table))
+        self.definition.roles = {name.partition(" ")[0]: "table" for name in tables}
+
+    def bind(
+        self, args: Sequence[Any], options: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Keywords]:
+        return {name: options[name] for name in self.traced.sources.values()}, parse(options)
+
+    def specialize(self, operands: Operands, limits: Limits | None = None) -> Specialization:
+        views, sources = operands.views, self.traced.sources
+        images = {name: views[name] for each, name in sources.items() if isinstance(each, Image)}
+        arrangement = Arrangement.of(images, self._layout)
+        return Specialization.of(self.traced, Guard(), frozenset(), arrangement, views)
+
+    def _can_stream(self, operands: Operands, device: Device) -> bool:
+        return False  # a piece that does not fit is its caller's to divide
+
+
+@functools.lru_cache(maxsize=64)
+def shipped_function(packed: bytes, layout: str) -> _Traced:
+    with Compiling.lock:  # expressions are interned in one table
+        return _Traced(shipping.unpack(packed), layout)

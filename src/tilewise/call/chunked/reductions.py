@@ -1,0 +1,213 @@
+"""Calls with reductions on Dask arrays: stencils chunk by chunk, with reductions between them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from tilewise.call.chunked import shipping
+from tilewise.call.chunked.pieces import shipped_function
+from tilewise.call.layouts import Arrangement
+from tilewise.call.specialize import Specialization
+from tilewise.dtypes import DType, as_dtype
+from tilewise.errors import ArgumentError
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import CHANNEL, Image, Operation, copy_of
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.operations import Reduction, TileMap, TileSizes
+from tilewise.ir.shapes import axes_of
+from tilewise.ir.traverse import rewrite
+from tilewise.runtime.array import c_strides
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.cpu.threads import as_a_task
+from tilewise.runtime.interop.frameworks import View
+from tilewise.schedule.fusion import storage_type
+
+
+class InStages:
+    """Here an image is a Dask array with all of the call's axes, but perhaps for the channels."""
+
+    def __init__(
+        self,
+        made: Specialization,
+        images: Mapping[str, Any],
+        run: Callable[[Specialization, Mapping[str, Any]], list[Any]],
+        keywords: Mapping[str, Any],
+    ) -> None:
+        """`run` maps a call that `is_local` over chunks."""
+        self.made, self.graph, self.shapes = made, made.traced.graph, made.shapes()
+        self.run, self.keywords, self.layout = run, keywords, made.arrangement.layout
+        if self.graph.tables:
+            raise ArgumentError(
+                f"{self.graph.name} cannot be run in chunks, because it makes a tw.Table of a "
+                "reduction; compute that first, and pass it in"
+            )
+        self.arrays = {
+            image: images[name].reshape(self._shape(image))
+            for image, name in made.traced.sources.items()
+            if isinstance(image, Image)
+        }
+
+    def _axes(self, image: Image) -> tuple[int, ...]:
+        return axes_of(self.layout, image.channels is not None)
+
+    def _shape(self, image: Image) -> tuple[int, ...]:
+        return tuple(self.shapes(image)[axis] for axis in self._axes(image))
+
+    def outputs(self) -> list[Any]:
+        return [
+            self._array(each)[
+                tuple(0 if a in each.dropped else slice(None) for a in self._axes(each))
+            ]
+            for each in self.graph.outputs
+        ]
+
+    def _array(self, image: Image) -> Any:
+        if image not in self.arrays:
+            of_maker = self._tiled if isinstance(image.maker, TileMap) else self._reduced
+            self.arrays[image] = of_maker(image) if image.maker else self._mapped(image)
+        return self.arrays[image]
+
+    def _mapped(self, image: Image) -> Any:
+        """What it reads of another size is computed first, and broadcast."""
+        size = self.shapes(image)
+        inputs: dict[Image, Image] = {}
+
+        @functools.cache
+        def twin(stage: Image) -> Image:
+            if stage.values and self.shapes(stage)[:CHANNEL] == size[:CHANNEL]:
+                values = rewrite(stage.values, rule)
+                return Image(stage.name, stage.dtype, stage.channels, values)
+            dtype = as_dtype(self._array(stage).dtype)
+            inputs[stage] = Image(f"image{len(inputs)}", dtype, stage.channels)
+            return inputs[stage]
+
+        def rule(expr: Expr) -> Expr:
+            if expr.op == "extent" and expr.attr.like:
+                return build.const(self.shapes.like(expr.attr.like)[expr.attr.number], expr.dtype)
+            if expr.op not in ("read", "read_at"):
+                return expr
+            access = dataclasses.replace(expr.attr, image=twin(expr.attr.image))
+            return node(expr.op, expr.dtype, expr.args, access)
+
+        output = twin(image)
+        for each in image.like:  # which give it its size, though it may not read them
+            twin(each)
+        if image not in self.graph.outputs:
+            output = dataclasses.replace(output, dtype=storage_type(image.dtype, image.values))
+        arrays = {}
+        for stage, own in inputs.items():
+            pairs = zip(self._axes(stage), self._shape(stage), strict=True)
+            shape = [extent if axis == CHANNEL else size[axis] for axis, extent in pairs]
+            arrays[own.name] = da.broadcast_to(self._array(stage), shape)
+        return self._run(self._traced(output, [*inputs.values()], ()), arrays)
+
+    def _tiled(self, result: Image) -> Any:
+        assert isinstance(result.maker, TileMap)
+        operand, *captured = result.maker.operands
+        array = self._array(operand)
+        given = Image("pixels", as_dtype(array.dtype), operand.channels)
+        captured = [dataclasses.replace(each, like=frozenset([given])) for each in captured]
+        operation = dataclasses.replace(result.maker, operands=(given, *captured))
+        output = copy_of(operation.add_result(result.name, result.dtype, result.channels))
+        return self._run(self._traced(output, [given], (operation,)), {given.name: array})
+
+    def _run(self, traced: Any, arrays: Mapping[str, Any]) -> Any:
+        views = {
+            name: View(CPU, each.shape, c_strides(each.shape), as_dtype(each.dtype), 0)
+            for name, each in arrays.items()
+        }
+        arrangement = Arrangement.of(views, self.layout)
+        made = Specialization.of(traced, self.made.guard, frozenset(), arrangement, views)
+        return self.run(made, arrays)[0]
+
+    def _traced(
+        self, output: Image, inputs: Sequence[Image], operations: tuple[Operation, ...]
+    ) -> Any:
+        traced = self.made.traced
+        reduces = any(isinstance(each, Reduction) for each in operations)
+        others: dict[Any, str] = {
+            s: n for s, n in traced.sources.items() if not (isinstance(s, Image) or reduces)
+        }
+        graph = dataclasses.replace(self.graph, outputs=(output,), operations=operations, names={})
+        sources = others | {each: each.name for each in inputs}
+        return dataclasses.replace(traced, graph=graph, sources=sources, several=False)
+
+    def _task(
+        self, model: Reduction, tiles: TileSizes, types: tuple[DType, DType], mean: int
+    ) -> "_Task":
+        """Like `model`, on one chunk of the first type, giving the second."""
+        given = Image("values", types[0], model.operands[0].channels)
+        operation = Reduction((given,), model.monoid, tiles, mean)
+        output = copy_of(operation.add_result("reduced", types[1], given.channels))
+        packed = shipping.pack(self._traced(output, [given], (operation,)))
+        return _Task(packed, self.layout, self.keywords)
+
+    def _reduced(self, result: Image) -> Any:
+        operation = result.maker
+        assert isinstance(operation, Reduction)
+        (operand,), tiles = operation.operands, operation.tiles
+        array, axes = self._array(operand), self._axes(operand)
+        places = {axes.index(axis): tile for axis, tile in tiles.items()}
+        if any(places.values()) or 0 in array.shape:
+            array = array.rechunk(
+                {p: _in_whole_tiles(array.chunks[p], tile) for p, tile in places.items()}
+            )
+            chunks = [
+                tuple(ceiling(n, tile) if (tile := places.get(place, 1)) else 1 for n in sizes)
+                for place, sizes in enumerate(array.chunks)
+            ]
+            types = as_dtype(array.dtype), result.dtype
+            task = self._task(operation, tiles, types, operation.averages)
+            array = array.map_blocks(task, chunks=chunks, meta=_meta(array, result.dtype))
+        else:
+            array = self._whole(operation, array, axes)
+        return array[
+            tuple(0 if a == CHANNEL and not result.channels else slice(None) for a in axes)
+        ]
+
+    def _whole(self, operation: Reduction, array: Any, axes: Sequence[int]) -> Any:
+        """One axis at a time, from the last, so that values are combined in the array's order."""
+        result, count = (
+            operation.results[0],
+            math.prod(array.shape[axes.index(a)] for a in operation.tiles),
+        )
+        held = operation.monoid.dtype if operation.averages else result.dtype
+        for axis in reversed([*operation.tiles]):
+            first, later = (
+                self._task(operation, {axis: None}, (dtype, held), 0)
+                for dtype in (as_dtype(array.dtype), held)
+            )
+            place, meta = axes.index(axis), _meta(array, held)
+            array = da.reduction(array, first, later, place, True, held.numpy, meta=meta)
+        if operation.averages:
+            array = (array.astype(np.float64) / (count * operation.averages)).astype(
+                result.dtype.numpy
+            )
+        return array
+
+
+def _meta(array: Any, dtype: DType) -> Any:
+    return da.utils.meta_from_array(array, dtype=dtype.numpy)
+
+
+def _in_whole_tiles(chunks: tuple[int, ...], tile: int | None) -> tuple[int, ...]:
+    """Each boundary moves back to a tile's."""
+    cuts = {int(each) // tile * tile for each in np.cumsum(chunks[:-1])} if tile else set()
+    return tuple(map(int, np.diff([0, *sorted(cuts - {0}), sum(chunks)])))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Task:
+    packed: bytes
+    layout: str
+    keywords: Mapping[str, Any]
+
+    def __call__(self, block: Any, **_: Any) -> Any:
+        with as_a_task():
+            return shipped_function(self.packed, self.layout)(values=block, **self.keywords)

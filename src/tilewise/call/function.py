@@ -1,0 +1,286 @@
+"""`@tw.stencil` and `@tw.fuse`, and what happens when their functions are called."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from tilewise.call import arguments, borrowing
+from tilewise.call.auto_device import quickest_device
+from tilewise.call.call_cache import CallCache
+from tilewise.call.calls import Call, NeedsMutableArrays, OutputOverlaps
+from tilewise.call.keywords import Keywords, parse
+from tilewise.call.operands import Operands
+from tilewise.call.pickling import Picklable
+from tilewise.call.specialize import Specialization, Specializer
+from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from tilewise.language.context import ACTIVE
+from tilewise.language.definition import KEYWORDS, Definition
+from tilewise.language.dependencies import zeros_of
+from tilewise.language.images import Window
+from tilewise.language.values import is_symbolic
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.device import Device
+from tilewise.runtime.devices import find_device
+from tilewise.runtime.interop.frameworks import FRAMEWORKS, View
+from tilewise.runtime.memo import Compiling
+from tilewise.targets.limits import Limits
+
+
+class Function(Picklable):
+    """A stencil or fused function. Calling it compiles, once for each kind of arguments."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(
+        self, function: Callable[..., Any], is_stencil: bool, defaults: Mapping[str, Any]
+    ) -> None:
+        if unknown := sorted(defaults.keys() - ({*KEYWORDS, "halo"} - {"out"})):
+            raise ArgumentTypeError(
+                f"{unknown[0]} cannot be given to the decorator; it takes mode, cval, layout, "
+                "dtype, schedule, device and halo"
+            )
+        parse(defaults)
+        self.definition, self.defaults = Definition(function, is_stencil), dict(defaults)
+        self._keywords: tuple[str, ...] = (
+            KEYWORDS if "halo" in self.definition.roles else (*KEYWORDS, "halo")
+        )
+        functools.update_wrapper(self, function, updated=())
+        self._specializer = Specializer(self.definition)
+        self._calls: CallCache[Call] = CallCache()
+        self._by_value: dict[Hashable, list[bool]] = {}
+
+    def __repr__(self) -> str:
+        kind = "stencil" if self.definition.is_stencil else "function"
+        return f"<tilewise {kind} {self.definition.name}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Function":
+        """It never binds. With this, `help` takes it for a function, and shows its parameters."""
+        return self
+
+    def made_from(self) -> tuple[Any, ...]:
+        return self.__wrapped__, self.definition.is_stencil, self.defaults
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        passed = (*args, *options.values()) if options else args
+        spelling = (len(args), *options) if options else len(args)
+        by_value = self._by_value.get(spelling)
+        if by_value is None:
+            by_value = self._by_value[spelling] = [
+                *map(self._is_constant, self._names(args, options))
+            ]
+        key, values = _probe(spelling, passed, by_value)
+        call = self._calls.find(key, passed)
+        if call is not None:
+            try:
+                return call(passed, values)
+            except OutputOverlaps:
+                pass
+        if key is None and (lent := borrowing.lent_to(self.definition, args, options)):
+            return borrowing.call_with(lent, self, args, options)
+        return self._call_slowly(args, options, key, values)
+
+    def forget_calls(self) -> None:
+        """Has the next calls choose their schedules again."""
+        self._calls.clear()
+
+    def _names(self, args: Sequence[Any], options: Iterable[str]) -> list[str]:
+        named = (arguments.out_name(0) if name == "out" else name for name in options)
+        return [*self.definition.names_of_positional(len(args)), *named]
+
+    def _is_constant(self, name: str) -> bool:
+        return name in self._keywords or self.definition.role(name) == "const"
+
+    def bind(
+        self, args: Sequence[Any], options: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Keywords]:
+        own = {name: value for name, value in options.items() if name not in self._keywords}
+        stated = {n: value for n, value in options.items() if n in KEYWORDS and value is not None}
+        return self.definition.bind(tuple(args), own), parse({**self.defaults, **stated})
+
+    def specialize(self, operands: Operands, limits: Limits | None = None) -> Specialization:
+        given = {name: operands.named[name] for name in operands.given}
+        return self.specialize_for(given, operands.views, operands.keywords, limits)
+
+    def specialize_for(
+        self,
+        given: Mapping[str, Any],
+        views: Mapping[str, View],
+        keywords: Keywords,
+        limits: Limits | None = None,
+        unroll_budget: int | None = None,
+    ) -> Specialization:
+        with Compiling.lock:
+            return self._specializer.specialize(given, views, keywords, limits, unroll_budget)
+
+    def choose_device(self, operands: Operands) -> Device:
+        wanted = operands.keywords.device
+        if wanted == "auto" and operands.images_device is CPU:
+            return quickest_device(self.specialize(operands))
+        return operands.images_device if wanted in (None, "auto") else find_device(wanted)
+
+    def _call_slowly(
+        self, args: Sequence[Any], options: Mapping[str, Any], key: Hashable, values: list[Any]
+    ) -> Any:
+        given, keywords = self.bind(args, options)
+        if ACTIVE.get() and any(map(_is_traced, given.values())):
+            if keywords.out is not None:
+                raise ArgumentError("out= has no meaning inside a fused function; return the value")
+            return self.definition.apply(given, *keywords[:4])
+        halo = ({} if "halo" in given else options).get("halo", self.defaults.get("halo"))
+        if any(
+            arguments.is_chunked(v) and self.definition.role(n) == "any" for n, v in given.items()
+        ):
+            from tilewise.call.chunked.dask import call_lazily
+
+            return call_lazily(self, given, keywords, halo)
+        operands = Operands(self.definition, given, keywords)
+        device = self.choose_device(operands)
+        passed = dict(zip(self._names(args, options), (*args, *options.values()), strict=True))
+        try:
+            return self._call_whole(operands, device, passed, key, values)
+        except NeedsMutableArrays:  # the same GPU, through wgpu
+            operands = Operands(self.definition, given, keywords)
+            return self._call_whole(operands, find_device("metal"), passed, None, values)
+        except OutOfMemoryError:
+            if not self._can_stream(operands, device):
+                raise
+        from tilewise.call.chunked.strips import call_in_strips
+
+        operands = Operands(self.definition, given, keywords)  # drops what did fit on the device
+        return call_in_strips(self.specialize(operands, device.limits), operands, device, halo)
+
+    def _can_stream(self, operands: Operands, device: Device) -> bool:
+        from tilewise.call.chunked.reach import is_local
+
+        images = operands.arrays.keys() - operands.tables - operands.outs.keys()
+        from_host = device is not CPU and operands.images_device is CPU and bool(images)
+        return from_host and is_local(self.specialize(operands).traced.graph)
+
+    def _call_whole(
+        self,
+        operands: Operands,
+        device: Device,
+        passed: Mapping[str, Any],
+        key: Hashable,
+        values: list[Any],
+    ) -> Any:
+        operands.move_to(device, copy)
+        try:
+            if key is not None and operands.are_as_passed(passed, self._is_constant):
+                call = self._call_for(key, passed, operands, device)
+                results = call([*passed.values()], values)
+            else:
+                call, results = self._run_converted(operands, device)
+        except OutputOverlaps:
+            operands.detach_outputs(device)
+            try:
+                call, results = self._run_converted(operands, device)
+            except OutputOverlaps:
+                raise ArgumentError("a tw.State shares memory with another argument") from None
+        return operands.hand_back(results, call.layouts, copy)
+
+    def _run_converted(self, operands: Operands, device: Device) -> tuple[Call, Any]:
+        named = operands.named
+        passed = [*named.values()]
+        keywords = arguments.key_of(operands.keywords._replace(out=None, device=device))
+        by_value = [self._is_constant(n) or isinstance(v, tuple) for n, v in named.items()]
+        key, values = _probe((keywords, *named), passed, by_value)
+        call = self._call_for(key, named, operands, device)
+        return call, call(passed, values)
+
+    def _call_for(
+        self, key: Hashable, passed: Mapping[str, Any], operands: Operands, device: Device
+    ) -> Call:
+        in_order = [*passed.values()]
+        if call := self._calls.find(key, in_order):
+            return call
+        named = operands.named  # without an `out=None`
+        places = {name: place for place, name in enumerate(passed) if name in named}
+        defaults = {name: value for name, value in operands.given.items() if name not in places}
+        with Compiling.lock:
+            made = self.specialize(operands, device.limits)
+            call = Call(made, device, operands.keywords.schedule, in_order, places, defaults)
+            pinned = [at for name, at in places.items() if name in made.pinned]
+            pinned += [~at for name, at in places.items() if zeros_of(name) in made.pinned]
+            self._calls.add(key, in_order, pinned, call)
+        return call
+
+
+def _is_traced(value: Any) -> bool:
+    return is_symbolic(value) or isinstance(value, Window)
+
+
+def _probe(
+    spelling: Hashable, passed: Sequence[Any], by_value: list[bool]
+) -> tuple[Hashable, list[Any]]:
+    """The arguments' key, or None if one needs converting; and their addresses and numbers."""
+    key: list[Any] = [spelling]
+    values: list[Any] = []
+    for value, constant in zip(passed, by_value):  # noqa: B905
+        kind = type(value)
+        if kind is float:
+            key.append(value.hex() if constant else float)
+        elif kind in FRAMEWORKS and not constant:
+            described, value = FRAMEWORKS[kind].probe(value)
+            key.append(described)
+        elif kind is str or (constant and kind is int):
+            key.append((kind, value))
+        elif kind is int:
+            key.append(arguments.key_of_scalar(value))
+        elif _is_traced(value):
+            return None, values
+        elif constant:
+            key.append(arguments.key_of(value))
+        else:
+            value = value.item() if isinstance(value, np.generic) else value
+            if arguments.holds_arrays(value):
+                return None, values
+            key.append(arguments.key_of_scalar(value))
+        values.append(value)
+    return tuple(key), values
+
+
+Decorator = Callable[[Callable[..., Any]], Function]
+
+
+@overload
+def stencil(function: Callable[..., Any], /, **defaults: Any) -> Function: ...
+@overload
+def stencil(**defaults: Any) -> Decorator: ...
+def stencil(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Function | Decorator:
+    """Compiles a function that says what one pixel is. Keywords become the call's defaults.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.stencil(mode="nearest")
+    ... def slope(signal):
+    ...     return signal[1] - signal[-1]
+    >>> slope(np.array([9, 4, 1, 0], np.uint8))
+    array([-5, -8, -4, -1], dtype=int32)
+    """
+    decorate = functools.partial(Function, is_stencil=True, defaults=defaults)
+    return decorate if function is None else decorate(function)
+
+
+@overload
+def fuse(function: Callable[..., Any], /, **defaults: Any) -> Function: ...
+@overload
+def fuse(**defaults: Any) -> Decorator: ...
+def fuse(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Function | Decorator:
+    """Compiles a function of whole images into as few kernels as pays.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.fuse
+    ... def edges(img, level):
+    ...     return tw.sobel(tw.gaussian(img, 1.0)) > level
+    >>> edges(np.repeat([[0.0, 1.0]], 3, axis=1), 2.0)
+    array([[False, False,  True,  True, False, False]])
+    """
+    decorate = functools.partial(Function, is_stencil=False, defaults=defaults)
+    return decorate if function is None else decorate(function)
+
+
+@fuse
+def copy(image: Any) -> Any:
+    return image

@@ -1,0 +1,379 @@
+"""From a function to everything outside it that its code can reach."""
+
+import builtins
+import collections
+import contextlib
+import enum
+import importlib.util
+import operator
+import os
+import sys
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.call.guards import classes
+from tilewise.call.guards.conditions import Condition, Guard, lacks, still
+from tilewise.call.guards.contents import contents_of
+from tilewise.call.guards.coverage import Coverage, Place, is_installed
+from tilewise.call.guards.mentions import Mention, Role, mentions_in
+from tilewise.errors import LanguageError
+from tilewise.language import purity
+from tilewise.language.definition import Definition
+from tilewise.language.numpy.random import is_generator, makes_generators
+from tilewise.language.python.capture import defaults_of
+from tilewise.language.python.error_lines import SourceLine
+from tilewise.language.python.user_code import LOGGING, is_compiled, is_users, package_of, slots_of
+
+_PLAIN = {
+    int, float, bool, str, bytes, type(None), type(...), type(NotImplemented),
+    *(each for each in np.sctypeDict.values() if each is not np.void),
+}  # fmt: skip
+_TORCH_ATTRIBUTES = ("_parameters", "_buffers", "_modules")
+"""Where a `torch.nn.Module` keeps what looks like its attributes."""
+_BY_THE_USER, _BY_A_PACKAGE = "user", "package"
+
+Names = dict[Role, dict[str, Place]]
+
+
+class NeedsCoverage(Exception):
+    """What to check, or whether to refuse, depends on which lines run."""
+
+
+class _Path(NamedTuple):
+    """How something was reached."""
+
+    place: Place | None
+    """The line that names it or its holder. None if it only lies beside what was named."""
+    whole: bool = False
+    """Whether a library's code had its holder, and may have read any attribute."""
+    name: str = ""
+
+
+_ASIDE = _Path(None)
+
+
+def survey(
+    definition: Definition, constants: Sequence[tuple[str, Any]], coverage: Coverage | None
+) -> Guard:
+    """Of an object, class or module, only the attributes that some code names can matter."""
+    names: Names = collections.defaultdict(dict)
+    start = definition.line.filename, definition.line.number
+    while True:  # methods that come into reach bring names of their own
+        walk = _Walk(names, coverage)
+        walk.add(definition.function, _Path(start))
+        for name, value in constants:
+            walk.add(value, _Path(names["variable"].get(name, start)))
+        walk.finish()
+        if not walk.is_stale():
+            break
+    for thing, place in walk.unchecked[:1]:
+        line = f"\n{SourceLine(*place)}" if place[0] else ""
+        raise LanguageError(f"{purity.refusal(thing)}{line}")
+    return Guard([*walk.conditions.values()])
+
+
+class _Walk:
+    def __init__(self, names: Names, coverage: Coverage | None) -> None:
+        self.conditions: dict[Hashable, Condition] = {}
+        self.unchecked: list[tuple[Any, Place]] = []
+        self._names, self._coverage = names, coverage
+        self._known = sum(map(len, names.values()))
+        self._pending: collections.deque[tuple[Any, _Path]] = collections.deque()
+        self._seen: dict[Hashable, Any] = {}
+
+    def is_stale(self) -> bool:
+        """Whether names have turned up that it did not have from the start."""
+        return sum(map(len, self._names.values())) > self._known
+
+    def add(self, thing: Any, path: _Path) -> None:
+        """What was named goes first, so that it is not passed over as lying aside."""
+        if type(thing) not in _PLAIN:
+            (self._pending.appendleft if path.place else self._pending.append)((thing, path))
+
+    def finish(self) -> None:
+        while self._pending:
+            thing, path = self._pending.popleft()
+            kind = type(thing)
+            narrow = path._replace(whole=False)
+            if issubclass(kind, ModuleType):
+                if self._is_new(thing, narrow, path.name):
+                    self._module(thing, narrow)
+            elif callable(thing) and not path.whole and self._is_unrepeatable(thing, path.name):
+                self._doubt(thing, path)
+            elif issubclass(kind, type):
+                self._class(thing, narrow)
+            elif kind is FunctionType:
+                if self._is_new(thing, narrow):
+                    self._function(thing, narrow)
+            elif self._is_new(thing, path):
+                self._object(thing, path)
+
+    def _is_unrepeatable(self, function: Any, name: str) -> bool:
+        names = self._names
+        if makes_generators(function):
+            return name in names["bare call"]
+        if purity.draws(function):
+            return not any(
+                each in names["text"] or each in names["attribute"] for each in purity.SEEDS
+            )
+        return purity.reads_the_world(function)
+
+    def _is_new(self, thing: Any, path: _Path, name: str = "") -> bool:
+        """Whether this visit could find more than earlier ones."""
+        key = id(thing), path.whole, name
+        if (key, True) in self._seen or (key, bool(path.place)) in self._seen:
+            return False
+        self._seen[key, bool(path.place)] = thing
+        return True
+
+    def _needed_coverage(self) -> Coverage:
+        if self._coverage is None:
+            raise NeedsCoverage
+        return self._coverage
+
+    def _doubt(self, thing: Any, path: _Path) -> None:
+        self._needed_coverage()
+        if path.place:
+            self.unchecked.append((thing, path.place))
+
+    def _require(self, *conditions: Condition) -> None:
+        for each in conditions:
+            self.conditions.setdefault((each.text, *map(id, each.operands)), each)
+
+    def _function(self, function: FunctionType, path: _Path) -> None:
+        self._attributes(function, path, may_gain=bool(self._names["probe"]))
+        self.add(vars(function).get("__wrapped__"), path)
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        if is_users(function.__globals__.get("__name__")):
+            self._code(function, cells)
+        elif function is os.getenv:
+            self.add(os.environ, path)
+        elif function is importlib.import_module:
+            for name in self._names["text"].keys() & sys.modules.keys():
+                self._entry(sys.modules, name, path)
+        elif package_of(function.__module__) != "tilewise":  # it may wrap the user's functions
+            inside = [*map(_held_by, cells.values()), *vars(function).get("registry", {}).values()]
+            for each in filter(callable, inside):
+                self.add(each, _ASIDE)
+
+    def _code(self, function: FunctionType, cells: Mapping[str, Any]) -> None:
+        code, coverage = function.__code__, self._coverage
+        places = {line: (code.co_filename, line) for _, _, line in code.co_lines() if line}
+        if coverage and coverage.lines.keys().isdisjoint(places.values()):
+            return
+        self._require(still(code, "{}.__code__", function))  # autoreload swaps it
+        variables: dict[str, _Path] = {}
+        for mention in mentions_in(code):
+            here = code.co_filename, mention.line
+            if place := coverage.lines.get(here) if coverage else here:
+                self._mention(function, mention, place)
+                if mention.role == "variable":
+                    variables.setdefault(mention.name, _Path(place, name=mention.name))
+        for name in cells.keys() & variables.keys():
+            if (value := _held_by(cells[name])) is not NotImplemented:
+                self._require(still(value, "{}.cell_contents", cells[name]))
+                self.add(value, variables[name])
+        if function.__defaults__:
+            self._require(still(function.__defaults__, "{}.__defaults__", function))
+        for name, value in (function.__kwdefaults__ or {}).items():
+            self._require(still(value, "{}.__kwdefaults__[{}]", function, name))
+        for name, value in defaults_of(function).items():
+            self.add(value, variables.get(name, _ASIDE))
+
+    def _mention(self, function: FunctionType, mention: Mention, place: Place) -> None:
+        role, name, _ = mention
+        scope = function.__globals__
+        if role == "global" and name.isidentifier():  # or else an import hook made it up
+            self._global(function, name, _Path(place))
+        elif role == "import":
+            full = importlib.util.resolve_name(name, scope.get("__package__") or "__main__")
+            for module in {full, package_of(full)} & sys.modules.keys():
+                self._entry(sys.modules, module, _Path(place))
+        elif role == "reflection":
+            self._needed_coverage()
+            for each in [*scope] if name in ("globals", "eval", "exec") else ():
+                if not each.startswith("__"):
+                    self._entry(scope, each, _ASIDE)
+            name = _BY_A_PACKAGE if is_installed(function.__code__.co_filename) else _BY_THE_USER
+        if role not in ("global", "import"):
+            self._names[role].setdefault(name, place)
+
+    def _global(self, function: FunctionType, name: str, path: _Path) -> None:
+        scope = function.__globals__
+        if name in scope:
+            self._entry(scope, name, path)
+        else:
+            self._require(*lacks([name], "{}", scope))
+            if name in vars(builtins):
+                self._entry(vars(builtins), name, path)
+
+    def _entry(self, mapping: Mapping[str, Any], name: str, path: _Path) -> None:
+        self._require(still(mapping[name], "{}[{}]", mapping, name))
+        self.add(mapping[name], path._replace(name=name))
+
+    def _is_reflected(self, owner: Any) -> bool:
+        """Whether some code may have asked it for an attribute by a name that it worked out."""
+        by = self._names["reflection"]
+        return _BY_THE_USER in by or (
+            _BY_A_PACKAGE in by
+            and (id(owner) in self._needed_coverage().passed or classes.is_from_a_package(owner))
+        )
+
+    def _wanted(self, present: Iterable[str], path: _Path, reflects: bool) -> dict[str, _Path]:
+        """Which of an object's attributes may have been read, and the path to each."""
+        named, texts = self._names["attribute"], self._names["text"]
+        wanted = {}
+        for name in present:
+            if name in named:
+                wanted[name] = path._replace(place=path.place and named[name])
+            elif not isinstance(name, str) or name.startswith("__"):
+                continue
+            elif path.whole:
+                wanted[name] = path
+            elif reflects:
+                wanted[name] = _Path(path.place and texts.get(name))
+        return wanted
+
+    def _attributes(self, owner: Any, path: _Path, may_gain: bool, reflects: bool = True) -> None:
+        """Those in its `__dict__`, which is asked for each time: a thread may have its own."""
+        own, reflects = vars(owner), reflects and self._is_reflected(owner)
+        for name, inner in self._wanted([*own], path, reflects).items():
+            self._require(still(own[name], "{}.__dict__[{}]", owner, name))
+            self.add(own[name], inner._replace(name=name))
+        if path.whole or (may_gain and reflects):
+            self._require(Condition("{}.__dict__.keys() == {}", (owner, {*own})))
+        elif may_gain:
+            self._require(*lacks(self._names["attribute"].keys() - own, "{}.__dict__", owner))
+
+    def _module(self, module: ModuleType, path: _Path) -> None:
+        own = vars(module)
+        is_own, pairs = is_users(own.get("__name__")), self._names["pair"]
+        known_as = path.name, str(own.get("__name__")).rpartition(".")[2]
+        for name, inner in self._wanted(
+            [*own], path, is_own and self._is_reflected(module)
+        ).items():
+            if not is_own:  # `beam.load` is no mention of `np.load`
+                places = (pairs.get(f"{each}.{name}") for each in known_as)
+                inner = _Path(path.place and next(filter(None, places), None))
+            self._entry(own, name, inner)
+        for name in self._names["attribute"].keys() - own if "__getattr__" in own else ():
+            for pair in {f"{each}.{name}" for each in known_as} & pairs.keys():
+                with contextlib.suppress(AttributeError, ImportError):  # loaded when asked for
+                    self.add(getattr(module, name), _Path(path.place and pairs[pair], name=name))
+        if is_own:
+            self._require(*lacks(self._names["attribute"].keys() - own, "{}", own))
+            self.add(own.get("__getattr__"), path)
+            self._class(type(module), path)
+
+    def _class(self, kind: type, path: _Path) -> None:
+        if not self._is_new(kind, path):
+            return
+        # Python calls special methods unasked, and a library's base class may call any.
+        is_called = bool if classes.has_library_base(kind) else classes.is_special
+        for base in kind.__mro__[:-1]:
+            own, is_own = vars(base), classes.is_users_class(base)
+            wanted = self._wanted([*own], path, is_own and bool(self._names["reflection"]))
+            if is_own:
+                wanted |= {
+                    name: path for name in own if is_called(name) and classes.is_method(own[name])
+                }
+                parents = filter(classes.is_users_class, base.__mro__[1:])
+                inherited = (
+                    name for each in parents for name in vars(each) if classes.is_special(name)
+                )
+                self._require(
+                    still(base.__mro__, "{}.__mro__", base),
+                    *lacks({*self._names["attribute"], *inherited} - own.keys(), "{}", own),
+                    *(still(own[name], "{}[{}]", own, name) for name in wanted),
+                )
+            for name, inner in wanted.items():
+                self.add(own[name], inner)
+        for member in kind.__members__.values() if issubclass(kind, enum.Enum) else ():
+            self.add(member, path)
+        if is_users(type(kind).__module__):
+            self.add(type(kind), path)
+
+    def _object(self, thing: Any, path: _Path) -> None:
+        kind = type(thing)
+        if path.whole and is_generator(thing):  # to draw from it is refused by name
+            return
+        if kind.__module__ != "builtins":
+            self._class(kind, path._replace(whole=False))
+        if classes.is_part_of_a_library(thing):
+            return
+        own = getattr(thing, "__dict__", None) if kind.__dictoffset__ or is_compiled(kind) else None
+        own = own if isinstance(own, dict) else None
+        is_wrapper = bool(own and "__wrapped__" in own)  # a stencil, or what a decorator made
+        path = path._replace(whole=not is_wrapper and self._is_read_whole(thing, path))
+        if issubclass(kind, operator.attrgetter | operator.methodcaller):
+            self._needed_coverage()
+            self._names["reflection"].setdefault(_BY_THE_USER, ("", 0))
+        elif is_compiled(kind) or classes.is_array(kind):
+            self._contents(thing, path)
+        is_settled = issubclass(kind, enum.Enum) or (is_wrapper and not is_users(kind.__module__))
+        if own is not None:
+            self._attributes(thing, path, may_gain=not is_settled, reflects=not is_settled)
+            self.add(own.get("__wrapped__"), path)
+            self.add(own.get("_value_"), path)
+        if own and any(base.__module__ == "torch.nn.modules.module" for base in kind.__mro__):
+            for store in _TORCH_ATTRIBUTES:
+                for name, inner in self._wanted(
+                    [*own[store]], path, self._is_reflected(thing)
+                ).items():
+                    self._require(
+                        still(own[store][name], "{}.__dict__[{}][{}]", thing, store, name)
+                    )
+                    self.add(own[store][name], inner)
+        slots = slots_of(kind)
+        for name, inner in self._wanted(slots, path, self._is_reflected(thing)).items():
+            value = _in_slot(slots[name], thing)
+            self._require(still(value, "{}({}, {})", _in_slot, slots[name], thing))
+            self.add(value, inner)
+        if is_users(kind.__module__) and not is_settled:
+            self._require(still(kind, "type({})", thing))
+
+    def _is_read_whole(self, thing: Any, path: _Path) -> bool:
+        kind = type(thing)
+        package = package_of(kind.__module__)
+        if package in LOGGING or issubclass(kind, enum.Enum) or classes.is_array(kind):
+            return False
+        if package == "tilewise" or kind is type(os.environ):  # their code is not recorded
+            return True
+        if classes.has_library_base(kind) and id(thing) in self._needed_coverage().handed:
+            if purity.reads_the_world(kind):
+                self._doubt(thing, path)
+            return True
+        if self._coverage and id(thing) in self._coverage.handed and not is_compiled(kind):
+            self.add(thing, _Path(None, whole=True))
+        return path.whole
+
+    def _contents(self, thing: Any, path: _Path) -> None:
+        contents = contents_of(thing)
+        if contents is None:
+            self._doubt(thing, path)
+            return
+        self._require(*contents.conditions)
+        texts = self._names["text"]
+        if issubclass(type(thing), dict) and not path.whole and not texts.keys().isdisjoint(thing):
+            for key, value in dict.items(thing):  # a table of settings, of which it names some
+                self.add(value, _Path(path.place and texts.get(key)))
+            path = _ASIDE
+        for each in contents.held:
+            self.add(each, path)
+
+
+def _held_by(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return NotImplemented
+
+
+def _in_slot(slot: Any, owner: Any) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return NotImplemented

@@ -1,0 +1,192 @@
+"""`@tw.kernel`, and what happens at `kernel[groups, threads](*args)`."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from tilewise.call import arguments
+from tilewise.call.call_cache import CallCache
+from tilewise.call.kernel_operands import KernelOperands
+from tilewise.call.launching import any_overlap
+from tilewise.call.pickling import Picklable
+from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.language.context import ACTIVE
+from tilewise.language.definition import Definition
+from tilewise.runtime.interop.frameworks import FRAMEWORKS
+from tilewise.runtime.memo import Compiling
+from tilewise.targets.limits import GpuLimits
+
+if TYPE_CHECKING:  # the rest of the compiler is imported at the first launch
+    from tilewise.call.kernel_calls import KernelCall
+    from tilewise.call.kernel_plans import Counts, KernelPlan, Planner
+
+
+class KernelFunction(Picklable):
+    """A function that every thread of a launch runs. Index it with `[groups, threads]`."""
+
+    def __init__(self, function: Callable[..., Any], checked: bool = True) -> None:
+        if not isinstance(checked, bool):
+            raise ArgumentTypeError(f"checked is True or False, not {checked!r}")
+        self.checked = checked
+        self.definition = Definition(function, is_stencil=True, keywords=("device",))
+        functools.update_wrapper(self, function, updated=())
+        parameters = self.definition.signature.parameters.values()
+        plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+        self.positional = len(parameters) if plain else None
+        self.constants = [role == "const" for role in self.definition.roles.values()]
+        self.calls: CallCache[KernelCall] = CallCache()
+
+    def __repr__(self) -> str:
+        return f"<tilewise kernel {self.definition.name}>"
+
+    def made_from(self) -> tuple[Any, ...]:
+        return self.definition.function, self.checked
+
+    @functools.cached_property
+    def planner(self) -> "Planner":
+        from tilewise.call.kernel_plans import Planner
+
+        return Planner(self.definition, self.checked)
+
+    def __call__(self, *args: Any, **named: Any) -> None:
+        name = self.definition.name
+        raise ArgumentTypeError(f"{name} is a kernel; launch it as {name}[groups, threads](...)")
+
+    def __getitem__(self, geometry: Any) -> "Launcher":
+        if not isinstance(geometry, tuple) or len(geometry) != 2:
+            raise ArgumentError(
+                f"write {self.definition.name}[groups, threads], where each is an integer or a "
+                "tuple of up to three, y before x"
+            )
+        return Launcher(self, _counts("groups", geometry[0], 0), _counts("threads", geometry[1], 1))
+
+
+def _counts(name: str, given: Any, least: int) -> "Counts":
+    several = isinstance(given, tuple | list)
+    try:
+        counts = tuple(map(operator.index, given if several else (given,)))
+    except TypeError:
+        raise ArgumentTypeError(
+            f"{name} must be an integer or a tuple of integers, not {given!r}; "
+            "to round a quotient up, write -(-size // threads)"
+        ) from None
+    if not 1 <= len(counts) <= 3 or min(counts) < least:
+        raise ArgumentError(f"{name} must be one to three integers from {least} up, not {given!r}")
+    return counts if several else counts[0]
+
+
+class Launcher:
+    """`kernel[groups, threads]`. Call it, or give it to `tw.check` or `tw.export`."""
+
+    def __init__(self, function: KernelFunction, groups: "Counts", threads: "Counts") -> None:
+        self.function, self.groups, self.threads = function, groups, threads
+        self.definition = function.definition
+
+    def __repr__(self) -> str:
+        return f"<tilewise kernel {self.definition.name}[{self.groups}, {self.threads}]>"
+
+    def __reduce__(self) -> Any:
+        return Launcher, (self.function, self.groups, self.threads)
+
+    def plan(self, limits: GpuLimits, /, *args: Any, **named: Any) -> "KernelPlan":
+        """What a device with these limits would run. It needs no such device."""
+        operands = KernelOperands(self.definition, self.definition.bind(args, named))
+        with Compiling.lock:
+            return self.function.planner.plan(operands, self.groups, self.threads, limits)
+
+    def __call__(self, /, *args: Any, device: Any = None, **named: Any) -> None:
+        if not named and len(args) == self.function.positional:
+            key, values = self._probe(device, args, self.function.constants)
+            call = self.function.calls.find(key, args)
+            if call is not None and not any_overlap(call.clashes, values):
+                call(args, values)
+                return
+        self._launch_slowly(self.definition.bind(args, named), device)
+
+    def _probe(
+        self, device: Any, passed: Sequence[Any], constants: Sequence[bool]
+    ) -> tuple[Hashable, list[Any]]:
+        """The launch's key, or None if an argument needs converting; and addresses and numbers."""
+        key: list[Any] = [self.groups, self.threads, arguments.key_of(device)]
+        values: list[Any] = []
+        addresses = []
+        for value, constant in zip(passed, constants, strict=True):
+            value = value.item() if isinstance(value, np.generic) else value
+            if constant:
+                key.append(arguments.key_of(value))
+            elif type(value) in FRAMEWORKS:
+                described, value = FRAMEWORKS[type(value)].probe(value)
+                addresses.append(value)
+                key.append((described, addresses.index(value)))
+            elif type(value) in (float, int):
+                key.append(arguments.key_of_scalar(value))
+            elif arguments.holds_arrays(value) and not isinstance(value, tuple):
+                return None, values
+            else:
+                key.append(arguments.key_of_scalar(value))
+            values.append(value)
+        return tuple(key), values
+
+    def _launch_slowly(self, given: dict[str, Any], wanted: Any) -> None:
+        from tilewise.call.kernel_calls import KernelCall
+
+        if ACTIVE.get():
+            raise LanguageError(
+                f"{self.definition.name} cannot be launched from a function being compiled"
+            )
+        operands = KernelOperands(self.definition, given)
+        device = operands.choose_device(wanted)
+        operands.move_to(device)
+        passed = list(operands.named.values())
+        constants = [self.definition.role(name) == "const" for name in given]
+        key, values = self._probe(wanted, passed, constants)
+        call = self.function.calls.find(key, passed)
+        if call is None:
+            assert isinstance(device.limits, GpuLimits)
+            with Compiling.lock:
+                annotated = device.language == "simulator"
+                plan = self.function.planner.plan(
+                    operands, self.groups, self.threads, device.limits, annotated
+                )
+                operands.check_written(plan.written)
+                call = KernelCall(plan, device, operands)
+                pinned = [at for at, name in enumerate(given) if name in plan.depends_on]
+                self.function.calls.add(key, passed, pinned, call)
+        else:
+            operands.check_written(call.written)
+        call(passed, values)
+        operands.hand_back(call.written)
+
+
+Decorator = Callable[[Callable[..., Any]], KernelFunction]
+
+
+@overload
+def kernel(function: Callable[..., Any], /, *, checked: bool = True) -> KernelFunction: ...
+@overload
+def kernel(*, checked: bool = True) -> Decorator: ...
+def kernel(
+    function: Callable[..., Any] | None = None, /, *, checked: bool = True
+) -> KernelFunction | Decorator:
+    """Compiles a function that says what one thread does. It writes its results in place.
+
+    Outside an array, a store is dropped and a load gives zero. `checked=False` leaves out the
+    tests that this takes, and such an access can then corrupt a GPU's memory.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.kernel
+    ... def reverse_blocks(values):
+    ...     shared = tw.threadgroup(4, values.dtype)
+    ...     shared[tw.thread_position()] = values[tw.position()]
+    ...     tw.barrier()
+    ...     values[tw.position()] = shared[3 - tw.thread_position()]
+    >>> values = np.arange(8, dtype=np.int32)
+    >>> reverse_blocks[2, 4](values)
+    >>> values
+    array([3, 2, 1, 0, 7, 6, 5, 4], dtype=int32)
+    """
+    decorate = functools.partial(KernelFunction, checked=checked)
+    return decorate if function is None else decorate(function)

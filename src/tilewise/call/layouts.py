@@ -1,0 +1,170 @@
+"""What each axis of a call's arrays means."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewise.call.transfers import has_strides
+from tilewise.errors import ArgumentError
+from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, Shape
+from tilewise.ir.shapes import axes_of, changed
+from tilewise.plan.placements import Placement
+from tilewise.runtime.array import c_strides
+from tilewise.runtime.interop.frameworks import View
+
+_BY_RANK = {1: "W", 2: "HW", 3: "HWC", 4: "NHWC"}
+_SUGGESTIONS = {
+    3: "HWC, CHW, NHW or DHW",
+    4: "NHWC, NCHW, DHWC or NDHW",
+    5: "NDHWC, NCDHW or NNHWC",
+}
+_SPATIAL = "DHW"
+_MOST_IMPLIED_CHANNELS = 4
+_MOST_UNROLLED_CHANNELS = 8
+
+
+def check_layout(layout: object) -> None:
+    if not (
+        isinstance(layout, str)
+        and set(layout.removeprefix("...")) <= set("NDHWC")
+        and all(layout.count(letter) <= 1 for letter in "DHWC")
+        and set(layout) & set(_SPATIAL)
+    ):
+        raise ArgumentError(
+            f"layout={layout!r} is not usable: give a capital letter for each axis, from N (batch, "
+            'which may repeat), C (channels) and at least one of D, H and W, as in "NCHW"'
+        )
+
+
+def implied_layout(shapes: Iterable[tuple[int, ...]]) -> tuple[str, ArgumentError | None]:
+    """The layout by rank, and what to raise unless something else confirms it."""
+    shape = max(shapes, key=len)
+    layout = _BY_RANK.get(len(shape)) or "N" * (len(shape) - 3) + "HWC"
+    if len(shape) <= 2 or (len(shape) <= 4 and shape[-1] <= _MOST_IMPLIED_CHANNELS):
+        return layout, None
+    choices = _SUGGESTIONS.get(len(shape), layout)
+    return layout, ArgumentError(
+        f"an array of shape {shape} could mean several things; say which with layout=, "
+        f"such as {choices} (N is a batch, C channels, and D, H and W are filtered)"
+    )
+
+
+def spelled_out(layout: str, shapes: Iterable[tuple[int, ...]]) -> str:
+    """With its `...` replaced by as many batch axes as the arrays need."""
+    if not layout.startswith("..."):
+        return layout
+    letters, rank = layout.removeprefix("..."), max(map(len, shapes))
+    fitted = letters.rjust(rank, "N")[-rank:]
+    return fitted if set(fitted) & set(_SPATIAL) else letters
+
+
+def _axes_for(rank: int, layout: str) -> tuple[int, ...] | None:
+    """An image may lack the channels, or the channels and the batch."""
+    flat = axes_of(layout, False)
+    choices = axes_of(layout, "C" in layout), flat, tuple(a for a in flat if a < BATCH)
+    return next((axes for axes in choices if len(axes) == rank), None)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """The axes that a call's images share."""
+
+    layout: str
+    shape: Shape
+    """Of the call. Its channels are those of the image that has most."""
+    axes: dict[str, tuple[int, ...]]
+    """The numbers of each image's axes."""
+    shapes: dict[str, Shape]
+    mismatch: ArgumentError | None
+    """What to raise unless the function takes images of different sizes."""
+
+    @classmethod
+    def of(cls, views: Mapping[str, View], layout: str) -> "Arrangement":
+        everything = axes_of(layout, "C" in layout)
+        ones = (1,) * (BATCH + layout.count("N"))
+        first = max(views, key=lambda name: len(views[name].shape))
+        mismatches, axes, shapes = [], {}, {}
+        for name in dict.fromkeys((first, *views)):
+            given = views[name].shape
+            fitting = _axes_for(len(given), layout)
+            misfit = f"{name} has shape {given}, which does not fit the layout {layout}"
+            axes[name] = everything[-len(given) :] if fitting is None else fitting
+            if len(given) > len(everything) or (
+                name == first and len(ones) > BATCH > max(axes[name])
+            ):
+                raise ArgumentError(misfit)
+            shapes[name] = changed(ones, dict(zip(axes[name], given, strict=True)))
+            mismatches += [misfit] * (fitting is None)
+        shape = shapes[first]
+        for name, own in shapes.items():
+            batches = list(zip(own[BATCH:], shape[BATCH:], strict=True))
+            if own[:CHANNEL] != shape[:CHANNEL] or any(1 != a != b != 1 for a, b in batches):
+                mismatches.append(
+                    f"images in one call share their size, but with layout {layout}, {first} has "
+                    f"shape {views[first].shape} and {name} has {views[name].shape}; if one of "
+                    "them is weights or a lookup table, annotate its parameter as tw.Table"
+                )
+            shape = (*shape[:BATCH], *(b if a == 1 else a for a, b in batches))
+        channels = [shapes[name][CHANNEL] for name in views if CHANNEL in axes[name]]
+        shape = changed(shape, {CHANNEL: max(channels, default=1)})
+        mismatch = ArgumentError(mismatches[0]) if mismatches else None
+        return cls(layout, shape, axes, {name: shapes[name] for name in views}, mismatch)
+
+    def state_shape(self, name: str, view: View) -> tuple[int, ...]:
+        """Of each pixel's values."""
+        pixels = self.shape_of_result(None)
+        if view.shape[-len(pixels) :] != pixels or 0 in view.shape[: -len(pixels)]:
+            raise ArgumentError(
+                f"the state {name} has shape {view.shape}, which does not end with this call's "
+                f"{pixels} pixels; make it with tw.state(image, shape, layout={self.layout!r})"
+            )
+        return view.shape[: -len(pixels)]
+
+    def in_planes(self, name: str, view: View) -> View:
+        """A state with each pixel's values on one axis. There may be gaps between its planes."""
+        own, pixels = self.state_shape(name, view), self.shape_of_result(None)
+        steps = (stride for extent, stride in zip(own, view.strides, strict=False) if extent > 1)
+        *_, pitch = math.prod(pixels), *steps
+        wanted = *(each * pitch for each in c_strides(own)), *c_strides(pixels)
+        if 0 not in pixels and (pitch < math.prod(pixels) or not has_strides(view, wanted)):
+            raise ArgumentError(f"the state {name} must be contiguous; make one with tw.state")
+        return view._replace(shape=(math.prod(own), *pixels), strides=(pitch, *c_strides(pixels)))
+
+    def with_state(self, name: str, view: View) -> "Arrangement":
+        """`view` has a pixel's values on its first axis, and they count as its channels."""
+        axes = CHANNEL, *axes_of(self.layout, False)
+        shapes = {**self.shapes, name: changed(self.shape, {CHANNEL: view.shape[0]})}
+        return dataclasses.replace(self, axes={**self.axes, name: axes}, shapes=shapes)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.shape[BATCH:]
+
+    @property
+    def spatial(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes_of(self.layout, False) if axis in AXES)
+
+    def channels(self, name: str) -> int | None:
+        return self.shapes[name][CHANNEL] if CHANNEL in self.axes[name] else None
+
+    def dropped(self, name: str) -> frozenset[int]:
+        return frozenset(axes_of(self.layout, False)) - set(self.axes[name])
+
+    def shape_of_result(self, channels: int | None) -> tuple[int, ...]:
+        shape = changed(self.shape, {CHANNEL: channels or 0})
+        return tuple(shape[axis] for axis in axes_of(self.layout, channels is not None))
+
+    def placement(self, view: View, axes: Sequence[int]) -> Placement:
+        shape = changed((1,) * len(self.shape), dict(zip(axes, view.shape, strict=True)))
+        strides = changed((0,) * len(self.shape), dict(zip(axes, view.strides, strict=True)))
+        return Placement.of(shape, strides, view.skew // view.dtype.size)
+
+    def suits_alike(self, views: Mapping[str, View]) -> bool:
+        """Whether treating channels alike, as wider rows or as a batch, reads memory well."""
+        if len({self.channels(name) for name in self.axes} - {None}) > 1:
+            return False
+        placed = [self.placement(view, self.axes[name]) for name, view in views.items()]
+        interleaved = any(0 < abs(p.strides[CHANNEL]) < abs(p.strides[COLUMN]) for p in placed)
+        few = self.shape[CHANNEL] <= _MOST_UNROLLED_CHANNELS
+        return not (interleaved and few) or all(p.flattens(self.shape) for p in placed)

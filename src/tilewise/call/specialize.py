@@ -1,0 +1,278 @@
+"""Finding or making the trace that fits a call's arguments."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewise import compiler
+from tilewise.call import arguments
+from tilewise.call.guards import Guard, guarded
+from tilewise.call.keywords import Keywords
+from tilewise.call.layouts import Arrangement, implied_layout, spelled_out
+from tilewise.call.transfers import on_host
+from tilewise.dtypes import F32, F64
+from tilewise.errors import ArgumentError, Error, LimitError
+from tilewise.ir.graph import CHANNEL, Border, Graph, Image, Shape
+from tilewise.ir.shapes import Shapes, axes_of
+from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
+from tilewise.language.definition import Definition
+from tilewise.language.dependencies import SHAPE, zeros_of
+from tilewise.language.tracing import ImageKind, Kind, Settings, StateKind, Traced, trace
+from tilewise.ops.matmul.trace import NeedsMatrices
+from tilewise.plan.placements import Placement
+from tilewise.plan.steps import Plan
+from tilewise.runtime.array import c_strides
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.interop.frameworks import View
+from tilewise.runtime.memo import remember
+from tilewise.schedule.halos import stages_behind, uses_axes
+from tilewise.schedule.schedules import Request
+from tilewise.targets.limits import Limits
+
+_MOST_TRACES = 256
+_AXIS_BOUNDS = (1 << 20, 1 << 40)
+
+
+@dataclass(frozen=True, eq=False)
+class Specialization:
+    traced: Traced
+    guard: Guard
+    pinned: frozenset[str]
+    """The numbers and tables whose values it was compiled for."""
+    arrangement: Arrangement
+    views: dict[Image, View]
+    """Of the graph's inputs and outputs."""
+
+    @classmethod
+    def of(
+        cls,
+        traced: Traced,
+        guard: Guard,
+        pinned: frozenset[str],
+        arrangement: Arrangement,
+        views: Mapping[str, View],
+    ) -> "Specialization":
+        """`views` describes the images passed in, and any outputs."""
+        if arrangement.mismatch and not any(op.takes_any_shapes for op in traced.graph.operations):
+            raise arrangement.mismatch
+        placed = {
+            each: views[name] for each, name in traced.sources.items() if isinstance(each, Image)
+        }
+        for image, view in placed.items():
+            if (name := traced.sources[image]) in traced.states:
+                placed[image] = arrangement.in_planes(name, view)
+                arrangement = arrangement.with_state(name, placed[image])
+        made = cls(traced, guard, pinned, arrangement, placed)
+        shapes = made.shapes()
+        for place, output in enumerate(traced.graph.outputs):
+            shape, out = shapes.in_order(output), views.get(arguments.out_name(place))
+            if out is not None and out.shape != shape:
+                raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
+            placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
+            for name, own in arrangement.shapes.items():
+                if own[CHANNEL] == 0 and 0 not in shape and not traced.graph.alike:
+                    raise ArgumentError(f"{name} has no channels: its shape is {views[name].shape}")
+        return made
+
+    def plan(self, limits: Limits, request: Request = None) -> Plan:
+        return compiler.plan(self.traced.graph, self.placements, self.shapes(), limits, request)
+
+    def shapes(self) -> Shapes:
+        arrangement, sources = self.arrangement, self.traced.sources
+        given = {i: arrangement.shapes[name] for i, name in sources.items() if isinstance(i, Image)}
+        return Shapes(given, arrangement.shape, arrangement.layout, self.traced.graph.alike)
+
+    def axes_of(self, array: Image) -> tuple[int, ...]:
+        if array in self.traced.sources:
+            return self.arrangement.axes[self.traced.sources[array]]
+        return axes_of(self.arrangement.layout, array.channels is not None, array.dropped)
+
+    @property
+    def placements(self) -> dict[Image, Placement]:
+        place = self.arrangement.placement
+        return {array: place(view, self.axes_of(array)) for array, view in self.views.items()}
+
+    @property
+    def layouts(self) -> list[str]:
+        """For each output, a layout under which it can be copied."""
+        layout = self.arrangement.layout
+        letters = dict(zip(axes_of(layout, True), layout + "C", strict=False))
+        return [
+            "...HW" if each.dropped else "".join(map(letters.__getitem__, self.axes_of(each)))
+            for each in self.traced.graph.outputs
+        ]
+
+
+class Specializer:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._traces: dict[Hashable, tuple[Traced, Guard]] = {}
+        self._pinned: dict[Hashable, frozenset[str]] = {}
+
+    def specialize(
+        self,
+        given: Mapping[str, Any],
+        views: Mapping[str, View],
+        keywords: Keywords,
+        limits: Limits | None = None,
+        unroll_budget: int | None = None,
+    ) -> Specialization:
+        """`views` describes those of the `given` arguments that are arrays, and any outputs.
+
+        Only an export has an `unroll_budget`, and it must serve whatever its tables hold.
+        """
+        definition = self.definition
+        images = {n: views[n] for n in given if n in views and definition.role(n) == "any"}
+        outs = {name: view for name, view in views.items() if name not in given}
+        states = {n: views[n] for n in given if definition.role(n) == "state"}
+        tables = (name for name in given if name in views and definition.role(name) == "table")
+        on_the_host = [name for name in tables if views[name].device is CPU]
+        sized = images or dict(list(outs.items())[:1]) or pixels_of(states, keywords.layout)
+        layout, doubt = implied_layout(view.shape for view in sized.values())
+        if keywords.layout is None and doubt and definition.is_stencil:
+            raise doubt
+        layout = spelled_out(keywords.layout or layout, (view.shape for view in sized.values()))
+        # A layout with "..." is in no doubt, but gives way to a stage that names another.
+        confirmed = keywords.layout is not None and not keywords.layout.startswith("...")
+        doubt = doubt if keywords.layout is None else None
+        dtypes = keywords.dtype if isinstance(keywords.dtype, tuple) else (keywords.dtype,)
+        wide = any(view.dtype.size == 8 for view in (images | states).values()) or F64 in dtypes
+        as_matrices = False
+        while True:
+            doubt = None if confirmed else doubt
+            try:
+                arrangement = Arrangement.of(sized, layout)
+                if arrangement.mismatch and definition.is_stencil:
+                    raise arrangement.mismatch
+                arrays = (name for name in given if name in images or name in states)
+                shapes = (
+                    arrangement.shape,
+                    *(arrangement.shapes.get(n, arrangement.shape) for n in arrays),
+                )
+                longest = max(extent for shape in shapes for extent in shape[:CHANNEL])
+                if longest > _AXIS_BOUNDS[-1]:
+                    raise LimitError(f"an axis has at most {_AXIS_BOUNDS[-1]:,} elements")
+                settings = Settings(
+                    layout,
+                    confirmed,
+                    Border(keywords.mode or "reflect", keywords.cval or 0),
+                    keywords.dtype,
+                    F64 if wide else F32,
+                    next(each for each in _AXIS_BOUNDS if each >= longest),
+                    # How the arrays lie in memory has no say in whether a layout is needed.
+                    arrangement.suits_alike({} if doubt else images),
+                    unroll_budget=UNROLL_BUDGET if unroll_budget is None else unroll_budget,
+                    zeros=tuple((name, None) for name in on_the_host if unroll_budget is None),
+                    has_float64=getattr(limits, "has_float64", True),
+                )
+                kinds = self._kinds(given, views, arrangement, doubt is not None)
+                traced, guard, pinned = self._trace(given, kinds, settings, shapes)
+            except NeedsLayout as signal:
+                as_matrices = isinstance(signal, NeedsMatrices) and not doubt
+                layout, confirmed = signal.layout, not as_matrices
+                continue
+            except Error:
+                if doubt:
+                    raise doubt from None
+                raise
+            if as_matrices and not traced.layout_confirmed and _reads_neighbours(traced.graph):
+                raise ArgumentError(
+                    f"{definition.name} multiplies an array as a batch of matrices, which have no "
+                    "channels, and also filters it as an image that has; to mix channels, annotate "
+                    f'the matrix as tw.Table, or else say layout="{layout}"'
+                )
+            if not doubt:
+                return Specialization.of(traced, guard, pinned, arrangement, views)
+            if not (traced.layout_confirmed or _is_elementwise(traced.graph, pinned)):
+                raise doubt
+            confirmed = True
+
+    def _kinds(
+        self,
+        given: Mapping[str, Any],
+        views: Mapping[str, View],
+        arrangement: Arrangement,
+        doubtful: bool,
+    ) -> dict[str, Kind]:
+        kinds: dict[str, Kind] = {}
+        for name, value in given.items():
+            role = self.definition.role(name)
+            if name not in views:
+                kinds[name] = arguments.kind_of_scalar(value, role)
+            elif role == "state":
+                kinds[name] = StateKind(
+                    views[name].dtype, arrangement.state_shape(name, views[name])
+                )
+            elif role == "table":
+                kinds[name] = arguments.kind_of_table(name, views[name])
+            else:
+                channels = arrangement.channels(name)
+                # A doubtful layout is traced only to see if a stage names one; its "channels" may
+                # be thousands of columns.
+                few = channels if channels is None else 3 if doubtful else max(channels, 1)
+                kinds[name] = ImageKind(views[name].dtype, few, arrangement.dropped(name))
+        return kinds
+
+    def _trace(
+        self,
+        given: Mapping[str, Any],
+        kinds: dict[str, Kind],
+        settings: Settings,
+        shapes: tuple[Shape, ...],
+    ) -> tuple[Traced, Guard, frozenset[str]]:
+        family = (*kinds.items(), settings, arguments.key_of(settings.border.cval))
+        while True:
+            pinned = self._pinned.get(family, frozenset())
+            values = {
+                name: arguments.known(_as_it_is_now(given[name]))
+                for name in sorted(pinned & given.keys())
+            }
+            zeros = tuple(
+                (name, arguments.holds_zero(given[name]) if zeros_of(name) in pinned else None)
+                for name, _ in settings.zeros
+            )
+            exact = settings._replace(shapes=shapes if SHAPE in pinned else None, zeros=zeros)
+            for variant in itertools.count():  # one for each way that `tw.decide` has gone
+                key = (family, *values.values(), exact.shapes, zeros, variant)
+                if key not in self._traces or self._traces[key][0].suits(settings.layout, shapes):
+                    break
+            if key in self._traces and self._traces[key][1].holds():
+                return *self._traces[key], pinned
+            run = functools.partial(trace, self.definition, {**kinds, **values}, exact, shapes)
+            try:
+                traced, guard = guarded(run, self.definition, kinds)
+            except NeedsValues as signal:
+                assert not signal.names <= pinned
+                remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)
+                continue
+            remember(self._traces, key, (traced, guard), _MOST_TRACES)
+            return traced, guard, pinned
+
+
+def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]:
+    """For a call with no image but its states."""
+    rank = len((layout or "HW").lstrip(".").replace("C", ""))
+    return {
+        name: view._replace(shape=view.shape[-rank:], strides=view.strides[-rank:])
+        for name, view in states.items()
+    }
+
+
+def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:
+    """Whether every layout would give the same result."""
+    values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
+    return graph.alike and not graph.operations and SHAPE not in pinned and not uses_axes(values)
+
+
+def _reads_neighbours(graph: Graph) -> bool:
+    operands = (each for operation in graph.operations for each in operation.operands)
+    reads = itertools.chain(*stages_behind([*graph.outputs, *operands]).values())
+    return any(each.op == "read_at" or each.attr.border for each in reads)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    return value if isinstance(value, int | float) else np.array(on_host(value))

@@ -1,0 +1,192 @@
+"""Moving arrays between devices and libraries."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from tilewise.errors import ArgumentError
+from tilewise.runtime import mappings, transforms
+from tilewise.runtime.array import Array, c_strides
+from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.cpu.memory import contiguous
+from tilewise.runtime.cuda.device import CudaDevice
+from tilewise.runtime.device import Device, HostArray, Memory
+from tilewise.runtime.devices import find_device
+from tilewise.runtime.interop import dlpack
+from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, lends_memory, require_plain
+from tilewise.runtime.lending import Borrowed, borrow
+
+Copy = Callable[..., Any]
+"""The identity as a fused function, which copies within a device."""
+
+
+def view_of(array: Any) -> View:
+    return FRAMEWORKS[type(array)].view(array)
+
+
+def has_strides(view: View, strides: tuple[int, ...]) -> bool:
+    axes = zip(view.shape, view.strides, strides, strict=True)
+    return all(extent == 1 or stride == wanted for extent, stride, wanted in axes)
+
+
+def address_of(array: Any) -> Any:
+    return FRAMEWORKS[type(array)].probe(array)[1]
+
+
+def is_contiguous(view: View) -> bool:
+    return has_strides(view, c_strides(view.shape))
+
+
+def share_memory(written: Any, other: Any, cautious: bool = False) -> bool:
+    """Whether a write to one may change the other, at the same address or through a file.
+
+    A `cautious` answer is quick, and may be yes in error.
+    """
+    one, two = view_of(written), view_of(other)
+    start, other_start = address_of(written), address_of(other)
+    if one.device is not two.device or 0 in (*one.shape, *two.shape):
+        return False
+    if not isinstance(start, int) or not isinstance(other_start, int):
+        return start is other_start
+    test = np.may_share_memory if cautious else np.shares_memory
+    if test(_outline(one, start), _outline(two, other_start)):
+        return True
+    if one.device is not CPU:
+        return False
+    apart = mappings.distance(written, start, other, other_start, cautious)
+    return apart is not None and test(_outline(one, start), _outline(two, start - apart))
+
+
+def _outline(view: View, address: int) -> HostArray:
+    """A NumPy array at those addresses, to be compared and never read."""
+    return dlpack.view(dlpack.Contents(address, view.shape, view.strides, view.dtype, False), None)
+
+
+def check_writable(given: Any, borrowed: Borrowed, subject: str) -> None:
+    """`subject` starts the complaint."""
+    view = view_of(borrowed.array)
+    if borrowed.assign:
+        return
+    if not (given.flags.writeable if isinstance(given, np.ndarray) else view.writable):
+        raise ArgumentError(f"{subject} is read-only")
+    span = 1
+    for stride, extent in sorted(
+        (abs(s), e) for s, e in zip(view.strides, view.shape, strict=True)
+    ):
+        if extent > 1 and stride < span and 0 not in view.shape:
+            raise ArgumentError(f"{subject} has elements that share memory, as in a broadcast")
+        span += stride * (extent - 1)
+
+
+def _alias(array: Any) -> tuple[Array, int]:
+    """The same memory as a `tw.Array`, and the stream on which it is up to date."""
+    view, address = view_of(array), address_of(array)
+    alias = Array(view.device, Memory(address, array), view.shape, view.dtype, view.strides)
+    alias.writable = view.writable
+    return alias, FRAMEWORKS[type(array)].stream_getter(view.device)()
+
+
+def to_host(array: Any) -> HostArray:
+    """Shares the memory if it is the host's already."""
+    if isinstance(array, np.ndarray):
+        return array
+    alias, stream = _alias(array)
+    return np.asarray(alias) if alias.device is CPU else alias.to_host(stream)
+
+
+def on_host(thing: Any) -> Any:
+    """Another library's array as NumPy's, from any device; anything else as it is."""
+    if not isinstance(thing, list | tuple):
+        require_plain(thing)
+    is_foreign = lends_memory(thing) and not isinstance(thing, np.ndarray)
+    return to_host(borrow(thing).array) if is_foreign else thing
+
+
+def to_device(array: Any, device: Device) -> Any:
+    if view_of(array).device is device:
+        return array
+    return to_host(array) if device is CPU else Array.from_host(device, to_host(array))
+
+
+def like(result: Any, model: Any) -> Any:
+    """`result` as the same kind of array as `model`, on its device."""
+    framework, view, device = FRAMEWORKS[type(model)], view_of(result), view_of(model).device
+    if FRAMEWORKS[type(result)] is framework and view.device is device:
+        return result
+    if isinstance(model, np.ndarray):
+        return to_host(result)
+    array = framework.allocator(model, view.shape, view.dtype)()[0]
+    write(result, array)
+    return array
+
+
+def write(source: Any, target: Any) -> None:
+    """Into a contiguous array, by way of the host."""
+    framework, device = FRAMEWORKS[type(target)], view_of(target).device
+    contents, stream = contiguous(to_host(source)), framework.stream_getter(device)()
+    device.write(address_of(target), contents, stream)
+    framework.written(target)
+
+
+def deliver(result: Any, given: Any, borrowed: Borrowed, layout: str, copy: Copy) -> None:
+    """Into an array of the caller's, unless it was written there already."""
+    target, hand_back, assign = borrowed.array, borrowed.hand_back, borrowed.assign
+    device = view_of(target).device
+    if assign:
+        assign(hand_back(like(result, target)) if hand_back else like(result, target))
+    elif result is target:
+        return
+    elif device is CPU:
+        FRAMEWORKS[type(target)].written(target)
+        np.copyto(given if isinstance(given, np.ndarray) else to_host(target), to_host(result))
+    elif not view_of(target).shape:  # which `copy` would take for a number
+        write(result, target)
+    else:
+        copy(to_device(result, device), out=target, layout=layout)
+
+
+def returner(lead: Borrowed | None, borrowed: Iterable[Borrowed]) -> Callable[[Any], Any]:
+    """What makes a result the kind of array that `lead` is, and tells its library the sources.
+
+    Without a lead whose library could be told, it raises if a source is being traced.
+    """
+    sources = [each.traceable for each in borrowed if each.traceable is not None]
+    convert = (lead and lead.hand_back) or (lambda result: result)
+    if lead and lead.traceable is not None:
+        return lambda result: transforms.tied_to(convert(result), sources)
+    for each in sources:
+        require_plain(each)
+    return convert
+
+
+def release(borrowed: Collection[Borrowed], used: Iterable[Any] = ()) -> None:
+    """Returns once their lenders can have them back, and frees the copies among `used`."""
+    for each in borrowed:
+        if each.must_outlive:
+            each.array.device.wait()
+    for array in used:
+        is_ours = isinstance(array, Array) and all(array is not each.array for each in borrowed)
+        if is_ours and isinstance(array.device, CudaDevice):  # where it would await the next call
+            array.memory = Memory(0, None)
+            array.device.collect()
+
+
+def asarray(source: Any, device: Any = None) -> Array:
+    """`source` as a `tw.Array`, which stays on `device` between calls.
+
+    It shares the memory of `source` if that is on the device already.
+    """
+    lent = borrow(source)
+    require_plain(lent.traceable)
+    target = view_of(lent.array).device if device in (None, "auto") else find_device(device)
+    array, stream = to_device(lent.array, target), 0
+    may_be_reused = lent.must_outlive and array is lent.array
+    if not isinstance(array, Array):
+        array, stream = _alias(array)
+        target.order(stream, 0)
+    if isinstance(target, CudaDevice) and (may_be_reused or stream):
+        # Its lender may hand it out again, under a kernel of ours.
+        weakref.finalize(array, target.hold_until_idle, array.memory).atexit = False
+    return array

@@ -1,0 +1,352 @@
+"""The WGSL dialect. It needs no extension but those for float64 and SIMD-group operations.
+
+An 8- or 16-bit integer is held in a 32-bit one, and a float16 as its bits.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewise.codegen import maths
+from tilewise.codegen.rewrites.rounding import ZERO, round_as_written
+from tilewise.codegen.rewrites.vectors import Vectors, use_vectors
+from tilewise.codegen.rewrites.words import use_words
+from tilewise.codegen.shader import (
+    ShaderPrinter,
+    arrays_of,
+    constants_in,
+    from_expansion,
+    sized_at_launch,
+)
+from tilewise.codegen.terms import Formula
+from tilewise.codegen.wgsl import int64, loop_limit
+from tilewise.codegen.wgsl.helpers import HELPERS, RESERVED
+from tilewise.codegen.wgsl.int64 import PAIR, WIDE
+from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from tilewise.ir import build
+from tilewise.ir.expr import MATHS, Expr, node
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.kernel import Atomic, Buffer, Kernel, statements
+from tilewise.ir.loop_limits import limit_of
+from tilewise.ir.passes import expansions
+from tilewise.targets.wgsl import WgslLimits
+
+_BUILTINS = {
+    "thread": ("local_id", "local_invocation_id", "vec3<u32>"),
+    "group": ("group_id", "workgroup_id", "vec3<u32>"),
+    "simd_lane": ("simd_lane", "subgroup_invocation_id", "u32"),
+    "simd_group": ("simd_group", "subgroup_id", "u32"),
+    "simd_width": ("simd_width", "subgroup_size", "u32"),
+}
+_SIMD = {
+    "sum": "Add", "min": "Min", "max": "Max", "or": "Or", "and": "And", "xor": "Xor",
+    "prefix_sum": "ExclusiveAdd", "shuffle": "Shuffle",
+}  # fmt: skip
+_NATIVE = frozenset("exp exp2 log log2 sin cos tan asin acos atan sinh cosh".split())
+"""WGSL has these for float32, to as few as 11 bits."""
+
+
+class WgslPrinter(ShaderPrinter):
+    overrun = loop_limit.OVERRUN
+    limits: WgslLimits
+    types = {  # noqa: RUF012
+        BOOL: "bool", U8: "u32", I8: "i32", U16: "u32", I16: "i32", I32: "i32", U32: "u32",
+        I64: "i64", U64: "u64", F16: "u32", F32: "f32", F64: "f64",
+    }  # fmt: skip
+    suffixes = {  # noqa: RUF012
+        U8: "u", I8: "", U16: "u", I16: "", I32: "", U32: "u",
+        I64: "li", U64: "lu", F32: "f", F64: "lf",
+    }  # fmt: skip
+    functions = {"rint": "round", "popcount": "countOneBits"}  # noqa: RUF012
+    builtins = {name: parts[0] for name, parts in _BUILTINS.items()}  # noqa: RUF012
+    helpers = HELPERS
+    reserved = RESERVED | MATHS | set(builtins.values())
+    short_circuits = False  # they become branches, which makes for slow compiling
+    uses_native_maths = False
+    needs_zero = True
+
+    @property
+    def barrier(self) -> str:  # type: ignore[override]
+        return "storageBarrier(); " * self.orders_device_memory + "workgroupBarrier()"
+
+    def _pages(self, kernel: Kernel, buffer: Buffer) -> int:
+        if buffer.space != "device" or not self.limits.pages:
+            return 1
+        return self.limits.pages[arrays_of(kernel).index(buffer)]
+
+    def _is_pair(self, dtype: DType) -> bool:
+        return dtype in WIDE and not self.limits.has_int64
+
+    def prepare(self, kernel: Kernel) -> Kernel:
+        in_words = use_words(kernel)
+
+        def may_widen(buffer: Buffer) -> bool:
+            return self._pages(in_words, buffer) == 1 and not self._is_pair(buffer.dtype)
+
+        in_vectors = use_vectors(in_words, self.limits.has_lane_stores, may_widen)
+        return round_as_written(in_vectors, keep_products=not self.uses_native_maths)
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        if self._is_pair(dtype):
+            return f"array<{PAIR}, {lanes}>" if lanes > 1 else PAIR
+        return f"vec{lanes}<{self.types[dtype]}>" if lanes > 1 else self.types[dtype]
+
+    def declaration(self, variable: Expr, mutable: bool) -> str:
+        return f"{'var' if mutable else 'let'} {self.name(variable)}"
+
+    def routine_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
+        listed = ", ".join(f"{self.name(each)}: {self.type(each.dtype)}" for each in parameters)
+        return f"fn {name}({listed}) -> {self.type(result.dtype)}"
+
+    # Declarations
+
+    def _array_type(self, buffer: Buffer, length: str = "") -> str:
+        lanes = buffer.lanes if isinstance(buffer, Vectors) else 1
+        element = self.type(buffer.dtype, lanes)
+        if buffer.space == "constant" and self._is_pair(buffer.dtype):
+            element = "vec4<u32>"
+        element = f"atomic<{element}>" if buffer.atomic else element
+        length = str(ceiling(buffer.length, lanes)) if buffer.length else length
+        return f"array<{element}, {length}>" if length else f"array<{element}>"
+
+    def declare_parameters(self) -> None:
+        self.line("struct Parameters {")
+        for each in self.members:
+            if isinstance(each, Buffer):
+                kind = f"@align(16) {self.member_name(each)}: {self._array_type(each)}"
+            else:
+                held = self.type(U32 if each.dtype is BOOL else each.dtype)
+                kind = f"{self.member_name(each)}: {held}"
+            self.line(f"  {kind},")
+        if self.needs_zero:
+            self.line("  zero: u32,  // always 0; it keeps the compiler from folding constants")
+        self.line("}\n\n@group(0) @binding(0) var<uniform> params: Parameters;")
+
+    def declarations(self) -> None:
+        if self.members or self.needs_zero:
+            self.declare_parameters()
+        for table in constants_in(self.kernels):
+            kind = f"array<{self.type(table.dtype)}, {table.length}>"
+            self.line(f"\nconst {self.name(table)} = {kind}(\n{self.listed(table)});")
+        for kernel, given in zip(self.kernels, self.given, strict=True):
+            self.kernel = kernel
+            self.line("")
+            if len(self.kernels) > 1:
+                self.line(f"// For {self.entry}")
+            binding = 1
+            for buffer in arrays_of(self.kernel):
+                for page in range(self._pages(self.kernel, buffer)):
+                    if declared := self.resource(buffer, page):
+                        self.line(f"@group(0) @binding({binding}) {declared};")
+                    binding += 1
+            self._declare_threadgroup_memory(given)
+            may_overrun = self.overrun and any(map(limit_of, statements(kernel.body)))
+            if self._may_be_cut_short or may_overrun:
+                self.line(loop_limit.DECLARATION)
+
+    def resource(self, buffer: Buffer, page: int) -> str | None:
+        access = "read_write" if buffer.writable else "read"
+        name = self.name(buffer) + (f"Page{page}" if page else "")
+        return f"var<storage, {access}> {name}: {self._array_type(buffer)}"
+
+    def _declare_threadgroup_memory(self, given: Kernel) -> None:
+        for buffer, before in zip(self.kernel.scratch, given.scratch, strict=True):
+            length = ""
+            if not buffer.length:
+                length = f"{self.name(buffer)}Length"
+                self.line(f"@id({sized_at_launch(given).index(before)}) override {length}: u32;")
+                each = buffer.dtype.size * getattr(buffer, "lanes", 1) // before.dtype.size
+                length = f"({length} + {each - 1}) / {each}" if each > 1 else length
+            if buffer.space == "threadgroup":
+                kind = self._array_type(buffer, length)
+                self.line(f"var<workgroup> {self.name(buffer)}: {kind};")
+
+    def heading(self) -> None:
+        parts = (_BUILTINS[name] for name in self.builtins_of(self.kernel))
+        listed = ",".join(f"\n    @builtin({what}) {name}: {kind}" for name, what, kind in parts)
+        self.line(f"@compute @workgroup_size({self.kernel.threads[0]})")
+        self.line(f"fn {self.entry}({listed}) {{")
+        self.depth = 1
+        self.declare_own_memory()
+
+    @property
+    def _may_be_cut_short(self) -> bool:
+        most = self.limits.most_iterations
+        return most > 0 and loop_limit.most_turns(self.kernel.body) >= most
+
+    def ending(self) -> None:
+        for line in loop_limit.CHECK.splitlines() if self._may_be_cut_short else ():
+            self.line(line)
+
+    def declare_own_memory(self) -> None:
+        for buffer in self.kernel.scratch:
+            if buffer.space == "thread":
+                self.line(f"var {self.name(buffer)}: {self._array_type(buffer)};")
+
+    # Memory
+
+    def _access(self, buffer: Buffer, index: Expr, action: str, *value: Expr) -> str:
+        """`action` is "load", "store", or the name of an atomic function."""
+        position, *lane = index.args if index.op == "vector" else (index,)
+        if position.dtype.size == 8 and self._pages(self.kernel, buffer) == 1:
+            position = build.cast(position, U32)
+        if self._pages(self.kernel, buffer) > 1:
+            return self.call(self._paged(buffer, action), build.cast(position, U32), *value)
+        place = f"{self.name(buffer)}[{self.text(position)}]"
+        if lane and self._is_pair(buffer.dtype):
+            return f"select({place}.zw, {place}.xy, {self.text(build.eq(lane[0], 0))})"
+        if lane:
+            fixed = lane[0].op == "const"
+            place += f".{'xyzw'[lane[0].attr]}" if fixed else f"[{self.text(lane[0])}]"
+        return self._act(buffer, place, action, *map(self.text, value))
+
+    def _act(self, buffer: Buffer, place: str, action: str, *value: str) -> str:
+        if buffer.uniform and action == "load":
+            return self.call("workgroupUniformLoad", f"&{place}")
+        if buffer.atomic:
+            return self.call(f"atomic{action.capitalize()}", f"&{place}", *value)
+        return " = ".join((place, *value))
+
+    def _paged(self, buffer: Buffer, action: str) -> str:
+        """A function that acts on an array too large for one binding."""
+        name, kind = f"{self.name(buffer)}{action.capitalize()}", self.type(buffer.dtype)
+        length, pages = (
+            self.limits.page_bytes // buffer.dtype.size,
+            self._pages(self.kernel, buffer),
+        )
+        value = [] if action == "load" else ["Value"]
+        result, keyword = ("", "") if action == "store" else (f" -> {kind}", "return ")
+        lines = [f"fn {name}(Index: u32{f', Value: {kind}' * len(value)}){result} {{"]
+        lines.append(f"  switch (Index / {length}u) {{")
+        for page in range(pages):
+            place = f"{self.name(buffer)}{f'Page{page}' if page else ''}[Index % {length}u]"
+            case = f"case {page}u" if page < pages - 1 else "default"
+            lines.append(f"    {case}: {{ {keyword}{self._act(buffer, place, action, *value)}; }}")
+        self.routines[name] = "\n".join((*lines, "  }", "}"))
+        return name
+
+    def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        return self._access(buffer, index, "load")
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        self.line(f"{self._access(buffer, index, 'store', value)};")
+
+    def atomic(self, statement: Atomic) -> str:
+        return self._access(statement.buffer, statement.index, statement.operation, statement.value)
+
+    # Expressions
+
+    def simd(self, expr: Expr) -> str:
+        value, *lane = expr.args
+        lanes = (build.cast(each, U32) for each in lane)
+        return self.call(f"subgroup{_SIMD[expr.attr]}", value, *lanes)
+
+    def increment(self, variable: Expr, step: Expr) -> str:
+        if self._is_pair(variable.dtype):
+            return f"{self.name(variable)} = {self.call('add64', variable, step)}"
+        return super().increment(variable, step)
+
+    def shift_count(self, count: Expr) -> Expr:
+        return build.cast(count, U32)
+
+    def literal(self, value: float, dtype: DType) -> str:
+        if dtype is F16:
+            return f"{np.float16(value).view(np.uint16):#06x}u"
+        if self._is_pair(dtype):
+            return int64.literal(int(value))
+        if dtype is I64 and value < 0:  # what follows a minus sign must fit by itself
+            return (
+                f"bitcast<i64>({int(value) % (1 << 64):#x}lu)"
+                if value == I64.limits[0]
+                else f"{value}li"
+            )
+        if dtype is F32 and abs(value) == np.finfo(np.float32).max:
+            return f"{value}f"  # its shortest spelling lies just past the range
+        return super().literal(value, dtype)
+
+    def not_finite(self, value: float, dtype: DType) -> str:
+        single = f"bitcast<f32>({np.float32(value).view(np.uint32):#x}u ^ params.zero)"
+        return single if dtype is F32 else f"f64({single})"
+
+    def formula(self, expr: Expr) -> Formula | None:
+        op, dtype, source = expr.op, expr.dtype, expr.args[0].dtype
+        if not self.limits.has_int64 and (emulated := int64.formula(expr)):
+            return emulated
+        if op == "popcount" and dtype.size == 8:  # Vulkan counts the bits of 32-bit words only
+            return int64.formula(expr)
+        if op == "cast" and (source, dtype) == (F64, F16):
+            return from_expansion(expansions.double_to_half, expr)
+        if dtype is F32 and self.uses_native_maths and op in (*_NATIVE, "sqrt"):
+            return None
+        if dtype is F64 and op == "rint":
+            return maths.rint
+        if dtype is F32 and op == "sqrt":
+            return functools.partial(maths.sqrt, has_fma=self.limits.has_fma)
+        if dtype is F32 and op == "div" and self.limits.has_fma:
+            return maths.divide
+        return maths.FORMULAS.get(op) or super().formula(expr)
+
+    def special(self, expr: Expr) -> str | None:
+        args, dtype = expr.args, expr.dtype
+        if expr is ZERO or (expr.op == "var" and dtype is BOOL and "." in self.name(expr)):
+            return "params.zero" if expr is ZERO else f"({self.name(expr)} != 0u)"
+        if not args or expr.op == "load":
+            return None
+        if (routine := super().special(expr)) is not None:
+            return routine
+        if expr.op == "cast" and (narrow := self._narrow_cast(args[0], dtype)):
+            return narrow
+        is_pair = self._is_pair(dtype) or self._is_pair(args[0].dtype)
+        if is_pair and (emulated := int64.special(self, expr)):
+            return emulated
+        match expr.op:
+            case "cast" if dtype is I64 and args[0].dtype is I32 and args[0].bounds[0] < 0:
+                # Mesa 22 compares a sign-extended word with a constant wrongly, so bias it instead.
+                biased = build.bit_xor(build.cast(args[0], U32), 1 << 31)
+                return self.atom(build.add(build.cast(biased, I64), -(1 << 31)))
+            case "cast" if (
+                dtype in WIDE
+                and args[0].dtype.size < 8
+                and {dtype.kind, args[0].dtype.kind} == {"i", "u"}
+            ):
+                # In one step, naga extends by the sign of the result rather than of the value.
+                widened = self.call(self.type(U64 if dtype is I64 else I64), *args)
+                return self.call(self.type(dtype), widened)
+            case "select":
+                # Bare, `a < b, c > d` would be read as a template's arguments.
+                options = map(self.atom if dtype is BOOL else self.text, args[:0:-1])
+                return self.call("select", *options, args[0])
+            case "isnan":
+                return self.call(f"isNan{args[0].dtype.name.capitalize()}", *args)
+            case "fmod":
+                return self.call(f"fmod{dtype.name.capitalize()}", *args)
+            case "ne" if args[0].dtype.is_float:  # `!=` may be false for NaN
+                return self.atom(node("not", BOOL, (node("eq", BOOL, args),)))
+            case "neg" if dtype.kind == "u":
+                return self.atom(node("sub", dtype, (build.const(0, dtype), *args)))
+            case "bitcast" if dtype.size < 4 and F16 in (dtype, args[0].dtype):
+                return self.atom(args[0])
+            case "bitcast":
+                return self.call(f"bitcast<{self.type(dtype)}>", *args)
+        return None
+
+    def _narrow_cast(self, value: Expr, target: DType) -> str | None:
+        if value.dtype is F16:
+            single = f"{self.call('unpack2x16float', value)}.x"
+            return single if target is F32 else self.call(self.type(target), single)
+        if target is F16:
+            return self.call("toHalfBits", build.cast(value, F32))
+        held = I32 if target.kind == "i" else U32
+        if target.size < 4 and not value.dtype.is_float:
+            word = value if value.dtype is held else node("cast", held, (value,))
+            if target.holds(value.bounds):
+                return self.atom(word)
+            if target.kind == "u":
+                return f"({self.atom(word)} & {target.limits[1]:#x}u)"
+            return self.call("extractBits", word, "0u", f"{target.bits}u")
+        return self.atom(value) if self.type(target) == self.type(value.dtype) else None
+
+
+def source(kernel: Kernel, limits: WgslLimits) -> str:
+    return WgslPrinter(limits, kernel).source()

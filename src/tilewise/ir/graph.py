@@ -1,0 +1,183 @@
+"""The stage graph: what a traced function computes, with nothing said about how."""
+
+import abc
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from tilewise.dtypes import DType, Interval
+from tilewise.ir import bounds, build
+from tilewise.ir.expr import Expr, node
+
+if TYPE_CHECKING:
+    pass
+
+Mode = Literal["reflect", "mirror", "nearest", "wrap", "constant"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+DEPTH, ROW, COLUMN = AXES = (0, 1, 2)
+"""Every image has all three spatial axes; one of lower rank is 1 long on the first ones."""
+CHANNEL, BATCH = 3, 4
+"""The numbers of the other axes. A second batch axis is `BATCH + 1`."""
+Shape = tuple[int, ...]
+"""An extent for each axis, by its number. An axis that an image lacks is 1 long."""
+
+
+class Axis(NamedTuple):
+    number: int
+    bounds: Interval
+    """Of a position or extent along it."""
+    like: frozenset["Image"] = frozenset()
+    """For the extent of an image that may differ in size from the one being computed."""
+
+
+@dataclass(frozen=True)
+class Border:
+    mode: Mode = "reflect"
+    cval: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """An array in memory, or a stage: one expression for each channel of a pixel."""
+
+    name: str
+    dtype: DType
+    """The type it has if it is stored."""
+    channels: int | None
+    """None without a channel axis. 1 for any count in a graph whose channels are alike."""
+    values: tuple[Expr, ...] = ()
+    """Empty for an array."""
+    like: frozenset["Image"] = frozenset()
+    """The arrays whose shapes broadcast to its own, unless it is passed in or has a maker."""
+    dropped: frozenset[int] = frozenset()
+    """The batch and spatial axes of the call that it lacks."""
+    maker: "Operation | None" = None
+
+    @property
+    def planes(self) -> int:
+        return self.channels or 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(abc.ABC):
+    """Work on whole images that no stencil can do. Its results are arrays."""
+
+    form: ClassVar[str]
+    """The module of `api.plans` that turns it into launches."""
+    has_effects: ClassVar[bool] = False
+    """Whether it must run, in the order traced, even if nothing reads its results."""
+    takes_any_shapes: ClassVar[bool] = False
+    """Whether a call that has it may be given images of different sizes."""
+
+    operands: tuple[Image, ...]
+    """Every image that it evaluates."""
+    results: list[Image] = field(default_factory=list, init=False)
+
+    def add_result(
+        self, name: str, dtype: DType, channels: int | None, dropped: Iterable[int] = ()
+    ) -> Image:
+        self.results.append(Image(name, dtype, channels, dropped=frozenset(dropped), maker=self))
+        return self.results[-1]
+
+    @property
+    def size_limit(self) -> str | None:
+        """A limit that `shape_of` holds calls to, and that an export's host must keep."""
+        return None
+
+    @abc.abstractmethod
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        """Raises `ArgumentError` if the operands' shapes do not suit it."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """Which channel of which image is read, and what lies past its edge."""
+
+    image: Image
+    channel: int
+    border: Border | None
+    """None where the read cannot leave the image."""
+
+    @property
+    def bounds(self) -> Interval:
+        values = self.image.values
+        inside = values[self.channel].bounds if values else self.image.dtype.limits
+        if self.border and self.border.mode == "constant" and isinstance(self.border.cval, int):
+            return bounds.hull(inside, (self.border.cval, self.border.cval))
+        return inside
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform:
+    """A number that is the same for every pixel and may change from call to call."""
+
+    name: str
+    dtype: DType
+    bounds: Interval | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """An array read by absolute index."""
+
+    name: str
+    dtype: DType
+    """The type of its elements as the kernel receives them."""
+    shape: tuple[Expr, ...]
+    """Constants for a small table, uniforms for a large one. Elements lie in C order."""
+    by_value: bool
+    """Whether it is small and on the host, and so travels with the kernel's parameters."""
+    data: np.ndarray[Any, Any] | None = None
+    """Its contents, where the function made or captured it rather than being passed it."""
+    image: Image | None = None
+    """Its contents, where an earlier launch computes them."""
+    axes: tuple[int, ...] = ()
+    """Those of `image`, in the table's order."""
+
+    @property
+    def bounds(self) -> Interval:
+        return self.dtype.limits
+
+    @property
+    def length(self) -> int:
+        """The number of elements of a table passed by value."""
+        return int(np.prod([extent.attr for extent in self.shape]))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    rank: int
+    outputs: tuple[Image, ...]
+    alike: bool
+    """Whether every channel gets the same treatment, so that one expression stands for all."""
+    names: dict[Expr, str] = field(default_factory=dict)
+    """What the user called these values."""
+    operations: tuple[Operation, ...] = ()
+    """Without any, every image has the call's spatial size."""
+    tables: tuple[Table, ...] = ()
+    """Those that launches compute."""
+
+
+CENTRE = (build.const(0),) * 3
+
+
+def read(access: Access, dtype: DType, offsets: tuple[Expr, ...] = CENTRE) -> Expr:
+    return node("read", dtype, offsets, access)
+
+
+def copy_of(array: Image) -> Image:
+    """A stage that only reads it."""
+    dtype = array.dtype
+    reads = (read(Access(array, c, None), dtype.arithmetic) for c in range(array.planes))
+    values = tuple(build.convert(each, dtype) for each in reads)
+    return Image(array.name, dtype, array.channels, values, frozenset([array]), array.dropped)

@@ -1,0 +1,370 @@
+"""Reductions: the operation, and what one kernel does towards it.
+
+Running totals: along one axis, or over all the spatial ones.
+
+The product of matrices.
+
+Row-by-row recurrences, and the walk back along the choices that one made.
+
+A step that is applied again and again to its own results.
+
+A stencil with state: a routine that runs once for each pixel.
+
+`tw.map_tiles`: a routine that runs once for each tile, in arrays of its own.
+
+The same pixels in a frame of another shape.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from tilewise.dtypes import BOOL, I32, Interval
+from tilewise.errors import ArgumentError, LimitError
+from tilewise.ir import routine
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import CHANNEL, COLUMN, ROW, Border, Image, Operation, Shape, Uniform
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.monoids import Monoid
+from tilewise.ir.printer import describe
+from tilewise.ir.routine import Array, Step, expressions, outline
+from tilewise.ir.shapes import ShapeMismatch, Shapes, changed, evaluate
+from tilewise.ir.symbolic_int import Formula, least, most
+
+TileSizes = Mapping[int, int | None]
+"""For each axis that is reduced, how many pixels along it are combined; None for all of them."""
+
+
+def reduced(shape: Shape, tiles: TileSizes) -> Shape:
+    return changed(shape, {a: ceiling(shape[a], tile) if tile else 1 for a, tile in tiles.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(Operation):
+    form = "reduction"
+
+    monoid: Monoid
+    tiles: TileSizes
+    averages: int = 0
+    """For a mean, how many values each pixel of the operand is already the sum of."""
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        return reduced(shapes(self.operands[0]), self.tiles)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Operation):
+    """Its operand is cast to the monoid's type, and the running totals to its result's."""
+
+    form = "scan"
+    monoid: Monoid
+    axis: int
+    exclusive: bool
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        return shapes(self.operands[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Integral(Operation):
+    form = "integral"
+    monoid: Monoid
+    guarded: tuple[str, Interval, Interval] | None
+    """An integer type that must not overflow: its name, its limits, and those of a pixel."""
+
+    @property
+    def size_limit(self) -> str | None:
+        if not self.guarded or not any(self.guarded[2]):
+            return None
+        name, limits, pixel = self.guarded
+        ends = zip(limits, pixel, strict=True)
+        most = min(limit // each for limit, each in ends if limit * each > 0)
+        return f"It is for images of at most {most} pixels, whose sums fit {name}."
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        shape = shapes(self.operands[0])
+        if self.guarded:
+            name, (low, high), (darkest, brightest) = self.guarded
+            count = math.prod(map(int, shape[:CHANNEL]))
+            if count * darkest < low or count * brightest > high:
+                reach = count * (darkest if count * darkest < low else brightest)
+                raise ArgumentError(
+                    f"integral: the sum of {count:,} pixels could reach {reach:,}, which overflows "
+                    f"{name}; leave dtype= out for 64 bits, or ask for a float"
+                )
+        return shape
+
+
+class Matrices(NamedTuple):
+    """Which of an image's axes make it a stack of matrices. A vector lacks rows or columns."""
+
+    batch: tuple[int, ...]
+    rows: int | None
+    columns: int | None
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in (*self.batch, self.rows, self.columns) if axis is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Operation):
+    """Its two operands are cast to its result's type, in which it multiplies and adds."""
+
+    form = "matmul"
+    takes_any_shapes = True
+    left: Matrices
+    right: Matrices
+    product: Matrices
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        a, b = map(shapes, self.operands)
+        left, right = tuple(a[n] for n in self.left.axes), tuple(b[n] for n in self.right.axes)
+        complaint = f"matmul: shapes {left} and {right} do not fit"
+        inner = left[-1], right[len(self.right.batch)]
+        if inner[0] != inner[1]:
+            raise ShapeMismatch(
+                f"{complaint}: the first has {inner[0]} columns, and the second {inner[1]} rows",
+                *inner,
+            )
+        stacks = left[: len(self.left.batch)][::-1], right[: len(self.right.batch)][::-1]
+        extents: list[int] = []
+        for m, n in itertools.zip_longest(*stacks, fillvalue=1):
+            if 1 != m != n != 1:
+                raise ShapeMismatch(f"{complaint}: batches of {m} and {n} do not broadcast", m, n)
+            extents.insert(0, n if m == 1 else m)
+        extents += [
+            s[n] for s, n in ((a, self.left.rows), (b, self.right.columns)) if n is not None
+        ]
+        return changed((1,) * len(a), dict(zip(self.product.axes, extents, strict=True)))
+
+
+class Course(NamedTuple):
+    """Which way the rows follow one another. Axes are by number."""
+
+    along: int
+    across: int
+    reverse: bool
+
+
+class Neighbour(NamedTuple):
+    """A value in the row before."""
+
+    plane: int
+    """Counting every channel of every carried output."""
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep(Operation):
+    """Its results are its outputs, and then the last row of each that is carried.
+
+    Its operands are the outputs as they are stored; the carried ones as the next row sees them;
+    then, for each of those, the row before the first; and what lies past a row's ends.
+    """
+
+    form = "sweep"
+
+    name: str
+    course: Course
+    carries: int
+    above: dict[Expr, Neighbour]
+    """The variables that stand, in the operands, for the row before."""
+    first_lengths: tuple[int, ...]
+    """Of any rows that were given as the row before the first."""
+
+    @property
+    def outputs(self) -> list[Image]:
+        return self.results[: -self.carries]
+
+    @property
+    def last_rows(self) -> list[Image]:
+        return self.results[-self.carries :]
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        shape = shapes(self.operands[self.results.index(result)])
+        width = shape[self.course.across]
+        for length in (each for each in self.first_lengths if each != width):
+            message = f"{self.name}: first= has {length} values, but a row has {width}"
+            raise ShapeMismatch(message, length, width)
+        return changed(shape, {self.course.along: 1}) if result in self.last_rows else shape
+
+
+@dataclass(frozen=True, eq=False)
+class Backtrack(Operation):
+    """Its operands are the steps, then the costs, of which only the last row is read."""
+
+    form = "backtrack"
+
+    course: Course
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        steps, *costs = map(shapes, self.operands)
+        for cost in costs:
+            for axis, (own, wanted) in enumerate(zip(cost, steps, strict=True)):
+                if own != wanted and not (own == 1 and axis == self.course.along):
+                    message = f"backtrack: cost and step differ in size, with {own} and {wanted}"
+                    raise ShapeMismatch(message, own, wanted)
+        if steps[self.course.across] == 0:
+            raise ShapeMismatch("backtrack: there is no path through empty rows", 0, 1)
+        return changed(steps, {self.course.across: 1})
+
+
+MOST_TURNS = I32.limits[1] // 2
+
+
+def new_counter(name: str = "turn") -> Uniform:
+    return Uniform(name, I32, (0, MOST_TURNS))
+
+
+@dataclass(frozen=True, eq=False)
+class Iteration(Operation):
+    """Its results are the state after the last step."""
+
+    form = "iterate"
+
+    name: str
+    """The step's."""
+    count: Expr
+    turn: Uniform
+    initial: tuple[Image, ...]
+    state: tuple[Image, ...]
+    """The arrays that stand for the state before a step."""
+    updates: tuple[Image, ...]
+    """The state after it."""
+    fixed: tuple[Image, ...]
+    inner: tuple[Operation, ...]
+    """The step's own operations."""
+
+    def turns(self, shapes: Shapes) -> int:
+        count = evaluate(self.count, shapes.like)
+        if count < 0:
+            raise ArgumentError(f"n counts steps, and cannot be {count}")
+        if count > MOST_TURNS:
+            raise LimitError(f"n is {count:,}; the limit is {MOST_TURNS:,} steps")
+        return most(count, 0) if isinstance(count, Formula) else count
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        place = self.results.index(result)
+        before, after = shapes(self.state[place]), shapes(self.updates[place])
+        for own, other in zip(before, after, strict=True):
+            if own != other:
+                raise ShapeMismatch(
+                    f"{self.name} must keep the shape of {result.name}, but makes an axis of "
+                    f"length {own} into one of {other}",
+                    own,
+                    other,
+                )
+        return before
+
+
+@dataclass(frozen=True, eq=False)
+class StateUpdate(Operation):
+    """Its first operand has a value for each of `leaves`; the others are its states."""
+
+    form = "state"
+    has_effects = True
+
+    name: str
+    body: list[Step]
+    leaves: Mapping[Expr, Expr]
+    """The nodes of `body` that only a stage can have, such as reads of images. Each maps to itself
+    with variables for its run-time operands."""
+    arrays: dict[Array, Image]
+    """Its states and results. Each array is one pixel's channels."""
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        return shapes(self.operands[0])
+
+    @cached_property
+    def text(self) -> str:
+        """Equal texts mean equal routines, in any process."""
+        labels = {
+            array: f"{number}{[each.attr for each in array.shape]}{image.dtype}"
+            for number, (array, image) in enumerate(self.arrays.items())
+        }
+        values = (*self.leaves, *expressions(self.body))
+        return f"{outline(self.body, labels)}\n{describe([Image(self.name, BOOL, None, values)])}"
+
+
+Extents = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class TileMap(Operation):
+    """Its first operand has one plane. A second has a value for each of `leaves`."""
+
+    form = "tile_map"
+
+    name: str
+    tile: Extents
+    """In depth, rows and columns."""
+    halo: tuple[tuple[int, int], ...]
+    """Before and after, on those axes."""
+    border: Border
+    given: Array
+    """Holds the tile and its halo at the start. Every array of the routine is flat."""
+    returned: Array
+    body: list[Step]
+    leaves: dict[Expr, Expr]
+    """As for `StateUpdate`: the numbers and tables that the function captured."""
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        return shapes(self.operands[0])
+
+    @property
+    def padded(self) -> Extents:
+        return tuple(size + sum(halo) for size, halo in zip(self.tile, self.halo, strict=True))
+
+    @cached_property
+    def lifetimes(self) -> dict[Array, range]:
+        """The outermost steps during which each array holds something."""
+        found = {self.given: range(-1, 0)}
+        for place, outer in enumerate(self.body):
+            for step in routine.steps([outer]):
+                if element := getattr(step, "element", None):
+                    first = found.get(element.array, range(place, place)).start
+                    found[element.array] = range(first, place + 1)
+        end = len(self.body)
+        found[self.returned] = range(found.get(self.returned, range(end, end)).start, end + 1)
+        return found
+
+    @cached_property
+    def text(self) -> str:
+        """Equal texts mean equal routines, in any process."""
+        labels = {a: f"{n}[{a.length}]{a.dtype}" for n, a in enumerate(self.lifetimes)}
+        values = (*self.leaves, *routine.expressions(self.body))
+        heading = f"{self.tile} {self.halo} {self.border} {labels[self.returned]}"
+        outline = routine.outline([self.given, self.body], labels)
+        return f"{heading}\n{outline}\n{describe([Image(self.name, BOOL, None, values)])}"
+
+
+@dataclass(frozen=True, eq=False)
+class Reframing(Operation):
+    form = "frame"
+
+    how: Literal["crop", "extend", "transpose"]
+    sizes: Mapping[int, Expr]
+    """By axis, where they are given."""
+    longest: int
+    """The bound on positions that the trace assumes."""
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        assert isinstance(shapes, Shapes)
+        shape = shapes(self.operands[0])
+        if self.how == "transpose":
+            return transposed(shape)
+        sizes = {axis: evaluate(size, shapes.like) for axis, size in self.sizes.items()}
+        if any(size < 0 for size in sizes.values()):
+            raise ArgumentError(f"{self.how}: a size cannot be {min(sizes.values())}")
+        if self.how == "extend" and any(size > self.longest for size in sizes.values()):
+            raise LimitError(f"an image can be extended to {self.longest:,} pixels on an axis")
+        choose = least if self.how == "crop" else most
+        return changed(shape, {axis: choose(shape[axis], size) for axis, size in sizes.items()})
+
+
+def transposed(by_axis: Shape) -> Shape:
+    return changed(by_axis, {ROW: by_axis[COLUMN], COLUMN: by_axis[ROW]})

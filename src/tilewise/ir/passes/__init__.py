@@ -1,0 +1,1 @@
+"""Rewrites of expressions and of statements that do not depend on the target."""

@@ -1,0 +1,227 @@
+"""Symbolic twins of the built-ins and of the `math` and NumPy functions that a stencil may call."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tilewise import dtypes
+from tilewise.errors import LanguageError
+from tilewise.language import arithmetic
+from tilewise.language.broadcasting import lined_up
+from tilewise.language.context import current
+from tilewise.language.extents import array_axes
+from tilewise.language.numpy import functions, images, sorting
+from tilewise.language.numpy.methods import refusal
+from tilewise.language.numpy.ufunc_calls import call_ufunc
+from tilewise.language.numpy.ufuncs import UFUNCS
+from tilewise.language.python.iterators import Replayable
+from tilewise.language.python.loops import RuntimeRange
+from tilewise.language.values import (
+    Reference,
+    Symbolic,
+    Value,
+    WholeArray,
+    as_index,
+    concrete,
+    elementwise,
+    is_symbolic,
+    is_whole,
+    values_in,
+)
+
+Function = Callable[..., Any]
+
+
+def _ufunc(name: str) -> Function:
+    return functools.partial(call_ufunc, name)
+
+
+def _extreme(builtin: Function, name: str) -> Function:
+    def extreme(*args: Any, key: Function | None = None, **default: Any) -> Any:
+        items = list(args[0]) if len(args) == 1 else list(args)
+        keys = [key(item) for item in items] if key else items
+        if not is_symbolic(keys):
+            best = builtin(range(len(keys)), key=keys.__getitem__, default=None)
+            return builtin((), **default) if best is None else items[best]
+        if key is None and not isinstance(items[0], tuple | list):
+            return functools.reduce(_ufunc(name), items)
+        winner = keys[0], items[0]
+        for rival in zip(keys[1:], items[1:], strict=True):
+            ordered = (rival[0], winner[0]) if builtin is min else (winner[0], rival[0])
+            winner = sorting.choose(sorting.precedes(*ordered), rival, winner)
+        return winner[1]
+
+    return extreme
+
+
+def _sorted(items: Any, *, key: Function | None = None, reverse: bool = False) -> list[Any]:
+    items = list(items)
+    symbolic = is_symbolic([key(item) for item in items] if key else items)
+    return (sorting.sort if symbolic else sorted)(items, key=key, reverse=reverse)
+
+
+def _is_number(thing: Any) -> bool:
+    """Whether it is one run-time number, and no image."""
+    return isinstance(thing, Value) and not (thing.is_whole and array_axes(thing))
+
+
+def _quantifier(builtin: Function, name: str) -> Function:
+    def quantify(items: Any) -> Any:
+        items = [items] if _is_number(items) else list(items)
+        if not is_symbolic(items):
+            return builtin(items)
+        return functools.reduce(_ufunc(name), functions.every_number(items), builtin(()))
+
+    return quantify
+
+
+def _range(*ends: Any) -> RuntimeRange:
+    start, stop, step = (0, ends[0], 1) if len(ends) == 1 else (*ends, 1)[:3]
+    start, stop, step = (as_index(n) if isinstance(n, Value) else n for n in (start, stop, step))
+    if isinstance(step, Value) and current().effects:
+        if step.expr.bounds[0] > 0:
+            return RuntimeRange(start, stop, step)
+        step = step.concrete("a range's step must be known to be positive; write max(step, 1)")
+    return RuntimeRange(start, stop, range(0, 0, operator.index(step)).step)
+
+
+def _next(iterator: Iterator[Any], *default: Any) -> Any:
+    if (current().conditions or current().rolling) and not isinstance(iterator, Replayable):
+        raise LanguageError("next() cannot depend on a run-time condition; index a list instead")
+    return next(iterator, *default)
+
+
+def _isinstance(thing: Any, kinds: Any) -> bool:
+    """A run-time value passes for the Python number and for the NumPy scalar that it stands for."""
+    if _is_number(thing):
+        examples = [thing.dtype.type(0), thing.dtype.type(0).item()]
+    else:
+        examples = [np.zeros(1)] if isinstance(thing, Symbolic) else []
+    return any(isinstance(each, kinds) for each in (thing, *examples))
+
+
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    slack = _max(rel_tol * _max(abs(a), abs(b)), abs_tol)
+    return (a == b) | ((abs(a - b) <= slack) & call_ufunc("isfinite", a - b))
+
+
+def _log(value: Any, base: Any = None) -> Any:
+    natural = call_ufunc("log", value)
+    if base is None:
+        return natural
+    return natural / (call_ufunc("log", base) if is_symbolic(base) else math.log(base))
+
+
+def _rule(rule: Function) -> Function:
+    return functools.partial(elementwise, rule)
+
+
+def _conversion(dtype: dtypes.DType) -> Function:
+    return lambda value: Symbolic.astype(lined_up(value)[0], dtype)
+
+
+_min, _max = _extreme(min, "minimum"), _extreme(max, "maximum")
+_MATH_SPELLINGS = {
+    "pow": "float_power", "lgamma": "gammaln",
+    **{name: "arc" + name[1:] for name in ("asin", "acos", "atan", "atan2")},
+    **{name: "arc" + name[1:] for name in ("asinh", "acosh", "atanh")},
+    **{name: name for name in UFUNCS.keys() & set(dir(math)) - {"remainder"}},
+}  # fmt: skip
+
+_FOR_ANY_ARGUMENTS: dict[Any, Function] = {
+    min: _min,
+    max: _max,
+    sorted: _sorted,
+    any: _quantifier(any, "logical_or"),
+    all: _quantifier(all, "logical_and"),
+    next: _next,
+    isinstance: _isinstance,
+    math.fsum: lambda items: (
+        sum(items, 0.0) if is_symbolic(items := list(items)) else math.fsum(items)
+    ),
+}
+_FOR_NUMBERS: dict[Any, Function] = {
+    range: _range,
+    len: lambda items: items.shape[0] if isinstance(items, Reference) else len(items),
+    bool: _rule(arithmetic.truth),
+    int: _rule(arithmetic.to_integer("trunc")),
+    float: _rule(arithmetic.to_float),
+    **{getattr(math, name): _ufunc(ufunc) for name, ufunc in _MATH_SPELLINGS.items()},
+    math.floor: _rule(arithmetic.to_integer("floor")),
+    math.ceil: _rule(arithmetic.to_integer("ceil")),
+    math.trunc: _rule(arithmetic.to_integer("trunc")),
+    math.log: _log,
+    math.isclose: _is_close,
+    math.modf: lambda value: (value - call_ufunc("trunc", value), call_ufunc("trunc", value)),
+    np.isscalar: _is_number,
+    type: lambda thing: type(thing.dtype.type(0).item() if isinstance(thing, Value) else thing),
+    math.hypot: lambda *sides: functools.reduce(_ufunc("hypot"), sides, 0),
+    math.dist: lambda a, b: functions.norm([x - y for x, y in zip(a, b, strict=True)]),
+    **{each.numpy.type: _conversion(each) for each in dtypes.ALL},
+    **{getattr(np, name): _ufunc(name) for name in UFUNCS if hasattr(np, name)},
+}
+_FOR_SYMBOLIC_ARGUMENTS = _FOR_NUMBERS | functions.ON_SYMBOLIC_ARGUMENTS | functions.CREATING
+_FOR_WHOLE_IMAGES = _FOR_NUMBERS | images.ON_WHOLE_IMAGES
+
+
+def twin_of(function: Any) -> Function | None:
+    """What to call in place of `function` while tracing, if not itself."""
+    try:
+        return _FOR_ANY_ARGUMENTS.get(function) or _dispatching(function)
+    except TypeError:  # unhashable
+        return None
+
+
+def call_numpy(function: Any, args: Any, options: Any) -> Any:
+    """Its twin; or else itself, on plain numbers, if the run-time values can be known by now."""
+    if function in _FOR_SYMBOLIC_ARGUMENTS or is_whole([*args, *options.values()]):
+        return _dispatch(function, *args, **options)
+    complaint = str(functions.refusal(function))
+    named = {name: concrete(value, complaint) for name, value in options.items()}
+    return function(*concrete(args, complaint), **named)
+
+
+def _dispatching(function: Any) -> Function | None:
+    has_twin = function in _FOR_SYMBOLIC_ARGUMENTS or function in _FOR_WHOLE_IMAGES
+    if has_twin or type(function) is type(np.sum):
+        return lambda *args, **options: _dispatch(function, *args, **options)
+    return None
+
+
+def _dispatch(function: Any, /, *args: Any, **options: Any) -> Any:
+    has_twin = function in _FOR_SYMBOLIC_ARGUMENTS and function not in functions.CREATING
+    # A fused function prepares weights on the host, but needs none to count them.
+    tables = any(isinstance(each, WholeArray) for each in args)
+    if tables and has_twin and function is not len and not current().in_stencil:
+        args = tuple(np.asarray(a) if isinstance(a, WholeArray) else a for a in args)
+    twin = _twin_for(function, [*args, *options.values()])
+    if twin is None:
+        return function(*args, **options)
+    try:
+        return twin(*args, **options)
+    except TypeError as error:
+        for keyword in options:
+            if str(error).endswith(f"unexpected keyword argument {keyword!r}"):
+                raise LanguageError(
+                    f"{function.__name__}() cannot be compiled with {keyword}=; write it without"
+                ) from None
+        raise
+
+
+def _twin_for(function: Any, given: list[Any]) -> Function | None:
+    """What to call on these arguments, if not `function` itself."""
+    if is_whole(given):
+        if function not in _FOR_WHOLE_IMAGES:
+            raise refusal(f"np.{function.__name__}")
+        return _FOR_WHOLE_IMAGES[function]
+    if function in functions.CREATING or is_symbolic(given):
+        if twin := _FOR_SYMBOLIC_ARGUMENTS.get(function):
+            return twin
+        # NumPy would take a list of pixel values for mere objects, and might not even notice.
+        if any(each.varies for each in values_in(given)):
+            raise functions.refusal(function)
+    return None

@@ -1,0 +1,270 @@
+"""NumPy arrays made inside a stencil or kernel, whose elements are run-time values."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tilewise.dtypes import as_dtype
+from tilewise.errors import LanguageError
+from tilewise.language import arithmetic
+from tilewise.language.python.list_select import pick, put
+from tilewise.language.values import (
+    Reference,
+    Symbolic,
+    Value,
+    Vector,
+    as_number,
+    broadcast,
+    depth_of,
+    elementwise,
+    is_sequence,
+    is_symbolic,
+    leaves,
+    where,
+)
+
+LARGEST = 1024
+Objects = np.ndarray[Any, Any]
+
+
+def as_objects(operand: Any) -> Objects:
+    """An array of Python objects, which NumPy can rearrange without looking at them."""
+    if isinstance(operand, np.ndarray):
+        return operand.astype(object)
+    if not is_sequence(operand):
+        holder = np.empty((), object)
+        holder[()] = operand
+        return holder
+    rows = [as_objects(item) for item in operand]
+    if len({row.shape for row in rows}) > 1:
+        raise LanguageError("the rows of an array must all have one shape")
+    return np.stack(rows) if rows else np.empty(0, object)
+
+
+def from_objects(objects: Any, dtype: Any = None) -> Any:
+    if isinstance(objects, list | tuple):
+        return type(objects)(map(from_objects, objects))
+    if not isinstance(objects, np.ndarray):
+        return objects
+    element = None if dtype is None else np.dtype(dtype)
+    items = [_converted(each, element) for each in objects.flat]
+    places = np.arange(objects.size).reshape(objects.shape)
+    return SmallArray(items, places, element) if objects.ndim else items[0]
+
+
+def _converted(value: Any, dtype: np.dtype[Any] | None) -> Any:
+    """As NumPy stores it, but that its default types give way to the language's own."""
+    if dtype is None:
+        return value
+    if not isinstance(value, Value):
+        return np.array(value).astype(dtype).item()
+    if dtype == np.float64:
+        return elementwise(arithmetic.to_float, value)
+    if dtype == np.int64:
+        return elementwise(arithmetic.to_integer("trunc"), value)
+    return value.astype(dtype)
+
+
+def refuse_masks(indices: Iterable[Any], kind: type[Symbolic]) -> None:
+    if any(isinstance(each, kind) and each.dtype == np.bool_ for each in indices):
+        raise LanguageError(
+            "an array cannot be indexed by a run-time mask, as that would set its length; "
+            "use np.where(mask, values, 0)"
+        )
+
+
+def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Vector, Any], Any]:
+    def update(array: Vector, other: Any) -> Any:
+        if not all(isinstance(row, _Live) for row in array.storage) and isinstance(array, Picked):
+            return combine(array, other)  # a pixel is a value, whether or not it has channels
+        result = combine(array, other)
+        has_floats = any(arithmetic.is_fractional(as_number(each)) for each in leaves(result))
+        if getattr(array, "holds_integers", False) and has_floats:
+            raise LanguageError(
+                "as in NumPy, an array of integers cannot take a float result in place; "
+                "make it with dtype=float, or write a = a / b"
+            )
+        array[...] = result
+        return array
+
+    return update
+
+
+def _viewing(name: str) -> Callable[..., "SmallArray"]:
+    return lambda array, *args, **options: array._at(getattr(array.places, name)(*args, **options))
+
+
+class _Live(Vector):
+    """Shares its items with others, and so changes in place."""
+
+    alike = False
+
+    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__ = map(_in_place, (operator.truediv, operator.floordiv))
+    __imod__, __ipow__ = map(_in_place, (operator.mod, operator.pow))
+    __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = map(_in_place, (operator.lshift, operator.rshift))
+
+
+class SmallArray(_Live):
+    """Views share `items`, a flat list that branches and loops merge like any other."""
+
+    precedence = 1
+
+    def __init__(self, items: list[Any], places: Objects, element: np.dtype[Any] | None) -> None:
+        self._items, self.places, self._element = items, places, element
+
+    @property
+    def storage(self) -> list[Any]:
+        return self._items
+
+    @property
+    def held(self) -> list[Any]:  # type: ignore[override]
+        return [self._at(each) for each in self.places]
+
+    def like(self, items: Iterable[Any]) -> Vector:
+        made: Vector = from_objects(as_objects(list(items)))
+        return made
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.places.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.places.ndim
+
+    @property
+    def size(self) -> int:
+        return self.places.size
+
+    @property
+    def holds_integers(self) -> bool:
+        return self._element is not None and self._element.kind in "iu"
+
+    @property
+    def flat(self) -> "SmallArray":
+        return self.ravel()
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def _at(self, places: Any) -> Any:
+        if not np.ndim(places):
+            return self._items[places]
+        view = SmallArray(self._items, places, self._element)
+        return view if np.may_share_memory(places, self.places) else view.copy()
+
+    def copy(self) -> Vector:
+        items = [self._items[each] for each in self.places.flat]
+        return SmallArray(items, np.arange(self.size).reshape(self.shape), self._element)
+
+    reshape, ravel, flatten = map(_viewing, ("reshape", "ravel", "flatten"))
+    transpose, swapaxes, squeeze = map(_viewing, ("transpose", "swapaxes", "squeeze"))
+    T = property(transpose)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+        target = as_dtype(dtype)
+        converted = from_objects(as_objects(super().astype(target)), target.numpy)
+        converted.stated = target
+        return converted
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1) -> None:
+        self[...] = np.sort(self, axis)
+
+    def _alternatives(self, index: Any) -> tuple[Value, list[tuple[Any, ...]]] | None:
+        """The first run-time integer in `index`, and `index` with each value it can have."""
+        parts = index if isinstance(index, tuple) else (index,)
+        for axis, part in enumerate(parts):
+            if isinstance(part, Value):
+                if any(each is None or each is ... for each in parts[:axis]) or axis >= self.ndim:
+                    raise LanguageError("give one index or slice for each axis of the array")
+                before, after = parts[:axis], parts[axis + 1 :]
+                return part, [(*before, each, *after) for each in range(self.shape[axis])]
+        if is_symbolic(index):
+            refuse_masks(parts, Vector)
+            raise LanguageError("a run-time array must be the only index; take one at a time")
+        return None
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, Vector) and index.dtype != np.bool_:
+            return broadcast(self.__getitem__, index)
+        if found := self._alternatives(index):
+            return picked([self[each] for each in found[1]], found[0])
+        return self._at(self.places[index])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, Vector) and index.dtype == np.bool_:
+            if is_sequence(value) or as_objects(index).shape != self.shape:
+                raise LanguageError("a run-time mask has the array's shape, and sets one number")
+            self[...] = where(index, value, self)
+        elif found := self._alternatives(index):
+            chosen, value = pick(range(len(found[1])), found[0]), _detached(value)
+            for place, each in enumerate(found[1]):
+                self[each] = where(chosen == place, value, self[each])
+        else:
+            places = np.asarray(self.places[index])
+            values = np.broadcast_to(as_objects(value), places.shape)
+            for place, each in zip(places.flat, values.flat, strict=True):
+                self._items[place] = _converted(each, self._element)
+        self.stated = None
+
+
+class Picked(_Live):
+    """`rows[index]` for a run-time index. As in Python, assigning to it changes that row."""
+
+    def __init__(self, rows: list[Any], index: Value) -> None:
+        self._rows, self._index = rows, index
+
+    @property
+    def storage(self) -> list[Any]:
+        return self._rows
+
+    @property
+    def held(self) -> list[Any]:  # type: ignore[override]
+        return [self[at] for at in range(len(self))]
+
+    @property
+    def ndim(self) -> int:
+        return depth_of(self._rows[0])
+
+    def __len__(self) -> int:
+        return len(self._rows[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return picked([_item(row, index) for row in self._rows], self._index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        chosen, value = pick(range(len(self._rows)), self._index), _detached(value)
+        for place, row in enumerate(self._rows):
+            new = where(chosen == place, value, _item(row, index))
+            if isinstance(row, list) and isinstance(index, Value):
+                put(row, index, new)
+            else:
+                row[slice(None) if index is ... else index] = new
+
+
+def _item(row: Any, index: Any) -> Any:
+    if index is ...:
+        return row
+    return picked(row, index) if isinstance(row, list) and isinstance(index, Value) else row[index]
+
+
+def _detached(value: Any) -> Any:
+    return from_objects(as_objects(value)) if isinstance(value, Vector) else value
+
+
+def picked(items: list[Any], index: Value) -> Any:
+    """`items[index]` for an index that is known only at run time."""
+    result = pick(items, index)
+    can_change = all(
+        isinstance(each, list | Vector) and not isinstance(each, Reference) for each in items
+    )
+    alike = isinstance(result, Vector) and result.alike
+    are_images = any(isinstance(each, Vector) and each.is_whole for each in items)
+    return Picked(list(items), index) if can_change and not (alike or are_images) else result

@@ -1,0 +1,1 @@
+"""Runs Python's statements on symbolic values."""

@@ -1,0 +1,309 @@
+"""Running one pixel's statements for a vector of neighbouring pixels.
+
+Values that are the same in every lane stay scalars. Where lanes part ways, both sides run under
+masks, and a side that no lane takes is skipped.
+"""
+
+from collections.abc import Container, Mapping
+
+from tilewise.dtypes import BOOL
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import (
+    Assign,
+    Break,
+    Buffer,
+    For,
+    Forever,
+    If,
+    Let,
+    Prefetch,
+    Statement,
+    Store,
+    operands,
+)
+from tilewise.ir.statements import Block, buffers_accessed, replaced
+from tilewise.ir.traverse import walk
+from tilewise.lower.cpu.shuffles import load_spaced, ramp, shuffle
+from tilewise.targets.limits import CACHE_LINE
+
+_WORTH_SKIPPING = 12
+"""The operations that cost as much as testing whether any lane needs them."""
+
+
+def in_lanes(
+    body: Block,
+    x: Expr,
+    active: Expr,
+    own: Container[Buffer],
+    ahead: Mapping[Buffer, Expr] | None = None,
+) -> Block:
+    """For `x`, `x + 1` and so on, which are all this task's, wherever `active` holds.
+
+    In the `own` buffers, even a store that a lane skips names one of this task's elements, with no
+    gaps between lanes but the pixels' other channels. `ahead` says how much further on in a buffer
+    lie pixels that will soon run, and are likely to take the same branches.
+    """
+    return _Lanes(_Divergence(body, x), active, own, ahead or {}).block(body, active, None)
+
+
+def suits_lanes(body: Block, x: Expr) -> bool:
+    """Whether neighbouring iterations store neighbouring elements, and load none far apart.
+
+    They may also all raise one flag: a store that comes to the same however often it is made.
+    """
+    step = _Divergence(body, x).step
+    inside = [*kernel.statements(body)]
+    loads = [load for each in inside for load in _loads(each)]
+    stores = [each for each in inside if isinstance(each, Store)]
+
+    def is_flag(store: Store) -> bool:
+        same = [each.value.op for each in stores if each.buffer is store.buffer]
+        return (
+            set(same) in ({"min"}, {"max"}, {"and"}, {"or"})
+            and kernel.load(store.buffer, store.index) in store.value.args
+            and sum(load.attr is store.buffer for load in loads) == len(same)  # nothing looks
+            and step(store.index) == step(store.value) == 0
+        )
+
+    return all(step(each.args[0]) in (0, 1, None) for each in loads) and all(
+        step(each.index) == 1 or is_flag(each) for each in stores
+    )
+
+
+def _loads(statement: Statement) -> list[Expr]:
+    return [each for each in walk(operands(statement).values()) if each.op == "load"]
+
+
+def _breaks(body: Block) -> bool:
+    """Whether it can leave the loop round it."""
+    return any(
+        isinstance(each, Break) or (isinstance(each, If) and _breaks(each.body + each.otherwise))
+        for each in body
+    )
+
+
+class _Divergence:
+    """Which values differ between lanes, and which loops they leave at different times."""
+
+    def __init__(self, body: Block, x: Expr) -> None:
+        self._steps: dict[Expr, int | None] = {x: 1}
+        self.loops: set[int] = set()
+        self.homes: dict[Expr, int] = {}
+        """For each mutable variable, the innermost divergent statement round its declaration."""
+        self.masked: set[int] = set()
+        """The assignments that only some of the lanes which have the variable make."""
+        known = None
+        while known != (known := (dict(self._steps), len(self.loops))):
+            self._visit(body, 0, (0, 0))
+
+    def step(self, expr: Expr) -> int | None:
+        """How much it grows from lane to lane; None if by no constant."""
+        steps: dict[Expr, int | None] = {}
+        for each in walk([expr]):
+            steps[each] = self._step_of(each, [steps[arg] for arg in each.args])
+        return steps[expr]
+
+    def _step_of(self, expr: Expr, steps: list[int | None]) -> int | None:
+        if expr.op == "var":
+            return self._steps.get(expr, 0)
+        if all(each == 0 for each in steps):
+            return 0
+        known = [each for each in steps if each is not None]
+        if known != steps or expr.dtype.kind != "i":
+            return None
+        if expr.op in ("add", "sub"):
+            return known[0] + known[1] * (1 if expr.op == "add" else -1)
+        if expr.op == "mul" and expr.args[1].op == "const":
+            return known[0] * int(expr.args[1].attr)
+        return known[0] if expr.op == "cast" and expr.dtype.holds(expr.args[0].bounds) else None
+
+    def _visit(self, body: Block, home: int, loop: tuple[int, int]) -> None:
+        """`loop` is the innermost one, and the home of its body."""
+        for each in body:
+            match each:
+                case Let(variable, value, False):
+                    self._steps[variable] = self.step(value)
+                case Let(variable, value) | Assign(variable, value):
+                    if isinstance(each, Let):
+                        self.homes[variable] = home
+                    if self.homes[variable] != home:
+                        self.masked.add(id(each))
+                    if self.step(value) != 0 or id(each) in self.masked:
+                        self._steps[variable] = None
+                case If(condition, inner, otherwise):
+                    own = home if self.step(condition) == 0 else id(each)
+                    self._visit(inner + otherwise, own, loop)
+                case Break() if home != loop[1]:
+                    self.loops.add(loop[0])
+                case For() | Forever():
+                    if any(self.step(end) != 0 for end in operands(each).values()):
+                        self.loops.add(id(each))
+                    if isinstance(each, For) and {self.step(each.start), self.step(each.step)} != {
+                        0
+                    }:
+                        self._steps[each.variable] = None
+                    own = id(each) if id(each) in self.loops else home
+                    self._visit(each.body, own, (id(each), own))
+
+
+class _Lanes:
+    def __init__(
+        self,
+        divergence: _Divergence,
+        active: Expr,
+        own: Container[Buffer],
+        ahead: Mapping[Buffer, Expr],
+    ) -> None:
+        self.divergence, self.active, self.own, self.ahead = divergence, active, own, ahead
+        self.lanes = active.lanes
+        self._twins: dict[Expr, Expr] = {}
+
+    def block(self, body: Block, mask: Expr, looping: Expr | None) -> Block:
+        """`looping` holds the lanes still in the innermost loop, if they leave it one by one."""
+        made: Block = []
+        for each in body:
+            made += self._prefetches(each)
+            made += self._statement(each, mask, looping)
+            if looping and _breaks([each]):
+                if mask is looping:
+                    made.append(If(build.invert(_any(looping)), [Break()]))
+                else:
+                    mask = self._let(made, build.bit_and(mask, looping))
+        return made
+
+    def _prefetches(self, statement: Statement) -> Block:
+        return [
+            Prefetch(each.attr, build.add(build.add(each.args[0], self.ahead[each.attr]), line))
+            for each in _loads(statement)
+            if each.attr in self.ahead and self.divergence.step(each.args[0]) == 1
+            for line in range(0, self.lanes, CACHE_LINE // each.dtype.size)
+        ]
+
+    def _let(self, body: Block, value: Expr, mutable: bool = False) -> Expr:
+        variable = build.variable("lanes", value.dtype, value.lanes)
+        body.append(Let(variable, value, mutable))
+        return variable
+
+    def _statement(self, each: Statement, mask: Expr, looping: Expr | None) -> Block:
+        step = self.divergence.step
+        match each:
+            case Let(variable, value) | Assign(variable, value) if step(variable) is None:
+                twin, value = self.vector(variable, mask), self.vector(value, mask)
+                if id(each) in self.divergence.masked:
+                    value = build.select(mask, value, twin)
+                return [replaced(each, variable=twin, value=value)]
+            case Store(_, index) if step(index) == 0:
+                return [If(_any(mask), [each])]
+            case Store():
+                return self._store(each, mask)
+            case If(condition, body, otherwise) if step(condition) == 0:
+                sides = (self.block(side, mask, looping) for side in (body, otherwise))
+                return [If(condition, *sides)]
+            case If():
+                return self._both_sides(each, mask, looping)
+            case Break() if looping:
+                return [Assign(looping, build.bit_and(looping, build.invert(mask)))]
+            case For() | Forever() if id(each) in self.divergence.loops:
+                return self._divergent_loop(each, mask)
+            case For() | Forever():
+                return [replaced(each, body=self.block(each.body, mask, None))]
+        return [each]
+
+    def _both_sides(self, branch: If, mask: Expr, looping: Expr | None) -> Block:
+        made: Block = []
+        condition = self._let(made, self.vector(branch.condition, mask))
+        sides = (branch.body, condition), (branch.otherwise, build.invert(condition))
+        for side, taken in sides:
+            if side:
+                own = self._let(made, build.bit_and(mask, taken))
+                body = self.block(side, own, looping)
+                made += [If(_any(own), body)] if _is_costly(side) else body
+        return made
+
+    def _divergent_loop(self, loop: For | Forever, mask: Expr) -> Block:
+        made: Block = []
+        looping, inner = self._let(made, mask, mutable=True), Forever(turns=loop.turns)
+        if isinstance(loop, Forever):
+            inner.body.append(If(build.invert(_any(looping)), [Break()]))
+            inner.body.extend(self.block(loop.body, looping, looping))
+            return [*made, inner]
+        start, stop, step = (self.vector(e, mask) for e in (loop.start, loop.stop, loop.step))
+        variable = self.vector(loop.variable, mask)
+        counter = self._let(
+            made, self._spread(start) if variable.lanes > 1 else start, mutable=True
+        )
+        stop, step = self._let(made, stop), self._let(made, step)
+        inner.body.extend(
+            [
+                Assign(looping, build.bit_and(looping, build.lt(counter, stop))),
+                If(build.invert(_any(looping)), [Break()]),
+                Let(variable, counter),
+                Assign(counter, build.add(counter, step)),
+                *self.block(loop.body, looping, looping),
+            ]
+        )
+        return [*made, inner]
+
+    def _spread(self, value: Expr) -> Expr:
+        return value if value.lanes > 1 else node("splat", value.dtype, (value,), lanes=self.lanes)
+
+    def vector(self, expr: Expr, mask: Expr) -> Expr:
+        """Its value in each lane; still a scalar if that is the same in all."""
+        step = self.divergence.step(expr)
+        if step is not None:
+            return build.add(expr, ramp(self.lanes, expr.dtype, step)) if step else expr
+        if expr.op == "var":
+            if expr not in self._twins:
+                self._twins[expr] = build.variable(expr.attr.name, expr.dtype, self.lanes)
+            return self._twins[expr]
+        if expr.op == "load":
+            return self._load(expr, mask)
+        return build.with_args(expr, tuple(self.vector(arg, mask) for arg in expr.args))
+
+    def _runs(self, index: Expr) -> tuple[list[Expr], int] | None:
+        """For neighbouring pixels' elements: the vectors that hold them, and their channel."""
+        step = self.divergence.step(index)
+        if step is None:
+            return None
+        channel = build.split_constant(index)[1] % step
+        return [build.add(index, n * self.lanes - channel) for n in range(step)], channel
+
+    def _load(self, load: Expr, mask: Expr) -> Expr:
+        buffer, index = load.attr, load.args[0]
+        if step := self.divergence.step(index):
+            return load_spaced(buffer, index, step, self.lanes)
+        return kernel.load(buffer, self.vector(index, mask), mask=mask)
+
+    def _store(self, store: Store, mask: Expr) -> Block:
+        made: Block = []
+        buffer, lanes = store.buffer, self.lanes
+        value = self._let(made, self._spread(self.vector(store.value, mask)))
+        if not (found := self._runs(store.index)):
+            return [*made, Store(buffer, self._spread(self.vector(store.index, mask)), value, mask)]
+        starts, channel = found
+        # Not every CPU can store under a mask, so idle lanes write back what they find, if it is
+        # the task's. It is where the task has just made this same store.
+        writes_back = buffer in self.own or (mask is self.active and len(starts) == 1)
+        idle = self._spread(build.FALSE)
+        for run, start in enumerate(starts):
+            places = [divmod(run * lanes + lane, len(starts)) for lane in range(lanes)]
+            picks = [lane if own == channel else lanes for lane, own in places]
+            taken, new = shuffle([mask, idle], picks), shuffle([value, value], picks)
+            blend = build.select(taken, new, kernel.load(buffer, start, lanes))
+            made.append(
+                Store(buffer, start, blend) if writes_back else Store(buffer, start, new, taken)
+            )
+        return made
+
+
+def _any(mask: Expr) -> Expr:
+    return node("any", BOOL, (mask,), lanes=1)
+
+
+def _is_costly(body: Block) -> bool:
+    inside = [*kernel.statements(body)]
+    if any(isinstance(each, For | Forever) or buffers_accessed(each) for each in inside):
+        return True
+    nodes = walk(operand for each in inside for operand in operands(each).values())
+    return sum(bool(each.args) for each in nodes) > _WORTH_SKIPPING

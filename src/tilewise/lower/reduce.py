@@ -1,0 +1,102 @@
+"""What the kernels of reductions share: running totals, and storing a cell's result."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Assign
+from tilewise.ir.monoids import Element, Monoid
+from tilewise.ir.traverse import rewrite
+from tilewise.lower.blocks import Layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.signature import Array, Signature
+from tilewise.schedule.groups import Group, Sink
+from tilewise.schedule.reductions import ITERATIONS_A_SUM
+
+
+def entering(monoid: Monoid, pixel: Sequence[Expr], is_real: Expr = build.TRUE) -> Element:
+    """A pixel in the monoid's type, or the identity in place of one that is not there."""
+    pairs = zip(pixel, monoid.identity, strict=True)
+    return tuple(build.select(is_real, build.cast(v, monoid.dtype), other) for v, other in pairs)
+
+
+class Totals:
+    """Mutable variables for `count` elements, which start as the identity."""
+
+    def __init__(self, builder: Builder, monoid: Monoid, count: int, lanes: int = 1) -> None:
+        self.builder, self.monoid, self.lanes = builder, monoid, lanes
+        self.elements = [
+            tuple(builder.mutable("total", build.spread(each, lanes)) for each in monoid.identity)
+            for _ in range(count)
+        ]
+
+    def assignments(self, elements: Sequence[Element]) -> list[Assign]:
+        pairs = zip(self.elements, elements, strict=True)
+        return [Assign(*each) for pair in pairs for each in zip(*pair, strict=True)]
+
+    def add(self, elements: Sequence[Element]) -> None:
+        combined = list(map(self.monoid, self.elements, elements))
+        if len(self.monoid.identity) > 1:  # a channel's new total may need another's old one
+            combined = named(self.builder, combined)
+        self.builder.add(*self.assignments(combined))
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: Expr, stop: Expr, step: int, is_long: bool
+    ) -> Iterator[tuple[Expr, "Totals"]]:
+        """Gives the index, and the totals to add to. A long sum of floats has two levels."""
+        builder = self.builder
+        if not (is_long and self.monoid.dtype.is_float and self.monoid.name not in ("min", "max")):
+            with builder.loop("at", start, stop, step) as at:
+                yield at, self
+            return
+        with builder.loop("stretch", start, stop, step * ITERATIONS_A_SUM) as first:
+            inner = Totals(builder, self.monoid, len(self.elements), self.lanes)
+            end = build.minimum(build.add(first, step * ITERATIONS_A_SUM), stop)
+            with builder.loop("at", first, end, step) as at:
+                yield at, inner
+            self.add(inner.elements)
+
+
+def named(builder: Builder, elements: Sequence[Element]) -> list[Element]:
+    """Variables for them, computed together so that they share their work."""
+    values = iter(builder.let_all("part", [value for each in elements for value in each]))
+    return [tuple(next(values) for _ in each) for each in elements]
+
+
+class Results:
+    """The array that a group's sink fills."""
+
+    def __init__(self, group: Group, signature: Signature) -> None:
+        assert group.sink is not None
+        self.sink: Sink = group.sink
+        self.signature, self.target = signature, group.targets[-1]
+        self.array: Array = signature.arrays[self.target]
+
+    def finished(self, totals: Element, count: Expr) -> list[Expr]:
+        """The channels to store for a cell of `count` pixels."""
+        sink, numbers = self.sink, self.signature.numbers
+        given = dict(zip(sink.totals, totals, strict=True))
+        if sink.count is not None:
+            given[sink.count] = build.cast(count, sink.count.dtype)
+        values = rewrite(
+            sink.finished, lambda e: numbers[e.attr] if e.op == "uniform" else e, given
+        )
+        return [build.cast(each, self.array.buffer.dtype) for each in values]
+
+    def index(self, layer: Layer, row: Expr, element: Expr, channel: int) -> Expr:
+        array = self.array
+        steps = (layer.depth, array.depth), (row, array.row), (element, array.column)
+        index = build.add(layer.starts[self.target], build.mul(array.channel, channel))
+        for place, stride in steps:
+            index = build.add(index, build.mul(place, stride))
+        return index
+
+
+def real_pixels(cell: Expr, size: Expr | int, extent: Expr) -> Expr:
+    """Along one axis, in the cell of that number."""
+    size = build.as_expr(size, extent.dtype)
+    if size.bounds == (1, 1):
+        return size
+    return build.minimum(build.sub(extent, build.mul(cell, size)), size)

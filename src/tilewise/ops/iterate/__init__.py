@@ -1,0 +1,1 @@
+"""`tw.iterate`, with temporal blocking."""

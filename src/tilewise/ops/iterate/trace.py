@@ -1,0 +1,114 @@
+"""Tracing `tw.iterate`: the step runs once, on arrays that stand for the state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilewise.dtypes import I32, DType
+from tilewise.errors import ArgumentTypeError, LanguageError
+from tilewise.ir.expr import node
+from tilewise.ir.graph import Image
+from tilewise.ir.operations import Iteration, new_counter
+from tilewise.language import intrinsics
+from tilewise.language.arithmetic import Scalar
+from tilewise.language.context import current
+from tilewise.language.definition import Definition
+from tilewise.language.dependencies import TURN
+from tilewise.language.extents import like_of
+from tilewise.language.images import channels_of, dropped_together, image_of, value_of
+from tilewise.language.operations import record
+from tilewise.language.sizes import size_of
+from tilewise.language.values import Value, result_type, stating, unified, values_in
+
+
+def iteration() -> Any:
+    """In a step of `tw.iterate`, how many steps came before it: a run-time integer.
+
+    >>> import numpy as np, tilewise as tw
+    >>> tw.iterate(lambda x: x * 10 + tw.iteration(), 4, np.array([0, 7]))
+    array([  123, 70123])
+    """
+    turn = current().turn
+    if turn is None:
+        raise LanguageError("tw.iteration() has a meaning only in a step of tw.iterate")
+    return Value(Scalar(node("uniform", I32, attr=turn)), frozenset([TURN]))
+
+
+def trace_iteration(
+    step: Definition,
+    n: Any,
+    arguments: Mapping[str, Any],
+    images: int,
+    dtypes: tuple[DType | None, ...] | DType | None,
+) -> tuple[Any, ...]:
+    """The first `images` of the step's `arguments` are the state. `dtypes` is the step's own."""
+    trace = current()
+    if trace.stencils:
+        raise LanguageError(
+            "tw.iterate works on whole images, and cannot be called inside a stencil; call it in a "
+            "@tw.fuse function, and pass its result to the stencil"
+        )
+    count, turn, given = size_of("n", n), new_counter(), dict(arguments)
+    initial, state, fixed = [], [], []
+    for place, (name, value) in enumerate(arguments.items()):
+        is_image = step.role(name) == "any" and _is_image(value)
+        if place < images and not is_image:
+            raise ArgumentTypeError(f"the state is an image or a tuple of them, not {value!r}")
+        if place < images:
+            dtype, first = result_type(value), image_of(name, value)
+            if first.values or first.dtype is not dtype:
+                first = image_of(name, intrinsics.cast(value, dtype))
+            initial.append(first)
+            state.append(
+                Image(
+                    name.replace(" ", "_"), dtype, first.channels, (), like_of(value), first.dropped
+                )
+            )
+            given[name] = value_of(state[-1])
+        elif is_image and (image := image_of(name, value)).values:  # computed once, beforehand
+            fixed.append(image)
+            given[name] = stating(value_of(image), result_type(value))
+    earlier = len(trace.ordered)
+    with trace.having(turn=turn):
+        made = step.apply(given, dtypes=dtypes)
+    if any(each.has_effects for each in trace.ordered[earlier:]):
+        raise LanguageError(
+            f"{step.name} updates a tw.State, which happens once in a call and not at every step; "
+            "carry those values in tw.iterate's own state, which may be a tuple of images"
+        )
+    results = made if isinstance(made, tuple) else (made,)
+    if len(results) != images:
+        raise LanguageError(
+            f"the state has {images} image(s), but {step.name} returns {len(results)}"
+        )
+    updates = [_update(step.name, *pair) for pair in zip(state, results, strict=True)]
+    operation = Iteration(
+        (*initial, *fixed, *updates),
+        step.name,
+        count,
+        turn,
+        tuple(initial),
+        tuple(state),
+        tuple(updates),
+        tuple(fixed),
+        tuple(trace.ordered[earlier:]),
+    )
+    record(operation)
+    return tuple(
+        value_of(operation.add_result(each.name, each.dtype, each.channels, each.dropped))
+        for each in state
+    )
+
+
+def _is_image(value: Any) -> bool:
+    return not isinstance(value, tuple) and any(each.varies for each in values_in(value))
+
+
+def _update(step: str, state: Image, result: Any) -> Image:
+    channels, like = channels_of(result), like_of(result) or state.like
+    if channels != state.channels or dropped_together(like) != state.dropped:
+        raise LanguageError(
+            f"{step} must give {state.name} back with the same axes and channels, since its "
+            "result is the next step's state"
+        )
+    values = tuple(each.expr for each in unified(intrinsics.cast(result, state.dtype)))
+    return Image(f"next_{state.name}", state.dtype, channels, values, like, state.dropped)

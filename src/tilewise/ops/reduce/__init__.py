@@ -1,0 +1,1 @@
+"""Reductions: `tw.reduce` and `tw.tile_reduce`."""

@@ -1,0 +1,284 @@
+"""A pointwise group with a sink, as a launch.
+
+One pass of a reduction by itself: which axes it takes, and how its kernel sees memory.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+from tilewise.dtypes import I32
+from tilewise.ir.graph import CHANNEL, Image, Shape
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.operations import TileSizes
+from tilewise.ir.symbolic_int import Formula
+from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.signature import Signature
+from tilewise.ops.reduce import cpu as cpu_reduction
+from tilewise.ops.reduce import gpu as gpu_reduction
+from tilewise.plan.choices import Choices
+from tilewise.plan.merge_axes import SHORT_ROW
+from tilewise.plan.placements import Placement, axes_in, geometry_of, runs_of
+from tilewise.plan.planner import Planner
+from tilewise.plan.steps import Step
+from tilewise.runtime.cpu.threads import thread_count
+from tilewise.runtime.device import Dispatch
+from tilewise.schedule import cpu, reductions
+from tilewise.schedule.geometry import CHUNK, Geometry, variant_of
+from tilewise.schedule.groups import Group
+from tilewise.schedule.narrowing import narrowed
+from tilewise.schedule.reductions import cell_facts
+from tilewise.schedule.schedules import Block
+from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
+
+
+def with_cell(group: Group, cell: Block, geometry: Geometry, is_bound: bool = False) -> Group:
+    assert group.sink is not None
+    sink = dataclasses.replace(
+        group.sink,
+        rows=cell.rows,
+        columns=cell.columns,
+        interleave=geometry.interleave,
+        is_sized_at_launch=is_bound,
+    )
+    return dataclasses.replace(group, sink=sink)
+
+
+def cpu_step(
+    group: Group, geometry: Geometry, cell: Block, limits: CpuLimits, may_vary: bool = False
+) -> Step:
+    """With `may_vary` the cell follows the image's size, and one kernel serves many."""
+    bound = reductions.cpu_bound(cell, geometry.interleave) if may_vary else None
+    group = narrowed(with_cell(group, bound or cell, geometry, bound is not None))
+    signature = Signature(group, variant_of(group, geometry, wants_alignment=False))
+    task, tasks, threads = cpu.split_cells(group, cell, geometry, limits, thread_count())
+    sizes = cpu_reduction.sizes(signature)
+    fixed = *signature.sizes_for(geometry), *task, *cell
+    return Step(
+        group.name,
+        f"reduction {signature.variant}\n{group.text}",
+        functools.partial(cpu_reduction.lower, group, signature, limits, sizes),
+        tuple(signature.sources.values()),
+        Dispatch((*signature.parameters, *sizes), fixed, tasks, threads),
+        limits,
+        facts=cell_facts(cell),
+    )
+
+
+def _shares(
+    group: Group, geometry: Geometry, length: int, downwards: bool, limits: GpuLimits
+) -> reductions.Shares:
+    assert group.sink is not None
+    is_cut = length != (geometry.height if downwards else geometry.width)
+    inputs = zip(group.inputs, variant_of(group, geometry, True).forms, strict=False)
+    wide = all(f.aligned or f.period or (f.step and each.dtype.size < 4) for each, f in inputs)
+    if downwards:
+        wide = wide and geometry.row_length >= CHUNK
+    else:
+        wide = wide and length >= CHUNK and not (is_cut and length % CHUNK)
+    beside, typical = geometry.row_length if downwards else None, int(length)
+    is_small = False
+    if not _is_general(geometry):
+        is_small = geometry.layers * geometry.height * geometry.row_length <= reductions.GPU_SMALL
+    else:
+        is_alone = not isinstance(geometry.layers * (beside or 1), Formula)
+        is_open = is_alone and isinstance(length, Formula)
+        wide, typical = False, reductions.EXPORTED_LENGTH if is_open else typical
+    shares = reductions.shares_for(
+        group.sink.monoid, typical, beside, geometry.interleave, wide, is_small, limits
+    )
+    is_long = shares.is_long or isinstance(length, Formula)
+    return dataclasses.replace(shares, is_long=is_long, is_cut=is_cut)
+
+
+def _is_general(geometry: Geometry) -> bool:
+    return any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents))
+
+
+def gpu_step(
+    group: Group,
+    geometry: Geometry,
+    cell: Block,
+    downwards: bool,
+    limits: GpuLimits,
+    choices: Choices,
+) -> Step:
+    length, extent = (cell.rows, geometry.height) if downwards else (cell.columns, geometry.width)
+    group = with_cell(group, Block(0, 0), geometry, is_bound=True)
+    assert group.sink is not None
+    usual = _shares(group, geometry, length, downwards, limits)
+    others = functools.partial(
+        reductions.other_shares, usual, group.sink.monoid, geometry.interleave, limits
+    )
+    shares = choices.choose("reduce", usual, others, reductions.Shares.in_words)
+    variant = variant_of(group, geometry, True)
+    signature = Signature(
+        group, variant._replace(index_type=I32) if _is_general(geometry) else variant
+    )
+    sizes, in_a_layer = (
+        gpu_reduction.Sizes.of(signature),
+        ceiling(extent, length) if shares.is_cut else 1,
+    )
+    cells = in_a_layer * geometry.layers
+    groups = ceiling(cells, shares.cells)
+    across = ceiling(geometry.row_length, shares.beside * shares.width)
+    fixed = *signature.sizes_for(geometry), length, in_a_layer, cells
+    grid = (across, groups, 1) if downwards else (groups, 1, 1)
+    sharing = f"{shares.along} thread(s) to a cell, {shares.width} value(s) to a load"
+    return Step(
+        group.name,
+        f"reduction {shares} {signature.variant}\n{group.text}",
+        functools.partial(gpu_reduction.lower, group, signature, shares, limits, sizes),
+        tuple(signature.sources.values()),
+        Dispatch((*signature.parameters, *sizes, *FIRST_GROUP), fixed, grid, shares.threads),
+        limits,
+        facts={**cell_facts(cell), "sharing": sharing},
+    )
+
+
+Axes = list[int]
+
+
+class Pass:
+    """It combines `length` values at a time along the axes `run`, which are as one in memory.
+
+    If no axis lies inside those, or only a few channels, its kernel sees them as a row's pixels.
+    Otherwise it sees them as rows, and combines down the columns.
+    """
+
+    def __init__(
+        self,
+        grid: Shape,
+        tiles: TileSizes,
+        arrays: Mapping[Image, Placement],
+        order: Sequence[int],
+        kept_order: Axes,
+        limits: Limits,
+    ) -> None:
+        """`order` has the axes as they lie in memory; `kept_order`, as they must be combined."""
+        self.grid, self.arrays, self.limits = grid, arrays, limits
+        self._axes = axes_in(grid, (each.strides for each in arrays.values()))
+        axes = [axis for axis in order if grid[axis] != 1]
+        runs: list[Axes] = []
+        for axis in (each for each in axes if each in tiles):
+            before = runs[-1][-1] if runs else axis
+            follows = not kept_order or kept_order.index(axis) == kept_order.index(before) + 1
+            both_whole = runs and tiles[before] is tiles[axis] is None
+            if both_whole and follows and self._axes[before].continues(self._axes[axis]):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        if kept_order:
+            self.run = next(run for run in runs if kept_order[-1] in run)
+        else:  # the one that leaves least for later
+            self.run = max(runs[::-1], key=lambda r: tiles[r[0]] or self._size(r), default=[])
+        self.extent, self.tile = self._size(self.run), tiles[self.run[0]] if self.run else None
+        self.length = self.tile or self.extent
+        self.kept = [axis for axis in axes if axis not in self.run]
+        self.inner = axes[axes.index(self.run[-1]) + 1 :] if self.run else axes
+        self.channels = self._channels()
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self.tile) or self.length != self.extent
+
+    def _size(self, axes: Axes) -> int:
+        return math.prod(self.grid[axis] for axis in axes)
+
+    def _last_joined(self, order: Axes, target: Placement) -> Axes:
+        axes = axes_in(self.grid, (each.strides for each in (*self.arrays.values(), target)))
+        return runs_of(axes, order)[-1] if order else []
+
+    def _channels(self) -> int:
+        """1 if the run is innermost; or the few values that follow each of its; or else 0."""
+        if not self.inner:
+            return 1
+        count = self.grid[self.inner[0]]
+        if not self.run or self.inner[1:] or isinstance(count, Formula):
+            return 0
+        steps = {(a.strides[self.run[-1]], a.strides[self.inner[0]]) for a in self.arrays.values()}
+        is_flat = steps - {(0, 1), (0, 0)} == {(count, 1)} and all(
+            i.planes == 1 for i in self.arrays
+        )
+        return count if is_flat and count <= self.limits.most_interleaved else 0
+
+    def cut(self, choices: Choices | None, may_grow: bool) -> None:
+        """Shortens its cells if that keeps more cores busy. `choices` may set their length.
+
+        With `may_grow`, an exported axis that gives only a few results is taken to be long.
+        """
+        limits = self.limits
+        length, results = int(self.length), self._size(self.kept)
+        if may_grow and isinstance(self.length, Formula) and not isinstance(results, Formula):
+            length = reductions.EXPORTED_LENGTH
+        cells = int(results) * ceiling(int(self.extent), int(self.length))
+        part = reductions.part_of(length, cells, self.channels, int(self._size(self.inner)), limits)
+        if part and choices and isinstance(limits, GpuLimits):
+            others = [each for each in (2 * part, part // 2, 4 * part) if each < length]
+            part = choices.choose("cut", part, lambda: others, "parts of {}".format)
+        if part and self.tile:
+            part = reductions.divisor_of(self.tile, part)
+        self.length = part if part and part > 1 else self.length
+
+    def launch(self, planner: Planner, group: Group) -> None:
+        limits, channels, inner, extent = self.limits, self.channels, self.inner, self.extent
+        target, on_a_gpu = planner.placement(group.targets[-1]), isinstance(limits, GpuLimits)
+        apart = target.strides[self.run[0]] if self.is_cut else None
+        if channels > 1 and (target.strides[inner[0]] != 1 or apart not in (None, channels)):
+            # The channels go their own ways. A CPU's lanes are then better along the run.
+            channels, inner = (0, inner) if on_a_gpu or self.length < SHORT_ROW else (1, [])
+        beside = inner if channels else self._last_joined(inner, target)
+        outer = [axis for axis in self.kept if axis not in beside]
+        lines = self._last_joined(outer, target)
+        is_tiled = self._lie_end_to_end(lines, channels, target, planner.general)
+        if is_tiled:
+            outer, apart = outer[: -len(lines)], target.strides[lines[-1]]
+            extent = extent * self._size(lines)
+        # A GPU thread finds its own place in the batch. The CPU is better off with a loop.
+        lines = lines if channels and not (is_tiled or on_a_gpu) else []
+        batch = [axis for axis in outer if axis not in lines]
+        sides = (
+            (self._size(lines), extent, channels) if channels else (extent, self._size(beside), 1)
+        )
+        shape = 1, *sides, *(self.grid[axis] for axis in batch)
+
+        def seen(array: Placement, along: int | None = None) -> Placement:
+            sideways, down, own = (
+                array.strides[a[-1]] if a else 0 for a in (beside, lines, self.run)
+            )
+            along, planes = own if along is None else along, array.strides[CHANNEL]
+            steps = (
+                (down, along, sideways if beside else planes)
+                if channels
+                else (along, sideways, planes)
+            )
+            return Placement(shape, (0, *steps, *(array.strides[a] for a in batch)), array.skew)
+
+        placed = {image: seen(each) for image, each in self.arrays.items()}
+        (result,) = group.targets
+        pixel = max(channels, result.planes if target.strides[CHANNEL] == 1 else 1)
+        placed[result] = seen(target, pixel if apart is None else apart)
+        geometry = geometry_of(shape, placed, channels > 1, group.inputs)
+        cell = Block(1, self.length) if channels else Block(self.length, 1)
+        group = dataclasses.replace(group, rank=1 if on_a_gpu and channels else 2)
+        if not isinstance(limits, GpuLimits):
+            planner.add(cpu_step(group, geometry, cell, limits, may_vary=True))
+        elif is_tiled:  # a stencil's kernel gives each thread several cells
+            planner.run(with_cell(group, cell, geometry), shape, geometry)
+        else:
+            planner.add(gpu_step(group, geometry, cell, not channels, limits, planner.choices))
+
+    def _lie_end_to_end(self, lines: Axes, channels: int, target: Placement, general: bool) -> bool:
+        """Whether the cells of `lines` are short, and are as the tiles of one long axis."""
+        if not (lines and self.run) or self.is_cut or general:
+            return False
+        if isinstance(self.limits, GpuLimits):
+            pixel = sum(each.dtype.size * each.planes for each in self.arrays)
+            is_short = 0 < self.length * channels * pixel <= reductions.GPU_SHORT_CELL
+        else:
+            factors = reductions.factors_to_shuffle(self.length, channels)
+            is_short = not channels or factors is not None
+        line, run = lines[-1], self.run[-1]
+        in_a_row = self._axes[line].continues(self._axes[run]._replace(extent=self.extent))
+        return is_short and in_a_row and (channels <= 1 or target.strides[line] == channels)

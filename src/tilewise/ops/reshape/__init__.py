@@ -1,0 +1,1 @@
+"""`tw.crop`, `tw.extend` and `tw.transpose`."""

@@ -1,0 +1,1 @@
+"""Prefix scans: `tw.scan` and `tw.integral`."""

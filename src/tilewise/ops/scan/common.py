@@ -1,0 +1,144 @@
+"""What the CPU's and the GPU's scans share: their parameters, and arithmetic on elements."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Assign, Buffer, Let, Parameter
+from tilewise.ir.monoids import Element, Monoid
+from tilewise.lower.blocks import Layer, enter_layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.pointwise import Given, Planes
+from tilewise.lower.signature import Signature
+from tilewise.ops.scan.schedule import Division, ScanSchedule
+from tilewise.schedule.groups import Group
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """A scan, with the pointwise work on either side of it."""
+
+    source: Group
+    monoid: Monoid
+    exclusive: bool = False
+    sink: Group | None = None
+    variables: tuple[Expr, ...] = ()
+    """What stands in `sink` for each channel's running total."""
+
+    @cached_property
+    def whole(self) -> Group:
+        """For its arrays, tables and numbers."""
+        source, sink = self.source, self.sink
+        outputs, targets = (sink.outputs, sink.targets) if sink else ((), ())
+        return Group(source.name, source.rank, (*source.outputs, *outputs), targets, {})
+
+    @property
+    def text(self) -> str:
+        names = [each.attr.name for each in self.variables]
+        parts = self.whole.text, self.monoid.text, len(self.source.outputs), self.exclusive, names
+        return "\n".join(map(str, parts))
+
+
+class Above(NamedTuple):
+    """For an integral: the sum of each column over all the bands before each band."""
+
+    buffer: Buffer
+    band_stride: Expr
+    layer_stride: Expr
+
+
+class ScanParameters:
+    def __init__(
+        self, signature: Signature, links: Buffer | None = None, above: Buffer | None = None
+    ) -> None:
+        def size(name: str) -> Expr:
+            index = signature.index
+            return build.variable(name, index, bounds=(1, index.limits[1] // 2))
+
+        self.signature, self.links = signature, links
+        """The totals, the carries or the mailboxes, as the schedule's link needs."""
+        self.division = Division(*map(size, Division._fields))  # type: ignore[arg-type]
+        self.above = Above(above, size("band_stride"), size("layer_stride")) if above else None
+
+    @property
+    def listed(self) -> tuple[Parameter, ...]:
+        above = self.above or (None,)
+        buffers = filter(None, (self.links, above[0]))
+        sizes = *self.signature.sizes, *self.division, *above[1:]
+        return (*self.signature.sources, *buffers, *sizes)  # type: ignore[arg-type]
+
+
+class ScanLowering:
+    """An *element* is all that a block holds at one position: for each of the chain's values that
+    lie side by side, each of the monoid's planes.
+    """
+
+    def __init__(self, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> None:
+        self.flow, self.schedule, self.parameters = flow, schedule, parameters
+        self.monoid, self.planes = flow.monoid, len(flow.monoid.identity)
+        self.signature = signature = parameters.signature
+        self.interleave = signature.variant.interleave
+        self.length = signature.height if schedule.down else signature.width
+        self.chains, self.across, self.breadth, self.pieces, self.span, self.segment, self.share = (
+            map(build.as_expr, parameters.division)
+        )
+        self.builder = Builder()
+
+    def in_index(self, value: Expr) -> Expr:
+        return build.cast(value, self.signature.index)
+
+    def locate(self, chain: Expr, breadth: Expr | int) -> tuple[Layer, Expr]:
+        """Its layer, and its first column or row."""
+        number, place = build.floor_divmod(chain, self.across)
+        first = self.builder.let("x" if self.schedule.down else "y", build.mul(place, breadth))
+        return enter_layer(self.builder, self.signature, number), first
+
+    def extent_of(self, piece: Expr) -> tuple[Expr, Expr]:
+        start = self.builder.let("start", build.mul(piece, self.span))
+        rest = build.minimum(build.sub(self.length, start), self.span)
+        return start, self.builder.let("end", build.add(start, rest))
+
+    def link_start(self, piece: Expr, chain: Expr, plane: int, values: Expr | int) -> Expr:
+        """Totals and carries are planar images, with a row for each piece."""
+        row = build.add(build.mul(self.pieces, plane), piece)
+        return build.mul(build.add(build.mul(row, self.chains), chain), values)
+
+    def above_start(self, chain: Expr, plane: int) -> Expr:
+        above = self.parameters.above
+        assert above is not None
+        layer, band = build.floor_divmod(chain, self.across)
+        row = build.add(build.mul(self.across, plane), band)
+        return build.add(build.mul(row, above.band_stride), build.mul(layer, above.layer_stride))
+
+    def combine(self, left: Element, right: Element) -> Element:
+        starts = range(0, len(left), self.planes)
+        pairs = ((left[at : at + self.planes], right[at : at + self.planes]) for at in starts)
+        return tuple(itertools.chain.from_iterable(itertools.starmap(self.monoid, pairs)))
+
+    def converted(self, planes: Planes) -> Planes:
+        return [[build.cast(each, self.monoid.dtype) for each in plane] for plane in planes]
+
+    def given(self, planes: Planes) -> Given:
+        pairs = zip(self.flow.variables, planes, strict=True)
+        return {name: [build.cast(each, name.dtype) for each in plane] for name, plane in pairs}
+
+
+def held(builder: Builder, name: str, element: Sequence[Expr], mutable: bool = False) -> Element:
+    """In variables, all computed at this point."""
+    variables = tuple(build.variable(name, each.dtype, each.lanes) for each in element)
+    builder.add(*(Let(*pair, mutable) for pair in zip(variables, element, strict=True)))
+    return variables
+
+
+def assign(builder: Builder, variables: Element, element: Element) -> None:
+    """The new values may read any of the old."""
+    new = held(builder, "t", element) if element[1:] else element
+    builder.add(*map(Assign, variables, new))
+
+
+def chosen(condition: Expr, if_true: Element, if_false: Element) -> Element:
+    return tuple(build.select(condition, *pair) for pair in zip(if_true, if_false, strict=True))

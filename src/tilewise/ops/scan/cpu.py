@@ -1,0 +1,238 @@
+"""A scan on the CPU.
+
+Along a row, a vector is scanned by shifting it 1, 2, 4... lanes, and the carry is added last, so
+that only that one operation waits for the vector before. Down the columns, a line buffer holds
+the totals so far of a strip.
+"""
+
+from collections.abc import Iterator
+
+from tilewise.dtypes import I32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
+from tilewise.ir.monoids import Element
+from tilewise.lower.blocks import Layer
+from tilewise.lower.cpu.shuffles import deinterleave, interleave, ramp, shuffle
+from tilewise.lower.pointwise import CpuDirect, Planes
+from tilewise.lower.signature import Array
+from tilewise.ops.scan.common import Flow, ScanLowering, ScanParameters, assign, chosen, held
+from tilewise.ops.scan.schedule import WIDEST_STRIP, ScanSchedule
+from tilewise.schedule.groups import Group
+from tilewise.schedule.schedules import Block
+from tilewise.targets.limits import CACHE_LINE
+
+_PREFETCHED = 4096
+"""How many bytes ahead."""
+
+
+def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> Kernel:
+    lowering = (_DownColumns if schedule.down else _AlongRows)(flow, schedule, parameters)
+    builder, index = lowering.builder, parameters.signature.index
+    task, piece = (node("builtin", index, attr=("group", axis)) for axis in range(2))
+    first = builder.let("first", build.maximum(build.mul(task, lowering.share), 0))
+    end = build.minimum(build.add(first, lowering.share), lowering.chains)
+    with builder.loop("chain", first, end) as chain:
+        lowering.walk(piece, chain)
+    return Kernel(name, parameters.listed, lowering.scratch, (1, 1, 1), builder.body)
+
+
+class _Lowering(ScanLowering):
+    def __init__(self, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> None:
+        super().__init__(flow, schedule, parameters)
+        self.scratch: tuple[Buffer, ...] = ()
+        self.leads = {image: self.lead(array) for image, array in self.signature.arrays.items()}
+
+    @property
+    def lanes(self) -> int:
+        return self.schedule.breadth if self.schedule.down else self.schedule.steps
+
+    def spread(self, element: Element) -> Element:
+        return tuple(node("splat", each.dtype, (each,), lanes=self.lanes) for each in element)
+
+    def blocks(
+        self, layer: Layer, y: Expr, start: Expr, end: Expr, vectors: int
+    ) -> Iterator[tuple[Expr, Planes, CpuDirect | None]]:
+        """Inside a loop over elements of a row, and again for what is left over.
+
+        Gives the first element, the values, and where their totals go.
+        """
+        builder, width = self.builder, vectors * self.lanes
+        row_starts: dict[Expr, Expr] = {}
+
+        def block(group: Group, x: Expr, inside: bool) -> CpuDirect:
+            made = CpuDirect(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
+            made.row_starts = row_starts
+            return made.known_inside() if inside else made
+
+        def at(x: Expr, inside: bool) -> tuple[Expr, Planes, CpuDirect | None]:
+            source, sink = block(self.flow.source, x, inside), self.flow.sink
+            if inside:
+                builder.add(*self._prefetches(source))
+            return x, self.converted(source.values()), block(sink, x, inside) if sink else None
+
+        for image in self.signature.arrays:
+            first = block(self.flow.source, start, True).row_start(image, 0, layer.depth, y)
+            row_starts[first] = builder.mutable("row", first)
+        rest = builder.let("rest", build.sub(end, build.rem(build.sub(end, start), width)))
+        with builder.loop("x", start, rest, width) as x:
+            yield at(x, True)
+        with builder.when(build.lt(rest, end)):
+            yield at(rest, False)
+
+    def lead(self, array: Array) -> Expr:
+        """How many elements ahead to prefetch. The hardware stops at the end of each page."""
+        return build.const(_PREFETCHED // array.buffer.dtype.size, self.signature.index)
+
+    def _prefetches(self, block: CpuDirect) -> Iterator[Prefetch]:
+        for image, array in self.signature.arrays.items():
+            step, size = array.form.step or 0, array.buffer.dtype.size
+            for plane in range(image.planes if step == 1 else 1):
+                start = block.start_of(image, plane, block.layer.depth, block.y)
+                start = build.add(start, self.leads[image])
+                for ahead in range(0, block.shape.columns * self.lanes * step, CACHE_LINE // size):
+                    yield Prefetch(array.buffer, build.add(start, ahead))
+
+    def store(self, sink: CpuDirect | None, totals: Planes) -> None:
+        if sink:
+            self.builder.add(*sink.stores(sink.values(self.given(totals))))
+
+
+class _DownColumns(_Lowering):
+    def lead(self, array: Array) -> Expr:
+        """In whole rows, since what follows a strip's row may be another strip's."""
+        rows = build.add(build.quot(super().lead(array), self.breadth), 1)
+        return self.builder.let("lead", build.mul(rows, array.row))
+
+    def walk(self, piece: Expr, chain: Expr) -> None:
+        builder, lanes, links = self.builder, self.lanes, self.parameters.links
+        lines = self.scratch = tuple(
+            Buffer("totals", each.dtype, "threadgroup", WIDEST_STRIP + lanes)
+            for each in self.monoid.identity
+        )
+        layer, left = self.locate(chain, self.breadth)
+        linked = [self.link_start(piece, chain, p, self.breadth) for p in range(self.planes)]
+        with builder.loop("column", 0, self.breadth, lanes) as column:
+            for line, first, value in zip(
+                lines, linked, self.spread(self.monoid.identity), strict=True
+            ):
+                if links and self.schedule.link == "carried":
+                    value = kernel.load(links, build.add(first, column), lanes)
+                builder.add(Store(line, column, value))
+        right = build.minimum(build.add(left, self.breadth), self.signature.row_length)
+        with builder.loop("y", *self.extent_of(piece)) as y:
+            for x, values, sink in self.blocks(layer, y, left, right, 1):
+                column = build.sub(x, left)
+                before = held(builder, "before", [kernel.load(b, column, lanes) for b in lines])
+                after = held(
+                    builder, "after", self.combine(before, next(zip(*values, strict=True)))
+                )
+                builder.add(*map(Store, lines, [column] * self.planes, after))
+                self.store(sink, [[each] for each in (before if self.flow.exclusive else after)])
+        if links and self.schedule.link == "totals":
+            with builder.loop("column", 0, self.breadth, lanes) as column:
+                for line, first in zip(lines, linked, strict=True):
+                    total = kernel.load(line, column, lanes)
+                    builder.add(Store(links, build.add(first, column), total))
+
+
+class _AlongRows(_Lowering):
+    @property
+    def identity(self) -> Element:
+        return self.spread(self.monoid.identity * self.interleave)
+
+    def walk(self, piece: Expr, chain: Expr) -> None:
+        builder, above = self.builder, self.parameters.above
+        layer, top = self.locate(chain, self.breadth)
+        if above is None:
+            self._row(piece, chain, layer, top, [])
+            return
+        starts = [builder.let("above", self.above_start(chain, p)) for p in range(self.planes)]
+        with (
+            builder.when(build.eq(top, 0)),
+            builder.loop("x", 0, above.layer_stride, self.lanes) as x,
+        ):
+            builder.add(*(Store(above.buffer, build.add(s, x), self.identity[0]) for s in starts))
+        bottom = build.minimum(build.add(top, self.breadth), self.signature.height)
+        with builder.loop("y", top, bottom) as y:
+            self._row(piece, chain, layer, y, starts)
+
+    def _row(self, piece: Expr, chain: Expr, layer: Layer, y: Expr, above: list[Expr]) -> None:
+        builder, lanes, links = self.builder, self.lanes, self.parameters.links
+        linked = [
+            build.add(self.link_start(piece, chain, plane, self.interleave), channel)
+            for channel in range(self.interleave)
+            for plane in range(self.planes)
+        ]
+        carry = self.identity
+        if links and self.schedule.link == "carried":
+            carry = self.spread(tuple(kernel.load(links, each) for each in linked))
+        carry = held(builder, "carry", carry, mutable=True)
+        offsets = advance = None
+        if self.schedule.segmented:  # each lane's place in its own row
+            segment = builder.let("segment", build.cast(self.segment, I32))
+            offsets = builder.mutable("offsets", build.rem(ramp(self.lanes), segment))
+            advance = builder.let("advance", build.rem(lanes, segment))
+        # Given constants, LLVM shifts zeros in with an instruction that, on some processors, waits
+        # for the vector before.
+        masks = self._masks(build.cast(build.minimum(self.length, lanes), I32))
+        start, end = (build.mul(each, self.interleave) for each in self.extent_of(piece))
+        for x, values, sink in self.blocks(layer, y, start, end, self.interleave):
+            values = self._summed_down(values, above, x) if above else values
+            channels = zip(*(deinterleave(plane, self.interleave) for plane in values), strict=True)
+            element = tuple(vector for planes in channels for (vector,) in planes)
+            totals = self._scanned(held(builder, "value", element), carry, masks, offsets)
+            self.store(sink, [interleave(totals[p :: self.planes]) for p in range(self.planes)])
+            if offsets and advance:
+                moved = build.add(offsets, advance)
+                wrapped = build.select(build.lt(moved, segment), moved, build.sub(moved, segment))
+                builder.add(Assign(offsets, wrapped))
+        if links and self.schedule.link == "totals":
+            for index, total in zip(linked, carry, strict=True):
+                builder.add(Store(links, index, node("lane", total.dtype, (total,), 0, lanes=1)))
+
+    def _summed_down(self, values: Planes, above: list[Expr], x: Expr) -> Planes:
+        """An integral scans the sums of the columns so far."""
+        assert self.parameters.above is not None
+        buffer, sums = self.parameters.above.buffer, []
+        for vector, pixel in enumerate(zip(*values, strict=True)):
+            places = [build.add(build.add(start, x), vector * self.lanes) for start in above]
+            before = [kernel.load(buffer, each, self.lanes) for each in places]
+            sums.append(held(self.builder, "column", self.monoid(before, pixel)))
+            self.builder.add(*map(Store, [buffer] * self.planes, places, sums[-1]))
+        return [list(plane) for plane in zip(*sums, strict=True)]
+
+    def _masks(self, room: Expr) -> dict[int, Expr]:
+        """For each shift, the lanes that have so many before them, but no more than `room`."""
+        before = self.builder.let("before", build.minimum(ramp(self.lanes), room))
+        distances = (1 << level for level in range(self.lanes.bit_length() - 1))
+        return {each: self.builder.let("reaches", build.le(each, before)) for each in distances}
+
+    def _scanned(
+        self, element: Element, carry: Element, masks: dict[int, Expr], offsets: Expr | None
+    ) -> Element:
+        """The totals in each lane. It also brings `carry` up to date."""
+        builder, lanes = self.builder, self.lanes
+
+        def shifted(filler: Element, element: Element, distance: int) -> Element:
+            picks = range(lanes - distance, 2 * lanes - distance)
+            return tuple(shuffle(pair, picks) for pair in zip(filler, element, strict=True))
+
+        def last_of(element: Element) -> Element:
+            return tuple(shuffle([each], [lanes - 1] * lanes) for each in element)
+
+        def after(earlier: Element, reaches: Expr, element: Element) -> Element:
+            earlier = chosen(reaches, earlier, self.identity)
+            return held(builder, "total", self.combine(earlier, element))
+
+        for distance, mask in (self._masks(offsets) if offsets else masks).items():
+            element = after(shifted(element, element, distance), mask, element)
+        goes_on = build.lt(ramp(self.lanes), offsets) if offsets else build.TRUE
+        totals = results = after(carry, goes_on, element)
+        if self.flow.exclusive:
+            starts = build.eq(offsets, 0) if offsets else build.FALSE
+            results = held(builder, "t", chosen(starts, self.identity, shifted(carry, totals, 1)))
+        assign(
+            builder, carry, last_of(totals) if offsets else self.combine(carry, last_of(element))
+        )
+        return results

@@ -1,0 +1,250 @@
+"""A scan on a GPU.
+
+A threadgroup walks its piece a tile at a time. Each thread loads a few blocks, so that neighbouring
+threads touch neighbouring memory, and scans them in registers. The blocks' totals are scanned
+between the threads, and each block then adds what came before it.
+"""
+
+from collections.abc import Sequence
+
+from tilewise.dtypes import I32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let
+from tilewise.ir.monoids import Element
+from tilewise.lower.gpu import wide_access
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.pointwise import GpuDirect, Planes
+from tilewise.ops.scan.common import Flow, ScanLowering, ScanParameters, assign, chosen, held
+from tilewise.ops.scan.gpu_totals import Prefixes, look_back, take_ticket
+from tilewise.ops.scan.schedule import ScanSchedule
+from tilewise.schedule.geometry import CHUNK
+from tilewise.schedule.groups import Group
+from tilewise.schedule.schedules import Block
+
+
+def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> Kernel:
+    lowering = _Lowering(flow, schedule, parameters)
+    lowering.walk()
+    threads = schedule.along * schedule.side, 1, 1
+    listed = *parameters.listed, *FIRST_GROUP
+    return Kernel(name, listed, tuple(lowering.scratch), threads, lowering.builder.body)
+
+
+class _Lowering(ScanLowering):
+    """Where rows lie end to end, an element ends with whether a row starts within it."""
+
+    def __init__(self, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> None:
+        super().__init__(flow, schedule, parameters)
+        builder, steps, breadth = self.builder, schedule.steps, schedule.breadth
+        if schedule.down:
+            self.shape = Block(steps, breadth)
+            self.places = [[s * breadth + c for c in range(breadth)] for s in range(steps)]
+        else:
+            self.shape = Block(breadth, steps * self.interleave)
+            self.places = [
+                [
+                    row * self.shape.columns + step * self.interleave + channel
+                    for row in range(breadth)
+                    for channel in range(self.interleave)
+                ]
+                for step in range(steps)
+            ]
+        self.values = len(self.places[0])
+        self.identity = self.monoid.identity * self.values + (build.const(0),) * schedule.segmented
+        thread = thread_number(builder, schedule.along * schedule.side)
+        self.prefixes = Prefixes(builder, schedule, thread, self.combine, self.identity)
+        self.scratch = [*self.prefixes.scratch]
+        number = group_position(I32)[0]
+        if schedule.link == "look back":
+            number, shared = take_ticket(builder, self.links, thread)
+            self.scratch.append(shared)
+        number = self._named("number", self.in_index(number))
+        bunches = build.quot(build.add(self.chains, schedule.side - 1), schedule.side)
+        piece, bunch = build.floor_divmod(number, bunches)
+        self.piece = builder.let("piece", piece)
+        chain = build.add(build.mul(bunch, schedule.side), self.in_index(self.prefixes.chain))
+        self.is_real, self.chain = build.TRUE, self._named("chain", chain)
+        if schedule.side > 1:  # spare threads repeat the last chain, and store nothing
+            self.is_real = builder.let("is_real", build.lt(self.chain, self.chains))
+            self.chain = self._named("chain", build.minimum(self.chain, build.sub(self.chains, 1)))
+        self.layer, self.first = self.locate(self.chain, breadth)
+
+    def _named(self, name: str, value: Expr) -> Expr:
+        """For one that is not negative."""
+        variable = build.variable(name, value.dtype, bounds=(0, value.dtype.limits[1]))
+        self.builder.add(Let(variable, value))
+        return variable
+
+    @property
+    def links(self) -> Buffer:
+        assert self.parameters.links is not None
+        return self.parameters.links
+
+    def combine(self, left: Element, right: Element) -> Element:
+        if not self.schedule.segmented:
+            return super().combine(left, right)
+        joined = super().combine(left[:-1], right[:-1])
+        restarted = chosen(build.ne(right[-1], 0), right[:-1], joined)
+        return (*restarted, build.bit_or(left[-1], right[-1]))
+
+    def walk(self) -> None:
+        builder, schedule = self.builder, self.schedule
+        start, self.end = self.extent_of(self.piece)
+        if schedule.link == "look back":
+            self._tile(start, None)
+            return
+        carry = self.identity
+        starts = [
+            self.link_start(self.piece, self.chain, p, self.values) for p in range(self.planes)
+        ]
+        wide = self.values % CHUNK == 0
+        if schedule.link == "carried":
+            offsets = map(build.const, range(self.values), [starts[0].dtype] * self.values)
+            carry = tuple(
+                wide_access.element(self.links, s, at, wide) for at in offsets for s in starts
+            )
+        carry = held(builder, "carry", carry, mutable=True)
+        with builder.loop("tile", start, self.end, schedule.tile) as tile:
+            self._tile(tile, carry)
+        if schedule.link == "totals":
+            with builder.when(build.bit_and(self.is_real, build.eq(self.prefixes.position, 0))):
+                for plane, first in enumerate(starts):
+                    builder.add(
+                        *wide_access.stores(self.links, first, carry[plane :: self.planes], wide)
+                    )
+
+    def _tile(self, tile: Expr, carry: Element | None) -> None:
+        builder, schedule, prefixes = self.builder, self.schedule, self.prefixes
+        first = build.add(tile, self.in_index(build.mul(prefixes.position, schedule.steps)))
+        first = self._named("first", first)
+        starts = [
+            build.add(first, r * schedule.along * schedule.steps) for r in range(schedule.runs)
+        ]
+        builder.comment("Load the tile, and scan each thread's blocks in registers.")
+        loaded = [*map(self._elements, self._load(starts), starts)]
+        runs = [prefixes.running(each) for each in loaded]
+        if schedule.along > 1:
+            builder.comment("Scan the blocks' totals between the threads.")
+        befores, total = prefixes.of_runs([run[-1] for run in runs])
+        earlier = carry or look_back(
+            prefixes,
+            self.links,
+            total,
+            (self.piece, self.pieces),
+            (self.chain, self.chains),
+            self.is_real,
+        )
+        if self.flow.sink:
+            builder.comment("Add what came before each block, and store it.")
+            is_staged = schedule.staged and schedule.along > 1
+            for start, elements, run, before in zip(starts, loaded, runs, befores, strict=True):
+                is_wanted = build.bit_and(self.is_real, build.lt(start, self.end))
+                with builder.when(build.TRUE if is_staged else is_wanted):
+                    before = held(builder, "before", self.combine(earlier, before))
+                    totals = self._totals(before, elements, run)
+                    if is_staged:
+                        self._store_staged(self.flow.sink, start, *totals)
+                    else:
+                        self._block(self.flow.sink, start).store(builder, self.given(totals))
+            if is_staged and carry:
+                builder.add(Barrier())
+        if carry:
+            assign(builder, carry, self.combine(carry, total))
+
+    def _store_staged(self, sink: Group, start: Expr, totals: list[Expr]) -> None:
+        """A row at a time, the chain's threads trade their runs for every `along`th element."""
+        builder, prefixes, (rows, columns) = self.builder, self.prefixes, self.shape
+        along, buffer = self.schedule.along, prefixes.buffer_of(self.monoid.dtype)
+        own = build.mul(prefixes.thread, columns)
+        back = build.mul(prefixes.position, columns - 1)
+        x = builder.let("x", build.sub(build.mul(start, self.interleave), self.in_index(back)))
+        end = build.mul(self.end, self.interleave)
+        for row in range(rows):
+            builder.add(Barrier())
+            run = totals[row * columns :][:columns]
+            builder.add(*wide_access.stores(buffer, own, run, columns % CHUNK == 0))
+            builder.add(Barrier())
+            y = build.add(self.first, row)
+            with builder.when(build.bit_and(self.is_real, build.lt(y, self.signature.height))):
+                for ahead in range(0, columns * along, along):
+                    at, total = build.add(x, ahead), build.add(build.sub(own, back), ahead)
+                    block = GpuDirect(sink, self.signature, self.layer, y, at, Block(1, 1))
+                    with builder.when(build.lt(at, end)):
+                        given = self.given([[kernel.load(buffer, total)]])
+                        block.known_inside().store(builder, given)
+
+    def _block(self, group: Group, start: Expr) -> GpuDirect:
+        y, x = (start, self.first) if self.schedule.down else (self.first, start)
+        x = x if self.schedule.down else build.mul(x, self.interleave)
+        return GpuDirect(group, self.signature, self.layer, y, x, self.shape)
+
+    def _load(self, starts: Sequence[Expr]) -> list[Planes]:
+        """All in one branch, so that every load is issued before any is waited for.
+
+        Blocks past the piece's end repeat its last one: nothing that is stored comes after them.
+        """
+        builder, steps = self.builder, self.schedule.steps
+        last = builder.let("last", build.mul(build.quot(build.sub(self.end, 1), steps), steps))
+        starts = [builder.let("at", build.minimum(start, last)) for start in starts]
+        blocks = [self._block(self.flow.source, start) for start in starts]
+        zeros = (build.const(0, self.monoid.dtype),) * len(blocks[0].places)
+        runs = [
+            [list(held(builder, "value", zeros, mutable=True)) for _ in range(self.planes)]
+            for _ in blocks
+        ]
+        for version in blocks[-1].versions(builder):
+            assignments: list[Assign] = []
+            for block, planes in zip(blocks, runs, strict=True):
+                values = self.converted(
+                    (block.known_inside() if version.inside else block).values()
+                )
+                for variables, plane in zip(planes, values, strict=True):
+                    assignments += map(Assign, variables, plane)
+            builder.add(*assignments)
+        return [*map(self._summed_down, runs, starts)] if self.parameters.above else runs
+
+    def _summed_down(self, planes: Planes, start: Expr) -> Planes:
+        """An integral scans the sums of the columns so far."""
+        assert self.parameters.above is not None
+        buffer, columns = self.parameters.above.buffer, self.shape.columns
+        summed = []
+        for number, plane in enumerate(planes):
+            first = build.add(
+                self.above_start(self.chain, number), build.mul(start, self.interleave)
+            )
+            offsets = (build.const(column, first.dtype) for column in range(columns))
+            sums = [wide_access.element(buffer, first, at, columns % CHUNK == 0) for at in offsets]
+            for place, value in enumerate(plane):
+                pair = (sums[place],) * self.planes, (value,) * self.planes
+                sums.append(self.monoid(*pair)[0])
+            summed.append(list(held(self.builder, "column", sums[columns:])))
+        return summed
+
+    def _elements(self, planes: Planes, start: Expr) -> list[Element]:
+        elements = [tuple(plane[at] for at in places for plane in planes) for places in self.places]
+        if not self.schedule.segmented:
+            return elements
+        offset = self.builder.let("offset", build.rem(start, self.segment))
+        flagged: list[Element] = []
+        for element in elements:
+            if flagged:
+                offset = build.add(offset, 1)
+                wrapped = build.select(build.lt(offset, self.segment), offset, 0)
+                offset = self.builder.let("offset", wrapped)
+            flagged.append((*element, build.cast(build.eq(offset, 0), I32)))
+        return flagged
+
+    def _totals(self, before: Element, elements: list[Element], run: list[Element]) -> Planes:
+        totals = [self.combine(before, each) for each in run]
+        if self.flow.exclusive:
+            totals = [before, *totals[:-1]]
+            if self.schedule.segmented:
+                pairs = zip(elements, totals, strict=True)
+                totals = [chosen(build.ne(e[-1], 0), self.identity, total) for e, total in pairs]
+        by_place = {
+            at: total[number * self.planes :][: self.planes]
+            for places, total in zip(self.places, totals, strict=True)
+            for number, at in enumerate(places)
+        }
+        return [[by_place[at][plane] for at in sorted(by_place)] for plane in range(self.planes)]

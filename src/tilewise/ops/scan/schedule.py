@@ -1,0 +1,331 @@
+"""How a scan is shared out.
+
+The values are *chains* that do not depend on each other: rows, or neighbouring columns. A chain is
+cut into *pieces* where there are too few to keep the device busy, and the pieces are then *linked*.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tilewise.ir.int_math import ceiling, power_below, round_up
+from tilewise.ir.symbolic_int import Formula, most
+from tilewise.schedule.geometry import CHUNK, Geometry
+from tilewise.targets.limits import CpuLimits, GpuLimits
+
+Link = Literal[
+    "none",  # every piece starts afresh
+    "totals",  # a first pass, which stores only each piece's total
+    "carried",  # each piece starts from the scanned totals of that pass
+    "look back",  # each piece waits for the totals of those before it, in the same launch
+]
+
+_THREADS = 256
+_WORDS = 32
+"""The 32-bit words of values that a GPU thread holds, which is what it has in flight."""
+_SMALL_SHARE = 4
+"""They are this many times fewer where that would leave cores idle."""
+_INTEGRAL_THREADS = 128
+"""Fewer, since each holds more, and a core should have room for several threadgroups."""
+_INTEGRAL_WORDS = 96
+_INTEGRAL_BAND = 8
+_MOST_RUNS = 16
+_GROUPS_A_CORE = 4
+"""With fewer, long chains are cut up."""
+_ALONG_ROWS = (4, 32, 256)
+_DOWN_COLUMNS = (1, 8, 32)
+"""The choices of how many threads share a chain."""
+_LINE = 32
+"""The neighbouring elements that it takes to read memory well."""
+_WIDEST_STORE = 16
+"""In bytes. Threads that each store more leave gaps for one another, which memory takes badly."""
+_SHORT_GPU_ROW = 128
+_TILES_WORTH_A_LAUNCH = 5
+_VERY_LONG = 8
+"""With so many tiles for each core, larger ones are better: fewer have to wait for others."""
+_MOST_WORDS_POSTED = 8
+"""Looking back with a larger element takes too many registers."""
+
+WIDEST_STRIP = 4096
+_NARROWEST_STRIP_BYTES = 8192
+_SHORT_CPU_ROW = 64
+_BYTES_A_THREAD = 1 << 19
+_TASKS_A_THREAD = 4
+_THREADS_WORTH_TWO_PASSES = 3
+_LONGEST_TASK_BYTES = 1 << 26
+
+
+class Problem(NamedTuple):
+    geometry: Geometry
+    down: bool
+    """Whether it runs down the columns, rather than along the rows."""
+    planes: int
+    size: int
+    """Of each number that is added up, in bytes."""
+    aligned: bool
+    joined: Geometry | None = None
+    """The rows laid end to end, if that is how they lie."""
+    is_integral: bool = False
+    stored_size: int = 0
+    """Of the widest element that it writes, in bytes."""
+
+    @property
+    def length(self) -> int:
+        return self.geometry.height if self.down else self.geometry.width
+
+
+class ScanSchedule(NamedTuple):
+    """What a kernel is compiled for."""
+
+    down: bool
+    steps: int
+    """A block's positions along the chain. On the CPU, along a row, they are a vector's lanes."""
+    breadth: int
+    """A block's size the other way: columns of elements, or rows. On the CPU, a vector's lanes."""
+    runs: int = 1
+    """The blocks that a thread holds at once."""
+    along: int = 1
+    side: int = 1
+    """A threadgroup has `side` chains, with `along` threads for each."""
+    segmented: bool = False
+    """Whether rows lie end to end in a chain, and each starts afresh."""
+    link: Link = "none"
+    staged: bool = False
+    """Whether a block's rows pass through threadgroup memory, to be stored side by side."""
+
+    @property
+    def tile(self) -> int:
+        """The positions of a chain that are scanned at once."""
+        return self.along * self.runs * self.steps
+
+
+class Division(NamedTuple):
+    """What a launch is told."""
+
+    chains: int
+    across: int
+    """The chains in one layer."""
+    breadth: int
+    """The elements or rows from one chain to the next."""
+    pieces: int
+    span: int
+    """The positions in a piece."""
+    segment: int = 1
+    share: int = 1
+    """The chains in one of the CPU's tasks."""
+
+
+class Choice(NamedTuple):
+    schedule: ScanSchedule
+    division: Division
+    threads: int
+
+    def in_words(self) -> str:
+        own = self.schedule
+        link = "" if own.link == "none" else f", {own.link}"
+        return f"threads {own.side}x{own.along}, runs {own.runs}{link}"
+
+
+def _whole(problem: Problem, breadth: int, extent: int | None = None) -> Division:
+    """With every chain in one piece."""
+    geometry = problem.geometry
+    across = ceiling(extent or (geometry.row_length if problem.down else geometry.height), breadth)
+    return Division(across * geometry.layers, across, breadth, 1, problem.length)
+
+
+def _cut(division: Division, span: int) -> Division:
+    return division._replace(pieces=ceiling(division.span, span), span=span)
+
+
+def _segments(problem: Problem, rows: int) -> Division:
+    """Pieces of so many whole rows."""
+    assert problem.joined is not None
+    whole = Division(problem.joined.layers, 1, 1, 1, problem.joined.width, problem.length)
+    return _cut(whole, rows * problem.length)
+
+
+def cells(schedule: ScanSchedule, size: int) -> tuple[int, int]:
+    """The rows of threadgroup memory that each value takes, and their pitch."""
+    padding = max(min(128 // size, schedule.along) // schedule.runs, 1) * (schedule.runs > 1)
+    staging = ceiling(schedule.steps, schedule.breadth) * schedule.staged
+    return max(schedule.runs, 2, staging), schedule.along * schedule.side + padding
+
+
+def _fitted(schedule: ScanSchedule, problem: Problem, limits: GpuLimits) -> ScanSchedule:
+    """With fewer runs, and then fewer threads, until its threadgroup memory fits."""
+    cell = 4 * (_element_words(schedule, problem) + schedule.segmented)
+    while (
+        schedule.along > 1
+        and cell * math.prod(cells(schedule, problem.size)) + 64 > limits.threadgroup_bytes
+    ):
+        field = "runs" if schedule.runs > 2 else "side" if schedule.side > _LINE else "along"
+        schedule = schedule._replace(**{field: getattr(schedule, field) // 2})
+    return schedule
+
+
+def _gpu_block(problem: Problem, limits: GpuLimits) -> ScanSchedule:
+    geometry = problem.geometry
+    chunk, words = CHUNK if problem.aligned else 1, problem.planes * problem.size // 4
+    everything = geometry.layers * geometry.height * geometry.row_length * words
+    share = _SMALL_SHARE if everything < limits.cores * _THREADS * _WORDS // _SMALL_SHARE else 1
+
+    def count(budget: int, each: int, most: int) -> int:
+        return max(min(power_below(budget // each), most) // share, 1)
+
+    if problem.down:
+        return ScanSchedule(True, count(_WORDS, chunk * words, _WORDS), chunk)
+    words *= geometry.interleave
+    rows = max(count(_INTEGRAL_WORDS, CHUNK * words, _INTEGRAL_BAND), 2) ** problem.is_integral
+    runs = count(_WORDS, chunk * words * rows, _MOST_RUNS)
+    is_long = chunk * geometry.interleave * problem.stored_size > _WIDEST_STORE
+    return ScanSchedule(False, chunk, rows, runs, staged=is_long and problem.planes == 1)
+
+
+def _element_words(schedule: ScanSchedule, problem: Problem) -> int:
+    side_by_side = schedule.breadth * (1 if problem.down else problem.geometry.interleave)
+    return side_by_side * problem.planes * problem.size // 4
+
+
+def _joined_on_a_gpu(problem: Problem, limits: GpuLimits, general: bool) -> Choice | None:
+    """Rows that are short, or start unaligned, are better scanned end to end."""
+    length = int(problem.length)
+    if not (problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not general))):
+        return None
+    block = _gpu_block(problem._replace(aligned=not general), limits)
+    runs, threads = max(block.runs // 2, 1), min(_THREADS, limits.threads)  # flags take the rest
+    schedule = _fitted(block._replace(runs=runs, along=threads, segmented=True), problem, limits)
+    together = CHUNK // math.gcd(1 if general else length, CHUNK)
+    division = _segments(problem, max(schedule.tile // length // together, 1) * together)
+    is_enough = length <= schedule.tile or division.chains * division.pieces >= 2 * limits.cores
+    return Choice(schedule, division, schedule.along) if is_enough else None
+
+
+def _is_open_ended(problem: Problem, division: Division) -> bool:
+    """Whether an export's chains may grow longer, but no more in number."""
+    return isinstance(problem.length, Formula) and not isinstance(division.chains, Formula)
+
+
+def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool) -> Choice:
+    """A `general` one is for export: its sizes are only examples, and it waits for nothing.
+
+    One that `is_small` at any size is never cut up.
+    """
+    if joined := _joined_on_a_gpu(problem, limits, general):
+        return joined
+    threads = min(_INTEGRAL_THREADS if problem.is_integral else _THREADS, limits.threads)
+    plenty = _GROUPS_A_CORE * limits.cores
+    block = _gpu_block(problem, limits)
+    division = _whole(problem, block.breadth)
+    length, chains = int(problem.length), int(division.chains)
+    narrowest = min(chains, _LINE // block.breadth) if problem.down else 1
+    most_along = power_below(threads // narrowest)
+    choices = [n for n in (_DOWN_COLUMNS if problem.down else _ALONG_ROWS) if n < most_along]
+    is_open_ended = _is_open_ended(problem, division)
+    for along in (*choices, most_along):
+        schedule = _fitted(block._replace(along=along, side=threads // along), problem, limits)
+        groups = ceiling(chains, schedule.side)
+        if (schedule.tile >= length or groups >= plenty) and not is_open_ended:
+            break
+    if schedule.runs >= CHUNK and schedule.tile >= 2 * length:
+        schedule = schedule._replace(runs=schedule.runs // 2)
+    elif length >= _VERY_LONG * limits.cores * schedule.tile:
+        longer = schedule._replace(runs=min(2 * schedule.runs, _MOST_RUNS))
+        longer = schedule._replace(steps=2 * schedule.steps) if problem.down else longer
+        schedule = _fitted(longer, problem, limits)
+    return _linked(schedule, problem, limits, general, is_small)
+
+
+def _linked(
+    schedule: ScanSchedule, problem: Problem, limits: GpuLimits, general: bool, is_small: bool
+) -> Choice:
+    """With its chains cut up, if they are long and few."""
+    division, plenty = _whole(problem, schedule.breadth), _GROUPS_A_CORE * limits.cores
+    length, groups = int(problem.length), ceiling(int(division.chains), schedule.side)
+    is_open_ended, words = _is_open_ended(problem, division), _element_words(schedule, problem)
+    is_long = (length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended) and not is_small
+    can_wait = limits.started_groups_progress and not (general or problem.is_integral)
+    can_wait &= schedule.along > 1
+    if is_long and can_wait and groups < plenty and words <= _MOST_WORDS_POSTED:
+        schedule, division = schedule._replace(link="look back"), _cut(division, schedule.tile)
+    elif is_long and groups < limits.cores:
+        tiles = ceiling(problem.length, ceiling(2 * plenty, groups) * schedule.tile)
+        schedule = schedule._replace(link="carried")
+        division = _cut(division, most(tiles, 1) * schedule.tile)
+    return Choice(schedule, division, schedule.along * schedule.side)
+
+
+def gpu_alternatives(
+    problem: Problem, usual: Choice, limits: GpuLimits, is_exact: bool, is_small: bool
+) -> Iterator[Choice]:
+    """Unless every order of combining `is_exact`, only the chains in a threadgroup can change."""
+    own = usual.schedule
+    alongs = (own.along, *(_DOWN_COLUMNS if own.down else _ALONG_ROWS)) if is_exact else ()
+    runs = [own.runs, max(own.runs // 2, 1), min(2 * own.runs, _MOST_RUNS)]
+    runs = runs if is_exact and not own.down else runs[:1]
+    sizes = (usual.threads, _THREADS // 2, 2 * _THREADS)
+    for threads, along, run in itertools.product(sizes, alongs or [own.along], runs):
+        along = threads if own.segmented and is_exact else along
+        schedule = own._replace(along=along, side=threads // along, runs=run)
+        fits = along <= threads <= limits.threads and schedule == _fitted(schedule, problem, limits)
+        if not fits or (own.segmented and schedule.side > 1):
+            continue
+        if own.segmented or not is_exact:
+            yield Choice(schedule, usual.division, threads)
+            continue
+        for waits in (limits.started_groups_progress, False):
+            promised = dataclasses.replace(limits, started_groups_progress=waits)
+            yield _linked(schedule._replace(link="none"), problem, promised, False, is_small)
+
+
+def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
+    geometry, lanes = problem.geometry, max(limits.vector_bytes // problem.size, 2)
+    row_bytes = geometry.row_length * problem.planes * max(problem.size, 4)
+    moved = geometry.layers * geometry.height * row_bytes
+    threads = max(1, min(threads, moved // _BYTES_A_THREAD))
+    # Even one thread gets many tasks from a long call, so that Ctrl-C is seen between them.
+    tasks = max(threads * _TASKS_A_THREAD if threads > 1 else 1, moved // _LONGEST_TASK_BYTES)
+    if problem.down:
+        schedule = ScanSchedule(True, 1, lanes)
+        strips = min(ceiling(threads, geometry.layers), row_bytes // _NARROWEST_STRIP_BYTES)
+        strips = max(strips, ceiling(geometry.row_length, WIDEST_STRIP))
+        division = _whole(problem, ceiling(geometry.row_length, strips * lanes) * lanes)
+    else:
+        schedule = ScanSchedule(False, lanes, 1)
+        if problem.joined and problem.length < _SHORT_CPU_ROW:
+            rows = ceiling(geometry.height, ceiling(tasks, geometry.layers) * lanes) * lanes
+            schedule, division = schedule._replace(segmented=True), _segments(problem, rows)
+        elif problem.is_integral:
+            is_shared = threads >= _THREADS_WORTH_TWO_PASSES and geometry.layers < 2 * threads
+            bands = ceiling(tasks, geometry.layers) if is_shared else 1
+            division = _whole(problem, ceiling(geometry.height, bands))
+        else:
+            division = _whole(problem, 1)
+    is_uneven = division.chains % threads and division.chains < 2 * threads
+    can_cut = threads >= _THREADS_WORTH_TWO_PASSES and not schedule.segmented
+    if is_uneven and can_cut and not problem.is_integral:
+        blocks = ceiling(problem.length, ceiling(2 * tasks, division.chains) * schedule.steps)
+        schedule = schedule._replace(link="carried")
+        division = _cut(division, blocks * schedule.steps)
+    share = ceiling(division.chains, ceiling(tasks, division.pieces))
+    threads = min(threads, division.chains * division.pieces)
+    return Choice(schedule, division._replace(share=share), threads)
+
+
+def band_totals(
+    problem: Problem, main: Choice, limits: CpuLimits | GpuLimits, general: bool
+) -> Choice:
+    """The pass that sums each column of each band of an integral, as far as `main` reads."""
+    geometry, band = problem.geometry, main.division.breadth
+    block = main.schedule.steps * geometry.interleave
+    covered = round_up(geometry.row_length, block)
+    down = problem._replace(down=True)
+    if isinstance(limits, GpuLimits):
+        threads, columns = min(_THREADS, limits.threads), 1 if general else CHUNK
+        schedule = ScanSchedule(True, band, columns, side=threads, link="totals")
+        return Choice(schedule, _cut(_whole(down, columns, covered), band), threads)
+    lanes = main.schedule.steps
+    strip = ceiling(covered, ceiling(covered, WIDEST_STRIP) * lanes) * lanes
+    division = _cut(_whole(down, strip, covered), band)
+    return Choice(ScanSchedule(True, 1, lanes, link="totals"), division, main.threads)

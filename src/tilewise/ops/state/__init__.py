@@ -1,0 +1,1 @@
+"""Stencils with a `tw.State` parameter."""

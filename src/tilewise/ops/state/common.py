@@ -1,0 +1,78 @@
+"""One pixel of a stencil with state, as scalar statements. The CPU's and the GPU's start here."""
+
+from tilewise.dtypes import I32, DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Access, Image
+from tilewise.ir.kernel import Buffer
+from tilewise.ir.operations import StateUpdate
+from tilewise.ir.passes.tidy import tidy
+from tilewise.ir.routine import Element
+from tilewise.ir.statements import Block
+from tilewise.ir.traverse import rewrite, walk
+from tilewise.lower.blocks import BlockEvaluator, Layer
+from tilewise.lower.borders import fold
+from tilewise.lower.routines import RoutineLowering
+from tilewise.lower.shared_windows import Place
+from tilewise.lower.signature import Signature
+from tilewise.schedule.groups import Group, Phase
+
+
+def pixel(
+    update: StateUpdate, group: Group, signature: Signature, layer: Layer, y: Expr, x: Expr
+) -> Block:
+    """`group` computes the update's first operand from arrays. The position is in the image."""
+    lowering = _Lowering(update, _Pixel(group, group.phases[0], signature, layer, y, x))
+    lowering.block(update.body)
+    return tidy(lowering.builder.body)
+
+
+class _Pixel(BlockEvaluator):
+    def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
+        if access.border is None:
+            return self.load_element(access, dtype, self.layer.depth, self.y, self.x)
+        if element.bounds != (0, 0):
+            return self.load_folded(access, dtype, depth, row, element)
+        z, inside = self.depth_at(access, depth)
+        y, height = self.row_at(row), self.signature.height
+        value = self.load_element(access, dtype, z, fold(y, height, access.border.mode), self.x)
+        return self.padded(access, value, [*inside, build.within(y, 0, height)])
+
+    def is_needed(self, place: Place) -> Expr:
+        return build.TRUE
+
+    def value_of(self, expr: Expr) -> Expr:
+        self.phase = Phase((Image("", expr.dtype, None, (expr,)),), periodic=False)
+        return self.evaluate([(0, 0)])[0][0]
+
+
+class _Lowering(RoutineLowering):
+    def __init__(self, update: StateUpdate, at: _Pixel) -> None:
+        super().__init__(update.body)
+        self._update, self._at = update, at
+        self._sources = dict(zip(update.leaves, at.group.outputs[0].values, strict=False))
+        self._starts: dict[Image, Expr] = {}
+        """Where the pixel's first value lies in each array."""
+        for image in update.arrays.values():
+            array, name = at.signature.arrays[image], image.name
+            start = build.add(at.plane_start(image, 0, at.layer.depth), build.mul(at.y, array.row))
+            start = build.add(start, build.mul(at.x, array.column))
+            self._starts[image] = self.builder.let(f"{name}_pixel", start)
+
+    def value(self, expr: Expr) -> Expr:
+        for leaf in walk([expr], self.placed):
+            if leaf in self._sources:
+                operands = map(super().value, leaf.args)
+                given = dict(zip(self._update.leaves[leaf].args, operands, strict=True))
+                (source,) = rewrite([self._sources[leaf]], replacements=given)
+                self.placed[leaf] = self._at.value_of(source)
+        return super().value(expr)
+
+    def place(self, element: Element) -> tuple[Buffer, Expr]:
+        image = self._update.arrays[element.array]
+        place = build.const(0)
+        for index, stride in zip(element.indices, element.array.strides, strict=True):
+            place = build.add(place, build.mul(build.cast(self.value(index), I32), stride))
+        array, start = self._at.signature.arrays[image], self._starts[image]
+        offset = build.mul(build.cast(place, start.dtype), array.channel)
+        return array.buffer, build.add(start, offset)

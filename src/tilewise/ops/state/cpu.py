@@ -1,0 +1,47 @@
+"""A stencil with state on the CPU. A task is a strip of a tile, and a pixel is a lane."""
+
+from tilewise.dtypes import I32
+from tilewise.ir import build
+from tilewise.ir.kernel import Kernel
+from tilewise.ir.operations import StateUpdate
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder, task_position
+from tilewise.lower.cpu.shuffles import ramp
+from tilewise.lower.cpu.vectorize import in_lanes
+from tilewise.lower.signature import Signature
+from tilewise.ops.state.common import pixel
+from tilewise.schedule.groups import Group
+
+TILE_WIDTH = 1 << 11
+"""So that a row's state stays in the cache. The last tile takes what is left over too."""
+_AHEAD = 256
+TASK_ROWS = build.variable("task_rows", I32)
+
+
+def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -> Kernel:
+    """Rows are at least `lanes` long."""
+    builder, width = Builder(), signature.width
+    across, down, number = task_position(signature.index)
+    layer, rows = enter_layer(builder, signature, number), build.cast(TASK_ROWS, signature.index)
+    left = builder.let("left", build.mul(across, TILE_WIDTH))
+    is_last = build.lt(width, build.add(left, 2 * TILE_WIDTH))
+    right = builder.let("right", build.select(is_last, width, build.add(left, TILE_WIDTH)))
+    top = builder.let("top", build.mul(down, rows))
+    # No pixel foretells another's branches better than the one above it.
+    ahead = {
+        each.buffer: each.row if signature.rank > 1 else build.const(_AHEAD, signature.index)
+        for each in signature.arrays.values()
+    }
+    own = [each.buffer for each in signature.arrays.values()]
+    with (
+        builder.loop("y", top, build.minimum(build.add(top, rows), signature.height)) as y,
+        builder.loop("next", left, right, lanes) as start,
+    ):
+        # The last vector moves back to fit, and the lanes that were done already stay idle.
+        x = builder.let("x", build.minimum(start, build.sub(right, lanes)))
+        body = pixel(update, group, signature, layer, y, x)
+        if lanes > 1:
+            done = build.cast(build.sub(start, x), I32)
+            body = in_lanes(body, x, builder.let("active", build.le(done, ramp(lanes))), own, ahead)
+        builder.body += body
+    return Kernel(update.name, (*signature.parameters, TASK_ROWS), (), (1, 1, 1), builder.body)

@@ -1,0 +1,1 @@
+"""Row-by-row recurrences: `@tw.sweep` and `tw.backtrack`."""

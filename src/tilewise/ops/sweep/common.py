@@ -1,0 +1,210 @@
+"""What the CPU's and the GPU's sweeps share: the parts of the group, and the band in hand.
+
+What the CPU's and the GPU's walks back share.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewise.dtypes import I32, I64, DType
+from tilewise.ir import build, graph, kernel
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Access, Image
+from tilewise.ir.kernel import Assign, Let, Parameter, Store
+from tilewise.ir.operations import Neighbour
+from tilewise.ir.traverse import walk
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder
+from tilewise.lower.pointwise import Planes
+from tilewise.lower.signature import Signature
+from tilewise.schedule.groups import Group
+from tilewise.schedule.halos import Halo
+
+BAND = build.variable("band", I32, bounds=(0, I32.limits[1] // 2))
+SIZES = tuple(
+    build.variable(name, I32, bounds=(0, I32.limits[1] // 2))
+    for name in ("band_rows", "tile_width", "tile_margin")
+)
+"""A `schedule.sweep.Bands`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A sweep down the rows of a direct group.
+
+    The group's outputs are those to store, and then three runs of `carries`: the rows that are
+    carried, those before the first, and what lies outside them. Its targets go with the first two.
+    A carried row's target is two rows high: a band reads one and writes the other, and the last
+    band writes row 0.
+    """
+
+    group: Group
+    carries: int
+    above: Mapping[Expr, Neighbour]
+    reverse: bool
+
+    @property
+    def stored(self) -> int:
+        return len(self.group.targets) - self.carries
+
+    @property
+    def edges(self) -> tuple[Image, ...]:
+        return self.group.targets[self.stored :]
+
+    def part(self, outputs: Sequence[Image], targets: Sequence[Image] = ()) -> Group:
+        group = self.group
+        return Group(group.name, group.rank, tuple(outputs), tuple(targets), group.names)
+
+    @cached_property
+    def body(self) -> Group:
+        """Its values are those to store, then those to carry."""
+        group = self.group
+        return self.part(group.outputs[: len(group.targets)], group.targets[: self.stored])
+
+    @cached_property
+    def firsts(self) -> Group:
+        return self.part(self.group.outputs[-2 * self.carries : -self.carries])
+
+    @cached_property
+    def outsides(self) -> Group:
+        return self.part(self.group.outputs[-self.carries :])
+
+    @cached_property
+    def handed_on(self) -> Group:
+        """Reads the row that the band before left."""
+        return self.part([self._with(edge, graph.read) for edge in self.edges])
+
+    def storing(self, targets: Sequence[Image]) -> Group:
+        """A group whose only use is `DirectBlock.stores`."""
+        return self.part([self._with(t, lambda _, dtype: build.const(0)) for t in targets], targets)
+
+    @staticmethod
+    def _with(array: Image, value: Callable[[Access, DType], Expr]) -> Image:
+        values = (value(Access(array, c, None), array.dtype) for c in range(array.planes))
+        return Image(array.name, array.dtype, array.channels, tuple(values))
+
+    @cached_property
+    def neighbours(self) -> dict[Expr, Neighbour]:
+        """Those that the body uses."""
+        return {e: self.above[e] for e in walk(self.body.phases[0].values) if e in self.above}
+
+    @property
+    def reach(self) -> Halo:
+        offsets = [0, *(each.offset for each in self.neighbours.values())]
+        return Halo(0, 0, -min(offsets), max(offsets))
+
+    @property
+    def text(self) -> str:
+        return f"{self.carries} {self.reverse} {[*self.neighbours.values()]}\n{self.group.text}"
+
+
+def parameters_of(signature: Signature) -> tuple[Parameter, ...]:
+    return (*signature.sources, BAND, *signature.sizes, *SIZES)
+
+
+def settled(builder: Builder, values: Planes, names: Mapping[Expr, str]) -> Planes:
+    """Variables that hold `values`, which are computed together so that they share their work."""
+    held = {
+        value: build.variable(names.get(value, "value"), value.dtype, value.lanes, value.bounds)
+        for plane in values
+        for value in plane
+    }
+    others = {expr: name for expr, name in names.items() if expr not in held}
+    builder.add(*(Let(variable, value) for value, variable in held.items()), names=others)
+    return [[held[value] for value in plane] for plane in values]
+
+
+class Band:
+    """Where a tile lies."""
+
+    def __init__(
+        self, builder: Builder, signature: Signature, reverse: bool, tile: Expr, layer: Expr
+    ) -> None:
+        self._height, self._reverse = signature.height, reverse
+        band, rows, width, margin = (build.cast(e, signature.index) for e in (BAND, *SIZES))
+        self.layer = enter_layer(builder, signature, layer)
+        self.left = builder.let("left", build.mul(tile, width))
+        right = build.minimum(build.add(self.left, width), signature.row_length)
+        self.right = builder.let("right", right)
+        self.origin = builder.let("origin", build.sub(self.left, margin))
+        self._done = builder.let("rows_done", build.mul(band, rows))
+        to_do = build.sub(signature.height, self._done)
+        self.rows = builder.let("rows", build.minimum(to_do, rows))
+        self.is_first = build.eq(BAND, 0)
+        later = build.quot(build.sub(to_do, 1), build.maximum(rows, 1))
+        self.writes = builder.let("edge_row", build.bit_and(later, 1))
+        self.reads = build.bit_xor(self.writes, 1)
+
+    def row(self, number: Expr | int) -> Expr:
+        """The image's row that the band takes `number`th."""
+        done = build.add(self._done, number)
+        return build.sub(build.sub(self._height, 1), done) if self._reverse else done
+
+
+class Walk:
+    """Rows are counted from the one at which the path ends."""
+
+    def __init__(self, builder: Builder, signature: Signature, layer: Expr, reverse: bool) -> None:
+        self.builder, self.signature, self._reverse = builder, signature, reverse
+        self.layer = enter_layer(builder, signature, layer)
+
+    def index(self, image: Image, y: Expr, x: Expr | int) -> Expr:
+        array = self.signature.arrays[image]
+        start = build.add(self.layer.starts[image], build.mul(self.layer.depth, array.depth))
+        return build.add(build.add(start, build.mul(y, array.row)), build.mul(array.column, x))
+
+    def load(self, image: Image, y: Expr, x: Expr) -> Expr:
+        element = kernel.load(self.signature.arrays[image].buffer, self.index(image, y, x))
+        return build.cast(element, element.dtype.arithmetic)
+
+    def store(self, image: Image, y: Expr, x: Expr | int, column: Expr) -> None:
+        buffer = self.signature.arrays[image].buffer
+        self.builder.add(Store(buffer, self.index(image, y, x), build.cast(column, buffer.dtype)))
+
+    def _row(self, number: Expr | int) -> Expr:
+        last = build.sub(self.signature.height, 1)
+        return build.as_expr(number, last.dtype) if self._reverse else build.sub(last, number)
+
+    def candidate(self, costs: Sequence[Image], x: Expr) -> list[Expr]:
+        """What the path's end is chosen by: the costs, and then the column."""
+        return [*(self.load(cost, self._row(0), x) for cost in costs), x]
+
+    def keep_least(self, best: Sequence[Expr], other: Sequence[Expr]) -> None:
+        """As tuples compare, with NaN after every number."""
+        other = [self.builder.let("other", each) for each in other]
+        is_less = build.FALSE
+        for a, b in reversed(list(zip(other, best, strict=True))):
+            is_less = build.bit_or(
+                _precedes(a, b), build.bit_and(build.invert(_precedes(b, a)), is_less)
+            )
+        with self.builder.when(is_less):
+            self.builder.add(*map(Assign, best, other))
+
+    def least(self, costs: Sequence[Image], start: Expr, stride: int) -> list[Expr]:
+        """Of every `stride`th column from `start` on; of the last column, if there are none."""
+        builder, width = self.builder, self.signature.width
+        first = self.candidate(costs, build.minimum(start, build.sub(width, 1)))
+        best = [builder.mutable("best", each) for each in first]
+        with builder.loop("x", build.add(start, stride), width, stride) as x:
+            self.keep_least(best, self.candidate(costs, x))
+        return best
+
+    def follow(
+        self, steps: Image, column: Expr, start: Expr, stop: Expr, path: Image | None = None
+    ) -> None:
+        """Moves the variable `column` through those rows, and notes in `path` where it goes."""
+        builder, last = self.builder, build.sub(self.signature.width, 1)
+        with builder.loop("row", start, stop) as row:
+            y = builder.let("y", self._row(row))
+            if path is not None:
+                self.store(path, y, 0, column)
+            step = self.load(steps, y, column)
+            # Bounded first, so that the sum cannot overflow.
+            far = (I32 if column.dtype is I32 or step.dtype.size == 4 else I64).limits[1] // 2
+            step = build.cast(build.clamp(step, max(-far, step.dtype.limits[0]), far), column.dtype)
+            builder.add(Assign(column, build.clamp(build.add(column, step), 0, last)))
+
+
+def _precedes(a: Expr, b: Expr) -> Expr:
+    return build.bit_or(build.lt(a, b), build.bit_and(build.isnan(b), build.invert(build.isnan(a))))

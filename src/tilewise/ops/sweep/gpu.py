@@ -1,0 +1,283 @@
+"""A sweep on a GPU.
+
+A threadgroup takes one tile of one band. Each thread holds a few neighbouring columns of the row
+before in registers, and passes those that others need through threadgroup memory, with one barrier
+a row. The rows wait for one another, so all else is done for several rows at once: their inputs are
+loaded a turn ahead, and their results are stored when the turn ends.
+
+The walk back on a GPU, where a step at a time would wait for memory once in every row.
+
+One kernel follows every column through each band of rows, all at once. The path then takes one
+hop a band, and the bands fill in their rows side by side.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from tilewise.dtypes import I32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Image
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Parameter, Store
+from tilewise.lower.builder import Builder
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.pointwise import GpuDirect, Planes
+from tilewise.lower.signature import Signature
+from tilewise.ops.sweep.common import Band, Recurrence, Walk, parameters_of, settled
+from tilewise.ops.sweep.schedule import GPU_WALK_THREADS as THREADS
+from tilewise.ops.sweep.schedule import GpuSweep
+from tilewise.schedule.groups import Group
+from tilewise.schedule.schedules import Block
+
+_Row = tuple[Expr, Planes]
+"""Its place in the image, and its results."""
+
+
+def loads_of(recurrence: Recurrence) -> list[Expr]:
+    """The body's reads that can be made before their row's turn."""
+    return [read for read in recurrence.body.phases[0].array_reads if not read.scopes]
+
+
+def lower(recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> Kernel:
+    return _Lowering(recurrence, signature, schedule).kernel()
+
+
+class _Lowering:
+    def __init__(self, recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> None:
+        self.recurrence, self.signature, self.schedule = recurrence, signature, schedule
+        self.builder = builder = Builder()
+        self.thread = thread_number(builder, schedule.threads)
+        tile, _, layer = group_position(signature.index)
+        self.band = band = Band(builder, signature, recurrence.reverse, tile, layer)
+        column = build.cast(build.mul(self.thread, schedule.columns), signature.index)
+        self.x = builder.let("x", build.add(band.origin, column))
+        self.is_owner = builder.let("is_owner", build.within(self.x, band.left, band.right))
+        self.columns = range(schedule.columns)
+        beyond = build.add(self.x, schedule.columns)
+        self.owns_all = builder.let(
+            "owns_all", build.bit_and(self.is_owner, build.le(beyond, band.right))
+        )
+        interleave = signature.variant.interleave
+        self.sources = {
+            variable: [
+                (plane, *divmod(c + offset * interleave, len(self.columns))) for c in self.columns
+            ]
+            for variable, (plane, offset) in recurrence.neighbours.items()
+        }
+        """For each column: the plane, how many threads away the value is, and its column there."""
+        remote = [each for places in self.sources.values() for each in places if each[1]]
+        self.pad = max((abs(away) for _, away, _ in remote), default=0)
+        self.pitch = schedule.threads + 2 * self.pad
+        dtypes = [edge.dtype for edge in recurrence.edges for _ in range(edge.planes)]
+        # One array for each column, so that neighbouring threads use neighbouring banks; and two
+        # halves, taken in turn, so that nobody overwrites what a slower thread has yet to read.
+        self.shared = {
+            (plane, column): Buffer("passed", dtypes[plane], "threadgroup", 2 * self.pitch)
+            for plane, column in sorted({(plane, column) for plane, _, column in remote})
+        }
+
+    def _block(self, group: Group, y: Expr) -> GpuDirect:
+        shape = Block(1, self.schedule.columns)
+        return GpuDirect(group, self.signature, self.band.layer, y, self.x, shape)
+
+    def kernel(self) -> Kernel:
+        builder, band, recurrence = self.builder, self.band, self.recurrence
+        ahead = self.schedule.rows_ahead
+        self.outside = self._block(recurrence.outsides, band.row(0)).values()
+        self._fill_ends()
+        builder.comment("The row before the band.")
+        held = [[builder.mutable("above", v) for v in plane] for plane in self.outside]
+        with builder.when(band.is_first) as otherwise:
+            self._hold(held, self._block(recurrence.firsts, band.row(0)).values())
+        with builder.inside(otherwise):
+            self._hold(held, self._block(recurrence.handed_on, band.reads).values())
+        self._pass_on(held, build.const(0))
+        loads = loads_of(recurrence)
+        coming = [
+            [
+                [builder.mutable("coming", build.const(0, e.dtype)) for _ in self.columns]
+                for e in loads
+            ]
+            for _ in range(ahead)
+        ]
+        self._load(loads, coming, build.const(0, self.signature.index))
+        whole = builder.let("whole_rows", build.sub(band.rows, build.rem(band.rows, ahead)))
+        with builder.loop("row", 0, whole, ahead) as row:
+            builder.comment(f"Take the inputs of {ahead} rows, and ask for those of the next.")
+            inputs = [settled(builder, each, {}) for each in coming]
+            self._load(loads, coming, build.add(row, ahead))
+            made = [
+                self._take_row(held, build.add(row, r), build.const(r % 2), loads, values)
+                for r, values in enumerate(inputs)
+            ]
+            self._store(recurrence.body.targets, made)
+        with builder.loop("row", whole, band.rows) as row:
+            half = build.cast(build.bit_and(row, 1), I32)
+            self._store(
+                recurrence.body.targets, [self._take_row(held, row, half, loads, coming[0])]
+            )
+            for variables, values in itertools.pairwise(coming):
+                self._assign(variables, values)
+        builder.comment("Hand the last row on to the next band.")
+        self._store(recurrence.edges, [(band.writes, held)])
+        parameters = (*parameters_of(self.signature), *FIRST_GROUP)
+        scratch, threads = tuple(self.shared.values()), (self.schedule.threads, 1, 1)
+        return Kernel(recurrence.group.name, parameters, scratch, threads, builder.body)
+
+    def _take_row(
+        self, held: Planes, row: Expr, half: Expr, loads: list[Expr], inputs: Planes
+    ) -> _Row:
+        builder = self.builder
+        given = dict(zip(loads, inputs, strict=True)) | self._receive(held, half)
+        block = self._block(self.recurrence.body, builder.let("y", self.band.row(row)))
+        results = settled(builder, block.values(given), block.names)
+        self._hold(held, results[-len(held) :])
+        self._pass_on(held, build.bit_xor(half, 1))
+        return block.y, results
+
+    def _load(self, loads: list[Expr], rows: list[Planes], first: Expr) -> None:
+        """Threads outside the image load nothing, and those well inside it whole chunks."""
+        if not loads:
+            return
+        builder, signature = self.builder, self.signature
+        group = self.recurrence.part([Image("input", e.dtype, None, (e,)) for e in loads])
+        last = build.sub(self.band.rows, 1)
+        blocks = [
+            self._block(group, self.band.row(build.minimum(build.add(first, r), last)))
+            for r in range(len(rows))
+        ]
+        reach = blocks[0].reach
+        fits = [
+            build.le(reach.left, self.x),
+            build.le(build.add(self.x, len(self.columns) + reach.right), signature.row_length),
+        ]
+        fits += [blocks[end].is_inside for end in (0, -1)] if reach.rows else []
+        with builder.when(build.all_of(fits)) as otherwise:
+            for block, variables in zip(blocks, rows, strict=True):
+                self._assign(variables, block.known_inside().values())
+        if len(self.columns) > 1 or any(reach):
+            with (
+                builder.inside(otherwise),
+                builder.when(build.within(self.x, 0, signature.row_length)),
+            ):
+                for block, variables in zip(blocks, rows, strict=True):
+                    self._assign(variables, block.values())
+
+    def _assign(self, variables: Planes, values: Planes) -> None:
+        pairs = (zip(*planes, strict=True) for planes in zip(variables, values, strict=True))
+        self.builder.add(*(Assign(*pair) for plane in pairs for pair in plane))
+
+    def _hold(self, held: Planes, values: Planes) -> None:
+        if self.shared:
+            inside = [
+                build.within(build.add(self.x, c), 0, self.signature.row_length)
+                for c in self.columns
+            ]
+            values = [
+                [*map(build.select, inside, plane, outside)]
+                for plane, outside in zip(values, self.outside, strict=True)
+            ]
+        self._assign(held, values)
+
+    def _fill_ends(self) -> None:
+        """What the first and last threads find beside them. Only a row's ends depend on it."""
+        builder, thread = self.builder, self.thread
+        with builder.when(build.lt(thread, self.pad)):
+            for (plane, _), buffer in self.shared.items():
+                for start in (0, self.pitch - self.pad, self.pitch, 2 * self.pitch - self.pad):
+                    builder.add(Store(buffer, build.add(thread, start), self.outside[plane][0]))
+
+    def _own_place(self, half: Expr) -> Expr:
+        return build.add(self.thread, build.add(build.mul(half, self.pitch), self.pad))
+
+    def _pass_on(self, held: Planes, half: Expr) -> None:
+        for (plane, column), buffer in self.shared.items():
+            self.builder.add(Store(buffer, self._own_place(half), held[plane][column]))
+
+    def _receive(self, held: Planes, half: Expr) -> dict[Expr, list[Expr]]:
+        own = self._own_place(half)
+        if self.shared:
+            self.builder.add(Barrier())
+        return {
+            variable: [
+                kernel.load(self.shared[plane, column], build.add(own, away))
+                if away
+                else held[plane][column]
+                for plane, away, column in places
+            ]
+            for variable, places in self.sources.items()
+        }
+
+    def _store(self, targets: tuple[Image, ...], rows: list[_Row]) -> None:
+        if not targets:
+            return
+        builder, group = self.builder, self.recurrence.storing(targets)
+        blocks = [(self._block(group, y), values) for y, values in rows]
+        with builder.when(self.owns_all) as otherwise:
+            for block, values in blocks:
+                builder.add(*block.known_inside().stores(values))
+        if len(self.columns) > 1:
+            with builder.inside(otherwise), builder.when(self.is_owner):
+                for block, values in blocks:
+                    builder.add(*block.stores(values))
+
+
+_HOP_ROWS = build.variable("hop_rows", I32, bounds=(1, I32.limits[1] // 2))
+
+
+def backtrack_parameters(signature: Signature) -> tuple[Parameter, ...]:
+    return (*signature.parameters, _HOP_ROWS, *FIRST_GROUP)
+
+
+def _begin(signature: Signature, reverse: bool) -> tuple[Walk, Expr, Expr]:
+    """And the thread's number in its group, and among all."""
+    builder = Builder()
+    thread = thread_number(builder, THREADS)
+    group, _, layer = group_position(signature.index)
+    start = build.mul(group, THREADS)
+    number = builder.let("number", build.add(start, build.cast(thread, signature.index)))
+    return Walk(builder, signature, layer, reverse), thread, number
+
+
+def lower_hops(signature: Signature, inputs: Sequence[Image], hops: Image, reverse: bool) -> Kernel:
+    """For each band, where a path that enters it at each column leaves it."""
+    (steps,) = inputs
+    walk, _, x = _begin(signature, reverse)
+    builder, rows = walk.builder, build.cast(_HOP_ROWS, signature.index)
+    band = builder.let("band", group_position(signature.index)[1])
+    with builder.when(build.lt(x, signature.width)):
+        column, start = builder.mutable("column", x), builder.let("start", build.mul(band, rows))
+        walk.follow(steps, column, start, build.minimum(build.add(start, rows), signature.height))
+        walk.store(hops, band, x, column)
+    return Kernel(
+        "backtrack_hops", backtrack_parameters(signature), (), (THREADS, 1, 1), builder.body
+    )
+
+
+def lower_path(signature: Signature, inputs: Sequence[Image], path: Image, reverse: bool) -> Kernel:
+    """A thread to a band."""
+    steps, hops, *costs = inputs
+    walk, thread, band = _begin(signature, reverse)
+    builder, rows = walk.builder, build.cast(_HOP_ROWS, signature.index)
+    builder.comment("Find where the path ends.")
+    best = walk.least(costs, build.cast(thread, signature.index), THREADS)
+    shared = tuple(Buffer("least", each.dtype, "threadgroup", THREADS) for each in best)
+    builder.add(*(Store(b, thread, each) for b, each in zip(shared, best, strict=True)))
+    builder.add(Barrier())
+    with builder.loop("level", 1, THREADS.bit_length()) as level:
+        half = builder.let("half", build.shr(THREADS, level))
+        with builder.when(build.lt(thread, half)):
+            walk.keep_least(best, [kernel.load(each, build.add(thread, half)) for each in shared])
+            builder.add(*(Store(b, thread, each) for b, each in zip(shared, best, strict=True)))
+        builder.add(Barrier())
+    start = builder.let("start", build.mul(band, rows))
+    with builder.when(build.lt(start, signature.height)):
+        builder.comment("Hop to this thread's band, and then take its rows one by one.")
+        column = builder.mutable("column", kernel.load(shared[-1], build.const(0)))
+        with builder.loop("hop", 0, band) as hop:
+            builder.add(Assign(column, build.cast(walk.load(hops, hop, column), column.dtype)))
+        stop = build.minimum(build.add(start, rows), signature.height)
+        walk.follow(steps, column, start, stop, path)
+    return Kernel(
+        "backtrack", backtrack_parameters(signature), shared, (THREADS, 1, 1), builder.body
+    )

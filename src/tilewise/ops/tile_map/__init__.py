@@ -1,0 +1,1 @@
+"""`tw.map_tiles`: a function that runs once for each tile."""

@@ -1,0 +1,142 @@
+"""One tile of `tw.map_tiles`: it is loaded, the routine runs, and the result is stored."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from tilewise.dtypes import I32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import COLUMN, Image
+from tilewise.ir.kernel import Store
+from tilewise.ir.operations import TileMap
+from tilewise.ir.routine import Array, Element, Parallel, Step, flat_array
+from tilewise.lower.blocks import enter_layer, loaded_as, look_up
+from tilewise.lower.borders import fold
+from tilewise.lower.routines import RoutineLowering
+from tilewise.lower.signature import Signature
+
+
+class TileLowering(RoutineLowering):
+    """A subclass says where arrays lie, and how a loop's iterations are shared out."""
+
+    moves_vectors = False
+    """Whether a tile whose rows lie inside the image is worth loops of its own."""
+
+    def __init__(self, operation: TileMap, source: Image, signature: Signature) -> None:
+        super().__init__(operation.body)
+        self.operation, self.signature = operation, signature
+        self._source, self._target = source, operation.results[0]
+        self._extents = signature.depth, signature.height, signature.width
+        self._origins = {
+            axis: flat_array(f"from_{'zyx'[axis]}", signature.index, operation.padded[axis])
+            for axis in range(3 - signature.rank, 3)
+        }
+        """For each axis, where in the image the tile's cells come from."""
+        self.lifetimes = operation.lifetimes | dict.fromkeys(self._origins.values(), range(-1, 0))
+
+    @abc.abstractmethod
+    def each(self, indices: Sequence[Expr]) -> contextlib.AbstractContextManager[None]:
+        """Encloses what is done for every combination of variables, each from 0 to its bound."""
+
+    def expanded(self, expr: Expr) -> Expr:
+        if expr.op == "uniform":
+            return self.signature.numbers[expr.attr]
+        if expr.op == "table":
+            return look_up(self.signature, expr.attr, expr.dtype, expr.args)
+        return super().expanded(expr)
+
+    def step(self, step: Step) -> None:
+        if isinstance(step, Parallel):
+            with self._own_scope(step.indices):
+                self.block(step.body)
+        else:
+            super().step(step)
+
+    @contextlib.contextmanager
+    def _own_scope(self, indices: Sequence[Expr]) -> Iterator[None]:
+        placed, lasting = dict(self.placed), dict(self.lasting)
+        with self.each(indices):
+            yield
+        self.placed, self.lasting = placed, lasting
+
+    def tile(self, number: Expr) -> None:
+        """Tiles are counted along rows first, and through the batch last."""
+        builder, corner = self.builder, list[Expr]()
+        axes = zip(("front", "top", "left"), self.operation.tile, self._extents, strict=True)
+        for name, size, extent in reversed([*axes]):
+            count = builder.let("tiles", build.quot(build.add(extent, size - 1), size))
+            corner.insert(0, builder.let(name, build.mul(build.rem(number, count), size)))
+            number = builder.let("rest", build.quot(number, count))
+        layer = enter_layer(builder, self.signature, build.mul(number, self.signature.depth))
+        builder.comment("Load the tile and its halo.")
+        self._load(corner, layer.starts[self._source])
+        builder.comment(f"Run {self.operation.name}.")
+        self.block(self.operation.body)
+        builder.comment("Store the tile.")
+        self._store(corner, layer.starts[self._target])
+
+    def _cells(
+        self, array: Array, extents: Sequence[int], corner: Sequence[Expr]
+    ) -> Iterator[tuple[list[Expr], list[Expr], Element, bool]]:
+        """Each loop over a tile: indices, positions, element, and whether its rows are inside."""
+        left, width = corner[COLUMN], self.signature.width
+        is_inside = build.bit_and(build.le(0, left), build.le(build.add(left, extents[-1]), width))
+        cases = {True: is_inside, False: build.invert(is_inside)}
+        for whole, condition in (cases if self.moves_vectors else {False: build.TRUE}).items():
+            indices = [*map(_index, "zyx", extents)]
+            flat = build.const(0)
+            for axis, index in enumerate(indices):
+                flat = build.add(flat, build.mul(index, math.prod(extents[axis + 1 :])))
+            with self.builder.when(condition), self._own_scope(indices):
+                yield indices, [*map(_moved, corner, indices)], Element(array, (flat,)), whole
+
+    def _address(self, image: Image, start: Expr, position: Sequence[Expr]) -> Expr:
+        array = self.signature.arrays[image]
+        for along, stride in zip(position, (array.depth, array.row, array.column), strict=True):
+            start = build.add(start, build.mul(along, stride))
+        return start
+
+    def _load(self, corner: Sequence[Expr], start: Expr) -> None:
+        operation = self.operation
+        mode, cval = operation.border.mode, operation.border.cval
+        corner = [build.sub(c, halo[0]) for c, halo in zip(corner, operation.halo, strict=True)]
+        for axis, origins in self._origins.items():
+            index = _index("i", origins.length)
+            with self._own_scope([index]):
+                folded = fold(_moved(corner[axis], index), self._extents[axis], mode)
+                self.write(Element(origins, (index,)), folded)
+        dtype, buffer = operation.given.dtype.arithmetic, self.signature.arrays[self._source].buffer
+        for indices, wanted, element, whole in self._cells(
+            operation.given, operation.padded, corner
+        ):
+            found, inside = list(wanted), []
+            for axis, origins in self._origins.items():
+                if not (whole and axis == COLUMN):
+                    cell = self.read(Element(origins, (indices[axis],)))
+                    found[axis] = self.builder.let(origins.name, cell)
+                    inside.append(build.eq(found[axis], wanted[axis]))
+            value = kernel.load(buffer, self._address(self._source, start, found))
+            value = loaded_as(value, self._source.dtype, dtype)
+            if mode == "constant":
+                value = build.select(build.all_of(inside), value, build.const(cval, dtype))
+            self.write(element, value)
+
+    def _store(self, corner: Sequence[Expr], start: Expr) -> None:
+        operation, buffer = self.operation, self.signature.arrays[self._target].buffer
+        for _, position, element, whole in self._cells(operation.returned, operation.tile, corner):
+            axes = (a for a in self._origins if not (whole and a == COLUMN))
+            with self.builder.when(
+                build.all_of(build.lt(position[a], self._extents[a]) for a in axes)
+            ):
+                index = self._address(self._target, start, position)
+                self.builder.add(Store(buffer, index, build.cast(self.read(element), buffer.dtype)))
+
+
+def _index(name: str, extent: int) -> Expr:
+    return build.variable(name, I32, 1, (0, extent - 1)) if extent > 1 else build.const(0)
+
+
+def _moved(start: Expr, index: Expr) -> Expr:
+    return build.add(start, build.cast(index, start.dtype))

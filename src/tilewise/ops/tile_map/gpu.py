@@ -1,0 +1,129 @@
+"""`tw.map_tiles` on a GPU: a threadgroup to a tile, with a barrier after each parallel loop."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from tilewise.dtypes import F32, I32, DType
+from tilewise.ir import build, kernel, routine
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Image
+from tilewise.ir.kernel import Atomic, Barrier, Buffer, Kernel, Let, Store
+from tilewise.ir.operations import TileMap
+from tilewise.ir.passes.tidy import tidy
+from tilewise.ir.routine import Array, Element, Step, Update
+from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.signature import Signature, stored_type
+from tilewise.ops.tile_map.common import TileLowering
+from tilewise.ops.tile_map.schedule import layout_of
+from tilewise.targets.limits import GpuLimits
+
+
+class GpuTiles(TileLowering):
+    def __init__(
+        self,
+        operation: TileMap,
+        source: Image,
+        signature: Signature,
+        limits: GpuLimits,
+        threads: int,
+    ) -> None:
+        super().__init__(operation, source, signature)
+        updates = (each for each in routine.steps(operation.body) if isinstance(each, Update))
+        self.layout = layout_of(self.lifetimes, {each.element.array for each in updates}, limits)
+        self.threads = threads
+        self.buffers = {
+            pool: Buffer("spilled", pool.dtype, "device", 0, True, pool.is_atomic)
+            if pool.is_spilled
+            else Buffer("shared", pool.dtype, "threadgroup", length, True, pool.is_atomic)
+            for pool, length in self.layout.lengths.items()
+        }
+        self.spilled = {pool: each for pool, each in self.buffers.items() if pool.is_spilled}
+        turn = build.variable("turn", I32)
+        tiles, groups = (build.variable(name, signature.index) for name in ("tiles", "groups"))
+        self._round = turn, tiles, groups
+        """Which launch this is, of those that take `groups` tiles each."""
+        leading = (*self.spilled.values(), *signature.sources, turn)
+        self.parameters = (*leading, *signature.sizes, tiles, groups, *FIRST_GROUP)
+        self._slots: dict[DType, Buffer] = {}
+        self._starts: dict[Array, Expr] = {}
+        self._is_parallel = False
+
+    def lower(self) -> Kernel:
+        builder, group = self.builder, group_position(self.signature.index)[0]
+        self._thread = thread_number(builder, self.threads)
+        group = builder.let("group", group)
+        for array, (pool, offset) in self.layout.places.items():
+            own = build.mul(build.cast(group, I32), self.layout.lengths[pool] * pool.is_spilled)
+            self._starts[array] = build.variable(array.name or "array", I32)
+            builder.add(Let(self._starts[array], build.add(own, offset)))
+        turn, tiles, groups = self._round
+        number = builder.let(
+            "number", build.add(build.mul(build.cast(turn, group.dtype), groups), group)
+        )
+        with builder.when(build.lt(number, tiles)):
+            self.tile(number)
+        shared = (each for pool, each in self.buffers.items() if not pool.is_spilled)
+        scratch, threads = (*shared, *self._slots.values()), (self.threads, 1, 1)
+        return Kernel(self.operation.name, self.parameters, scratch, threads, tidy(builder.body))
+
+    def place(self, element: Element) -> tuple[Buffer, Expr]:
+        buffer = self.buffers[self.layout.places[element.array][0]]
+        return buffer, build.add(self._starts[element.array], self.value(element.indices[0]))
+
+    def read(self, element: Element) -> Expr:
+        word = kernel.load(*self.place(element))
+        if not self._is_parallel:
+            word = self._broadcast(word)
+        dtype = element.array.dtype
+        if dtype.is_integer and element.array is not self.operation.given:
+            word = build.cast(word, dtype)  # an unset word is out of the range that indices trust
+        return _viewed(word, _widened(dtype))
+
+    def write(self, element: Element, value: Expr) -> None:
+        (buffer, index), dtype = self.place(element), element.array.dtype
+        value = build.cast(build.cast(value, stored_type(dtype)), _widened(dtype))
+        self.builder.add(Store(buffer, index, _viewed(value, buffer.dtype)))
+
+    def _broadcast(self, value: Expr) -> Expr:
+        """In a way that shows it to be the same in every thread, so that it may guard a barrier."""
+        slot = Buffer("broadcast", value.dtype, "threadgroup", 1, True, uniform=True)
+        slot, first = self._slots.setdefault(value.dtype, slot), build.const(0)
+        with self.builder.when(build.eq(self._thread, 0)):
+            self.builder.add(Store(slot, first, value))
+        self.builder.add(Barrier())
+        value = self.builder.let("same", kernel.load(slot, first))
+        self.builder.add(Barrier())
+        return value
+
+    def step(self, step: Step) -> None:
+        if isinstance(step, Update):
+            place, value = self.place(step.element), self.value(step.value)
+            self.builder.add(Atomic(step.operation, *place, value, self.result(step.variable)))
+        else:
+            super().step(step)
+
+    @contextlib.contextmanager
+    def each(self, indices: Sequence[Expr]) -> Iterator[None]:
+        builder, extents = self.builder, [each.bounds[1] + 1 for each in indices]
+        count, self._is_parallel = math.prod(extents), True
+        with builder.loop("item", self._thread, count, self.threads) as rest:
+            for index, extent in zip(indices[::-1], extents[::-1], strict=True):
+                rest, own = (
+                    (build.const(0), rest)
+                    if rest.bounds[1] < extent
+                    else build.floor_divmod(rest, extent)
+                )
+                if index.op == "var":
+                    builder.add(Let(index, own))
+            yield
+        builder.add(Barrier())
+        self._is_parallel = False
+
+
+def _widened(dtype: DType) -> DType:
+    return dtype if dtype.size >= 4 else F32 if dtype.is_float else I32
+
+
+def _viewed(value: Expr, dtype: DType) -> Expr:
+    return (build.cast if value.dtype.is_float == dtype.is_float else build.bitcast)(value, dtype)

@@ -1,0 +1,118 @@
+"""A plan: the launches of one call, in order, and the memory between them."""
+
+import functools
+import importlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewise.codegen.names import entry_name
+from tilewise.ir.graph import Image, Table, Uniform
+from tilewise.ir.kernel import Buffer, Kernel
+from tilewise.plan.choices import Choice
+from tilewise.runtime.device import Device, Dispatch, Launch, Program, Source
+from tilewise.runtime.memo import remember
+from tilewise.schedule.schedules import Schedule
+from tilewise.targets.limits import CpuLimits, Limits, starts_early
+from tilewise.targets.packing import scratch_offsets
+
+Operand = Image | Table | Uniform
+Swaps = tuple[tuple[Image, Image], ...]
+
+_MOST_PROGRAMS = 2048
+_programs: dict[tuple[Device, str], Program] = {}
+
+
+def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
+    """A language is a module of `codegen`, imported only when something must be compiled."""
+    printer = importlib.import_module(f"tilewise.codegen.{language}")
+    scratch = scratch_offsets(kernel.scratch)[-1] if isinstance(limits, CpuLimits) else 0
+    return Source(
+        printer.source(kernel, limits), scratch, starts_early=starts_early(kernel, limits)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One kernel launch."""
+
+    name: str
+    """The kernel's."""
+    key: str
+    """Equal for steps that lower to the same kernel under the same limits."""
+    build: Callable[[], Kernel]
+    """Its parameters are `dispatch.parameters`, which on a GPU end with `FIRST_GROUP`."""
+    sources: tuple[Operand, ...]
+    """What each of the leading parameters is given. `dispatch.fixed` holds the others."""
+    dispatch: Dispatch
+    limits: Limits
+    facts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """What `tw.explain` says of how it works."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name} {self.limits}\n{self.key}"
+
+    def lower(self) -> Kernel:
+        return self.build()
+
+    def source(self, language: str, limits: Limits | None = None) -> Source:
+        return source_of(self.lower(), language, limits or self.limits)
+
+    def load(self, device: Device) -> Program:
+        key = self.identity
+        if (device, key) not in _programs:
+            generate = functools.partial(self.source, device.language)
+            program = device.load(key, entry_name(self.name), generate)
+            remember(_programs, (device, key), program, _MOST_PROGRAMS)
+        return _programs[device, key]
+
+    def bind(self, device: Device) -> Launch:
+        return self.load(device).bind(self.dispatch)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """`for counter in range(count)`, run by the host without waiting for the device."""
+
+    count: int
+    counter: Uniform
+    steps: tuple["Step | Repeat", ...]
+    swaps: Swaps = ()
+    """Temporaries, laid out alike, that trade their memory after each turn, and keep it after."""
+
+
+def launches(steps: Sequence[Step | Repeat], times: int = 1) -> Iterator[tuple[Step, int]]:
+    """Each step, with how often it runs."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from launches(step.steps, times * step.count)
+        else:
+            yield step, times
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    steps: tuple[Step | Repeat, ...]
+    temporaries: dict[Image, int]
+    """With the elements that each takes."""
+    numbers: dict[Uniform, int]
+    """The uniforms whose values follow from the arrays' shapes."""
+    schedule: Schedule
+    choices: tuple[Choice, ...]
+    """One for each part of `schedule`."""
+    key: str
+    """Equal for the calls that one tuned schedule serves."""
+
+    @property
+    def kernels(self) -> list[Step]:
+        return [step for step, _ in launches(self.steps)]
+
+    @property
+    def writes_again(self) -> bool:
+        """Whether several launches write to one array."""
+        writers: Counter[Operand] = Counter()
+        for step, times in launches(self.steps):
+            for parameter, source in zip(step.dispatch.parameters, step.sources, strict=False):
+                writers[source] += times * (isinstance(parameter, Buffer) and parameter.writable)
+        return any(count > 1 for count in writers.values())

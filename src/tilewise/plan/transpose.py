@@ -1,0 +1,135 @@
+"""Renaming a group's axes, so that a kernel which goes down the rows can go along any axis.
+
+Copying between arrays whose elements lie in different orders.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import AXES, CHANNEL, COLUMN, ROW, Image, Shape, copy_of
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.shapes import changed
+from tilewise.lower.cpu import transpose
+from tilewise.lower.signature import Signature
+from tilewise.plan.placements import Placement, geometry_of
+from tilewise.plan.planner import Planner
+from tilewise.plan.steps import Step
+from tilewise.runtime.cpu.threads import thread_count
+from tilewise.runtime.device import Dispatch
+from tilewise.schedule.geometry import Geometry
+from tilewise.schedule.groups import Group
+from tilewise.schedule.staging import rewritten
+from tilewise.targets.limits import CpuLimits
+
+
+class Turning:
+    """`along` becomes the axis that rows are numbered on, and `across` that of the columns."""
+
+    def __init__(self, planner: Planner, grid: Shape, along: int, across: int) -> None:
+        self._planner = planner
+        spare = (axis for axis in AXES if axis not in (along, across))
+        depth, rest = next(spare), range(CHANNEL, len(grid))
+        others = [next(spare) if axis in (along, across) else axis for axis in rest]
+        self._order = (depth, along, across, *others)
+        self.grid = self._turned(grid)
+
+    def _turned(self, by_axis: Sequence[int]) -> Shape:
+        return tuple(by_axis[axis] for axis in self._order)
+
+    def group(self, group: Group) -> Group:
+        """Of one phase."""
+
+        def rule(expr: Expr) -> Expr:
+            if expr.op in ("read", "read_at"):  # a batch axis stands in for rows that it lacks
+                args = tuple(expr.args[a if a in AXES else ROW] for a in self._order[:CHANNEL])
+                return node(expr.op, expr.dtype, args, expr.attr)
+            if expr.op in ("position", "extent"):
+                number = expr.attr.number
+                number = self._order.index(number) if number in self._order[:CHANNEL] else 0
+                return node(expr.op, expr.dtype, attr=expr.attr._replace(number=number))
+            return expr
+
+        return dataclasses.replace(rewritten(group, rule), rank=max(group.rank, 2))
+
+    def signature(self, group: Group, may_flatten: bool = True) -> tuple[Signature, Geometry]:
+        """For a turned group whose arrays have homes."""
+        planner = self._planner
+        placed = {}
+        for array in (*group.inputs, *group.targets):
+            shape, strides, skew = planner.placement(array)
+            placed[array] = Placement(self._turned(shape), self._turned(strides), skew)
+        may_flatten &= planner.interleave > 1
+        geometry = geometry_of(self.grid, placed, may_flatten)
+        return planner.signature(group, geometry), geometry
+
+
+SHORTEST_SIDE = 16
+"""Below this, the order matters little."""
+_MOST_CHANNELS = 4
+_WANT_ROWS = frozenset(("scan", "integral", "iterate"))
+_PIXELS_WORTH_A_THREAD = 100_000
+
+
+def laid_out(planner: Planner, model: Image, grid: Shape, along: int, across: int) -> Image:
+    """A temporary like `model`, in rows that run `across`."""
+    is_interleaved = planner.interleave > 1 or not planner.graph.alike
+    inner = (along, across, CHANNEL) if is_interleaved else (CHANNEL, along, across)
+    axes = (*(axis for axis in reversed(range(len(grid))) if axis not in inner), *inner)
+    return planner.temporary(model.name, model.dtype, model.channels, grid, axes)
+
+
+def _lies_in_runs(place: Placement, along: int, across: int) -> bool:
+    """Whether vectors can move it `along`, and it is large enough to be worth their shuffles."""
+    step, channels = place.strides[along], place.shape[CHANNEL]
+    is_packed = step == 1 or (step == channels <= _MOST_CHANNELS and place.strides[CHANNEL] == 1)
+    is_large = min(place.shape[along], place.shape[across]) >= SHORTEST_SIDE
+    return is_packed and is_large and 0 not in place.shape
+
+
+def copy_across(planner: Planner, source: Image, target: Image, along: int, across: int) -> None:
+    """`source` runs `along` in memory, and `target` runs `across`."""
+    limits, places = planner.limits, (planner.placement(source), planner.placement(target))
+    shape = places[1].shape
+    steps = places[0].strides[along], places[1].strides[across]
+    channels = max(steps)
+    if not (
+        isinstance(limits, CpuLimits)
+        and (places[0].shape, source.dtype) == (shape, target.dtype)
+        and _lies_in_runs(places[0], along, across)
+        and _lies_in_runs(places[1], across, along)
+    ):
+        planner.store([source], [target])
+        return
+    # Interleaved channels go together, even where the graph treats them alike.
+    read, written = Image("source", source.dtype, channels), Image("target", target.dtype, channels)
+    planner.keep_in(read, source)
+    planner.keep_in(written, target)
+    group = Group("transpose", 3, (copy_of(read),), (written,), {})
+    grid = changed(shape, {CHANNEL: shape[CHANNEL] // channels})
+    signature, geometry = Turning(planner, grid, along, across).signature(group, may_flatten=False)
+    side = min(SHORTEST_SIDE, limits.vector_bytes // target.dtype.size)
+    tasks = ceiling(geometry.width, transpose.TILE), ceiling(geometry.height, transpose.TILE)
+    pixels = geometry.width * geometry.height * geometry.layers
+    threads = min(thread_count(), 1 + pixels // _PIXELS_WORTH_A_THREAD)
+    sizes = signature.sizes_for(geometry)
+    dispatch = Dispatch(signature.parameters, sizes, (*tasks, geometry.layers), threads)
+    lower = functools.partial(transpose.lower, signature, read, written, steps, side)
+    key = f"{steps} {signature.variant}\n{group.text}"
+    planner.add(Step(group.name, key, lower, tuple(signature.sources.values()), dispatch, limits))
+
+
+def straighten_inputs(planner: Planner) -> None:
+    """On the CPU, copying a transposed view into rows is quicker than gathering from it."""
+    forms = {each.form for each in planner.graph.operations}
+    if not isinstance(planner.limits, CpuLimits) or not forms <= _WANT_ROWS:
+        return  # other operations choose their own order
+    for image in [each for each in planner.placements if each not in planner.graph.outputs]:
+        place = planner.placement(image)
+        has_long_steps = abs(place.strides[COLUMN]) >= SHORTEST_SIDE
+        is_turned = has_long_steps and _lies_in_runs(place, ROW, COLUMN)
+        if is_turned and place.shape[CHANNEL] <= _MOST_CHANNELS:
+            straight = laid_out(planner, image, planner.shapes.grid(image), ROW, COLUMN)
+            copy_across(planner, image, straight, ROW, COLUMN)
+            planner.keep_in(image, straight)

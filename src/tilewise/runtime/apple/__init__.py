@@ -1,0 +1,1 @@
+"""Metal through PyTorch and MLX."""

@@ -1,0 +1,59 @@
+"""Running our own Metal source through another library, on that library's arrays."""
+
+import abc
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewise.errors import LimitError
+from tilewise.ir.kernel import Buffer
+from tilewise.runtime import cache
+from tilewise.runtime.device import Device, Dispatch, Generate, Launch, Program, Stream
+from tilewise.targets.metal import APPLE, length_macro
+from tilewise.targets.packing import packing
+
+Triple = tuple[int, int, int]
+Run = Callable[[bytes, list[Any], Triple, Triple], None]
+"""Takes the parameters' struct, the arrays' addresses, and the threads in the grid and a group."""
+_MOST_ALONG_AN_AXIS = (1 << 31) - 1
+
+
+class _Program(Program):
+    def __init__(self, device: "MetalDevice", text: str, entry: str) -> None:
+        self.device, self.text, self.entry = device, text, entry
+        self._compiled: dict[tuple[int, ...], Run] = {}
+
+    def bind(self, dispatch: Dispatch) -> Launch:
+        arrays, lengths = dispatch.arrays, dispatch.scratch_lengths
+        if lengths not in self._compiled:
+            macros = (
+                f"#define {length_macro(n)} {max(size, 1)}\n" for n, size in enumerate(lengths)
+            )
+            text = "".join((*macros, self.text))
+            self._compiled[lengths] = self.device.compile(text, self.entry, [*arrays.values()])
+        run = self._compiled[lengths]
+        members = [each for place, each in enumerate(dispatch.parameters) if place not in arrays]
+        pack = struct.Struct(f"{packing(members)[0]}0q").pack
+        across, down, layers = dispatch.groups
+        grid, group = (across * dispatch.threads, down, layers), (dispatch.threads, 1, 1)
+        if max(grid) > _MOST_ALONG_AN_AXIS:
+            raise LimitError(f"a grid of {grid} threads is past Metal's limit; use smaller arrays")
+
+        def launch(stream: Stream, values: Sequence[Any]) -> None:
+            numbers = [value for place, value in enumerate(values) if place not in arrays]
+            if 0 not in grid:
+                packed = pack(*numbers, *dispatch.fixed, 0, 0, 0)
+                run(packed, [values[place] for place in arrays], grid, group)
+
+        return launch
+
+
+class MetalDevice(Device):
+    name, language, limits = "metal", "metal", APPLE
+
+    @abc.abstractmethod
+    def compile(self, text: str, entry: str, arrays: list[Buffer]) -> Run: ...
+
+    def load(self, key: str, entry: str, generate: Generate) -> Program:
+        text = cache.fetch(f"{self.language}\n{key}", lambda: generate().text.encode())
+        return _Program(self, text.decode(), entry)

@@ -1,0 +1,156 @@
+"""The CPU back end."""
+
+import ctypes
+import math
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewise.ir.loop_limits import SHOULD_STOP
+from tilewise.runtime import cache
+from tilewise.runtime.cpu import llvm
+from tilewise.runtime.cpu.memory import Scratch, aligned, zeroed
+from tilewise.runtime.cpu.pool import TEAM, raise_if_stopped, stoppable_progress
+from tilewise.runtime.cpu.pool_board import Progress
+from tilewise.runtime.device import (
+    Device,
+    Dispatch,
+    HostArray,
+    Launch,
+    Memory,
+    Program,
+    Source,
+    Stream,
+)
+from tilewise.targets.limits import CpuLimits
+from tilewise.targets.packing import packing
+
+_ENTRY_TYPE = ctypes.CFUNCTYPE(
+    ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
+)
+_HEADER = struct.Struct("<Q?")
+_FEW_TASKS = 8
+_SHORT_TURN = 0.005
+"""In seconds. Between turns the calling thread is in Python, where it can be interrupted."""
+
+
+class _ThreadMemory(threading.local):
+    """Each calling thread's line buffers and task counter."""
+
+    def __init__(self) -> None:
+        self.scratch, self.counter = Scratch(), ctypes.c_int64()
+        self.counter_address = ctypes.addressof(self.counter)
+
+
+_memory = _ThreadMemory()
+_spare: list[tuple[Progress, Scratch]] = []
+"""For kernels that run signal handlers midway. Those may make calls, so each takes its own."""
+if hasattr(os, "register_at_fork"):  # the child may have another main thread
+    os.register_at_fork(after_in_child=_spare.clear)
+
+
+class _Program(Program):
+    def __init__(self, stored: bytes, target: llvm.Target, entry: str) -> None:
+        self.scratch_bytes, self.may_run_long = _HEADER.unpack_from(stored)
+        self.address, self._engine = llvm.load_object(stored[_HEADER.size :], target, entry)
+        self.run = _ENTRY_TYPE(self.address)
+
+    def bind(self, dispatch: Dispatch) -> Launch:
+        pack = struct.Struct(packing(dispatch.parameters)[0] + "qqq").pack
+        fixed, threads = (*dispatch.fixed, *dispatch.groups), dispatch.threads
+        size, every_task = self.scratch_bytes, range(math.prod(dispatch.groups))
+
+        def one_by_one(stream: Stream, values: Sequence[Any]) -> None:
+            parameters, scratch = pack(*values, *fixed), _memory.scratch.address(size)
+            _memory.counter.value = 0
+            for _ in every_task:
+                self.run(parameters, scratch, _memory.counter_address, 1)
+
+        def in_turns(stream: Stream, values: Sequence[Any]) -> None:
+            self._take_turns(pack(*values, *fixed), threads, Progress(), _memory.scratch)
+
+        def stoppably(stream: Stream, values: Sequence[Any]) -> None:
+            try:
+                progress, scratch = own = _spare.pop()
+            except IndexError:
+                progress, scratch = own = stoppable_progress(), Scratch()
+            parameters, progress.next_task = pack(*values, *fixed), 0
+            if is_small:
+                self.run(parameters, scratch.address(size), ctypes.addressof(progress), _FEW_TASKS)
+            else:
+                self._take_turns(parameters, threads, progress, scratch)
+            if progress.is_stopped:
+                raise_if_stopped(progress)
+            _spare.append(own)
+
+        if threads > 1 or self.may_run_long:
+            TEAM.load()
+        is_small = len(every_task) <= _FEW_TASKS and size <= Scratch.MOST_KEPT and threads <= 1
+        return stoppably if self.may_run_long else one_by_one if is_small else in_turns
+
+    def _take_turns(
+        self, parameters: bytes, threads: int, progress: Progress, scratch: Scratch
+    ) -> None:
+        size, counter = self.scratch_bytes, ctypes.addressof(progress)
+        tasks, helped = 1, threads <= 1
+        try:
+            while True:
+                helped = helped or TEAM.invite(progress, self.address, parameters, size, threads)
+                start = time.perf_counter()
+                if not self.run(parameters, scratch.address(size), counter, tasks):
+                    break
+                tasks *= 16 if time.perf_counter() - start < _SHORT_TURN else 1
+            TEAM.dismiss(progress)
+        except BaseException:
+            progress.is_stopped = True
+            TEAM.dismiss(progress)
+            raise
+        finally:
+            scratch.trim()
+
+
+class CpuDevice(Device):
+    name, language = "cpu", "llvm"
+
+    def __init__(self, target: llvm.Target | None = None) -> None:
+        """`target` is the host's by default; a narrower instruction set also runs."""
+        self._target = target
+
+    @property
+    def target(self) -> llvm.Target:
+        return self._target or llvm.host()
+
+    @property
+    def limits(self) -> CpuLimits:  # type: ignore[override]
+        return self.target.limits
+
+    @property
+    def model(self) -> str:  # type: ignore[override]
+        return f"{self.target.cpu}, {8 * self.limits.vector_bytes}-bit vectors"
+
+    def load(self, key: str, entry: str, generate: Callable[[], Source]) -> Program:
+        def compile_it() -> bytes:
+            source = generate()
+            header = _HEADER.pack(source.scratch_bytes, SHOULD_STOP in source.text)
+            return header + llvm.compile_object(source.text, self.target)
+
+        stored = cache.fetch(f"{llvm.version()} {self.target}\n{key}", compile_it)
+        return _Program(stored, self.target, entry)
+
+    def allocate(self, size: int, stream: Stream = 0) -> Memory:
+        return aligned(size)
+
+    def zeros(self, size: int) -> Memory:
+        return zeroed(size)
+
+    def write(self, address: int, source: HostArray, stream: Stream = 0) -> None:
+        ctypes.memmove(address, source.ctypes.data, source.nbytes)
+
+    def read(self, address: int, target: HostArray, stream: Stream = 0) -> None:
+        ctypes.memmove(target.ctypes.data, address, target.nbytes)
+
+
+CPU = CpuDevice()

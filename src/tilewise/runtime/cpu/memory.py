@@ -1,0 +1,149 @@
+"""Arrays and working memory on the host."""
+
+import contextlib
+import ctypes
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewise.dtypes import as_dtype
+from tilewise.errors import OutOfMemoryError
+from tilewise.ir.int_math import round_up
+from tilewise.runtime.device import HostArray, Memory
+from tilewise.runtime.interop import dlpack
+from tilewise.targets.limits import CACHE_LINE
+
+_MAPPED_AFRESH = 1 << 25
+"""From this many bytes on, `malloc` hands freed memory back to the system at once."""
+_WORTH_KEEPING = 1 << 16
+_pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def address_of(array: HostArray) -> int:
+    """As `PyArray_DATA` reads it. `array.ctypes.data` takes a seventh of a small call's time."""
+    return _pointer_at(id(array) + _OBJECT_HEADER).value
+
+
+def _allocate(make: Callable[..., HostArray], shape: tuple[int, ...], dtype: Any) -> HostArray:
+    try:
+        return make(shape, dtype)
+    except (MemoryError, ValueError) as error:  # the second for a size that overflows
+        raise OutOfMemoryError(str(error)) from None
+
+
+def _aligned(size: int, make: Callable[..., HostArray] = np.empty) -> Memory:
+    """So that no vector straddles two cache lines."""
+    array = _allocate(make, (size + CACHE_LINE,), np.uint8)
+    return Memory(round_up(address_of(array), CACHE_LINE), array)
+
+
+class Lease:
+    """Gives its block back when it is dropped."""
+
+    def __init__(self, block: Memory, room: int, spare: deque[tuple[Memory, int]]) -> None:
+        self._block, self._room, self._spare = block, room, spare
+
+    def __del__(self) -> None:
+        self._spare.append((self._block, self._room))
+
+
+class _Pool:
+    """Keeps the last blocks that were dropped, since new pages cost more than filling them."""
+
+    LARGEST = 1 << 28
+
+    def __init__(self, count: int) -> None:
+        self._spare: deque[tuple[Memory, int]] = deque(maxlen=count)
+
+    def take(self, size: int, most: int) -> Memory:
+        """Of up to `most` bytes. If none fits, all are freed first, so the peak is no higher."""
+        misfits: list[tuple[Memory, int]] = []
+        with contextlib.suppress(IndexError):
+            while True:
+                block, room = self._spare.pop()
+                if size <= room <= most:
+                    self._spare.extend(misfits)
+                    return Memory(block.address, Lease(block, room, self._spare))
+                misfits.append((block, room))
+                del block
+        misfits.clear()
+        block = _aligned(size)
+        is_kept = size <= self.LARGEST
+        return Memory(block.address, Lease(block, size, self._spare)) if is_kept else block
+
+
+_results, _temporaries = _Pool(2), _Pool(1)
+
+
+def lease(size: int) -> tuple[object, int]:
+    """An owner and an address, for the length of a call."""
+    memory = _temporaries.take(size, _Pool.LARGEST) if size >= _WORTH_KEEPING else _aligned(size)
+    return memory, memory.address
+
+
+def aligned(size: int) -> Memory:
+    return _results.take(size, size + size // 8) if size >= _MAPPED_AFRESH else _aligned(size)
+
+
+def zeroed(size: int) -> Memory:
+    """The system clears each page when it is first used, so the unused ones cost nothing."""
+    return _aligned(size, np.zeros)
+
+
+def host_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    size = math.prod(shape) * dtype.itemsize
+    if not _MAPPED_AFRESH <= size <= _Pool.LARGEST:
+        return _allocate(np.empty, shape, dtype)
+    memory = aligned(size)
+    return dlpack.view(dlpack.Contents(memory.address, shape, None, as_dtype(dtype)), memory)
+
+
+def host_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], tuple[Any, int]]:
+    """It gives a new array and its address."""
+    is_small = math.prod(max(extent, 1) for extent in shape) * dtype.itemsize < _MAPPED_AFRESH
+    make: Callable[..., HostArray] = np.empty if is_small else host_empty
+
+    def allocate() -> tuple[Any, int]:
+        try:
+            array = make(shape, dtype)
+        except MemoryError as error:
+            raise OutOfMemoryError(str(error)) from None
+        return array, address_of(array)
+
+    return allocate
+
+
+def contiguous(array: HostArray, dtype: Any = None) -> HostArray:
+    """`array` itself, if it is in C order and of that type already."""
+    try:
+        return np.ascontiguousarray(array, dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(str(error)) from None
+
+
+class Scratch:
+    """Line buffers, kept from one launch to the next."""
+
+    MOST_KEPT = 1 << 26
+
+    def __init__(self) -> None:
+        self._size, self._memory = -1, Memory(0, None)
+
+    @staticmethod
+    def padded(size: int) -> int:
+        """The room for one thread's, such that prefetching does not reach into the next one's."""
+        return (size // CACHE_LINE + 4) * CACHE_LINE
+
+    def address(self, size: int) -> int:
+        if size > self._size:
+            # Zeroed, because stray subnormals in a margin would slow the arithmetic.
+            self._size, self._memory = size, zeroed(size)
+        address: int = self._memory.address
+        return address
+
+    def trim(self) -> None:
+        if self._size > self.MOST_KEPT:
+            self._size, self._memory = -1, Memory(0, None)

@@ -1,0 +1,208 @@
+"""The WebGPU back end: WGSL through `wgpu`, on Vulkan, Metal or Direct3D 12."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import struct
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import wgpu  # type: ignore[import-untyped]
+from wgpu.backends import wgpu_native  # type: ignore[import-untyped]
+
+from tilewise.errors import DeviceError, OutOfMemoryError
+from tilewise.runtime import cache
+from tilewise.runtime.device import (
+    Device,
+    Dispatch,
+    Generate,
+    HostArray,
+    Launch,
+    Memory,
+    Program,
+    Stream,
+)
+from tilewise.runtime.webgpu.memory import Storage
+from tilewise.runtime.webgpu.queue import Pipeline, Queue
+from tilewise.targets.wgsl import CUT_SHORT, WgslLimits, uniform_format
+
+_FEATURES = frozenset(("shader-f64", "shader-int64", "subgroup", "timestamp-query"))
+_BACK_ENDS = ("Metal", "Vulkan", "D3D12")
+
+
+def _cores(adapter: Any) -> int:
+    """Typical of its kind: WebGPU does not tell."""
+    return {"DiscreteGPU": 96, "CPU": 4}.get(adapter.info["adapter_type"], 16)
+
+
+def _shader_module(gpu: Any, text: str, trusted: bool) -> Any:
+    """A trusted one has no clamp on its indices and no counter in its loops."""
+    ffi, lib = wgpu_native.ffi, wgpu_native.lib
+    checked_calls = getattr(getattr(wgpu_native, "_api", None), "libf", None)
+    create = getattr(checked_calls, "wgpuDeviceCreateShaderModuleTrusted", None)
+    if not trusted or create is None:
+        return gpu.create_shader_module(code=text)
+    # wgpu has no Python spelling of this call.
+    encoded = ffi.new("char[]", text.encode())
+    code = {"data": encoded, "length": len(encoded) - 1}
+    source = ffi.new(
+        "WGPUShaderSourceWGSL *", {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": code}
+    )
+    chain = ffi.cast("WGPUChainedStruct *", source)
+    descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": chain})
+    return wgpu_native.GPUShaderModule("", create(gpu._internal, descriptor, 0), gpu)
+
+
+class _Program(Program):
+    def __init__(self, device: "WebGpuDevice", key: str, entry: str, generate: Generate) -> None:
+        self.device, self.key, self.entry, self.generate = device, key, entry, generate
+        self._pipelines: dict[tuple[tuple[int, ...], ...], Pipeline] = {}
+        self._source = self._print(device.limits)
+
+    def _print(self, limits: WgslLimits) -> bytes:
+        def print_it() -> bytes:
+            source = self.generate() if limits is self.device.limits else self.generate(limits)
+            return bytes([source.trusted]) + source.text.encode()
+
+        return cache.fetch(f"{limits}\n{self.key}", print_it)
+
+    def _pipeline(self, dispatch: Dispatch, pages: tuple[int, ...]) -> Pipeline:
+        key = pages, dispatch.scratch_lengths
+        if key in self._pipelines:
+            return self._pipelines[key]
+        device, stored = self.device, self._source
+        gpu, pool = device.queue.gpu, device.queue.pool
+        watched = CUT_SHORT.encode() in stored
+        if sum(pages) > (most := pool.most_bindings - watched):
+            raise OutOfMemoryError(
+                f"{device} binds {most} buffers of {pool.binding_bytes:,} bytes to a "
+                f"kernel, and this call needs {sum(pages)}; process its arrays in parts"
+            )
+        if sum(pages) > len(pages):
+            paged = dataclasses.replace(device.limits, pages=pages, page_bytes=pool.page_bytes)
+            stored = self._print(paged)
+            watched = CUT_SHORT.encode() in stored
+        writable = tuple(each.writable for each in dispatch.arrays.values())
+        kinds: list[dict[str, Any]] = [{"type": "uniform", "has_dynamic_offset": True}]
+        for written, count in zip(writable, pages, strict=True):
+            kinds += [{"type": "storage" if written else "read-only-storage"}] * count
+        entries = [
+            {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
+            for number, kind in enumerate(kinds)
+        ]
+        with device.queue.in_use():
+            layout = gpu.create_bind_group_layout(entries=entries)
+            layouts = [layout, device.queue.watch.layout] if watched else [layout]
+            stage = {
+                "module": _shader_module(gpu, stored[1:].decode(), trusted=bool(stored[0])),
+                "entry_point": self.entry,
+                "constants": {
+                    str(n): max(size, 1) for n, size in enumerate(dispatch.scratch_lengths)
+                },
+            }
+            pipeline = gpu.create_compute_pipeline(
+                layout=gpu.create_pipeline_layout(bind_group_layouts=layouts), compute=stage
+            )
+        return self._pipelines.setdefault(key, Pipeline(pipeline, layout, writable, watched))
+
+    def bind(self, dispatch: Dispatch) -> Launch:
+        pack, queue = struct.Struct(uniform_format(dispatch.parameters)).pack, self.device.queue
+        places = dispatch.arrays
+        leading = len(dispatch.parameters) - len(dispatch.fixed) - len(dispatch.groups)
+        numbers = [place for place in range(leading) if place not in places]
+        most = self.device.most_groups
+        pieces = [
+            (first, tuple(min(n - at, most) for n, at in zip(dispatch.groups, first, strict=True)))
+            for first in itertools.product(*(range(0, n, most) for n in dispatch.groups))
+        ]
+
+        def launch(stream: Stream, values: Sequence[Any]) -> None:
+            arrays = tuple([values[place] for place in places])
+            pipeline = self._pipeline(dispatch, tuple([len(each.pages) for each in arrays]))
+            own = [values[place] for place in numbers]
+            for first, groups in pieces:
+                queue.launch(pipeline, arrays, pack(*own, *dispatch.fixed, *first), groups)
+
+        return launch
+
+
+class WebGpuDevice(Device):
+    language = "wgsl"
+    limits: WgslLimits
+
+    def __init__(self, name: str, adapter: Any, features: Collection[str] = _FEATURES) -> None:
+        """It uses those of `features` that the adapter has."""
+        self.name, self.adapter = name, adapter
+        self.features = sorted(set(features) & set(adapter.features))
+        info, limits = adapter.info, adapter.limits
+        self.model = f"{info['device']}, through {info['backend_type']}"
+        self.is_software = info["adapter_type"] == "CPU"
+        self.most_groups: int = limits["max-compute-workgroups-per-dimension"]
+        has_int64 = "shader-int64" in self.features
+        self.limits = WgslLimits(
+            threadgroup_bytes=limits["max-compute-workgroup-storage-size"],
+            threads=min(
+                limits["max-compute-invocations-per-workgroup"],
+                limits["max-compute-workgroup-size-x"],
+            ),
+            simd_width=32,
+            cores=_cores(adapter),
+            has_float64=has_int64 and "shader-f64" in self.features,
+            has_simd_operations="subgroup" in self.features,
+            bindings=limits["max-storage-buffers-per-shader-stage"] - 1,  # one for `CUT_SHORT`
+            parameter_bytes=min(limits["max-uniform-buffer-binding-size"], 1 << 16),
+            has_int64=has_int64,
+            has_lane_stores=info["backend_type"] == "Vulkan",
+            has_fma=not self.is_software and info["backend_type"] != "D3D12",
+            most_iterations=65535 * info["device"].startswith("llvmpipe"),
+        )
+
+    @functools.cached_property
+    def queue(self) -> Queue:
+        try:
+            gpu = self.adapter.request_device_sync(required_features=self.features)
+            return Queue(gpu, cuts_loops=self.limits.most_iterations > 0)
+        except (RuntimeError, wgpu.GPUError) as error:
+            raise DeviceError(f"{self} ({self.model}) did not start: {error}") from None
+
+    def load(self, key: str, entry: str, generate: Generate) -> Program:
+        return _Program(self, key, entry, generate)
+
+    def allocate(self, size: int, stream: Stream = 0) -> Memory:
+        return self.queue.allocate(size)
+
+    def write(self, address: Storage, source: HostArray, stream: Stream = 0) -> None:
+        self.queue.write(address, source)
+
+    def read(self, address: Storage, target: HostArray, stream: Stream = 0) -> None:
+        self.queue.read(address, target)
+
+    def wait(self, stream: Stream = 0) -> None:
+        self.queue.wait()
+
+
+def _every_adapter() -> list[Any]:
+    # Mesa looks for a Wayland display, and complains on stderr if it is not told where.
+    headless = sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ
+    if headless:
+        os.environ["XDG_RUNTIME_DIR"] = os.devnull
+    try:
+        return list(wgpu.gpu.enumerate_adapters_sync())
+    finally:
+        if headless:
+            del os.environ["XDG_RUNTIME_DIR"]
+
+
+@functools.cache
+def adapters() -> list[Any]:
+    """The best first. A GPU that several APIs reach is listed under one of them."""
+    apis: dict[tuple[int, int], str] = {}
+    found = []
+    for api, adapter in itertools.product(_BACK_ENDS, _every_adapter()):
+        info = adapter.info
+        model = info["vendor_id"], info["device_id"]
+        if api == info["backend_type"] and api == apis.setdefault(model, api):
+            found.append(adapter)
+    return sorted(found, key=lambda each: -_cores(each))

@@ -1,0 +1,66 @@
+"""WebGPU buffers. An array too large for one binding lies in several, called its pages."""
+
+import collections
+from typing import Any, NamedTuple
+
+import wgpu  # type: ignore[import-untyped]
+
+from tilewise.errors import OutOfMemoryError
+from tilewise.ir.int_math import power_below, round_up
+from tilewise.targets.wgsl import VECTOR_BYTES
+
+_KEPT_IN_POOL = 1 << 29
+_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_MOST_BYTES = 1 << 34
+"""Kernels number an array's words with 32 bits."""
+
+
+class Storage(NamedTuple):
+    """What stands for an array's address."""
+
+    pages: tuple[Any, ...]
+    size: int
+
+
+class Pool:
+    """Reuses buffers: a new one is cleared on the device, and needs new bind groups.
+
+    One queue runs everything in order, so a buffer is free as soon as its array is dropped.
+    """
+
+    def __init__(self, gpu: Any) -> None:
+        self.gpu, limits = gpu, gpu.limits
+        self.binding_bytes = min(
+            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]
+        )
+        self.most_bindings: int = limits["max-storage-buffers-per-shader-stage"]
+        self.dropped: collections.deque[Storage] = collections.deque()
+        """Filled by finalizers, which may run in any thread at any time."""
+        self._free: list[Storage] = []
+
+    @property
+    def page_bytes(self) -> int:
+        return power_below(self.binding_bytes)
+
+    def take(self, size: int) -> Storage:
+        size = round_up(max(size, 1), VECTOR_BYTES)
+        for place in reversed(range(len(self._free))):
+            if self._free[place].size == size:
+                return self._free.pop(place)
+        page = size if size <= self.binding_bytes else self.page_bytes
+        if size > min(_MOST_BYTES, page * self.most_bindings):
+            raise OutOfMemoryError(f"an array of {size:,} bytes is more than this device can bind")
+        try:
+            sizes = (min(page, size - start) for start in range(0, size, page))
+            return Storage(tuple(self.gpu.create_buffer(size=n, usage=_USAGE) for n in sizes), size)
+        except wgpu.GPUError:
+            raise OutOfMemoryError(f"the device has no room for {size:,} more bytes") from None
+
+    def collect(self, most_bytes: int = _KEPT_IN_POOL) -> bool:
+        """Takes in what was dropped. Says whether that pushed any buffer out."""
+        while self.dropped:
+            self._free.append(self.dropped.popleft())
+        held, before = sum(each.size for each in self._free), len(self._free)
+        while held > most_bytes or len(self._free) > 256:
+            held -= self._free.pop(0).size
+        return len(self._free) < before

@@ -1,0 +1,247 @@
+"""A WebGPU device's one queue. Launches that come in a burst share a command buffer."""
+
+import atexit
+import contextlib
+import functools
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu  # type: ignore[import-untyped]
+
+from tilewise.errors import ArgumentError, DeviceError, OutOfMemoryError
+from tilewise.ir.int_math import round_up
+from tilewise.ir.loop_limits import overrun_error
+from tilewise.runtime.device import HostArray, Memory
+from tilewise.runtime.webgpu.memory import Pool, Storage
+from tilewise.targets.wgsl import OVERRAN
+
+_UNIFORM_BYTES = 1 << 20
+_UNIFORM_ALIGNMENT = 256
+_BURST_SECONDS = 0.002
+_COPY_BYTES = 1 << 26
+_MOST_BIND_GROUPS = 1024
+
+
+class Pipeline(NamedTuple):
+    pipeline: Any
+    layout: Any
+    writable: tuple[bool, ...]
+    """Of each array."""
+    is_watched: bool
+    """Whether its loops might be cut short."""
+
+
+class _LoopWatch:
+    """The word in which a kernel says that its loops were cut short."""
+
+    def __init__(self, gpu: Any) -> None:
+        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        self._queue, self._word = gpu.queue, gpu.create_buffer(size=4, usage=usage)
+        kind = {"binding": 0, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": "storage"}}
+        self.layout = gpu.create_bind_group_layout(entries=[kind])
+        entry = {"binding": 0, "resource": {"buffer": self._word}}
+        self.group = gpu.create_bind_group(layout=self.layout, entries=[entry])
+
+    def check(self) -> None:
+        """Waits for the kernels."""
+        if cause := self._queue.read_buffer(self._word)[0]:
+            self._queue.write_buffer(self._word, 0, bytes(4))
+            if cause == OVERRAN:
+                raise overrun_error()
+            raise DeviceError(
+                "Mesa's software driver (llvmpipe) ends a thread's loops after 65,535 iterations "
+                'in all, and this call needs more; use device="cpu" or a real GPU'
+            )
+
+
+class _Owner:
+    """Gives its storage back to the pool when it is dropped."""
+
+
+class Queue:
+    def __init__(self, gpu: Any, cuts_loops: bool) -> None:
+        """Unless the driver cuts loops, nothing waits just to learn whether they were whole."""
+        self.gpu, self.pool, self.cuts_loops = gpu, Pool(gpu), cuts_loops
+        self._is_in_doubt = False
+        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+        self._uniform_buffer = gpu.create_buffer(size=_UNIFORM_BYTES, usage=usage)
+        self._uniforms = bytearray()
+        self._pending: list[tuple[Pipeline, Any, int, tuple[int, ...]]] = []
+        self._bind_groups: dict[tuple[Pipeline, tuple[Storage, ...]], Any] = {}
+        self._next_submission = 0.0
+        self._lock, self._process = threading.Lock(), os.getpid()
+        atexit.register(self._drain)
+
+    @functools.cached_property
+    def watch(self) -> _LoopWatch:
+        return _LoopWatch(self.gpu)
+
+    def _drain(self) -> None:
+        """A driver may crash if the process ends under a running kernel."""
+        self._pending = []
+        with contextlib.suppress(DeviceError):
+            if not self._lock.locked():  # as it may stay, by a daemon thread
+                self.wait()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                'WebGPU cannot be used after a fork; start processes with the "spawn" method'
+            )
+        try:
+            with self._lock:
+                yield
+        except wgpu.GPUOutOfMemoryError as error:
+            raise OutOfMemoryError(f"the device ran out of memory: {error}") from None
+        except wgpu.GPUError as error:
+            raise DeviceError(f"WebGPU failed: {error}") from None
+
+    def allocate(self, size: int) -> Memory:
+        with self.in_use():
+            self._collect()
+            try:
+                storage = self.pool.take(size)
+            except OutOfMemoryError:
+                self.pool.collect(most_bytes=0)
+                self._bind_groups.clear()
+                self._finish()
+                storage = self.pool.take(size)
+        owner = _Owner()
+        weakref.finalize(owner, self._give_back, storage).atexit = False
+        return Memory(storage, owner)
+
+    def _give_back(self, storage: Storage) -> None:
+        """A finalizer, which may interrupt a thread that holds the lock."""
+        self.pool.dropped.append(storage)
+        if os.getpid() == self._process and self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
+
+    def _collect(self) -> None:
+        if self.pool.dropped and self.pool.collect():
+            self._bind_groups.clear()  # they would keep the buffers alive
+
+    def launch(
+        self,
+        pipeline: Pipeline,
+        arrays: tuple[Storage, ...],
+        uniforms: bytes,
+        groups: tuple[int, ...],
+    ) -> None:
+        with self.in_use():
+            if len(self._uniforms) + len(uniforms) > _UNIFORM_BYTES:
+                self._submit()
+            group = self._bind_groups.get((pipeline, arrays))
+            group = group or self._bind_group(pipeline, arrays, len(uniforms))
+            self._pending.append((pipeline, group, len(self._uniforms), groups))
+            self._uniforms += uniforms + bytes(-len(uniforms) % _UNIFORM_ALIGNMENT)
+            # A watched kernel goes at once, so that it is its own call that fails.
+            is_urgent = pipeline.is_watched and self.cuts_loops and self._next_submission < math.inf
+            if is_urgent or time.perf_counter() >= self._next_submission:
+                self._submit()
+
+    def _bind_group(self, pipeline: Pipeline, arrays: tuple[Storage, ...], size: int) -> Any:
+        if any(
+            w and arrays.count(each) > 1 for each, w in zip(arrays, pipeline.writable, strict=True)
+        ):
+            raise ArgumentError("on WebGPU, an array that a kernel writes can be passed only once")
+        buffers = [{"buffer": self._uniform_buffer, "size": size}]
+        buffers += [{"buffer": page} for each in arrays for page in each.pages]
+        entries = [{"binding": number, "resource": each} for number, each in enumerate(buffers)]
+        if len(self._bind_groups) >= _MOST_BIND_GROUPS:
+            self._bind_groups.clear()
+        group = self.gpu.create_bind_group(layout=pipeline.layout, entries=entries)
+        self._bind_groups[pipeline, arrays] = group
+        return group
+
+    def _submit(self, timestamps: Any = None) -> None:
+        pending, uniforms, self._pending, self._uniforms = (
+            self._pending,
+            self._uniforms,
+            [],
+            bytearray(),
+        )
+        if pending:
+            self.gpu.queue.write_buffer(self._uniform_buffer, 0, uniforms)
+            encoder = self.gpu.create_command_encoder()
+            commands = encoder.begin_compute_pass(timestamp_writes=timestamps)
+            for pipeline, group, offset, groups in pending:
+                commands.set_pipeline(pipeline.pipeline)
+                if pipeline.is_watched:
+                    commands.set_bind_group(1, self.watch.group)
+                commands.set_bind_group(0, group, [offset])
+                commands.dispatch_workgroups(*groups)
+            commands.end()
+            self.gpu.queue.submit([encoder.finish()])
+            self._next_submission = time.perf_counter() + _BURST_SECONDS
+            self._is_in_doubt |= any(pipeline.is_watched for pipeline, *_ in pending)
+            if self.cuts_loops:
+                self._check_loops()
+
+    def _check_loops(self) -> None:
+        if self._is_in_doubt:
+            self._is_in_doubt = False
+            self.watch.check()
+
+    @contextlib.contextmanager
+    def batch(self, timestamps: Any = None) -> Iterator[None]:
+        """Holds back the launches within for one pass, with these timestamp writes."""
+        with self.in_use():
+            self._submit()
+            self._next_submission = math.inf
+        try:
+            yield
+        finally:
+            with self.in_use():
+                self._next_submission = 0.0
+                self._submit(timestamps)
+
+    def _finish(self) -> None:
+        self._submit()
+        self.gpu.queue.submit([])  # copies are queued only with a submission
+        self.gpu.queue.on_submitted_work_done_sync()
+
+    def wait(self) -> None:
+        with self.in_use():
+            self._finish()
+            self._check_loops()
+
+    def _pieces(self, storage: Storage, array: HostArray) -> Iterator[tuple[Any, int, HostArray]]:
+        """Each a page, an offset in it, and the bytes of `array` that belong there."""
+        rest = array.reshape(-1).view(np.uint8)
+        for page in storage.pages:
+            own, rest = rest[: page.size], rest[page.size :]
+            for offset in range(0, len(own), _COPY_BYTES):
+                yield page, offset, own[offset : offset + _COPY_BYTES]
+
+    def write(self, storage: Storage, source: HostArray) -> None:
+        with self.in_use():
+            self._submit()  # a pending launch may still read what the buffer held before
+            for page, offset, piece in self._pieces(storage, source):
+                whole = len(piece) // 4 * 4
+                if whole:
+                    self.gpu.queue.write_buffer(page, offset, piece[:whole])
+                if whole < len(piece):
+                    self.gpu.queue.write_buffer(
+                        page, offset + whole, piece[whole:].tobytes().ljust(4, b"\0")
+                    )
+                if len(piece) == _COPY_BYTES:
+                    self._finish()  # frees the staging copy
+
+    def read(self, storage: Storage, target: HostArray) -> None:
+        with self.in_use():
+            self._submit()
+            self._check_loops()
+            for page, offset, piece in self._pieces(storage, target):
+                copied = self.gpu.queue.read_buffer(page, offset, round_up(len(piece), 4))
+                piece[:] = np.frombuffer(copied, np.uint8, len(piece))
+            self._next_submission = 0.0

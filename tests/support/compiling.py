@@ -1,0 +1,47 @@
+"""Calls that between them use all of the compiler, for targets that cannot be run here."""
+
+import numpy as np
+
+import tilewise as tw
+from tilewise.call.operands import Operands
+
+from tests.language import test_language, test_types
+from tests.ops import test_state
+from tests.support import reduction_examples
+
+
+def plan_for(limits, function, args, options):
+    operands = Operands(function.definition, *function.bind(args, options))
+    made = function.specialize(operands)
+    return made.plan(limits, operands.keywords.schedule)
+
+
+def awkward_names(float, threadIdx, größe: tw.Table, 速度):
+    int, __global__, min_nan, NULL = float[0, 1], threadIdx[1, 0], größe[1], 速度
+    exp = tw.exp(int * __global__) + min(min_nan, NULL)
+    return exp * exp
+
+
+GREY, COLOUR = np.zeros((1080, 1920), "f4"), np.zeros((1081, 1921, 3), "u1")
+_BYTES = np.zeros((64, 64), "u1")
+SAMPLES = {
+    "gaussian": (tw.gaussian, (GREY, 2), {}),
+    "gaussian of odd bytes": (tw.gaussian, (COLOUR, 2), {"mode": "wrap"}),
+    "gaussian of a volume": (tw.gaussian, (np.zeros((9, 9, 9), "f2"), 1), {"layout": "DHW"}),
+    "wide gaussian": (tw.gaussian, (GREY.astype("f8"), 100), {"mode": "constant"}),
+    "correlate": (tw.correlate, (GREY, np.ones((15, 15))), {"schedule": "staged"}),
+    "harris": (tw.harris, (GREY,), {}),
+    "sobel, transposed": (tw.sobel, (GREY.T.astype("i2"),), {"mode": "mirror"}),
+    "unsharp": (tw.unsharp, (GREY, 2), {}),
+    "awkward names": (tw.stencil(awkward_names), (GREY, GREY, np.ones(3), 1.0), {}),
+    "state": (test_state.TANGLED, (_BYTES, np.zeros((3, 2, 64, 64), "i4"), 9), {}),
+    "scan": (tw.scan, (np.zeros(1 << 22, "i4"),), {}),
+    "integral": (tw.integral, (GREY,), {"dtype": "f4"}),
+    "matmul": (tw.matmul, (GREY.T.astype("f2"), GREY), {}),
+    "iterate": (tw.fuse(lambda img: tw.iterate(tw.laplace, 40, img)), (GREY,), {}),
+    "large median": (tw.median, (GREY, 51), {}),
+    "tile sums": (reduction_examples.with_tiles, (GREY, 32, "sum"), {}),
+    "channel means": (tw.reduce, (COLOUR, "mean", (0, 1)), {}),
+    "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),
+    **{body.__name__: (tw.stencil(body), (_BYTES,), {}) for body in test_language.BODIES},
+}

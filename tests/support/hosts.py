@@ -1,0 +1,191 @@
+"""Hosts for exported source, which know only what the export tells them."""
+
+import functools
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import installed, msl
+
+_DAWN = Path(__file__).parents[1] / "dawn"
+_TEXEL_TYPES = {"unorm": "u", "uint": "u", "sint": "i", "float": "f"}
+
+
+def _arrays(exported, inputs, values):
+    """Each buffer's contents at the start. Those that are not inputs hold rubbish."""
+    arrays = {}
+    for buffer in exported.buffers:
+        shape = tuple(size(**values) for size in buffer.shape)
+        given = inputs.get(buffer.name, buffer.contents)
+        if given is None:
+            assert buffer.role != "input"
+            given = np.full(shape, 0 if buffer.is_zeroed else 77, buffer.dtype)
+        assert buffer.format or given.shape == shape
+        arrays[buffer.name] = np.array(given, buffer.dtype, order="C")
+    return arrays
+
+
+def _lengths(launch, values):
+    return [size(**values) for size, _ in launch.threadgroup_lengths]
+
+
+def run_metal(exported, inputs, **changed):
+    values, library = {**exported.parameters, **changed}, msl.library(str(exported))
+    arrays = _arrays(exported, inputs, values)
+    for launch, now in exported.in_order(**changed):
+        packed = exported.pack(**now) or b"\0"
+        x, y, z = (size(**values) for size in launch.groups)
+        addresses = [msl.address_of(packed), *(arrays[n].ctypes.data for n in launch.arguments)]
+        lengths = [size(**values) * kind.itemsize for size, kind in launch.threadgroup_lengths]
+        grid, group = (x * launch.threads, y, z), (launch.threads, 1, 1)
+        library.dispatch(launch.entry, addresses, grid, group, lengths)
+    return arrays
+
+
+def _texel_of(buffer):
+    """The type of a component, and how many there are."""
+    channels, bits, kind = re.fullmatch(r"(\D+)(\d+)(\D+)", buffer.format).groups()
+    return np.dtype(f"{_TEXEL_TYPES[kind]}{int(bits) // 8}"), len(channels)
+
+
+def _texture(gpu, buffer, array, shape):
+    *slices, height, width = shape
+    size, (dtype, count) = (width, height, *(slices or [1])), _texel_of(buffer)
+    usage = (
+        "COPY_DST|TEXTURE_BINDING"
+        if buffer.role == "input"
+        else "COPY_SRC|STORAGE_BINDING|RENDER_ATTACHMENT"
+    )
+    texture = gpu.create_texture(size=size, format=buffer.format, usage=usage)
+    if buffer.role == "input":
+        pixels, texels = array.reshape(*shape, -1), np.zeros((*shape, count), dtype)
+        texels[..., : pixels.shape[-1]] = pixels
+        layout = {"bytes_per_row": width * count * dtype.itemsize, "rows_per_image": height}
+        gpu.queue.write_texture({"texture": texture}, texels, layout, size)
+    return texture, texture.create_view(dimension="2d-array" if slices else "2d")
+
+
+def _read_texture(gpu, buffer, texture, shape):
+    dtype, count = _texel_of(buffer)
+    layout = {"bytes_per_row": shape[-1] * count * dtype.itemsize, "rows_per_image": shape[-2]}
+    data = gpu.queue.read_texture({"texture": texture}, layout, texture.size)
+    return np.frombuffer(data, dtype).reshape(*shape, count)
+
+
+def _stage(launch, values):
+    return {str(number): length for number, length in enumerate(_lengths(launch, values))}
+
+
+def _drawn(exported):
+    return [each for each in exported.buffers if each.role == "output" and each.format]
+
+
+class WgslHost:
+    """Holds an export's arrays and pipelines on the GPU, so that it can be run many times.
+
+    A texture is given with its slices first and components last, and comes back so.
+    """
+
+    def __init__(self, gpu, exported, inputs, changed=None, code=None, more_bindings=()):
+        self.gpu, self.exported = gpu, exported
+        self.values = values = {**exported.parameters, **(changed or {})}
+        self.arrays, self.held, self.bound = _arrays(exported, inputs, values), {}, {}
+        self.shapes = {b.name: tuple(size(**values) for size in b.shape) for b in exported.buffers}
+        for buffer in exported.buffers:
+            self._upload(buffer, buffer.name)
+        module = gpu.create_shader_module(code=code or str(exported))
+        pipeline_for = functools.cache(lambda launch: self._pipeline(module, launch))
+        self.passes = []
+        for launch, now in exported.in_order(**changed or {}):
+            pipeline = pipeline_for(launch)
+            entries = [*self._bindings(launch, exported.pack(**now)), *more_bindings]
+            group = gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+            self.passes.append((pipeline, group, [size(**values) for size in launch.groups or ()]))
+
+    def _upload(self, buffer, name):
+        array = self.arrays[name]
+        if buffer.format:
+            self.held[name], self.bound[name] = _texture(self.gpu, buffer, array, self.shapes[name])
+        else:
+            data = array.tobytes() + bytes(-array.nbytes % 4)
+            self.held[name] = self.gpu.create_buffer_with_data(data=data, usage="STORAGE|COPY_SRC")
+            self.bound[name] = {"buffer": self.held[name]}
+
+    def _pipeline(self, module, launch):
+        if launch.groups:
+            constants = _stage(launch, self.values)
+            stage = {"module": module, "entry_point": launch.entry, "constants": constants}
+            return self.gpu.create_compute_pipeline(layout="auto", compute=stage)
+        targets = [{"format": each.format} for each in _drawn(self.exported)]
+        return self.gpu.create_render_pipeline(
+            layout="auto",
+            vertex={"module": module},
+            fragment={"module": module, "targets": targets},
+        )
+
+    def _bindings(self, launch, packed):
+        if self.exported.packing:
+            uniforms = self.gpu.create_buffer_with_data(data=packed, usage="UNIFORM")
+            yield {"binding": 0, "resource": {"buffer": uniforms}}
+        drawn = [] if launch.groups else [each.name for each in _drawn(self.exported)]
+        for number, name in enumerate(launch.arguments, 1):
+            if name not in drawn:
+                yield {"binding": number, "resource": self.bound[name]}
+
+    def encode(self, encoder):
+        for pipeline, group, groups in self.passes:
+            if groups:
+                commands = encoder.begin_compute_pass()
+            else:
+                views = [self.bound[each.name] for each in _drawn(self.exported)]
+                views = [{"view": each, "load_op": "clear", "store_op": "store"} for each in views]
+                commands = encoder.begin_render_pass(color_attachments=views)
+            commands.set_pipeline(pipeline)
+            commands.set_bind_group(0, group)
+            if groups:
+                commands.dispatch_workgroups(*groups)
+            else:
+                commands.draw(3)
+            commands.end()
+
+    def run(self):
+        encoder, arrays = self.gpu.create_command_encoder(), dict(self.arrays)
+        self.encode(encoder)
+        self.gpu.queue.submit([encoder.finish()])
+        for buffer in (each for each in self.exported.buffers if "output" in each.role):
+            name, held, shape = buffer.name, self.held[buffer.name], self.shapes[buffer.name]
+            if buffer.format:
+                arrays[name] = _read_texture(self.gpu, buffer, held, shape)
+            else:
+                data = self.gpu.queue.read_buffer(held)
+                arrays[name] = np.frombuffer(data, buffer.dtype, arrays[name].size).reshape(shape)
+        return arrays
+
+
+def run_wgsl(exported, inputs, **changed):
+    return WgslHost(installed.webgpu().queue.gpu, exported, inputs, changed).run()
+
+
+class Dawn:
+    """One Node process, which validates shaders as a browser would."""
+
+    def __init__(self):
+        if not (shutil.which("node") and (_DAWN / "node_modules").exists()):
+            installed.missing("Node and Dawn: run `npm install` in tests/dawn")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(["node", _DAWN / "validate.js"], text=True, **pipes)
+
+    def complaint(self, exported, code=None):
+        compute = [
+            {"entryPoint": each.entry, "constants": _stage(each, exported.parameters)}
+            for each in exported.kernels
+            if each.groups
+        ]
+        render = [] if compute else [[{"format": each.format} for each in _drawn(exported)]]
+        request = {"code": code or str(exported), "compute": compute, "render": render}
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())

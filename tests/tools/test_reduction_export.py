@@ -1,0 +1,102 @@
+"""Exported reductions, run at other sizes than the example's."""
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+
+from tests.support import hosts, msl
+from tests.support.reduction_examples import (
+    assert_same,
+    busy_tiles,
+    edges,
+    numpy_tiles,
+    sparse_image,
+)
+
+RUN = {"wgsl": hosts.run_wgsl, "metal": hosts.run_metal}
+SIZES = ((70, 131), (1, 33))
+
+
+def spots(rng, shape):
+    return (rng.random(shape) < 0.001).astype("f4") * 900
+
+
+@pytest.mark.parametrize("language", RUN)
+def test_stencils_and_their_tiles_are_one_kernel(rng, language):
+    exported = tw.export(busy_tiles, np.zeros((8, 8), "f4"), 20.0, target=language)
+    assert len(exported.launches) == 1
+    for height, width in SIZES:
+        img = spots(rng, (height, width))
+        arrays = RUN[language](exported, {"img": img}, height=height, width=width)
+        assert_same(arrays["result"], busy_tiles(img, 20.0)[0])
+        assert_same(arrays["result1"], numpy_tiles(arrays["result"], (32, 32), "or"))
+
+
+@tw.fuse
+def statistics(img):
+    return img - img.mean((0, 1)), img.sum(1), tw.tile_reduce(img, (100, 3), "mean")
+
+
+@pytest.mark.parametrize("language", RUN)
+def test_sizes_follow_from_the_image_s(rng, language):
+    exported = tw.export(statistics, np.zeros((8, 8, 3), "u1"), target=language)
+    for height, width in (*SIZES, (210, 90)):
+        img = sparse_image(rng, (height, width, 3), "u1")
+        arrays = RUN[language](exported, {"img": img}, height=height, width=width)
+        outputs = (arrays[each.name] for each in exported.buffers if each.role == "output")
+        for result, expected in zip(outputs, statistics(img), strict=True):
+            assert_same(result, expected)
+
+
+def test_an_exported_sum_spreads_over_a_large_image():
+    exported = tw.export(tw.reduce, np.zeros((8, 8), "f4"), "sum", target="cuda")
+    assert exported.launches[0].groups[0](width=3840, height=2160) > 100
+
+
+def test_the_image_may_be_a_texture(dawn, rng):
+    exported = tw.export(
+        tw.tile_reduce, np.zeros((8, 8, 3), "u1"), (8, 5), "sum", target="wgsl", textures=True
+    )
+    assert [each.format for each in exported.buffers] == ["rgba8unorm", None]
+    assert not dawn.complaint(exported)
+    img = sparse_image(rng, (21, 47, 3), "u1")
+    result = hosts.run_wgsl(exported, {"img": img}, height=21, width=47)["result"]
+    assert_same(result, numpy_tiles(img, (8, 5), "sum"))
+
+
+@tw.fuse
+def flagged(img, level):
+    strength = edges(img)
+    return tw.tile_reduce(strength > level, (16, 24), "or"), strength
+
+
+def test_a_fragment_shader_ors_each_tile_as_it_draws(dawn, rng):
+    example = np.zeros((8, 8), "f4")
+    exported = tw.export(flagged, example, 20.0, target="wgsl", stage="fragment")
+    assert not dawn.complaint(exported)
+    for height, width in SIZES:
+        img = spots(rng, (height, width))
+        arrays = hosts.run_wgsl(exported, {"img": img}, height=height, width=width)
+        tiles, strength = flagged(img, 20.0)
+        assert_same(arrays["result"], tiles)
+        assert_same(arrays["result1"][..., 0], strength)
+    msl.check(str(tw.export(flagged, example, 20.0, target="metal", stage="fragment")))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("u1", (3,)), ("i2", ()), ("u4", ())])
+def test_a_fragment_shader_ors_integers(rng, dtype, channels):
+    example = np.zeros((8, 8, *channels), dtype)
+    exported = tw.export(tw.tile_reduce, example, (3, 5), "or", target="wgsl", stage="fragment")
+    img = sparse_image(rng, (21, 47, *channels), dtype)
+    result = hosts.run_wgsl(exported, {"img": img}, height=21, width=47)["result"]
+    assert_same(result, numpy_tiles(img, (3, 5), "or"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: tw.tile_reduce(x, 8, "sum"), lambda x: tw.tile_reduce(x, 8, "or") + 1],
+)
+def test_a_fragment_shader_can_do_no_more_than_or(function):
+    with pytest.raises(tw.ArgumentError, match='only take the "or"'):
+        tw.export(tw.fuse(function), np.zeros((8, 8), "u1"), target="wgsl", stage="fragment")
