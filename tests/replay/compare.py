@@ -48,6 +48,7 @@ def record(tree, folder, options):
             "REPLAY_SHARE": str(options.share),
         }
         run = subprocess.run(command, cwd=tree, env=os.environ | environment, stdout=log)
+    print((folder / "log").read_text().splitlines()[-1], f"({folder / 'log'})")
     if run.returncode > 1:
         sys.exit(f"the tests did not run; see {folder / 'log'}")
     (folder / "complete").touch()
@@ -130,13 +131,18 @@ def main():
     parser.add_argument("-k", default="", help="which tests to run, as pytest takes it")
     options = parser.parse_args()
     commit = git("rev-parse", "--verify", f"{options.base}^{{commit}}").decode().strip()
-    selection = hashlib.sha256(f"{options.share} {options.k}".encode()).hexdigest()[:8]
-    base = STORE / f"{commit[:12]}-{selection}"
-    own = STORE / f"{ROOT.name}-{selection}"
+    whole, part = (
+        STORE / f"{commit[:12]}-{hashlib.sha256(f'{options.share} {k}'.encode()).hexdigest()[:8]}"
+        for k in ("", options.k)
+    )
+    base, own = whole if (whole / "complete").exists() else part, STORE / f"tree-{ROOT.name}"
     if not (base / "complete").exists():
         record_commit(commit, base, options)
     record(ROOT, own, options)
-    return bool(report(read(base), read(own)))
+    old, new = read(base), read(own)
+    if base != part:
+        old = {test: old[test] for test in old.keys() & new.keys()}
+    return bool(report(old, new))
 
 
 if __name__ == "__main__":
