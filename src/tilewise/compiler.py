@@ -13,23 +13,23 @@ from tilewise.plan import choices
 from tilewise.plan.placements import Placement
 from tilewise.plan.planner import Planner
 from tilewise.plan.steps import Plan
+from tilewise.plan.target import Target
 from tilewise.plan.transpose import straighten_inputs
 from tilewise.schedule.schedules import Request
-from tilewise.targets.limits import Limits
 
 
 def plan(
     graph: Graph,
     arrays: Mapping[Image, Placement],
     shapes: Shapes,
-    limits: Limits,
+    target: Target,
     request: Request,
 ) -> Plan:
     def with_schedule(wanted: Request) -> Plan:
-        planner = Planner(graph, arrays, shapes.copy(), limits, wanted, plan_operation)
+        planner = Planner(graph, arrays, shapes.copy(), target, wanted, plan_operation)
         straighten_inputs(planner)
         return planner.plan()
 
     planned = with_schedule(request)
-    tuned = choices.tuned(planned.key) if request is None else None
+    tuned = choices.tuned(planned.key) if request is None and not target.is_export else None
     return with_schedule(tuned) if tuned else planned

@@ -25,6 +25,7 @@ from tilewise.language.tracing import ImageKind, Kind, Settings, StateKind, Trac
 from tilewise.ops.matmul.trace import NeedsMatrices
 from tilewise.plan.placements import Placement
 from tilewise.plan.steps import Plan
+from tilewise.plan.target import Target
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
@@ -79,7 +80,8 @@ class Specialization:
         return made
 
     def plan(self, limits: Limits, request: Request = None) -> Plan:
-        return compiler.plan(self.traced.graph, self.placements, self.shapes(), limits, request)
+        graph = self.traced.graph
+        return compiler.plan(graph, self.placements, self.shapes(), Target(limits), request)
 
     def shapes(self) -> Shapes:
         arrangement, sources = self.arrangement, self.traced.sources

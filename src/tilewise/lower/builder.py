@@ -2,13 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.build import Operand
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Comment, For, Forever, If, Let, Statement
+from tilewise.ir.kernel import Buffer, Comment, For, Forever, If, Let, Parameter, Statement
 from tilewise.lower.linearize import Rank, linearize
+
+
+class KernelBody(NamedTuple):
+    """What a lowering gives. Its launch supplies the kernel's name, parameters and threads."""
+
+    statements: list[Statement]
+    scratch: tuple[Buffer, ...] = ()
+    resident: int = 0
+    loads_ahead: bool = False
+    """Hints, as in `Kernel`."""
+    replaced: Mapping[Parameter, Parameter] = {}
+    """The parameters that it declares otherwise, such as a target that it writes atomically."""
 
 
 class Builder:

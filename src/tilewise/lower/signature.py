@@ -38,11 +38,15 @@ def buffer_for(table: Table) -> Buffer:
     return Buffer(table.name, stored_type(table.dtype), "device")
 
 
+Argument = Image | Table | Uniform | int
+"""What a launch gives a parameter. An `int` is the same in every call."""
+
+
 class Signature:
     """Parameters come in the order: addresses, numbers, tables by value, then sizes."""
 
     def __init__(self, group: Group, variant: Variant) -> None:
-        self.variant, self.index = variant, variant.index_type
+        self.group, self.variant, self.index = group, variant, variant.index_type
         self.sizes: dict[Expr, Callable[[Geometry], int]] = {}
         """The parameters that follow from the geometry alone."""
         self.rank = group.rank
@@ -99,24 +103,16 @@ class Signature:
             else zero,
         )
 
-    @property
-    def sources(self) -> dict[Parameter, Image | Table | Uniform]:
-        """The parameters that change from call to call, and where each one's value comes from."""
-        by_address = {b: table for table, b in self.tables.items() if not table.by_value}
-        by_value = {b: table for table, b in self.tables.items() if table.by_value}
+    def arguments(self, geometry: Geometry) -> dict[Parameter, Argument]:
+        """Each parameter, in order, and what a launch gives it."""
+        tables = self.tables.items()
         return {
             **{array.buffer: image for image, array in self.arrays.items()},
-            **by_address,  # type: ignore[dict-item]
+            **{buffer: table for table, buffer in tables if not table.by_value},
             **{variable: uniform for uniform, variable in self.numbers.items()},
-            **by_value,  # type: ignore[dict-item]
+            **{buffer: table for table, buffer in tables if table.by_value},
+            **{variable: value(geometry) for variable, value in self.sizes.items()},
         }
-
-    def sizes_for(self, geometry: Geometry) -> tuple[int, ...]:
-        return tuple(value(geometry) for value in self.sizes.values())
-
-    @property
-    def parameters(self) -> tuple[Parameter, ...]:
-        return (*self.sources, *self.sizes)
 
 
 def _batch_extent(axis: int, geometry: Geometry) -> int:

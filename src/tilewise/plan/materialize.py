@@ -158,9 +158,7 @@ class Reading:
             axis = expr.attr.number
             extent = self._shapes.like(expr.attr.like)[axis]
             if extent != self._grid[axis]:
-                uniform = Uniform("extent", expr.dtype, expr.bounds)
-                self._planner.numbers[uniform] = extent
-                return node("uniform", expr.dtype, attr=uniform)
+                return self._planner.number(Uniform("extent", expr.dtype, expr.bounds), extent)
         return expr
 
     def _read(self, read: Expr) -> Expr:
@@ -180,13 +178,14 @@ class Reading:
         """One pixel is read as a table, whose elements are the same for all lanes."""
         if array not in self._numbers:
             table = Table(array.name, array.dtype, (build.const(array.planes),), by_value=False)
-            self._numbers[array], self._planner.homes[table] = table, self._planner.homes[array]
+            self._numbers[array] = table
+            self._planner.keep_table_in(table, array)
         return self._numbers[array]
 
     def _fill(self, table: Table) -> None:
         planner, image = self._planner, table.image
         assert image is not None
-        if table in planner.homes:
+        if planner.has_home(table):
             return
         if 0 in self._shapes(image):
             raise ArgumentError(
@@ -194,11 +193,11 @@ class Reading:
             )
         array = planner.stored.get(image)
         if not (
-            array in planner.homes
+            planner.has_home(array)
             and array.dtype is table.dtype
             and self._is_packed(array, table.axes)
         ):
             grid = self._shapes.grid(image)
             array = planner.temporary(table.name, table.dtype, image.channels, grid, table.axes)
             planner.store([image], [array])
-        planner.homes[table] = planner.homes[array]
+        planner.keep_table_in(table, array)

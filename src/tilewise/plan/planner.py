@@ -1,28 +1,33 @@
 """Decides which arrays exist, and puts a graph's launches in order.
 
-It works backwards from the outputs. Stencils it plans itself. For an operation it calls
-`plan(planner, operation)` in the module of this package that the operation's `form` names.
+It works backwards from the outputs, and plans stencils itself. Each operation plans its own
+launches, through the planner's public methods.
 """
 
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Final
 
-from tilewise.dtypes import I32, DType
-from tilewise.ir.expr import Expr
+from tilewise.dtypes import DType
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import CHANNEL, Graph, Image, Operation, Shape, Table, Uniform, copy_of
+from tilewise.ir.kernel import Parameter
 from tilewise.ir.operations import new_counter
 from tilewise.ir.shapes import Shapes, changed
 from tilewise.ir.traverse import in_post_order, rewrite
-from tilewise.lower.signature import Signature
+from tilewise.lower.builder import KernelBody
+from tilewise.lower.signature import Argument
 from tilewise.plan.choices import Choice, Choices
 from tilewise.plan.materialize import Reading, Stored
 from tilewise.plan.merge_axes import SHORT_ROW, in_long_rows
 from tilewise.plan.placements import Placement, geometry_of, in_rows, packed
-from tilewise.plan.stencil import LastKernel, StencilStep, partition_of, step_for
+from tilewise.plan.stencil import LastKernel, StencilStep, partition_of, stencil_step
 from tilewise.plan.steps import Operand, Plan, Repeat, Step, Swaps, launches
+from tilewise.plan.target import Target, not_a_fragment
 from tilewise.schedule import gpu
 from tilewise.schedule.bindings import Room, arguments_in, usage_of_arrays
 from tilewise.schedule.fusion import storage_type
@@ -31,46 +36,44 @@ from tilewise.schedule.groups import Group, Sink
 from tilewise.schedule.needs import Needs, Part, operands_of, outside_loops
 from tilewise.schedule.schedules import KernelSchedule, Request, Schedule
 from tilewise.schedule.staging import turned
-from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
+from tilewise.targets.limits import CpuLimits, GpuLimits
 
 
 class Planner:
-    general = False
-    """Whether the plan must serve images of every size: its extents are then `Formula`s."""
-    textures = False
-    """Whether the call's images are textures, which only the kernels of stencils can read."""
-    fragment = False
-    """Whether the plan is one draw, whose pixels cannot wait for each other."""
-
     def __init__(
         self,
         graph: Graph,
         arrays: Mapping[Image, Placement],
         shapes: Shapes,
-        limits: Limits,
+        target: Target,
         request: Request,
         plan_operation: Callable[["Planner", Operation], None],
     ) -> None:
         """`arrays` are the graph's inputs and outputs."""
-        self.graph, self.shapes, self.limits, self.request = graph, shapes, limits, request
+        self.graph: Final = graph
+        self.shapes: Final = shapes
+        self.target: Final = target
+        self.limits: Final = target.limits
+        self.request: Final = request
+        self.room: Final = Room.of(target.limits)
+        self.inputs: Final = tuple(each for each in arrays if each not in graph.outputs)
         self._plan_operation = plan_operation
-        self.placements = dict(arrays)
+        self._placements = dict(arrays)
         """Of the arrays that a call has: its inputs, outputs and temporaries."""
-        self.homes: dict[Image | Table, Image] = {each: each for each in arrays}
+        self._homes: dict[Image | Table, Image] = {each: each for each in arrays}
         """Which of those holds each other array or table."""
-        self.views: dict[Image, Placement] = {}
+        self._views: dict[Image, Placement] = {}
         """Of the arrays that see their homes' memory in a way of their own."""
-        self.stored = Stored(shapes)
-        self.room = Room.of(limits)
-        self.temporaries: dict[Image, int] = {}
-        self.numbers: dict[Uniform, int] = {
+        self._stored = Stored(shapes)
+        self._temporaries: dict[Image, int] = {}
+        self._numbers: dict[Uniform, int] = {
             extent.attr: shapes(table.image)[axis]
             for table in graph.tables
             for extent, axis in zip(table.shape, table.axes, strict=True)
             if table.image and extent.op == "uniform"
         }
         self._given: dict[Uniform, Uniform] = {}
-        self.steps: list[Step | Repeat] = []
+        self._steps: list[Step | Repeat] = []
         self._pending: list[Image] = []
         self._running: list[Operation] = []
         self._needs = Needs()
@@ -80,26 +83,32 @@ class Planner:
         # An output whose channels have been reduced has no say in how the others are seen.
         seen = (p for i, p in arrays.items() if not (i.values and p.shape[CHANNEL] == 1))
         flat = [each.flattens(changed(each.shape, channels)) for each in seen]
-        self.interleave = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
+        self.interleave: Final = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
         pinned = Schedule(request) if isinstance(request, KernelSchedule) else request
         pinned = pinned if isinstance(pinned, Schedule) else Schedule()
-        if self.general:  # the other forms' alternatives are offered for one size
+        if self.target.is_export:  # the other forms' alternatives are offered for one size
             stencils = (each for each in pinned.kernels if isinstance(each, KernelSchedule))
             pinned = Schedule(*stencils, fused=pinned.fused)
-        self.choices = Choices(pinned)
+        self.choices: Final = Choices(pinned)
+
+    @property
+    def stored(self) -> Stored:
+        return self._stored
 
     def plan(self) -> Plan:
         effects = [each for each in self.graph.operations if each.has_effects]
         self.complete(self.graph.outputs, effects)
         schedule, choices = self.choices.schedule, tuple(self.choices.made)
         return Plan(
-            tuple(self.steps), self.temporaries, self.numbers, schedule, choices, self._key()
+            tuple(self._steps), self._temporaries, self._numbers, schedule, choices, self._key()
         )
 
     def _key(self) -> str:
-        others = [step.key for step, _ in launches(self.steps) if not isinstance(step, StencilStep)]
+        others = [
+            step.key for step, _ in launches(self._steps) if not isinstance(step, StencilStep)
+        ]
         if others:
-            values = sum(math.prod(map(int, each.shape)) for each in self.placements.values())
+            values = sum(math.prod(map(int, each.shape)) for each in self._placements.values())
             others.append(f"about 8**{values.bit_length() // 3} values")
         return "\n".join((str(self.limits), *(each.subject for each in self.choices.made), *others))
 
@@ -130,34 +139,48 @@ class Planner:
         """A new array, not cleared: in aligned rows, or else packed with `axes` in C order."""
         array = Image(name, dtype, channels)
         shape = grid if self.graph.alike else changed(grid, {CHANNEL: array.planes})
-        self.placements[array], length = (
+        self._placements[array], length = (
             in_rows(shape, self.graph.alike, self.interleave > 1)
             if axes is None
             else packed(shape, axes)
         )
-        self.temporaries[array], self.homes[array] = length, array
+        self._temporaries[array], self._homes[array] = length, array
         self.shapes.note(array, shape)
         return array
 
     def keep_in(self, array: Image, home: Image) -> None:
-        """From now on, steps that name `array` are given `home`."""
-        self.homes[array] = self.homes[home]
-        self.views.pop(array, None)
-        if home in self.views:
-            self.views[array] = self.views[home]
+        """Aliases `array` to `home`'s buffer."""
+        self._homes[array] = self._homes[home]
+        self._views.pop(array, None)
+        if home in self._views:
+            self._views[array] = self._views[home]
 
     def view(self, array: Image, home: Image, placement: Placement) -> None:
         """`keep_in`, with a shape and strides of its own from the same first element."""
-        self.homes[array], self.views[array] = self.homes[home], placement
+        self._homes[array], self._views[array] = self._homes[home], placement
         self.shapes.note(array, placement.shape)
+
+    def keep_table_in(self, table: Table, home: Image) -> None:
+        self._homes[table] = self._homes[home]
+
+    def has_home(self, array: Image | Table) -> bool:
+        return array in self._homes
+
+    def length_of(self, temporary: Image) -> int:
+        return self._temporaries[self._homes[temporary]]
+
+    def number(self, uniform: Uniform, value: int) -> Expr:
+        """An expression for a new uniform, whose value follows from the arrays' shapes."""
+        self._numbers[uniform] = value
+        return node("uniform", uniform.dtype, attr=uniform)
 
     def give(self, uniform: Uniform, number: int) -> None:
         """From now on, steps that name `uniform` are given `number`."""
         twin = dataclasses.replace(uniform)
-        self.numbers[twin], self._given = number, {**self._given, uniform: twin}
+        self._numbers[twin], self._given = number, {**self._given, uniform: twin}
 
     def placement(self, array: Image) -> Placement:
-        return self.views.get(array) or self.placements[self.homes[array]]
+        return self._views.get(array) or self._placements[self._homes[array]]
 
     def is_read(self, result: Image) -> bool:
         """Whether the outputs need it. One of an operation's results may not be."""
@@ -167,12 +190,9 @@ class Planner:
         self, arrays: Sequence[Image], grid: Shape, centred: Sequence[Image] = ()
     ) -> Geometry:
         placed = {each: self.placement(each) for each in arrays}
-        return geometry_of(grid, placed, self.interleave > 1, () if self.textures else centred)
-
-    def signature(self, group: Group, geometry: Geometry) -> Signature:
-        """An exported kernel has 32-bit indices, whatever the size of its example."""
-        variant = variant_of(group, geometry, isinstance(self.limits, GpuLimits))
-        return Signature(group, variant._replace(index_type=I32) if self.general else variant)
+        return geometry_of(
+            grid, placed, self.interleave > 1, () if self.target.textures else centred
+        )
 
     def place(self, result: Image) -> Image:
         """Gives an operation's result a home: the output that only copies it, if there is one."""
@@ -191,16 +211,29 @@ class Planner:
 
     # Launches.
 
+    def launch(
+        self,
+        name: str,
+        lowering: functools.partial[KernelBody],
+        arguments: Mapping[Parameter, Argument],
+        groups: tuple[int, int, int],
+        threads: int,
+        facts: Mapping[str, str] | None = None,
+    ) -> None:
+        """Appends a launch of the kernel that `lowering` gives. See `Step.of`."""
+        launch = name, lowering, arguments, groups, threads, self.limits
+        self.add(Step.of(*launch, facts=facts or {}))
+
     def add(self, step: Step) -> None:
         """Appends it, unless its grid is empty."""
 
         def home(source: Operand) -> Operand:
             if isinstance(source, Uniform):
                 return self._given.get(source, source)
-            return self.homes.get(source, source)
+            return self._homes.get(source, source)
 
         if 0 not in step.dispatch.groups:
-            self.steps.append(dataclasses.replace(step, sources=tuple(map(home, step.sources))))
+            self._steps.append(dataclasses.replace(step, sources=tuple(map(home, step.sources))))
 
     @contextlib.contextmanager
     def repeating(
@@ -208,19 +241,25 @@ class Planner:
     ) -> Iterator[tuple["Planner", Uniform]]:
         """Gives a planner for the body of a loop, and the number of the turn."""
         counter, body = counter or new_counter(), self.nested()
-        body.steps = []
+        body._steps = []
         yield body, counter
-        if count and body.steps:
-            self.steps.append(Repeat(count, counter, tuple(body.steps), swaps))
+        if count and body._steps:
+            self._steps.append(Repeat(count, counter, tuple(body._steps), swaps))
 
     def nested(self) -> "Planner":
         """One that adds to the same steps, and whose results this one does not come to know."""
         inner = copy.copy(self)
-        inner.homes, inner.views, inner._pending = dict(self.homes), dict(self.views), []
-        inner.stored, inner._prepared = self.stored.copy(), set(self._prepared)
+        inner._homes, inner._views, inner._pending = dict(self._homes), dict(self._views), []
+        inner._stored, inner._prepared = self.stored.copy(), set(self._prepared)
         return inner
 
-    def run(self, group: Group, grid: Shape, geometry: Geometry | None = None) -> None:
+    def run(
+        self,
+        group: Group,
+        grid: Shape,
+        geometry: Geometry | None = None,
+        facts: Mapping[str, str] | None = None,
+    ) -> None:
         """Launches a group of stencils whose targets have homes."""
         if 0 in grid:
             return
@@ -232,14 +271,16 @@ class Planner:
         wanted = pinned if isinstance(pinned, KernelSchedule | str) else None
         if on_its_side := turned(group):
             group, geometry = on_its_side, geometry.turned()
-        step = self.stencil_step(group, geometry, wanted)
+        if self.target.fragment and len(group.phases) > 1:
+            raise not_a_fragment(self.graph.name)
+        step = stencil_step(group, geometry, self.target, wanted)
         self.choices.made.append(Choice(problem, step.schedule, step.alternatives))
-        self.add(step)
+        self.add(dataclasses.replace(step, facts=facts) if facts else step)
 
     def _laid_out(self, group: Group, grid: Shape) -> tuple[Group, Geometry]:
         arrays = *group.inputs, *group.targets
         usual = self.geometry(arrays, grid, group.centred)
-        if self.general:
+        if self.target.is_export:
             return group, usual
         step = abs(usual.strides[arrays[-1]].column)
         is_scattered = isinstance(self.limits, CpuLimits) and step > self.limits.most_interleaved
@@ -255,11 +296,6 @@ class Planner:
             return dataclasses.replace(group, rank=2), usual.stacked()
         return group, usual
 
-    def stencil_step(
-        self, group: Group, geometry: Geometry, wanted: KernelSchedule | str | None
-    ) -> StencilStep:
-        return step_for(group, geometry, self.limits, wanted)
-
     # Computing images.
 
     def prepare(self, images: Sequence[Image]) -> None:
@@ -268,7 +304,7 @@ class Planner:
             return
 
         def waits_for(part: Part) -> Sequence[Part]:
-            is_done = isinstance(part, Image) and not part.values and part in self.homes
+            is_done = isinstance(part, Image) and not part.values and part in self._homes
             return () if is_done else operands_of(part)
 
         roots: list[Part] = [*images]
@@ -388,7 +424,7 @@ class Planner:
         return self._needs.after(parts, self._running)
 
     def _is_to_run(self, part: Part) -> bool:
-        return isinstance(part, Operation) and self.homes.keys().isdisjoint(part.results)
+        return isinstance(part, Operation) and self._homes.keys().isdisjoint(part.results)
 
     def _is_ready(self, image: Image, given: Image | None = None) -> bool:
         """Whether it needs no result of an operation that is being planned, but for `given`."""

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
-from tilewise.dtypes import I32, DType
+from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, Image, Shape, copy_of
 from tilewise.ir.shapes import changed
 from tilewise.ir.traverse import walk
 from tilewise.plan.planner import Planner
-from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.geometry import Geometry, Variant
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import stages_behind
-from tilewise.targets.limits import GpuLimits
 
 
 def is_placed(images: Iterable[Image]) -> bool:
@@ -48,9 +47,7 @@ def source_from(array: Image, like: Group) -> Group:
 
 def variant_for(planner: Planner, group: Group, geometry: Geometry) -> Variant:
     """An exported kernel assumes nothing of where its rows start."""
-    moves_words = isinstance(planner.limits, GpuLimits) and not planner.general
-    variant = variant_of(group, geometry, moves_words)
-    return variant._replace(index_type=I32) if planner.general else variant
+    return planner.target.variant(group, geometry, may_align=not planner.target.is_export)
 
 
 def line(planner: Planner, length: int) -> Shape:

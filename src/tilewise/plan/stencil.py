@@ -6,35 +6,44 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewise.errors import LimitError
+from tilewise.ir import build
 from tilewise.ir.graph import Graph
 from tilewise.ir.int_math import ceiling
 from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import stencil as gpu_stencil
-from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.signature import Signature
 from tilewise.plan import choices
 from tilewise.plan.steps import Step
+from tilewise.plan.target import Target, not_a_tile_or
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule import cpu, gpu
 from tilewise.schedule.bindings import Room
 from tilewise.schedule.fusion import Bounds, Partition, fuse
-from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.geometry import CHUNK, Form, Geometry, Variant, variant_of
 from tilewise.schedule.groups import Group, Sink
 from tilewise.schedule.halos import Halo
-from tilewise.schedule.reductions import cell_facts
+from tilewise.schedule.reductions import cell_facts, plainest
 from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule, KernelSchedule
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
+from tilewise.targets.verify import threadgroup_bytes
+
+_EXPORT_THREADS = 256
+_EXPORT_TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
+"""One value for each thread, or fewer if threadgroup memory is short."""
 
 
 @dataclass(frozen=True, eq=False)
 class StencilStep(Step):
-    group: Group
     schedule: KernelSchedule
     signature: Signature
     geometry: Geometry
-    alternatives: Callable[[], Sequence[KernelSchedule]]
+    alternatives: Callable[[], Sequence[KernelSchedule]] = tuple
     """Gives the other schedules worth trying, the most promising first."""
+
+    @property
+    def group(self) -> Group:
+        return self.signature.group
 
 
 class LastKernel(NamedTuple):
@@ -64,10 +73,26 @@ def partition_of(
     return fuse(graph, Bounds(widest, fits, room, last_room), outputs)
 
 
-def step_for(
+def stencil_step(
+    group: Group, geometry: Geometry, target: Target, wanted: KernelSchedule | str | None
+) -> StencilStep:
+    """Schedules a group, as `wanted` if that suits it."""
+    if not target.is_export:
+        return _fastest(group, geometry, target.limits, wanted)
+    if target.fragment and group.sink:
+        _check_tile_or(group)
+    assert isinstance(target.limits, GpuLimits)
+    if isinstance(wanted, GpuSchedule) and not target.textures:
+        step = _fastest(group, geometry, target.limits, wanted)
+        assert isinstance(step.schedule, GpuSchedule)
+        schedule = dataclasses.replace(step.schedule, folds_often=True)
+        return _on_a_gpu(step.group, geometry, target.limits, schedule, step.signature.variant)
+    return _most_readable(group, geometry, target, wanted == "staged")
+
+
+def _fastest(
     group: Group, geometry: Geometry, limits: Limits, wanted: KernelSchedule | str | None
 ) -> StencilStep:
-    """With the schedule `wanted` if that suits it."""
     if isinstance(limits, CpuLimits):
         return _on_the_cpu(cpu.prepare(group, geometry, limits), geometry, limits, wanted)
     problem = group, gpu.size_class(geometry), variant_of(group, geometry, True), limits
@@ -78,8 +103,47 @@ def step_for(
         schedule = choices.modelled(*problem, staging)
     group = gpu.prepare(group, schedule.stage_inputs, schedule.stage_outputs)
     schedule = dataclasses.replace(schedule, folds_often=group.folds_often(geometry.extents))
-    step = on_a_gpu(group, geometry, limits, schedule, variant_of(group, geometry, True))
+    step = _on_a_gpu(group, geometry, limits, schedule, variant_of(group, geometry, True))
     return dataclasses.replace(step, alternatives=functools.partial(gpu.varied, *problem))
+
+
+def _most_readable(group: Group, geometry: Geometry, target: Target, staged: bool) -> StencilStep:
+    """An export's default: a pixel to a thread, and nothing assumed of the image's size."""
+    limits = target.limits
+    assert isinstance(limits, GpuLimits)
+    staged = staged and not target.fragment and _can_stage(group, geometry, limits)
+    group = gpu.prepare(group, staged, False)
+    variant = target.variant(group, geometry)
+    forms = (Form(None if target.textures else f.step, False, f.period) for f in variant.forms)
+    variant = variant._replace(forms=tuple(forms))
+    blocks = (Block(1, 1),) * len(group.phases)
+    tiles = (Block(1, _EXPORT_THREADS),) * (group.rank == 1) + _EXPORT_TILES
+    if group.sink and not target.fragment:
+        tile, last = plainest(group.sink)
+        tiles, blocks = (tile,), (*blocks[1:], last)
+    for tile in (Block(1, 1),) if target.fragment else tiles:
+        threads = CHUNK if target.fragment else _EXPORT_THREADS  # a tile is whole chunks
+        schedule = GpuSchedule(threads, tile, blocks, staged, folds_often=True)
+        step = _on_a_gpu(group, geometry, limits, schedule, variant)
+        if threadgroup_bytes(step.lower()) <= limits.threadgroup_bytes:
+            return step
+    raise LimitError(f"{group.name} does not fit in the target's threadgroup memory")
+
+
+def _can_stage(group: Group, geometry: Geometry, limits: GpuLimits) -> bool:
+    schedule = _fastest(group, geometry, limits, "staged").schedule
+    if not (isinstance(schedule, GpuSchedule) and schedule.stage_inputs):
+        return False
+    return not group.sink or gpu.fits(gpu.prepare(group, True, False), geometry.interleave, limits)
+
+
+def _check_tile_or(group: Group) -> None:
+    """Anything after a fragment shader's OR but a change of type would wait for the whole tile."""
+    sink, dtype = group.sink, group.targets[-1].dtype
+    assert sink is not None
+    held = (build.cast(build.cast(each, dtype), dtype.arithmetic) for each in sink.totals)
+    if dtype.size > 4 or dtype.is_float or sink.finished not in (sink.totals, tuple(held)):
+        raise not_a_tile_or(group.name)
 
 
 def _facts(group: Group) -> dict[str, str]:
@@ -94,42 +158,28 @@ def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: obj
         schedule = cpu.choose(group, geometry, limits)
     signature = Signature(group, variant_of(group, geometry, wants_alignment=False))
     rows, tasks, threads = cpu.split_work(group, schedule, geometry, thread_count())
-    parameters = (*signature.parameters, cpu_stencil.STRIP_ROWS)
-    return StencilStep(
-        group.name,
-        f"{schedule!r}\n{signature.variant}\n{group.text}",
-        functools.partial(cpu_stencil.lower, group, schedule, signature, limits),
-        tuple(signature.sources.values()),
-        Dispatch(parameters, (*signature.sizes_for(geometry), rows), tasks, threads),
-        limits,
-        group,
-        schedule,
-        signature,
-        geometry,
-        alternatives,
+    lowering = functools.partial(cpu_stencil.lower, group, schedule, signature, limits)
+    arguments = {**signature.arguments(geometry), cpu_stencil.STRIP_ROWS: rows}
+    launch = group.name, lowering, arguments, tasks, threads, limits
+    return StencilStep.of(
+        *launch,
         facts=_facts(group),
+        schedule=schedule,
+        signature=signature,
+        geometry=geometry,
+        alternatives=alternatives,
     )
 
 
-def on_a_gpu(
+def _on_a_gpu(
     group: Group, geometry: Geometry, limits: GpuLimits, schedule: GpuSchedule, variant: Variant
 ) -> StencilStep:
     """`group` has been prepared for `schedule`."""
     signature = Signature(group, variant)
     rows, columns = schedule.tile
     grid = ceiling(geometry.row_length, columns), ceiling(geometry.height, rows), geometry.layers
-    parameters = (*signature.parameters, *FIRST_GROUP)
-    return StencilStep(
-        group.name,
-        f"{schedule!r}\n{variant}\n{group.text}",
-        functools.partial(gpu_stencil.lower, group, schedule, signature, limits),
-        tuple(signature.sources.values()),
-        Dispatch(parameters, signature.sizes_for(geometry), grid, schedule.threads),
-        limits,
-        group,
-        schedule,
-        signature,
-        geometry,
-        tuple,
-        facts=_facts(group),
+    lowering = functools.partial(gpu_stencil.lower, group, schedule, signature, limits)
+    launch = group.name, lowering, signature.arguments(geometry), grid, schedule.threads, limits
+    return StencilStep.of(
+        *launch, facts=_facts(group), schedule=schedule, signature=signature, geometry=geometry
     )

@@ -5,15 +5,20 @@ import importlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from tilewise.codegen.names import entry_name
 from tilewise.ir.graph import Image, Table, Uniform
-from tilewise.ir.kernel import Buffer, Kernel
+from tilewise.ir.kernel import Buffer, Kernel, Parameter
+from tilewise.lower.builder import KernelBody
+from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.signature import Argument
 from tilewise.plan.choices import Choice
+from tilewise.plan.launch_key import key_of
 from tilewise.runtime.device import Device, Dispatch, Launch, Program, Source
 from tilewise.runtime.memo import remember
 from tilewise.schedule.schedules import Schedule
-from tilewise.targets.limits import CpuLimits, Limits, starts_early
+from tilewise.targets.limits import CpuLimits, GpuLimits, Limits, starts_early
 from tilewise.targets.packing import scratch_offsets
 
 Operand = Image | Table | Uniform
@@ -40,8 +45,7 @@ class Step:
     """The kernel's."""
     key: str
     """Equal for steps that lower to the same kernel under the same limits."""
-    build: Callable[[], Kernel]
-    """Its parameters are `dispatch.parameters`, which on a GPU end with `FIRST_GROUP`."""
+    lower: Callable[[], Kernel]
     sources: tuple[Operand, ...]
     """What each of the leading parameters is given. `dispatch.fixed` holds the others."""
     dispatch: Dispatch
@@ -49,12 +53,40 @@ class Step:
     facts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """What `tw.explain` says of how it works."""
 
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        lowering: functools.partial[KernelBody],
+        arguments: Mapping[Parameter, Argument],
+        groups: tuple[int, int, int],
+        threads: int,
+        limits: Limits,
+        **fields: Any,
+    ) -> Self:
+        """Builds a launch, and derives its key. On the CPU, `threads` are the workers to wake.
+
+        The kernel takes the parameters in the order of `arguments`, but those with fixed values
+        last. A GPU kernel then takes `FIRST_GROUP`, which its device supplies.
+        """
+        sources = {p: each for p, each in arguments.items() if not isinstance(each, int)}
+        fixed = {p: each for p, each in arguments.items() if isinstance(each, int)}
+        on_a_gpu = isinstance(limits, GpuLimits)
+        parameters = (*sources, *fixed, *(FIRST_GROUP if on_a_gpu else ()))
+
+        def lower() -> Kernel:
+            body, scratch, resident, loads_ahead, replaced = lowering()
+            declared = tuple(replaced.get(each, each) for each in parameters)
+            shape = threads if on_a_gpu else 1, 1, 1
+            return Kernel(name, declared, scratch, shape, body, resident, loads_ahead)
+
+        dispatch = Dispatch(parameters, tuple(fixed.values()), groups, threads)
+        key = key_of(lowering)
+        return cls(name, key, lower, tuple(sources.values()), dispatch, limits, **fields)
+
     @property
     def identity(self) -> str:
         return f"{self.name} {self.limits}\n{self.key}"
-
-    def lower(self) -> Kernel:
-        return self.build()
 
     def source(self, language: str, limits: Limits | None = None) -> Source:
         return source_of(self.lower(), language, limits or self.limits)

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, CHANNEL, COLUMN, ROW, Image, Shape, copy_of
 from tilewise.ir.int_math import ceiling
+from tilewise.ir.operations import Integral, Iteration, Scan
 from tilewise.ir.shapes import changed
 from tilewise.lower.cpu import transpose
 from tilewise.lower.signature import Signature
 from tilewise.plan.placements import Placement, geometry_of
 from tilewise.plan.planner import Planner
-from tilewise.plan.steps import Step
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
 from tilewise.schedule.staging import rewritten
@@ -62,13 +61,13 @@ class Turning:
             placed[array] = Placement(self._turned(shape), self._turned(strides), skew)
         may_flatten &= planner.interleave > 1
         geometry = geometry_of(self.grid, placed, may_flatten)
-        return planner.signature(group, geometry), geometry
+        return Signature(group, planner.target.variant(group, geometry)), geometry
 
 
 SHORTEST_SIDE = 16
 """Below this, the order matters little."""
 _MOST_CHANNELS = 4
-_WANT_ROWS = frozenset(("scan", "integral", "iterate"))
+_WANT_ROWS = Scan, Integral, Iteration
 _PIXELS_WORTH_A_THREAD = 100_000
 
 
@@ -113,19 +112,17 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
     tasks = ceiling(geometry.width, transpose.TILE), ceiling(geometry.height, transpose.TILE)
     pixels = geometry.width * geometry.height * geometry.layers
     threads = min(thread_count(), 1 + pixels // _PIXELS_WORTH_A_THREAD)
-    sizes = signature.sizes_for(geometry)
-    dispatch = Dispatch(signature.parameters, sizes, (*tasks, geometry.layers), threads)
-    lower = functools.partial(transpose.lower, signature, read, written, steps, side)
-    key = f"{steps} {signature.variant}\n{group.text}"
-    planner.add(Step(group.name, key, lower, tuple(signature.sources.values()), dispatch, limits))
+    lowering = functools.partial(transpose.lower, signature, read, written, steps, side)
+    arguments = signature.arguments(geometry)
+    planner.launch(group.name, lowering, arguments, (*tasks, geometry.layers), threads)
 
 
 def straighten_inputs(planner: Planner) -> None:
     """On the CPU, copying a transposed view into rows is quicker than gathering from it."""
-    forms = {each.form for each in planner.graph.operations}
-    if not isinstance(planner.limits, CpuLimits) or not forms <= _WANT_ROWS:
+    wants_rows = all(isinstance(each, _WANT_ROWS) for each in planner.graph.operations)
+    if not (isinstance(planner.limits, CpuLimits) and wants_rows):
         return  # other operations choose their own order
-    for image in [each for each in planner.placements if each not in planner.graph.outputs]:
+    for image in planner.inputs:
         place = planner.placement(image)
         has_long_steps = abs(place.strides[COLUMN]) >= SHORTEST_SIDE
         is_turned = has_long_steps and _lies_in_runs(place, ROW, COLUMN)

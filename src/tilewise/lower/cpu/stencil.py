@@ -14,10 +14,10 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
 from tilewise.ir.int_math import round_up
-from tilewise.ir.kernel import Assign, Break, Buffer, If, Kernel, Prefetch, Statement, Store
+from tilewise.ir.kernel import Assign, Break, Buffer, If, Prefetch, Statement, Store
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.borders import fold, fold_element
-from tilewise.lower.builder import Builder, task_position
+from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.block import CpuBlock, RowTables
 from tilewise.lower.cpu.tables import Tables
 from tilewise.lower.cpu.tile_reduce import Cells, StepSink
@@ -41,7 +41,9 @@ class _Ring(NamedTuple):
     """Where in a row the tile's first column lies."""
 
 
-def lower(group: Group, schedule: CpuSchedule, signature: Signature, limits: CpuLimits) -> Kernel:
+def lower(
+    group: Group, schedule: CpuSchedule, signature: Signature, limits: CpuLimits
+) -> KernelBody:
     return Strip(group, schedule, signature, limits).kernel()
 
 
@@ -113,7 +115,7 @@ class Strip:
         start = build.add(build.mul(run, ring.pitch // stride), index)
         return build.add(start, whole - ring.origin // stride)
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelBody:
         builder, step, phases = self.builder, self.schedule.step, self.group.phases
         warm_up = round_up(max(margin.rows for margin in self.margins.values()), step)
         with builder.loop("y", build.sub(self.top, warm_up), self.bottom, step) as y:
@@ -129,10 +131,9 @@ class Strip:
                     self._step(phase, block, first, y)
                     if self.sink and phase is phases[-1]:
                         self.sink.take(first)
-        parameters = (*self.signature.parameters, STRIP_ROWS)
         scratch = (*self.scratch, *self.tabulated.buffers.values())
         body = self.tabulated.filling().body + builder.body
-        return Kernel(self.group.name, parameters, scratch, (1, 1, 1), body)
+        return KernelBody(body, scratch)
 
     def _step(self, phase: Phase, block: Block, first: Expr, y: Expr) -> None:
         """Computes `step` rows of `phase` from row `first` on."""

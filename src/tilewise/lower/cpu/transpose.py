@@ -3,9 +3,9 @@
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
-from tilewise.ir.kernel import Kernel, Store
+from tilewise.ir.kernel import Store
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder, task_position
+from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.shuffles import deinterleave, interleave
 from tilewise.lower.signature import Array, Signature
 
@@ -15,7 +15,7 @@ TILE = 128
 
 def lower(
     signature: Signature, source: Image, target: Image, steps: tuple[int, int], side: int
-) -> Kernel:
+) -> KernelBody:
     """`steps` are from pixel to pixel within each array's runs. No axis is shorter than `side`."""
     builder, planes = Builder(), source.planes
     across, down, number = task_position(signature.index)
@@ -53,4 +53,4 @@ def lower(
             stores += (Store(written.buffer, *each) for each in zip(places, runs, strict=True))
             there = build.add(there, written.row)
         builder.add(*stores)
-    return Kernel("transpose", signature.parameters, (), (1, 1, 1), builder.body)
+    return KernelBody(builder.body)

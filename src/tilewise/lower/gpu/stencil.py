@@ -7,16 +7,18 @@ the image use wide accesses and no border logic.
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.int_math import round_up
-from tilewise.ir.kernel import Barrier, Buffer, Kernel, Parameter
+from tilewise.ir.kernel import Barrier, Buffer, Parameter
+from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import simd, wide_access
 from tilewise.lower.gpu.block import GpuBlock, Site
 from tilewise.lower.gpu.halo import fill_border
 from tilewise.lower.gpu.tile_reduce import Cells, Flags
-from tilewise.lower.gpu.tiling import FIRST_GROUP, Tiling
+from tilewise.lower.gpu.tiling import Tiling
 from tilewise.lower.signature import Array, Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
@@ -26,10 +28,12 @@ from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.targets.limits import GpuLimits
 
 
-def lower(group: Group, schedule: GpuSchedule, signature: Signature, limits: GpuLimits) -> Kernel:
+def lower(
+    group: Group, schedule: GpuSchedule, signature: Signature, limits: GpuLimits
+) -> KernelBody:
     tiling = Tiling(group, schedule, signature, limits)
     builder, scratch = tiling.builder, tuple(tiling.tiles.values())
-    parameters: tuple[Parameter, ...] = *signature.parameters, *FIRST_GROUP
+    replaced: Mapping[Parameter, Parameter] = {}
     for phase in group.phases[len(tiling.inlined) :]:
         builder.comment(_describe(tiling, phase))
         if group.sink and phase is group.phases[-1]:
@@ -37,7 +41,7 @@ def lower(group: Group, schedule: GpuSchedule, signature: Signature, limits: Gpu
                 flags = Flags(tiling)
                 flags.begin()
                 _compute(tiling, phase, build.const(0), flags)
-                parameters = tuple(map(flags.end().get, parameters, parameters))
+                replaced = flags.end()
             else:
                 scratch += _reduce(tiling, phase)
             continue
@@ -46,7 +50,7 @@ def lower(group: Group, schedule: GpuSchedule, signature: Signature, limits: Gpu
         if phase is not group.phases[-1]:
             fill_border(tiling, phase)
             builder.add(Barrier())
-    return Kernel(group.name, parameters, scratch, (schedule.threads, 1, 1), builder.body)
+    return KernelBody(builder.body, scratch, replaced=replaced)
 
 
 def _reduce(tiling: Tiling, phase: Phase) -> tuple[Buffer, ...]:

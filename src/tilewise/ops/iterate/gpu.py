@@ -10,12 +10,12 @@ from tilewise.dtypes import I32, DType
 from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Access, Image
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Let
 from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import simd, wide_access
 from tilewise.lower.gpu.registers import read_with_border
-from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuDirect
 from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import Signature
@@ -36,13 +36,9 @@ SIZES = _STEPS, _TURNS, _MARGIN_ROWS, _MARGIN_COLUMNS = [
 """Those after the signature's sizes."""
 
 
-def parameters_of(signature: Signature) -> tuple[Buffer | Expr, ...]:
-    return (*signature.sources, *COUNTERS, *signature.sizes, *SIZES, *FIRST_GROUP)
-
-
 def lower(
     step: Resident, schedule: ResidentSchedule, signature: Signature, limits: GpuLimits
-) -> Kernel:
+) -> KernelBody:
     tile = _Tile(step, schedule, signature)
     tile.load()
     with tile.builder.when(tile.is_inside) as otherwise:
@@ -53,8 +49,7 @@ def lower(
             tile.take_steps(has_border=True)
     tile.store()
     body, more = simd.for_device(tile.builder.body, schedule.size, limits)
-    scratch = (*tile.edges.values(), *more)
-    return Kernel(step.group.name, parameters_of(signature), scratch, (schedule.size, 1, 1), body)
+    return KernelBody(body, (*tile.edges.values(), *more))
 
 
 class _Tile:

@@ -30,11 +30,8 @@ from tilewise.ops.iterate.schedule import (
 from tilewise.plan.materialize import Reading
 from tilewise.plan.planner import Planner
 from tilewise.plan.stencil import partition_of
-from tilewise.plan.steps import Step
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule import gpu
 from tilewise.schedule.bindings import argument_of
-from tilewise.schedule.geometry import variant_of
 from tilewise.schedule.gpu_model import Size
 from tilewise.schedule.groups import Group
 from tilewise.schedule.needs import results_read_by
@@ -61,8 +58,7 @@ def rounds_of(planner: Planner, operation: Iteration, count: int) -> Rounds | No
     planner.prepare(operation.updates)
     step = Reading(planner, grid).graph_of(operation.updates)
     step = dataclasses.replace(step, name=operation.name)
-    end = new_counter("turns")
-    planner.numbers[end] = count
+    end = planner.number(new_counter("turns"), count)
     turn = _value(operation.turn)
 
     def as_one(graph: Graph) -> Group | None:
@@ -72,14 +68,14 @@ def rounds_of(planner: Planner, operation: Iteration, count: int) -> Rounds | No
     def chained(steps: int) -> Group | None:
         first = build.add(_value(FIRST), build.mul(turn, steps))
         turns = [build.add(first, each) for each in range(steps)]
-        return as_one(unrolled(step, operation.state, turn, turns, _value(end)))
+        return as_one(unrolled(step, operation.state, turn, turns, end))
 
     if (single := chained(1)) is None:
         return None
     # Exported source is simple unless it is asked to be quick.
-    is_wanted = fused and (request == "staged" if planner.general else request != "direct")
+    is_wanted = fused and (request == "staged" if planner.target.is_export else request != "direct")
     if is_wanted and isinstance(planner.limits, GpuLimits):
-        group = as_one(unrolled(step, operation.state, turn, [gpu_iterate.TURN], _value(end)))
+        group = as_one(unrolled(step, operation.state, turn, [gpu_iterate.TURN], end))
         if group and (found := _resident(planner, operation, group, grid, count)):
             return found
     elif is_wanted:
@@ -112,11 +108,7 @@ def _is_on_one_grid(planner: Planner, operation: Iteration, grid: Shape) -> bool
 
 
 def _chained(group: Group, grid: Shape, planner: Planner, steps: int) -> None:
-    planner.run(group, grid)
-    facts = {"steps": f"{steps} a launch, through line buffers"}
-    step = planner.steps[-1]
-    assert isinstance(step, Step)
-    planner.steps[-1] = dataclasses.replace(step, facts=facts)
+    planner.run(group, grid, facts={"steps": f"{steps} a launch, through line buffers"})
 
 
 _Way = tuple[ResidentSchedule, Overlap] | None
@@ -144,7 +136,7 @@ def _resident(
     most = schedule_model.CONSTANTS.usual_steps if isinstance(count, Formula) else count
     way: _Way = None
     if best := schedule_model.choose(step, usual, limits, anyway):
-        exact = not planner.general
+        exact = not planner.target.is_export
         way = best, schedule_model.overlaps_for(step, best, most, size, limits, exact)[0]
     way = planner.choices.choose(
         "iterate",
@@ -165,26 +157,18 @@ def _resident(
         }
         geometry = planner.geometry((*group.inputs, *group.targets), grid)
         assert geometry.interleave == step.interleave
-        variant = variant_of(group, geometry, True)
-        if planner.general:
+        variant = planner.target.variant(group, geometry)
+        if planner.target.is_export:
             forms = tuple(form._replace(aligned=False) for form in variant.forms)
-            variant = variant._replace(index_type=I32, forms=forms)
+            variant = variant._replace(forms=forms)
         signature = Signature(group, variant)
         down, across = schedule.tiles(margin, geometry.height, geometry.row_length)
-        fixed = (*signature.sizes_for(geometry), steps, count, *margin)
-        parameters = gpu_iterate.parameters_of(signature)
-        state = [group.inputs.index(each) if each in group.inputs else None for each in step.state]
-        planner.add(
-            Step(
-                group.name,
-                f"{schedule}\n{variant}\nstate {state}\n{group.text}",
-                functools.partial(gpu_iterate.lower, step, schedule, signature, limits),
-                (*signature.sources.values(), operation.turn, FIRST),
-                Dispatch(parameters, fixed, (across, down, geometry.layers), schedule.size),
-                limits,
-                facts=facts,
-            )
-        )
+        arguments = signature.arguments(geometry)
+        arguments.update(zip(gpu_iterate.COUNTERS, (operation.turn, FIRST), strict=True))
+        arguments.update(zip(gpu_iterate.SIZES, (steps, count, *margin), strict=True))
+        lowering = functools.partial(gpu_iterate.lower, step, schedule, signature, limits)
+        groups = across, down, geometry.layers
+        planner.launch(group.name, lowering, arguments, groups, schedule.size, facts)
 
     return Rounds(overlap.steps, group.targets, launch)
 
@@ -201,7 +185,7 @@ def plan_iteration(planner: Planner, operation: Iteration) -> None:
     rounds = rounds_of(planner, operation, count)
     loop = _Loop(planner, operation, rounds, count)
     launches = ceiling(count, rounds.steps) if rounds else count
-    if rounds is None or planner.general:  # planned, and exported, only once
+    if rounds is None or planner.target.is_export:  # planned, and exported, only once
         loop.copy_in()
         loop.repeat(launches)
         _keep(planner, operation.results, loop.current)
@@ -273,7 +257,9 @@ class _Loop:
             _keep(body, self.rounds.targets, targets)
             steps, first = self.rounds.steps, self.done * self.rounds.steps
             body.give(FIRST, first)
-            self.rounds.launch(body, steps if body.general else min(steps, self.count - first))
+            self.rounds.launch(
+                body, steps if body.target.is_export else min(steps, self.count - first)
+            )
 
 
 def _keep(planner: Planner, images: Sequence[Image], homes: Sequence[Image]) -> None:

@@ -18,11 +18,11 @@ from typing import NamedTuple
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Barrier, Buffer, For, Kernel, Parameter, Store
+from tilewise.ir.kernel import Assign, Barrier, Buffer, For, Store
 from tilewise.ir.monoids import Element, built_in
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import Layer, enter_layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.partials import Partials, divided
 from tilewise.lower.gpu.tiling import group_position, thread_number
@@ -219,14 +219,8 @@ def _corner(builder: Builder, thread: Expr, tiles: Tiles) -> list[Expr]:
 
 
 def lower_tiles(
-    name: str,
-    operands: Sequence[Operand],
-    ending: Ending,
-    dtype: DType,
-    tiles: Tiles,
-    cut: Cut | None,
-    parameters: tuple[Parameter, ...],
-) -> Kernel:
+    operands: Sequence[Operand], ending: Ending, dtype: DType, tiles: Tiles, cut: Cut | None
+) -> KernelBody:
     builder, index = Builder(), ending.signature.index
     thread, (across, down, layer) = thread_number(builder, tiles.threads), group_position(index)
     origin = [
@@ -287,9 +281,8 @@ def lower_tiles(
             block = GpuDirect(ending.group, ending.signature, place, *at, Block(CHUNK, CHUNK))
             values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
             block.store(builder, ending.given(values))
-    scratch, threads = tuple(loader.buffer for loader in loaders), (tiles.threads, 1, 1)
-    resident = tiles.resident(dtype.size)
-    return Kernel(name, parameters, scratch, threads, builder.body, resident, loads_ahead=True)
+    scratch = tuple(loader.buffer for loader in loaders)
+    return KernelBody(builder.body, scratch, tiles.resident(dtype.size), loads_ahead=True)
 
 
 _DOTS_SIDE = 16
@@ -297,14 +290,8 @@ _DOTS_SIDE = 16
 
 
 def lower_dots(
-    name: str,
-    operands: Sequence[Operand],
-    ending: Ending,
-    dtype: DType,
-    tiles: Tiles,
-    cut: Cut | None,
-    parameters: tuple[Parameter, ...],
-) -> Kernel:
+    operands: Sequence[Operand], ending: Ending, dtype: DType, tiles: Tiles, cut: Cut | None
+) -> KernelBody:
     """A threadgroup to an output, whose threads share out the inner axis."""
     builder, index, threads = Builder(), ending.signature.index, tiles.threads
     thread, (x, y, layer) = thread_number(builder, threads), group_position(index)
@@ -329,17 +316,10 @@ def lower_dots(
     total = monoid.tree([(each,) for each in sums])
     partials.put(*build.floor_divmod(thread, row.columns), {(0, 0): total})
     partials.finish()
-    return Kernel(name, parameters, partials.scratch, (threads, 1, 1), builder.body)
+    return KernelBody(builder.body, partials.scratch)
 
 
-def lower_sum(
-    name: str,
-    partial: Buffer,
-    pieces: Expr,
-    layers: Expr,
-    ending: Ending,
-    parameters: tuple[Parameter, ...],
-) -> Kernel:
+def lower_sum(partial: Buffer, pieces: Expr, layers: Expr, ending: Ending) -> KernelBody:
     """Adds up the pieces' products, which are packed, with a thread for each output."""
     builder, signature, threads = Builder(), ending.signature, SUMMING_THREADS
     thread = build.cast(thread_number(builder, threads), signature.index)
@@ -354,4 +334,4 @@ def lower_sum(
         row, x = build.quot(number, signature.width), build.rem(number, signature.width)
         layer, y = build.quot(row, signature.height), build.rem(row, signature.height)
         ending.store_one(builder, layer, y, x, total)
-    return Kernel(name, parameters, (), (threads, 1, 1), builder.body)
+    return KernelBody(builder.body)

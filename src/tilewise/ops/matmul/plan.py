@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, I64
@@ -12,20 +12,15 @@ from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, ROW, Image, copy_of
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.kernel import Buffer, Kernel, Parameter
+from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.operations import Matrices, Product
-from tilewise.lower.gpu.tiling import FIRST_GROUP
-from tilewise.lower.signature import Signature
+from tilewise.lower.signature import Argument, Signature
 from tilewise.ops.matmul import cpu, gpu
-from tilewise.ops.matmul import gpu as products
-from tilewise.ops.matmul import gpu as tiled
 from tilewise.ops.matmul.schedule import DOTS, SUMMING_THREADS, Problem, Tiles, alternatives, choose
 from tilewise.plan import pointwise
 from tilewise.plan.merge_axes import geometry_from
 from tilewise.plan.placements import JointAxis
 from tilewise.plan.planner import Planner
-from tilewise.plan.steps import Operand, Step
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule.bindings import Room, usage_of_arrays
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Strides
@@ -57,7 +52,7 @@ def plan_product(planner: Planner, product: Product) -> None:
         planner.run(planner.tail(result, [build.const(0, result.dtype)]), grid)
         return
     largest = None
-    if result.dtype.is_integer and not planner.general:
+    if result.dtype.is_integer and not planner.target.is_export:
         values = (copy_of(each).values[0] for each in product.operands)
         largest = inner * math.prod(max(magnitude(value.bounds), 1) for value in values)
     if isinstance(planner.limits, GpuLimits):
@@ -144,7 +139,7 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
     inner = a.geometry.height if a.geometry.is_turned else a.geometry.width
     outputs, is_dense = Block(int(height), int(width)), b.geometry.is_turned > a.geometry.is_turned
     problem = Problem(outputs, int(inner), int(layers), dtype.size, is_dense)
-    tiles, pieces = choose(problem, limits, may_cut=not planner.general)
+    tiles, pieces = choose(problem, limits, may_cut=not planner.target.is_export)
     others = functools.partial(alternatives, tiles, pieces, problem, limits)
     tiles = planner.choices.choose("matmul", tiles, others, Tiles.in_words)
     span = ceiling(inner, pieces * tiles.slab) * tiles.slab
@@ -157,7 +152,7 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
         first = _Side(sink, Geometry((pieces * layers,), 1, height, width, 1, strides))
     signatures = _signatures(planner, (a, b, first))
     operands = [
-        products.Operand(
+        gpu.Operand(
             side.group,
             signature,
             side.geometry.is_turned == (side is a),
@@ -166,26 +161,21 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
         )
         for side, signature in zip((a, b), signatures, strict=False)
     ]
-    ending = products.Ending(first.group, signatures[2], first_variable)
+    ending = gpu.Ending(first.group, signatures[2], first_variable)
     sizes = {"layers": layers, "span": span} if pieces > 1 else {}
     counts = [build.variable(name, signatures[0].index) for name in sizes]
-    name, cut = planner.graph.name, products.Cut(*counts) if counts else None
+    name, cut = planner.graph.name, gpu.Cut(*counts) if counts else None
     facts = {
         "tile": f"{tiles.tile}{f', {tiles.block} for each thread' * (tiles != DOTS)}, in {dtype}",
         "inner axis": f"{pieces} piece(s), in slabs of {tiles.slab}",
     }
-    _launch(
-        planner,
-        f"{tiles} {dtype} {bool(cut)} {[each[2:] for each in operands]}",
-        functools.partial(
-            (gpu if tiles == DOTS else tiled).lower, name, operands, ending, dtype, tiles, cut
-        ),
-        [*zip((a, b, first), signatures, strict=True)],
-        dict(zip(counts, sizes.values(), strict=True)),
-        (ceiling(width, tiles.tile.columns), ceiling(height, tiles.tile.rows), layers * pieces),
-        tiles.threads,
-        facts,
-    )
+    arguments: dict[Parameter, Argument] = dict(zip(counts, sizes.values(), strict=True))
+    for side, signature in zip((a, b, first), signatures, strict=True):
+        arguments |= signature.arguments(side.geometry)
+    lower = gpu.lower_dots if tiles == DOTS else gpu.lower_tiles
+    lowering = functools.partial(lower, operands, ending, dtype, tiles, cut)
+    groups = ceiling(width, tiles.tile.columns), ceiling(height, tiles.tile.rows), layers * pieces
+    planner.launch(name, lowering, arguments, groups, tiles.threads, facts)
     if pieces > 1:
         _add_pieces(planner, partial, pieces, c, variable)
 
@@ -194,18 +184,17 @@ def _add_pieces(planner: Planner, partial: Image, pieces: int, c: _Side, variabl
     (signature,), geometry = _signatures(planner, [c]), c.geometry
     buffer = Buffer(partial.name, partial.dtype, "device")
     counts = build.variable("pieces", signature.index), build.variable("layers", signature.index)
-    ending = products.Ending(c.group, signature, variable)
+    ending = gpu.Ending(c.group, signature, variable)
     outputs = geometry.layers * geometry.height * geometry.width
-    _launch(
-        planner,
-        f"sum {partial.dtype}",
-        functools.partial(gpu.lower_sum, planner.graph.name, buffer, *counts, ending),
-        [(c, signature)],
-        dict(zip(counts, (pieces, geometry.layers), strict=True)),
+    arguments: dict[Parameter, Argument] = {buffer: partial}
+    arguments.update(zip(counts, (pieces, geometry.layers), strict=True))
+    planner.launch(
+        planner.graph.name,
+        functools.partial(gpu.lower_sum, buffer, *counts, ending),
+        arguments | signature.arguments(geometry),
         (ceiling(outputs, SUMMING_THREADS), 1, 1),
         SUMMING_THREADS,
         {"inner axis": f"adds up its {pieces} pieces"},
-        {buffer: partial},
     )
 
 
@@ -215,28 +204,3 @@ def _signatures(planner: Planner, sides: Sequence[_Side]) -> list[Signature]:
     index = I64 if any(each.index_type is I64 for each in variants) else I32
     pairs = zip(sides, variants, strict=True)
     return [Signature(side.group, variant._replace(index_type=index)) for side, variant in pairs]
-
-
-def _launch(
-    planner: Planner,
-    key: str,
-    lower: Callable[[tuple[Parameter, ...]], Kernel],
-    sides: Sequence[tuple[_Side, Signature]],
-    counts: Mapping[Expr, int],
-    groups: tuple[int, int, int],
-    threads: int,
-    facts: Mapping[str, str],
-    arrays: Mapping[Buffer, Image] | None = None,
-) -> None:
-    sources: dict[Parameter, Operand] = {**(arrays or {})}  # type: ignore[dict-item]
-    sizes = dict(counts)
-    for side, signature in sides:
-        sources |= signature.sources
-        sizes |= zip(signature.sizes, signature.sizes_for(side.geometry), strict=True)
-        key += f"\n{signature.variant}\n{side.group.text}"
-    parameters = (*sources, *sizes, *FIRST_GROUP)
-    dispatch = Dispatch(parameters, tuple(sizes.values()), groups, threads)
-    name, build_it = planner.graph.name, functools.partial(lower, parameters)
-    planner.add(
-        Step(name, key, build_it, tuple(sources.values()), dispatch, planner.limits, facts=facts)
-    )

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Kernel, Prefetch
+from tilewise.ir.kernel import Prefetch
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder, task_position
+from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.tile_reduce import Cells
 from tilewise.lower.pointwise import CpuDirect
 from tilewise.lower.signature import Signature
@@ -27,7 +27,9 @@ def sizes(signature: Signature) -> tuple[Expr, ...]:
     return tuple(build.variable(name, signature.index, bounds=bounds) for name in names)
 
 
-def lower(group: Group, signature: Signature, limits: CpuLimits, given: tuple[Expr, ...]) -> Kernel:
+def lower(
+    group: Group, signature: Signature, limits: CpuLimits, given: tuple[Expr, ...]
+) -> KernelBody:
     builder, sink = Builder(), group.sink
     assert sink is not None
     across, down, number = task_position(signature.index)
@@ -60,8 +62,7 @@ def lower(group: Group, signature: Signature, limits: CpuLimits, given: tuple[Ex
         return list(zip(*(block.known_inside() if inside else block).values(), strict=True))
 
     cells.take_whole(source, top, bottom)
-    parameters = *signature.parameters, *given
-    return Kernel(group.name, parameters, tuple(cells.lines), (1, 1, 1), builder.body)
+    return KernelBody(builder.body, tuple(cells.lines))
 
 
 def _prefetches(block: CpuDirect, rows: Expr | None) -> Iterator[Prefetch]:

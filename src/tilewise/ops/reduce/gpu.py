@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Kernel, Store
+from tilewise.ir.kernel import Store
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer, enter_layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import simd
 from tilewise.lower.gpu.partials import Partials, divided
-from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuDirect
 from tilewise.lower.reduce import Results, Totals, entering, real_pixels
 from tilewise.lower.signature import Signature
@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
 
 def lower(
     group: Group, signature: Signature, shares: Shares, limits: GpuLimits, sizes: Sizes
-) -> Kernel:
+) -> KernelBody:
     return _Lowering(group, signature, shares, limits, sizes).kernel()
 
 
@@ -73,7 +73,7 @@ class _Lowering:
         layer, number = build.floor_divmod(cell, in_a_layer)
         return enter_layer(self.builder, self.signature, layer), self.builder.let("number", number)
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelBody:
         builder, shares = self.builder, self.shares
         line, beside = divided(self.thread, shares.beside)
         own_cell, along = divided(line, shares.along)
@@ -96,9 +96,7 @@ class _Lowering:
         partials.put(row, across, {(0, at): each for at, each in enumerate(totals.elements)})
         partials.finish()
         body, more = simd.for_device(builder.body, shares.threads, self.limits)
-        parameters = *self.signature.parameters, *self.sizes, *FIRST_GROUP
-        scratch = *partials.scratch, *more
-        return Kernel(self.group.name, parameters, scratch, (shares.threads, 1, 1), body)
+        return KernelBody(body, (*partials.scratch, *more))
 
     def _accumulate(self, totals: Totals, cell: Expr, along: Expr, x: Expr) -> None:
         builder, shares, monoid, length = self.builder, self.shares, self.monoid, self.sizes.length

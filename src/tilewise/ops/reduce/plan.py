@@ -16,7 +16,7 @@ from tilewise.ir.shapes import changed
 from tilewise.ir.symbolic_int import Formula
 from tilewise.ir.traverse import walk
 from tilewise.ops.reduce.plan_epilogue import Ending
-from tilewise.ops.reduce.plan_pass import Pass, cpu_step, with_cell
+from tilewise.ops.reduce.plan_pass import Pass, launch_on_the_cpu, with_cell
 from tilewise.plan.merge_axes import for_vectors
 from tilewise.plan.placements import geometry_of
 from tilewise.plan.planner import Planner
@@ -100,7 +100,7 @@ class _Passes:
             finished=totals,
             interleave=self.planner.interleave,
             lanes=limits.sure_lanes if isinstance(limits, GpuLimits) else 1,
-            is_atomic=self.planner.fragment,
+            is_atomic=self.planner.target.fragment,
         )
 
     def _advance(self, group: Group, sink: Sink, cells: TileSizes, order: Sequence[int]) -> Group:
@@ -172,7 +172,7 @@ class _Passes:
         group = planner.group([*images, stage], grid, homes=homes, room=left, sink=sink)
         if is_kept:
             planner.stored.add(operand, homes[-1])
-        is_plain = len(group.outputs) == 1 and not planner.textures and group.is_pointwise
+        is_plain = len(group.outputs) == 1 and not planner.target.textures and group.is_pointwise
         if is_plain and not self._is_planar(group):
             return group
         return self._with_stencils(group, sink, is_plain)
@@ -186,7 +186,7 @@ class _Passes:
             a: n for a, n in self.operation.tiles.items() if n and n <= min(reductions.GPU_CELL)
         }
         rows, columns = (small.get(a, self.tiles[a]) if a in axes else 1 for a in (ROW, COLUMN))
-        if self.planner.fragment:
+        if self.planner.target.fragment:
             return Block(rows or _MOST_EXPORTED, columns or _MOST_EXPORTED)
         widest = self._sink(stage, reductions.GPU_CELL).monoid
         return reductions.cell_for(widest, rows, columns, self.planner.interleave, self.limits)
@@ -202,17 +202,17 @@ class _Passes:
         cells = {a: size for a, size in zip((ROW, COLUMN), cell, strict=True) if a in self.tiles}
         order = [*range(BATCH, len(grid)), DEPTH, ROW, COLUMN]
         order.insert(len(order) if planner.interleave > 1 else -3, CHANNEL)
-        group = self._advance(group, sink, self.tiles if planner.fragment else cells, order)
+        group = self._advance(group, sink, self.tiles if planner.target.fragment else cells, order)
         placed = {each: planner.placement(each) for each in (*group.inputs, *group.targets)}
         target = placed[group.targets[-1]]
         if target.shape[COLUMN] == 1:  # one column of results still lies as flattened rows do
             strides = changed(target.strides, {COLUMN: grid[CHANNEL]})
             placed[group.targets[-1]] = target._replace(strides=strides)
-        centred = () if planner.textures else group.centred
+        centred = () if planner.target.textures else group.centred
         geometry = geometry_of(grid, placed, planner.interleave > 1, centred)
         group = with_cell(group, cell, geometry)
         if is_plain and isinstance(self.limits, CpuLimits):
-            planner.add(cpu_step(group, geometry, cell, self.limits))
+            launch_on_the_cpu(planner, group, geometry, cell)
         else:
             planner.run(group, grid, geometry)
         return self._after(group)

@@ -39,9 +39,7 @@ class Ending:
         return self.planner.tail(self.result, self.variables)
 
     def _number(self, name: str, value: int) -> Expr:
-        uniform = Uniform(name, I32 if value <= I32.limits[1] else I64)
-        self.planner.numbers[uniform] = value
-        return node("uniform", uniform.dtype, attr=uniform)
+        return self.planner.number(Uniform(name, I32 if value <= I32.limits[1] else I64), value)
 
     def _count_by_position(self) -> Expr:
         """The pixels in the tile of the result's pixel."""

@@ -8,12 +8,10 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from tilewise.dtypes import I32
 from tilewise.ir.graph import CHANNEL, Image, Shape
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import TileSizes
 from tilewise.ir.symbolic_int import Formula
-from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.signature import Signature
 from tilewise.ops.reduce import cpu as cpu_reduction
 from tilewise.ops.reduce import gpu as gpu_reduction
@@ -21,9 +19,7 @@ from tilewise.plan.choices import Choices
 from tilewise.plan.merge_axes import SHORT_ROW
 from tilewise.plan.placements import Placement, axes_in, geometry_of, runs_of
 from tilewise.plan.planner import Planner
-from tilewise.plan.steps import Step
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule import cpu, reductions
 from tilewise.schedule.geometry import CHUNK, Geometry, variant_of
 from tilewise.schedule.groups import Group
@@ -45,25 +41,21 @@ def with_cell(group: Group, cell: Block, geometry: Geometry, is_bound: bool = Fa
     return dataclasses.replace(group, sink=sink)
 
 
-def cpu_step(
-    group: Group, geometry: Geometry, cell: Block, limits: CpuLimits, may_vary: bool = False
-) -> Step:
+def launch_on_the_cpu(
+    planner: Planner, group: Group, geometry: Geometry, cell: Block, may_vary: bool = False
+) -> None:
     """With `may_vary` the cell follows the image's size, and one kernel serves many."""
+    limits = planner.limits
+    assert isinstance(limits, CpuLimits)
     bound = reductions.cpu_bound(cell, geometry.interleave) if may_vary else None
     group = narrowed(with_cell(group, bound or cell, geometry, bound is not None))
     signature = Signature(group, variant_of(group, geometry, wants_alignment=False))
     task, tasks, threads = cpu.split_cells(group, cell, geometry, limits, thread_count())
     sizes = cpu_reduction.sizes(signature)
-    fixed = *signature.sizes_for(geometry), *task, *cell
-    return Step(
-        group.name,
-        f"reduction {signature.variant}\n{group.text}",
-        functools.partial(cpu_reduction.lower, group, signature, limits, sizes),
-        tuple(signature.sources.values()),
-        Dispatch((*signature.parameters, *sizes), fixed, tasks, threads),
-        limits,
-        facts=cell_facts(cell),
-    )
+    arguments = signature.arguments(geometry)
+    arguments.update(zip(sizes, (*task, *cell), strict=True))
+    lowering = functools.partial(cpu_reduction.lower, group, signature, limits, sizes)
+    planner.launch(group.name, lowering, arguments, tasks, threads, cell_facts(cell))
 
 
 def _shares(
@@ -96,14 +88,11 @@ def _is_general(geometry: Geometry) -> bool:
     return any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents))
 
 
-def gpu_step(
-    group: Group,
-    geometry: Geometry,
-    cell: Block,
-    downwards: bool,
-    limits: GpuLimits,
-    choices: Choices,
-) -> Step:
+def _launch_on_a_gpu(
+    planner: Planner, group: Group, geometry: Geometry, cell: Block, downwards: bool
+) -> None:
+    limits = planner.limits
+    assert isinstance(limits, GpuLimits)
     length, extent = (cell.rows, geometry.height) if downwards else (cell.columns, geometry.width)
     group = with_cell(group, Block(0, 0), geometry, is_bound=True)
     assert group.sink is not None
@@ -111,30 +100,20 @@ def gpu_step(
     others = functools.partial(
         reductions.other_shares, usual, group.sink.monoid, geometry.interleave, limits
     )
-    shares = choices.choose("reduce", usual, others, reductions.Shares.in_words)
-    variant = variant_of(group, geometry, True)
-    signature = Signature(
-        group, variant._replace(index_type=I32) if _is_general(geometry) else variant
-    )
-    sizes, in_a_layer = (
-        gpu_reduction.Sizes.of(signature),
-        ceiling(extent, length) if shares.is_cut else 1,
-    )
+    shares = planner.choices.choose("reduce", usual, others, reductions.Shares.in_words)
+    signature = Signature(group, planner.target.variant(group, geometry))
+    sizes = gpu_reduction.Sizes.of(signature)
+    in_a_layer = ceiling(extent, length) if shares.is_cut else 1
     cells = in_a_layer * geometry.layers
     groups = ceiling(cells, shares.cells)
     across = ceiling(geometry.row_length, shares.beside * shares.width)
-    fixed = *signature.sizes_for(geometry), length, in_a_layer, cells
+    arguments = signature.arguments(geometry)
+    arguments.update(zip(sizes, (length, in_a_layer, cells), strict=True))
     grid = (across, groups, 1) if downwards else (groups, 1, 1)
     sharing = f"{shares.along} thread(s) to a cell, {shares.width} value(s) to a load"
-    return Step(
-        group.name,
-        f"reduction {shares} {signature.variant}\n{group.text}",
-        functools.partial(gpu_reduction.lower, group, signature, shares, limits, sizes),
-        tuple(signature.sources.values()),
-        Dispatch((*signature.parameters, *sizes, *FIRST_GROUP), fixed, grid, shares.threads),
-        limits,
-        facts={**cell_facts(cell), "sharing": sharing},
-    )
+    facts = {**cell_facts(cell), "sharing": sharing}
+    lowering = functools.partial(gpu_reduction.lower, group, signature, shares, limits, sizes)
+    planner.launch(group.name, lowering, arguments, grid, shares.threads, facts)
 
 
 Axes = list[int]
@@ -231,7 +210,7 @@ class Pass:
         beside = inner if channels else self._last_joined(inner, target)
         outer = [axis for axis in self.kept if axis not in beside]
         lines = self._last_joined(outer, target)
-        is_tiled = self._lie_end_to_end(lines, channels, target, planner.general)
+        is_tiled = self._lie_end_to_end(lines, channels, target, planner.target.is_export)
         if is_tiled:
             outer, apart = outer[: -len(lines)], target.strides[lines[-1]]
             extent = extent * self._size(lines)
@@ -263,11 +242,11 @@ class Pass:
         cell = Block(1, self.length) if channels else Block(self.length, 1)
         group = dataclasses.replace(group, rank=1 if on_a_gpu and channels else 2)
         if not isinstance(limits, GpuLimits):
-            planner.add(cpu_step(group, geometry, cell, limits, may_vary=True))
+            launch_on_the_cpu(planner, group, geometry, cell, may_vary=True)
         elif is_tiled:  # a stencil's kernel gives each thread several cells
             planner.run(with_cell(group, cell, geometry), shape, geometry)
         else:
-            planner.add(gpu_step(group, geometry, cell, not channels, limits, planner.choices))
+            _launch_on_a_gpu(planner, group, geometry, cell, not channels)
 
     def _lie_end_to_end(self, lines: Axes, channels: int, target: Placement, general: bool) -> bool:
         """Whether the cells of `lines` are short, and are as the tiles of one long axis."""

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Assign, Buffer, Let, Parameter
+from tilewise.ir.kernel import Assign, Buffer, Let
 from tilewise.ir.monoids import Element, Monoid
 from tilewise.lower.blocks import Layer, enter_layer
 from tilewise.lower.builder import Builder
@@ -51,25 +51,23 @@ class Above(NamedTuple):
     layer_stride: Expr
 
 
-class ScanParameters:
-    def __init__(
-        self, signature: Signature, links: Buffer | None = None, above: Buffer | None = None
-    ) -> None:
-        def size(name: str) -> Expr:
+class ScanParameters(NamedTuple):
+    signature: Signature
+    division: Division
+    """With a variable in each field."""
+    links: Buffer | None
+    """The totals, the carries or the mailboxes, as the schedule's link needs."""
+    above: Above | None
+
+    @classmethod
+    def of(cls, signature: Signature, links: Buffer | None, above: Buffer | None) -> Self:
+        def size(name: str) -> Any:
             index = signature.index
             return build.variable(name, index, bounds=(1, index.limits[1] // 2))
 
-        self.signature, self.links = signature, links
-        """The totals, the carries or the mailboxes, as the schedule's link needs."""
-        self.division = Division(*map(size, Division._fields))  # type: ignore[arg-type]
-        self.above = Above(above, size("band_stride"), size("layer_stride")) if above else None
-
-    @property
-    def listed(self) -> tuple[Parameter, ...]:
-        above = self.above or (None,)
-        buffers = filter(None, (self.links, above[0]))
-        sizes = *self.signature.sizes, *self.division, *above[1:]
-        return (*self.signature.sources, *buffers, *sizes)  # type: ignore[arg-type]
+        division = Division(*map(size, Division._fields))
+        sums = Above(above, size("band_stride"), size("layer_stride")) if above else None
+        return cls(signature, division, links, sums)
 
 
 class ScanLowering:

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
+from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer
+from tilewise.lower.builder import KernelBody
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, ramp, shuffle
 from tilewise.lower.pointwise import CpuDirect, Planes
 from tilewise.lower.signature import Array
@@ -26,7 +27,7 @@ _PREFETCHED = 4096
 """How many bytes ahead."""
 
 
-def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> Kernel:
+def lower(flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> KernelBody:
     lowering = (_DownColumns if schedule.down else _AlongRows)(flow, schedule, parameters)
     builder, index = lowering.builder, parameters.signature.index
     task, piece = (node("builtin", index, attr=("group", axis)) for axis in range(2))
@@ -34,7 +35,7 @@ def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParamet
     end = build.minimum(build.add(first, lowering.share), lowering.chains)
     with builder.loop("chain", first, end) as chain:
         lowering.walk(piece, chain)
-    return Kernel(name, parameters.listed, lowering.scratch, (1, 1, 1), builder.body)
+    return KernelBody(builder.body, lowering.scratch)
 
 
 class _Lowering(ScanLowering):

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Let
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Let
 from tilewise.ir.monoids import Element
+from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import wide_access
-from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuDirect, Planes
 from tilewise.ops.scan.common import Flow, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.ops.scan.gpu_totals import Prefixes, look_back, take_ticket
@@ -23,12 +24,10 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
 
-def lower(name: str, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> Kernel:
+def lower(flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> KernelBody:
     lowering = _Lowering(flow, schedule, parameters)
     lowering.walk()
-    threads = schedule.along * schedule.side, 1, 1
-    listed = *parameters.listed, *FIRST_GROUP
-    return Kernel(name, listed, tuple(lowering.scratch), threads, lowering.builder.body)
+    return KernelBody(lowering.builder.body, tuple(lowering.scratch))
 
 
 class _Lowering(ScanLowering):

@@ -21,11 +21,8 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.monoids import Monoid, built_in
 from tilewise.ir.operations import Integral, Scan
-from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.signature import Signature
-from tilewise.ops.scan import cpu as cpu_scan
-from tilewise.ops.scan import gpu as gpu_scan
-from tilewise.ops.scan import gpu_totals
+from tilewise.ops.scan import cpu, gpu, gpu_totals
 from tilewise.ops.scan import schedule as schedules
 from tilewise.ops.scan.common import Flow, ScanParameters
 from tilewise.ops.scan.schedule import Choice, Problem, band_totals
@@ -42,9 +39,7 @@ from tilewise.plan.pointwise import (
     variables_for,
     variant_for,
 )
-from tilewise.plan.steps import Step
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
@@ -108,7 +103,7 @@ def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: i
         return Monoid(monoid.name, left, right, *as_numbers)
     if monoid.name == "sum" and monoid.dtype is F32 and on_the_cpu:  # memory is slower still
         return built_in("sum", F64, planes)
-    if monoid.name == "sum" and monoid.dtype.is_integer and not planner.general:
+    if monoid.name == "sum" and monoid.dtype.is_integer and not planner.target.is_export:
         fits = all(U32.holds((v.bounds[0], count * v.bounds[1])) for v in values)
         return built_in("sum", U32, planes) if fits else monoid
     return monoid
@@ -144,7 +139,7 @@ def choose(planner: Planner, flow: Flow, problem: Problem, is_small: bool = Fals
     limits = planner.limits
     if isinstance(limits, CpuLimits):
         return schedules.on_the_cpu(problem, limits, 1 if is_small else thread_count())
-    usual = schedules.on_a_gpu(problem, limits, planner.general, is_small)
+    usual = schedules.on_a_gpu(problem, limits, planner.target.is_export, is_small)
     others = functools.partial(
         schedules.gpu_alternatives, problem, usual, limits, flow.monoid.is_exact, is_small
     )
@@ -224,39 +219,33 @@ def _launch(
     on_the_cpu, link = isinstance(planner.limits, CpuLimits), schedule.link
     variant = variant_for(planner, flow.whole, geometry)
     arrays = [each for each in (links, above and above.array) if each]
-    if not planner.general and any(planner.temporaries[planner.homes[a]] >> 30 for a in arrays):
+    if not planner.target.is_export and any(planner.length_of(a) >> 30 for a in arrays):
         variant = variant._replace(index_type=I64)
     signature = Signature(flow.whole, variant)
     uses = {"writable": link != "carried", "atomic": link == "look back"}
-    parameters = ScanParameters(
+    parameters = ScanParameters.of(
         signature,
         Buffer(links.name, links.dtype, "device", **uses) if links else None,
         Buffer("above", above.array.dtype, "device", writable=on_the_cpu) if above else None,
     )
-    fixed = (*signature.sizes_for(geometry), *division, *(above[1:] if above else ()))
+    arguments = signature.arguments(geometry)
+    arguments.update(zip(parameters.division, division, strict=True))  # type: ignore[arg-type]
+    if links and parameters.links:
+        arguments[parameters.links] = links
+    if above and parameters.above:
+        arguments.update(zip(parameters.above, above, strict=True))
     if on_the_cpu:
-        listed, lower = parameters.listed, cpu_scan.lower
-        groups = ceiling(division.chains, division.share), division.pieces, 1
+        lower, groups = cpu.lower, (ceiling(division.chains, division.share), division.pieces, 1)
     else:
-        listed, lower = (*parameters.listed, *FIRST_GROUP), gpu_scan.lower
-        groups = ceiling(division.chains, schedule.side) * division.pieces, 1, 1
+        lower, groups = gpu.lower, (ceiling(division.chains, schedule.side) * division.pieces, 1, 1)
     name = flow.source.name + "_totals" * (link == "totals")
     way = "down columns" if schedule.down else "along rows"
     facts = {
         "scan": f"{way}{', laid end to end' * schedule.segmented}, in {flow.monoid.dtype}",
         "pieces": f"{division.pieces:,} of {division.span:,} positions; {_LINKS[link]}",
     }
-    planner.add(
-        Step(
-            name,
-            f"{schedule} {bool(above)}\n{variant}\n{flow.text}",
-            functools.partial(lower, name, flow, schedule, parameters),
-            (*signature.sources.values(), *arrays),
-            Dispatch(listed, fixed, groups, threads),
-            planner.limits,
-            facts=facts,
-        )
-    )
+    lowering = functools.partial(lower, flow, schedule, parameters)
+    planner.launch(name, lowering, arguments, groups, threads, facts)
 
 
 def plan_integral(planner: Planner, integral: Integral) -> None:
@@ -287,7 +276,7 @@ def _in_bands(planner: Planner, flow: Flow, grid: Shape) -> None:
     geometry = planner.geometry((*flow.whole.inputs, *flow.whole.targets), grid, flow.whole.inputs)
     problem = problem_of(planner, flow, Arranged(geometry, False))._replace(is_integral=True)
     main = choose(planner, flow, problem)
-    first = band_totals(problem, main, planner.limits, planner.general)
+    first = band_totals(problem, main, planner.limits, planner.target.is_export)
     pitch = first.division.across * first.division.breadth
     if main.division.across == 1 and not isinstance(planner.limits, GpuLimits):
         # The CPU clears the first band's sums itself.

@@ -2,10 +2,9 @@
 
 from tilewise.dtypes import I32
 from tilewise.ir import build
-from tilewise.ir.kernel import Kernel
 from tilewise.ir.operations import StateUpdate
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder, task_position
+from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.cpu.vectorize import in_lanes
 from tilewise.lower.signature import Signature
@@ -18,7 +17,7 @@ _AHEAD = 256
 TASK_ROWS = build.variable("task_rows", I32)
 
 
-def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -> Kernel:
+def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -> KernelBody:
     """Rows are at least `lanes` long."""
     builder, width = Builder(), signature.width
     across, down, number = task_position(signature.index)
@@ -44,4 +43,4 @@ def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -
             done = build.cast(build.sub(start, x), I32)
             body = in_lanes(body, x, builder.let("active", build.le(done, ramp(lanes))), own, ahead)
         builder.body += body
-    return Kernel(update.name, (*signature.parameters, TASK_ROWS), (), (1, 1, 1), builder.body)
+    return KernelBody(builder.body)

@@ -1,18 +1,17 @@
 """A stencil with state on a GPU: a thread to a pixel, so that each takes its own branches."""
 
 from tilewise.ir import build
-from tilewise.ir.kernel import Kernel
 from tilewise.ir.operations import StateUpdate
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.builder import Builder
-from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.builder import Builder, KernelBody
+from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.signature import Signature
 from tilewise.ops.state.common import pixel
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
 
-def lower(update: StateUpdate, group: Group, signature: Signature, tile: Block) -> Kernel:
+def lower(update: StateUpdate, group: Group, signature: Signature, tile: Block) -> KernelBody:
     builder, threads = Builder(), tile.rows * tile.columns
     across, down, number = group_position(signature.index)
     thread = thread_number(builder, threads)
@@ -22,5 +21,4 @@ def lower(update: StateUpdate, group: Group, signature: Signature, tile: Block) 
     layer = enter_layer(builder, signature, number)
     with builder.when(build.bit_and(build.lt(y, signature.height), build.lt(x, signature.width))):
         builder.body += pixel(update, group, signature, layer, y, x)
-    parameters = (*signature.parameters, *FIRST_GROUP)
-    return Kernel(update.name, parameters, (), (threads, 1, 1), builder.body)
+    return KernelBody(builder.body)

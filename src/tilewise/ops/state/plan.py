@@ -8,13 +8,11 @@ from tilewise.ir import routine
 from tilewise.ir.graph import copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import StateUpdate
-from tilewise.lower.gpu.tiling import FIRST_GROUP
+from tilewise.lower.signature import Signature
 from tilewise.ops.state import cpu as on_cpu
 from tilewise.ops.state import gpu as on_gpu
 from tilewise.plan.planner import Planner
-from tilewise.plan.steps import Step
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import GpuLimits
@@ -41,35 +39,27 @@ def plan_state_update(planner: Planner, update: StateUpdate) -> None:
     outputs = (*group.outputs, *(copy_of(each) for each in states if each not in targets))
     group = dataclasses.replace(group, outputs=outputs, targets=targets)
     geometry = planner.geometry((*group.inputs, *targets), grid)
-    signature = planner.signature(group, geometry)
-    sizes, width, height = signature.sizes_for(geometry), geometry.width, geometry.height
+    signature = Signature(group, planner.target.variant(group, geometry))
+    arguments, width, height = signature.arguments(geometry), geometry.width, geometry.height
     if isinstance(limits, GpuLimits):
-        schedule: Block | int
         usual, *others = _GPU_TILES if group.rank > 1 else _GPU_ROWS
         others = [each for each in others if math.prod(each) <= limits.threads]
-        schedule = tile = planner.choices.choose("state", usual, lambda: others, "tile {}".format)
+        tile = planner.choices.choose("state", usual, lambda: others, "tile {}".format)
         groups = ceiling(width, tile.columns), ceiling(height, tile.rows), geometry.layers
-        dispatch = Dispatch((*signature.parameters, *FIRST_GROUP), sizes, groups, math.prod(tile))
+        threads = math.prod(tile)
         lower = functools.partial(on_gpu.lower, update, group, signature, tile)
         facts = {"tile": f"{tile.rows} x {tile.columns} pixels, one to a thread"}
     else:
         one = limits.vector_bytes // 4
         widths = dict.fromkeys((min(_CPU_LANES, 4 * one), 2 * one, one, one // 2, 1))
         lanes, *narrower = (each for each in widths if each <= width)
-        schedule = lanes = planner.choices.choose(
-            "state", lanes, lambda: narrower[:-1], "{} lanes".format
-        )
+        lanes = planner.choices.choose("state", lanes, lambda: narrower[:-1], "{} lanes".format)
         rows = ceiling(_TASK_PIXELS, width)
         groups = max(width // on_cpu.TILE_WIDTH, 1), ceiling(height, rows), geometry.layers
         threads = min(thread_count(), ceiling(width * height * geometry.layers, _TASK_PIXELS))
-        dispatch = Dispatch(
-            (*signature.parameters, on_cpu.TASK_ROWS), (*sizes, rows), groups, threads
-        )
+        arguments[on_cpu.TASK_ROWS] = rows
         lower = functools.partial(on_cpu.lower, update, group, signature, lanes)
         facts = {"vector": f"{lanes} pixel(s), skipping the branches that none of them takes"}
     names = ", ".join(each.name for each in states)
     facts["state"] = f"{names}: {sum(each.planes for each in states)} values a pixel, in place"
-    order = [[*signature.arrays].index(each) for each in update.arrays.values()]
-    key = f"{schedule} {signature.variant} {order}\n{group.text}\n{update.text}"
-    sources = tuple(signature.sources.values())
-    planner.add(Step(update.name, key, lower, sources, dispatch, limits, facts=facts))
+    planner.launch(update.name, lower, arguments, groups, threads, facts)

@@ -11,7 +11,7 @@ from tilewise.dtypes import I32, I64, DType
 from tilewise.ir import build, graph, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image
-from tilewise.ir.kernel import Assign, Let, Parameter, Store
+from tilewise.ir.kernel import Assign, Let, Store
 from tilewise.ir.operations import Neighbour
 from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import enter_layer
@@ -97,10 +97,6 @@ class Recurrence:
     @property
     def text(self) -> str:
         return f"{self.carries} {self.reverse} {[*self.neighbours.values()]}\n{self.group.text}"
-
-
-def parameters_of(signature: Signature) -> tuple[Parameter, ...]:
-    return (*signature.sources, BAND, *signature.sizes, *SIZES)
 
 
 def settled(builder: Builder, values: Planes, names: Mapping[Expr, str]) -> Planes:

@@ -14,12 +14,12 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import ROW, Access, Image, Mode
 from tilewise.ir.int_math import round_up
-from tilewise.ir.kernel import Assign, Buffer, Kernel, Prefetch, Store
+from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
 from tilewise.lower.borders import fold, fold_rarely
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.pointwise import CpuDirect, DirectBlock, GpuDirect, Planes
 from tilewise.lower.signature import Signature
-from tilewise.ops.sweep.common import Band, Recurrence, Walk, parameters_of, settled
+from tilewise.ops.sweep.common import Band, Recurrence, Walk, settled
 from tilewise.ops.sweep.schedule import CPU_SPAN
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
@@ -44,7 +44,7 @@ class _Vector(CpuDirect):
         return self.padded(access, value, [build.within(y, 0, height)])
 
 
-def lower(recurrence: Recurrence, signature: Signature, lanes: int) -> Kernel:
+def lower(recurrence: Recurrence, signature: Signature, lanes: int) -> KernelBody:
     return _Lowering(recurrence, signature, lanes).kernel()
 
 
@@ -65,7 +65,7 @@ class _Lowering:
             for _ in range(edge.planes)
         ]
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelBody:
         builder, band, recurrence = self.builder, self.band, self.recurrence
         self._fill_outside()
         start, stop = self._columns(band.rows)
@@ -84,8 +84,7 @@ class _Lowering:
         ):
             place = build.add(line, block.x)
             builder.add(*block.stores([[kernel.load(e, place, block.lanes)] for e in self.lines]))
-        name, parameters = recurrence.group.name, parameters_of(self.signature)
-        return Kernel(name, parameters, tuple(self.lines), (1, 1, 1), builder.body)
+        return KernelBody(builder.body, tuple(self.lines))
 
     def _line(self, row: Expr | int) -> Expr:
         """Where column 0 would lie in the line that the band's `row` reads."""
@@ -218,9 +217,9 @@ class _Lowering:
 
 def lower_backtrack(
     signature: Signature, inputs: Sequence[Image], path: Image, reverse: bool
-) -> Kernel:
+) -> KernelBody:
     steps, *costs = inputs
     builder, zero = Builder(), build.const(0, signature.index)
     walk = Walk(builder, signature, node("builtin", signature.index, attr=("group", 2)), reverse)
     walk.follow(steps, walk.least(costs, zero, 1)[-1], zero, signature.height, path)
-    return Kernel("backtrack", signature.parameters, (), (1, 1, 1), builder.body)
+    return KernelBody(builder.body)

@@ -18,12 +18,12 @@ from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Kernel, Parameter, Store
-from tilewise.lower.builder import Builder
-from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Store
+from tilewise.lower.builder import Builder, KernelBody
+from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuDirect, Planes
 from tilewise.lower.signature import Signature
-from tilewise.ops.sweep.common import Band, Recurrence, Walk, parameters_of, settled
+from tilewise.ops.sweep.common import Band, Recurrence, Walk, settled
 from tilewise.ops.sweep.schedule import GPU_WALK_THREADS as THREADS
 from tilewise.ops.sweep.schedule import GpuSweep
 from tilewise.schedule.groups import Group
@@ -38,7 +38,7 @@ def loads_of(recurrence: Recurrence) -> list[Expr]:
     return [read for read in recurrence.body.phases[0].array_reads if not read.scopes]
 
 
-def lower(recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> Kernel:
+def lower(recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> KernelBody:
     return _Lowering(recurrence, signature, schedule).kernel()
 
 
@@ -80,7 +80,7 @@ class _Lowering:
         shape = Block(1, self.schedule.columns)
         return GpuDirect(group, self.signature, self.band.layer, y, self.x, shape)
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelBody:
         builder, band, recurrence = self.builder, self.band, self.recurrence
         ahead = self.schedule.rows_ahead
         self.outside = self._block(recurrence.outsides, band.row(0)).values()
@@ -120,9 +120,7 @@ class _Lowering:
                 self._assign(variables, values)
         builder.comment("Hand the last row on to the next band.")
         self._store(recurrence.edges, [(band.writes, held)])
-        parameters = (*parameters_of(self.signature), *FIRST_GROUP)
-        scratch, threads = tuple(self.shared.values()), (self.schedule.threads, 1, 1)
-        return Kernel(recurrence.group.name, parameters, scratch, threads, builder.body)
+        return KernelBody(builder.body, tuple(self.shared.values()))
 
     def _take_row(
         self, held: Planes, row: Expr, half: Expr, loads: list[Expr], inputs: Planes
@@ -222,11 +220,7 @@ class _Lowering:
                     builder.add(*block.stores(values))
 
 
-_HOP_ROWS = build.variable("hop_rows", I32, bounds=(1, I32.limits[1] // 2))
-
-
-def backtrack_parameters(signature: Signature) -> tuple[Parameter, ...]:
-    return (*signature.parameters, _HOP_ROWS, *FIRST_GROUP)
+HOP_ROWS = build.variable("hop_rows", I32, bounds=(1, I32.limits[1] // 2))
 
 
 def _begin(signature: Signature, reverse: bool) -> tuple[Walk, Expr, Expr]:
@@ -239,26 +233,28 @@ def _begin(signature: Signature, reverse: bool) -> tuple[Walk, Expr, Expr]:
     return Walk(builder, signature, layer, reverse), thread, number
 
 
-def lower_hops(signature: Signature, inputs: Sequence[Image], hops: Image, reverse: bool) -> Kernel:
+def lower_hops(
+    signature: Signature, inputs: Sequence[Image], hops: Image, reverse: bool
+) -> KernelBody:
     """For each band, where a path that enters it at each column leaves it."""
     (steps,) = inputs
     walk, _, x = _begin(signature, reverse)
-    builder, rows = walk.builder, build.cast(_HOP_ROWS, signature.index)
+    builder, rows = walk.builder, build.cast(HOP_ROWS, signature.index)
     band = builder.let("band", group_position(signature.index)[1])
     with builder.when(build.lt(x, signature.width)):
         column, start = builder.mutable("column", x), builder.let("start", build.mul(band, rows))
         walk.follow(steps, column, start, build.minimum(build.add(start, rows), signature.height))
         walk.store(hops, band, x, column)
-    return Kernel(
-        "backtrack_hops", backtrack_parameters(signature), (), (THREADS, 1, 1), builder.body
-    )
+    return KernelBody(builder.body)
 
 
-def lower_path(signature: Signature, inputs: Sequence[Image], path: Image, reverse: bool) -> Kernel:
+def lower_path(
+    signature: Signature, inputs: Sequence[Image], path: Image, reverse: bool
+) -> KernelBody:
     """A thread to a band."""
     steps, hops, *costs = inputs
     walk, thread, band = _begin(signature, reverse)
-    builder, rows = walk.builder, build.cast(_HOP_ROWS, signature.index)
+    builder, rows = walk.builder, build.cast(HOP_ROWS, signature.index)
     builder.comment("Find where the path ends.")
     best = walk.least(costs, build.cast(thread, signature.index), THREADS)
     shared = tuple(Buffer("least", each.dtype, "threadgroup", THREADS) for each in best)
@@ -278,6 +274,4 @@ def lower_path(signature: Signature, inputs: Sequence[Image], path: Image, rever
             builder.add(Assign(column, build.cast(walk.load(hops, hop, column), column.dtype)))
         stop = build.minimum(build.add(start, rows), signature.height)
         walk.follow(steps, column, start, stop, path)
-    return Kernel(
-        "backtrack", backtrack_parameters(signature), shared, (THREADS, 1, 1), builder.body
-    )
+    return KernelBody(builder.body, shared)

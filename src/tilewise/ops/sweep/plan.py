@@ -12,23 +12,17 @@ from tilewise.ir import graph
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import BATCH, CHANNEL, Access, Image, Shape, copy_of
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.kernel import Kernel
 from tilewise.ir.operations import Backtrack, Sweep
 from tilewise.ir.shapes import changed
 from tilewise.ir.traverse import walk
-from tilewise.lower.gpu.tiling import FIRST_GROUP
-from tilewise.ops.sweep import cpu as cpu_backtrack
-from tilewise.ops.sweep import cpu as cpu_sweep
-from tilewise.ops.sweep import gpu as gpu_backtrack
-from tilewise.ops.sweep import gpu as gpu_sweep
+from tilewise.lower.builder import KernelBody
+from tilewise.ops.sweep import cpu, gpu
 from tilewise.ops.sweep import schedule as schedules
-from tilewise.ops.sweep.common import Recurrence, parameters_of
+from tilewise.ops.sweep.common import BAND, SIZES, Recurrence
 from tilewise.ops.sweep.schedule import GPU_WALK_THREADS, hop_rows
 from tilewise.plan.planner import Planner
-from tilewise.plan.steps import Step
 from tilewise.plan.transpose import SHORTEST_SIDE, Turning, copy_across, laid_out
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.fusion import storage_type
@@ -156,21 +150,19 @@ def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
         recurrence = dataclasses.replace(recurrence, group=narrowed(recurrence.group))
     may_flatten = recurrence.reach.columns * planner.interleave <= schedules.widest_reach(limits)
     signature, geometry = turning.signature(recurrence.group, may_flatten)
-    reach, parameters = recurrence.reach.in_elements(geometry.interleave), parameters_of(signature)
-    lower: Callable[[], Kernel]
-    schedule: object
+    reach = recurrence.reach.in_elements(geometry.interleave)
     if isinstance(limits, CpuLimits):
         work = work_of(recurrence.body.phases[0])
         usual = schedules.cpu_lanes(geometry, reach, work, limits)
-        schedule = lanes = planner.choices.choose(
+        lanes = planner.choices.choose(
             "sweep", usual, lambda: [n for n in (16, 8, 4) if n < usual], "{} lanes".format
         )
         bands, threads = schedules.on_the_cpu(geometry, reach, work, thread_count())
-        lower = functools.partial(cpu_sweep.lower, recurrence, signature, lanes)
+        lower = functools.partial(cpu.lower, recurrence, signature, lanes)
         method = f"{lanes} values at a time"
     else:
         narrow = any(each.dtype.size < 4 for each in recurrence.group.targets)
-        layout = schedules.for_a_gpu(reach, len(gpu_sweep.loads_of(recurrence)), narrow)
+        layout = schedules.for_a_gpu(reach, len(gpu.loads_of(recurrence)), narrow)
         carried = sum(max(each.dtype.size, 4) * each.planes for each in recurrence.edges)
         layout, bands = planner.choices.choose(
             "sweep",
@@ -178,17 +170,15 @@ def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
             functools.partial(schedules.gpu_alternatives, geometry, reach, layout, carried, limits),
             schedules.gpu_in_words,
         )
-        schedule, threads = layout, layout.threads
-        lower = functools.partial(gpu_sweep.lower, recurrence, signature, layout)
-        parameters += FIRST_GROUP
+        threads = layout.threads
+        lower = functools.partial(gpu.lower, recurrence, signature, layout)
         method = f"{layout.columns} column(s) to a thread, loaded {layout.rows_ahead} rows ahead"
     tiles = ceiling(geometry.row_length, bands.tile), 1, geometry.layers
-    dispatch = Dispatch(parameters, (*signature.sizes_for(geometry), *bands), tiles, threads)
     facts = {"sweep": f"bands of up to {bands.rows:,} rows in tiles {bands.tile:,} wide; {method}"}
-    key = f"{schedule} {signature.variant}\n{recurrence.text}"
     with planner.repeating(ceiling(geometry.height, bands.rows)) as (body, band):
-        sources = (*signature.sources.values(), band)
-        body.add(Step(recurrence.group.name, key, lower, sources, dispatch, limits, facts=facts))
+        arguments = signature.arguments(geometry) | {BAND: band}
+        arguments.update(zip(SIZES, bands, strict=True))
+        body.launch(recurrence.group.name, lower, arguments, tiles, threads, facts)
 
 
 _STEPS_WORTH_A_THREAD = 20_000
@@ -206,31 +196,29 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
 
     def launch(
         name: str,
-        lower: Callable[..., Kernel],
+        lower: Callable[..., KernelBody],
         inputs: Sequence[Image],
         target: Image,
         groups: tuple[int, int],
     ) -> None:
         group = Group(name, max(planner.graph.rank, 2), tuple(map(copy_of, inputs)), (target,), {})
         signature, geometry = turning.signature(group)
-        sizes, tasks = signature.sizes_for(geometry), (*groups, geometry.layers)
+        arguments, threads = signature.arguments(geometry), GPU_WALK_THREADS
         if isinstance(limits, CpuLimits):
             worth = 1 + (height + width) * (geometry.layers - 1) // _STEPS_WORTH_A_THREAD
-            dispatch = Dispatch(signature.parameters, sizes, tasks, min(worth, thread_count()))
+            threads = min(worth, thread_count())
         else:
-            parameters = gpu_backtrack.backtrack_parameters(signature)
-            dispatch = Dispatch(parameters, (*sizes, rows), tasks, GPU_WALK_THREADS)
-        key = f"{reverse} {signature.variant}\n{group.text}"
-        build = functools.partial(lower, signature, inputs, target, reverse)
-        planner.add(Step(name, key, build, tuple(signature.sources.values()), dispatch, limits))
+            arguments[gpu.HOP_ROWS] = rows
+        lowering = functools.partial(lower, signature, inputs, target, reverse)
+        planner.launch(name, lowering, arguments, (*groups, geometry.layers), threads)
 
     if isinstance(limits, CpuLimits):
-        launch("backtrack", cpu_backtrack.lower_backtrack, (steps, *costs), path, (1, 1))
+        launch("backtrack", cpu.lower_backtrack, (steps, *costs), path, (1, 1))
         return
     others = rows // 2, 2 * rows, 4 * rows
     rows = planner.choices.choose("backtrack", rows, lambda: others, "hops of {} rows".format)
     bands = ceiling(height, rows)
     hops = planner.temporary("hops", I32, None, changed(grid, {along: bands}))
     tiles, walkers = ceiling(width, GPU_WALK_THREADS), ceiling(bands, GPU_WALK_THREADS)
-    launch("backtrack_hops", gpu_backtrack.lower_hops, (steps,), hops, (tiles, bands))
-    launch("backtrack", gpu_backtrack.lower_path, (steps, hops, *costs), path, (walkers, 1))
+    launch("backtrack_hops", gpu.lower_hops, (steps,), hops, (tiles, bands))
+    launch("backtrack", gpu.lower_path, (steps, hops, *costs), path, (walkers, 1))

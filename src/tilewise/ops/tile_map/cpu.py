@@ -8,11 +8,12 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Image
 from tilewise.ir.int_math import power_below
-from tilewise.ir.kernel import Buffer, For, Kernel, Let
+from tilewise.ir.kernel import Buffer, For, Let
 from tilewise.ir.operations import TileMap
 from tilewise.ir.passes.tidy import tidy, with_wide_scopes
 from tilewise.ir.routine import Element, Step, Update
 from tilewise.ir.statements import Block
+from tilewise.lower.builder import KernelBody
 from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.cpu.vectorize import in_lanes, suits_lanes
 from tilewise.lower.signature import Signature, stored_type
@@ -21,11 +22,11 @@ from tilewise.ops.tile_map.common import TileLowering
 _FEWEST_LANES = 4
 
 
-def lower(operation: TileMap, source: Image, signature: Signature, lanes: int) -> Kernel:
+def lower(operation: TileMap, source: Image, signature: Signature, lanes: int) -> KernelBody:
     lowering = _Lowering(operation, source, signature, lanes)
     lowering.tile(node("builtin", signature.index, attr=("group", 0)))
     scratch, body = tuple(lowering.buffers.values()), with_wide_scopes(lowering.builder.body)
-    return Kernel(operation.name, signature.parameters, scratch, (1, 1, 1), body)
+    return KernelBody(body, scratch)
 
 
 class _Lowering(TileLowering):

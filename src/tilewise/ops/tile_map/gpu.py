@@ -1,37 +1,42 @@
 """`tw.map_tiles` on a GPU: a threadgroup to a tile, with a barrier after each parallel loop."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from tilewise.dtypes import F32, I32, DType
 from tilewise.ir import build, kernel, routine
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
-from tilewise.ir.kernel import Atomic, Barrier, Buffer, Kernel, Let, Store
+from tilewise.ir.kernel import Atomic, Barrier, Buffer, Let, Store
 from tilewise.ir.operations import TileMap
 from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import Array, Element, Step, Update
-from tilewise.lower.gpu.tiling import FIRST_GROUP, group_position, thread_number
+from tilewise.lower.builder import KernelBody
+from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.ops.tile_map.common import TileLowering
 from tilewise.ops.tile_map.schedule import layout_of
 from tilewise.targets.limits import GpuLimits
 
 
+@dataclass(eq=False)
 class GpuTiles(TileLowering):
-    def __init__(
-        self,
-        operation: TileMap,
-        source: Image,
-        signature: Signature,
-        limits: GpuLimits,
-        threads: int,
-    ) -> None:
-        super().__init__(operation, source, signature)
+    """The planner reads its layout and parameters before it is lowered."""
+
+    operation: TileMap
+    source: Image
+    signature: Signature
+    limits: GpuLimits
+    threads: int
+
+    def __post_init__(self) -> None:
+        operation, signature, limits = self.operation, self.signature, self.limits
+        super().__init__(operation, self.source, signature)
         updates = (each for each in routine.steps(operation.body) if isinstance(each, Update))
         self.layout = layout_of(self.lifetimes, {each.element.array for each in updates}, limits)
-        self.threads = threads
         self.buffers = {
             pool: Buffer("spilled", pool.dtype, "device", 0, True, pool.is_atomic)
             if pool.is_spilled
@@ -41,15 +46,14 @@ class GpuTiles(TileLowering):
         self.spilled = {pool: each for pool, each in self.buffers.items() if pool.is_spilled}
         turn = build.variable("turn", I32)
         tiles, groups = (build.variable(name, signature.index) for name in ("tiles", "groups"))
-        self._round = turn, tiles, groups
+        self.counts = turn, tiles, groups
         """Which launch this is, of those that take `groups` tiles each."""
-        leading = (*self.spilled.values(), *signature.sources, turn)
-        self.parameters = (*leading, *signature.sizes, tiles, groups, *FIRST_GROUP)
         self._slots: dict[DType, Buffer] = {}
         self._starts: dict[Array, Expr] = {}
         self._is_parallel = False
 
-    def lower(self) -> Kernel:
+    @functools.cached_property
+    def body(self) -> KernelBody:
         builder, group = self.builder, group_position(self.signature.index)[0]
         self._thread = thread_number(builder, self.threads)
         group = builder.let("group", group)
@@ -57,15 +61,14 @@ class GpuTiles(TileLowering):
             own = build.mul(build.cast(group, I32), self.layout.lengths[pool] * pool.is_spilled)
             self._starts[array] = build.variable(array.name or "array", I32)
             builder.add(Let(self._starts[array], build.add(own, offset)))
-        turn, tiles, groups = self._round
+        turn, tiles, groups = self.counts
         number = builder.let(
             "number", build.add(build.mul(build.cast(turn, group.dtype), groups), group)
         )
         with builder.when(build.lt(number, tiles)):
             self.tile(number)
         shared = (each for pool, each in self.buffers.items() if not pool.is_spilled)
-        scratch, threads = (*shared, *self._slots.values()), (self.threads, 1, 1)
-        return Kernel(self.operation.name, self.parameters, scratch, threads, tidy(builder.body))
+        return KernelBody(tidy(builder.body), (*shared, *self._slots.values()))
 
     def place(self, element: Element) -> tuple[Buffer, Expr]:
         buffer = self.buffers[self.layout.places[element.array][0]]
@@ -127,3 +130,7 @@ def _widened(dtype: DType) -> DType:
 
 def _viewed(value: Expr, dtype: DType) -> Expr:
     return (build.cast if value.dtype.is_float == dtype.is_float else build.bitcast)(value, dtype)
+
+
+def lower(tiles: GpuTiles) -> KernelBody:
+    return tiles.body

@@ -5,18 +5,17 @@ import functools
 import math
 
 from tilewise.errors import ArgumentError
-from tilewise.ir.graph import COLUMN, copy_of
+from tilewise.ir.graph import copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import TileMap
-from tilewise.ir.shapes import changed
+from tilewise.lower.signature import Signature
 from tilewise.ops.tile_map import cpu as on_cpu
-from tilewise.ops.tile_map.gpu import GpuTiles
+from tilewise.ops.tile_map import gpu as on_gpu
 from tilewise.ops.tile_map.schedule import THREADS, share_out
 from tilewise.plan.placements import geometry_of
 from tilewise.plan.planner import Planner
-from tilewise.plan.steps import Step
+from tilewise.plan.pointwise import room
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.runtime.device import Dispatch
 from tilewise.schedule.bindings import Room
 from tilewise.targets.limits import GpuLimits
 
@@ -25,7 +24,7 @@ _CELLS_A_THREAD = 1 << 12
 
 
 def plan_tile_map(planner: Planner, operation: TileMap) -> None:
-    if planner.fragment:
+    if planner.target.fragment:
         raise ArgumentError(
             f"{planner.graph.name} shares work between the pixels of a tile, which a fragment "
             'shader cannot; use stage="compute"'
@@ -35,7 +34,7 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
     if 0 in grid:
         planner.place(result)
         return
-    if planner.textures:  # which only stencils can read and write
+    if planner.target.textures:  # which only stencils can read and write
         planner.keep_in(result, planner.temporary("tiles", result.dtype, result.channels, grid))
         image = image if image.values else copy_of(image)
     else:
@@ -48,34 +47,32 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
     geometry = geometry_of(
         grid, {each: planner.placement(each) for each in (source, result)}, False
     )
-    signature = planner.signature(group, geometry)
-    sizes, sources = signature.sizes_for(geometry), tuple(signature.sources.values())
+    signature = Signature(group, planner.target.variant(group, geometry))
+    arguments = signature.arguments(geometry)
     tiles = math.prod((*geometry.batch, *map(ceiling, geometry.extents, operation.tile)))
     tile, padded = (
         " x ".join(map(str, e[-group.rank :])) for e in (operation.tile, operation.padded)
     )
     facts = {"tile": f"{tile} pixels, from {padded}"}
-    key = f"{signature.variant} {result.dtype}\n{group.text}\n{operation.text}"
     if not isinstance(limits, GpuLimits):
         threads = min(thread_count(), tiles, tiles * math.prod(operation.padded) // _CELLS_A_THREAD)
-        dispatch = Dispatch(signature.parameters, sizes, (tiles, 1, 1), max(threads, 1))
         lanes = limits.vector_bytes // 4
         lower = functools.partial(on_cpu.lower, operation, source, signature, lanes)
-        planner.add(Step(operation.name, key, lower, sources, dispatch, limits, facts=facts))
+        planner.launch(operation.name, lower, arguments, (tiles, 1, 1), max(threads, 1), facts)
         return
     usual, *others = (min(each, limits.threads) for each in THREADS)
     threads = planner.choices.choose("tiles", usual, lambda: others, "{} threads".format)
-    lowering, key = GpuTiles(operation, source, signature, limits, threads), f"{threads} {key}"
-    layout, build = lowering.layout, functools.cache(lowering.lower)
+    lowering = on_gpu.GpuTiles(operation, source, signature, limits, threads)
+    layout = lowering.layout
     launches, groups = share_out(layout, tiles, limits)
-    for pool in reversed(lowering.spilled):
-        shape = changed((1,) * len(grid), {COLUMN: groups * layout.lengths[pool]})
-        sources = (planner.temporary("spilled", pool.dtype, None, shape, (COLUMN,)), *sources)
-    fixed = (*sizes, tiles, groups)
-    dispatch = Dispatch(lowering.parameters, fixed, (groups, 1, 1), lowering.threads)
+    for pool, buffer in reversed(lowering.spilled.items()):
+        spilled = room(planner, "spilled", pool.dtype, groups * layout.lengths[pool])
+        arguments = {buffer: spilled, **arguments}
     facts["arrays"] = (
         f"{layout.bytes_in(False):,} bytes of threadgroup memory, and "
         f"{layout.bytes_in(True):,} of device memory for each threadgroup"
     )
     with planner.repeating(launches) as (body, turn):
-        body.add(Step(operation.name, key, build, (*sources, turn), dispatch, limits, facts=facts))
+        arguments.update(zip(lowering.counts, (turn, tiles, groups), strict=True))
+        lower = functools.partial(on_gpu.lower, lowering)
+        body.launch(operation.name, lower, arguments, (groups, 1, 1), threads, facts)

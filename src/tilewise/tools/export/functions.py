@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tilewise import compiler
 from tilewise.call.function import Function
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization
@@ -19,13 +20,14 @@ from tilewise.ir.symbolic_int import formula_of
 from tilewise.language.context import UNROLL_BUDGET
 from tilewise.plan import steps
 from tilewise.plan.stencil import StencilStep
+from tilewise.plan.target import Target, not_a_fragment
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
-from tilewise.targets.limits import GpuLimits
+from tilewise.targets.limits import NO_LIMIT, GpuLimits
+from tilewise.targets.wgsl import STORAGE_TEXTURES, WgslLimits
 from tilewise.tools.export.polish import polish
 from tilewise.tools.export.program import Program, Step, Turns, substitute
-from tilewise.tools.export.readable import ReadablePlanner, not_a_fragment
 from tilewise.tools.export.result import Size
 from tilewise.tools.export.sizes import TEXEL_CHANNELS, Sizes
 from tilewise.tools.export.textures import Addressing, texture_for, use_textures
@@ -64,6 +66,15 @@ def _specialize(
     return with_layout(layout, UNROLL_BUDGET)
 
 
+def _target(limits: GpuLimits, textures: bool, fragment: bool) -> Target:
+    limits = dataclasses.replace(limits, binds_given_tables=True)
+    if fragment:  # one draw cannot be split, so its host must ask for larger limits
+        limits = dataclasses.replace(limits, bindings=NO_LIMIT)
+    elif textures and isinstance(limits, WgslLimits):
+        limits = dataclasses.replace(limits, targets=STORAGE_TEXTURES)
+    return Target(limits, True, textures, fragment)
+
+
 def program_of(
     function: Function,
     args: Sequence[Any],
@@ -93,7 +104,13 @@ class _Exporter:
         self.sizes = Sizes(made, self.program, textures)
         self.made = self.sizes.made
         request = operands.keywords.schedule
-        self.plan = ReadablePlanner(self.made, limits, request, textures, fragment).plan()
+        self.plan = compiler.plan(
+            graph,
+            self.made.placements,
+            self.made.shapes(),
+            _target(limits, textures, fragment),
+            request,
+        )
         self.numbers = {step: number for number, step in enumerate(self.plan.kernels, 1)}
         if fragment and len(self.numbers) > 1:
             raise not_a_fragment(graph.name)

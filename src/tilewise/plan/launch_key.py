@@ -1,0 +1,55 @@
+"""The cache key of a kernel, derived from the arguments of the function that lowers it.
+
+A lowering can depend on nothing else, so no key can leave anything out.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+from tilewise.dtypes import DType
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Image, Operation
+from tilewise.ir.kernel import Buffer
+from tilewise.lower.signature import Signature
+from tilewise.targets.limits import Limits
+
+
+def key_of(lowering: functools.partial[Any]) -> str:
+    """Equal for two lowerings that give the same kernel under the same limits, in any process."""
+    texts: dict[str, int] = {}
+    arrays: list[Image] = []
+    operands: list[Image] = []
+
+    def numbered(text: str) -> str:
+        return f"#{texts.setdefault(text, len(texts))}"
+
+    def spelt(part: Any) -> str:
+        match part:
+            case None | bool() | int() | str() | DType():
+                return repr(part)
+            case Expr(op="var"):
+                return f"{part.dtype} {part.bounds}"
+            case Buffer():
+                return f"{part.dtype} {part.space} {part.length} {part.writable} {part.atomic}"
+            case Image():
+                operands.append(part)
+                return "array"
+            case Signature():
+                arrays.extend(part.arrays)
+                types = [(each.dtype, each.planes) for each in part.group.targets]
+                return f"{part.variant} {types} {spelt(part.group)}"
+            case object(text=str()):
+                operands.extend(part.operands if isinstance(part, Operation) else ())
+                return numbered(part.text)
+            case tuple() | list():
+                return f"({', '.join(map(spelt, part))})"
+        if isinstance(part, Limits):
+            return "limits"
+        return spelt([getattr(part, each.name) for each in dataclasses.fields(part)])
+
+    spelling = spelt(lowering.args)
+    # An array matters only by which parameter it is.
+    places = [arrays.index(each) if each in arrays else None for each in operands]
+    function = f"{lowering.func.__module__}.{lowering.func.__qualname__}"
+    return "\n".join((f"{function}{spelling} {places}", *texts))

@@ -1,0 +1,39 @@
+"""What a plan is made for: a device's limits, and the form of an export."""
+
+from dataclasses import dataclass
+
+from tilewise.dtypes import I32
+from tilewise.errors import ArgumentError
+from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.groups import Group
+from tilewise.targets.limits import GpuLimits, Limits
+
+
+@dataclass(frozen=True)
+class Target:
+    limits: Limits
+    is_export: bool = False
+    """Whether the plan must serve images of every size, so that its extents are `Formula`s."""
+    textures: bool = False
+    """Whether the call's images are textures, which only the kernels of stencils can read."""
+    fragment: bool = False
+    """Whether the plan is one draw, whose pixels cannot wait for each other."""
+
+    def variant(self, group: Group, geometry: Geometry, may_align: bool = True) -> Variant:
+        """What a kernel may assume of its arrays. An export's indices always have 32 bits."""
+        variant = variant_of(group, geometry, may_align and isinstance(self.limits, GpuLimits))
+        return variant._replace(index_type=I32) if self.is_export else variant
+
+
+def not_a_fragment(name: str) -> ArgumentError:
+    return ArgumentError(
+        f"{name} shares stages between neighbouring pixels, which a fragment "
+        'shader cannot; export each stencil by itself, or use stage="compute"'
+    )
+
+
+def not_a_tile_or(name: str) -> ArgumentError:
+    return ArgumentError(
+        f'a fragment shader can only take the "or" of each tile, for {name} to return as it is, '
+        'in at most 32 bits; use stage="compute"'
+    )
