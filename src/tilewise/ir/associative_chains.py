@@ -16,7 +16,7 @@ def find_folds(
     uses = Counter([*roots, *(arg for expr in nodes for arg in expr.args)])
     reading: set[Expr] = set()
     for expr in nodes:
-        if expr.op in ("read", "read_at") or not reading.isdisjoint(expr.args):
+        if expr.is_read or not reading.isdisjoint(expr.args):
             reading.add(expr)
     folds: dict[Expr, list[Expr]] = {}
     partial: set[Expr] = set()

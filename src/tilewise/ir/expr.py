@@ -120,6 +120,11 @@ class Expr:
     scopes: frozenset[object]
     """The loops whose variables this depends on, and inside which it must be computed."""
 
+    @property
+    def is_read(self) -> bool:
+        """Whether it reads an image, by offset or at an absolute position."""
+        return self.op in ("read", "read_at")
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{'' if self.attr is None else f' {self.attr}'}>"
 

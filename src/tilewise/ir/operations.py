@@ -26,12 +26,12 @@ from tilewise.dtypes import BOOL, I32, Interval
 from tilewise.errors import ArgumentError, LimitError
 from tilewise.ir import routine
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import CHANNEL, COLUMN, ROW, Border, Image, Operation, Shape, Uniform
+from tilewise.ir.graph import CHANNEL, COLUMN, DEPTH, ROW, Border, Image, Operation, Shape, Uniform
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.monoids import Monoid
 from tilewise.ir.printer import describe
 from tilewise.ir.routine import Array, Step, expressions, outline
-from tilewise.ir.shapes import ShapeMismatch, Shapes, changed, evaluate
+from tilewise.ir.shapes import ShapeMismatch, Shapes, changed, evaluate, permuted
 from tilewise.ir.symbolic_int import Formula, least, most
 
 TileSizes = Mapping[int, int | None]
@@ -342,6 +342,9 @@ class TileMap(Operation):
         return f"{heading}\n{outline}\n{describe([Image(self.name, BOOL, None, values)])}"
 
 
+TRANSPOSED = DEPTH, COLUMN, ROW
+
+
 @dataclass(frozen=True, eq=False)
 class Reframing(Operation):
     form = "frame"
@@ -356,7 +359,7 @@ class Reframing(Operation):
         assert isinstance(shapes, Shapes)
         shape = shapes(self.operands[0])
         if self.how == "transpose":
-            return transposed(shape)
+            return permuted(shape, TRANSPOSED)
         sizes = {axis: evaluate(size, shapes.like) for axis, size in self.sizes.items()}
         if any(size < 0 for size in sizes.values()):
             raise ArgumentError(f"{self.how}: a size cannot be {min(sizes.values())}")
@@ -364,7 +367,3 @@ class Reframing(Operation):
             raise LimitError(f"an image can be extended to {self.longest:,} pixels on an axis")
         choose = least if self.how == "crop" else most
         return changed(shape, {axis: choose(shape[axis], size) for axis, size in sizes.items()})
-
-
-def transposed(by_axis: Shape) -> Shape:
-    return changed(by_axis, {ROW: by_axis[COLUMN], COLUMN: by_axis[ROW]})

@@ -35,6 +35,11 @@ def changed(shape: Shape, extents: Mapping[int, int]) -> Shape:
     return tuple(extents.get(axis, extent) for axis, extent in enumerate(shape))
 
 
+def permuted(by_axis: Sequence[int], order: Sequence[int]) -> Shape:
+    """Extents or strides, with axis `order[n]` as axis `n`. Later axes stay where they are."""
+    return (*(by_axis[axis] for axis in order), *by_axis[len(order) :])
+
+
 def _by_name(images: Iterable[Image]) -> list[Image]:
     return sorted(images, key=operator.attrgetter("name"))
 

@@ -1,7 +1,8 @@
 """Walking and rewriting expressions, without recursion: sums can be thousands of terms deep."""
 
+import dataclasses
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from tilewise.ir import build
@@ -47,7 +48,7 @@ def walk_stages(outputs: Iterable[Image]) -> list[Expr | Image]:
     def operands_of(part: Expr | Image) -> Sequence[Expr | Image]:
         if isinstance(part, Image):
             return part.values
-        reads_a_stage = part.op in ("read", "read_at") and part.attr.image.values
+        reads_a_stage = part.is_read and part.attr.image.values
         return (*part.args, part.attr.image) if reads_a_stage else part.args
 
     return in_post_order(outputs, operands_of)
@@ -69,6 +70,37 @@ def rewrite(
         is_done = rebuilt.op != expr.op and rebuilt.op in _STAGE_ONLY
         became[expr] = rebuilt if is_done else rule(rebuilt)
     return tuple(became[root] for root in roots)
+
+
+def redirected(read: Expr, image: Image) -> Expr:
+    """The same read, of another image."""
+    return node(read.op, read.dtype, read.args, dataclasses.replace(read.attr, image=image))
+
+
+def rewrite_stages(
+    stages: Iterable[Image],
+    copies: dict[Image, Image],
+    became: dict[Expr, Expr],
+    rule: Callable[[Expr], Expr] = lambda expr: expr,
+) -> None:
+    """Adds a rewritten copy of each stage to `copies`. Producers come first in `stages`.
+
+    After `rule`, a read of a key of `copies` is redirected to its value. `became` is as `rewrite`'s
+    `replacements`.
+    """
+
+    def follow(expr: Expr) -> Expr:
+        expr = rule(expr)
+        is_copied = expr.is_read and expr.attr.image in copies
+        return redirected(expr, copies[expr.attr.image]) if is_copied else expr
+
+    for stage in stages:
+        copies[stage] = dataclasses.replace(stage, values=rewrite(stage.values, follow, became))
+
+
+def renamed(names: Mapping[Expr, str], became: Mapping[Expr, Expr]) -> dict[Expr, str]:
+    """The user's names, carried over to the nodes that a rewrite made."""
+    return {became[expr]: name for expr, name in names.items() if expr in became}
 
 
 def union_of(sets: Sequence[frozenset[Member]]) -> frozenset[Member]:

@@ -14,7 +14,7 @@ from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import CHANNEL, Access, Graph, Image, Shape, Table, Uniform, copy_of
 from tilewise.ir.shapes import Shapes
-from tilewise.ir.traverse import in_post_order, rewrite
+from tilewise.ir.traverse import in_post_order, redirected, rewrite_stages
 from tilewise.plan.placements import packed
 from tilewise.schedule.bindings import argument_of, arguments_in
 from tilewise.schedule.cost import weight_of
@@ -86,22 +86,20 @@ class Stored:
     ) -> tuple[Image, ...]:
         """Stages like `images` that read what is stored. `rule` sees all but reads of the rest."""
         became = {} if became is None else became
-        twins: dict[Image, Image] = {}
+        copies: dict[Image, Image] = {}
 
-        def follow(expr: Expr) -> Expr:
-            image = argument_of(expr)
-            if not isinstance(image, Image):
+        def from_memory(expr: Expr) -> Expr:
+            if not expr.is_read:
                 return rule(expr)
-            access = dataclasses.replace(expr.attr, image=twins.get(image) or self.get(image))
-            followed = node(expr.op, expr.dtype, expr.args, access)
-            return followed if image in twins else rule(followed)
+            image = expr.attr.image
+            return expr if image in copies else rule(redirected(expr, self.get(image)))
 
         for part in self.left_of(images, grid):
             if isinstance(part, Image):
-                twins[part] = dataclasses.replace(part, values=rewrite(part.values, follow, became))
+                rewrite_stages([part], copies, became, from_memory)
             elif (grid, part) in self._reads:
                 became[part] = self._reads[grid, part]
-        return tuple(dataclasses.replace(twins[each]) for each in images)
+        return tuple(dataclasses.replace(copies[each]) for each in images)
 
     def worth_storing(self, images: Sequence[Image], grid: Shape) -> list[Part]:
         """Notes that an operation computes `images`, and gives the parts to store before it does.
@@ -150,7 +148,7 @@ class Reading:
         return dataclasses.replace(graph, outputs=outputs, names=names)
 
     def _rule(self, expr: Expr) -> Expr:
-        if expr.op in ("read", "read_at"):
+        if expr.is_read:
             return self._read(expr)
         if expr.op == "table" and expr.attr.image:
             self._fill(expr.attr)
@@ -168,7 +166,7 @@ class Reading:
         is_near = planner.stored.is_near(source, self._grid)
         if is_one_pixel and not is_near and not access.border and self._is_packed(source):
             return node("table", read.dtype, (build.const(access.channel),), self._pixel(source))
-        return node(read.op, read.dtype, read.args, dataclasses.replace(access, image=source))
+        return redirected(read, source)
 
     def _is_packed(self, array: Image, axes: Sequence[int] = (CHANNEL,)) -> bool:
         placement = self._planner.placement(array)

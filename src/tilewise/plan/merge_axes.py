@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from tilewise.ir.graph import CHANNEL, Image, Shape
+from tilewise.ir.graph import Image, Shape
 from tilewise.ir.symbolic_int import Formula
-from tilewise.plan.placements import JointAxis, Placement, axes_in, merged, runs_of
-from tilewise.schedule.geometry import Geometry, Strides
+from tilewise.plan.placements import JointAxis, Placement, axes_in, geometry_from, merged, runs_of
+from tilewise.schedule.geometry import Geometry
 from tilewise.targets.limits import CpuLimits, Limits
 
 SHORT_ROW = 256
@@ -24,31 +24,6 @@ class Arranged(NamedTuple):
     down: bool
     joined: Geometry | None = None
     """The rows laid end to end, if that is how they lie."""
-
-
-def geometry_from(
-    arrays: Mapping[Image, Placement],
-    column: JointAxis,
-    inner: JointAxis | None,
-    row: JointAxis,
-    *batch: JointAxis,
-) -> Geometry:
-    """The axes come innermost first, but `inner` is interleaved with the columns."""
-    interleave = inner.extent if inner else 1
-    batch, strides = batch[::-1] or (JointAxis(1, (0,) * len(arrays)),), {}
-    for place, (image, placement) in enumerate(arrays.items()):
-        channel = placement.strides[CHANNEL] if image.planes > 1 else 0
-        step, period = column.strides[place], 0
-        if step == 0 and column.extent != 1:
-            period = interleave if inner and inner.strides[place] else 1
-        elif column.extent == 1 or inner:
-            step = 1
-        steps = tuple(each.strides[place] for each in batch)
-        strides[image] = Strides(
-            steps, 0, row.strides[place], step, channel, placement.skew, period
-        )
-    extents = tuple(each.extent for each in batch)
-    return Geometry(extents, 1, row.extent, column.extent, interleave, strides)
 
 
 def _in_order(axes: Sequence[JointAxis]) -> list[JointAxis]:

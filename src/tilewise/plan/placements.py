@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewise.ir.graph import BATCH, CHANNEL, COLUMN, DEPTH, ROW, Image, Shape
 from tilewise.ir.int_math import round_up
+from tilewise.ir.shapes import permuted
 from tilewise.schedule.geometry import Geometry, Strides
 
 
@@ -65,6 +66,9 @@ class Placement(NamedTuple):
     def cut_to(self, shape: Shape) -> "Placement":
         return Placement.of(shape, self.strides, self.skew)
 
+    def permuted(self, order: Sequence[int]) -> "Placement":
+        return Placement(permuted(self.shape, order), permuted(self.strides, order), self.skew)
+
     def flattens(self, grid: Shape) -> bool:
         """Whether its rows are runs of all the grid's columns and channels."""
         return self.strides[CHANNEL] == 1 and (
@@ -91,38 +95,51 @@ def in_rows(shape: Shape, alike: bool, interleaved: bool) -> tuple[Placement, in
     return packed(shape, (*range(BATCH, len(shape)), *axes), padded)
 
 
+def geometry_from(
+    arrays: Mapping[Image, Placement],
+    column: JointAxis,
+    inner: JointAxis | None,
+    row: JointAxis,
+    *batch: JointAxis,
+    depth: JointAxis | None = None,
+    centred: Collection[Image] | None = None,
+) -> Geometry:
+    """Gives each axis its role. They come innermost first; `inner` is interleaved with `column`.
+
+    The arrays in `centred`, by default all, are read only at the pixel being computed, and so may
+    broadcast cheaply.
+    """
+    unit, interleave = JointAxis(1, (0,) * len(arrays)), inner.extent if inner else 1
+    depth, batch = depth or unit, batch[::-1] or (unit,)  # at least one, to share kernels
+    strides = {}
+    for place, (image, placement) in enumerate(arrays.items()):
+        channel = placement.strides[CHANNEL] if image.planes > 1 else 0
+        step, period = column.strides[place], 0
+        if step == 0 and column.extent != 1 and (centred is None or image in centred):
+            period = interleave if inner and inner.strides[place] else 1
+        elif column.extent == 1 or inner:
+            step = image.planes if channel == 1 else 1
+        outer = tuple(each.strides[place] for each in batch), depth.strides[place]
+        strides[image] = Strides(*outer, row.strides[place], step, channel, placement.skew, period)
+    extents = tuple(each.extent for each in batch)
+    return Geometry(extents, depth.extent, row.extent, column.extent, interleave, strides)
+
+
 def geometry_of(
     grid: Shape,
     arrays: Mapping[Image, Placement],
     may_flatten: bool,
     centred: Collection[Image] = (),
 ) -> Geometry:
-    """Channels that the grid has are flattened into rows if they can be, or else join the batch.
-
-    The arrays in `centred` are read only at the pixel being computed, and so may broadcast cheaply.
-    """
-    repeated = [i for i in centred if arrays[i].strides[COLUMN] == 0 and grid[COLUMN] != 1]
-    batch_axes, interleave = [*range(BATCH, len(grid))], 1
-    if grid[CHANNEL] != 1:
-        flat = (
-            each.strides[CHANNEL] in (0, 1) if image in repeated else each.flattens(grid)
-            for image, each in arrays.items()
-        )
-        if may_flatten and all(flat):
-            interleave = grid[CHANNEL]
-        else:
-            batch_axes.append(CHANNEL)
-    # As few batch axes as will do, and at least one, so that most calls share a kernel.
+    """Keeps each axis in its own role. Channels flatten into rows, or else join the batch."""
     axes = axes_in(grid, (each.strides for each in arrays.values()))
-    layers = merged(axes, batch_axes) or [JointAxis(1, (0,) * len(arrays))]
-    strides = {}
-    for place, (image, placement) in enumerate(arrays.items()):
-        depth, row, column, channel = placement.strides[:BATCH]
-        period = (interleave if channel else 1) * (image in repeated)
-        channel = channel if image.planes > 1 else 0
-        if not period and (interleave > 1 or grid[COLUMN] == 1):
-            column = image.planes if channel == 1 else 1
-        batch = tuple(each.strides[place] for each in layers)
-        strides[image] = Strides(batch, depth, row, column, channel, placement.skew, period)
-    extents = tuple(each.extent for each in layers)
-    return Geometry(extents, grid[DEPTH], grid[ROW], grid[COLUMN], interleave, strides)
+    repeated = [i for i in centred if arrays[i].strides[COLUMN] == 0 and grid[COLUMN] != 1]
+    flat = (
+        each.strides[CHANNEL] in (0, 1) if image in repeated else each.flattens(grid)
+        for image, each in arrays.items()
+    )
+    inner = axes[CHANNEL] if grid[CHANNEL] != 1 and may_flatten and all(flat) else None
+    batch = merged(axes, [*range(BATCH, len(grid)), *([] if inner else [CHANNEL])])[::-1]
+    return geometry_from(
+        arrays, axes[COLUMN], inner, axes[ROW], *batch, depth=axes[DEPTH], centred=centred
+    )

@@ -5,13 +5,11 @@ Copying between arrays whose elements lie in different orders.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
-from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, CHANNEL, COLUMN, ROW, Image, Shape, copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import Integral, Iteration, Scan
-from tilewise.ir.shapes import changed
+from tilewise.ir.shapes import changed, permuted
 from tilewise.lower.cpu import transpose
 from tilewise.lower.signature import Signature
 from tilewise.plan.placements import Placement, geometry_of
@@ -19,8 +17,14 @@ from tilewise.plan.planner import Planner
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
-from tilewise.schedule.staging import rewritten
+from tilewise.schedule.staging import permute_axes
 from tilewise.targets.limits import CpuLimits
+
+SHORTEST_SIDE = 16
+"""Below this, the order matters little."""
+_MOST_CHANNELS = 4
+_WANT_ROWS = Scan, Integral, Iteration
+_PIXELS_WORTH_A_THREAD = 100_000
 
 
 class Turning:
@@ -32,43 +36,19 @@ class Turning:
         depth, rest = next(spare), range(CHANNEL, len(grid))
         others = [next(spare) if axis in (along, across) else axis for axis in rest]
         self._order = (depth, along, across, *others)
-        self.grid = self._turned(grid)
-
-    def _turned(self, by_axis: Sequence[int]) -> Shape:
-        return tuple(by_axis[axis] for axis in self._order)
+        self.grid = permuted(grid, self._order)
 
     def group(self, group: Group) -> Group:
-        """Of one phase."""
-
-        def rule(expr: Expr) -> Expr:
-            if expr.op in ("read", "read_at"):  # a batch axis stands in for rows that it lacks
-                args = tuple(expr.args[a if a in AXES else ROW] for a in self._order[:CHANNEL])
-                return node(expr.op, expr.dtype, args, expr.attr)
-            if expr.op in ("position", "extent"):
-                number = expr.attr.number
-                number = self._order.index(number) if number in self._order[:CHANNEL] else 0
-                return node(expr.op, expr.dtype, attr=expr.attr._replace(number=number))
-            return expr
-
-        return dataclasses.replace(rewritten(group, rule), rank=max(group.rank, 2))
+        return dataclasses.replace(permute_axes(group, self._order), rank=max(group.rank, 2))
 
     def signature(self, group: Group, may_flatten: bool = True) -> tuple[Signature, Geometry]:
         """For a turned group whose arrays have homes."""
         planner = self._planner
-        placed = {}
-        for array in (*group.inputs, *group.targets):
-            shape, strides, skew = planner.placement(array)
-            placed[array] = Placement(self._turned(shape), self._turned(strides), skew)
+        arrays = *group.inputs, *group.targets
+        placed = {each: planner.placement(each).permuted(self._order) for each in arrays}
         may_flatten &= planner.interleave > 1
         geometry = geometry_of(self.grid, placed, may_flatten)
         return Signature(group, planner.target.variant(group, geometry)), geometry
-
-
-SHORTEST_SIDE = 16
-"""Below this, the order matters little."""
-_MOST_CHANNELS = 4
-_WANT_ROWS = Scan, Integral, Iteration
-_PIXELS_WORTH_A_THREAD = 100_000
 
 
 def laid_out(planner: Planner, model: Image, grid: Shape, along: int, across: int) -> Image:

@@ -90,7 +90,7 @@ class Room:
 def argument_of(expr: Expr) -> Argument | None:
     """The image, table or number that a node reads itself."""
     found: Argument | None = None
-    if expr.op in ("read", "read_at"):
+    if expr.is_read:
         found = expr.attr.image
     elif expr.op in ("table", "uniform"):
         found = expr.attr

@@ -69,7 +69,7 @@ def reads_in_place(phase: Phase) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _prepared(group: Group, limits: CpuLimits, stages_inputs: bool) -> Group:
-    group = rewritten(group, lambda expr: expr, then=functools.partial(tabulated, limits=limits))
+    group = rewritten(group, then=functools.partial(tabulated, limits=limits))
     return narrowed(stage_inputs(group, lambda read: stages_inputs and halo_of(read).columns > 0))
 
 

@@ -48,13 +48,13 @@ class Stages:
         self._room = room
         parts = walk_stages(graph.outputs)
         nodes = [each for each in parts if isinstance(each, Expr)]
-        kept = {each.attr.image for each in nodes if _is_read(each) and each.attr.border}
+        kept = {each.attr.image for each in nodes if each.is_read and each.attr.border}
         has_ranks, wanted = any(each.op == "rank" for each in nodes), set(graph.outputs)
         twins: dict[Image, Image] = {}
         became: dict[Expr, Expr] = {}
 
         def redirect(expr: Expr) -> Expr:
-            if not _is_read(expr) or expr.attr.image not in twins:
+            if not expr.is_read or expr.attr.image not in twins:
                 return expr
             access: Access = expr.attr
             twin = twins[access.image]
@@ -109,10 +109,6 @@ class Stages:
         yield from (run for run, _ in runs.values())
 
 
-def _is_read(expr: Expr) -> bool:
-    return expr.op in ("read", "read_at")
-
-
 def is_given_by_kernel(expr: Expr) -> bool:
     """Whether it is a variable to which only an operation's own kernel gives a value."""
     return expr.op == "var" and not expr.scopes
@@ -134,7 +130,7 @@ class Dataflow:
             if isinstance(part, Image):
                 self._add(part, *self._needs_of(part.values))
                 continue
-            if _is_read(part) and part.attr.image.values:
+            if part.is_read and part.attr.image.values:
                 self.reads[part.attr.image].append(part)
             if part.op == "loop" and not part.scopes:
                 self._loops[part] = self._needs_of([part])
@@ -166,7 +162,7 @@ class Dataflow:
         nodes = walk(values, self.needs)
         used = (*values, *(arg for each in nodes for arg in each.args))
         tasks: dict[Task, Halo] = {each: Halo() for each in used if each in self.needs}
-        reads = [each for each in nodes if _is_read(each) and each.attr.image.values]
+        reads = [each for each in nodes if each.is_read and each.attr.image.values]
         for read in reads:
             halo = Halo() if read.op == "read_at" else halo_of(read)
             tasks[read.attr.image] = union((halo, tasks.get(read.attr.image, halo)))

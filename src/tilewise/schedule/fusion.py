@@ -270,7 +270,7 @@ class _Partitioner:
         """Each channel of a stage, at its own pixel."""
 
         def redirect(expr: Expr) -> Expr:
-            if expr.op not in ("read", "read_at") or expr.attr.image not in self.place:
+            if not expr.is_read or expr.attr.image not in self.place:
                 return expr
             given: Access = expr.attr
             image, channel, border = given.image, given.channel, given.border

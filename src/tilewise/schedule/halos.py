@@ -68,7 +68,7 @@ def uses_axes(values: Iterable[Expr]) -> bool:
 
 def reads_in(images: Iterable[Image]) -> list[Expr]:
     values = [value for image in images for value in image.values]
-    return [expr for expr in walk(values) if expr.op in ("read", "read_at")]
+    return [expr for expr in walk(values) if expr.is_read]
 
 
 def stages_behind(outputs: Iterable[Image]) -> dict[Image, list[Expr]]:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tilewise.dtypes import F16, DType
 from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import CENTRE, COLUMN, DEPTH, Access, Border, Image
-from tilewise.ir.traverse import rewrite, walk
+from tilewise.ir.graph import AXES, CENTRE, CHANNEL, COLUMN, DEPTH, ROW, Access, Border, Image
+from tilewise.ir.traverse import renamed, rewrite_stages, walk
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import runs_along_depth
 
@@ -17,42 +17,36 @@ FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
 
 def rewritten(
     group: Group,
-    rule: Callable[[Expr], Expr],
+    rule: Callable[[Expr], Expr] = lambda expr: expr,
     replacements: Mapping[Expr, Expr] | None = None,
+    arrays: Mapping[Image, Image] | None = None,
     staged: Collection[Expr] = (),
     then: Callable[[tuple[Expr, ...]], tuple[Expr, ...]] = tuple,
 ) -> Group:
     """`group` with `rule` applied to every expression, and `then` to each stage's values.
 
-    Each of `staged` becomes a new stage.
+    It reads and writes the values of `arrays` in place of the keys. Each of `staged` becomes a new
+    stage.
     """
-    images: dict[Image, Image] = {}
-    became = dict(replacements or {})
+    copies, became = dict(arrays or {}), dict(replacements or {})
+    targets = tuple(copies.get(each, each) for each in group.targets)
     in_new_stages: dict[Expr, Expr] = {}
-
-    def follow(expr: Expr) -> Expr:
-        if expr.op == "read" and expr.attr.image in images:
-            access = dataclasses.replace(expr.attr, image=images[expr.attr.image])
-            return graph.read(access, expr.dtype, expr.args)
-        return rule(expr)
-
     for image in group.stages:
         for value in walk(image.values, became) if staged else ():
             if value in staged:
-                values = rewrite([value], follow, in_new_stages)
-                plane = Image(group.names.get(value, "shared"), value.dtype, None, values)
-                became[value] = graph.read(Access(plane, 0, None), value.dtype)
-        values = then(rewrite(image.values, follow, became))
-        images[image] = dataclasses.replace(image, values=values)
-    became |= in_new_stages
-    names = {became[expr]: name for expr, name in group.names.items() if expr in became}
-    outputs = tuple(images[each] for each in group.outputs)
-    return dataclasses.replace(group, outputs=outputs, names=names)
+                plane = Image(group.names.get(value, "shared"), value.dtype, None, (value,))
+                rewrite_stages([plane], copies, in_new_stages, rule)
+                became[value] = graph.read(Access(copies[plane], 0, None), value.dtype)
+        rewrite_stages([image], copies, became, rule)
+        copies[image] = dataclasses.replace(image, values=then(copies[image].values))
+    outputs = tuple(copies[each] for each in group.outputs)
+    names = renamed(group.names, became | in_new_stages)
+    return dataclasses.replace(group, outputs=outputs, targets=targets, names=names)
 
 
 def stage_values(group: Group, values: Collection[Expr]) -> Group:
     """Computes `values` into tiles, from which their users then read them."""
-    return rewritten(group, lambda expr: expr, staged=values)
+    return rewritten(group, staged=values)
 
 
 def _convert_on_reading(expr: Expr) -> Expr:
@@ -101,21 +95,28 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
     return rewritten(group, from_tile)
 
 
+def permute_axes(group: Group, order: Sequence[int]) -> Group:
+    """`group` with axis `order[n]` as its axis `n`. It has one phase."""
+    spatial = order[:CHANNEL]
+
+    def rule(expr: Expr) -> Expr:
+        if expr.is_read:  # a batch axis stands in for rows that it lacks
+            args = tuple(expr.args[axis if axis in AXES else ROW] for axis in spatial)
+            return node(expr.op, expr.dtype, args, expr.attr)
+        if expr.op in ("position", "extent"):
+            number = spatial.index(expr.attr.number) if expr.attr.number in spatial else 0
+            return node(expr.op, expr.dtype, attr=expr.attr._replace(number=number))
+        return expr
+
+    return rewritten(group, rule)
+
+
 @functools.lru_cache(maxsize=256)
 def turned(group: Group) -> Group | None:
     """`group` with depth and rows swapped, if it is one pass along the depth."""
     if group.sink or len(group.phases) > 1 or not runs_along_depth(group.phases[0].reads):
         return None
-    became: dict[Expr, Expr] = {}
-    for expr in walk(group.phases[0].values):
-        if expr.op == "read":
-            depth, row, column = expr.args
-            became[expr] = graph.read(expr.attr, expr.dtype, (row, depth, column))
-        elif expr.op in ("position", "extent") and expr.attr.number != COLUMN:
-            became[expr] = node(
-                expr.op, expr.dtype, attr=expr.attr._replace(number=1 - expr.attr.number)
-            )
-    return rewritten(group, lambda expr: expr, became)
+    return permute_axes(group, (ROW, DEPTH, COLUMN))
 
 
 def stage_outputs(group: Group) -> Group:

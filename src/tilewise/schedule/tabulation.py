@@ -70,7 +70,7 @@ def _keys(nodes: Sequence[Expr]) -> dict[Expr, Expr]:
     fixed: set[Expr] = set()
     from_pixels: set[Expr] = set()
     for expr in nodes:
-        if expr.op in ("read", "read_at") or not from_pixels.isdisjoint(expr.args):
+        if expr.is_read or not from_pixels.isdisjoint(expr.args):
             from_pixels.add(expr)
         found = {keys.get(arg) for arg in expr.args if arg not in fixed}
         if expr.op in _NO_FORMULA or len(found) > 1 or None in found:

@@ -16,12 +16,12 @@ from tilewise.call.specialize import Specialization
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.graph import CHANNEL, Image, Operation, copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import Reduction, TileMap, TileSizes
 from tilewise.ir.shapes import axes_of
-from tilewise.ir.traverse import rewrite
+from tilewise.ir.traverse import redirected, rewrite
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.threads import as_a_task
@@ -90,10 +90,7 @@ class InStages:
         def rule(expr: Expr) -> Expr:
             if expr.op == "extent" and expr.attr.like:
                 return build.const(self.shapes.like(expr.attr.like)[expr.attr.number], expr.dtype)
-            if expr.op not in ("read", "read_at"):
-                return expr
-            access = dataclasses.replace(expr.attr, image=twin(expr.attr.image))
-            return node(expr.op, expr.dtype, expr.args, access)
+            return redirected(expr, twin(expr.attr.image)) if expr.is_read else expr
 
         output = twin(image)
         for each in image.like:  # which give it its size, though it may not read them

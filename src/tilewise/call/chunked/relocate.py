@@ -9,7 +9,7 @@ from tilewise.call.chunked.spans import Span
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Graph, Image, Uniform
-from tilewise.ir.traverse import walk
+from tilewise.ir.traverse import redirected, renamed, walk
 from tilewise.schedule.halos import stages_behind
 
 
@@ -37,23 +37,21 @@ class Relocation:
         self.graph = dataclasses.replace(
             graph,
             outputs=tuple(self._stages[each] for each in graph.outputs),
-            names={became[expr]: name for expr, name in graph.names.items() if expr in became},
+            names=renamed(graph.names, became),
         )
 
     def _moved(self, expr: Expr, args: tuple[Expr, ...]) -> Expr:
         if expr.op in ("position", "extent") and expr.attr.number in self._positions:
             axis = expr.attr.number
             return self._in_whole(axis) if expr.op == "position" else self._number("size", axis)
-        if expr.op not in ("read", "read_at"):
+        if not expr.is_read:
             return build.rebuild(expr, args)
         indices = list(args)
         for axis, position in self._positions.items() if expr.op == "read_at" else ():
             is_free = gathers_along(expr, axis)
             indices[axis] = self._in_piece(args[axis], axis) if is_free else position
-        image = self._stages.get(expr.attr.image, expr.attr.image)
-        return node(
-            expr.op, expr.dtype, tuple(indices), dataclasses.replace(expr.attr, image=image)
-        )
+        moved = node(expr.op, expr.dtype, tuple(indices), expr.attr)
+        return redirected(moved, self._stages.get(expr.attr.image, expr.attr.image))
 
     def _number(self, name: str, axis: int) -> Expr:
         like = self._positions[axis]

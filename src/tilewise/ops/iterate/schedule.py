@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 from tilewise.dtypes import DType
 from tilewise.ir import build, graph
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.graph import AXES, COLUMN, ROW, Access, Border, Graph, Image
 from tilewise.ir.int_math import ceiling, round_up
-from tilewise.ir.traverse import rewrite, walk
+from tilewise.ir.traverse import renamed, rewrite, rewrite_stages, walk
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
@@ -77,9 +77,10 @@ def unrolled(
     before: dict[Image, Image] = {}
     names: dict[Expr, str] = {}
     for now in turns:
-        became = {turn: now}
-        outputs = _again(order, dict(before), became, step.outputs)
-        names.update({became[expr]: name for expr, name in step.names.items() if expr in became})
+        copies, became = dict(before), {turn: now}
+        rewrite_stages(order, copies, became)
+        outputs = [copies[each] for each in step.outputs]
+        names |= renamed(step.names, became)
         if before:
             outputs = [
                 _unless(build.lt(now, end), output, before[image], borders.get(image, usual))
@@ -90,23 +91,6 @@ def unrolled(
             for image, output in zip(state, outputs, strict=True)
         }
     return dataclasses.replace(step, outputs=tuple(outputs), names=names)
-
-
-def _again(
-    order: list[Image],
-    twins: dict[Image, Image],
-    became: dict[Expr, Expr],
-    outputs: Sequence[Image],
-) -> list[Image]:
-    def follow(expr: Expr) -> Expr:
-        if expr.op not in ("read", "read_at") or expr.attr.image not in twins:
-            return expr
-        access = dataclasses.replace(expr.attr, image=twins[expr.attr.image])
-        return node(expr.op, expr.dtype, expr.args, access)
-
-    for stage in order:
-        twins[stage] = dataclasses.replace(stage, values=rewrite(stage.values, follow, became))
-    return [twins[each] for each in outputs]
 
 
 def _unless(wanted: Expr, output: Image, old: Image, border: Border | None) -> Image:

@@ -18,8 +18,7 @@ from tilewise.lower.signature import Argument, Signature
 from tilewise.ops.matmul import cpu, gpu
 from tilewise.ops.matmul.schedule import DOTS, SUMMING_THREADS, Problem, Tiles, alternatives, choose
 from tilewise.plan import pointwise
-from tilewise.plan.merge_axes import geometry_from
-from tilewise.plan.placements import JointAxis
+from tilewise.plan.placements import JointAxis, geometry_from
 from tilewise.plan.planner import Planner
 from tilewise.schedule.bindings import Room, usage_of_arrays
 from tilewise.schedule.cost import work_of

@@ -2,8 +2,7 @@
 
 from tilewise.ir import build
 from tilewise.ir.graph import COLUMN, ROW, Image
-from tilewise.ir.operations import Reframing, transposed
-from tilewise.plan.placements import Placement
+from tilewise.ir.operations import TRANSPOSED, Reframing
 from tilewise.plan.planner import Planner
 from tilewise.plan.transpose import copy_across
 from tilewise.targets.limits import CpuLimits
@@ -15,13 +14,13 @@ def plan_reframing(planner: Planner, operation: Reframing) -> None:
         _extend(planner, image, planner.place(result))
         return
     array = planner.array(image)
-    shape, strides, skew = placement = planner.placement(array)
+    _, strides, _ = placement = planner.placement(array)
     if operation.how == "crop":
         planner.view(result, array, placement.cut_to(planner.shapes(result)))
         return
     is_copied = isinstance(planner.limits, CpuLimits) and abs(strides[COLUMN]) < abs(strides[ROW])
     turned = Image(result.name, result.dtype, result.channels) if is_copied else result
-    planner.view(turned, array, Placement(transposed(shape), transposed(strides), skew))
+    planner.view(turned, array, placement.permuted(TRANSPOSED))
     if is_copied:  # shuffles do it sooner than its readers' gathers would
         copy_across(planner, turned, planner.place(result), ROW, COLUMN)
 

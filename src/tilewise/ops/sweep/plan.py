@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tilewise.dtypes import I32
 from tilewise.ir import graph
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.graph import BATCH, CHANNEL, Access, Image, Shape, copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import Backtrack, Sweep
@@ -72,17 +72,7 @@ def _in_rows(
             stand_ins[array] = laid_out(planner, array, grid, along, across)
             if array in group.inputs:
                 copy_across(planner, array, stand_ins[array], along, across)
-
-    def rule(expr: Expr) -> Expr:
-        if expr.op not in ("read", "read_at") or expr.attr.image not in stand_ins:
-            return expr
-        access = dataclasses.replace(expr.attr, image=stand_ins[expr.attr.image])
-        return node(expr.op, expr.dtype, expr.args, access)
-
-    group = dataclasses.replace(
-        rewritten(group, rule), targets=tuple(stand_ins.get(each, each) for each in group.targets)
-    )
-    return dataclasses.replace(recurrence, group=group), stand_ins
+    return dataclasses.replace(recurrence, group=rewritten(group, arrays=stand_ins)), stand_ins
 
 
 def _edge_for(planner: Planner, sweep: Sweep, last_row: Image) -> Image:
@@ -108,7 +98,7 @@ def _feeds(recurrence: Recurrence) -> list[Expr]:
     for expr in (nodes := walk(values)):
         if not waiting.isdisjoint(expr.args):
             waiting.add(expr)
-        if expr.op in ("read", "read_at") or not reading.isdisjoint(expr.args):
+        if expr.is_read or not reading.isdisjoint(expr.args):
             reading.add(expr)
     used = (*values, *(arg for expr in nodes if expr in waiting for arg in expr.args))
     return [
@@ -141,7 +131,7 @@ def _with_feeds_stored(planner: Planner, recurrence: Recurrence, grid: Shape) ->
         feed: graph.read(Access(array, 0, None), feed.dtype)
         for feed, array in zip(feeds, arrays, strict=True)
     }
-    return dataclasses.replace(recurrence, group=rewritten(group, lambda expr: expr, became))
+    return dataclasses.replace(recurrence, group=rewritten(group, replacements=became))
 
 
 def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
