@@ -24,8 +24,8 @@ ONES = np.ones(3, np.float32)
 @pytest.fixture
 def kernels(monkeypatch):
     """The keys of the kernels that calls have asked for."""
-    seen, load = set(), steps.Step.load
-    monkeypatch.setattr(steps.Step, "load", lambda s, d: seen.add(s.key) or load(s, d))
+    seen, load = set(), steps.KernelLaunch.load
+    monkeypatch.setattr(steps.KernelLaunch, "load", lambda s, d: seen.add(s.key) or load(s, d))
     return seen
 
 

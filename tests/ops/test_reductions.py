@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.plan.stencil import StencilStep
+from tilewise.plan.stencil import StencilLaunch
 from tilewise.tools.bench import Bench
 
 from tests.support.reduction_examples import (
@@ -183,7 +183,7 @@ def test_no_schedule_changes_a_sum(rng, where):
     function = tw.fuse(lambda x: tw.tile_reduce(tw.gaussian(x, 0.5), (8, 12), "sum"))
     x = rng.standard_normal((50, 300)).astype("f8" if where == "cpu" else "f4")
     (step,) = Bench(function, (x,), {"device": where}).plan(None).kernels
-    assert isinstance(step, StencilStep)
+    assert isinstance(step, StencilLaunch)
     by_block = {each.blocks[-1]: each for each in step.alternatives()}
     schedules = [*map(tw.Schedule, [*by_block.values()][:4]), "staged", tw.Schedule(fused=False)]
     assert len(schedules) > 4

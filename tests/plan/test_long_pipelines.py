@@ -9,7 +9,7 @@ from tilewise.codegen import shader
 from tilewise.ir.traverse import walk
 from tilewise.lower import pointwise
 from tilewise.plan.arena import lay_out
-from tilewise.plan.stencil import StencilStep
+from tilewise.plan.stencil import StencilLaunch
 from tilewise.targets.limits import AVX2
 from tilewise.targets.metal import APPLE
 
@@ -77,7 +77,7 @@ SHAPES = [deconvolved, ladder, diamonds, skips, summed, normalised, scanned]
 
 def work_in(plan):
     """The nodes that its stencils compute, and the arrays that all its launches take."""
-    groups = [step.group for step in plan.kernels if isinstance(step, StencilStep)]
+    groups = [step.group for step in plan.kernels if isinstance(step, StencilLaunch)]
     nodes = sum(len(walk(phase.values)) for group in groups for phase in group.phases)
     return nodes, sum(len(step.dispatch.arrays) for step in plan.kernels)
 

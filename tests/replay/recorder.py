@@ -22,7 +22,7 @@ import tilewise as tw
 from tilewise.call import kernel_plans, specialize
 from tilewise.call.call_cache import CallCache
 from tilewise.call.kernels import Launcher
-from tilewise.plan.steps import Repeat, source_of
+from tilewise.plan.steps import HostLoop, source_of
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cuda import nvrtc
 from tilewise.targets import limits, metal, wgsl
@@ -210,7 +210,7 @@ def plan_entries(label, made, limits, language, request):
 
 def step_lines(steps):
     for step in steps:
-        if isinstance(step, Repeat):
+        if isinstance(step, HostLoop):
             yield f"{step.count} times, swapping {step.swaps}:"
             yield from (f"  {line}" for line in step_lines(step.steps))
         else:

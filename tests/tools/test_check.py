@@ -260,8 +260,8 @@ def test_a_fault_in_generated_code_is_found(rng, monkeypatch):
         body = map_statements(kernel.body, lambda each: [] if isinstance(each, Barrier) else [each])
         return dataclasses.replace(kernel, body=body)
 
-    lower = steps.Step.lower
-    monkeypatch.setattr(steps.Step, "lower", without_barriers)
+    lower = steps.KernelLaunch.lower
+    monkeypatch.setattr(steps.KernelLaunch, "lower", without_barriers)
     monkeypatch.setattr(steps, "_programs", {})
     shifted = tw.stencil(lambda img: img[-2, 0] + img[2, 1])
     report = tw.check(shifted, random_image(rng, (40, 70)), schedule="staged")

@@ -177,8 +177,10 @@ def test_tune_keeps_its_winner_for_later_calls_and_processes(monkeypatch):
     monkeypatch.setattr(Bench, "seconds", lambda _, schedule, rounds=0: 1 + (schedule == default))
     best = tw.tune(tw.laplace, img, seconds=2)
     assert best != default
-    load = steps.Step.load
-    monkeypatch.setattr(steps.Step, "load", lambda s, d: used.append(s.schedule) or load(s, d))
+    load = steps.KernelLaunch.load
+    monkeypatch.setattr(
+        steps.KernelLaunch, "load", lambda s, d: used.append(s.schedule) or load(s, d)
+    )
     tw.laplace(img)
     assert tuple(used) == best.kernels
     program = (

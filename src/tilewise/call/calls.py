@@ -22,7 +22,7 @@ from tilewise.dtypes import F32, U8
 from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.language.intrinsics import require_finite
 from tilewise.plan.arena import lay_out
-from tilewise.plan.steps import Repeat, Step
+from tilewise.plan.steps import HostLoop, KernelLaunch
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import contiguous, lease
 from tilewise.runtime.device import Device
@@ -137,8 +137,8 @@ class Call:
 
         watchers = watchers_of(plan.steps, device)
 
-        def bound(step: Step | Repeat) -> _Bound:
-            if isinstance(step, Repeat):
+        def bound(step: KernelLaunch | HostLoop) -> _Bound:
+            if isinstance(step, HostLoop):
                 slots[step.counter] = slot_for(0)
                 swaps = [(slots[a], slots[b]) for a, b in step.swaps]
                 body, watch = [*map(bound, step.steps)], watchers.get(step)

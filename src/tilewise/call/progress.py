@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.ir.int_math import ceiling
-from tilewise.plan.steps import Repeat, Step, launches
+from tilewise.plan.steps import HostLoop, KernelLaunch, launches
 from tilewise.runtime.device import Device, Stream
 
 Report = Callable[[float], object]
@@ -64,11 +64,13 @@ def _reporting_to(report: Report | None) -> Iterator[None]:
         _REPORT.reset(token)
 
 
-def watchers_of(steps: Sequence[Step | Repeat], device: Device) -> dict[Repeat, Watcher]:
+def watchers_of(
+    steps: Sequence[KernelLaunch | HostLoop], device: Device
+) -> dict[HostLoop, Watcher]:
     """For the outermost loops, whose shares go by their launches."""
-    sizes = {s: sum(n for _, n in launches([s])) for s in steps if isinstance(s, Repeat)}
+    sizes = {s: sum(n for _, n in launches([s])) for s in steps if isinstance(s, HostLoop)}
     total, before = sum(sizes.values()), 0
-    watchers: dict[Repeat, Watcher] = {}
+    watchers: dict[HostLoop, Watcher] = {}
     for loop, size in sizes.items():
         watchers[loop] = functools.partial(_turns, device, loop.count, before, size, total)
         before += size

@@ -9,7 +9,7 @@ from tilewise.ir.expr import Expr
 _FEWEST_TERMS = 4
 
 
-def find_folds(
+def find_chains(
     nodes: Sequence[Expr], roots: Sequence[Expr]
 ) -> tuple[dict[Expr, list[Expr]], set[Expr]]:
     """Each fold's terms, and the partial results that only lead to one. `nodes` is a `walk`."""

@@ -95,7 +95,7 @@ class If:
     otherwise: list["Statement"] = field(default_factory=list)
 
 
-class Turns(NamedTuple):
+class TripCount(NamedTuple):
     """Of a loop that the user wrote."""
 
     most: float
@@ -114,13 +114,13 @@ class For:
     body: list["Statement"] = field(default_factory=list)
     unrolled: bool = False
     """A hint, for a count that is constant: the target's compiler should write every turn out."""
-    turns: Turns | None = None
+    turns: TripCount | None = None
 
 
 @dataclass(frozen=True)
 class Forever:
     body: list["Statement"] = field(default_factory=list)
-    turns: Turns | None = None
+    turns: TripCount | None = None
 
 
 @dataclass(frozen=True)

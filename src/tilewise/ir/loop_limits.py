@@ -6,18 +6,18 @@ from tilewise.dtypes import I32
 from tilewise.errors import LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Assign, Break, For, Forever, If, Let, Overrun, Statement, Turns
-from tilewise.ir.statements import Block, replaced
+from tilewise.ir.kernel import Assign, Break, For, Forever, If, Let, Overrun, Statement, TripCount
+from tilewise.ir.statements import Statements, replaced
 
 SHOULD_STOP = "%should.stop"
 """A CPU kernel that may run long has this name in its source, and is launched with a `Progress`."""
 
 
-def turns_of(loop: Expr) -> Turns:
+def trip_count_of(loop: Expr) -> TripCount:
     """For a `loop` expression."""
     if loop.attr.limit:
-        return Turns(loop.attr.limit, is_limit=True)
-    return Turns(math.inf if loop.attr.endless else loop.args[0].bounds[1], is_limit=False)
+        return TripCount(loop.attr.limit, is_limit=True)
+    return TripCount(math.inf if loop.attr.endless else loop.args[0].bounds[1], is_limit=False)
 
 
 def limit_of(statement: Statement) -> int:
@@ -26,7 +26,7 @@ def limit_of(statement: Statement) -> int:
     return int(turns.most) if turns and turns.is_limit else 0
 
 
-def enforced(loop: For | Forever) -> Block:
+def enforced(loop: For | Forever) -> Statements:
     """The same loop, counting towards its limit."""
     assert loop.turns
     count = build.variable("turns", I32)

@@ -20,10 +20,10 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.traverse import walk
 
-Block = list[Statement]
+Statements = list[Statement]
 
 
-def blocks(statement: Statement) -> dict[str, Block]:
+def blocks(statement: Statement) -> dict[str, Statements]:
     """The statements directly inside `statement`, by field."""
     return {name: value for name, value in vars(statement).items() if isinstance(value, list)}
 
@@ -32,7 +32,7 @@ def replaced(statement: Statement, **fields: object) -> Statement:
     return dataclasses.replace(statement, **fields)  # type: ignore[arg-type]
 
 
-def map_blocks(body: Block, change: Callable[[Block], Block]) -> Block:
+def map_blocks(body: Statements, change: Callable[[Statements], Statements]) -> Statements:
     """`body` with `change` applied to it and to every block in it, the innermost first."""
     return change(
         [
@@ -44,7 +44,9 @@ def map_blocks(body: Block, change: Callable[[Block], Block]) -> Block:
     )
 
 
-def map_statements(body: Block, change: Callable[[Statement], Sequence[Statement]]) -> Block:
+def map_statements(
+    body: Statements, change: Callable[[Statement], Sequence[Statement]]
+) -> Statements:
     return map_blocks(body, lambda block: [new for old in block for new in change(old)])
 
 

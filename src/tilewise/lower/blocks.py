@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
-from tilewise.ir.associative_chains import find_folds
+from tilewise.ir.associative_chains import find_chains
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.graph import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.traverse import loop_parts, loop_result, needed, walk
-from tilewise.lower.borders import fold, fold_element, fold_rarely
+from tilewise.lower.borders import map_border, map_element, map_if_outside
 from tilewise.lower.builder import Builder
 from tilewise.lower.linearize import Rank
-from tilewise.lower.shared_windows import Place, shared_folds
+from tilewise.lower.shared_windows import Place, shared_chains
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
 
@@ -71,7 +71,7 @@ class BlockEvaluator(abc.ABC):
         self.interleave = signature.variant.interleave
         self.ranks: dict[Expr, Rank] = {}
         self.names: dict[Expr, str] = {}
-        self._fold_gathered = functools.cache(fold_rarely)
+        self._fold_gathered = functools.cache(map_if_outside)
 
     @abc.abstractmethod
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
@@ -107,7 +107,7 @@ class BlockEvaluator(abc.ABC):
                 at[each] = [
                     build.variable(name, each.dtype, self.lanes, scope=scope) for _ in places
                 ]
-        folds, partial = find_folds(nodes, self.phase.values)
+        folds, partial = find_chains(nodes, self.phase.values)
         for expr in nodes:
             if expr in at or expr in partial:
                 continue
@@ -115,14 +115,14 @@ class BlockEvaluator(abc.ABC):
                 at[expr] = [self._jam(expr, places, at)] * len(places)
             elif expr in folds or expr.op in ("min", "max"):
                 operands = folds.get(expr, expr.args)
-                at[expr] = self.fold(expr.op, operands, [at[each] for each in operands], places)
+                at[expr] = self.combine(expr.op, operands, [at[each] for each in operands], places)
             else:
                 at[expr] = self._instances(expr, [at[arg] for arg in expr.args], places, at)
             if expr in self.group.names and expr.op not in ("read", "table"):
                 self.names.update(dict.fromkeys(at[expr], self.group.names[expr]))
         return [at[value] for value in self.phase.values]
 
-    def fold(
+    def combine(
         self,
         op: Op,
         operands: Sequence[Expr],
@@ -134,7 +134,7 @@ class BlockEvaluator(abc.ABC):
         combine = combine or functools.partial(build.operation, op)
         if len(terms) == 2:
             return list(map(combine, *terms))
-        return shared_folds(list(zip(*terms, strict=True)), places, combine)
+        return shared_chains(list(zip(*terms, strict=True)), places, combine)
 
     def _instances(
         self,
@@ -199,7 +199,7 @@ class BlockEvaluator(abc.ABC):
             return self.layer.depth
         position = self.row_at(place[0]) if axis == ROW else self._pixel(place)[0]
         if self.phase.periodic:
-            return fold(position, self._extents[axis], "wrap", self.folds_once)
+            return map_border(position, self._extents[axis], "wrap", self.folds_once)
         return position
 
     def _pixel(self, place: Place) -> tuple[Expr, Expr]:
@@ -208,13 +208,13 @@ class BlockEvaluator(abc.ABC):
 
     def _period(self, image: Image) -> int:
         array = self.signature.arrays.get(image)  # a tile is none
-        return array.form.period if array else 0
+        return array.pattern.period if array else 0
 
     def _repeated(self, read: Expr, place: Place) -> Expr:
         """From an array whose rows each hold one pixel, which all of a block's columns share."""
         access: Access = read.attr
         array, period = self.signature.arrays[access.image], self._period(access.image)
-        row = fold(self.row_at(place[0]), self.signature.height, self.mode_of(access))
+        row = map_border(self.row_at(place[0]), self.signature.height, self.mode_of(access))
         start = self.plane_start(access.image, access.channel, self.layer.depth)
         start = build.add(start, build.mul(row, array.row))
         channel = (
@@ -267,8 +267,8 @@ class BlockEvaluator(abc.ABC):
         z, inside = self.depth_at(access, depth)
         y, x = self.row_at(row), self.element_at(element)
         inside += [build.within(y, 0, signature.height), build.within(x, 0, signature.row_length)]
-        y = fold(y, signature.height, mode, self.folds_once)
-        x = fold_element(x, signature.width, self.interleave, mode, self.folds_once)
+        y = map_border(y, signature.height, mode, self.folds_once)
+        x = map_element(x, signature.width, self.interleave, mode, self.folds_once)
         return self.padded(access, self.load_element(access, dtype, z, y, x), inside)
 
     def mode_of(self, access: Access) -> Mode:
@@ -283,7 +283,9 @@ class BlockEvaluator(abc.ABC):
             return self.layer.depth, []
         z = build.add(self.layer.depth, build.cast(offset, self.signature.index))
         extent = self.signature.depth
-        return fold(z, extent, access.border.mode, self.folds_once), [build.within(z, 0, extent)]
+        return map_border(z, extent, access.border.mode, self.folds_once), [
+            build.within(z, 0, extent)
+        ]
 
     def plane_start(self, image: Image, channel: int, depth: Expr) -> Expr:
         array = self.signature.arrays[image]

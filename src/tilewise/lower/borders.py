@@ -9,7 +9,7 @@ from tilewise.ir.graph import Mode
 from tilewise.ir.traverse import loop_result
 
 
-def fold(position: Expr, extent: Expr, mode: Mode, once: bool = False) -> Expr:
+def map_border(position: Expr, extent: Expr, mode: Mode, once: bool = False) -> Expr:
     """A position inside the image. For `constant`, any that is safe to read.
 
     `once` is cheaper, and right only up to `extent - 1` past the edge; beyond, it is merely safe.
@@ -31,21 +31,21 @@ def fold(position: Expr, extent: Expr, mode: Mode, once: bool = False) -> Expr:
     return build.maximum(build.minimum(flipped, build.sub(build.sub(period, repeats), flipped)), 0)
 
 
-def fold_element(
+def map_element(
     element: Expr, width: Expr, interleave: int, mode: Mode, once: bool = False
 ) -> Expr:
     """`fold` for a place in a row of `width * interleave` values: the channel is kept."""
     pixel, channel = build.floor_divmod(element, interleave)
-    return build.add(build.mul(fold(pixel, width, mode, once), interleave), channel)
+    return build.add(build.mul(map_border(pixel, width, mode, once), interleave), channel)
 
 
-def fold_near(position: Expr, extent: Expr, mode: Mode, distance: int) -> Expr:
+def map_near_edge(position: Expr, extent: Expr, mode: Mode, distance: int) -> Expr:
     """`fold(once=True)`, `distance` from a position known to be inside: only one edge is near."""
     last, repeats = build.sub(extent, 1), int(mode == "reflect")
     if distance == 0:
         return position
     if mode not in ("reflect", "mirror"):
-        return fold(position, extent, mode, once=True)
+        return map_border(position, extent, mode, once=True)
     if distance < 0:
         return build.maximum(position, build.sub(-repeats, position))
     back = build.sub(build.add(build.mul(last, 2), repeats), position)
@@ -53,26 +53,26 @@ def fold_near(position: Expr, extent: Expr, mode: Mode, distance: int) -> Expr:
 
 
 @functools.cache
-def fold_shifts(mode: Mode, radius: int, once: bool) -> list[int]:
+def border_shifts(mode: Mode, radius: int, once: bool) -> list[int]:
     """The distances that `fold` can move a position at most `radius` past an edge."""
     extents = [radius + 1] if once else range(1, radius + 2)
     return sorted(
         {
-            fold(build.const(-past), build.const(extent), mode).attr + past
+            map_border(build.const(-past), build.const(extent), mode).attr + past
             for extent in extents
             for past in range(1, radius + 1)
         }
     )
 
 
-def fold_rarely(position: Expr, extent: Expr, mode: Mode) -> Expr:
+def map_if_outside(position: Expr, extent: Expr, mode: Mode) -> Expr:
     """`fold` for a position that is usually inside, so that its division is usually skipped."""
     if mode in ("nearest", "constant"):
-        return fold(position, extent, mode)
+        return map_border(position, extent, mode)
     # A loop that runs at most once is the IR's way to branch.
     scope = object()
     index = build.variable("once", I32, bounds=(0, 0), scope=scope)
     held = build.variable("position", position.dtype, position.lanes, scope=scope)
     outside = build.invert(build.within(held, 0, extent))
-    args = build.const(1), outside, position, fold(held, extent, mode)
+    args = build.const(1), outside, position, map_border(held, extent, mode)
     return loop_result(node("loop", BOOL, args, Loop(index, (held,)), lanes=1), 0)

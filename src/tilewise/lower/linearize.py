@@ -23,7 +23,7 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
-from tilewise.ir.loop_limits import turns_of
+from tilewise.ir.loop_limits import trip_count_of
 from tilewise.ir.traverse import loop_parts, walk
 
 Rank = tuple[float, ...]
@@ -167,7 +167,9 @@ class _Linearizer:
         self.placed = outside
         zero, one = build.const(0), build.const(1)
         body.append(
-            Forever(inner, turns_of(loop))
+            Forever(inner, trip_count_of(loop))
             if loop.attr.endless
-            else For(loop.attr.index, zero, self.placed[count], one, inner, turns=turns_of(loop))
+            else For(
+                loop.attr.index, zero, self.placed[count], one, inner, turns=trip_count_of(loop)
+            )
         )

@@ -31,7 +31,7 @@ Given = Mapping[Expr, list[Expr]]
 """The values, at each place, of a tail's variables."""
 
 
-class DirectBlock(BlockEvaluator):
+class SinglePhaseBlock(BlockEvaluator):
     """`shape` values from row `y` and element `x` on, which may lie partly or wholly outside.
 
     Outside the image nothing is stored, and values are safe to compute but mean nothing.
@@ -127,7 +127,7 @@ class DirectBlock(BlockEvaluator):
         for target in self.group.targets:
             dtype = self.signature.arrays[target].buffer.dtype
             planes = [[build.cast(v, dtype) for v in next(remaining)] for _ in range(target.planes)]
-            is_interleaved = (self.signature.arrays[target].form.step or 1) > 1
+            is_interleaved = (self.signature.arrays[target].pattern.step or 1) > 1
             for row in range(self.shape.rows):
                 runs = [plane[row * columns :][:columns] for plane in planes]
                 for channel, together in enumerate([runs] if is_interleaved else zip(runs)):
@@ -152,7 +152,7 @@ class DirectBlock(BlockEvaluator):
         """Of one plane, or of all those that are interleaved."""
 
 
-class GpuDirect(DirectBlock):
+class GpuSinglePhase(SinglePhaseBlock):
     """One element to a place. If its columns are whole chunks, `x` is a multiple of `CHUNK`."""
 
     @property
@@ -173,7 +173,7 @@ class GpuDirect(DirectBlock):
             return self.load_folded(access, dtype, depth, row, element)
         array = self.signature.arrays[access.image]
         z, deep_inside = self.depth_at(access, depth)
-        mixed = access.channel if (array.form.step or 1) > 1 else 0
+        mixed = access.channel if (array.pattern.step or 1) > 1 else 0
         start = self.start_of(access.image, access.channel - mixed, z, self.row_at(row))
         offset = build.add(build.mul(build.cast(element, start.dtype), array.column), mixed)
         loaded = wide_access.array_element(array, start, offset, self.wide, start)
@@ -184,7 +184,7 @@ class GpuDirect(DirectBlock):
     ) -> Sequence[Statement]:
         array = self.signature.arrays[target]
         pixels = list(zip(*planes, strict=True))
-        if self.inside and array.form.step:
+        if self.inside and array.pattern.step:
             return wide_access.array_stores(array, start, [v for p in pixels for v in p], self.wide)
         return [
             Store(
@@ -198,7 +198,7 @@ class GpuDirect(DirectBlock):
         ]
 
 
-class CpuDirect(DirectBlock):
+class CpuSinglePhase(SinglePhaseBlock):
     """A vector of neighbouring elements to a place."""
 
     def __init__(
@@ -225,14 +225,14 @@ class CpuDirect(DirectBlock):
 
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
         image, array = access.image, self.signature.arrays[access.image]
-        step = array.form.step
+        step = array.pattern.step
         if not self.inside and (access.border or step is None):
             return self.load_folded(access, dtype, depth, row, element)
         z, deep_inside = self.depth_at(access, depth)
-        if array.form.spacing:
+        if array.pattern.spacing:
             start = self.start_of(image, access.channel, z, self.row_at(row))
             start = build.add(start, build.mul(build.cast(element, start.dtype), array.column))
-            loaded = load_spaced(array.buffer, start, array.form.spacing, self.lanes)
+            loaded = load_spaced(array.buffer, start, array.pattern.spacing, self.lanes)
             return self.padded(access, loaded_as(loaded, image.dtype, dtype), deep_inside)
         if step is None:
             value = self.load_element(access, dtype, z, self.row_at(row), self.element_at(element))
@@ -259,7 +259,7 @@ class CpuDirect(DirectBlock):
         stores = []
         for place, run in enumerate(runs):
             offset = build.const(place * self.lanes, start.dtype)
-            if array.form.step is None:
+            if array.pattern.step is None:
                 offset = build.mul(build.add(self.lane_numbers, offset), array.column)
             mask = self._mask(row, step, place * self.lanes)
             stores.append(Store(array.buffer, build.add(start, offset), run, mask))

@@ -10,8 +10,8 @@ from tilewise.ir.monoids import Element, Monoid
 from tilewise.ir.traverse import rewrite
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import Builder
-from tilewise.lower.signature import Array, Signature
-from tilewise.schedule.groups import Group, Sink
+from tilewise.lower.signature import ArrayParameter, Signature
+from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.reductions import ITERATIONS_A_SUM
 
 
@@ -69,19 +69,19 @@ class Results:
     """The array that a group's sink fills."""
 
     def __init__(self, group: Group, signature: Signature) -> None:
-        assert group.sink is not None
-        self.sink: Sink = group.sink
+        assert group.reduction is not None
+        self.reduction: FusedReduction = group.reduction
         self.signature, self.target = signature, group.targets[-1]
-        self.array: Array = signature.arrays[self.target]
+        self.array: ArrayParameter = signature.arrays[self.target]
 
     def finished(self, totals: Element, count: Expr) -> list[Expr]:
         """The channels to store for a cell of `count` pixels."""
-        sink, numbers = self.sink, self.signature.numbers
-        given = dict(zip(sink.totals, totals, strict=True))
-        if sink.count is not None:
-            given[sink.count] = build.cast(count, sink.count.dtype)
+        reduction, numbers = self.reduction, self.signature.numbers
+        given = dict(zip(reduction.totals, totals, strict=True))
+        if reduction.count is not None:
+            given[reduction.count] = build.cast(count, reduction.count.dtype)
         values = rewrite(
-            sink.finished, lambda e: numbers[e.attr] if e.op == "uniform" else e, given
+            reduction.finished, lambda e: numbers[e.attr] if e.op == "uniform" else e, given
         )
         return [build.cast(each, self.array.buffer.dtype) for each in values]
 

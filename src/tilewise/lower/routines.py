@@ -21,7 +21,7 @@ from tilewise.ir.kernel import (
     Statement,
     Store,
 )
-from tilewise.ir.loop_limits import turns_of
+from tilewise.ir.loop_limits import trip_count_of
 from tilewise.ir.passes.liveness import is_temporary
 from tilewise.ir.passes.sorting_networks import expand_ranks
 from tilewise.ir.routine import (
@@ -34,7 +34,7 @@ from tilewise.ir.routine import (
     Write,
 )
 from tilewise.ir.statements import (
-    Block,
+    Statements,
     blocks,
     map_statements,
     substituted,
@@ -57,7 +57,7 @@ class _Builder(Builder):
             if each and each not in given
         }
 
-        def renamed(statement: Statement) -> Block:
+        def renamed(statement: Statement) -> Statements:
             return [substituted(statement, own) if own else statement]
 
         made, self.body[start:] = self.body[start:], []
@@ -100,7 +100,7 @@ class RoutineLowering(abc.ABC):
         return expand_ranks([expr])[0] if expr.op == "rank" else expr
 
     @contextlib.contextmanager
-    def _inside(self, body: Block, facts: Facts) -> Iterator[None]:
+    def _inside(self, body: Statements, facts: Facts) -> Iterator[None]:
         outside, self.placed = self.placed, dict(self.placed)
         known, self.facts = self.facts, facts
         with self.builder.inside(body):
@@ -191,13 +191,13 @@ class RoutineLowering(abc.ABC):
             builder.add(Let(variables[-1], self.value(initial), mutable=True))
             result = loop_result(loop, which)
             self.placed[result] = self.lasting[result] = variables[-1]
-        statement: For | Forever = Forever(turns=turns_of(loop))
+        statement: For | Forever = Forever(turns=trip_count_of(loop))
         facts = self.facts
         if counter:
             facts = facts.with_at_most(counter.start, counter.variable)
             facts = facts.with_at_most(counter.variable, counter.stop, less=1)
             start, stop, step = map(self.value, counter[1:])
-            statement = For(counter.variable, start, stop, step, turns=turns_of(loop))
+            statement = For(counter.variable, start, stop, step, turns=trip_count_of(loop))
         builder.add(statement)
         in_loop, self.in_loop = self.in_loop, True
         with self._inside(statement.body, facts):

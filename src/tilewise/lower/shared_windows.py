@@ -15,7 +15,7 @@ Place = tuple[int, int]
 _Term = tuple[Expr, int]
 
 
-def shared_folds(
+def shared_chains(
     terms: Sequence[Sequence[Expr]], places: Sequence[Place], combine: Callable[[Expr, Expr], Expr]
 ) -> list[Expr]:
     """For each place, the fold of its `terms`."""

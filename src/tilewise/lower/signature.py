@@ -9,16 +9,16 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.ir.kernel import Buffer, Parameter
-from tilewise.schedule.geometry import Form, Geometry, Variant
+from tilewise.schedule.geometry import AccessPattern, Geometry, Variant
 from tilewise.schedule.groups import Group
 
 
 @dataclass(frozen=True)
-class Array:
+class ArrayParameter:
     """An image in device memory, as a kernel sees it. Strides are in elements."""
 
     buffer: Buffer
-    form: Form
+    pattern: AccessPattern
     batch: tuple[Expr, ...]
     depth: Expr
     row: Expr
@@ -38,7 +38,7 @@ def buffer_for(table: Table) -> Buffer:
     return Buffer(table.name, stored_type(table.dtype), "device")
 
 
-Argument = Image | Table | Uniform | int
+LaunchArgument = Image | Table | Uniform | int
 """What a launch gives a parameter. An `int` is the same in every call."""
 
 
@@ -60,8 +60,10 @@ class Signature:
         self.width = self._size("width", 1, lambda g: g.width)
         self.row_length = build.mul(self.width, variant.interleave)
         self.arrays = {
-            image: self._array(image, form, image in group.targets)
-            for image, form in zip((*group.inputs, *group.targets), variant.forms, strict=True)
+            image: self._array(image, pattern, image in group.targets)
+            for image, pattern in zip(
+                (*group.inputs, *group.targets), variant.patterns, strict=True
+            )
         }
         self.tables = {table: buffer_for(table) for table in group.tables}
         self.numbers: dict[Uniform, Expr] = {
@@ -75,7 +77,7 @@ class Signature:
         self.sizes[variable] = value
         return variable
 
-    def _array(self, image: Image, form: Form, writable: bool) -> Array:
+    def _array(self, image: Image, pattern: AccessPattern, writable: bool) -> ArrayParameter:
         zero, one = build.const(0, self.index), build.const(1, self.index)
 
         def stride(axis: str) -> Expr:
@@ -87,23 +89,25 @@ class Signature:
             return self._size(name, None, lambda g: g.strides[image].batch[axis])
 
         per_word = 4 // image.dtype.size
-        is_skewed = per_word > 1 and form.step and self.variant.moves_words and not form.aligned
-        return Array(
+        is_skewed = (
+            per_word > 1 and pattern.step and self.variant.moves_words and not pattern.aligned
+        )
+        return ArrayParameter(
             Buffer(image.name, stored_type(image.dtype), "device", writable=writable),
-            form,
+            pattern,
             tuple(map(batch_stride, range(self.variant.batch_rank))),
             stride("depth") if self.rank == 3 else zero,
             stride("row") if self.rank > 1 else zero,
             build.const(known, self.index)
-            if (known := form.step or form.spacing)
+            if (known := pattern.step or pattern.spacing)
             else stride("column"),
-            one if form.step == image.planes or image.planes == 1 else stride("channel"),
+            one if pattern.step == image.planes or image.planes == 1 else stride("channel"),
             self._size(f"{image.name}_skew", 0, lambda g: g.strides[image].skew % per_word)
             if is_skewed
             else zero,
         )
 
-    def arguments(self, geometry: Geometry) -> dict[Parameter, Argument]:
+    def arguments(self, geometry: Geometry) -> dict[Parameter, LaunchArgument]:
         """Each parameter, in order, and what a launch gives it."""
         tables = self.tables.items()
         return {

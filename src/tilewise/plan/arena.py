@@ -2,7 +2,7 @@
 
 from tilewise.ir.graph import Image
 from tilewise.ir.int_math import ceiling
-from tilewise.plan.steps import Operand, Plan, Repeat, Step, launches
+from tilewise.plan.steps import HostLoop, KernelLaunch, LaunchSource, Plan, launches
 
 _ALIGNMENT = 256
 
@@ -10,7 +10,7 @@ _ALIGNMENT = 256
 def lay_out(plan: Plan) -> tuple[dict[Image, int], int]:
     """Where each temporary that is used starts, and the block's size, in bytes."""
     lives: dict[Image, list[int]] = {}
-    partners: dict[Operand, set[Operand]] = {}
+    partners: dict[LaunchSource, set[LaunchSource]] = {}
     for time, step in enumerate(plan.steps):  # a loop keeps all of its own throughout
         used = [source for inner, _ in launches([step]) for source in inner.sources]
         for a, b in _swaps_in(step):  # from here on, either name may mean either room
@@ -34,7 +34,7 @@ def lay_out(plan: Plan) -> tuple[dict[Image, int], int]:
     return starts, max((room.stop for room in rooms.values()), default=0)
 
 
-def _swaps_in(step: Step | Repeat) -> list[tuple[Image, Image]]:
-    if not isinstance(step, Repeat):
+def _swaps_in(step: KernelLaunch | HostLoop) -> list[tuple[Image, Image]]:
+    if not isinstance(step, HostLoop):
         return []
     return [*step.swaps, *(pair for inner in step.steps for pair in _swaps_in(inner))]

@@ -177,13 +177,13 @@ class Reading:
         if array not in self._numbers:
             table = Table(array.name, array.dtype, (build.const(array.planes),), by_value=False)
             self._numbers[array] = table
-            self._planner.keep_table_in(table, array)
+            self._planner.alias_table(table, array)
         return self._numbers[array]
 
     def _fill(self, table: Table) -> None:
         planner, image = self._planner, table.image
         assert image is not None
-        if planner.has_home(table):
+        if planner.has_buffer(table):
             return
         if 0 in self._shapes(image):
             raise ArgumentError(
@@ -191,11 +191,11 @@ class Reading:
             )
         array = planner.stored.get(image)
         if not (
-            planner.has_home(array)
+            planner.has_buffer(array)
             and array.dtype is table.dtype
             and self._is_packed(array, table.axes)
         ):
             grid = self._shapes.grid(image)
             array = planner.temporary(table.name, table.dtype, image.channels, grid, table.axes)
             planner.store([image], [array])
-        planner.keep_table_in(table, array)
+        planner.alias_table(table, array)

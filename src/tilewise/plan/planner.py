@@ -20,22 +20,22 @@ from tilewise.ir.operations import new_counter
 from tilewise.ir.shapes import Shapes, changed
 from tilewise.ir.traverse import in_post_order, rewrite
 from tilewise.lower.builder import KernelBody
-from tilewise.lower.signature import Argument
+from tilewise.lower.signature import LaunchArgument
 from tilewise.plan.choices import Choice, Choices
 from tilewise.plan.materialize import Reading, Stored
 from tilewise.plan.merge_axes import SHORT_ROW, in_long_rows
 from tilewise.plan.placements import Placement, geometry_of, in_rows, packed
-from tilewise.plan.stencil import LastKernel, StencilStep, partition_of, stencil_step
-from tilewise.plan.steps import Operand, Plan, Repeat, Step, Swaps, launches
+from tilewise.plan.stencil import LastKernel, StencilLaunch, partition_of, stencil_launch
+from tilewise.plan.steps import HostLoop, KernelLaunch, LaunchSource, Plan, Swaps, launches
 from tilewise.plan.target import Target, not_a_fragment
 from tilewise.schedule import gpu
-from tilewise.schedule.bindings import Room, arguments_in, usage_of_arrays
+from tilewise.schedule.bindings import BindingBudget, arguments_in, usage_of_arrays
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.geometry import Geometry, variant_of
-from tilewise.schedule.groups import Group, Sink
+from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.needs import Needs, Part, operands_of, outside_loops
 from tilewise.schedule.schedules import KernelSchedule, Request, Schedule
-from tilewise.schedule.staging import turned
+from tilewise.schedule.staging import with_depth_as_rows
 from tilewise.targets.limits import CpuLimits, GpuLimits
 
 
@@ -55,12 +55,12 @@ class Planner:
         self.target: Final = target
         self.limits: Final = target.limits
         self.request: Final = request
-        self.room: Final = Room.of(target.limits)
+        self.budget: Final = BindingBudget.of(target.limits)
         self.inputs: Final = tuple(each for each in arrays if each not in graph.outputs)
         self._plan_operation = plan_operation
         self._placements = dict(arrays)
         """Of the arrays that a call has: its inputs, outputs and temporaries."""
-        self._homes: dict[Image | Table, Image] = {each: each for each in arrays}
+        self._buffers: dict[Image | Table, Image] = {each: each for each in arrays}
         """Which of those holds each other array or table."""
         self._views: dict[Image, Placement] = {}
         """Of the arrays that see their homes' memory in a way of their own."""
@@ -73,7 +73,7 @@ class Planner:
             if table.image and extent.op == "uniform"
         }
         self._given: dict[Uniform, Uniform] = {}
-        self._steps: list[Step | Repeat] = []
+        self._steps: list[KernelLaunch | HostLoop] = []
         self._pending: list[Image] = []
         self._running: list[Operation] = []
         self._needs = Needs()
@@ -105,7 +105,7 @@ class Planner:
 
     def _key(self) -> str:
         others = [
-            step.key for step, _ in launches(self._steps) if not isinstance(step, StencilStep)
+            step.key for step, _ in launches(self._steps) if not isinstance(step, StencilLaunch)
         ]
         if others:
             values = sum(math.prod(map(int, each.shape)) for each in self._placements.values())
@@ -144,30 +144,30 @@ class Planner:
             if axes is None
             else packed(shape, axes)
         )
-        self._temporaries[array], self._homes[array] = length, array
+        self._temporaries[array], self._buffers[array] = length, array
         self.shapes.note(array, shape)
         return array
 
-    def keep_in(self, array: Image, home: Image) -> None:
+    def alias(self, array: Image, home: Image) -> None:
         """Aliases `array` to `home`'s buffer."""
-        self._homes[array] = self._homes[home]
+        self._buffers[array] = self._buffers[home]
         self._views.pop(array, None)
         if home in self._views:
             self._views[array] = self._views[home]
 
     def view(self, array: Image, home: Image, placement: Placement) -> None:
-        """`keep_in`, with a shape and strides of its own from the same first element."""
-        self._homes[array], self._views[array] = self._homes[home], placement
+        """`alias`, with a shape and strides of its own from the same first element."""
+        self._buffers[array], self._views[array] = self._buffers[home], placement
         self.shapes.note(array, placement.shape)
 
-    def keep_table_in(self, table: Table, home: Image) -> None:
-        self._homes[table] = self._homes[home]
+    def alias_table(self, table: Table, home: Image) -> None:
+        self._buffers[table] = self._buffers[home]
 
-    def has_home(self, array: Image | Table) -> bool:
-        return array in self._homes
+    def has_buffer(self, array: Image | Table) -> bool:
+        return array in self._buffers
 
     def length_of(self, temporary: Image) -> int:
-        return self._temporaries[self._homes[temporary]]
+        return self._temporaries[self._buffers[temporary]]
 
     def number(self, uniform: Uniform, value: int) -> Expr:
         """An expression for a new uniform, whose value follows from the arrays' shapes."""
@@ -180,7 +180,7 @@ class Planner:
         self._numbers[twin], self._given = number, {**self._given, uniform: twin}
 
     def placement(self, array: Image) -> Placement:
-        return self._views.get(array) or self._placements[self._homes[array]]
+        return self._views.get(array) or self._placements[self._buffers[array]]
 
     def is_read(self, result: Image) -> bool:
         """Whether the outputs need it. One of an operation's results may not be."""
@@ -200,9 +200,9 @@ class Planner:
         for output in self._pending:
             if (output.values, output.dtype, output.channels, self.shapes(output)) == same:
                 self._pending.remove(output)
-                self.keep_in(result, output)
+                self.alias(result, output)
                 return result
-        self.keep_in(result, self._room_for(result, result.dtype))
+        self.alias(result, self._room_for(result, result.dtype))
         return result
 
     def _room_for(self, image: Image, dtype: DType) -> Image:
@@ -215,22 +215,22 @@ class Planner:
         self,
         name: str,
         lowering: functools.partial[KernelBody],
-        arguments: Mapping[Parameter, Argument],
+        arguments: Mapping[Parameter, LaunchArgument],
         groups: tuple[int, int, int],
         threads: int,
         facts: Mapping[str, str] | None = None,
     ) -> None:
-        """Appends a launch of the kernel that `lowering` gives. See `Step.of`."""
+        """Appends a launch of the kernel that `lowering` gives. See `KernelLaunch.of`."""
         launch = name, lowering, arguments, groups, threads, self.limits
-        self.add(Step.of(*launch, facts=facts or {}))
+        self.add(KernelLaunch.of(*launch, facts=facts or {}))
 
-    def add(self, step: Step) -> None:
+    def add(self, step: KernelLaunch) -> None:
         """Appends it, unless its grid is empty."""
 
-        def home(source: Operand) -> Operand:
+        def home(source: LaunchSource) -> LaunchSource:
             if isinstance(source, Uniform):
                 return self._given.get(source, source)
-            return self._homes.get(source, source)
+            return self._buffers.get(source, source)
 
         if 0 not in step.dispatch.groups:
             self._steps.append(dataclasses.replace(step, sources=tuple(map(home, step.sources))))
@@ -244,12 +244,12 @@ class Planner:
         body._steps = []
         yield body, counter
         if count and body._steps:
-            self._steps.append(Repeat(count, counter, tuple(body._steps), swaps))
+            self._steps.append(HostLoop(count, counter, tuple(body._steps), swaps))
 
     def nested(self) -> "Planner":
         """One that adds to the same steps, and whose results this one does not come to know."""
         inner = copy.copy(self)
-        inner._homes, inner._views, inner._pending = dict(self._homes), dict(self._views), []
+        inner._buffers, inner._views, inner._pending = dict(self._buffers), dict(self._views), []
         inner._stored, inner._prepared = self.stored.copy(), set(self._prepared)
         return inner
 
@@ -269,11 +269,11 @@ class Planner:
         problem = f"{gpu.size_class(geometry)} {variant}\n{group.text}"
         pinned = self.request if isinstance(self.request, str) else self.choices.wanted("stencil")
         wanted = pinned if isinstance(pinned, KernelSchedule | str) else None
-        if on_its_side := turned(group):
+        if on_its_side := with_depth_as_rows(group):
             group, geometry = on_its_side, geometry.turned()
         if self.target.fragment and len(group.phases) > 1:
             raise not_a_fragment(self.graph.name)
-        step = stencil_step(group, geometry, self.target, wanted)
+        step = stencil_launch(group, geometry, self.target, wanted)
         self.choices.made.append(Choice(problem, step.schedule, step.alternatives))
         self.add(dataclasses.replace(step, facts=facts) if facts else step)
 
@@ -304,7 +304,7 @@ class Planner:
             return
 
         def waits_for(part: Part) -> Sequence[Part]:
-            is_done = isinstance(part, Image) and not part.values and part in self._homes
+            is_done = isinstance(part, Image) and not part.values and part in self._buffers
             return () if is_done else operands_of(part)
 
         roots: list[Part] = [*images]
@@ -338,9 +338,9 @@ class Planner:
         """An array that holds `image` once the steps so far have run."""
         self.prepare([image])
         if image.values and image not in self.stored:
-            room = self._room_for(image, storage_type(image.dtype, image.values))
-            self.store([image], [room])
-            self.stored.add(image, room)
+            budget = self._room_for(image, storage_type(image.dtype, image.values))
+            self.store([image], [budget])
+            self.stored.add(image, budget)
         return self.stored.get(image)
 
     def remainder(self, image: Image) -> Image:
@@ -355,15 +355,15 @@ class Planner:
         grid: Shape,
         *,
         homes: Sequence[Image] = (),
-        room: Room | None = None,
+        budget: BindingBudget | None = None,
         direct: bool = False,
-        sink: Sink | None = None,
+        reduction: FusedReduction | None = None,
     ) -> Group:
         """The last kernel of those that compute `images`. The others are launched.
 
         The first images go to `homes`, from any of the kernels. The rest are the last outputs of
-        the last, whose other arguments fit in `room`; their targets have no homes yet. With
-        `direct` it has one phase, which reads only arrays. It leaves room for `sink`.
+        the last, whose other arguments fit in `budget`; their targets have no homes yet. With
+        `direct` it has one phase, which reads only arrays. It leaves room for `reduction`.
         """
         graph = self.graph
         asked, outputs = ([(i.values, i.dtype) for i in each] for each in (images, graph.outputs))
@@ -371,16 +371,14 @@ class Planner:
             self.prepare(images)
             graph = Reading(self, grid).graph_of(images)
         fused = self.choices.pinned.fused and not direct
-        last = LastKernel(len(images) - len(homes), room or self.room, sink)
+        last = LastKernel(len(images) - len(homes), budget or self.budget, reduction)
         groups, targets = partition_of(graph, self.limits, self.interleave, fused, last)
         given = dict(zip(targets, homes, strict=False))
         for target, home in given.items():
-            self.keep_in(target, home)
+            self.alias(target, home)
         for group in groups[:-1]:
             for target in (each for each in group.targets if each not in given):
-                self.keep_in(
-                    target, self.temporary(target.name, target.dtype, target.channels, grid)
-                )
+                self.alias(target, self.temporary(target.name, target.dtype, target.channels, grid))
             self.run(group, grid)
         return groups[-1]
 
@@ -424,28 +422,28 @@ class Planner:
         return self._needs.after(parts, self._running)
 
     def _is_to_run(self, part: Part) -> bool:
-        return isinstance(part, Operation) and self._homes.keys().isdisjoint(part.results)
+        return isinstance(part, Operation) and self._buffers.keys().isdisjoint(part.results)
 
     def _is_ready(self, image: Image, given: Image | None = None) -> bool:
         """Whether it needs no result of an operation that is being planned, but for `given`."""
         results = [each for op in self._running for each in op.results if each is not given]
         return not (results and self._needs.waits_for(image, results))
 
-    def tail(
+    def epilogue(
         self,
         result: Image,
         variables: Sequence[Expr],
         can_join: Callable[[Image], bool] = lambda output: True,
-        room: Room | None = None,
+        budget: BindingBudget | None = None,
     ) -> Group:
         """In place of `place`: a direct group that takes a result's pixels on to memory.
 
         `variables` stand for the channels of one pixel, and the group's targets have homes. It
         computes the outputs themselves if only they need the result, only pixel by pixel, if
-        each `can_join`, and if they fit in `room`.
+        each `can_join`, and if they fit in `budget`.
         """
-        room = room or self.room.less(usage_of_arrays(read=1))
-        if homes := self._followers(result, can_join, room):
+        budget = budget or self.budget.less(usage_of_arrays(read=1))
+        if homes := self._followers(result, can_join, budget):
             self._pending = [each for each in self._pending if each not in homes]
             stages = homes
         else:
@@ -462,16 +460,16 @@ class Planner:
             if isinstance(stage, Image) and stage in after:
                 known[stage] = rewrite(stage.values, given, became)
         stages = [dataclasses.replace(each, values=known[each]) for each in stages]
-        room = room.less(usage_of_arrays(written=len(homes)))
-        group = self.group(stages, self.shapes.grid(result), room=room, direct=True)
+        budget = budget.less(usage_of_arrays(written=len(homes)))
+        group = self.group(stages, self.shapes.grid(result), budget=budget, direct=True)
         for target, home in zip(group.targets, homes, strict=True):
-            self.keep_in(target, home)
+            self.alias(target, home)
         return group
 
     def _followers(
-        self, result: Image, can_join: Callable[[Image], bool], room: Room
+        self, result: Image, can_join: Callable[[Image], bool], budget: BindingBudget
     ) -> list[Image]:
-        """The outputs that `tail` would compute."""
+        """The outputs that `epilogue` would compute."""
         after: set[Part] = {result}
         for part in self._needs.after([result]):
             if not self._follows(part, result, after):
@@ -483,7 +481,7 @@ class Planner:
         read = arguments_in(each for each in parts if isinstance(each, Expr)) - after
         return (
             outputs
-            if joins and room.holds(room.usage_of(read) + usage_of_arrays(0, len(outputs)))
+            if joins and budget.holds(budget.usage_of(read) + usage_of_arrays(0, len(outputs)))
             else []
         )
 

@@ -34,14 +34,14 @@ def variables_for(array: Image) -> tuple[Expr, ...]:
     return tuple(build.variable(name, dtype.arithmetic, bounds=bounds) for name in names)
 
 
-def sink_into(array: Image, like: Group) -> tuple[Group, tuple[Expr, ...]]:
+def epilogue_storing(array: Image, like: Group) -> tuple[Group, tuple[Expr, ...]]:
     """A tail that only stores, and its variables."""
     variables = variables_for(array)
     output = Image(array.name, array.dtype, array.channels, variables)
     return Group(like.name, like.rank, (output,), (array,), {}), variables
 
 
-def source_from(array: Image, like: Group) -> Group:
+def prologue_reading(array: Image, like: Group) -> Group:
     return Group(like.name, like.rank, (copy_of(array),), (), {})
 
 
@@ -54,6 +54,6 @@ def line(planner: Planner, length: int) -> Shape:
     return changed((1,) * len(planner.shapes.call), {COLUMN: length})
 
 
-def room(planner: Planner, name: str, dtype: DType, length: int) -> Image:
+def flat_temporary(planner: Planner, name: str, dtype: DType, length: int) -> Image:
     """A temporary whose users lay it out themselves."""
     return planner.temporary(name, dtype, None, line(planner, length), (COLUMN,))

@@ -14,14 +14,14 @@ from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import stencil as gpu_stencil
 from tilewise.lower.signature import Signature
 from tilewise.plan import choices
-from tilewise.plan.steps import Step
+from tilewise.plan.steps import KernelLaunch
 from tilewise.plan.target import Target, not_a_tile_or
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule import cpu, gpu
-from tilewise.schedule.bindings import Room
+from tilewise.schedule.bindings import BindingBudget
 from tilewise.schedule.fusion import Bounds, Partition, fuse
-from tilewise.schedule.geometry import CHUNK, Form, Geometry, Variant, variant_of
-from tilewise.schedule.groups import Group, Sink
+from tilewise.schedule.geometry import CHUNK, AccessPattern, Geometry, Variant, variant_of
+from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.reductions import cell_facts, plainest
 from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule, KernelSchedule
@@ -34,7 +34,7 @@ _EXPORT_TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
 
 
 @dataclass(frozen=True, eq=False)
-class StencilStep(Step):
+class StencilLaunch(KernelLaunch):
     schedule: KernelSchedule
     signature: Signature
     geometry: Geometry
@@ -51,9 +51,9 @@ class LastKernel(NamedTuple):
 
     outputs: int
     """How many outputs, counting from the last, it takes over."""
-    room: Room
+    budget: BindingBudget
     """What it leaves for the kernel's other arguments."""
-    sink: Sink | None = None
+    reduction: FusedReduction | None = None
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,37 +62,37 @@ def partition_of(
 ) -> Partition:
     top, bottom, left, right = (cpu if isinstance(limits, CpuLimits) else gpu).WIDEST_MARGIN
     widest = Halo(top, bottom, left // interleave, right // interleave) if fused else Halo()
-    room = Room.of(limits)
-    outputs, last_room, sink = last or LastKernel(0, room)
+    budget = BindingBudget.of(limits)
+    outputs, last_budget, reduction = last or LastKernel(0, budget)
 
     def fits(group: Group, is_last: bool) -> bool:
-        if is_last and sink and not sink.is_atomic:
-            group = dataclasses.replace(group, sink=sink)
+        if is_last and reduction and not reduction.is_atomic:
+            group = dataclasses.replace(group, reduction=reduction)
         return isinstance(limits, CpuLimits) or gpu.fits(group, interleave, limits)
 
-    return fuse(graph, Bounds(widest, fits, room, last_room), outputs)
+    return fuse(graph, Bounds(widest, fits, budget, last_budget), outputs)
 
 
-def stencil_step(
+def stencil_launch(
     group: Group, geometry: Geometry, target: Target, wanted: KernelSchedule | str | None
-) -> StencilStep:
+) -> StencilLaunch:
     """Schedules a group, as `wanted` if that suits it."""
     if not target.is_export:
         return _fastest(group, geometry, target.limits, wanted)
-    if target.fragment and group.sink:
+    if target.fragment and group.reduction:
         _check_tile_or(group)
     assert isinstance(target.limits, GpuLimits)
     if isinstance(wanted, GpuSchedule) and not target.textures:
         step = _fastest(group, geometry, target.limits, wanted)
         assert isinstance(step.schedule, GpuSchedule)
-        schedule = dataclasses.replace(step.schedule, folds_often=True)
+        schedule = dataclasses.replace(step.schedule, wraps_often=True)
         return _on_a_gpu(step.group, geometry, target.limits, schedule, step.signature.variant)
     return _most_readable(group, geometry, target, wanted == "staged")
 
 
 def _fastest(
     group: Group, geometry: Geometry, limits: Limits, wanted: KernelSchedule | str | None
-) -> StencilStep:
+) -> StencilLaunch:
     if isinstance(limits, CpuLimits):
         return _on_the_cpu(cpu.prepare(group, geometry, limits), geometry, limits, wanted)
     problem = group, gpu.size_class(geometry), variant_of(group, geometry, True), limits
@@ -102,28 +102,31 @@ def _fastest(
         staging = wanted == "staged" if isinstance(wanted, str) else None
         schedule = choices.modelled(*problem, staging)
     group = gpu.prepare(group, schedule.stage_inputs, schedule.stage_outputs)
-    schedule = dataclasses.replace(schedule, folds_often=group.folds_often(geometry.extents))
+    schedule = dataclasses.replace(schedule, wraps_often=group.wraps_often(geometry.extents))
     step = _on_a_gpu(group, geometry, limits, schedule, variant_of(group, geometry, True))
     return dataclasses.replace(step, alternatives=functools.partial(gpu.varied, *problem))
 
 
-def _most_readable(group: Group, geometry: Geometry, target: Target, staged: bool) -> StencilStep:
+def _most_readable(group: Group, geometry: Geometry, target: Target, staged: bool) -> StencilLaunch:
     """An export's default: a pixel to a thread, and nothing assumed of the image's size."""
     limits = target.limits
     assert isinstance(limits, GpuLimits)
     staged = staged and not target.fragment and _can_stage(group, geometry, limits)
     group = gpu.prepare(group, staged, False)
     variant = target.variant(group, geometry)
-    forms = (Form(None if target.textures else f.step, False, f.period) for f in variant.forms)
-    variant = variant._replace(forms=tuple(forms))
+    patterns = (
+        AccessPattern(None if target.textures else f.step, False, f.period)
+        for f in variant.patterns
+    )
+    variant = variant._replace(patterns=tuple(patterns))
     blocks = (Block(1, 1),) * len(group.phases)
     tiles = (Block(1, _EXPORT_THREADS),) * (group.rank == 1) + _EXPORT_TILES
-    if group.sink and not target.fragment:
-        tile, last = plainest(group.sink)
+    if group.reduction and not target.fragment:
+        tile, last = plainest(group.reduction)
         tiles, blocks = (tile,), (*blocks[1:], last)
     for tile in (Block(1, 1),) if target.fragment else tiles:
         threads = CHUNK if target.fragment else _EXPORT_THREADS  # a tile is whole chunks
-        schedule = GpuSchedule(threads, tile, blocks, staged, folds_often=True)
+        schedule = GpuSchedule(threads, tile, blocks, staged, wraps_often=True)
         step = _on_a_gpu(group, geometry, limits, schedule, variant)
         if threadgroup_bytes(step.lower()) <= limits.threadgroup_bytes:
             return step
@@ -134,23 +137,33 @@ def _can_stage(group: Group, geometry: Geometry, limits: GpuLimits) -> bool:
     schedule = _fastest(group, geometry, limits, "staged").schedule
     if not (isinstance(schedule, GpuSchedule) and schedule.stage_inputs):
         return False
-    return not group.sink or gpu.fits(gpu.prepare(group, True, False), geometry.interleave, limits)
+    return not group.reduction or gpu.fits(
+        gpu.prepare(group, True, False), geometry.interleave, limits
+    )
 
 
 def _check_tile_or(group: Group) -> None:
     """Anything after a fragment shader's OR but a change of type would wait for the whole tile."""
-    sink, dtype = group.sink, group.targets[-1].dtype
-    assert sink is not None
-    held = (build.cast(build.cast(each, dtype), dtype.arithmetic) for each in sink.totals)
-    if dtype.size > 4 or dtype.is_float or sink.finished not in (sink.totals, tuple(held)):
+    reduction, dtype = group.reduction, group.targets[-1].dtype
+    assert reduction is not None
+    held = (build.cast(build.cast(each, dtype), dtype.arithmetic) for each in reduction.totals)
+    if (
+        dtype.size > 4
+        or dtype.is_float
+        or reduction.finished not in (reduction.totals, tuple(held))
+    ):
         raise not_a_tile_or(group.name)
 
 
 def _facts(group: Group) -> dict[str, str]:
-    return cell_facts(Block(group.sink.rows, group.sink.columns)) if group.sink else {}
+    return (
+        cell_facts(Block(group.reduction.rows, group.reduction.columns)) if group.reduction else {}
+    )
 
 
-def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: object) -> StencilStep:
+def _on_the_cpu(
+    group: Group, geometry: Geometry, limits: CpuLimits, wanted: object
+) -> StencilLaunch:
     alternatives = functools.partial(cpu.candidates, group, geometry, limits)
     if isinstance(wanted, CpuSchedule) and wanted in alternatives():
         schedule = wanted
@@ -161,7 +174,7 @@ def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: obj
     lowering = functools.partial(cpu_stencil.lower, group, schedule, signature, limits)
     arguments = {**signature.arguments(geometry), cpu_stencil.STRIP_ROWS: rows}
     launch = group.name, lowering, arguments, tasks, threads, limits
-    return StencilStep.of(
+    return StencilLaunch.of(
         *launch,
         facts=_facts(group),
         schedule=schedule,
@@ -173,13 +186,13 @@ def _on_the_cpu(group: Group, geometry: Geometry, limits: CpuLimits, wanted: obj
 
 def _on_a_gpu(
     group: Group, geometry: Geometry, limits: GpuLimits, schedule: GpuSchedule, variant: Variant
-) -> StencilStep:
+) -> StencilLaunch:
     """`group` has been prepared for `schedule`."""
     signature = Signature(group, variant)
     rows, columns = schedule.tile
     grid = ceiling(geometry.row_length, columns), ceiling(geometry.height, rows), geometry.layers
     lowering = functools.partial(gpu_stencil.lower, group, schedule, signature, limits)
     launch = group.name, lowering, signature.arguments(geometry), grid, schedule.threads, limits
-    return StencilStep.of(
+    return StencilLaunch.of(
         *launch, facts=_facts(group), schedule=schedule, signature=signature, geometry=geometry
     )

@@ -12,7 +12,7 @@ from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu.tiling import FIRST_GROUP
-from tilewise.lower.signature import Argument
+from tilewise.lower.signature import LaunchArgument
 from tilewise.plan.choices import Choice
 from tilewise.plan.launch_key import key_of
 from tilewise.runtime.device import Device, Dispatch, Launch, Program, Source
@@ -21,7 +21,7 @@ from tilewise.schedule.schedules import Schedule
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits, starts_early
 from tilewise.targets.packing import scratch_offsets
 
-Operand = Image | Table | Uniform
+LaunchSource = Image | Table | Uniform
 Swaps = tuple[tuple[Image, Image], ...]
 
 _MOST_PROGRAMS = 2048
@@ -38,7 +38,7 @@ def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class KernelLaunch:
     """One kernel launch."""
 
     name: str
@@ -46,7 +46,7 @@ class Step:
     key: str
     """Equal for steps that lower to the same kernel under the same limits."""
     lower: Callable[[], Kernel]
-    sources: tuple[Operand, ...]
+    sources: tuple[LaunchSource, ...]
     """What each of the leading parameters is given. `dispatch.fixed` holds the others."""
     dispatch: Dispatch
     limits: Limits
@@ -58,7 +58,7 @@ class Step:
         cls,
         name: str,
         lowering: functools.partial[KernelBody],
-        arguments: Mapping[Parameter, Argument],
+        arguments: Mapping[Parameter, LaunchArgument],
         groups: tuple[int, int, int],
         threads: int,
         limits: Limits,
@@ -104,20 +104,22 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat:
+class HostLoop:
     """`for counter in range(count)`, run by the host without waiting for the device."""
 
     count: int
     counter: Uniform
-    steps: tuple["Step | Repeat", ...]
+    steps: tuple["KernelLaunch | HostLoop", ...]
     swaps: Swaps = ()
     """Temporaries, laid out alike, that trade their memory after each turn, and keep it after."""
 
 
-def launches(steps: Sequence[Step | Repeat], times: int = 1) -> Iterator[tuple[Step, int]]:
+def launches(
+    steps: Sequence[KernelLaunch | HostLoop], times: int = 1
+) -> Iterator[tuple[KernelLaunch, int]]:
     """Each step, with how often it runs."""
     for step in steps:
-        if isinstance(step, Repeat):
+        if isinstance(step, HostLoop):
             yield from launches(step.steps, times * step.count)
         else:
             yield step, times
@@ -125,7 +127,7 @@ def launches(steps: Sequence[Step | Repeat], times: int = 1) -> Iterator[tuple[S
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    steps: tuple[Step | Repeat, ...]
+    steps: tuple[KernelLaunch | HostLoop, ...]
     temporaries: dict[Image, int]
     """With the elements that each takes."""
     numbers: dict[Uniform, int]
@@ -137,13 +139,13 @@ class Plan:
     """Equal for the calls that one tuned schedule serves."""
 
     @property
-    def kernels(self) -> list[Step]:
+    def kernels(self) -> list[KernelLaunch]:
         return [step for step, _ in launches(self.steps)]
 
     @property
     def writes_again(self) -> bool:
         """Whether several launches write to one array."""
-        writers: Counter[Operand] = Counter()
+        writers: Counter[LaunchSource] = Counter()
         for step, times in launches(self.steps):
             for parameter, source in zip(step.dispatch.parameters, step.sources, strict=False):
                 writers[source] += times * (isinstance(parameter, Buffer) and parameter.writable)

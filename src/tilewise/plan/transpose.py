@@ -27,7 +27,7 @@ _WANT_ROWS = Scan, Integral, Iteration
 _PIXELS_WORTH_A_THREAD = 100_000
 
 
-class Turning:
+class AxisPermutation:
     """`along` becomes the axis that rows are numbered on, and `across` that of the columns."""
 
     def __init__(self, planner: Planner, grid: Shape, along: int, across: int) -> None:
@@ -83,11 +83,13 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
         return
     # Interleaved channels go together, even where the graph treats them alike.
     read, written = Image("source", source.dtype, channels), Image("target", target.dtype, channels)
-    planner.keep_in(read, source)
-    planner.keep_in(written, target)
+    planner.alias(read, source)
+    planner.alias(written, target)
     group = Group("transpose", 3, (copy_of(read),), (written,), {})
     grid = changed(shape, {CHANNEL: shape[CHANNEL] // channels})
-    signature, geometry = Turning(planner, grid, along, across).signature(group, may_flatten=False)
+    signature, geometry = AxisPermutation(planner, grid, along, across).signature(
+        group, may_flatten=False
+    )
     side = min(SHORTEST_SIDE, limits.vector_bytes // target.dtype.size)
     tasks = ceiling(geometry.width, transpose.TILE), ceiling(geometry.height, transpose.TILE)
     pixels = geometry.width * geometry.height * geometry.layers
@@ -105,8 +107,8 @@ def straighten_inputs(planner: Planner) -> None:
     for image in planner.inputs:
         place = planner.placement(image)
         has_long_steps = abs(place.strides[COLUMN]) >= SHORTEST_SIDE
-        is_turned = has_long_steps and _lies_in_runs(place, ROW, COLUMN)
-        if is_turned and place.shape[CHANNEL] <= _MOST_CHANNELS:
+        is_transposed = has_long_steps and _lies_in_runs(place, ROW, COLUMN)
+        if is_transposed and place.shape[CHANNEL] <= _MOST_CHANNELS:
             straight = laid_out(planner, image, planner.shapes.grid(image), ROW, COLUMN)
             copy_across(planner, image, straight, ROW, COLUMN)
-            planner.keep_in(image, straight)
+            planner.alias(image, straight)

@@ -41,20 +41,20 @@ def usage_of_arrays(read: int = 0, written: int = 0) -> Usage:
 
 
 @dataclass(frozen=True)
-class Room:
+class BindingBudget:
     """What one kernel may still take."""
 
     most: Usage = Usage(sys.maxsize, sys.maxsize, sys.maxsize)
     binds_given_tables: bool = False
 
     @classmethod
-    def of(cls, limits: Limits) -> "Room":
+    def of(cls, limits: Limits) -> "BindingBudget":
         if not isinstance(limits, GpuLimits):
             return cls()
         most = Usage(limits.bindings, limits.parameter_bytes - _OWN_BYTES, limits.targets)
         return cls(most, limits.binds_given_tables)
 
-    def less(self, taken: Usage) -> "Room":
+    def less(self, taken: Usage) -> "BindingBudget":
         pairs = zip(dataclasses.astuple(self.most), dataclasses.astuple(taken), strict=True)
         return dataclasses.replace(self, most=Usage(*(most - used for most, used in pairs)))
 
@@ -69,7 +69,7 @@ class Room:
         """For a kernel that reads them."""
         return sum(map(self._usage_of, arguments), Usage())
 
-    def after(self, *groups: Group) -> "Room":
+    def after(self, *groups: Group) -> "BindingBudget":
         """What is left in a kernel that also reads whatever they do."""
         read: list[Argument] = []
         for group in groups:

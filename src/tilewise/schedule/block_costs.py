@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tilewise.ir.graph import Image
 from tilewise.schedule.cost import covered, work_of
-from tilewise.schedule.geometry import CHUNK, Form, Variant
-from tilewise.schedule.groups import Group, Phase, Sink
+from tilewise.schedule.geometry import CHUNK, AccessPattern, Variant
+from tilewise.schedule.groups import FusedReduction, Group, Phase
 from tilewise.schedule.reductions import funnel_for, tile_unit
 from tilewise.schedule.regions import goes_down, is_long_column
 from tilewise.schedule.schedules import Block
@@ -42,7 +42,7 @@ def block_cost(
     limits: GpuLimits,
 ) -> BlockCost:
     interleave, wide = variant.interleave, block.columns % CHUNK == 0
-    forms = dict(zip((*group.inputs, *group.targets), variant.forms, strict=True))
+    patterns = dict(zip((*group.inputs, *group.targets), variant.patterns, strict=True))
     instructions, lines, registers, array_loads = float(_BLOCK_OVERHEAD), 0.0, 28.0, 0.0
     array_lines = 0.0
     for each in (*inlined, phase):
@@ -61,13 +61,13 @@ def block_cost(
                 continue
             elements = covered(offsets, shape, interleave)
             chunks = covered(offsets, shape, interleave, CHUNK) + (shape != block) * shape.rows
-            loads, per_load, setup = _access(image, forms.get(image), block, elements, chunks)
+            loads, per_load, setup = _access(image, patterns.get(image), block, elements, chunks)
             if not image.values and goes_down(group, phase, variant):
                 per_load = _lines(block.rows * image.planes * image.dtype.size) + 0.5
             unpacking = 1.7 * (image.dtype.size < 4) + 1.5 * (together > 1 and bool(image.values))
             folds_rows = not (image.values or inlined) and is_long_column(phase, block)
             setup += 3 * (
-                folds_rows and not (wide and image.dtype.size < 4 and not forms[image].aligned)
+                folds_rows and not (wide and image.dtype.size < 4 and not patterns[image].aligned)
             )
             is_extracted = isinstance(limits, WgslLimits) and image.dtype.size < 4 and not wide
             setup += _EXTRACTING * is_extracted
@@ -80,28 +80,30 @@ def block_cost(
             )
     sectors, array_stores, elements = 0.0, 0.0, block.rows * block.columns
     for image in group.stored if phase is group.phases[-1] else phase.images:
-        stores, per_store, _ = _access(image, forms.get(image), block, elements, elements / CHUNK)
-        if image in forms and wide and image.dtype.size < 4 and not forms[image].aligned:
+        stores, per_store, _ = _access(
+            image, patterns.get(image), block, elements, elements / CHUNK
+        )
+        if image in patterns and wide and image.dtype.size < 4 and not patterns[image].aligned:
             stores = min(stores + 4 * block.rows, elements)
         instructions += image.planes * (stores + elements * (image.dtype.size < 4))
-        array_stores += image.planes * stores * (image in forms)
+        array_stores += image.planes * stores * (image in patterns)
         lines += image.planes * stores * per_store
-        sectors += image.planes * stores * min(per_store * 4, 32) * (image in forms)
-    if group.sink and phase is group.phases[-1]:
-        combining, exchanges = _sink_cost(group.sink, block)
+        sectors += image.planes * stores * min(per_store * 4, 32) * (image in patterns)
+    if group.reduction and phase is group.phases[-1]:
+        combining, exchanges = _reduction_cost(group.reduction, block)
         instructions, lines = instructions + combining, lines + exchanges
     accesses = array_loads, array_stores, array_lines
     return BlockCost(instructions, lines, sectors, registers, *accesses)
 
 
-def _sink_cost(sink: Sink, block: Block) -> tuple[float, float]:
+def _reduction_cost(reduction: FusedReduction, block: Block) -> tuple[float, float]:
     """The instructions for a block, and its shuffles and accesses of threadgroup memory."""
-    grain, lanes, stages = funnel_for(sink, tile_unit(sink, block), block)
-    words = len(sink.monoid.identity) * sink.monoid.dtype.size / 4
+    grain, lanes, stages = funnel_for(reduction, tile_unit(reduction, block), block)
+    words = len(reduction.monoid.identity) * reduction.monoid.dtype.size / 4
     partials = math.prod(block) / math.prod(grain)
     exchanges = words * partials * (math.log2(lanes) + 1 + bool(stages) / lanes)
     finishing = _CELL_OVERHEAD * (
-        math.prod(block) / (sink.rows * sink.columns) if stages else partials
+        math.prod(block) / (reduction.rows * reduction.columns) if stages else partials
     )
     return words * math.prod(block) + 3 * exchanges + finishing, exchanges
 
@@ -123,24 +125,24 @@ def _lines(apart: int) -> float:
 
 
 def _access(
-    image: Image, form: Form | None, block: Block, elements: float, chunks: float
+    image: Image, pattern: AccessPattern | None, block: Block, elements: float, chunks: float
 ) -> tuple[float, float, float]:
     """How many accesses, the cache lines or bank cycles of each, and the instructions for each."""
     size, wide = image.dtype.size, block.columns % CHUNK == 0
-    if form is None:
+    if pattern is None:
         return (
             chunks if wide else elements,
             _words_a_read(image, block) * bank_conflict(image, block),
             1,
         )
-    if form.period:
-        return block.rows * form.period, 1, 4
-    apart = form.step or abs(form.spacing)
+    if pattern.period:
+        return block.rows * pattern.period, 1, 4
+    apart = pattern.step or abs(pattern.spacing)
     if not apart:
-        return elements, 32 if form.is_transposed else 16, 3
-    span = _lines(block.columns * apart * size) + 0.5 * (not form.aligned)
-    if form.step is None:
+        return elements, 32 if pattern.is_transposed else 16, 3
+    span = _lines(block.columns * apart * size) + 0.5 * (not pattern.aligned)
+    if pattern.step is None:
         return elements, span, 2
-    if wide and form.aligned:
+    if wide and pattern.aligned:
         return chunks, span, 2.5
     return (chunks * 1.7, span, 2.5) if wide and size < 4 else (elements, span, 2)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, U16
-from tilewise.ir.associative_chains import find_folds
+from tilewise.ir.associative_chains import find_chains
 from tilewise.ir.build import split_constant
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.graph import COLUMN, DEPTH, ROW, Image
@@ -124,7 +124,7 @@ def work_of(phase: Phase) -> Work:
     times = {expr: math.prod(map(trips.__getitem__, expr.scopes)) for expr in nodes if expr.scopes}
     pairs = sum(map(_can_pair, nodes)) >= _FEWEST_PAIRS
     shapes = _shapes(nodes)
-    folds, partial = find_folds(nodes, phase.values)
+    folds, partial = find_chains(nodes, phase.values)
     alike: dict[Hashable, list[Expr]] = defaultdict(list)
     sizes: Counter[int] = Counter()
     for expr, (shape, _) in shapes.items():

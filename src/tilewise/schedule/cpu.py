@@ -46,7 +46,7 @@ def prepare(group: Group, geometry: Geometry, limits: CpuLimits) -> Group:
     """
     sideways = [phase for phase in group.phases if phase.sideways_reads]
     is_narrow = all(phase.halo.columns < _NARROWEST_STRIDED for phase in group.phases)
-    if sideways and is_narrow and not group.sink and all(map(reads_in_place, sideways)):
+    if sideways and is_narrow and not group.reduction and all(map(reads_in_place, sideways)):
         direct = _prepared(group, limits, stages_inputs=False)
         lanes, reach = _lanes(direct, limits), (_WIDEST_IN_PLACE + 1) * geometry.interleave
         images = (read.attr.image for phase in sideways for read in phase.sideways_reads)
@@ -89,7 +89,9 @@ def choose(
     blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)
     if geometry.row_length < lanes * max(block.columns for block in blocks):
         blocks = tuple(Block(block.rows, 1) for block in blocks)
-    if not group.sink:  # the fewer rows a step, the likelier they are still in the nearest cache
+    if (
+        not group.reduction
+    ):  # the fewer rows a step, the likelier they are still in the nearest cache
         step = min(step, max(2, *(block.rows for block in blocks)))
     masked = geometry.row_length < lanes
     if masked:
@@ -111,7 +113,7 @@ def choose(
 
 def _cell_width(group: Group) -> int:
     """The elements that a tile must be a multiple of, for a sink that combines columns; or 0."""
-    return group.sink.elements if group.sink and group.sink.columns > 1 else 0
+    return group.reduction.elements if group.reduction and group.reduction.columns > 1 else 0
 
 
 def candidates(group: Group, geometry: Geometry, limits: CpuLimits) -> list[CpuSchedule]:
@@ -237,5 +239,5 @@ def split_work(
     rows = ceiling(geometry.height, ceiling(tasks, across * geometry.layers))
     recomputed = max(margin.rows for margin in group.margins.values())
     rows = max(rows, min(4 * recomputed, ceiling(geometry.height, threads)))
-    rows = round_up(round_up(rows, schedule.step), group.sink.rows if group.sink else 1)
+    rows = round_up(round_up(rows, schedule.step), group.reduction.rows if group.reduction else 1)
     return rows, (across, ceiling(geometry.height, rows), geometry.layers), threads

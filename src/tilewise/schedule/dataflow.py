@@ -1,17 +1,22 @@
 """A stage graph as the tasks that fusion deals out to kernels, in an order that keeps few alive."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import DType
 from tilewise.ir import graph as stages
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Graph, Image, Uniform
 from tilewise.ir.passes.sorting_networks import expand_ranks
-from tilewise.ir.traverse import rewrite, walk, walk_stages
-from tilewise.schedule.bindings import Argument, Room, argument_of, arguments_in, usage_of_arrays
+from tilewise.ir.traverse import redirected, rewrite, walk, walk_stages
+from tilewise.schedule.bindings import (
+    Argument,
+    BindingBudget,
+    argument_of,
+    arguments_in,
+    usage_of_arrays,
+)
 from tilewise.schedule.cost import weight_of
 from tilewise.schedule.halos import Halo, halo_of, union
 from tilewise.schedule.staging import FREE_TO_REPEAT
@@ -41,11 +46,11 @@ class Stages:
     A value that is a channel of one of the others is read from that stage, and not computed again.
     """
 
-    def __init__(self, graph: Graph, room: Room, last_room: Room) -> None:
+    def __init__(self, graph: Graph, budget: BindingBudget, last_budget: BindingBudget) -> None:
         self.names: dict[Expr, str] = {}
         self.bundles: set[Image] = set()
         """Stages that are there to be stored, so that many channels take one binding."""
-        self._room = room
+        self._room = budget
         parts = walk_stages(graph.outputs)
         nodes = [each for each in parts if isinstance(each, Expr)]
         kept = {each.attr.image for each in nodes if each.is_read and each.attr.border}
@@ -60,13 +65,15 @@ class Stages:
             twin = twins[access.image]
             if access.image not in kept:
                 return twin.values[access.channel]
-            return node(expr.op, expr.dtype, expr.args, dataclasses.replace(access, image=twin))
+            return redirected(expr, twin)
 
         for image in (each for each in parts if isinstance(each, Image)):
             values = rewrite(image.values, redirect, became)
             values = expand_ranks(values) if has_ranks else values
             if image in kept or image in wanted:
-                values = self._bundled(image.name, values, last_room if image in wanted else room)
+                values = self._bundled(
+                    image.name, values, last_budget if image in wanted else budget
+                )
             twin = twins[image] = Image(image.name, image.dtype, image.channels, values)
             for channel, value in enumerate(image.values if image in kept else ()):
                 if value in graph.names:
@@ -76,9 +83,11 @@ class Stages:
         self.names.update({became[e]: name for e, name in graph.names.items() if e in became})
         self.outputs = tuple(twins[each] for each in graph.outputs)
 
-    def _bundled(self, name: str, values: tuple[Expr, ...], room: Room) -> tuple[Expr, ...]:
+    def _bundled(
+        self, name: str, values: tuple[Expr, ...], budget: BindingBudget
+    ) -> tuple[Expr, ...]:
         """Channels that one kernel cannot compute together are gathered by several."""
-        left, arguments = room.less(usage_of_arrays(written=1)), arguments_in(walk(values))
+        left, arguments = budget.less(usage_of_arrays(written=1)), arguments_in(walk(values))
         while len(values) > 1 and not left.holds(left.usage_of(arguments)):
             read = {}
             for run in self._runs(values):
@@ -95,14 +104,14 @@ class Stages:
 
     def _runs(self, values: Sequence[Expr]) -> Iterator[list[Expr]]:
         """Of values that have one type, and that one kernel can compute."""
-        room = self._room.less(usage_of_arrays(written=1))
+        budget = self._room.less(usage_of_arrays(written=1))
         runs: dict[DType, tuple[list[Expr], set[Argument]]] = {}
         for value in dict.fromkeys(values):
             nodes = walk([value])
             if value.op != "const" and not any(map(is_given_by_kernel, nodes)):
                 own = arguments_in(nodes)
                 run, taken = runs.get(value.dtype, ([], set()))
-                if run and not room.holds(room.usage_of(taken | own)):
+                if run and not budget.holds(budget.usage_of(taken | own)):
                     yield run
                     run, taken = [], set()
                 runs[value.dtype] = [*run, value], taken | own

@@ -15,7 +15,7 @@ from tilewise.ir import graph as stages
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Access, Graph, Image
 from tilewise.ir.traverse import rewrite, walk_stages
-from tilewise.schedule.bindings import Argument, Room, Usage, usage_of_arrays
+from tilewise.schedule.bindings import Argument, BindingBudget, Usage, usage_of_arrays
 from tilewise.schedule.dataflow import Dataflow, Needs, Stages, Task
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo, halo_of, leaves_plane, reads_in, runs_along_depth, union
@@ -34,8 +34,8 @@ class Bounds(NamedTuple):
     """The margin of a staged image."""
     fits: Callable[[Group, bool], bool]
     """Whether there is room for its tiles, given whether it is the last."""
-    room: Room
-    last_room: Room
+    budget: BindingBudget
+    last_budget: BindingBudget
     """For the last kernel, to which its caller may add arguments."""
 
 
@@ -47,7 +47,7 @@ class Partition(NamedTuple):
 
 
 def fuse(graph: Graph, bounds: Bounds, last: int = 0) -> Partition:
-    """The graph's `last` outputs stay in the last group, and take none of `last_room`."""
+    """The graph's `last` outputs stay in the last group, and take none of `last_budget`."""
     return _Partitioner(graph, bounds, last).partition()
 
 
@@ -71,14 +71,14 @@ class _Cut(NamedTuple):
 class _Draft:
     """A kernel as it grows, from its results towards what they are computed from."""
 
-    def __init__(self, room: Room, is_avoidable: Callable[[Task], bool]) -> None:
+    def __init__(self, budget: BindingBudget, is_avoidable: Callable[[Task], bool]) -> None:
         self.tasks: list[Task] = []
         self.margins: dict[Task, Halo] = {}
         """How far past the kernel's tile each task is needed, whether or not it has been taken."""
         self.reached: set[Image] = set()
         """The stages that need a tile if they are taken."""
         self.tiles = 0
-        self._room, self._is_avoidable = room, is_avoidable
+        self._room, self._is_avoidable = budget, is_avoidable
         self._arguments: set[Argument] = set()
         self._usage = Usage()
         """Without the tasks that are needed and not taken, as those may yet be."""
@@ -115,8 +115,8 @@ class _Draft:
 
 class _Partitioner:
     def __init__(self, graph: Graph, bounds: Bounds, last: int) -> None:
-        self.graph, self.bounds, self.room = graph, bounds, bounds.last_room
-        given = Stages(graph, bounds.room, bounds.last_room if last else bounds.room)
+        self.graph, self.bounds, self.budget = graph, bounds, bounds.last_budget
+        given = Stages(graph, bounds.budget, bounds.last_budget if last else bounds.budget)
         self.outputs, self.names = given.outputs, given.names
         self.callers = set(self.outputs[len(self.outputs) - last :])
         """The outputs whose arrays the caller has made room for."""
@@ -161,7 +161,7 @@ class _Partitioner:
             tasks, made = self._next()
             groups += (share_work(each, self._fits) for each in made)
             self._settle(tasks)
-            self.room = self.bounds.room
+            self.budget = self.bounds.budget
         return Partition(tuple(reversed(groups)), tuple(map(self._array, self.outputs)))
 
     def _next(self) -> tuple[list[Task], list[Group]]:
@@ -169,7 +169,7 @@ class _Partitioner:
         most_tiles, repeats = _MOST_STAGES, False
         while True:
             tasks, cuts = self._grown(most_tiles, repeats)
-            possible = [each for each in cuts if self.room.holds(each.usage)]
+            possible = [each for each in cuts if self.budget.holds(each.usage)]
             if possible:
                 tasks = tasks[: min(possible, key=lambda each: each.cost).length]
             elif repeats:  # no cut will do, and the device will say so
@@ -186,7 +186,7 @@ class _Partitioner:
 
         With `repeats` it also takes values that earlier kernels need, and will compute again.
         """
-        flow, draft, cuts = self.flow, _Draft(self.room, self._is_avoidable), list[_Cut]()
+        flow, draft, cuts = self.flow, _Draft(self.budget, self._is_avoidable), list[_Cut]()
         queue = sorted(-self.place[each] for each in self.ready)
         users_left = ChainMap[Task, int]({}, self.users_left)
         while queue and not (cuts and draft.is_full):

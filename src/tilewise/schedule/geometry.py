@@ -38,7 +38,7 @@ class Geometry:
     interleave: int
     """Above 1 where channels that do not mix are flattened into rows of `width * interleave`."""
     strides: Mapping[Image, Strides]
-    is_turned: bool = False
+    is_transposed: bool = False
 
     @property
     def row_length(self) -> int:
@@ -78,7 +78,7 @@ class Geometry:
         return sum((extent - 1) * abs(step) for extent, step in zip(extents, steps, strict=True))
 
 
-class Form(NamedTuple):
+class AccessPattern(NamedTuple):
     """What a kernel assumes of one array."""
 
     step: int | None
@@ -99,7 +99,7 @@ class Variant(NamedTuple):
     interleave: int
     batch_rank: int
     index_type: DType
-    forms: tuple[Form, ...]
+    patterns: tuple[AccessPattern, ...]
     """Of the group's inputs, then of its targets."""
     moves_words: bool
     """Whether narrow elements are loaded and stored as aligned words, as on a GPU."""
@@ -108,27 +108,29 @@ class Variant(NamedTuple):
 def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Variant:
     arrays = (*group.inputs, *group.targets)
     spans = (geometry.row_length, geometry.height, geometry.layers, *map(geometry.span, arrays))
-    forms = tuple(_form(each, geometry.strides[each], wants_alignment) for each in arrays)
+    patterns = tuple(_form(each, geometry.strides[each], wants_alignment) for each in arrays)
     # All or none, which halves the kernels. A sink stores one element at a time.
     whole = len(group.inputs) + len(group.stored)
-    is_aligned = all(form.aligned for form in forms[:whole] if form.step)
+    is_aligned = all(pattern.aligned for pattern in patterns[:whole] if pattern.step)
     wide = (*group.inputs, *group.stored) if is_aligned else group.stored
-    forms = tuple(form._replace(aligned=form.aligned and each in wide)
-                  for each, form in zip(arrays, forms, strict=True))  # fmt: skip
+    patterns = tuple(pattern._replace(aligned=pattern.aligned and each in wide)
+                  for each, pattern in zip(arrays, patterns, strict=True))  # fmt: skip
     # What lies between a target's elements is not ours, so those are stored one by one.
     inputs = len(group.inputs)
-    forms = (*forms[:inputs], *(form._replace(spacing=0) for form in forms[inputs:]))
+    patterns = (*patterns[:inputs], *(pattern._replace(spacing=0) for pattern in patterns[inputs:]))
     index = I32 if max(spans) < _LONGEST_32_BIT_SPAN else I64
-    return Variant(geometry.interleave, len(geometry.batch), index, forms, wants_alignment)
+    return Variant(geometry.interleave, len(geometry.batch), index, patterns, wants_alignment)
 
 
 def restaged(variant: Variant, group: Group, staged: Group) -> Variant:
     """The same for `staged`, whose inputs may come in another order."""
-    forms = dict(zip((*group.inputs, *group.targets), variant.forms, strict=True))
-    return variant._replace(forms=tuple(forms[each] for each in (*staged.inputs, *staged.targets)))
+    patterns = dict(zip((*group.inputs, *group.targets), variant.patterns, strict=True))
+    return variant._replace(
+        patterns=tuple(patterns[each] for each in (*staged.inputs, *staged.targets))
+    )
 
 
-def _form(array: Image, strides: Strides, wants_alignment: bool) -> Form:
+def _form(array: Image, strides: Strides, wants_alignment: bool) -> AccessPattern:
     interleaved = array.planes > 1 and (strides.column, strides.channel) == (array.planes, 1)
     step = strides.column if interleaved or strides.column == 1 else None
     starts = (*strides.batch, strides.depth, strides.row, strides.skew)
@@ -137,4 +139,4 @@ def _form(array: Image, strides: Strides, wants_alignment: bool) -> Form:
     is_short = not step and abs(strides.column) <= _WIDEST_SPACING
     is_transposed = wants_alignment and 0 < abs(strides.row) <= _WIDEST_SPACING and not step
     spacing = strides.column if is_short else 0
-    return Form(step, aligned, strides.period, spacing, is_transposed and not is_short)
+    return AccessPattern(step, aligned, strides.period, spacing, is_transposed and not is_short)

@@ -49,14 +49,14 @@ def can_inline(group: Group) -> bool:
 
 
 def _smallest(group: Group) -> GpuSchedule:
-    tile, last = plainest(group.sink) if group.sink else (Block(8, 32), Block(1, 1))
+    tile, last = plainest(group.reduction) if group.reduction else (Block(8, 32), Block(1, 1))
     return GpuSchedule(128, tile, (*[Block(1, 1)] * (len(group.phases) - 1), last))
 
 
 def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
     """Whether there is room for tiles of a useful size."""
     smallest = _smallest(group)
-    tile = smallest.tile if group.sink else Block(16, 64)
+    tile = smallest.tile if group.reduction else Block(16, 64)
     regions = regions_of(group, tile, smallest.blocks, interleave)
     return threadgroup_bytes(group, regions) <= limits.threadgroup_bytes
 
@@ -72,9 +72,9 @@ def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimit
     )
     if not (inlines or len(blocks) == len(staged.phases)) or schedule.threads > limits.threads:
         return False
-    if any(map(operator.mod, schedule.tile, tile_unit(group.sink, blocks[-1]))):
+    if any(map(operator.mod, schedule.tile, tile_unit(group.reduction, blocks[-1]))):
         return False
-    if group.sink and schedule.threads % limits.simd_width:
+    if group.reduction and schedule.threads % limits.simd_width:
         return False
     regions = regions_of(staged, schedule.tile, blocks, interleave)
     bearable = all(math.prod(block) <= _LARGEST_BLOCK for block in blocks)
@@ -132,10 +132,10 @@ def candidates(
     group: Group, size: Size, variant: Variant, limits: GpuLimits, blocks_kept: int = _BLOCKS_KEPT
 ) -> list[tuple[GpuSchedule, Estimate]]:
     """The quickest first, by the model."""
-    targets = zip(group.stored, variant.forms[len(group.inputs) :], strict=False)
+    targets = zip(group.stored, variant.patterns[len(group.inputs) :], strict=False)
     # Through WebGPU, only pixels that share a word repay a tile for the output.
     widest = 2 if isinstance(limits, WgslLimits) else 8
-    ragged = any(not form.aligned and each.dtype.size <= widest for each, form in targets)
+    ragged = any(not pattern.aligned and each.dtype.size <= widest for each, pattern in targets)
     ragged &= sum(work_of(phase).operations for phase in group.phases) <= _MOST_WORK_TO_RESTAGE
     reaches = any(any(halo_of(read)) for phase in group.phases for read in phase.array_reads)
     found: list[tuple[GpuSchedule, Estimate]] = []
@@ -187,7 +187,7 @@ class _Search:
             any(each.halo.rows for each in parts),
             any(each.halo.columns for each in parts),
         )
-        reduces = self.group.sink is not None and phase is self.phases[-1]
+        reduces = self.group.reduction is not None and phase is self.phases[-1]
         heights = (1, 2, 4, 8, 16) if tall or phase.is_copy or reduces else (1, 2)
         widths = (
             (1, 4, 8, 12, 20)
@@ -254,10 +254,10 @@ class _Search:
 
     def _rounded(self, tile: Block, last: Block) -> list[Block]:
         """Down to whole blocks. Whole cells can be far off, so for those, up as well."""
-        sink = self.group.sink
+        reduction = self.group.reduction
         sides = (
-            sorted({side // unit * unit, round_up(side, unit) * bool(sink)} - {0})
-            for side, unit in zip(tile, tile_unit(sink, last), strict=True)
+            sorted({side // unit * unit, round_up(side, unit) * bool(reduction)} - {0})
+            for side, unit in zip(tile, tile_unit(reduction, last), strict=True)
         )
         return list(itertools.starmap(Block, itertools.product(*sides)))
 

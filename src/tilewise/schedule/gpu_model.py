@@ -156,7 +156,11 @@ def estimate(
         if cost.array_loads and (phase.halo.columns or len(costs) < len(group.phases)):
             spanned = min(region.across, width) * region.block.columns
             at_edges += simd_groups * cost.instructions * min(2 * spanned / size.row_length, 1)
-    stages = funnel_for(group.sink, schedule.tile, schedule.blocks[-1]).stages if group.sink else ()
+    stages = (
+        funnel_for(group.reduction, schedule.tile, schedule.blocks[-1]).stages
+        if group.reduction
+        else ()
+    )
     path += sum(_STAGE_PATH + 2 * math.prod(taken) for _, taken in stages)
     halo = group.halo.in_elements(interleave)
     read, written = (

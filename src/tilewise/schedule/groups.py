@@ -54,7 +54,7 @@ class Phase:
 
 
 @dataclass(frozen=True, eq=False)
-class Sink:
+class FusedReduction:
     """What becomes of a group's last output: each cell of it gives one pixel of the last target.
 
     The order in which a cell's pixels are combined follows from the cell, never from a schedule.
@@ -107,13 +107,13 @@ class Group:
     targets: tuple[Image, ...]
     """The array that each output is stored in."""
     names: dict[Expr, str]
-    sink: Sink | None = None
+    reduction: FusedReduction | None = None
     """If there is one, the last output is not stored but reduced into the last target."""
 
     @property
     def stored(self) -> tuple[Image, ...]:
         """The targets that have a pixel for each of the group's."""
-        return self.targets[:-1] if self.sink else self.targets
+        return self.targets[:-1] if self.reduction else self.targets
 
     @cached_property
     def stages(self) -> dict[Image, list[Expr]]:
@@ -181,7 +181,7 @@ class Group:
         """How far past the output's tile the arrays are read."""
         return union(self.margins[phase].plus(phase.halo) for phase in self.phases)
 
-    def folds_often(self, extents: tuple[int, int, int]) -> bool:
+    def wraps_often(self, extents: tuple[int, int, int]) -> bool:
         """Whether a read can land more than the image's own size past its edge."""
         reads = (read for phase in self.phases for read in phase.array_reads)
         depth = max((magnitude(read.args[DEPTH].bounds) for read in reads), default=0)
@@ -191,7 +191,7 @@ class Group:
     @cached_property
     def _nodes(self) -> list[Expr]:
         values = [value for image in self.stages for value in image.values]
-        return walk((*values, *(self.sink.finished if self.sink else ())))
+        return walk((*values, *(self.reduction.finished if self.reduction else ())))
 
     @cached_property
     def inputs(self) -> tuple[Image, ...]:
@@ -217,8 +217,8 @@ class Group:
     @cached_property
     def text(self) -> str:
         images = list(self.stages)
-        if not self.sink:
+        if not self.reduction:
             return f"{self.name}, rank {self.rank}\n{describe(images)}"
-        finish = (*self.sink.totals, *self.sink.finished)
+        finish = (*self.reduction.totals, *self.reduction.finished)
         images.append(dataclasses.replace(self.targets[-1], values=finish))
-        return f"{self.name}, rank {self.rank}\n{describe(images)}\n{self.sink.text}"
+        return f"{self.name}, rank {self.rank}\n{describe(images)}\n{self.reduction.text}"

@@ -14,7 +14,7 @@ from tilewise.ir import build
 from tilewise.ir.int_math import ceiling, power_above, power_below, round_up
 from tilewise.ir.monoids import Monoid, built_in
 from tilewise.schedule.geometry import CHUNK
-from tilewise.schedule.groups import Sink
+from tilewise.schedule.groups import FusedReduction
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 
@@ -102,26 +102,29 @@ def cell_for(
     while True:
         height = divisor_of(rows, most.rows) if rows else min(whole.rows, most.rows)
         width = divisor_of(columns, most.columns) if columns else min(whole.columns, most.columns)
-        sink = Sink(monoid, height, width, interleave=interleave)
+        reduction = FusedReduction(monoid, height, width, interleave=interleave)
         if isinstance(limits, CpuLimits) or height * width == 1:
             return Block(height, width)
-        small = height * sink.elements <= GPU_CELL_ELEMENTS
-        if small and partial_bytes(sink, *plainest(sink)) <= limits.threadgroup_bytes // 3:
+        small = height * reduction.elements <= GPU_CELL_ELEMENTS
+        if (
+            small
+            and partial_bytes(reduction, *plainest(reduction)) <= limits.threadgroup_bytes // 3
+        ):
             return Block(height, width)
         most = Block(height // 2, width) if height >= width else Block(height, width // 2)
 
 
-def tile_unit(sink: Sink | None, block: Block) -> Block:
+def tile_unit(reduction: FusedReduction | None, block: Block) -> Block:
     """What a threadgroup's tile is a multiple of, given the last phase's block."""
-    rows, elements = (sink.rows, sink.elements) if sink else (1, 1)
+    rows, elements = (reduction.rows, reduction.elements) if reduction else (1, 1)
     return Block(math.lcm(block.rows, rows), math.lcm(CHUNK, block.columns, elements))
 
 
-def plainest(sink: Sink) -> tuple[Block, Block]:
+def plainest(reduction: FusedReduction) -> tuple[Block, Block]:
     """A small tile and a block for its last phase, which every group with this sink can run."""
-    pixels = math.gcd(CHUNK, sink.columns)
-    block = Block(1, pixels * sink.interleave if pixels > 1 else 1)
-    rows, columns = tile_unit(sink, block)
+    pixels = math.gcd(CHUNK, reduction.columns)
+    block = Block(1, pixels * reduction.interleave if pixels > 1 else 1)
+    rows, columns = tile_unit(reduction, block)
     columns *= max(32 // columns, 1)
     return Block(rows * max(256 // (rows * columns), 1), columns), block
 
@@ -138,21 +141,27 @@ class Funnel(NamedTuple):
     many rows and pixels of them one thread combines."""
 
 
-def funnel_for(sink: Sink, tile: Block, block: Block) -> Funnel:
+def funnel_for(reduction: FusedReduction, tile: Block, block: Block) -> Funnel:
     """Where order matters, that is a tree of neighbours along each row, then one down the rows."""
-    channels = sink.channels
+    channels = reduction.channels
 
     def share(own: int, whole: int) -> int:
         common = math.gcd(own, whole)
-        return common if sink.is_exact or common == whole else common & -common
+        return common if reduction.is_exact or common == whole else common & -common
 
-    pixels = 1 if block.columns % channels else share(block.columns // channels, sink.columns)
-    rows = share(block.rows, sink.rows) if sink.is_exact or pixels == sink.columns else 1
+    pixels = 1 if block.columns % channels else share(block.columns // channels, reduction.columns)
+    rows = (
+        share(block.rows, reduction.rows)
+        if reduction.is_exact or pixels == reduction.columns
+        else 1
+    )
     lanes = (
-        math.gcd(sink.columns // pixels, sink.lanes) if pixels * channels == block.columns else 1
+        math.gcd(reduction.columns // pixels, reduction.lanes)
+        if pixels * channels == block.columns
+        else 1
     )
     held = Block(tile.rows // rows, tile.columns // (pixels * lanes))
-    left = Block(sink.rows // rows, sink.columns // (pixels * lanes))
+    left = Block(reduction.rows // rows, reduction.columns // (pixels * lanes))
     return Funnel(Block(rows, pixels), lanes, stages_for(held, left))
 
 
@@ -177,10 +186,10 @@ def pitch_of(held: Block) -> int:
     return held.columns | 1
 
 
-def partial_bytes(sink: Sink, tile: Block, block: Block) -> int:
-    size = sink.monoid.dtype.size
-    lengths = (held.rows * pitch_of(held) for held, _ in funnel_for(sink, tile, block).stages)
-    return sum(round_up(length * size, 16) for length in lengths) * len(sink.monoid.identity)
+def partial_bytes(reduction: FusedReduction, tile: Block, block: Block) -> int:
+    size = reduction.monoid.dtype.size
+    lengths = (held.rows * pitch_of(held) for held, _ in funnel_for(reduction, tile, block).stages)
+    return sum(round_up(length * size, 16) for length in lengths) * len(reduction.monoid.identity)
 
 
 # In a kernel of its own, along one axis.

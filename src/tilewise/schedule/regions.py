@@ -65,8 +65,8 @@ def is_long_column(phase: Phase, block: Block) -> bool:
 
 def goes_down(group: Group, phase: Phase, variant: Variant) -> bool:
     """Whether neighbouring threads take blocks below one another, as what they read is laid out."""
-    forms = dict(zip(group.inputs, variant.forms, strict=False))
-    are_transposed = {forms[read.attr.image].is_transposed for read in phase.array_reads}
+    patterns = dict(zip(group.inputs, variant.patterns, strict=False))
+    are_transposed = {patterns[read.attr.image].is_transposed for read in phase.array_reads}
     return are_transposed == {True} and phase is not group.phases[-1]
 
 
@@ -78,8 +78,8 @@ def threadgroup_bytes(group: Group, regions: dict[Phase, Region]) -> int:
     last = regions[group.phases[-1]]
     tile = Block(last.height, last.width)
     return (
-        partial_bytes(group.sink, tile, last.block)
-        if group.sink and not group.sink.is_atomic
+        partial_bytes(group.reduction, tile, last.block)
+        if group.reduction and not group.reduction.is_atomic
         else 0
     ) + sum(
         regions[phase].height * regions[phase].pitch * tile_type(value.dtype).size

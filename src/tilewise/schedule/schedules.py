@@ -52,7 +52,7 @@ class GpuSchedule:
     """One for each of the last phases. Any before those run in the registers of the next."""
     stage_inputs: bool = False
     stage_outputs: bool = False
-    folds_often: bool = False
+    wraps_often: bool = False
     """For an image smaller than the halo, whose border reflects or wraps more than once."""
 
     def __str__(self) -> str:

@@ -112,9 +112,9 @@ def permute_axes(group: Group, order: Sequence[int]) -> Group:
 
 
 @functools.lru_cache(maxsize=256)
-def turned(group: Group) -> Group | None:
+def with_depth_as_rows(group: Group) -> Group | None:
     """`group` with depth and rows swapped, if it is one pass along the depth."""
-    if group.sink or len(group.phases) > 1 or not runs_along_depth(group.phases[0].reads):
+    if group.reduction or len(group.phases) > 1 or not runs_along_depth(group.phases[0].reads):
         return None
     return permute_axes(group, (ROW, DEPTH, COLUMN))
 

@@ -20,7 +20,7 @@ from tilewise.ir.kernel import (
     statements,
 )
 from tilewise.ir.statements import (
-    Block,
+    Statements,
     map_statements,
     replaced,
     substituted,
@@ -46,7 +46,7 @@ class _Liveness:
         self.initialised: set[Expr] = set()
         """The variables whose first value is used."""
 
-    def block(self, body: Block, live: set[Expr], after_loop: set[Expr]) -> Block:
+    def block(self, body: Statements, live: set[Expr], after_loop: set[Expr]) -> Statements:
         """Changes `live` from what is needed after `body` to what is needed before it."""
         kept = [self.statement(each, live, after_loop) for each in reversed(body)]
         return [each for each in reversed(kept) if each is not None]
@@ -86,7 +86,7 @@ class _Liveness:
         live.update(variables_read(new))
         return new
 
-    def _loop(self, loop: For | Forever, live: set[Expr]) -> Block:
+    def _loop(self, loop: For | Forever, live: set[Expr]) -> Statements:
         after = set(live)
         at_top = {*after, *variables_read(loop)} if isinstance(loop, For) else set()
         while True:
@@ -101,11 +101,11 @@ class _Liveness:
         return body
 
 
-def without_dead_code(body: Block) -> Block:
+def without_dead_code(body: Statements) -> Statements:
     return _Liveness().block(body, set(), set())
 
 
-def with_copies_merged(body: Block) -> Block:
+def with_copies_merged(body: Statements) -> Statements:
     """Keeps variables apart that the user named differently."""
     order = {
         each.variable: place

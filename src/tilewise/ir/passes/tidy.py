@@ -7,7 +7,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Atomic, Break, For, If, Let, Statement, statements
 from tilewise.ir.passes.liveness import is_temporary, with_copies_merged, without_dead_code
 from tilewise.ir.statements import (
-    Block,
+    Statements,
     blocks,
     map_blocks,
     map_statements,
@@ -22,7 +22,7 @@ from tilewise.ir.statements import (
 _DEEPEST_INLINED = 6
 
 
-def tidy(body: Block) -> Block:
+def tidy(body: Statements) -> Statements:
     body = with_wide_scopes(body)
     body = with_copies_merged(without_dead_code(body))
     body = without_dead_code(map_blocks(body, _with_branches_joined))
@@ -31,13 +31,13 @@ def tidy(body: Block) -> Block:
     return map_statements(body, _the_right_way_round)
 
 
-def with_wide_scopes(body: Block) -> Block:
+def with_wide_scopes(body: Statements) -> Statements:
     """In Python a variable outlives the branch that set it, so declare such a one beforehand."""
     return map_blocks(body, _with_wide_scopes)
 
 
-def _with_wide_scopes(block: Block) -> Block:
-    widened: Block = []
+def _with_wide_scopes(block: Statements) -> Statements:
+    widened: Statements = []
     needed: set[Expr | None] = set()
     for statement in reversed(block):
         inside = list(statements([statement]))
@@ -55,7 +55,7 @@ def _harmless(variable: Expr) -> Expr:
 
 
 def _assigning(outer: Statement, declared: set[Expr]) -> Statement:
-    def assign(statement: Statement) -> Block:
+    def assign(statement: Statement) -> Statements:
         variable = variable_declared(statement)
         if variable is None or variable not in declared:
             return [statement]
@@ -67,13 +67,13 @@ def _assigning(outer: Statement, declared: set[Expr]) -> Statement:
     return replaced(outer, **{k: map_statements(v, assign) for k, v in blocks(outer).items()})
 
 
-def _breaks(block: Block) -> bool:
+def _breaks(block: Statements) -> bool:
     return bool(block) and isinstance(block[-1], Break)
 
 
-def _with_branches_joined(block: Block) -> Block:
+def _with_branches_joined(block: Statements) -> Statements:
     """Neighbouring branches on one variable become one, and what follows a `break` moves out."""
-    joined: Block = []
+    joined: Statements = []
     for statement in block:
         if isinstance(statement, If) and statement.condition.op == "not":
             statement = If(statement.condition.args[0], statement.otherwise, statement.body)
@@ -90,7 +90,7 @@ def _with_branches_joined(block: Block) -> Block:
             joined[-1] = If(last.condition, *map(_with_branches_joined, sides))
         else:
             joined.append(statement)
-    flat: Block = []
+    flat: Statements = []
     for statement in joined:
         if isinstance(statement, If) and _breaks(statement.body):
             flat += [If(statement.condition, statement.body), *statement.otherwise]
@@ -101,9 +101,9 @@ def _with_branches_joined(block: Block) -> Block:
     return flat
 
 
-def _with_temporaries_inlined(block: Block, uses: Counter[Expr]) -> Block:
+def _with_temporaries_inlined(block: Statements, uses: Counter[Expr]) -> Statements:
     """Writes a temporary's value in its one use, where that is the very next statement."""
-    inlined: Block = []
+    inlined: Statements = []
     depths: dict[Expr | None, int] = {}
     for statement in block:
         depth = 0
@@ -140,7 +140,7 @@ def _negated(condition: Expr) -> Expr:
     return build.invert(condition)
 
 
-def _the_right_way_round(statement: Statement) -> Block:
+def _the_right_way_round(statement: Statement) -> Statements:
     if isinstance(statement, If) and not statement.body:
         return [If(_negated(statement.condition), statement.otherwise)]
     return [statement]

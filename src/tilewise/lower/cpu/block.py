@@ -8,7 +8,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image, Mode
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Statement, Store
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
-from tilewise.lower.borders import fold, fold_element
+from tilewise.lower.borders import map_border, map_element
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp, shuffle
 from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import stored_type
@@ -46,7 +46,7 @@ class RowTables:
             row = builder.mutable("row", row)
             if mode is not None:
                 with builder.when(build.invert(build.within(row, 0, signature.height))):
-                    builder.add(Assign(row, fold(row, signature.height, mode)))
+                    builder.add(Assign(row, map_border(row, signature.height, mode)))
             if isinstance(source, Image):
                 offset = build.mul(row, signature.arrays[source].row)
             else:
@@ -125,7 +125,7 @@ class CpuBlock(BlockEvaluator):
         array = self.signature.arrays[image]
         along = (
             super().element_at(element)
-            if array.form.step or first_lane
+            if array.pattern.step or first_lane
             else self.element_at(element)
         )
         start = build.add(self.plane_start(image, channel, depth), build.mul(along, array.column))
@@ -144,13 +144,13 @@ class CpuBlock(BlockEvaluator):
             array = self.signature.arrays[image]
             z, deep_inside = self.depth_at(access, depth)
             inside += deep_inside
-            step, column = array.form.step, element.attr % self.stride
+            step, column = array.pattern.step, element.attr % self.stride
             if self.side and self.side * element.attr > 0:
                 loaded = self._past_the_end(access, z, row, element.attr)
                 inside.append(build.within(self.element_at(element), 0, self.signature.row_length))
-            elif array.form.spacing and self.stride == 1 and not self.owner.schedule.masked:
+            elif array.pattern.spacing and self.stride == 1 and not self.owner.schedule.masked:
                 index = self._array_index(image, access.channel, mode, z, row, element, True)
-                loaded = load_spaced(array.buffer, index, array.form.spacing, self.lanes)
+                loaded = load_spaced(array.buffer, index, array.pattern.spacing, self.lanes)
             elif step is None:
                 index = self._array_index(image, access.channel, mode, z, row, element)
                 loaded = kernel.load(array.buffer, index, mask=self._mask(1, 0))
@@ -184,7 +184,7 @@ class CpuBlock(BlockEvaluator):
         last = width.attr * self.interleave - lanes
         own, other = (0, last)[:: -self.side]
         places = (build.const(own + offset + lane) for lane in range(lanes))
-        folded = [fold_element(each, width, self.interleave, mode).attr for each in places]
+        folded = [map_element(each, width, self.interleave, mode).attr for each in places]
         picks = [at - own if 0 <= at - own < lanes else lanes + at - other for at in folded]
         across = build.mul(build.sub(self.signature.row_length, lanes), -self.side)
         buffer = self.signature.arrays[image].buffer
@@ -213,7 +213,7 @@ class CpuBlock(BlockEvaluator):
                 runs = [plane[row * block.columns :][: block.columns] for plane in planes]
                 store = self._line_stores if is_staged else self._array_stores
                 if not is_staged and image not in self.group.stored:
-                    store = self._sink_stores
+                    store = self._reduction_stores
                 stores += store(image, build.const(row), runs)
         # Spread through the arithmetic: a burst of them would stall it.
         moments = sorted(self.ranks.values()) or [()]
@@ -238,18 +238,18 @@ class CpuBlock(BlockEvaluator):
             for n, part in enumerate(run)
         ]
 
-    def _sink_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:
-        assert self.owner.sink is not None
+    def _reduction_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:
+        assert self.owner.reduction is not None
         row = build.cast(build.add(self.row, row), self.column.dtype)
         starts = range(0, len(planes[0]), self.stride)
         runs = [[v for at in starts for v in interleave(p[at : at + self.stride])] for p in planes]
-        return self.owner.sink.stores(row, self.column, runs)
+        return self.owner.reduction.stores(row, self.column, runs)
 
     def _array_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:
         array = self.signature.arrays[image]
-        step, stores = array.form.step or 1, []
+        step, stores = array.pattern.step or 1, []
         # The columns that between them fill a run of memory; a scatter takes any one.
-        together = self.stride if array.form.step else 1
+        together = self.stride if array.pattern.step else 1
         spacing = self.lanes if self.stride == 1 else 1
         for channel, mixed in enumerate([planes] if step > 1 else [[each] for each in planes]):
             for column in range(0, len(planes[0]), together):

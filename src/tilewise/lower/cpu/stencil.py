@@ -16,7 +16,7 @@ from tilewise.ir.graph import Image
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Prefetch, Statement, Store
 from tilewise.lower.blocks import enter_layer
-from tilewise.lower.borders import fold, fold_element
+from tilewise.lower.borders import map_border, map_element
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.block import CpuBlock, RowTables
 from tilewise.lower.cpu.tables import Tables
@@ -80,14 +80,14 @@ class Strip:
         top = build.minimum(build.mul(down, rows), build.sub(signature.height, schedule.step))
         self.left, self.right = builder.let("left", left), builder.let("right", right)
         self.top, self.bottom = builder.let("top", top), builder.let("bottom", bottom)
-        self.sink: StepSink | None = None
-        if group.sink:  # it leaves the overlaps to the neighbours
+        self.reduction: StepSink | None = None
+        if group.reduction:  # it leaves the overlaps to the neighbours
             span = builder.let("own_left", own_left), self.right
             cells = Cells(builder, group, signature, limits, self.layer, span, schedule.tile_width)
             width = schedule.tile_width + self.widest_block
             shape, top = Block(schedule.step, width), build.mul(down, rows)
-            self.sink = StepSink(cells, group.outputs[-1], shape, top, self.left)
-            self.scratch += self.sink.scratch
+            self.reduction = StepSink(cells, group.outputs[-1], shape, top, self.left)
+            self.scratch += self.reduction.scratch
 
     def _ring(self, phase: Phase) -> _Ring:
         margin, lanes = self.margins[phase], self.schedule.lanes
@@ -129,8 +129,8 @@ class Strip:
                     wanted += [build.lt(0, end), build.lt(first, self.signature.height)]
                 with builder.when(build.all_of(wanted)):
                     self._step(phase, block, first, y)
-                    if self.sink and phase is phases[-1]:
-                        self.sink.take(first)
+                    if self.reduction and phase is phases[-1]:
+                        self.reduction.take(first)
         scratch = (*self.scratch, *self.tabulated.buffers.values())
         body = self.tabulated.filling().body + builder.body
         return KernelBody(body, scratch)
@@ -146,7 +146,7 @@ class Strip:
             start = build.sub(self.left, round_up(margin.left, self.schedule.lanes))
             stop = build.add(self.right, margin.right)
             # A tile of whole cells may not be whole blocks.
-            end = self.right if self.sink and phase not in self.rings else signature.row_length
+            end = self.right if self.reduction and phase not in self.rings else signature.row_length
             rim = self.schedule.lanes * reads_in_place(phase)
             last_fit = None if self.schedule.masked else build.sub(end, width + rim)
 
@@ -167,7 +167,7 @@ class Strip:
                 virtual = builder.mutable("virtual", start)
                 with builder.forever():
                     builder.add(If(build.le(stop, virtual), [Break()]))
-                    x = builder.let("x", fold(virtual, signature.row_length, "wrap"))
+                    x = builder.let("x", map_border(virtual, signature.row_length, "wrap"))
                     block_at(x, build.sub(virtual, x))
                     advance = build.minimum(build.sub(signature.row_length, x), width)
                     builder.add(Assign(virtual, build.add(virtual, advance)))
@@ -206,7 +206,7 @@ class Strip:
             with builder.loop("outside", begin, end) as outside:
                 for image in (each for each in phase.images if each in self.group.borders):
                     border, lines = self.group.borders[image], self.lines[image]
-                    source = fold_element(outside, signature.width, self.interleave, border.mode)
+                    source = map_element(outside, signature.width, self.interleave, border.mode)
                     source = place("source", build.clamp(source, start, build.sub(stop, 1)))
                     target = place("target", outside)
                     with builder.loop("row", 0, self.schedule.step) as row:
@@ -235,7 +235,7 @@ class Strip:
         hints = []
         for (image, channel), lead in wanted.items():
             array = signature.arrays[image]
-            step = array.form.step or array.form.spacing
+            step = array.pattern.step or array.pattern.spacing
             if not step or (channel and abs(step) > 1) or signature.rank == 1:
                 continue
             start = at.plane_start(image, channel, self.layer.depth)

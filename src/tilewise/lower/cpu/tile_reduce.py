@@ -104,29 +104,31 @@ class Cells:
         """`cell` has the rows and pixels of one that is sized at launch; `work` is the source's."""
         self.builder, self.signature, self.layer = builder, signature, layer
         self.results = Results(group, signature)
-        self.sink = sink = self.results.sink
+        self.reduction = reduction = self.results.reduction
         self.left, self.right = span
-        constants = (build.const(each, signature.index) for each in (sink.rows, sink.columns))
+        constants = (
+            build.const(each, signature.index) for each in (reduction.rows, reduction.columns)
+        )
         self.rows, self.columns = cell or constants
-        self.channels = sink.channels
+        self.channels = reduction.channels
         operand = group.outputs[-1]
         reach = min(v.bounds[0] for v in operand.values), max(v.bounds[1] for v in operand.values)
         self.for_count = functools.partial(
-            accumulating, sink.monoid, operand.dtype, reach, limits=limits
+            accumulating, reduction.monoid, operand.dtype, reach, limits=limits
         )
-        self.downwards = self.for_count(sink.rows)
+        self.downwards = self.for_count(reduction.rows)
         self.limits, self.at_once, self.narrowest = limits, _VECTORS_AT_ONCE, 1
-        if work and sink.is_exact:  # or else these would set the order of a sum
+        if work and reduction.is_exact:  # or else these would set the order of a sum
             self.narrowest = 4 if work.irregular else work.element_size
             self.at_once = _VECTORS_AT_ONCE if work.code * _VECTORS_AT_ONCE <= _MOST_CODE else 1
         self.rows_at_once = build.const(_ROWS_AT_ONCE, signature.index)
-        if work and sink.rows > _MOST_STACKED and any(i.dtype.size >= 4 for i in group.inputs):
+        if work and reduction.rows > _MOST_STACKED and any(i.dtype.size >= 4 for i in group.inputs):
             is_long = build.le(_STREAMED_ROW, build.sub(self.right, self.left))
             self.rows_at_once = builder.let("rows", build.select(is_long, 1, self.rows_at_once))
         self.first_cell = builder.let("first_cell", build.quot(self.left, self.columns))
         self.lines = [
             Buffer("totals", self.downwards.dtype, "threadgroup", widest + OVERRUN)
-            for _ in sink.monoid.identity * (sink.rows > 1)
+            for _ in reduction.monoid.identity * (reduction.rows > 1)
         ]
 
     def _lanes(self, monoid: Monoid) -> int:
@@ -169,29 +171,31 @@ class Cells:
 
     def take_whole(self, source: Source, top: Expr, bottom: Expr) -> None:
         """`take`, for rows that make whole cells. Those of a low cell need no line."""
-        builder, sink, height = self.builder, self.sink, self.signature.height
-        if max(sink.rows, sink.columns) > _MOST_STACKED or self.at_once == 1:
+        builder, reduction, height = self.builder, self.reduction, self.signature.height
+        if max(reduction.rows, reduction.columns) > _MOST_STACKED or self.at_once == 1:
             self.take(source, top, bottom)
             return
-        with builder.loop("y", top, bottom, sink.rows) as first:
-            band = builder.let("band", build.quot(first, sink.rows))
-            count = builder.let("count", real_pixels(band, sink.rows, height))
+        with builder.loop("y", top, bottom, reduction.rows) as first:
+            band = builder.let("band", build.quot(first, reduction.rows))
+            count = builder.let("count", real_pixels(band, reduction.rows, height))
 
             def stacked(_: Expr, x: Expr, vectors: int, lanes: int, inside: bool) -> list[Element]:
                 rows = []
-                for row in range(sink.rows):
+                for row in range(reduction.rows):
                     y = build.add(first, build.minimum(build.sub(count, 1), row) if row else 0)
                     is_real = build.lt(row, count) if row else build.TRUE
                     pixels = source(y, x, vectors, lanes, inside)
-                    rows.append([entering(sink.monoid, each, is_real) for each in pixels])
-                return [functools.reduce(sink.monoid, each) for each in zip(*rows, strict=True)]
+                    rows.append([entering(reduction.monoid, each, is_real) for each in pixels])
+                return [
+                    functools.reduce(reduction.monoid, each) for each in zip(*rows, strict=True)
+                ]
 
             self._along(stacked, band, count)
 
     def take(self, source: Source, first: Expr, stop: Expr) -> None:
         """Combines these rows, which follow those taken before, and stores each finished cell."""
         builder = self.builder
-        if self.sink.rows == 1:
+        if self.reduction.rows == 1:
             with builder.loop("line", first, stop) as row:
                 self._along(source, row, self.rows)
             return
@@ -245,9 +249,9 @@ class Cells:
             add(piece)
 
     def _along(self, source: Source, band: Expr, height: Expr) -> None:
-        sink = self.sink
-        is_known = sink.columns == 1 or not sink.is_sized_at_launch
-        factors = factors_to_shuffle(sink.columns, sink.interleave) if is_known else None
+        reduction = self.reduction
+        is_known = reduction.columns == 1 or not reduction.is_sized_at_launch
+        factors = factors_to_shuffle(reduction.columns, reduction.interleave) if is_known else None
         if factors is None:
             self._in_runs(source, band, height)
         else:
@@ -255,7 +259,7 @@ class Cells:
 
     def _by_shuffles(self, source: Source, band: Expr, height: Expr, factors: list[int]) -> None:
         """A vector of cells at a time."""
-        builder, monoid, pixels = self.builder, self.sink.monoid, math.prod(factors)
+        builder, monoid, pixels = self.builder, self.reduction.monoid, math.prod(factors)
         channels, lanes = self.channels, self._lanes(monoid)
         count = pixels * channels
         rest = self._whole_steps(self.left, self.right, count * lanes)
@@ -281,7 +285,7 @@ class Cells:
     def _store(self, band: Expr, element: Expr, totals: Element, width: Expr, height: Expr) -> None:
         """Of cells `width` by `height`. A lane whose width is not positive has no cell."""
         results, lanes = self.results, totals[0].lanes
-        step = results.array.form.step
+        step = results.array.pattern.step
         values = [
             build.spread(v, lanes) for v in results.finished(totals, build.mul(width, height))
         ]
@@ -304,9 +308,9 @@ class Cells:
 
     def _in_runs(self, source: Source, band: Expr, height: Expr) -> None:
         """A cell at a time, with its pixels in the lanes."""
-        builder, monoid, channels = self.builder, self.sink.monoid, self.channels
-        longest = self.sink.columns
-        shortest = longest // 2 if self.sink.is_sized_at_launch else longest
+        builder, monoid, channels = self.builder, self.reduction.monoid, self.channels
+        longest = self.reduction.columns
+        shortest = longest // 2 if self.reduction.is_sized_at_launch else longest
         lanes = min(self._lanes(monoid), power_below(shortest))
         together = power_below(min(2 * self.at_once // channels, shortest // (2 * lanes)))
         step, is_long = together * channels * lanes, longest > together * lanes * ITERATIONS_A_SUM
@@ -315,7 +319,9 @@ class Cells:
         start = builder.mutable("start", self.left)
 
         def add(totals: Totals, piece: _Piece) -> None:
-            first = self.for_count(self.sink.rows * together)  # narrow sums are widened afterwards
+            first = self.for_count(
+                self.reduction.rows * together
+            )  # narrow sums are widened afterwards
             vectors = self._fetch(source, first, band, piece)
             if monoid.commutes:
                 sums = (first.tree(vectors[each::channels]) for each in range(channels))

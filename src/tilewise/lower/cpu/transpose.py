@@ -7,7 +7,7 @@ from tilewise.ir.kernel import Store
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.shuffles import deinterleave, interleave
-from tilewise.lower.signature import Array, Signature
+from tilewise.lower.signature import ArrayParameter, Signature
 
 TILE = 128
 """A task's square: it uses whole cache lines of both arrays, and few pages."""
@@ -22,7 +22,7 @@ def lower(
     layer = enter_layer(builder, signature, number)
     read, written = signature.arrays[source], signature.arrays[target]
 
-    def starts(array: Array, first: Expr, step: int) -> list[Expr]:
+    def starts(array: ArrayParameter, first: Expr, step: int) -> list[Expr]:
         apart = array.channel if step == 1 else build.const(side, first.dtype)
         return [build.add(first, build.mul(apart, n)) for n in range(planes)]
 

@@ -22,7 +22,7 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
-from tilewise.ir.statements import Block, buffers_accessed, replaced
+from tilewise.ir.statements import Statements, buffers_accessed, replaced
 from tilewise.ir.traverse import walk
 from tilewise.lower.cpu.shuffles import load_spaced, ramp, shuffle
 from tilewise.targets.limits import CACHE_LINE
@@ -32,12 +32,12 @@ _WORTH_SKIPPING = 12
 
 
 def in_lanes(
-    body: Block,
+    body: Statements,
     x: Expr,
     active: Expr,
     own: Container[Buffer],
     ahead: Mapping[Buffer, Expr] | None = None,
-) -> Block:
+) -> Statements:
     """For `x`, `x + 1` and so on, which are all this task's, wherever `active` holds.
 
     In the `own` buffers, even a store that a lane skips names one of this task's elements, with no
@@ -47,7 +47,7 @@ def in_lanes(
     return _Lanes(_Divergence(body, x), active, own, ahead or {}).block(body, active, None)
 
 
-def suits_lanes(body: Block, x: Expr) -> bool:
+def suits_lanes(body: Statements, x: Expr) -> bool:
     """Whether neighbouring iterations store neighbouring elements, and load none far apart.
 
     They may also all raise one flag: a store that comes to the same however often it is made.
@@ -75,7 +75,7 @@ def _loads(statement: Statement) -> list[Expr]:
     return [each for each in walk(operands(statement).values()) if each.op == "load"]
 
 
-def _breaks(body: Block) -> bool:
+def _breaks(body: Statements) -> bool:
     """Whether it can leave the loop round it."""
     return any(
         isinstance(each, Break) or (isinstance(each, If) and _breaks(each.body + each.otherwise))
@@ -86,7 +86,7 @@ def _breaks(body: Block) -> bool:
 class _Divergence:
     """Which values differ between lanes, and which loops they leave at different times."""
 
-    def __init__(self, body: Block, x: Expr) -> None:
+    def __init__(self, body: Statements, x: Expr) -> None:
         self._steps: dict[Expr, int | None] = {x: 1}
         self.loops: set[int] = set()
         self.homes: dict[Expr, int] = {}
@@ -118,7 +118,7 @@ class _Divergence:
             return known[0] * int(expr.args[1].attr)
         return known[0] if expr.op == "cast" and expr.dtype.holds(expr.args[0].bounds) else None
 
-    def _visit(self, body: Block, home: int, loop: tuple[int, int]) -> None:
+    def _visit(self, body: Statements, home: int, loop: tuple[int, int]) -> None:
         """`loop` is the innermost one, and the home of its body."""
         for each in body:
             match each:
@@ -159,9 +159,9 @@ class _Lanes:
         self.lanes = active.lanes
         self._twins: dict[Expr, Expr] = {}
 
-    def block(self, body: Block, mask: Expr, looping: Expr | None) -> Block:
+    def block(self, body: Statements, mask: Expr, looping: Expr | None) -> Statements:
         """`looping` holds the lanes still in the innermost loop, if they leave it one by one."""
-        made: Block = []
+        made: Statements = []
         for each in body:
             made += self._prefetches(each)
             made += self._statement(each, mask, looping)
@@ -172,7 +172,7 @@ class _Lanes:
                     mask = self._let(made, build.bit_and(mask, looping))
         return made
 
-    def _prefetches(self, statement: Statement) -> Block:
+    def _prefetches(self, statement: Statement) -> Statements:
         return [
             Prefetch(each.attr, build.add(build.add(each.args[0], self.ahead[each.attr]), line))
             for each in _loads(statement)
@@ -180,12 +180,12 @@ class _Lanes:
             for line in range(0, self.lanes, CACHE_LINE // each.dtype.size)
         ]
 
-    def _let(self, body: Block, value: Expr, mutable: bool = False) -> Expr:
+    def _let(self, body: Statements, value: Expr, mutable: bool = False) -> Expr:
         variable = build.variable("lanes", value.dtype, value.lanes)
         body.append(Let(variable, value, mutable))
         return variable
 
-    def _statement(self, each: Statement, mask: Expr, looping: Expr | None) -> Block:
+    def _statement(self, each: Statement, mask: Expr, looping: Expr | None) -> Statements:
         step = self.divergence.step
         match each:
             case Let(variable, value) | Assign(variable, value) if step(variable) is None:
@@ -210,8 +210,8 @@ class _Lanes:
                 return [replaced(each, body=self.block(each.body, mask, None))]
         return [each]
 
-    def _both_sides(self, branch: If, mask: Expr, looping: Expr | None) -> Block:
-        made: Block = []
+    def _both_sides(self, branch: If, mask: Expr, looping: Expr | None) -> Statements:
+        made: Statements = []
         condition = self._let(made, self.vector(branch.condition, mask))
         sides = (branch.body, condition), (branch.otherwise, build.invert(condition))
         for side, taken in sides:
@@ -221,8 +221,8 @@ class _Lanes:
                 made += [If(_any(own), body)] if _is_costly(side) else body
         return made
 
-    def _divergent_loop(self, loop: For | Forever, mask: Expr) -> Block:
-        made: Block = []
+    def _divergent_loop(self, loop: For | Forever, mask: Expr) -> Statements:
+        made: Statements = []
         looping, inner = self._let(made, mask, mutable=True), Forever(turns=loop.turns)
         if isinstance(loop, Forever):
             inner.body.append(If(build.invert(_any(looping)), [Break()]))
@@ -275,8 +275,8 @@ class _Lanes:
             return load_spaced(buffer, index, step, self.lanes)
         return kernel.load(buffer, self.vector(index, mask), mask=mask)
 
-    def _store(self, store: Store, mask: Expr) -> Block:
-        made: Block = []
+    def _store(self, store: Store, mask: Expr) -> Statements:
+        made: Statements = []
         buffer, lanes = store.buffer, self.lanes
         value = self._let(made, self._spread(self.vector(store.value, mask)))
         if not (found := self._runs(store.index)):
@@ -301,7 +301,7 @@ def _any(mask: Expr) -> Expr:
     return node("any", BOOL, (mask,), lanes=1)
 
 
-def _is_costly(body: Block) -> bool:
+def _is_costly(body: Statements) -> bool:
     inside = [*kernel.statements(body)]
     if any(isinstance(each, For | Forever) or buffers_accessed(each) for each in inside):
         return True

@@ -15,7 +15,7 @@ from tilewise.ir.graph import Access, Image
 from tilewise.ir.kernel import Let, Statement, Store
 from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
-from tilewise.lower.borders import fold, fold_near
+from tilewise.lower.borders import map_border, map_near_edge
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.registers import read_with_border
 from tilewise.lower.gpu.tile_reduce import Cells, Flags
@@ -69,7 +69,7 @@ class GpuBlock(BlockEvaluator):
         super().__init__(tiling.group, phase, tiling.signature, tiling.layer, site.y, site.x)
         self.tiling, self.site = tiling, site
         self.wide = site.shape.columns % CHUNK == 0
-        self.folds_once = not tiling.schedule.folds_often
+        self.folds_once = not tiling.schedule.wraps_often
         self.registers: dict[Image, Plane] = {}
 
     def is_needed(self, place: Place) -> Expr:
@@ -91,7 +91,7 @@ class GpuBlock(BlockEvaluator):
             build.within(self.element_at(place[1]), 0, self.signature.row_length),
         ]
 
-    def fold(
+    def combine(
         self,
         op: Op,
         operands: Sequence[Expr],
@@ -103,8 +103,8 @@ class GpuBlock(BlockEvaluator):
         narrow = all(each.dtype is I32 and U16.holds(each.bounds) for each in operands)
         pays = self.tiling.limits.has_paired_extremes and work_of(self.phase).pairs
         if not (pays and narrow and partners and op != "add"):
-            return super().fold(op, operands, terms, places)
-        paired = super().fold(
+            return super().combine(op, operands, terms, places)
+        paired = super().combine(
             op,
             operands,
             [[join(term[low], term[high]) for low, high in partners] for term in terms],
@@ -153,7 +153,7 @@ class GpuBlock(BlockEvaluator):
     ) -> tuple[Expr, list[Expr]]:
         array, height = self.signature.arrays[access.image], self.signature.height
         z, inside = self.depth_at(access, depth)
-        interleaved = (array.form.step or 1) > 1
+        interleaved = (array.pattern.step or 1) > 1
         start_of = functools.partial(
             self._array_start, access.image, access.channel * (not interleaved), z
         )
@@ -170,9 +170,9 @@ class GpuBlock(BlockEvaluator):
             inside.append(build.within(y, 0, height))
             starts_inside = not (self.tiling.regions[self.phase].top or self.phase.periodic)
             if starts_inside and self.folds_once and row.op == "const":
-                y = fold_near(y, height, mode, row.attr)
+                y = map_near_edge(y, height, mode, row.attr)
             else:
-                y = fold(y, height, mode, self.folds_once)
+                y = map_border(y, height, mode, self.folds_once)
             start = alike = start_of(build.const(0), y)
         return wide_access.array_element(array, start, offset, self.wide, alike), inside
 
@@ -246,14 +246,14 @@ class GpuBlock(BlockEvaluator):
         stores: list[Statement] = []
         for target, planes in self._by_target(values).items():
             array = self.signature.arrays[target]
-            if array.form.step is None:
+            if array.pattern.step is None:
                 stores += [
                     self._store(target, c, p, plane[p])
                     for c, plane in enumerate(planes)
                     for p in plane
                 ]
                 continue
-            runs = [planes] if array.form.step > 1 else [[plane] for plane in planes]
+            runs = [planes] if array.pattern.step > 1 else [[plane] for plane in planes]
             for row in range(rows):
                 for channel, together in enumerate(runs):
                     start = self._array_start(target, channel, self.layer.depth, build.const(row))

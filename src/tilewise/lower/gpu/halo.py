@@ -4,7 +4,7 @@ from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier, Store
-from tilewise.lower.borders import fold, fold_element
+from tilewise.lower.borders import map_border, map_element
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.halos import union
@@ -53,7 +53,7 @@ def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, fold_rows: boo
     signature, region, once = (
         tiling.signature,
         tiling.regions[phase],
-        not tiling.schedule.folds_often,
+        not tiling.schedule.wraps_often,
     )
 
     def cell(y: Expr, x: Expr) -> tuple[Expr, Expr]:
@@ -70,8 +70,8 @@ def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, fold_rows: boo
                 Store(tile, index(*cell(y, x)), build.const(border.cval, tile.dtype))
             )
             continue
-        source_y = fold(y, signature.height, border.mode, once) if fold_rows else y
-        source_x = fold_element(x, signature.width, tiling.interleave, border.mode, once)
+        source_y = map_border(y, signature.height, border.mode, once) if fold_rows else y
+        source_x = map_element(x, signature.width, tiling.interleave, border.mode, once)
         row, column = cell(source_y, source_x)
         # A cell whose source lies outside the tile is one that no pixel reads.
         held = build.bit_and(

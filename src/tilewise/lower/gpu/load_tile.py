@@ -9,7 +9,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Buffer, Store
 from tilewise.ir.routine import Array, LoadTile
 from tilewise.lower.blocks import loaded_as
-from tilewise.lower.borders import fold
+from tilewise.lower.borders import map_border
 from tilewise.lower.builder import Builder
 
 _MOST_CELLS = 1 << 20
@@ -60,7 +60,7 @@ def copy_tile(
             positions.append(position)
             if load.mode != "constant":
                 with builder.when(build.invert(inside.pop())):
-                    builder.add(Assign(position, fold(position, extent, load.mode)))
+                    builder.add(Assign(position, map_border(position, extent, load.mode)))
         loaded = kernel.load(source, address(array, (*leading, *positions, *places[rank:])))
         if load.tile.dtype is not array.dtype:
             value = loaded_as(loaded, array.dtype, array.dtype.arithmetic)

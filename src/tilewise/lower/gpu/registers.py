@@ -6,7 +6,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access
 from tilewise.lower.blocks import BlockEvaluator
-from tilewise.lower.borders import fold, fold_element, fold_shifts
+from tilewise.lower.borders import border_shifts, map_border, map_element
 from tilewise.lower.shared_windows import Place
 from tilewise.schedule.halos import Halo
 
@@ -31,14 +31,14 @@ def read_with_border(
     if border.mode == "constant":
         inside = build.within(y, 0, signature.height), build.within(x, 0, signature.row_length)
         return block.padded(access, value, inside)
-    down = build.sub(fold(y, signature.height, border.mode, once), y)
-    along = build.sub(fold_element(x, signature.width, block.interleave, border.mode, once), x)
+    down = build.sub(map_border(y, signature.height, border.mode, once), y)
+    along = build.sub(map_element(x, signature.width, block.interleave, border.mode, once), x)
 
     def in_row(row: int) -> Expr | None:
-        shifts = [each * block.interleave for each in fold_shifts(border.mode, reach.left, once)]
+        shifts = [each * block.interleave for each in border_shifts(border.mode, reach.left, once)]
         return _choose(place[1], along, shifts, lambda column: value_at((row, column)))
 
-    chosen = _choose(place[0], down, fold_shifts(border.mode, reach.top, once), in_row)
+    chosen = _choose(place[0], down, border_shifts(border.mode, reach.top, once), in_row)
     assert chosen is not None
     return chosen
 

@@ -10,7 +10,7 @@ from tilewise.dtypes import F64, I32, U32, U64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.kernel import Assign, Barrier, Buffer, If, Let, Statement, Store, statements
-from tilewise.ir.statements import Block, blocks, map_statements, replaced
+from tilewise.ir.statements import Statements, blocks, map_statements, replaced
 from tilewise.ir.traverse import rewrite
 from tilewise.lower.builder import Builder
 from tilewise.targets.limits import GpuLimits
@@ -19,7 +19,9 @@ _SUMMED_BITS = 22
 _COMBINE: dict[str, Op] = {"sum": "add", "prefix_sum": "add"}
 
 
-def for_device(body: Block, threads: int, limits: GpuLimits) -> tuple[Block, tuple[Buffer, ...]]:
+def for_device(
+    body: Statements, threads: int, limits: GpuLimits
+) -> tuple[Statements, tuple[Buffer, ...]]:
     """`body` as the device can run it, and the threadgroup buffers that this adds."""
     values = [each.value for each in statements(body) if isinstance(each, Let)]
     divisible = all(e.dtype is not F64 or e.attr == "shuffle" for e in values if e.op == "simd")
@@ -30,7 +32,7 @@ def for_device(body: Block, threads: int, limits: GpuLimits) -> tuple[Block, tup
     return rewriting.block(body), tuple(rewriting.buffers.values())
 
 
-def _in_words(statement: Statement) -> Block:
+def _in_words(statement: Statement) -> Statements:
     """Hardware exchanges 32 bits at a time, so a 64-bit operation is made of several."""
     if not (isinstance(statement, Let) and statement.value.op == "simd"):
         return [statement]
@@ -83,10 +85,10 @@ class _Rewriting:
         self.constants: dict[Expr, Expr] = {}
         self.buffers: dict[DType, Buffer] = {}
 
-    def block(self, body: Block) -> Block:
+    def block(self, body: Statements) -> Statements:
         return [new for old in body for new in self.statement(old)]
 
-    def statement(self, statement: Statement) -> Block:
+    def statement(self, statement: Statement) -> Statements:
         # Folding tests such as `thread < simd_width` lets a compiler see that barriers are uniform.
         fields = kernel.operands(statement)
         folded = rewrite(list(fields.values()), self._builtin, self.constants)
@@ -105,7 +107,7 @@ class _Rewriting:
 
     def _exchange(
         self, result: Expr, operation: str, value: Expr, lane: Expr | None = None
-    ) -> Block:
+    ) -> Statements:
         dtype, thread, builder = value.dtype, self.thread, Builder()
         lanes = self.buffers.setdefault(dtype, Buffer("lanes", dtype, "threadgroup", self.threads))
         builder.comment(f"A SIMD-group {operation.replace('_', ' ')}, through threadgroup memory.")

@@ -19,7 +19,7 @@ from tilewise.lower.gpu.block import GpuBlock, Site
 from tilewise.lower.gpu.halo import fill_border
 from tilewise.lower.gpu.tile_reduce import Cells, Flags
 from tilewise.lower.gpu.tiling import Tiling
-from tilewise.lower.signature import Array, Signature
+from tilewise.lower.signature import ArrayParameter, Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, union
@@ -36,8 +36,8 @@ def lower(
     replaced: Mapping[Parameter, Parameter] = {}
     for phase in group.phases[len(tiling.inlined) :]:
         builder.comment(_describe(tiling, phase))
-        if group.sink and phase is group.phases[-1]:
-            if group.sink.is_atomic:
+        if group.reduction and phase is group.phases[-1]:
+            if group.reduction.is_atomic:
                 flags = Flags(tiling)
                 flags.begin()
                 _compute(tiling, phase, build.const(0), flags)
@@ -76,9 +76,8 @@ def _describe(tiling: Tiling, phase: Phase) -> str:
     size = f"{region.height} x {region.width} values"
     share = f"{region.block.rows} x {region.block.columns} at a time for each thread"
     if phase is tiling.group.phases[-1]:
-        return (
-            f"Compute and {'reduce' if tiling.group.sink else 'store'} the tile: {size}, {share}."
-        )
+        verb = "reduce" if tiling.group.reduction else "store"
+        return f"Compute and {verb} the tile: {size}, {share}."
     verb = "Load" if phase.is_copy else "Compute"
     return f"{verb} the tile and its halo into threadgroup memory: {size}, {share}."
 
@@ -117,7 +116,7 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
     )
     inside = dataclasses.replace(site, rows_inside=skewed or not is_long, columns_inside=True)
     is_last = phase is tiling.group.phases[-1]  # whose stores must not overrun
-    if skewed and not is_last and all(array.form.step == 1 for array in arrays):
+    if skewed and not is_last and all(array.pattern.step == 1 for array in arrays):
         columns_inside = build.bit_and(columns_wanted, _may_overrun(tiling, phase, site, arrays))
     with builder.when(
         build.bit_and(rows_inside if inside.rows_inside else rows_wanted, columns_inside)
@@ -135,7 +134,7 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
                 GpuBlock(tiling, phase, narrow).emit()
 
 
-def _may_overrun(tiling: Tiling, phase: Phase, site: Site, arrays: list[Array]) -> Expr:
+def _may_overrun(tiling: Tiling, phase: Phase, site: Site, arrays: list[ArrayParameter]) -> Expr:
     """Whether words that run past the end of the block's rows still lie within the arrays."""
     below = build.add(site.y, site.shape.rows + phase.halo.bottom)
     between_others = build.lt(phase.halo.top, site.y), build.lt(below, tiling.signature.height)

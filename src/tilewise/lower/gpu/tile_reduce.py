@@ -19,24 +19,30 @@ from tilewise.schedule.reductions import funnel_for
 class Cells:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, self.results = tiling, Results(tiling.group, tiling.signature)
-        self.sink = sink = self.results.sink
+        self.reduction = reduction = self.results.reduction
         block = tiling.schedule.blocks[-1]
-        self.grain, lanes, stages = funnel_for(sink, tiling.schedule.tile, block)
-        self.channels = sink.channels
+        self.grain, lanes, stages = funnel_for(reduction, tiling.schedule.tile, block)
+        self.channels = reduction.channels
         rows, elements = block.rows // self.grain.rows, block.columns // self.grain.columns
         self.places = list(itertools.product(range(rows), range(elements)))
         self.partials = Partials(
-            tiling.builder, sink.monoid, tiling.thread, self.channels, lanes, stages, self._write
+            tiling.builder,
+            reduction.monoid,
+            tiling.thread,
+            self.channels,
+            lanes,
+            stages,
+            self._write,
         )
 
     def begin(self) -> None:
         """Declares a block's partial results. A block outside the image leaves them as they are."""
-        self.totals = Totals(self.tiling.builder, self.sink.monoid, len(self.places))
+        self.totals = Totals(self.tiling.builder, self.reduction.monoid, len(self.places))
 
     def take(
         self, planes: Sequence[Mapping[Place, Expr]], is_real: Callable[[Place], Expr]
     ) -> list[Assign]:
-        monoid, (rows, pixels) = self.sink.monoid, self.grain
+        monoid, (rows, pixels) = self.reduction.monoid, self.grain
 
         def total(row: int, element: int) -> Element:
             pixel, channel = divmod(element, self.channels)
@@ -57,23 +63,23 @@ class Cells:
         self.partials.put(row, across, values, takes_part)
 
     def _write(self, row: Expr, element: Expr, totals: Element) -> None:
-        tiling, sink, results = self.tiling, self.sink, self.results
+        tiling, reduction, results = self.tiling, self.reduction, self.results
         builder, signature, tile = tiling.builder, tiling.signature, tiling.schedule.tile
         row, element = (
             builder.let(name, build.add(build.mul(group, cells), build.cast(own, signature.index)))
             for name, group, cells, own in (
-                ("cell_y", tiling.down, tile.rows // sink.rows, row),
-                ("cell_x", tiling.across, tile.columns // sink.columns, element),
+                ("cell_y", tiling.down, tile.rows // reduction.rows, row),
+                ("cell_x", tiling.across, tile.columns // reduction.columns, element),
             )
         )
-        column = build.floor_divmod(element, sink.interleave)[0]
+        column = build.floor_divmod(element, reduction.interleave)[0]
         inside = (
-            build.lt(build.mul(row, sink.rows), signature.height),
-            build.lt(build.mul(column, sink.columns), signature.width),
+            build.lt(build.mul(row, reduction.rows), signature.height),
+            build.lt(build.mul(column, reduction.columns), signature.width),
         )
         count = build.mul(
-            real_pixels(row, sink.rows, signature.height),
-            real_pixels(column, sink.columns, signature.width),
+            real_pixels(row, reduction.rows, signature.height),
+            real_pixels(column, reduction.columns, signature.width),
         )
         with builder.when(build.all_of(inside)):
             builder.add(
@@ -91,7 +97,7 @@ class Flags:
         self.tiling, self.results = tiling, Results(tiling.group, tiling.signature)
 
     def begin(self) -> None:
-        self.totals = Totals(self.tiling.builder, self.results.sink.monoid, 1)
+        self.totals = Totals(self.tiling.builder, self.results.reduction.monoid, 1)
 
     def take(
         self, planes: Sequence[Mapping[Place, Expr]], is_real: Callable[[Place], Expr]
@@ -103,8 +109,8 @@ class Flags:
         tiling, results, builder = self.tiling, self.results, self.tiling.builder
         own = results.array.buffer
         words = dataclasses.replace(own, dtype=U32, atomic=True)
-        row = build.floor_divmod(tiling.top, results.sink.rows)[0]
-        column = build.floor_divmod(tiling.left, results.sink.columns)[0]
+        row = build.floor_divmod(tiling.top, results.reduction.rows)[0]
+        column = build.floor_divmod(tiling.left, results.reduction.columns)[0]
         builder.comment("OR the pixel into its tile. Once the bits are set, no atomic is needed.")
         for channel, value in enumerate(self.totals.elements[0]):
             index = builder.let("flag", results.index(tiling.layer, row, column, channel))

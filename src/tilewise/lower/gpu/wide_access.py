@@ -8,7 +8,7 @@ from tilewise.dtypes import U32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Statement, Store
-from tilewise.lower.signature import Array
+from tilewise.lower.signature import ArrayParameter
 from tilewise.schedule.geometry import CHUNK
 
 
@@ -46,17 +46,19 @@ def element(buffer: Buffer, start: Expr, offset: Expr, wide: bool) -> Expr:
     return _unpack(buffer, _lane(words, place // per_word), place % per_word)
 
 
-def is_skewed(array: Array) -> bool:
+def is_skewed(array: ArrayParameter) -> bool:
     """Whether its rows start mid-word. `array_element` then loads up to a word too far."""
     return array.skew.op != "const"
 
 
-def array_element(array: Array, start: Expr, offset: Expr, wide: bool, alike: Expr) -> Expr:
+def array_element(
+    array: ArrayParameter, start: Expr, offset: Expr, wide: bool, alike: Expr
+) -> Expr:
     """`element` for rows that may start anywhere. `alike` is as far into a word as `start`."""
     buffer = array.buffer
     found = _locate(buffer, start, offset) if wide and is_skewed(array) else None
     if found is None:
-        return element(buffer, start, offset, wide and array.form.aligned)
+        return element(buffer, start, offset, wide and array.pattern.aligned)
     # Two aligned words hold the one wanted, and neighbouring chunks share them.
     per_word, place = 4 // buffer.dtype.size, found[1]
     excess = build.bit_and(build.add(alike, array.skew), per_word - 1)
@@ -89,12 +91,12 @@ def stores(buffer: Buffer, start: Expr, values: Sequence[Expr], wide: bool) -> l
 
 
 def array_stores(
-    array: Array, start: Expr, values: Sequence[Expr], wide: bool
+    array: ArrayParameter, start: Expr, values: Sequence[Expr], wide: bool
 ) -> Sequence[Statement]:
     """`stores` for rows that may start anywhere: whole words, and single elements at the ends."""
     buffer = array.buffer
     if not (wide and is_skewed(array) and len(values) > CHUNK):
-        return stores(buffer, start, values, wide and array.form.aligned)
+        return stores(buffer, start, values, wide and array.pattern.aligned)
     per_word = 4 // buffer.dtype.size
     singles = stores(buffer, start, values, wide=False)
     elements = [store.value for store in singles]

@@ -16,7 +16,7 @@ from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import simd, wide_access
 from tilewise.lower.gpu.registers import read_with_border
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import GpuDirect
+from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import Signature
 from tilewise.ops.iterate.schedule import Plane, Resident, ResidentSchedule, type_of
@@ -98,10 +98,12 @@ class _Tile:
         matters = (each for each, reach in zip(inside, step.reach, strict=True) if reach)
         self.is_inside = build.TRUE if step.periodic else build.all_of(matters)
 
-    def _direct(self, outputs: list[Image]) -> GpuDirect:
+    def _direct(self, outputs: list[Image]) -> GpuSinglePhase:
         own = self.step.group
         group = Group(own.name, own.rank, tuple(outputs), own.targets, own.names)
-        return GpuDirect(group, self.signature, self.layer, self.y, self.x, self.schedule.block)
+        return GpuSinglePhase(
+            group, self.signature, self.layer, self.y, self.x, self.schedule.block
+        )
 
     def load(self) -> None:
         step = self.step

@@ -159,8 +159,8 @@ def _resident(
         assert geometry.interleave == step.interleave
         variant = planner.target.variant(group, geometry)
         if planner.target.is_export:
-            forms = tuple(form._replace(aligned=False) for form in variant.forms)
-            variant = variant._replace(forms=forms)
+            patterns = tuple(pattern._replace(aligned=False) for pattern in variant.patterns)
+            variant = variant._replace(patterns=patterns)
         signature = Signature(group, variant)
         down, across = schedule.tiles(margin, geometry.height, geometry.row_length)
         arguments = signature.arguments(geometry)
@@ -264,7 +264,7 @@ class _Loop:
 
 def _keep(planner: Planner, images: Sequence[Image], homes: Sequence[Image]) -> None:
     for image, home in zip(images, homes, strict=True):
-        planner.keep_in(image, home)
+        planner.alias(image, home)
 
 
 def _earlier_results(operation: Iteration) -> list[Image]:

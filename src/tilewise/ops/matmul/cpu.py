@@ -14,7 +14,7 @@ from tilewise.ir.graph import Access, Image, copy_of
 from tilewise.ir.operations import Matrices, Product
 from tilewise.plan.placements import Placement
 from tilewise.plan.planner import Planner
-from tilewise.plan.steps import Step
+from tilewise.plan.steps import KernelLaunch
 from tilewise.runtime.array import reach
 from tilewise.runtime.cpu.threads import thread_cap
 from tilewise.runtime.device import Device, Dispatch, HostArray, Launch, Stream
@@ -29,7 +29,7 @@ Axes = list[tuple[int, int]]
 
 
 @dataclass(frozen=True, eq=False)
-class BlasStep(Step):
+class BlasLaunch(KernelLaunch):
     dtype: DType
     axes: tuple[Axes, Axes, Axes]
     """Of the operands and the product."""
@@ -131,7 +131,7 @@ def plan(planner: Planner, product: Product, largest: int | None) -> None:
         _stack(a, c)
     facts = {"product": f"by NumPy's BLAS, with its own threads, in {dtype}"}
     launch = planner.graph.name, "BLAS", _no_kernel, arrays, Dispatch((), (), (1, 1, 1), 1)
-    planner.add(BlasStep(*launch, planner.limits, dtype, (a, b, c), facts=facts))
+    planner.add(BlasLaunch(*launch, planner.limits, dtype, (a, b, c), facts=facts))
     if dtype is not result.dtype:
         whole = build.convert(graph.read(Access(arrays[-1], 0, None), dtype), result.dtype)
-        planner.run(planner.tail(result, [whole]), grid)
+        planner.run(planner.epilogue(result, [whole]), grid)

@@ -26,7 +26,7 @@ from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.partials import Partials, divided
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import Given, GpuDirect
+from tilewise.lower.pointwise import Given, GpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.matmul.schedule import SUMMING_THREADS, Tiles, pitch
 from tilewise.schedule.geometry import CHUNK
@@ -52,7 +52,7 @@ class Operand(NamedTuple):
     def values(self, layer: Layer, inner: Expr, outer: Expr, count: int) -> list[Expr]:
         """Neighbours in a row of its geometry, all inside it."""
         y, x = (inner, outer) if self.inner_is_rows else (outer, inner)
-        block = GpuDirect(self.group, self.signature, layer, y, x, Block(1, count))
+        block = GpuSinglePhase(self.group, self.signature, layer, y, x, Block(1, count))
         return block.known_inside().values()[0]
 
 
@@ -66,7 +66,7 @@ class Ending(NamedTuple):
 
     def store_one(self, builder: Builder, layer: Expr, y: Expr, x: Expr, total: Expr) -> None:
         place = enter_layer(builder, self.signature, layer)
-        block = GpuDirect(self.group, self.signature, place, y, x, Block(1, 1))
+        block = GpuSinglePhase(self.group, self.signature, place, y, x, Block(1, 1))
         block.known_inside().store(builder, self.given([total]))
 
 
@@ -278,7 +278,7 @@ def lower_tiles(
     for r, below in enumerate(offsets[0]):
         for c, beyond in enumerate(offsets[1]):
             at = build.add(y, below), build.add(x, beyond)
-            block = GpuDirect(ending.group, ending.signature, place, *at, Block(CHUNK, CHUNK))
+            block = GpuSinglePhase(ending.group, ending.signature, place, *at, Block(CHUNK, CHUNK))
             values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
             block.store(builder, ending.given(values))
     scratch = tuple(loader.buffer for loader in loaders)

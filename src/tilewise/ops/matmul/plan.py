@@ -14,13 +14,13 @@ from tilewise.ir.graph import COLUMN, ROW, Image, copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.operations import Matrices, Product
-from tilewise.lower.signature import Argument, Signature
+from tilewise.lower.signature import LaunchArgument, Signature
 from tilewise.ops.matmul import cpu, gpu
 from tilewise.ops.matmul.schedule import DOTS, SUMMING_THREADS, Problem, Tiles, alternatives, choose
 from tilewise.plan import pointwise
 from tilewise.plan.placements import JointAxis, geometry_from
 from tilewise.plan.planner import Planner
-from tilewise.schedule.bindings import Room, usage_of_arrays
+from tilewise.schedule.bindings import BindingBudget, usage_of_arrays
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Strides
 from tilewise.schedule.groups import Group, Phase
@@ -48,7 +48,7 @@ def plan_product(planner: Planner, product: Product) -> None:
         planner.place(result)
         return
     if inner == 0:
-        planner.run(planner.tail(result, [build.const(0, result.dtype)]), grid)
+        planner.run(planner.epilogue(result, [build.const(0, result.dtype)]), grid)
         return
     largest = None
     if result.dtype.is_integer and not planner.target.is_export:
@@ -60,12 +60,12 @@ def plan_product(planner: Planner, product: Product) -> None:
         cpu.plan(planner, product, largest)
 
 
-def _source(planner: Planner, operand: Image, room: Room) -> Group:
+def _source(planner: Planner, operand: Image, room: BindingBudget) -> Group:
     left = planner.remainder(operand)
     work = work_of(Phase(tuple(stages_behind([left])), False)).operations
     joins = pointwise.is_pointwise(left) and work <= _MOST_REPEATED
     image = operand if joins else planner.array(operand)
-    group = planner.group([image], planner.shapes.grid(operand), room=room, direct=True)
+    group = planner.group([image], planner.shapes.grid(operand), budget=room, direct=True)
     return dataclasses.replace(group, targets=())
 
 
@@ -104,10 +104,10 @@ def _sides(planner: Planner, product: Product, groups: Sequence[Group]) -> list[
     sides = []
     for group, (*batch, rows, columns) in zip(groups, (a, b, c), strict=True):
         arrays = {each: planner.placement(each) for each in (*group.inputs, *group.targets)}
-        is_turned = group is not groups[2] and _reads_better(rows, columns)
-        rows, columns = (columns, rows) if is_turned else (rows, columns)
+        is_transposed = group is not groups[2] and _reads_better(rows, columns)
+        rows, columns = (columns, rows) if is_transposed else (rows, columns)
         geometry = geometry_from(arrays, columns, None, rows, *batch[::-1])
-        geometry = dataclasses.replace(geometry, is_turned=is_turned)
+        geometry = dataclasses.replace(geometry, is_transposed=is_transposed)
         sides.append(_Side(dataclasses.replace(group, rank=2), geometry))
     return sides
 
@@ -125,18 +125,21 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
     (result,) = product.results
     keeps_axes = product.product[1:] == (ROW, COLUMN) and planner.graph.rank == 2
     (first_operand, second_operand), written = product.operands, usage_of_arrays(written=1)
-    sources = [_source(planner, first_operand, planner.room.less(usage_of_arrays(2, written=1)))]
-    sources.append(_source(planner, second_operand, planner.room.after(*sources).less(written)))
+    sources = [_source(planner, first_operand, planner.budget.less(usage_of_arrays(2, written=1)))]
+    sources.append(_source(planner, second_operand, planner.budget.after(*sources).less(written)))
     # Integers are added up unsigned, which wraps.
     dtype = result.dtype if result.dtype.is_float else result.dtype.unsigned
     dtype = I32 if largest is not None and largest <= I32.limits[1] else dtype
     (variable,) = variables = pointwise.variables_for(result)
     joins = functools.partial(pointwise.is_pointwise, may_be_placed=keeps_axes)
-    tail = planner.tail(result, variables, joins, planner.room.after(*sources))
-    a, b, c = _sides(planner, product, [*sources, tail])
+    epilogue = planner.epilogue(result, variables, joins, planner.budget.after(*sources))
+    a, b, c = _sides(planner, product, [*sources, epilogue])
     height, width, layers = c.geometry.height, c.geometry.width, c.geometry.layers
-    inner = a.geometry.height if a.geometry.is_turned else a.geometry.width
-    outputs, is_dense = Block(int(height), int(width)), b.geometry.is_turned > a.geometry.is_turned
+    inner = a.geometry.height if a.geometry.is_transposed else a.geometry.width
+    outputs, is_dense = (
+        Block(int(height), int(width)),
+        b.geometry.is_transposed > a.geometry.is_transposed,
+    )
     problem = Problem(outputs, int(inner), int(layers), dtype.size, is_dense)
     tiles, pieces = choose(problem, limits, may_cut=not planner.target.is_export)
     others = functools.partial(alternatives, tiles, pieces, problem, limits)
@@ -145,18 +148,20 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
     pieces = ceiling(inner, span) if pieces > 1 else 1
     first, first_variable = c, variable
     if pieces > 1:
-        partial = pointwise.room(planner, "partial", dtype, pieces * layers * height * width)
-        sink, (first_variable,) = pointwise.sink_into(partial, c.group)
+        partial = pointwise.flat_temporary(
+            planner, "partial", dtype, pieces * layers * height * width
+        )
+        epilogue, (first_variable,) = pointwise.epilogue_storing(partial, c.group)
         strides = {partial: Strides((height * width,), 0, width, 1, 0)}
-        first = _Side(sink, Geometry((pieces * layers,), 1, height, width, 1, strides))
+        first = _Side(epilogue, Geometry((pieces * layers,), 1, height, width, 1, strides))
     signatures = _signatures(planner, (a, b, first))
     operands = [
         gpu.Operand(
             side.group,
             signature,
-            side.geometry.is_turned == (side is a),
+            side.geometry.is_transposed == (side is a),
             side.geometry.width % CHUNK == 0
-            and all(f.aligned or f.period for f in signature.variant.forms),
+            and all(f.aligned or f.period for f in signature.variant.patterns),
         )
         for side, signature in zip((a, b), signatures, strict=False)
     ]
@@ -168,7 +173,7 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
         "tile": f"{tiles.tile}{f', {tiles.block} for each thread' * (tiles != DOTS)}, in {dtype}",
         "inner axis": f"{pieces} piece(s), in slabs of {tiles.slab}",
     }
-    arguments: dict[Parameter, Argument] = dict(zip(counts, sizes.values(), strict=True))
+    arguments: dict[Parameter, LaunchArgument] = dict(zip(counts, sizes.values(), strict=True))
     for side, signature in zip((a, b, first), signatures, strict=True):
         arguments |= signature.arguments(side.geometry)
     lower = gpu.lower_dots if tiles == DOTS else gpu.lower_tiles
@@ -185,7 +190,7 @@ def _add_pieces(planner: Planner, partial: Image, pieces: int, c: _Side, variabl
     counts = build.variable("pieces", signature.index), build.variable("layers", signature.index)
     ending = gpu.Ending(c.group, signature, variable)
     outputs = geometry.layers * geometry.height * geometry.width
-    arguments: dict[Parameter, Argument] = {buffer: partial}
+    arguments: dict[Parameter, LaunchArgument] = {buffer: partial}
     arguments.update(zip(counts, (pieces, geometry.layers), strict=True))
     planner.launch(
         planner.graph.name,

@@ -9,7 +9,7 @@ from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.tile_reduce import Cells
-from tilewise.lower.pointwise import CpuDirect
+from tilewise.lower.pointwise import CpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.groups import Group
@@ -30,8 +30,8 @@ def sizes(signature: Signature) -> tuple[Expr, ...]:
 def lower(
     group: Group, signature: Signature, limits: CpuLimits, given: tuple[Expr, ...]
 ) -> KernelBody:
-    builder, sink = Builder(), group.sink
-    assert sink is not None
+    builder, reduction = Builder(), group.reduction
+    assert reduction is not None
     across, down, number = task_position(signature.index)
     layer = enter_layer(builder, signature, number)
     rows, elements, *cell = given
@@ -40,10 +40,10 @@ def lower(
     top = builder.let("top", build.mul(down, rows))
     bottom = builder.let("bottom", build.minimum(build.add(top, rows), signature.height))
     height, width = (
-        size if sink.is_sized_at_launch and bound > 1 else build.const(bound, signature.index)
-        for size, bound in zip(cell, (sink.rows, sink.columns), strict=True)
+        size if reduction.is_sized_at_launch and bound > 1 else build.const(bound, signature.index)
+        for size, bound in zip(cell, (reduction.rows, reduction.columns), strict=True)
     )
-    widest = max(CPU_LINE, sink.elements)
+    widest = max(CPU_LINE, reduction.elements)
     cells = Cells(
         builder,
         group,
@@ -57,20 +57,20 @@ def lower(
     )
 
     def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
-        block = CpuDirect(group, signature, layer, y, x, Block(1, count), lanes)
-        builder.add(*_prefetches(block, cells.rows_at_once if sink.rows > 1 else None))
+        block = CpuSinglePhase(group, signature, layer, y, x, Block(1, count), lanes)
+        builder.add(*_prefetches(block, cells.rows_at_once if reduction.rows > 1 else None))
         return list(zip(*(block.known_inside() if inside else block).values(), strict=True))
 
     cells.take_whole(source, top, bottom)
     return KernelBody(builder.body, tuple(cells.lines))
 
 
-def _prefetches(block: CpuDirect, rows: Expr | None) -> Iterator[Prefetch]:
+def _prefetches(block: CpuSinglePhase, rows: Expr | None) -> Iterator[Prefetch]:
     """Of what the same loads will want a little later. Masked loads train no prefetcher."""
     signature = block.signature
     for image in block.group.inputs:
         array, size = signature.arrays[image], image.dtype.size
-        step = array.form.step or 0
+        step = array.pattern.step or 0
         for channel in range(image.planes // step if step else 0):
             start = block.start_of(image, channel, block.layer.depth, block.y)
             ahead = build.const(_BYTES_AHEAD // size, signature.index)

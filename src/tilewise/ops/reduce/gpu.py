@@ -15,7 +15,7 @@ from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import simd
 from tilewise.lower.gpu.partials import Partials, divided
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import GpuDirect
+from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.reduce import Results, Totals, entering, real_pixels
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
@@ -51,7 +51,7 @@ class _Lowering:
     ) -> None:
         self.group, self.signature, self.shares, self.limits = group, signature, shares, limits
         self.sizes, self.results, self.builder = sizes, Results(group, signature), Builder()
-        self.monoid = self.results.sink.monoid
+        self.monoid = self.results.reduction.monoid
         self.extent = signature.height if shares.downwards else signature.width
         self.channels = shares.width if shares.downwards else signature.variant.interleave
         """The totals that a thread keeps."""
@@ -88,7 +88,7 @@ class _Lowering:
             held = Block(shares.cells * shares.along, shares.beside * shares.width)
             stages = stages_for(held, Block(shares.along, 1))
         else:
-            lanes, row, across = min(shares.along, self.results.sink.lanes), own_cell, along
+            lanes, row, across = min(shares.along, self.results.reduction.lanes), own_cell, along
             left = shares.along // lanes
             stages = stages_for(Block(shares.cells, left * self.channels), Block(1, left))
         channels = 1 if shares.downwards else self.channels
@@ -115,9 +115,11 @@ class _Lowering:
             stop = build.minimum(stop, build.add(first, share))
         stop = builder.let("stop", stop)
 
-        def block_at(at: Expr) -> GpuDirect:
+        def block_at(at: Expr) -> GpuSinglePhase:
             y, left = (at, x) if shares.downwards else (x, build.mul(at, self.channels))
-            return GpuDirect(self.group, self.signature, layer, y, left, Block(1, shares.width))
+            return GpuSinglePhase(
+                self.group, self.signature, layer, y, left, Block(1, shares.width)
+            )
 
         def pixels_at(at: Expr, inside: bool) -> list[list[Element]]:
             block, made = block_at(at), []

@@ -24,7 +24,7 @@ from tilewise.schedule import reductions
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.fusion import storage_type
-from tilewise.schedule.groups import Group, Phase, Sink
+from tilewise.schedule.groups import FusedReduction, Group, Phase
 from tilewise.schedule.halos import stages_behind
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits, GpuLimits
@@ -87,13 +87,13 @@ class _Passes:
         axes = self.planner.shapes.axes_of(self.operand)
         return [] if self.operation.monoid.commutes else [a for a in axes if a in self.tiles]
 
-    def _sink(self, image: Image, cell: Block) -> Sink:
+    def _reduction(self, image: Image, cell: Block) -> FusedReduction:
         """One that stores its totals as they are."""
         limits, count = self.limits, _bound(math.prod(cell))
         reach = bounds.hull(*(each.bounds for each in image.values))
         monoid = reductions.accumulating(self.operation.monoid, image.dtype, reach, count, limits)
         totals = tuple(build.variable("total", monoid.dtype) for _ in monoid.identity)
-        return Sink(
+        return FusedReduction(
             monoid,
             *cell,
             totals,
@@ -103,7 +103,9 @@ class _Passes:
             is_atomic=self.planner.target.fragment,
         )
 
-    def _advance(self, group: Group, sink: Sink, cells: TileSizes, order: Sequence[int]) -> Group:
+    def _advance(
+        self, group: Group, reduction: FusedReduction, cells: TileSizes, order: Sequence[int]
+    ) -> Group:
         """Moves on past a pass over `cells`. Gives `group` with its sink and that sink's target."""
         self.grid, left = reduced(self.grid, cells), dict(self.tiles)
         for axis, cell in cells.items():
@@ -111,12 +113,16 @@ class _Passes:
             left[axis] = 1 if cell is None else tile and tile // cell
         self.tiles = self._needed(left)
         is_only, self.is_first, self.is_done = self.is_first, False, not self.tiles
-        if self.is_done and (last := self.ending.within(sink, is_only, order)):
-            target, sink = last
+        if self.is_done and (last := self.ending.within(reduction, is_only, order)):
+            target, reduction = last
         else:
             name, channels = f"{self.operation.results[0].name}_parts", group.outputs[-1].channels
-            target = self.planner.temporary(name, sink.monoid.dtype, channels, self.grid, order)
-        return dataclasses.replace(group, targets=(*group.targets[:-1], target), sink=sink)
+            target = self.planner.temporary(
+                name, reduction.monoid.dtype, channels, self.grid, order
+            )
+        return dataclasses.replace(
+            group, targets=(*group.targets[:-1], target), reduction=reduction
+        )
 
     def _after(self, group: Group) -> Group:
         """The group that reads what `group` has left."""
@@ -145,7 +151,7 @@ class _Passes:
         self.grid = changed(self.grid, {a: 1 if n else one.extent for n, a in enumerate(one.run)})
         cells = dict.fromkeys(one.run[:1], one.length if one.is_cut else None)
         group = self._advance(
-            group, self._sink(group.outputs[-1], Block(1, one.length)), cells, order
+            group, self._reduction(group.outputs[-1], Block(1, one.length)), cells, order
         )
         one.launch(planner, group)
         return self._after(group)
@@ -167,15 +173,15 @@ class _Passes:
         if is_kept:
             room = planner.temporary(stage.name, stage.dtype, stage.channels, grid)
             images, homes = [*images, dataclasses.replace(stage)], [*homes, room]
-        sink = self._sink(stage, cell)
-        left = planner.room.less(usage_of_arrays(written=1))
-        group = planner.group([*images, stage], grid, homes=homes, room=left, sink=sink)
+        reduction = self._reduction(stage, cell)
+        left = planner.budget.less(usage_of_arrays(written=1))
+        group = planner.group([*images, stage], grid, homes=homes, budget=left, reduction=reduction)
         if is_kept:
             planner.stored.add(operand, homes[-1])
         is_plain = len(group.outputs) == 1 and not planner.target.textures and group.is_pointwise
         if is_plain and not self._is_planar(group):
             return group
-        return self._with_stencils(group, sink, is_plain)
+        return self._with_stencils(group, reduction, is_plain)
 
     def _cell(self, stage: Image) -> Block:
         """For the kernel of the stencils."""
@@ -188,7 +194,7 @@ class _Passes:
         rows, columns = (small.get(a, self.tiles[a]) if a in axes else 1 for a in (ROW, COLUMN))
         if self.planner.target.fragment:
             return Block(rows or _MOST_EXPORTED, columns or _MOST_EXPORTED)
-        widest = self._sink(stage, reductions.GPU_CELL).monoid
+        widest = self._reduction(stage, reductions.GPU_CELL).monoid
         return reductions.cell_for(widest, rows, columns, self.planner.interleave, self.limits)
 
     def _is_planar(self, group: Group) -> bool:
@@ -197,12 +203,14 @@ class _Passes:
         is_tiled = 1 not in sides and any(sides) and self.operation.monoid.commutes
         return is_tiled and order.index(ROW) < order.index(COLUMN)
 
-    def _with_stencils(self, group: Group, sink: Sink, is_plain: bool) -> Group:
-        planner, grid, cell = self.planner, self.grid, Block(sink.rows, sink.columns)
+    def _with_stencils(self, group: Group, reduction: FusedReduction, is_plain: bool) -> Group:
+        planner, grid, cell = self.planner, self.grid, Block(reduction.rows, reduction.columns)
         cells = {a: size for a, size in zip((ROW, COLUMN), cell, strict=True) if a in self.tiles}
         order = [*range(BATCH, len(grid)), DEPTH, ROW, COLUMN]
         order.insert(len(order) if planner.interleave > 1 else -3, CHANNEL)
-        group = self._advance(group, sink, self.tiles if planner.target.fragment else cells, order)
+        group = self._advance(
+            group, reduction, self.tiles if planner.target.fragment else cells, order
+        )
         placed = {each: planner.placement(each) for each in (*group.inputs, *group.targets)}
         target = placed[group.targets[-1]]
         if target.shape[COLUMN] == 1:  # one column of results still lies as flattened rows do

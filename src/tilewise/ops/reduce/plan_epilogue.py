@@ -13,7 +13,7 @@ from tilewise.ir.operations import Reduction
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.plan.planner import Planner
 from tilewise.plan.transpose import SHORTEST_SIDE, copy_across, laid_out
-from tilewise.schedule.groups import Group, Sink
+from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.targets.limits import GpuLimits
 
 _NEEDS_A_GRID = ("read", "read_at", "table", "position", "extent", "loop")
@@ -35,8 +35,8 @@ class Ending:
         self.turn: tuple[int, int] | None = None
 
     @functools.cached_property
-    def tail(self) -> Group:
-        return self.planner.tail(self.result, self.variables)
+    def epilogue(self) -> Group:
+        return self.planner.epilogue(self.result, self.variables)
 
     def _number(self, name: str, value: int) -> Expr:
         return self.planner.number(Uniform(name, I32 if value <= I32.limits[1] else I64), value)
@@ -81,12 +81,12 @@ class Ending:
         given = {v: build.cast(t, v.dtype) for v, t in zip(self.variables, totals, strict=True)}
         return tuple(
             dataclasses.replace(each, values=rewrite(each.values, replacements=given))
-            for each in self.tail.outputs
+            for each in self.epilogue.outputs
         )
 
     def _turn(self, order: Sequence[int]) -> tuple[int, int] | None:
         """The quickest axis in `order` and in the outputs, if a CPU had better transpose them."""
-        place = self.planner.placement(self.tail.targets[0])
+        place = self.planner.placement(self.epilogue.targets[0])
         if isinstance(self.planner.limits, GpuLimits) or math.prod(place.shape) < _WORTH_TURNING:
             return None
         axes = [axis for axis in order if place.shape[axis] != 1]
@@ -94,22 +94,26 @@ class Ending:
         is_large = min(place.shape[along], place.shape[across]) >= SHORTEST_SIDE
         return (along, across) if along != across and is_large and CHANNEL not in axes else None
 
-    def within(self, sink: Sink, is_only: bool, order: Sequence[int]) -> tuple[Image, Sink] | None:
+    def within(
+        self, reduction: FusedReduction, is_only: bool, order: Sequence[int]
+    ) -> tuple[Image, FusedReduction] | None:
         """The last pass's target and finished sink, if that can do all that is left.
 
         The pass takes the axes in `order`, slowest first.
         """
         self.turn = self._turn(order)
-        tail, is_tiled = self.tail, any(self.operation.tiles.values())
-        plain = not any(each.op in _NEEDS_A_GRID for each in walk(tail.phases[0].values))
+        epilogue, is_tiled = self.epilogue, any(self.operation.tiles.values())
+        plain = not any(each.op in _NEEDS_A_GRID for each in walk(epilogue.phases[0].values))
         counts_later = self.operation.averages and is_tiled and not is_only
-        if len(tail.targets) > 1 or not plain or counts_later or self.turn:
+        if len(epilogue.targets) > 1 or not plain or counts_later or self.turn:
             return None
         own = build.variable("count", I32 if math.prod(self.extents) <= I32.limits[1] else I64)
         count = self._count_by_position() if self.operation.averages and not is_only else own
         self.is_written = True
-        (output,) = self._outputs(sink.totals, count)
-        return tail.targets[0], dataclasses.replace(sink, count=own, finished=output.values)
+        (output,) = self._outputs(reduction.totals, count)
+        return epilogue.targets[0], dataclasses.replace(
+            reduction, count=own, finished=output.values
+        )
 
     def apart(self, totals: Image) -> None:
         """In a launch of its own, unless the last pass has done it."""
@@ -131,7 +135,7 @@ class Ending:
         self._launch(nothing or identity, build.const(1))
 
     def _launch(self, totals: Sequence[Expr], count: Expr) -> None:
-        group = dataclasses.replace(self.tail, outputs=self._outputs(totals, count))
+        group = dataclasses.replace(self.epilogue, outputs=self._outputs(totals, count))
         self.planner.run(group, self.planner.shapes.grid(self.result))
 
 

@@ -30,15 +30,15 @@ from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 
 
 def with_cell(group: Group, cell: Block, geometry: Geometry, is_bound: bool = False) -> Group:
-    assert group.sink is not None
-    sink = dataclasses.replace(
-        group.sink,
+    assert group.reduction is not None
+    reduction = dataclasses.replace(
+        group.reduction,
         rows=cell.rows,
         columns=cell.columns,
         interleave=geometry.interleave,
         is_sized_at_launch=is_bound,
     )
-    return dataclasses.replace(group, sink=sink)
+    return dataclasses.replace(group, reduction=reduction)
 
 
 def launch_on_the_cpu(
@@ -61,9 +61,9 @@ def launch_on_the_cpu(
 def _shares(
     group: Group, geometry: Geometry, length: int, downwards: bool, limits: GpuLimits
 ) -> reductions.Shares:
-    assert group.sink is not None
+    assert group.reduction is not None
     is_cut = length != (geometry.height if downwards else geometry.width)
-    inputs = zip(group.inputs, variant_of(group, geometry, True).forms, strict=False)
+    inputs = zip(group.inputs, variant_of(group, geometry, True).patterns, strict=False)
     wide = all(f.aligned or f.period or (f.step and each.dtype.size < 4) for each, f in inputs)
     if downwards:
         wide = wide and geometry.row_length >= CHUNK
@@ -78,7 +78,7 @@ def _shares(
         is_open = is_alone and isinstance(length, Formula)
         wide, typical = False, reductions.EXPORTED_LENGTH if is_open else typical
     shares = reductions.shares_for(
-        group.sink.monoid, typical, beside, geometry.interleave, wide, is_small, limits
+        group.reduction.monoid, typical, beside, geometry.interleave, wide, is_small, limits
     )
     is_long = shares.is_long or isinstance(length, Formula)
     return dataclasses.replace(shares, is_long=is_long, is_cut=is_cut)
@@ -95,10 +95,10 @@ def _launch_on_a_gpu(
     assert isinstance(limits, GpuLimits)
     length, extent = (cell.rows, geometry.height) if downwards else (cell.columns, geometry.width)
     group = with_cell(group, Block(0, 0), geometry, is_bound=True)
-    assert group.sink is not None
+    assert group.reduction is not None
     usual = _shares(group, geometry, length, downwards, limits)
     others = functools.partial(
-        reductions.other_shares, usual, group.sink.monoid, geometry.interleave, limits
+        reductions.other_shares, usual, group.reduction.monoid, geometry.interleave, limits
     )
     shares = planner.choices.choose("reduce", usual, others, reductions.Shares.in_words)
     signature = Signature(group, planner.target.variant(group, geometry))

@@ -25,15 +25,15 @@ class Flow:
     source: Group
     monoid: Monoid
     exclusive: bool = False
-    sink: Group | None = None
+    epilogue: Group | None = None
     variables: tuple[Expr, ...] = ()
-    """What stands in `sink` for each channel's running total."""
+    """What stands in `epilogue` for each channel's running total."""
 
     @cached_property
     def whole(self) -> Group:
         """For its arrays, tables and numbers."""
-        source, sink = self.source, self.sink
-        outputs, targets = (sink.outputs, sink.targets) if sink else ((), ())
+        source, epilogue = self.source, self.epilogue
+        outputs, targets = (epilogue.outputs, epilogue.targets) if epilogue else ((), ())
         return Group(source.name, source.rank, (*source.outputs, *outputs), targets, {})
 
     @property

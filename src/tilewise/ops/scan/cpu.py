@@ -15,8 +15,8 @@ from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, ramp, shuffle
-from tilewise.lower.pointwise import CpuDirect, Planes
-from tilewise.lower.signature import Array
+from tilewise.lower.pointwise import CpuSinglePhase, Planes
+from tilewise.lower.signature import ArrayParameter
 from tilewise.ops.scan.common import Flow, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.ops.scan.schedule import WIDEST_STRIP, ScanSchedule
 from tilewise.schedule.groups import Group
@@ -53,7 +53,7 @@ class _Lowering(ScanLowering):
 
     def blocks(
         self, layer: Layer, y: Expr, start: Expr, end: Expr, vectors: int
-    ) -> Iterator[tuple[Expr, Planes, CpuDirect | None]]:
+    ) -> Iterator[tuple[Expr, Planes, CpuSinglePhase | None]]:
         """Inside a loop over elements of a row, and again for what is left over.
 
         Gives the first element, the values, and where their totals go.
@@ -61,16 +61,20 @@ class _Lowering(ScanLowering):
         builder, width = self.builder, vectors * self.lanes
         row_starts: dict[Expr, Expr] = {}
 
-        def block(group: Group, x: Expr, inside: bool) -> CpuDirect:
-            made = CpuDirect(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
+        def block(group: Group, x: Expr, inside: bool) -> CpuSinglePhase:
+            made = CpuSinglePhase(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
             made.row_starts = row_starts
             return made.known_inside() if inside else made
 
-        def at(x: Expr, inside: bool) -> tuple[Expr, Planes, CpuDirect | None]:
-            source, sink = block(self.flow.source, x, inside), self.flow.sink
+        def at(x: Expr, inside: bool) -> tuple[Expr, Planes, CpuSinglePhase | None]:
+            source, epilogue = block(self.flow.source, x, inside), self.flow.epilogue
             if inside:
                 builder.add(*self._prefetches(source))
-            return x, self.converted(source.values()), block(sink, x, inside) if sink else None
+            return (
+                x,
+                self.converted(source.values()),
+                block(epilogue, x, inside) if epilogue else None,
+            )
 
         for image in self.signature.arrays:
             first = block(self.flow.source, start, True).row_start(image, 0, layer.depth, y)
@@ -81,26 +85,26 @@ class _Lowering(ScanLowering):
         with builder.when(build.lt(rest, end)):
             yield at(rest, False)
 
-    def lead(self, array: Array) -> Expr:
+    def lead(self, array: ArrayParameter) -> Expr:
         """How many elements ahead to prefetch. The hardware stops at the end of each page."""
         return build.const(_PREFETCHED // array.buffer.dtype.size, self.signature.index)
 
-    def _prefetches(self, block: CpuDirect) -> Iterator[Prefetch]:
+    def _prefetches(self, block: CpuSinglePhase) -> Iterator[Prefetch]:
         for image, array in self.signature.arrays.items():
-            step, size = array.form.step or 0, array.buffer.dtype.size
+            step, size = array.pattern.step or 0, array.buffer.dtype.size
             for plane in range(image.planes if step == 1 else 1):
                 start = block.start_of(image, plane, block.layer.depth, block.y)
                 start = build.add(start, self.leads[image])
                 for ahead in range(0, block.shape.columns * self.lanes * step, CACHE_LINE // size):
                     yield Prefetch(array.buffer, build.add(start, ahead))
 
-    def store(self, sink: CpuDirect | None, totals: Planes) -> None:
-        if sink:
-            self.builder.add(*sink.stores(sink.values(self.given(totals))))
+    def store(self, epilogue: CpuSinglePhase | None, totals: Planes) -> None:
+        if epilogue:
+            self.builder.add(*epilogue.stores(epilogue.values(self.given(totals))))
 
 
 class _DownColumns(_Lowering):
-    def lead(self, array: Array) -> Expr:
+    def lead(self, array: ArrayParameter) -> Expr:
         """In whole rows, since what follows a strip's row may be another strip's."""
         rows = build.add(build.quot(super().lead(array), self.breadth), 1)
         return self.builder.let("lead", build.mul(rows, array.row))
@@ -122,14 +126,16 @@ class _DownColumns(_Lowering):
                 builder.add(Store(line, column, value))
         right = build.minimum(build.add(left, self.breadth), self.signature.row_length)
         with builder.loop("y", *self.extent_of(piece)) as y:
-            for x, values, sink in self.blocks(layer, y, left, right, 1):
+            for x, values, epilogue in self.blocks(layer, y, left, right, 1):
                 column = build.sub(x, left)
                 before = held(builder, "before", [kernel.load(b, column, lanes) for b in lines])
                 after = held(
                     builder, "after", self.combine(before, next(zip(*values, strict=True)))
                 )
                 builder.add(*map(Store, lines, [column] * self.planes, after))
-                self.store(sink, [[each] for each in (before if self.flow.exclusive else after)])
+                self.store(
+                    epilogue, [[each] for each in (before if self.flow.exclusive else after)]
+                )
         if links and self.schedule.link == "totals":
             with builder.loop("column", 0, self.breadth, lanes) as column:
                 for line, first in zip(lines, linked, strict=True):
@@ -178,12 +184,12 @@ class _AlongRows(_Lowering):
         # for the vector before.
         masks = self._masks(build.cast(build.minimum(self.length, lanes), I32))
         start, end = (build.mul(each, self.interleave) for each in self.extent_of(piece))
-        for x, values, sink in self.blocks(layer, y, start, end, self.interleave):
+        for x, values, epilogue in self.blocks(layer, y, start, end, self.interleave):
             values = self._summed_down(values, above, x) if above else values
             channels = zip(*(deinterleave(plane, self.interleave) for plane in values), strict=True)
             element = tuple(vector for planes in channels for (vector,) in planes)
             totals = self._scanned(held(builder, "value", element), carry, masks, offsets)
-            self.store(sink, [interleave(totals[p :: self.planes]) for p in range(self.planes)])
+            self.store(epilogue, [interleave(totals[p :: self.planes]) for p in range(self.planes)])
             if offsets and advance:
                 moved = build.add(offsets, advance)
                 wrapped = build.select(build.lt(moved, segment), moved, build.sub(moved, segment))

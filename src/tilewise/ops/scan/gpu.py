@@ -15,7 +15,7 @@ from tilewise.ir.monoids import Element
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import GpuDirect, Planes
+from tilewise.lower.pointwise import GpuSinglePhase, Planes
 from tilewise.ops.scan.common import Flow, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.ops.scan.gpu_totals import Prefixes, look_back, take_ticket
 from tilewise.ops.scan.schedule import ScanSchedule
@@ -134,7 +134,7 @@ class _Lowering(ScanLowering):
             (self.chain, self.chains),
             self.is_real,
         )
-        if self.flow.sink:
+        if self.flow.epilogue:
             builder.comment("Add what came before each block, and store it.")
             is_staged = schedule.staged and schedule.along > 1
             for start, elements, run, before in zip(starts, loaded, runs, befores, strict=True):
@@ -143,15 +143,15 @@ class _Lowering(ScanLowering):
                     before = held(builder, "before", self.combine(earlier, before))
                     totals = self._totals(before, elements, run)
                     if is_staged:
-                        self._store_staged(self.flow.sink, start, *totals)
+                        self._store_staged(self.flow.epilogue, start, *totals)
                     else:
-                        self._block(self.flow.sink, start).store(builder, self.given(totals))
+                        self._block(self.flow.epilogue, start).store(builder, self.given(totals))
             if is_staged and carry:
                 builder.add(Barrier())
         if carry:
             assign(builder, carry, self.combine(carry, total))
 
-    def _store_staged(self, sink: Group, start: Expr, totals: list[Expr]) -> None:
+    def _store_staged(self, epilogue: Group, start: Expr, totals: list[Expr]) -> None:
         """A row at a time, the chain's threads trade their runs for every `along`th element."""
         builder, prefixes, (rows, columns) = self.builder, self.prefixes, self.shape
         along, buffer = self.schedule.along, prefixes.buffer_of(self.monoid.dtype)
@@ -168,15 +168,15 @@ class _Lowering(ScanLowering):
             with builder.when(build.bit_and(self.is_real, build.lt(y, self.signature.height))):
                 for ahead in range(0, columns * along, along):
                     at, total = build.add(x, ahead), build.add(build.sub(own, back), ahead)
-                    block = GpuDirect(sink, self.signature, self.layer, y, at, Block(1, 1))
+                    block = GpuSinglePhase(epilogue, self.signature, self.layer, y, at, Block(1, 1))
                     with builder.when(build.lt(at, end)):
                         given = self.given([[kernel.load(buffer, total)]])
                         block.known_inside().store(builder, given)
 
-    def _block(self, group: Group, start: Expr) -> GpuDirect:
+    def _block(self, group: Group, start: Expr) -> GpuSinglePhase:
         y, x = (start, self.first) if self.schedule.down else (self.first, start)
         x = x if self.schedule.down else build.mul(x, self.interleave)
-        return GpuDirect(group, self.signature, self.layer, y, x, self.shape)
+        return GpuSinglePhase(group, self.signature, self.layer, y, x, self.shape)
 
     def _load(self, starts: Sequence[Expr]) -> list[Planes]:
         """All in one branch, so that every load is issued before any is waited for.

@@ -60,21 +60,21 @@ class Prefixes:
             for dtype, count in counts.items()
         }
         self.scratch = tuple(buffers.values()) if self.along > 1 else ()
-        self._homes = []
+        self._buffers = []
         for each in identity:
             counts[each.dtype] -= 1
-            self._homes.append((buffers[each.dtype], counts[each.dtype] * rows * self.pitch))
+            self._buffers.append((buffers[each.dtype], counts[each.dtype] * rows * self.pitch))
 
     def buffer_of(self, dtype: DType) -> Buffer:
         """It is free for other uses between scans."""
         return next(each for each in self.scratch if each.dtype is dtype)
 
     def _put(self, cell: Expr, element: Element) -> None:
-        pairs = zip(self._homes, element, strict=True)
+        pairs = zip(self._buffers, element, strict=True)
         self.builder.add(*(Store(b, build.add(cell, start), value) for (b, start), value in pairs))
 
     def _get(self, cell: Expr) -> Element:
-        return tuple(kernel.load(buffer, build.add(cell, start)) for buffer, start in self._homes)
+        return tuple(kernel.load(buffer, build.add(cell, start)) for buffer, start in self._buffers)
 
     def _cell(self, row: Expr | int, position: Expr | int) -> Expr:
         first = build.mul(self.chain, self.along if self.lag == 1 else 1)

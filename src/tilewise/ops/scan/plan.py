@@ -30,12 +30,12 @@ from tilewise.plan.merge_axes import Arranged, arrange
 from tilewise.plan.placements import Placement
 from tilewise.plan.planner import Planner
 from tilewise.plan.pointwise import (
+    epilogue_storing,
+    flat_temporary,
     is_placed,
     is_pointwise,
     line,
-    room,
-    sink_into,
-    source_from,
+    prologue_reading,
     variables_for,
     variant_for,
 )
@@ -82,13 +82,13 @@ def flow_of(
         return None
 
     can_join = functools.partial(is_pointwise, may_be_placed=keeps_axes)
-    left = planner.room.less(usage_of_arrays(read=1, written=1))  # for the totals of pieces
+    left = planner.budget.less(usage_of_arrays(read=1, written=1))  # for the totals of pieces
     image = operand if can_join(planner.remainder(operand)) else planner.array(operand)
-    source = planner.group([image], grid, room=left.less(usage_of_arrays(written=1)), direct=True)
+    source = planner.group([image], grid, budget=left.less(usage_of_arrays(written=1)), direct=True)
     variables = variables_for(result)
     monoid = _quickest(planner, operation.monoid, source.phases[0].values, count)
-    tail = planner.tail(result, variables, can_join, left.after(source))
-    return Flow(source, monoid, False, tail, variables)
+    epilogue = planner.epilogue(result, variables, can_join, left.after(source))
+    return Flow(source, monoid, False, epilogue, variables)
 
 
 def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: int) -> Monoid:
@@ -121,15 +121,19 @@ def scan_axis(planner: Planner, flow: Flow, grid: Shape, axis: int) -> None:
 
 
 def _in_a_plane(flow: Flow) -> Flow:
-    source, sink = (each and dataclasses.replace(each, rank=2) for each in (flow.source, flow.sink))
+    source, epilogue = (
+        each and dataclasses.replace(each, rank=2) for each in (flow.source, flow.epilogue)
+    )
     assert source is not None
-    return dataclasses.replace(flow, source=source, sink=sink)
+    return dataclasses.replace(flow, source=source, epilogue=epilogue)
 
 
 def problem_of(planner: Planner, flow: Flow, arranged: Arranged) -> Problem:
-    forms = variant_for(planner, flow.whole, arranged.geometry).forms[len(flow.whole.inputs) :]
+    patterns = variant_for(planner, flow.whole, arranged.geometry).patterns[
+        len(flow.whole.inputs) :
+    ]
     planes, size = len(flow.monoid.identity), flow.monoid.dtype.size
-    aligned = all(form.aligned for form in forms)
+    aligned = all(pattern.aligned for pattern in patterns)
     stored = max(each.dtype.size for each in flow.whole.targets)
     geometry, down, joined = arranged
     return Problem(geometry, down, planes, size, aligned, joined, stored_size=stored)
@@ -176,7 +180,7 @@ def _side_by_side(geometry: Geometry, choice: Choice) -> int:
 
 
 def _zeros(planner: Planner, length: int) -> Image:
-    array, zero = room(planner, "mailboxes", U32, length), build.const(0, U32)
+    array, zero = flat_temporary(planner, "mailboxes", U32, length), build.const(0, U32)
     group = Group("clear", 1, (Image("zero", U32, None, (zero,)),), (array,), {})
     planner.run(group, line(planner, length))
     return array
@@ -196,12 +200,12 @@ def carries(
     shape, placed = (1, pieces, columns, planes), {}
     for name in ("totals", "carries"):
         array = Image(name, monoid.dtype, planes if planes > 1 else None)
-        planner.keep_in(array, room(planner, name, monoid.dtype, math.prod(shape)))
+        planner.alias(array, flat_temporary(planner, name, monoid.dtype, math.prod(shape)))
         placed[array] = Placement.of(shape, (0, columns, 1, pieces * columns))
     totals, scanned = placed
     _launch(planner, Flow(flow.source, monoid), geometry, first, totals, above)
     like = dataclasses.replace(flow.source, name=f"{flow.source.name}_carries")
-    inner = Flow(source_from(totals, like), monoid, True, *sink_into(scanned, like))
+    inner = Flow(prologue_reading(totals, like), monoid, True, *epilogue_storing(scanned, like))
     arranged = arrange((*shape[:3], 1), ROW, placed, planner.limits)
     scan_arranged(planner, _in_a_plane(inner), arranged, is_small)
     return scanned
@@ -263,9 +267,9 @@ def plan_integral(planner: Planner, integral: Integral) -> None:
     *singly, last = AXES[-rank:]
     for axis in singly[: -1 if in_bands else None]:
         partial = planner.temporary("partial", flow.monoid.dtype, result.channels, grid)
-        first = Flow(flow.source, flow.monoid, False, *sink_into(partial, flow.source))
+        first = Flow(flow.source, flow.monoid, False, *epilogue_storing(partial, flow.source))
         scan_axis(planner, first, grid, axis)
-        flow = dataclasses.replace(flow, source=source_from(partial, flow.source))
+        flow = dataclasses.replace(flow, source=prologue_reading(partial, flow.source))
     if in_bands:
         _in_bands(planner, flow, grid)
     else:
@@ -281,7 +285,7 @@ def _in_bands(planner: Planner, flow: Flow, grid: Shape) -> None:
     if main.division.across == 1 and not isinstance(planner.limits, GpuLimits):
         # The CPU clears the first band's sums itself.
         length = pitch * geometry.layers * problem.planes
-        sums = room(planner, "sums", flow.monoid.dtype, length)
+        sums = flat_temporary(planner, "sums", flow.monoid.dtype, length)
     else:
         sums = carries(planner, flow, geometry, first)
     run(planner, flow, geometry, main, Sums(sums, pitch * geometry.layers, pitch))

@@ -8,10 +8,10 @@ from tilewise.ir.kernel import Buffer
 from tilewise.ir.operations import StateUpdate
 from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import Element
-from tilewise.ir.statements import Block
+from tilewise.ir.statements import Statements
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import BlockEvaluator, Layer
-from tilewise.lower.borders import fold
+from tilewise.lower.borders import map_border
 from tilewise.lower.routines import RoutineLowering
 from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import Signature
@@ -20,7 +20,7 @@ from tilewise.schedule.groups import Group, Phase
 
 def pixel(
     update: StateUpdate, group: Group, signature: Signature, layer: Layer, y: Expr, x: Expr
-) -> Block:
+) -> Statements:
     """`group` computes the update's first operand from arrays. The position is in the image."""
     lowering = _Lowering(update, _Pixel(group, group.phases[0], signature, layer, y, x))
     lowering.block(update.body)
@@ -35,7 +35,9 @@ class _Pixel(BlockEvaluator):
             return self.load_folded(access, dtype, depth, row, element)
         z, inside = self.depth_at(access, depth)
         y, height = self.row_at(row), self.signature.height
-        value = self.load_element(access, dtype, z, fold(y, height, access.border.mode), self.x)
+        value = self.load_element(
+            access, dtype, z, map_border(y, height, access.border.mode), self.x
+        )
         return self.padded(access, value, [*inside, build.within(y, 0, height)])
 
     def is_needed(self, place: Place) -> Expr:

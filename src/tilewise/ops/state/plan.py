@@ -34,8 +34,8 @@ def plan_state_update(planner: Planner, update: StateUpdate) -> None:
         planner.place(result)
     if 0 in grid:
         return
-    room = planner.room.less(usage_of_arrays(len(update.arrays) - len(targets), len(targets)))
-    group = planner.group([inputs], grid, room=room, direct=True)
+    room = planner.budget.less(usage_of_arrays(len(update.arrays) - len(targets), len(targets)))
+    group = planner.group([inputs], grid, budget=room, direct=True)
     outputs = (*group.outputs, *(copy_of(each) for each in states if each not in targets))
     group = dataclasses.replace(group, outputs=outputs, targets=targets)
     geometry = planner.geometry((*group.inputs, *targets), grid)

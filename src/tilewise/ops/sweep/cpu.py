@@ -15,9 +15,9 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import ROW, Access, Image, Mode
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
-from tilewise.lower.borders import fold, fold_rarely
+from tilewise.lower.borders import map_border, map_if_outside
 from tilewise.lower.builder import Builder, KernelBody
-from tilewise.lower.pointwise import CpuDirect, DirectBlock, GpuDirect, Planes
+from tilewise.lower.pointwise import CpuSinglePhase, GpuSinglePhase, Planes, SinglePhaseBlock
 from tilewise.lower.signature import Signature
 from tilewise.ops.sweep.common import Band, Recurrence, Walk, settled
 from tilewise.ops.sweep.schedule import CPU_SPAN
@@ -29,7 +29,7 @@ _Rows = dict[tuple[Expr, Mode], Expr]
 """For an offset and a border, the row that it leads to."""
 
 
-class _Vector(CpuDirect):
+class _Vector(CpuSinglePhase):
     """Its columns are inside the image, but the rows that it reads need not be."""
 
     rows: _Rows
@@ -39,7 +39,7 @@ class _Vector(CpuDirect):
             return super().read(access, dtype, depth, row, element)
         y, height, mode = self.row_at(row), self.signature.height, self.mode_of(access)
         there = copy.copy(self)
-        there.y = self.rows.get((row, mode)) or fold(y, height, mode)
+        there.y = self.rows.get((row, mode)) or map_border(y, height, mode)
         value = there.read(access, dtype, depth, build.const(0), element)
         return self.padded(access, value, [build.within(y, 0, height)])
 
@@ -100,7 +100,7 @@ class _Lowering:
             self.builder.let("stop", build.minimum(stop, self.signature.row_length)),
         )
 
-    def _blocks(self, group: Group, y: Expr, start: Expr, stop: Expr) -> Iterator[DirectBlock]:
+    def _blocks(self, group: Group, y: Expr, start: Expr, stop: Expr) -> Iterator[SinglePhaseBlock]:
         """A vector and then a single element, each with the builder in the loop that moves it."""
         builder, lanes, y = self.builder, self.lanes, self.builder.let("y", y)
         halo, length = group.phases[0].halo.in_elements(self.interleave), self.signature.row_length
@@ -117,13 +117,13 @@ class _Lowering:
             x = builder.let("x", build.select(build.lt(x, before), x, build.add(x, skipped)))
             yield self._single(group, y, x)
 
-    def _vectors(self, group: Group, y: Expr, begin: Expr, end: Expr) -> Iterator[DirectBlock]:
+    def _vectors(self, group: Group, y: Expr, begin: Expr, end: Expr) -> Iterator[SinglePhaseBlock]:
         builder, signature, lanes = self.builder, self.signature, self.lanes
         rows: _Rows = {}
         for read in group.phases[0].array_reads:
             offset, border = read.args[ROW], read.attr.border
             if offset.op == "const" and offset.attr and (offset, border.mode) not in rows:
-                there = fold_rarely(build.add(y, offset.attr), signature.height, border.mode)
+                there = map_if_outside(build.add(y, offset.attr), signature.height, border.mode)
                 rows[offset, border.mode] = builder.let("row", there)
         # The first and last vectors overlap their neighbours, so that the others are aligned.
         with builder.loop("x", build.bit_and(begin, -lanes), end, lanes) as x:
@@ -132,8 +132,8 @@ class _Lowering:
             vector.rows = rows
             yield vector.known_inside()
 
-    def _single(self, group: Group, y: Expr, x: Expr) -> DirectBlock:
-        single = GpuDirect(group, self.signature, self.band.layer, y, x, Block(1, 1))
+    def _single(self, group: Group, y: Expr, x: Expr) -> SinglePhaseBlock:
+        single = GpuSinglePhase(group, self.signature, self.band.layer, y, x, Block(1, 1))
         return single if any(single.reach) else single.known_inside()
 
     def _keep(self, line: Expr, x: Expr, values: Planes) -> list[Store]:
@@ -184,14 +184,14 @@ class _Lowering:
             with builder.when(is_owned if self.reach.columns else build.TRUE):
                 builder.add(*block.known_inside().stores(values))
 
-    def _prefetches(self, block: DirectBlock) -> Iterator[Prefetch]:
+    def _prefetches(self, block: SinglePhaseBlock) -> Iterator[Prefetch]:
         """A tile's share of a row is too short for the processor to see the pattern by itself."""
         body, halo = self.recurrence.body, block.phase.halo
         ahead = -_ROWS_AHEAD - halo.top if self.recurrence.reverse else _ROWS_AHEAD + halo.bottom
         for image in (*body.inputs, *body.targets) if block.lanes > 1 else ():
             array = self.signature.arrays[image]
             start = block.start_of(image, 0, block.layer.depth, block.row_at(ahead))
-            for offset in range(0, block.lanes * (array.form.step or 0), 64 // image.dtype.size):
+            for offset in range(0, block.lanes * (array.pattern.step or 0), 64 // image.dtype.size):
                 yield Prefetch(array.buffer, build.add(start, offset))
 
     def _down_each_column(self) -> None:

@@ -21,7 +21,7 @@ from tilewise.ir.graph import Image
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Store
 from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import GpuDirect, Planes
+from tilewise.lower.pointwise import GpuSinglePhase, Planes
 from tilewise.lower.signature import Signature
 from tilewise.ops.sweep.common import Band, Recurrence, Walk, settled
 from tilewise.ops.sweep.schedule import GPU_WALK_THREADS as THREADS
@@ -76,9 +76,9 @@ class _Lowering:
             for plane, column in sorted({(plane, column) for plane, _, column in remote})
         }
 
-    def _block(self, group: Group, y: Expr) -> GpuDirect:
+    def _block(self, group: Group, y: Expr) -> GpuSinglePhase:
         shape = Block(1, self.schedule.columns)
-        return GpuDirect(group, self.signature, self.band.layer, y, self.x, shape)
+        return GpuSinglePhase(group, self.signature, self.band.layer, y, self.x, shape)
 
     def kernel(self) -> KernelBody:
         builder, band, recurrence = self.builder, self.band, self.recurrence

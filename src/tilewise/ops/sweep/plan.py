@@ -21,7 +21,7 @@ from tilewise.ops.sweep import schedule as schedules
 from tilewise.ops.sweep.common import BAND, SIZES, Recurrence
 from tilewise.ops.sweep.schedule import GPU_WALK_THREADS, hop_rows
 from tilewise.plan.planner import Planner
-from tilewise.plan.transpose import SHORTEST_SIDE, Turning, copy_across, laid_out
+from tilewise.plan.transpose import SHORTEST_SIDE, AxisPermutation, copy_across, laid_out
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.cost import work_of
@@ -43,16 +43,18 @@ def plan_sweep(planner: Planner, sweep: Sweep) -> None:
     if 0 in grid:
         return
     images = [*(sweep.operands[place] for place in wanted), *sweep.operands[count:]]
-    room = planner.room.less(usage_of_arrays(written=len(results) + len(edges)))
-    group = planner.group(images, grid, room=room, direct=True)
+    room = planner.budget.less(usage_of_arrays(written=len(results) + len(edges)))
+    group = planner.group(images, grid, budget=room, direct=True)
     group = dataclasses.replace(group, name=sweep.name, targets=(*results, *edges))
     recurrence = Recurrence(group, sweep.carries, sweep.above, sweep.course.reverse)
     recurrence = _with_feeds_stored(planner, recurrence, grid)
     along, across = sweep.course.along, _across(sweep, recurrence, grid)
     recurrence, stand_ins = _in_rows(planner, recurrence, along, across)
-    turning = Turning(planner, grid, along, across)
+    permutation = AxisPermutation(planner, grid, along, across)
     _launch(
-        planner, dataclasses.replace(recurrence, group=turning.group(recurrence.group)), turning
+        planner,
+        dataclasses.replace(recurrence, group=permutation.group(recurrence.group)),
+        permutation,
     )
     for result in (each for each in results if each in stand_ins):
         copy_across(planner, stand_ins[result], result, across, along)
@@ -114,7 +116,7 @@ def _feeds(recurrence: Recurrence) -> list[Expr]:
 def _with_feeds_stored(planner: Planner, recurrence: Recurrence, grid: Shape) -> Recurrence:
     feeds, group = _feeds(recurrence), recurrence.group
     added = usage_of_arrays(written=len(feeds) + len(group.targets))
-    if not (0 < len(feeds) <= _MOST_FEEDS and planner.room.after(group).holds(added)):
+    if not (0 < len(feeds) <= _MOST_FEEDS and planner.budget.after(group).holds(added)):
         return recurrence
     images = [Image("feed", storage_type(each.dtype, [each]), None, (each,)) for each in feeds]
     work, on_a_gpu = (
@@ -134,12 +136,12 @@ def _with_feeds_stored(planner: Planner, recurrence: Recurrence, grid: Shape) ->
     return dataclasses.replace(recurrence, group=rewritten(group, replacements=became))
 
 
-def _launch(planner: Planner, recurrence: Recurrence, turning: Turning) -> None:
+def _launch(planner: Planner, recurrence: Recurrence, permutation: AxisPermutation) -> None:
     limits = planner.limits
     if isinstance(limits, CpuLimits):
         recurrence = dataclasses.replace(recurrence, group=narrowed(recurrence.group))
     may_flatten = recurrence.reach.columns * planner.interleave <= schedules.widest_reach(limits)
-    signature, geometry = turning.signature(recurrence.group, may_flatten)
+    signature, geometry = permutation.signature(recurrence.group, may_flatten)
     reach = recurrence.reach.in_elements(geometry.interleave)
     if isinstance(limits, CpuLimits):
         work = work_of(recurrence.body.phases[0])
@@ -180,7 +182,7 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
     if 0 in grid:
         return
     along, across, reverse = operation.course
-    turning, limits = Turning(planner, grid, along, across), planner.limits
+    permutation, limits = AxisPermutation(planner, grid, along, across), planner.limits
     height, width = grid[along], grid[across]
     rows = hop_rows(height)
 
@@ -192,7 +194,7 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
         groups: tuple[int, int],
     ) -> None:
         group = Group(name, max(planner.graph.rank, 2), tuple(map(copy_of, inputs)), (target,), {})
-        signature, geometry = turning.signature(group)
+        signature, geometry = permutation.signature(group)
         arguments, threads = signature.arguments(geometry), GPU_WALK_THREADS
         if isinstance(limits, CpuLimits):
             worth = 1 + (height + width) * (geometry.layers - 1) // _STEPS_WORTH_A_THREAD

@@ -13,7 +13,7 @@ from tilewise.ir.kernel import Store
 from tilewise.ir.operations import TileMap
 from tilewise.ir.routine import Array, Element, Parallel, Step, flat_array
 from tilewise.lower.blocks import enter_layer, loaded_as, look_up
-from tilewise.lower.borders import fold
+from tilewise.lower.borders import map_border
 from tilewise.lower.routines import RoutineLowering
 from tilewise.lower.signature import Signature
 
@@ -105,7 +105,7 @@ class TileLowering(RoutineLowering):
         for axis, origins in self._origins.items():
             index = _index("i", origins.length)
             with self._own_scope([index]):
-                folded = fold(_moved(corner[axis], index), self._extents[axis], mode)
+                folded = map_border(_moved(corner[axis], index), self._extents[axis], mode)
                 self.write(Element(origins, (index,)), folded)
         dtype, buffer = operation.given.dtype.arithmetic, self.signature.arrays[self._source].buffer
         for indices, wanted, element, whole in self._cells(

@@ -12,7 +12,7 @@ from tilewise.ir.kernel import Buffer, For, Let
 from tilewise.ir.operations import TileMap
 from tilewise.ir.passes.tidy import tidy, with_wide_scopes
 from tilewise.ir.routine import Element, Step, Update
-from tilewise.ir.statements import Block
+from tilewise.ir.statements import Statements
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.cpu.vectorize import in_lanes, suits_lanes
@@ -58,7 +58,7 @@ class _Lowering(TileLowering):
 
     @contextlib.contextmanager
     def each(self, indices: Sequence[Expr]) -> Iterator[None]:
-        body: Block = []
+        body: Statements = []
         with self.builder.inside(body):
             yield
         *outer, last = indices
@@ -67,7 +67,7 @@ class _Lowering(TileLowering):
             body = _serial(index, body)
         self.builder.body += body
 
-    def _along(self, index: Expr, body: Block) -> Block:
+    def _along(self, index: Expr, body: Statements) -> Statements:
         extent = index.bounds[1] + 1
         lanes = min(self._lanes, power_below(extent))
         if lanes < _FEWEST_LANES or not suits_lanes(body, index):
@@ -83,7 +83,7 @@ class _Lowering(TileLowering):
         return [For(start, *ends, [*vectors, *body])]
 
 
-def _serial(index: Expr, body: Block) -> Block:
+def _serial(index: Expr, body: Statements) -> Statements:
     if index.op == "const":
         return body
     return [For(index, build.const(0), build.const(index.bounds[1] + 1), build.const(1), body)]

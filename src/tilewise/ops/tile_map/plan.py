@@ -14,9 +14,9 @@ from tilewise.ops.tile_map import gpu as on_gpu
 from tilewise.ops.tile_map.schedule import THREADS, share_out
 from tilewise.plan.placements import geometry_of
 from tilewise.plan.planner import Planner
-from tilewise.plan.pointwise import room
+from tilewise.plan.pointwise import flat_temporary
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.schedule.bindings import Room
+from tilewise.schedule.bindings import BindingBudget
 from tilewise.targets.limits import GpuLimits
 
 _CELLS_A_THREAD = 1 << 12
@@ -35,13 +35,13 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
         planner.place(result)
         return
     if planner.target.textures:  # which only stencils can read and write
-        planner.keep_in(result, planner.temporary("tiles", result.dtype, result.channels, grid))
+        planner.alias(result, planner.temporary("tiles", result.dtype, result.channels, grid))
         image = image if image.values else copy_of(image)
     else:
         planner.place(result)
     source = planner.array(image)
     # The function reads its tables itself, so no earlier kernel can take any of them over.
-    group = planner.group([copy_of(source), *captured], grid, room=Room(), direct=True)
+    group = planner.group([copy_of(source), *captured], grid, budget=BindingBudget(), direct=True)
     group = dataclasses.replace(group, targets=(result,))
     # Channels join the batch: each has tiles of its own.
     geometry = geometry_of(
@@ -66,7 +66,7 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
     layout = lowering.layout
     launches, groups = share_out(layout, tiles, limits)
     for pool, buffer in reversed(lowering.spilled.items()):
-        spilled = room(planner, "spilled", pool.dtype, groups * layout.lengths[pool])
+        spilled = flat_temporary(planner, "spilled", pool.dtype, groups * layout.lengths[pool])
         arguments = {buffer: spilled, **arguments}
     facts["arrays"] = (
         f"{layout.bytes_in(False):,} bytes of threadgroup memory, and "

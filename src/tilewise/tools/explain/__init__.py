@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tilewise.plan.stencil import StencilStep
+from tilewise.plan.stencil import StencilLaunch
 from tilewise.plan.steps import Plan, launches
 from tilewise.schedule import gpu
 from tilewise.schedule.cost import work_of
@@ -75,7 +75,7 @@ def _between(plan: Plan) -> int:
 def _whole_call(bench: Bench, plan: Plan, seconds: float, floor: float) -> Iterator[Figure]:
     stages = sum(
         times * sum(not phase.is_copy for phase in step.group.phases)
-        if isinstance(step, StencilStep)
+        if isinstance(step, StencilLaunch)
         else times
         for step, times in launches(plan.steps)
     )
@@ -101,11 +101,13 @@ def _limit(bench: Bench, plan: Plan, over_floor: float) -> str:
         return "memory"
     if 2 * _between(plan) > bench.bytes_moved * (over_floor / _NEAR_THE_FLOOR - 1):
         return "launches"
-    stencils = [step for step in plan.kernels if isinstance(step, StencilStep)]
+    stencils = [step for step in plan.kernels if isinstance(step, StencilLaunch)]
     if len(stencils) < len(plan.kernels):
         return "order"
     step = max(stencils, key=lambda each: sum(work_of(p).operations for p in each.group.phases))
-    if any(form.step is None and not form.period for form in step.signature.variant.forms):
+    if any(
+        pattern.step is None and not pattern.period for pattern in step.signature.variant.patterns
+    ):
         return "strides"
     if any(work_of(phase).irregular for phase in step.group.phases):
         return "irregular"

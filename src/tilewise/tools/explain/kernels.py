@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from tilewise.plan.stencil import StencilStep
-from tilewise.plan.steps import Step
+from tilewise.plan.stencil import StencilLaunch
+from tilewise.plan.steps import KernelLaunch
 from tilewise.runtime.device import Device
 from tilewise.schedule.block_costs import bank_conflict
 from tilewise.schedule.cost import work_of
@@ -18,10 +18,10 @@ from tilewise.tools.explain.report import Figure, Picture, Section
 from tilewise.tools.units import amount
 
 
-def describe(number: int, step: Step, times: int, device: Device) -> Section:
+def describe(number: int, step: KernelLaunch, times: int, device: Device) -> Section:
     title = f"Launch {number}: {step.name}" + f", {times:,} times" * (times > 1)
     facts = tuple(Figure(label, text, "counted") for label, text in step.facts.items())
-    if not isinstance(step, StencilStep):
+    if not isinstance(step, StencilLaunch):
         return Section(title, (*facts, *_of_any_form(step, device)))
     schedule, interleave = step.schedule, step.signature.variant.interleave
     if isinstance(schedule, CpuSchedule):
@@ -44,7 +44,7 @@ def describe(number: int, step: Step, times: int, device: Device) -> Section:
     return Section(title, (*shape, *facts, *figures), Picture(tile, halo))
 
 
-def _of_any_form(step: Step, device: Device) -> Iterator[Figure]:
+def _of_any_form(step: KernelLaunch, device: Device) -> Iterator[Figure]:
     if isinstance(step.limits, GpuLimits):
         yield from _threadgroups(step, verify.threadgroup_bytes(step.lower()))
         yield from _registers(step, device)
@@ -53,7 +53,7 @@ def _of_any_form(step: Step, device: Device) -> Iterator[Figure]:
         yield Figure("threads", f"{step.dispatch.threads} on {tasks:,} task(s)", "counted")
 
 
-def _threadgroups(step: Step, held: int) -> Iterator[Figure]:
+def _threadgroups(step: KernelLaunch, held: int) -> Iterator[Figure]:
     assert isinstance(step.limits, GpuLimits)
     threads, groups = step.dispatch.threads, math.prod(step.dispatch.groups)
     yield Figure("threads", f"{threads} in each of {groups:,} threadgroups", "counted")
@@ -62,7 +62,7 @@ def _threadgroups(step: Step, held: int) -> Iterator[Figure]:
     )
 
 
-def _registers(step: Step, device: Device) -> Iterator[Figure]:
+def _registers(step: KernelLaunch, device: Device) -> Iterator[Figure]:
     usage = getattr(step.load(device), "usage", None)
     if usage:
         registers, spilled, occupancy = usage(step.dispatch.threads)
@@ -72,11 +72,11 @@ def _registers(step: Step, device: Device) -> Iterator[Figure]:
         yield Figure("registers", "this driver does not tell, nor the occupancy")
 
 
-def _phase(step: StencilStep, phase: Phase, block: Block | None, home: str) -> Figure:
+def _phase(step: StencilLaunch, phase: Phase, block: Block | None, home: str) -> Figure:
     names = ", ".join(dict.fromkeys(image.name for image in phase.images))
     what = "copied," if phase.is_copy else f"{work_of(phase).operations:,} operations a value,"
     group = step.group
-    ends = ["stored"] * bool(group.stored) + ["reduced"] * bool(group.sink)
+    ends = ["stored"] * bool(group.stored) + ["reduced"] * bool(group.reduction)
     where = " and ".join(ends) if phase is group.phases[-1] else f"kept in {home}"
     share = f", {block.rows} x {block.columns} at a time" if block else ""
     return Figure(
@@ -84,7 +84,7 @@ def _phase(step: StencilStep, phase: Phase, block: Block | None, home: str) -> F
     )
 
 
-def _redundancy(step: StencilStep, tile: Block, areas: dict[Phase, float]) -> Figure:
+def _redundancy(step: StencilLaunch, tile: Block, areas: dict[Phase, float]) -> Figure:
     weights = {phase: work_of(phase).operations + len(phase.values) for phase in step.group.phases}
     done = sum(weights[phase] * area for phase, area in areas.items())
     excess = done / (sum(weights.values()) * math.prod(tile)) - 1
@@ -93,12 +93,12 @@ def _redundancy(step: StencilStep, tile: Block, areas: dict[Phase, float]) -> Fi
     )
 
 
-def _with_margin(step: StencilStep, phase: Phase, inner: Block) -> int:
+def _with_margin(step: StencilLaunch, phase: Phase, inner: Block) -> int:
     margin = step.group.margins[phase].in_elements(step.signature.variant.interleave)
     return (inner.rows + margin.rows) * (inner.columns + margin.columns)
 
 
-def _on_the_cpu(step: StencilStep, schedule: CpuSchedule, tile: Block) -> Iterator[Figure]:
+def _on_the_cpu(step: StencilLaunch, schedule: CpuSchedule, tile: Block) -> Iterator[Figure]:
     for phase, block in zip(step.group.phases, schedule.blocks, strict=True):
         yield _phase(step, phase, Block(block.rows, block.columns * schedule.lanes), "line buffers")
     tasks, threads = math.prod(step.dispatch.groups), step.dispatch.threads
@@ -111,7 +111,7 @@ def _on_the_cpu(step: StencilStep, schedule: CpuSchedule, tile: Block) -> Iterat
     yield _redundancy(step, tile, {p: _with_margin(step, p, tile) for p in step.group.phases})
 
 
-def _on_a_gpu(step: StencilStep, schedule: GpuSchedule, device: Device) -> Iterator[Figure]:
+def _on_a_gpu(step: StencilLaunch, schedule: GpuSchedule, device: Device) -> Iterator[Figure]:
     assert isinstance(step.limits, GpuLimits)
     group, tile = step.group, schedule.tile
     regions = regions_of(group, tile, schedule.blocks, step.signature.variant.interleave)

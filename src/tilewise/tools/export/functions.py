@@ -19,7 +19,7 @@ from tilewise.ir.shapes import COMPARISONS, evaluate
 from tilewise.ir.symbolic_int import formula_of
 from tilewise.language.context import UNROLL_BUDGET
 from tilewise.plan import steps
-from tilewise.plan.stencil import StencilStep
+from tilewise.plan.stencil import StencilLaunch
 from tilewise.plan.target import Target, not_a_fragment
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
@@ -131,9 +131,11 @@ class _Exporter:
         condition = f"{left} {COMPARISONS[comparison.op]} {right}"
         return f"It is for sizes at which {condition} is {str(outcome).lower()}."
 
-    def _steps(self, planned: Sequence[steps.Step | steps.Repeat]) -> Iterator[Step | Turns]:
+    def _steps(
+        self, planned: Sequence[steps.KernelLaunch | steps.HostLoop]
+    ) -> Iterator[Step | Turns]:
         for step in planned:
-            if isinstance(step, steps.Step):
+            if isinstance(step, steps.KernelLaunch):
                 yield self._step(step)
                 continue
             own = step.counter
@@ -162,7 +164,7 @@ class _Exporter:
             is_zeroed=self.fragment and is_output and not is_texture,
         )
 
-    def _step(self, step: steps.Step) -> Step:
+    def _step(self, step: steps.KernelLaunch) -> Step:
         name = self.program.name
         name += f"_pass{self.numbers[step]}" * (len(self.numbers) > 1)
         lowered = dataclasses.replace(step.lower(), name=name)
@@ -195,10 +197,12 @@ class _Exporter:
         groups = () if self.fragment else tuple(map(formula_of, step.dispatch.groups))
         return Step(polish(kernel, extents, self.fragment), groups)
 
-    def _addressing(self, step: steps.Step, own: Buffer, named: Buffer, image: Image) -> Addressing:
-        arrays = step.signature.arrays.values() if isinstance(step, StencilStep) else ()
+    def _addressing(
+        self, step: steps.KernelLaunch, own: Buffer, named: Buffer, image: Image
+    ) -> Addressing:
+        arrays = step.signature.arrays.values() if isinstance(step, StencilLaunch) else ()
         array = next((each for each in arrays if each.buffer is own), None)
-        if array is None or not isinstance(step, StencilStep):
+        if array is None or not isinstance(step, StencilLaunch):
             raise ArgumentError(
                 f"{self.program.name} reads or writes {named.name} other than as a stencil does, "
                 "so that cannot be a texture; export it with buffers"
@@ -212,7 +216,7 @@ class _Exporter:
         )
         if texture.attachment and texture.layered:
             raise ArgumentError("a fragment shader draws one image of up to 4 channels")
-        row = array.depth if step.geometry.is_turned else array.row
+        row = array.depth if step.geometry.is_transposed else array.row
         channel = array.channel if texture.components > 1 else None
         return Addressing(texture, image.dtype, array.column, row, channel)
 

@@ -20,7 +20,7 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.statements import map_statements, replaced, substituted, variables_read
 from tilewise.ir.traverse import walk
-from tilewise.lower.borders import fold
+from tilewise.lower.borders import map_border
 
 FOLD = "fold"
 """An operation for printing only. attr: the border's mode; args: a position and an extent."""
@@ -75,7 +75,7 @@ class _Folds(Rewriter):
                 for extent in (each for each in self.extents if each.dtype is position.dtype):
                     for mode in ("reflect", "mirror", "wrap"):
                         is_plain = not any(each.op == "load" for each in walk([position]))
-                        if is_plain and fold(position, extent, mode) is whole:
+                        if is_plain and map_border(position, extent, mode) is whole:
                             return node(FOLD, expr.dtype, (position, extent), mode)  # type: ignore[arg-type]
         return expr
 

@@ -16,7 +16,7 @@ from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.dtypes import I32, DType
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel
-from tilewise.lower.borders import fold
+from tilewise.lower.borders import map_border
 from tilewise.targets import metal, wgsl
 from tilewise.targets.limits import H100, GpuLimits
 from tilewise.targets.packing import packing
@@ -61,7 +61,7 @@ class _Readable(Printer):
     def special(self, expr: Expr) -> str | None:
         if expr.op == FOLD:
             mode = expr.attr
-            formula = lambda index, size: Term(fold(index.expr, size.expr, mode))  # noqa: E731
+            formula = lambda index, size: Term(map_border(index.expr, size.expr, mode))  # noqa: E731
             return self.routine(f"{mode}Index", formula, expr.args, ("index", "size"))
         if expr.op == "min" and expr.args[0].op == "max" and "clamp" in self.reserved:
             (value, low), high = expr.args[0].args, expr.args[1]
