@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import tilewise as tw
-from tilewise.runtime.interop import dlpack
+from tilewise.runtime import dlpack
 
 from tests.support import reference
 from tests.support.reference import assert_close, random_image

@@ -120,7 +120,7 @@ def test_a_file_edited_after_import_does_not_change_the_function(tmp_path, monke
 def test_another_process_uses_the_disk_cache_and_sees_changed_helpers(tmp_path):
     program = """
 import sys, tilewise as tw
-from tilewise.runtime import llvm
+from tilewise.runtime.cpu import llvm
 compile_object = llvm.compile_object
 llvm.compile_object = lambda *args: print("compiled") or compile_object(*args)
 def helper(value): return value * {gain}

@@ -10,7 +10,7 @@ import tilewise as tw
 from tilewise.call import operands
 from tilewise.call.chunked import strips
 from tilewise.call.transfers import share_memory
-from tilewise.runtime import mappings
+from tilewise.runtime import mapped_files
 
 from tests.call.test_arrays import Foreign
 from tests.support import reference
@@ -58,8 +58,8 @@ KINDS = {
 def system(request, monkeypatch):
     """Linux lists a process's mappings, and other systems do not."""
     if not request.param:
-        monkeypatch.setattr(mappings, "_HAS_PROC", False)
-        monkeypatch.setattr(mappings, "_page_table", lambda process: None)
+        monkeypatch.setattr(mapped_files, "_HAS_PROC", False)
+        monkeypatch.setattr(mapped_files, "_page_table", lambda process: None)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -100,7 +100,7 @@ def test_other_files_and_other_parts_of_a_file_are_written_directly(path, system
 
 def test_tensors_that_view_private_arrays_are_not_looked_up(monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.delattr(mappings, "_listed_at")
+    monkeypatch.delattr(mapped_files, "_listed_at")
     img, out = torch.from_numpy(IMAGE.copy()), torch.from_numpy(np.empty_like(IMAGE))
     assert not share_memory(out, img)
 

@@ -61,7 +61,7 @@ def test_eight_threads_compile_and_call_at_once(device):
 
 _SESSION = """
 import os, resource, signal, numpy as np, tilewise as tw
-from tilewise.runtime import llvm
+from tilewise.runtime.cpu import llvm
 compiled, compile_object = [], llvm.compile_object
 llvm.compile_object = lambda *args: compiled.append(args) or compile_object(*args)
 
@@ -186,8 +186,8 @@ def test_memory_is_flat_over_many_calls(device):
 
 
 def test_memory_is_flat_over_many_sizes_and_constants(monkeypatch):
-    monkeypatch.setattr("tilewise.call.call_cache._MOST_CALLS", 8)
-    monkeypatch.setattr("tilewise.call.specialize._MOST_TRACES", 8)
+    monkeypatch.setattr("tilewise.call.caches._MOST_CALLS", 8)
+    monkeypatch.setattr("tilewise.call.caches._MOST_TRACES", 8)
     blur = tw.fuse(tw.gaussian.__wrapped__)
 
     def calls(numbers):

@@ -20,7 +20,7 @@ from hypothesis.internal.conjecture import providers
 
 import tilewise as tw
 from tilewise.call import kernel_plans, specialize
-from tilewise.call.call_cache import CallCache
+from tilewise.call.caches import CallCache, TraceCache
 from tilewise.call.kernels import Launcher
 from tilewise.plan.steps import Repeat, source_of
 from tilewise.runtime.cpu import llvm
@@ -53,7 +53,7 @@ EXPORTS = {
 }
 
 _plan = specialize.Specialization.plan
-_plan_kernel = kernel_plans.Planner.plan
+_plan_kernel = kernel_plans.KernelPlanner.plan
 _planned, _launched, _exported, _filled = [], [], [], set()
 
 
@@ -119,15 +119,14 @@ def pytest_configure():
         return original(cache, *args)
 
     wrap(CallCache, "add")(note_cache)
-    wrap(specialize.Specializer, "_trace")(note_cache)
-    wrap(kernel_plans.Planner, "_trace")(note_cache)
+    wrap(TraceCache, "fetch")(note_cache)
 
     @wrap(specialize.Specialization, "plan")
     def note_plan(original, made, limits, request=None):
         _planned.append((made, limits, request, call_in_progress()))
         return original(made, limits, request)
 
-    @wrap(kernel_plans.Planner, "plan")
+    @wrap(kernel_plans.KernelPlanner, "plan")
     def note_launch(original, planner, operands, groups, threads, *args):
         _launched.append((planner, operands, groups, threads, call_in_progress()))
         return original(planner, operands, groups, threads, *args)

@@ -9,9 +9,8 @@ import pytest
 import tilewise as tw
 from tilewise.call.streaming import Ferry
 from tilewise.plan.steps import source_of
-from tilewise.runtime.cuda import nvrtc
+from tilewise.runtime.cuda import driver, nvrtc
 from tilewise.runtime.cuda.device import CudaDevice
-from tilewise.runtime.devices import find_device
 from tilewise.targets.limits import H100
 
 from tests.support import cuda_stand_in, installed, reference
@@ -244,7 +243,7 @@ def test_the_cuda_array_interface_and_dlpack_copies(torch):
 
 
 def test_a_gpu_without_memory_pools(cuda, rng):
-    device = CudaDevice(0, find_device(cuda).release)
+    device = CudaDevice(0, driver.start())
     device.pool._has_pools = False
     img = random_image(rng, (100, 300))
     for sigma in (1, 80, 80):

@@ -1,25 +1,22 @@
 """The language as users see it. The library is written against this and nothing below it."""
 
-from tilewise.api.iterate import iterate
-from tilewise.api.methods import method
+from tilewise.api.decorators import fuse, kernel, method, stencil, sweep
+from tilewise.api.host import asarray, progress, state
 from tilewise.api.operations import (
     backtrack,
     crop,
     extend,
     integral,
+    iterate,
     map_tiles,
     matmul,
     reduce,
     scan,
-    sweep,
     tile_reduce,
     transpose,
 )
-from tilewise.api.state import state
-from tilewise.call.function import Function, fuse, stencil
-from tilewise.call.kernels import KernelFunction, kernel
-from tilewise.call.progress import progress
-from tilewise.call.transfers import asarray
+from tilewise.call.function import Function
+from tilewise.call.kernels import KernelFunction
 from tilewise.errors import (
     ArgumentError,
     ArgumentTypeError,

@@ -1,57 +1,21 @@
-"""Functions that take an `axis`, and so need no layout unless a letter names it.
-
-`tw.tile_reduce` and `tw.reduce`.
-
-`tw.scan` and `tw.integral`.
-
-`tw.matmul`.
-
-`tw.map_tiles`.
-
-`@tw.sweep` and `tw.backtrack`.
-
-Changing an image's shape inside a fused function.
-"""
+"""The operations: what no stencil can compute. Each runs alone, or inside a fused function."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, overload
+from collections.abc import Callable, Hashable
+from typing import Any
 
-from tilewise.call.function import Decorator, Function, fuse
-from tilewise.call.keywords import Keywords
-from tilewise.call.specialize import Specializer
+from tilewise.api.decorators import fuse, method
+from tilewise.call.wrappers import AxisFunction, MethodBody, iterated
 from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.ir.graph import AXES
-from tilewise.ir.operations import Reframing
-from tilewise.language.axes import has_letters
-from tilewise.language.context import NeedsAnyShapes, current
 from tilewise.language.definition import Const
-from tilewise.language.extents import array_axes
-from tilewise.language.images import image_of, value_of
-from tilewise.language.operations import record
-from tilewise.language.sizes import size_of
-from tilewise.language.values import result_type, stating, values_in
 from tilewise.ops.matmul import trace as products
 from tilewise.ops.reduce import trace as reductions
+from tilewise.ops.reshape import trace as reshapes
 from tilewise.ops.scan import trace as scans
 from tilewise.ops.sweep import trace as sweeps
 from tilewise.ops.tile_map import trace as tile_maps
-from tilewise.schedule.fusion import storage_type
 
-
-class _AlongAxes(Function):
-    def bind(
-        self, args: Sequence[Any], options: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], Keywords]:
-        given, keywords = super().bind(args, options)
-        if has_letters(given["axis"]) and options.get("layout") is None:
-            keywords = keywords._replace(layout=None)  # the usual one for the array's rank
-        return given, keywords
-
-
-def along_axes(function: Callable[..., Any]) -> Function:
-    """`tw.fuse`, for a function of arrays of any rank that has the parameter `axis`."""
-    return _AlongAxes(function, is_stencil=False, defaults={"layout": "...HW"})
+_along_axes = functools.partial(AxisFunction, is_stencil=False, defaults={"layout": "...HW"})
 
 
 @fuse
@@ -70,7 +34,7 @@ def tile_reduce(img: Any, tile: Const, op: Const, *, identity: Const = None) -> 
     return reductions.tile_reduce(img, tile, op, identity)
 
 
-@along_axes
+@_along_axes
 def reduce(
     x: Any, op: Const, axis: Const = None, *, keepdims: Const = False, identity: Const = None
 ) -> Any:
@@ -87,7 +51,7 @@ def reduce(
     return reductions.reduce(x, op, axis, keepdims, identity)
 
 
-@along_axes
+@_along_axes
 def scan(
     x: Any,
     op: Const = "sum",
@@ -125,6 +89,48 @@ def integral(img: Any) -> Any:
            [2, 4, 6]], dtype=int32)
     """
     return scans.integral(img)
+
+
+@method
+def iterate(
+    step: Callable[..., Any], n: Any, state: Any, *fixed: Any, **options: Any
+) -> MethodBody[Any]:
+    """`state = step(state, *fixed)`, `n` times over, several steps to a launch.
+
+    `step` is a stencil or a function of whole images. The state keeps its type, and is rounded
+    to it after every step. A tuple of images is passed as so many arguments, and comes back as one.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.stencil(mode="wrap")
+    ... def spread(heat, source):
+    ...     return (heat[-1] + heat[1]) / 2 + source[0]
+    >>> tw.iterate(spread, 3, np.zeros(5), np.array([0, 0, 4.0, 0, 0]))
+    array([1., 2., 6., 2., 1.])
+    """
+    several = isinstance(state, tuple)
+    images = state if several else (state,)
+    if not callable(step) or not isinstance(step, Hashable):
+        raise ArgumentTypeError(f"the step is a stencil or a function of images, not {step!r}")
+    if not images:
+        raise ArgumentError("the state is an image or a tuple of them, and cannot be empty")
+    function = iterated(step, len(images), several)
+    return (yield functools.partial(function, n, *images, *fixed, **options))
+
+
+@fuse
+def backtrack(step: Any, *costs: Any, axis: Const = None, reverse: Const = False) -> Any:
+    """The path that a sweep chose: its column in each row, as an image one pixel wide.
+
+    `step` says from how far to the side each pixel was reached. The path ends at the leftmost
+    minimum of the last row of the first of `costs`; any others break ties. Give the sweep's `axis`
+    and `reverse`.
+
+    >>> import numpy as np, tilewise as tw
+    >>> tw.backtrack(np.array([[0, 0, 0], [0, 0, -1]]), np.array([[0, 0, 0], [8, 8, 3]]))
+    array([[1],
+           [2]], dtype=int32)
+    """
+    return sweeps.backtrack(step, costs, axis, reverse)
 
 
 @fuse(layout="...HW")
@@ -165,81 +171,6 @@ def map_tiles(function: Const, img: Any, tile: Const, halo: Const = 0) -> Any:
     return tile_maps.map_tiles(function, img, tile, halo)
 
 
-class SweepFunction(Function):
-    def __init__(self, function: Callable[..., Any], defaults: Mapping[str, Any]) -> None:
-        own = {name: value for name, value in defaults.items() if name in sweeps.OPTIONS}
-        super().__init__(function, False, {n: v for n, v in defaults.items() if n not in own})
-        self._stated = dict(defaults)
-        self.definition = sweeps.SweepDefinition(function, own)
-        self._specializer = Specializer(self.definition)
-        self.__signature__ = self.definition.signature
-
-    def __repr__(self) -> str:
-        return f"<tilewise sweep {self.definition.name}>"
-
-    def made_from(self) -> tuple[Any, ...]:
-        return self.__wrapped__, self._stated
-
-
-@overload
-def sweep(function: Callable[..., Any], /, **defaults: Any) -> Function: ...
-@overload
-def sweep(**defaults: Any) -> Decorator: ...
-def sweep(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Function | Decorator:
-    """Compiles a row-by-row recurrence: a stencil whose first parameter is its own row before.
-
-    A call gives the other arguments, and may give `first=0.0` (the row before the first),
-    `outside=math.inf` (what lies past a row's ends), `axis=` and `reverse=False`. The next row
-    sees the first output; if `first` is a tuple, it sees a tuple of that many.
-
-    >>> import numpy as np, tilewise as tw
-    >>> @tw.sweep
-    ... def cost(above, energy):
-    ...     return energy[0, 0] + tw.minimum(tw.minimum(above[-1], above[0]), above[1])
-    >>> cost(np.array([[1, 5, 9], [7, 7, 7]], np.uint8))
-    array([[ 1.,  5.,  9.],
-           [ 8.,  8., 12.]], dtype=float32)
-    """
-    decorate = functools.partial(SweepFunction, defaults=defaults)
-    return decorate if function is None else decorate(function)
-
-
-@fuse
-def backtrack(step: Any, *costs: Any, axis: Const = None, reverse: Const = False) -> Any:
-    """The path that a sweep chose: its column in each row, as an image one pixel wide.
-
-    `step` says from how far to the side each pixel was reached. The path ends at the leftmost
-    minimum of the last row of the first of `costs`; any others break ties. Give the sweep's `axis`
-    and `reverse`.
-
-    >>> import numpy as np, tilewise as tw
-    >>> tw.backtrack(np.array([[0, 0, 0], [0, 0, -1]]), np.array([[0, 0, 0], [8, 8, 3]]))
-    array([[1],
-           [2]], dtype=int32)
-    """
-    return sweeps.backtrack(step, costs, axis, reverse)
-
-
-def _reframed(how: Literal["crop", "extend", "transpose"], img: Any, shape: Any) -> Any:
-    axes = AXES[-current().rank :]
-    if not any(each.varies for each in values_in(img)) or not set(axes) <= set(array_axes(img)):
-        raise ArgumentTypeError(f"{how} takes an image with all the call's spatial axes")
-    if not isinstance(shape, tuple) or len(shape) != len(axes):
-        raise ArgumentError(
-            f"{how} takes a tuple with a size, or None, for each of the {len(axes)} spatial axes"
-        )
-    trace = current()
-    if trace.applied and not trace.any_shapes:  # the stencils so far may yet be broadcast
-        raise NeedsAnyShapes
-    trace.any_shapes = True
-    sizes = {a: size_of("a size", n) for a, n in zip(axes, shape, strict=True) if n is not None}
-    image = image_of("img", img)
-    dtype = storage_type(image.dtype, image.values) if image.values else image.dtype
-    operation = record(Reframing((image,), how, sizes, trace.longest_axis))
-    result = operation.add_result(image.name, dtype, image.channels, image.dropped)
-    return stating(value_of(result), result_type(img))
-
-
 @fuse
 def crop(img: Any, shape: Any) -> Any:
     """The top left of `img`, at most `shape` in size. None leaves an axis as it is.
@@ -249,7 +180,7 @@ def crop(img: Any, shape: Any) -> Any:
     array([[0, 1],
            [3, 4]], dtype=uint8)
     """
-    return _reframed("crop", img, shape)
+    return reshapes.reframe("crop", img, shape)
 
 
 @fuse
@@ -260,7 +191,7 @@ def extend(img: Any, shape: Any) -> Any:
     >>> tw.extend(np.ones((1, 2), np.uint8), (None, 4))
     array([[1, 1, 0, 0]], dtype=uint8)
     """
-    return _reframed("extend", img, shape)
+    return reshapes.reframe("extend", img, shape)
 
 
 @fuse
@@ -271,6 +202,4 @@ def transpose(img: Any) -> Any:
     >>> tw.transpose(np.zeros((4, 6, 3))).shape
     (6, 4, 3)
     """
-    if current().rank < 2:
-        raise ArgumentError("transpose needs two spatial axes")
-    return _reframed("transpose", img, (None,) * current().rank)
+    return reshapes.transpose(img)

@@ -1,16 +1,19 @@
-"""`@tw.stencil` and `@tw.fuse`, and what happens when their functions are called."""
+"""`@tw.stencil` and `@tw.fuse`, and what happens when their functions are called.
+
+A short way to a warm call, for lists and for arrays that kernels cannot read as they are.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
-from tilewise.call import arguments, borrowing
+from tilewise.call import arguments, transfers
+from tilewise.call.arguments import Keywords, is_chunked, parse
 from tilewise.call.auto_device import quickest_device
-from tilewise.call.call_cache import CallCache
+from tilewise.call.caches import CallCache
 from tilewise.call.calls import Call, NeedsMutableArrays, OutputOverlaps
-from tilewise.call.keywords import Keywords, parse
 from tilewise.call.operands import Operands
 from tilewise.call.pickling import Picklable
 from tilewise.call.specialize import Specialization, Specializer
@@ -23,7 +26,8 @@ from tilewise.language.values import is_symbolic
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop.frameworks import FRAMEWORKS, View
+from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, is_array, require_plain
+from tilewise.runtime.interop.importing import Borrowed, borrow
 from tilewise.runtime.memo import Compiling
 from tilewise.targets.limits import Limits
 
@@ -77,8 +81,8 @@ class Function(Picklable):
                 return call(passed, values)
             except OutputOverlaps:
                 pass
-        if key is None and (lent := borrowing.lent_to(self.definition, args, options)):
-            return borrowing.call_with(lent, self, args, options)
+        if key is None and (inputs := _import_inputs(self.definition, args, options)):
+            return self._call_imported(*inputs, args, options)
         return self._call_slowly(args, options, key, values)
 
     def forget_calls(self) -> None:
@@ -119,6 +123,22 @@ class Function(Picklable):
         if wanted == "auto" and operands.images_device is CPU:
             return quickest_device(self.specialize(operands))
         return operands.images_device if wanted in (None, "auto") else find_device(wanted)
+
+    def _call_imported(
+        self,
+        imported: Mapping[int, Borrowed],
+        lead: Borrowed | None,
+        args: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> Any:
+        """Reaches a warm call with lists, and with arrays that kernels cannot read as they are."""
+        arrays = [imported[at].array if at in imported else each for at, each in enumerate(args)]
+        hand_back = transfers.returner(lead, imported.values())
+        results = self(*arrays, **options)
+        transfers.release(imported.values())
+        if results is None:
+            return None
+        return tuple(map(hand_back, results)) if type(results) is tuple else hand_back(results)
 
     def _call_slowly(
         self, args: Sequence[Any], options: Mapping[str, Any], key: Hashable, values: list[Any]
@@ -208,6 +228,27 @@ class Function(Picklable):
         return call
 
 
+def _import_inputs(
+    definition: Definition, args: Sequence[Any], options: Mapping[str, Any]
+) -> tuple[dict[int, Borrowed], Borrowed | None] | None:
+    """Imports the positional inputs that need it. Returns them by index, and the first image.
+
+    It returns None if there are none, or if the call needs `Operands`, as for `out=`.
+    """
+    if "out" in options or ACTIVE.get() or any(map(is_chunked, (*args, *options.values()))):
+        return None
+    roles = map(definition.role, definition.names_of_positional(len(args)))
+    imported, images = {}, []
+    for place, (role, each) in enumerate(zip(roles, args, strict=True)):
+        if role in ("any", "table") and getattr(each, "shape", None) != () and is_array(each):
+            images += [place] * (role == "any")
+            if type(each) not in FRAMEWORKS:
+                imported[place] = borrow(each)
+    if "state" in definition.roles.values():  # which would carry a gradient to later calls
+        require_plain([each.traceable for each in imported.values()])
+    return (imported, imported.get(images[0]) if images else None) if imported else None
+
+
 def _is_traced(value: Any) -> bool:
     return is_symbolic(value) or isinstance(value, Window)
 
@@ -242,45 +283,6 @@ def _probe(
     return tuple(key), values
 
 
-Decorator = Callable[[Callable[..., Any]], Function]
-
-
-@overload
-def stencil(function: Callable[..., Any], /, **defaults: Any) -> Function: ...
-@overload
-def stencil(**defaults: Any) -> Decorator: ...
-def stencil(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Function | Decorator:
-    """Compiles a function that says what one pixel is. Keywords become the call's defaults.
-
-    >>> import numpy as np, tilewise as tw
-    >>> @tw.stencil(mode="nearest")
-    ... def slope(signal):
-    ...     return signal[1] - signal[-1]
-    >>> slope(np.array([9, 4, 1, 0], np.uint8))
-    array([-5, -8, -4, -1], dtype=int32)
-    """
-    decorate = functools.partial(Function, is_stencil=True, defaults=defaults)
-    return decorate if function is None else decorate(function)
-
-
-@overload
-def fuse(function: Callable[..., Any], /, **defaults: Any) -> Function: ...
-@overload
-def fuse(**defaults: Any) -> Decorator: ...
-def fuse(function: Callable[..., Any] | None = None, /, **defaults: Any) -> Function | Decorator:
-    """Compiles a function of whole images into as few kernels as pays.
-
-    >>> import numpy as np, tilewise as tw
-    >>> @tw.fuse
-    ... def edges(img, level):
-    ...     return tw.sobel(tw.gaussian(img, 1.0)) > level
-    >>> edges(np.repeat([[0.0, 1.0]], 3, axis=1), 2.0)
-    array([[False, False,  True,  True, False, False]])
-    """
-    decorate = functools.partial(Function, is_stencil=False, defaults=defaults)
-    return decorate if function is None else decorate(function)
-
-
-@fuse
+@functools.partial(Function, is_stencil=False, defaults={})
 def copy(image: Any) -> Any:
     return image

@@ -1,36 +1,41 @@
-"""From `kernel[groups, threads]` and arguments to a GPU kernel and its dispatch."""
+"""From `kernel[groups, threads]` and arguments to a GPU kernel and its dispatch.
+
+A kernel launch with all decided but the addresses and numbers.
+"""
 
 import functools
 import math
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewise.call import arguments
-from tilewise.call.guards import Guard, guarded
-from tilewise.call.kernel_operands import KernelOperands
-from tilewise.call.transfers import view_of
-from tilewise.dtypes import I32
+from tilewise.call.caches import TraceCache
+from tilewise.call.guards import Guard
+from tilewise.call.launching import Streams, clashes_of, overflow_float32
+from tilewise.call.operands import KernelOperands
+from tilewise.codegen.names import entry_name
+from tilewise.dtypes import F32, I32
 from tilewise.errors import ArgumentError, LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.routine import Array, Routine, written
 from tilewise.ir.traverse import rewrite, walk
-from tilewise.language.context import NeedsValues
 from tilewise.language.definition import Definition
 from tilewise.language.explicit import tracing
 from tilewise.language.explicit.tracing import ArrayKind, Kind, LaunchKind, SameAs
 from tilewise.lower.gpu.explicit import Lowered, lower
+from tilewise.plan.steps import source_of
 from tilewise.runtime.array import reach
-from tilewise.runtime.device import Dispatch, HostArray
-from tilewise.runtime.interop.frameworks import View
-from tilewise.runtime.memo import remember
-from tilewise.targets.limits import GpuLimits
+from tilewise.runtime.cpu.memory import contiguous
+from tilewise.runtime.device import Device, Dispatch, HostArray, Memory, Program, Source
+from tilewise.runtime.interop.frameworks import FRAMEWORKS, View
+from tilewise.targets.limits import GpuLimits, Limits
 from tilewise.targets.verify import check_limits, verify
 
 Counts = int | tuple[int, ...]
-_MOST_TRACES = 256
 _AXIS_BOUNDS = (1 << 20, 1 << 30, 1 << 40)
 
 
@@ -53,17 +58,15 @@ class KernelPlan:
 
 
 @dataclass(eq=False)
-class _Traced:
+class _TracedKernel:
     routine: Routine
-    guard: Guard
     lowered: dict[tuple[GpuLimits, bool], Lowered] = field(default_factory=dict)
 
 
-class Planner:
+class KernelPlanner:
     def __init__(self, definition: Definition, checked: bool) -> None:
         self.definition, self.checked = definition, checked
-        self._traces: dict[Hashable, _Traced] = {}
-        self._pinned: dict[Hashable, frozenset[str]] = {}
+        self._traces: TraceCache[_TracedKernel] = TraceCache(definition)
 
     def plan(
         self,
@@ -73,8 +76,7 @@ class Planner:
         limits: GpuLimits,
         annotated: bool = False,
     ) -> KernelPlan:
-        named = operands.named
-        views = {name: view_of(array) for name, array in operands.arrays.items()}
+        named, views = operands.named, operands.views
         quantities = {**operands.given, **_sizes(views, groups)}
         kinds = {name: self._kind(name, operands, views) for name in named}
         launch = LaunchKind(
@@ -83,17 +85,23 @@ class Planner:
             _longest_axis(views, groups, threads),
             limits.has_float64,
         )
-        traced, pinned = self._trace(kinds, launch, quantities, _empty_axes(views))
+
+        def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], _TracedKernel]]:
+            values = {name: quantities[name] for name in sorted(pinned | _empty_axes(views))}
+            trace = functools.partial(tracing.trace, self.definition, kinds, launch, values)
+            return arguments.key_of(values), lambda: _TracedKernel(trace())
+
+        traced, guard, pinned = self._traces.fetch(kinds, launch, pin)
         routine = traced.routine
         if (limits, annotated) not in traced.lowered:
             lowered = lower(routine, limits, self.checked, annotated)
             verify(lowered.kernel, limits)
             traced.lowered[limits, annotated] = lowered
         kernel, arrays, tables = traced.lowered[limits, annotated]
-        given = {**routine.numbers, **routine.sizes}
+        names = {**routine.numbers, **routine.sizes}
         sized = {b: arrays[b] for b in kernel.scratch if not b.length}
-        needed = [each for a in sized.values() for each in walk(a.shape) if each in given]
-        known = {each: build.const(quantities[given[each]], each.dtype) for each in needed}
+        needed = [each for a in sized.values() for each in walk(a.shape) if each in names]
+        known = {each: build.const(quantities[names[each]], each.dtype) for each in needed}
         lengths = tuple(_length(array, known) for array in sized.values())
         check_limits(kernel, limits, lengths)
         sizes = tuple(n * each.dtype.size for n, each in zip(lengths, sized, strict=True))
@@ -113,9 +121,9 @@ class Planner:
             {each: sources[each] for each in leading if each in sources},
             {buffer: array.shape for buffer, array in sized.items()},
             frozenset(each.name for each in written(routine.body) if each.space == "device"),
-            frozenset(named.keys() & {*pinned, *(given[each] for each in needed)}),
+            frozenset(named.keys() & {*pinned, *(names[each] for each in needed)}),
             {name: quantities[name] for name in sorted(pinned | _empty_axes(views))},
-            traced.guard,
+            guard,
         )
 
     def _kind(self, name: str, operands: KernelOperands, views: Mapping[str, View]) -> Kind:
@@ -127,30 +135,6 @@ class Planner:
         low, high = reach(view.shape, view.strides)
         dense = view.strides[-1] == 1 or view.shape[-1] <= 1
         return ArrayKind(view.dtype, len(view.shape), dense, not I32.holds((0, high - low)))
-
-    def _trace(
-        self,
-        kinds: dict[str, Kind],
-        launch: LaunchKind,
-        quantities: Mapping[str, Any],
-        always_pinned: frozenset[str],
-    ) -> tuple[_Traced, frozenset[str]]:
-        family = (*kinds.items(), launch)
-        while True:
-            pinned = self._pinned.get(family, frozenset())
-            values = {name: quantities[name] for name in sorted(pinned | always_pinned)}
-            key = family, arguments.key_of(values)
-            if key in self._traces and self._traces[key].guard.holds():
-                return self._traces[key], pinned
-            run = functools.partial(tracing.trace, self.definition, kinds, launch, values)
-            try:
-                routine, guard = guarded(run, self.definition, kinds)
-            except NeedsValues as signal:
-                assert not signal.names <= pinned
-                remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)
-                continue
-            remember(self._traces, key, _Traced(routine, guard), _MOST_TRACES)
-            return self._traces[key], pinned
 
 
 def _on_three_axes(counts: Counts) -> tuple[int, ...]:
@@ -193,3 +177,68 @@ def _length(array: Array, known: Mapping[Expr, Expr]) -> int:
     if min(shape) < 0:
         raise ArgumentError(f"with these arguments, {array.name} would have the shape {shape}")
     return max(math.prod(shape), 1)
+
+
+_programs: dict[int, dict[Device, Program]] = {}
+"""By the identity of a kernel, for as long as that lives."""
+
+
+def _program(kernel: Kernel, device: Device) -> Program:
+    def generate(limits: Limits = device.limits) -> Source:
+        return source_of(kernel, device.language, limits)._replace(trusted=False)
+
+    if id(kernel) not in _programs:
+        _programs[id(kernel)] = {}
+        weakref.finalize(kernel, _programs.pop, id(kernel))
+    loaded = _programs[id(kernel)]
+    if device not in loaded:
+        loaded[device] = device.load(generate().text, entry_name(kernel.name), generate)
+    return loaded[device]
+
+
+class KernelCall:
+    """Valid for any arguments whose keys equal those it was made with."""
+
+    def __init__(self, plan: KernelPlan, device: Device, operands: KernelOperands) -> None:
+        places = {name: place for place, name in enumerate(operands.given)}
+        self.guard, self.written, self.device = plan.guard, plan.written, device
+        empty = 0 in plan.dispatch.groups
+        self._launch = None if empty else _program(plan.kernel, device).bind(plan.dispatch)
+        self._kept: list[Memory] = []
+        self._tables: list[Any] = []
+        self._picked = [
+            places[plan.arguments[each]] if each in plan.arguments else self._table(each, value)
+            for each, value in plan.values.items()
+        ]
+        self._floats = [
+            places[name]
+            for each, name in plan.arguments.items()
+            if not isinstance(each, Buffer) and each.dtype is F32
+        ]
+        frameworks = {name: FRAMEWORKS[type(array)] for name, array in operands.arrays.items()}
+        self._streams = Streams(device, frameworks.values())
+        self._note_written = [(places[name], frameworks[name].written) for name in plan.written]
+        views = {places[n]: view for n, view in operands.views.items() if n not in operands.same_as}
+        self.clashes = clashes_of(views, views.keys() & {places[name] for name in plan.written})
+
+    def _table(self, buffer: Any, contents: Any) -> int:
+        """Where its value will be, counted back from the end of a call's values."""
+        if buffer.space == "constant":
+            self._tables.insert(0, contents.tobytes())
+        else:
+            self._kept.append(self.device.constant(contiguous(contents)))
+            self._tables.insert(0, self._kept[-1].address)
+        return -len(self._tables)
+
+    def __call__(self, given: Sequence[Any], values: list[Any]) -> None:
+        if self._launch is None:
+            return
+        overflow_float32(values, self._floats)
+        values += self._tables
+        stream = self._streams.current()
+        others = self._streams.others and self._streams.enter(stream)
+        self._launch(stream, [values[place] for place in self._picked])
+        if others:
+            self._streams.leave(stream, others)
+        for place, note_written in self._note_written:
+            note_written(given[place])

@@ -3,14 +3,15 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewise.call import arguments
-from tilewise.call.call_cache import CallCache
-from tilewise.call.kernel_operands import KernelOperands
+from tilewise.call.caches import CallCache
+from tilewise.call.function import copy
 from tilewise.call.launching import any_overlap
+from tilewise.call.operands import KernelOperands
 from tilewise.call.pickling import Picklable
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.language.context import ACTIVE
@@ -20,8 +21,7 @@ from tilewise.runtime.memo import Compiling
 from tilewise.targets.limits import GpuLimits
 
 if TYPE_CHECKING:  # the rest of the compiler is imported at the first launch
-    from tilewise.call.kernel_calls import KernelCall
-    from tilewise.call.kernel_plans import Counts, KernelPlan, Planner
+    from tilewise.call.kernel_plans import Counts, KernelCall, KernelPlan, KernelPlanner
 
 
 class KernelFunction(Picklable):
@@ -46,10 +46,10 @@ class KernelFunction(Picklable):
         return self.definition.function, self.checked
 
     @functools.cached_property
-    def planner(self) -> "Planner":
-        from tilewise.call.kernel_plans import Planner
+    def planner(self) -> "KernelPlanner":
+        from tilewise.call.kernel_plans import KernelPlanner
 
-        return Planner(self.definition, self.checked)
+        return KernelPlanner(self.definition, self.checked)
 
     def __call__(self, *args: Any, **named: Any) -> None:
         name = self.definition.name
@@ -131,7 +131,7 @@ class Launcher:
         return tuple(key), values
 
     def _launch_slowly(self, given: dict[str, Any], wanted: Any) -> None:
-        from tilewise.call.kernel_calls import KernelCall
+        from tilewise.call.kernel_plans import KernelCall
 
         if ACTIVE.get():
             raise LanguageError(
@@ -158,35 +158,4 @@ class Launcher:
         else:
             operands.check_written(call.written)
         call(passed, values)
-        operands.hand_back(call.written)
-
-
-Decorator = Callable[[Callable[..., Any]], KernelFunction]
-
-
-@overload
-def kernel(function: Callable[..., Any], /, *, checked: bool = True) -> KernelFunction: ...
-@overload
-def kernel(*, checked: bool = True) -> Decorator: ...
-def kernel(
-    function: Callable[..., Any] | None = None, /, *, checked: bool = True
-) -> KernelFunction | Decorator:
-    """Compiles a function that says what one thread does. It writes its results in place.
-
-    Outside an array, a store is dropped and a load gives zero. `checked=False` leaves out the
-    tests that this takes, and such an access can then corrupt a GPU's memory.
-
-    >>> import numpy as np, tilewise as tw
-    >>> @tw.kernel
-    ... def reverse_blocks(values):
-    ...     shared = tw.threadgroup(4, values.dtype)
-    ...     shared[tw.thread_position()] = values[tw.position()]
-    ...     tw.barrier()
-    ...     values[tw.position()] = shared[3 - tw.thread_position()]
-    >>> values = np.arange(8, dtype=np.int32)
-    >>> reverse_blocks[2, 4](values)
-    >>> values
-    array([3, 2, 1, 0, 7, 6, 5, 4], dtype=int32)
-    """
-    decorate = functools.partial(KernelFunction, checked=checked)
-    return decorate if function is None else decorate(function)
+        operands.hand_back(call.written, copy)

@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.errors import DeviceError
 from tilewise.runtime.device import Device, Stream
 from tilewise.runtime.interop.frameworks import FRAMEWORKS, TILEWISE, Framework, View
-from tilewise.runtime.mappings import distance
+from tilewise.runtime.mapped_files import distance
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -35,6 +35,8 @@ class Streams:
 
 def refuse_copies_in_capture(device: Device, arrays: Collection[Any]) -> None:
     """A graph would go on using a copy on the device long after the call had dropped it."""
+    if device.language != "cuda":
+        return
     frameworks = [(FRAMEWORKS[type(each)], each) for each in arrays]
     here = [each for each, array in frameworks if each.view(array).device is device]
     if len(here) < len(arrays) and any(

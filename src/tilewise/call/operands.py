@@ -1,68 +1,101 @@
-"""A call's arguments on their way to the device that runs it, and its results on their way back."""
+"""A call's arguments on their way to the device that runs it, and its results on their way back.
+
+A kernel's arrays on their way to the device, and those it wrote on their way back.
+"""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewise.call import arguments, transfers
-from tilewise.call.keywords import Keywords
+from tilewise.call.arguments import Keywords
 from tilewise.call.launching import refuse_copies_in_capture
-from tilewise.call.transfers import Copy, view_of
+from tilewise.call.transfers import Copy, address_of, share_memory, view_of
 from tilewise.dtypes import DType
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.language.definition import Definition
 from tilewise.runtime.array import Array
-from tilewise.runtime.cpu.device import CPU
+from tilewise.runtime.cpu.device import CPU, CpuDevice
 from tilewise.runtime.device import Device
+from tilewise.runtime.devices import each_device, find_device
 from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, lends_memory, require_plain
-from tilewise.runtime.lending import borrow
+from tilewise.runtime.interop.importing import borrow
 
 _METAL = ("metal", "metal:0", "mps", "mps:0")
 
 
-class Operands:
+class BaseOperands:
+    """Imports the arrays among a call's arguments, and writes back those that the call changed."""
+
+    def __init__(
+        self, definition: Definition, given: Mapping[str, Any], outs: Mapping[str, Any]
+    ) -> None:
+        self.name = definition.name
+        self.given = {name: arguments.as_scalar(value) for name, value in given.items()}
+        inputs = {
+            n: v for n, v in self.given.items() if arguments.holds_pixels(v, definition.role(n))
+        }
+        self._originals = {**inputs, **outs}
+        self.borrowed = {name: borrow(value) for name, value in self._originals.items()}
+        self.arrays = {name: each.array for name, each in self.borrowed.items()}
+        """The inputs and outputs as kernels will see them."""
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {**self.given, **self.arrays}
+
+    @property
+    def views(self) -> dict[str, View]:
+        return {name: view_of(array) for name, array in self.arrays.items()}
+
+    def _refuse_traced(self) -> None:
+        """A library that traces its arrays cannot follow what is written in place."""
+        require_plain([each.traceable for each in self.borrowed.values()])
+
+    def _first_gpu(self, names: Iterable[str]) -> Device:
+        """Returns the device of the first of these arrays that is not on the CPU, else the CPU."""
+        devices = (view_of(self.arrays[name]).device for name in names)
+        return next((each for each in devices if each is not CPU), CPU)
+
+    def _deliver(self, name: str, result: Any, layout: str, copy: Copy) -> None:
+        transfers.deliver(result, self._originals[name], self.borrowed[name], layout, copy)
+
+    def _write_back(self, written: Iterable[str], copy: Copy) -> None:
+        for name in written:
+            self._deliver(name, self.arrays[name], "...W", copy)
+
+
+class Operands(BaseOperands):
+    """The operands of a stencil or fused function: images, tables, state and `out=`."""
+
     def __init__(
         self, definition: Definition, given: Mapping[str, Any], keywords: Keywords
     ) -> None:
-        self.given = {name: arguments.as_scalar(value) for name, value in given.items()}
-        roles = {name: definition.role(name) for name in given}
-        lent = {n: v for n, v in self.given.items() if arguments.holds_pixels(v, roles[n])}
         outs = keywords.out if isinstance(keywords.out, tuple) else (keywords.out,)
         self.outs = {arguments.out_name(p): out for p, out in enumerate(outs) if out is not None}
         for out in self.outs.values():
             if not lends_memory(out):
                 raise ArgumentTypeError(f"out= must be an array, not {type(out).__name__}")
-        self.states = {name: value for name, value in given.items() if roles[name] == "state"}
+        self.states = {n: value for n, value in given.items() if definition.role(n) == "state"}
         for name, value in self.states.items():
             _check_state(name, value)
-        self.borrowed = {name: borrow(value) for name, value in {**lent, **self.outs}.items()}
-        self.arrays = {name: each.array for name, each in self.borrowed.items()}
-        """Inputs and outputs as kernels will see them."""
-        self.tables = {name for name in lent if roles[name] == "table"}
-        images = sorted(
-            (n for n in self.arrays if n not in self.tables), key=self.states.__contains__
-        )
+        super().__init__(definition, given, self.outs)
+        self.tables = {n for n in given if n in self.arrays and definition.role(n) == "table"}
+        images = [name for name in self.arrays if name not in self.tables]
         if not images:
             is_path = isinstance(next(iter(given.values()), None), str | os.PathLike)
             raise ArgumentError(
                 f"{definition.name} needs an image, or out=, to give it a size"
                 + "; tw.imread(path) reads one from a file" * is_path
             )
-        self.lead = self.borrowed[images[0]]
-        """Results are of its kind, on its device."""
-        if self.outs or self.states:  # what they hold afterwards cannot be tied to its sources
-            require_plain([each.traceable for each in self.borrowed.values()])
+        self.lead = self.borrowed[min(images, key=self.states.__contains__)]
+        """The first image. Results are its kind of array, on its device."""
+        if self.outs or self.states:
+            self._refuse_traced()
         self._return = transfers.returner(self.lead, self.borrowed.values())
-        self.images_device = next(
-            (
-                d
-                for n in (*self.states, *images)
-                if (d := view_of(self.arrays[n]).device) is not CPU
-            ),
-            CPU,
-        )
+        self.images_device = self._first_gpu((*self.states, *images))
         self.keywords = keywords._replace(dtype=self._result_types(keywords.dtype, len(outs)))
         if self.images_device.name == "metal" and str(keywords.device) in _METAL:
             # The library that holds the data runs the kernels, so that nothing is copied.
@@ -82,14 +115,6 @@ class Operands:
                     raise ArgumentError(f"dtype= asks for {dtype}, but out= holds {view.dtype}")
                 dtypes[place] = view.dtype
         return tuple(dtypes)
-
-    @property
-    def named(self) -> dict[str, Any]:
-        return {**self.given, **self.arrays}
-
-    @property
-    def views(self) -> dict[str, View]:
-        return {name: view_of(array) for name, array in self.arrays.items()}
 
     def move_to(self, device: Device, copy: Copy) -> None:
         refuse_copies_in_capture(
@@ -113,9 +138,8 @@ class Operands:
         view = view_of(self.arrays[name])
         others = (each for each in self.arrays.values() if view_of(each).device is device)
         # Another library's memory, if there is any, since a graph that it captures keeps that.
-        by_library = sorted(others, key=lambda each: isinstance(each, Array))
-        model = by_library[0] if by_library and device is not CPU else None
-        if model is None:
+        model = min(others, key=lambda each: isinstance(each, Array), default=None)
+        if model is None or device is CPU:
             self.arrays[name] = Array.empty(device, view.shape, view.dtype)
         else:
             allocate = FRAMEWORKS[type(model)].allocator(model, view.shape, view.dtype)
@@ -132,22 +156,19 @@ class Operands:
         return all(self.arrays.get(name) is passed.get(name) for name in (*self.arrays, *arrays))
 
     def hand_back(self, results: Any, layouts: Sequence[str], copy: Copy) -> Any:
-        finished, copies = [], [*self.arrays.values()]
-        for name, state in self.states.items():
-            transfers.deliver(self.arrays[name], state, self.borrowed[name], "...W", copy)
+        finished, copies = [], []
+        self._write_back(self.states, copy)
         several = isinstance(results, tuple | None)
         for place, result in enumerate(results or () if several else (results,)):
             name = arguments.out_name(place)
             if name in self.outs:
-                transfers.deliver(
-                    result, self.outs[name], self.borrowed[name], layouts[place], copy
-                )
+                self._deliver(name, result, layouts[place], copy)
                 finished.append(self.outs[name])
             else:
                 alike = transfers.like(result, self.lead.array)
                 copies += [result] * (alike is not result)
                 finished.append(self._return(alike))
-        transfers.release(self.borrowed.values(), copies)
+        transfers.release(self.borrowed.values(), [*self.arrays.values(), *copies])
         return tuple(finished) or None if several else finished[0]
 
 
@@ -162,3 +183,64 @@ def _check_state(name: str, value: Any) -> None:
         raise ArgumentTypeError(
             f"{name} is a tw.State, and needs a writable array; make one with tw.state"
         )
+
+
+class KernelOperands(BaseOperands):
+    """The operands of an explicit kernel, which may write any array, and take one twice."""
+
+    def __init__(self, definition: Definition, given: Mapping[str, Any]) -> None:
+        super().__init__(definition, given, {})
+        if not self.arrays:
+            raise ArgumentError(f"{self.name} was given no array, and so has nowhere to write")
+        self._refuse_traced()
+        self.same_as: dict[str, str] = {}
+        """For an array that is passed more than once, the parameter that got it first."""
+        seen: dict[Hashable, str] = {}
+        for name, array in self.arrays.items():
+            # Borrowing may copy, and then only the objects passed can tell.
+            first = seen.setdefault((view_of(array), address_of(array)), name)
+            first = seen.setdefault(id(self.given[name]), first)
+            if first != name:
+                self.same_as[name] = first
+
+    def choose_device(self, wanted: Any) -> Device:
+        """Where the arrays are, or any real GPU. The simulator stands in for the CPU."""
+        there = self._first_gpu(self.arrays)
+        if wanted is None or wanted == "auto":
+            gpus = (each for each in each_device() if each is not CPU and not each.is_software)
+            device = next(gpus, CPU) if there is CPU else there
+        elif there.name == "metal" and str(wanted).startswith(("metal", "mps")):
+            device = there  # the library that holds the data runs the kernel
+        else:
+            device = find_device(wanted)
+        if device.language == "mlx":  # whose kernels cannot change an array
+            return find_device("metal")
+        return find_device("simulator") if isinstance(device, CpuDevice) else device
+
+    def move_to(self, device: Device) -> None:
+        refuse_copies_in_capture(device, self.arrays.values())
+        for name, array in self.arrays.items():
+            first = self.same_as.get(name)
+            self.arrays[name] = self.arrays[first] if first else transfers.to_device(array, device)
+
+    def check_written(self, written: Collection[str]) -> None:
+        for name in written:
+            given, array = self.given[name], self.borrowed[name].array
+            if not lends_memory(given):
+                raise ArgumentTypeError(
+                    f"{self.name} writes {name} in place, so it must be an array, "
+                    f"not a {type(given).__name__}"
+                )
+            transfers.check_writable(
+                given, self.borrowed[name], f"{self.name} writes {name}, which"
+            )
+            for other, each in self.borrowed.items():
+                if self.same_as.get(other, other) != name and share_memory(array, each.array):
+                    raise ArgumentError(
+                        f"{self.name} writes {name}, which overlaps {other}; "
+                        "pass the very same array for both, or a copy"
+                    )
+
+    def hand_back(self, written: Collection[str], copy: Copy) -> None:
+        self._write_back(written, copy)
+        transfers.release(self.borrowed.values(), self.arrays.values())

@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 
-from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.ir.int_math import ceiling
 from tilewise.plan.steps import Repeat, Step, launches
 from tilewise.runtime.device import Device, Stream
@@ -19,29 +17,9 @@ _MOST_REPORTS = 100
 _REPORT: ContextVar[Report | None] = ContextVar("progress", default=None)
 
 
-def _is_share(number: object) -> bool:
-    return isinstance(number, numbers.Real) and 0 <= float(number) <= 1
-
-
 @contextlib.contextmanager
-def progress(
-    report: Report | None = None, part: tuple[float, float] = (0.0, 1.0)
-) -> Iterator[None]:
-    """Inside it, a call that loops tells `report` how much it has done, up to 1.
-
-    Before each report the call waits for its device. An exception from `report` ends the call.
-    Without `report`, that of the enclosing block is told; `part` is this block's share of the work.
-
-    >>> import numpy as np, tilewise as tw
-    >>> with tw.progress(print):
-    ...     _ = tw.iterate(lambda x: tw.transpose(x), 2, np.eye(2))
-    0.5
-    1.0
-    """
-    if report is not None and not callable(report):
-        raise ArgumentTypeError(f"progress takes a function of one number, not {report!r}")
-    if not (isinstance(part, tuple | list) and [*map(_is_share, part)] == [True, True]):
-        raise ArgumentError(f"part= takes two numbers from 0 to 1, not {part!r}")
+def reporting(report: Report | None, part: tuple[float, float]) -> Iterator[None]:
+    """Maps the progress of the calls inside to `part`, for `report` or the enclosing block's."""
     outer, (start, stop), told = report or _REPORT.get(), part, [0.0]
 
     def tell(done: float) -> None:
@@ -78,7 +56,7 @@ def watchers_of(steps: Sequence[Step | Repeat], device: Device) -> dict[Repeat, 
 def _turns(
     device: Device, count: int, before: int, size: int, total: int, stream: Stream
 ) -> Iterable[int]:
-    def reporting(report: Report) -> Iterator[int]:
+    def with_reports(report: Report) -> Iterator[int]:
         stride = ceiling(count * total, size * _MOST_REPORTS)
         for start in range(0, count, stride):
             stop = min(start + stride, count)
@@ -87,4 +65,4 @@ def _turns(
             report((before + size * stop // count) / total)
 
     report = _REPORT.get()
-    return reporting(report) if report else range(count)
+    return with_reports(report) if report else range(count)

@@ -1,8 +1,7 @@
 """Finding or making the trace that fits a call's arguments."""
 
-import functools
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +9,16 @@ import numpy as np
 
 from tilewise import compiler
 from tilewise.call import arguments
-from tilewise.call.guards import Guard, guarded
-from tilewise.call.keywords import Keywords
+from tilewise.call.arguments import Keywords
+from tilewise.call.caches import TraceCache
+from tilewise.call.guards import Guard
 from tilewise.call.layouts import Arrangement, implied_layout, spelled_out
 from tilewise.call.transfers import on_host
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.graph import CHANNEL, Border, Graph, Image, Shape
 from tilewise.ir.shapes import Shapes, axes_of
-from tilewise.language.context import UNROLL_BUDGET, NeedsLayout, NeedsValues
+from tilewise.language.context import UNROLL_BUDGET, NeedsLayout
 from tilewise.language.definition import Definition
 from tilewise.language.dependencies import SHAPE, zeros_of
 from tilewise.language.tracing import ImageKind, Kind, Settings, StateKind, Traced, trace
@@ -28,12 +28,10 @@ from tilewise.plan.steps import Plan
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
-from tilewise.runtime.memo import remember
 from tilewise.schedule.halos import stages_behind, uses_axes
 from tilewise.schedule.schedules import Request
 from tilewise.targets.limits import Limits
 
-_MOST_TRACES = 256
 _AXIS_BOUNDS = (1 << 20, 1 << 40)
 
 
@@ -110,8 +108,7 @@ class Specialization:
 class Specializer:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self._traces: dict[Hashable, tuple[Traced, Guard]] = {}
-        self._pinned: dict[Hashable, frozenset[str]] = {}
+        self._traces: TraceCache[Traced] = TraceCache(definition)
 
     def specialize(
         self,
@@ -224,9 +221,7 @@ class Specializer:
         settings: Settings,
         shapes: tuple[Shape, ...],
     ) -> tuple[Traced, Guard, frozenset[str]]:
-        family = (*kinds.items(), settings, arguments.key_of(settings.border.cval))
-        while True:
-            pinned = self._pinned.get(family, frozenset())
+        def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], Traced]]:
             values = {
                 name: arguments.known(_as_it_is_now(given[name]))
                 for name in sorted(pinned & given.keys())
@@ -236,21 +231,13 @@ class Specializer:
                 for name, _ in settings.zeros
             )
             exact = settings._replace(shapes=shapes if SHAPE in pinned else None, zeros=zeros)
-            for variant in itertools.count():  # one for each way that `tw.decide` has gone
-                key = (family, *values.values(), exact.shapes, zeros, variant)
-                if key not in self._traces or self._traces[key][0].suits(settings.layout, shapes):
-                    break
-            if key in self._traces and self._traces[key][1].holds():
-                return *self._traces[key], pinned
-            run = functools.partial(trace, self.definition, {**kinds, **values}, exact, shapes)
-            try:
-                traced, guard = guarded(run, self.definition, kinds)
-            except NeedsValues as signal:
-                assert not signal.names <= pinned
-                remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)
-                continue
-            remember(self._traces, key, (traced, guard), _MOST_TRACES)
-            return traced, guard, pinned
+            key = (*values.values(), exact.shapes, zeros)
+            return key, lambda: trace(self.definition, {**kinds, **values}, exact, shapes)
+
+        settings_key = settings, arguments.key_of(settings.border.cval)
+        return self._traces.fetch(
+            kinds, settings_key, pin, lambda traced: traced.suits(settings.layout, shapes)
+        )
 
 
 def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]:

@@ -1,25 +1,30 @@
 """Moving arrays between devices and libraries."""
 
+import math
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from tilewise.dtypes import DType
 from tilewise.errors import ArgumentError
-from tilewise.runtime import mappings, transforms
+from tilewise.runtime import dlpack, mapped_files
 from tilewise.runtime.array import Array, c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import contiguous
 from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.runtime.device import Device, HostArray, Memory
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop import dlpack
+from tilewise.runtime.interop import transforms
 from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, lends_memory, require_plain
-from tilewise.runtime.lending import Borrowed, borrow
+from tilewise.runtime.interop.importing import Borrowed, borrow
+from tilewise.targets.limits import CACHE_LINE
 
 Copy = Callable[..., Any]
 """The identity as a fused function, which copies within a device."""
+_ALIASING, _CACHE_WAYS = 512, 4
+"""Planes a multiple of this many bytes apart, as video's are, compete for a few sets of a cache."""
 
 
 def view_of(array: Any) -> View:
@@ -55,7 +60,7 @@ def share_memory(written: Any, other: Any, cautious: bool = False) -> bool:
         return True
     if one.device is not CPU:
         return False
-    apart = mappings.distance(written, start, other, other_start, cautious)
+    apart = mapped_files.distance(written, start, other, other_start, cautious)
     return apart is not None and test(_outline(one, start), _outline(two, start - apart))
 
 
@@ -174,10 +179,6 @@ def release(borrowed: Collection[Borrowed], used: Iterable[Any] = ()) -> None:
 
 
 def asarray(source: Any, device: Any = None) -> Array:
-    """`source` as a `tw.Array`, which stays on `device` between calls.
-
-    It shares the memory of `source` if that is on the device already.
-    """
     lent = borrow(source)
     require_plain(lent.traceable)
     target = view_of(lent.array).device if device in (None, "auto") else find_device(device)
@@ -190,3 +191,15 @@ def asarray(source: Any, device: Any = None) -> Array:
         # Its lender may hand it out again, under a kernel of ours.
         weakref.finalize(array, target.hold_until_idle, array.memory).atexit = False
     return array
+
+
+def zeroed_state(
+    device: Device, values: tuple[int, ...], pixels: tuple[int, ...], dtype: DType
+) -> Array:
+    """Allocates a plane of shape `pixels` for each of a pixel's values, whose shape is `values`."""
+    planes, pitch = math.prod(values), math.prod(pixels)
+    if device is CPU and pitch * dtype.size % _ALIASING == 0 and planes > _CACHE_WAYS:
+        pitch += 3 * CACHE_LINE // dtype.size
+    strides = *(each * pitch for each in c_strides(values)), *c_strides(pixels)
+    memory = device.zeros(planes * pitch * dtype.size)
+    return Array(device, memory, (*values, *pixels), dtype, strides)

@@ -7,12 +7,12 @@ import numpy as np
 
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, error_like
+from tilewise.runtime import dlpack
 from tilewise.runtime.cpu.device import CPU, CpuDevice
 from tilewise.runtime.cpu.memory import contiguous, host_empty
 from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.runtime.device import Device, HostArray, Memory, Stream
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop import dlpack
 
 
 def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -12,11 +12,11 @@ from dask.array.overlap import ensure_minimum_chunksize, overlap
 from dask.array.utils import meta_from_array
 
 from tilewise.call import arguments, transfers
+from tilewise.call.arguments import Keywords
 from tilewise.call.chunked.pieces import Pieces
 from tilewise.call.chunked.reach import is_local
 from tilewise.call.chunked.reductions import InStages
 from tilewise.call.function import Function
-from tilewise.call.keywords import Keywords
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
@@ -25,7 +25,7 @@ from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.runtime.interop.frameworks import View
-from tilewise.runtime.lending import borrow
+from tilewise.runtime.interop.importing import borrow
 
 Chunks = tuple[int, ...]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.call.arguments import Keywords, parse
 from tilewise.call.chunked import shipping
 from tilewise.call.chunked.halo_check import stray_flags
 from tilewise.call.chunked.reach import Reach, reach_of
@@ -16,7 +17,6 @@ from tilewise.call.chunked.relocate import Relocation, placement
 from tilewise.call.chunked.spans import Span
 from tilewise.call.function import Function
 from tilewise.call.guards import Guard
-from tilewise.call.keywords import Keywords, parse
 from tilewise.call.layouts import Arrangement
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization

@@ -11,7 +11,7 @@ from typing import TypeVar
 from tilewise.call import arguments
 from tilewise.call.guards.conditions import Guard
 from tilewise.call.guards.coverage import recording
-from tilewise.call.guards.survey import NeedsCoverage, survey
+from tilewise.call.guards.reachability import NeedsCoverage, survey
 from tilewise.language.definition import Definition
 from tilewise.language.tracing import Known
 

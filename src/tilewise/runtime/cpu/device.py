@@ -14,7 +14,7 @@ from tilewise.runtime import cache
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cpu.memory import Scratch, aligned, zeroed
 from tilewise.runtime.cpu.pool import TEAM, raise_if_stopped, stoppable_progress
-from tilewise.runtime.cpu.pool_board import Progress
+from tilewise.runtime.cpu.pool_state import Progress
 from tilewise.runtime.device import (
     Device,
     Dispatch,

@@ -12,8 +12,8 @@ import numpy as np
 from tilewise.dtypes import as_dtype
 from tilewise.errors import OutOfMemoryError
 from tilewise.ir.int_math import round_up
+from tilewise.runtime import dlpack
 from tilewise.runtime.device import HostArray, Memory
-from tilewise.runtime.interop import dlpack
 from tilewise.targets.limits import CACHE_LINE
 
 _MAPPED_AFRESH = 1 << 25

@@ -11,7 +11,7 @@ from tilewise.ir.loop_limits import overrun_error
 from tilewise.runtime import cache
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cpu.memory import Scratch
-from tilewise.runtime.cpu.pool_board import ERROR, MOST_SEATS, PYTHON_FUNCTIONS, Board, Progress
+from tilewise.runtime.cpu.pool_state import ERROR, MOST_SEATS, PYTHON_FUNCTIONS, Board, Progress
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _PATIENCE, _FOR_EVER = 20_000, -1

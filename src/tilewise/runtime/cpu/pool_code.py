@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tilewise.runtime.cpu.pool_board import ERROR, JOB, Board, Progress, Seat
+from tilewise.runtime.cpu.pool_state import ERROR, JOB, Board, Progress, Seat
 
 _WORD, _INT, _VOID, _POINTER = ir.IntType(64), ir.IntType(32), ir.VoidType(), ir.PointerType()
 _WATCHES = 60_000

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from threadpoolctl import ThreadpoolController
-
 from tilewise.errors import ArgumentError
 
 _IS_A_TASK = ContextVar("is_a_task", default=False)
@@ -53,6 +51,8 @@ class _Libraries:
     """Their settings are the whole process's, so the last call to leave puts them back."""
 
     def __init__(self) -> None:
+        from threadpoolctl import ThreadpoolController  # slow to import
+
         self._found = ThreadpoolController().select(user_api="blas").lib_controllers
         self._before: list[tuple[Any, int]] = []
         self._forget_calls()

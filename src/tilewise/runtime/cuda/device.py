@@ -144,9 +144,9 @@ def compiled(key: str, architecture: str, release: int, generate: Generate) -> b
 class CudaDevice(Device):
     language = "cuda"
 
-    def __init__(self, index: int, release: int) -> None:
-        """`release` is the major release of CUDA that the driver supports."""
-        self.index, self.name, self.release = index, f"cuda:{index}", release
+    def __init__(self, index: int, version: int) -> None:
+        """`version` is the driver's, as `driver.start` returns it."""
+        self.index, self.name, self.release = index, f"cuda:{index}", version // 1000
         self._handle = driver.fetch("cuDeviceGet", index, kind=ctypes.c_int)
         model = ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", model, len(model), self._handle)
@@ -155,16 +155,15 @@ class CudaDevice(Device):
         self.pool = Pool(self._handle, index, self.current)
         self._constants: dict[bytes, Memory] = {}
         self.architecture = f"sm_{major}{minor}"
-        is_recent = driver.fetch("cuDriverGetVersion", kind=ctypes.c_int) >= _LARGE_PARAMETERS
         self.limits = dataclasses.replace(
             H100,
             cores=cores,
             has_paired_extremes=major == 9,
             has_early_starts=major >= 9,
-            parameter_bytes=H100.parameter_bytes if is_recent else 4096,
+            parameter_bytes=H100.parameter_bytes if version >= _LARGE_PARAMETERS else 4096,
         )
         try:
-            nvrtc.choose(self.architecture, release)
+            nvrtc.choose(self.architecture, self.release)
         except DeviceError as error:
             self.defect = str(error)
 
@@ -319,9 +318,9 @@ class CudaDevice(Device):
 @functools.cache
 def cuda_devices() -> tuple[CudaDevice, ...]:
     """Raises `DeviceError`, naming what to install, if there is no usable driver."""
-    release = driver.start()
+    version = driver.start()
     count = driver.fetch("cuDeviceGetCount", kind=ctypes.c_int)
-    return tuple(CudaDevice(index, release) for index in range(count))
+    return tuple(CudaDevice(index, version) for index in range(count))
 
 
 def gpu_holding(address: int) -> int:

@@ -35,14 +35,14 @@ def is_forked() -> bool:
 
 
 def start() -> int:
-    """Gives the major release of CUDA that the driver supports."""
+    """Initialises the driver. Returns the CUDA version that it supports, as 12010 for 12.1."""
     global _started_in
-    release = fetch("cuDriverGetVersion", kind=ctypes.c_int) // 1000
-    if release < _OLDEST_RELEASE:
+    version = fetch("cuDriverGetVersion", kind=ctypes.c_int)
+    if (release := version // 1000) < _OLDEST_RELEASE:
         raise DeviceError(f"the NVIDIA driver is too old, as it is for CUDA {release}; {_NEEDED}")
     call("cuInit", 0)
     _started_in = os.getpid()
-    return release
+    return version
 
 
 def failure(name: str, status: int) -> DeviceError:

@@ -13,12 +13,12 @@ import numpy as np
 
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from tilewise.runtime import transforms
 from tilewise.runtime.array import Array, c_strides, reach
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import address_of, host_allocator
 from tilewise.runtime.device import Device, Stream
 from tilewise.runtime.devices import find_device
+from tilewise.runtime.interop import transforms
 
 Allocator = Callable[[], tuple[Any, Any]]
 """Gives a new array and its address."""
@@ -167,7 +167,8 @@ class _PyTorch(Framework):
             self.torch.version.hip and array.is_cuda
         ):
             raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
-        skew = self.probe(array)[1] & 15
+        # `import_array` has probed it, so it has storage and is not being traced.
+        skew = (_mps().Address(array) if array.is_mps else array.data_ptr()) & 15
         device = _mps().mps_device() if array.is_mps else find_device(array.device)
         return View(device, tuple(array.shape), array.stride(), as_dtype(array.dtype), skew)
 

@@ -28,7 +28,7 @@ from tilewise.runtime.simulator.findings import Finding, KernelError
 from tilewise.runtime.simulator.grid import Batch, Grid
 from tilewise.runtime.simulator.memory import Region, Storage
 from tilewise.runtime.simulator.operations import Held
-from tilewise.runtime.simulator.witness import Witness
+from tilewise.runtime.simulator.reporter import Witness
 from tilewise.targets.limits import H100, GpuLimits
 from tilewise.targets.verify import check_limits, verify
 

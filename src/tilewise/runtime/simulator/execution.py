@@ -26,11 +26,12 @@ from tilewise.ir.kernel import (
     Subscript,
 )
 from tilewise.ir.loop_limits import enforced, limit_of, overrun_error
-from tilewise.runtime.simulator import collectives, operations
+from tilewise.runtime.simulator import operations
+from tilewise.runtime.simulator import operations as collectives
 from tilewise.runtime.simulator.grid import Batch, Running
 from tilewise.runtime.simulator.memory import Region
 from tilewise.runtime.simulator.operations import Held, Numbers
-from tilewise.runtime.simulator.witness import Site, Witness
+from tilewise.runtime.simulator.reporter import Site, Witness
 
 _CLEAN = np.int64(0)
 

@@ -1,17 +1,20 @@
-"""Buffers as running threads see them, with every access checked."""
+"""Buffers as running threads see them, with every access checked.
 
-from typing import Any
+Bank conflicts, for 32 banks of 4 bytes as NVIDIA documents them. Apple documents none.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewise.dtypes import DType
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Buffer
-from tilewise.runtime.simulator import banks, collectives
+from tilewise.runtime.simulator import operations
 from tilewise.runtime.simulator.grid import Batch, Running
 from tilewise.runtime.simulator.operations import Held, Numbers, bytes_of, word_of
 from tilewise.runtime.simulator.races import Accesses, Action, Log
-from tilewise.runtime.simulator.witness import Site, Witness
+from tilewise.runtime.simulator.reporter import Site, Witness
 
 _NEVER_SET = -1
 _POISON = 0x7B
@@ -146,7 +149,7 @@ class Region:
         witness.used(self._taint(cells, 1, running), running, "is updated atomically")
         self.shadow[cells] = 0
         memory = self.storage.bytes.view(self.buffer.dtype.numpy)
-        found = collectives.atomic(operation, memory, cells, running.select(value.data))
+        found = operations.atomic(operation, memory, cells, running.select(value.data))
         return Held(running.spread(found))
 
     def synchronize(self, batch: Batch, threads: Numbers | None = None) -> None:
@@ -176,7 +179,7 @@ class Region:
         assert self.conflicts is not None
         batch, witness = running.batch, self.witness
         groups, threads = running.select(batch.group_of), running.select(batch.place_of)
-        ways, which = banks.worst_conflict(places * self.size, count * self.size, groups, threads)
+        ways, which = worst_conflict(places * self.size, count * self.size, groups, threads)
         if ways > self.conflicts.get(witness.site, 1):
             self.conflicts[witness.site] = ways
             one, other = (witness.element(self.buffer, places[each]) for each in which[:2])
@@ -187,3 +190,27 @@ class Region:
                 batch.first + running.threads[which[:2]],
                 buffer=self.buffer,
             )
+
+
+BANKS, BANK_BYTES = 32, 4
+
+
+class Conflict(NamedTuple):
+    ways: int
+    """How many turns the worst request takes, where one would do."""
+    accesses: Numbers
+    """Which of the given accesses take those turns."""
+
+
+def worst_conflict(offsets: Numbers, size: int, groups: Numbers, threads: Numbers) -> Conflict:
+    """Of accesses of `size` bytes at byte `offsets`, by these threads of these threadgroups."""
+    # Wide accesses are served a half or a quarter of the threads at a time.
+    unit = max(size, BANK_BYTES)
+    slots = BANKS * BANK_BYTES // unit
+    requests = groups * (int(threads.max()) // slots + 1) + threads // slots
+    words = offsets // unit
+    # Threads that want the same word share one turn.
+    distinct = np.unique(requests * (int(words.max()) + 1) + words, return_index=True)[1]
+    queues = (requests * slots + words % slots)[distinct]
+    lengths = np.bincount(queues)
+    return Conflict(int(lengths.max()), distinct[queues == lengths.argmax()])

@@ -10,8 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tilewise.runtime.simulator.collectives import ends_of
-from tilewise.runtime.simulator.operations import Numbers
+from tilewise.runtime.simulator.operations import Numbers, ends_of
 
 _NOBODY, _SEVERAL = -1, -2
 _LONGEST_LOG = 256

@@ -11,13 +11,13 @@ import numpy as np
 
 from tilewise.dtypes import F64, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError
-from tilewise.runtime import transforms
+from tilewise.runtime import dlpack
 from tilewise.runtime.array import Array
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cuda.device import gpu_holding
 from tilewise.runtime.device import Device, Memory
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop import dlpack
+from tilewise.runtime.interop import transforms
 from tilewise.runtime.interop.frameworks import (
     LOST_MASK,
     framework_of,

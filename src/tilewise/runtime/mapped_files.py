@@ -18,7 +18,7 @@ import numpy as np
 from tilewise.runtime.array import Array
 from tilewise.runtime.cpu.memory import Lease, address_of
 from tilewise.runtime.device import Memory
-from tilewise.runtime.interop.dlpack import Described
+from tilewise.runtime.dlpack import Described
 
 _HAS_PROC = os.path.exists("/proc/self/maps")
 _PRESENT, _OF_A_FILE = 1 << 63, 1 << 61  # in an entry of /proc/self/pagemap

@@ -18,7 +18,7 @@ from tilewise.call.guards import classes
 from tilewise.call.guards.conditions import Condition, Guard, lacks, still
 from tilewise.call.guards.contents import contents_of
 from tilewise.call.guards.coverage import Coverage, Place, is_installed
-from tilewise.call.guards.mentions import Mention, Role, mentions_in
+from tilewise.call.guards.name_uses import Mention, Role, mentions_in
 from tilewise.errors import LanguageError
 from tilewise.language import purity
 from tilewise.language.definition import Definition

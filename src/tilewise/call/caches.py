@@ -1,0 +1,98 @@
+"""The two caches that every stencil, fused function and kernel has.
+
+The call cache is tried first, by the arguments' exact shapes, strides and types. On a miss, the
+trace cache may still spare the tracing, since it is keyed only by the kinds of the arguments.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from tilewise.call.arguments import holds_zero, key_of
+from tilewise.call.guards import Guard, guarded
+from tilewise.language.context import NeedsValues
+from tilewise.language.definition import Definition
+from tilewise.runtime.memo import remember
+
+_MOST_CALLS, _MOST_TRACES = 1024, 256
+
+
+class _Guarded(Protocol):
+    @property
+    def guard(self) -> Guard | None: ...
+
+
+CachedCall = TypeVar("CachedCall", bound=_Guarded)
+CachedTrace = TypeVar("CachedTrace")
+
+
+class CallCache(Generic[CachedCall]):
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+        """By the arguments' key: the call, or the places of those whose values matter too."""
+
+    def find(self, key: Hashable, passed: Sequence[Any]) -> CachedCall | None:
+        call = self._entries.get(key)
+        if type(call) is list:
+            call = self._entries.get(_with_values(key, passed, call))
+        if call is not None and (call.guard is None or call.guard.holds()):
+            return call  # type: ignore[no-any-return]
+        return None
+
+    def add(
+        self, key: Hashable, passed: Sequence[Any], pinned: list[int], call: CachedCall
+    ) -> None:
+        """`pinned` has the places of the arguments whose values it was made for, and `~place` for
+        a table of which only the zeros matter."""
+        if pinned:
+            remember(self._entries, key, pinned, _MOST_CALLS)
+            key = _with_values(key, passed, pinned)
+        remember(self._entries, key, call, _MOST_CALLS)
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+def _with_values(key: Hashable, passed: Sequence[Any], places: list[int]) -> Hashable:
+    return key, *[key_of(passed[at]) if at >= 0 else holds_zero(passed[~at]) for at in places]
+
+
+class TraceCache(Generic[CachedTrace]):
+    """Traces for any values of the arguments, and again with each value that proves needed."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._traces: dict[Hashable, tuple[CachedTrace, Guard]] = {}
+        self._pinned: dict[Hashable, frozenset[str]] = {}
+        """For each family of traces, the names whose values are compiled in."""
+
+    def fetch(
+        self,
+        kinds: Mapping[str, Hashable],
+        settings: Hashable,
+        pin: Callable[[frozenset[str]], tuple[Hashable, Callable[[], CachedTrace]]],
+        suits: Callable[[CachedTrace], bool] = lambda traced: True,
+    ) -> tuple[CachedTrace, Guard, frozenset[str]]:
+        """Returns a trace that `suits` the call, its guard, and the names that are pinned.
+
+        `pin` takes such names. It returns a key for their values, and what traces with them.
+        """
+        family = (*kinds.items(), settings)
+        while True:
+            pinned = self._pinned.get(family, frozenset())
+            values, trace = pin(pinned)
+            for variant in itertools.count():  # one for each way that `tw.decide` has gone
+                key = family, values, variant
+                found = self._traces.get(key)
+                if found is None or suits(found[0]):
+                    break
+            if found and found[1].holds():
+                return *found, pinned
+            try:
+                found = guarded(trace, self._definition, kinds)
+            except NeedsValues as signal:
+                assert not signal.names <= pinned
+                remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)
+                continue
+            remember(self._traces, key, found, _MOST_TRACES)
+            return *found, pinned
