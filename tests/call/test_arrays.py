@@ -179,18 +179,18 @@ def test_a_copy_through_dlpack_is_its_own_and_is_not_taken_for_the_array():
     ours = tw.asarray(np.ones((2, 2), np.float32))
     np.from_dlpack(ours, copy=True)[:] = 5
     assert np.all(np.asarray(ours) == 1)
-    lender = Foreign(ours)
-    lender.__dlpack__ = lambda **options: ours.__dlpack__(**options, copy=True)
+    producer = Foreign(ours)
+    producer.__dlpack__ = lambda **options: ours.__dlpack__(**options, copy=True)
     with pytest.raises(tw.ArgumentError, match="read-only"):
-        slope(np.eye(2), out=lender)
+        slope(np.eye(2), out=producer)
 
 
 def test_a_later_major_version_of_dlpack_is_refused():
-    capsule, lender = np.eye(2).__dlpack__(max_version=(1, 0)), Foreign(np.eye(2))
+    capsule, producer = np.eye(2).__dlpack__(max_version=(1, 0)), Foreign(np.eye(2))
     dlpack._opened(capsule)[0].major = 2
-    lender.__dlpack__ = lambda **options: capsule
+    producer.__dlpack__ = lambda **options: capsule
     with pytest.raises(tw.ArgumentTypeError, match="DLPack 2"):
-        slope(lender)
+        slope(producer)
 
 
 def test_the_image_and_not_the_state_gives_the_results_kind():

@@ -15,7 +15,7 @@ import tilewise as tw
 from tilewise.ir.graph import MODES
 from tilewise.runtime.cpu import threads
 from tilewise.runtime.cpu.device import CpuDevice
-from tilewise.runtime.cpu.pool import TEAM
+from tilewise.runtime.cpu.pool import THREAD_POOL
 
 from tests.support.samples import noise
 
@@ -194,15 +194,15 @@ def test_what_cannot_be_chunked_says_why():
 
 
 def test_a_task_keeps_to_its_own_thread(monkeypatch):
-    invited = []
-    monkeypatch.setattr(TEAM, "invite", lambda *launch: invited.append(launch))
+    started = []
+    monkeypatch.setattr(THREAD_POOL, "start", lambda *launch: started.append(launch))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.delenv("TILEWISE_THREADS", raising=False)
     image = noise((2002, 1001))
     tw.gaussian(da.from_array(image, 1001), 2.0).compute()
-    assert not invited
+    assert not started
     tw.gaussian(image, 2.0)
-    assert invited
+    assert started
 
 
 NOTEBOOK_CELL = """

@@ -232,9 +232,9 @@ def test_the_cuda_array_interface_and_dlpack_copies(torch):
         with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
             torch.cuda._sleep(_LONG_WAIT)
         img += 3
-        lent = Interfaced(img.T)
+        foreign = Interfaced(img.T)
     with ThreadPoolExecutor(1) as pool:  # which has no context yet
-        result = pool.submit(doubled, lent).result()
+        result = pool.submit(doubled, foreign).result()
     copied = torch.from_dlpack(result.__dlpack__(copy=True, max_version=(1, 0)))
     shared = cupy.asarray(Interfaced(result))
     shared += 1

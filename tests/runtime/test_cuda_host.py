@@ -217,11 +217,11 @@ def test_the_cuda_array_interface_is_read_and_written_in_its_streams_order(cupy)
 
 
 def test_our_arrays_have_the_cuda_array_interface_only_on_cuda(driver):
-    class Lent:
+    class Producer:
         def __init__(self, array):
             self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
 
-    result = doubled(Lent(tw.asarray(IMAGE, "cuda:1")))
+    result = doubled(Producer(tw.asarray(IMAGE, "cuda:1")))
     assert result.device.name == "cuda:1"
     assert_array_equal(result, IMAGE * 2)
     assert not hasattr(tw.asarray(IMAGE), "__cuda_array_interface__")
@@ -249,9 +249,9 @@ def test_cuda_array_interfaces_that_are_refused(cupy, changes, message):
 def test_dlpack_copies_on_the_gpu_when_asked(driver, strides):
     ours = tw.asarray(IMAGE, "cuda")
     ours = tw.Array(ours.device, ours.memory, ours.shape, ours.element, strides)
-    wanted, lender = np.asarray(ours), Foreign(ours)
-    lender.__dlpack__ = lambda **options: ours.__dlpack__(**options, copy=True)
-    copied = tw.asarray(lender)
+    wanted, producer = np.asarray(ours), Foreign(ours)
+    producer.__dlpack__ = lambda **options: ours.__dlpack__(**options, copy=True)
+    copied = tw.asarray(producer)
     doubled(ours, out=ours)
     assert copied.device is ours.device
     assert_array_equal(copied, wanted)

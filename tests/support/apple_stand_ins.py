@@ -29,11 +29,11 @@ def give_torch_mps(torch, monkeypatch):
             raise TypeError("can't convert mps:0 device type tensor to numpy")
 
     def on_either_device(make):
-        def made(*args, device=None, **options):
+        def wrapped(*args, device=None, **options):
             tensor = make(*args, **options)
             return tensor.as_subclass(MpsTensor) if str(device) == "mps" else tensor
 
-        return made
+        return wrapped
 
     def compile_shader(source):
         library = msl.library(source)
@@ -70,15 +70,15 @@ def give_mlx_metal(mx, monkeypatch):
     def metal_kernel(name, input_names, output_names, source, header=""):
         def call(*, inputs, output_shapes, output_dtypes, grid, threadgroup, stream=None):
             launches.append(inputs)
-            given = [_off_alignment(np.asarray(each)) for each in inputs]
-            made = [
+            arrays = [_off_alignment(np.asarray(each)) for each in inputs]
+            results = [
                 np.full(np.prod(shape) * dtype.size, 0xFF, "u1").view(_name(dtype)).reshape(shape)
                 for shape, dtype in zip(output_shapes, output_dtypes, strict=True)
             ]
-            spaces = ["const constant" if each.size < 8 else "const device" for each in given]
+            spaces = ["const constant" if each.size < 8 else "const device" for each in arrays]
             described = zip(
-                spaces + ["device"] * len(made),
-                given + made,
+                spaces + ["device"] * len(results),
+                arrays + results,
                 input_names + output_names,
                 strict=True,
             )
@@ -89,8 +89,10 @@ def give_mlx_metal(mx, monkeypatch):
             arguments += [f"{t} {n} [[{n}]]" for n, t in msl.built_ins_in(source).items()]
             listed = ",\n".join(arguments)
             library = msl.library(f"{header}\nkernel void {name}(\n{listed}) {{\n{source}\n}}\n")
-            library.dispatch(name, [each.ctypes.data for each in given + made], grid, threadgroup)
-            return [mx.array(each) for each in made]
+            library.dispatch(
+                name, [each.ctypes.data for each in arrays + results], grid, threadgroup
+            )
+            return [mx.array(each) for each in results]
 
         return call
 

@@ -55,12 +55,12 @@ def ptx_of(text, architecture="sm_90", release=13):
 
 def _laid_out(space, ptx):
     """The bytes that each variable declared in `space` takes."""
-    places, end = [], 0
+    offsets, end = [], 0
     for alignment, bits, length in re.findall(_DECLARED.format(space), ptx):
         start = end + -end % int(alignment or int(bits) // 8)
         end = start + int(bits) // 8 * int(length or 1)
-        places.append(slice(start, end))
-    return places
+        offsets.append(slice(start, end))
+    return offsets
 
 
 class _Function:
@@ -68,7 +68,7 @@ class _Function:
         self.kernel, self.gpu, self.program = kernel, gpu, simulator._Program(kernel, H100)
         ptx = cache.fetch(f"ptx {target}\n{text}", lambda: ptx_of(text, *target)).decode()
         self.entry, listed = re.search(r"\.entry (\w+)\((.*?)\)", ptx, re.S).groups()
-        self.places = _laid_out("param", listed)
+        self.offsets = _laid_out("param", listed)
         self.may_start_early = "griddepcontrol.wait" in ptx and "ld.global.nc" not in ptx
         fixed = _laid_out("shared", re.sub(r"\.extern.*", "", ptx))
         self.most_launch_bytes = _SHARED_BYTES - (fixed[-1].stop if fixed else 0)
@@ -76,8 +76,8 @@ class _Function:
 
     def unpack(self, packed, launch_bytes):
         """The parameters' values, and the lengths of the arrays that are sized at launch."""
-        assert len(packed) == self.places[-1].stop
-        raw, values = [packed[each] for each in self.places], []
+        assert len(packed) == self.offsets[-1].stop
+        raw, values = [packed[each] for each in self.offsets], []
         for parameter in self.kernel.parameters:
             space = parameter.space if isinstance(parameter, Buffer) else None
             code = {None: parameter.dtype.code, "device": "Q"}.get(space, f"{len(raw[0])}s")
@@ -85,8 +85,8 @@ class _Function:
         starts = [struct.unpack("i", each)[0] for each in raw]
         assert not any(each % 16 for each in starts)
         sized = (each for each in self.kernel.scratch if not each.length)
-        rooms = zip(sized, itertools.pairwise([*starts, launch_bytes]), strict=True)
-        return values, tuple((stop - start) // each.dtype.size for each, (start, stop) in rooms)
+        spans = zip(sized, itertools.pairwise([*starts, launch_bytes]), strict=True)
+        return values, tuple((stop - start) // each.dtype.size for each, (start, stop) in spans)
 
 
 class _Stream:
@@ -270,8 +270,8 @@ class Driver:
         dispatch = Dispatch(function.kernel.parameters, (), grid, threads[0], lengths)
 
         def run():
-            for place, array in dispatch.arrays.items():
-                self.use(values[place], stream, array.writable)
+            for index, array in dispatch.arrays.items():
+                self.use(values[index], stream, array.writable)
             function.program._launch(dispatch, values)
 
         if stream.graph is None:
@@ -295,8 +295,8 @@ class Driver:
 
     def _cuCtxSynchronize(self):
         self.spoil_unless(not self.captured, _NOT_WHILE_CAPTURING)
-        made = [number for number, each in self.objects.items() if isinstance(each, _Stream)]
-        for stream in (0, *(each for each in made if self.objects[each].gpu == self.gpu)):
+        streams = [number for number, each in self.objects.items() if isinstance(each, _Stream)]
+        for stream in (0, *(each for each in streams if self.objects[each].gpu == self.gpu)):
             self._cuStreamSynchronize(stream)
 
     def _cuEventCreate(self, flags):

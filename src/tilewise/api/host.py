@@ -10,13 +10,13 @@ import numpy as np
 
 from tilewise.call import transfers
 from tilewise.call.layouts import Arrangement, check_layout, implied_layout, spelled_out
-from tilewise.call.progress import Report, reporting
+from tilewise.call.progress import ProgressCallback, reporting
 from tilewise.call.transfers import view_of
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, LimitError
 from tilewise.runtime.array import Array
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop.importing import borrow
+from tilewise.runtime.interop.importing import import_array
 
 MOST_VALUES = 4096
 
@@ -47,7 +47,8 @@ def state(
     >>> [brightest(frame, peak).tolist() for frame in frames]
     [[[1, 5]], [[4, 5]]]
     """
-    view, values = view_of(borrow(like).array), tuple(shape) if np.iterable(shape) else (shape,)
+    view = view_of(import_array(like).array)
+    values = tuple(shape) if np.iterable(shape) else (shape,)
     if not all(isinstance(each, numbers.Integral) and int(each) > 0 for each in values):
         raise ArgumentError(f"the shape of a pixel's state is positive integers, not {shape!r}")
     if math.prod(values) > MOST_VALUES:
@@ -59,17 +60,16 @@ def state(
         if doubt:
             raise doubt
     check_layout(layout)
+    values = tuple(map(int, values))
     pixels = Arrangement.of({"like": view}, spelled_out(layout, [view.shape])).shape_of_result(None)
     if device in (None, "auto"):
         device = "metal" if view.device.language == "mlx" else view.device  # MLX's are immutable
-    return transfers.zeroed_state(
-        find_device(device), (*map(int, values),), pixels, as_dtype(dtype)
-    )
+    return transfers.zeroed_state(find_device(device), values, pixels, as_dtype(dtype))
 
 
 @contextlib.contextmanager
 def progress(
-    report: Report | None = None, part: tuple[float, float] = (0.0, 1.0)
+    report: ProgressCallback | None = None, part: tuple[float, float] = (0.0, 1.0)
 ) -> Iterator[None]:
     """Inside it, a call that loops tells `report` how much it has done, up to 1.
 

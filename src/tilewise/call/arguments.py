@@ -1,7 +1,4 @@
-"""Sorting arguments into images, tables, numbers and constants, and keys that stand for them.
-
-The keywords that every call takes.
-"""
+"""Classifying a call's arguments, making cache keys for them, and parsing its keywords."""
 
 import dataclasses
 import enum
@@ -31,6 +28,10 @@ _PLAIN = frozenset({str, bool, int, type(None), range, bytes})
 _SINGLETONS = (type, np.dtype, types.FunctionType, enum.Enum)
 _CONTAINERS = (tuple, list, dict, frozenset)
 _LONGEST_32_BIT_TABLE = 1 << 31
+_OTHER_SPELLINGS = {
+    "edge": "nearest", "replicate": "nearest", "clamp": "nearest", "symmetric": "reflect",
+    "periodic": "wrap", "circular": "wrap", "zeros": "constant", "reflect_101": "mirror",
+}  # fmt: skip
 
 
 class _Identity:
@@ -47,7 +48,7 @@ class _Identity:
 
 
 def key_of(value: Any) -> Hashable:
-    """Equal for values that compile alike: 1, 1.0 and True do not."""
+    """Returns a key that is equal for values that compile alike: 1, 1.0 and True do not."""
     kind: Any = type(value)
     if kind is float:
         return value.hex(), float
@@ -83,7 +84,7 @@ def _key_of_object(value: Any) -> Hashable:
 
 
 def _key_of_attributes(value: Any) -> Hashable:
-    """A class's own equality may pass over some."""
+    """Returns a key for all of an object's attributes, since its `==` may ignore some."""
     has_some = is_users(type(value).__module__) and getattr(value, "__dict__", None) is not value
     return has_some and key_of(object.__getstate__(value))
 
@@ -102,24 +103,24 @@ def opaque_parts(value: Any) -> Iterator[Any]:
         yield value
 
 
-def out_name(place: int) -> str:
-    """What an output is called among a call's arguments. No parameter can have this name."""
-    return f"out {place}"
+def out_name(index: int) -> str:
+    """The name of an output among a call's arguments. No parameter can have such a name."""
+    return f"out {index}"
 
 
-def known(value: Any) -> Known:
+def as_known(value: Any) -> Known:
     value = on_host(value)
     return Known(key_of(value), value)
 
 
 def holds_zero(table: Any) -> bool:
-    """Of an array on the host."""
+    """Whether a table has a zero among its elements."""
     values = table if type(table) is np.ndarray else np.asarray(on_host(table))
     return bool(np.count_nonzero(values) < values.size)
 
 
 def as_scalar(value: Any) -> Any:
-    """A Python number for a NumPy scalar or a 0-d array; anything else as it is."""
+    """Converts a NumPy scalar or a 0-d array to a Python number, and leaves anything else."""
     if getattr(value, "shape", None) != () or not hasattr(value, "item"):
         return value
     require_plain(value)
@@ -127,7 +128,7 @@ def as_scalar(value: Any) -> Any:
 
 
 def holds_pixels(value: Any, role: Role) -> bool:
-    """Whether it is passed to kernels as an array."""
+    """Whether an argument is passed to kernels as an array."""
     return role != "const" and (is_array(value) or (role == "table" and isinstance(value, tuple)))
 
 
@@ -137,7 +138,7 @@ def is_chunked(value: Any) -> bool:
 
 
 def integer_size(value: int) -> int:
-    """Which of `INTEGER_SIZES` holds it; past them all, their number."""
+    """The index of the first of `INTEGER_SIZES` that holds `value`, or their length."""
     for size, (low, high) in enumerate(INTEGER_SIZES):
         if low <= value <= high:
             return size
@@ -151,7 +152,7 @@ def kind_of_scalar(value: Any, role: Role) -> NumberKind | Known:
         return NumberKind(None)
     if role == "any" and type(value) is int and integer_size(value) < len(INTEGER_SIZES):
         return NumberKind(INTEGER_SIZES[integer_size(value)])
-    return known(value)
+    return as_known(value)
 
 
 def kind_of_table(name: str, view: View) -> TableKind:
@@ -164,7 +165,7 @@ def kind_of_table(name: str, view: View) -> TableKind:
 
 
 def key_of_scalar(value: Any) -> Hashable:
-    """For an unannotated argument: numbers of one kind share their code."""
+    """Returns the key of an unannotated argument: numbers of one kind share their code."""
     if type(value) is int and (size := integer_size(value)) < len(INTEGER_SIZES):
         return size
     return float if type(value) is float else key_of(value)
@@ -175,14 +176,8 @@ def holds_arrays(value: Any) -> bool:
     return any(map(holds_arrays, value)) if isinstance(value, tuple) else is_array(value)
 
 
-_OTHER_SPELLINGS = {
-    "edge": "nearest", "replicate": "nearest", "clamp": "nearest", "symmetric": "reflect",
-    "periodic": "wrap", "circular": "wrap", "zeros": "constant", "reflect_101": "mirror",
-}  # fmt: skip
-
-
 class Keywords(NamedTuple):
-    """None stands for a keyword that was not given."""
+    """The keywords that every call takes. None stands for one that was not given."""
 
     mode: Mode | None
     cval: float | None
@@ -193,8 +188,8 @@ class Keywords(NamedTuple):
     device: Any
 
 
-def parse(given: Mapping[str, Any]) -> Keywords:
-    mode, cval, layout, dtype, out, schedule, device = map(given.get, Keywords._fields)
+def parse_keywords(options: Mapping[str, Any]) -> Keywords:
+    mode, cval, layout, dtype, out, schedule, device = map(options.get, Keywords._fields)
     if mode is not None and (not isinstance(mode, str) or mode not in MODES):
         meant = _OTHER_SPELLINGS.get(str(mode).lower())
         raise ArgumentError(

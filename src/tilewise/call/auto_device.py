@@ -1,6 +1,6 @@
-"""Roughly how much a call computes, from its graph alone. In doubt, it counts too little.
+"""`device="auto"` for data on the host: the quickest device, with a GPU's start-up counted.
 
-`device="auto"` for data on the host: the quickest for the job, with start-up counted.
+The call's work is estimated from its graph alone. In doubt, the estimate is too low.
 """
 
 import math
@@ -32,21 +32,60 @@ from tilewise.schedule.groups import Phase
 from tilewise.schedule.needs import needs_of
 from tilewise.targets.limits import GpuLimits
 
-Part = Image | Operation
+GraphNode = Image | Operation
 
+_GPU_START_SECONDS = 1.0
+_TRANSFER_BYTES_A_SECOND = 7e9
+_VECTOR_OPERATIONS_A_SECOND = 3e9
 _PASS = 8
 """The operations that take as long as a value's trip to memory and back."""
 _SCAN_STEPS = 4
 """How often a scan in vectors combines each value."""
 
 
-def parts_of(
+def quickest_device(spec: Specialization) -> Device:
+    on_a_gpu = _GPU_START_SECONDS + _bytes_moved(spec) / _TRANSFER_BYTES_A_SECOND
+    if _seconds_on_the_cpu(spec) <= on_a_gpu:
+        return CPU
+    needs_float64 = _needs_float64(spec)
+    for device in each_device():
+        is_gpu = isinstance(device.limits, GpuLimits) and not device.is_software
+        if is_gpu and (not needs_float64 or getattr(device.limits, "has_float64", False)):
+            return device
+    return CPU
+
+
+def _seconds_on_the_cpu(spec: Specialization) -> float:
+    graph, shapes = spec.traced.graph, spec.shapes()
+    nodes = _nodes_run(graph.outputs, graph.operations, shapes)
+    operations = sum(times * _operations_in(node, shapes) for node, times in nodes)
+    return operations * 4 / CPU.limits.vector_bytes / _VECTOR_OPERATIONS_A_SECOND / thread_count()
+
+
+def _bytes_moved(spec: Specialization) -> int:
+    """The bytes to copy to a GPU and back. State goes both ways."""
+    states = {each for each, name in spec.traced.sources.items() if name in spec.traced.states}
+    return sum(
+        math.prod(view.shape) * view.dtype.size * (2 if image in states else 1)
+        for image, view in spec.views.items()
+    )
+
+
+def _needs_float64(spec: Specialization) -> bool:
+    graph = spec.traced.graph
+    nodes = [node for node, _ in _nodes_run(graph.outputs, graph.operations, spec.shapes())]
+    arrays = (each for node in nodes if not isinstance(node, Image) for each in node.results)
+    values = (each for node in nodes for each in _expressions_in(node))
+    return any(each.dtype is F64 for some in (spec.views, arrays, values) for each in some)
+
+
+def _nodes_run(
     outputs: Sequence[Image],
     operations: Sequence[Operation],
     shapes: Shapes,
     done: Collection[Image] = (),
-) -> Iterator[tuple[Part, int]]:
-    """The stages and operations that run, each with how often. `done` are computed already."""
+) -> Iterator[tuple[GraphNode, int]]:
+    """Yields the stages and operations that run, each with how often, other than `done`."""
     effects = [each for each in operations if each.has_effects]
     images: dict[Image, None] = {}
     pending = [*outputs, *(image for each in effects for image in each.operands)]
@@ -58,43 +97,43 @@ def parts_of(
     for operation in dict.fromkeys([*effects, *(each.maker for each in images if each.maker)]):
         yield operation, 1
         if isinstance(operation, Iteration):
-            step = parts_of(operation.updates, operation.inner, shapes, {*done, *images})
-            yield from ((part, times * operation.turns(shapes)) for part, times in step)
+            step = _nodes_run(operation.updates, operation.inner, shapes, {*done, *images})
+            yield from ((node, times * operation.turns(shapes)) for node, times in step)
 
 
 def _before(iteration: Iteration) -> tuple[Image, ...]:
     return *iteration.initial, *iteration.fixed
 
 
-def expressions_in(part: Part) -> list[Expr]:
-    if isinstance(part, StateUpdate | TileMap):
-        return walk(routine.expressions(part.body))
-    return walk(part.values) if isinstance(part, Image) else []
+def _expressions_in(node: GraphNode) -> list[Expr]:
+    if isinstance(node, StateUpdate | TileMap):
+        return walk(routine.expressions(node.body))
+    return walk(node.values) if isinstance(node, Image) else []
 
 
-def operations_in(part: Part, shapes: Shapes) -> float:
-    """On 32-bit values. What an operation does to its operands first belongs to those stages."""
-    if isinstance(part, Image):
-        work = work_of(Phase((part,), False))
-        sorted_values = {each.args for each in walk(part.values) if each.op == "rank"}
+def _operations_in(node: GraphNode, shapes: Shapes) -> float:
+    """Estimates the work in 32-bit operations. An operation's prologue counts as stages."""
+    if isinstance(node, Image):
+        work = work_of(Phase((node,), False))
+        sorted_values = {each.args for each in walk(node.values) if each.op == "rank"}
         sorting = sum(len(each) * math.log2(len(each)) / 2 for each in sorted_values)
-        return math.prod(shapes.grid(part)) * (work.operations + sorting) * work.element_size / 4
-    grid = shapes.grid(part.operands[0])
-    values = math.prod(grid) * part.operands[0].planes
-    match part:
+        return math.prod(shapes.grid(node)) * (work.operations + sorting) * work.element_size / 4
+    grid = shapes.grid(node.operands[0])
+    values = math.prod(grid) * node.operands[0].planes
+    match node:
         case Product():
-            assert part.left.columns is not None
-            (result,) = part.results
-            products = math.prod(shapes(result)) * grid[part.left.columns]
+            assert node.left.columns is not None
+            (result,) = node.results
+            products = math.prod(shapes(result)) * grid[node.left.columns]
             return products * max(result.dtype.size / 4, 1) + values * _PASS
         case Reduction() | Scan() | Integral():
-            steps = 1 if isinstance(part, Reduction) else _SCAN_STEPS
-            return values * (_PASS + steps * len(walk(part.monoid.combined)))
+            steps = 1 if isinstance(node, Reduction) else _SCAN_STEPS
+            return values * (_PASS + steps * len(walk(node.monoid.combined)))
         case StateUpdate():
-            return math.prod(grid) * (_PASS + _in_routine(part.body, set()))
+            return math.prod(grid) * (_PASS + _in_routine(node.body, set()))
         case TileMap():
-            tiles = (ceiling(n, side) for n, side in zip(grid[:CHANNEL], part.tile, strict=True))
-            return math.prod((*tiles, *grid[CHANNEL:])) * _in_routine(part.body, set())
+            tiles = (ceiling(n, side) for n, side in zip(grid[:CHANNEL], node.tile, strict=True))
+            return math.prod((*tiles, *grid[CHANNEL:])) * _in_routine(node.body, set())
     return values * _PASS
 
 
@@ -118,44 +157,3 @@ def _trips(loop: routine.Repeat | routine.Parallel) -> float:
     if not loop.counter or any(each.op != "const" for each in (loop.leave, *loop.counter[1:])):
         return 1
     return len(range(*(each.attr for each in loop.counter[1:])))
-
-
-_GPU_START_SECONDS = 1.0
-_TRANSFER_BYTES_A_SECOND = 7e9
-_VECTOR_OPERATIONS_A_SECOND = 3e9
-
-
-def seconds_on_the_cpu(made: Specialization) -> float:
-    graph, shapes = made.traced.graph, made.shapes()
-    parts = parts_of(graph.outputs, graph.operations, shapes)
-    operations = sum(times * operations_in(part, shapes) for part, times in parts)
-    return operations * 4 / CPU.limits.vector_bytes / _VECTOR_OPERATIONS_A_SECOND / thread_count()
-
-
-def _bytes_moved(made: Specialization) -> int:
-    """State goes there and comes back."""
-    states = {each for each, name in made.traced.sources.items() if name in made.traced.states}
-    return sum(
-        math.prod(view.shape) * view.dtype.size * (2 if image in states else 1)
-        for image, view in made.views.items()
-    )
-
-
-def _needs_float64(made: Specialization) -> bool:
-    graph = made.traced.graph
-    parts = [part for part, _ in parts_of(graph.outputs, graph.operations, made.shapes())]
-    arrays = (each for part in parts if not isinstance(part, Image) for each in part.results)
-    values = (each for part in parts for each in expressions_in(part))
-    return any(each.dtype is F64 for some in (made.views, arrays, values) for each in some)
-
-
-def quickest_device(made: Specialization) -> Device:
-    on_a_gpu = _GPU_START_SECONDS + _bytes_moved(made) / _TRANSFER_BYTES_A_SECOND
-    if seconds_on_the_cpu(made) <= on_a_gpu:
-        return CPU
-    needs_float64 = _needs_float64(made)
-    for device in each_device():
-        is_gpu = isinstance(device.limits, GpuLimits) and not device.is_software
-        if is_gpu and (not needs_float64 or getattr(device.limits, "has_float64", False)):
-            return device
-    return CPU

@@ -29,7 +29,7 @@ CachedTrace = TypeVar("CachedTrace")
 class CallCache(Generic[CachedCall]):
     def __init__(self) -> None:
         self._entries: dict[Hashable, Any] = {}
-        """By the arguments' key: the call, or the places of those whose values matter too."""
+        """By the arguments' key: the call, or the indices of those whose values matter too."""
 
     def find(self, key: Hashable, passed: Sequence[Any]) -> CachedCall | None:
         call = self._entries.get(key)
@@ -42,8 +42,10 @@ class CallCache(Generic[CachedCall]):
     def add(
         self, key: Hashable, passed: Sequence[Any], pinned: list[int], call: CachedCall
     ) -> None:
-        """`pinned` has the places of the arguments whose values it was made for, and `~place` for
-        a table of which only the zeros matter."""
+        """Stores a call that was compiled for the values of the arguments at indices `pinned`.
+
+        `~index` stands for a table of which only the presence of zeros matters.
+        """
         if pinned:
             remember(self._entries, key, pinned, _MOST_CALLS)
             key = _with_values(key, passed, pinned)
@@ -53,8 +55,8 @@ class CallCache(Generic[CachedCall]):
         self._entries.clear()
 
 
-def _with_values(key: Hashable, passed: Sequence[Any], places: list[int]) -> Hashable:
-    return key, *[key_of(passed[at]) if at >= 0 else holds_zero(passed[~at]) for at in places]
+def _with_values(key: Hashable, passed: Sequence[Any], indices: list[int]) -> Hashable:
+    return key, *[key_of(passed[at]) if at >= 0 else holds_zero(passed[~at]) for at in indices]
 
 
 class TraceCache(Generic[CachedTrace]):

@@ -1,4 +1,4 @@
-"""A call with all decided but the addresses and numbers: allocate, pack, launch."""
+"""The warm call of a stencil or fused function: allocate, pack the arguments, and launch."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from tilewise.call.launching import (
     clashes_of,
     overflow_float32,
 )
-from tilewise.call.progress import Watcher, watchers_of
+from tilewise.call.progress import LoopReporter, loop_reporters
 from tilewise.call.specialize import Specialization
 from tilewise.call.transfers import view_of
 from tilewise.dtypes import F32, U8
@@ -30,7 +30,7 @@ from tilewise.runtime.interop.frameworks import FRAMEWORKS, NUMPY, Allocator
 from tilewise.schedule.schedules import Request
 
 _Bound = tuple[Callable[[int, Any], None], Callable[[list[Any]], Sequence[Any]]]
-"""A launch, and what picks its values from the call's."""
+"""A launch, and the function that picks its arguments from the call's values."""
 
 
 class OutputOverlaps(Exception):
@@ -38,11 +38,11 @@ class OutputOverlaps(Exception):
 
 
 class NeedsMutableArrays(Exception):
-    """The device makes each array once, and the plan needs more. Nothing has been run."""
+    """The device's arrays are immutable, and the plan writes one twice. Nothing has been run."""
 
 
 class Call:
-    """Valid for any arguments whose keys equal those it was made with.
+    """A plan bound to a device, for any arguments with the same key as those it was built for.
 
     `values` holds, for each argument, its address or number. The call appends those of its
     results, temporaries and constants, and each launch picks its own from the list.
@@ -50,48 +50,44 @@ class Call:
 
     def __init__(
         self,
-        made: Specialization,
+        spec: Specialization,
         device: Device,
         request: Request,
-        given: Sequence[Any],
-        places: Mapping[str, int],
+        passed: Sequence[Any],
+        indices: Mapping[str, int],
         defaults: Mapping[str, Any],
     ) -> None:
-        """`places` says where in `given` each argument is, and each output."""
-        traced, graph = made.traced, made.traced.graph
-        self.guard = made.guard if made.guard.is_needed else None
+        """`indices` says where in `passed` each argument is, and each `out=` array."""
+        traced, graph = spec.traced, spec.traced.graph
+        self.guard = spec.guard if spec.guard.is_needed else None
         self.device, self.several = device, traced.several
-        self.layouts = made.layouts
-        inputs = {each: places[name] for each, name in traced.sources.items() if name in places}
-        self._outs = [places.get(out_name(place)) for place in range(len(graph.outputs))]
-        outs = {
-            o: place
-            for o, place in zip(graph.outputs, self._outs, strict=True)
-            if place is not None
-        }
-        self._states = [places[name] for name in traced.states]
+        self.layouts = spec.layouts
+        inputs = {each: indices[name] for each, name in traced.sources.items() if name in indices}
+        self._outs = [indices.get(out_name(index)) for index in range(len(graph.outputs))]
+        outs = {o: at for o, at in zip(graph.outputs, self._outs, strict=True) if at is not None}
+        self._states = [indices[name] for name in traced.states]
         arrays = {each: p for each, p in (inputs | outs).items() if not isinstance(each, Uniform)}
-        images = (place for each, place in arrays.items() if isinstance(each, Image))
+        images = (index for each, index in arrays.items() if isinstance(each, Image))
         first = min(images, key=self._states.__contains__)
-        lead, framework = given[first], FRAMEWORKS[type(given[first])]
-        views = {place: view_of(given[place]) for place in (first, *arrays.values())}
-        here = {place: view for place, view in views.items() if view.device is device}
-        libraries = {FRAMEWORKS[type(given[place])]: given[place] for place in here}
+        lead, framework = passed[first], FRAMEWORKS[type(passed[first])]
+        views = {index: view_of(passed[index]) for index in (first, *arrays.values())}
+        here = {index: view for index, view in views.items() if view.device is device}
+        libraries = {FRAMEWORKS[type(passed[index])]: passed[index] for index in here}
         self._streams = Streams(device, libraries)
         self._stream, self._is_mixed = self._streams.current, bool(self._streams.others)
         owner = self._streams.framework
 
         def allocator_of_bytes(size: int) -> Allocator:
-            """From the library whose stream it is, which knows when they can be used again."""
+            """Allocates through the stream's library, which knows when memory can be reused."""
             return owner.allocator(libraries[owner], (size,), U8)
 
-        written = [place for place in (*self._outs, *self._states) if place is not None]
-        holders = {place: FRAMEWORKS[type(given[place])] for place in written}
+        written = [index for index in (*self._outs, *self._states) if index is not None]
+        holders = {index: FRAMEWORKS[type(passed[index])] for index in written}
         self._written = [(p, each.written) for p, each in holders.items() if each is not NUMPY]
         self._clashes = clashes_of(here, written)
 
         slots: dict[Any, int] = {**inputs, **outs}
-        count = len(given)
+        count = len(passed)
         self._allocators: list[Allocator] = []
         self._constants: list[Any] = []
         self._kept: list[object] = []
@@ -100,18 +96,18 @@ class Call:
             p for each, p in inputs.items() if isinstance(each, Uniform) and each.dtype is F32
         ]
         self._finite = [(each.name, inputs[each]) for each in traced.finite if each in inputs]
-        plan = made.plan(device.limits, request)
+        plan = spec.plan(device.limits, request)
         if device.language == "mlx" and plan.writes_again:
             raise NeedsMutableArrays
-        wanted = {o: (made.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
+        wanted = {o: (spec.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
         has_addresses = device.language in ("llvm", "cuda")
         for temporary, size in () if has_addresses else plan.temporaries.items():
             wanted[temporary] = (max(size, 1) * temporary.dtype.size,), U8
         for image, (shape, dtype) in wanted.items():
             slots[image] = count + len(self._allocators)
             self._allocators.append(framework.allocator(lead, shape, dtype))
-        made_at = itertools.count(count)
-        results = [next(made_at) if place is None else place for place in self._outs]
+        allocated_at = itertools.count(count)
+        results = [next(allocated_at) if index is None else index for index in self._outs]
         self._pick_results = _picker(results) if self.several else operator.itemgetter(*results)
         self._makes_one = not (self.several or written or self._is_mixed)
         known: dict[object, Any] = {
@@ -119,7 +115,7 @@ class Call:
         }
         used = dict.fromkeys(source for step in plan.kernels for source in step.sources)
         for table in (each for each in used if isinstance(each, Table)):
-            self._add_table(table, given, slots.get(table), known, allocator_of_bytes)
+            self._add_table(table, passed, slots.get(table), known, allocator_of_bytes)
 
         def slot_for(value: Any) -> int:
             self._constants.append(value)
@@ -135,14 +131,14 @@ class Call:
         elif starts:
             self._block = allocator_of_bytes(size)
 
-        watchers = watchers_of(plan.steps, device)
+        reporters = loop_reporters(plan.steps, device)
 
         def bound(step: Step | Repeat) -> _Bound:
             if isinstance(step, Repeat):
                 slots[step.counter] = slot_for(0)
                 swaps = [(slots[a], slots[b]) for a, b in step.swaps]
-                body, watch = [*map(bound, step.steps)], watchers.get(step)
-                return _repeated(step.count, slots[step.counter], body, swaps, watch)
+                body, reporter = [*map(bound, step.steps)], reporters.get(step)
+                return _repeated(step.count, slots[step.counter], body, swaps, reporter)
             return step.bind(device), _picker([slots[source] for source in step.sources])
 
         self._launches = [*map(bound, plan.steps)]
@@ -150,16 +146,16 @@ class Call:
     def _add_table(
         self,
         table: Table,
-        given: Sequence[Any],
-        place: int | None,
+        passed: Sequence[Any],
+        index: int | None,
         known: dict[object, Any],
         allocator_of_bytes: Callable[[int], Allocator],
     ) -> None:
         device, dtype = self.device, table.dtype.numpy
-        room: Allocator | None = None
+        allocate_table: Allocator | None = None
 
         def convert(contents: Any, stream: int | None = None) -> tuple[Any, Any]:
-            """Without a stream, it is for every call to come."""
+            """Returns a table's owner and value. Without a stream, they serve every call."""
             array = contiguous(contents, dtype)
             if table.by_value:
                 return None, array.tobytes()
@@ -167,34 +163,34 @@ class Call:
                 return array, array.ctypes.data
             if stream is None or device.is_capturing(stream):
                 address, owner = device.constant(array)
-            elif stream and room:
-                owner, address = room()
+            elif stream and allocate_table:
+                owner, address = allocate_table()
                 device.write(address, array, stream)
             else:
                 address, owner = device.copy_of(array)
             return owner, address
 
-        if place is None:
+        if index is None:
             owner, known[table] = convert(table.data)
             self._kept.append(owner)
             return
-        view = view_of(given[place])
+        view = view_of(passed[index])
         if view.device is CPU:
-            self._converters.append((place, convert))
+            self._converters.append((index, convert))
             if device.language == "cuda" and not table.by_value:
-                room = allocator_of_bytes(math.prod(view.shape) * dtype.itemsize)
+                allocate_table = allocator_of_bytes(math.prod(view.shape) * dtype.itemsize)
         for extent, size in zip(table.shape, view.shape, strict=True):
             if extent.op == "uniform":
                 known[extent.attr] = size
 
-    def __call__(self, given: Sequence[Any], values: list[Any]) -> Any:
+    def __call__(self, passed: Sequence[Any], values: list[Any]) -> Any:
         if (clashes := self._clashes) and (
             any_overlap(clashes, values)
-            or (self.device is CPU and any_overlap_in_files(clashes, given, values, self._states))
+            or (self.device is CPU and any_overlap_in_files(clashes, passed, values, self._states))
         ):
             raise OutputOverlaps
-        for name, place in self._finite:
-            require_finite(name, values[place])
+        for name, index in self._finite:
+            require_finite(name, values[index])
         stream = self._stream()
         arrays = []
         for allocate in self._allocators:
@@ -207,8 +203,8 @@ class Call:
             arrays.append(block)
             for slot, start in self._starts:
                 values[slot] = address + start
-        for place, convert in self._converters:
-            owner, values[place] = convert(given[place], stream)
+        for index, convert in self._converters:
+            owner, values[index] = convert(passed[index], stream)
             arrays.append(owner)
         if self._floats:
             overflow_float32(values, self._floats)
@@ -216,21 +212,21 @@ class Call:
             for launch, pick in self._launches:
                 launch(stream, pick(values))
             return arrays[0]
-        for place, note_written in self._written:  # first, as the launches may be interrupted
-            note_written(given[place])
+        for index, note_written in self._written:  # first, as the launches may be interrupted
+            note_written(passed[index])
         others = self._is_mixed and self._streams.enter(stream)
         for launch, pick in self._launches:
             launch(stream, pick(values))
         if others:
             self._streams.leave(stream, others)
-        return self._pick_results((*given, *arrays))
+        return self._pick_results((*passed, *arrays))
 
 
-def _picker(places: list[int]) -> Callable[[Sequence[Any]], Any]:
-    """It gives the items at those places as a sequence, or None if there are no places."""
-    if len(places) == 1:
-        return operator.itemgetter(slice(places[0], places[0] + 1))
-    return operator.itemgetter(*places) if places else lambda items: None
+def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Any]:
+    """Returns a function that gives the items at `indices` as a sequence, or None for none."""
+    if len(indices) == 1:
+        return operator.itemgetter(slice(indices[0], indices[0] + 1))
+    return operator.itemgetter(*indices) if indices else lambda items: None
 
 
 def _repeated(
@@ -238,10 +234,10 @@ def _repeated(
     counter: int,
     body: list[_Bound],
     swaps: list[tuple[int, int]],
-    watch: Watcher | None,
+    reporter: LoopReporter | None,
 ) -> _Bound:
     def run(stream: int, values: list[Any]) -> None:
-        for values[counter] in watch(stream) if watch else range(count):
+        for values[counter] in reporter(stream) if reporter else range(count):
             for launch, pick in body:
                 launch(stream, pick(values))
             for a, b in swaps:

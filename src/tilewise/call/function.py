@@ -1,7 +1,4 @@
-"""`@tw.stencil` and `@tw.fuse`, and what happens when their functions are called.
-
-A short way to a warm call, for lists and for arrays that kernels cannot read as they are.
-"""
+"""Calling a stencil or fused function: the cache lookup, and the slow path behind it."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -9,8 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.call import arguments, transfers
-from tilewise.call.arguments import Keywords, is_chunked, parse
+from tilewise.call import transfers
+from tilewise.call.arguments import (
+    Keywords,
+    holds_arrays,
+    is_chunked,
+    key_of,
+    key_of_scalar,
+    out_name,
+    parse_keywords,
+)
 from tilewise.call.auto_device import quickest_device
 from tilewise.call.caches import CallCache
 from tilewise.call.calls import Call, NeedsMutableArrays, OutputOverlaps
@@ -27,7 +32,7 @@ from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, is_array, require_plain
-from tilewise.runtime.interop.importing import Borrowed, borrow
+from tilewise.runtime.interop.importing import ImportedArray, import_array
 from tilewise.runtime.memo import Compiling
 from tilewise.targets.limits import Limits
 
@@ -45,7 +50,7 @@ class Function(Picklable):
                 f"{unknown[0]} cannot be given to the decorator; it takes mode, cval, layout, "
                 "dtype, schedule, device and halo"
             )
-        parse(defaults)
+        parse_keywords(defaults)
         self.definition, self.defaults = Definition(function, is_stencil), dict(defaults)
         self._keywords: tuple[str, ...] = (
             KEYWORDS if "halo" in self.definition.roles else (*KEYWORDS, "halo")
@@ -60,10 +65,10 @@ class Function(Picklable):
         return f"<tilewise {kind} {self.definition.name}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> "Function":
-        """It never binds. With this, `help` takes it for a function, and shows its parameters."""
+        """Never binds. Being a descriptor makes `help` show a function's parameters."""
         return self
 
-    def made_from(self) -> tuple[Any, ...]:
+    def init_arguments(self) -> tuple[Any, ...]:
         return self.__wrapped__, self.definition.is_stencil, self.defaults
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
@@ -86,11 +91,11 @@ class Function(Picklable):
         return self._call_slowly(args, options, key, values)
 
     def forget_calls(self) -> None:
-        """Has the next calls choose their schedules again."""
+        """Empties the call cache, so that the next calls choose their schedules again."""
         self._calls.clear()
 
     def _names(self, args: Sequence[Any], options: Iterable[str]) -> list[str]:
-        named = (arguments.out_name(0) if name == "out" else name for name in options)
+        named = (out_name(0) if name == "out" else name for name in options)
         return [*self.definition.names_of_positional(len(args)), *named]
 
     def _is_constant(self, name: str) -> bool:
@@ -99,24 +104,24 @@ class Function(Picklable):
     def bind(
         self, args: Sequence[Any], options: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Keywords]:
-        own = {name: value for name, value in options.items() if name not in self._keywords}
+        named = {name: value for name, value in options.items() if name not in self._keywords}
         stated = {n: value for n, value in options.items() if n in KEYWORDS and value is not None}
-        return self.definition.bind(tuple(args), own), parse({**self.defaults, **stated})
+        return self.definition.bind(tuple(args), named), parse_keywords({**self.defaults, **stated})
 
     def specialize(self, operands: Operands, limits: Limits | None = None) -> Specialization:
-        given = {name: operands.named[name] for name in operands.given}
-        return self.specialize_for(given, operands.views, operands.keywords, limits)
+        arguments = {name: operands.named[name] for name in operands.arguments}
+        return self.specialize_for(arguments, operands.views, operands.keywords, limits)
 
     def specialize_for(
         self,
-        given: Mapping[str, Any],
+        arguments: Mapping[str, Any],
         views: Mapping[str, View],
         keywords: Keywords,
         limits: Limits | None = None,
         unroll_budget: int | None = None,
     ) -> Specialization:
         with Compiling.lock:
-            return self._specializer.specialize(given, views, keywords, limits, unroll_budget)
+            return self._specializer.specialize(arguments, views, keywords, limits, unroll_budget)
 
     def choose_device(self, operands: Operands) -> Device:
         wanted = operands.keywords.device
@@ -126,14 +131,14 @@ class Function(Picklable):
 
     def _call_imported(
         self,
-        imported: Mapping[int, Borrowed],
-        lead: Borrowed | None,
+        imported: Mapping[int, ImportedArray],
+        lead: ImportedArray | None,
         args: Sequence[Any],
         options: Mapping[str, Any],
     ) -> Any:
         """Reaches a warm call with lists, and with arrays that kernels cannot read as they are."""
         arrays = [imported[at].array if at in imported else each for at, each in enumerate(args)]
-        hand_back = transfers.returner(lead, imported.values())
+        hand_back = transfers.result_converter(lead, imported.values())
         results = self(*arrays, **options)
         transfers.release(imported.values())
         if results is None:
@@ -143,32 +148,30 @@ class Function(Picklable):
     def _call_slowly(
         self, args: Sequence[Any], options: Mapping[str, Any], key: Hashable, values: list[Any]
     ) -> Any:
-        given, keywords = self.bind(args, options)
-        if ACTIVE.get() and any(map(_is_traced, given.values())):
+        arguments, keywords = self.bind(args, options)
+        if ACTIVE.get() and any(map(_is_traced, arguments.values())):
             if keywords.out is not None:
                 raise ArgumentError("out= has no meaning inside a fused function; return the value")
-            return self.definition.apply(given, *keywords[:4])
-        halo = ({} if "halo" in given else options).get("halo", self.defaults.get("halo"))
-        if any(
-            arguments.is_chunked(v) and self.definition.role(n) == "any" for n, v in given.items()
-        ):
+            return self.definition.apply(arguments, *keywords[:4])
+        halo = ({} if "halo" in arguments else options).get("halo", self.defaults.get("halo"))
+        if any(is_chunked(v) and self.definition.role(n) == "any" for n, v in arguments.items()):
             from tilewise.call.chunked.dask import call_lazily
 
-            return call_lazily(self, given, keywords, halo)
-        operands = Operands(self.definition, given, keywords)
+            return call_lazily(self, arguments, keywords, halo)
+        operands = Operands(self.definition, arguments, keywords)
         device = self.choose_device(operands)
         passed = dict(zip(self._names(args, options), (*args, *options.values()), strict=True))
         try:
             return self._call_whole(operands, device, passed, key, values)
         except NeedsMutableArrays:  # the same GPU, through wgpu
-            operands = Operands(self.definition, given, keywords)
+            operands = Operands(self.definition, arguments, keywords)
             return self._call_whole(operands, find_device("metal"), passed, None, values)
         except OutOfMemoryError:
             if not self._can_stream(operands, device):
                 raise
         from tilewise.call.chunked.strips import call_in_strips
 
-        operands = Operands(self.definition, given, keywords)  # drops what did fit on the device
+        operands = Operands(self.definition, arguments, keywords)  # frees the copies that did fit
         return call_in_strips(self.specialize(operands, device.limits), operands, device, halo)
 
     def _can_stream(self, operands: Operands, device: Device) -> bool:
@@ -204,7 +207,7 @@ class Function(Picklable):
     def _run_converted(self, operands: Operands, device: Device) -> tuple[Call, Any]:
         named = operands.named
         passed = [*named.values()]
-        keywords = arguments.key_of(operands.keywords._replace(out=None, device=device))
+        keywords = key_of(operands.keywords._replace(out=None, device=device))
         by_value = [self._is_constant(n) or isinstance(v, tuple) for n, v in named.items()]
         key, values = _probe((keywords, *named), passed, by_value)
         call = self._call_for(key, named, operands, device)
@@ -217,20 +220,21 @@ class Function(Picklable):
         if call := self._calls.find(key, in_order):
             return call
         named = operands.named  # without an `out=None`
-        places = {name: place for place, name in enumerate(passed) if name in named}
-        defaults = {name: value for name, value in operands.given.items() if name not in places}
+        indices = {name: index for index, name in enumerate(passed) if name in named}
+        defaults = {n: value for n, value in operands.arguments.items() if n not in indices}
         with Compiling.lock:
-            made = self.specialize(operands, device.limits)
-            call = Call(made, device, operands.keywords.schedule, in_order, places, defaults)
-            pinned = [at for name, at in places.items() if name in made.pinned]
-            pinned += [~at for name, at in places.items() if zeros_of(name) in made.pinned]
+            spec = self.specialize(operands, device.limits)
+            request, names = operands.keywords.schedule, spec.pinned
+            call = Call(spec, device, request, in_order, indices, defaults)
+            pinned = [at for name, at in indices.items() if name in names]
+            pinned += [~at for name, at in indices.items() if zeros_of(name) in names]
             self._calls.add(key, in_order, pinned, call)
         return call
 
 
 def _import_inputs(
     definition: Definition, args: Sequence[Any], options: Mapping[str, Any]
-) -> tuple[dict[int, Borrowed], Borrowed | None] | None:
+) -> tuple[dict[int, ImportedArray], ImportedArray | None] | None:
     """Imports the positional inputs that need it. Returns them by index, and the first image.
 
     It returns None if there are none, or if the call needs `Operands`, as for `out=`.
@@ -239,11 +243,11 @@ def _import_inputs(
         return None
     roles = map(definition.role, definition.names_of_positional(len(args)))
     imported, images = {}, []
-    for place, (role, each) in enumerate(zip(roles, args, strict=True)):
+    for index, (role, each) in enumerate(zip(roles, args, strict=True)):
         if role in ("any", "table") and getattr(each, "shape", None) != () and is_array(each):
-            images += [place] * (role == "any")
+            images += [index] * (role == "any")
             if type(each) not in FRAMEWORKS:
-                imported[place] = borrow(each)
+                imported[index] = import_array(each)
     if "state" in definition.roles.values():  # which would carry a gradient to later calls
         require_plain([each.traceable for each in imported.values()])
     return (imported, imported.get(images[0]) if images else None) if imported else None
@@ -256,7 +260,7 @@ def _is_traced(value: Any) -> bool:
 def _probe(
     spelling: Hashable, passed: Sequence[Any], by_value: list[bool]
 ) -> tuple[Hashable, list[Any]]:
-    """The arguments' key, or None if one needs converting; and their addresses and numbers."""
+    """Returns the key, or None if an argument needs converting; and addresses and numbers."""
     key: list[Any] = [spelling]
     values: list[Any] = []
     for value, constant in zip(passed, by_value):  # noqa: B905
@@ -269,16 +273,16 @@ def _probe(
         elif kind is str or (constant and kind is int):
             key.append((kind, value))
         elif kind is int:
-            key.append(arguments.key_of_scalar(value))
+            key.append(key_of_scalar(value))
         elif _is_traced(value):
             return None, values
         elif constant:
-            key.append(arguments.key_of(value))
+            key.append(key_of(value))
         else:
             value = value.item() if isinstance(value, np.generic) else value
-            if arguments.holds_arrays(value):
+            if holds_arrays(value):
                 return None, values
-            key.append(arguments.key_of_scalar(value))
+            key.append(key_of_scalar(value))
         values.append(value)
     return tuple(key), values
 

@@ -1,7 +1,4 @@
-"""From `kernel[groups, threads]` and arguments to a GPU kernel and its dispatch.
-
-A kernel launch with all decided but the addresses and numbers.
-"""
+"""From `kernel[groups, threads]` and its arguments to a GPU kernel, and to its warm launch."""
 
 import functools
 import math
@@ -10,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewise.call import arguments
+from tilewise.call.arguments import key_of, kind_of_scalar
 from tilewise.call.caches import TraceCache
 from tilewise.call.guards import Guard
 from tilewise.call.launching import Streams, clashes_of, overflow_float32
@@ -37,6 +34,8 @@ from tilewise.targets.verify import check_limits, verify
 
 Counts = int | tuple[int, ...]
 _AXIS_BOUNDS = (1 << 20, 1 << 30, 1 << 40)
+_programs: dict[int, dict[Device, Program]] = {}
+"""The loaded programs, by the identity of their kernel, for as long as that lives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +43,14 @@ class KernelPlan:
     kernel: Kernel
     dispatch: Dispatch
     values: dict[Parameter, Any]
-    """Of each leading parameter, in order: an array or a number."""
+    """The array or number for each leading parameter, in order."""
     arguments: dict[Parameter, str]
-    """The argument that each comes from, but for tables that the function captured."""
+    """The argument that each parameter comes from. Captured tables have none."""
     scratch_shapes: dict[Buffer, tuple[Expr, ...]]
-    """Of the threadgroup buffers that are sized at launch."""
+    """The shapes of the threadgroup buffers that are sized at launch."""
     written: frozenset[str]
     depends_on: frozenset[str]
-    """The number arguments whose values, and not only kinds, it was made for."""
+    """The number arguments whose values, and not only kinds, the plan depends on."""
     pinned: dict[str, Any]
     """The numbers, extents and counts of threadgroups that are compiled in."""
     guard: Guard
@@ -77,7 +76,7 @@ class KernelPlanner:
         annotated: bool = False,
     ) -> KernelPlan:
         named, views = operands.named, operands.views
-        quantities = {**operands.given, **_sizes(views, groups)}
+        quantities = {**operands.arguments, **_sizes(views, groups)}
         kinds = {name: self._kind(name, operands, views) for name in named}
         launch = LaunchKind(
             threads,
@@ -89,7 +88,7 @@ class KernelPlanner:
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], _TracedKernel]]:
             values = {name: quantities[name] for name in sorted(pinned | _empty_axes(views))}
             trace = functools.partial(tracing.trace, self.definition, kinds, launch, values)
-            return arguments.key_of(values), lambda: _TracedKernel(trace())
+            return key_of(values), lambda: _TracedKernel(trace())
 
         traced, guard, pinned = self._traces.fetch(kinds, launch, pin)
         routine = traced.routine
@@ -114,10 +113,7 @@ class KernelPlanner:
         return KernelPlan(
             kernel,
             Dispatch(kernel.parameters, fixed, (x, y, z), kernel.threads[0], lengths, sizes),
-            {
-                each: captured[each] if each in captured else named[sources[each]]
-                for each in leading
-            },
+            {p: captured[p] if p in captured else named[sources[p]] for p in leading},
             {each: sources[each] for each in leading if each in sources},
             {buffer: array.shape for buffer, array in sized.items()},
             frozenset(each.name for each in written(routine.body) if each.space == "device"),
@@ -128,7 +124,7 @@ class KernelPlanner:
 
     def _kind(self, name: str, operands: KernelOperands, views: Mapping[str, View]) -> Kind:
         if name not in views:
-            return arguments.kind_of_scalar(operands.given[name], self.definition.role(name))
+            return kind_of_scalar(operands.arguments[name], self.definition.role(name))
         if name in operands.same_as:
             return SameAs(operands.same_as[name])
         view = views[name]
@@ -152,7 +148,7 @@ def _sizes(views: Mapping[str, View], groups: Counts) -> dict[str, int]:
 
 
 def _empty_axes(views: Mapping[str, View]) -> frozenset[str]:
-    """Run-time extents are taken to be positive, so these are compiled in."""
+    """Names the extents of 0, which are compiled in: run-time ones are taken to be positive."""
     return frozenset(
         tracing.extent_name(name, axis)
         for name, view in views.items()
@@ -179,10 +175,6 @@ def _length(array: Array, known: Mapping[Expr, Expr]) -> int:
     return max(math.prod(shape), 1)
 
 
-_programs: dict[int, dict[Device, Program]] = {}
-"""By the identity of a kernel, for as long as that lives."""
-
-
 def _program(kernel: Kernel, device: Device) -> Program:
     def generate(limits: Limits = device.limits) -> Source:
         return source_of(kernel, device.language, limits)._replace(trusted=False)
@@ -197,32 +189,32 @@ def _program(kernel: Kernel, device: Device) -> Program:
 
 
 class KernelCall:
-    """Valid for any arguments whose keys equal those it was made with."""
+    """A `KernelPlan` bound to a device, for any arguments with the same key."""
 
     def __init__(self, plan: KernelPlan, device: Device, operands: KernelOperands) -> None:
-        places = {name: place for place, name in enumerate(operands.given)}
+        indices = {name: index for index, name in enumerate(operands.arguments)}
         self.guard, self.written, self.device = plan.guard, plan.written, device
         empty = 0 in plan.dispatch.groups
         self._launch = None if empty else _program(plan.kernel, device).bind(plan.dispatch)
         self._kept: list[Memory] = []
         self._tables: list[Any] = []
         self._picked = [
-            places[plan.arguments[each]] if each in plan.arguments else self._table(each, value)
+            indices[plan.arguments[each]] if each in plan.arguments else self._table(each, value)
             for each, value in plan.values.items()
         ]
         self._floats = [
-            places[name]
+            indices[name]
             for each, name in plan.arguments.items()
             if not isinstance(each, Buffer) and each.dtype is F32
         ]
         frameworks = {name: FRAMEWORKS[type(array)] for name, array in operands.arrays.items()}
         self._streams = Streams(device, frameworks.values())
-        self._note_written = [(places[name], frameworks[name].written) for name in plan.written]
-        views = {places[n]: view for n, view in operands.views.items() if n not in operands.same_as}
-        self.clashes = clashes_of(views, views.keys() & {places[name] for name in plan.written})
+        self._note_written = [(indices[name], frameworks[name].written) for name in plan.written]
+        views = {indices[n]: v for n, v in operands.views.items() if n not in operands.same_as}
+        self.clashes = clashes_of(views, views.keys() & {indices[name] for name in plan.written})
 
     def _table(self, buffer: Any, contents: Any) -> int:
-        """Where its value will be, counted back from the end of a call's values."""
+        """Adds a captured table. Returns its index from the end of a call's values."""
         if buffer.space == "constant":
             self._tables.insert(0, contents.tobytes())
         else:
@@ -230,15 +222,15 @@ class KernelCall:
             self._tables.insert(0, self._kept[-1].address)
         return -len(self._tables)
 
-    def __call__(self, given: Sequence[Any], values: list[Any]) -> None:
+    def __call__(self, passed: Sequence[Any], values: list[Any]) -> None:
         if self._launch is None:
             return
         overflow_float32(values, self._floats)
         values += self._tables
         stream = self._streams.current()
         others = self._streams.others and self._streams.enter(stream)
-        self._launch(stream, [values[place] for place in self._picked])
+        self._launch(stream, [values[index] for index in self._picked])
         if others:
             self._streams.leave(stream, others)
-        for place, note_written in self._note_written:
-            note_written(given[place])
+        for index, note_written in self._note_written:
+            note_written(passed[index])

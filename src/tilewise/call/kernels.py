@@ -1,4 +1,4 @@
-"""`@tw.kernel`, and what happens at `kernel[groups, threads](*args)`."""
+"""Launching an explicit kernel, as `kernel[groups, threads](*args)`."""
 
 import functools
 import operator
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewise.call import arguments
+from tilewise.call.arguments import holds_arrays, key_of, key_of_scalar
 from tilewise.call.caches import CallCache
 from tilewise.call.function import copy
 from tilewise.call.launching import any_overlap
@@ -42,7 +42,7 @@ class KernelFunction(Picklable):
     def __repr__(self) -> str:
         return f"<tilewise kernel {self.definition.name}>"
 
-    def made_from(self) -> tuple[Any, ...]:
+    def init_arguments(self) -> tuple[Any, ...]:
         return self.definition.function, self.checked
 
     @functools.cached_property
@@ -64,17 +64,17 @@ class KernelFunction(Picklable):
         return Launcher(self, _counts("groups", geometry[0], 0), _counts("threads", geometry[1], 1))
 
 
-def _counts(name: str, given: Any, least: int) -> "Counts":
-    several = isinstance(given, tuple | list)
+def _counts(name: str, value: Any, least: int) -> "Counts":
+    several = isinstance(value, tuple | list)
     try:
-        counts = tuple(map(operator.index, given if several else (given,)))
+        counts = tuple(map(operator.index, value if several else (value,)))
     except TypeError:
         raise ArgumentTypeError(
-            f"{name} must be an integer or a tuple of integers, not {given!r}; "
+            f"{name} must be an integer or a tuple of integers, not {value!r}; "
             "to round a quotient up, write -(-size // threads)"
         ) from None
     if not 1 <= len(counts) <= 3 or min(counts) < least:
-        raise ArgumentError(f"{name} must be one to three integers from {least} up, not {given!r}")
+        raise ArgumentError(f"{name} must be one to three integers from {least} up, not {value!r}")
     return counts if several else counts[0]
 
 
@@ -92,7 +92,7 @@ class Launcher:
         return Launcher, (self.function, self.groups, self.threads)
 
     def plan(self, limits: GpuLimits, /, *args: Any, **named: Any) -> "KernelPlan":
-        """What a device with these limits would run. It needs no such device."""
+        """Plans the launch for a device with these limits, which need not be present."""
         operands = KernelOperands(self.definition, self.definition.bind(args, named))
         with Compiling.lock:
             return self.function.planner.plan(operands, self.groups, self.threads, limits)
@@ -109,39 +109,42 @@ class Launcher:
     def _probe(
         self, device: Any, passed: Sequence[Any], constants: Sequence[bool]
     ) -> tuple[Hashable, list[Any]]:
-        """The launch's key, or None if an argument needs converting; and addresses and numbers."""
-        key: list[Any] = [self.groups, self.threads, arguments.key_of(device)]
+        """Returns the key, or None if an argument needs converting; and addresses and numbers.
+
+        Unlike a function's key, it records which arrays are passed more than once.
+        """
+        key: list[Any] = [self.groups, self.threads, key_of(device)]
         values: list[Any] = []
         addresses = []
         for value, constant in zip(passed, constants, strict=True):
             value = value.item() if isinstance(value, np.generic) else value
             if constant:
-                key.append(arguments.key_of(value))
+                key.append(key_of(value))
             elif type(value) in FRAMEWORKS:
                 described, value = FRAMEWORKS[type(value)].probe(value)
                 addresses.append(value)
                 key.append((described, addresses.index(value)))
             elif type(value) in (float, int):
-                key.append(arguments.key_of_scalar(value))
-            elif arguments.holds_arrays(value) and not isinstance(value, tuple):
+                key.append(key_of_scalar(value))
+            elif holds_arrays(value) and not isinstance(value, tuple):
                 return None, values
             else:
-                key.append(arguments.key_of_scalar(value))
+                key.append(key_of_scalar(value))
             values.append(value)
         return tuple(key), values
 
-    def _launch_slowly(self, given: dict[str, Any], wanted: Any) -> None:
+    def _launch_slowly(self, arguments: dict[str, Any], wanted: Any) -> None:
         from tilewise.call.kernel_plans import KernelCall
 
         if ACTIVE.get():
             raise LanguageError(
                 f"{self.definition.name} cannot be launched from a function being compiled"
             )
-        operands = KernelOperands(self.definition, given)
+        operands = KernelOperands(self.definition, arguments)
         device = operands.choose_device(wanted)
         operands.move_to(device)
         passed = list(operands.named.values())
-        constants = [self.definition.role(name) == "const" for name in given]
+        constants = [self.definition.role(name) == "const" for name in arguments]
         key, values = self._probe(wanted, passed, constants)
         call = self.function.calls.find(key, passed)
         if call is None:
@@ -153,7 +156,7 @@ class Launcher:
                 )
                 operands.check_written(plan.written)
                 call = KernelCall(plan, device, operands)
-                pinned = [at for at, name in enumerate(given) if name in plan.depends_on]
+                pinned = [at for at, name in enumerate(arguments) if name in plan.depends_on]
                 self.function.calls.add(key, passed, pinned, call)
         else:
             operands.check_written(call.written)

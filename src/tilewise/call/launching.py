@@ -1,4 +1,4 @@
-"""What a function's call and a kernel's launch both see to: streams, overlaps and numbers."""
+"""What calls of functions and launches of kernels share: streams, overlaps and float32s."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -24,7 +24,7 @@ class Streams:
         self.others = [each.stream_getter(device) for each in others if device.language == "cuda"]
 
     def enter(self, stream: Stream) -> set[Stream]:
-        """Has `stream` wait for the others. Gives those that must wait for it afterwards."""
+        """Makes `stream` wait for the others. Returns those that must wait for it afterwards."""
         others = {current() for current in self.others} - {stream}
         return {other for other in others if self.device.order(other, stream)}
 
@@ -34,7 +34,7 @@ class Streams:
 
 
 def refuse_copies_in_capture(device: Device, arrays: Collection[Any]) -> None:
-    """A graph would go on using a copy on the device long after the call had dropped it."""
+    """Raises if a CUDA graph would capture a copy on the device, which the call then frees."""
     if device.language != "cuda":
         return
     frameworks = [(FRAMEWORKS[type(each)], each) for each in arrays]
@@ -48,12 +48,12 @@ def refuse_copies_in_capture(device: Device, arrays: Collection[Any]) -> None:
 
 
 Clash = tuple[int, int, int, int]
-"""The places of two arrays, which overlap if their addresses differ by between two numbers."""
+"""The indices of two arrays, and the differences of address between which they overlap."""
 
 
 def clashes_of(views: Mapping[int, View], written: Collection[int]) -> list[Clash]:
-    """`views` are by the arrays' places among a call's arguments."""
-    spans = {place: view.byte_range for place, view in views.items() if 0 not in view.shape}
+    """Pairs each written array with every other. `views` are by index among the arguments."""
+    spans = {index: view.byte_range for index, view in views.items() if 0 not in view.shape}
     return [
         (one, other, low - spans[one][1], high - spans[one][0])
         for one in written
@@ -74,7 +74,10 @@ def any_overlap(clashes: Iterable[Clash], addresses: Sequence[Any]) -> bool:
 def any_overlap_in_files(
     clashes: Iterable[Clash], arrays: Sequence[Any], addresses: Sequence[int], states: list[int]
 ) -> bool:
-    """For host arrays. A doubt about `states` is no overlap, since that would refuse the call."""
+    """Whether host arrays overlap through two mappings of one file.
+
+    A doubt about one of `states` counts as no overlap, since an overlap would refuse the call.
+    """
     for one, other, least, most in clashes:
         apart = distance(
             arrays[one], addresses[one], arrays[other], addresses[other], one not in states
@@ -84,8 +87,8 @@ def any_overlap_in_files(
     return False
 
 
-def overflow_float32(values: list[Any], places: Iterable[int]) -> None:
-    """Makes infinite those that `struct` would refuse."""
-    for place in places:
-        if not -_FLOAT32_MAX <= values[place] <= _FLOAT32_MAX:
-            values[place] *= math.inf
+def overflow_float32(values: list[Any], indices: Iterable[int]) -> None:
+    """Replaces the values past float32's range, which `struct` would refuse, by infinities."""
+    for index in indices:
+        if not -_FLOAT32_MAX <= values[index] <= _FLOAT32_MAX:
+            values[index] *= math.inf

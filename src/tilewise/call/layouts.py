@@ -38,7 +38,7 @@ def check_layout(layout: object) -> None:
 
 
 def implied_layout(shapes: Iterable[tuple[int, ...]]) -> tuple[str, ArgumentError | None]:
-    """The layout by rank, and what to raise unless something else confirms it."""
+    """Returns the layout that the rank implies, and an error to raise unless it is confirmed."""
     shape = max(shapes, key=len)
     layout = _BY_RANK.get(len(shape)) or "N" * (len(shape) - 3) + "HWC"
     if len(shape) <= 2 or (len(shape) <= 4 and shape[-1] <= _MOST_IMPLIED_CHANNELS):
@@ -51,7 +51,7 @@ def implied_layout(shapes: Iterable[tuple[int, ...]]) -> tuple[str, ArgumentErro
 
 
 def spelled_out(layout: str, shapes: Iterable[tuple[int, ...]]) -> str:
-    """With its `...` replaced by as many batch axes as the arrays need."""
+    """Replaces a layout's `...` by as many batch axes as the arrays need."""
     if not layout.startswith("..."):
         return layout
     letters, rank = layout.removeprefix("..."), max(map(len, shapes))
@@ -60,7 +60,7 @@ def spelled_out(layout: str, shapes: Iterable[tuple[int, ...]]) -> str:
 
 
 def _axes_for(rank: int, layout: str) -> tuple[int, ...] | None:
-    """An image may lack the channels, or the channels and the batch."""
+    """The axes of an image of this rank. It may lack the channels, or those and the batch."""
     flat = axes_of(layout, False)
     choices = axes_of(layout, "C" in layout), flat, tuple(a for a in flat if a < BATCH)
     return next((axes for axes in choices if len(axes) == rank), None)
@@ -72,12 +72,12 @@ class Arrangement:
 
     layout: str
     shape: Shape
-    """Of the call. Its channels are those of the image that has most."""
+    """The call's shape, with the channels of the image that has most."""
     axes: dict[str, tuple[int, ...]]
     """The numbers of each image's axes."""
     shapes: dict[str, Shape]
     mismatch: ArgumentError | None
-    """What to raise unless the function takes images of different sizes."""
+    """The error to raise unless the function takes images of different sizes."""
 
     @classmethod
     def of(cls, views: Mapping[str, View], layout: str) -> "Arrangement":
@@ -86,20 +86,20 @@ class Arrangement:
         first = max(views, key=lambda name: len(views[name].shape))
         mismatches, axes, shapes = [], {}, {}
         for name in dict.fromkeys((first, *views)):
-            given = views[name].shape
-            fitting = _axes_for(len(given), layout)
-            misfit = f"{name} has shape {given}, which does not fit the layout {layout}"
-            axes[name] = everything[-len(given) :] if fitting is None else fitting
-            if len(given) > len(everything) or (
+            extents = views[name].shape
+            fitting = _axes_for(len(extents), layout)
+            misfit = f"{name} has shape {extents}, which does not fit the layout {layout}"
+            axes[name] = everything[-len(extents) :] if fitting is None else fitting
+            if len(extents) > len(everything) or (
                 name == first and len(ones) > BATCH > max(axes[name])
             ):
                 raise ArgumentError(misfit)
-            shapes[name] = changed(ones, dict(zip(axes[name], given, strict=True)))
+            shapes[name] = changed(ones, dict(zip(axes[name], extents, strict=True)))
             mismatches += [misfit] * (fitting is None)
         shape = shapes[first]
-        for name, own in shapes.items():
-            batches = list(zip(own[BATCH:], shape[BATCH:], strict=True))
-            if own[:CHANNEL] != shape[:CHANNEL] or any(1 != a != b != 1 for a, b in batches):
+        for name, sizes in shapes.items():
+            batches = list(zip(sizes[BATCH:], shape[BATCH:], strict=True))
+            if sizes[:CHANNEL] != shape[:CHANNEL] or any(1 != a != b != 1 for a, b in batches):
                 mismatches.append(
                     f"images in one call share their size, but with layout {layout}, {first} has "
                     f"shape {views[first].shape} and {name} has {views[name].shape}; if one of "
@@ -112,7 +112,7 @@ class Arrangement:
         return cls(layout, shape, axes, {name: shapes[name] for name in views}, mismatch)
 
     def state_shape(self, name: str, view: View) -> tuple[int, ...]:
-        """Of each pixel's values."""
+        """The shape of the values that a state holds for each pixel."""
         pixels = self.shape_of_result(None)
         if view.shape[-len(pixels) :] != pixels or 0 in view.shape[: -len(pixels)]:
             raise ArgumentError(
@@ -122,17 +122,18 @@ class Arrangement:
         return view.shape[: -len(pixels)]
 
     def in_planes(self, name: str, view: View) -> View:
-        """A state with each pixel's values on one axis. There may be gaps between its planes."""
-        own, pixels = self.state_shape(name, view), self.shape_of_result(None)
-        steps = (stride for extent, stride in zip(own, view.strides, strict=False) if extent > 1)
+        """Views a state with each pixel's values on one axis. Its planes may have gaps."""
+        values, pixels = self.state_shape(name, view), self.shape_of_result(None)
+        steps = (stride for extent, stride in zip(values, view.strides, strict=False) if extent > 1)
         *_, pitch = math.prod(pixels), *steps
-        wanted = *(each * pitch for each in c_strides(own)), *c_strides(pixels)
+        wanted = *(each * pitch for each in c_strides(values)), *c_strides(pixels)
         if 0 not in pixels and (pitch < math.prod(pixels) or not has_strides(view, wanted)):
             raise ArgumentError(f"the state {name} must be contiguous; make one with tw.state")
-        return view._replace(shape=(math.prod(own), *pixels), strides=(pitch, *c_strides(pixels)))
+        shape, strides = (math.prod(values), *pixels), (pitch, *c_strides(pixels))
+        return view._replace(shape=shape, strides=strides)
 
     def with_state(self, name: str, view: View) -> "Arrangement":
-        """`view` has a pixel's values on its first axis, and they count as its channels."""
+        """Adds a state. `view` has a pixel's values on its first axis, which count as channels."""
         axes = CHANNEL, *axes_of(self.layout, False)
         shapes = {**self.shapes, name: changed(self.shape, {CHANNEL: view.shape[0]})}
         return dataclasses.replace(self, axes={**self.axes, name: axes}, shapes=shapes)

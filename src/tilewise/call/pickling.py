@@ -11,15 +11,15 @@ from typing import Any, SupportsIndex
 from tilewise.language.python.capture import captured_variables
 from tilewise.language.python.user_code import is_users
 
-Source = tuple[FunctionType, str, list[str]]
+FunctionSource = tuple[FunctionType, str, list[str]]
 """A function, the name of its file or notebook cell, and the lines of that."""
 
 _DOTTED_NAMES = 4
-"""The first protocol that has them."""
+"""The first pickle protocol that has dotted names."""
 
 
 class Picklable:
-    """What is defined in `__main__` goes by name with `pickle`, and by value with `cloudpickle`.
+    """A decorated function. In `__main__`, `pickle` sends it by name and `cloudpickle` by value.
 
     `__reduce__` is not told which of them asks, so it answers with two plain functions, named as
     its own attributes, on which each does as it always does.
@@ -27,7 +27,7 @@ class Picklable:
 
     __qualname__: str
 
-    def made_from(self) -> tuple[Any, ...]:
+    def init_arguments(self) -> tuple[Any, ...]:
         """The arguments of `__init__`. The first is the user's function."""
         raise NotImplementedError
 
@@ -39,16 +39,16 @@ class Picklable:
         return _blank, (type(self), self._mark), self._contents
 
     def __setstate__(self, state: Any) -> None:
-        """Apart from its creation, since a function may refer to itself."""
+        """Initialises the object after its creation, since a function may refer to itself."""
         if vars(self):  # it came by name
             return
-        made_from, sources = state() if callable(state) else state
+        init_arguments, sources = state() if callable(state) else state
         for function, name, lines in sources:
             if function.__code__.co_filename != name:  # cloudpickle blanks it
                 function.__code__ = function.__code__.replace(co_filename=name)
             if lines and not os.path.exists(name):
                 linecache.cache[name] = sum(map(len, lines)), None, lines, name
-        type(self).__init__(self, *made_from)
+        type(self).__init__(self, *init_arguments)
 
     @functools.cached_property
     def _mark(self) -> Callable[[], None]:
@@ -65,20 +65,20 @@ class Picklable:
 
 
 def _blank(kind: type[Picklable], mark: Any = None) -> Picklable:
-    """Or else the one that `mark` belongs to, if that came by name."""
+    """Returns an uninitialised object, or the owner of `mark` if that was pickled by name."""
     found = mark and _find("__main__", mark.__qualname__.removesuffix("._mark"))
     return found if isinstance(found, kind) and found._mark is mark else kind.__new__(kind)
 
 
 class _Contents:
-    """Arrives as a tuple. The source goes too, since a function's value is only bytecode."""
+    """Unpickles as a tuple of the arguments and the sources, which bytecode alone lacks."""
 
     def __init__(self, owner: Picklable) -> None:
         self.owner = owner
 
     def __iter__(self) -> Iterator[Any]:
-        made_from = self.owner.made_from()
-        return iter((made_from, _sources_of(made_from[0])))
+        init_arguments = self.owner.init_arguments()
+        return iter((init_arguments, _sources_of(init_arguments[0])))
 
     def __reduce__(self) -> Any:
         return tuple, ([*self],)
@@ -96,8 +96,8 @@ def _is_importable(thing: Any) -> bool:
     return module != "__main__" and _find(module, getattr(thing, "__qualname__", "?")) is thing
 
 
-def _sources_of(root: Any) -> list[Source]:
-    """Of `root` and the helpers that it can reach, unless they bring their own."""
+def _sources_of(root: Any) -> list[FunctionSource]:
+    """The sources of `root` and the helpers that it reaches, unless they pickle their own."""
     found, seen, pending = [], {}, [root]
     while pending:
         thing = pending.pop()

@@ -1,4 +1,4 @@
-"""`tw.progress`: hearing how far a call's loops of launches have come."""
+"""Reporting how far a call's loops of launches have come, for `tw.progress`."""
 
 import contextlib
 import functools
@@ -9,16 +9,16 @@ from tilewise.ir.int_math import ceiling
 from tilewise.plan.steps import Repeat, Step, launches
 from tilewise.runtime.device import Device, Stream
 
-Report = Callable[[float], object]
-Watcher = Callable[[Stream], Iterable[int]]
-"""Gives a loop's turns, and reports between them."""
+ProgressCallback = Callable[[float], object]
+LoopReporter = Callable[[Stream], Iterable[int]]
+"""Yields a loop's iteration numbers, and reports progress between them."""
 
 _MOST_REPORTS = 100
-_REPORT: ContextVar[Report | None] = ContextVar("progress", default=None)
+_REPORT: ContextVar[ProgressCallback | None] = ContextVar("progress", default=None)
 
 
 @contextlib.contextmanager
-def reporting(report: Report | None, part: tuple[float, float]) -> Iterator[None]:
+def reporting(report: ProgressCallback | None, part: tuple[float, float]) -> Iterator[None]:
     """Maps the progress of the calls inside to `part`, for `report` or the enclosing block's."""
     outer, (start, stop), told = report or _REPORT.get(), part, [0.0]
 
@@ -34,7 +34,7 @@ def reporting(report: Report | None, part: tuple[float, float]) -> Iterator[None
 
 
 @contextlib.contextmanager
-def _reporting_to(report: Report | None) -> Iterator[None]:
+def _reporting_to(report: ProgressCallback | None) -> Iterator[None]:
     token = _REPORT.set(report)
     try:
         yield
@@ -42,21 +42,21 @@ def _reporting_to(report: Report | None) -> Iterator[None]:
         _REPORT.reset(token)
 
 
-def watchers_of(steps: Sequence[Step | Repeat], device: Device) -> dict[Repeat, Watcher]:
-    """For the outermost loops, whose shares go by their launches."""
+def loop_reporters(steps: Sequence[Step | Repeat], device: Device) -> dict[Repeat, LoopReporter]:
+    """Gives each outermost loop a reporter, with a share in proportion to its launches."""
     sizes = {s: sum(n for _, n in launches([s])) for s in steps if isinstance(s, Repeat)}
     total, before = sum(sizes.values()), 0
-    watchers: dict[Repeat, Watcher] = {}
+    reporters: dict[Repeat, LoopReporter] = {}
     for loop, size in sizes.items():
-        watchers[loop] = functools.partial(_turns, device, loop.count, before, size, total)
+        reporters[loop] = functools.partial(_iterations, device, loop.count, before, size, total)
         before += size
-    return watchers
+    return reporters
 
 
-def _turns(
+def _iterations(
     device: Device, count: int, before: int, size: int, total: int, stream: Stream
 ) -> Iterable[int]:
-    def with_reports(report: Report) -> Iterator[int]:
+    def with_reports(report: ProgressCallback) -> Iterator[int]:
         stride = ceiling(count * total, size * _MOST_REPORTS)
         for start in range(0, count, stride):
             stop = min(start + stride, count)

@@ -1,4 +1,4 @@
-"""Finding or making the trace that fits a call's arguments."""
+"""Specializing a function: settling the layout, and finding or making the trace that fits."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -8,8 +8,15 @@ from typing import Any
 import numpy as np
 
 from tilewise import compiler
-from tilewise.call import arguments
-from tilewise.call.arguments import Keywords
+from tilewise.call.arguments import (
+    Keywords,
+    as_known,
+    holds_zero,
+    key_of,
+    kind_of_scalar,
+    kind_of_table,
+    out_name,
+)
 from tilewise.call.caches import TraceCache
 from tilewise.call.guards import Guard
 from tilewise.call.layouts import Arrangement, implied_layout, spelled_out
@@ -21,7 +28,7 @@ from tilewise.ir.shapes import Shapes, axes_of
 from tilewise.language.context import UNROLL_BUDGET, NeedsLayout
 from tilewise.language.definition import Definition
 from tilewise.language.dependencies import SHAPE, zeros_of
-from tilewise.language.tracing import ImageKind, Kind, Settings, StateKind, Traced, trace
+from tilewise.language.tracing import ImageKind, Kind, Known, Settings, StateKind, Traced, trace
 from tilewise.ops.matmul.trace import NeedsMatrices
 from tilewise.plan.placements import Placement
 from tilewise.plan.steps import Plan
@@ -37,13 +44,15 @@ _AXIS_BOUNDS = (1 << 20, 1 << 40)
 
 @dataclass(frozen=True, eq=False)
 class Specialization:
+    """A trace, with the arrays of one call: all that planning needs but the device."""
+
     traced: Traced
     guard: Guard
     pinned: frozenset[str]
-    """The numbers and tables whose values it was compiled for."""
+    """The names of the numbers and tables whose values are compiled in."""
     arrangement: Arrangement
     views: dict[Image, View]
-    """Of the graph's inputs and outputs."""
+    """The views of the graph's inputs and outputs."""
 
     @classmethod
     def of(
@@ -64,25 +73,27 @@ class Specialization:
             if (name := traced.sources[image]) in traced.states:
                 placed[image] = arrangement.in_planes(name, view)
                 arrangement = arrangement.with_state(name, placed[image])
-        made = cls(traced, guard, pinned, arrangement, placed)
-        shapes = made.shapes()
-        for place, output in enumerate(traced.graph.outputs):
-            shape, out = shapes.in_order(output), views.get(arguments.out_name(place))
+        spec = cls(traced, guard, pinned, arrangement, placed)
+        shapes = spec.shapes()
+        for index, output in enumerate(traced.graph.outputs):
+            shape, out = shapes.in_order(output), views.get(out_name(index))
             if out is not None and out.shape != shape:
                 raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
             placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
-            for name, own in arrangement.shapes.items():
-                if own[CHANNEL] == 0 and 0 not in shape and not traced.graph.alike:
+            for name, image_shape in arrangement.shapes.items():
+                if image_shape[CHANNEL] == 0 and 0 not in shape and not traced.graph.alike:
                     raise ArgumentError(f"{name} has no channels: its shape is {views[name].shape}")
-        return made
+        return spec
 
     def plan(self, limits: Limits, request: Request = None) -> Plan:
         return compiler.plan(self.traced.graph, self.placements, self.shapes(), limits, request)
 
     def shapes(self) -> Shapes:
         arrangement, sources = self.arrangement, self.traced.sources
-        given = {i: arrangement.shapes[name] for i, name in sources.items() if isinstance(i, Image)}
-        return Shapes(given, arrangement.shape, arrangement.layout, self.traced.graph.alike)
+        inputs = {
+            i: arrangement.shapes[name] for i, name in sources.items() if isinstance(i, Image)
+        }
+        return Shapes(inputs, arrangement.shape, arrangement.layout, self.traced.graph.alike)
 
     def axes_of(self, array: Image) -> tuple[int, ...]:
         if array in self.traced.sources:
@@ -91,8 +102,8 @@ class Specialization:
 
     @property
     def placements(self) -> dict[Image, Placement]:
-        place = self.arrangement.placement
-        return {array: place(view, self.axes_of(array)) for array, view in self.views.items()}
+        placement = self.arrangement.placement
+        return {array: placement(view, self.axes_of(array)) for array, view in self.views.items()}
 
     @property
     def layouts(self) -> list[str]:
@@ -112,21 +123,21 @@ class Specializer:
 
     def specialize(
         self,
-        given: Mapping[str, Any],
+        arguments: Mapping[str, Any],
         views: Mapping[str, View],
         keywords: Keywords,
         limits: Limits | None = None,
         unroll_budget: int | None = None,
     ) -> Specialization:
-        """`views` describes those of the `given` arguments that are arrays, and any outputs.
+        """`views` describes those of the `arguments` arguments that are arrays, and any outputs.
 
-        Only an export has an `unroll_budget`, and it must serve whatever its tables hold.
+        Only an export has an `unroll_budget`, and an export must serve whatever its tables hold.
         """
         definition = self.definition
-        images = {n: views[n] for n in given if n in views and definition.role(n) == "any"}
-        outs = {name: view for name, view in views.items() if name not in given}
-        states = {n: views[n] for n in given if definition.role(n) == "state"}
-        tables = (name for name in given if name in views and definition.role(name) == "table")
+        images = {n: views[n] for n in arguments if n in views and definition.role(n) == "any"}
+        outs = {name: view for name, view in views.items() if name not in arguments}
+        states = {n: views[n] for n in arguments if definition.role(n) == "state"}
+        tables = (name for name in arguments if name in views and definition.role(name) == "table")
         on_the_host = [name for name in tables if views[name].device is CPU]
         sized = images or dict(list(outs.items())[:1]) or pixels_of(states, keywords.layout)
         layout, doubt = implied_layout(view.shape for view in sized.values())
@@ -145,7 +156,7 @@ class Specializer:
                 arrangement = Arrangement.of(sized, layout)
                 if arrangement.mismatch and definition.is_stencil:
                     raise arrangement.mismatch
-                arrays = (name for name in given if name in images or name in states)
+                arrays = (name for name in arguments if name in images or name in states)
                 shapes = (
                     arrangement.shape,
                     *(arrangement.shapes.get(n, arrangement.shape) for n in arrays),
@@ -166,8 +177,8 @@ class Specializer:
                     zeros=tuple((name, None) for name in on_the_host if unroll_budget is None),
                     has_float64=getattr(limits, "has_float64", True),
                 )
-                kinds = self._kinds(given, views, arrangement, doubt is not None)
-                traced, guard, pinned = self._trace(given, kinds, settings, shapes)
+                kinds = self._kinds(arguments, views, arrangement, doubt is not None)
+                traced, guard, pinned = self._trace(arguments, kinds, settings, shapes)
             except NeedsLayout as signal:
                 as_matrices = isinstance(signal, NeedsMatrices) and not doubt
                 layout, confirmed = signal.layout, not as_matrices
@@ -190,22 +201,22 @@ class Specializer:
 
     def _kinds(
         self,
-        given: Mapping[str, Any],
+        arguments: Mapping[str, Any],
         views: Mapping[str, View],
         arrangement: Arrangement,
         doubtful: bool,
     ) -> dict[str, Kind]:
         kinds: dict[str, Kind] = {}
-        for name, value in given.items():
+        for name, value in arguments.items():
             role = self.definition.role(name)
             if name not in views:
-                kinds[name] = arguments.kind_of_scalar(value, role)
+                kinds[name] = kind_of_scalar(value, role)
             elif role == "state":
                 kinds[name] = StateKind(
                     views[name].dtype, arrangement.state_shape(name, views[name])
                 )
             elif role == "table":
-                kinds[name] = arguments.kind_of_table(name, views[name])
+                kinds[name] = kind_of_table(name, views[name])
             else:
                 channels = arrangement.channels(name)
                 # A doubtful layout is traced only to see if a stage names one; its "channels" may
@@ -216,32 +227,29 @@ class Specializer:
 
     def _trace(
         self,
-        given: Mapping[str, Any],
+        arguments: Mapping[str, Any],
         kinds: dict[str, Kind],
         settings: Settings,
         shapes: tuple[Shape, ...],
     ) -> tuple[Traced, Guard, frozenset[str]]:
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], Traced]]:
-            values = {
-                name: arguments.known(_as_it_is_now(given[name]))
-                for name in sorted(pinned & given.keys())
-            }
+            values = {n: _snapshot(arguments[n]) for n in sorted(pinned & arguments.keys())}
             zeros = tuple(
-                (name, arguments.holds_zero(given[name]) if zeros_of(name) in pinned else None)
+                (name, holds_zero(arguments[name]) if zeros_of(name) in pinned else None)
                 for name, _ in settings.zeros
             )
             exact = settings._replace(shapes=shapes if SHAPE in pinned else None, zeros=zeros)
             key = (*values.values(), exact.shapes, zeros)
             return key, lambda: trace(self.definition, {**kinds, **values}, exact, shapes)
 
-        settings_key = settings, arguments.key_of(settings.border.cval)
+        settings_key = settings, key_of(settings.border.cval)
         return self._traces.fetch(
             kinds, settings_key, pin, lambda traced: traced.suits(settings.layout, shapes)
         )
 
 
 def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]:
-    """For a call with no image but its states."""
+    """Views one plane of each state, to size a call that has no other image."""
     rank = len((layout or "HW").lstrip(".").replace("C", ""))
     return {
         name: view._replace(shape=view.shape[-rank:], strides=view.strides[-rank:])
@@ -261,5 +269,5 @@ def _reads_neighbours(graph: Graph) -> bool:
     return any(each.op == "read_at" or each.attr.border for each in reads)
 
 
-def _as_it_is_now(value: Any) -> Any:
-    return value if isinstance(value, int | float) else np.array(on_host(value))
+def _snapshot(value: Any) -> Known:
+    return as_known(value if isinstance(value, int | float) else np.array(on_host(value)))

@@ -34,14 +34,12 @@ from tilewise.schedule.halos import stages_behind
 
 __all__ = ["Ferry", "Halo", "as_a_task", "halo_of", "overlap"]
 
-__all__ = ["Ferry", "Halo", "as_a_task", "halo_of", "overlap"]
-
 _END = object()
 _AT_ONCE = 3
 
 
 class Halo(NamedTuple):
-    """What a block needs around it, along each spatial axis."""
+    """The pixels that a block needs around it, along each spatial axis."""
 
     widths: tuple[int, ...]
     multiple: int
@@ -50,18 +48,21 @@ class Halo(NamedTuple):
 
 
 def halo_of(function: Function, args: Sequence[Any], options: Mapping[str, Any]) -> Halo | None:
-    """None if a pixel's result depends on where it is, or on pixels at any distance."""
+    """Returns the halo with which a call can run on blocks, each as an image of its own.
+
+    It returns None if a pixel's result depends on where it is, or on pixels at any distance.
+    """
     from tilewise.call.chunked.reach import is_local, reach_of
 
-    given, keywords = function.bind(args, options)
-    made = function.specialize(Operands(function.definition, given, keywords))
-    graph = made.traced.graph
-    if SHAPE in made.pinned or not is_local(graph):
+    arguments, keywords = function.bind(args, options)
+    spec = function.specialize(Operands(function.definition, arguments, keywords))
+    graph = spec.traced.graph
+    if SHAPE in spec.pinned or not is_local(graph):
         return None
     values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
     if any(each.op in ("position", "extent", "read_at") for each in walk(values)):
         return None
-    rank = sum(letter in "DHW" for letter in made.arrangement.layout)
+    rank = sum(letter in "DHW" for letter in spec.arrangement.layout)
     reaches = [reach_of(graph, axis, {}) for axis in AXES[-rank:]]
     return Halo(
         tuple(each.distance for each in reaches),
@@ -71,29 +72,32 @@ def halo_of(function: Function, args: Sequence[Any], options: Mapping[str, Any])
 
 
 class Ferry:
-    """Locking memory is slow, so buffers are reused. Any thread may call either method."""
+    """Copies arrays to a device and back through pinned host memory, from any thread.
+
+    Pinning is slow, so buffers are reused.
+    """
 
     def __init__(self, device: Any) -> None:
         self.device = find_device(device)
         self._idle: dict[int, queue.SimpleQueue[HostArray]] = defaultdict(queue.SimpleQueue)
 
     def send(self, source: HostArray) -> Any:
-        """`source` as an array on the device."""
+        """Copies `source` to the device."""
         if self.device is CPU:
             return source
-        staged = self._borrow(source.shape, source.dtype)
+        staged = self._take_buffer(source.shape, source.dtype)
         np.copyto(staged, source)
         return Array.from_host(self.device, staged)
 
     def fetch(self, result: Any) -> HostArray:
-        """`result` on the host. Its buffer is reused once the last view of it is gone."""
+        """Copies `result` to the host. Its buffer is reused once the last view of it is gone."""
         if not isinstance(result, Array) or not transfers.is_contiguous(transfers.view_of(result)):
             return transfers.to_host(result)
-        staged = self._borrow(result.shape, result.dtype)
+        staged = self._take_buffer(result.shape, result.dtype)
         result.device.read(result.memory.address, staged)
         return staged
 
-    def _borrow(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    def _take_buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         size = int(np.prod(shape)) * dtype.itemsize
         idle = self._idle[size]
         try:

@@ -17,12 +17,12 @@ from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.runtime.device import Device, HostArray, Memory
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.interop import transforms
-from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, lends_memory, require_plain
-from tilewise.runtime.interop.importing import Borrowed, borrow
+from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, exposes_memory, require_plain
+from tilewise.runtime.interop.importing import ImportedArray, import_array
 from tilewise.targets.limits import CACHE_LINE
 
 Copy = Callable[..., Any]
-"""The identity as a fused function, which copies within a device."""
+"""The type of the identity as a fused function, which copies within a device."""
 _ALIASING, _CACHE_WAYS = 512, 4
 """Planes a multiple of this many bytes apart, as video's are, compete for a few sets of a cache."""
 
@@ -69,12 +69,12 @@ def _outline(view: View, address: int) -> HostArray:
     return dlpack.view(dlpack.Contents(address, view.shape, view.strides, view.dtype, False), None)
 
 
-def check_writable(given: Any, borrowed: Borrowed, subject: str) -> None:
-    """`subject` starts the complaint."""
-    view = view_of(borrowed.array)
-    if borrowed.assign:
+def check_writable(original: Any, imported: ImportedArray, subject: str) -> None:
+    """Raises unless results can be written to an array. `subject` starts the message."""
+    view = view_of(imported.array)
+    if imported.assign:
         return
-    if not (given.flags.writeable if isinstance(given, np.ndarray) else view.writable):
+    if not (original.flags.writeable if isinstance(original, np.ndarray) else view.writable):
         raise ArgumentError(f"{subject} is read-only")
     span = 1
     for stride, extent in sorted(
@@ -86,7 +86,7 @@ def check_writable(given: Any, borrowed: Borrowed, subject: str) -> None:
 
 
 def _alias(array: Any) -> tuple[Array, int]:
-    """The same memory as a `tw.Array`, and the stream on which it is up to date."""
+    """Returns a `tw.Array` of the same memory, and the stream on which it is up to date."""
     view, address = view_of(array), address_of(array)
     alias = Array(view.device, Memory(address, array), view.shape, view.dtype, view.strides)
     alias.writable = view.writable
@@ -94,7 +94,7 @@ def _alias(array: Any) -> tuple[Array, int]:
 
 
 def to_host(array: Any) -> HostArray:
-    """Shares the memory if it is the host's already."""
+    """Converts to a NumPy array, which shares the memory if that is the host's already."""
     if isinstance(array, np.ndarray):
         return array
     alias, stream = _alias(array)
@@ -102,11 +102,11 @@ def to_host(array: Any) -> HostArray:
 
 
 def on_host(thing: Any) -> Any:
-    """Another library's array as NumPy's, from any device; anything else as it is."""
+    """Converts another library's array, on any device, to NumPy's. Leaves anything else."""
     if not isinstance(thing, list | tuple):
         require_plain(thing)
-    is_foreign = lends_memory(thing) and not isinstance(thing, np.ndarray)
-    return to_host(borrow(thing).array) if is_foreign else thing
+    is_foreign = exposes_memory(thing) and not isinstance(thing, np.ndarray)
+    return to_host(import_array(thing).array) if is_foreign else thing
 
 
 def to_device(array: Any, device: Device) -> Any:
@@ -116,7 +116,7 @@ def to_device(array: Any, device: Device) -> Any:
 
 
 def like(result: Any, model: Any) -> Any:
-    """`result` as the same kind of array as `model`, on its device."""
+    """Converts `result` to the same kind of array as `model`, on its device."""
     framework, view, device = FRAMEWORKS[type(model)], view_of(result), view_of(model).device
     if FRAMEWORKS[type(result)] is framework and view.device is device:
         return result
@@ -128,16 +128,16 @@ def like(result: Any, model: Any) -> Any:
 
 
 def write(source: Any, target: Any) -> None:
-    """Into a contiguous array, by way of the host."""
+    """Copies `source` into the contiguous array `target`, by way of the host."""
     framework, device = FRAMEWORKS[type(target)], view_of(target).device
     contents, stream = contiguous(to_host(source)), framework.stream_getter(device)()
     device.write(address_of(target), contents, stream)
     framework.written(target)
 
 
-def deliver(result: Any, given: Any, borrowed: Borrowed, layout: str, copy: Copy) -> None:
-    """Into an array of the caller's, unless it was written there already."""
-    target, hand_back, assign = borrowed.array, borrowed.hand_back, borrowed.assign
+def deliver(result: Any, original: Any, imported: ImportedArray, layout: str, copy: Copy) -> None:
+    """Copies `result` into the caller's array, unless it was written there already."""
+    target, hand_back, assign = imported.array, imported.hand_back, imported.assign
     device = view_of(target).device
     if assign:
         assign(hand_back(like(result, target)) if hand_back else like(result, target))
@@ -145,19 +145,22 @@ def deliver(result: Any, given: Any, borrowed: Borrowed, layout: str, copy: Copy
         return
     elif device is CPU:
         FRAMEWORKS[type(target)].written(target)
-        np.copyto(given if isinstance(given, np.ndarray) else to_host(target), to_host(result))
+        host = original if isinstance(original, np.ndarray) else to_host(target)
+        np.copyto(host, to_host(result))
     elif not view_of(target).shape:  # which `copy` would take for a number
         write(result, target)
     else:
         copy(to_device(result, device), out=target, layout=layout)
 
 
-def returner(lead: Borrowed | None, borrowed: Iterable[Borrowed]) -> Callable[[Any], Any]:
-    """What makes a result the kind of array that `lead` is, and tells its library the sources.
+def result_converter(
+    lead: ImportedArray | None, imported: Iterable[ImportedArray]
+) -> Callable[[Any], Any]:
+    """Returns a function that gives a result the array type of `lead`, tied to its sources.
 
-    Without a lead whose library could be told, it raises if a source is being traced.
+    If the library of `lead` cannot record sources, it raises where a source is being traced.
     """
-    sources = [each.traceable for each in borrowed if each.traceable is not None]
+    sources = [each.traceable for each in imported if each.traceable is not None]
     convert = (lead and lead.hand_back) or (lambda result: result)
     if lead and lead.traceable is not None:
         return lambda result: transforms.tied_to(convert(result), sources)
@@ -166,29 +169,29 @@ def returner(lead: Borrowed | None, borrowed: Iterable[Borrowed]) -> Callable[[A
     return convert
 
 
-def release(borrowed: Collection[Borrowed], used: Iterable[Any] = ()) -> None:
-    """Returns once their lenders can have them back, and frees the copies among `used`."""
-    for each in borrowed:
+def release(imported: Collection[ImportedArray], used: Iterable[Any] = ()) -> None:
+    """Waits until the imported memory may be reused, and frees the copies among `used`."""
+    for each in imported:
         if each.must_outlive:
             each.array.device.wait()
     for array in used:
-        is_ours = isinstance(array, Array) and all(array is not each.array for each in borrowed)
+        is_ours = isinstance(array, Array) and all(array is not each.array for each in imported)
         if is_ours and isinstance(array.device, CudaDevice):  # where it would await the next call
             array.memory = Memory(0, None)
             array.device.collect()
 
 
 def asarray(source: Any, device: Any = None) -> Array:
-    lent = borrow(source)
-    require_plain(lent.traceable)
-    target = view_of(lent.array).device if device in (None, "auto") else find_device(device)
-    array, stream = to_device(lent.array, target), 0
-    may_be_reused = lent.must_outlive and array is lent.array
+    imported = import_array(source)
+    require_plain(imported.traceable)
+    target = view_of(imported.array).device if device in (None, "auto") else find_device(device)
+    array, stream = to_device(imported.array, target), 0
+    may_be_reused = imported.must_outlive and array is imported.array
     if not isinstance(array, Array):
         array, stream = _alias(array)
         target.order(stream, 0)
     if isinstance(target, CudaDevice) and (may_be_reused or stream):
-        # Its lender may hand it out again, under a kernel of ours.
+        # Its producer may reuse the memory while a kernel of ours is still queued.
         weakref.finalize(array, target.hold_until_idle, array.memory).atexit = False
     return array
 

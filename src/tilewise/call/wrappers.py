@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tilewise.call.arguments import Keywords, parse
+from tilewise.call.arguments import Keywords, parse_keywords
 from tilewise.call.function import Function
 from tilewise.call.specialize import Specializer
 from tilewise.errors import LanguageError
@@ -37,7 +37,7 @@ class SweepFunction(Function):
     def __repr__(self) -> str:
         return f"<tilewise sweep {self.definition.name}>"
 
-    def made_from(self) -> tuple[Any, ...]:
+    def init_arguments(self) -> tuple[Any, ...]:
         return self.__wrapped__, self._stated
 
 
@@ -67,7 +67,7 @@ def iterated(step: Callable[..., Any], images: int, several: bool) -> Function:
 def _trace_loop(
     step: Function, images: int, several: bool, n: Any, /, *args: Any, **named: Any
 ) -> Any:
-    arguments, dtypes = step.definition.bind(args, named), parse(step.defaults).dtype
+    arguments, dtypes = step.definition.bind(args, named), parse_keywords(step.defaults).dtype
     results = trace_iteration(step.definition, n, arguments, images, dtypes)
     return results if several else results[0]
 

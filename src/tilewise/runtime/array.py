@@ -51,10 +51,10 @@ class Array:
     ) -> None:
         self.device, self.memory, self.shape, self.element = device, memory, shape, element
         self.strides = strides or c_strides(shape)
-        """In elements."""
+        """The strides in elements."""
         self.writable = True
         self.key = ""
-        """Its device, shape, strides and type as one word, once a call has needed that."""
+        """The device, shape, strides and type as one string, once a call has needed that."""
 
     @classmethod
     def empty(
@@ -65,7 +65,7 @@ class Array:
         stream: Stream = 0,
         strides: tuple[int, ...] | None = None,
     ) -> "Array":
-        """`strides` are not negative."""
+        """Allocates an uninitialised array. `strides` must not be negative."""
         length = reach(shape, strides)[1] if strides else math.prod(shape)
         return cls(device, device.allocate(length * element.size, stream), shape, element, strides)
 
@@ -99,7 +99,7 @@ class Array:
         return _restored, (self.to_host(), self.device.name)
 
     def to_host(self, stream: Stream = 0) -> HostArray:
-        """A copy."""
+        """Copies the array into a new NumPy array."""
         size = self.element.size
         start, stop = reach(self.shape, self.strides)
         spanned = host_empty((stop - start,), self.dtype)
@@ -154,12 +154,12 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        own = self.__dlpack_device__()
-        wanted = own if dl_device is None else tuple(dl_device)
-        if wanted != own and (wanted != (dlpack.HOST, 0) or copy is False):
+        current = self.__dlpack_device__()
+        wanted = current if dl_device is None else tuple(dl_device)
+        if wanted != current and (wanted != (dlpack.HOST, 0) or copy is False):
             raise error_like(BufferError)(f"an array on {self.device} is shared only there")
-        is_copy = bool(copy) or wanted != own
-        array = self._copy_on(self.device if wanted == own else CPU) if is_copy else self
+        is_copy = bool(copy) or wanted != current
+        array = self._copy_on(self.device if wanted == current else CPU) if is_copy else self
         if wanted[0] == dlpack.CUDA:
             if stream not in (None, -1, dlpack.LEGACY_STREAM):
                 self.device.order(0, stream)

@@ -37,7 +37,7 @@ def _entry(key: str) -> tuple[str, Path]:
 
 
 def read(key: str) -> bytes | None:
-    """What was written for `key`, by any process with the same compiler."""
+    """Returns what any process with the same compiler wrote for `key`, or None."""
     name, path = _entry(key)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -69,7 +69,7 @@ def _checksum(name: str, contents: bytes) -> bytes:
 
 def _write(path: Path, contents: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # With the entries' suffix, so that one left by a killed process is trimmed in its turn.
+    # With the entries' suffix, so that one left by a killed process is trimmed too.
     partial = path.with_name(f"partial-{os.urandom(8).hex()}{_SUFFIX}")
     try:
         partial.write_bytes(contents)

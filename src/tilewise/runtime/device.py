@@ -1,7 +1,8 @@
 """What every back end provides."""
 
 import abc
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,9 +23,9 @@ class Source(NamedTuple):
     scratch_bytes: int = 0
     """For a CPU kernel, the memory that each worker needs."""
     trusted: bool = True
-    """Whether its indices are the compiler's own, so that a back end need not check them."""
+    """Whether the kernel's indices are the compiler's, so that a back end need not check them."""
     starts_early: bool = False
-    """Whether it waits by itself for the kernel before it."""
+    """Whether the kernel waits by itself for the one before it."""
 
 
 Generate = Callable[..., Source]
@@ -33,7 +34,7 @@ Generate = Callable[..., Source]
 
 @dataclass(frozen=True)
 class Dispatch:
-    """All of a launch that stays the same from call to call."""
+    """The part of a launch that stays the same from call to call."""
 
     parameters: tuple[Parameter, ...]
     fixed: tuple[int, ...]
@@ -42,25 +43,32 @@ class Dispatch:
     threads: int
     """In a GPU's threadgroup; on the CPU, how many workers are worth waking."""
     scratch_lengths: tuple[int, ...] = ()
-    """In elements, of each threadgroup buffer whose length is given at launch."""
+    """The length in elements of each threadgroup buffer that is sized at launch."""
     scratch_bytes: tuple[int, ...] = ()
-    """The same in bytes."""
+    """The sizes of those buffers in bytes."""
 
     @property
     def arrays(self) -> dict[int, Buffer]:
-        """The parameters that are passed by address, by their place."""
+        """The parameters that are passed by address, by their index."""
         return {
-            place: each
-            for place, each in enumerate(self.parameters)
+            index: each
+            for index, each in enumerate(self.parameters)
             if isinstance(each, Buffer) and each.space == "device"
         }
+
+    def subgrids(self, most: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """Splits the grid to fit `most` threadgroups an axis. Yields each origin and size."""
+        starts = (range(0, n, step) for n, step in zip(self.groups, most, strict=True))
+        for first in itertools.product(*starts):
+            axes = zip(self.groups, first, most, strict=True)
+            yield first, tuple(min(n - at, step) for n, at, step in axes)
 
 
 class Memory(NamedTuple):
     address: Any
-    """What a kernel takes for it: an integer, unless the back end has no addresses."""
+    """What a kernel is passed: an integer, unless the back end has no addresses."""
     owner: object
-    """Frees it when dropped."""
+    """Frees the memory when it is dropped."""
 
 
 class Program(abc.ABC):
@@ -74,12 +82,12 @@ class Device(abc.ABC):
     name: str
     model: str
     language: str
-    """The source it compiles."""
+    """The language of the source that the device compiles."""
     limits: Limits
     is_software = False
     """Whether it is a GPU imitated on the CPU."""
     defect = ""
-    """Why it cannot be used, if it cannot."""
+    """Why the device cannot be used, if it cannot."""
 
     def __str__(self) -> str:
         return self.name
@@ -89,7 +97,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def load(self, key: str, entry: str, generate: Generate) -> Program:
-        """Calls `generate` only if nothing was compiled for `key` before."""
+        """Loads a kernel. It calls `generate` only if nothing was compiled for `key` before."""
 
     @abc.abstractmethod
     def allocate(self, size: int, stream: Stream = 0) -> Memory: ...
@@ -103,7 +111,7 @@ class Device(abc.ABC):
         """Copies out to a contiguous array, once the work queued on `stream` is done."""
 
     def copy_of(self, source: HostArray, stream: Stream = 0) -> Memory:
-        """New memory that holds a contiguous array."""
+        """Allocates memory, and copies a contiguous array into it."""
         memory = self.allocate(source.nbytes, stream)
         self.write(memory.address, source, stream)
         return memory
@@ -112,7 +120,7 @@ class Device(abc.ABC):
         return self.copy_of(np.zeros(size, np.uint8))
 
     def constant(self, source: HostArray) -> Memory:
-        """`copy_of`, for an array that is only read, on any stream and by any captured graph."""
+        """Like `copy_of`, for an array that is only read, on any stream and by any graph."""
         return self.copy_of(source)
 
     def is_capturing(self, stream: Stream) -> bool:

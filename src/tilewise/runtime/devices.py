@@ -43,7 +43,7 @@ _BACK_ENDS: dict[str, Callable[[], Sequence[Device]]] = {
 
 
 def each_device() -> Iterator[Device]:
-    """Starts each back end only when its turn comes."""
+    """Yields the usable devices, and starts each back end only when it is reached."""
     for list_devices in _BACK_ENDS.values():
         with contextlib.suppress(DeviceError):
             yield from (each for each in list_devices() if not each.defect)

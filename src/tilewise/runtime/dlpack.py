@@ -78,7 +78,7 @@ class Contents(NamedTuple):
 
 
 def contents(capsule: object) -> Contents:
-    """Valid while `capsule` lives: left unconsumed, it frees its tensor itself."""
+    """Reads a capsule. The result is valid while the capsule lives, since that frees the tensor."""
     header, tensor = _opened(capsule)
     if tensor.lanes != 1:
         raise ArgumentTypeError("arrays of vector elements are not supported")
@@ -100,7 +100,7 @@ class Described:
 
 
 def interface(held: Contents) -> dict[str, Any]:
-    """As NumPy's array interface and CUDA's both describe it."""
+    """Describes an array for NumPy's array interface, or for CUDA's."""
     return {
         "version": 3,
         "data": (held.address, not held.writable),
@@ -118,11 +118,11 @@ def view(held: Contents, owner: object) -> np.ndarray[Any, Any]:
 def capsule(
     held: Contents, owner: object, device: tuple[int, int], max_version: Any, is_copy: bool
 ) -> object:
-    """NumPy makes it, so that its deleter is C and safe to call at any time from any thread."""
+    """Makes a capsule through NumPy, whose deleter is C, and safe at any time on any thread."""
     if not max_version or max_version < VERSION:  # such a consumer cannot be told
         held = held._replace(writable=True)
-    made = view(held, owner).__dlpack__(max_version=max_version)
-    header, tensor = _opened(made)
+    result = view(held, owner).__dlpack__(max_version=max_version)
+    header, tensor = _opened(result)
     header.flags |= _IS_COPIED * is_copy
     tensor.device_type, tensor.device_id = device
-    return made
+    return result

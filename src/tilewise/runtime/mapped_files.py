@@ -36,10 +36,10 @@ class _Mapping(NamedTuple):
 
 _mappings: weakref.WeakKeyDictionary[mmap.mmap, _Mapping] = weakref.WeakKeyDictionary()
 _private: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-"""By a lender, the last address in its memory that was found to be private."""
+"""For each owner, the last address in its memory that was found to be private."""
 
 
-def _lender_of(thing: Any) -> Any:
+def _owner_of(thing: Any) -> Any:
     """What an array's memory belongs to, or None if an allocator gave it to this process alone."""
     while True:
         if isinstance(thing, np.ndarray):
@@ -65,21 +65,21 @@ def distance(written: Any, start: int, other: Any, other_start: int, cautious: b
     They are not empty, and start at those addresses. Where the system cannot tell, a `cautious`
     answer is 0.
     """
-    lender = _lender_of(written)
-    if lender is None or _is_private(start, lender) or (other_lender := _lender_of(other)) is None:
+    owner = _owner_of(written)
+    if owner is None or _is_private(start, owner) or (other_owner := _owner_of(other)) is None:
         return None
-    one, two = _mapping_at(start, lender), _mapping_at(other_start, other_lender)
+    one, two = _mapping_at(start, owner), _mapping_at(other_start, other_owner)
     if one is None or two is None:
-        return 0 if cautious and lender is not other_lender else None
+        return 0 if cautious and owner is not other_owner else None
     if one.file is None or one.file != two.file:
         return None
     return (start - one.origin) - (other_start - two.origin)
 
 
-def _mapping_at(address: int, lender: Any) -> _Mapping | None:
+def _mapping_at(address: int, owner: Any) -> _Mapping | None:
     if not _HAS_PROC:
-        return _named_by(lender)
-    mapped = lender.base if isinstance(lender, np.memmap) else lender
+        return _named_by(owner)
+    mapped = owner.base if isinstance(owner, np.memmap) else owner
     if not isinstance(mapped, mmap.mmap):
         return _listed_at(address)
     found = _mappings.get(mapped)
@@ -99,19 +99,19 @@ def _listed_at(address: int) -> _Mapping | None:
     return None
 
 
-def _named_by(lender: Any) -> _Mapping | None:
-    if isinstance(lender, np.memmap) and lender.filename:
+def _named_by(owner: Any) -> _Mapping | None:
+    if isinstance(owner, np.memmap) and owner.filename:
         with contextlib.suppress(OSError):
-            status, start = os.stat(lender.filename), address_of(lender)
-            addresses = range(start, start + lender.nbytes)
-            return _Mapping((status.st_dev, status.st_ino), start - lender.offset, addresses)
+            status, start = os.stat(owner.filename), address_of(owner)
+            addresses = range(start, start + owner.nbytes)
+            return _Mapping((status.st_dev, status.st_ino), start - owner.offset, addresses)
     return None
 
 
-def _is_private(address: int, lender: Any) -> bool:
-    """Whether no write there can show elsewhere. It takes a microsecond, and the list hundreds."""
-    can_be_noted = bool(type(lender).__weakrefoffset__ and type(lender).__hash__)
-    if can_be_noted and _private.get(lender) == address:
+def _is_private(address: int, owner: Any) -> bool:
+    """Whether no write there can show elsewhere. It is hundreds of times quicker than `maps`."""
+    can_be_noted = bool(type(owner).__weakrefoffset__ and type(owner).__hash__)
+    if can_be_noted and _private.get(owner) == address:
         return True
     if (pages := _page_table(os.getpid())) is None:
         return False
@@ -119,13 +119,13 @@ def _is_private(address: int, lender: Any) -> bool:
     entry = int.from_bytes(os.pread(pages, 8, address // mmap.PAGESIZE * 8), sys.byteorder)
     is_private = entry & (_PRESENT | _OF_A_FILE) == _PRESENT
     if is_private and can_be_noted:
-        _private[lender] = address
+        _private[owner] = address
     return is_private
 
 
 @functools.cache
 def _page_table(process: int) -> int | None:
-    """By the process, since a child inherits its parent's descriptor."""
+    """Opens the page map, once for each process, since a child inherits the descriptor."""
     with contextlib.suppress(OSError):
         return os.open("/proc/self/pagemap", os.O_RDONLY)
     return None

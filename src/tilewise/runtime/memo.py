@@ -5,7 +5,7 @@ import threading
 from typing import TypeVar
 
 Key = TypeVar("Key")
-Item = TypeVar("Item")
+Entry = TypeVar("Entry")
 
 
 class Compiling:
@@ -22,8 +22,8 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def remember(cache: dict[Key, Item], key: Key, item: Item, most: int) -> None:
-    """Adds to `cache`. The oldest entry makes room."""
+def remember(cache: dict[Key, Entry], key: Key, entry: Entry, most: int) -> None:
+    """Adds an entry to a bounded cache, and evicts the oldest if that is full."""
     if len(cache) >= most:
         del cache[next(iter(cache))]
-    cache[key] = item
+    cache[key] = entry

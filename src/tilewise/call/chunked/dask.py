@@ -11,9 +11,9 @@ import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 from dask.array.utils import meta_from_array
 
-from tilewise.call import arguments, transfers
-from tilewise.call.arguments import Keywords
-from tilewise.call.chunked.pieces import Pieces
+from tilewise.call import transfers
+from tilewise.call.arguments import Keywords, as_scalar, holds_pixels
+from tilewise.call.chunked.pieces import ChunkRunner
 from tilewise.call.chunked.reach import is_local
 from tilewise.call.chunked.reductions import InStages
 from tilewise.call.function import Function
@@ -25,55 +25,57 @@ from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.runtime.interop.frameworks import View
-from tilewise.runtime.interop.importing import borrow
+from tilewise.runtime.interop.importing import import_array
 
 Chunks = tuple[int, ...]
 
 
-def call_lazily(function: Function, given: Mapping[str, Any], keywords: Keywords, halo: Any) -> Any:
+def call_lazily(
+    function: Function, arguments: Mapping[str, Any], keywords: Keywords, halo: Any
+) -> Any:
     if keywords.out is not None:
         raise ArgumentError(
             "out= cannot be used with Dask arrays, whose result is lazy; "
             "store it with result.to_zarr(...) or dask.array.store"
         )
-    images, others, views = _sort(function, given)
-    made = function.specialize_for({**given, **others}, views, keywords)
-    operations = made.traced.graph.operations
+    images, others, views = _sort_arguments(function, arguments)
+    spec = function.specialize_for({**arguments, **others}, views, keywords)
+    operations = spec.traced.graph.operations
     for operation in (each for each in operations if not isinstance(each, Reduction | TileMap)):
         raise ArgumentError(
             f"{function.definition.name} cannot be run in chunks, because its {operation.form} "
             "cannot be split by a halo; call it on the whole array, as .compute() gives it"
         )
-    used = {name: others[name] for name in made.traced.sources.values() if name in others}
-    keywords_there = {
+    used = {name: others[name] for name in spec.traced.sources.values() if name in others}
+    worker_keywords = {
         "device": keywords.device and str(keywords.device),
         "schedule": keywords.schedule,
     }
-    run = functools.partial(_map, others=used, keywords=keywords_there, halo=halo)
-    if is_local(made.traced.graph):
-        results = run(made, images)
+    run = functools.partial(_map, others=used, keywords=worker_keywords, halo=halo)
+    if is_local(spec.traced.graph):
+        results = run(spec, images)
     else:
-        results = InStages(made, images, run, keywords_there).outputs()
-    return tuple(results) if made.traced.several else results[0]
+        results = InStages(spec, images, run, worker_keywords).outputs()
+    return tuple(results) if spec.traced.several else results[0]
 
 
-def _sort(
-    function: Function, given: Mapping[str, Any]
+def _sort_arguments(
+    function: Function, arguments: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, View]]:
-    """The images, as Dask arrays; the other arguments, as they are now; and the arrays' views."""
+    """Returns the images as Dask arrays, a snapshot of the other arguments, and the views."""
     images, others, views = {}, {}, {}
-    for name, value in given.items():
+    for name, value in arguments.items():
         role, is_lazy = function.definition.role(name), isinstance(value, da.Array)
         if is_lazy and (role != "any" or not value.ndim):
             value, is_lazy = value.compute(), False  # compiling can depend on it
-        value = arguments.as_scalar(value)
-        if not arguments.holds_pixels(value, role):
+        value = as_scalar(value)
+        if not holds_pixels(value, role):
             others[name] = value
         elif role == "table":
-            others[name] = np.array(transfers.to_host(borrow(value).array))
+            others[name] = np.array(_as_numpy(value))
             views[name] = transfers.view_of(others[name])
         else:
-            image = value if is_lazy else da.from_array(transfers.to_host(borrow(value).array), -1)
+            image = value if is_lazy else da.from_array(_as_numpy(value), -1)
             if np.isnan(image.shape).any():
                 raise ArgumentError(f"the size of {name} is unknown; call compute_chunk_sizes()")
             images[name] = _without_empty_chunks(image)
@@ -81,37 +83,41 @@ def _sort(
     return images, others, views
 
 
+def _as_numpy(value: Any) -> Any:
+    return transfers.to_host(import_array(value).array)
+
+
 def _without_empty_chunks(image: Any) -> Any:
-    """Slicing and masking leave them, and they have no minimum."""
+    """Drops the empty chunks that slicing and masking leave, since they have no minimum."""
     return image.rechunk([tuple(filter(None, sizes)) or (0,) for sizes in image.chunks])
 
 
 def _map(
-    made: Specialization,
+    spec: Specialization,
     images: Mapping[str, Any],
     others: Mapping[str, Any],
     keywords: Mapping[str, Any],
     halo: Any,
 ) -> list[Any]:
-    outputs = [made.views[each] for each in made.traced.graph.outputs]
+    outputs = [spec.views[each] for each in spec.traced.graph.outputs]
     if any(0 in view.shape for view in outputs):
         return [da.empty(view.shape, dtype=view.dtype.numpy) for view in outputs]
     lead = max(images.values(), key=lambda image: (image.npartitions, image.ndim))
-    pieces = Pieces.of(made, (), None)
-    asked = [(extent,) for extent in pieces.extents]
-    for image in (*images.values(), lead):  # the last has the say
-        for axis, chunks in zip(pieces.axes_of(image.ndim), image.chunks, strict=True):
-            if axis is not None and len(chunks) > 1 and sum(chunks) == pieces.extents[axis]:
+    runner = ChunkRunner.of(spec, (), None)
+    asked = [(extent,) for extent in runner.extents]
+    for image in (*images.values(), lead):  # the last one wins
+        for axis, chunks in zip(runner.axes_of(image.ndim), image.chunks, strict=True):
+            if axis is not None and len(chunks) > 1 and sum(chunks) == runner.extents[axis]:
                 asked[axis] = chunks
-    pieces = Pieces.of(made, [axis for axis, each in enumerate(asked) if each[1:]], halo)
+    runner = ChunkRunner.of(spec, [axis for axis, each in enumerate(asked) if each[1:]], halo)
     grid = [
         ensure_minimum_chunksize(min(max(reach.distance, 1), sum(chunks)), chunks)
-        for chunks, reach in zip(asked, pieces.reaches, strict=True)
+        for chunks, reach in zip(asked, runner.reaches, strict=True)
     ]
-    places = {name: pieces.axes_of(image.ndim) for name, image in images.items()}
-    task = _Task(pieces, tuple(grid), places, others, keywords)
-    widened = [_widened(image, places[name], pieces, grid) for name, image in images.items()]
-    name = made.traced.graph.name
+    image_axes = {name: runner.axes_of(image.ndim) for name, image in images.items()}
+    task = _Task(runner, tuple(grid), image_axes, others, keywords)
+    widened = [_widened(image, image_axes[name], runner, grid) for name, image in images.items()]
+    name = spec.traced.graph.name
     together = da.map_blocks(
         task,
         *widened,
@@ -120,12 +126,12 @@ def _map(
         token=name,
     )
     results = []
-    for place, view in enumerate(outputs):
-        axes = pieces.axes_of(len(view.shape))
+    for index, view in enumerate(outputs):
+        axes = runner.axes_of(len(view.shape))
         channels = view.shape[axes.index(None)] if None in axes else 1
         meta = meta_from_array(lead, len(grid) + 1, view.dtype.numpy)
         result = together.map_blocks(
-            operator.getitem, place, chunks=(*grid, (channels,)), meta=meta, token=f"{name}-result"
+            operator.getitem, index, chunks=(*grid, (channels,)), meta=meta, token=f"{name}-result"
         )
         # Every chunk of the batch computes the whole of a result that has only one sample.
         single = [a not in axes or view.shape[axes.index(a)] == 1 for a in range(len(grid))]
@@ -135,12 +141,14 @@ def _map(
     return results
 
 
-def _widened(image: Any, axes: Sequence[int | None], pieces: Pieces, grid: Sequence[Chunks]) -> Any:
+def _widened(
+    image: Any, axes: Sequence[int | None], runner: ChunkRunner, grid: Sequence[Chunks]
+) -> Any:
     image = _in_common_order(image, axes, len(grid))
     sizes = zip(grid, image.shape, strict=False)
     image = image.rechunk((*(chunks if sum(chunks) == size else -1 for chunks, size in sizes), -1))
     reaches = {
-        axis: each for axis, each in enumerate(pieces.reaches) if each.distance and grid[axis][1:]
+        axis: each for axis, each in enumerate(runner.reaches) if each.distance and grid[axis][1:]
     }
     depth = {axis: reaches[axis].distance if axis in reaches else 0 for axis in range(image.ndim)}
     borders = {
@@ -150,7 +158,7 @@ def _widened(image: Any, axes: Sequence[int | None], pieces: Pieces, grid: Seque
 
 
 def _in_common_order(array: Any, axes: Sequence[int | None], rank: int) -> Any:
-    """With every axis, 1 long if it lacks it, and channels last: Dask matches axes by place."""
+    """Gives `array` every axis, with channels last, since Dask matches axes by their order."""
     array = np.moveaxis(array, axes.index(None), -1) if None in axes else array
     return array[tuple(slice(None) if axis in axes else None for axis in (*range(rank), None))]
 
@@ -163,24 +171,24 @@ def _as_laid_out(array: Any, axes: Sequence[int | None]) -> Any:
 
 @dataclass(frozen=True)
 class _Task:
-    pieces: Pieces
+    runner: ChunkRunner
     grid: tuple[Chunks, ...]
     axes: Mapping[str, Sequence[int | None]]
     others: Mapping[str, Any]
     keywords: Mapping[str, Any]
 
     def __call__(self, *blocks: Any, block_id: tuple[int, ...]) -> list[Any]:
-        pieces, chunks, origins = self.pieces, [], []
-        for sizes, place, reach in zip(self.grid, block_id, pieces.reaches, strict=False):
-            start = sum(sizes[:place])
-            chunks.append(range(start, start + sizes[place]))
-            is_widened = place or (reach.wraps and sizes[1:])
+        runner, chunks, origins = self.runner, [], []
+        for sizes, index, reach in zip(self.grid, block_id, runner.reaches, strict=False):
+            start = sum(sizes[:index])
+            chunks.append(range(start, start + sizes[index]))
+            is_widened = index or (reach.wraps and sizes[1:])
             origins.append(start - reach.distance if is_widened else start)
-        spans = pieces.spans(chunks)
+        spans = runner.spans(chunks)
         images = {
-            name: pieces.cut(_as_laid_out(block, axes), spans, origins)
+            name: runner.cut(_as_laid_out(block, axes), spans, origins)
             for (name, axes), block in zip(self.axes.items(), blocks, strict=True)
         }
         with as_a_task():
-            results = pieces.run({**images, **self.others}, spans, **self.keywords)
-        return [_in_common_order(each, pieces.axes_of(each.ndim), len(spans)) for each in results]
+            results = runner.run({**images, **self.others}, spans, **self.keywords)
+        return [_in_common_order(each, runner.axes_of(each.ndim), len(spans)) for each in results]

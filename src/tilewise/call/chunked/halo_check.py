@@ -1,4 +1,4 @@
-"""Noticing reads that go further than `halo=` promised, so that they raise rather than mislead."""
+"""Detecting out-of-halo reads, which go further than `halo=` promised, so that they raise."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from tilewise.schedule.halos import stages_behind
 
 
 def offset_within(index: Expr, position: Expr, halo: int) -> tuple[Expr, Expr]:
-    """How far `index` is from `position`, held to `halo`; and whether it is further."""
+    """Returns `index - position` clamped to `halo`, and whether the clamp changed it."""
     dtype = max(index.dtype, position.dtype, key=lambda each: each.size)
     index, centre = build.cast(index, dtype), build.cast(position, dtype)
     held = build.clamp(index, build.sub(centre, halo), build.add(centre, halo))
@@ -21,10 +21,10 @@ def offset_within(index: Expr, position: Expr, halo: int) -> tuple[Expr, Expr]:
     return build.cast(offset, position.dtype), build.ne(held, index)
 
 
-def stray_flags(
+def out_of_halo_flags(
     graph: Graph, positions: Mapping[int, Expr], halos: Mapping[int, int]
 ) -> Image | None:
-    """An output that is true where a result depends on such a read, if any can."""
+    """Builds an output that is true where a result depends on an out-of-halo read, if any can."""
     tainted: dict[Expr, Expr] = {}
     flags: dict[Image, Image] = {}
 
@@ -49,15 +49,15 @@ def stray_flags(
 
     for stage in stages_behind(graph.outputs):
         for expr in walk(stage.values, tainted):
-            own = of_read(expr) if expr.op in ("read", "read_at") else []
-            tainted[expr] = build.any_of([*own, _inherited(expr, tainted)])
-        if made := flags_of([stage]):
-            flags[stage] = made
+            direct = of_read(expr) if expr.op in ("read", "read_at") else []
+            tainted[expr] = build.any_of([*direct, _inherited(expr, tainted)])
+        if stage_flags := flags_of([stage]):
+            flags[stage] = stage_flags
     return flags_of(list(graph.outputs))
 
 
 def _inherited(expr: Expr, tainted: Mapping[Expr, Expr]) -> Expr:
-    """Both sides of a branch are computed, but only the side that is taken counts."""
+    """Whether `expr` depends on a tainted operand. Only the taken side of a branch counts."""
     taints = [tainted[each] for each in expr.args]
     if all(each is build.FALSE for each in taints):
         return build.FALSE
@@ -73,7 +73,7 @@ def _inherited(expr: Expr, tainted: Mapping[Expr, Expr]) -> Expr:
     so_far = build.variable("strayed", BOOL, scope=expr.attr.scope)
     in_body = build.bit_and(going, build.any_of(tainted[each] for each in updates))
     at_start = build.any_of(tainted[each] for each in (count, *initials))
-    # The loop ends before its updates once `going` is false, so a stray there goes round once more.
+    # The loop skips its updates once `going` is false, so a taint there takes one more trip.
     again = build.bit_and(build.bit_or(going, tainted[going]), build.invert(so_far))
     update = build.any_of([so_far, in_body, tainted[going]])
     loop = dataclasses.replace(expr.attr, carried=(*expr.attr.carried, so_far))

@@ -1,4 +1,4 @@
-"""A call that is traced for whole images and run on pieces of them."""
+"""Running a call, traced for whole images, on one chunk of them, perhaps in another process."""
 
 import dataclasses
 import functools
@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.call.arguments import Keywords, parse
+from tilewise.call.arguments import Keywords, parse_keywords
 from tilewise.call.chunked import shipping
-from tilewise.call.chunked.halo_check import stray_flags
+from tilewise.call.chunked.halo_check import out_of_halo_flags
 from tilewise.call.chunked.reach import Reach, reach_of
 from tilewise.call.chunked.relocate import Relocation, placement
 from tilewise.call.chunked.spans import Span
@@ -36,8 +36,8 @@ SPATIAL = "DHW"
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """All that is needed to run any piece. Axes are numbered as in the layout without its C."""
+class ChunkRunner:
+    """Runs a call on any chunk. Axes are numbered as in the layout without its C."""
 
     packed: bytes
     layout: str
@@ -45,24 +45,26 @@ class Pieces:
     reaches: tuple[Reach, ...]
     graph_axes: Mapping[int, int]
     """The graph's number for each spatial axis that is cut."""
-    halo_was: Any
-    """What the user promised, if the last output says whether it held."""
+    promised_halo: Any
+    """The user's `halo=`, if the graph's last output flags out-of-halo reads."""
 
     @classmethod
-    def of(cls, made: Specialization, cut: Collection[int], halo: Any) -> "Pieces":
-        arrangement, traced, graph = made.arrangement, made.traced, made.traced.graph
+    def of(cls, spec: Specialization, cut: Collection[int], halo: Any) -> "ChunkRunner":
+        arrangement, traced, graph = spec.arrangement, spec.traced, spec.traced.graph
         letters = arrangement.layout.replace("C", "")
         spatial = [axis for axis, letter in enumerate(letters) if letter in SPATIAL]
-        own = dict(zip(spatial, AXES[-len(spatial) :], strict=True))
-        graph_axes = {axis: own[axis] for axis in cut if axis in own}
-        halos = _halos(halo, [*own.values()])
+        in_graph = dict(zip(spatial, AXES[-len(spatial) :], strict=True))
+        graph_axes = {axis: in_graph[axis] for axis in cut if axis in in_graph}
+        halos = _halos(halo, [*in_graph.values()])
         reaches = tuple(
-            reach_of(graph, own[axis], halos) if axis in graph_axes else Reach()
+            reach_of(graph, in_graph[axis], halos) if axis in graph_axes else Reach()
             for axis in range(len(letters))
         )
         extents = arrangement.shape_of_result(None)
-        positions = {own[axis]: _position(graph, own[axis], extents[axis]) for axis in graph_axes}
-        if flags := stray_flags(graph, positions, halos):
+        positions = {
+            in_graph[axis]: _position(graph, in_graph[axis], extents[axis]) for axis in graph_axes
+        }
+        if flags := out_of_halo_flags(graph, positions, halos):
             graph = dataclasses.replace(graph, outputs=(*graph.outputs, flags))
         moved = Relocation(graph, positions, halos)
         sources = traced.sources.copy()
@@ -77,7 +79,7 @@ class Pieces:
         return [*map(Span.around, chunks, self.extents, self.reaches)]
 
     def axes_of(self, rank: int) -> list[int | None]:
-        """Which axis each is of an image with that many; None for its channels."""
+        """The number of each axis of an image of this rank; None for its channels."""
         numbers = iter(range(len(self.extents)))
         full = [(letter, None if letter == "C" else next(numbers)) for letter in self.layout + "C"]
         for absent in ("", "C", "CN"):
@@ -87,31 +89,31 @@ class Pieces:
         return [axis for _, axis in full]  # a result with channels that the inputs lacked
 
     def cut(self, image: Any, spans: Sequence[Span], origins: Sequence[int]) -> Any:
-        """What a chunk needs of `image`, which starts at `origins` in the whole one."""
-        for place, axis in enumerate(self.axes_of(image.ndim)):
-            if axis is not None and image.shape[place] > 1:  # a batch of one broadcasts
-                image = spans[axis].taken_from(image, place, origins[axis], self.extents[axis])
+        """Takes what a chunk needs from `image`, which starts at `origins` in the whole one."""
+        for dimension, axis in enumerate(self.axes_of(image.ndim)):
+            if axis is not None and image.shape[dimension] > 1:  # a batch of one broadcasts
+                image = spans[axis].taken_from(image, dimension, origins[axis], self.extents[axis])
         return image
 
     def run(
         self, arguments: Mapping[str, Any], spans: Sequence[Span], **keywords: Any
     ) -> list[Any]:
-        """The chunk of each result. The images in `arguments` come from `cut`."""
-        function, place = shipped_function(self.packed, self.layout), {}
+        """Returns the chunk of each result. The images in `arguments` come from `cut`."""
+        function, uniforms = shipped_function(self.packed, self.layout), {}
         for axis, number in self.graph_axes.items():
-            place.update(placement(number, spans[axis], self.extents[axis]))
-        if self.halo_was is not None:
+            uniforms.update(placement(number, spans[axis], self.extents[axis]))
+        if self.promised_halo is not None:
             keywords["schedule"] = None  # a tuned one does not know of the flags
         results = [
             whole[
                 tuple(slice(None) if a is None else spans[a].core for a in self.axes_of(whole.ndim))
             ]
-            for whole in function(**arguments, **place, **keywords)
+            for whole in function(**arguments, **uniforms, **keywords)
         ]
-        if self.halo_was is not None and results.pop().any():
+        if self.promised_halo is not None and results.pop().any():
             raise ArgumentError(
                 f"{function.traced.graph.name} read further from its pixel than "
-                f"halo={self.halo_was!r}; give a larger one"
+                f"halo={self.promised_halo!r}; give a larger one"
             )
         return results
 
@@ -131,7 +133,7 @@ def _halos(halo: Any, axes: list[int]) -> dict[int, int]:
 
 
 def _position(graph: Graph, axis: int, extent: int) -> Expr:
-    """The graph's own node, if it has one for this axis."""
+    """Returns the node for the position along `axis`, typed as the graph's own positions are."""
     values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
     like = [each for each in walk(values) if each.op in ("position", "extent")]
     longest = like[0].bounds[1] if like else max(extent, 1 << 20)
@@ -139,8 +141,8 @@ def _position(graph: Graph, axis: int, extent: int) -> Expr:
     return node("position", dtype, attr=Axis(axis, (0, longest)))
 
 
-class _Traced(Function):
-    """A function whose graph is given. It takes its arguments by name."""
+class _TracedFunction(Function):
+    """A function that is already traced. It takes its arguments by name."""
 
     def __init__(self, traced: Traced, layout: str) -> None:
         super().__init__(lambda: None, False, {})
@@ -151,7 +153,8 @@ class _Traced(Function):
     def bind(
         self, args: Sequence[Any], options: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Keywords]:
-        return {name: options[name] for name in self.traced.sources.values()}, parse(options)
+        arguments = {name: options[name] for name in self.traced.sources.values()}
+        return arguments, parse_keywords(options)
 
     def specialize(self, operands: Operands, limits: Limits | None = None) -> Specialization:
         views, sources = operands.views, self.traced.sources
@@ -160,10 +163,10 @@ class _Traced(Function):
         return Specialization.of(self.traced, Guard(), frozenset(), arrangement, views)
 
     def _can_stream(self, operands: Operands, device: Device) -> bool:
-        return False  # a piece that does not fit is its caller's to divide
+        return False  # a chunk that does not fit is its caller's to divide
 
 
 @functools.lru_cache(maxsize=64)
-def shipped_function(packed: bytes, layout: str) -> _Traced:
+def shipped_function(packed: bytes, layout: str) -> _TracedFunction:
     with Compiling.lock:  # expressions are interned in one table
-        return _Traced(shipping.unpack(packed), layout)
+        return _TracedFunction(shipping.unpack(packed), layout)

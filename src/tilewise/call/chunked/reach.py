@@ -14,10 +14,10 @@ from tilewise.schedule.halos import stages_behind
 
 class Reach(NamedTuple):
     distance: int = 0
-    """The same both ways, since a border can reflect a read to the other side."""
+    """In pixels, and the same both ways, since a border can reflect a read to the other side."""
     wraps: bool = False
     multiple: int = 1
-    """Tiles lie at multiples of this, and so must a piece. `distance` leaves room to round."""
+    """Tiles lie at multiples of this, and so must a chunk. `distance` allows for the rounding."""
 
 
 def is_local(graph: Graph) -> bool:
@@ -34,7 +34,7 @@ def gathers_along(read: Expr, axis: int) -> bool:
 
 
 def reach_of(graph: Graph, axis: int, halos: Mapping[int, int]) -> Reach:
-    """`halos` is the user's word for how far each read by position goes."""
+    """The graph's reach along `axis`. `halos` bounds each gather, on the user's word."""
     distances: dict[Image, int] = {}
     wraps, multiple = False, 1
     for each in (each for each in graph.operations if isinstance(each, TileMap)):

@@ -13,7 +13,7 @@ from tilewise.schedule.halos import stages_behind
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        """Types and expressions compare by identity, so each is made again in the usual way."""
+        """Rebuilds types and expressions by their constructors, as they compare by identity."""
         if isinstance(thing, DType):
             return as_dtype, (thing.name,)
         if isinstance(thing, Expr):

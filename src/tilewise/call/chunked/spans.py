@@ -34,12 +34,12 @@ class Span(NamedTuple):
 
     @property
     def core(self) -> slice:
-        """Where the chunk itself lies among the pixels."""
+        """Where the chunk itself lies among the span's pixels."""
         shift = self.first.start + (self.gap if self.chunk.start >= self.first.stop else 0)
         return slice(self.chunk.start - shift, self.chunk.stop - shift)
 
     def taken_from(self, array: Any, axis: int, origin: int, extent: int) -> Any:
-        """`array` holds the image along `axis` from `origin`, and past its edges by wrapping."""
+        """Takes the span from `array`, which starts at `origin` and wraps past the edges."""
         start, stop = self.first.start - origin, self.first.stop - origin
         if not self.second and start >= 0 and stop <= array.shape[axis]:
             return array[(slice(None),) * axis + (slice(start, stop),)]

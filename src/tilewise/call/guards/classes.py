@@ -27,7 +27,7 @@ def is_users_class(kind: type) -> bool:
 
 
 def is_method(value: Any) -> bool:
-    """Of the user's own, however it is decorated."""
+    """Whether `value` is a method that the user wrote, however it is decorated."""
     inner = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
     is_python = hasattr(inner, "__globals__") or hasattr(inner, "__wrapped__")
     return is_python and is_users(getattr(inner, "__module__", None))
@@ -38,7 +38,7 @@ def is_array(kind: type) -> bool:
 
 
 def has_library_base(kind: type) -> bool:
-    """Whether it has methods in Python that belong to a library."""
+    """Whether a class inherits Python methods from a library."""
     return any(
         not is_users(base.__module__)
         and base.__module__ not in _MARKERS
@@ -48,7 +48,7 @@ def has_library_base(kind: type) -> bool:
 
 
 def is_part_of_a_library(thing: Any) -> bool:
-    """As `np.mgrid` and `scipy.stats.norm` are; or one of our own values, such as a `tw.Cube`."""
+    """Whether `thing` is a library's constant, as `np.mgrid` is, or a frozen value of ours."""
     kind: Any = type(thing)
     if package_of(kind.__module__) == "tilewise" and is_frozen(kind):
         return True

@@ -10,7 +10,7 @@ from typing import Any
 from tilewise import errors
 from tilewise.language.python.user_code import is_users, package_of
 
-Place = tuple[str, int]
+CodeLine = tuple[str, int]
 """A file's name, and a line of it."""
 
 _OURS = os.path.join(os.path.dirname(errors.__file__), "")
@@ -22,13 +22,13 @@ def is_installed(filename: str) -> bool:
 
 class Coverage:
     def __init__(self) -> None:
-        self.lines: dict[Place, Place] = {}
-        """For each that ran, the one to show: itself, or the user's call of its package."""
+        self.lines: dict[CodeLine, CodeLine] = {}
+        """For each line that ran, the line to show: itself, or the user's call of its package."""
         self.handed: dict[int, Any] = {}
         """By id, the first arguments of libraries' functions, which may read any attribute."""
         self.passed: dict[int, Any] = {}
-        """By id, the arguments of other installed packages' functions, whose code is surveyed."""
-        self._shown: Place | None = None
+        """By id, the arguments of other installed packages' functions, whose code is analysed."""
+        self._shown: CodeLine | None = None
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code, module = frame.f_code, frame.f_globals.get("__name__")
@@ -45,10 +45,10 @@ class Coverage:
         return None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        place = frame.f_code.co_filename, frame.f_lineno
-        if not is_installed(place[0]):
-            self._shown = place
-        self.lines.setdefault(place, self._shown or place)
+        location = frame.f_code.co_filename, frame.f_lineno
+        if not is_installed(location[0]):
+            self._shown = location
+        self.lines.setdefault(location, self._shown or location)
         return self._on_line
 
 

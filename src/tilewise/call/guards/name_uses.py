@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 
 from tilewise.language.bytecode import is_made_up
 
-Role = Literal[
+UseKind = Literal[
     "global", "variable", "attribute", "pair", "bare call", "text", "import", "probe", "reflection"
 ]
 
-_ROLES: dict[str, Role] = {
+_KINDS: dict[str, UseKind] = {
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "global"),
     **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"), "attribute"),
     **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"), "attribute"),
@@ -28,45 +28,45 @@ _LITERAL_ARGUMENTS = re.compile(
 _LONGEST_CALL = 12
 
 
-class Mention(NamedTuple):
-    """A pair is an attribute with the name before it, as in `np.load`.
+class NameUse(NamedTuple):
+    """One use of a name, in one of these ways, on one line.
 
-    A bare call has no arguments. A probe asks for an attribute that may be missing, and reflection
-    for one of any name.
+    A pair is an attribute with the name before it, as in `np.load`. A bare call has no arguments. A
+    probe asks for an attribute that may be missing, and reflection for one of any name.
     """
 
-    role: Role
+    kind: UseKind
     name: str
     line: int
 
 
 @functools.lru_cache(maxsize=4096)
-def mentions_in(code: CodeType) -> tuple[Mention, ...]:
-    """Those of the functions inside it too."""
+def names_used_in(code: CodeType) -> tuple[NameUse, ...]:
+    """The uses of names in `code`, and in the functions inside it."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     found = [
-        Mention(role, name, (step.positions and step.positions.lineno) or code.co_firstlineno)
-        for place, step in enumerate(steps)
+        NameUse(kind, name, (step.positions and step.positions.lineno) or code.co_firstlineno)
+        for index, step in enumerate(steps)
         if not is_made_up(step)
-        for role, name in _mentions_at(code, steps, place)
+        for kind, name in _names_used_at(code, steps, index)
     ]
-    inner = (mentions_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    inner = (names_used_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return sum(inner, tuple(found))
 
 
-def _mentions_at(
-    code: CodeType, steps: Sequence[dis.Instruction], place: int
-) -> Iterator[tuple[Role, str]]:
-    operation, operand = steps[place].opname, steps[place].argval
-    if operation in _ROLES:
-        yield _ROLES[operation], operand
-        if _ROLES[operation] == "attribute":
-            yield "pair", f"{_owner(steps[:place], operation)}.{operand}"
-        after = (each for each in steps[place + 1 : place + 3] if each.opname != "PUSH_NULL")
+def _names_used_at(
+    code: CodeType, steps: Sequence[dis.Instruction], index: int
+) -> Iterator[tuple[UseKind, str]]:
+    operation, operand = steps[index].opname, steps[index].argval
+    if operation in _KINDS:
+        yield _KINDS[operation], operand
+        if _KINDS[operation] == "attribute":
+            yield "pair", f"{_owner(steps[:index], operation)}.{operand}"
+        after = (each for each in steps[index + 1 : index + 3] if each.opname != "PUSH_NULL")
         if (call := next(after, None)) and call.opname in ("PRECALL", "CALL") and not call.arg:
             yield "bare call", operand
         if operand in ("getattr", "hasattr") and (
-            name := _literal_name(steps[place + 1 : place + _LONGEST_CALL])
+            name := _literal_name(steps[index + 1 : index + _LONGEST_CALL])
         ):
             yield from (("attribute", name), ("probe", name))
         elif operand in _REFLECTIVE:
@@ -76,13 +76,13 @@ def _mentions_at(
     elif operation == "MATCH_CLASS":
         yield "reflection", "match"
     elif operation == "KW_NAMES":
-        yield from (("text", name) for name in code.co_consts[steps[place].arg or 0])
+        yield from (("text", name) for name in code.co_consts[steps[index].arg or 0])
     elif operation == "IMPORT_NAME":
-        yield "import", "." * steps[place - 2].argval + operand
+        yield "import", "." * steps[index - 2].argval + operand
     elif "LOAD" in operation:
-        role: Role = "text" if "CONST" in operation else "variable"
+        kind: UseKind = "text" if "CONST" in operation else "variable"
         names = operand if isinstance(operand, tuple) else (operand,)
-        yield from ((role, name) for name in names if isinstance(name, str))
+        yield from ((kind, name) for name in names if isinstance(name, str))
 
 
 def _owner(before: Sequence[dis.Instruction], operation: str) -> str:

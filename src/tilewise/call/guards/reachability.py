@@ -1,4 +1,4 @@
-"""From a function to everything outside it that its code can reach."""
+"""Reachability analysis: from a function to everything outside it that its code can read."""
 
 import builtins
 import collections
@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.call.guards import classes
-from tilewise.call.guards.conditions import Condition, Guard, lacks, still
-from tilewise.call.guards.contents import contents_of
-from tilewise.call.guards.coverage import Coverage, Place, is_installed
-from tilewise.call.guards.name_uses import Mention, Role, mentions_in
+from tilewise.call.guards.conditions import Condition, Guard, hidden_state_of, lacks, unchanged
+from tilewise.call.guards.coverage import CodeLine, Coverage, is_installed
+from tilewise.call.guards.name_uses import NameUse, UseKind, names_used_in
 from tilewise.errors import LanguageError
 from tilewise.language import purity
 from tilewise.language.definition import Definition
@@ -35,7 +34,7 @@ _TORCH_ATTRIBUTES = ("_parameters", "_buffers", "_modules")
 """Where a `torch.nn.Module` keeps what looks like its attributes."""
 _BY_THE_USER, _BY_A_PACKAGE = "user", "package"
 
-Names = dict[Role, dict[str, Place]]
+NamesByKind = dict[UseKind, dict[str, CodeLine]]
 
 
 class NeedsCoverage(Exception):
@@ -43,23 +42,23 @@ class NeedsCoverage(Exception):
 
 
 class _Path(NamedTuple):
-    """How something was reached."""
+    """How the analysis reached an object."""
 
-    place: Place | None
-    """The line that names it or its holder. None if it only lies beside what was named."""
+    location: CodeLine | None
+    """The line that names the object or its holder. None if no line does."""
     whole: bool = False
     """Whether a library's code had its holder, and may have read any attribute."""
     name: str = ""
 
 
-_ASIDE = _Path(None)
+_UNNAMED = _Path(None)
 
 
-def survey(
+def build_guard(
     definition: Definition, constants: Sequence[tuple[str, Any]], coverage: Coverage | None
 ) -> Guard:
-    """Of an object, class or module, only the attributes that some code names can matter."""
-    names: Names = collections.defaultdict(dict)
+    """Builds a guard on what a function can reach. Only attributes that code names matter."""
+    names: NamesByKind = collections.defaultdict(dict)
     start = definition.line.filename, definition.line.number
     while True:  # methods that come into reach bring names of their own
         walk = _Walk(names, coverage)
@@ -69,29 +68,29 @@ def survey(
         walk.finish()
         if not walk.is_stale():
             break
-    for thing, place in walk.unchecked[:1]:
-        line = f"\n{SourceLine(*place)}" if place[0] else ""
+    for thing, location in walk.unchecked[:1]:
+        line = f"\n{SourceLine(*location)}" if location[0] else ""
         raise LanguageError(f"{purity.refusal(thing)}{line}")
     return Guard([*walk.conditions.values()])
 
 
 class _Walk:
-    def __init__(self, names: Names, coverage: Coverage | None) -> None:
+    def __init__(self, names: NamesByKind, coverage: Coverage | None) -> None:
         self.conditions: dict[Hashable, Condition] = {}
-        self.unchecked: list[tuple[Any, Place]] = []
+        self.unchecked: list[tuple[Any, CodeLine]] = []
         self._names, self._coverage = names, coverage
         self._known = sum(map(len, names.values()))
         self._pending: collections.deque[tuple[Any, _Path]] = collections.deque()
         self._seen: dict[Hashable, Any] = {}
 
     def is_stale(self) -> bool:
-        """Whether names have turned up that it did not have from the start."""
+        """Whether the walk found names that it did not have from the start."""
         return sum(map(len, self._names.values())) > self._known
 
     def add(self, thing: Any, path: _Path) -> None:
-        """What was named goes first, so that it is not passed over as lying aside."""
+        """Queues `thing`. Named objects go first, so that they are not visited as unnamed."""
         if type(thing) not in _PLAIN:
-            (self._pending.appendleft if path.place else self._pending.append)((thing, path))
+            (self._pending.appendleft if path.location else self._pending.append)((thing, path))
 
     def finish(self) -> None:
         while self._pending:
@@ -102,7 +101,7 @@ class _Walk:
                 if self._is_new(thing, narrow, path.name):
                     self._module(thing, narrow)
             elif callable(thing) and not path.whole and self._is_unrepeatable(thing, path.name):
-                self._doubt(thing, path)
+                self._uncheckable(thing, path)
             elif issubclass(kind, type):
                 self._class(thing, narrow)
             elif kind is FunctionType:
@@ -124,9 +123,9 @@ class _Walk:
     def _is_new(self, thing: Any, path: _Path, name: str = "") -> bool:
         """Whether this visit could find more than earlier ones."""
         key = id(thing), path.whole, name
-        if (key, True) in self._seen or (key, bool(path.place)) in self._seen:
+        if (key, True) in self._seen or (key, bool(path.location)) in self._seen:
             return False
-        self._seen[key, bool(path.place)] = thing
+        self._seen[key, bool(path.location)] = thing
         return True
 
     def _needed_coverage(self) -> Coverage:
@@ -134,10 +133,10 @@ class _Walk:
             raise NeedsCoverage
         return self._coverage
 
-    def _doubt(self, thing: Any, path: _Path) -> None:
+    def _uncheckable(self, thing: Any, path: _Path) -> None:
         self._needed_coverage()
-        if path.place:
-            self.unchecked.append((thing, path.place))
+        if path.location:
+            self.unchecked.append((thing, path.location))
 
     def _require(self, *conditions: Condition) -> None:
         for each in conditions:
@@ -157,49 +156,49 @@ class _Walk:
         elif package_of(function.__module__) != "tilewise":  # it may wrap the user's functions
             inside = [*map(_held_by, cells.values()), *vars(function).get("registry", {}).values()]
             for each in filter(callable, inside):
-                self.add(each, _ASIDE)
+                self.add(each, _UNNAMED)
 
     def _code(self, function: FunctionType, cells: Mapping[str, Any]) -> None:
         code, coverage = function.__code__, self._coverage
-        places = {line: (code.co_filename, line) for _, _, line in code.co_lines() if line}
-        if coverage and coverage.lines.keys().isdisjoint(places.values()):
+        locations = {line: (code.co_filename, line) for _, _, line in code.co_lines() if line}
+        if coverage and coverage.lines.keys().isdisjoint(locations.values()):
             return
-        self._require(still(code, "{}.__code__", function))  # autoreload swaps it
+        self._require(unchanged(code, "{}.__code__", function))  # autoreload swaps it
         variables: dict[str, _Path] = {}
-        for mention in mentions_in(code):
-            here = code.co_filename, mention.line
-            if place := coverage.lines.get(here) if coverage else here:
-                self._mention(function, mention, place)
-                if mention.role == "variable":
-                    variables.setdefault(mention.name, _Path(place, name=mention.name))
+        for use in names_used_in(code):
+            here = code.co_filename, use.line
+            if location := coverage.lines.get(here) if coverage else here:
+                self._name_use(function, use, location)
+                if use.kind == "variable":
+                    variables.setdefault(use.name, _Path(location, name=use.name))
         for name in cells.keys() & variables.keys():
             if (value := _held_by(cells[name])) is not NotImplemented:
-                self._require(still(value, "{}.cell_contents", cells[name]))
+                self._require(unchanged(value, "{}.cell_contents", cells[name]))
                 self.add(value, variables[name])
         if function.__defaults__:
-            self._require(still(function.__defaults__, "{}.__defaults__", function))
+            self._require(unchanged(function.__defaults__, "{}.__defaults__", function))
         for name, value in (function.__kwdefaults__ or {}).items():
-            self._require(still(value, "{}.__kwdefaults__[{}]", function, name))
+            self._require(unchanged(value, "{}.__kwdefaults__[{}]", function, name))
         for name, value in defaults_of(function).items():
-            self.add(value, variables.get(name, _ASIDE))
+            self.add(value, variables.get(name, _UNNAMED))
 
-    def _mention(self, function: FunctionType, mention: Mention, place: Place) -> None:
-        role, name, _ = mention
+    def _name_use(self, function: FunctionType, use: NameUse, location: CodeLine) -> None:
+        kind, name, _ = use
         scope = function.__globals__
-        if role == "global" and name.isidentifier():  # or else an import hook made it up
-            self._global(function, name, _Path(place))
-        elif role == "import":
+        if kind == "global" and name.isidentifier():  # or else an import hook made it up
+            self._global(function, name, _Path(location))
+        elif kind == "import":
             full = importlib.util.resolve_name(name, scope.get("__package__") or "__main__")
             for module in {full, package_of(full)} & sys.modules.keys():
-                self._entry(sys.modules, module, _Path(place))
-        elif role == "reflection":
+                self._entry(sys.modules, module, _Path(location))
+        elif kind == "reflection":
             self._needed_coverage()
             for each in [*scope] if name in ("globals", "eval", "exec") else ():
                 if not each.startswith("__"):
-                    self._entry(scope, each, _ASIDE)
+                    self._entry(scope, each, _UNNAMED)
             name = _BY_A_PACKAGE if is_installed(function.__code__.co_filename) else _BY_THE_USER
-        if role not in ("global", "import"):
-            self._names[role].setdefault(name, place)
+        if kind not in ("global", "import"):
+            self._names[kind].setdefault(name, location)
 
     def _global(self, function: FunctionType, name: str, path: _Path) -> None:
         scope = function.__globals__
@@ -211,11 +210,11 @@ class _Walk:
                 self._entry(vars(builtins), name, path)
 
     def _entry(self, mapping: Mapping[str, Any], name: str, path: _Path) -> None:
-        self._require(still(mapping[name], "{}[{}]", mapping, name))
+        self._require(unchanged(mapping[name], "{}[{}]", mapping, name))
         self.add(mapping[name], path._replace(name=name))
 
     def _is_reflected(self, owner: Any) -> bool:
-        """Whether some code may have asked it for an attribute by a name that it worked out."""
+        """Whether some code may have asked `owner` for an attribute by a computed name."""
         by = self._names["reflection"]
         return _BY_THE_USER in by or (
             _BY_A_PACKAGE in by
@@ -228,44 +227,43 @@ class _Walk:
         wanted = {}
         for name in present:
             if name in named:
-                wanted[name] = path._replace(place=path.place and named[name])
+                wanted[name] = path._replace(location=path.location and named[name])
             elif not isinstance(name, str) or name.startswith("__"):
                 continue
             elif path.whole:
                 wanted[name] = path
             elif reflects:
-                wanted[name] = _Path(path.place and texts.get(name))
+                wanted[name] = _Path(path.location and texts.get(name))
         return wanted
 
     def _attributes(self, owner: Any, path: _Path, may_gain: bool, reflects: bool = True) -> None:
-        """Those in its `__dict__`, which is asked for each time: a thread may have its own."""
-        own, reflects = vars(owner), reflects and self._is_reflected(owner)
-        for name, inner in self._wanted([*own], path, reflects).items():
-            self._require(still(own[name], "{}.__dict__[{}]", owner, name))
-            self.add(own[name], inner._replace(name=name))
+        """Guards the attributes in `__dict__`, fetched each time: a thread may have its own."""
+        attrs, reflects = vars(owner), reflects and self._is_reflected(owner)
+        for name, inner in self._wanted([*attrs], path, reflects).items():
+            self._require(unchanged(attrs[name], "{}.__dict__[{}]", owner, name))
+            self.add(attrs[name], inner._replace(name=name))
         if path.whole or (may_gain and reflects):
-            self._require(Condition("{}.__dict__.keys() == {}", (owner, {*own})))
+            self._require(Condition("{}.__dict__.keys() == {}", (owner, {*attrs})))
         elif may_gain:
-            self._require(*lacks(self._names["attribute"].keys() - own, "{}.__dict__", owner))
+            self._require(*lacks(self._names["attribute"].keys() - attrs, "{}.__dict__", owner))
 
     def _module(self, module: ModuleType, path: _Path) -> None:
-        own = vars(module)
-        is_own, pairs = is_users(own.get("__name__")), self._names["pair"]
-        known_as = path.name, str(own.get("__name__")).rpartition(".")[2]
-        for name, inner in self._wanted(
-            [*own], path, is_own and self._is_reflected(module)
-        ).items():
-            if not is_own:  # `beam.load` is no mention of `np.load`
-                places = (pairs.get(f"{each}.{name}") for each in known_as)
-                inner = _Path(path.place and next(filter(None, places), None))
-            self._entry(own, name, inner)
-        for name in self._names["attribute"].keys() - own if "__getattr__" in own else ():
+        attrs = vars(module)
+        by_user, pairs = is_users(attrs.get("__name__")), self._names["pair"]
+        known_as = path.name, str(attrs.get("__name__")).rpartition(".")[2]
+        reflects = by_user and self._is_reflected(module)
+        for name, inner in self._wanted([*attrs], path, reflects).items():
+            if not by_user:  # `beam.load` is no use of `np.load`
+                locations = (pairs.get(f"{each}.{name}") for each in known_as)
+                inner = _Path(path.location and next(filter(None, locations), None))
+            self._entry(attrs, name, inner)
+        for name in self._names["attribute"].keys() - attrs if "__getattr__" in attrs else ():
             for pair in {f"{each}.{name}" for each in known_as} & pairs.keys():
                 with contextlib.suppress(AttributeError, ImportError):  # loaded when asked for
-                    self.add(getattr(module, name), _Path(path.place and pairs[pair], name=name))
-        if is_own:
-            self._require(*lacks(self._names["attribute"].keys() - own, "{}", own))
-            self.add(own.get("__getattr__"), path)
+                    self.add(getattr(module, name), _Path(path.location and pairs[pair], name=name))
+        if by_user:
+            self._require(*lacks(self._names["attribute"].keys() - attrs, "{}", attrs))
+            self.add(attrs.get("__getattr__"), path)
             self._class(type(module), path)
 
     def _class(self, kind: type, path: _Path) -> None:
@@ -274,23 +272,22 @@ class _Walk:
         # Python calls special methods unasked, and a library's base class may call any.
         is_called = bool if classes.has_library_base(kind) else classes.is_special
         for base in kind.__mro__[:-1]:
-            own, is_own = vars(base), classes.is_users_class(base)
-            wanted = self._wanted([*own], path, is_own and bool(self._names["reflection"]))
-            if is_own:
-                wanted |= {
-                    name: path for name in own if is_called(name) and classes.is_method(own[name])
-                }
+            attrs, by_user = vars(base), classes.is_users_class(base)
+            wanted = self._wanted([*attrs], path, by_user and bool(self._names["reflection"]))
+            if by_user:
+                called = (n for n in attrs if is_called(n) and classes.is_method(attrs[n]))
+                wanted |= dict.fromkeys(called, path)
                 parents = filter(classes.is_users_class, base.__mro__[1:])
                 inherited = (
                     name for each in parents for name in vars(each) if classes.is_special(name)
                 )
                 self._require(
-                    still(base.__mro__, "{}.__mro__", base),
-                    *lacks({*self._names["attribute"], *inherited} - own.keys(), "{}", own),
-                    *(still(own[name], "{}[{}]", own, name) for name in wanted),
+                    unchanged(base.__mro__, "{}.__mro__", base),
+                    *lacks({*self._names["attribute"], *inherited} - attrs.keys(), "{}", attrs),
+                    *(unchanged(attrs[name], "{}[{}]", attrs, name) for name in wanted),
                 )
             for name, inner in wanted.items():
-                self.add(own[name], inner)
+                self.add(attrs[name], inner)
         for member in kind.__members__.values() if issubclass(kind, enum.Enum) else ():
             self.add(member, path)
         if is_users(type(kind).__module__):
@@ -304,9 +301,10 @@ class _Walk:
             self._class(kind, path._replace(whole=False))
         if classes.is_part_of_a_library(thing):
             return
-        own = getattr(thing, "__dict__", None) if kind.__dictoffset__ or is_compiled(kind) else None
-        own = own if isinstance(own, dict) else None
-        is_wrapper = bool(own and "__wrapped__" in own)  # a stencil, or what a decorator made
+        has_dict = kind.__dictoffset__ or is_compiled(kind)
+        attrs = getattr(thing, "__dict__", None) if has_dict else None
+        attrs = attrs if isinstance(attrs, dict) else None
+        is_wrapper = bool(attrs and "__wrapped__" in attrs)  # a stencil, or what a decorator made
         path = path._replace(whole=not is_wrapper and self._is_read_whole(thing, path))
         if issubclass(kind, operator.attrgetter | operator.methodcaller):
             self._needed_coverage()
@@ -314,26 +312,23 @@ class _Walk:
         elif is_compiled(kind) or classes.is_array(kind):
             self._contents(thing, path)
         is_settled = issubclass(kind, enum.Enum) or (is_wrapper and not is_users(kind.__module__))
-        if own is not None:
+        if attrs is not None:
             self._attributes(thing, path, may_gain=not is_settled, reflects=not is_settled)
-            self.add(own.get("__wrapped__"), path)
-            self.add(own.get("_value_"), path)
-        if own and any(base.__module__ == "torch.nn.modules.module" for base in kind.__mro__):
+            self.add(attrs.get("__wrapped__"), path)
+            self.add(attrs.get("_value_"), path)
+        if attrs and any(base.__module__ == "torch.nn.modules.module" for base in kind.__mro__):
             for store in _TORCH_ATTRIBUTES:
-                for name, inner in self._wanted(
-                    [*own[store]], path, self._is_reflected(thing)
-                ).items():
-                    self._require(
-                        still(own[store][name], "{}.__dict__[{}][{}]", thing, store, name)
-                    )
-                    self.add(own[store][name], inner)
+                held = attrs[store]
+                for name, inner in self._wanted([*held], path, self._is_reflected(thing)).items():
+                    self._require(unchanged(held[name], "{}.__dict__[{}][{}]", thing, store, name))
+                    self.add(held[name], inner)
         slots = slots_of(kind)
         for name, inner in self._wanted(slots, path, self._is_reflected(thing)).items():
             value = _in_slot(slots[name], thing)
-            self._require(still(value, "{}({}, {})", _in_slot, slots[name], thing))
+            self._require(unchanged(value, "{}({}, {})", _in_slot, slots[name], thing))
             self.add(value, inner)
         if is_users(kind.__module__) and not is_settled:
-            self._require(still(kind, "type({})", thing))
+            self._require(unchanged(kind, "type({})", thing))
 
     def _is_read_whole(self, thing: Any, path: _Path) -> bool:
         kind = type(thing)
@@ -344,23 +339,23 @@ class _Walk:
             return True
         if classes.has_library_base(kind) and id(thing) in self._needed_coverage().handed:
             if purity.reads_the_world(kind):
-                self._doubt(thing, path)
+                self._uncheckable(thing, path)
             return True
         if self._coverage and id(thing) in self._coverage.handed and not is_compiled(kind):
             self.add(thing, _Path(None, whole=True))
         return path.whole
 
     def _contents(self, thing: Any, path: _Path) -> None:
-        contents = contents_of(thing)
+        contents = hidden_state_of(thing)
         if contents is None:
-            self._doubt(thing, path)
+            self._uncheckable(thing, path)
             return
         self._require(*contents.conditions)
         texts = self._names["text"]
         if issubclass(type(thing), dict) and not path.whole and not texts.keys().isdisjoint(thing):
             for key, value in dict.items(thing):  # a table of settings, of which it names some
-                self.add(value, _Path(path.place and texts.get(key)))
-            path = _ASIDE
+                self.add(value, _Path(path.location and texts.get(key)))
+            path = _UNNAMED
         for each in contents.held:
             self.add(each, path)
 

@@ -32,7 +32,7 @@ class _Program(Program):
             text = "".join((*macros, self.text))
             self._compiled[lengths] = self.device.compile(text, self.entry, [*arrays.values()])
         run = self._compiled[lengths]
-        members = [each for place, each in enumerate(dispatch.parameters) if place not in arrays]
+        members = [each for index, each in enumerate(dispatch.parameters) if index not in arrays]
         pack = struct.Struct(f"{packing(members)[0]}0q").pack
         across, down, layers = dispatch.groups
         grid, group = (across * dispatch.threads, down, layers), (dispatch.threads, 1, 1)
@@ -40,10 +40,10 @@ class _Program(Program):
             raise LimitError(f"a grid of {grid} threads is past Metal's limit; use smaller arrays")
 
         def launch(stream: Stream, values: Sequence[Any]) -> None:
-            numbers = [value for place, value in enumerate(values) if place not in arrays]
+            numbers = [value for index, value in enumerate(values) if index not in arrays]
             if 0 not in grid:
                 packed = pack(*numbers, *dispatch.fixed, 0, 0, 0)
-                run(packed, [values[place] for place in arrays], grid, group)
+                run(packed, [values[index] for index in arrays], grid, group)
 
         return launch
 

@@ -60,7 +60,7 @@ class MlxDevice(MetalDevice):
                     'use tw.asarray(array, "metal")'
                 )
             words = np.frombuffer(packed.ljust(8 * _LEAST_IN_DEVICE_SPACE, b"\0"), np.int64)
-            made = kernel(
+            results = kernel(
                 inputs=[
                     self.mx.array(words),
                     *(self.contents(slots[n], t) for n, t in inputs.items()),
@@ -71,7 +71,7 @@ class MlxDevice(MetalDevice):
                 threadgroup=group,
                 stream=self.mx.gpu,
             )
-            for number, array in zip(outputs, made, strict=True):
+            for number, array in zip(outputs, results, strict=True):
                 slots[number].array = array
 
         return run
@@ -87,12 +87,12 @@ class MlxDevice(MetalDevice):
             held = self.contents(address, as_dtype(target.dtype))
             target.reshape(-1)[:] = np.asarray(held).reshape(-1)
 
-    def borrow(self, array: Any) -> Array:
-        """In C order: MLX copies an input that is not."""
+    def wrap(self, array: Any) -> Array:
+        """Wraps an MLX array as a C-ordered `tw.Array`: MLX copies an input that is not."""
         memory = Memory(Slot(array.nbytes, array), None)
-        borrowed = Array(self, memory, tuple(array.shape), as_dtype(array.dtype))
-        borrowed.writable = False
-        return borrowed
+        wrapped = Array(self, memory, tuple(array.shape), as_dtype(array.dtype))
+        wrapped.writable = False
+        return wrapped
 
     def hand_back(self, result: Array) -> Any:
         return self.contents(result.memory.address, result.element).reshape(result.shape)

@@ -65,8 +65,8 @@ class MpsDevice(MetalDevice):
 
     def write(self, address: Address, source: HostArray, stream: Stream = 0) -> None:
         if source.size:
-            given = self.torch.tensor(source.reshape(-1).view(np.uint8))
-            self._bytes(address, source.nbytes).copy_(given)
+            contents = self.torch.tensor(source.reshape(-1).view(np.uint8))
+            self._bytes(address, source.nbytes).copy_(contents)
 
     def read(self, address: Address, target: HostArray, stream: Stream = 0) -> None:
         if target.size:

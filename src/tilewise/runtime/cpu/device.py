@@ -1,4 +1,4 @@
-"""The CPU back end."""
+"""The CPU as a device: loading kernels, and running their tasks."""
 
 import ctypes
 import math
@@ -13,8 +13,8 @@ from tilewise.ir.loop_limits import SHOULD_STOP
 from tilewise.runtime import cache
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cpu.memory import Scratch, aligned, zeroed
-from tilewise.runtime.cpu.pool import TEAM, raise_if_stopped, stoppable_progress
-from tilewise.runtime.cpu.pool_state import Progress
+from tilewise.runtime.cpu.pool import THREAD_POOL, raise_if_stopped, stoppable_state
+from tilewise.runtime.cpu.pool_state import LaunchState
 from tilewise.runtime.device import (
     Device,
     Dispatch,
@@ -33,8 +33,8 @@ _ENTRY_TYPE = ctypes.CFUNCTYPE(
 )
 _HEADER = struct.Struct("<Q?")
 _FEW_TASKS = 8
-_SHORT_TURN = 0.005
-"""In seconds. Between turns the calling thread is in Python, where it can be interrupted."""
+_SHORT_BATCH = 0.005
+"""In seconds. Between batches of tasks the caller is in Python, where Ctrl-C can reach it."""
 
 
 class _ThreadMemory(threading.local):
@@ -46,8 +46,8 @@ class _ThreadMemory(threading.local):
 
 
 _memory = _ThreadMemory()
-_spare: list[tuple[Progress, Scratch]] = []
-"""For kernels that run signal handlers midway. Those may make calls, so each takes its own."""
+_spare: list[tuple[LaunchState, Scratch]] = []
+"""Memory for kernels that run signal handlers. Those may make calls, so each takes its own."""
 if hasattr(os, "register_at_fork"):  # the child may have another main thread
     os.register_at_fork(after_in_child=_spare.clear)
 
@@ -69,44 +69,46 @@ class _Program(Program):
             for _ in every_task:
                 self.run(parameters, scratch, _memory.counter_address, 1)
 
-        def in_turns(stream: Stream, values: Sequence[Any]) -> None:
-            self._take_turns(pack(*values, *fixed), threads, Progress(), _memory.scratch)
+        def in_batches(stream: Stream, values: Sequence[Any]) -> None:
+            self._run_batches(pack(*values, *fixed), threads, LaunchState(), _memory.scratch)
 
         def stoppably(stream: Stream, values: Sequence[Any]) -> None:
             try:
-                progress, scratch = own = _spare.pop()
+                launch, scratch = spare = _spare.pop()
             except IndexError:
-                progress, scratch = own = stoppable_progress(), Scratch()
-            parameters, progress.next_task = pack(*values, *fixed), 0
+                launch, scratch = spare = stoppable_state(), Scratch()
+            parameters, launch.next_task = pack(*values, *fixed), 0
             if is_small:
-                self.run(parameters, scratch.address(size), ctypes.addressof(progress), _FEW_TASKS)
+                self.run(parameters, scratch.address(size), ctypes.addressof(launch), _FEW_TASKS)
             else:
-                self._take_turns(parameters, threads, progress, scratch)
-            if progress.is_stopped:
-                raise_if_stopped(progress)
-            _spare.append(own)
+                self._run_batches(parameters, threads, launch, scratch)
+            if launch.is_stopped:
+                raise_if_stopped(launch)
+            _spare.append(spare)
 
         if threads > 1 or self.may_run_long:
-            TEAM.load()
+            THREAD_POOL.load()
         is_small = len(every_task) <= _FEW_TASKS and size <= Scratch.MOST_KEPT and threads <= 1
-        return stoppably if self.may_run_long else one_by_one if is_small else in_turns
+        return stoppably if self.may_run_long else one_by_one if is_small else in_batches
 
-    def _take_turns(
-        self, parameters: bytes, threads: int, progress: Progress, scratch: Scratch
+    def _run_batches(
+        self, parameters: bytes, threads: int, launch: LaunchState, scratch: Scratch
     ) -> None:
-        size, counter = self.scratch_bytes, ctypes.addressof(progress)
-        tasks, helped = 1, threads <= 1
+        size, counter = self.scratch_bytes, ctypes.addressof(launch)
+        tasks, is_started = 1, threads <= 1
         try:
             while True:
-                helped = helped or TEAM.invite(progress, self.address, parameters, size, threads)
+                is_started = is_started or THREAD_POOL.start(
+                    launch, self.address, parameters, size, threads
+                )
                 start = time.perf_counter()
                 if not self.run(parameters, scratch.address(size), counter, tasks):
                     break
-                tasks *= 16 if time.perf_counter() - start < _SHORT_TURN else 1
-            TEAM.dismiss(progress)
+                tasks *= 16 if time.perf_counter() - start < _SHORT_BATCH else 1
+            THREAD_POOL.join(launch)
         except BaseException:
-            progress.is_stopped = True
-            TEAM.dismiss(progress)
+            launch.is_stopped = True
+            THREAD_POOL.join(launch)
             raise
         finally:
             scratch.trim()

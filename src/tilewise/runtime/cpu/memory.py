@@ -23,7 +23,7 @@ _pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def address_of(array: HostArray) -> int:
-    """As `PyArray_DATA` reads it. `array.ctypes.data` takes a seventh of a small call's time."""
+    """Reads the address as `PyArray_DATA` does. `ctypes.data` takes a seventh of a small call."""
     return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
@@ -35,19 +35,19 @@ def _allocate(make: Callable[..., HostArray], shape: tuple[int, ...], dtype: Any
 
 
 def _aligned(size: int, make: Callable[..., HostArray] = np.empty) -> Memory:
-    """So that no vector straddles two cache lines."""
+    """Allocates at the start of a cache line, so that no vector straddles two."""
     array = _allocate(make, (size + CACHE_LINE,), np.uint8)
     return Memory(round_up(address_of(array), CACHE_LINE), array)
 
 
 class Lease:
-    """Gives its block back when it is dropped."""
+    """Owns a block of a pool, and returns it there when dropped."""
 
-    def __init__(self, block: Memory, room: int, spare: deque[tuple[Memory, int]]) -> None:
-        self._block, self._room, self._spare = block, room, spare
+    def __init__(self, block: Memory, capacity: int, spare: deque[tuple[Memory, int]]) -> None:
+        self._block, self._capacity, self._spare = block, capacity, spare
 
     def __del__(self) -> None:
-        self._spare.append((self._block, self._room))
+        self._spare.append((self._block, self._capacity))
 
 
 class _Pool:
@@ -59,15 +59,18 @@ class _Pool:
         self._spare: deque[tuple[Memory, int]] = deque(maxlen=count)
 
     def take(self, size: int, most: int) -> Memory:
-        """Of up to `most` bytes. If none fits, all are freed first, so the peak is no higher."""
+        """Takes a block of `size` to `most` bytes. If none fits, it first frees them all.
+
+        That keeps the peak no higher than without a pool.
+        """
         misfits: list[tuple[Memory, int]] = []
         with contextlib.suppress(IndexError):
             while True:
-                block, room = self._spare.pop()
-                if size <= room <= most:
+                block, capacity = self._spare.pop()
+                if size <= capacity <= most:
                     self._spare.extend(misfits)
-                    return Memory(block.address, Lease(block, room, self._spare))
-                misfits.append((block, room))
+                    return Memory(block.address, Lease(block, capacity, self._spare))
+                misfits.append((block, capacity))
                 del block
         misfits.clear()
         block = _aligned(size)
@@ -79,7 +82,7 @@ _results, _temporaries = _Pool(2), _Pool(1)
 
 
 def lease(size: int) -> tuple[object, int]:
-    """An owner and an address, for the length of a call."""
+    """Returns the owner and address of temporary memory, for the length of a call."""
     memory = _temporaries.take(size, _Pool.LARGEST) if size >= _WORTH_KEEPING else _aligned(size)
     return memory, memory.address
 
@@ -89,7 +92,7 @@ def aligned(size: int) -> Memory:
 
 
 def zeroed(size: int) -> Memory:
-    """The system clears each page when it is first used, so the unused ones cost nothing."""
+    """Allocates zeros. The system clears each page at its first use, so unused ones are free."""
     return _aligned(size, np.zeros)
 
 
@@ -102,7 +105,7 @@ def host_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
 
 
 def host_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], tuple[Any, int]]:
-    """It gives a new array and its address."""
+    """Returns a function that gives a new array and its address."""
     is_small = math.prod(max(extent, 1) for extent in shape) * dtype.itemsize < _MAPPED_AFRESH
     make: Callable[..., HostArray] = np.empty if is_small else host_empty
 
@@ -134,12 +137,12 @@ class Scratch:
 
     @staticmethod
     def padded(size: int) -> int:
-        """The room for one thread's, such that prefetching does not reach into the next one's."""
+        """The pitch between threads' scratch, so that no prefetch reaches the next one's."""
         return (size // CACHE_LINE + 4) * CACHE_LINE
 
     def address(self, size: int) -> int:
         if size > self._size:
-            # Zeroed, because stray subnormals in a margin would slow the arithmetic.
+            # Zeroed, because leftover subnormals in a margin would slow the arithmetic.
             self._size, self._memory = size, zeroed(size)
         address: int = self._memory.address
         return address

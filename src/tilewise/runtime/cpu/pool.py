@@ -1,4 +1,4 @@
-"""The CPU's helper threads. One launch has them at a time, and the others run alone meanwhile."""
+"""The CPU's thread pool. One launch has it at a time, and the others run alone meanwhile."""
 
 import ctypes
 import functools
@@ -11,10 +11,16 @@ from tilewise.ir.loop_limits import overrun_error
 from tilewise.runtime import cache
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cpu.memory import Scratch
-from tilewise.runtime.cpu.pool_state import ERROR, MOST_SEATS, PYTHON_FUNCTIONS, Board, Progress
+from tilewise.runtime.cpu.pool_state import (
+    ERROR,
+    MOST_SLOTS,
+    PYTHON_FUNCTIONS,
+    LaunchState,
+    PoolState,
+)
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
-_PATIENCE, _FOR_EVER = 20_000, -1
+_JOIN_TIMEOUT, _FOR_EVER = 20_000, -1
 """In microseconds."""
 
 
@@ -36,7 +42,7 @@ class _Code:
         target = llvm.host()
         stored = cache.fetch(f"{llvm.version()} {target}\nteam", compile_it)
         engine: Any = llvm.load_object(stored, target, "team_serve")[1]
-        _python("Py_IncRef", None, ctypes.py_object)(engine)  # helpers outlive the interpreter
+        _python("Py_IncRef", None, ctypes.py_object)(engine)  # workers outlive the interpreter
 
         def function(name: str, *arguments: Any) -> Callable[..., int]:
             kind = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, *arguments)
@@ -51,88 +57,83 @@ class _Code:
 _code = functools.cache(_Code)
 
 
-def stoppable_progress() -> Progress:
-    """For a kernel whose loops may run long. `raise_if_stopped` must follow the launch."""
+def stoppable_state() -> LaunchState:
+    """Returns the state for a launch whose loops may run long. `raise_if_stopped` must follow."""
     functions = {name: _address_in_python(name) for name in PYTHON_FUNCTIONS}
     main_thread = threading.main_thread().ident
-    return Progress(should_stop=_code().should_stop, main_thread=main_thread, **functions)
+    return LaunchState(should_stop=_code().should_stop, main_thread=main_thread, **functions)
 
 
-def raise_if_stopped(progress: Progress) -> None:
-    if progress.error_type:  # what a signal handler raised
-        _python("PyErr_Restore", None, *[_POINTER] * 3)(*(getattr(progress, e) for e in ERROR))
-    if progress.has_overrun:
+def raise_if_stopped(launch: LaunchState) -> None:
+    if launch.error_type:  # what a signal handler raised
+        _python("PyErr_Restore", None, *[_POINTER] * 3)(*(getattr(launch, e) for e in ERROR))
+    if launch.has_overrun:
         raise overrun_error()
 
 
-class Team:
+class ThreadPool:
     def __init__(self) -> None:
         self.forget_threads()
 
     def forget_threads(self) -> None:
         self._holder: dict[None, object] = {}
-        """A lock that tells who has it, in the one step that takes it: the launch's progress."""
+        """A lock that records its holder, a `LaunchState`, in the one step that takes it."""
         self._scratch = Scratch()
-        self._address = self._seats = 0
+        self._address = self._slots = 0
 
     def load(self) -> None:
-        """Beforehand, since a launch does not hold the lock under which things are compiled."""
+        """Loads the pool's code ahead of a launch, which does not hold the compiler's lock."""
         _code()
 
-    def _start_threads(self, seats: int) -> None:
+    def _start_threads(self, slots: int) -> None:
         if not self._address:
-            size = ctypes.sizeof(Board)
+            size = ctypes.sizeof(PoolState)
             address = _python("PyMem_RawCalloc", _POINTER, *[ctypes.c_size_t] * 2)(size, 1)
-            self._board = Board.from_address(address)  # never freed, as helpers outlive Python
-            self._board.acquire = _address_in_python("PyThread_acquire_lock_timed")
-            self._board.release = _address_in_python("PyThread_release_lock")
+            self._state = PoolState.from_address(address)  # never freed: workers outlive Python
+            self._state.acquire = _address_in_python("PyThread_acquire_lock_timed")
+            self._state.release = _address_in_python("PyThread_release_lock")
             self._address = address
-        while self._seats < min(seats, MOST_SEATS):
-            seat, bell = self._seats, _python("PyThread_allocate_lock", _POINTER)()
-            _python("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)(bell, 1)
-            self._board.seats[seat].bell = bell
-            serve = functools.partial(_code().serve, self._address, seat)
-            self._seats += 1  # first, so that no interruption leads to two threads in one seat
+        while self._slots < min(slots, MOST_SLOTS):
+            slot, doorbell = self._slots, _python("PyThread_allocate_lock", _POINTER)()
+            _python("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)(doorbell, 1)
+            self._state.slots[slot].doorbell = doorbell
+            serve = functools.partial(_code().serve, self._address, slot)
+            self._slots += 1  # first, so that no interruption leads to two threads in one slot
             try:
-                if seat:
+                if slot:
                     threading.Thread(target=serve, name="tilewise", daemon=True).start()
             except RuntimeError:  # no more threads are to be had; those there are do the work
-                self._seats -= 1
+                self._slots -= 1
                 return
 
-    def invite(
-        self,
-        progress: Progress,
-        kernel: int,
-        parameters: bytes,
-        scratch_bytes: int,
-        seats: int,
+    def start(
+        self, launch: LaunchState, kernel: int, parameters: bytes, scratch_bytes: int, slots: int
     ) -> bool:
-        """Whether the helpers were free. Either way, `dismiss(progress)` must follow."""
-        if self._holder.setdefault(None, progress) is not progress:
+        """Starts the workers on a launch, if they are free, and says so. `join` must follow."""
+        if self._holder.setdefault(None, launch) is not launch:
             return False
-        if self._seats < seats:
-            self._start_threads(seats)
-        seats, pitch = min(seats, self._seats), Scratch.padded(scratch_bytes)
-        scratch = self._scratch.address(pitch * (seats - 1))
+        if self._slots < slots:
+            self._start_threads(slots)
+        slots, pitch = min(slots, self._slots), Scratch.padded(scratch_bytes)
+        scratch = self._scratch.address(pitch * (slots - 1))
         _code().open(
-            self._address, kernel, parameters, ctypes.addressof(progress), scratch, pitch, seats
+            self._address, kernel, parameters, ctypes.addressof(launch), scratch, pitch, slots
         )
         return True
 
-    def dismiss(self, progress: Progress) -> None:
-        """Returns once no helper is at work: they write to the launch's arrays.
+    def join(self, launch: LaunchState) -> None:
+        """Waits until no worker is in the kernel, since they write to the launch's arrays.
 
         Ctrl-C can end the wait, unless the launch has been stopped.
         """
-        if self._holder.get(None) is progress:
-            timeout = _FOR_EVER if progress.is_stopped else _PATIENCE
+        if self._holder.get(None) is launch:
+            timeout = _FOR_EVER if launch.is_stopped else _JOIN_TIMEOUT
             while self._address and _code().close(self._address, timeout):
                 pass
             self._scratch.trim()
             del self._holder[None]
 
 
-TEAM = Team()
+THREAD_POOL = ThreadPool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=TEAM.forget_threads)
+    os.register_at_fork(after_in_child=THREAD_POOL.forget_threads)

@@ -1,4 +1,4 @@
-"""The code that the CPU's helper threads live in, and that stops a kernel's long loops.
+"""The loop that the thread pool's workers run, and the poll that stops a kernel's long loops.
 
 It is compiled, so that waking a thread needs no GIL.
 """
@@ -10,11 +10,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from tilewise.runtime.cpu.pool_state import ERROR, JOB, Board, Progress, Seat
+from tilewise.runtime.cpu.pool_state import ERROR, JOB, LaunchState, PoolState, ThreadSlot
 
 _WORD, _INT, _VOID, _POINTER = ir.IntType(64), ir.IntType(32), ir.VoidType(), ir.PointerType()
-_WATCHES = 60_000
-"""How often a thread looks at its bell before it sleeps: a call's launches follow closely."""
+_SPINS = 60_000
+"""How often a thread polls its doorbell before it sleeps: a call's launches follow closely."""
 _ALL_TASKS = 1 << 62
 _CALLER = _WORD(0)
 _FOR_EVER = _WORD(-1)
@@ -22,28 +22,28 @@ _LONG = ir.IntType(8 * ctypes.sizeof(ctypes.c_ulong))
 
 
 class _Function:
-    """From a structure and some words to an `int`. All its accesses are in one order."""
+    """Builds a function from a structure and some words to an `int`. Its atomics are seq_cst."""
 
     def __init__(self, module: Any, name: str, words: int, structure: Any) -> None:
         function = ir.Function(module, ir.FunctionType(_INT, [_POINTER] + [_WORD] * words), name)
         function.attributes.add("nounwind")
-        self.structure, (self.board, *self.words) = structure, function.args
+        self.structure, (self.state, *self.words) = structure, function.args
         self.code = ir.IRBuilder(function.append_basic_block())
 
-    def field(self, name: str, seat: Any = None) -> Any:
-        """The address of one of the structure's, or of a seat's."""
-        if seat is None:
+    def field(self, name: str, slot: Any = None) -> Any:
+        """The address of a field of the structure, or of a thread's slot in it."""
+        if slot is None:
             offset = _WORD(getattr(self.structure, name).offset)
         else:
-            first = _WORD(Board.seats.offset + getattr(Seat, name).offset)
-            offset = self.code.add(first, self.code.mul(seat, _WORD(ctypes.sizeof(Seat))))
-        return self.code.gep(self.board, [offset], source_etype=ir.IntType(8))
+            first = _WORD(PoolState.slots.offset + getattr(ThreadSlot, name).offset)
+            offset = self.code.add(first, self.code.mul(slot, _WORD(ctypes.sizeof(ThreadSlot))))
+        return self.code.gep(self.state, [offset], source_etype=ir.IntType(8))
 
-    def load(self, name: str, seat: Any = None) -> Any:
-        return self.code.load_atomic(self.field(name, seat), "seq_cst", 8, typ=_WORD)
+    def load(self, name: str, slot: Any = None) -> Any:
+        return self.code.load_atomic(self.field(name, slot), "seq_cst", 8, typ=_WORD)
 
     def update(self, operation: str, address: Any, value: Any) -> Any:
-        """Gives what was there before."""
+        """Updates a word atomically, and returns its old value."""
         return self.code.atomic_rmw(operation, address, value, "seq_cst")
 
     def when(self, left: Any, comparison: str, right: Any) -> Any:
@@ -60,74 +60,74 @@ class _Function:
         self.code.position_at_end(end)
 
     def call(self, other: "_Function", *words: Any) -> Any:
-        return self.code.call(other.code.function, [self.board, *words])
+        return self.code.call(other.code.function, [self.state, *words])
 
     def call_field(self, name: str, result: Any, addresses: list[Any], *others: Any) -> Any:
-        given = [*(self.code.inttoptr(each, _POINTER) for each in addresses), *others]
-        kind = ir.FunctionType(result, [each.type for each in given])
-        return self.code.call(self.code.inttoptr(self.load(name), kind.as_pointer()), given)
+        arguments = [*(self.code.inttoptr(each, _POINTER) for each in addresses), *others]
+        kind = ir.FunctionType(result, [each.type for each in arguments])
+        return self.code.call(self.code.inttoptr(self.load(name), kind.as_pointer()), arguments)
 
 
 def _ring(f: _Function) -> None:
-    (seat,) = f.words
-    with f.when(f.update("xchg", f.field("rung", seat), _WORD(1)), "==", _WORD(0)):
-        f.call_field("release", _VOID, [f.load("bell", seat)])
+    (slot,) = f.words
+    with f.when(f.update("xchg", f.field("rung", slot), _WORD(1)), "==", _WORD(0)):
+        f.call_field("release", _VOID, [f.load("doorbell", slot)])
 
 
 def _ring_next(f: _Function, ring: _Function) -> None:
     """Each thread that wakes rings two more, so that none makes many system calls."""
-    seat, open_seats = f.words
-    for place in (1, 2):
-        other = f.code.add(f.code.add(seat, seat), _WORD(place))
-        with f.when(other, "<", open_seats):
+    slot, open_slots = f.words
+    for child in (1, 2):
+        other = f.code.add(f.code.add(slot, slot), _WORD(child))
+        with f.when(other, "<", open_slots):
             f.call(ring, other)
 
 
 def _listen(f: _Function) -> None:
-    """Gives 1 if the bell has not rung within so many microseconds."""
-    (seat, timeout), patience = f.words, f.code.alloca(_WORD)
-    f.code.store(_WORD(_WATCHES), patience)
+    """Waits for the doorbell. Returns 1 if it has not rung within so many microseconds."""
+    (slot, timeout), spins = f.words, f.code.alloca(_WORD)
+    f.code.store(_WORD(_SPINS), spins)
     with f.loop() as end:
-        left = f.code.sub(f.code.load(patience), _WORD(1))
-        f.code.store(left, patience)
-        with f.when(f.load("rung", seat), "!=", _WORD(0)):
+        left = f.code.sub(f.code.load(spins), _WORD(1))
+        f.code.store(left, spins)
+        with f.when(f.load("rung", slot), "!=", _WORD(0)):
             f.code.branch(end)
         with f.when(left, "==", _WORD(0)):
             f.code.branch(end)
-    has_rung = f.call_field("acquire", _INT, [f.load("bell", seat)], timeout, _INT(0))
+    has_rung = f.call_field("acquire", _INT, [f.load("doorbell", slot)], timeout, _INT(0))
     with f.when(has_rung, "==", _INT(0)):
         f.code.ret(_INT(1))
-    f.update("xchg", f.field("rung", seat), _WORD(0))
+    f.update("xchg", f.field("rung", slot), _WORD(0))
 
 
 def _serve(f: _Function, ring: _Function, ring_next: _Function, listen: _Function) -> None:
-    (seat,) = f.words
+    (slot,) = f.words
     with f.loop():
-        f.call(listen, seat, _FOR_EVER)
+        f.call(listen, slot, _FOR_EVER)
         # Counted before looking, so that `_close` either waits for us or has been seen.
         f.update("add", f.field("busy"), _WORD(1))
-        open_seats = f.load("open_seats")
-        with f.when(seat, "<", open_seats):
-            f.call(ring_next, seat, open_seats)
-            offset = f.code.mul(f.code.sub(seat, _WORD(1)), f.load("scratch_pitch"))
+        open_slots = f.load("open_slots")
+        with f.when(slot, "<", open_slots):
+            f.call(ring_next, slot, open_slots)
+            offset = f.code.mul(f.code.sub(slot, _WORD(1)), f.load("scratch_pitch"))
             scratch = f.code.add(f.load("scratch"), offset)
             addresses = [f.load("parameters"), scratch, f.load("counter")]
             f.call_field("kernel", _INT, addresses, _WORD(_ALL_TASKS))
         busy = f.update("sub", f.field("busy"), _WORD(1))
-        with f.when(busy, "==", _WORD(1)), f.when(f.load("open_seats"), "==", _WORD(0)):
+        with f.when(busy, "==", _WORD(1)), f.when(f.load("open_slots"), "==", _WORD(0)):
             f.call(ring, _CALLER)
 
 
 def _open(f: _Function, ring_next: _Function) -> None:
-    for name, value in zip((*JOB, "open_seats"), f.words, strict=True):
+    for name, value in zip((*JOB, "open_slots"), f.words, strict=True):
         f.update("xchg", f.field(name), value)
     f.call(ring_next, _CALLER, f.words[-1])
 
 
 def _close(f: _Function, listen: _Function) -> None:
-    """Hands out no more tasks, and waits until no helper is in the kernel. Gives 1 on a timeout."""
+    """Hands out no more tasks, and waits until no worker is in the kernel. Gives 1 on timeout."""
     (timeout,) = f.words
-    with f.when(f.update("xchg", f.field("open_seats"), _WORD(0)), "!=", _WORD(0)):
+    with f.when(f.update("xchg", f.field("open_slots"), _WORD(0)), "!=", _WORD(0)):
         f.update("xchg", f.code.inttoptr(f.load("counter"), _POINTER), _WORD(_ALL_TASKS))
     with f.loop() as end:
         with f.when(f.load("busy"), "==", _WORD(0)):
@@ -157,10 +157,11 @@ def _should_stop(f: _Function) -> None:
 
 
 def module() -> Any:
-    made = ir.Module()
+    """Builds the LLVM module. The symbol for each function `_name` is `team_name`."""
+    result = ir.Module()
 
-    def define(body: Any, words: int, *callees: _Function, structure: Any = Board) -> _Function:
-        function = _Function(made, f"team{body.__name__}", words, structure)
+    def define(body: Any, words: int, *callees: _Function, structure: Any = PoolState) -> _Function:
+        function = _Function(result, f"team{body.__name__}", words, structure)
         body(function, *callees)
         if not function.code.block.is_terminated:
             function.code.ret(_INT(0))
@@ -171,5 +172,5 @@ def module() -> Any:
     define(_serve, 1, ring, ring_next, listen)
     define(_open, len(JOB) + 1, ring_next)
     define(_close, 1, listen)
-    define(_should_stop, 1, structure=Progress)
-    return made
+    define(_should_stop, 1, structure=LaunchState)
+    return result

@@ -1,29 +1,29 @@
-"""The memory that a caller and the CPU's helper threads share. Every field takes 8 bytes."""
+"""The memory that a caller and the thread pool's workers share. Every field takes 8 bytes."""
 
 import ctypes
 
-MOST_SEATS = 1024
+MOST_SLOTS = 1024
 JOB = "kernel", "parameters", "counter", "scratch", "scratch_pitch"
 
 
-class Seat(ctypes.Structure):
-    """One thread's. Its bell is a Python lock, which others release to wake it."""
+class ThreadSlot(ctypes.Structure):
+    """One thread's state. Its doorbell is a Python lock, which others release to wake it."""
 
     _fields_ = (
-        ("bell", ctypes.c_void_p),
+        ("doorbell", ctypes.c_void_p),
         ("rung", ctypes.c_int64),
         ("rest_of_two_cache_lines", ctypes.c_int64 * 14),
     )
 
 
-class Board(ctypes.Structure):
+class PoolState(ctypes.Structure):
     _fields_ = (
         ("acquire", ctypes.c_void_p),
         ("release", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in JOB),
-        ("open_seats", ctypes.c_int64),  # 0 between launches
+        ("open_slots", ctypes.c_int64),  # 0 between launches
         ("busy", ctypes.c_int64),
-        ("seats", Seat * MOST_SEATS),  # the caller's first
+        ("slots", ThreadSlot * MOST_SLOTS),  # the caller's first
     )
 
 
@@ -37,8 +37,8 @@ PYTHON_FUNCTIONS = (
 ERROR = "error_type", "error", "traceback"
 
 
-class Progress(ctypes.Structure):
-    """One launch's. A kernel knows of the first two fields, and most need only the first."""
+class LaunchState(ctypes.Structure):
+    """One launch's state. A kernel knows of the first two fields, and most need only the first."""
 
     _fields_ = (
         ("next_task", ctypes.c_int64),

@@ -1,7 +1,4 @@
-"""How many threads a call on the CPU may use.
-
-Holding BLAS to a number of threads during a call.
-"""
+"""How many threads a call on the CPU may use, and holding NumPy's BLAS to that number."""
 
 import contextlib
 import functools
@@ -40,15 +37,15 @@ def thread_count() -> int:
 
 
 def _is_in_dask_worker_process() -> bool:
-    """Such a cluster already runs a task on each core."""
+    """Whether this is a worker process of a Dask cluster, which runs a task on each core."""
     try:
         return bool(sys.modules["distributed"].get_worker().nanny)
     except (KeyError, AttributeError, ValueError):  # not imported, half imported, or not in a task
         return False
 
 
-class _Libraries:
-    """Their settings are the whole process's, so the last call to leave puts them back."""
+class _BlasLibraries:
+    """The loaded BLAS libraries. Their thread counts are global, so the last call restores them."""
 
     def __init__(self) -> None:
         from threadpoolctl import ThreadpoolController  # slow to import
@@ -79,8 +76,8 @@ class _Libraries:
                     library.set_num_threads(threads)
 
 
-_libraries = functools.cache(_Libraries)
+_blas_libraries = functools.cache(_BlasLibraries)
 
 
 def capped(function: Callable[..., object], most: int) -> Callable[..., None]:
-    return functools.partial(_libraries().run, most, function)
+    return functools.partial(_blas_libraries().run, most, function)

@@ -1,4 +1,4 @@
-"""The CUDA back end. It works in each GPU's primary context, as PyTorch, CuPy and JAX do."""
+"""A CUDA GPU as a device. It works in the primary context, as PyTorch, CuPy and JAX do."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ from tilewise.ir.int_math import round_up
 from tilewise.runtime import cache
 from tilewise.runtime.cuda import driver, nvrtc
 from tilewise.runtime.cuda.driver import Handle
-from tilewise.runtime.cuda.memory import Pool
+from tilewise.runtime.cuda.memory import MemoryPool
 from tilewise.runtime.device import (
     Device,
     Dispatch,
@@ -32,7 +32,7 @@ from tilewise.targets.limits import H100
 from tilewise.targets.packing import packing
 
 _LARGE_PARAMETERS = 12010
-"""The first driver version that takes more than 4 KiB of them."""
+"""The first driver version that takes more than 4 KiB of parameters."""
 _MOST_GROUPS = ((1 << 31) - 1, 65535, 65535)
 _CORES, _CORE_THREADS, _MAJOR, _MINOR = 16, 39, 75, 76  # CUdevice_attribute
 _LOCAL_BYTES, _REGISTERS = 3, 4  # CUfunction_attribute
@@ -85,24 +85,21 @@ class _Program(Program):
         return registers, spilled, groups * threads / self.device.attribute(_CORE_THREADS)
 
     def bind(self, dispatch: Dispatch) -> Launch:
-        starts = (range(0, n, most) for n, most in zip(dispatch.groups, _MOST_GROUPS, strict=True))
-        pieces = [self._bind_piece(dispatch, first) for first in itertools.product(*starts)]
+        launches = [self._bind_subgrid(dispatch, *each) for each in dispatch.subgrids(_MOST_GROUPS)]
 
-        def in_pieces(stream: Stream, values: Sequence[Any]) -> None:
-            for piece in pieces:
-                piece(stream, values)
+        def launch_all(stream: Stream, values: Sequence[Any]) -> None:
+            for launch in launches:
+                launch(stream, values)
 
-        return pieces[0] if len(pieces) == 1 else in_pieces
+        return launches[0] if len(launches) == 1 else launch_all
 
-    def _bind_piece(self, dispatch: Dispatch, first: tuple[int, ...]) -> Launch:
-        rooms = (round_up(size, 16) for size in dispatch.scratch_bytes)
-        *offsets, shared = itertools.accumulate(rooms, initial=0)
+    def _bind_subgrid(
+        self, dispatch: Dispatch, first: Sequence[int], grid: Sequence[int]
+    ) -> Launch:
+        sizes = (round_up(size, 16) for size in dispatch.scratch_bytes)
+        *offsets, shared = itertools.accumulate(sizes, initial=0)
         arguments = packing(dispatch.parameters)[0] + "i" * len(offsets)
         fixed = (*dispatch.fixed, *first, *offsets)
-        grid = (
-            min(n - at, most)
-            for n, at, most in zip(dispatch.groups, first, _MOST_GROUPS, strict=True)
-        )
         # What does not change is packed now, since each item costs time at every launch.
         leading = packing(
             dispatch.parameters[: len(dispatch.parameters) + len(offsets) - len(fixed)]
@@ -130,7 +127,7 @@ class _Program(Program):
 
 
 def compiled(key: str, architecture: str, release: int, generate: Generate) -> bytes:
-    """A byte that says whether it starts early, and then the code for a driver of that release."""
+    """Returns a byte that says whether the kernel starts early, and then its machine code."""
 
     def compile_it() -> bytes:
         source = generate()
@@ -152,7 +149,7 @@ class CudaDevice(Device):
         driver.call("cuDeviceGetName", model, len(model), self._handle)
         self.model = model.value.decode()
         cores, major, minor = map(self.attribute, (_CORES, _MAJOR, _MINOR))
-        self.pool = Pool(self._handle, index, self.current)
+        self.pool = MemoryPool(self._handle, index, self.current)
         self._constants: dict[bytes, Memory] = {}
         self.architecture = f"sm_{major}{minor}"
         self.limits = dataclasses.replace(
@@ -217,7 +214,7 @@ class CudaDevice(Device):
 
     @functools.cached_property
     def _side_stream(self) -> Stream:
-        """It waits for no other, so it can be used while any is being captured."""
+        """A stream that waits for no other, so it can be used while any is being captured."""
         with self.current():
             return driver.fetch("cuStreamCreate", _NON_BLOCKING)
 
@@ -235,7 +232,7 @@ class CudaDevice(Device):
             return driver.is_capturing(stream)
 
     def hold_until_idle(self, memory: Memory) -> None:
-        """Keeps lent memory alive until the default stream is done with it."""
+        """Keeps imported memory alive until the default stream is done with it."""
 
         def let_go(memory: Memory) -> None:
             self.wait()
@@ -253,7 +250,7 @@ class CudaDevice(Device):
         self._copy("cuMemcpyDtoHAsync_v2", target.ctypes.data, address, target.nbytes, stream)
 
     def duplicate(self, address: int, size: int) -> Memory:
-        """New memory that holds those bytes of this GPU's."""
+        """Copies `size` bytes of this GPU's memory into a new allocation."""
         memory = self.allocate(size)
         self._copy("cuMemcpyDtoDAsync_v2", memory.address, address, size, 0)
         return memory

@@ -70,7 +70,7 @@ def fetch(name: str, *args: Any, kind: Callable[[], Any] = Handle) -> int:
 
 
 def is_capturing(stream: int) -> bool:
-    """Of the default stream, it tells whether one that is synchronised with it is captured."""
+    """Whether a stream is being captured; for the default one, any that synchronises with it."""
     status = ctypes.c_int()
     failed = library().cuStreamIsCapturing(Handle(stream), ctypes.byref(status))
     if failed not in (0, _JOINS_A_CAPTURE):
@@ -79,6 +79,6 @@ def is_capturing(stream: int) -> bool:
 
 
 def refuse_capture(stream: int, doing: str) -> None:
-    """The driver would refuse too, but it spoils the graph as well."""
+    """Raises if `stream` is being captured. The driver would refuse too, but spoil the graph."""
     if is_capturing(stream):
         raise DeviceError(f"{doing} is not possible while a CUDA graph is being captured")

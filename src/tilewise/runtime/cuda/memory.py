@@ -25,9 +25,9 @@ _SPARE_BYTES, _MOST_SPARES = 256 << 20, 32
 
 class _Allocation:
     shared = False
-    """Whether another library has seen it, and may be using it on a stream of its own."""
+    """Whether another library has seen the block, and may be using it on a stream of its own."""
 
-    def __init__(self, pool: "Pool", size: int, address: int, stream: Stream) -> None:
+    def __init__(self, pool: "MemoryPool", size: int, address: int, stream: Stream) -> None:
         self.pool, self.size, self.address, self.stream = pool, size, address, stream
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -35,7 +35,7 @@ class _Allocation:
             self.pool.release(self)
 
 
-class Pool:
+class MemoryPool:
     def __init__(
         self,
         handle: int,
@@ -92,7 +92,7 @@ class Pool:
             self._drop_spare()
 
     def _drop_spare(self) -> bool:
-        """Gives up the oldest, if there is one."""
+        """Frees the oldest spare block. Returns whether there was one."""
         for size in [*self.spare][:1]:
             if address := self.spare.pop(size, 0):  # another thread may have taken it
                 self._drop(address, 0, is_shared=False)
@@ -127,7 +127,7 @@ class Pool:
 
 
 def _current_streams(index: int) -> list[Stream]:
-    """Of the libraries that are in use and can capture."""
+    """The current streams of the libraries that are in use and can capture."""
     streams = []
     with contextlib.suppress(KeyError, AttributeError):  # not imported, or half imported
         if (cuda := sys.modules["torch"].cuda).is_initialized():

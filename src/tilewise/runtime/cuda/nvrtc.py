@@ -83,7 +83,7 @@ def _release(library: Any) -> tuple[int, int]:
 
 @functools.cache
 def find(major: int) -> Compiler | None:
-    """That release, from NVIDIA's wheel or else from wherever the system finds its libraries."""
+    """Finds a major release of NVRTC, in NVIDIA's wheel or else among the system's libraries."""
     name, builtins = (
         (f"nvrtc64_{major}0_0.dll", f"nvrtc-builtins64_{major}?.dll")
         if sys.platform == "win32"
@@ -107,7 +107,7 @@ def _capability(architecture: str) -> int:
 
 
 def choose(architecture: str, driver: int = max(OLDEST_GPUS)) -> Compiler:
-    """The best for a GPU under a driver of that major release, which runs no later one's code."""
+    """Picks the NVRTC for a GPU. A driver of one major release runs no later one's code."""
     capability = _capability(architecture)
     suited = [n for n, oldest in OLDEST_GPUS.items() if n <= driver and oldest <= capability]
     if not suited:

@@ -46,14 +46,14 @@ class View(NamedTuple):
 class Framework(abc.ABC):
     @abc.abstractmethod
     def probe(self, array: Any) -> tuple[Hashable, Any]:
-        """A key that is equal only for arrays with equal views, and the address. Must be quick."""
+        """Returns, quickly, a key that is equal only for equal views, and the address."""
 
     @abc.abstractmethod
     def view(self, array: Any) -> View: ...
 
     @abc.abstractmethod
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
-        """For C-ordered arrays on the device of `like`."""
+        """Returns an allocator of C-ordered arrays on the device of `like`."""
 
     def stream_getter(self, device: Device) -> Callable[[], Stream]:
         return int
@@ -91,7 +91,7 @@ class _NumPy(Framework):
 
 
 def _key_of(device: Device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> str:
-    """Text, which is hashed only once."""
+    """Returns a `tw.Array`'s key as a string, since that caches its hash."""
     return f"{id(device)} {shape} {strides} {dtype}"
 
 
@@ -120,9 +120,9 @@ class _Tilewise(Framework):
         return allocate
 
     def written(self, array: Array) -> None:
-        lender = array.memory.owner
-        if type(lender) in FRAMEWORKS:
-            FRAMEWORKS[type(lender)].written(lender)
+        owner = array.memory.owner
+        if type(owner) in FRAMEWORKS:
+            FRAMEWORKS[type(owner)].written(owner)
 
 
 @functools.cache
@@ -255,7 +255,7 @@ class _CuPy(Framework):
 
 NUMPY, TILEWISE = _NumPy(), _Tilewise()
 FRAMEWORKS: dict[type, Framework] = {np.ndarray: NUMPY, Array: TILEWISE}
-"""By the exact type of an array. It grows as other types are met."""
+"""The framework for each exact type of array. It grows as other types are met."""
 
 
 def is_instance(thing: Any, module: str, name: str) -> bool:
@@ -264,9 +264,9 @@ def is_instance(thing: Any, module: str, name: str) -> bool:
 
 def framework_of(thing: Any) -> Framework | None:
     kind = type(thing)
-    if kind not in FRAMEWORKS and (made := _kind_of_framework(thing)):
-        same = (each for each in FRAMEWORKS.values() if type(each) is made)
-        FRAMEWORKS[kind] = next(same, None) or made()
+    if kind not in FRAMEWORKS and (framework_type := _kind_of_framework(thing)):
+        same = (each for each in FRAMEWORKS.values() if type(each) is framework_type)
+        FRAMEWORKS[kind] = next(same, None) or framework_type()
     return FRAMEWORKS.get(kind)
 
 
@@ -278,7 +278,7 @@ def _kind_of_framework(thing: Any) -> type[Framework] | None:
 
 
 def require_plain(thing: Any) -> None:
-    """Raises if its numbers alone would leave something behind: a mask, a gradient or a trace."""
+    """Raises if reading only the numbers of `thing` would lose a mask, a gradient or a trace."""
     if isinstance(thing, list | tuple):
         items, kinds = thing, {*map(type, thing)}
         while kinds and kinds <= {list, tuple}:  # a level at a time is much the quickest
@@ -295,12 +295,12 @@ def require_plain(thing: Any) -> None:
 
 
 def _has_any(thing: Any, *protocols: str) -> bool:
-    own = () if isinstance(thing, type) else getattr(thing, "__dict__", ())
-    return any(name in own or hasattr(type(thing), name) for name in protocols)
+    attributes = () if isinstance(thing, type) else getattr(thing, "__dict__", ())
+    return any(name in attributes or hasattr(type(thing), name) for name in protocols)
 
 
-def lends_memory(thing: Any) -> bool:
-    """Whether it is an array that can be read where it lies, and so perhaps be written."""
+def exposes_memory(thing: Any) -> bool:
+    """Whether `thing` is an array that can be read where it lies, and so perhaps be written."""
     return _has_any(thing, "__dlpack__", "__cuda_array_interface__")
 
 

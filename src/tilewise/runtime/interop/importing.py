@@ -1,4 +1,4 @@
-"""Borrowing any array as one that kernels can read, and handing results back as its kind."""
+"""Importing any array as one that kernels can read, and converting results back to its type."""
 
 import contextlib
 import functools
@@ -27,28 +27,28 @@ from tilewise.runtime.interop.frameworks import (
 )
 
 
-class Borrowed(NamedTuple):
+class ImportedArray(NamedTuple):
     array: Any
-    """Of a type that has a `Framework`."""
+    """The array that kernels read. Its type has a `Framework`."""
     hand_back: Callable[[Any], Any] | None = None
-    """Turns a result into the lender's kind of array."""
+    """Converts a result to the original's type of array."""
     must_outlive: bool = False
-    """Whether the lender may reuse the memory once we let go, though a kernel is still queued."""
+    """Whether the producer may reuse the memory once we drop it, though a kernel is queued."""
     assign: Callable[[Any], None] | None = None
-    """Gives the lender new contents, if kernels cannot write to it."""
+    """Gives the original new contents, if kernels cannot write to it."""
     traceable: Any = None
-    """The lender, if its library may be tracing it without a sign."""
+    """The original, if its library may be tracing it without a sign."""
 
 
-def borrow(thing: Any) -> Borrowed:
-    """`thing` in a form that kernels can read. Gives `thing` itself where it is one."""
+def import_array(thing: Any) -> ImportedArray:
+    """Makes `thing` an array that kernels can read, with no copy where that is possible."""
     if type(thing) is list:
-        return Borrowed(_as_numpy(thing))
+        return ImportedArray(_as_numpy(thing))
     if not isinstance(thing, np.ndarray) and (framework := framework_of(thing)):
         framework.probe(thing)
         if is_instance(thing, "torch", "Tensor") and thing.is_neg():
-            return borrow(thing.resolve_neg())._replace(assign=thing.copy_)
-        return Borrowed(thing)
+            return import_array(thing.resolve_neg())._replace(assign=thing.copy_)
+        return ImportedArray(thing)
     if is_instance(thing, "jax.core", "Tracer"):
         raise ArgumentTypeError("tilewise cannot run inside jax.jit, grad or vmap; call it outside")
     if is_instance(thing, "jax", "Array"):
@@ -56,16 +56,16 @@ def borrow(thing: Any) -> Borrowed:
             raise ArgumentTypeError(f"a JAX array of {thing.dtype} does not hold numbers")
         if len(thing.devices()) > 1:
             raise ArgumentError("this JAX array is spread over several devices; put it on one")
-        borrowed = _from_dlpack(thing)
-        borrowed.array.writable = False
-        return borrowed._replace(hand_back=_to_jax)
+        imported = _from_dlpack(thing)
+        imported.array.writable = False
+        return imported._replace(hand_back=_to_jax)
     if is_instance(thing, "mlx.core", "array"):
         return _from_mlx(thing)
     if hasattr(thing, "__dlpack__") and not isinstance(thing, np.ndarray):
         return _from_dlpack(thing)
     if interface := getattr(thing, "__cuda_array_interface__", None):
         return _from_cuda_interface(interface, thing)
-    return Borrowed(_as_numpy(thing))
+    return ImportedArray(_as_numpy(thing))
 
 
 def _as_numpy(thing: Any) -> Any:
@@ -85,7 +85,7 @@ def _as_numpy(thing: Any) -> Any:
     return array.astype(dtype, order="C")
 
 
-def _from_dlpack(thing: Any) -> Borrowed:
+def _from_dlpack(thing: Any) -> ImportedArray:
     kind, index = thing.__dlpack_device__()
     if kind not in (dlpack.HOST, dlpack.PINNED, dlpack.CUDA, dlpack.MANAGED):
         raise DeviceError(f"arrays on DLPack device type {int(kind)} are not supported")
@@ -96,10 +96,10 @@ def _from_dlpack(thing: Any) -> Borrowed:
     with contextlib.suppress(TypeError):  # a producer from before DLPack 1.0
         capsule = thing.__dlpack__(max_version=dlpack.VERSION, **options)
     capsule = capsule or thing.__dlpack__(**options)
-    return _lent(device, dlpack.contents(capsule), capsule)
+    return _wrapped(device, dlpack.contents(capsule), capsule)
 
 
-def _from_cuda_interface(interface: dict[str, Any], owner: object) -> Borrowed:
+def _from_cuda_interface(interface: dict[str, Any], owner: object) -> ImportedArray:
     if interface.get("mask") is not None:
         raise ArgumentError(LOST_MASK)
     (address, is_read_only), shape = interface["data"], tuple(interface["shape"])
@@ -111,23 +111,23 @@ def _from_cuda_interface(interface: dict[str, Any], owner: object) -> Borrowed:
     device = find_device(f"cuda:{gpu_holding(address) if math.prod(shape) else 0}")
     if (stream := interface.get("stream")) not in (None, dlpack.LEGACY_STREAM):
         device.order(stream, 0)
-    return _lent(device, dlpack.Contents(address, shape, steps, dtype, not is_read_only), owner)
+    return _wrapped(device, dlpack.Contents(address, shape, steps, dtype, not is_read_only), owner)
 
 
-def _lent(device: Device, held: dlpack.Contents, owner: object) -> Borrowed:
+def _wrapped(device: Device, held: dlpack.Contents, owner: object) -> ImportedArray:
     if device is not CPU:
         require_aligned(held.dtype, held.address)
     array = Array(device, Memory(held.address, owner), held.shape, held.dtype, held.strides)
     array.writable = held.writable
-    return Borrowed(array, must_outlive=device is not CPU)
+    return ImportedArray(array, must_outlive=device is not CPU)
 
 
-def _from_mlx(thing: Any) -> Borrowed:
+def _from_mlx(thing: Any) -> ImportedArray:
     from tilewise.runtime.apple.mlx import mlx_device
 
     mx, assign = sys.modules["mlx.core"], functools.partial(thing.__setitem__, ...)
     if as_dtype(thing.dtype) is not F64 and mx.metal.is_available():
-        return Borrowed(mlx_device().borrow(thing), mlx_device().hand_back, False, assign, thing)
+        return ImportedArray(mlx_device().wrap(thing), mlx_device().hand_back, False, assign, thing)
 
     def hand_back(result: Any) -> Any:
         # Without the type, MLX would narrow float64.
@@ -139,7 +139,7 @@ def _from_mlx(thing: Any) -> Borrowed:
         transforms.refuse_mlx()
     on_host = np.asarray(thing)
     on_host.flags.writeable = False
-    return Borrowed(on_host, hand_back, False, assign, thing)
+    return ImportedArray(on_host, hand_back, False, assign, thing)
 
 
 def _to_jax(result: Array) -> Any:

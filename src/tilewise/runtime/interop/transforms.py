@@ -61,7 +61,7 @@ def refuse_mlx(*_: object) -> NoReturn:
 
 
 def tied_to(result: Any, sources: Sequence[Any]) -> Any:
-    """An MLX array that refuses a gradient to `sources`, where else it would give them zero."""
+    """Makes an MLX result refuse a gradient to `sources`, which would otherwise be zero."""
     return _tie()(result, *sources)
 
 

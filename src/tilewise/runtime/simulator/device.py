@@ -27,14 +27,14 @@ from tilewise.runtime.simulator.execution import Execution
 from tilewise.runtime.simulator.findings import Finding, KernelError
 from tilewise.runtime.simulator.grid import Batch, Grid
 from tilewise.runtime.simulator.memory import Region, Storage
-from tilewise.runtime.simulator.operations import Held
-from tilewise.runtime.simulator.reporter import Witness
+from tilewise.runtime.simulator.operations import ThreadValues
+from tilewise.runtime.simulator.reporter import Reporter
 from tilewise.targets.limits import H100, GpuLimits
 from tilewise.targets.verify import check_limits, verify
 
 _MOST_THREADS = 1 << 15
 _MOST_VALUES = 1 << 24
-"""Of variables and scratch memory, over all threads that run in lockstep."""
+"""The most variables and scratch elements, over all threads that run in lockstep."""
 _OFFSET_BITS = 40
 _storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
@@ -81,21 +81,21 @@ class _Program(Program):
     def _launch(self, dispatch: Dispatch, values: Sequence[Any]) -> None:
         kernel, inspection = self.kernel, _inspection.get()
         grid = Grid(dispatch.groups, kernel.threads)
-        witness = Witness(kernel.name, grid, inspection.line if inspection else None)
-        numbers, regions = _arguments(kernel, values, witness)
-        given = iter(dispatch.scratch_lengths)
-        lengths = {each: each.length or next(given) for each in kernel.scratch}
+        reporter = Reporter(kernel.name, grid, inspection.line if inspection else None)
+        numbers, regions = _arguments(kernel, values, reporter)
+        launch_lengths = iter(dispatch.scratch_lengths)
+        lengths = {each: each.length or next(launch_lengths) for each in kernel.scratch}
         for batch in self._batches(grid, lengths):
             scratch = {
-                b: Region.scratch(b, witness, length, batch) for b, length in lengths.items()
+                b: Region.scratch(b, reporter, length, batch) for b, length in lengths.items()
             }
             for buffer, region in scratch.items():
                 if inspection and buffer.space == "threadgroup" and not batch.first:
                     region.conflicts = {}
-            Execution(batch, numbers, {**regions, **scratch}, witness).run(kernel.body)
+            Execution(batch, numbers, {**regions, **scratch}, reporter).run(kernel.body)
         for region in regions.values():
             region.report_races(region.earlier)
-        findings = tuple(witness.findings.values())
+        findings = tuple(reporter.findings.values())
         if inspection:
             inspection.findings += findings
             inspection.launches += 1
@@ -118,18 +118,18 @@ class _Program(Program):
 
 
 def _arguments(
-    kernel: Kernel, values: Sequence[Any], witness: Witness
-) -> tuple[dict[Expr, Held], dict[Buffer, Region]]:
+    kernel: Kernel, values: Sequence[Any], reporter: Reporter
+) -> tuple[dict[Expr, ThreadValues], dict[Buffer, Region]]:
     numbers, regions = {}, {}
     for parameter, value in zip(kernel.parameters, values, strict=True):
         if not isinstance(parameter, Buffer):
-            numbers[parameter] = Held(parameter.dtype.numpy.type(value))
+            numbers[parameter] = ThreadValues(parameter.dtype.numpy.type(value))
         elif parameter.space == "device":
-            regions[parameter] = Region(parameter, witness, *_find(value))
+            regions[parameter] = Region(parameter, reporter, *_find(value))
         else:
             storage = Storage(len(value))
             storage.write(0, np.frombuffer(value, np.uint8))
-            regions[parameter] = Region(parameter, witness, storage)
+            regions[parameter] = Region(parameter, reporter, storage)
     return numbers, regions
 
 

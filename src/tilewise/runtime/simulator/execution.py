@@ -30,8 +30,8 @@ from tilewise.runtime.simulator import operations
 from tilewise.runtime.simulator import operations as collectives
 from tilewise.runtime.simulator.grid import Batch, Running
 from tilewise.runtime.simulator.memory import Region
-from tilewise.runtime.simulator.operations import Held, Numbers
-from tilewise.runtime.simulator.reporter import Site, Witness
+from tilewise.runtime.simulator.operations import Numbers, ThreadValues
+from tilewise.runtime.simulator.reporter import Reporter, Site
 
 _CLEAN = np.int64(0)
 
@@ -44,11 +44,11 @@ class Execution:
     def __init__(
         self,
         batch: Batch,
-        numbers: Mapping[Expr, Held],
+        numbers: Mapping[Expr, ThreadValues],
         regions: Mapping[Buffer, Region],
-        witness: Witness,
+        reporter: Reporter,
     ) -> None:
-        self.batch, self.regions, self.witness = batch, regions, witness
+        self.batch, self.regions, self.reporter = batch, regions, reporter
         self.values: dict[Expr, Any] = dict(numbers)
         self.nobody = batch.everyone.where(False)
         self.in_range: Numbers | None = None
@@ -58,7 +58,7 @@ class Execution:
         with np.errstate(all="ignore"), contextlib.suppress(_Abandoned):
             for statement in body:
                 if type(statement) is Comment:
-                    self.witness.site = self.witness.site._replace(phase=statement.text)
+                    self.reporter.site = self.reporter.site._replace(phase=statement.text)
                 self.statement(statement, self.batch.everyone)
         for region in self.regions.values():
             region.synchronize(self.batch)
@@ -81,8 +81,8 @@ class Execution:
             case Store(buffer, index, value):
                 held = self.value(value, running)
                 lanes = held if isinstance(held, list) else [held]
-                place = self.value(index, running)
-                self.regions[buffer].store(place, lanes, value.dtype, self._allowed(running))
+                element = self.value(index, running)
+                self.regions[buffer].store(element, lanes, value.dtype, self._allowed(running))
             case Atomic(operation, buffer, index, value, variable):
                 operands = self.value(index, running), self.value(value, running)
                 found = self.regions[buffer].update(operation, *operands, self._allowed(running))
@@ -105,7 +105,7 @@ class Execution:
             case Barrier():
                 self._barrier(running)
             case Line():
-                self.witness.site, self.in_range = Site(statement, ""), None
+                self.reporter.site, self.in_range = Site(statement, ""), None
             case Subscript():
                 self._subscript(statement, running)
             case LaunchShape():
@@ -119,9 +119,9 @@ class Execution:
         args = [self.value(arg, running) for arg in expr.args]
         match expr.op:
             case "const":
-                return self.values.setdefault(expr, Held(expr.dtype.numpy.type(expr.attr)))
+                return self.values.setdefault(expr, ThreadValues(expr.dtype.numpy.type(expr.attr)))
             case "builtin":
-                return Held(self.batch.builtin(*expr.attr).astype(expr.dtype.numpy))
+                return ThreadValues(self.batch.builtin(*expr.attr).astype(expr.dtype.numpy))
             case "load":
                 region = self.regions[expr.attr]
                 lanes = region.load(args[0], expr.dtype, expr.lanes, self._allowed(running))
@@ -139,7 +139,7 @@ class Execution:
 
     def _deciding(self, expr: Expr, running: Running) -> Numbers:
         held = self.value(expr, running)
-        if self.witness.used(held.taint, running, "decides a branch or a loop"):
+        if self.reporter.used(held.taint, running, "decides a branch or a loop"):
             raise _Abandoned
         return held.data
 
@@ -155,18 +155,18 @@ class Execution:
     def _count(self, loop: For, running: Running) -> None:
         index, stop, step = (self._deciding(e, running) for e in (loop.start, loop.stop, loop.step))
         while (running := running.where(index < stop)).count:
-            self.values[loop.variable] = Held(index)
+            self.values[loop.variable] = ThreadValues(index)
             running = self.block(loop.body, running)
             index = index + step
 
     def _barrier(self, running: Running) -> None:
         batch = self.batch
-        if parted := running.parted(batch.group_of):
-            self.witness.report(
+        if divergent_pair := running.divergent_pair(batch.group_of):
+            self.reporter.report(
                 "divergent barrier",
                 "{} waits here, and {} has returned or gone another way; "
                 "every thread of a threadgroup must reach the same barrier",
-                [batch.first + each for each in parted],
+                [batch.first + each for each in divergent_pair],
             )
         arrived = None
         if not running.is_everyone:
@@ -178,14 +178,14 @@ class Execution:
         buffer, axis = subscript.buffer, subscript.axis
         index = self.value(subscript.index, running)
         extent = int(running.select(self.value(subscript.extent, running).data)[0])
-        self.witness.extents.setdefault(buffer, {})[axis] = extent
+        self.reporter.extents.setdefault(buffer, {})[axis] = extent
         outside = running.mask & ((index.data < 0) | (index.data >= extent))
         if not outside.any():
             return
         self.in_range = ~outside if self.in_range is None else self.in_range & ~outside
-        if not self.witness.used(index.taint, running.where(outside), f"indexes {buffer.name}"):
+        if not self.reporter.used(index.taint, running.where(outside), f"indexes {buffer.name}"):
             thread = int(outside.argmax())
-            self.witness.report(
+            self.reporter.report(
                 "out of range",
                 f"{{}} has index {self.batch.everyone.select(index.data)[thread]} on axis {axis} "
                 f"of {buffer.name}, which is {extent} long",
@@ -194,28 +194,32 @@ class Execution:
             )
 
     def _simd(
-        self, operation: str, running: Running, value: Held, lane: Held | None = None
-    ) -> Held:
+        self,
+        operation: str,
+        running: Running,
+        value: ThreadValues,
+        lane: ThreadValues | None = None,
+    ) -> ThreadValues:
         batch, everyone = self.batch, self.batch.everyone
         groups = batch.simd_group_of
-        if parted := running.parted(groups):
-            self.witness.report(
+        if divergent_pair := running.divergent_pair(groups):
+            self.reporter.report(
                 "divergent SIMD operation",
                 "{} is here without {}; every lane of a SIMD group must take part",
-                [batch.first + each for each in parted],
+                [batch.first + each for each in divergent_pair],
             )
         data = everyone.select(value.data)
         taint = None if value.taint is None else everyone.select(value.taint) * running.mask
         if lane is None:
             spreading = "prefix_max" if operation == "prefix_sum" else "max"
-            return Held(
+            return ThreadValues(
                 collectives.across_lanes(operation, data, groups),
                 None if taint is None else collectives.across_lanes(spreading, taint, groups),
             )
-        self.witness.used(lane.taint, running, "chooses a lane")
-        sources = np.arange(batch.size) - batch.place_of % batch.simd_width + lane.data
+        self.reporter.used(lane.taint, running, "chooses a lane")
+        sources = np.arange(batch.size) - batch.index_of % batch.simd_width + lane.data
         sources = np.clip(sources, 0, batch.size - 1)
-        return Held(data[sources], None if taint is None else taint[sources])
+        return ThreadValues(data[sources], None if taint is None else taint[sources])
 
 
 def _blend(running: Running, new: Any, old: Any) -> Any:
@@ -223,6 +227,6 @@ def _blend(running: Running, new: Any, old: Any) -> Any:
         return [_blend(running, *pair) for pair in zip(new, old, strict=True)]
     data = np.where(running.mask, new.data, old.data)
     if new.taint is None and old.taint is None:
-        return Held(data)
+        return ThreadValues(data)
     taints = [_CLEAN if each.taint is None else each.taint for each in (new, old)]
-    return Held(data, np.where(running.mask, taints[0], taints[1]))
+    return ThreadValues(data, np.where(running.mask, taints[0], taints[1]))

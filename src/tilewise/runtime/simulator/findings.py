@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from tilewise.errors import DeviceError
 from tilewise.ir.kernel import Line
 
-Kind = Literal[
+FindingKind = Literal[
     "race",
     "divergent barrier",
     "divergent SIMD operation",
@@ -33,7 +33,7 @@ class Thread(NamedTuple):
 class Finding:
     """The first case of one problem at one place in the code."""
 
-    kind: Kind
+    kind: FindingKind
     message: str
     lines: tuple[Line, ...]
     """The Python lines involved, in the order in which `message` speaks of them."""

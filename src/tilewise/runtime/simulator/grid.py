@@ -13,7 +13,7 @@ from tilewise.runtime.simulator.operations import Numbers
 
 
 class Grid:
-    """Threads are numbered through the whole launch, a threadgroup at a time."""
+    """A launch's threads, which are numbered through it, a threadgroup at a time."""
 
     def __init__(self, groups: tuple[int, int, int], threads: tuple[int, int, int]) -> None:
         self.groups, self.threads = groups, threads
@@ -40,21 +40,21 @@ class Batch:
         self.size = len(groups) * grid.group_size
         self.first = groups.start * grid.group_size
         self.everyone = Running(self, np.ones(self.size, bool))
-        self.group_of, self.place_of = np.divmod(np.arange(self.size), grid.group_size)
-        """For each thread, its threadgroup within the batch and its place within that."""
+        self.group_of, self.index_of = np.divmod(np.arange(self.size), grid.group_size)
+        """For each thread, its threadgroup within the batch and its index within that."""
 
     @functools.cached_property
     def simd_group_of(self) -> Numbers:
-        """Numbered through the whole batch."""
+        """Each thread's SIMD group, numbered through the whole batch."""
         in_a_group = ceiling(self.grid.group_size, self.simd_width)
-        return self.group_of * in_a_group + self.place_of // self.simd_width
+        return self.group_of * in_a_group + self.index_of // self.simd_width
 
     def builtin(self, name: str, axis: int) -> Numbers:
         if name.startswith("simd"):
-            group, lane = np.divmod(self.place_of, self.simd_width)
+            group, lane = np.divmod(self.index_of, self.simd_width)
             return {"simd_lane": lane, "simd_group": group}.get(name, np.int64(self.simd_width))
         number, extents = (
-            (self.place_of, self.grid.threads)
+            (self.index_of, self.grid.threads)
             if name == "thread"
             else (self.group_of + self.groups.start, self.grid.groups)
         )
@@ -71,7 +71,7 @@ class Running:
 
     @functools.cached_property
     def threads(self) -> Numbers:
-        """Their numbers within the batch."""
+        """The running threads' numbers within the batch."""
         return np.flatnonzero(self.mask)
 
     def where(self, condition: Any) -> "Running":
@@ -79,7 +79,7 @@ class Running:
         return self if narrowed.count == self.count else narrowed
 
     def select(self, values: Numbers) -> Numbers:
-        """An entry for each running thread."""
+        """Picks the entry of each running thread."""
         if not values.ndim:
             return np.full(self.count, values)
         return values if self.is_everyone else values[self.threads]
@@ -92,7 +92,7 @@ class Running:
         spread[self.threads] = values
         return spread
 
-    def parted(self, sets: Numbers) -> tuple[int, int] | None:
+    def divergent_pair(self, sets: Numbers) -> tuple[int, int] | None:
         """A running thread and an idle one that have the same entry in `sets`, if there are any."""
         if self.is_everyone:
             return None

@@ -2,8 +2,6 @@
 
 Reading unset memory is no fault in itself: a block that overhangs the image computes lanes that it
 never stores. So each value carries a taint, and only a tainted value that is used is reported.
-
-Operations in which threads combine their values: atomics, and those of a SIMD group.
 """
 
 import functools
@@ -23,7 +21,7 @@ BYTES = 0xFF
 """The bits of a taint that say which bytes are unset. The bits above say where they were read."""
 
 
-class Held(NamedTuple):
+class ThreadValues(NamedTuple):
     """What the threads hold for one expression. A vector is a list of these."""
 
     data: Numbers
@@ -87,7 +85,7 @@ def _data(expr: Expr, args: Sequence[Numbers]) -> Numbers:
             return shifted.astype(dtype.unsigned.numpy).view(dtype.numpy)
         case "pack":
             parts = (each.view(expr.attr.unsigned.numpy).astype(np.uint32) for each in args)
-            return sum(part << place * expr.attr.bits for place, part in enumerate(parts))
+            return sum(part << at * expr.attr.bits for at, part in enumerate(parts))
         case "paired":
             extreme = function_of(expr.attr)
             return sum(extreme(args[0] & half, args[1] & half) for half in (0xFFFF, 0xFFFF0000))
@@ -105,7 +103,7 @@ def word_of(parts: Sequence[Numbers], size: int) -> Numbers:
     return functools.reduce(np.maximum, parts) & ~BYTES | unset
 
 
-def _taint(expr: Expr, args: Sequence[Held]) -> Numbers:
+def _taint(expr: Expr, args: Sequence[ThreadValues]) -> Numbers:
     taints = [np.int64(0) if each.taint is None else each.taint for each in args]
     match expr.op:
         case "select":
@@ -122,18 +120,18 @@ def _taint(expr: Expr, args: Sequence[Held]) -> Numbers:
             return np.where(unset, np.maximum(taints[0], taints[1]) & ~BYTES | unset, 0)
     taint = bytes_of(functools.reduce(np.maximum, taints), 0, 8)
     if expr.dtype is BOOL and expr.op in ("and", "or"):  # one known side may decide it
-        for arg, own in zip(args, taints, strict=True):
-            taint = np.where((arg.data == (expr.op == "or")) & (own == 0), 0, taint)
+        for arg, arg_taint in zip(args, taints, strict=True):
+            taint = np.where((arg.data == (expr.op == "or")) & (arg_taint == 0), 0, taint)
     return taint
 
 
-def apply(expr: Expr, args: Sequence[Held]) -> Held:
+def apply(expr: Expr, args: Sequence[ThreadValues]) -> ThreadValues:
     data = _data(expr, [each.data for each in args])
     for each in args:
         if each.taint is not None:
             taint = _taint(expr, args)
-            return Held(data, taint if taint.any() else None)
-    return Held(data)
+            return ThreadValues(data, taint if taint.any() else None)
+    return ThreadValues(data)
 
 
 def _combining(operation: str) -> Callable[[Numbers, Numbers], Numbers]:
@@ -158,20 +156,20 @@ def ends_of(runs: Numbers) -> tuple[Numbers, Numbers]:
     return np.r_[True, changes][: len(runs)], np.r_[changes, True][: len(runs)]
 
 
-def atomic(operation: str, memory: Numbers, cells: Numbers, values: Numbers) -> Numbers:
+def atomic(operation: str, memory: Numbers, addresses: Numbers, values: Numbers) -> Numbers:
     """Applies the values one after another, and gives what each found."""
-    order = np.argsort(cells, kind="stable")
-    cells = cells[order]
-    after = _combining(operation)(memory[cells], _running(operation, values[order], cells))
-    first, last = ends_of(cells)
+    order = np.argsort(addresses, kind="stable")
+    addresses = addresses[order]
+    after = _combining(operation)(memory[addresses], _running(operation, values[order], addresses))
+    first, last = ends_of(addresses)
     found = np.empty_like(after)
-    found[order] = np.where(first, memory[cells], np.roll(after, 1))
-    memory[cells[last]] = after[last]
+    found[order] = np.where(first, memory[addresses], np.roll(after, 1))
+    memory[addresses[last]] = after[last]
     return found
 
 
 def across_lanes(operation: str, values: Numbers, groups: Numbers) -> Numbers:
-    """A reduction, or an exclusive prefix. `groups` numbers each thread's SIMD group."""
+    """Computes a reduction or an exclusive prefix. `groups` numbers each thread's SIMD group."""
     totals = _running(operation.removeprefix("prefix_"), values, groups)
     first, last = ends_of(groups)
     if operation.startswith("prefix_"):

@@ -22,15 +22,15 @@ class Action(NamedTuple):
 
 
 class Accesses(NamedTuple):
-    cells: Numbers
+    addresses: Numbers
     threads: Numbers
 
     def where(self, chosen: Numbers) -> "Accesses":
-        return Accesses(self.cells[chosen], self.threads[chosen])
+        return Accesses(self.addresses[chosen], self.threads[chosen])
 
 
 class Race(NamedTuple):
-    cell: int
+    address: int
     actions: tuple[Action, Action]
     threads: tuple[int, int]
 
@@ -38,8 +38,8 @@ class Race(NamedTuple):
 class Log:
     """Accesses of which those by one actor are in order. An actor is `together` threads."""
 
-    def __init__(self, cells: int, together: int) -> None:
-        self.cells, self.together = cells, together
+    def __init__(self, addresses: int, together: int) -> None:
+        self.addresses, self.together = addresses, together
         self.entries: dict[Action, list[Accesses]] = defaultdict(list)
         self._modifiers: Numbers | None = None
 
@@ -62,29 +62,29 @@ class Log:
         return taken
 
     def races(self) -> Iterator[Race]:
-        """One for each place in the code whose access meets another actor's change."""
+        """Yields a race for each site whose access meets another actor's change."""
         if all(action.verb == "reads" for action in self.entries):
             return
         logged = {action: _joined(entries) for action, entries in self.entries.items()}
         changes = {action: each for action, each in logged.items() if action.verb != "reads"}
         if self._modifiers is None:
-            self._modifiers = np.full(self.cells, _NOBODY)
+            self._modifiers = np.full(self.addresses, _NOBODY)
         modifiers = self._modifiers
-        cells, threads = _joined(list(changes.values()))
-        modifiers[cells] = threads // self.together
-        modifiers[cells[modifiers[cells] != threads // self.together]] = _SEVERAL
+        addresses, threads = _joined(list(changes.values()))
+        modifiers[addresses] = threads // self.together
+        modifiers[addresses[modifiers[addresses] != threads // self.together]] = _SEVERAL
         for action, accesses in logged.items():
-            met = modifiers[accesses.cells]
+            met = modifiers[accesses.addresses]
             clashing = (met != _NOBODY) & (met != accesses.threads // self.together)
             if action.verb != "atomically updates" and clashing.any():
-                cell, thread = (int(each[clashing.argmax()]) for each in accesses)
-                for other, (their_cells, theirs) in changes.items():
-                    rivals = theirs[their_cells == cell]
+                address, thread = (int(each[clashing.argmax()]) for each in accesses)
+                for other, (their_addresses, theirs) in changes.items():
+                    rivals = theirs[their_addresses == address]
                     rivals = rivals[rivals // self.together != thread // self.together]
                     if rivals.size:
-                        yield Race(cell, (action, other), (thread, int(rivals[0])))
+                        yield Race(address, (action, other), (thread, int(rivals[0])))
                         break
-        modifiers[cells] = _NOBODY
+        modifiers[addresses] = _NOBODY
 
 
 def _joined(entries: list[Accesses]) -> Accesses:
@@ -92,6 +92,6 @@ def _joined(entries: list[Accesses]) -> Accesses:
 
 
 def _extremes(accesses: Accesses) -> Accesses:
-    """For each cell only the first and last thread: if any two differ, those do."""
+    """Keeps only the first and last thread for each address: if any two differ, those do."""
     ordered = accesses.where(np.lexsort(accesses[::-1]))
-    return ordered.where(np.logical_or(*ends_of(ordered.cells)))
+    return ordered.where(np.logical_or(*ends_of(ordered.addresses)))

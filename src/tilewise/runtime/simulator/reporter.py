@@ -1,11 +1,11 @@
-"""Knows where in the code a launch is, and puts what goes wrong there into words."""
+"""Tracks where in the code a launch is, and turns what goes wrong there into findings."""
 
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tilewise.ir.kernel import Buffer, Line
-from tilewise.runtime.simulator.findings import Finding, Kind
+from tilewise.runtime.simulator.findings import Finding, FindingKind
 from tilewise.runtime.simulator.grid import Grid, Running, unravel
 from tilewise.runtime.simulator.operations import BYTES, Numbers
 
@@ -18,7 +18,7 @@ class Site(NamedTuple):
     """In generated code, which has no lines, the last comment at the top level."""
 
 
-class Witness:
+class Reporter:
     def __init__(self, name: str, grid: Grid, line: Line | None) -> None:
         """`line` stands for code that has none of its own."""
         self.name, self.grid, self._line = name, grid, line
@@ -30,7 +30,7 @@ class Witness:
 
     def report(
         self,
-        kind: Kind,
+        kind: FindingKind,
         message: str,
         threads: Sequence[Any],
         sites: Sequence[Any] = (),
@@ -47,8 +47,8 @@ class Witness:
                 message += f' (in the code generated for {self.name}, at "{sites[0].phase}")'
             self.findings[key] = Finding(kind, message, lines, named)
 
-    def forget(self, kind: Kind, buffer: Buffer) -> None:
-        """Makes room for a worse case of the same problem here."""
+    def forget(self, kind: FindingKind, buffer: Buffer) -> None:
+        """Drops the finding of this kind at this site, so that a worse case can replace it."""
         self.findings.pop((kind, frozenset([self.site]), buffer), None)
 
     def element(self, buffer: Buffer, index: Any) -> str:
@@ -57,7 +57,7 @@ class Witness:
         return f"{buffer.name}[{', '.join(map(str, indices))}]"
 
     def taint(self, buffer: Buffer, indices: Numbers) -> Numbers:
-        """For unset elements being read now."""
+        """Returns the taints for unset elements that are being read."""
         read = self._unset_reads.setdefault((self.site, buffer), len(self._unset_reads) + 1)
         return read << _READ_SHIFT | indices << _INDEX_SHIFT & (1 << _READ_SHIFT) - 1 | BYTES
 

@@ -1,4 +1,4 @@
-"""The WebGPU back end: WGSL through `wgpu`, on Vulkan, Metal or Direct3D 12."""
+"""A WebGPU adapter as a device: WGSL through `wgpu`, on Vulkan, Metal or Direct3D 12."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ from tilewise.runtime.device import (
     Program,
     Stream,
 )
-from tilewise.runtime.webgpu.memory import Storage
+from tilewise.runtime.webgpu.memory import PagedBuffer
 from tilewise.runtime.webgpu.queue import Pipeline, Queue
 from tilewise.targets.wgsl import CUT_SHORT, WgslLimits, uniform_format
 
@@ -33,12 +33,12 @@ _BACK_ENDS = ("Metal", "Vulkan", "D3D12")
 
 
 def _cores(adapter: Any) -> int:
-    """Typical of its kind: WebGPU does not tell."""
+    """Guesses the cores from the kind of adapter, since WebGPU does not tell."""
     return {"DiscreteGPU": 96, "CPU": 4}.get(adapter.info["adapter_type"], 16)
 
 
 def _shader_module(gpu: Any, text: str, trusted: bool) -> Any:
-    """A trusted one has no clamp on its indices and no counter in its loops."""
+    """Compiles WGSL. A trusted module has no clamp on its indices and no counter in its loops."""
     ffi, lib = wgpu_native.ffi, wgpu_native.lib
     checked_calls = getattr(getattr(wgpu_native, "_api", None), "libf", None)
     create = getattr(checked_calls, "wgpuDeviceCreateShaderModuleTrusted", None)
@@ -109,21 +109,17 @@ class _Program(Program):
 
     def bind(self, dispatch: Dispatch) -> Launch:
         pack, queue = struct.Struct(uniform_format(dispatch.parameters)).pack, self.device.queue
-        places = dispatch.arrays
+        indices = dispatch.arrays
         leading = len(dispatch.parameters) - len(dispatch.fixed) - len(dispatch.groups)
-        numbers = [place for place in range(leading) if place not in places]
-        most = self.device.most_groups
-        pieces = [
-            (first, tuple(min(n - at, most) for n, at in zip(dispatch.groups, first, strict=True)))
-            for first in itertools.product(*(range(0, n, most) for n in dispatch.groups))
-        ]
+        numbers = [index for index in range(leading) if index not in indices]
+        subgrids = [*dispatch.subgrids([self.device.most_groups] * 3)]
 
         def launch(stream: Stream, values: Sequence[Any]) -> None:
-            arrays = tuple([values[place] for place in places])
+            arrays = tuple([values[index] for index in indices])
             pipeline = self._pipeline(dispatch, tuple([len(each.pages) for each in arrays]))
-            own = [values[place] for place in numbers]
-            for first, groups in pieces:
-                queue.launch(pipeline, arrays, pack(*own, *dispatch.fixed, *first), groups)
+            scalars = [values[index] for index in numbers]
+            for first, groups in subgrids:
+                queue.launch(pipeline, arrays, pack(*scalars, *dispatch.fixed, *first), groups)
 
         return launch
 
@@ -133,7 +129,7 @@ class WebGpuDevice(Device):
     limits: WgslLimits
 
     def __init__(self, name: str, adapter: Any, features: Collection[str] = _FEATURES) -> None:
-        """It uses those of `features` that the adapter has."""
+        """The device uses those of `features` that the adapter has."""
         self.name, self.adapter = name, adapter
         self.features = sorted(set(features) & set(adapter.features))
         info, limits = adapter.info, adapter.limits
@@ -173,10 +169,10 @@ class WebGpuDevice(Device):
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
         return self.queue.allocate(size)
 
-    def write(self, address: Storage, source: HostArray, stream: Stream = 0) -> None:
+    def write(self, address: PagedBuffer, source: HostArray, stream: Stream = 0) -> None:
         self.queue.write(address, source)
 
-    def read(self, address: Storage, target: HostArray, stream: Stream = 0) -> None:
+    def read(self, address: PagedBuffer, target: HostArray, stream: Stream = 0) -> None:
         self.queue.read(address, target)
 
     def wait(self, stream: Stream = 0) -> None:
@@ -197,7 +193,7 @@ def _every_adapter() -> list[Any]:
 
 @functools.cache
 def adapters() -> list[Any]:
-    """The best first. A GPU that several APIs reach is listed under one of them."""
+    """Lists the adapters, best first. A GPU that several APIs reach is listed under one."""
     apis: dict[tuple[int, int], str] = {}
     found = []
     for api, adapter in itertools.product(_BACK_ENDS, _every_adapter()):

@@ -15,14 +15,14 @@ _MOST_BYTES = 1 << 34
 """Kernels number an array's words with 32 bits."""
 
 
-class Storage(NamedTuple):
-    """What stands for an array's address."""
+class PagedBuffer(NamedTuple):
+    """The buffers that hold an array, which stand for its address."""
 
     pages: tuple[Any, ...]
     size: int
 
 
-class Pool:
+class BufferPool:
     """Reuses buffers: a new one is cleared on the device, and needs new bind groups.
 
     One queue runs everything in order, so a buffer is free as soon as its array is dropped.
@@ -34,30 +34,32 @@ class Pool:
             limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]
         )
         self.most_bindings: int = limits["max-storage-buffers-per-shader-stage"]
-        self.dropped: collections.deque[Storage] = collections.deque()
+        self.dropped: collections.deque[PagedBuffer] = collections.deque()
         """Filled by finalizers, which may run in any thread at any time."""
-        self._free: list[Storage] = []
+        self._free: list[PagedBuffer] = []
 
     @property
     def page_bytes(self) -> int:
         return power_below(self.binding_bytes)
 
-    def take(self, size: int) -> Storage:
+    def take(self, size: int) -> PagedBuffer:
         size = round_up(max(size, 1), VECTOR_BYTES)
-        for place in reversed(range(len(self._free))):
-            if self._free[place].size == size:
-                return self._free.pop(place)
+        for index in reversed(range(len(self._free))):
+            if self._free[index].size == size:
+                return self._free.pop(index)
         page = size if size <= self.binding_bytes else self.page_bytes
         if size > min(_MOST_BYTES, page * self.most_bindings):
             raise OutOfMemoryError(f"an array of {size:,} bytes is more than this device can bind")
         try:
             sizes = (min(page, size - start) for start in range(0, size, page))
-            return Storage(tuple(self.gpu.create_buffer(size=n, usage=_USAGE) for n in sizes), size)
+            return PagedBuffer(
+                tuple(self.gpu.create_buffer(size=n, usage=_USAGE) for n in sizes), size
+            )
         except wgpu.GPUError:
             raise OutOfMemoryError(f"the device has no room for {size:,} more bytes") from None
 
     def collect(self, most_bytes: int = _KEPT_IN_POOL) -> bool:
-        """Takes in what was dropped. Says whether that pushed any buffer out."""
+        """Moves dropped buffers to the free list. Returns whether that evicted any."""
         while self.dropped:
             self._free.append(self.dropped.popleft())
         held, before = sum(each.size for each in self._free), len(self._free)

@@ -18,7 +18,7 @@ from tilewise.errors import ArgumentError, DeviceError, OutOfMemoryError
 from tilewise.ir.int_math import round_up
 from tilewise.ir.loop_limits import overrun_error
 from tilewise.runtime.device import HostArray, Memory
-from tilewise.runtime.webgpu.memory import Pool, Storage
+from tilewise.runtime.webgpu.memory import BufferPool, PagedBuffer
 from tilewise.targets.wgsl import OVERRAN
 
 _UNIFORM_BYTES = 1 << 20
@@ -32,7 +32,7 @@ class Pipeline(NamedTuple):
     pipeline: Any
     layout: Any
     writable: tuple[bool, ...]
-    """Of each array."""
+    """Whether each array is written."""
     is_watched: bool
     """Whether its loops might be cut short."""
 
@@ -49,7 +49,7 @@ class _LoopWatch:
         self.group = gpu.create_bind_group(layout=self.layout, entries=[entry])
 
     def check(self) -> None:
-        """Waits for the kernels."""
+        """Waits for the kernels, and raises if one's loops were cut short."""
         if cause := self._queue.read_buffer(self._word)[0]:
             self._queue.write_buffer(self._word, 0, bytes(4))
             if cause == OVERRAN:
@@ -67,13 +67,13 @@ class _Owner:
 class Queue:
     def __init__(self, gpu: Any, cuts_loops: bool) -> None:
         """Unless the driver cuts loops, nothing waits just to learn whether they were whole."""
-        self.gpu, self.pool, self.cuts_loops = gpu, Pool(gpu), cuts_loops
-        self._is_in_doubt = False
+        self.gpu, self.pool, self.cuts_loops = gpu, BufferPool(gpu), cuts_loops
+        self._needs_loop_check = False
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniform_buffer = gpu.create_buffer(size=_UNIFORM_BYTES, usage=usage)
         self._uniforms = bytearray()
         self._pending: list[tuple[Pipeline, Any, int, tuple[int, ...]]] = []
-        self._bind_groups: dict[tuple[Pipeline, tuple[Storage, ...]], Any] = {}
+        self._bind_groups: dict[tuple[Pipeline, tuple[PagedBuffer, ...]], Any] = {}
         self._next_submission = 0.0
         self._lock, self._process = threading.Lock(), os.getpid()
         atexit.register(self._drain)
@@ -83,7 +83,7 @@ class Queue:
         return _LoopWatch(self.gpu)
 
     def _drain(self) -> None:
-        """A driver may crash if the process ends under a running kernel."""
+        """Waits at exit, since a driver may crash if the process ends under a running kernel."""
         self._pending = []
         with contextlib.suppress(DeviceError):
             if not self._lock.locked():  # as it may stay, by a daemon thread
@@ -117,8 +117,8 @@ class Queue:
         weakref.finalize(owner, self._give_back, storage).atexit = False
         return Memory(storage, owner)
 
-    def _give_back(self, storage: Storage) -> None:
-        """A finalizer, which may interrupt a thread that holds the lock."""
+    def _give_back(self, storage: PagedBuffer) -> None:
+        """Returns a buffer to the pool. As a finalizer, it may interrupt the lock's holder."""
         self.pool.dropped.append(storage)
         if os.getpid() == self._process and self._lock.acquire(blocking=False):
             try:
@@ -133,7 +133,7 @@ class Queue:
     def launch(
         self,
         pipeline: Pipeline,
-        arrays: tuple[Storage, ...],
+        arrays: tuple[PagedBuffer, ...],
         uniforms: bytes,
         groups: tuple[int, ...],
     ) -> None:
@@ -149,7 +149,7 @@ class Queue:
             if is_urgent or time.perf_counter() >= self._next_submission:
                 self._submit()
 
-    def _bind_group(self, pipeline: Pipeline, arrays: tuple[Storage, ...], size: int) -> Any:
+    def _bind_group(self, pipeline: Pipeline, arrays: tuple[PagedBuffer, ...], size: int) -> Any:
         if any(
             w and arrays.count(each) > 1 for each, w in zip(arrays, pipeline.writable, strict=True)
         ):
@@ -164,12 +164,8 @@ class Queue:
         return group
 
     def _submit(self, timestamps: Any = None) -> None:
-        pending, uniforms, self._pending, self._uniforms = (
-            self._pending,
-            self._uniforms,
-            [],
-            bytearray(),
-        )
+        pending, self._pending = self._pending, []
+        uniforms, self._uniforms = self._uniforms, bytearray()
         if pending:
             self.gpu.queue.write_buffer(self._uniform_buffer, 0, uniforms)
             encoder = self.gpu.create_command_encoder()
@@ -183,13 +179,13 @@ class Queue:
             commands.end()
             self.gpu.queue.submit([encoder.finish()])
             self._next_submission = time.perf_counter() + _BURST_SECONDS
-            self._is_in_doubt |= any(pipeline.is_watched for pipeline, *_ in pending)
+            self._needs_loop_check |= any(pipeline.is_watched for pipeline, *_ in pending)
             if self.cuts_loops:
                 self._check_loops()
 
     def _check_loops(self) -> None:
-        if self._is_in_doubt:
-            self._is_in_doubt = False
+        if self._needs_loop_check:
+            self._needs_loop_check = False
             self.watch.check()
 
     @contextlib.contextmanager
@@ -215,33 +211,35 @@ class Queue:
             self._finish()
             self._check_loops()
 
-    def _pieces(self, storage: Storage, array: HostArray) -> Iterator[tuple[Any, int, HostArray]]:
-        """Each a page, an offset in it, and the bytes of `array` that belong there."""
+    def _copies(
+        self, storage: PagedBuffer, array: HostArray
+    ) -> Iterator[tuple[Any, int, HostArray]]:
+        """Yields each page, an offset in it, and the bytes of `array` that belong there."""
         rest = array.reshape(-1).view(np.uint8)
         for page in storage.pages:
-            own, rest = rest[: page.size], rest[page.size :]
-            for offset in range(0, len(own), _COPY_BYTES):
-                yield page, offset, own[offset : offset + _COPY_BYTES]
+            in_page, rest = rest[: page.size], rest[page.size :]
+            for offset in range(0, len(in_page), _COPY_BYTES):
+                yield page, offset, in_page[offset : offset + _COPY_BYTES]
 
-    def write(self, storage: Storage, source: HostArray) -> None:
+    def write(self, storage: PagedBuffer, source: HostArray) -> None:
         with self.in_use():
             self._submit()  # a pending launch may still read what the buffer held before
-            for page, offset, piece in self._pieces(storage, source):
-                whole = len(piece) // 4 * 4
+            for page, offset, part in self._copies(storage, source):
+                whole = len(part) // 4 * 4
                 if whole:
-                    self.gpu.queue.write_buffer(page, offset, piece[:whole])
-                if whole < len(piece):
+                    self.gpu.queue.write_buffer(page, offset, part[:whole])
+                if whole < len(part):
                     self.gpu.queue.write_buffer(
-                        page, offset + whole, piece[whole:].tobytes().ljust(4, b"\0")
+                        page, offset + whole, part[whole:].tobytes().ljust(4, b"\0")
                     )
-                if len(piece) == _COPY_BYTES:
+                if len(part) == _COPY_BYTES:
                     self._finish()  # frees the staging copy
 
-    def read(self, storage: Storage, target: HostArray) -> None:
+    def read(self, storage: PagedBuffer, target: HostArray) -> None:
         with self.in_use():
             self._submit()
             self._check_loops()
-            for page, offset, piece in self._pieces(storage, target):
-                copied = self.gpu.queue.read_buffer(page, offset, round_up(len(piece), 4))
-                piece[:] = np.frombuffer(copied, np.uint8, len(piece))
+            for page, offset, part in self._copies(storage, target):
+                copied = self.gpu.queue.read_buffer(page, offset, round_up(len(part), 4))
+                part[:] = np.frombuffer(copied, np.uint8, len(part))
             self._next_submission = 0.0
