@@ -16,8 +16,13 @@ from tilewise.runtime.cpu.memory import contiguous
 from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.runtime.device import Device, HostArray, Memory
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop import transforms
-from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, exposes_memory, require_plain
+from tilewise.runtime.interop.frameworks import (
+    FRAMEWORKS,
+    View,
+    exposes_memory,
+    require_plain,
+    tied_to,
+)
 from tilewise.runtime.interop.importing import ImportedArray, import_array
 from tilewise.targets.limits import CACHE_LINE
 
@@ -163,7 +168,7 @@ def result_converter(
     sources = [each.traceable for each in imported if each.traceable is not None]
     convert = (lead and lead.hand_back) or (lambda result: result)
     if lead and lead.traceable is not None:
-        return lambda result: transforms.tied_to(convert(result), sources)
+        return lambda result: tied_to(convert(result), sources)
     for each in sources:
         require_plain(each)
     return convert

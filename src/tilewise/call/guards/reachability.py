@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.call.guards import classes
 from tilewise.call.guards.conditions import Condition, Guard, hidden_state_of, lacks, unchanged
 from tilewise.call.guards.coverage import CodeLine, Coverage, is_installed
 from tilewise.call.guards.name_uses import NameUse, UseKind, names_used_in
@@ -24,7 +23,15 @@ from tilewise.language.definition import Definition
 from tilewise.language.numpy.random import is_generator, makes_generators
 from tilewise.language.python.capture import defaults_of
 from tilewise.language.python.error_lines import SourceLine
-from tilewise.language.python.user_code import LOGGING, is_compiled, is_users, package_of, slots_of
+from tilewise.language.python.user_code import (
+    LOGGING,
+    NUMERICAL,
+    is_compiled,
+    is_frozen,
+    is_users,
+    package_of,
+    slots_of,
+)
 
 _PLAIN = {
     int, float, bool, str, bytes, type(None), type(...), type(NotImplemented),
@@ -33,6 +40,9 @@ _PLAIN = {
 _TORCH_ATTRIBUTES = ("_parameters", "_buffers", "_modules")
 """Where a `torch.nn.Module` keeps what looks like its attributes."""
 _BY_THE_USER, _BY_A_PACKAGE = "user", "package"
+_IMMUTABLE_CLASS = 1 << 8
+_MARKERS = ("builtins", "abc", "typing", "enum", "types", "argparse")
+"""Classes of these modules give no methods that read an instance's attributes."""
 
 NamesByKind = dict[UseKind, dict[str, CodeLine]]
 
@@ -218,7 +228,7 @@ class _Walk:
         by = self._names["reflection"]
         return _BY_THE_USER in by or (
             _BY_A_PACKAGE in by
-            and (id(owner) in self._needed_coverage().passed or classes.is_from_a_package(owner))
+            and (id(owner) in self._needed_coverage().passed or _is_from_a_package(owner))
         )
 
     def _wanted(self, present: Iterable[str], path: _Path, reflects: bool) -> dict[str, _Path]:
@@ -270,17 +280,15 @@ class _Walk:
         if not self._is_new(kind, path):
             return
         # Python calls special methods unasked, and a library's base class may call any.
-        is_called = bool if classes.has_library_base(kind) else classes.is_special
+        is_called = bool if _has_library_base(kind) else _is_special
         for base in kind.__mro__[:-1]:
-            attrs, by_user = vars(base), classes.is_users_class(base)
+            attrs, by_user = vars(base), _is_users_class(base)
             wanted = self._wanted([*attrs], path, by_user and bool(self._names["reflection"]))
             if by_user:
-                called = (n for n in attrs if is_called(n) and classes.is_method(attrs[n]))
+                called = (n for n in attrs if is_called(n) and _is_method(attrs[n]))
                 wanted |= dict.fromkeys(called, path)
-                parents = filter(classes.is_users_class, base.__mro__[1:])
-                inherited = (
-                    name for each in parents for name in vars(each) if classes.is_special(name)
-                )
+                parents = filter(_is_users_class, base.__mro__[1:])
+                inherited = (name for each in parents for name in vars(each) if _is_special(name))
                 self._require(
                     unchanged(base.__mro__, "{}.__mro__", base),
                     *lacks({*self._names["attribute"], *inherited} - attrs.keys(), "{}", attrs),
@@ -299,7 +307,7 @@ class _Walk:
             return
         if kind.__module__ != "builtins":
             self._class(kind, path._replace(whole=False))
-        if classes.is_part_of_a_library(thing):
+        if _is_part_of_a_library(thing):
             return
         has_dict = kind.__dictoffset__ or is_compiled(kind)
         attrs = getattr(thing, "__dict__", None) if has_dict else None
@@ -309,7 +317,7 @@ class _Walk:
         if issubclass(kind, operator.attrgetter | operator.methodcaller):
             self._needed_coverage()
             self._names["reflection"].setdefault(_BY_THE_USER, ("", 0))
-        elif is_compiled(kind) or classes.is_array(kind):
+        elif is_compiled(kind) or _is_array(kind):
             self._contents(thing, path)
         is_settled = issubclass(kind, enum.Enum) or (is_wrapper and not is_users(kind.__module__))
         if attrs is not None:
@@ -333,11 +341,11 @@ class _Walk:
     def _is_read_whole(self, thing: Any, path: _Path) -> bool:
         kind = type(thing)
         package = package_of(kind.__module__)
-        if package in LOGGING or issubclass(kind, enum.Enum) or classes.is_array(kind):
+        if package in LOGGING or issubclass(kind, enum.Enum) or _is_array(kind):
             return False
         if package == "tilewise" or kind is type(os.environ):  # their code is not recorded
             return True
-        if classes.has_library_base(kind) and id(thing) in self._needed_coverage().handed:
+        if _has_library_base(kind) and id(thing) in self._needed_coverage().handed:
             if purity.reads_the_world(kind):
                 self._uncheckable(thing, path)
             return True
@@ -372,3 +380,52 @@ def _in_slot(slot: Any, owner: Any) -> Any:
         return slot.__get__(owner)
     except AttributeError:
         return NotImplemented
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name not in ("__module__", "__doc__")
+
+
+def _is_users_class(kind: type) -> bool:
+    return is_users(kind.__module__) and not kind.__flags__ & _IMMUTABLE_CLASS
+
+
+def _is_method(value: Any) -> bool:
+    """Whether `value` is a method that the user wrote, however it is decorated."""
+    inner = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
+    is_python = hasattr(inner, "__globals__") or hasattr(inner, "__wrapped__")
+    return is_python and is_users(getattr(inner, "__module__", None))
+
+
+def _is_array(kind: type) -> bool:
+    return hasattr(kind, "__dlpack__") and (is_compiled(kind) or not is_users(kind.__module__))
+
+
+def _has_library_base(kind: type) -> bool:
+    """Whether a class inherits Python methods from a library."""
+    return any(
+        not is_users(base.__module__)
+        and base.__module__ not in _MARKERS
+        and not base.__flags__ & _IMMUTABLE_CLASS
+        for base in kind.__mro__
+    )
+
+
+def _is_part_of_a_library(thing: Any) -> bool:
+    """Whether `thing` is a library's constant, as `np.mgrid` is, or a frozen value of ours."""
+    kind: Any = type(thing)
+    if package_of(kind.__module__) == "tilewise" and is_frozen(kind):
+        return True
+    if package_of(kind.__module__) not in NUMERICAL or _is_array(kind) or is_generator(thing):
+        return False
+    return any(thing is each for each in [*vars(sys.modules.get(kind.__module__, sys)).values()])
+
+
+def _is_from_a_package(owner: Any) -> bool:
+    """Whether this module, class or object belongs to something installed."""
+    module = (
+        owner
+        if issubclass(type(owner), type(sys))
+        else sys.modules.get(getattr(owner, "__module__", ""))
+    )
+    return is_installed(str(vars(module or sys).get("__file__")))

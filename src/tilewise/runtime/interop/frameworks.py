@@ -1,4 +1,8 @@
-"""The array libraries whose arrays kernels read directly, and how to tell an array."""
+"""The array libraries whose arrays kernels read directly, and how to tell an array.
+
+A call is refused where a library is differentiating or tracing. Such a library does not see a
+kernel's work, so it would give a wrong gradient or replay garbage.
+"""
 
 import abc
 import functools
@@ -6,8 +10,8 @@ import importlib
 import itertools
 import math
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,11 +22,11 @@ from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import address_of, host_allocator
 from tilewise.runtime.device import Device, Stream
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop import transforms
 
 Allocator = Callable[[], tuple[Any, Any]]
 """Gives a new array and its address."""
 _NO_STORAGE = "this tensor has no storage to read, as when it is on meta or has been freed"
+_NO_DERIVATIVE = "tilewise does not differentiate"
 LOST_MASK = "a mask would be lost; pass array.filled(value), with NaN for floats"
 
 
@@ -147,7 +151,7 @@ class _PyTorch(Framework):
             or self._is_transforming()
             or self._is_in_a_mode()
         ):
-            transforms.check_tensor(array)
+            _check_tensor(array)
         try:
             if array.is_cuda:
                 device, address = array.get_device(), array.data_ptr()
@@ -207,7 +211,7 @@ class _Wrapper(_PyTorch):
     """A subclass of tensor that carries out its own operations. Only it knows what it holds."""
 
     def probe(self, array: Any) -> tuple[Hashable, Any]:
-        transforms.check_tensor(array)
+        _check_tensor(array)
         raise ArgumentTypeError(
             f"a {type(array).__name__} has no storage that tilewise can read; pass a plain tensor"
         )
@@ -289,7 +293,7 @@ def require_plain(thing: Any) -> None:
     elif is_instance(thing, "numpy.ma", "MaskedArray") and np.ma.is_masked(thing):
         raise ArgumentError(LOST_MASK)
     elif is_instance(thing, "mlx.core", "array"):
-        transforms.check_mlx(thing)
+        _check_mlx(thing)
     elif not isinstance(thing, np.ndarray) and (framework := framework_of(thing)):
         framework.probe(thing)
 
@@ -310,3 +314,62 @@ def is_array(thing: Any) -> bool:
     return _has_any(
         thing, "__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array__"
     )
+
+
+def _check_tensor(tensor: Any) -> None:
+    """Raises if PyTorch is following what is done with `tensor`."""
+    torch = sys.modules["torch"]
+    if torch._C._are_functorch_transforms_active():
+        _refuse_inside("a torch.func transform")
+    if torch._C._is_tracing():
+        _refuse_inside("torch.jit.trace")
+    if torch.utils._python_dispatch.is_in_torch_dispatch_mode():
+        if importlib.import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode():
+            _refuse_inside("make_fx or torch.export")
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            _refuse_inside("FakeTensorMode, whose tensors have no storage")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            f"this tensor requires grad, and {_NO_DERIVATIVE}; "
+            "pass tensor.detach(), or call under torch.no_grad()"
+        )
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(
+            f"this tensor has a forward-mode tangent, and {_NO_DERIVATIVE}; pass tensor.detach()"
+        )
+
+
+def _refuse_inside(tracer: str) -> NoReturn:
+    raise ArgumentTypeError(
+        f"tilewise cannot run inside {tracer}; call it outside, or wrap the call in a "
+        "torch.autograd.Function or a torch.library.custom_op"
+    )
+
+
+def _check_mlx(array: Any) -> None:
+    """Raises if MLX is following what is done with `array`."""
+    mx = sys.modules["mlx.core"]
+    try:  # MLX has no flag for this, but it will not evaluate such an array in the background
+        mx.async_eval(mx.stop_gradient(array))
+    except ValueError:
+        refuse_mlx()
+
+
+def refuse_mlx(*_: object) -> NoReturn:
+    raise ArgumentTypeError(
+        "tilewise cannot take an array that mx.grad, jvp, vmap or compile is tracing; "
+        "call it outside them"
+    ) from None
+
+
+def tied_to(result: Any, sources: Sequence[Any]) -> Any:
+    """Makes an MLX result refuse a gradient to `sources`, which would otherwise be zero."""
+    return _tie()(result, *sources)
+
+
+@functools.cache
+def _tie() -> Any:
+    tie = sys.modules["mlx.core"].custom_function(lambda result, *sources: result)
+    for rule in (tie.vjp, tie.jvp, tie.vmap):
+        rule(refuse_mlx)
+    return tie

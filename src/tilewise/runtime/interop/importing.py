@@ -17,11 +17,11 @@ from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cuda.device import gpu_holding
 from tilewise.runtime.device import Device, Memory
 from tilewise.runtime.devices import find_device
-from tilewise.runtime.interop import transforms
 from tilewise.runtime.interop.frameworks import (
     LOST_MASK,
     framework_of,
     is_instance,
+    refuse_mlx,
     require_aligned,
     require_plain,
 )
@@ -136,7 +136,7 @@ def _from_mlx(thing: Any) -> ImportedArray:
     try:
         mx.eval(thing)
     except ValueError:  # it stands for any array, and has no values
-        transforms.refuse_mlx()
+        refuse_mlx()
     on_host = np.asarray(thing)
     on_host.flags.writeable = False
     return ImportedArray(on_host, hand_back, False, assign, thing)
