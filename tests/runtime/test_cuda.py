@@ -9,9 +9,8 @@ import pytest
 import tilewise as tw
 from tilewise.call.streaming import Ferry
 from tilewise.plan.steps import source_of
-from tilewise.runtime.cuda import nvrtc
+from tilewise.runtime.cuda import driver, nvrtc
 from tilewise.runtime.cuda.device import CudaDevice
-from tilewise.runtime.devices import find_device
 from tilewise.targets.limits import H100
 
 from tests.support import cuda_stand_in, installed, reference
@@ -233,9 +232,9 @@ def test_the_cuda_array_interface_and_dlpack_copies(torch):
         with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
             torch.cuda._sleep(_LONG_WAIT)
         img += 3
-        lent = Interfaced(img.T)
+        foreign = Interfaced(img.T)
     with ThreadPoolExecutor(1) as pool:  # which has no context yet
-        result = pool.submit(doubled, lent).result()
+        result = pool.submit(doubled, foreign).result()
     copied = torch.from_dlpack(result.__dlpack__(copy=True, max_version=(1, 0)))
     shared = cupy.asarray(Interfaced(result))
     shared += 1
@@ -244,7 +243,7 @@ def test_the_cuda_array_interface_and_dlpack_copies(torch):
 
 
 def test_a_gpu_without_memory_pools(cuda, rng):
-    device = CudaDevice(0, find_device(cuda).release)
+    device = CudaDevice(0, driver.start())
     device.pool._has_pools = False
     img = random_image(rng, (100, 300))
     for sigma in (1, 80, 80):

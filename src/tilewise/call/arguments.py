@@ -1,28 +1,37 @@
-"""Sorting arguments into images, tables, numbers and constants, and keys that stand for them."""
+"""Classifying a call's arguments, making cache keys for them, and parsing its keywords."""
 
 import dataclasses
 import enum
 import math
+import numbers
 import sys
 import types
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewise.call.layouts import check_layout
 from tilewise.call.transfers import on_host
-from tilewise.errors import ArgumentError
-from tilewise.language.definition import Role
+from tilewise.dtypes import DType, as_dtype
+from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.ir.graph import MODES, Mode
+from tilewise.language.definition import Role, concrete
 from tilewise.language.python.user_code import is_frozen, is_users
 from tilewise.language.tables import static_shape
 from tilewise.language.tracing import INTEGER_SIZES, Known, NumberKind, TableKind
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View, is_array, require_plain
+from tilewise.schedule.schedules import KernelSchedule, Request, Schedule
 
 _PLAIN = frozenset({str, bool, int, type(None), range, bytes})
 _SINGLETONS = (type, np.dtype, types.FunctionType, enum.Enum)
 _CONTAINERS = (tuple, list, dict, frozenset)
 _LONGEST_32_BIT_TABLE = 1 << 31
+_OTHER_SPELLINGS = {
+    "edge": "nearest", "replicate": "nearest", "clamp": "nearest", "symmetric": "reflect",
+    "periodic": "wrap", "circular": "wrap", "zeros": "constant", "reflect_101": "mirror",
+}  # fmt: skip
 
 
 class _Identity:
@@ -39,7 +48,7 @@ class _Identity:
 
 
 def key_of(value: Any) -> Hashable:
-    """Equal for values that compile alike: 1, 1.0 and True do not."""
+    """Returns a key that is equal for values that compile alike: 1, 1.0 and True do not."""
     kind: Any = type(value)
     if kind is float:
         return value.hex(), float
@@ -75,7 +84,7 @@ def _key_of_object(value: Any) -> Hashable:
 
 
 def _key_of_attributes(value: Any) -> Hashable:
-    """A class's own equality may pass over some."""
+    """Returns a key for all of an object's attributes, since its `==` may ignore some."""
     has_some = is_users(type(value).__module__) and getattr(value, "__dict__", None) is not value
     return has_some and key_of(object.__getstate__(value))
 
@@ -94,24 +103,24 @@ def opaque_parts(value: Any) -> Iterator[Any]:
         yield value
 
 
-def out_name(place: int) -> str:
-    """What an output is called among a call's arguments. No parameter can have this name."""
-    return f"out {place}"
+def out_name(index: int) -> str:
+    """The name of an output among a call's arguments. No parameter can have such a name."""
+    return f"out {index}"
 
 
-def known(value: Any) -> Known:
+def as_known(value: Any) -> Known:
     value = on_host(value)
     return Known(key_of(value), value)
 
 
 def holds_zero(table: Any) -> bool:
-    """Of an array on the host."""
+    """Whether a table has a zero among its elements."""
     values = table if type(table) is np.ndarray else np.asarray(on_host(table))
     return bool(np.count_nonzero(values) < values.size)
 
 
 def as_scalar(value: Any) -> Any:
-    """A Python number for a NumPy scalar or a 0-d array; anything else as it is."""
+    """Converts a NumPy scalar or a 0-d array to a Python number, and leaves anything else."""
     if getattr(value, "shape", None) != () or not hasattr(value, "item"):
         return value
     require_plain(value)
@@ -119,7 +128,7 @@ def as_scalar(value: Any) -> Any:
 
 
 def holds_pixels(value: Any, role: Role) -> bool:
-    """Whether it is passed to kernels as an array."""
+    """Whether an argument is passed to kernels as an array."""
     return role != "const" and (is_array(value) or (role == "table" and isinstance(value, tuple)))
 
 
@@ -129,7 +138,7 @@ def is_chunked(value: Any) -> bool:
 
 
 def integer_size(value: int) -> int:
-    """Which of `INTEGER_SIZES` holds it; past them all, their number."""
+    """The index of the first of `INTEGER_SIZES` that holds `value`, or their length."""
     for size, (low, high) in enumerate(INTEGER_SIZES):
         if low <= value <= high:
             return size
@@ -143,7 +152,7 @@ def kind_of_scalar(value: Any, role: Role) -> NumberKind | Known:
         return NumberKind(None)
     if role == "any" and type(value) is int and integer_size(value) < len(INTEGER_SIZES):
         return NumberKind(INTEGER_SIZES[integer_size(value)])
-    return known(value)
+    return as_known(value)
 
 
 def kind_of_table(name: str, view: View) -> TableKind:
@@ -156,7 +165,7 @@ def kind_of_table(name: str, view: View) -> TableKind:
 
 
 def key_of_scalar(value: Any) -> Hashable:
-    """For an unannotated argument: numbers of one kind share their code."""
+    """Returns the key of an unannotated argument: numbers of one kind share their code."""
     if type(value) is int and (size := integer_size(value)) < len(INTEGER_SIZES):
         return size
     return float if type(value) is float else key_of(value)
@@ -165,3 +174,41 @@ def key_of_scalar(value: Any) -> Hashable:
 def holds_arrays(value: Any) -> bool:
     """Whether an argument may need converting. A tuple may be several outputs."""
     return any(map(holds_arrays, value)) if isinstance(value, tuple) else is_array(value)
+
+
+class Keywords(NamedTuple):
+    """The keywords that every call takes. None stands for one that was not given."""
+
+    mode: Mode | None
+    cval: float | None
+    layout: str | None
+    dtype: tuple[DType | None, ...] | DType | None
+    out: Any
+    schedule: Request
+    device: Any
+
+
+def parse_keywords(options: Mapping[str, Any]) -> Keywords:
+    mode, cval, layout, dtype, out, schedule, device = map(options.get, Keywords._fields)
+    if mode is not None and (not isinstance(mode, str) or mode not in MODES):
+        meant = _OTHER_SPELLINGS.get(str(mode).lower())
+        raise ArgumentError(
+            f"mode must be one of {', '.join(MODES)}, not {mode!r}"
+            + (f"; that border is called {meant!r} here" if meant else "")
+        )
+    cval = concrete(cval, "cval is one number for the whole image")
+    cval = cval.item() if isinstance(cval, np.generic) else cval
+    if cval is not None and not isinstance(cval, numbers.Real):
+        raise ArgumentTypeError(f"cval must be a number, not {cval!r}")
+    if layout is not None:
+        check_layout(layout)
+    if isinstance(dtype, tuple):
+        dtype = tuple(None if each is None else as_dtype(each) for each in dtype)
+    elif dtype is not None:
+        dtype = as_dtype(dtype)
+    is_word = isinstance(schedule, str) and schedule in ("direct", "staged")
+    if not is_word and not isinstance(schedule, Schedule | KernelSchedule | None):
+        raise ArgumentError(
+            f'schedule must be "direct", "staged" or what tw.tune gave, not {schedule!r}'
+        )
+    return Keywords(mode, cval, layout, dtype, out, schedule, device)  # type: ignore[arg-type]

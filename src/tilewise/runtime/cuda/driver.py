@@ -35,14 +35,14 @@ def is_forked() -> bool:
 
 
 def start() -> int:
-    """Gives the major release of CUDA that the driver supports."""
+    """Initialises the driver. Returns the CUDA version that it supports, as 12010 for 12.1."""
     global _started_in
-    release = fetch("cuDriverGetVersion", kind=ctypes.c_int) // 1000
-    if release < _OLDEST_RELEASE:
+    version = fetch("cuDriverGetVersion", kind=ctypes.c_int)
+    if (release := version // 1000) < _OLDEST_RELEASE:
         raise DeviceError(f"the NVIDIA driver is too old, as it is for CUDA {release}; {_NEEDED}")
     call("cuInit", 0)
     _started_in = os.getpid()
-    return release
+    return version
 
 
 def failure(name: str, status: int) -> DeviceError:
@@ -70,7 +70,7 @@ def fetch(name: str, *args: Any, kind: Callable[[], Any] = Handle) -> int:
 
 
 def is_capturing(stream: int) -> bool:
-    """Of the default stream, it tells whether one that is synchronised with it is captured."""
+    """Whether a stream is being captured; for the default one, any that synchronises with it."""
     status = ctypes.c_int()
     failed = library().cuStreamIsCapturing(Handle(stream), ctypes.byref(status))
     if failed not in (0, _JOINS_A_CAPTURE):
@@ -79,6 +79,6 @@ def is_capturing(stream: int) -> bool:
 
 
 def refuse_capture(stream: int, doing: str) -> None:
-    """The driver would refuse too, but it spoils the graph as well."""
+    """Raises if `stream` is being captured. The driver would refuse too, but spoil the graph."""
     if is_capturing(stream):
         raise DeviceError(f"{doing} is not possible while a CUDA graph is being captured")

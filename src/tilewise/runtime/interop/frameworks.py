@@ -1,4 +1,8 @@
-"""The array libraries whose arrays kernels read directly, and how to tell an array."""
+"""The array libraries whose arrays kernels read directly, and how to tell an array.
+
+A call is refused where a library is differentiating or tracing. Such a library does not see a
+kernel's work, so it would give a wrong gradient or replay garbage.
+"""
 
 import abc
 import functools
@@ -6,14 +10,13 @@ import importlib
 import itertools
 import math
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from tilewise.runtime import transforms
 from tilewise.runtime.array import Array, c_strides, reach
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import address_of, host_allocator
@@ -23,6 +26,7 @@ from tilewise.runtime.devices import find_device
 Allocator = Callable[[], tuple[Any, Any]]
 """Gives a new array and its address."""
 _NO_STORAGE = "this tensor has no storage to read, as when it is on meta or has been freed"
+_NO_DERIVATIVE = "tilewise does not differentiate"
 LOST_MASK = "a mask would be lost; pass array.filled(value), with NaN for floats"
 
 
@@ -46,14 +50,14 @@ class View(NamedTuple):
 class Framework(abc.ABC):
     @abc.abstractmethod
     def probe(self, array: Any) -> tuple[Hashable, Any]:
-        """A key that is equal only for arrays with equal views, and the address. Must be quick."""
+        """Returns, quickly, a key that is equal only for equal views, and the address."""
 
     @abc.abstractmethod
     def view(self, array: Any) -> View: ...
 
     @abc.abstractmethod
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
-        """For C-ordered arrays on the device of `like`."""
+        """Returns an allocator of C-ordered arrays on the device of `like`."""
 
     def stream_getter(self, device: Device) -> Callable[[], Stream]:
         return int
@@ -91,7 +95,7 @@ class _NumPy(Framework):
 
 
 def _key_of(device: Device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> str:
-    """Text, which is hashed only once."""
+    """Returns a `tw.Array`'s key as a string, since that caches its hash."""
     return f"{id(device)} {shape} {strides} {dtype}"
 
 
@@ -120,9 +124,9 @@ class _Tilewise(Framework):
         return allocate
 
     def written(self, array: Array) -> None:
-        lender = array.memory.owner
-        if type(lender) in FRAMEWORKS:
-            FRAMEWORKS[type(lender)].written(lender)
+        owner = array.memory.owner
+        if type(owner) in FRAMEWORKS:
+            FRAMEWORKS[type(owner)].written(owner)
 
 
 @functools.cache
@@ -147,7 +151,7 @@ class _PyTorch(Framework):
             or self._is_transforming()
             or self._is_in_a_mode()
         ):
-            transforms.check_tensor(array)
+            _check_tensor(array)
         try:
             if array.is_cuda:
                 device, address = array.get_device(), array.data_ptr()
@@ -167,7 +171,8 @@ class _PyTorch(Framework):
             self.torch.version.hip and array.is_cuda
         ):
             raise DeviceError(f"tensors on {array.device} are not supported; pass tensor.cpu()")
-        skew = self.probe(array)[1] & 15
+        # `import_array` has probed it, so it has storage and is not being traced.
+        skew = (_mps().Address(array) if array.is_mps else array.data_ptr()) & 15
         device = _mps().mps_device() if array.is_mps else find_device(array.device)
         return View(device, tuple(array.shape), array.stride(), as_dtype(array.dtype), skew)
 
@@ -206,7 +211,7 @@ class _Wrapper(_PyTorch):
     """A subclass of tensor that carries out its own operations. Only it knows what it holds."""
 
     def probe(self, array: Any) -> tuple[Hashable, Any]:
-        transforms.check_tensor(array)
+        _check_tensor(array)
         raise ArgumentTypeError(
             f"a {type(array).__name__} has no storage that tilewise can read; pass a plain tensor"
         )
@@ -254,7 +259,7 @@ class _CuPy(Framework):
 
 NUMPY, TILEWISE = _NumPy(), _Tilewise()
 FRAMEWORKS: dict[type, Framework] = {np.ndarray: NUMPY, Array: TILEWISE}
-"""By the exact type of an array. It grows as other types are met."""
+"""The framework for each exact type of array. It grows as other types are met."""
 
 
 def is_instance(thing: Any, module: str, name: str) -> bool:
@@ -263,9 +268,9 @@ def is_instance(thing: Any, module: str, name: str) -> bool:
 
 def framework_of(thing: Any) -> Framework | None:
     kind = type(thing)
-    if kind not in FRAMEWORKS and (made := _kind_of_framework(thing)):
-        same = (each for each in FRAMEWORKS.values() if type(each) is made)
-        FRAMEWORKS[kind] = next(same, None) or made()
+    if kind not in FRAMEWORKS and (framework_type := _kind_of_framework(thing)):
+        same = (each for each in FRAMEWORKS.values() if type(each) is framework_type)
+        FRAMEWORKS[kind] = next(same, None) or framework_type()
     return FRAMEWORKS.get(kind)
 
 
@@ -277,7 +282,7 @@ def _kind_of_framework(thing: Any) -> type[Framework] | None:
 
 
 def require_plain(thing: Any) -> None:
-    """Raises if its numbers alone would leave something behind: a mask, a gradient or a trace."""
+    """Raises if reading only the numbers of `thing` would lose a mask, a gradient or a trace."""
     if isinstance(thing, list | tuple):
         items, kinds = thing, {*map(type, thing)}
         while kinds and kinds <= {list, tuple}:  # a level at a time is much the quickest
@@ -288,18 +293,18 @@ def require_plain(thing: Any) -> None:
     elif is_instance(thing, "numpy.ma", "MaskedArray") and np.ma.is_masked(thing):
         raise ArgumentError(LOST_MASK)
     elif is_instance(thing, "mlx.core", "array"):
-        transforms.check_mlx(thing)
+        _check_mlx(thing)
     elif not isinstance(thing, np.ndarray) and (framework := framework_of(thing)):
         framework.probe(thing)
 
 
 def _has_any(thing: Any, *protocols: str) -> bool:
-    own = () if isinstance(thing, type) else getattr(thing, "__dict__", ())
-    return any(name in own or hasattr(type(thing), name) for name in protocols)
+    attributes = () if isinstance(thing, type) else getattr(thing, "__dict__", ())
+    return any(name in attributes or hasattr(type(thing), name) for name in protocols)
 
 
-def lends_memory(thing: Any) -> bool:
-    """Whether it is an array that can be read where it lies, and so perhaps be written."""
+def exposes_memory(thing: Any) -> bool:
+    """Whether `thing` is an array that can be read where it lies, and so perhaps be written."""
     return _has_any(thing, "__dlpack__", "__cuda_array_interface__")
 
 
@@ -309,3 +314,62 @@ def is_array(thing: Any) -> bool:
     return _has_any(
         thing, "__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array__"
     )
+
+
+def _check_tensor(tensor: Any) -> None:
+    """Raises if PyTorch is following what is done with `tensor`."""
+    torch = sys.modules["torch"]
+    if torch._C._are_functorch_transforms_active():
+        _refuse_inside("a torch.func transform")
+    if torch._C._is_tracing():
+        _refuse_inside("torch.jit.trace")
+    if torch.utils._python_dispatch.is_in_torch_dispatch_mode():
+        if importlib.import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode():
+            _refuse_inside("make_fx or torch.export")
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            _refuse_inside("FakeTensorMode, whose tensors have no storage")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            f"this tensor requires grad, and {_NO_DERIVATIVE}; "
+            "pass tensor.detach(), or call under torch.no_grad()"
+        )
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(
+            f"this tensor has a forward-mode tangent, and {_NO_DERIVATIVE}; pass tensor.detach()"
+        )
+
+
+def _refuse_inside(tracer: str) -> NoReturn:
+    raise ArgumentTypeError(
+        f"tilewise cannot run inside {tracer}; call it outside, or wrap the call in a "
+        "torch.autograd.Function or a torch.library.custom_op"
+    )
+
+
+def _check_mlx(array: Any) -> None:
+    """Raises if MLX is following what is done with `array`."""
+    mx = sys.modules["mlx.core"]
+    try:  # MLX has no flag for this, but it will not evaluate such an array in the background
+        mx.async_eval(mx.stop_gradient(array))
+    except ValueError:
+        refuse_mlx()
+
+
+def refuse_mlx(*_: object) -> NoReturn:
+    raise ArgumentTypeError(
+        "tilewise cannot take an array that mx.grad, jvp, vmap or compile is tracing; "
+        "call it outside them"
+    ) from None
+
+
+def tied_to(result: Any, sources: Sequence[Any]) -> Any:
+    """Makes an MLX result refuse a gradient to `sources`, which would otherwise be zero."""
+    return _tie()(result, *sources)
+
+
+@functools.cache
+def _tie() -> Any:
+    tie = sys.modules["mlx.core"].custom_function(lambda result, *sources: result)
+    for rule in (tie.vjp, tie.jvp, tie.vmap):
+        rule(refuse_mlx)
+    return tie

@@ -21,7 +21,7 @@ BYTES = 0xFF
 """The bits of a taint that say which bytes are unset. The bits above say where they were read."""
 
 
-class Held(NamedTuple):
+class ThreadValues(NamedTuple):
     """What the threads hold for one expression. A vector is a list of these."""
 
     data: Numbers
@@ -85,7 +85,7 @@ def _data(expr: Expr, args: Sequence[Numbers]) -> Numbers:
             return shifted.astype(dtype.unsigned.numpy).view(dtype.numpy)
         case "pack":
             parts = (each.view(expr.attr.unsigned.numpy).astype(np.uint32) for each in args)
-            return sum(part << place * expr.attr.bits for place, part in enumerate(parts))
+            return sum(part << at * expr.attr.bits for at, part in enumerate(parts))
         case "paired":
             extreme = function_of(expr.attr)
             return sum(extreme(args[0] & half, args[1] & half) for half in (0xFFFF, 0xFFFF0000))
@@ -103,7 +103,7 @@ def word_of(parts: Sequence[Numbers], size: int) -> Numbers:
     return functools.reduce(np.maximum, parts) & ~BYTES | unset
 
 
-def _taint(expr: Expr, args: Sequence[Held]) -> Numbers:
+def _taint(expr: Expr, args: Sequence[ThreadValues]) -> Numbers:
     taints = [np.int64(0) if each.taint is None else each.taint for each in args]
     match expr.op:
         case "select":
@@ -120,15 +120,58 @@ def _taint(expr: Expr, args: Sequence[Held]) -> Numbers:
             return np.where(unset, np.maximum(taints[0], taints[1]) & ~BYTES | unset, 0)
     taint = bytes_of(functools.reduce(np.maximum, taints), 0, 8)
     if expr.dtype is BOOL and expr.op in ("and", "or"):  # one known side may decide it
-        for arg, own in zip(args, taints, strict=True):
-            taint = np.where((arg.data == (expr.op == "or")) & (own == 0), 0, taint)
+        for arg, arg_taint in zip(args, taints, strict=True):
+            taint = np.where((arg.data == (expr.op == "or")) & (arg_taint == 0), 0, taint)
     return taint
 
 
-def apply(expr: Expr, args: Sequence[Held]) -> Held:
+def apply(expr: Expr, args: Sequence[ThreadValues]) -> ThreadValues:
     data = _data(expr, [each.data for each in args])
     for each in args:
         if each.taint is not None:
             taint = _taint(expr, args)
-            return Held(data, taint if taint.any() else None)
-    return Held(data)
+            return ThreadValues(data, taint if taint.any() else None)
+    return ThreadValues(data)
+
+
+def _combining(operation: str) -> Callable[[Numbers, Numbers], Numbers]:
+    if operation == "exchange":
+        return lambda old, new: new
+    return function_of("add" if operation == "sum" else operation)
+
+
+def _running(operation: str, values: Numbers, runs: Numbers) -> Numbers:
+    """Each value combined with those before it that have the same entry in `runs`."""
+    combine, totals, distance = _combining(operation), values.copy(), 1
+    while (together := runs[distance:] == runs[:-distance]).any():
+        combined = combine(totals[:-distance], totals[distance:])
+        totals[distance:] = np.where(together, combined, totals[distance:])
+        distance *= 2
+    return totals
+
+
+def ends_of(runs: Numbers) -> tuple[Numbers, Numbers]:
+    """Whether each entry is the first of a run of equal ones, and whether it is the last."""
+    changes = runs[1:] != runs[:-1]
+    return np.r_[True, changes][: len(runs)], np.r_[changes, True][: len(runs)]
+
+
+def atomic(operation: str, memory: Numbers, addresses: Numbers, values: Numbers) -> Numbers:
+    """Applies the values one after another, and gives what each found."""
+    order = np.argsort(addresses, kind="stable")
+    addresses = addresses[order]
+    after = _combining(operation)(memory[addresses], _running(operation, values[order], addresses))
+    first, last = ends_of(addresses)
+    found = np.empty_like(after)
+    found[order] = np.where(first, memory[addresses], np.roll(after, 1))
+    memory[addresses[last]] = after[last]
+    return found
+
+
+def across_lanes(operation: str, values: Numbers, groups: Numbers) -> Numbers:
+    """Computes a reduction or an exclusive prefix. `groups` numbers each thread's SIMD group."""
+    totals = _running(operation.removeprefix("prefix_"), values, groups)
+    first, last = ends_of(groups)
+    if operation.startswith("prefix_"):
+        return np.where(first, values.dtype.type(0), np.roll(totals, 1))
+    return totals[last][groups]
