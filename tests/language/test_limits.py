@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.language import limits
+from tilewise.language.core import limits
 
 IMG = np.ones((8, 8), np.float32)
 LIMITS = {name: each for name, each in vars(limits).items() if isinstance(each, limits.Limit)}

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import tilewise as tw
 from tilewise.ir.loop_limits import SHOULD_STOP
-from tilewise.language import limits
+from tilewise.language.core import limits
 from tilewise.language.python import loop_carried
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cuda import nvrtc
@@ -64,7 +64,7 @@ def slow_maximum(a, b):
     return max(a, b) + 0 * root(max(a, b))
 
 
-FORMS = {
+VARIANTS = {
     "stencil": roots,
     "sweep": swept,
     "iterate": lambda img: tw.iterate(lambda _, fixed: roots(fixed) + 0 * _, 3, img, img),
@@ -83,17 +83,17 @@ def fours(request, monkeypatch):
 
 
 @posix
-@pytest.mark.parametrize("form", FORMS)
-def test_ctrl_c_stops_a_while_that_never_ends(ctrl_c, fours, form):
-    assert_allclose(FORMS[form](fours), 2, atol=1e-6)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_ctrl_c_stops_a_while_that_never_ends(ctrl_c, fours, variant):
+    assert_allclose(VARIANTS[variant](fours), 2, atol=1e-6)
     # With helpers, any thread may meet the last pixel, and every thread meets the last column.
     for stuck in (np.s_[-1, -1], np.s_[:, -1]):
         img = fours.copy()
         img[stuck] = ENDLESS
         ctrl_c(0.05)
         with pytest.raises(KeyboardInterrupt):
-            FORMS[form](img)
-        assert_allclose(FORMS[form](fours), 2, atol=1e-6)
+            VARIANTS[variant](img)
+        assert_allclose(VARIANTS[variant](fours), 2, atol=1e-6)
 
 
 @posix
@@ -238,15 +238,15 @@ def low_limits(monkeypatch):
     monkeypatch.setattr(limits, "TRIPS", limits.TRIPS._replace(most=100))
 
 
-@pytest.mark.parametrize("form", [as_stencil, as_for, as_uniform_for, with_state, as_kernel])
-def test_a_loop_that_reaches_its_limit_is_an_error(low_limits, device, form):
+@pytest.mark.parametrize("variant", [as_stencil, as_for, as_uniform_for, with_state, as_kernel])
+def test_a_loop_that_reaches_its_limit_is_an_error(low_limits, device, variant):
     goals = np.arange(27, 97, dtype=np.int32)
-    assert (form(goals, device) == goals).all()
+    assert (variant(goals, device) == goals).all()
     if find_device(device).language in ("cuda", "metal"):
         return  # a trap would end this process's use of the GPU, and Metal cannot report
     with pytest.raises(tw.LimitError, match="a loop ran into its limit"):
-        form(np.where(goals == 50, 101, goals).astype(np.int32), device)
-    assert (form(goals, device) == goals).all()
+        variant(np.where(goals == 50, 101, goals).astype(np.int32), device)
+    assert (variant(goals, device) == goals).all()
 
 
 def test_a_helper_reports_its_limit_too(low_limits, fours):
@@ -309,7 +309,7 @@ def test_an_export_that_cannot_fail_states_its_limit_and_never_leaves_early(lang
 def test_a_trap_is_an_error_of_the_device(cuda):
     code = """
 from tests.language.test_long_loops import *
-rolling.MOST_TRIPS = 100
+loop_carried.MOST_TRIPS = 100
 with pytest.raises(tw.DeviceError):
     as_stencil(np.array([3, 101], np.int32), "cuda")
 """

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.language.numpy import functions
-from tilewise.language.numpy import images as image_twins
+from tilewise.language.numpy import on_images, on_pixels
 
 LAYOUTS = ("W", "HW", "HWC", "CHW", "NHW", "DHW", "NHWC", "NCHW", "DHWC")
 COUNT = 100
@@ -111,8 +110,8 @@ CALLS = (
 
 @pytest.mark.parametrize("layout", ["HW", "HWC", "CHW"])
 def test_every_twin_along_every_axis(layout):
-    twins = {*functions.ON_SYMBOLIC_ARGUMENTS, *image_twins.ON_WHOLE_IMAGES} - {np.empty_like}
-    names = sorted("np.linalg.norm" if f is np.linalg.norm else f"np.{f.__name__}" for f in twins)
+    known = {*on_pixels.ON_SYMBOLIC_ARGUMENTS, *on_images.ON_WHOLE_IMAGES} - {np.empty_like}
+    names = sorted("np.linalg.norm" if f is np.linalg.norm else f"np.{f.__name__}" for f in known)
     axes = ["", *(f", axis={each}" for each in range(-1, len(layout) - 1))]
     sources = {c.format(f=f, axis=a) for f, c, a in itertools.product(names, CALLS, axes)}
     counts = ("np.ndim", "np.size")  # a number is returned as an image of it

@@ -11,17 +11,13 @@ from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.graph import CHANNEL, Border, Image, Mode
 from tilewise.ir.kernel import Line
-from tilewise.language import intrinsics, limits
-from tilewise.language.computed_tables import computed_table
-from tilewise.language.context import NeedsLayout, current
-from tilewise.language.dependencies import PIXEL
-from tilewise.language.extents import array_axes, has_own_size, like_of
-from tilewise.language.images import Window, channels_of, window_on
-from tilewise.language.python.capture import defaults_of
-from tilewise.language.python.evaluator import traceable
-from tilewise.language.state import Updating, WholeState
-from tilewise.language.tables import TableView, fixed_table
-from tilewise.language.values import (
+from tilewise.language import intrinsics
+from tilewise.language.core import hooks, limits
+from tilewise.language.core.axes import array_axes, has_own_size, like_of
+from tilewise.language.core.context import PIXEL, NeedsLayout, current
+from tilewise.language.core.images import WholeState, Window, channels_of, window_on
+from tilewise.language.core.tables import TableView, computed_table, fixed_table
+from tilewise.language.core.values import (
     Value,
     as_stored,
     as_value,
@@ -34,6 +30,8 @@ from tilewise.language.values import (
     stating,
     unified,
 )
+from tilewise.language.python.evaluator import traceable
+from tilewise.language.python.user_code import defaults_of
 
 __all__ = ["KEYWORDS", "Const", "Definition", "Role", "State", "Table", "concrete"]
 
@@ -44,7 +42,7 @@ Const = Annotated[Any, "const"]
 Table = Annotated[Any, "table"]
 """Annotates an array that is read by absolute index, clamped to its bounds."""
 State = Annotated[Any, "state"]
-"""Annotates values that each pixel keeps from call to call. `tw.state` makes room for them."""
+"""Annotates values that each pixel keeps from call to call. `tw.state` allocates them."""
 _ROLES: dict[Role, Any] = {"const": Const, "table": Table, "state": State}
 
 KEYWORDS = ("mode", "cval", "layout", "dtype", "out", "schedule", "device")
@@ -101,13 +99,13 @@ class Definition:
         flat = {}
         for name, value in bound.arguments.items():
             if self.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
-                flat.update({f"{name} {place}": each for place, each in enumerate(value)})
+                flat.update({f"{name} {index}": each for index, each in enumerate(value)})
             else:
                 flat[name] = value
         return flat
 
     def _defaults(self) -> dict[str, Any]:
-        """They may have been replaced since the signature was taken."""
+        """The current defaults, which may have been replaced since the signature was taken."""
         return defaults_of(inspect.unwrap(self.function))
 
     def names_of_positional(self, count: int) -> list[str]:
@@ -115,7 +113,7 @@ class Definition:
         names = []
         for name, parameter in self.signature.parameters.items():
             many = parameter.kind is parameter.VAR_POSITIONAL
-            names += [f"{name} {place}" for place in range(count)] if many else [name]
+            names += [f"{name} {index}" for index in range(count)] if many else [name]
         return (names + ["?"] * count)[:count]
 
     def role(self, name: str) -> Role:
@@ -123,13 +121,13 @@ class Definition:
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
         """Traces the function itself, on arguments named as `bind` names them."""
-        given = dict(arguments)
+        positional = dict(arguments)
         by_keyword = {
-            name: given.pop(name)
+            name: positional.pop(name)
             for name, parameter in self.signature.parameters.items()
             if parameter.kind is parameter.KEYWORD_ONLY
         }
-        return traceable(self.function)(*given.values(), **by_keyword)
+        return traceable(self.function)(*positional.values(), **by_keyword)
 
     def apply(
         self,
@@ -139,7 +137,7 @@ class Definition:
         layout: str | None = None,
         dtypes: tuple[DType | None, ...] | DType | None = None,
     ) -> Any:
-        """Traces one call. Gives a whole image, or a tuple of them."""
+        """Traces one call, and returns a whole image or a tuple of them."""
         trace = current()
         if trace.tile:
             raise LanguageError(
@@ -158,45 +156,44 @@ class Definition:
         border = Border(mode or trace.border.mode, trace.border.cval if cval is None else cval)
         asked = dtypes if isinstance(dtypes, tuple) else (dtypes,)
         working = F64 if F64 in asked else trace.working
-        given = {
+        inputs = {
             name: self._prepare(name, value, border, working) for name, value in arguments.items()
         }
-        states = {name: each for name, each in given.items() if isinstance(each, WholeState)}
-        updating = Updating(self.name, states) if states and self.is_stencil else None
+        states = {name: each for name, each in inputs.items() if isinstance(each, WholeState)}
+        state_tracer = hooks.state_tracer(self.name, states) if states and self.is_stencil else None
         # A stage is computed for every pixel, whatever branch the call stands in.
         with trace.having(
             border=border,
             working=working,
             in_stencil=self.is_stencil,
-            stencils=trace.stencils + self.is_stencil,
+            stencil_depth=trace.stencil_depth + self.is_stencil,
             conditions=(),
             asked=asked,
-            effects=updating is not None,
-            steps=updating.body if updating else [],
+            effects=state_tracer is not None,
+            steps=state_tracer.body if state_tracer else [],
         ):
-            result = self.call(given | updating.views if updating else given)
+            result = self.call(inputs | state_tracer.views if state_tracer else inputs)
             if result is None and states:
                 result = ()
             elif result is None or (isinstance(result, tuple) and not result):
                 raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
             several = isinstance(result, tuple)
             limits.OUTPUTS.check(len(result) if several else 1)
-            like = frozenset[Image]().union(*(w.like for w in given.values() if type(w) is Window))
+            like = frozenset[Image]().union(*(w.like for w in inputs.values() if type(w) is Window))
             results = [self._whole_image(each, like) for each in (result if several else [result])]
             if isinstance(dtypes, tuple) and len(dtypes) != len(results):
                 raise ArgumentError(
                     f"{self.name} has {len(results)} output(s), but dtype= or out= "
                     f"gives {len(dtypes)}"
                 )
-            for place, dtype in enumerate(asked * len(results) if len(asked) == 1 else asked):
-                own = results[place]
-                results[place] = intrinsics.cast(own, dtype) if dtype else intrinsics.as_stage(own)
-            if (
-                has_own_size(like) and not updating
-            ):  # its offsets and positions must not be taken for its reader's
+            for index, dtype in enumerate(asked * len(results) if len(asked) == 1 else asked):
+                out = results[index]
+                results[index] = intrinsics.cast(out, dtype) if dtype else intrinsics.as_stage(out)
+            if has_own_size(like) and not state_tracer:
+                # Its offsets and positions must not be taken for its reader's.
                 results = [window_on(self.name, each, border).whole() for each in results]
-        if updating:
-            results = updating.finish(results, like)
+        if state_tracer:
+            results = state_tracer.finish(results, like)
         if isinstance(first := next(iter(arguments.values()), None), list) and is_whole(first):
             for each in results:
                 each.listed = is_sequence(each)
@@ -238,8 +235,8 @@ class Definition:
     def _whole_image(self, result: Any, like: frozenset[Image] = frozenset()) -> Any:
         def varying(channel: Any) -> Value:
             value = as_value(channel)
-            made: Value = stating(Value(value.scalar, value.sources | like | {PIXEL}), value.stated)
-            return made
+            marked: Value = stating(Value(value.scalar, value.deps | like | {PIXEL}), value.stated)
+            return marked
 
         channels_of(result)
         return stating(broadcast(varying, result), getattr(result, "stated", None))

@@ -9,26 +9,21 @@ import numpy as np
 from tilewise.dtypes import BOOL, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir.bounds import hull
-from tilewise.language import arithmetic, shadows
-from tilewise.language.arithmetic import Number, Scalar
-from tilewise.language.context import current, working_float
-from tilewise.language.numpy.builtins import twin_of
-from tilewise.language.values import (
-    Value,
-    converted,
-    result_type,
-    stating,
-    unified,
-    unwrapped,
-)
+from tilewise.language.core import arithmetic, metadata
+from tilewise.language.core.arithmetic import Number, Scalar
+from tilewise.language.core.axes import pixel_position
+from tilewise.language.core.context import current, working_float
+from tilewise.language.core.values import Value, converted, result_type, stating, unified, unwrapped
+from tilewise.language.explicit.threads import grid_position
+from tilewise.language.numpy.overloads import overload_of
 
 
 def _from_numpy(function: Any) -> Callable[..., Any]:
-    twin = twin_of(function)
-    assert twin is not None
-    twin.__name__ = twin.__qualname__ = function.__name__
-    twin.__doc__ = f"`numpy.{function.__name__}`, for pixels, channel vectors and whole images."
-    return twin
+    overload = overload_of(function)
+    assert overload is not None
+    overload.__name__ = overload.__qualname__ = function.__name__
+    overload.__doc__ = f"`numpy.{function.__name__}`, for pixels, channel vectors and whole images."
+    return overload
 
 
 abs, sign, sqrt, hypot = map(_from_numpy, (np.abs, np.sign, np.sqrt, np.hypot))
@@ -63,8 +58,8 @@ def cast(value: Any, dtype: Any) -> Any:
 def stored_as(value: Any, dtype: Any, rounded: Any = None) -> Any:
     """States the type of a function's result, which keeps its fraction as a stage.
 
-    `rounded` is the integer to store, if there is a better way to it than rounding `value`. One
-    with more digits than the float can hold replaces it, if the call's result is an integer.
+    `rounded` is the integer to store, if it can be computed better than by rounding `value`. If
+    it has more digits than the float can hold and the result is an integer, it replaces `value`.
     """
     stated = as_dtype(dtype)
     wants_integer = all((each or stated).is_integer for each in current().asked)
@@ -75,8 +70,8 @@ def stored_as(value: Any, dtype: Any, rounded: Any = None) -> Any:
         scalar = arithmetic.as_scalar(number)
         if not arithmetic.is_fractional(scalar):
             return scalar
-        is_given = rounded is not None and stated.is_integer
-        return scalar._replace(rounded=arithmetic.as_scalar(whole) if is_given else None)
+        has_rounded = rounded is not None and stated.is_integer
+        return scalar._replace(rounded=arithmetic.as_scalar(whole) if has_rounded else None)
 
     return stating(converted(paired, value, 0 if rounded is None else rounded), stated)
 
@@ -88,7 +83,7 @@ def as_stage(value: Any) -> Any:
         return cast(stating(value, BOOL), BOOL)
     if dtype.is_float:
         return value
-    saturated = converted(lambda number: shadows.saturated(number, dtype), stating(value, dtype))
+    saturated = converted(lambda number: metadata.saturated(number, dtype), stating(value, dtype))
     return stating(saturated, stated or (dtype if result_type(saturated) is not dtype else None))
 
 
@@ -106,7 +101,7 @@ def fits_float(value: Any) -> bool:
 
 
 def finite(name: str, number: Any) -> Any:
-    """`number`. A call that passes NaN or infinity for it is refused; others do not recompile."""
+    """Returns `number`. A call that passes NaN or infinity is refused; others do not recompile."""
     if isinstance(number, Value) and number.expr.op == "uniform":
         current().finite.add(number.expr.attr)
     elif isinstance(number, float | np.floating):
@@ -127,3 +122,11 @@ def border() -> tuple[str, float]:
 def float_type() -> np.dtype[Any]:
     """The working float type of the function being compiled."""
     return working_float().numpy
+
+
+def position() -> Any:
+    """This pixel's position: one integer for each spatial axis, y before x.
+
+    In a kernel, this thread's position among all threads of the launch.
+    """
+    return grid_position() if current().launch else pixel_position()

@@ -1,16 +1,21 @@
-"""Which functions of libraries give what their arguments alone decide.
+"""Which functions of libraries are pure: their arguments alone decide their results.
 
 The standard library is mostly about the world outside, so only the parts named here are trusted.
 Numerical libraries and other compiled code are trusted but for what loads or tells the time.
+
+Random numbers are refused unless seeded, since a function runs once, while compiling, and not for
+each pixel or each call.
 """
 
 import functools
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from tilewise.errors import LanguageError
+from tilewise.language.core.context import current
 from tilewise.language.python.user_code import is_compiled, is_users
 
 _SELF_CONTAINED = """
@@ -31,25 +36,25 @@ _ALSO_TRUSTED = re.compile(
     """,
     re.VERBOSE,
 )
-_OUTWARD = re.compile(
+_IMPURE = re.compile(
     r""".*\.(input|open|load|load(txt|mat|_npz)|genfromtxt|from_?(file|regex)|(open_)?memmap
         | read(_\w+)?|(im|mm)read\w*|VideoCapture|now|utcnow|today|getTickCount|getcontext
         | get_default_\w+|is_\w+_enabled|SystemRandom)
     """,
     re.VERBOSE,
 )
-_DRAWING = re.compile(
+_RANDOM = re.compile(
     r"""scipy\..*\.rvs | (cupy|mlx\.core)\.random\..*
     | torch.*\.(rand\w*|normal_?|uniform_|bernoulli_?|multinomial|poisson)
     """,
     re.VERBOSE,
 )
 SEEDS = ("seed", "manual_seed", "random_state", "generator", "key")
-"""The functions and keywords by which those libraries are told where to start."""
+"""The functions and keywords that seed those libraries' random numbers."""
 
 
 def name_of(function: Any) -> str:
-    """With its module: `time.time`, or `datetime.datetime.now`."""
+    """The function's qualified name, such as `time.time` or `datetime.datetime.now`."""
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     if isinstance(owner, ModuleType):
         module = owner.__name__
@@ -61,13 +66,13 @@ def name_of(function: Any) -> str:
 
 
 def reads_the_world(function: Any) -> bool:
-    """Of a function or class. Never true of the user's own, whose code speaks for itself."""
-    return _is_opaque(function) and _is_outward(name_of(function))
+    """Whether a library's function or class reads outside state. The user's code is traced."""
+    return _is_opaque(function) and _has_impure_name(name_of(function))
 
 
 def draws(function: Any) -> bool:
-    """Whether it gives random numbers from a library's own generator, unless seeded."""
-    return _is_opaque(function) and bool(_DRAWING.fullmatch(name_of(function)))
+    """Whether `function` draws random numbers from a library's global generator, unless seeded."""
+    return _is_opaque(function) and bool(_RANDOM.fullmatch(name_of(function)))
 
 
 def _is_opaque(function: Any) -> bool:
@@ -83,19 +88,69 @@ def _is_opaque(function: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_outward(name: str) -> bool:
+def _has_impure_name(name: str) -> bool:
     if _ALSO_TRUSTED.fullmatch(name):
         return False
     package = name.partition(".")[0]
     is_standard = not sys.stdlib_module_names.isdisjoint((package, "_" + package))
-    return (is_standard and package not in _SELF_CONTAINED) or bool(_OUTWARD.fullmatch(name))
+    return (is_standard and package not in _SELF_CONTAINED) or bool(_IMPURE.fullmatch(name))
 
 
 def refusal(thing: Any) -> LanguageError:
-    """For a function that reads the world, or an object whose state cannot be seen."""
+    """The error for an impure function, or for an object whose state cannot be seen."""
     is_named = callable(thing) and hasattr(thing, "__name__")
     subject = f"what {name_of(thing)} gives" if is_named else f"this {type(thing).__name__}"
     return LanguageError(
         f"{subject} would be read once, while compiling, and later calls could not tell whether "
         "it has changed; get the value outside the function, and pass it as an argument"
     )
+
+
+_GENERATOR_FACTORIES = (
+    ("random", "Random"),
+    ("numpy.random", "RandomState"),
+    ("numpy.random", "default_rng"),
+)
+_RANDOM_MODULES = ("random", "numpy.random.mtrand", "numpy.random._generator")
+
+
+def is_generator(thing: Any) -> bool:
+    kind = type(thing)
+    return (
+        any(each.__module__ in _RANDOM_MODULES for each in kind.__mro__)
+        or kind.__name__ == "Generator"
+    )
+
+
+def makes_generators(function: Any) -> bool:
+    return any(
+        function is getattr(sys.modules.get(module), name, sys)
+        for module, name in _GENERATOR_FACTORIES
+    )
+
+
+def random_overload_of(function: Any) -> Callable[..., Any] | None:
+    """Overloads random functions, to allow only a generator that the traced code has seeded."""
+    if makes_generators(function):
+
+        def make(*args: Any, **options: Any) -> Any:
+            generator = function(*args, **options)
+            if any(each is not None for each in (*args, *options.values())):
+                current().memo[generator] = current().restores
+            return generator
+
+        return make
+    generator = getattr(function, "__self__", None)
+    if type(generator).__module__ not in _RANDOM_MODULES:
+        return None
+
+    def draw(*args: Any, **options: Any) -> Any:
+        trace = current()
+        if trace.loop_depth or trace.memo.get(generator) != trace.restores:
+            raise LanguageError(
+                "a random number would be drawn once, while compiling, for all pixels and calls; "
+                "make an array of noise and pass it as an argument, or hash tw.position()"
+            )
+        return function(*args, **options)
+
+    return draw

@@ -11,8 +11,10 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Border, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.operations import Reduction
 from tilewise.ir.shapes import Shapes, holds
-from tilewise.language import arithmetic, intrinsics
-from tilewise.language.context import (
+from tilewise.language import intrinsics
+from tilewise.language.core import arithmetic
+from tilewise.language.core.axes import like_of
+from tilewise.language.core.context import (
     ACTIVE,
     UNROLL_BUDGET,
     ChannelsMix,
@@ -20,15 +22,13 @@ from tilewise.language.context import (
     NeedsUnrolling,
     Trace,
 )
+from tilewise.language.core.images import WholeState, channels_of, dropped_together, value_of
+from tilewise.language.core.tables import TableView, host_type, make_table
+from tilewise.language.core.values import Value, result_type, unified
 from tilewise.language.definition import Definition
-from tilewise.language.extents import like_of
-from tilewise.language.images import channels_of, dropped_together, value_of
 from tilewise.language.python.error_lines import for_user
-from tilewise.language.state import WholeState
-from tilewise.language.tables import TableView, host_type, make_table
-from tilewise.language.values import Value, result_type, unified
 
-Made = TypeVar("Made")
+T = TypeVar("T")
 
 
 class ImageKind(NamedTuple):
@@ -44,7 +44,7 @@ class StateKind(NamedTuple):
 
 class NumberKind(NamedTuple):
     bounds: Interval | None
-    """None for a float. Integers come in three sizes, so that exact arithmetic stays narrow."""
+    """An integer's range, or None for a float. Three sizes of range keep arithmetic narrow."""
 
 
 class TableKind(NamedTuple):
@@ -76,10 +76,10 @@ class Settings(NamedTuple):
     alike: bool
     """Whether to try one expression for all channels."""
     shapes: tuple[Shape, ...] | None = None
-    """Of the call, then of each image."""
+    """The call's shape and then each image's, if they are pinned."""
     unroll_budget: int = UNROLL_BUDGET
     zeros: tuple[tuple[str, bool | None], ...] = ()
-    """As a `Trace` has them."""
+    """The items of `Trace.zeros`."""
     has_float64: bool = True
 
 
@@ -147,7 +147,7 @@ def trace(
             any_shapes = True
 
 
-def attempt(begin: Callable[[frozenset[Hashable]], Trace], run: Callable[[Trace], Made]) -> Made:
+def attempt(begin: Callable[[frozenset[Hashable]], Trace], run: Callable[[Trace], T]) -> T:
     """Runs a trace until it knows which loops to unroll. Errors come out with the user's line."""
     unrolled: frozenset[Hashable] = frozenset()
     while True:
@@ -187,23 +187,23 @@ def _trace_once(
     result = definition.apply(arguments, dtypes=settings.dtypes)
     several = isinstance(result, tuple)
     outputs = []
-    for place, each in enumerate(result if several else [result]):
+    for index, each in enumerate(result if several else [result]):
         dtype, channels = result_type(each), channels_of(each)
         values = tuple(value.expr for value in unified(intrinsics.cast(each, dtype)))
         like = like_of(each)
         is_reduced = like and all(isinstance(i.maker, Reduction) and not i.channels for i in like)
         if state.alike and channels is None and not is_reduced:
             raise ChannelsMix
-        name = f"out{place}" if several else "out"
+        name = f"out{index}" if several else "out"
         outputs.append(Image(name, dtype, channels, values, like, dropped_together(like)))
-    tables = tuple(each for each in state.made.values() if isinstance(each, Table) and each.image)
+    tables = tuple(each for each in state.memo.values() if isinstance(each, Table) and each.image)
     graph = Graph(
         definition.name,
         state.rank,
         tuple(outputs),
         state.alike,
         state.names,
-        tuple(state.ordered),
+        tuple(state.operations),
         tables,
     )
     states = frozenset(name for name, kind in kinds.items() if isinstance(kind, StateKind))

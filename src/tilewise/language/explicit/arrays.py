@@ -1,24 +1,23 @@
-"""Arrays as a kernel sees them: in device, threadgroup or a thread's own memory."""
+"""A kernel's arrays, in device, threadgroup or private memory, and atomics on their elements."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import I32, DType, as_dtype
+from tilewise.dtypes import I32, U32, DType, as_dtype
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Space
-from tilewise.ir.routine import Array, Element, Read, Write
+from tilewise.ir.routine import Array, Element, Read, Update, Write
 from tilewise.ir.traverse import rewrite, walk
-from tilewise.language import arithmetic, limits
-from tilewise.language.context import current, launch
-from tilewise.language.explicit.threads import of_thread
-from tilewise.language.numpy.ufunc_calls import call_ufunc
-from tilewise.language.values import (
-    Reference,
+from tilewise.language.core import arithmetic, hooks, limits
+from tilewise.language.core.broadcasting import call_ufunc
+from tilewise.language.core.context import current, launch
+from tilewise.language.core.values import (
+    MemoryRef,
     Value,
     as_index,
     as_number,
@@ -26,14 +25,15 @@ from tilewise.language.values import (
     is_sequence,
     stating,
 )
+from tilewise.language.explicit.threads import per_thread
 
 _MOST_AT_ONCE = 1024
 """The most elements that one expression may take from an array."""
 _ALL = slice(None)
 
 
-class ArrayView(Reference):
-    """An array, or what is left of one after its first indices. Like NumPy's views, it is live."""
+class ArrayView(MemoryRef):
+    """An array, or what is left of one after its first indices: a live view, as in NumPy."""
 
     alike = False
 
@@ -67,9 +67,9 @@ class ArrayView(Reference):
         return int(self._shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[place] for place in self._places())
+        return (self[position] for position in self._positions())
 
-    def _places(self) -> range:
+    def _positions(self) -> range:
         if math.prod(map(int, self._shape)) > _MOST_AT_ONCE:
             raise LimitError(
                 f"this has one thread go through all of {self.name} at once; index it with "
@@ -89,7 +89,7 @@ class ArrayView(Reference):
         bounds = dtype.limits if dtype.is_integer else None
         variable = build.variable(f"${part.element.array.name}_value", dtype.arithmetic, 1, bounds)
         current().record(Read(variable, part.element))
-        return stating(of_thread(variable, arithmetic.stored(variable, dtype).wraps), dtype)
+        return stating(per_thread(variable, arithmetic.stored(variable, dtype).wraps), dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         part = self.writable_part(index)
@@ -105,8 +105,8 @@ class ArrayView(Reference):
             raise LanguageError(
                 f"this part of {self.name} has {len(part)} elements, not {len(items)}"
             )
-        for place in part._places():
-            part[place] = items[place % len(items)]
+        for position in part._positions():
+            part[position] = items[position % len(items)]
 
     def writable_part(self, index: Any) -> "ArrayView":
         if self._is_table:
@@ -114,48 +114,48 @@ class ArrayView(Reference):
         return self.part(index)
 
     def part(self, index: Any) -> "ArrayView":
-        given = index if isinstance(index, tuple) else (index,)
-        while given and (given[-1] is ... or (type(given[-1]) is slice and given[-1] == _ALL)):
-            given = given[:-1]
-        if len(given) > self.ndim:
-            raise LanguageError(f"{self.name} has {self.ndim} axes, and got {len(given)} indices")
-        indices = [self._index(*each) for each in zip(given, self._shape, strict=False)]
+        keys = index if isinstance(index, tuple) else (index,)
+        while keys and (keys[-1] is ... or (type(keys[-1]) is slice and keys[-1] == _ALL)):
+            keys = keys[:-1]
+        if len(keys) > self.ndim:
+            raise LanguageError(f"{self.name} has {self.ndim} axes, and got {len(keys)} indices")
+        indices = [self._index(*each) for each in zip(keys, self._shape, strict=False)]
         element = Element(self.element.array, (*self.element.indices, *indices))
-        return type(self)(element, self._shape[len(given) :], self._is_table)
+        return type(self)(element, self._shape[len(keys) :], self._is_table)
 
-    def _index(self, given: Any, extent: Any) -> Expr:
-        if isinstance(given, slice) or given is None or given is ... or is_sequence(given):
+    def _index(self, key: Any, extent: Any) -> Expr:
+        if isinstance(key, slice) or key is None or key is ... or is_sequence(key):
             raise LanguageError(
                 f"{self.name} takes one integer for each axis, and no slices but a last `:`; "
                 "to copy a tile into threadgroup memory, use tw.load_tile"
             )
-        index = as_index(given)
+        index = as_index(key)
         if index.expr.dtype.is_float:
             raise LanguageError("an index must be an integer; use int(...), round(...) or //")
         if self._is_table:
             index = call_ufunc("minimum", call_ufunc("maximum", index, 0), extent - 1)
-        elif not isinstance(given, Value):
-            if isinstance(extent, int) and not -extent <= given < extent:
+        elif not isinstance(key, Value):
+            if isinstance(extent, int) and not -extent <= key < extent:
                 raise IndexError(
-                    f"index {given} is out of range for {self.name}: that axis is {extent} long"
+                    f"index {key} is out of range for {self.name}: that axis is {extent} long"
                 )
-            index = as_value(extent + given if given < 0 else given)
+            index = as_value(extent + key if key < 0 else key)
         return (index + 0).expr if index.dtype == np.bool_ else index.expr
 
 
-def _folds(expr: Expr) -> bool:
+def _folds_to_constant(expr: Expr) -> bool:
     """Whether `expr` becomes a constant once its variables do."""
     ones = {each: build.const(1, each.dtype) for each in walk([expr]) if each.op == "var"}
     return rewrite([expr], replacements=ones)[0].op == "const"
 
 
-def _extent(given: Any, space: Space) -> Any:
-    """A Python integer, or a value that the host can work out at each launch."""
-    value = as_value(given)
+def _extent(size: Any, space: Space) -> Any:
+    """An axis's length: a Python integer, or a value that the host can evaluate at each launch."""
+    value = as_value(size)
     if value.expr.dtype.is_float:
-        raise LanguageError(f"the shape of an array is made of integers, not {given!r}")
-    given_at_launch = value.sources and all(isinstance(each, str) for each in value.sources)
-    if space == "threadgroup" and given_at_launch and _folds(value.expr):
+        raise LanguageError(f"the shape of an array is made of integers, not {size!r}")
+    of_arguments = value.deps and all(isinstance(each, str) for each in value.deps)
+    if space == "threadgroup" and of_arguments and _folds_to_constant(value.expr):
         return value
     extent = value.concrete(f"the shape of a {space} array must be the same for every thread")
     if extent < 1:
@@ -164,10 +164,10 @@ def _extent(given: Any, space: Space) -> Any:
 
 
 def extents_of(shape: Any, space: Space) -> tuple[Any, ...]:
-    given: Sequence[Any] = shape if isinstance(shape, tuple | list) else (shape,)
-    if not given:
+    sizes: Sequence[Any] = shape if isinstance(shape, tuple | list) else (shape,)
+    if not sizes:
         raise LanguageError("an array needs at least one axis; for one element, use the shape 1")
-    return tuple(_extent(each, space) for each in given)
+    return tuple(_extent(each, space) for each in sizes)
 
 
 def element_type(dtype: Any) -> DType:
@@ -193,3 +193,64 @@ def threadgroup(shape: Any, dtype: Any = float) -> Any:
     A shape made of the kernel's integer arguments or of arrays' shapes is sized at launch.
     """
     return allocate(shape, dtype, "threadgroup")
+
+
+def local(shape: Any, dtype: Any = float) -> Any:
+    """An array for indices known only at run time. It starts unset.
+
+    In a kernel it is the thread's own. In a function that `tw.map_tiles` runs, it is the tile's.
+    """
+    if current().tile == "parallel":
+        raise LanguageError("make tw.local arrays before the tw.parallel loop, with an axis for it")
+    if current().tile:
+        return hooks.tile_array(extents_of(shape, "thread"), element_type(dtype))
+    return allocate(shape, dtype, "thread")
+
+
+_COMPARING = ("min", "max", "exchange")
+
+
+def _atomic(operation: str, summary: str) -> Callable[[Any, Any, Any], Any]:
+    name = f"atomic_{operation}"
+
+    def atomic(array: Any, index: Any, value: Any) -> Any:
+        if not current().tile:
+            launch()
+        if not isinstance(array, ArrayView) or array.element.array.space == "thread":
+            raise LanguageError(
+                f"tw.{name} takes a device or threadgroup array, an index and a value, "
+                f"as in tw.{name}(counts, i, 1)"
+            )
+        part, dtype, number = (
+            array.writable_part(index),
+            array.element.array.dtype,
+            arithmetic.as_stored(as_number(value)),
+        )
+        if part.ndim:
+            raise LanguageError(f"tw.{name} needs an index for each axis of {array.name}")
+        if dtype not in (I32, U32):
+            raise LanguageError(
+                f"atomics work on int32 and uint32, which every GPU has; {array.name} is {dtype}"
+            )
+        if arithmetic.is_fractional(number):
+            raise LanguageError(f"tw.{name} takes an integer; use int(...) or round(...)")
+        # Sums and bits wrap, so that adding -1 to a uint32 counts down. The rest store as usual.
+        narrowed = (arithmetic.convert if operation in _COMPARING else arithmetic.astype)(
+            number, dtype
+        )
+        old = build.variable("$old", dtype)
+        current().record(Update(old, operation, part.element, narrowed.expr))
+        return per_thread(old)
+
+    atomic.__name__ = atomic.__qualname__ = name
+    atomic.__doc__ = f"{summary} in one indivisible step, and returns what it held before."
+    return atomic
+
+
+atomic_add = _atomic("add", "Adds `value` to `array[index]`")
+atomic_min = _atomic("min", "Lowers `array[index]` to at most `value`")
+atomic_max = _atomic("max", "Raises `array[index]` to at least `value`")
+atomic_and = _atomic("and", "Does `array[index] &= value`")
+atomic_or = _atomic("or", "Does `array[index] |= value`")
+atomic_xor = _atomic("xor", "Does `array[index] ^= value`")
+atomic_exchange = _atomic("exchange", "Stores `value` in `array[index]`")

@@ -12,27 +12,27 @@ from tilewise.errors import LanguageError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr
 from tilewise.ir.routine import Exchange
-from tilewise.language import arithmetic
-from tilewise.language.arithmetic import Scalar
-from tilewise.language.context import current, launch
-from tilewise.language.explicit.threads import of_thread
-from tilewise.language.numpy.ufunc_calls import call_ufunc
-from tilewise.language.values import Value, as_value, broadcast, where
+from tilewise.language.core import arithmetic
+from tilewise.language.core.arithmetic import Scalar
+from tilewise.language.core.broadcasting import call_ufunc
+from tilewise.language.core.context import current, launch
+from tilewise.language.core.values import Value, as_value, broadcast, where
+from tilewise.language.explicit.threads import per_thread
 
 
 def simd_width() -> Any:
     """The lanes in a SIMD group: a power of two. A threadgroup's last may have fewer threads."""
-    return of_thread(launch().positions.simd_width)
+    return per_thread(launch().positions.simd_width)
 
 
 def simd_lane() -> Any:
-    """This thread's place in its SIMD group."""
-    return of_thread(launch().positions.simd_lane)
+    """This thread's position in its SIMD group."""
+    return per_thread(launch().positions.simd_lane)
 
 
 def simd_group() -> Any:
     """The number of this thread's SIMD group within its threadgroup."""
-    return of_thread(launch().positions.simd_group)
+    return per_thread(launch().positions.simd_group)
 
 
 def _exchange(operation: str, *operands: Expr, within: Interval | None = None) -> Expr:
@@ -43,28 +43,28 @@ def _exchange(operation: str, *operands: Expr, within: Interval | None = None) -
 
 
 def _choosing(operation: str, value: Value, *lane: Expr) -> Any:
-    """For an operation whose result needs no more bits than its operand has."""
+    """Records an exchange whose result needs no more bits than its operand has."""
     expr = value.expr
     if expr.dtype is BOOL:
-        return of_thread(build.ne(_exchange(operation, build.cast(expr, I32), *lane), 0))
+        return per_thread(build.ne(_exchange(operation, build.cast(expr, I32), *lane), 0))
     within: Interval | None = None if expr.dtype.is_float else expr.bounds
     if operation in ("or", "and", "xor"):
         within = bounds.of("xor", (expr.bounds, expr.bounds))
-    return of_thread(_exchange(operation, expr, *lane, within=within), value.scalar.wraps)
+    return per_thread(_exchange(operation, expr, *lane, within=within), value.scalar.wraps)
 
 
 def _adding(operation: str, value: Value) -> Any:
     expr = value.expr
     if expr.dtype.is_float:
-        return of_thread(_exchange(operation, expr))
+        return per_thread(_exchange(operation, expr))
     if value.scalar.wraps:  # unsigned, since signed overflow is undefined in C
         total = _exchange(operation, build.cast(expr, expr.dtype.unsigned))
-        return of_thread(build.cast(total, expr.dtype), wraps=True)
+        return per_thread(build.cast(total, expr.dtype), wraps=True)
     lanes = launch().positions.thread.bounds[1] + 1
     within = bounds.of("mul", (expr.bounds, (0, lanes)))
     assert within is not None
     dtype = arithmetic.exact_type(within) or F64
-    return of_thread(
+    return per_thread(
         _exchange(operation, build.cast(expr, dtype), within=None if dtype is F64 else within)
     )
 

@@ -5,33 +5,32 @@ from typing import Any
 
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier
-from tilewise.language.arithmetic import Scalar
-from tilewise.language.context import Launch, current, launch
-from tilewise.language.dependencies import PIXEL
-from tilewise.language.values import Value
+from tilewise.language.core.arithmetic import Scalar
+from tilewise.language.core.context import PIXEL, KernelLaunch, current, launch
+from tilewise.language.core.values import Value
 
 
-def of_thread(expr: Expr, wraps: bool = False) -> Value:
+def per_thread(expr: Expr, wraps: bool = False) -> Value:
     """A value that may differ from thread to thread."""
     return Value(Scalar(expr, wraps), frozenset((PIXEL,)))
 
 
-def _as_launched(values: list[Any], given: Any) -> Any:
-    """A number where the launch gave a number, and otherwise a tuple as long as it gave."""
-    return tuple(values[-len(given) :]) if isinstance(given, tuple) else values[-1]
+def _as_launched(values: list[Any], requested: Any) -> Any:
+    """`values` as a number if `requested` is a number, and otherwise as a tuple of its length."""
+    return tuple(values[-len(requested) :]) if isinstance(requested, tuple) else values[-1]
 
 
-def threads_on_each_axis(launched: Launch) -> list[int]:
+def threads_on_each_axis(launched: KernelLaunch) -> list[int]:
     threads = launched.threads if isinstance(launched.threads, tuple) else (launched.threads,)
     return [1] * (len(launched.positions.group) - len(threads)) + list(threads)
 
 
-def _thread_on_each_axis(launched: Launch) -> list[Any]:
-    extents, index = threads_on_each_axis(launched), of_thread(launched.positions.thread)
-    places = [index // math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+def _thread_on_each_axis(launched: KernelLaunch) -> list[Any]:
+    extents, index = threads_on_each_axis(launched), per_thread(launched.positions.thread)
+    positions = [index // math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     return [
-        place % extent if place.expr.bounds[1] >= extent else place
-        for place, extent in zip(places, extents, strict=True)
+        position % extent if position.expr.bounds[1] >= extent else position
+        for position, extent in zip(positions, extents, strict=True)
     ]
 
 
@@ -42,21 +41,21 @@ def thread_position() -> Any:
 
 def thread_index() -> Any:
     """This thread's number in its threadgroup, counted along the last axis first."""
-    return of_thread(launch().positions.thread)
+    return per_thread(launch().positions.thread)
 
 
 def group_position() -> Any:
     """This threadgroup's position in the launch."""
-    return _as_launched([*map(of_thread, launch().positions.group)], launch().groups)
+    return _as_launched([*map(per_thread, launch().positions.group)], launch().groups)
 
 
 def grid_position() -> Any:
     """This thread's position among all threads of the launch."""
     launched = launch()
     parts = launched.positions.group, threads_on_each_axis(launched), _thread_on_each_axis(launched)
-    places = [of_thread(group) * size + thread for group, size, thread in zip(*parts, strict=True)]
+    index = [per_thread(group) * size + thread for group, size, thread in zip(*parts, strict=True)]
     tuples = any(isinstance(each, tuple) for each in (launched.groups, launched.threads))
-    return tuple(places) if tuples else places[0]
+    return tuple(index) if tuples else index[0]
 
 
 def group_shape() -> Any:

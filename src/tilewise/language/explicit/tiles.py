@@ -7,19 +7,19 @@ from tilewise.errors import LanguageError
 from tilewise.ir import build
 from tilewise.ir.graph import MODES, Mode
 from tilewise.ir.routine import LoadTile
-from tilewise.language import arithmetic
-from tilewise.language.context import current, launch
+from tilewise.language.core import arithmetic
+from tilewise.language.core.context import current, launch
+from tilewise.language.core.values import Value, as_number, as_value
 from tilewise.language.explicit.arrays import ArrayView, allocate
 from tilewise.language.explicit.threads import group_position, group_shape
-from tilewise.language.values import Value, as_number, as_value
 
 
-def _as_tuple(given: Any) -> tuple[Any, ...]:
-    return tuple(given) if isinstance(given, tuple | list) else (given,)
+def _as_tuple(argument: Any) -> tuple[Any, ...]:
+    return tuple(argument) if isinstance(argument, tuple | list) else (argument,)
 
 
-def _for_each_axis(name: str, given: Any, rank: int) -> tuple[Any, ...]:
-    values = tuple(given) if isinstance(given, tuple | list) else (given,) * rank
+def _for_each_axis(name: str, argument: Any, rank: int) -> tuple[Any, ...]:
+    values = tuple(argument) if isinstance(argument, tuple | list) else (argument,) * rank
     if len(values) != rank:
         raise LanguageError(f"the tile has {rank} axes, but {name} has {len(values)}")
     return values

@@ -10,12 +10,12 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Border
 from tilewise.ir.routine import Array, Element, Positions, Routine, Step
-from tilewise.language import arithmetic
-from tilewise.language.context import Launch, Trace
+from tilewise.language.core import arithmetic
+from tilewise.language.core.context import KernelLaunch, Trace
+from tilewise.language.core.values import Value, as_value
 from tilewise.language.definition import Definition
 from tilewise.language.explicit.arrays import ArrayView
 from tilewise.language.tracing import Known, NumberKind, attempt
-from tilewise.language.values import Value, as_value
 
 WIDEST_SIMD = 1024
 
@@ -26,7 +26,7 @@ class ArrayKind(NamedTuple):
     dense_rows: bool
     """Whether the last axis has stride 1."""
     long: bool
-    """Whether offsets into it need 64 bits."""
+    """Whether offsets into the array need 64 bits."""
 
 
 class SameAs(NamedTuple):
@@ -41,7 +41,7 @@ Kind = ArrayKind | SameAs | NumberKind | Known
 class LaunchKind(NamedTuple):
     threads: int | tuple[int, ...]
     group_axes: int | None
-    """None where `groups` is a number."""
+    """The length of `groups`, or None if that is a number."""
     longest_axis: int
     """A bound on each extent of an array, and on the threads along each axis of the launch."""
     has_float64: bool
@@ -62,7 +62,7 @@ def groups_name(axis: int) -> str:
 def trace(
     definition: Definition, kinds: Mapping[str, Kind], launch: LaunchKind, pinned: Mapping[str, Any]
 ) -> Routine:
-    """`pinned` has the numbers to compile in. Raises `NeedsValues` to ask for more of them."""
+    """Traces a kernel with the `pinned` numbers compiled in. `NeedsValues` asks for more."""
     wide = any(isinstance(kind, ArrayKind) and kind.dtype.size == 8 for kind in kinds.values())
 
     def begin(unrolled: frozenset[Hashable]) -> Trace:
@@ -94,7 +94,7 @@ class _Tracer:
             if isinstance(each, Known):
                 arguments[name] = each.value
             elif isinstance(each, NumberKind):
-                arguments[name] = self._given(self.numbers, name, name, each.bounds)
+                arguments[name] = self._parameter(self.numbers, name, name, each.bounds)
             else:
                 view = arguments[each.name] if isinstance(each, SameAs) else self._array(name, each)
                 is_table = definition.role(name) == "table"
@@ -108,10 +108,10 @@ class _Tracer:
             raise LanguageError(
                 f"{definition.name} is a kernel, and returns nothing; write results into an array"
             )
-        given = tuple(self.arrays), self.numbers, self.sizes
-        return Routine(definition.name, *given, launch.positions, threads, body)
+        parameters = tuple(self.arrays), self.numbers, self.sizes
+        return Routine(definition.name, *parameters, launch.positions, threads, body)
 
-    def _given(
+    def _parameter(
         self, among: dict[Expr, str], quantity: str, name: str, bounds: Interval | None
     ) -> Any:
         if quantity in self.pinned:
@@ -124,7 +124,7 @@ class _Tracer:
     def _array(self, name: str, kind: ArrayKind) -> ArrayView:
         bounds, index = (1, self.state.longest_axis), I64 if kind.long else I32
         shape = tuple(
-            self._given(self.sizes, extent_name(name, axis), f"{name}_extent{axis}", bounds)
+            self._parameter(self.sizes, extent_name(name, axis), f"{name}_extent{axis}", bounds)
             for axis in range(kind.rank)
         )
         strides = [build.const(1, index)] * kind.rank
@@ -135,16 +135,16 @@ class _Tracer:
         self.arrays.append(Array(name, kind.dtype, "device", extents, tuple(strides)))
         return ArrayView(Element(self.arrays[-1]), shape)
 
-    def _launch(self, kind: LaunchKind, threads: tuple[int, ...]) -> Launch:
-        given = kind.group_axes or 1
-        rank, last = max(given, len(threads)), math.prod(threads) - 1
+    def _launch(self, kind: LaunchKind, threads: tuple[int, ...]) -> KernelLaunch:
+        axes = kind.group_axes or 1
+        rank, last = max(axes, len(threads)), math.prod(threads) - 1
         most = [kind.longest_axis // size for size in (1,) * (rank - len(threads)) + threads]
-        group, counts = [build.const(0)] * (rank - given), []
-        for axis, (letter, limit) in enumerate(zip("zyx"[-given:], most[-given:], strict=True)):
+        group, counts = [build.const(0)] * (rank - axes), []
+        for axis, (letter, limit) in enumerate(zip("zyx"[-axes:], most[-axes:], strict=True)):
             limit = min(limit, I32.limits[1])
             group.append(build.variable(f"group_{letter}", I32, bounds=(0, limit - 1)))
             counts.append(
-                self._given(self.sizes, groups_name(axis), f"groups_{letter}", (1, limit))
+                self._parameter(self.sizes, groups_name(axis), f"groups_{letter}", (1, limit))
             )
         positions = Positions(
             build.variable("thread_index", I32, bounds=(0, last)),
@@ -153,4 +153,5 @@ class _Tracer:
             build.variable("simd_group", I32, bounds=(0, last)),
             build.variable("simd_width", I32, bounds=(1, max(WIDEST_SIMD, 2 * last))),
         )
-        return Launch(positions, tuple(counts) if kind.group_axes else counts[0], kind.threads)
+        groups = tuple(counts) if kind.group_axes else counts[0]
+        return KernelLaunch(positions, groups, kind.threads)

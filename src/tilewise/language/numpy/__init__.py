@@ -1,1 +1,1 @@
-"""NumPy's functions on symbolic values."""
+"""Overloads: what NumPy's functions, `math` and the built-ins do on symbolic values."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from tilewise.ir.expr import node
 from tilewise.ir.passes.sorting_networks import merge as merge_runs
-from tilewise.language import limits, shadows
-from tilewise.language.context import current
-from tilewise.language.python.branches import merge, truth
-from tilewise.language.values import Value, Vector, broadcast, is_symbolic, sources_of, unified
+from tilewise.language.core import limits, metadata
+from tilewise.language.core.context import current
+from tilewise.language.core.selection import choose
+from tilewise.language.core.values import Value, Vector, broadcast, deps_of, is_symbolic, unified
 
 
 def precedes(left: Any, right: Any) -> Any:
@@ -35,13 +35,6 @@ def equal(left: Any, right: Any) -> Any:
     return functools.reduce(operator.and_, map(equal, left, right), True)
 
 
-def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
-    decided = truth(condition)
-    if isinstance(decided, Value):
-        return merge(decided, if_true, if_false)
-    return if_true if decided else if_false
-
-
 def _exchange(a: Any, b: Any) -> tuple[Any, Any]:
     swap = precedes(b[0], a[0])
     return choose(swap, b, a), choose(swap, a, b)
@@ -49,18 +42,18 @@ def _exchange(a: Any, b: Any) -> tuple[Any, Any]:
 
 def _rank(rank: int, *items: Any) -> Value:
     values, trace = _unified(items), current()
-    trace.count_operations(len(values).bit_length())
+    trace.count_nodes(len(values).bit_length())
     expr = node("rank", values[0].expr.dtype, tuple(value.expr for value in values), rank)
-    return Value(shadows.like(values[0].scalar, expr), sources_of(values))
+    return Value(metadata.like(values[0].scalar, expr), deps_of(values))
 
 
 def _unified(items: tuple[Any, ...]) -> list[Value]:
-    """Once for all the ranks of one sort."""
+    """`unified(items)`, computed once for all the ranks of one sort."""
     contents = [getattr(each, "scalar", each) for each in items]  # an image can change in place
-    made, key = current().made, ("sorted", *map(id, items), *map(id, contents))
-    if key not in made:
-        made[key] = (items, contents), unified(list(items))
-    values: list[Value] = made[key][1]
+    memo, key = current().memo, ("sorted", *map(id, items), *map(id, contents))
+    if key not in memo:
+        memo[key] = (items, contents), unified(list(items))
+    values: list[Value] = memo[key][1]
     return values
 
 
@@ -74,10 +67,10 @@ def sort(
             broadcast(functools.partial(_rank, rank), *values) for rank in range(len(values))
         ]
         return ordered[::-1] if reverse else ordered
-    # A network is not stable by itself, so each item's place breaks ties.
+    # A network is not stable by itself, so each item's position breaks ties.
     ranked = [
-        ((key(value) if key else value, -place if reverse else place), value)
-        for place, value in enumerate(values)
+        ((key(value) if key else value, -position if reverse else position), value)
+        for position, value in enumerate(values)
     ]
     runs = [[each] for each in ranked]
     while runs[1:]:

@@ -11,106 +11,17 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.ir.routine import Branch, Name
-from tilewise.language import arithmetic
-from tilewise.language.context import Frame, current
-from tilewise.language.extents import array_axes
-from tilewise.language.numpy.ufunc_calls import call_ufunc
+from tilewise.language.core.axes import array_axes
+from tilewise.language.core.broadcasting import call_ufunc
+from tilewise.language.core.context import Frame, current
+from tilewise.language.core.selection import ShapesDiffer, is_per_pixel, merge, note_choice, truth
+from tilewise.language.core.values import Symbolic, Value, is_whole, values_in
 from tilewise.language.python import snapshots
-from tilewise.language.python.snapshots import ABSENT, Slot, Snapshot
-from tilewise.language.values import (
-    Reference,
-    Symbolic,
-    Value,
-    Vector,
-    broadcast,
-    elementwise,
-    is_whole,
-    items_of,
-    stating,
-    values_in,
-    where,
-)
+from tilewise.language.python.snapshots import ABSENT, SlotId, Snapshot
 
 RESULT, RETURNED = "$result", "$returned"
 BROKE, CONTINUED, FINISHED = "$broke", "$continued", "$finished"
 EXITS = (RETURNED, BROKE, CONTINUED, FINISHED)
-
-_NUMERIC = (Symbolic, bool, int, float, np.generic, np.ndarray)
-
-
-class ShapesDiffer(LanguageError):
-    """Two values are of such different kinds that no run-time choice lies between them."""
-
-
-def truth(condition: Any) -> bool | Value:
-    """A Python bool if that is known now."""
-    if isinstance(condition, Vector) and len(items := items_of(condition)) == 1:
-        condition = items[0]
-    if not isinstance(condition, Value):
-        return bool(condition)
-    decided: Value = elementwise(arithmetic.truth, condition)
-    return bool(decided.expr.attr) if decided.expr.op == "const" else decided
-
-
-def is_per_pixel(condition: Value) -> bool:
-    """Whether it is a whole image, on which NumPy would not branch, and not one number."""
-    return condition.is_whole and bool(array_axes(condition))
-
-
-def negation(condition: Any) -> bool | Value:
-    decided = truth(condition)
-    return not decided if isinstance(decided, bool) else ~decided
-
-
-def zip_leaves(function: Callable[..., Any], *trees: Any) -> Any:
-    """`function` over the numbers of nested tuples, lists, dicts and vectors of one shape."""
-    first = trees[0]
-    if any(isinstance(tree, Reference) for tree in trees):
-        if all(tree is first for tree in trees):
-            return first
-        raise ShapesDiffer(
-            "cannot choose at run time between arrays; choose the index instead, "
-            "or take the values with .copy()"
-        )
-    if all(tree is first for tree in trees) and not isinstance(first, (*_NUMERIC, list, tuple)):
-        return first
-    if all(isinstance(tree, dict) and tree.keys() == first.keys() for tree in trees):
-        return {key: zip_leaves(function, *(tree[key] for tree in trees)) for key in first}
-    if all(isinstance(tree, list | tuple) for tree in trees):
-        if all(type(tree) is type(first) and len(tree) == len(first) for tree in trees):
-            items = [zip_leaves(function, *column) for column in zip(*trees, strict=True)]
-            return getattr(type(first), "_make", type(first))(items)
-    elif all(isinstance(tree, (*_NUMERIC, list)) for tree in trees):
-        return broadcast(function, *trees)
-    kinds = dict.fromkeys(_kind(tree) for tree in trees)
-    raise ShapesDiffer(
-        f"cannot choose at run time between {' and '.join(kinds)}"
-        if len(kinds) > 1
-        else f"only numbers, and lists and tuples of them, can be chosen at run time, "
-        f"not {_kind(first)}"
-    )
-
-
-def _kind(thing: Any) -> str:
-    if isinstance(thing, list | tuple):
-        return f"a {type(thing).__name__} of {len(thing)}"
-    if thing is None:
-        return "None"
-    return "a number" if isinstance(thing, _NUMERIC) else f"a {type(thing).__name__}"
-
-
-def merge(condition: Value, if_true: Any, if_false: Any) -> Any:
-    def choose(a: Any, b: Any) -> Any:
-        equal = type(a) is type(b) and not isinstance(a, Symbolic) and repr(a) == repr(b)
-        return a if a is b or equal else where(condition, a, b)
-
-    if if_true is if_false:
-        return if_true
-    merged = zip_leaves(choose, if_true, if_false)
-    stated = getattr(if_true, "stated", None)
-    if stated and stated is getattr(if_false, "stated", None):
-        return stating(merged, stated)
-    return merged
 
 
 def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -141,7 +52,7 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
         raise
 
 
-def _merge_slot(condition: Value, before: Snapshot, slot: Slot, *states: dict[int, Any]) -> Any:
+def _merge_slot(condition: Value, before: Snapshot, slot: SlotId, *states: dict[int, Any]) -> Any:
     values = [snapshots.read(each, slot) for each in states]
     frame = before.frames.get(slot.container)
     if frame is None:
@@ -149,11 +60,11 @@ def _merge_slot(condition: Value, before: Snapshot, slot: Slot, *states: dict[in
             raise LanguageError(f"{slot.key!r} is set on only one side of a run-time branch")
         return _merge_sides(condition, before, values, *states)
     if slot.key not in EXITS:
-        for own, other, contents in zip(values, values[::-1], states, strict=True):
+        for value, other, contents in zip(values, values[::-1], states, strict=True):
             variables = contents[slot.container]
-            left = any(variables[flag] is not False for flag in EXITS)
+            exited = any(variables[flag] is not False for flag in EXITS)
             local = slot.key != RESULT and slot.key not in frame.shared
-            if (own is ABSENT and (left or slot.key == RESULT)) or (
+            if (value is ABSENT and (exited or slot.key == RESULT)) or (
                 local and variables[RETURNED] is True
             ):
                 return other
@@ -172,12 +83,12 @@ def _merge_sides(
     if of_images:
         _require_same_axes(*sides)
     merged = merge(condition, *sides)
-    snapshots.note_choice(merged, *values, of_images=of_images)
+    note_choice(merged, *values, of_images=of_images)
     return merged
 
 
 def _require_same_axes(a: Any, b: Any) -> None:
-    """To broadcast one image over the other would give it a shape that it does not have."""
+    """Refuses images of different shapes: broadcasting would give one a shape that it lacks."""
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         for pair in zip(a, b, strict=False):
             _require_same_axes(*pair)
@@ -214,35 +125,35 @@ def _needs_values(condition: Value) -> Any:
         return signal
 
 
-def has_left(frame: Frame) -> bool | Value:
-    """Whether control has left the statements now running."""
-    left: bool | Value = False
+def has_exited(frame: Frame) -> bool | Value:
+    """Whether a `return`, `break` or `continue` has left the statements being run."""
+    any_exit: bool | Value = False
     for flag in EXITS:
         exited = frame.variables[flag]
         if exited is True:
             return True
         if exited is not False:
-            left = exited if left is False else call_ufunc("bitwise_or", left, exited)
-    return left
+            any_exit = exited if any_exit is False else call_ufunc("bitwise_or", any_exit, exited)
+    return any_exit
 
 
-def unless_left(frame: Frame, action: Callable[[], None]) -> None:
+def unless_exited(frame: Frame, action: Callable[[], None]) -> None:
     """Runs `action` for the pixels that have not returned, broken or continued."""
-    left = has_left(frame)
-    if left is False:
+    any_exit = has_exited(frame)
+    if any_exit is False:
         action()
         return
     possible = [flag for flag in EXITS if frame.variables[flag] is not False]
 
-    def gone() -> None:
+    def exited_side() -> None:
         if len(possible) == 1:
             frame.variables[possible[0]] = True
 
-    def still_here() -> None:
+    def running_side() -> None:
         frame.variables.update(dict.fromkeys(possible, False))
         action()
 
-    branch(left, gone, still_here)
+    branch(any_exit, exited_side, running_side)
 
 
 def both(first: Any, second: Callable[[], Any]) -> Any:

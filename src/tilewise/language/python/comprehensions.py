@@ -1,4 +1,4 @@
-"""`sum(term for ...)` and its kin, run as loops round a total, so that they can stay loops.
+"""`sum(term for ...)` and its kin, run with an accumulator, so that their loops can stay loops.
 
 That also lets a comprehension's filter depend on the pixel.
 """
@@ -7,29 +7,29 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewise.errors import LanguageError
-from tilewise.language.context import Frame
-from tilewise.language.numpy.builtins import twin_of
+from tilewise.language.core.context import Frame
+from tilewise.language.numpy.overloads import overload_of
 from tilewise.language.python.branches import RESULT, RETURNED, branch
 
 _TOTAL, _FOUND = "total", "found"
 _STARTS: dict[Any, Any] = {sum: 0, len: 0, any: False, all: True, min: None, max: None, next: None}
 
 
-class Fold(Frame):
+class Accumulator(Frame):
     function: Any
-    """None where the name stands for something else than the built-in, which gets a list."""
+    """The built-in. None if its name stands for another function, which then gets a list."""
 
 
-def fold_with(
+def accumulate(
     function: Any,
     call: Any,
     entered: Callable[[Frame], Any],
-    run: Callable[[Fold], None],
+    run: Callable[[Accumulator], None],
     /,
     *args: Any,
     **options: Any,
 ) -> Any:
-    """`function(term for ..., *args, **options)`, where `run` passes each term to `take`.
+    """`function(term for ..., *args, **options)`, where `run` passes each term to `add_term`.
 
     `call` is what to call where `function` must be given all the terms at once.
     """
@@ -37,14 +37,14 @@ def fold_with(
     keywords = {"start"} if function is sum else {"default"} if function in (min, max) else set()
     known = any(function is each for each in _STARTS) and options.keys() <= keywords
     known = known and len(extra) <= 1 and (not args or function in (sum, next))
-    fold = Fold({_TOTAL: (extra or [_STARTS[function]])[0] if known else [], _FOUND: False})
-    fold.function = function if known else None
-    with entered(fold):
-        if fold.function is next and extra:
-            fold.variables[RESULT] = extra[0]
-        run(fold)
-    variables = fold.variables
-    if fold.function is next:
+    frame = Accumulator({_TOTAL: (extra or [_STARTS[function]])[0] if known else [], _FOUND: False})
+    frame.function = function if known else None
+    with entered(frame):
+        if frame.function is next and extra:
+            frame.variables[RESULT] = extra[0]
+        run(frame)
+    variables = frame.variables
+    if frame.function is next:
         if extra or variables[RETURNED] is True:
             return variables[RESULT]
         raise LanguageError("next() may find no item here; give it a default")
@@ -59,10 +59,10 @@ def fold_with(
     return call(iter(total) if function is next else total or [], *args, **options)
 
 
-def take(fold: Fold, term: Any) -> None:
-    function, variables = fold.function, fold.variables
+def add_term(frame: Accumulator, term: Any) -> None:
+    function, variables = frame.function, frame.variables
     if _TOTAL not in variables:
-        return  # `fold_with` reports it
+        return  # `accumulate` reports it
     total = variables[_TOTAL]
     if function is next:
         variables.update({RESULT: term, RETURNED: True})
@@ -71,7 +71,7 @@ def take(fold: Fold, term: Any) -> None:
     elif function in (sum, len):
         variables[_TOTAL] = total + (term if function is sum else 1)
     else:
-        combine: Any = twin_of(function)
+        combine: Any = overload_of(function)
         found = function in (any, all) or variables[_FOUND]
         total = branch(found, lambda: combine([total, term]), lambda: term)
         variables.update({_TOTAL: total, _FOUND: True})

@@ -1,4 +1,4 @@
-"""What Python's lists, tuples and dicts do by comparing their items, on run-time values."""
+"""Python's lists, tuples and dicts with run-time values as their items, indices or keys."""
 
 import functools
 import itertools
@@ -6,11 +6,27 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from tilewise.errors import LanguageError
+from tilewise.language.core.broadcasting import call_ufunc
+from tilewise.language.core.context import SYMBOLIC_ARRAYS, current, need_symbolic_arrays
+from tilewise.language.core.selection import assign_item, choose, forget_aliases_of, negation
+from tilewise.language.core.small_arrays import index_list, refuse_masks
+from tilewise.language.core.tables import INDEXED, fixed_table
+from tilewise.language.core.values import (
+    Symbolic,
+    Value,
+    Vector,
+    broadcast,
+    is_symbolic,
+    is_whole,
+    leaves,
+    values_in,
+    where,
+)
 from tilewise.language.numpy import sorting
 from tilewise.language.numpy.sorting import equal
-from tilewise.language.numpy.ufunc_calls import call_ufunc
-from tilewise.language.python.branches import negation
-from tilewise.language.values import Symbolic, Vector, is_symbolic
 
 
 def _comparison(native: Any, symbolic: Callable[[Any, Any], Any]) -> Any:
@@ -57,21 +73,21 @@ def _count(items: Any, item: Any) -> Any:
 
 def _first_match(pairs: Any, wanted: Any, otherwise: Any) -> Any:
     for candidate, answer in reversed(list(pairs)):
-        otherwise = sorting.choose(equal(candidate, wanted), answer, otherwise)
+        otherwise = choose(equal(candidate, wanted), answer, otherwise)
     return otherwise
 
 
 def _index(items: Any, item: Any) -> Any:
-    """Where Python would raise, -1."""
+    """`items.index(item)`, which gives -1 where Python would raise."""
     return _first_match(zip(items, range(len(items)), strict=True), item, -1)
 
 
 def _remove(items: list[Any], item: Any) -> None:
-    """Where Python would raise, it removes the last."""
+    """`items.remove(item)`, which removes the last item where Python would raise."""
     found, kept = False, []
     for here, following in itertools.pairwise(items):
         found = found | equal(here, item)
-        kept.append(sorting.choose(found, following, here))
+        kept.append(choose(found, following, here))
     items.pop()
     items[:] = kept
 
@@ -88,8 +104,103 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def twin_of_method(method: Any) -> Callable[..., Any] | None:
-    twin, owner = _METHODS.get(method.__qualname__), method.__self__
-    if twin is None:
+def method_overload_of(method: Any) -> Callable[..., Any] | None:
+    overload, owner = _METHODS.get(method.__qualname__), method.__self__
+    if overload is None:
         return None
-    return lambda *args: twin(owner, *args) if is_symbolic([owner, *args]) else method(*args)
+    return lambda *args: overload(owner, *args) if is_symbolic([owner, *args]) else method(*args)
+
+
+def indexable(container: Any) -> Any:
+    if isinstance(container, list | tuple | range | np.ndarray):
+        return _Sequence(container)
+    return _Mapping(container) if type(container) is dict else container
+
+
+def assignable(container: Any) -> Any:
+    """Like `indexable`, for a container that is about to change, or whose item is."""
+    forget_aliases_of(container)
+    return _Mutated(container) if isinstance(container, list | tuple) else indexable(container)
+
+
+class _Indexable:
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+    def __delitem__(self, index: Any) -> None:
+        del self.container[index]
+
+
+class _Sequence(_Indexable):
+    def __getitem__(self, index: Any) -> Any:
+        if not is_symbolic(index):
+            return self.container[index]
+        contents: Any = (
+            self.container if isinstance(self.container, np.ndarray) else list(self.container)
+        )
+        if not _is_table(contents):
+            return broadcast(lambda each: index_list(contents, each), index)
+        table = fixed_table(INDEXED, contents)
+        indices = index if isinstance(index, tuple) else (index,)
+        if isinstance(contents, np.ndarray):
+            refuse_masks(indices, Symbolic if is_whole(indices) else Vector)
+        return table[
+            tuple(
+                where(each < 0, each + extent, each) if not isinstance(each, slice) else each
+                for each, extent in zip(indices, (*table.shape, *indices), strict=False)
+            )
+        ]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, Value) and isinstance(self.container, list):
+            assign_item(self.container, index, value)
+        elif isinstance(self.container, np.ndarray) and is_whole([index, value]):
+            raise LanguageError(
+                "a NumPy array cannot hold a whole image; start from np.zeros_like(img), or join "
+                'channels with np.stack(images, axis="C")'
+            )
+        elif isinstance(self.container, np.ndarray) and is_symbolic([index, value]):
+            for each in values_in([index, value]):
+                if not each.varies:
+                    each.concrete("")
+            need_symbolic_arrays()
+        else:
+            self.container[index] = value
+
+
+class _Mutated(_Sequence):
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, Value) and is_whole(self.container) and not index.varies:
+            index = index.concrete("")  # it is the image itself that changes, and not a choice
+        return (
+            index_list(self.container, index) if isinstance(index, Value) else self.container[index]
+        )
+
+
+def _is_table(contents: Any) -> bool:
+    if isinstance(contents, np.ndarray):
+        return not contents.dtype.hasobject
+    if SYMBOLIC_ARRAYS in current().unrolled and any(isinstance(row, list) for row in contents):
+        return False  # a row may be assigned to
+    numbers = all(isinstance(each, int | float | np.number | np.bool_) for each in leaves(contents))
+    return numbers and len({np.shape(row) for row in contents}) == 1
+
+
+class _Mapping(_Indexable):
+    def __getitem__(self, key: Any) -> Any:
+        return self.container[_concrete(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.container[_concrete(key)] = value
+
+
+def _concrete(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_concrete, key))
+    if isinstance(key, Value):
+        return key.concrete(
+            "a dict's key cannot depend on the pixel; use a list, a tw.Table or .get(key, default)"
+        )
+    if is_symbolic(key):
+        raise LanguageError("a dict's key cannot be a vector of channels")
+    return key

@@ -13,7 +13,7 @@ from tilewise.language.python.user_code import is_users
 
 _WHERE = "__tilewise_line__"
 _LIBRARY = os.path.join(os.path.dirname(errors.__file__), "library", "")
-"""Its code is traced as a user's is, but its lines would tell a user nothing."""
+"""The library's code is traced as a user's is, but its lines would tell a user nothing."""
 _FROM_SHADERS = {
     "mix": "tw.lerp(a, b, t)",
     "clamp": "tw.clip(x, low, high)",
@@ -51,7 +51,7 @@ class SourceLine(NamedTuple):
 def locate(
     error: Exception, filename: str = "", statement: ast.stmt | ast.expr | None = None
 ) -> Exception:
-    """Records the innermost place in the user's code that `error` came through."""
+    """Records the innermost line of the user's code that `error` came through."""
     if hasattr(error, _WHERE):
         return error
     line = None

@@ -14,20 +14,21 @@ import numpy as np
 
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir.kernel import Line
-from tilewise.language import limits, purity
-from tilewise.language.context import Frame, current
-from tilewise.language.explicit.naming import naming
-from tilewise.language.numpy import random
-from tilewise.language.numpy.builtins import twin_of
-from tilewise.language.python import branches, comprehensions, containers, loops, match, syntax
+from tilewise.ir.routine import Name
+from tilewise.language import purity
+from tilewise.language.core import limits
+from tilewise.language.core.context import Frame, current
+from tilewise.language.core.selection import negation
+from tilewise.language.core.values import Value, Vector, is_symbolic, values_in
+from tilewise.language.explicit.arrays import ArrayView
+from tilewise.language.numpy.overloads import overload_of
+from tilewise.language.python import branches, comprehensions, containers, loops, syntax
 from tilewise.language.python.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
-from tilewise.language.python.capture import captured_variables
+from tilewise.language.python.containers import assignable, indexable
 from tilewise.language.python.error_lines import locate
-from tilewise.language.python.indexing import assignable, indexable
 from tilewise.language.python.snapshots import Snapshot, settable
-from tilewise.language.python.sourceless import with_twins
-from tilewise.language.python.user_code import is_users
-from tilewise.language.values import Value, Vector, is_symbolic
+from tilewise.language.python.sourceless import with_overloads
+from tilewise.language.python.user_code import captured_variables, is_users
 
 _TAKE_FUNCTIONS = (
     map,
@@ -44,8 +45,8 @@ _TAKE_FUNCTIONS = (
 def traceable(function: Any) -> Any:
     """What to call in place of `function`, so that it works on symbolic values."""
     function = _without_numba(function)
-    if twin := random.twin_of(function):
-        return twin
+    if overload := purity.random_overload_of(function):
+        return overload
     if inspect.isroutine(function) and purity.reads_the_world(function):
         return functools.partial(_refuse, function)
     if isinstance(function, FunctionType):
@@ -59,7 +60,7 @@ def traceable(function: Any) -> Any:
     elif isinstance(function, BuiltinMethodType) and function.__qualname__ == "list.sort":
         return functools.partial(_sort_in_place, function.__self__)
     elif isinstance(function, BuiltinMethodType) and (
-        method := containers.twin_of_method(function)
+        method := containers.method_overload_of(function)
     ):
         return method
     elif hasattr(function, "cache_clear") and is_users(getattr(function, "__module__", None)):
@@ -69,13 +70,13 @@ def traceable(function: Any) -> Any:
         )(*args, **options)
     elif is_users(type(function).__module__) and callable(function):
         return traceable(function.__call__)
-    twin = twin_of(function) or function
+    overload = overload_of(function) or function
     if any(function is each for each in _TAKE_FUNCTIONS):
-        return lambda *args, **options: twin(
+        return lambda *args, **options: overload(
             *(traceable(each) if callable(each) else each for each in args),
             **{name: traceable(each) for name, each in options.items()},
         )
-    return twin
+    return overload
 
 
 def _refuse(function: Any, /, *args: Any, **options: Any) -> NoReturn:
@@ -104,40 +105,40 @@ def call(function: FunctionType, /, *args: Any, **options: Any) -> Any:
     definition = syntax.definition_of(function)
     if definition is None:
         with _entered(Frame({})):
-            return with_twins(function, traceable)(*args, **options)
+            return with_overloads(function, traceable)(*args, **options)
     code = function.__code__
     simple = not options and len(args) == code.co_argcount and not code.co_kwonlyargcount
     if simple and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
         arguments = dict(zip(code.co_varnames, args, strict=False))
     else:
-        bound = _own_signature(function).bind(*args, **options)
+        bound = _code_signature(function).bind(*args, **options)
         bound.apply_defaults()
         arguments = bound.arguments
     captured = captured_variables(function)
-    with _left_without_values(captured, definition, code.co_filename):
+    with _guarding_captures(captured, definition, code.co_filename):
         package = {"__package__": function.__globals__.get("__package__")}  # for relative imports
         return _run(definition, code.co_filename, Frame({**package, **captured, **arguments}))
 
 
-def _own_signature(function: FunctionType) -> inspect.Signature:
-    """That of its code, whatever a decorator has made it claim."""
+def _code_signature(function: FunctionType) -> inspect.Signature:
+    """The signature of the function's code, whatever a decorator has made it claim."""
     bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
     bare.__kwdefaults__ = function.__kwdefaults__
     return inspect.signature(bare)
 
 
 @contextlib.contextmanager
-def _left_without_values(
-    captured: dict[str, Any], definition: syntax.Definition, filename: str
+def _guarding_captures(
+    captured: dict[str, Any], definition: syntax.FunctionSyntax, filename: str
 ) -> Iterator[None]:
-    """What the user holds must not keep symbols, and cannot gather values over the pixels."""
-    made = current().made
-    before = None if definition in made else Snapshot([Frame(captured)])
-    made[definition] = None  # a function's first call shows what it does
+    """Refuses and undoes any store of a run-time value in an object outside the function."""
+    memo = current().memo
+    before = None if definition in memo else Snapshot([Frame(captured)])
+    memo[definition] = None  # a function's first call shows what it does
     try:
         yield
     finally:
-        spoiled = before.take_back_values() if before else None
+        spoiled = before.undo_symbolic_stores() if before else None
     if spoiled:
         error = LanguageError(
             f"this stores a run-time value in {spoiled}, which lies outside the function, but "
@@ -159,7 +160,7 @@ def _entered(frame: Frame) -> Iterator[None]:
         frames.pop()
 
 
-def _run(definition: syntax.Definition, filename: str, frame: Frame) -> Any:
+def _run(definition: syntax.FunctionSyntax, filename: str, frame: Frame) -> Any:
     with _entered(frame):
         evaluator = _Evaluator(frame, filename)
         if isinstance(definition, ast.Lambda):
@@ -177,7 +178,7 @@ def _run(definition: syntax.Definition, filename: str, frame: Frame) -> Any:
 
 
 class Closure:
-    """A function defined inside one that the evaluator is running."""
+    """A function defined inside a function that the evaluator is running."""
 
     def __init__(self, definition: ast.FunctionDef, filename: str, enclosing: Frame) -> None:
         self.definition, self.filename, self.enclosing = definition, filename, enclosing
@@ -216,8 +217,8 @@ def _assignment_to(target: ast.expr) -> ast.stmt:
 
 @functools.lru_cache(maxsize=1024)
 def _failure(assertion: ast.Assert) -> ast.stmt:
-    given = [assertion.msg] if assertion.msg else []
-    error = ast.Call(ast.Name("AssertionError", ast.Load()), given, [])
+    args = [assertion.msg] if assertion.msg else []
+    error = ast.Call(ast.Name("AssertionError", ast.Load()), args, [])
     return ast.copy_location(ast.Raise(error), assertion)
 
 
@@ -236,13 +237,13 @@ class _Evaluator:
     def block(self, statements: Sequence[ast.stmt]) -> None:
         trace = current()
         outer = trace.line
-        for place, statement in enumerate(statements):
-            if branches.has_left(self.frame) is not False:
-                branches.unless_left(self.frame, functools.partial(self.block, statements[place:]))
+        for at, statement in enumerate(statements):
+            if branches.has_exited(self.frame) is not False:
+                branches.unless_exited(self.frame, functools.partial(self.block, statements[at:]))
                 return
             try:
                 trace.line = Line(self.filename, statement.lineno)
-                trace.count_step()
+                trace.count_statement()
                 self.statement(statement)
             except Exception as error:
                 locate(error, self.filename, statement)
@@ -272,7 +273,7 @@ class _Evaluator:
                     lambda: self.block(body),
                     otherwise,
                 )
-            case ast.Match() if ifs := match.as_ifs(node):
+            case ast.Match() if ifs := syntax.as_ifs(node):
                 self.block(ifs)
             case ast.With(managers, body):
                 with contextlib.ExitStack() as stack:
@@ -312,10 +313,10 @@ class _Evaluator:
                 self.evaluate(node)
 
     def attempt(self, node: ast.Try) -> None:
-        operations = current().operations
+        node_count = current().node_count
 
         def require_plain_python() -> None:
-            if node.handlers and current().operations != operations:
+            if node.handlers and current().node_count != node_count:
                 refusal = LanguageError(
                     "compiled arithmetic raises no exceptions, so this `except` would never run; "
                     "test with `if` instead, as in `a / b if b else 0`"
@@ -362,15 +363,15 @@ def _is(value: Any, other: Any) -> Any:
     return value == other if is_bool else value is other
 
 
-def _fold_with(function: Any, run: Callable[[Any], None], *args: Any, **options: Any) -> Any:
-    return comprehensions.fold_with(function, traceable(function), _entered, run, *args, **options)
+def _accumulate(function: Any, run: Callable[[Any], None], *args: Any, **options: Any) -> Any:
+    return comprehensions.accumulate(function, traceable(function), _entered, run, *args, **options)
 
 
 _BUILTINS = {
     **vars(builtins),
     "$and": branches.both,
     "$or": branches.either,
-    "$not": branches.negation,
+    "$not": negation,
     "$if": branches.branch,
     "$in": containers.contains,
     "$is": _is,
@@ -380,8 +381,43 @@ _BUILTINS = {
     "$indexable": indexable,
     "$assignable": assignable,
     "$settable": settable,
-    "$fold with": _fold_with,
+    "$accumulate": _accumulate,
     "$counted": loops.counted,
     "$each": loops.run_for,
-    "$take": comprehensions.take,
+    "$add term": comprehensions.add_term,
 }
+
+
+def _assigned(target: ast.expr) -> Iterator[str]:
+    match target:
+        case ast.Name(name):
+            yield name
+        case ast.Tuple(items) | ast.List(items):
+            for item in items:
+                yield from _assigned(item)
+        case ast.Subscript(container) | ast.Starred(container):
+            yield from _assigned(container)
+
+
+@contextlib.contextmanager
+def naming(
+    statement: ast.Assign | ast.AugAssign | ast.AnnAssign, variables: dict[str, Any]
+) -> Iterator[None]:
+    """Records the names that a kernel's assignment binds, so that generated code keeps them."""
+    match statement:
+        case ast.AugAssign(ast.Name(name)) if isinstance(variables.get(name), ArrayView):
+            raise LanguageError(
+                f"{name} is a view of an array. To change the array, index it, as in "
+                f"{name}[i] += 1; to leave it alone, take {name} with .copy()"
+            )
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    names = [name for target in targets for name in _assigned(target)]
+    before = {value.expr for name in names for value in values_in(variables.get(name))}
+    yield
+    for name in names:
+        held = variables.get(name)
+        if isinstance(held, ArrayView):
+            held.element.array.name = held.element.array.name or name
+        for value in values_in(held):
+            if value.expr not in before:
+                current().record(Name(name, value.expr))

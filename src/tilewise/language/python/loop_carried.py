@@ -1,6 +1,6 @@
 """Turning a loop's body into a `loop` expression.
 
-The body is traced until the types and ranges of the values that it carries stop changing.
+The body is traced until the types and ranges of its loop-carried values reach a fixed point.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -11,23 +11,23 @@ from tilewise.errors import LanguageError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, Loop, node
 from tilewise.ir.traverse import loop_result
-from tilewise.language import arithmetic, growth, overflow, shadows
-from tilewise.language.arithmetic import Scalar
-from tilewise.language.context import Frame, NeedsUnrolling, current
-from tilewise.language.dependencies import PIXEL, LoopIndex
-from tilewise.language.python import snapshots
-from tilewise.language.python.branches import RESULT, ShapesDiffer, has_left, negation, zip_leaves
-from tilewise.language.python.snapshots import ABSENT, Slot, Snapshot
-from tilewise.language.values import Value, as_value
+from tilewise.language.core import arithmetic, metadata, overflow
+from tilewise.language.core.arithmetic import Scalar
+from tilewise.language.core.context import PIXEL, Frame, LoopIndex, NeedsUnrolling, current
+from tilewise.language.core.selection import ShapesDiffer, negation, zip_leaves
+from tilewise.language.core.values import Value, as_value
+from tilewise.language.python import snapshots, widening
+from tilewise.language.python.branches import RESULT, has_exited
+from tilewise.language.python.snapshots import ABSENT, SlotId, Snapshot
 
 MOST_TRIPS = 1 << 30
 """The iterations of a `while` loop for which its counters are sized."""
-_PATIENCE = 4
+_WIDENING_DELAY = 4
 _MOST_PASSES = 24
 _FROM_PIXEL = frozenset((PIXEL,))
 
 
-def roll(
+def trace_loop(
     frame: Frame,
     site: Hashable,
     count: Value | None,
@@ -40,51 +40,51 @@ def roll(
     `is_capped` says that the largest `count` stands for any that is too large.
     """
     trace = current()
-    with trace.having(rolling=trace.rolling + 1):
-        return _Rolling(frame, site, count, can_unroll, is_capped).run(iteration)
+    with trace.having(loop_depth=trace.loop_depth + 1):
+        return _LoopTracer(frame, site, count, can_unroll, is_capped).run(iteration)
 
 
-class _Rolling:
+class _LoopTracer:
     def __init__(
         self, frame: Frame, site: Hashable, count: Value | None, can_unroll: bool, is_capped: bool
     ) -> None:
         self.frame, self.site, self.can_unroll, self.is_capped = frame, site, can_unroll, is_capped
         self.endless = count is None
         self.counts = can_unroll and not current().effects
-        """Whether a variable that goes up in steps tells how many iterations have run."""
+        """Whether induction variables can be computed from the loop's index."""
         self.count = build.const(MOST_TRIPS) if count is None else count.expr
         self.trips = self.count.bounds[1]
         self.scope = object()
         index = build.variable("i", I32, bounds=(0, max(self.trips - 1, 0)), scope=self.scope)
         self.index = Value(Scalar(index), frozenset((LoopIndex(site),)))
         self.before = Snapshot()
-        self.held: dict[Slot, Any] = {}
-        """What stands in each changing slot at the start of an iteration."""
-        self.steps: dict[Slot, int] = {}
-        """The slots that seem to count iterations, and by how much."""
-        self.creeping = growth.Creeping(index, self.trips)
-        self.ceilings: dict[Expr, int] = {}
-        """The most that the test of a `while` lets into its body, by carried variable."""
+        self.entry: dict[SlotId, Any] = {}
+        """The value of each changing slot at the start of an iteration."""
+        self.strides: dict[SlotId, int] = {}
+        """The slots that seem to be induction variables, each with its stride."""
+        self.linear = widening.LinearBound(index, self.trips)
+        self.upper_bounds: dict[Expr, int] = {}
+        """The upper bounds that a `while` condition puts on loop-carried variables."""
         self.passes = 0
         self.settled = False
 
     def run(self, iteration: Callable[[Value], None]) -> Expr:
         trace = current()
-        operations = trace.operations
+        node_count = trace.node_count
         while not self.settled:
             self.before.restore()
-            for slot, value in self.held.items():
+            for slot, value in self.entry.items():
                 self.before.write(slot, _copied(value))
-            trace.operations = operations
-            going = as_value(negation(has_left(self.frame)))
+            trace.node_count = node_count
+            going = as_value(negation(has_exited(self.frame)))
             iteration(self.index)
             after = self.before.now()
             self.settled, self.passes = True, self.passes + 1
-            for slot in dict.fromkeys([*self.held, *self.before.changes(after)]):
+            for slot in dict.fromkeys([*self.entry, *self.before.changes(after)]):
                 self._settle(slot, snapshots.read(after, slot))
         return self._close(going.expr, after)
 
-    def _initial(self, slot: Slot, updated: Any) -> Any:
+    def _initial(self, slot: SlotId, updated: Any) -> Any:
         initial = self.before.as_it_was(
             snapshots.read(self.before.contents, slot), self.before.contents
         )
@@ -92,27 +92,27 @@ class _Rolling:
             return zip_leaves(lambda _: False, updated)  # unused until a `return` sets it
         return initial
 
-    def _settle(self, slot: Slot, updated: Any) -> None:
+    def _settle(self, slot: SlotId, updated: Any) -> None:
         initial = self._initial(slot, updated)
-        if slot in self.steps:
-            if as_value(updated).expr is (self.held[slot] + self.steps[slot]).expr:
+        if slot in self.strides:
+            if as_value(updated).expr is (self.entry[slot] + self.strides[slot]).expr:
                 return
-            del self.steps[slot]
-            self.held[slot] = initial
-        elif slot not in self.held and type(initial) is type(updated) is int and self.counts:
-            self.steps[slot] = updated - initial
-            self.held[slot], self.settled = self.index * self.steps[slot] + initial, False
+            del self.strides[slot]
+            self.entry[slot] = initial
+        elif slot not in self.entry and type(initial) is type(updated) is int and self.counts:
+            self.strides[slot] = updated - initial
+            self.entry[slot], self.settled = self.index * self.strides[slot] + initial, False
             return
-        held = self.held.get(slot, initial)
-        if held is not ABSENT and updated is not ABSENT:
+        entry = self.entry.get(slot, initial)
+        if entry is not ABSENT and updated is not ABSENT:
             name = self.before.name_of(slot)
             seen: set[Expr] = set()
-            ceiling = self.frame.ceilings.get(self.site, {}).get(slot.key)
-            if ceiling is not None and self.before.frames.get(slot.container) is self.frame:
-                self.ceilings[as_value(held).expr] = ceiling
+            upper_bound = self.frame.upper_bounds.get(self.site, {}).get(slot.key)
+            if upper_bound is not None and self.before.frames.get(slot.container) is self.frame:
+                self.upper_bounds[as_value(entry).expr] = upper_bound
             try:
-                self.held[slot] = zip_leaves(
-                    lambda *leaves: self._widen(name, seen, *leaves), initial, held, updated
+                self.entry[slot] = zip_leaves(
+                    lambda *leaves: self._widen(name, seen, *leaves), initial, entry, updated
                 )
                 return
             except ShapesDiffer:
@@ -120,8 +120,8 @@ class _Rolling:
                     raise
         if slot.container not in self.before.frames:
             raise LanguageError(f"{slot.key!r} must have a value before this loop")
-        self.settled &= held is ABSENT
-        self.held[slot] = ABSENT
+        self.settled &= entry is ABSENT
+        self.entry[slot] = ABSENT
         self.before.frames[slot.container].missing[slot.key] = (
             NeedsUnrolling(self.site)
             if self.can_unroll
@@ -133,85 +133,87 @@ class _Rolling:
         )
 
     def _widen(self, name: str, seen: set[Expr], *leaves: Any) -> Value:
-        """A carried variable that can hold both the initial and the updated value."""
-        initial, held, updated = map(as_value, leaves)
-        own = held.expr.op == "var" and held.expr.attr.scope is self.scope and held.expr not in seen
-        seen.add(held.expr)
+        """A loop-carried variable that can hold both the initial and the updated value."""
+        initial, entry, updated = map(as_value, leaves)
+        expr = entry.expr
+        is_phi = expr.op == "var" and expr.attr.scope is self.scope and expr not in seen
+        seen.add(expr)
 
         def variable(dtype: DType, interval: Interval | None = None) -> Expr:
             return build.variable(name.lstrip("$"), dtype, bounds=interval, scope=self.scope)
 
-        joined = shadows.either(held.scalar, updated.scalar)
+        joined = metadata.join(entry.scalar, updated.scalar)
         if joined.rounded:  # a sum of them has any size
             joined = joined._replace(rounded=Scalar(variable(I32), nominal=joined.rounded.nominal))
-        if held.scalar.overflowed and not arithmetic.is_fractional(updated.scalar):
+        if entry.scalar.overflowed and not arithmetic.is_fractional(updated.scalar):
             carried = overflow.from_parts(*map(variable, overflow.types()))
         elif not joined.low_bits and (joined.wraps or not joined.expr.dtype.is_integer):
-            carried = shadows.like(joined, variable(joined.expr.dtype))
-        elif fitting := self._fitting(initial.expr, held.expr, updated.expr, own, joined):
-            carried = shadows.like(joined, variable(*fitting))
-        elif fitting := self._creeping(initial.expr, held.expr, updated.expr, joined):
-            carried = shadows.like(joined, variable(*fitting))
-            self.creeping.members |= {held.expr, carried.expr}
+            carried = metadata.like(joined, variable(joined.expr.dtype))
+        elif fitting := self._fitting(initial.expr, entry.expr, updated.expr, is_phi, joined):
+            carried = metadata.like(joined, variable(*fitting))
+        elif fitting := self._linearly_bounded(initial.expr, entry.expr, updated.expr, joined):
+            carried = metadata.like(joined, variable(*fitting))
+            self.linear.members |= {entry.expr, carried.expr}
         elif self.can_unroll and not (joined.low_bits and self.passes <= self.trips):
             raise NeedsUnrolling(self.site)  # its iterations may be too few to overflow
         else:
             carried = overflow.from_parts(*map(variable, overflow.types()))
-        if own and _kind(carried) == _kind(held.scalar):
-            return held
+        if is_phi and _kind(carried) == _kind(entry.scalar):
+            return entry
         self.settled = False
         return Value(carried, _FROM_PIXEL)
 
     def _fitting(
-        self, initial: Expr, held: Expr, updated: Expr, own: bool, joined: Scalar
+        self, initial: Expr, entry: Expr, updated: Expr, is_phi: bool, joined: Scalar
     ) -> tuple[DType, Interval] | None:
         """The type and the range of an exact integer, unless it may pass 64 bits."""
-        interval = None if joined.low_bits else self._range(initial, held, updated, own)
-        dtype = interval and arithmetic.type_for((held, updated), interval)
+        interval = None if joined.low_bits else self._range(initial, entry, updated, is_phi)
+        dtype = interval and arithmetic.type_for((entry, updated), interval)
         return (dtype, interval) if dtype and interval else None
 
-    def _creeping(
-        self, initial: Expr, held: Expr, updated: Expr, joined: Scalar
+    def _linearly_bounded(
+        self, initial: Expr, entry: Expr, updated: Expr, joined: Scalar
     ) -> tuple[DType, Interval] | None:
         if joined.low_bits or self.passes > _MOST_PASSES:
             return None
-        interval = self.creeping.range_of(initial, updated)
-        interval = interval and bounds.hull(interval, held.bounds)
+        interval = self.linear.range_of(initial, updated)
+        interval = interval and bounds.hull(interval, entry.bounds)
         dtype = interval and arithmetic.exact_type(interval)
         return (dtype, interval) if dtype and interval else None
 
-    def _range(self, initial: Expr, held: Expr, updated: Expr, own: bool) -> Interval | None:
-        both = bounds.hull(held.bounds, updated.bounds)
-        if not own or both == held.bounds:
+    def _range(self, initial: Expr, entry: Expr, updated: Expr, is_phi: bool) -> Interval | None:
+        both = bounds.hull(entry.bounds, updated.bounds)
+        if not is_phi or both == entry.bounds:
             return both
-        if (drift := growth.drift_of(updated, held)) is not None:
-            both = bounds.hull(held.bounds, growth.after_trips(initial.bounds, drift, self.trips))
-        elif held in self.ceilings:
-            both = growth.range_under(updated, held, self.ceilings[held])
-        return both if both == held.bounds or self.passes <= _PATIENCE else None
+        if (increment := widening.increment_of(updated, entry)) is not None:
+            reach = widening.after_trips(initial.bounds, increment, self.trips)
+            both = bounds.hull(entry.bounds, reach)
+        elif entry in self.upper_bounds:
+            both = widening.range_under(updated, entry, self.upper_bounds[entry])
+        return both if both == entry.bounds or self.passes <= _WIDENING_DELAY else None
 
     def _close(self, going: Expr, after: dict[int, Any]) -> Expr:
         carried: list[tuple[Expr, Expr, Expr]] = []
 
-        def collect(initial: Any, held: Value, updated: Any) -> None:
-            def conform(given: Any) -> Sequence[Expr]:
-                dtype = held.expr.dtype
-                if isinstance(given, float):
-                    return [build.const(given, dtype)]
-                scalar = as_value(given).scalar
-                if held.scalar.overflowed:
+        def collect(initial: Any, entry: Value, updated: Any) -> None:
+            def conform(value: Any) -> Sequence[Expr]:
+                dtype = entry.expr.dtype
+                if isinstance(value, float):
+                    return [build.const(value, dtype)]
+                scalar = as_value(value).scalar
+                if entry.scalar.overflowed:
                     return overflow.parts(scalar)
                 return [build.cast((dtype.is_integer and scalar.low_bits) or scalar.expr, dtype)]
 
-            carried.extend(zip(conform(held), conform(initial), conform(updated), strict=True))
+            carried.extend(zip(conform(entry), conform(initial), conform(updated), strict=True))
 
-        for slot, held in self.held.items():
-            if held is not ABSENT and slot not in self.steps:
+        for slot, entry in self.entry.items():
+            if entry is not ABSENT and slot not in self.strides:
                 updated = snapshots.read(after, slot)
-                zip_leaves(collect, self._initial(slot, updated), held, updated)
+                zip_leaves(collect, self._initial(slot, updated), entry, updated)
         variables, initials, updates = (tuple(each[part] for each in carried) for part in range(3))
         is_limited = self.is_capped or (
-            self.endless and any(map(growth.outgrows, variables, updates))
+            self.endless and any(map(widening.can_overflow, variables, updates))
         )
         loop = node(
             "loop",
@@ -220,30 +222,30 @@ class _Rolling:
             Loop(self.index.expr, variables, self.endless, self.trips * is_limited),
         )
 
-        def final(held: Value) -> Value:
+        def final(entry: Value) -> Value:
             def result(variable: Expr) -> Expr:
                 return loop_result(loop, variables.index(variable))
 
-            if held.scalar.overflowed:
-                parts = map(result, overflow.parts(held.scalar))
+            if entry.scalar.overflowed:
+                parts = map(result, overflow.parts(entry.scalar))
                 return Value(overflow.from_parts(*parts), _FROM_PIXEL)
-            return Value(shadows.like(held.scalar, result(held.expr)), _FROM_PIXEL)
+            return Value(metadata.like(entry.scalar, result(entry.expr)), _FROM_PIXEL)
 
         self.before.restore()
-        for slot, held in self.held.items():
-            if slot in self.steps:
-                held = snapshots.read(self.before.contents, slot) + self.steps[slot] * self.trips
-            elif held is not ABSENT:
-                held = zip_leaves(final, held)
-            self.before.write(slot, held)
+        for slot, entry in self.entry.items():
+            if slot in self.strides:
+                entry = snapshots.read(self.before.contents, slot) + self.strides[slot] * self.trips
+            elif entry is not ABSENT:
+                entry = zip_leaves(final, entry)
+            self.before.write(slot, entry)
         return loop
 
 
 def _copied(value: Any) -> Any:
-    """So that an iteration which assigns to a list's items leaves the original as it was."""
+    """A copy of nested lists, so that an iteration that assigns to items spares the original."""
     return value if value is ABSENT else zip_leaves(lambda leaf: leaf, value)
 
 
 def _kind(carried: Scalar) -> tuple[object, ...]:
-    shadowed = bool(carried.overflowed), bool(carried.rounded), carried.nominal
-    return carried.expr.dtype, carried.expr.bounds, carried.wraps, *shadowed
+    extras = bool(carried.overflowed), bool(carried.rounded), carried.nominal
+    return carried.expr.dtype, carried.expr.bounds, carried.wraps, *extras

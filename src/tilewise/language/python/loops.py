@@ -1,64 +1,52 @@
-"""`for` and `while`: unrolled while that is short and possible, otherwise kept as loops."""
+"""`for` and `while`: unrolled while that is short and possible, otherwise kept as loops.
+
+A stencil's run-time loop is a `loop` expression, which runs until every pixel is done. In a kernel
+it is a `Repeat` step, which each thread really leaves.
+"""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tilewise.dtypes import I32, I64
 from tilewise.errors import LanguageError, LimitError
-from tilewise.ir import build
+from tilewise.ir import bounds, build
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.routine import Counter, Name, Repeat, Step
 from tilewise.ir.traverse import walk
-from tilewise.language import limits
-from tilewise.language.context import Frame, NeedsUnrolling, current
-from tilewise.language.explicit.loops import repeat, repeat_range
-from tilewise.language.growth import ceilings_in
-from tilewise.language.numpy.ufunc_calls import call_ufunc
-from tilewise.language.parallel import ParallelRange, run_parallel
+from tilewise.language.core import arithmetic, limits
+from tilewise.language.core.broadcasting import call_ufunc
+from tilewise.language.core.context import Frame, LoopIndex, NeedsUnrolling, current
+from tilewise.language.core.iterators import RuntimeRange
+from tilewise.language.core.selection import negation, truth
+from tilewise.language.core.values import MemoryRef, Value, as_value, deps_of
 from tilewise.language.python.branches import (
     BROKE,
     CONTINUED,
+    EXITS,
     FINISHED,
     RETURNED,
     branch,
-    has_left,
-    negation,
-    truth,
-    unless_left,
+    has_exited,
+    unless_exited,
 )
-from tilewise.language.python.loop_carried import roll
+from tilewise.language.python.loop_carried import trace_loop
 from tilewise.language.python.snapshots import Snapshot
-from tilewise.language.values import Reference, Value, as_value, sources_of
+from tilewise.language.python.syntax import name_of_item
+from tilewise.language.python.widening import upper_bounds_in
 
 _LONGEST_UNROLLED_WHILE = 32
-"""In a kernel. Enough for a stride that halves or doubles."""
+"""The most iterations of a kernel's `while` to unroll: enough for a stride that doubles."""
 
 Body = Callable[[Any], None]
 
 
-@dataclass(frozen=True)
-class RuntimeRange:
-    """A `range` with a bound that is not known while compiling."""
+class CustomLoop:
+    """An iterable that itself traces a `for` statement over it, as that of `tw.parallel` does."""
 
-    start: Any
-    stop: Any
-    step: Any
-    """An integer. In a kernel, also a run-time one that is known to be positive."""
-
-    @property
-    def ends(self) -> list[Value]:
-        return [as_value(each) for each in (self.start, self.stop, self.step)]
-
-    def __iter__(self) -> Iterator[int]:
-        complaint = "a range that depends on the pixel works only in a `for` statement or sum()"
-        return iter(range(*(each.concrete(complaint) for each in self.ends)))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __reversed__(self) -> Iterator[int]:
-        return reversed(list(self))
+    def run(self, frame: Frame, site: Hashable, body: Body) -> None:
+        raise NotImplementedError
 
 
 @contextlib.contextmanager
@@ -67,7 +55,7 @@ def _loop(frame: Frame, orelse: Callable[[], None] | None) -> Iterator[None]:
     broke = frame.variables[BROKE]
     frame.variables.update({BROKE: False, FINISHED: False})
     if orelse is not None:
-        unless_left(frame, lambda: branch(broke, lambda: None, orelse))
+        unless_exited(frame, lambda: branch(broke, lambda: None, orelse))
 
 
 def _iterate(frame: Frame, body: Body, item: Any) -> None:
@@ -75,21 +63,21 @@ def _iterate(frame: Frame, body: Body, item: Any) -> None:
         body(item)
         frame.variables[CONTINUED] = False
 
-    current().count_step()
-    unless_left(frame, iteration)
+    current().count_statement()
+    unless_exited(frame, iteration)
 
 
 def counted(items: Iterable[Any]) -> Iterator[Any]:
-    """For a comprehension, which Python runs itself."""
+    """Counts a comprehension's iterations against the limits, since Python runs it itself."""
     trace = current()
     for item in items:
-        trace.count_step()
+        trace.count_statement()
         yield item
 
 
 def _unroll(frame: Frame, items: Any, body: Body) -> None:
     for item in items:
-        if has_left(frame) is True:
+        if has_exited(frame) is True:
             break
         _iterate(frame, body, item)
 
@@ -98,22 +86,22 @@ def run_for(
     frame: Frame, site: Hashable, items: Any, body: Body, orelse: Callable[[], None] | None = None
 ) -> None:
     trace = current()
-    if isinstance(items, ParallelRange):
+    if isinstance(items, CustomLoop):
         with _loop(frame, orelse):
-            run_parallel(frame, site, items, body)
+            items.run(frame, site, body)
         return
-    if isinstance(items, Reference):
+    if isinstance(items, MemoryRef):
         length = items.shape[0]
-        places = RuntimeRange(0, length, 1) if isinstance(length, Value) else range(length)
-        run_for(frame, site, places, lambda place: body(items[place]), orelse)
+        positions = RuntimeRange(0, length, 1) if isinstance(length, Value) else range(length)
+        run_for(frame, site, positions, lambda position: body(items[position]), orelse)
         return
-    may_roll = trace.in_stencil and site not in trace.unrolled
+    may_keep = trace.in_stencil and site not in trace.unrolled
     with _loop(frame, orelse):
         if isinstance(items, RuntimeRange) and (
-            may_roll or any(each.varies for each in items.ends)
+            may_keep or any(each.varies for each in items.ends)
         ):
             _run_runtime_range(frame, site, items, body)
-        elif isinstance(items, range) and may_roll:
+        elif isinstance(items, range) and may_keep:
             _run_range(frame, site, items, body)
         else:
             _unroll(frame, items, body)
@@ -127,17 +115,17 @@ def _run_range(frame: Frame, site: Hashable, items: range, body: Body) -> None:
     for _ in range(2):
         if len(items) < (2 if trace.effects else 3):
             break
-        before, operations = Snapshot(), trace.operations
+        before, node_count = Snapshot(), trace.node_count
         _iterate(frame, body, items[0])
-        cost = trace.operations - operations
-        worth_rolling = cost * len(items) > trace.unroll_budget or before.has_effects
-        if worth_rolling and has_left(frame) is not True:
+        cost = trace.node_count - node_count
+        worth_keeping = cost * len(items) > trace.unroll_budget or before.has_effects
+        if worth_keeping and has_exited(frame) is not True:
             before.restore()
-            trace.operations = operations
-            if _try_rolling(frame, site, items, body, cost):
+            trace.node_count = node_count
+            if _try_keeping(frame, site, items, body, cost):
                 return
             before.restore()
-            trace.operations = operations
+            trace.node_count = node_count
             _iterate(frame, body, items[0])
         items = items[1:]
     _unroll(frame, items, body)
@@ -151,7 +139,7 @@ def _chunk(iterations: int, cost: int) -> int:
     return min(range(1, max(most, 1) + 1), key=lambda size: iterations % size - size)
 
 
-def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, cost: int) -> bool:
+def _try_keeping(frame: Frame, site: Hashable, items: range, body: Body, cost: int) -> bool:
     chunk = 1 if current().effects else _chunk(len(items), cost)
     chunks = len(items) // chunk
 
@@ -163,7 +151,7 @@ def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, cost: i
         if current().effects:
             repeat_range(frame, site, items, body, can_unroll=True)
         else:
-            roll(frame, site, as_value(chunks), iteration, can_unroll=True)
+            trace_loop(frame, site, as_value(chunks), iteration, can_unroll=True)
     except NeedsUnrolling as signal:
         if signal.site != site:
             raise
@@ -177,11 +165,11 @@ def _try_rolling(frame: Frame, site: Hashable, items: range, body: Body, cost: i
 
 
 def _finish_where(frame: Frame, condition: Any) -> None:
-    unless_left(frame, lambda: frame.variables.update({FINISHED: truth(condition)}))
+    unless_exited(frame, lambda: frame.variables.update({FINISHED: truth(condition)}))
 
 
-def _skip_pixels_not_here(frame: Frame) -> None:
-    """Both sides of a branch are computed, but a loop must not spin for the side not taken."""
+def _skip_inactive_pixels(frame: Frame) -> None:
+    """Ends the loop for the pixels on the other side of a branch, which might spin for ever."""
     for condition in current().conditions:
         _finish_where(frame, negation(condition))
 
@@ -200,7 +188,7 @@ def _run_runtime_range(frame: Frame, site: Hashable, items: RuntimeRange, body: 
     count = call_ufunc("maximum", (distance + (abs(items.step) - 1)) // abs(items.step), 0)
     is_capped = count.expr.bounds[1] > limits.TRIPS.most
     trips = build.minimum(build.convert(count.expr, I32), limits.TRIPS.most)
-    count = Value(count.scalar._replace(expr=trips), sources_of(ends))
+    count = Value(count.scalar._replace(expr=trips), deps_of(ends))
 
     def iteration(index: Value) -> None:
         if count.varies:
@@ -208,13 +196,13 @@ def _run_runtime_range(frame: Frame, site: Hashable, items: RuntimeRange, body: 
         _iterate(
             frame,
             body,
-            items.start + Value(index.scalar, index.sources | count.sources) * items.step,
+            items.start + Value(index.scalar, index.deps | count.deps) * items.step,
         )
 
     if count.varies:
-        _skip_pixels_not_here(frame)
+        _skip_inactive_pixels(frame)
     most = as_value(trips.bounds[1]) if count.varies else count
-    roll(frame, site, most, iteration, is_capped=is_capped)
+    trace_loop(frame, site, most, iteration, is_capped=is_capped)
 
 
 def run_while(
@@ -229,35 +217,92 @@ def run_while(
     def check() -> None:
         nonlocal always
         going = truth(test())
-        if isinstance(going, Value) and not (going.varies or trace.rolling or trace.effects):
+        if isinstance(going, Value) and not (going.varies or trace.loop_depth or trace.effects):
             going.concrete("")
         always &= going is True
-        most = ceilings_in(going.expr) if isinstance(going, Value) else {}
+        most = upper_bounds_in(going.expr) if isinstance(going, Value) else {}
         values = ((k, v) for k, v in frame.variables.items() if isinstance(v, Value))
-        frame.ceilings[site] = {name: most[each.expr] for name, each in values if each.expr in most}
+        frame.upper_bounds[site] = {
+            name: most[each.expr] for name, each in values if each.expr in most
+        }
         frame.variables[FINISHED] = negation(going)
 
     def iteration(_: Any) -> None:
         _iterate(frame, lambda _: body(), None)
-        unless_left(frame, check)
+        unless_exited(frame, check)
 
     def test_first() -> None:
         check()
-        unless_left(frame, body)
+        unless_exited(frame, body)
 
     with _loop(frame, orelse):
         before = Snapshot() if trace.effects else None
         check()
         for _ in range(_LONGEST_UNROLLED_WHILE) if before else itertools.count():
-            if has_left(frame) is not False:
+            if has_exited(frame) is not False:
                 break
             iteration(None)
-        if has_left(frame) is not True:
+        if has_exited(frame) is not True:
             if before:
                 before.restore()
                 repeat(frame, site, test_first)
             else:
-                _skip_pixels_not_here(frame)
-                roll(frame, site, None, iteration)
+                _skip_inactive_pixels(frame)
+                trace_loop(frame, site, None, iteration)
             if always and frame.variables[BROKE] is False:
                 frame.variables[RETURNED] = True  # there is no other way out
+
+
+def repeat(
+    frame: Frame,
+    site: Hashable,
+    iteration: Callable[[], None],
+    counter: Counter | None = None,
+    can_unroll: bool = False,
+) -> None:
+    """Runs `iteration` until `counter` runs out or the thread leaves."""
+    trace = current()
+    body: list[Step] = []
+    leave = build.FALSE
+
+    def once(_: Value) -> None:
+        nonlocal leave
+        body.clear()
+        frame.variables.update(dict.fromkeys(EXITS, False))
+        with trace.having(steps=body):
+            iteration()
+        frame.variables[CONTINUED] = False
+        leave = as_value(has_exited(frame)).expr
+        if leave is build.TRUE and can_unroll:
+            raise NeedsUnrolling(site)
+
+    carrying = trace_loop(frame, site, counter and as_value(_most_trips(counter)), once, can_unroll)
+    trace.record(Repeat(carrying, counter, body, leave))
+
+
+def _most_trips(counter: Counter) -> int:
+    distance = counter.stop.bounds[1] - counter.start.bounds[0]
+    return min(max(ceiling(distance, counter.step.bounds[0]), 0), I64.limits[1])
+
+
+def repeat_range(
+    frame: Frame, site: Hashable, items: Any, body: Callable[[Any], None], can_unroll: bool = False
+) -> None:
+    """Records a kernel's `for` over a range whose step is a constant or known to be positive."""
+    name = name_of_item(site)
+    downwards = isinstance(items.step, int) and items.step < 0
+    ends = (0, items.start - items.stop, -items.step) if downwards else None
+    start, stop, step = map(as_value, ends or (items.start, items.stop, items.step))
+    first, last = start.expr.bounds[0], stop.expr.bounds[1] - 1
+    reach = bounds.hull(start.expr.bounds, stop.expr.bounds, (0, last + step.expr.bounds[1]))
+    dtype = arithmetic.exact_type(reach, step.expr.bounds) or I64
+    variable = build.variable("step" if downwards else name, dtype, 1, (first, max(first, last)))
+    counter = Counter(variable, *(build.cast(each.expr, dtype) for each in (start, stop, step)))
+    index = Value(arithmetic.exact(variable), deps_of((start, stop, step)) | {LoopIndex(site)})
+    item = items.start - index if downwards else index
+
+    def iteration() -> None:
+        current().record(Name(name, item.expr))
+        body(item)
+
+    repeat(frame, site, iteration, counter, can_unroll)

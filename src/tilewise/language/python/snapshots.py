@@ -15,10 +15,10 @@ import numpy as np
 from tilewise.errors import LanguageError
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Branch, Name, steps
-from tilewise.language.context import Frame, current, need_symbolic_arrays
-from tilewise.language.python.iterators import Replayable, make_replayable
+from tilewise.language.core.context import Frame, current, need_symbolic_arrays
+from tilewise.language.core.iterators import Replayable, make_replayable
+from tilewise.language.core.values import Symbolic, Vector, is_symbolic
 from tilewise.language.python.user_code import attributes, is_users
-from tilewise.language.values import Symbolic, Vector, is_symbolic
 
 ABSENT: Any = object()
 """The value of a variable or dict entry that does not exist."""
@@ -59,8 +59,8 @@ class _Slots:
             self[name] = value
 
 
-class Slot(NamedTuple):
-    """A variable, or one place in a list, dict or object."""
+class SlotId(NamedTuple):
+    """A variable, or one item of a list, dict or object."""
 
     container: int
     key: Any
@@ -68,7 +68,7 @@ class Slot(NamedTuple):
 
 class Snapshot:
     def __init__(self, frames: Sequence[Frame] | None = None) -> None:
-        """Of all that `frames` reach: by default, those now running."""
+        """Saves all that `frames` reach. By default those are the frames being run."""
         self.steps, self.recorded = current().steps, len(current().steps)
         self.frames = {id(frame.variables): frame for frame in frames or current().frames}
         self.containers: dict[int, Any] = {}
@@ -103,8 +103,8 @@ class Snapshot:
                 pending.append((name, inner))
         self.contents = self.now()
 
-    def name_of(self, slot: Slot) -> str:
-        """That of the variable, or of the one that holds the list."""
+    def name_of(self, slot: SlotId) -> str:
+        """The name of the variable at `slot`, or of the variable that holds its list."""
         return slot.key if isinstance(slot.key, str) else self._names[slot.container]
 
     def now(self) -> dict[int, Any]:
@@ -113,7 +113,7 @@ class Snapshot:
 
     @property
     def has_effects(self) -> bool:
-        """Whether a kernel has done anything but compute since."""
+        """Whether a kernel has done anything but compute since the snapshot."""
         quiet = Name | Line | Branch
         return not all(isinstance(step, quiet) for step in steps(self.steps[self.recorded :]))
 
@@ -121,9 +121,9 @@ class Snapshot:
         del self.steps[self.recorded :]
         current().restores += 1
         for key in self.containers:
-            self._put_back(key)
+            self._restore_container(key)
 
-    def _put_back(self, key: int) -> None:
+    def _restore_container(self, key: int) -> None:
         container = self.containers[key]
         if isinstance(container, np.ndarray):
             container[...] = self.contents[key]
@@ -132,8 +132,8 @@ class Snapshot:
             refill = getattr(container, "update", None) or container.extend
             refill(self.contents[key])
 
-    def take_back_values(self) -> str | None:
-        """Restores the containers that have come to hold run-time values, and names one."""
+    def undo_symbolic_stores(self) -> str | None:
+        """Restores the containers that have come to hold run-time values. Returns one's name."""
 
         def holds_values(contents: Any) -> bool:
             items = contents.values() if isinstance(contents, dict) else contents
@@ -142,12 +142,12 @@ class Snapshot:
         name = None
         for key, now in self.now().items():
             if holds_values(now) and not holds_values(self.contents[key]):
-                self._put_back(key)
+                self._restore_container(key)
                 name = self._names[key]
         return name
 
-    def changes(self, *others: dict[int, Any]) -> Iterator[Slot]:
-        """The slots that any of `others` holds something new in."""
+    def changes(self, *others: dict[int, Any]) -> Iterator[SlotId]:
+        """The slots in which any of `others` holds something new."""
         for key, before in self.contents.items():
             afters = [other[key] for other in others]
             if isinstance(before, dict):
@@ -155,11 +155,11 @@ class Snapshot:
                 for name in names:
                     old = before.get(name, ABSENT)
                     if any(after.get(name, ABSENT) is not old for after in afters):
-                        yield Slot(key, name)
+                        yield SlotId(key, name)
             elif isinstance(before, list) and all(len(each) == len(before) for each in afters):
                 for index, old in enumerate(before):
                     if any(after[index] is not old for after in afters):
-                        yield Slot(key, index)
+                        yield SlotId(key, index)
             elif not all(_same(before, after) for after in afters):
                 if isinstance(before, np.ndarray):
                     need_symbolic_arrays()
@@ -183,7 +183,7 @@ class Snapshot:
             return getattr(type(value), "_make", type(value))(items)
         return value
 
-    def write(self, slot: Slot, value: Any) -> None:
+    def write(self, slot: SlotId, value: Any) -> None:
         container = self.containers[slot.container]
         if value is ABSENT:
             container.pop(slot.key, None)
@@ -192,9 +192,9 @@ class Snapshot:
 
 
 def settable(owner: Any) -> Any:
-    """`owner`, one of whose attributes is about to be set."""
+    """Checks that an attribute of `owner` may be set here, and returns `owner`."""
     is_shared = isinstance(owner, type | ModuleType | FunctionType)  # no snapshot holds those
-    if is_shared and (current().conditions or current().rolling):
+    if is_shared and (current().conditions or current().loop_depth):
         raise LanguageError(
             "an attribute of a class, module or function cannot be set under a condition or loop "
             "that is decided at run time; use a variable"
@@ -202,41 +202,7 @@ def settable(owner: Any) -> Any:
     return owner
 
 
-def note_choice(chosen: Any, *sides: Any, of_images: bool = False) -> None:
-    trace = current()
-    for side in sides:
-        if side is not chosen and isinstance(
-            side, list | dict | (Symbolic if of_images else Vector)
-        ):
-            trace.sides.setdefault(id(chosen), []).append(side)
-            trace.choices.setdefault(id(side), []).append(chosen)
-
-
-def _reached(start: Any, links: dict[int, list[Any]]) -> set[int]:
-    found: set[int] = set()
-    pending = [id(start)]
-    while pending:
-        fresh = set(map(id, links.get(pending.pop(), ()))) - found
-        found |= fresh
-        pending += fresh
-    return found
-
-
-def forget_aliases_of(changing: Any) -> None:
-    """A list chosen at run time is a copy, so a change to it or to a side spoils the other."""
-    trace = current()
-    aliases = _reached(changing, trace.sides) | _reached(changing, trace.choices)
-    for frame in trace.frames if aliases else ():
-        for name, value in list(frame.variables.items()):
-            if id(value) in aliases:
-                del frame.variables[name]
-                frame.missing[name] = LanguageError(
-                    f"for some pixels {name} is the very list or image that has changed since "
-                    "under another name; choose a copy, as in a.copy() if condition else b.copy()"
-                )
-
-
-def read(contents: dict[int, Any], slot: Slot) -> Any:
+def read(contents: dict[int, Any], slot: SlotId) -> Any:
     container = contents[slot.container]
     return container.get(slot.key, ABSENT) if isinstance(container, dict) else container[slot.key]
 

@@ -1,4 +1,4 @@
-"""Running a function without its source: the same code, with twins in place of its globals."""
+"""Running a function without its source: the same code, with overloads for its globals."""
 
 import builtins
 from collections.abc import Callable
@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.language.python.capture import captured_variables
-from tilewise.language.python.indexing import indexable
-from tilewise.language.python.user_code import is_users
+from tilewise.language.python.containers import indexable
+from tilewise.language.python.user_code import captured_variables, is_users
 
 Adapter = Callable[[Any], Any]
-_TWINNED_MODULES = "builtins functools math numpy numpy.linalg numpy.random random".split()
+_OVERLOADED_MODULES = "builtins functools math numpy numpy.linalg numpy.random random".split()
 _BUILTINS = "min max sorted any all int float bool map isinstance input open".split()
 
 
@@ -25,13 +24,13 @@ class _Module:
 
 
 class _Function:
-    """Calls the twin, and has the attributes that were given to the original."""
+    """Calls an overload, and has the attributes that were set on the original function."""
 
-    def __init__(self, original: Any, twin: Callable[..., Any]) -> None:
-        self._original, self._twin = original, twin
+    def __init__(self, original: Any, overload: Callable[..., Any]) -> None:
+        self._original, self._overload = original, overload
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        return self._twin(*args, **options)
+        return self._overload(*args, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -67,20 +66,20 @@ class _Array(np.ndarray[Any, Any]):
 
 def _substitute(thing: Any, adapt: Adapter) -> Any:
     if isinstance(thing, ModuleType):
-        wanted = thing.__name__ in _TWINNED_MODULES
+        wanted = thing.__name__ in _OVERLOADED_MODULES
         return _Module(thing, adapt) if wanted or is_users(thing.__name__) else thing
     if type(thing) is np.ndarray:
         return thing.view(_Array)
     if is_users(type(thing).__module__) or not callable(thing):  # it must keep its attributes
         return thing
-    twin = adapt(thing)
+    overload = adapt(thing)
     if isinstance(thing, type):
         is_number = thing in (int, float, bool) or np.sctypeDict.get(thing.__name__) is thing
-        return _NumberType(thing, twin) if is_number else twin
-    return thing if twin is thing else _Function(thing, twin)
+        return _NumberType(thing, overload) if is_number else overload
+    return thing if overload is thing else _Function(thing, overload)
 
 
-def with_twins(function: FunctionType, adapt: Adapter) -> FunctionType:
+def with_overloads(function: FunctionType, adapt: Adapter) -> FunctionType:
     seen = {name: _substitute(each, adapt) for name, each in captured_variables(function).items()}
     seen.update({name: function.__globals__.get(name) for name in ("__name__", "__package__")})
     seen["__builtins__"] = {
@@ -90,6 +89,6 @@ def with_twins(function: FunctionType, adapt: Adapter) -> FunctionType:
     }
     code = function.__code__
     cells = tuple(CellType(seen[name]) if name in seen else CellType() for name in code.co_freevars)
-    twin = FunctionType(code, seen, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    duplicate = FunctionType(code, seen, function.__name__, function.__defaults__, cells)
+    duplicate.__kwdefaults__ = function.__kwdefaults__
+    return duplicate

@@ -1,7 +1,7 @@
 """Finding a function's syntax tree, and rewriting what operator overloading cannot reach.
 
-Python runs the rewritten expressions itself. They call the helpers named here, which the
-evaluator supplies.
+Python runs the rewritten expressions itself. They call the helpers named here, which the evaluator
+supplies. `match` statements are rewritten as `if` statements.
 """
 
 import ast
@@ -15,19 +15,18 @@ from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from tilewise.language import bytecode
-from tilewise.language.python.match import as_ifs
+from tilewise.language.python import bytecode
 
-Definition = ast.FunctionDef | ast.Lambda
+FunctionSyntax = ast.FunctionDef | ast.Lambda
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
-_FOLDS = ("sum", "min", "max", "any", "all", "len", "next")
-_found: dict[int, Definition] = {}
-"""By the identity of the code: equal code can come from different files."""
+_ACCUMULATING = ("sum", "min", "max", "any", "all", "len", "next")
+_found: dict[int, FunctionSyntax] = {}
+"""Syntax trees by the id of their code, since equal code can come from different files."""
 
 
-def definition_of(function: FunctionType) -> Definition | None:
+def definition_of(function: FunctionType) -> FunctionSyntax | None:
     """The function's syntax, if its source is at hand, unchanged, and can be evaluated."""
     code = function.__code__
     if found := _found.get(id(code)):
@@ -45,15 +44,15 @@ def definition_of(function: FunctionType) -> Definition | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _find(code: CodeType, filename: str, source: str) -> Definition | None:
+def _find(code: CodeType, filename: str, source: str) -> FunctionSyntax | None:
     for candidate in _definitions(source).get(code.co_firstlineno, ()):
         if found := _as_compiled(candidate, code):
             return found if can_evaluate(found, outermost=True) else None
     return None
 
 
-def _as_compiled(candidate: Definition, code: CodeType) -> Definition | None:
-    """`candidate` if `code` was made from it, without its asserts if they were left out."""
+def _as_compiled(candidate: FunctionSyntax, code: CodeType) -> FunctionSyntax | None:
+    """`candidate` if `code` was compiled from it, without its asserts if they were left out."""
     fresh = _compile_alone(candidate, code, optimize=0)
     if bytecode.is_same(fresh, code):
         return candidate
@@ -72,21 +71,21 @@ class _Optimized(ast.NodeTransformer):
 
 
 @functools.lru_cache(maxsize=32)
-def _definitions(source: str) -> dict[int, list[Definition]]:
+def _definitions(source: str) -> dict[int, list[FunctionSyntax]]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return {}
-    by_line: dict[int, list[Definition]] = {}
+    by_line: dict[int, list[FunctionSyntax]] = {}
     for node in ast.walk(tree):
-        if isinstance(node, Definition):
+        if isinstance(node, FunctionSyntax):
             first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             by_line.setdefault(first, []).append(node)
     return by_line
 
 
-def _compile_alone(definition: Definition, like: CodeType, optimize: int) -> CodeType:
+def _compile_alone(definition: FunctionSyntax, like: CodeType, optimize: int) -> CodeType:
     outer: Any = ast.parse(f"def outer({', '.join(like.co_freevars)}): pass")
     inner = bare(definition)
     outer.body[0].body = [ast.Expr(inner) if isinstance(inner, ast.Lambda) else inner]
@@ -104,7 +103,7 @@ def _compile_alone(definition: Definition, like: CodeType, optimize: int) -> Cod
     return code
 
 
-def bare(definition: Definition) -> Definition:
+def bare(definition: FunctionSyntax) -> FunctionSyntax:
     """A shallow copy without decorators."""
     undecorated = copy.copy(definition)
     if isinstance(undecorated, ast.FunctionDef):
@@ -120,7 +119,7 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from own_nodes(child)
 
 
-def can_evaluate(definition: Definition, outermost: bool = False) -> bool:
+def can_evaluate(definition: FunctionSyntax, outermost: bool = False) -> bool:
     for node in own_nodes(definition):
         if isinstance(node, ast.Yield | ast.YieldFrom | ast.Global):
             return False
@@ -151,7 +150,7 @@ def compiled(node: ast.expr | ast.stmt, filename: str) -> CodeType:
 
 
 def name_of_item(site: Hashable) -> str:
-    """What a `for` statement, or a `for` clause of a fold, calls its item."""
+    """What a `for` statement, or a `for` clause inside `sum()`, calls its item."""
     return ast.unparse(site.target) if isinstance(site, ast.For) else site[0]  # type: ignore[index]
 
 
@@ -196,8 +195,8 @@ class _Rewriter(ast.NodeTransformer):
         operator, right = node.ops[link], node.comparators[link]
         last = link == len(node.ops) - 1
         operand = right if last else ast.Name(f"$link{link}", ast.Load())
-        own = _helper("comparable", node, left)
-        test: ast.expr = ast.copy_location(ast.Compare(own, [operator], [operand]), node)
+        comparable = _helper("comparable", node, left)
+        test: ast.expr = ast.copy_location(ast.Compare(comparable, [operator], [operand]), node)
         if isinstance(operator, ast.In | ast.NotIn):
             test = _helper("in", node, left, operand)
             test = test if isinstance(operator, ast.In) else _helper("not", node, test)
@@ -236,19 +235,19 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if (
             isinstance(node.func, ast.Name)
-            and node.func.id in _FOLDS
+            and node.func.id in _ACCUMULATING
             and node.args
             and isinstance(node.args[0], ast.GeneratorExp | ast.ListComp)
             and not _assigns(node.args[0])
         ):
-            return self._fold(node, node.args[0])
+            return self._accumulate(node, node.args[0])
         node.func = _helper("callable", node, node.func)
         return node
 
-    def _fold(self, call: ast.Call, source: ast.GeneratorExp | ast.ListComp) -> ast.expr:
+    def _accumulate(self, call: ast.Call, source: ast.GeneratorExp | ast.ListComp) -> ast.expr:
         """`sum(term for ...)` as loops round an accumulator, so that they can stay loops."""
-        fold = ast.Name("$fold", ast.Load())
-        inner: ast.expr = _helper("take", source.elt, fold, source.elt)
+        accumulator = ast.Name("$accumulator", ast.Load())
+        inner: ast.expr = _helper("add term", source.elt, accumulator, source.elt)
         for clause in reversed(source.generators):
             for condition in reversed(clause.ifs):
                 inner = _helper(
@@ -261,7 +260,64 @@ class _Rewriter(ast.NodeTransformer):
             )
             body = _lambda(ast.copy_location(unpacked, source), "$item")
             counted: Any = clause.iter  # `each` counts for itself, and must see a range as one
-            inner = _helper("each", counted, fold, site, counted.args[0], body)
-        folding = _helper("fold with", call, call.func, _lambda(inner, "$fold"), *call.args[1:])
-        folding.keywords = call.keywords
-        return folding
+            inner = _helper("each", counted, accumulator, site, counted.args[0], body)
+        whole = _helper(
+            "accumulate", call, call.func, _lambda(inner, "$accumulator"), *call.args[1:]
+        )
+        whole.keywords = call.keywords
+        return whole
+
+
+_SUBJECT = "$subject"
+
+
+def _test(pattern: ast.pattern, subject: ast.expr, bound: list[ast.stmt]) -> ast.expr | None:
+    """The condition for `pattern`, if it looks only at numbers. Captures are added to `bound`."""
+    match pattern:
+        case ast.MatchValue(value):
+            return ast.Compare(subject, [ast.Eq()], [value])
+        case ast.MatchSingleton(value):
+            return ast.Call(ast.Name("$is", ast.Load()), [subject, ast.Constant(value)], [])
+        case ast.MatchAs(inner, name):
+            bound += [ast.Assign([ast.Name(name, ast.Store())], subject)] if name else []
+            return ast.Constant(True) if inner is None else _test(inner, subject, bound)
+        case ast.MatchOr(patterns):
+            captures: list[ast.stmt] = []
+            tests = [_test(each, subject, captures) for each in patterns]
+            return None if captures else _joined(ast.Or(), tests)
+        case ast.MatchSequence(patterns):
+            length = ast.Constant(len(patterns))
+            fits = ast.Call(ast.Name("$has length", ast.Load()), [subject, length], [])
+            items = [
+                ast.Subscript(subject, ast.Constant(at), ast.Load()) for at in range(len(patterns))
+            ]
+            tests = [_test(*pair, bound) for pair in zip(patterns, items, strict=True)]
+            return _joined(ast.And(), [fits, *tests])
+    return None
+
+
+def _joined(operator: ast.boolop, tests: list[ast.expr | None]) -> ast.expr | None:
+    present = [each for each in tests if each]
+    if len(present) < len(tests):
+        return None
+    return ast.BoolOp(operator, present) if present[1:] else present[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def as_ifs(statement: ast.Match) -> list[ast.stmt] | None:
+    """The equivalent `if` statements. None if a pattern takes classes, mappings or `*rest`."""
+    name = f"{_SUBJECT} {statement.lineno}"
+    rest: list[ast.stmt] = []
+    for case in reversed(statement.cases):
+        bound: list[ast.stmt] = []
+        test = _test(case.pattern, ast.Name(name, ast.Load()), bound)
+        if test is None:
+            return None
+        guarded = [ast.If(case.guard, case.body, rest)] if case.guard else case.body
+        rest = [_located(ast.If(test, [*bound, *guarded], rest), case.pattern)]
+    first = ast.Assign([ast.Name(name, ast.Store())], statement.subject)
+    return [_located(first, statement.subject), *rest]
+
+
+def _located(statement: ast.stmt, like: ast.AST) -> ast.stmt:
+    return ast.fix_missing_locations(ast.copy_location(statement, like))

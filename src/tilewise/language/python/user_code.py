@@ -1,9 +1,11 @@
-"""Telling the user's own code and objects from those of libraries."""
+"""Telling the user's code and objects from those of libraries, and what a function captures."""
 
+import contextlib
 import functools
 import struct
 import sys
-from types import MemberDescriptorType
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
 NUMERICAL = frozenset({"tilewise", "numpy", "scipy", "torch", "jax", "jaxlib", "cupy", "numba"})
@@ -33,7 +35,7 @@ def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
 
 
 def is_compiled(kind: type) -> bool:
-    """Whether its instances have room for more than their attributes."""
+    """Whether instances of `kind` hold more than their attributes, as an extension type's do."""
     pointers = len(slots_of(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     return (
         bool(kind.__itemsize__) or kind.__basicsize__ > object.__basicsize__ + _POINTER * pointers
@@ -52,3 +54,30 @@ def attributes(thing: Any) -> dict[str, Any] | None:
     plain = is_users(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace")
     found = getattr(thing, "__dict__", None) if plain else None
     return found if isinstance(found, dict) else None
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    """The global and attribute names that `code`, or a function inside it, uses."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def captured_variables(function: FunctionType) -> dict[str, Any]:
+    code, scope = function.__code__, function.__globals__
+    local = {*code.co_varnames, *code.co_cellvars}
+    found = {name: scope[name] for name in _names(code) if name in scope and name not in local}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def defaults_of(function: Any) -> dict[str, Any]:
+    """The function's current default arguments, by name."""
+    if not isinstance(function, FunctionType):
+        return {}
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return dict(positional, **function.__kwdefaults__ or {})

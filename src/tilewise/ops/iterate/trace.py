@@ -9,15 +9,12 @@ from tilewise.ir.expr import node
 from tilewise.ir.graph import Image
 from tilewise.ir.operations import Iteration, new_counter
 from tilewise.language import intrinsics
-from tilewise.language.arithmetic import Scalar
-from tilewise.language.context import current
+from tilewise.language.core.arithmetic import Scalar
+from tilewise.language.core.axes import like_of, size_of
+from tilewise.language.core.context import ITERATION, current
+from tilewise.language.core.images import channels_of, dropped_together, image_of, record, value_of
+from tilewise.language.core.values import Value, result_type, stating, unified, values_in
 from tilewise.language.definition import Definition
-from tilewise.language.dependencies import TURN
-from tilewise.language.extents import like_of
-from tilewise.language.images import channels_of, dropped_together, image_of, value_of
-from tilewise.language.operations import record
-from tilewise.language.sizes import size_of
-from tilewise.language.values import Value, result_type, stating, unified, values_in
 
 
 def iteration() -> Any:
@@ -27,10 +24,10 @@ def iteration() -> Any:
     >>> tw.iterate(lambda x: x * 10 + tw.iteration(), 4, np.array([0, 7]))
     array([  123, 70123])
     """
-    turn = current().turn
-    if turn is None:
+    counter = current().iteration
+    if counter is None:
         raise LanguageError("tw.iteration() has a meaning only in a step of tw.iterate")
-    return Value(Scalar(node("uniform", I32, attr=turn)), frozenset([TURN]))
+    return Value(Scalar(node("uniform", I32, attr=counter)), frozenset([ITERATION]))
 
 
 def trace_iteration(
@@ -40,20 +37,20 @@ def trace_iteration(
     images: int,
     dtypes: tuple[DType | None, ...] | DType | None,
 ) -> tuple[Any, ...]:
-    """The first `images` of the step's `arguments` are the state. `dtypes` is the step's own."""
+    """Records the loop. The first `images` arguments are the state; `dtypes` is the step's."""
     trace = current()
-    if trace.stencils:
+    if trace.stencil_depth:
         raise LanguageError(
             "tw.iterate works on whole images, and cannot be called inside a stencil; call it in a "
             "@tw.fuse function, and pass its result to the stencil"
         )
-    count, turn, given = size_of("n", n), new_counter(), dict(arguments)
+    count, counter, inputs = size_of("n", n), new_counter(), dict(arguments)
     initial, state, fixed = [], [], []
-    for place, (name, value) in enumerate(arguments.items()):
+    for index, (name, value) in enumerate(arguments.items()):
         is_image = step.role(name) == "any" and _is_image(value)
-        if place < images and not is_image:
+        if index < images and not is_image:
             raise ArgumentTypeError(f"the state is an image or a tuple of them, not {value!r}")
-        if place < images:
+        if index < images:
             dtype, first = result_type(value), image_of(name, value)
             if first.values or first.dtype is not dtype:
                 first = image_of(name, intrinsics.cast(value, dtype))
@@ -63,19 +60,19 @@ def trace_iteration(
                     name.replace(" ", "_"), dtype, first.channels, (), like_of(value), first.dropped
                 )
             )
-            given[name] = value_of(state[-1])
+            inputs[name] = value_of(state[-1])
         elif is_image and (image := image_of(name, value)).values:  # computed once, beforehand
             fixed.append(image)
-            given[name] = stating(value_of(image), result_type(value))
-    earlier = len(trace.ordered)
-    with trace.having(turn=turn):
-        made = step.apply(given, dtypes=dtypes)
-    if any(each.has_effects for each in trace.ordered[earlier:]):
+            inputs[name] = stating(value_of(image), result_type(value))
+    earlier = len(trace.operations)
+    with trace.having(iteration=counter):
+        returned = step.apply(inputs, dtypes=dtypes)
+    if any(each.has_effects for each in trace.operations[earlier:]):
         raise LanguageError(
             f"{step.name} updates a tw.State, which happens once in a call and not at every step; "
             "carry those values in tw.iterate's own state, which may be a tuple of images"
         )
-    results = made if isinstance(made, tuple) else (made,)
+    results = returned if isinstance(returned, tuple) else (returned,)
     if len(results) != images:
         raise LanguageError(
             f"the state has {images} image(s), but {step.name} returns {len(results)}"
@@ -85,12 +82,12 @@ def trace_iteration(
         (*initial, *fixed, *updates),
         step.name,
         count,
-        turn,
+        counter,
         tuple(initial),
         tuple(state),
         tuple(updates),
         tuple(fixed),
-        tuple(trace.ordered[earlier:]),
+        tuple(trace.operations[earlier:]),
     )
     record(operation)
     return tuple(

@@ -2,22 +2,35 @@
 
 from typing import Any
 
+import numpy as np
+
 from tilewise.dtypes import BOOL, F16, I64, U32, U64, DType
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.graph import CHANNEL
 from tilewise.ir.operations import Matrices, Product
 from tilewise.ir.shapes import axes_of
-from tilewise.language import arithmetic
-from tilewise.language.broadcasting import axes_in_numpy, extent_of, shape_of_constant
-from tilewise.language.context import NeedsLayout, current
-from tilewise.language.extents import array_axes
-from tilewise.language.images import image_of, value_of
-from tilewise.language.numpy.ufunc_calls import call_ufunc, dot
-from tilewise.language.operations import record, require_image
-from tilewise.language.sizes import decide
-from tilewise.language.values import Symbolic, depth_of, is_sequence, is_whole, result_type, stating
-from tilewise.language.whole_images import on_pixels
+from tilewise.language.core import arithmetic, hooks
+from tilewise.language.core.axes import array_axes, decide
+from tilewise.language.core.broadcasting import (
+    axes_in_numpy,
+    call_ufunc,
+    dot,
+    extent_of,
+    shape_of_constant,
+)
+from tilewise.language.core.context import NeedsLayout, current
+from tilewise.language.core.images import image_of, record, require_image, value_of
+from tilewise.language.core.values import (
+    Symbolic,
+    depth_of,
+    is_sequence,
+    is_whole,
+    result_type,
+    stating,
+)
+from tilewise.language.core.whole_images import on_pixels
+from tilewise.language.numpy.on_images import ON_WHOLE_IMAGES
 
 
 class NeedsMatrices(NeedsLayout):
@@ -42,7 +55,7 @@ def product(a: Any, b: Any, is_dot: bool = False) -> Any:
 
 
 def _is_product_of_channels(a: Any, b: Any) -> bool:
-    """In NumPy too, or else between images or lists of them whose shapes NumPy would refuse."""
+    """Whether `a @ b` sums over channels: as in NumPy, or for shapes that NumPy would refuse."""
     left, right = (axes_in_numpy(each) if is_whole(each) else (CHANNEL,) for each in (a, b))
     if left is None or right is None:
         return True
@@ -91,7 +104,7 @@ def matmul(a: Any, b: Any) -> Any:
 
 
 def _type_of(a: Any, b: Any) -> DType:
-    """That of `a * b`, but 64 bits for integers, which keeps the sums of narrower ones exact."""
+    """The type of `a * b`, but 64 bits for integers, so that sums of narrow ones stay exact."""
     term, asked = arithmetic.multiply(a.scalar, b.scalar), current().asked[0]
     if term.expr.dtype.is_float:
         return term.expr.dtype
@@ -100,3 +113,7 @@ def _type_of(a: Any, b: Any) -> DType:
     if asked is not None and asked.is_integer and asked.size == 8:
         return asked
     return U64 if term.expr.dtype is U64 else I64
+
+
+hooks.product = ON_WHOLE_IMAGES[np.matmul] = product
+ON_WHOLE_IMAGES[np.dot] = lambda a, b: product(a, b, is_dot=True)

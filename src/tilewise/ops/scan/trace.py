@@ -1,7 +1,9 @@
-"""Tracing `scan` and `integral`, and their type rules."""
+"""Tracing `tw.scan`, `np.cumsum` and `tw.integral`, and their type rules."""
 
 import itertools
 from typing import Any
+
+import numpy as np
 
 from tilewise.dtypes import BOOL, F64, I64, U64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError
@@ -9,22 +11,27 @@ from tilewise.ir import bounds
 from tilewise.ir.graph import CHANNEL, Image
 from tilewise.ir.monoids import Monoid
 from tilewise.ir.operations import Integral, Scan
-from tilewise.language import arithmetic
-from tilewise.language.axes import axis_number
-from tilewise.language.context import current
-from tilewise.language.definition import require_layout
-from tilewise.language.extents import array_axes
-from tilewise.language.images import image_of, value_of, window_on
-from tilewise.language.monoids import closed_type, monoid_of, operand_for
-from tilewise.language.operations import record, require_image
-from tilewise.language.values import (
+from tilewise.language.core import arithmetic
+from tilewise.language.core.axes import array_axes, axis_number
+from tilewise.language.core.context import current
+from tilewise.language.core.images import image_of, record, require_image, value_of, window_on
+from tilewise.language.core.values import (
     Value,
     Vector,
+    deps_of,
     is_sequence,
     result_type,
-    sources_of,
     stating,
     unified,
+)
+from tilewise.language.definition import require_layout
+from tilewise.language.monoid_tracing import closed_type, monoid_of, operand_for
+from tilewise.language.numpy.on_images import (
+    ON_WHOLE_IMAGES,
+    along_channels,
+    as_image,
+    axes_named,
+    taking_axis,
 )
 
 
@@ -61,19 +68,21 @@ def integral(img: Any) -> Any:
     require_image("integral", img)
     window_on("img", img, current().border)  # refuses what lacks a spatial axis
     img = operand_for("sum", img)
-    image, own, asked = image_of("img", img), _own_type(img), current().asked[0]
-    held = default = F64 if own.is_float else _wide_type(own)
+    image, pixel, asked = image_of("img", img), _element_type(img), current().asked[0]
+    held = default = F64 if pixel.is_float else _wide_type(pixel)
     guarded = None
     if asked is not None and not asked.is_float and asked is not default:
-        if own.is_float:
+        if pixel.is_float:
             raise ArgumentError(
                 f"integral: a sum of floats could overflow {asked}; ask for a float type, or "
                 "convert the image first"
             )
         guarded = asked.name, asked.limits, bounds.hull(*(v.expr.bounds for v in unified(img)))
         held = asked if asked.size >= 4 else default
-    elif asked is not None and asked.is_float and (own.is_float or own.size == 8):
-        held = max(asked.arithmetic, own.arithmetic if own.is_float else F64, key=lambda t: t.size)
+    elif asked is not None and asked.is_float and (pixel.is_float or pixel.size == 8):
+        held = max(
+            asked.arithmetic, pixel.arithmetic if pixel.is_float else F64, key=lambda t: t.size
+        )
     monoid = monoid_of("integral", "sum", None, held, image.channels)
     return _result(record(Integral((image,), monoid, guarded)), held)
 
@@ -83,7 +92,7 @@ def _result(operation: Scan | Integral, dtype: DType) -> Any:
     return value_of(operation.add_result(operation.form, dtype, operand.channels, operand.dropped))
 
 
-def _own_type(x: Any) -> DType:
+def _element_type(x: Any) -> DType:
     """The stated type, unless the values are unrounded and do not fit it."""
     stated, exprs = result_type(x), [each.expr for each in unified(x)]
     if exprs[0].dtype.is_float or stated.is_float:
@@ -91,35 +100,47 @@ def _own_type(x: Any) -> DType:
     return stated if all(stated.holds(each.bounds) for each in exprs) else exprs[0].dtype
 
 
-def _wide_type(own: DType) -> DType:
-    return U64 if own.kind == "u" else I64
+def _wide_type(pixel: DType) -> DType:
+    return U64 if pixel.kind == "u" else I64
 
 
 def _types(x: Any, op: Any, identity: Any, channels: int | None) -> tuple[DType, DType]:
-    """The one to compute in, and the one to store in."""
-    own, stated, asked = _own_type(x), result_type(x), current().asked[0]
+    """The type to compute in, and the type to store in."""
+    pixel, stated, asked = _element_type(x), result_type(x), current().asked[0]
     is_sum = isinstance(op, str) and op == "sum"
     if not (is_sum or callable(op)):
-        return own, stated
-    if asked is F64 or (asked and asked.is_float and not own.is_float and own.size == 8):
+        return pixel, stated
+    if asked is F64 or (asked and asked.is_float and not pixel.is_float and pixel.size == 8):
         return F64, F64
-    if own.is_float:
-        return own, stated if stated.is_float else own
+    if pixel.is_float:
+        return pixel, stated if stated.is_float else pixel
     if asked is not None and asked.size >= 4 and asked.is_integer:
-        own = asked
+        pixel = asked
     elif is_sum:
-        own = _wide_type(own)
+        pixel = _wide_type(pixel)
     elif asked is not None and asked.is_float:
-        own = asked.arithmetic
-    held = own if is_sum else closed_type(op, identity, own, channels)
+        pixel = asked.arithmetic
+    held = pixel if is_sum else closed_type(op, identity, pixel, channels)
     return held, held
 
 
 def _over_channels(x: Any, monoid: Monoid, dtype: DType, exclusive: bool) -> Vector:
-    """Channels that mix are separate values, so this is pointwise work."""
+    """Scans along the channels. Those that mix are separate values, so this is pointwise."""
     values = unified(x)
     held = BOOL if dtype is BOOL else monoid.dtype
     elements = [(arithmetic.astype(each.scalar, held).expr,) for each in values]
     totals = [*itertools.accumulate(elements, monoid)]
     totals = [monoid.identity, *totals[:-1]] if exclusive else totals
-    return Vector(Value(arithmetic.stored(each, dtype), sources_of(values)) for (each,) in totals)
+    return Vector(Value(arithmetic.stored(each, dtype), deps_of(values)) for (each,) in totals)
+
+
+@taking_axis
+def _cumsum(function: Any, image: Any, axis: Any, **options: Any) -> Any:
+    image = as_image(image, axis)
+    if options or len(axes := axes_named(function, image, axis)) != 1 or axes == (CHANNEL,):
+        return along_channels(function)(image, axis=axis, **options)
+    with current().having(asked=(None,)):
+        return scan(image, "sum", array_axes(image).index(axes[0]), False, None)
+
+
+ON_WHOLE_IMAGES[np.cumsum] = _cumsum(np.cumsum)

@@ -1,7 +1,4 @@
-"""The row before, as a sweep's body sees it.
-
-Tracing a sweep, whose body is a stencil that is also given the row before.
-"""
+"""Tracing `tw.backtrack` and sweeps, whose body is a stencil that also sees the row before."""
 
 import inspect
 import math
@@ -18,16 +15,19 @@ from tilewise.ir.graph import AXES, Image
 from tilewise.ir.operations import Backtrack, Course, Neighbour, Sweep
 from tilewise.ir.traverse import walk
 from tilewise.language import intrinsics
-from tilewise.language.arithmetic import Scalar
-from tilewise.language.axes import axis_number
-from tilewise.language.context import ChannelsMix, current
-from tilewise.language.definition import KEYWORDS, Definition
-from tilewise.language.dependencies import PIXEL
-from tilewise.language.extents import array_axes, like_of, spatial_value
-from tilewise.language.images import channels_of, dropped_together, image_of, value_of, window_on
-from tilewise.language.operations import record
-from tilewise.language.tables import TableView
-from tilewise.language.values import (
+from tilewise.language.core.arithmetic import Scalar
+from tilewise.language.core.axes import array_axes, axis_number, like_of, spatial_value
+from tilewise.language.core.context import PIXEL, ChannelsMix, current
+from tilewise.language.core.images import (
+    channels_of,
+    dropped_together,
+    image_of,
+    record,
+    value_of,
+    window_on,
+)
+from tilewise.language.core.tables import TableView
+from tilewise.language.core.values import (
     Value,
     Vector,
     as_index,
@@ -42,6 +42,7 @@ from tilewise.language.values import (
     values_in,
     where,
 )
+from tilewise.language.definition import KEYWORDS, Definition
 
 WIDEST_REACH = 64
 """How far along the row before a sweep may look."""
@@ -60,7 +61,7 @@ class Carried(NamedTuple):
         return I32 if self.dtype is BOOL else self.dtype
 
 
-class Above:
+class PreviousRow:
     hint_for_arithmetic = "this is the whole row before; the value straight above is above[0]"
 
     def __init__(self, carried: Sequence[Carried], several: bool) -> None:
@@ -74,7 +75,7 @@ class Above:
         raise LanguageError("the row before is read one value at a time, as in above[0]")
 
     @property
-    def looks_aside(self) -> bool:
+    def reads_sideways(self) -> bool:
         return any(each.offset for each in self.variables)
 
     def __getitem__(self, index: Any) -> Any:
@@ -113,15 +114,16 @@ class Above:
         return Value(Scalar(expr, carried.dtype.is_integer and not bounds), frozenset([PIXEL]))
 
 
+_Body = Callable[[PreviousRow], Any]
 OPTIONS = {"first": 0.0, "outside": math.inf, "axis": None, "reverse": False}
 _FIRST_ROW = "first_row"
-"""What `first` is called when it is a row of values, and so a table rather than an image."""
+"""The name of `first` when it is a row of values, and so a table rather than an image."""
 _PROBE = 1 << 30
-"""A range for the row before, by which to see how much an integer can grow in one row."""
+"""A trial range for the row before, which shows how much an integer can grow in one row."""
 
 
 class SweepDefinition(Definition):
-    """Its parameters are the body's without the first, and then `OPTIONS`."""
+    """A sweep's definition. Its parameters are the body's without the first, then `OPTIONS`."""
 
     def __init__(self, function: Callable[..., Any], defaults: Mapping[str, Any]) -> None:
         super().__init__(function, is_stencil=False, keywords=(*KEYWORDS, *OPTIONS))
@@ -141,29 +143,29 @@ class SweepDefinition(Definition):
         self.roles |= {_FIRST_ROW: "table", "axis": "const", "reverse": "const"}
 
     def bind(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
-        given = super().bind(args, options)
-        first = given["first"]
+        bound = super().bind(args, options)
+        first = bound["first"]
         if isinstance(first, TableView) or (
             not isinstance(first, tuple)
             and not is_symbolic(first)
             and (np.ndim(first) if isinstance(first, list) else getattr(first, "ndim", 0)) == 1
         ):
-            given[_FIRST_ROW] = given.pop("first")
-        return given
+            bound[_FIRST_ROW] = bound.pop("first")
+        return bound
 
     def _prepare(self, name: str, value: Any, *context: Any) -> Any:
         is_several = name == "first" and isinstance(value, tuple)  # and not channels
         return value if is_several else super()._prepare(name, value, *context)
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
-        given = dict(arguments)
+        inputs = dict(arguments)
         row, first, outside = (
-            given.pop(_FIRST_ROW, None),
-            given.pop("first", 0),
-            given.pop("outside"),
+            inputs.pop(_FIRST_ROW, None),
+            inputs.pop("first", 0),
+            inputs.pop("outside"),
         )
-        axis, reverse = given.pop("axis"), given.pop("reverse")
-        images = {n: v for n, v in given.items() if self.role(n) == "any" and _is_image(v)}
+        axis, reverse = inputs.pop("axis"), inputs.pop("reverse")
+        images = {n: v for n, v in inputs.items() if self.role(n) == "any" and _is_image(v)}
         if not images:
             raise ArgumentError(f"{self.name} needs an image to sweep over")
         course = course_of(self.name, max(images.values(), key=_rank), axis, reverse)
@@ -171,12 +173,12 @@ class SweepDefinition(Definition):
             if row.ndim != 1:
                 raise ArgumentError(f"{self.name}: a table for first= must have one axis")
             first = row[spatial_value("position", course.across, PIXEL, frozenset())]
-        given |= {name: window_on(name, image, current().border) for name, image in images.items()}
+        inputs |= {name: window_on(name, image, current().border) for name, image in images.items()}
 
-        def body(above: Above) -> Any:
+        def body(above: PreviousRow) -> Any:
             trace = current()
-            with trace.having(in_stencil=True, stencils=trace.stencils + 1):
-                return self._body.call({self._above: above, **given})
+            with trace.having(in_stencil=True, stencil_depth=trace.stencil_depth + 1):
+                return self._body.call({self._above: above, **inputs})
 
         recurrence = _Recurrence(self.name, body, first, outside, list(images.values()))
         return recurrence.record(course, () if row is None else (len(row),))
@@ -203,11 +205,9 @@ def course_of(name: str, image: Any, axis: Any, reverse: Any) -> Course:
 
 
 class _Recurrence:
-    """Traces the body until the types and channels that it carries stop changing."""
+    """Traces the body until the types and channels of its loop-carried values stop changing."""
 
-    def __init__(
-        self, name: str, body: Callable[[Above], Any], first: Any, outside: Any, images: list[Any]
-    ) -> None:
+    def __init__(self, name: str, body: _Body, first: Any, outside: Any, images: list[Any]) -> None:
         self.name, self._body, self._several = name, body, isinstance(first, tuple)
         self.firsts = list(first) if self._several else [first]
         self.outsides = (
@@ -220,18 +220,18 @@ class _Recurrence:
         self._all_asked = asked[0] if len(asked) == 1 else None
         self.carried = [self._start(*each) for each in enumerate(self.firsts)]
         try:
-            self._settle()
+            self._find_fixed_point()
         except LanguageError as error:  # the body may take the row before to have channels
             channels = max((channels_of(each) or 0 for each in images), default=0)
             if not channels or all(each.channels for each in self.carried):
                 raise
             self.carried = [c._replace(channels=c.channels or channels) for c in self.carried]
             try:
-                self._settle()
+                self._find_fixed_point()
             except LanguageError:
                 raise error from None
-        while self._widen_what_grows():
-            self._settle()
+        while self._widen_integers():
+            self._find_fixed_point()
 
     def _check_edges(self) -> None:
         if not self.firsts or len(self.outsides) != len(self.firsts):
@@ -246,15 +246,15 @@ class _Recurrence:
         if any(each.varies for each in values_in(self.outsides)):
             raise ArgumentError(f"{self.name}: outside= is a number, not an image")
 
-    def _dtype_asked(self, place: int) -> DType | None:
-        return [*self._asked, *[None] * place][place] if self._asked else self._all_asked
+    def _dtype_asked(self, index: int) -> DType | None:
+        return [*self._asked, *[None] * index][index] if self._asked else self._all_asked
 
-    def _start(self, place: int, first: Any) -> Carried:
-        dtype, asked = unified(first)[0].expr.dtype, self._dtype_asked(place)
+    def _start(self, index: int, first: Any) -> Carried:
+        dtype, asked = unified(first)[0].expr.dtype, self._dtype_asked(index)
         wide = asked is not None and asked.size == 8 and not dtype.is_float
         return Carried(asked if asked and wide else dtype, channels_of(first))
 
-    def _run(self, above: Above) -> list[Any]:
+    def _run(self, above: PreviousRow) -> list[Any]:
         result = self._body(above)
         self.returns_several = isinstance(result, tuple)
         outputs = list(result) if self.returns_several else [result]
@@ -265,11 +265,11 @@ class _Recurrence:
             )
         return outputs
 
-    def _settle(self) -> None:
+    def _find_fixed_point(self) -> None:
         while True:
-            self.above = Above(self.carried, self._several)
+            self.above = PreviousRow(self.carried, self._several)
             self.outputs = self._run(self.above)
-            edges = self.outsides if self.above.looks_aside else self.firsts
+            edges = self.outsides if self.above.reads_sideways else self.firsts
             joined = [*map(self._join, self.carried, self.outputs, edges)]
             if joined == self.carried:
                 return
@@ -282,41 +282,41 @@ class _Recurrence:
                 f"the rows of {self.name} must all have the same channels, not "
                 + " and ".join(map(str, sorted(counts)))
             )
-        held = Above([carried._replace(channels=None)], several=False)[0]
+        held = PreviousRow([carried._replace(channels=None)], several=False)[0]
         return Carried(unified([held, *leaves(values)])[0].expr.dtype, max(counts, default=None))
 
-    def _widen_what_grows(self) -> bool:
+    def _widen_integers(self) -> bool:
         """Keeps 32-bit integers exact: they take 64 bits if a long sum could need it."""
-        narrow = [place for place, each in enumerate(self.carried) if each.dtype in (I32, U32)]
+        narrow = [index for index, each in enumerate(self.carried) if each.dtype in (I32, U32)]
         if not narrow:
             return False
 
-        def within(reaches: Mapping[int, Interval | None]) -> Above:
+        def within(reaches: Mapping[int, Interval | None]) -> PreviousRow:
             carried = [c._replace(reach=reaches.get(p)) for p, c in enumerate(self.carried)]
-            return Above(carried, self._several)
+            return PreviousRow(carried, self._several)
 
-        limits = {place: self.carried[place].dtype.limits for place in narrow}
+        limits = {index: self.carried[index].dtype.limits for index in narrow}
         widest = self._run(within(limits))
         probed = self._run(within({p: (max(limits[p][0], -_PROBE), _PROBE) for p in narrow}))
-        reaches = {place: self._reach(place, widest[place], probed[place]) for place in narrow}
+        reaches = {index: self._reach(index, widest[index], probed[index]) for index in narrow}
         grown = [p for p, r in reaches.items() if r and not self.carried[p].dtype.holds(r)]
-        for place in grown:
-            self.carried[place] = self.carried[place]._replace(dtype=I64)
+        for index in grown:
+            self.carried[index] = self.carried[index]._replace(dtype=I64)
         if not grown:
             self.above = within(reaches)
             self.outputs = self._run(self.above)
-            for place in (place for place in narrow if reaches[place]):
-                row = self.outputs[place]  # its range counts one row more than there can be
+            for index in (index for index in narrow if reaches[index]):
+                row = self.outputs[index]  # its range counts one row more than there can be
                 if result_type(row) is I64 and getattr(row, "stated", None) is None:
-                    self.outputs[place] = intrinsics.cast(row, self.carried[place].dtype)
+                    self.outputs[index] = intrinsics.cast(row, self.carried[index].dtype)
         return bool(grown)
 
-    def _reach(self, place: int, widest: Any, probed: Any) -> Interval | None:
-        """How far a carried integer gets, given the rows after two ranges. None if it wraps."""
-        edges = self.firsts[place], self.outsides[place] if self.above.looks_aside else 0
+    def _reach(self, index: int, widest: Any, probed: Any) -> Interval | None:
+        """The range of a carried integer, from the rows that two trials gave. None if it wraps."""
+        edges = self.firsts[index], self.outsides[index] if self.above.reads_sideways else 0
         if unified([*leaves(probed), *leaves(edges)])[0].scalar.wraps:
             return None
-        dtype, growth = self.carried[place].dtype, max(_magnitude(probed) - _PROBE, 0)
+        dtype, growth = self.carried[index].dtype, max(_magnitude(probed) - _PROBE, 0)
         reach = _magnitude(edges) + growth * current().longest_axis
         reach = max(reach, _magnitude(probed) * (not growth))
         linear = -reach if intrinsics.bounds(probed)[0] < 0 or dtype is I32 else 0, reach
@@ -341,16 +341,16 @@ class _Recurrence:
 
     def record(self, course: Course, first_lengths: tuple[int, ...]) -> Any:
         outputs = [
-            each if (asked := self._dtype_asked(place)) is None else intrinsics.cast(each, asked)
-            for place, each in enumerate(self.outputs)
+            each if (asked := self._dtype_asked(index)) is None else intrinsics.cast(each, asked)
+            for index, each in enumerate(self.outputs)
         ]
         if current().alike and len({is_sequence(each) for each in outputs}) > 1:
             raise ChannelsMix
         stored = [
-            self._stage(f"{self.name}{place or ''}", each, _exact_type(each), channels_of(each))
-            for place, each in enumerate(outputs)
+            self._stage(f"{self.name}{index or ''}", each, _exact_type(each), channels_of(each))
+            for index, each in enumerate(outputs)
         ]
-        outsides = self.outsides if self.above.looks_aside else [0] * len(self.carried)
+        outsides = self.outsides if self.above.reads_sideways else [0] * len(self.carried)
         rows = [
             self._stage(name, value, carried.held_as, carried.channels)
             for name, values in (
@@ -379,7 +379,7 @@ def _magnitude(value: Any) -> int:
 
 
 def _exact_type(value: Any) -> DType:
-    """The type that it states, unless storing it so would round it."""
+    """The stated type of `value`, unless storing it as that would round it."""
     stated, exprs = result_type(value), [each.expr for each in unified(value)]
     return stated if all(build.convert(each, stated) is each for each in exprs) else exprs[0].dtype
 
@@ -399,14 +399,14 @@ def backtrack(step: Any, costs: Sequence[Any], axis: Any, reverse: Any) -> Any:
 
 
 def _last_row(cost: Image, course: Course) -> Image:
-    """A sweep keeps its last row anyway, and so need not store the others."""
+    """The sweep's last row in place of `cost`, if possible, so that other rows need no storing."""
     sweep = cost.maker
     if (
         isinstance(sweep, Sweep)
         and sweep.course == course
         and cost in sweep.outputs[: sweep.carries]
     ):
-        place = sweep.outputs.index(cost)
-        if sweep.operands[place].values == sweep.operands[len(sweep.outputs) + place].values:
-            return sweep.last_rows[place]
+        index = sweep.outputs.index(cost)
+        if sweep.operands[index].values == sweep.operands[len(sweep.outputs) + index].values:
+            return sweep.last_rows[index]
     return cost

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import LanguageError
-from tilewise.language import arithmetic
-from tilewise.language.context import SYMBOLIC_ARRAYS, ChannelsMix, current
-from tilewise.language.numpy import sorting
-from tilewise.language.numpy.small_arrays import LARGEST, as_objects, from_objects
-from tilewise.language.numpy.ufunc_calls import call_ufunc, dot
-from tilewise.language.values import (
+from tilewise.language.core import arithmetic
+from tilewise.language.core.broadcasting import call_ufunc, dot
+from tilewise.language.core.context import SYMBOLIC_ARRAYS, ChannelsMix, current
+from tilewise.language.core.small_arrays import LARGEST, from_objects
+from tilewise.language.core.values import (
     Symbolic,
     Vector,
+    as_objects,
     as_value,
     as_vector,
     broadcast,
@@ -28,8 +28,9 @@ from tilewise.language.values import (
     values_in,
     where,
 )
+from tilewise.language.numpy import sorting
 
-Function = Callable[..., Any]
+Overload = Callable[..., Any]
 
 
 def refusal(function: Any) -> LanguageError:
@@ -57,16 +58,16 @@ def _asarray(items: Any, dtype: Any = None, **_: Any) -> Any:
     return items if isinstance(items, Symbolic) and dtype is None else _array(items, dtype)
 
 
-def _creating(function: Function) -> Function:
-    """`np.zeros` and its kin give real arrays, until the function is seen to put pixels in one."""
+def _creating(function: Overload) -> Overload:
+    """Overloads `np.zeros` and its kin: they give real arrays until one is seen to hold pixels."""
 
     def create(*args: Any, **options: Any) -> Any:
         if function is np.array and is_symbolic(args[:1]):
             return _array(*args, **options)
-        made, trace = function(*args, **options), current()
-        if SYMBOLIC_ARRAYS not in trace.unrolled or not trace.in_stencil or made.size > LARGEST:
-            return made
-        return from_objects(np.zeros_like(made) if function is np.empty else made, made.dtype)
+        array, trace = function(*args, **options), current()
+        if SYMBOLIC_ARRAYS not in trace.unrolled or not trace.in_stencil or array.size > LARGEST:
+            return array
+        return from_objects(np.zeros_like(array) if function is np.empty else array, array.dtype)
 
     return create
 
@@ -76,8 +77,8 @@ def _filled(model: Any, value: Any, dtype: Any = None) -> Any:
     return _array(filled, dtype or (model.dtype if isinstance(model, Symbolic) else None))
 
 
-def _rearranging(function: Function) -> Function:
-    """NumPy's own code will do, as it only moves elements about, adds and multiplies."""
+def _rearranging(function: Overload) -> Overload:
+    """Overloads a function that only moves, adds and multiplies, by running it on objects."""
 
     def prepared(argument: Any) -> Any:
         return as_objects(argument) if is_symbolic(argument) and is_sequence(argument) else argument
@@ -97,8 +98,8 @@ def _stack(images: Any, axis: int = 0) -> Any:
     return _array(images) if axis == 0 or are_numbers else _rearranging(np.stack)(images, axis)
 
 
-def _along(items: Any, axis: int, function: Function) -> Any:
-    """`function` of the list of what lies along `axis`."""
+def _along(items: Any, axis: int, function: Overload) -> Any:
+    """Applies `function` to each list of items along `axis`."""
     depth = depth_of(items)
     if not -depth <= axis < depth:
         raise LanguageError(f"this array has {depth} axes, and so no axis {axis}")
@@ -108,13 +109,13 @@ def _along(items: Any, axis: int, function: Function) -> Any:
 
 
 def every_number(items: Any) -> list[Any]:
-    """Every number in it: each channel of each pixel."""
+    """Every number in `items`, including each channel of each pixel."""
     if _holds_alike(items):
         raise ChannelsMix
     return leaves(items)
 
 
-def _reducing(reduce: Function) -> Function:
+def _reducing(reduce: Overload) -> Overload:
     def reduction(items: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
         if dtype is not None:
             return Symbolic.astype(reduction(Symbolic.astype(items, dtype), axis, **options), dtype)
@@ -142,7 +143,7 @@ def _with_axes_joined(items: Any, axes: tuple[int, ...]) -> tuple[Any, int]:
     return from_objects(moved.reshape(-1, *moved.shape[len(axes) :])), 0
 
 
-def _combined(name: str) -> Function:
+def _combined(name: str) -> Overload:
     return lambda items: functools.reduce(functools.partial(call_ufunc, name), items)
 
 
@@ -159,7 +160,7 @@ def _average(items: Any, axis: int | None = None, weights: Any = None) -> Any:
     return _reducing(lambda line: dot([*map(unwrapped, line)], flat) / sum(flat))(items, axis)
 
 
-def _measuring(name: str) -> Function:
+def _measuring(name: str) -> Overload:
     return lambda items: getattr(items if isinstance(items, Symbolic) else as_objects(items), name)
 
 
@@ -187,19 +188,19 @@ def _median(items: list[Any]) -> Any:
 def _quantile(items: list[Any], q: float) -> Any:
     if not 0 <= q <= 1:
         raise LanguageError("a quantile is from 0 to 1, and a percentile from 0 to 100")
-    ordered, place = sorting.sort(items), float(q) * (len(items) - 1)
-    low, high = (unwrapped(ordered[whole(place)]) for whole in (math.floor, math.ceil))
-    return low + (high - low) * (place % 1) if place % 1 else low * 1.0
+    ordered, position = sorting.sort(items), float(q) * (len(items) - 1)
+    low, high = (unwrapped(ordered[whole(position)]) for whole in (math.floor, math.ceil))
+    return low + (high - low) * (position % 1) if position % 1 else low * 1.0
 
 
-def _arg(name: str) -> Function:
+def _arg(name: str) -> Overload:
     def first_extreme(items: list[Any]) -> Any:
-        best, place = items[0], 0
+        best, position = items[0], 0
         for at, item in enumerate(items[1:], 1):
             # The first NaN wins, as in NumPy.
             better = ~call_ufunc("isnan", best) & ~call_ufunc(name, best, item)
-            best, place = where(better, item, best), where(better, at, place)
-        return place
+            best, position = where(better, item, best), where(better, at, position)
+        return position
 
     return first_extreme
 
@@ -318,7 +319,7 @@ _REARRANGING = (
     np.transpose, np.tile, np.repeat, np.diag, np.trace, np.cumsum, np.cumprod, np.cross,
     np.outer, np.inner, np.tensordot, np.einsum, np.convolve, np.correlate, np.delete, np.swapaxes,
 )  # fmt: skip
-_REDUCTIONS: dict[Any, Function] = {
+_REDUCTIONS: dict[Any, Overload] = {
     **dict.fromkeys((np.min, np.amin), _combined("minimum")),
     **dict.fromkeys((np.max, np.amax), _combined("maximum")),
     np.sum: _combined("add"),
@@ -339,10 +340,10 @@ _REDUCTIONS: dict[Any, Function] = {
     np.nanmean: _nanmean,
 }
 
-CREATING: dict[Any, Function] = {
+CREATING: dict[Any, Overload] = {
     each: _creating(each) for each in (np.array, np.zeros, np.ones, np.empty, np.full, np.eye)
 }
-ON_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
+ON_SYMBOLIC_ARGUMENTS: dict[Any, Overload] = {
     **{each: _rearranging(each) for each in _REARRANGING},
     **{each: _reducing(reduce) for each, reduce in _REDUCTIONS.items()},
     np.dot: dot,
@@ -372,7 +373,7 @@ ON_SYMBOLIC_ARGUMENTS: dict[Any, Function] = {
     np.average: _average,
     **{getattr(np, name): _measuring(name) for name in ("shape", "ndim", "size")},
     np.array_equal: lambda a, b: _same_shape(a, b) and np.all(call_ufunc("equal", a, b)),
-    np.allclose: lambda *given, **options: np.all(_isclose(*given, **options)),
+    np.allclose: lambda *args, **options: np.all(_isclose(*args, **options)),
     np.quantile: lambda items, q, axis=None: _reducing(_quantile)(items, axis, q=q),
     np.percentile: lambda items, q, axis=None: _reducing(_quantile)(items, axis, q=q / 100),
     np.linalg.norm: _norm,

@@ -1,7 +1,7 @@
 """Indexing a whole image and changing it in place, with NumPy's views and copies.
 
 A view holds the very `Value`s of its image, and a change in place rewrites those. So whatever is
-not a view must have values of its own, which `copy_of` gives.
+not a view must have separate values, which `copy_of` gives.
 """
 
 import copy
@@ -12,30 +12,29 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.ir.graph import CHANNEL
-from tilewise.language.axes import (
+from tilewise.language.core import hooks
+from tilewise.language.core.axes import (
+    array_axes,
     axes_with_channels,
     channel_index,
     describe,
     require_channels_first,
 )
-from tilewise.language.broadcasting import lined_up
-from tilewise.language.context import current
-from tilewise.language.extents import array_axes
-from tilewise.language.python.branches import is_per_pixel, merge
-from tilewise.language.python.list_select import pick
-from tilewise.language.python.snapshots import forget_aliases_of
-from tilewise.language.values import (
+from tilewise.language.core.broadcasting import lined_up
+from tilewise.language.core.context import current
+from tilewise.language.core.selection import forget_aliases_of, is_per_pixel, merge, select_item
+from tilewise.language.core.values import (
     Symbolic,
     Value,
     Vector,
     as_value,
     broadcast,
     concrete,
+    deps_of,
     depth_of,
     is_sequence,
     is_whole,
     leaves,
-    sources_of,
     values_in,
     where,
 )
@@ -43,21 +42,21 @@ from tilewise.language.values import (
 
 def copy_of(image: Any, *models: Any) -> Any:
     """An image, or a list of channels, as a new image with at least the extents of `models`."""
-    sources = sources_of(values_in([image, *models]))
+    deps = deps_of(values_in([image, *models]))
 
     def copied(channel: Any) -> Value:
         value = copy.copy(as_value(channel))
-        value.sources |= sources
+        value.deps |= deps
         return value
 
     if not is_sequence(image):
         return copied(image)
     if depth_of(image) > 1:
         raise LanguageError("the channels of an image are one axis, so this cannot be compiled")
-    made = Vector(map(copied, leaves(image)), getattr(image, "alike", False))
-    stated, *others = {each.stated for each in made.held} or {None}
-    made.stated = getattr(image, "stated", None) or (None if others else stated)
-    return made
+    result = Vector(map(copied, leaves(image)), getattr(image, "alike", False))
+    stated, *others = {each.stated for each in result.held} or {None}
+    result.stated = getattr(image, "stated", None) or (None if others else stated)
+    return result
 
 
 def on_pixels(function: Callable[..., Any], images: Any, *args: Any, **options: Any) -> Any:
@@ -67,7 +66,7 @@ def on_pixels(function: Callable[..., Any], images: Any, *args: Any, **options: 
 
 
 def channels(image: Any) -> list[Any]:
-    """A view of each. A grey image is its one channel."""
+    """A view of each channel. A grey image is its one channel."""
     if not isinstance(image, Vector):
         return [image]
     if not all(map(is_whole, image.items)):  # it was made of numbers, and one has been replaced
@@ -77,14 +76,14 @@ def channels(image: Any) -> list[Any]:
     return list(image.items)
 
 
-def view_of(image: Any, places: Any) -> Any:
-    """The channel at one place, or an image of those at an array of places."""
+def view_of(image: Any, indices: Any) -> Any:
+    """A view of the channel at one index, or of the channels at an array of indices."""
     held = channels(image)
-    if not np.ndim(places):
-        return held[places]
-    if np.ndim(places) > 1 or not len(places):
+    if not np.ndim(indices):
+        return held[indices]
+    if np.ndim(indices) > 1 or not len(indices):
         raise LanguageError("an image has one axis of channels, and at least one channel on it")
-    view = Vector(held[each] for each in places)
+    view = Vector(held[each] for each in indices)
     view.stated = image.stated
     return view
 
@@ -101,7 +100,7 @@ def get_item(image: Any, index: Any) -> Any:
         return first_axis(image)[index]
     part = _part_of_channels(image, index)
     if isinstance(part, Value):
-        return copy_of(pick(channels(image), part))
+        return copy_of(select_item(channels(image), part))
     view = _view(image, part)
     return view if array_axes(view) and not is_sequence(part) else copy_of(view)
 
@@ -114,7 +113,7 @@ def _part_of_channels(image: Any, index: Any) -> Any:
             'np.unstack(img, axis="C")[index] to pick channels, or img.at(y, x) in a @tw.stencil'
         )
     part = channel_index(image, index)
-    if isinstance(part, Value) and not all(isinstance(each, str) for each in part.sources):
+    if isinstance(part, Value) and not all(isinstance(each, str) for each in part.deps):
         return part
     return concrete(part, "a list of channels cannot depend on the pixels")
 
@@ -126,7 +125,7 @@ def _view(image: Any, part: Any) -> Any:
     return view_of(image, [0] if part is None else np.arange(count)[part])
 
 
-def looked_up(lookup: Callable[..., Any], rank: int, indices: Sequence[Any]) -> Any:
+def look_up(lookup: Callable[..., Any], rank: int, indices: Sequence[Any]) -> Any:
     """`lookup(*indices)` in a constant array of that rank, where the indices are whole images."""
     if any(is_whole(each) and as_value(leaves(each)[0]).dtype == np.bool_ for each in indices):
         raise LanguageError(
@@ -134,8 +133,8 @@ def looked_up(lookup: Callable[..., Any], rank: int, indices: Sequence[Any]) -> 
             "index by mask.astype(int)"
         )
     indices = lined_up(*indices)
-    has_room = not any(map(is_sequence, indices)) and axes_with_channels(indices)[-1] == CHANNEL
-    if rank > len(indices) + has_room:
+    can_add_axis = not any(map(is_sequence, indices)) and axes_with_channels(indices)[-1] == CHANNEL
+    if rank > len(indices) + can_add_axis:
         raise LanguageError(
             "the rest of this table would become the result's last axes, which are not its "
             "channels; give an index for each of the table's axes, or use tw.lookup"
@@ -150,8 +149,8 @@ def set_item(image: Any, index: Any, value: Any) -> None:
         _set_where(image, index, value)
     elif isinstance(part := _part_of_channels(image, index), Value):
         count = len(channels(image))
-        for place, channel in enumerate(channels(image)):
-            chosen = (part == place) | (part == place - count)
+        for position, channel in enumerate(channels(image)):
+            chosen = (part == position) | (part == position - count)
             assign(channel, where(chosen, _stored_in(channel, value), channel))
     else:
         assign(_view(image, part), value)
@@ -159,11 +158,11 @@ def set_item(image: Any, index: Any, value: Any) -> None:
 
 
 def _set_where(image: Any, mask: Any, value: Any) -> None:
-    """`image[mask] = value`. The mask goes with the first axes, and `value` with the others."""
+    """`image[mask] = value`. The mask lines up with the first axes, and `value` with the rest."""
     axes, masked = array_axes(image), array_axes(mask)
     rest = axes[len(masked) :]
-    own = array_axes(value) if is_whole(value) else (CHANNEL,) * depth_of(value)
-    if axes[: len(masked)] != masked or (own and not own == rest == (CHANNEL,)):
+    value_axes = array_axes(value) if is_whole(value) else (CHANNEL,) * depth_of(value)
+    if axes[: len(masked)] != masked or (value_axes and not value_axes == rest == (CHANNEL,)):
         raise LanguageError(
             f"a mask can set {describe(image)} only along its first axes, and to one number or "
             "one colour; write img = np.where(mask, value, img)"
@@ -182,7 +181,7 @@ def assign(target: Any, value: Any) -> None:
 
 
 def _stored_in(target: Any, value: Any) -> Any:
-    """As NumPy converts what is assigned to an array of `target`'s type."""
+    """`value`, converted as NumPy converts what is assigned to an array of `target`'s type."""
     image = copy_of(value)
     return image if image.dtype == target.dtype else image.astype(target.dtype)
 
@@ -200,7 +199,7 @@ def in_place(target: Any, result: Any) -> Any:
     if it would grow, or under a condition on each pixel.
     """
     trace = current()
-    per_pixel = trace.rolling or any(map(is_per_pixel, trace.conditions))
+    per_pixel = trace.loop_depth or any(map(is_per_pixel, trace.conditions))
     if per_pixel or not array_axes(target) or array_axes(target) != array_axes(result):
         return result
     if not _fits(target, result):
@@ -211,9 +210,9 @@ def in_place(target: Any, result: Any) -> Any:
 
 
 def _rewrite(target: Any, value: Any, dtype: Any = None) -> None:
-    """No snapshot puts a value back, so under a run-time condition it changes only where true."""
+    """Overwrites `target`'s values, under the run-time conditions: no snapshot restores them."""
     trace = current()
-    if trace.rolling:
+    if trace.loop_depth:
         raise LanguageError("an image cannot change in a run-time loop; make a new one instead")
 
     def updated(old: Value, new: Any) -> Any:
@@ -227,3 +226,7 @@ def _rewrite(target: Any, value: Any, dtype: Any = None) -> None:
         old.__dict__ = vars(new)
     if dtype is None and isinstance(target, Vector):
         target.stated = None
+
+
+hooks.get_item, hooks.set_item, hooks.first_axis = get_item, set_item, first_axis
+hooks.in_place, hooks.copy_of, hooks.look_up = in_place, copy_of, look_up

@@ -1,4 +1,4 @@
-"""The `op` of a reduction or a scan, traced."""
+"""Tracing the `op` of a reduction or a scan to a monoid."""
 
 import operator
 from collections.abc import Callable
@@ -13,12 +13,10 @@ from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.monoids import Monoid, identity_of
 from tilewise.ir.traverse import walk
-from tilewise.language.arithmetic import is_fractional, stored
-from tilewise.language.context import ChannelsMix, NeedsValues, current
-from tilewise.language.dependencies import PIXEL
-from tilewise.language.numpy.ufunc_calls import call_ufunc
-from tilewise.language.python.evaluator import traceable
-from tilewise.language.values import (
+from tilewise.language.core.arithmetic import is_fractional, stored
+from tilewise.language.core.broadcasting import call_ufunc
+from tilewise.language.core.context import PIXEL, ChannelsMix, NeedsValues, current
+from tilewise.language.core.values import (
     Value,
     Vector,
     as_stored,
@@ -28,6 +26,7 @@ from tilewise.language.values import (
     leaves,
     unified,
 )
+from tilewise.language.python.evaluator import traceable
 
 _SAME_IDENTITY = "identity= is the same for every pixel"
 _MANY = 1 << 7
@@ -60,7 +59,7 @@ def operand_for(op: Any, image: Any, count: int | None = None) -> Any:
 
 
 def monoid_of(caller: str, op: Any, identity: Any, dtype: DType, channels: int | None) -> Monoid:
-    """On pixels that are stored as `dtype`. It computes in `dtype.arithmetic`, and wraps."""
+    """The monoid on pixels stored as `dtype`. It computes in `dtype.arithmetic`, and wraps."""
     if callable(op):
         if identity is None:
             raise ArgumentError(
@@ -114,13 +113,13 @@ def _is_whole(number: Any) -> bool:
 def _traced(
     combine: Callable[..., Any], dtype: DType, channels: int | None
 ) -> tuple[list[Value], list[Value], Any]:
-    """Two pixels' channels, and what `combine` makes of them."""
+    """Two symbolic pixels' channels, and the result of `combine` on them."""
     planes = range(channels or 1)
     left, right = ([_variable(side, dtype) for _ in planes] for side in ("left", "right"))
     pixels = [
         each[0] if channels is None else Vector(each, current().alike) for each in (left, right)
     ]
-    with current().having(in_stencil=True, stencils=1):
+    with current().having(in_stencil=True, stencil_depth=1):
         return left, right, combine(*pixels)
 
 
@@ -137,7 +136,7 @@ def _channels(caller: str, pixel: Any, dtype: DType, count: int) -> tuple[Expr, 
     if len(values) not in (1, count):
         raise LanguageError(f"{caller} combines {count} channel(s), but was given {len(values)}")
     for value in values:  # numbers from outside are compiled in
-        if names := frozenset(each for each in value.sources if isinstance(each, str)):
+        if names := frozenset(each for each in value.deps if isinstance(each, str)):
             raise NeedsValues(names)
     held = dtype.arithmetic if dtype.is_float else dtype
     exprs = tuple(build.cast(each.astype(held.numpy).expr, dtype.arithmetic) for each in values)

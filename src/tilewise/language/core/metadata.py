@@ -1,7 +1,7 @@
-"""What a number carries beside its value, and how that passes through an operation.
+"""A number's metadata, and how it propagates through arithmetic.
 
 A stage of an integer type keeps its fraction, so the integer that it would have been stored as is
-computed beside it. So is the type that NumPy would give. Shadows that nothing uses cost nothing.
+computed beside it. So is the type that NumPy would give. Metadata that nothing uses costs nothing.
 """
 
 import functools
@@ -12,14 +12,14 @@ import numpy as np
 from tilewise.dtypes import BOOL, F64, I64, DType, as_dtype, narrowest
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.language import arithmetic, overflow
-from tilewise.language.arithmetic import Number, Scalar
-from tilewise.language.context import working_float
+from tilewise.language.core import arithmetic, overflow
+from tilewise.language.core.arithmetic import Number, Scalar
+from tilewise.language.core.context import working_float
 
 _EITHER = Scalar(build.variable("either", BOOL))
 
 
-def apply(rule: Callable[..., Scalar], *numbers: Number) -> Scalar:
+def propagate(rule: Callable[..., Scalar], *numbers: Number) -> Scalar:
     scalars = [each for each in numbers if isinstance(each, Scalar)]
     if any(each.low_bits for each in scalars):
         return _outgrown(rule, numbers, scalars)
@@ -30,7 +30,7 @@ def apply(rule: Callable[..., Scalar], *numbers: Number) -> Scalar:
         types = (arithmetic.as_scalar(arithmetic.as_stored(each)).nominal for each in scalars)
         return result._replace(nominal=_promoted(frozenset(filter(None, types))))
     if any(each.rounded for each in scalars):
-        stored = apply(rule, *map(arithmetic.as_stored, numbers))
+        stored = propagate(rule, *map(arithmetic.as_stored, numbers))
         if not stored.expr.dtype.is_float:
             return result._replace(rounded=stored)
     return result._replace(rounded=None)
@@ -46,9 +46,9 @@ def _outgrown(rule: overflow.Rule, numbers: Sequence[Number], scalars: list[Scal
     return result
 
 
-def either(a: Number, b: Number) -> Scalar:
-    """A number of the type that holds both."""
-    return apply(arithmetic.where, _EITHER, a, b)
+def join(a: Number, b: Number) -> Scalar:
+    """A number whose type and range hold both `a` and `b`."""
+    return propagate(arithmetic.where, _EITHER, a, b)
 
 
 @functools.cache
@@ -60,7 +60,7 @@ def _promoted(types: frozenset[DType]) -> DType | None:
 
 
 def like(model: Scalar, expr: Expr) -> Scalar:
-    """`expr`, which is one of the values that `model` can take."""
+    """`expr`, which is one of the values that `model` can take, with `model`'s metadata."""
     if not expr.dtype.is_float:
         return Scalar(expr, model.wraps and expr.dtype.is_integer, nominal=model.nominal)
     if model.rounded is None:
@@ -72,7 +72,7 @@ def like(model: Scalar, expr: Expr) -> Scalar:
 
 
 def stated_as(scalar: Scalar, dtype: DType | None) -> Scalar:
-    """`scalar`, known to belong to an image of `dtype`."""
+    """`scalar` with the metadata of a pixel in an image of `dtype`."""
     if dtype is None or not dtype.is_integer or scalar.low_bits:
         return scalar
     if not scalar.expr.dtype.is_float:
@@ -82,7 +82,7 @@ def stated_as(scalar: Scalar, dtype: DType | None) -> Scalar:
 
 
 def saturated(number: Number, dtype: DType) -> Scalar:
-    """`number` within the range of an integer type."""
+    """`number`, clamped to the range of an integer type."""
     scalar = arithmetic.as_scalar(number)
     whole = arithmetic.convert(arithmetic.as_stored(scalar), dtype)
     if not scalar.rounded:

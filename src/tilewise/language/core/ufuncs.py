@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from tilewise.dtypes import F32, I32, I64
 from tilewise.ir import build
-from tilewise.language import arithmetic as rules
-from tilewise.language.arithmetic import Number, Scalar, maths, where
+from tilewise.language.core import arithmetic as rules
+from tilewise.language.core.arithmetic import Number, Scalar, maths, where
 
 
 def _isnan(x: Number) -> Scalar:

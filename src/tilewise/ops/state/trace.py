@@ -1,56 +1,31 @@
-"""Tracing a stencil that has state. It reads and writes that in order, as a kernel does."""
+"""Tracing a stencil with `tw.State`, which it reads and writes in order, as a kernel does."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tilewise.dtypes import DType
 from tilewise.errors import LanguageError
-from tilewise.ir import build, routine
-from tilewise.ir.expr import Expr, node
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
 from tilewise.ir.operations import StateUpdate
 from tilewise.ir.routine import Array, Element, Name, Step, Write
-from tilewise.ir.traverse import walk
-from tilewise.language.context import current
+from tilewise.language.core import hooks
+from tilewise.language.core.axes import like_of
+from tilewise.language.core.context import current
+from tilewise.language.core.images import WholeState, channels_of, record, stage_inputs, value_of
+from tilewise.language.core.selection import normalize_index
+from tilewise.language.core.values import Value, result_type, stating, unified
 from tilewise.language.explicit.arrays import ArrayView
-from tilewise.language.extents import like_of
-from tilewise.language.images import channels_of, value_of
-from tilewise.language.operations import record
-from tilewise.language.python.list_select import counted_from_start
-from tilewise.language.values import Value, result_type, stating, unified
-
-_LEAVES = ("read", "read_at", "table", "uniform", "position", "extent")
-
-
-@dataclass(frozen=True)
-class WholeState:
-    """A `tw.State` as a fused function has it."""
-
-    image: Image
-    shape: tuple[int, ...]
-    """Of one pixel's values."""
-
-    @property
-    def hint_for_arithmetic(self) -> str:
-        return (
-            f"{self.image.name} is a tw.State, which only a stencil can read or assign; pass it to "
-            "a parameter that is annotated as tw.State"
-        )
-
-    def _refuse(self, *_: Any) -> Any:
-        raise LanguageError(self.hint_for_arithmetic)
-
-    __getitem__ = __setitem__ = _refuse
 
 
 class _StateView(ArrayView):
-    def _index(self, given: Any, extent: Any) -> Expr:
-        """Clamped, so that no pixel reaches another's values."""
-        if not isinstance(given, Value):
-            return super()._index(given, extent)
-        index = super()._index(counted_from_start(given, extent), extent)
+    def _index(self, key: Any, extent: Any) -> Expr:
+        """Clamps the index, so that no pixel reaches another's state."""
+        if not isinstance(key, Value):
+            return super()._index(key, extent)
+        index = super()._index(normalize_index(key, extent), extent)
         current().record(Name("$place", index))
         return index
 
@@ -62,8 +37,8 @@ def _array(name: str, dtype: DType, shape: tuple[int, ...]) -> Array:
     )
 
 
-class Updating:
-    """One call of a stencil with state."""
+class StateUpdateTracer:
+    """Records one call of a stencil with state."""
 
     def __init__(self, name: str, states: Mapping[str, WholeState]) -> None:
         if current().conditions:
@@ -74,14 +49,14 @@ class Updating:
         self.name, self.body = name, list[Step]()
         arrays = {each: _array(n, each.image.dtype, each.shape) for n, each in states.items()}
         self._arrays = {array: each.image for each, array in arrays.items()}
-        self.views = {
+        self.views: dict[str, Any] = {
             n: _StateView(Element(arrays[each]), each.shape) for n, each in states.items()
         }
 
     def finish(self, results: Sequence[Any], like: frozenset[Image]) -> list[Any]:
         """Records the update, and gives its results as whole images."""
         stored = [self._store(each) for each in results]
-        leaves = leaves_of(self.body)
+        leaves = stage_inputs(self.body)
         states = tuple(self._arrays.values())
         like = like.union(states, *map(like_of, results))
         values = tuple(leaves.values()) or (build.const(0),)
@@ -102,15 +77,4 @@ class Updating:
         return array
 
 
-def leaves_of(body: Sequence[Step]) -> dict[Expr, Expr]:
-    """The nodes that only a stage can have, each with variables for its run-time operands."""
-    nodes = walk(routine.expressions(body))
-    return {each: _with_variables(each) for each in nodes if each.op in _LEAVES}
-
-
-def _with_variables(leaf: Expr) -> Expr:
-    args = (
-        each if each.op == "const" else build.variable("at", each.dtype, bounds=each.bounds)
-        for each in leaf.args
-    )
-    return node(leaf.op, leaf.dtype, tuple(args), leaf.attr)
+hooks.state_tracer = StateUpdateTracer

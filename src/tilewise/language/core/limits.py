@@ -1,4 +1,4 @@
-"""The limits on a function's size. They turn what would compile for hours into a quick refusal."""
+"""Limits on a function's size, so that what would compile for hours is refused quickly."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from tilewise.errors import LimitError
 class Limit(NamedTuple):
     most: int
     complaint: str
-    """With a place for `most`."""
+    """The error message, with `{}` where `most` goes."""
 
     @property
     def error(self) -> LimitError:

@@ -1,9 +1,10 @@
-"""Lining up the operands of arithmetic on whole images.
+"""Lining up the operands of arithmetic on whole images, and calling ufuncs on them.
 
 NumPy lines axes up from the last. Here they line up by name, so that a grey image goes with each
 channel of a colour one. Where the two differ, the shapes must be ones that NumPy refuses.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -13,23 +14,32 @@ import numpy as np
 from tilewise.errors import LanguageError
 from tilewise.ir.graph import CHANNEL
 from tilewise.ir.shapes import axes_of
-from tilewise.language.axes import describe, spelled_for_channels
-from tilewise.language.context import current
-from tilewise.language.dependencies import SHAPE
-from tilewise.language.extents import array_axes, dropped_by, like_of, spatial_value
-from tilewise.language.sizes import decide
-from tilewise.language.values import (
+from tilewise.language.core import hooks
+from tilewise.language.core.axes import (
+    array_axes,
+    decide,
+    describe,
+    dropped_by,
+    like_of,
+    spatial_value,
+    spelled_for_channels,
+)
+from tilewise.language.core.context import SHAPE, current, need_symbolic_arrays
+from tilewise.language.core.ufuncs import UFUNCS
+from tilewise.language.core.values import (
     Symbolic,
     Vector,
+    elementwise,
     is_sequence,
     is_whole,
     items_of,
     leaves,
+    power,
 )
 
 
 def lined_up(*operands: Any) -> Sequence[Any]:
-    """`operands`, each as one value or as one for each channel."""
+    """Broadcasts `operands`, so that each is one value or has a value for each channel."""
     if not is_whole(operands):
         return operands
     images = [each for each in operands if is_whole(each)]
@@ -50,7 +60,7 @@ def lined_up(*operands: Any) -> Sequence[Any]:
 
 
 def axes_in_numpy(image: Any) -> tuple[int, ...] | None:
-    """NumPy puts a list's items on the first axis. None if it would make no array of them."""
+    """The axes that NumPy would see, with a list's items first. None if the list is ragged."""
     if isinstance(image, Symbolic):
         return array_axes(image)
     if any(map(is_sequence, image)):
@@ -63,25 +73,25 @@ def axes_in_numpy(image: Any) -> tuple[int, ...] | None:
 
 
 def extent_of(image: Any, axis: int) -> Any:
-    """An integer, or a run-time one for `tw.decide`."""
+    """The length of an axis: a Python integer, or a run-time integer for `tw.decide`."""
     if axis == CHANNEL and not getattr(image, "alike", False):
         return len(items_of(image))
     return spatial_value("extent", axis, SHAPE, like_of(image))
 
 
 def _check_images(images: Sequence[Any], axes: tuple[int, ...]) -> None:
-    views = [(each, own) for each in images if (own := axes_in_numpy(each)) is not None]
+    views = [(each, seen) for each in images if (seen := axes_in_numpy(each)) is not None]
     if len(views) < len(images):
         return
     misplaced = [
         (image, axis)
-        for image, own in views
-        for axis, proper in zip(own[::-1], axes[::-1], strict=False)
+        for image, seen in views
+        for axis, proper in zip(seen[::-1], axes[::-1], strict=False)
         if axis != proper
     ]
     if not misplaced:
         return
-    shapes = [[extent_of(image, axis) for axis in own[::-1]] for image, own in views]
+    shapes = [[extent_of(image, axis) for axis in seen[::-1]] for image, seen in views]
     meeting = (
         pair for two in itertools.combinations(shapes, 2) for pair in zip(*two, strict=False)
     )
@@ -115,20 +125,78 @@ def shape_of_constant(constant: Any) -> tuple[Any, ...]:
 
 
 def _along_channels(constant: Any, axes: tuple[int, ...], image: Any) -> Any:
-    """A list, an array or a table, which may differ only from channel to channel."""
+    """Lines up a list, an array or a table, which may differ only from channel to channel."""
     shape = shape_of_constant(constant)
     axes = axes or (CHANNEL,)  # with a single value, it makes a pixel
     met = dict(zip(axes[::-1], shape[::-1], strict=False))
     if len(shape) > len(axes) or any(n != 1 for axis, n in met.items() if axis != CHANNEL):
-        ways = []
+        remedies = []
         if CHANNEL not in axes:
-            ways.append(f"give it channels, as in grey{spelled_for_channels(image, 'None')}")
+            remedies.append(f"give it channels, as in grey{spelled_for_channels(image, 'None')}")
         if (spread := spelled_for_channels(image, ":", "None")) != "[:]":
-            ways.append(f"write np.array(values){spread}")
+            remedies.append(f"write np.array(values){spread}")
         raise LanguageError(
             f"NumPy lines an array of shape {shape} up with the last axes of {describe(image)}, "
             "but a constant can differ only from channel to channel; "
-            + (f"for that, {' and '.join(ways)}; " if ways else "")
+            + (f"for that, {' and '.join(remedies)}; " if remedies else "")
             + "pass anything else as an argument of the image's size"
         )
     return leaves(constant) if CHANNEL in met else leaves(constant)[0]
+
+
+def call_ufunc(
+    name: str, *operands: Any, dtype: Any = None, out: Any = None, **options: Any
+) -> Any:
+    for keyword in options:
+        advice = "write tw.where(condition, result, other)" if keyword == "where" else "omit it"
+        raise LanguageError(f"np.{name} cannot be compiled with {keyword}=; {advice}")
+    if out is not None:
+        return _into(out[0] if isinstance(out, tuple) else out, call_ufunc(name, *operands))
+    if name == "matmul" and is_whole(operands):
+        return hooks.product(*operands)
+    if name == "matmul":
+        return dot(*operands)
+    if name == "divmod":
+        return call_ufunc("floor_divide", *operands), call_ufunc("remainder", *operands)
+    if name not in UFUNCS:
+        raise LanguageError(f"{name} cannot be compiled; these can: {', '.join(sorted(UFUNCS))}")
+    result = (
+        power(*operands) if name == "power" else elementwise(UFUNCS[name], *lined_up(*operands))
+    )
+    return result if dtype is None else result.astype(dtype)
+
+
+def _into(target: Any, result: Any) -> Any:
+    """Stores `result` in a ufunc's `out=`, which is also how NumPy does `array += value`."""
+    if is_whole(target):
+        target[...] = result
+        return target
+    if is_whole(result):
+        raise LanguageError(
+            "a NumPy array cannot take a whole image in place; write total = total + img, or "
+            "start from np.zeros_like(img)"
+        )
+    if isinstance(target, np.ndarray) and not current().in_stencil:
+        return result  # in a fused function, the array becomes a run-time value
+    if isinstance(target, np.ndarray):
+        need_symbolic_arrays()
+    if not isinstance(target, Vector) or type(target) is Vector:
+        raise LanguageError("out= needs an array made with np.zeros or np.array; assign instead")
+    target[...] = result
+    return target
+
+
+def dot(left: Any, right: Any) -> Any:
+    """The product of vectors and matrices, or of two scalars."""
+    if is_sequence(left) and is_sequence(next(iter(left))):
+        return Vector(dot(row, right) for row in left)
+    if not is_sequence(left) and not is_sequence(right):
+        return call_ufunc("multiply", left, right)
+    a, b = (list(each) if is_sequence(each) else [each] for each in (left, right))
+    if len(a) != len(b):
+        raise LanguageError(f"a dot product needs equal lengths, not {len(a)} and {len(b)}")
+    terms = map(functools.partial(call_ufunc, "multiply"), a, b)
+    return functools.reduce(functools.partial(call_ufunc, "add"), terms)
+
+
+hooks.lined_up, hooks.call_ufunc = lined_up, call_ufunc

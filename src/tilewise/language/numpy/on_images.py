@@ -1,6 +1,6 @@
-"""NumPy's functions of arrays on whole images. Any that is not listed here is refused.
+"""NumPy's functions of arrays on whole images. Any that is not registered here is refused.
 
-Work along the channels is the pixel's own twin, run as it is in a stencil.
+Work along the channels uses the overload in `on_pixels.py`, run as it is in a stencil.
 """
 
 import functools
@@ -12,14 +12,17 @@ import numpy as np
 
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.graph import AXES, CHANNEL
-from tilewise.language.axes import axis_numbers, describe, is_place_of_channels
-from tilewise.language.broadcasting import lined_up
-from tilewise.language.context import current
-from tilewise.language.extents import array_axes, dropped_by, like_of
-from tilewise.language.numpy.functions import ON_SYMBOLIC_ARGUMENTS as ON_PIXELS
-from tilewise.language.numpy.methods import refusal
-from tilewise.language.numpy.statistics import STATISTICS, across_pixels
-from tilewise.language.values import (
+from tilewise.language.core.axes import (
+    array_axes,
+    axis_numbers,
+    describe,
+    dropped_by,
+    is_channel_position,
+    like_of,
+)
+from tilewise.language.core.broadcasting import lined_up
+from tilewise.language.core.protocols import refusal
+from tilewise.language.core.values import (
     Symbolic,
     Vector,
     concrete,
@@ -27,13 +30,12 @@ from tilewise.language.values import (
     is_whole,
     items_of,
 )
-from tilewise.language.whole_images import channels, copy_of, on_pixels, view_of
-from tilewise.ops.matmul.trace import product
+from tilewise.language.core.whole_images import channels, copy_of, on_pixels, view_of
+from tilewise.language.numpy.on_pixels import ON_SYMBOLIC_ARGUMENTS as ON_PIXELS
+from tilewise.language.numpy.on_pixels import Overload
 
-Function = Callable[..., Any]
 
-
-def _axes(function: Any, image: Any, axis: Any) -> tuple[int, ...]:
+def axes_named(function: Any, image: Any, axis: Any) -> tuple[int, ...]:
     try:
         return axis_numbers(f"np.{function.__name__}", image, axis)
     except (ArgumentError, ArgumentTypeError) as error:  # here it is the code that is at fault
@@ -41,8 +43,8 @@ def _axes(function: Any, image: Any, axis: Any) -> tuple[int, ...]:
 
 
 def _require_channels(function: Any, image: Any, axis: Any) -> None:
-    """A grey image passes with `axis="C"`, as its one channel."""
-    if _axes(function, image, axis) != (CHANNEL,) and axis not in ("C", ("C",)):
+    """Refuses any axis but the channels. With `axis="C"`, a grey image is its one channel."""
+    if axes_named(function, image, axis) != (CHANNEL,) and axis not in ("C", ("C",)):
         raise LanguageError(
             f"on a whole image np.{function.__name__} takes channels only, and here it would "
             f"work across the pixels of {describe(image)}; apply it before the call and pass the "
@@ -50,30 +52,30 @@ def _require_channels(function: Any, image: Any, axis: Any) -> None:
         )
 
 
-def _taking_axis(twin: Function) -> Callable[[Any], Function]:
-    """Calls `twin(function, image, axis, **others)`, with NumPy's default for the axis."""
+def taking_axis(overload: Overload) -> Callable[[Any], Overload]:
+    """Calls `overload(function, image, axis, **others)`, with NumPy's default for the axis."""
 
     def call(function: Any, /, *args: Any, **options: Any) -> Any:
         signature = inspect.signature(function)
-        given = signature.bind(*args, **options).arguments
-        image = given.pop(next(iter(signature.parameters)))
+        arguments = signature.bind(*args, **options).arguments
+        image = arguments.pop(next(iter(signature.parameters)))
         if not is_whole(image):
             raise refusal(f"np.{function.__name__} with these arguments")
-        axis = given.pop("axis", signature.parameters["axis"].default)
+        axis = arguments.pop("axis", signature.parameters["axis"].default)
         complaint = f"only the first argument of np.{function.__name__} can depend on the pixels"
-        if is_whole(list(given.values())) and function is not np.average:
+        if is_whole(list(arguments.values())) and function is not np.average:
             raise LanguageError(complaint)
-        others = {name: value for name, value in given.items() if value is not None}
-        return twin(function, image, concrete(axis, complaint), **others)
+        others = {name: value for name, value in arguments.items() if value is not None}
+        return overload(function, image, concrete(axis, complaint), **others)
 
     return lambda function: functools.partial(call, function)
 
 
-def _as_image(image: Any, axis: Any = None) -> Any:
-    """As NumPy takes a list: with its items on the first axis."""
+def as_image(image: Any, axis: Any = None) -> Any:
+    """Stacks a list of images as NumPy would, with its items on the first axis."""
     if isinstance(image, Symbolic):
         return image
-    if axis != "C" and not all(is_place_of_channels(e, 0) for e in image if is_whole(e)):
+    if axis != "C" and not all(is_channel_position(e, 0) for e in image if is_whole(e)):
         raise LanguageError(
             "NumPy would put the images of this list on a new first axis, which cannot be "
             "compiled; to combine them pixel by pixel, give a reduction the list itself and "
@@ -82,7 +84,7 @@ def _as_image(image: Any, axis: Any = None) -> Any:
     return _stack(image, "C")
 
 
-@_taking_axis
+@taking_axis
 def _reducing(
     function: Any, image: Any, axis: Any, keepdims: Any = False, dtype: Any = None, **options: Any
 ) -> Any:
@@ -94,55 +96,45 @@ def _reducing(
         raise LanguageError("write (img * weights).sum(axis) / weights.sum(axis) instead")
     if isinstance(image, list | tuple) and axis == 0 and not keepdims:
         return on_pixels(ON_PIXELS[function], lined_up(*image), axis=0, **options)
-    image, keepdims = _as_image(image, axis), bool(keepdims)
-    axes = _axes(function, image, axis)
+    image, keepdims = as_image(image, axis), bool(keepdims)
+    axes = axes_named(function, image, axis)
     is_pointwise = axes == (CHANNEL,) and not (keepdims or dropped_by(like_of(image)) & set(AXES))
-    has_own_twin = axes == (CHANNEL,) and options.keys() - {"ddof"}
-    if function in STATISTICS and not (is_pointwise or has_own_twin or (not axes and axis == "C")):
+    needs_pixel_overload = axes == (CHANNEL,) and options.keys() - {"ddof"}
+    across_pixels = _ACROSS_PIXELS.get(function)
+    if across_pixels and not (is_pointwise or needs_pixel_overload or (not axes and axis == "C")):
         return across_pixels(function, image, axis, keepdims, **options)
     _require_channels(function, image, axis)
     result = on_pixels(ON_PIXELS[function], Vector(channels(image)), axis=0, **options)
     return Vector([result]) if keepdims and axes else result
 
 
-@_taking_axis
-def _along_channels(function: Any, image: Any, axis: Any, **options: Any) -> Any:
-    image = _as_image(image, axis)
+@taking_axis
+def along_channels(function: Any, image: Any, axis: Any, **options: Any) -> Any:
+    image = as_image(image, axis)
     _require_channels(function, image, axis)
     result = on_pixels(ON_PIXELS[function], Vector(channels(copy_of(image))), axis=0, **options)
     return _with_axes_of(image, result)
 
 
 def _with_axes_of(image: Any, result: Any) -> Any:
-    """A grey image that stood for its one channel is grey again."""
+    """`result`, made grey again if `image` was a grey image that stood for its one channel."""
     if is_sequence(result) and not items_of(result):
         raise LanguageError("this leaves no channels, and an image has at least one")
     stays_grey = not is_sequence(image) and is_sequence(result) and len(items_of(result)) == 1
     return channels(result)[0] if stays_grey else result
 
 
-@_taking_axis
-def _cumsum(function: Any, image: Any, axis: Any, **options: Any) -> Any:
-    from tilewise.ops.scan.trace import scan  # which needs the evaluator, and so this
-
-    image = _as_image(image, axis)
-    if options or len(axes := _axes(function, image, axis)) != 1 or axes == (CHANNEL,):
-        return _along_channels(function)(image, axis=axis, **options)
-    with current().having(asked=(None,)):
-        return scan(image, "sum", array_axes(image).index(axes[0]), False, None)
-
-
-@_taking_axis
+@taking_axis
 def _moving_channels(function: Any, image: Any, axis: Any, **options: Any) -> Any:
-    """NumPy's own code moves the channels' numbers, and so tells views from copies too."""
-    image = _as_image(image, axis)
+    """Runs `function` on the channels' indices, which also shows whether it returns a view."""
+    image = as_image(image, axis)
     _require_channels(function, image, axis)
     numbers = np.arange(len(channels(image)))
     known = {name: concrete(value, "") for name, value in options.items()}
 
-    def taken(places: Any) -> Any:
-        view = _with_axes_of(image, view_of(image, places))
-        is_view = function is np.unstack or np.shares_memory(places, numbers)
+    def taken(indices: Any) -> Any:
+        view = _with_axes_of(image, view_of(image, indices))
+        is_view = function is np.unstack or np.shares_memory(indices, numbers)
         return view if is_view and array_axes(view) else copy_of(view)
 
     moved = function(numbers, axis=0, **known)
@@ -150,7 +142,7 @@ def _moving_channels(function: Any, image: Any, axis: Any, **options: Any) -> An
 
 
 def _squeeze(a: Any, axis: Any = None) -> Any:
-    image = _as_image(a, axis)
+    image = as_image(a, axis)
     if axis is None:
         raise LanguageError('np.squeeze can drop only the channel axis; write axis="C"')
     _require_channels(np.squeeze, image, axis)
@@ -160,8 +152,8 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
     return only
 
 
-def _require_place_of_channels(name: str, image: Any, axis: Any) -> None:
-    if not is_place_of_channels(image, axis):
+def _require_channel_position(name: str, image: Any, axis: Any) -> None:
+    if not is_channel_position(image, axis):
         raise LanguageError(
             f"np.{name} can only give channels to images without any, where the layout has them: "
             f'with axis="C", not at axis {axis} of {describe(image)}'
@@ -169,7 +161,7 @@ def _require_place_of_channels(name: str, image: Any, axis: Any) -> None:
 
 
 def _expand_dims(a: Any, axis: Any) -> Any:
-    _require_place_of_channels("expand_dims", a, axis)
+    _require_channel_position("expand_dims", a, axis)
     return view_of(a, [0])
 
 
@@ -177,7 +169,7 @@ def _stack(arrays: Any, axis: Any = 0) -> Any:
     images = list(arrays)
     for each in images:
         if is_sequence(each) or is_whole(each):
-            _require_place_of_channels("stack", each, axis)
+            _require_channel_position("stack", each, axis)
     return copy_of(list(lined_up(*images)))
 
 
@@ -195,7 +187,7 @@ def _dstack(tup: Any) -> Any:
 
 
 def _array(object: Any, dtype: Any = None) -> Any:
-    image = _as_image(object)
+    image = as_image(object)
     return copy_of(image) if dtype is None else image.astype(dtype)
 
 
@@ -207,23 +199,23 @@ def _asarray(a: Any, dtype: Any = None) -> Any:
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
     if not is_whole(a):
         raise refusal("np.full_like of a constant")
-    return ON_PIXELS[np.full_like](*lined_up(_as_image(a), fill_value), dtype)
+    return ON_PIXELS[np.full_like](*lined_up(as_image(a), fill_value), dtype)
 
 
 def _size(a: Any, axis: Any = None) -> int:
     if axis is None:
         raise LanguageError("np.size cannot take a whole image; use img.shape or img.layout")
-    _require_channels(np.size, image := _as_image(a, axis), axis)
+    _require_channels(np.size, image := as_image(a, axis), axis)
     return len(channels(image))
 
 
-def _elementwise(function: Any) -> Function:
+def _elementwise(function: Any) -> Overload:
     def call(*args: Any, **options: Any) -> Any:
-        def twin(lined: Any) -> Any:
+        def overload(lined: Any) -> Any:
             named = dict(zip(options, lined[len(args) :], strict=True))
             return ON_PIXELS[function](*lined[: len(args)], **named)
 
-        return on_pixels(twin, lined_up(*args, *options.values()))
+        return on_pixels(overload, lined_up(*args, *options.values()))
 
     return call
 
@@ -234,15 +226,15 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return copy_of(ON_PIXELS[np.select](lined[1 : count + 1], lined[count + 1 :], lined[0]))
 
 
-def _of_one_image(function: Any, place: int = 0) -> Function:
-    """One of its first arguments is the image, and the others hold no image."""
+def _of_one_image(function: Any, index: int = 0) -> Overload:
+    """Overloads a function whose argument at `index` is its only image."""
 
     def call(*args: Any, **options: Any) -> Any:
-        others = [*args[:place], *args[place + 1 :], *options.values()]
-        if len(args) <= place or any(is_whole(each) and _has_pixels(each) for each in others):
+        others = [*args[:index], *args[index + 1 :], *options.values()]
+        if len(args) <= index or any(is_whole(each) and _has_pixels(each) for each in others):
             raise refusal(f"np.{function.__name__} with these arguments")
-        image = _as_image(args[place]) if is_whole(args[place]) else args[place]
-        return copy_of(ON_PIXELS[function](*args[:place], image, *args[place + 1 :], **options))
+        image = as_image(args[index]) if is_whole(args[index]) else args[index]
+        return copy_of(ON_PIXELS[function](*args[:index], image, *args[index + 1 :], **options))
 
     return call
 
@@ -252,22 +244,21 @@ def _has_pixels(image: Any) -> bool:
 
 
 _REDUCTIONS = (
-    *STATISTICS, np.prod, np.median, np.quantile, np.percentile, np.argmin, np.argmax, np.nanmin,
-    np.nanmax, np.nansum, np.nanmean,
+    np.prod, np.median, np.quantile, np.percentile, np.argmin, np.argmax, np.nanmin, np.nanmax,
+    np.nansum, np.nanmean,
 )  # fmt: skip
 _MOVING = np.flip, np.roll, np.take, np.repeat, np.delete, np.split, np.array_split, np.unstack
 
-ON_WHOLE_IMAGES: dict[Any, Function] = {
+ON_WHOLE_IMAGES: dict[Any, Overload] = {
     **{each: _reducing(each) for each in _REDUCTIONS},
-    **{each: _along_channels(each) for each in (np.sort, np.argsort, np.diff, np.cumprod)},
+    **{each: along_channels(each) for each in (np.sort, np.argsort, np.diff, np.cumprod)},
     **{each: _moving_channels(each) for each in _MOVING},
     **{each: _elementwise(each) for each in (np.where, np.clip, np.isclose)},
     **{each: _of_one_image(each) for each in (np.round, np.around, np.nan_to_num)},
     **{each: _of_one_image(each) for each in (np.zeros_like, np.ones_like, np.empty_like)},
     **{each: _of_one_image(each) for each in (np.interp, np.digitize)},
     **{each: _of_one_image(each, 1) for each in (np.searchsorted, np.polyval)},
-    np.unravel_index: lambda indices, shape: ON_PIXELS[np.unravel_index](_as_image(indices), shape),
-    np.cumsum: _cumsum(np.cumsum),
+    np.unravel_index: lambda indices, shape: ON_PIXELS[np.unravel_index](as_image(indices), shape),
     np.select: _select,
     np.allclose: lambda *args, **options: np.all(np.isclose(*args, **options)),
     np.full_like: _full_like,
@@ -279,8 +270,16 @@ ON_WHOLE_IMAGES: dict[Any, Function] = {
     np.dstack: _dstack,
     np.expand_dims: _expand_dims,
     np.squeeze: _squeeze,
-    np.ndim: lambda a: len(array_axes(_as_image(a))),
+    np.ndim: lambda a: len(array_axes(as_image(a))),
     np.size: _size,
-    np.matmul: product,
-    np.dot: lambda a, b: product(a, b, is_dot=True),
 }
+"""The overloads by NumPy function. Operations add theirs, such as `np.cumsum` and `np.dot`."""
+_ACROSS_PIXELS: dict[Any, Overload] = {}
+
+
+def register_reduction(function: Any, across_pixels: Overload) -> None:
+    """Adds a reduction that works along any axes, and not only along the channels.
+
+    `across_pixels` is called as `(function, image, axis, keepdims, **options)`.
+    """
+    ON_WHOLE_IMAGES[function], _ACROSS_PIXELS[function] = _reducing(function), across_pixels

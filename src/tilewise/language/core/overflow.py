@@ -1,6 +1,6 @@
 """Integers that may pass 64 bits, such as a factorial from a run-time loop.
 
-Each operation is done in 64 bits and checked. Until one overflows the value is exact; from then on
+Each step is done in 64 bits and checked. Until one overflows the value is exact; from then on
 it is the widest float that the device has.
 """
 
@@ -10,13 +10,13 @@ from collections.abc import Callable
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.language import arithmetic
-from tilewise.language.arithmetic import Number, Scalar
-from tilewise.language.context import current, widest_float
+from tilewise.language.core import arithmetic
+from tilewise.language.core.arithmetic import Number, Scalar
+from tilewise.language.core.context import current, widest_float
 
 Rule = Callable[..., Scalar]
 KEEPING_INTEGERS = (arithmetic.floor_divide, arithmetic.minimum, arithmetic.maximum)
-"""These have no low bits of their own to go by, so they are checked outside loops too."""
+"""The rules that do not propagate low bits themselves, and so are checked outside loops too."""
 _OF_BITS = (
     arithmetic.bitwise_and, arithmetic.bitwise_or, arithmetic.bitwise_xor, arithmetic.bit_count,
 )  # fmt: skip
@@ -24,15 +24,15 @@ _SHRINKING = (*KEEPING_INTEGERS, arithmetic.right_shift, arithmetic.absolute)
 _TOO_LARGE = 2.0**63
 
 
-def _scaled(number: Number, places: Number) -> Scalar:
-    return arithmetic.multiply(number, arithmetic.maths("exp2")(places))
+def _scaled(number: Number, amount: Number) -> Scalar:
+    return arithmetic.multiply(number, arithmetic.maths("exp2")(amount))
 
 
 def _floored(dividend: Number, divisor: Number) -> Scalar:
     return arithmetic.maths("floor")(arithmetic.divide(dividend, divisor))
 
 
-_ON_FLOATS: dict[Rule, Rule] = {
+_FLOAT_RULES: dict[Rule, Rule] = {
     arithmetic.left_shift: _scaled,
     arithmetic.right_shift: lambda x, n: arithmetic.maths("floor")(
         _scaled(x, arithmetic.negative(n))
@@ -46,7 +46,7 @@ _ON_FLOATS: dict[Rule, Rule] = {
 
 
 def types() -> tuple[DType, DType, DType]:
-    """Of the `parts`."""
+    """The types of the three `parts`."""
     return widest_float(), I64, BOOL
 
 
@@ -64,7 +64,7 @@ def from_parts(value: Expr, low: Expr, overflowed: Expr) -> Scalar:
 
 
 def _differ(value: Expr, low: Expr) -> Expr:
-    """Low bits that are not the whole number miss it by a multiple of 2**64."""
+    """Whether `low` has overflowed, in which case it misses `value` by a multiple of 2**64."""
     error = build.absolute(build.sub(value, build.cast(low, value.dtype)))
     return build.invert(build.lt(error, _TOO_LARGE))
 
@@ -76,27 +76,29 @@ def _is_integer(number: Number) -> bool:
 
 
 def checked(rule: Rule, *numbers: Number) -> Scalar:
-    """`rule`, of numbers of which at least one has low bits."""
+    """Applies `rule` with an overflow check, to numbers of which at least one has low bits."""
     if rule in _OF_BITS or (
         rule is arithmetic.remainder and arithmetic.is_power_of_two(numbers[1])
     ):
         return rule(*numbers)
     split = [parts(each) if _is_integer(each) else None for each in numbers]
     pairs = list(zip(numbers, split, strict=True))
-    exact = rule(*(Scalar(own[1], wraps=True) if own else each for each, own in pairs))
+    exact = rule(*(Scalar(part[1], wraps=True) if part else each for each, part in pairs))
     is_converted = exact.nominal and not rule(*numbers).low_bits
     if is_converted:
         return exact
     with current().having(working=widest_float()):
-        value = _ON_FLOATS.get(rule, rule)(*(Scalar(own[0]) if own else n for n, own in pairs)).expr
+        value = _FLOAT_RULES.get(rule, rule)(
+            *(Scalar(part[0]) if part else n for n, part in pairs)
+        ).expr
     if exact.expr.dtype.is_float:
         return Scalar(value)
-    overflowed = build.any_of(own[2] for own in split if own)
+    overflowed = build.any_of(part[2] for part in split if part)
     if exact.expr.dtype is BOOL:
         return Scalar(build.select(overflowed, value, exact.expr))
     value, low = build.cast(value, widest_float()), build.cast(exact.expr, I64)
     if rule is arithmetic.where:
-        sides = (own[2] if own else build.FALSE for own in split[1:])
+        sides = (part[2] if part else build.FALSE for part in split[1:])
         return from_parts(value, low, build.select(arithmetic.truth(numbers[0]).expr, *sides))
     if any(isinstance(each, Scalar) and each.wraps for each in numbers):
         return exact

@@ -1,27 +1,24 @@
-"""Symbolic twins of the built-ins and of the `math` and NumPy functions that a stencil may call."""
+"""Finding a function's overload, and the overloads of the built-ins and of `math`."""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tilewise import dtypes
 from tilewise.errors import LanguageError
-from tilewise.language import arithmetic
-from tilewise.language.broadcasting import lined_up
-from tilewise.language.context import current
-from tilewise.language.extents import array_axes
-from tilewise.language.numpy import functions, images, sorting
-from tilewise.language.numpy.methods import refusal
-from tilewise.language.numpy.ufunc_calls import call_ufunc
-from tilewise.language.numpy.ufuncs import UFUNCS
-from tilewise.language.python.iterators import Replayable
-from tilewise.language.python.loops import RuntimeRange
-from tilewise.language.values import (
-    Reference,
+from tilewise.language.core import arithmetic, hooks
+from tilewise.language.core.broadcasting import call_ufunc, lined_up
+from tilewise.language.core.context import current
+from tilewise.language.core.iterators import Replayable, RuntimeRange
+from tilewise.language.core.protocols import refusal
+from tilewise.language.core.selection import choose, is_per_pixel
+from tilewise.language.core.ufuncs import UFUNCS
+from tilewise.language.core.values import (
+    MemoryRef,
     Symbolic,
     Value,
     WholeArray,
@@ -32,16 +29,16 @@ from tilewise.language.values import (
     is_whole,
     values_in,
 )
+from tilewise.language.numpy import on_images, on_pixels, sorting
+from tilewise.language.numpy.on_pixels import Overload
 
-Function = Callable[..., Any]
 
-
-def _ufunc(name: str) -> Function:
+def _ufunc(name: str) -> Overload:
     return functools.partial(call_ufunc, name)
 
 
-def _extreme(builtin: Function, name: str) -> Function:
-    def extreme(*args: Any, key: Function | None = None, **default: Any) -> Any:
+def _extreme(builtin: Overload, name: str) -> Overload:
+    def extreme(*args: Any, key: Overload | None = None, **default: Any) -> Any:
         items = list(args[0]) if len(args) == 1 else list(args)
         keys = [key(item) for item in items] if key else items
         if not is_symbolic(keys):
@@ -52,29 +49,29 @@ def _extreme(builtin: Function, name: str) -> Function:
         winner = keys[0], items[0]
         for rival in zip(keys[1:], items[1:], strict=True):
             ordered = (rival[0], winner[0]) if builtin is min else (winner[0], rival[0])
-            winner = sorting.choose(sorting.precedes(*ordered), rival, winner)
+            winner = choose(sorting.precedes(*ordered), rival, winner)
         return winner[1]
 
     return extreme
 
 
-def _sorted(items: Any, *, key: Function | None = None, reverse: bool = False) -> list[Any]:
+def _sorted(items: Any, *, key: Overload | None = None, reverse: bool = False) -> list[Any]:
     items = list(items)
     symbolic = is_symbolic([key(item) for item in items] if key else items)
     return (sorting.sort if symbolic else sorted)(items, key=key, reverse=reverse)
 
 
 def _is_number(thing: Any) -> bool:
-    """Whether it is one run-time number, and no image."""
-    return isinstance(thing, Value) and not (thing.is_whole and array_axes(thing))
+    """Whether `thing` is one run-time number, and not an image."""
+    return isinstance(thing, Value) and not is_per_pixel(thing)
 
 
-def _quantifier(builtin: Function, name: str) -> Function:
+def _quantifier(builtin: Overload, name: str) -> Overload:
     def quantify(items: Any) -> Any:
         items = [items] if _is_number(items) else list(items)
         if not is_symbolic(items):
             return builtin(items)
-        return functools.reduce(_ufunc(name), functions.every_number(items), builtin(()))
+        return functools.reduce(_ufunc(name), on_pixels.every_number(items), builtin(()))
 
     return quantify
 
@@ -90,7 +87,7 @@ def _range(*ends: Any) -> RuntimeRange:
 
 
 def _next(iterator: Iterator[Any], *default: Any) -> Any:
-    if (current().conditions or current().rolling) and not isinstance(iterator, Replayable):
+    if (current().conditions or current().loop_depth) and not isinstance(iterator, Replayable):
         raise LanguageError("next() cannot depend on a run-time condition; index a list instead")
     return next(iterator, *default)
 
@@ -116,11 +113,11 @@ def _log(value: Any, base: Any = None) -> Any:
     return natural / (call_ufunc("log", base) if is_symbolic(base) else math.log(base))
 
 
-def _rule(rule: Function) -> Function:
+def _rule(rule: Overload) -> Overload:
     return functools.partial(elementwise, rule)
 
 
-def _conversion(dtype: dtypes.DType) -> Function:
+def _conversion(dtype: dtypes.DType) -> Overload:
     return lambda value: Symbolic.astype(lined_up(value)[0], dtype)
 
 
@@ -132,7 +129,7 @@ _MATH_SPELLINGS = {
     **{name: name for name in UFUNCS.keys() & set(dir(math)) - {"remainder"}},
 }  # fmt: skip
 
-_FOR_ANY_ARGUMENTS: dict[Any, Function] = {
+_FOR_ANY_ARGUMENTS: dict[Any, Overload] = {
     min: _min,
     max: _max,
     sorted: _sorted,
@@ -144,9 +141,9 @@ _FOR_ANY_ARGUMENTS: dict[Any, Function] = {
         sum(items, 0.0) if is_symbolic(items := list(items)) else math.fsum(items)
     ),
 }
-_FOR_NUMBERS: dict[Any, Function] = {
+_FOR_NUMBERS: dict[Any, Overload] = {
     range: _range,
-    len: lambda items: items.shape[0] if isinstance(items, Reference) else len(items),
+    len: lambda items: items.shape[0] if isinstance(items, MemoryRef) else len(items),
     bool: _rule(arithmetic.truth),
     int: _rule(arithmetic.to_integer("trunc")),
     float: _rule(arithmetic.to_float),
@@ -160,15 +157,14 @@ _FOR_NUMBERS: dict[Any, Function] = {
     np.isscalar: _is_number,
     type: lambda thing: type(thing.dtype.type(0).item() if isinstance(thing, Value) else thing),
     math.hypot: lambda *sides: functools.reduce(_ufunc("hypot"), sides, 0),
-    math.dist: lambda a, b: functions.norm([x - y for x, y in zip(a, b, strict=True)]),
+    math.dist: lambda a, b: on_pixels.norm([x - y for x, y in zip(a, b, strict=True)]),
     **{each.numpy.type: _conversion(each) for each in dtypes.ALL},
     **{getattr(np, name): _ufunc(name) for name in UFUNCS if hasattr(np, name)},
 }
-_FOR_SYMBOLIC_ARGUMENTS = _FOR_NUMBERS | functions.ON_SYMBOLIC_ARGUMENTS | functions.CREATING
-_FOR_WHOLE_IMAGES = _FOR_NUMBERS | images.ON_WHOLE_IMAGES
+_FOR_SYMBOLIC_ARGUMENTS = _FOR_NUMBERS | on_pixels.ON_SYMBOLIC_ARGUMENTS | on_pixels.CREATING
 
 
-def twin_of(function: Any) -> Function | None:
+def overload_of(function: Any) -> Overload | None:
     """What to call in place of `function` while tracing, if not itself."""
     try:
         return _FOR_ANY_ARGUMENTS.get(function) or _dispatching(function)
@@ -177,32 +173,32 @@ def twin_of(function: Any) -> Function | None:
 
 
 def call_numpy(function: Any, args: Any, options: Any) -> Any:
-    """Its twin; or else itself, on plain numbers, if the run-time values can be known by now."""
+    """Calls `function`'s overload, or else `function` itself with its arguments made concrete."""
     if function in _FOR_SYMBOLIC_ARGUMENTS or is_whole([*args, *options.values()]):
         return _dispatch(function, *args, **options)
-    complaint = str(functions.refusal(function))
+    complaint = str(on_pixels.refusal(function))
     named = {name: concrete(value, complaint) for name, value in options.items()}
     return function(*concrete(args, complaint), **named)
 
 
-def _dispatching(function: Any) -> Function | None:
-    has_twin = function in _FOR_SYMBOLIC_ARGUMENTS or function in _FOR_WHOLE_IMAGES
-    if has_twin or type(function) is type(np.sum):
+def _dispatching(function: Any) -> Overload | None:
+    has_overload = function in _FOR_SYMBOLIC_ARGUMENTS or function in on_images.ON_WHOLE_IMAGES
+    if has_overload or type(function) is type(np.sum):
         return lambda *args, **options: _dispatch(function, *args, **options)
     return None
 
 
 def _dispatch(function: Any, /, *args: Any, **options: Any) -> Any:
-    has_twin = function in _FOR_SYMBOLIC_ARGUMENTS and function not in functions.CREATING
-    # A fused function prepares weights on the host, but needs none to count them.
+    has_overload = function in _FOR_SYMBOLIC_ARGUMENTS and function not in on_pixels.CREATING
+    # A fused function prepares weights on the host, but len() does not need their contents.
     tables = any(isinstance(each, WholeArray) for each in args)
-    if tables and has_twin and function is not len and not current().in_stencil:
+    if tables and has_overload and function is not len and not current().in_stencil:
         args = tuple(np.asarray(a) if isinstance(a, WholeArray) else a for a in args)
-    twin = _twin_for(function, [*args, *options.values()])
-    if twin is None:
+    overload = _overload_for(function, [*args, *options.values()])
+    if overload is None:
         return function(*args, **options)
     try:
-        return twin(*args, **options)
+        return overload(*args, **options)
     except TypeError as error:
         for keyword in options:
             if str(error).endswith(f"unexpected keyword argument {keyword!r}"):
@@ -212,16 +208,19 @@ def _dispatch(function: Any, /, *args: Any, **options: Any) -> Any:
         raise
 
 
-def _twin_for(function: Any, given: list[Any]) -> Function | None:
-    """What to call on these arguments, if not `function` itself."""
-    if is_whole(given):
-        if function not in _FOR_WHOLE_IMAGES:
-            raise refusal(f"np.{function.__name__}")
-        return _FOR_WHOLE_IMAGES[function]
-    if function in functions.CREATING or is_symbolic(given):
-        if twin := _FOR_SYMBOLIC_ARGUMENTS.get(function):
-            return twin
+def _overload_for(function: Any, arguments: list[Any]) -> Overload | None:
+    """The overload to call on `arguments`, or None to call `function` itself."""
+    if is_whole(arguments):
+        if overload := on_images.ON_WHOLE_IMAGES.get(function) or _FOR_NUMBERS.get(function):
+            return overload
+        raise refusal(f"np.{function.__name__}")
+    if function in on_pixels.CREATING or is_symbolic(arguments):
+        if overload := _FOR_SYMBOLIC_ARGUMENTS.get(function):
+            return overload
         # NumPy would take a list of pixel values for mere objects, and might not even notice.
-        if any(each.varies for each in values_in(given)):
-            raise functions.refusal(function)
+        if any(each.varies for each in values_in(arguments)):
+            raise on_pixels.refusal(function)
     return None
+
+
+hooks.call_numpy = call_numpy

@@ -1,4 +1,4 @@
-"""The type rules: what each operation means on one number.
+"""The type rules: what each arithmetic operator means on one number.
 
 An integer is exact, and takes the 32 or 64 bits that its range needs, unless it comes from a 64-bit
 array or from `astype`: those wrap as in NumPy. An exact one that outgrows 64 bits carries on as a
@@ -17,7 +17,7 @@ from tilewise.errors import LanguageError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.passes.truncation import low_word
-from tilewise.language.context import current, widest_float, working_float
+from tilewise.language.core.context import current, widest_float, working_float
 
 
 class Scalar(NamedTuple):
@@ -25,17 +25,17 @@ class Scalar(NamedTuple):
     wraps: bool = False
     low_bits: Expr | None = None
     overflowed: Expr | None = None
-    """Whether the low bits are not the whole number, where that is checked at each step."""
+    """Whether the integer has passed 64 bits, where each step is checked for that."""
     rounded: "Scalar | None" = None
-    """Of a float that comes from stages of an integer type: its value had they been stored."""
+    """For a float computed from integer stages, its value had those stages been stored."""
     nominal: DType | None = None
-    """The integer type that NumPy would give it. None for one of Python's, which gives way."""
+    """The integer type that NumPy would give. None for a Python integer, which is weakly typed."""
 
 
 Number = Scalar | bool | int | float
 _LONGEST_PRODUCT = 64
 _MOST_IN_FLOAT32 = 1 << 20
-_SURELY_FITS = 2.0**63 * (1 - 2.0**-20)
+_SAFELY_BELOW_INT64 = 2.0**63 * (1 - 2.0**-20)
 
 
 def stored(expr: Expr, dtype: DType) -> Scalar:
@@ -63,7 +63,7 @@ def is_float(number: Number) -> bool:
 
 
 def is_fractional(number: Number) -> bool:
-    """Whether it is a float, and not an integer that outgrew 64 bits."""
+    """Whether `number` is a true float, and not an integer that outgrew 64 bits."""
     return is_float(number) and not (isinstance(number, Scalar) and number.low_bits)
 
 
@@ -81,7 +81,7 @@ def to_float(number: Number) -> Scalar:
 
 
 def fits_float(expr: Expr) -> bool:
-    """Whether the working float holds it with bits to spare for a fraction."""
+    """Whether the working float holds `expr` with bits to spare for a fraction."""
     is_small = bounds.magnitude(expr.bounds) <= _MOST_IN_FLOAT32
     return is_small or expr.dtype.is_float or working_float() is F64
 
@@ -92,7 +92,7 @@ def exact_type(*intervals: Interval) -> DType | None:
 
 
 def type_for(operands: tuple[Expr, ...], *results: Interval) -> DType | None:
-    """The exact type for an operation. It is unsigned only if an operand is."""
+    """The integer type that holds operands and results: unsigned only if an operand is."""
     whole = bounds.hull(*results, *(each.bounds for each in operands))
     is_unsigned = any(each.dtype.kind == "u" for each in operands)
     choices = (U32, I32, I64, U64) if is_unsigned else (I32, I64)
@@ -124,7 +124,7 @@ def unwrapped(number: Number) -> Number:
 
 
 def _wrapping_type(*operands: Scalar) -> DType | None:
-    """NumPy's type for these integers if one of them wraps. Exact ones give way where they fit."""
+    """NumPy's result type, if an operand wraps. Exact operands that fit are weakly typed."""
     wide = [each.expr.dtype for each in operands if each.wraps]
     if not wide:
         return None
@@ -133,7 +133,7 @@ def _wrapping_type(*operands: Scalar) -> DType | None:
 
 
 def _common(left: Number, right: Number) -> tuple[Expr, Expr, bool]:
-    """Both in one type that holds them, and whether that type wraps."""
+    """Both operands in one type that holds them, and whether that type wraps."""
     if is_float(left) or is_float(right):
         x, y = as_floats(left, right)
         return x, y, False
@@ -148,8 +148,8 @@ def _common(left: Number, right: Number) -> tuple[Expr, Expr, bool]:
     return build.cast(a.expr, dtype), build.cast(b.expr, dtype), wraps
 
 
-def _given_way(number: Number, other: Number) -> Number:
-    """An integer argument in the wrapping unsigned type beside it, as NumPy takes Python's."""
+def _weakly_typed(number: Number, other: Number) -> Number:
+    """An integer argument in `other`'s wrapping unsigned type, as NumPy takes a Python int."""
     if not isinstance(number, Scalar) or number.expr.op != "uniform" or is_float(number):
         return number
     if not (isinstance(other, Scalar) and other.wraps and other.expr.dtype.kind == "u"):
@@ -176,8 +176,8 @@ def _low_bits(number: Number) -> Expr | None:
     return scalar.low_bits if scalar.expr.dtype.is_float else build.cast(scalar.expr, I64)
 
 
-def _fused(op: Op, a: Expr, b: Expr) -> Expr:
-    """Contracted here and never by a back end, so that every device and schedule rounds alike."""
+def _contracted(op: Op, a: Expr, b: Expr) -> Expr:
+    """Contracts multiply-adds. No back end does, so every device and schedule rounds alike."""
     if op == "add" and b.op == "mul":
         return build.call("fma", *b.args, a)
     if op == "add" and a.op == "mul":
@@ -192,7 +192,7 @@ def _ring(op: Op, left: Number, right: Number) -> Scalar:
     """`+`, `-` or `*`."""
     if op == "add" and not isinstance(left, Scalar) and left == 0 and is_float(right):
         return as_scalar(right)
-    a, b, wraps = _common(_given_way(left, right), _given_way(right, left))
+    a, b, wraps = _common(_weakly_typed(left, right), _weakly_typed(right, left))
     if wraps:
         return Scalar(_wrapped(op, a, b), wraps=True)
     if not a.dtype.is_float:
@@ -206,7 +206,7 @@ def _ring(op: Op, left: Number, right: Number) -> Scalar:
         if dtype is not None:
             return exact(build.operation(op, build.cast(a, dtype), build.cast(b, dtype)))
         a, b = build.cast(a, widest_float()), build.cast(b, widest_float())
-    result = _fused(op, a, b)
+    result = _contracted(op, a, b)
     if (x := _low_bits(left)) and (y := _low_bits(right)):
         return Scalar(result, low_bits=_wrapped(op, x, y))
     return Scalar(result)
@@ -288,18 +288,18 @@ def remainder(left: Number, right: Number) -> Scalar:
 
 
 def nearest_quotient(dividend: Number, divisor: Number) -> Scalar:
-    """Of an integer by a positive one. A tie goes to the even quotient."""
+    """An integer divided by a positive integer, rounded to nearest with ties to even."""
     below, rest = floor_divide_and_remainder(dividend, divisor)
     return add(below, less(divisor, add(add(rest, rest), bitwise_and(below, 1))))
 
 
 def nearest_multiple(number: Number, step: Number) -> Scalar:
-    """Of integers. A tie goes to the even multiple."""
+    """The multiple of `step` nearest to an integer. A tie goes to the even multiple."""
     return multiply(nearest_quotient(number, step), step)
 
 
 def _terms_of_quotient(expr: Expr) -> tuple[Scalar, int] | None:
-    """Of an integer that is too wide for the float, divided by a count: a mean, for instance."""
+    """The dividend and divisor, if `expr` divides a wide integer by a count, as a mean does."""
     if expr.op not in ("div", "mul") or expr.args[0].op != "cast" or expr.args[1].op != "const":
         return None
     (dividend,), factor = expr.args[0].args, expr.args[1].attr
@@ -313,7 +313,7 @@ def _terms_of_quotient(expr: Expr) -> tuple[Scalar, int] | None:
 
 
 def _integer_power(base: Number, exponent: Scalar) -> Scalar | None:
-    """None unless every power that the ranges allow is an integer of at most 64 bits."""
+    """The exact power, if every result that the ranges allow is an integer of at most 64 bits."""
     (low, high), reach = exponent.expr.bounds, bounds.magnitude(as_scalar(base).expr.bounds)
     if is_float(base) or is_float(exponent) or low < 0 or (reach > 1 and high > 62):
         return None
@@ -356,7 +356,7 @@ def _bits(number: Number) -> Scalar:
 
 
 def _bitwise(op: Op, left: Number, right: Number) -> Scalar:
-    x, y = _bits(_given_way(left, right)), _bits(_given_way(right, left))
+    x, y = _bits(_weakly_typed(left, right)), _bits(_weakly_typed(right, left))
     if op == "and" and U64 in (x.expr.dtype, y.expr.dtype):  # whatever the other's sign, it fits
         x, y = (Scalar(build.cast(each.expr, U64), x.wraps or y.wraps) for each in (x, y))
     a, b, wraps = _common(x, y)
@@ -388,7 +388,7 @@ def invert(number: Number) -> Scalar:
 
 
 def _is_inverted(expr: Expr, dtype: DType) -> bool:
-    """Whether it lies outside an unsigned type only through Python's `~`, which is negative."""
+    """Whether `expr` lies outside an unsigned type only because Python's `~` is negative."""
     pending = [expr]
     for each in pending:
         inverts = each.op == "sub" and each.args[0].bounds == (-1, -1)
@@ -401,10 +401,10 @@ def _is_inverted(expr: Expr, dtype: DType) -> bool:
 
 
 def _shift_count(count: Number, dtype: DType) -> tuple[Expr, Expr]:
-    """The count, cut to what hardware defines, and whether it was within that."""
-    places = _bits(count).expr
-    places = build.cast(places, I32) if places.dtype is BOOL else places
-    return build.cast(build.clamp(places, 0, dtype.bits - 1), dtype), build.lt(places, dtype.bits)
+    """The count, clamped to what hardware defines, and whether it was already within that."""
+    amount = _bits(count).expr
+    amount = build.cast(amount, I32) if amount.dtype is BOOL else amount
+    return build.cast(build.clamp(amount, 0, dtype.bits - 1), dtype), build.lt(amount, dtype.bits)
 
 
 def left_shift(number: Number, count: Number) -> Scalar:
@@ -413,8 +413,8 @@ def left_shift(number: Number, count: Number) -> Scalar:
     assert interval is not None
     fitting = None if is_float(number) else type_for((scalar.expr,), interval)
     dtype = scalar.expr.dtype if scalar.wraps else fitting or I64
-    places, in_range = _shift_count(count, dtype)
-    shifted = build.select(in_range, _wrapped("shl", build.cast(scalar.expr, dtype), places), 0)
+    amount, in_range = _shift_count(count, dtype)
+    shifted = build.select(in_range, _wrapped("shl", build.cast(scalar.expr, dtype), amount), 0)
     if scalar.wraps or fitting:
         return _typed(shifted, scalar.wraps)
     value, exponent = (build.cast(as_scalar(each).expr, widest_float()) for each in (number, count))
@@ -424,8 +424,8 @@ def left_shift(number: Number, count: Number) -> Scalar:
 def right_shift(number: Number, count: Number) -> Scalar:
     number, scalar = as_stored(number), _bits(number)
     value = build.cast(scalar.expr, I32) if scalar.expr.dtype is BOOL else scalar.expr
-    places, in_range = _shift_count(count, value.dtype)
-    shifted = build.shr(value, places)
+    amount, in_range = _shift_count(count, value.dtype)
+    shifted = build.shr(value, amount)
     if value.dtype.kind == "u":
         shifted = build.select(in_range, shifted, 0)
     if is_float(number):
@@ -441,7 +441,7 @@ def bit_count(number: Number) -> Scalar:
 
 
 def _as_threshold(number: Number, other: Number, upwards: bool) -> Number:
-    """A float constant as the integer that parts those too wide for the working float alike."""
+    """A float constant as the equivalent integer bound, if `other` is too wide for a float."""
     is_wide = isinstance(other, Scalar) and not fits_float(other.expr)
     if not (is_wide and isinstance(number, float) and abs(number) < 2**62):
         return number
@@ -519,7 +519,7 @@ def convert(number: Number, dtype: DType) -> Scalar:
         return stored(astype(scalar, dtype).expr, dtype)
     converted = build.convert(scalar.expr, dtype)
     if scalar.low_bits and dtype.is_integer:  # while it fits, they have the bits that a float lacks
-        fits = build.lt(build.absolute(scalar.expr), _SURELY_FITS)
+        fits = build.lt(build.absolute(scalar.expr), _SAFELY_BELOW_INT64)
         fits = build.invert(scalar.overflowed) if scalar.overflowed else fits
         converted = build.select(fits, build.convert(scalar.low_bits, dtype), converted)
     return stored(converted, dtype)

@@ -1,4 +1,4 @@
-"""NumPy arrays made inside a stencil or kernel, whose elements are run-time values."""
+"""NumPy arrays created inside a stencil or kernel, whose elements are run-time values."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -8,14 +8,16 @@ import numpy as np
 
 from tilewise.dtypes import as_dtype
 from tilewise.errors import LanguageError
-from tilewise.language import arithmetic
-from tilewise.language.python.list_select import pick, put
-from tilewise.language.values import (
-    Reference,
+from tilewise.language.core import arithmetic, hooks
+from tilewise.language.core.selection import assign_item, select_item
+from tilewise.language.core.values import (
+    MemoryRef,
+    Objects,
     Symbolic,
     Value,
     Vector,
     as_number,
+    as_objects,
     broadcast,
     depth_of,
     elementwise,
@@ -26,21 +28,6 @@ from tilewise.language.values import (
 )
 
 LARGEST = 1024
-Objects = np.ndarray[Any, Any]
-
-
-def as_objects(operand: Any) -> Objects:
-    """An array of Python objects, which NumPy can rearrange without looking at them."""
-    if isinstance(operand, np.ndarray):
-        return operand.astype(object)
-    if not is_sequence(operand):
-        holder = np.empty((), object)
-        holder[()] = operand
-        return holder
-    rows = [as_objects(item) for item in operand]
-    if len({row.shape for row in rows}) > 1:
-        raise LanguageError("the rows of an array must all have one shape")
-    return np.stack(rows) if rows else np.empty(0, object)
 
 
 def from_objects(objects: Any, dtype: Any = None) -> Any:
@@ -50,12 +37,12 @@ def from_objects(objects: Any, dtype: Any = None) -> Any:
         return objects
     element = None if dtype is None else np.dtype(dtype)
     items = [_converted(each, element) for each in objects.flat]
-    places = np.arange(objects.size).reshape(objects.shape)
-    return SmallArray(items, places, element) if objects.ndim else items[0]
+    offsets = np.arange(objects.size).reshape(objects.shape)
+    return SmallArray(items, offsets, element) if objects.ndim else items[0]
 
 
 def _converted(value: Any, dtype: np.dtype[Any] | None) -> Any:
-    """As NumPy stores it, but that its default types give way to the language's own."""
+    """Converts as NumPy stores `value`, but with the language's types for NumPy's defaults."""
     if dtype is None:
         return value
     if not isinstance(value, Value):
@@ -77,7 +64,7 @@ def refuse_masks(indices: Iterable[Any], kind: type[Symbolic]) -> None:
 
 def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Vector, Any], Any]:
     def update(array: Vector, other: Any) -> Any:
-        if not all(isinstance(row, _Live) for row in array.storage) and isinstance(array, Picked):
+        if isinstance(array, SelectedRow) and not all(isinstance(r, _Live) for r in array.storage):
             return combine(array, other)  # a pixel is a value, whether or not it has channels
         result = combine(array, other)
         has_floats = any(arithmetic.is_fractional(as_number(each)) for each in leaves(result))
@@ -93,11 +80,11 @@ def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Vector, Any], Any
 
 
 def _viewing(name: str) -> Callable[..., "SmallArray"]:
-    return lambda array, *args, **options: array._at(getattr(array.places, name)(*args, **options))
+    return lambda array, *args, **options: array._at(getattr(array.offsets, name)(*args, **options))
 
 
 class _Live(Vector):
-    """Shares its items with others, and so changes in place."""
+    """A vector that shares its items with others, so that `+=` changes it in place."""
 
     alike = False
 
@@ -109,12 +96,12 @@ class _Live(Vector):
 
 
 class SmallArray(_Live):
-    """Views share `items`, a flat list that branches and loops merge like any other."""
+    """An array whose views share one flat list, which branches and loops merge like any other."""
 
     precedence = 1
 
-    def __init__(self, items: list[Any], places: Objects, element: np.dtype[Any] | None) -> None:
-        self._items, self.places, self._element = items, places, element
+    def __init__(self, items: list[Any], offsets: Objects, element: np.dtype[Any] | None) -> None:
+        self._items, self.offsets, self._element = items, offsets, element
 
     @property
     def storage(self) -> list[Any]:
@@ -122,23 +109,23 @@ class SmallArray(_Live):
 
     @property
     def held(self) -> list[Any]:  # type: ignore[override]
-        return [self._at(each) for each in self.places]
+        return [self._at(each) for each in self.offsets]
 
     def like(self, items: Iterable[Any]) -> Vector:
-        made: Vector = from_objects(as_objects(list(items)))
-        return made
+        result: Vector = from_objects(as_objects(list(items)))
+        return result
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.places.shape)
+        return tuple(self.offsets.shape)
 
     @property
     def ndim(self) -> int:
-        return self.places.ndim
+        return self.offsets.ndim
 
     @property
     def size(self) -> int:
-        return self.places.size
+        return self.offsets.size
 
     @property
     def holds_integers(self) -> bool:
@@ -149,16 +136,16 @@ class SmallArray(_Live):
         return self.ravel()
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.offsets)
 
-    def _at(self, places: Any) -> Any:
-        if not np.ndim(places):
-            return self._items[places]
-        view = SmallArray(self._items, places, self._element)
-        return view if np.may_share_memory(places, self.places) else view.copy()
+    def _at(self, offsets: Any) -> Any:
+        if not np.ndim(offsets):
+            return self._items[offsets]
+        view = SmallArray(self._items, offsets, self._element)
+        return view if np.may_share_memory(offsets, self.offsets) else view.copy()
 
     def copy(self) -> Vector:
-        items = [self._items[each] for each in self.places.flat]
+        items = [self._items[each] for each in self.offsets.flat]
         return SmallArray(items, np.arange(self.size).reshape(self.shape), self._element)
 
     reshape, ravel, flatten = map(_viewing, ("reshape", "ravel", "flatten"))
@@ -195,8 +182,8 @@ class SmallArray(_Live):
         if isinstance(index, Vector) and index.dtype != np.bool_:
             return broadcast(self.__getitem__, index)
         if found := self._alternatives(index):
-            return picked([self[each] for each in found[1]], found[0])
-        return self._at(self.places[index])
+            return index_list([self[each] for each in found[1]], found[0])
+        return self._at(self.offsets[index])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if isinstance(index, Vector) and index.dtype == np.bool_:
@@ -204,19 +191,19 @@ class SmallArray(_Live):
                 raise LanguageError("a run-time mask has the array's shape, and sets one number")
             self[...] = where(index, value, self)
         elif found := self._alternatives(index):
-            chosen, value = pick(range(len(found[1])), found[0]), _detached(value)
-            for place, each in enumerate(found[1]):
-                self[each] = where(chosen == place, value, self[each])
+            chosen, value = select_item(range(len(found[1])), found[0]), _detached(value)
+            for position, each in enumerate(found[1]):
+                self[each] = where(chosen == position, value, self[each])
         else:
-            places = np.asarray(self.places[index])
-            values = np.broadcast_to(as_objects(value), places.shape)
-            for place, each in zip(places.flat, values.flat, strict=True):
-                self._items[place] = _converted(each, self._element)
+            offsets = np.asarray(self.offsets[index])
+            values = np.broadcast_to(as_objects(value), offsets.shape)
+            for position, each in zip(offsets.flat, values.flat, strict=True):
+                self._items[position] = _converted(each, self._element)
         self.stated = None
 
 
-class Picked(_Live):
-    """`rows[index]` for a run-time index. As in Python, assigning to it changes that row."""
+class SelectedRow(_Live):
+    """`rows[index]` for a run-time index. As in Python, assigning to an item changes that row."""
 
     def __init__(self, rows: list[Any], index: Value) -> None:
         self._rows, self._index = rows, index
@@ -237,14 +224,14 @@ class Picked(_Live):
         return len(self._rows[0])
 
     def __getitem__(self, index: Any) -> Any:
-        return picked([_item(row, index) for row in self._rows], self._index)
+        return index_list([_item(row, index) for row in self._rows], self._index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        chosen, value = pick(range(len(self._rows)), self._index), _detached(value)
-        for place, row in enumerate(self._rows):
-            new = where(chosen == place, value, _item(row, index))
+        chosen, value = select_item(range(len(self._rows)), self._index), _detached(value)
+        for position, row in enumerate(self._rows):
+            new = where(chosen == position, value, _item(row, index))
             if isinstance(row, list) and isinstance(index, Value):
-                put(row, index, new)
+                assign_item(row, index, new)
             else:
                 row[slice(None) if index is ... else index] = new
 
@@ -252,19 +239,24 @@ class Picked(_Live):
 def _item(row: Any, index: Any) -> Any:
     if index is ...:
         return row
-    return picked(row, index) if isinstance(row, list) and isinstance(index, Value) else row[index]
+    return (
+        index_list(row, index) if isinstance(row, list) and isinstance(index, Value) else row[index]
+    )
 
 
 def _detached(value: Any) -> Any:
     return from_objects(as_objects(value)) if isinstance(value, Vector) else value
 
 
-def picked(items: list[Any], index: Value) -> Any:
-    """`items[index]` for an index that is known only at run time."""
-    result = pick(items, index)
+def index_list(items: list[Any], index: Value) -> Any:
+    """`items[index]` for a run-time index, as a live view if the items are mutable rows."""
+    result = select_item(items, index)
     can_change = all(
-        isinstance(each, list | Vector) and not isinstance(each, Reference) for each in items
+        isinstance(each, list | Vector) and not isinstance(each, MemoryRef) for each in items
     )
     alike = isinstance(result, Vector) and result.alike
     are_images = any(isinstance(each, Vector) and each.is_whole for each in items)
-    return Picked(list(items), index) if can_change and not (alike or are_images) else result
+    return SelectedRow(list(items), index) if can_change and not (alike or are_images) else result
+
+
+hooks.from_objects = from_objects

@@ -1,0 +1,255 @@
+"""The axes and extents of whole images, and what an `axis=` or an index names.
+
+Axes and extents follow from the arrays that an image was computed from. An image is held as one
+value for each channel, wherever its layout puts them. Every `axis=`, index and iteration on a whole
+image is read here, so that none is taken for the channels by mistake.
+"""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tilewise.dtypes import I64
+from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import AXES, CHANNEL, Axis, Image
+from tilewise.ir.shapes import COMPARISONS, axes_of, holds, is_size
+from tilewise.ir.traverse import union_of, walk
+from tilewise.language.core import arithmetic, hooks
+from tilewise.language.core.arithmetic import Scalar
+from tilewise.language.core.context import PIXEL, SHAPE, current
+from tilewise.language.core.values import Value, concrete, is_sequence, values_in
+
+
+def like_of(operand: Any) -> frozenset[Image]:
+    """The arrays whose shapes broadcast to that of a whole image."""
+    values = values_in(operand)
+    like = frozenset(each for value in values for each in value.deps if isinstance(each, Image))
+    # Dependencies are not enough: a run-time loop drops those of its loop-carried values.
+    likes = current().likes
+    for expr in walk((value.expr for value in values), likes):
+        parts = [likes[arg] for arg in expr.args]
+        if expr.op in ("read", "read_at"):
+            parts.append(expr.attr.image.like or frozenset([expr.attr.image]))
+        likes[expr] = union_of(parts)
+    return union_of([like, *(likes[value.expr] for value in values)])
+
+
+def dropped_by(like: Iterable[Image]) -> frozenset[int]:
+    """The axes that all the images in `like` lack."""
+    lacking = [image.dropped for image in like]
+    return frozenset.intersection(*lacking) if lacking else frozenset()
+
+
+def array_axes(operand: Any) -> tuple[int, ...]:
+    """The numbers of a whole image's axes, in the array's order."""
+    return axes_of(current().layout, is_sequence(operand), dropped_by(like_of(operand)))
+
+
+def layout_of(operand: Any) -> str:
+    layout = current().layout
+    letters = dict(zip(axes_of(layout, True), layout + "C", strict=False))
+    return "".join(letters[axis] for axis in array_axes(operand))
+
+
+def has_own_size(like: Iterable[Image]) -> bool:
+    """Whether an image with the broadcast shape of `like` may differ in size from the call's."""
+    return bool(like) and (current().any_shapes or all(image.maker for image in like))
+
+
+def spatial_value(op: Any, axis: int, dep: object, like: frozenset[Image]) -> Value:
+    """This pixel's position, or an image's extent."""
+    trace = current()
+    dtype = arithmetic.exact_type((0, trace.longest_axis))
+    assert dtype is not None
+    bounds = int(op == "extent" and not like), trace.longest_axis
+    return Value(Scalar(node(op, dtype, attr=Axis(axis, bounds, like))), frozenset((dep,)))
+
+
+def pixel_position() -> tuple[Value, ...]:
+    return tuple(spatial_value("position", a, PIXEL, frozenset()) for a in AXES[-current().rank :])
+
+
+def extents_like(like: frozenset[Image]) -> tuple[Any, ...]:
+    trace = current()
+    axes = [axis for axis in AXES[-trace.rank :] if axis not in dropped_by(like)]
+    if trace.shapes is not None:
+        return tuple(trace.shapes.like(like)[axis] for axis in axes)
+    like = like if has_own_size(like) else frozenset()
+    return tuple(spatial_value("extent", axis, SHAPE, like) for axis in axes)
+
+
+def size_of(name: str, value: Any) -> Expr:
+    """A size or count as an expression that may use images' extents without pinning them."""
+    if isinstance(value, Value) and not value.varies:
+        _pin_numbers(value)
+        if is_size(value.expr):
+            return value.expr
+    number = concrete(value, f"{name} must be known before the launch, and cannot depend on pixels")
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral):
+        raise ArgumentTypeError(f"{name} must be an integer, not {number!r}")
+    return build.const(int(number), I64)
+
+
+def _pin_numbers(value: Value) -> None:
+    if others := value.deps - {SHAPE}:
+        Value(value.scalar, others).concrete("")
+
+
+def decide(condition: Any) -> bool:
+    """A comparison of sizes as a Python bool, for an `if` or `while` round whole operations.
+
+    The function is traced once for each outcome, and the sizes stay run-time values.
+
+    >>> import numpy as np, tilewise as tw
+    >>> @tw.fuse
+    ... def upright(img):
+    ...     height, width = img.shape
+    ...     return tw.transpose(img) if tw.decide(width > height) else img
+    >>> upright(np.zeros((2, 5))).shape, upright(np.zeros((4, 3))).shape
+    ((5, 2), (4, 3))
+    """
+    if isinstance(condition, Value) and not condition.varies:
+        _pin_numbers(condition)
+        trace, expr = current(), condition.expr
+        if expr.op == "const":
+            return bool(expr.attr)
+        if trace.example and expr.op in COMPARISONS and all(map(is_size, expr.args)):
+            return trace.decisions.setdefault(expr, holds(expr, trace.example.like))
+    return bool(concrete(condition, "tw.decide compares sizes, not pixels; use `if` or tw.where"))
+
+
+_OPTIONAL = "NC"
+"""The letters that name nothing, rather than being a mistake, where an image lacks them."""
+
+
+def describe(image: Any) -> str:
+    layout = layout_of(image)
+    return f"an image of layout {layout}" if layout else "a single value"
+
+
+def has_letters(axis: Any) -> bool:
+    return any(isinstance(each, str) for each in _listed(axis))
+
+
+def _listed(axis: Any) -> list[Any]:
+    return list(axis) if isinstance(axis, tuple | list) else [axis]
+
+
+def axis_numbers(caller: str, image: Any, axis: Any) -> tuple[int, ...]:
+    """The graph's numbers for `axis`: None for all, an integer, layout letters, or a tuple."""
+    if axis is None:
+        return array_axes(image)
+    found = [number for each in _listed(axis) for number in _named_by(caller, image, each)]
+    if len(set(found)) < len(found):
+        raise ArgumentError(f"{caller}: axis={axis!r} names an axis twice")
+    return tuple(found)
+
+
+def axis_number(caller: str, image: Any, axis: Any) -> int:
+    """The graph's number for the one axis that an integer or a layout letter names."""
+    found = _named_by(caller, image, axis)
+    if len(found) != 1:
+        raise ArgumentError(
+            f"{caller} takes one axis, but {axis!r} names {len(found)} of {describe(image)}"
+        )
+    return found[0]
+
+
+def _named_by(caller: str, image: Any, axis: Any) -> list[int]:
+    axes, layout = array_axes(image), layout_of(image)
+    if isinstance(axis, str):
+        if not axis or not set(axis) <= set(layout + _OPTIONAL):
+            raise ArgumentError(f"{caller}: {describe(image)} has no axis {axis!r}")
+        lettered = list(zip(axes, layout, strict=True))
+        return [number for wanted in axis for number, letter in lettered if letter == wanted]
+    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+        raise ArgumentTypeError(
+            f"{caller}: axis must be an integer or a layout letter, not {axis!r}"
+        )
+    if not -len(axes) <= int(axis) < len(axes):
+        raise ArgumentError(
+            f'{caller}: an array with {len(axes)} axes has no axis {axis}; axis="C" is the '
+            "channels, if it has any"
+        )
+    return [axes[int(axis)]]
+
+
+def axes_with_channels(image: Any) -> tuple[int, ...]:
+    """The axes that `image` has if it is given channels."""
+    return axes_of(current().layout, True, dropped_by(like_of(image)))
+
+
+def is_channel_position(image: Any, axis: Any) -> bool:
+    """Whether a new axis at `axis`, as in `np.stack`, lies where the layout has its channels."""
+    axes = axes_with_channels(image)
+    position = axes.index(CHANNEL)
+    return CHANNEL not in array_axes(image) and axis in ("C", position, position - len(axes))
+
+
+def spelled_for_channels(image: Any, part: str, others: str = ":") -> str:
+    """The text of an index that has `part` on the channel axis, such as `[..., 0]`."""
+    axes = axes_with_channels(image)
+    position = axes.index(CHANNEL)
+    if others != ":":
+        return f"[{', '.join([part, *[others] * (len(axes) - position - 1)])}]"
+    before = ["..."] if 0 < position == len(axes) - 1 else [others] * position
+    return f"[{', '.join([*before, part])}]"
+
+
+def channel_index(image: Any, index: Any) -> Any:
+    """What `index` does to the channel axis: `...` for nothing, and None if it adds that axis.
+
+    The index must leave every other axis whole.
+    """
+    axes, parts = array_axes(image), list(index) if isinstance(index, tuple) else [index]
+    named = sum(part is not None and part is not ... for part in parts)
+    gaps = [position for position, part in enumerate(parts) if part is ...]
+    if named > len(axes) or gaps[1:]:
+        raise LanguageError(f"these are too many indices for {describe(image)}")
+    gap = gaps[0] if gaps else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (len(axes) - named)
+    changes = [(position, part) for position, part in enumerate(parts) if not _is_full(part)]
+    if not changes:
+        return ...
+    (position, part), *others = changes
+    if any(each is None for each in parts):
+        if others or not is_channel_position(image, position):
+            raise LanguageError(
+                f"None can only add channels to an image without any, as in "
+                f"grey{spelled_for_channels(image, 'None')}; a reduction keeps its axes with "
+                "keepdims=True"
+            )
+    elif others or axes[position] != CHANNEL or isinstance(part, bool | np.bool_):
+        example = spelled_for_channels(image, "0")
+        raise LanguageError(
+            f"{describe(image)} "
+            + (f"can be indexed only by channel, as in img{example}" if CHANNEL in axes else
+               "has no channels to index")
+            + "; take other slices before the call, and read neighbours in a @tw.stencil"
+        )  # fmt: skip
+    return part
+
+
+def _is_full(part: Any) -> bool:
+    if not isinstance(part, slice):
+        return False
+    ends = (part.start, 0), (part.stop, None), (part.step, 1)
+    return all(end is None or (type(end) is int and end == usual) for end, usual in ends)
+
+
+def require_channels_first(image: Any) -> None:
+    """Refuses `len`, iteration and unpacking unless the first axis holds the channels."""
+    if array_axes(image)[:1] != (CHANNEL,):
+        raise LanguageError(
+            f"len(), loops and unpacking take an array's first axis, which is not the channels "
+            f'for {describe(image)}; np.unstack(img, axis="C") gives the channels, img.shape the '
+            "spatial size, and img.sum() and its kin combine pixels"
+        )
+
+
+hooks.layout_of = layout_of
+hooks.spatial_shape = lambda image: extents_like(like_of(image))
