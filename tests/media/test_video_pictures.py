@@ -18,14 +18,13 @@ from tests.support.films import (
     decoded,
     function,
     interlaced,
-    losses,
     make,
     making,
     planes,
     random,
     smooth,
 )  # fmt: skip
-from tests.support.samples import difference, fails, ramp, succeeds
+from tests.support.samples import difference, fails, loses, ramp, succeeds
 
 FIELDS = Flags.interlaced_dct | Flags.interlaced_me | Flags.global_header
 QUIET = {"x265-params": "log-level=none"}
@@ -153,8 +152,8 @@ def test_another_container_gets_a_codec_of_the_same_kind_or_names_the_loss():
     make("a.avi", "huffyuv", random("yuv422p"))
     succeeds("blur", "a.avi", "b.mkv", "--sigma", 0)
     assert contents("b.mkv") == contents("a.avi")
-    assert "becomes prores" in losses("blur", "a.avi", "b.mov")
-    assert losses("blur", "a.avi", "b.mp4") == "the lossless codec, huffyuv, which becomes h264"
+    assert "becomes prores" in loses("blur", "a.avi", "b.mov")
+    assert loses("blur", "a.avi", "b.mp4") == "the lossless codec, huffyuv, which becomes h264"
     succeeds("blur", "a.avi", "b.mp4", "--codec", "h264")
 
 
@@ -169,7 +168,7 @@ def test_an_encoder_that_refuses_the_size_gives_way_to_one_of_its_kind():
 
 def test_codec_and_depth_are_obeyed_or_refused():
     make("a.mkv", "ffv1", smooth("yuv420p12le"))
-    assert "12 bits, which becomes 10" in losses("blur", "a.mkv", "b.mp4")
+    assert "12 bits, which becomes 10" in loses("blur", "a.mkv", "b.mp4")
     succeeds("blur", "a.mkv", "b.mp4", "--codec", "hevc")
     assert decoded("b.mp4")[0].format.name == "yuv420p12le"
     succeeds("blur", "a.mkv", "b.mp4", "--codec", "h264", "--depth", 8, "--sigma", 0)
@@ -222,7 +221,7 @@ def test_alpha_goes_to_a_codec_that_holds_it_or_is_a_loss():
     succeeds("blur", "a.webm", "b.mov", "--sigma", 0)
     assert codecs_in("b.mov") == ["prores"]
     assert as_rgb("b.mov", "rgba")[0, 20, [8, 56], 3].tolist() == [255, 0]
-    assert "the transparency" in losses("blur", "a.webm", "b.mp4", "--sigma", 0)
+    assert "the transparency" in loses("blur", "a.webm", "b.mp4", "--sigma", 0)
     assert as_rgb("b.mp4")[:, :, 40:].max() < 8
     succeeds("blur", make("opaque.mkv", "ffv1", smooth("yuva420p")), "b.mp4", "--codec", "hevc")
 
@@ -272,7 +271,7 @@ def test_fields_that_only_the_container_declares():
     succeeds("blur", "a.mkv", "b.mp4", "--codec", "h264")
     assert field_order("b.mp4") == {"bff"}
     assert difference(planes(decoded("b.mp4")[0])[0], planes(decoded("a.mkv")[0])[0]).mean() < 2
-    assert "the interlacing flag" in losses("blur", "a.mkv", "b.hevc", "--codec", "hevc")
+    assert "the interlacing flag" in loses("blur", "a.mkv", "b.hevc", "--codec", "hevc")
 
 
 def test_a_window_on_a_field_keeps_its_shape():
@@ -301,7 +300,7 @@ def test_hdr10_keeps_its_mastering_data(result):
     before = hdr(make("a.mp4", "libx265", smooth("yuv420p10le", 4, 64, 64), options, **tags))
     succeeds("blur", "a.mp4", *result)
     assert hdr(result[0]) == pytest.approx(before, abs=1e-4)
-    assert "HDR mastering data" in losses("blur", result[0], "c.mkv", "--codec", "ffv1")
+    assert "HDR mastering data" in loses("blur", result[0], "c.mkv", "--codec", "ffv1")
 
 
 def test_a_stereoscopic_layout_is_kept():
@@ -319,7 +318,7 @@ def test_closed_captions_are_kept():
     Path("a.h264").write_bytes(data.replace(b"\0\0\1\x65", message + b"\0\0\1\x65"))
     succeeds("blur", "a.h264", "b.mp4")
     assert [bytes(each.side_data["A53_CC"]) for each in decoded("b.mp4")] == [b"\xfcHi"] * 4
-    assert losses("blur", "a.h264", "b.webm") == "the closed captions"
+    assert loses("blur", "a.h264", "b.webm") == "the closed captions"
 
 
 def test_where_rotation_has_no_place_the_frames_are_turned():

@@ -9,19 +9,8 @@ import pytest
 from av.stream import Disposition
 
 from tests.media.test_video import film
-from tests.support.films import (
-    TICK,
-    as_rgb,
-    codecs_in,
-    decoded,
-    losses,
-    make,
-    making,
-    random,
-    smooth,
-    tone,
-)
-from tests.support.samples import encoded, fails, ramp, succeeds, tilewise
+from tests.support.films import TICK, as_rgb, codecs_in, decoded, make, making, random, smooth, tone
+from tests.support.samples import encoded, fails, loses, ramp, succeeds, tilewise
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +45,7 @@ def heard(name):
     ],
 )
 def test_sound_that_cannot_be_copied_is_converted(source, sound, result, becomes):
-    assert f"encoded again as {becomes}" in losses("blur", with_sound(source, *sound), result)
+    assert f"encoded again as {becomes}" in loses("blur", with_sound(source, *sound), result)
     assert heard(result) == pytest.approx(heard(source), rel=0.05)
 
 
@@ -93,7 +82,7 @@ def test_a_phones_location_and_other_tags_are_kept(name):
         succeeds("blur", name, name)
     with av.open(name) as container:
         assert {key: container.metadata[key].partition(";")[0] for key in tags} == tags
-    assert "com.apple.quicktime.location.iso6709" in losses("blur", name, "b.ts")
+    assert "com.apple.quicktime.location.iso6709" in loses("blur", name, "b.ts")
 
 
 def test_tags_that_have_a_standard_place_stay_there():
@@ -125,7 +114,7 @@ def test_chapters_and_timecode_are_kept(name):
         starts = {c["metadata"]["title"]: c["start"] * c["time_base"] for c in container.chapters()}
         assert starts == {"One": 0, "Two": 2 * TICK}
         assert "01:00:00:00" in container.streams[0].metadata.values()
-    assert "the chapters" in losses("blur", name, "b.ts")
+    assert "the chapters" in loses("blur", name, "b.ts")
 
 
 def cues(name):
@@ -157,7 +146,7 @@ def test_subtitles_are_copied_or_converted():
     ):
         succeeds("blur", source, result)
         assert cues(result) == ("fra", [(0.2, 0.5, "Déjà vu")])
-    assert losses("blur", "a.mkv", "b.avi") == "the subrip subtitle track 1"
+    assert loses("blur", "a.mkv", "b.avi") == "the subrip subtitle track 1"
 
 
 def test_cover_art_and_attachments():
@@ -173,10 +162,10 @@ def test_cover_art_and_attachments():
         container.add_attachment("notes.txt", "text/plain", b"notes")
     succeeds("blur", "a.mkv", "a.mkv")
     assert others("a.mkv") == ([cover], [b"notes"])
-    assert losses("blur", "a.mkv", "b.mp4") == "the attachment notes.txt"
+    assert loses("blur", "a.mkv", "b.mp4") == "the attachment notes.txt"
     succeeds("blur", "b.mp4", "c.mkv")
     assert others("b.mp4") == others("c.mkv") == ([cover], [])
-    assert losses("blur", "b.mp4", "d.ts") == "the cover art"
+    assert loses("blur", "b.mp4", "d.ts") == "the cover art"
 
 
 def test_a_second_video_track_is_named_and_its_file_is_spared():
@@ -184,7 +173,7 @@ def test_a_second_video_track_is_named_and_its_file_is_spared():
         small = container.add_stream("mpeg4", 25, width=16, height=16)
         packets += [*small.encode(av.VideoFrame(16, 16)), *small.encode()]
     before = Path("a.mkv").read_bytes()
-    assert losses("blur", "a.mkv", "b.mkv") == "the mpeg4 video track 1"
+    assert loses("blur", "a.mkv", "b.mkv") == "the mpeg4 video track 1"
     assert as_rgb("b.mkv").shape == (4, 48, 64, 3)
     assert "the mpeg4 video track 1" in fails("blur", "a.mkv", "a.mkv")
     assert Path("a.mkv").read_bytes() == before
@@ -198,12 +187,12 @@ def test_a_track_of_data_is_copied():
         packets.append(packet)
     succeeds("blur", "a.ts", "a.ts")
     assert b"\x34 position" in Path("a.ts").read_bytes()
-    assert "the klv data track 1" in losses("blur", "a.ts", "b.mkv")
+    assert "the klv data track 1" in loses("blur", "a.ts", "b.mkv")
 
 
 def test_uneven_times_are_a_loss_where_there_is_no_place_for_them():
     film("a.mkv", times=[0, 30, 45, 200, 210, 333, 400, 401, 450, 460, 470, 500])
-    assert "uneven times" in losses("blur", "a.mkv", "b.avi")
+    assert "uneven times" in loses("blur", "a.mkv", "b.avi")
     assert len(decoded("b.avi")) == 12
 
 
@@ -219,7 +208,7 @@ def without_a_packet(**track):
 @pytest.mark.parametrize("track", ["video", "audio"])
 def test_a_missing_packet_spares_the_rest_of_a_recording(track):
     without_a_packet(**{track: 0})
-    assert "damaged in the source" in losses("blur", "a.ts", "b.mp4")
+    assert "damaged in the source" in loses("blur", "a.ts", "b.mp4")
     assert len(decoded("b.mp4")) == 30
     assert tilewise("motion", "a.ts")[0] == 0
 
@@ -236,7 +225,7 @@ def test_a_frame_that_cannot_be_decoded_leaves_a_gap():
     data = bytearray(Path("a.mp4").read_bytes())
     data[start : start + 8] = b"\x7f" * 8
     Path("a.mp4").write_bytes(data)
-    assert "first at 0.4 s" in losses("blur", "a.mp4", "b.mp4")
+    assert "first at 0.4 s" in loses("blur", "a.mp4", "b.mp4")
     assert [round(f.time * 25) for f in decoded("b.mp4")] == [*range(10), *range(11, 30)]
 
 
@@ -271,7 +260,7 @@ def test_quicktimes_xmp_is_carried_where_editors_look_for_it():
     path.write_bytes(path.read_bytes() + own)
     succeeds("blur", "a.mp4", "a.mp4")
     assert path.read_bytes().count(b"<x>") == path.read_bytes().count(own) == 1
-    assert "xmp" in losses("blur", "a.mp4", "b.avi")
+    assert "xmp" in loses("blur", "a.mp4", "b.avi")
 
 
 def test_a_cameras_own_user_data_is_named():
@@ -286,7 +275,7 @@ def test_a_cameras_own_user_data_is_named():
 
 def test_vp9s_alpha_is_kept_or_named_where_a_container_has_no_place_for_it():
     make("a.webm", "libvpx-vp9", random("yuva420p"))
-    assert "transparency" in losses("blur", "a.webm", "b.ogv")
-    assert "transparency" in losses("blur", "a.webm", "b.mp4", "--codec", "vp9")
+    assert "transparency" in loses("blur", "a.webm", "b.ogv")
+    assert "transparency" in loses("blur", "a.webm", "b.mp4", "--codec", "vp9")
     succeeds("blur", "a.webm", "b.nut")
     assert decoded("b.nut")[0].format.name == "yuva420p"

@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.filter import Graph
 
-from tests.support.samples import ramp, tilewise
+from tests.support.samples import ramp
 
 TICK = Fraction(1, 25)
 
@@ -95,13 +95,6 @@ def as_rgb(name, pixels="rgb24", decoder=None):
 def codecs_in(name):
     with av.open(name) as container:
         return [s.codec_context.codec.canonical_name for s in container.streams if s.codec_context]
-
-
-def losses(*words):
-    """What a command that succeeds says that it left out."""
-    status, _, errors = tilewise(*words, "--overwrite")
-    assert status == 0 and "not carried over: " in errors and errors.count("\n") == 1, errors
-    return errors.strip().partition("not carried over: ")[2]
 
 
 def function(body):

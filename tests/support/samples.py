@@ -80,10 +80,11 @@ def succeeds(*words):
 
 
 def loses(*words):
-    """The one line printed by a command that succeeds, but does not carry everything over."""
+    """What a command that succeeds says that it did not carry over."""
     status, output, errors = tilewise(*words, "--overwrite")
     assert (status, output, errors.count("\n")) == (0, "", 1), errors
-    return errors.partition("not carried over: ")[2]
+    assert "not carried over: " in errors, errors
+    return errors.strip().partition("not carried over: ")[2]
 
 
 def spares(*words):

@@ -18,7 +18,7 @@ from tilewise.media.filtering import Effect, Filter
 from tilewise.media.formats import Format
 from tilewise.media.output import Losses
 from tilewise.media.pages import Report, filter_pages
-from tilewise.media.picture import Picture
+from tilewise.media.picture import Picture, implies_alpha
 from tilewise.media.storing import DEPTHS, Store
 from tilewise.media.video import is_video, require_pyav
 
@@ -49,15 +49,15 @@ def filter_file(
             raise FileError("the result would replace the store that IN is part of")
         _check_depth(effect.encoding.depth, kind)
         pages = files.enter_context(images.opened(source, effect.max_pixels))
+        is_in_place = is_same_file(source, target)
         if pages[0].companions and kind is formats.TIFF:
             is_named_alike = source.name == target.name
             if not (
                 is_named_alike and all(is_input(source.parent / n) for n in pages[0].companions)
             ):
                 pages = _whole_set(pages, source, files, effect.max_pixels)
-                losses.add(*["its place in a set of files"] * is_same_file(source, target))
+                losses.add(*["its place in a set of files"] * is_in_place)
         pages[0] = sidecars.with_holes(pages[0], source, files, effect.max_pixels)
-        is_in_place = is_same_file(source, target)
         size, nodata = pages[0].pixels.shape[:2], str(pages[0].nodata)  # as text, for NaN
         if not is_in_place:
             losses.add(*sidecars.left_behind(source))
@@ -116,7 +116,7 @@ def _filter_video(
 
         def step(frame: Any, seconds: float) -> Any:
             apply = filter_for(frame.dtype)
-            result = apply(Picture(frame, has_alpha=frame.shape[2:] in ((2,), (4,)))).pixels
+            result = apply(Picture(frame, has_alpha=implies_alpha(frame))).pixels
             with naming(target):
                 apply.store.check(is_finished=False)
             return result

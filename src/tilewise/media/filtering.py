@@ -1,7 +1,7 @@
 """Applying a function to pictures, with care for their depth, transparency and nodata."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +54,8 @@ class Filter:
         self._declared: np.dtype[Any] | None = None
         self.halos: list[Halo | None] | None = None
         """If it is a list, each call of the function adds its halo."""
+        self._narrower_types: dict[Hashable, np.dtype[Any]] = {}
+        self._known_halos: dict[Hashable, Halo | None] = {}
 
     def layout_of(self, page: Picture) -> str | None:
         is_spectral = page.has_bands and page.channels > 4
@@ -120,13 +122,26 @@ class Filter:
         """A result in a narrower type than `like` comes before its cast, which may spoil it."""
         apply = functools.partial(self.effect.apply, pixels, **keywords)
         if self.halos is not None:
-            self.halos.append(_halo(apply))
-        result = _single(apply())
-        is_narrower = like.kind == "f" or like.itemsize > result.dtype.itemsize
-        self._declared = None
-        if not self.effect.saturates and result.dtype in (np.uint8, np.uint16) and is_narrower:
-            self._declared, result = result.dtype, apply(dtype=np.float32)
+            self.halos.append(self._halo(pixels, keywords))
+        key = like, _signature(pixels, keywords)
+        if key not in self._narrower_types:  # only a call shows the result's type
+            result = _single(apply())
+            is_narrower = like.kind == "f" or like.itemsize > result.dtype.itemsize
+            if not self.effect.saturates and result.dtype in (np.uint8, np.uint16) and is_narrower:
+                self._narrower_types[key] = result.dtype
+        self._declared = self._narrower_types.get(key)
+        if self._declared is not None:
+            result = apply(dtype=np.float32)
         return np.asarray(result) if isinstance(pixels, np.ndarray) else result
+
+    def _halo(self, pixels: Any, keywords: dict[str, Any]) -> "Halo | None":
+        from tilewise.call.streaming import halo_of
+
+        call = functools.partial(self.effect.apply, pixels, **keywords)  # flattens nested partials
+        key = _signature(pixels, keywords)
+        if key not in self._known_halos and isinstance(call.func, tw.Function):
+            self._known_halos[key] = halo_of(call.func, call.args, call.keywords)
+        return self._known_halos.get(key)
 
     def _around(
         self, call: alpha.Filter, pixels: Pixels, holes: Pixels, keywords: dict[str, Any]
@@ -134,7 +149,7 @@ class Filter:
         if self.effect.omitting and self.halos is None:
             return self.effect.omitting(pixels, holes, **keywords)
         result = call(pixels)
-        if _halo(functools.partial(self.effect.apply, pixels, **keywords)):
+        if self._halo(pixels, keywords):
             return result, holes
         return result, nodata.traced(call, pixels, holes)
 
@@ -182,11 +197,8 @@ def _aligned(holes: Pixels, pixels: Pixels, axes: tuple[int, ...]) -> Pixels:
     return np.asarray(flat[..., None] if pixels.ndim > rank else flat)
 
 
-def _halo(call: functools.partial[Any]) -> "Halo | None":
-    from tilewise.call.streaming import halo_of
-
-    is_traceable = isinstance(call.func, tw.Function)
-    return halo_of(call.func, call.args, call.keywords) if is_traceable else None  # type: ignore
+def _signature(pixels: Any, keywords: dict[str, Any]) -> Hashable:
+    return pixels.dtype, pixels.shape, *keywords.items()
 
 
 def _single(result: Any) -> Any:

@@ -1,6 +1,5 @@
 """What is asked of an output file, and what it will not carry over from its input."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,9 +27,6 @@ class Losses:
 
     def add(self, *lost: str) -> None:
         self._lost.update(dict.fromkeys(lost))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._lost)
 
     def __bool__(self) -> bool:
         return bool(self._lost)

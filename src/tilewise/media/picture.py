@@ -170,6 +170,11 @@ def cast(values: Pixels, dtype: np.dtype[Any]) -> Pixels:
     return np.asarray(_same(values.reshape(-1), dtype=dtype)).reshape(values.shape)
 
 
+def implies_alpha(pixels: Any) -> bool:
+    """Whether an HW or HWC image has two or four channels, the last of which is usually alpha."""
+    return pixels.shape[2:] in ((2,), (4,))
+
+
 def full_scale(dtype: np.dtype[Any]) -> int:
     """The value of white, and of opaque."""
     return int(np.iinfo(dtype).max) if dtype.kind in "iu" else 1

@@ -127,7 +127,7 @@ class Store:
             tally = _Tally(Levels.of(dtype), full_scale(dtype) / (high - low), "")
             return self._converted(result, tally, low), tally.stored
         if declared is not None:
-            result, levels = self._as_declared(result, levels, declared, given), Levels.of(declared)
+            result, levels = self._as_declared(result, levels, declared), Levels.of(declared)
             given = None
         if self._asked is None and self._stays(result.dtype, levels):
             if result.dtype != levels.dtype or levels == Levels.of(levels.dtype):
@@ -154,7 +154,7 @@ class Store:
             return True  # labels, which the writer narrows if they fit
         return self._holds(dtype) and (dtype.kind != "f" or levels.white in (1, None))
 
-    def _as_declared(self, result: Any, levels: Levels, dtype: DType, given: Any) -> Any:
+    def _as_declared(self, result: Any, levels: Levels, dtype: DType) -> Any:
         """A function written for 8-bit pixels turns deeper ones white, and floats black."""
         bits, stored = 8 * dtype.itemsize, Levels.of(dtype)
         hint = f"the function gets {levels.dtype} pixels unless --depth {bits} is given; "

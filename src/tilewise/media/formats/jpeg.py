@@ -41,10 +41,9 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
         for marker, data in image.applist
         if marker != "COM" and not data.startswith(_UNDERSTOOD)
     ]
-    notes = [each for each in unknown if _is_note(each, image.applist)]
+    notes, others = _split_notes(unknown, image.applist)
     # Samsung's notes are found from the file's end, so they can follow any picture.
     is_noted = trailer.endswith(b"SEFT") and not _holds_media(trailer)
-    others = [each for each in unknown if each not in notes]
     found = (data for _, data in image.applist if data.startswith(_PHOTOSHOP))
     resources = image.info.get("photoshop", {})
     native = {
@@ -100,11 +99,19 @@ def _holds_media(data: bytes) -> bool:
     return any(mark in data for marks in (_JPEGS, *_ATTACHMENTS.values()) for mark in marks)
 
 
-def _is_note(segment: Segment, every: list[Segment]) -> bool:
-    """Whether it is a maker's or an editor's, and neither shows nor signs the old pixels."""
-    marker, data = segment
-    whole = b"".join(each for other, each in every if other == marker and each[:4] != b"Exif")
-    return (marker in _MAKERS or data.startswith(_MORE_XMP)) and not _holds_media(whole)
+def _split_notes(segments: list[Segment], every: list[Segment]) -> list[list[Segment]]:
+    """Makers' and editors' notes, which neither show nor sign the old pixels; then the rest."""
+    with_media = {
+        marker
+        for marker in {marker for marker, _ in segments}
+        if _holds_media(b"".join(d for m, d in every if m == marker and d[:4] != b"Exif"))
+    }
+    notes: list[Segment] = []
+    others: list[Segment] = []
+    for marker, data in segments:
+        is_note = (marker in _MAKERS or data.startswith(_MORE_XMP)) and marker not in with_media
+        (notes if is_note else others).append((marker, data))
+    return [notes, others]
 
 
 def _names(image: Any, trailer: bytes, segments: list[Segment]) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewise.media import cmyk
 from tilewise.media.formats import JPEG_2000, only_page
-from tilewise.media.picture import Picture, check_size
+from tilewise.media.picture import Picture, check_size, implies_alpha
 
 _CODESTREAM = b"\xff\x4f\xff\x51"
 _SIZE = struct.Struct(">8x4I18xB")
@@ -38,7 +38,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
     is_data = is_map or _CMYK in header or _NO_COLOURS in header
     picture = Picture(
         pixels,
-        has_alpha=pixels.shape[2:] in ((2,), (4,)) and not is_data,
+        has_alpha=implies_alpha(pixels) and not is_data,
         profile=profile and header[profile.end() :][: int.from_bytes(profile[1])],
         lost=tuple(name for mark, name in _BOXES.items() if mark in boxes),
     )

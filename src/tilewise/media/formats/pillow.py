@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 
 from tilewise.media import exif
 from tilewise.media.failures import FileError
-from tilewise.media.picture import Picture, Pixels, check_size
+from tilewise.media.picture import Picture, Pixels, check_size, implies_alpha
 
 _DEFAULT_MILLISECONDS = 100
 
@@ -22,7 +22,7 @@ def described(image: Image.Image, pixels: Pixels, **fields: Any) -> Picture:
     info = image.info
     picture = Picture(
         pixels,
-        has_alpha=image.mode != "CMYK" and pixels.shape[2:] in ((2,), (4,)),
+        has_alpha=image.mode != "CMYK" and implies_alpha(pixels),
         profile=info.get("icc_profile"),
         exif=exif.bare(info.get("exif")),
         xmp=info.get("xmp"),

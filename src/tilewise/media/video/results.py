@@ -7,7 +7,7 @@ from av.video.frame import PictureType
 from tilewise.media import alpha
 from tilewise.media.failures import FileError
 from tilewise.media.output import Losses
-from tilewise.media.picture import Pixels, turned
+from tilewise.media.picture import Pixels, implies_alpha, turned
 from tilewise.media.video import side_data, yuv
 from tilewise.media.video.codecs import Choice, Kind, Wanted
 from tilewise.media.video.layouts import Layout
@@ -40,7 +40,7 @@ class Results:
         plain = Layout("yuv", block=(2, 2))
         if self._pictures.for_masks:
             return Wanted(plain, height, width)
-        has_alpha, bits = _has_alpha(first) or layout.has_alpha, depth or layout.bits
+        has_alpha, bits = implies_alpha(first) or layout.has_alpha, depth or layout.bits
         if layout.family == "gray" and (has_alpha or not self._is_grey(first)):
             layout = Layout("gbr") if source.kind == Kind.LOSSLESS else plain
         return Wanted(
@@ -85,7 +85,7 @@ class Results:
     def _check(self, pixels: Pixels, choice: Choice) -> None:
         if pixels.shape[:2] != (choice.wanted.height, choice.wanted.width):
             raise FileError("the results differ in size, and a video's frames cannot")
-        if _has_alpha(pixels) and not choice.layout.has_alpha and not alpha.is_opaque(pixels):
+        if implies_alpha(pixels) and not choice.layout.has_alpha and not alpha.is_opaque(pixels):
             self._losses.add(f"the transparency, which is black in {choice.codec}")
         if choice.layout.family == "gray" and not self._is_grey(pixels):
             self._losses.add("the colours that appear after the first frame")
@@ -104,7 +104,3 @@ class Results:
         if original.interlaced_frame and not choice.wanted.is_interlaced:
             self._losses.add("the interlacing flag of frames after the first")
         return original.reformat(*form, interpolation="POINT", threads=1)
-
-
-def _has_alpha(pixels: Pixels) -> bool:
-    return pixels.shape[2:] in ((2,), (4,))

@@ -66,7 +66,7 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
             # tifffile will not write these links, so each stands in under the code before its own.
             links = [(code - 1, _LONG8 if is_big else _LONG, 1, 0, False) for code in own]
             extras = [_extra(*each) for each in _tags(page, camera, lost)]
-            _write_page(tiff, page, pages, [*links, *extras], lost)
+            _write_page(tiff, page, pages, camera, [*links, *extras], lost)
             if page.valid is not None:
                 layout = {"tile": _tile(page), "compression": "zlib", "metadata": None}
                 _write_pixels(tiff, page.valid, subfiletype=_MASK, photometric="mask", **layout)
@@ -117,6 +117,7 @@ def _write_page(
     tiff: tifffile.TiffWriter,
     page: Picture,
     pages: Sequence[Picture],
+    camera: dict[int, Any],
     extras: list[Any],
     lost: list[str],
 ) -> None:
@@ -129,8 +130,8 @@ def _write_page(
     pixels = np.moveaxis(pixels, -1, 0) if is_planar else pixels
     description = stacks.updated(page, pages, pixels.shape) if native else b""
     lost += [stacks.NAME] * (description is None and stacks.NAME in page.native_parts)
-    if not native and page.exif:
-        description = str(exif.parsed(page.exif)[0].get(tags.DESCRIPTION, "")).encode("latin-1")
+    if not native:
+        description = str(camera.get(tags.DESCRIPTION, "")).encode("latin-1")
     options: dict[str, Any] = {"photometric": "rgb" if colours == 3 else "minisblack"}
     if page.palette is not None:
         own = native.get("colormap", page.palette.T[:3] * np.uint16(257))
