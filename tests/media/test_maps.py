@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 import tilewise as tw
-from tilewise.media import nodata
+from tilewise.media.effects import nodata
 
 from tests.support.samples import difference, fails, loses, noise, ramp, spares, succeeds, tilewise
 

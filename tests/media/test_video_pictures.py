@@ -9,8 +9,8 @@ from av.codec.context import Flags
 from scipy import ndimage
 
 import tilewise as tw
-from tilewise.media.video.fields import is_top_first
 from tilewise.media.video.pipeline import transcode
+from tilewise.media.video.side_data import is_top_first
 
 from tests.support.films import (
     as_rgb,

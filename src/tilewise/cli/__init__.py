@@ -10,19 +10,7 @@ import warnings
 import typer
 
 import tilewise as tw
-from tilewise.cli import (
-    carve,
-    demo,
-    devices,
-    export,
-    filters,
-    fluid,
-    grade,
-    measure,
-    motion,
-    run,
-    selftest,
-)
+from tilewise.cli import carve, demo, diagnostics, filters, fluid, motion, user_functions
 from tilewise.cli.terminal import complain
 
 app = typer.Typer(
@@ -40,16 +28,16 @@ for command in (
     filters.sharpen,
     filters.denoise,
     filters.edges,
-    grade.grade,
+    filters.grade,
     carve.carve,
     motion.motion,
     fluid.fluid,
-    run.run,
-    measure.explain,
-    measure.tune,
-    export.export,
-    devices.devices,
-    selftest.selftest,
+    user_functions.run,
+    user_functions.explain,
+    user_functions.tune,
+    user_functions.export,
+    diagnostics.devices,
+    diagnostics.selftest,
 ):
     app.command()(command)
 

@@ -8,11 +8,13 @@ import typer
 import tilewise as tw
 from tilewise.cli.options import on_files
 from tilewise.media import alpha
-from tilewise.media.failures import naming
-from tilewise.media.filtering import Effect
+from tilewise.media.effects.filtering import Effect
+from tilewise.media.files import naming
 from tilewise.media.picture import Pixels, full_scale
 
-Size = Annotated[int | None, typer.Option(min=1, help="In pixels. By default it stays as it is.")]
+SizeOption = Annotated[
+    int | None, typer.Option(min=1, help="In pixels. By default it stays as it is.")
+]
 
 
 def _mask(name: str | None) -> Pixels | None:
@@ -59,8 +61,8 @@ def _with_seams(img: Any, device: Any = None, layout: Any = None, **options: Any
 
 @on_files
 def carve(
-    width: Size = None,
-    height: Size = None,
+    width: SizeOption = None,
+    height: SizeOption = None,
     energy: Annotated[
         Literal["backward", "forward"],
         typer.Option(help="Backward spares edges; forward avoids making new ones."),

@@ -9,12 +9,12 @@ import numpy as np
 import typer
 
 import tilewise as tw
-from tilewise.cli.functions import load_function
 from tilewise.cli.jobs import make_folder
-from tilewise.cli.options import Overwrite
-from tilewise.cli.overwriting import check_overwrite
-from tilewise.media.devices import best_device
-from tilewise.media.failures import printable
+from tilewise.cli.options import OverwriteOption
+from tilewise.cli.terminal import check_overwrite
+from tilewise.cli.user_functions import load_function
+from tilewise.media.files import printable
+from tilewise.media.video import best_device
 
 _SIZE = (1080, 1920)
 _ROUNDS = 5
@@ -35,7 +35,7 @@ def demo(
     device: Annotated[
         str, typer.Option(help="One of `tilewise devices`, or auto: a GPU if there is one.")
     ] = "auto",
-    overwrite: Overwrite = False,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Draw and filter some pictures, and print the times."""
     check_overwrite([folder / f"{name}.png" for name in _PICTURES], overwrite)

@@ -10,12 +10,10 @@ from typing import Any
 import typer
 
 import tilewise as tw
-from tilewise.cli.overwriting import check_free, replaceable
-from tilewise.cli.terminal import Report, complain, listed, progress
-from tilewise.media.atomic import real_path
+from tilewise.cli.terminal import Report, check_free, complain, listed, progress, replaceable
 from tilewise.media.effects import filter_file, is_supported
-from tilewise.media.failures import naming, printable
-from tilewise.media.filtering import Effect
+from tilewise.media.effects.filtering import Effect
+from tilewise.media.files import naming, printable, real_path
 from tilewise.media.formats import ZARR, is_store
 from tilewise.media.output import Losses
 from tilewise.media.video import is_video

@@ -1,26 +1,84 @@
-"""`tilewise motion`."""
+"""When there was motion, from a video's masks, and that as CSV.
+
+`tilewise motion`.
+"""
 
 import contextlib
+import csv
 import functools
+import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
 
 import tilewise as tw
 from tilewise.cli.jobs import run_each
-from tilewise.cli.options import Codec, Device, MaxPixels, NoAudio, Overwrite, Quality
-from tilewise.cli.overwriting import check_overwrite
-from tilewise.media.atomic import check_replaceable, is_same_file
+from tilewise.cli.options import (
+    CodecOption,
+    DeviceOption,
+    MaxPixelsOption,
+    NoAudioOption,
+    OverwriteOption,
+    QualityOption,
+)
+from tilewise.cli.terminal import check_overwrite
 from tilewise.media.effects import is_supported
-from tilewise.media.events import Event, Watcher, as_csv, write_events
-from tilewise.media.failures import naming
+from tilewise.media.files import check_replaceable, is_same_file, naming, printable, replacing
 from tilewise.media.output import Encoding, Losses
-from tilewise.media.picture import MAX_PIXELS, full_scale
+from tilewise.media.picture import MAX_PIXELS, Pixels, full_scale
 from tilewise.media.video import is_video, require_pyav
+
+_FOREGROUND = 255
+
+
+class Event(NamedTuple):
+    start: float
+    end: float
+    peak: float
+    """The most of the picture that moved at once, in percent."""
+
+
+@dataclass
+class Watcher:
+    """Called with each mask in turn, and the times at which it appears and goes."""
+
+    least_percent: float
+    longest_pause: float
+    events: list[Event] = field(default_factory=list)
+    has_seen_one: bool = False
+
+    def __call__(self, mask: Pixels, start: float, end: float) -> None:
+        is_first, self.has_seen_one = not self.has_seen_one, True  # it has nothing to differ from
+        percent = 100 * int(np.count_nonzero(mask == _FOREGROUND)) / mask.size
+        if is_first or not percent or percent < self.least_percent:
+            return
+        if self.events and round(start - self.events[-1].end, 3) <= self.longest_pause:
+            before = self.events.pop()
+            start, percent = before.start, max(before.peak, percent)
+        self.events.append(Event(start, end, percent))
+
+
+def as_csv(events: Mapping[Path, Sequence[Event]], line_end: str = "\r\n") -> str:
+    text = io.StringIO()
+    rows = csv.writer(text, lineterminator=line_end)
+    rows.writerow(("file", "start_seconds", "end_seconds", "peak_percent"))
+    for video, own in events.items():
+        name = printable(str(video))
+        # A spreadsheet would take such a name for a formula. This way it is still the same path.
+        name = f"./{name}" if name.lstrip().startswith(tuple("=+-@")) else name
+        rows.writerows((name, *(f"{number:.3f}" for number in each)) for each in own)
+    return text.getvalue()
+
+
+def write_events(path: Path, events: Mapping[Path, Sequence[Event]]) -> None:
+    with naming(path, "it cannot be written"), replacing(path) as file:
+        file.write(as_csv(events).encode())
+
 
 _LEAST_VARIANCE = 10
 """A codec repeats a still picture exactly, so it looks less noisy than its keyframes are."""
@@ -90,12 +148,12 @@ def motion(
         int, typer.Option(min=1, max=99, help="In pixels. What is thinner is taken for noise.")
     ] = 5,
     gap: Annotated[float, typer.Option(min=0, help="Seconds of calm that end an event.")] = 1,
-    device: Device = "auto",
-    quality: Quality = None,
-    codec: Codec = None,
-    no_audio: NoAudio = False,
-    overwrite: Overwrite = False,
-    max_pixels: MaxPixels = MAX_PIXELS,
+    device: DeviceOption = "auto",
+    quality: QualityOption = None,
+    codec: CodecOption = None,
+    no_audio: NoAudioOption = False,
+    overwrite: OverwriteOption = False,
+    max_pixels: MaxPixelsOption = MAX_PIXELS,
 ) -> None:
     """Find what moves before a still camera. It is white in OUT, on black.
 

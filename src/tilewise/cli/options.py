@@ -10,35 +10,35 @@ from typing import Annotated, Any, Literal
 import typer
 
 from tilewise.cli.jobs import run_on
-from tilewise.media.filtering import Effect
+from tilewise.media.effects.filtering import Effect
 from tilewise.media.output import Encoding
 from tilewise.media.picture import MAX_PIXELS
 
-Sources = Annotated[
+SourcesArgument = Annotated[
     list[str], typer.Argument(metavar="IN...", help="Images, videos, or folders of them.")
 ]
-Target = Annotated[
+TargetArgument = Annotated[
     str,
     typer.Argument(
         metavar="OUT",
         help="A file, whose extension sets its format, or a folder, as several inputs need.",
     ),
 ]
-Device = Annotated[
+DeviceOption = Annotated[
     str,
     typer.Option(
         help="One of `tilewise devices`, or auto: the quickest for the job, with start-up counted."
     ),
 ]
-Mode = Annotated[
+ModeOption = Annotated[
     Literal["reflect", "mirror", "nearest", "wrap", "constant"] | None,
     typer.Option(help="What lies past the edge.  [default: reflect]", show_default=False),
 ]
-Layout = Annotated[
+LayoutOption = Annotated[
     str | None,
     typer.Option(help="The axes of an array, such as NHW or CHW. DHW filters a stack in 3-D."),
 ]
-Quality = Annotated[
+QualityOption = Annotated[
     int | None,
     typer.Option(
         min=1,
@@ -46,25 +46,25 @@ Quality = Annotated[
         help="Of lossy output.  [default: JPEG 95, AVIF 90, HEIC 80, video 65; others lossless]",
     ),
 ]
-Depth = Annotated[
+DepthOption = Annotated[
     Literal["8", "10", "12", "16", "32"] | None,
     typer.Option(help="Bits in OUT's samples; 32 is floating point.  [default: as in IN]"),
 ]
-Range = Annotated[
+RangeOption = Annotated[
     tuple[float, float] | None,
     typer.Option(
         "--range", metavar="LOW HIGH", help="The result's values to store as black and white."
     ),
 ]
-Indices = Annotated[
+IndicesOption = Annotated[
     bool, typer.Option("--indices", help="Filter a palette picture's indices, not its colours.")
 ]
-Codec = Annotated[
+CodecOption = Annotated[
     str | None, typer.Option(help="For video, such as h264, hevc or ffv1.  [default: as in IN]")
 ]
-NoAudio = Annotated[bool, typer.Option("--no-audio", help="Leave out a video's sound.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
-MaxPixels = Annotated[
+NoAudioOption = Annotated[bool, typer.Option("--no-audio", help="Leave out a video's sound.")]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
+MaxPixelsOption = Annotated[
     int, typer.Option(min=1, help="Refuse larger files, before they are decoded.")
 ]
 
@@ -73,19 +73,19 @@ def on_files(make_effect: Callable[..., Effect]) -> Callable[..., None]:
     """A command, from a function of its own options that gives the effect to apply."""
 
     def command(
-        sources: Sources,
-        target: Target,
-        mode: Mode = None,
-        layout: Layout = None,
-        device: Device = "auto",
-        quality: Quality = None,
-        depth: Depth = None,
-        span: Range = None,
-        indices: Indices = False,
-        codec: Codec = None,
-        no_audio: NoAudio = False,
-        overwrite: Overwrite = False,
-        max_pixels: MaxPixels = MAX_PIXELS,
+        sources: SourcesArgument,
+        target: TargetArgument,
+        mode: ModeOption = None,
+        layout: LayoutOption = None,
+        device: DeviceOption = "auto",
+        quality: QualityOption = None,
+        depth: DepthOption = None,
+        span: RangeOption = None,
+        indices: IndicesOption = False,
+        codec: CodecOption = None,
+        no_audio: NoAudioOption = False,
+        overwrite: OverwriteOption = False,
+        max_pixels: MaxPixelsOption = MAX_PIXELS,
         **own: Any,
     ) -> None:
         if span and not 0 < abs(span[1] - span[0]) < math.inf:

@@ -1,10 +1,18 @@
-"""What the commands say while they work. All of it goes to standard error, as plain text."""
+"""What the commands say while they work. All of it goes to standard error, as plain text.
+
+No file is replaced without --overwrite, or a yes at a terminal.
+"""
 
 import contextlib
+import errno
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 
-from tilewise.media.failures import printable
+import typer
+
+from tilewise.media.files import naming, printable
 
 Report = Callable[[str, float], None]
 """Takes the name of what is being worked on, and how much of the whole job is done, 0 to 1."""
@@ -41,3 +49,25 @@ def progress() -> Iterator[Report]:
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("", total=1)
         yield lambda name, done: bar.update(task, description=printable(name), completed=done)
+
+
+def replaceable(targets: Iterable[Path], overwrite: bool) -> Collection[Path]:
+    """The targets that exist and may be replaced. A terminal is asked once, for all of them."""
+    existing = [each for each in targets if os.path.exists(each)]
+    if existing and not overwrite and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        count = f"{len(existing)} files: " * (len(existing) > 1)
+        overwrite = typer.confirm(f"Replace {count}{listed(map(str, existing))}?", err=True)
+    return set(existing if overwrite else ())
+
+
+def check_free(target: Path, allowed: Collection[Path]) -> None:
+    if target not in allowed and os.path.exists(target):
+        with naming(target):
+            raise OSError(errno.EEXIST, "it exists; --overwrite replaces it")
+
+
+def check_overwrite(targets: Collection[Path], overwrite: bool) -> None:
+    """Raises unless all the targets may be written."""
+    allowed = replaceable(targets, overwrite)
+    for each in targets:
+        check_free(each, allowed)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.checks import checked_number
+from tilewise.library.common import checked_number
 
 # A pixel's model is a row for each component, heaviest first: weight, variance, then the mean.
 _WEIGHT, _VARIANCE, _MEAN = 0, 1, 2

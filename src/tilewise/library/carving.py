@@ -1,12 +1,18 @@
-"""`carve`. The host steers only the removal of a `drop` mask, whose length the pixels decide."""
+"""`carve`. The host steers only the removal of a `drop` mask, whose length the pixels decide.
+
+Resizing by seams. Only grey and each pixel's column are carried from seam to seam; the image
+itself moves once, at the end.
+"""
 
 import functools
-from typing import Any
+import numbers
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.resizing import Sheet, check, narrowed, resized, sheet_of
+from tilewise.library.common import CHANNELS
+from tilewise.library.seams import remove_seams
 
 _HEAVIEST = 1 << 14
 
@@ -124,3 +130,152 @@ def _carve_away(
     marks = None if keep is None else sheet.marks
     with tw.progress(part=(done, 1.0)):
         return resized(sheet.img, marks, sheet.index, width, height, energy, **shared, **last)
+
+
+_LUMA = (0.2125, 0.7154, 0.0721)
+
+
+class Sheet(NamedTuple):
+    """An image, and what has to move with it."""
+
+    img: Any
+    marks: Any = None
+    """Above 0 where seams should not go, and below 0 where they should."""
+    index: Any = None
+
+    def each(self, change: Any, *args: Any) -> "Sheet":
+        return Sheet(*(None if part is None else change(part, *args) for part in self))
+
+
+def grey_of(img: Any) -> Any:
+    """In a type whose differences cannot wrap. Alpha does not count."""
+    if img.dtype.kind != "f" and img.dtype.itemsize > 2:
+        img = img * 1.0
+    if "C" not in img.layout:
+        return img
+    channels = np.unstack(img, axis=CHANNELS)
+    if len(channels) <= 2:
+        return tw.stored_as(channels[0], img.dtype)
+    if len(channels) <= 4:
+        grey = sum(channel * weight for channel, weight in zip(channels, _LUMA, strict=False))
+    else:
+        grey = sum(channels) / len(channels)
+    return tw.cast(grey, img.dtype) if img.dtype.kind in "iu" else grey
+
+
+@tw.stencil
+def _columns(grey: Any, kind: tw.Const) -> Any:
+    return tw.cast(tw.position()[1], kind)
+
+
+def _survivors(sheet: Sheet, count: Any, energy: str) -> Any:
+    """In each row, the columns that `count` seams leave, in order."""
+    grey = grey_of(sheet.img)
+    kind = np.uint16 if tw.decide(grey.shape[1] <= 1 << 16) else np.uint32
+    return remove_seams(count, energy, grey, sheet.marks, _columns(grey, kind))[-1]
+
+
+@tw.stencil(mode="nearest")
+def _taken(img: Any, columns: Any) -> Any:
+    return tw.stored_as(img.at(tw.position()[0], columns[0, 0]), img.dtype)
+
+
+def narrowed(sheet: Sheet, width: Any, energy: str) -> Sheet:
+    count = max(sheet.img.shape[1] - width, 0)
+    if sheet.index is None and grey_of(sheet.img) is sheet.img:
+        sheet = Sheet(*remove_seams(count, energy, sheet.img, sheet.marks))
+    else:
+        sheet = sheet.each(_taken, _survivors(sheet, count, energy))
+    return sheet.each(tw.crop, (None, width))
+
+
+@tw.stencil(mode="nearest")
+def _origins(survivors: Any, live: Any) -> Any:
+    """Where each pixel comes from once the others are doubled, and whether it is a new one."""
+    y, x = tw.position()
+    # Survivor n moves right by the number of pixels doubled before it. Count those left of here.
+    low, high = max(x + live - survivors.shape[1], 0), min(x, live)
+    while low < high:
+        middle = (low + high) // 2
+        if 2 * survivors.at(y, middle) - middle < x:
+            low = middle + 1
+        else:
+            high = middle
+    column, is_second = divmod(x + low, 2)
+    is_doubled = low == live or survivors.at(y, low) != column
+    return tw.cast(column, np.int32), is_doubled and not is_second
+
+
+@tw.stencil(mode="nearest")
+def _blended(img: Any, columns: Any, is_new: Any) -> Any:
+    """A new pixel is the mean of the seam's pixel and its left neighbour."""
+    y, x = tw.position()[0], columns[0, 0]
+    left, own = img.at(y, x - 1), img.at(y, x)
+    if img.dtype.kind in "iu":  # exactly, and to the nearest even
+        mean = (left & own) + ((left ^ own) >> 1)
+        mean += (left ^ own) & mean & 1
+    else:
+        mean = left / 2 + own / 2 if img.dtype.kind == "f" else own
+    return tw.stored_as(tw.where(is_new[0, 0], mean, own), img.dtype)
+
+
+def _widened(sheet: Sheet, width: Any, energy: str) -> Sheet:
+    """Doubles the seams that narrowing would remove."""
+    before = sheet.img.shape[1]
+    survivors = tw.extend(_survivors(sheet, max(width - before, 0), energy), (None, width))
+    columns, is_new = _origins(survivors, 2 * before - survivors.shape[1])
+    img, *others = sheet.each(tw.extend, (None, width))
+    return Sheet(None, *others).each(_taken, columns)._replace(img=_blended(img, columns, is_new))
+
+
+def _to_width(sheet: Sheet, width: int, energy: str) -> Sheet:
+    if tw.decide(sheet.img.shape[1] > width):
+        return narrowed(sheet, width, energy)
+    while tw.decide((now := sheet.img.shape[1]) < width):
+        sheet = _widened(sheet, min(now + max(now // 2, 1), width), energy)
+    return sheet
+
+
+def check(img: Any, energy: Any, **sizes: Any) -> None:
+    if not hasattr(img, "layout") or len(img.shape) != 2:
+        raise tw.ArgumentError("carve takes an image with two spatial axes")
+    if not isinstance(energy, str) or energy not in ("backward", "forward"):
+        raise tw.ArgumentError(f'energy must be "backward" or "forward", not {energy!r}')
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral | None):
+            raise tw.ArgumentTypeError(f"{name} must be a whole number, not {size!r}")
+        if size is not None and int(size) < 1:
+            raise tw.ArgumentError(f"{name} must be at least 1, not {size}")
+
+
+@tw.fuse
+def resized(
+    img: Any, marks: Any, index: Any, width: tw.Const, height: tw.Const, energy: tw.Const
+) -> Any:
+    """The image, or the image and `index`."""
+    sheet = Sheet(img, marks, index)
+    if width is not None:
+        sheet = _to_width(sheet, int(width), energy)
+    if height is not None:
+        sheet = _to_width(sheet.each(tw.transpose), int(height), energy).each(tw.transpose)
+    return sheet.img if index is None else (sheet.img, sheet.index)
+
+
+@tw.stencil
+def _marks(img: Any, keep: Any, drop: Any) -> Any:
+    mark = 0 if keep is None else tw.where((keep[0, 0] != 0).any(), 1, 0)
+    return tw.cast(mark if drop is None else tw.where((drop[0, 0] != 0).any(), -1, mark), np.int8)
+
+
+@tw.stencil
+def _index(img: Any) -> Any:
+    (y, x), (height, width) = tw.position(), img.shape
+    return tw.cast(y * width + x, np.int32 if tw.decide(height * width < 1 << 31) else np.int64)
+
+
+def sheet_of(img: Any, keep: Any, drop: Any, indexed: bool) -> Sheet:
+    for name, mask in (("keep", keep), ("drop", drop)):
+        if mask is not None and not getattr(mask, "varies", hasattr(mask, "layout")):
+            raise tw.ArgumentTypeError(f"{name} must be a mask of the image's size, not a number")
+    marks = None if keep is None and drop is None else _marks(img, keep, drop)
+    return Sheet(img, marks, _index(img) if indexed else None)

@@ -1,7 +1,11 @@
-"""What the filters share: per-axis arguments, offsets along one axis, and result types."""
+"""What the filters share: per-axis arguments, offsets along one axis, and result types.
+
+Checking the numbers that the library's classes are given.
+"""
 
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,3 +83,16 @@ def as_weighted_sum_of(img: Any, value: Any, rounded: Any = None) -> Any:
     """Sums that can be negative or large are floats: of the input's type, if that is one."""
     value = value * 1.0
     return tw.stored_as(value, img.dtype if img.dtype.kind == "f" else value.dtype, rounded)
+
+
+def checked_number(
+    name: str, value: Any, low: float = 0, high: float = math.inf, whole: bool = False
+) -> Any:
+    is_number = isinstance(value, numbers.Integral if whole else numbers.Real)
+    if not is_number:
+        raise tw.ArgumentTypeError(f"{name} must be a{' whole' * whole} number, not {value!r}")
+    number = value if isinstance(value, int) else float(value)  # an int may be too long for one
+    if not (low <= number <= high and abs(number) <= sys.float_info.max):
+        span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise tw.ArgumentError(f"{name} must be finite and {span}, not {value!r}")
+    return int(value) if whole else float(value)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.checks import checked_number
+from tilewise.library.common import checked_number
 
 _LARGEST = 1e18
 """Of a number passed in, so that the product of two is still a float32."""

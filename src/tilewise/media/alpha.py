@@ -14,8 +14,8 @@ import tilewise as tw
 from tilewise.media.picture import Pixels, cast, full_scale
 
 Split = tuple[Pixels, Pixels | None]
-Filter = Callable[[Pixels], Pixels]
-Treatment = Callable[[Filter, Pixels], Split]
+PixelFunction = Callable[[Pixels], Pixels]
+Treatment = Callable[[PixelFunction, Pixels], Split]
 
 _FLATNESS = 0.002
 
@@ -65,7 +65,7 @@ def joined(colours: Pixels, opacity: Pixels, like: np.dtype[Any], rank: int) -> 
     return np.concatenate([colours, opacity[..., None]], axis=-1)
 
 
-def filtered(apply: Filter, pixels: Pixels, saturates: bool = True) -> Split:
+def filtered(apply: PixelFunction, pixels: Pixels, saturates: bool = True) -> Split:
     """Alpha is filtered along with the premultiplied colours."""
     result = apply(multiplied(pixels))
     if result.shape[pixels.ndim - 1 :] != pixels.shape[-1:]:
@@ -76,7 +76,7 @@ def filtered(apply: Filter, pixels: Pixels, saturates: bool = True) -> Split:
     return split(divided(result, pixels.dtype, dtype))
 
 
-def kept(apply: Filter, pixels: Pixels) -> Split:
+def kept(apply: PixelFunction, pixels: Pixels) -> Split:
     """Only the colours are filtered."""
     result, spatial = apply(colours_of(pixels)), pixels.shape[:-1]
     if result.shape[: len(spatial)] != spatial or result.ndim > pixels.ndim:
@@ -87,24 +87,24 @@ def kept(apply: Filter, pixels: Pixels) -> Split:
     return result, pixels[..., -1]
 
 
-def opaque(apply: Filter, pixels: Pixels) -> Split:
+def opaque(apply: PixelFunction, pixels: Pixels) -> Split:
     """For pixels that are all opaque. A result of another shape needs no alpha."""
     colours = colours_of(pixels)
     result = apply(colours)
     return result, pixels[..., -1] if result.shape == colours.shape else None
 
 
-def kept_over_black(apply: Filter, pixels: Pixels) -> Split:
+def kept_over_black(apply: PixelFunction, pixels: Pixels) -> Split:
     """Only the colours are filtered, as they look against black."""
     darkened = _multiplied(pixels, full_scale(pixels.dtype), dtype=pixels.dtype)
     return kept(apply, np.asarray(darkened))
 
 
-def _kept_without_unseen(apply: Filter, pixels: Pixels) -> Split:
+def _kept_without_unseen(apply: PixelFunction, pixels: Pixels) -> Split:
     return kept(apply, pixels * (pixels[..., -1:] > 0))
 
 
-def suited_to(apply: Filter, pixels: Pixels) -> Treatment:
+def suited_to(apply: PixelFunction, pixels: Pixels) -> Treatment:
     """The treatment for a function that nothing is known of.
 
     One that leaves a flat picture as it is only averages or moves pixels, and alpha goes with them.

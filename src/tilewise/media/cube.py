@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 import tilewise as tw
-from tilewise.media.failures import FileError, PathLike, as_path, naming
+from tilewise.media.files import FileError, PathLike, as_path, naming
 
 _LONGEST = {"LUT_1D_SIZE": 65536, "LUT_3D_SIZE": 256}
 _COUNTS = {

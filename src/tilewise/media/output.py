@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewise.media.atomic import is_same_file
-from tilewise.media.failures import FileError, naming
+from tilewise.media.files import FileError, is_same_file, naming
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""One page or frame of an image file: its pixels, and what is carried along with them."""
+"""One page or frame of an image file: its pixels, and what is carried along with them.
+
+Turning inks into RGB.
+"""
 
 import dataclasses
 import math
@@ -10,7 +13,7 @@ import numpy as np
 
 import tilewise as tw
 from tilewise.media.chunked import mapped
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 
 Pixels = np.ndarray[Any, Any]
 
@@ -193,3 +196,28 @@ def check_array(shape: tuple[int, ...], dtype: np.dtype[Any], max_pixels: int) -
     if dtype.kind not in "biuf" or not shape:
         raise FileError(f"it holds {dtype} of shape {shape}, not an image of real numbers")
     check_size(math.prod(shape[:-1] if len(shape) > 2 and shape[-1] <= 4 else shape), max_pixels)
+
+
+def cmyk_to_rgb(picture: Picture) -> Picture:
+    """Through the picture's profile to sRGB; without one, as if the inks were ideal."""
+    profile = None
+    if picture.profile and picture.profile[16:20] == b"CMYK":
+        import imagecodecs
+
+        profile = imagecodecs.cms_profile("srgb")
+
+    def convert(pixels: Pixels) -> Pixels:
+        inks = np.ascontiguousarray(pixels[..., :4])
+        if picture.profile and profile:
+            colours = imagecodecs.cms_transform(
+                inks, picture.profile, profile, colorspace="cmyk", outcolorspace="rgb"
+            )
+        else:
+            white = full_scale(inks.dtype)
+            light = white - inks.astype(np.float32)
+            colours = light[..., :3] * (light[..., 3:] / white)
+            colours = (colours if inks.dtype.kind == "f" else np.rint(colours)).astype(inks.dtype)
+        return np.concatenate([colours, pixels[..., 4:]], axis=-1)
+
+    pixels = mapped(convert, picture.pixels)
+    return picture.losing("the CMYK inks, which became RGB", pixels=pixels, profile=profile)

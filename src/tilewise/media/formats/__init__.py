@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.picture import Picture
 
 _USUAL_DPI = (0, 1, 72, 96)
@@ -40,11 +40,14 @@ class Format:
     """The depths at which it can store uint16."""
     carries: str = ""
     """The fields of a `Picture` that its writer has a place for."""
+    shared_module: str | None = None
+    """The module that has its codec as an attribute, if the format has no module to itself."""
 
     @property
     def codec(self) -> Codec:
-        module = self.name.lower().replace(" ", "_")
-        return cast(Codec, importlib.import_module(f"{__name__}.{module}"))
+        name = self.name.lower().replace(" ", "_")
+        module = importlib.import_module(f"{__name__}.{self.shared_module or name}")
+        return cast(Codec, getattr(module, name) if self.shared_module else module)
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return self.dtypes is None or dtype.name in self.dtypes
@@ -91,7 +94,7 @@ JPEG = Format("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8", _BYTES, 
 TIFF = Format("TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", bits=_ANY_BITS,
               carries="profile exif xmp iptc dpi palette nodata valid")
 WEBP = Format("WebP", (".webp",), rb"RIFF....WEBP", _BYTES, _COLOURS, 16383,
-              carries="profile exif xmp milliseconds")
+              carries="profile exif xmp milliseconds", shared_module="pillow")
 AVIF = Format("AVIF", (".avif",), rb"....ftyp(avi[fs]|m[is]f1(....){1,6}avi[fs])", _INTEGERS,
               _COLOURS, 32768, (10, 12), "profile cicp exif xmp milliseconds")
 HEIC = Format("HEIC", (".heic", ".heif", ".hif"), rb"....ftyp(he[iv][cxms]|m[is]f1)", _INTEGERS,
@@ -99,31 +102,18 @@ HEIC = Format("HEIC", (".heic", ".heif", ".hif"), rb"....ftyp(he[iv][cxms]|m[is]
 JPEG_XL = Format("JPEG XL", (".jxl",), rb"\xff\x0a|....JXL ", _INTEGERS + _FLOATS, _COLOURS,
                  bits=_ANY_BITS, carries="profile exif xmp milliseconds")
 JPEG_2000 = Format("JPEG 2000", (".jp2",), rb"....jP  ", (*_INTEGERS, "int16"), bits=_ANY_BITS)
-J2K = Format("J2K", (".j2k", ".j2c"), rb"\xff\x4f\xff\x51", JPEG_2000.dtypes, bits=_ANY_BITS)
+J2K = Format("J2K", (".j2k", ".j2c"), rb"\xff\x4f\xff\x51", JPEG_2000.dtypes, bits=_ANY_BITS,
+             shared_module="jpeg_2000")
 EXR = Format("EXR", (".exr",), rb"\x76\x2f\x31\x01", _FLOATS)
 HDR = Format("HDR", (".hdr",), rb"#\?(RADIANCE|RGBE)", ("float32",), (1, 3))
 GIF = Format("GIF", (".gif",), rb"GIF8[79]a", _BYTES, _COLOURS, 65535, carries="milliseconds")
-BMP = Format("BMP", (".bmp",), rb"BM.{12}.\0\0\0", _BYTES, (1, 3), carries="dpi palette")
+BMP = Format("BMP", (".bmp",), rb"BM.{12}.\0\0\0", _BYTES, (1, 3), carries="dpi palette",
+             shared_module="pillow")
 NPY = Format("NPY", (".npy",), rb"\x93NUMPY")
 ZARR = Format("Zarr", (".zarr",), None, carries="nodata")
+FORMATS = (PNG, JPEG, TIFF, WEBP, AVIF, HEIC, JPEG_XL, JPEG_2000, J2K, EXR, HDR, GIF, BMP, NPY,
+           ZARR)
 # fmt: on
-FORMATS = (
-    PNG,
-    JPEG,
-    TIFF,
-    WEBP,
-    AVIF,
-    HEIC,
-    JPEG_XL,
-    JPEG_2000,
-    J2K,
-    EXR,
-    HDR,
-    GIF,
-    BMP,
-    NPY,
-    ZARR,
-)
 EXTENSIONS = {extension: each for each in FORMATS for extension in each.extensions}
 
 

@@ -9,8 +9,7 @@ import imagecodecs
 import numpy as np
 from PIL import AvifImagePlugin, Image
 
-from tilewise.media import exif
-from tilewise.media.formats import AVIF, only_page, pillow
+from tilewise.media.formats import AVIF, metadata, only_page, pillow
 from tilewise.media.picture import Picture, check_size
 
 _QUALITY, _SPEED = 90, 8
@@ -52,8 +51,12 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     is_plain = first.is_srgb and (quality < 100 or any(others.values()))
     if first.pixels.dtype == np.uint8 and (is_plain or first.profile or pages[1:]):
         # Pillow would encode EXIF again to take an orientation out of it.
-        tags = first.exif and exif.updated(first.exif, first.pixels.shape, keeps_orientation=False)
-        options = pillow.metadata(first.but(exif=tags)) | pillow.animation(pages, "AVIF")
+        tags = first.exif and metadata.updated_exif(
+            first.exif, first.pixels.shape, keeps_orientation=False
+        )
+        options = pillow.metadata_options(first.but(exif=tags)) | pillow.animation_options(
+            pages, "AVIF"
+        )
         options |= {"quality": quality, "speed": _SPEED}
         options |= {"subsampling": "4:4:4"} if first.channels > 1 else {}
         pillow.save(file, Image.fromarray(first.pixels), "AVIF", **options)

@@ -37,7 +37,7 @@ def _rgba(page: Picture) -> Pixels:
 def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
     lost: list[str] = []
     first = _with_palette(pages[0], lost)
-    if options := pillow.animation(pages, "GIF", lambda page: _with_palette(page, lost)):
+    if options := pillow.animation_options(pages, "GIF", lambda page: _with_palette(page, lost)):
         plays = options.pop("loop")
         options |= {"disposal": 2 if pages[0].has_alpha else 0}
         options |= {} if plays == 1 else {"loop": max(plays - 1, 0)}

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tilewise.errors import error_like
-from tilewise.media import alpha, exif
-from tilewise.media.formats import HEIC, only_page
+from tilewise.media import alpha
+from tilewise.media.formats import HEIC, metadata, only_page
 from tilewise.media.picture import Picture, check_size
 
 try:
@@ -42,7 +42,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
         image.has_alpha,
         profile=info.get("icc_profile"),
         cicp=colour and (colour["color_primaries"], colour["transfer_characteristics"]),
-        exif=exif.bare(info.get("exif")),
+        exif=metadata.bare_exif(info.get("exif")),
         xmp=info.get("xmp"),
         native=native,
         native_parts=("HEIC's own metadata",) * bool(native),
@@ -59,7 +59,7 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     page = only_page(pages, HEIC)
     known: dict[str, Any] = {
         "icc_profile": page.profile,
-        "exif": page.exif and exif.PREFIX + page.exif,
+        "exif": page.exif and metadata.EXIF_PREFIX + page.exif,
     }
     known |= {"xmp": page.xmp, **page.native}
     if page.cicp:

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from tilewise.media import adobe, cmyk, exif
-from tilewise.media.formats import JPEG, only_page, pillow
-from tilewise.media.picture import QUALITY, SIDEWAYS, Picture, check_size
+from tilewise.media.formats import JPEG, metadata, only_page, pillow
+from tilewise.media.formats import metadata as exif
+from tilewise.media.picture import QUALITY, SIDEWAYS, Picture, check_size, cmyk_to_rgb
 
 Segment = tuple[str, bytes]
 
@@ -64,7 +64,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
         + tuple(_names(image, trailer * is_noted, notes)),
         lost=tuple(_names(image, trailer * (not is_noted), others)),
     )
-    return [cmyk.as_rgb(picture) if image.mode == "CMYK" else picture]
+    return [cmyk_to_rgb(picture) if image.mode == "CMYK" else picture]
 
 
 def _sampling(image: Any) -> int:
@@ -134,12 +134,12 @@ def _names(image: Any, trailer: bytes, segments: list[Segment]) -> Iterator[str]
 
 def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
     page = only_page(pages, JPEG)
-    options, lost = pillow.metadata(page), []
+    options, lost = pillow.metadata_options(page), []
     for name, room in (("exif", _LONGEST_SEGMENT), ("xmp", _LONGEST_SEGMENT - len(_XMP))):
         if len(options.get(name, b"")) > room:
             del options[name]
             lost.append(f"{name.upper()}, which is too long for JPEG")
-    resources = page.native.get("resources") or (page.iptc and adobe.iptc_resource(page.iptc))
+    resources = page.native.get("resources") or (page.iptc and metadata.iptc_resource(page.iptc))
     segments = [*page.native.get("notes", ()), *_photoshop_segments(resources or b"")]
     pillow.save(
         file,
@@ -156,7 +156,7 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
 
 
 def _photoshop_segments(resources: bytes) -> list[Segment]:
-    kept, room = adobe.without_thumbnail(resources), _LONGEST_SEGMENT - len(_PHOTOSHOP)
+    kept, room = metadata.without_thumbnail(resources), _LONGEST_SEGMENT - len(_PHOTOSHOP)
     return [("APP13", _PHOTOSHOP + kept[at : at + room]) for at in range(0, len(kept), room)]
 
 

@@ -1,16 +1,17 @@
 """JPEG 2000, through imagecodecs. It is written without loss unless a quality is asked for."""
 
+import functools
 import re
 import struct
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import BinaryIO
 
 import imagecodecs
 import numpy as np
 
-from tilewise.media import cmyk
 from tilewise.media.formats import JPEG_2000, only_page
-from tilewise.media.picture import Picture, check_size, implies_alpha
+from tilewise.media.picture import Picture, check_size, cmyk_to_rgb, implies_alpha
 
 _CODESTREAM = b"\xff\x4f\xff\x51"
 _SIZE = struct.Struct(">8x4I18xB")
@@ -45,7 +46,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
     picture = picture.but(has_bands=picture.channels - picture.has_alpha not in (1, 3))
     if b"pclr" not in header:
         picture = picture.with_bits(depth + 1)
-    return [cmyk.as_rgb(picture.but(has_bands=False)) if _CMYK in header else picture]
+    return [cmyk_to_rgb(picture.but(has_bands=False)) if _CMYK in header else picture]
 
 
 def write(
@@ -65,3 +66,7 @@ def write(
         )
     )
     return []
+
+
+j2k = SimpleNamespace(read=read, write=functools.partial(write, wrapper="j2k"))
+"""The codec for a bare codestream."""

@@ -7,9 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tilewise.media import exif
-from tilewise.media.failures import FileError
-from tilewise.media.formats import JPEG_XL, libjxl, only_page
+from tilewise.media.files import FileError
+from tilewise.media.formats import JPEG_XL, libjxl, metadata, only_page
 from tilewise.media.formats.libjxl import Coder
 from tilewise.media.picture import Picture, Pixels, check_size
 
@@ -69,7 +68,7 @@ def _decoded(decoder: Coder, max_pixels: int) -> list[Picture]:
         bool(info.alpha),
         bits=info.bits if frames[0][0].dtype == np.uint16 else None,
         profile=profile,
-        exif=exif.bare(boxes.get(_EXIF)),
+        exif=metadata.bare_exif(boxes.get(_EXIF)),
         xmp=boxes.get(_XMP),
         plays=info.plays,
         lost=(*lost, *["the extra channels"] * (info.extras > bool(info.alpha))),

@@ -1,17 +1,22 @@
 """What the formats that go through Pillow share.
 
 They open files with the format's own class: `Image.open` applies a process-wide size limit.
+
+BMP, through Pillow.
+
+WebP, through Pillow. It is written without loss unless a quality is asked for.
 """
 
 import io
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageSequence
 
-from tilewise.media import exif
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
+from tilewise.media.formats import BMP, metadata, only_page
 from tilewise.media.picture import Picture, Pixels, check_size, implies_alpha
 
 _DEFAULT_MILLISECONDS = 100
@@ -24,13 +29,13 @@ def described(image: Image.Image, pixels: Pixels, **fields: Any) -> Picture:
         pixels,
         has_alpha=image.mode != "CMYK" and implies_alpha(pixels),
         profile=info.get("icc_profile"),
-        exif=exif.bare(info.get("exif")),
+        exif=metadata.bare_exif(info.get("exif")),
         xmp=info.get("xmp"),
         dpi=info.get("dpi") and (float(info["dpi"][0]), float(info["dpi"][1])),
         milliseconds=info.get("duration") if getattr(image, "is_animated", False) else None,
         plays=info.get("loop") or 0,
     )
-    return picture.but(**fields).turned_upright(exif.orientation_of(image))
+    return picture.but(**fields).turned_upright(metadata.orientation_of(image))
 
 
 def indexed(image: Image.Image, **fields: Any) -> Picture:
@@ -65,14 +70,14 @@ def save(file: BinaryIO, image: Image.Image, name: str, **options: Any) -> None:
     file.write(encoded.getbuffer())
 
 
-def metadata(picture: Picture) -> dict[str, Any]:
+def metadata_options(picture: Picture) -> dict[str, Any]:
     """As keywords of `Image.save`."""
-    tags = picture.exif and exif.PREFIX + picture.exif
+    tags = picture.exif and metadata.EXIF_PREFIX + picture.exif
     known = {"icc_profile": picture.profile, "exif": tags, "xmp": picture.xmp, "dpi": picture.dpi}
     return {name: value for name, value in known.items() if value}
 
 
-def animation(
+def animation_options(
     pages: Sequence[Picture], name: str, convert: Callable[[Picture], Image.Image] = image_of
 ) -> dict[str, Any]:
     """The keywords of `Image.save` that add the frames after the first."""
@@ -86,3 +91,50 @@ def animation(
         "duration": [round(page.milliseconds or _DEFAULT_MILLISECONDS) for page in pages],
         "loop": pages[0].plays,
     }
+
+
+_HEADER_SIZE_AT, _WITH_PROFILES, _COLOUR_SPACE_AT = 14, 124, 70
+
+
+def _read_bmp(file: BinaryIO, max_pixels: int) -> list[Picture]:
+    from PIL import BmpImagePlugin
+
+    header = file.read(_COLOUR_SPACE_AT + 4)
+    has_profile = header[_HEADER_SIZE_AT] == _WITH_PROFILES and header.endswith((b"DEBM", b"KNIL"))
+    lost = ("the colour profile",) * has_profile
+    file.seek(0)
+    image = BmpImagePlugin.BmpImageFile(file)
+    check_size(image.width * image.height, max_pixels)
+    if image.mode == "P":
+        return [indexed(image, lost=lost)]
+    return frames_of(image, max_pixels, lost=lost)
+
+
+def _write_bmp(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
+    page = only_page(pages, BMP)
+    save(file, image_of(page), "BMP", **metadata_options(page))
+    return ["transparency"] * (page.palette is not None and page.palette.shape[1] == 4)
+
+
+bmp = SimpleNamespace(read=_read_bmp, write=_write_bmp)
+
+
+_LOSSLESS_WEBP = {"lossless": True, "exact": True, "quality": 25, "method": 2}
+"""Here `quality` and `method` set the effort."""
+
+
+def _read_webp(file: BinaryIO, max_pixels: int) -> list[Picture]:
+    from PIL import WebPImagePlugin
+
+    return frames_of(WebPImagePlugin.WebPImageFile(file), max_pixels)
+
+
+def _write_webp(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
+    """Lossless, unless a quality is asked for."""
+    options = metadata_options(pages[0]) | animation_options(pages, "WebP")
+    options |= {"quality": quality} if quality else _LOSSLESS_WEBP
+    Image.fromarray(pages[0].pixels).save(file, "WEBP", **options)
+    return []
+
+
+webp = SimpleNamespace(read=_read_webp, write=_write_webp)

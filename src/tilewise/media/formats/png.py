@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import imagecodecs
 from PIL import Image, PngImagePlugin
 
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.formats import pillow
 from tilewise.media.picture import Picture, check_size
 
@@ -89,13 +89,13 @@ def _description(image: Any, encoded: bytes) -> dict[str, Any]:
 
 def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
     first, notes = pages[0], PngImagePlugin.PngInfo()
-    options: dict[str, Any] = pillow.metadata(first) | {"pnginfo": notes}
+    options: dict[str, Any] = pillow.metadata_options(first) | {"pnginfo": notes}
     if first.xmp:
         notes.add_itxt(_XMP, first.xmp)
     chunks = [*first.native.get("chunks", ())]
     if first.cicp and not first.is_srgb and not first.profile:
         chunks.append((b"cICP", bytes([*first.cicp, 0, 1])))  # RGB, of full range
-    frames, stand_in = pillow.animation(pages, "PNG"), io.BytesIO()
+    frames, stand_in = pillow.animation_options(pages, "PNG"), io.BytesIO()
     if frames or first.palette is not None:
         pillow.image_of(first).save(stand_in, "PNG", **options, **frames)
         encoded = stand_in.getbuffer()

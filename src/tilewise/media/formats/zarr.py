@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewise.errors import error_like
 from tilewise.media.chunked import ChunkCache, Chunked, read_ahead
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.picture import Picture, check_array, stacked
 
 try:

@@ -1,8 +1,12 @@
-"""Video, through PyAV. Importing this much does not need it."""
+"""Video, through PyAV. Importing this much does not need it.
+
+The device for work that is long enough to pay for starting one.
+"""
 
 import importlib.util
 from pathlib import Path
 
+import tilewise as tw
 from tilewise.errors import error_like
 
 MUXERS = {
@@ -22,3 +26,8 @@ def is_video(path: Path) -> bool:
 def require_pyav() -> None:
     if not importlib.util.find_spec("av"):
         raise error_like(ImportError)("video needs PyAV: pip install 'tilewise[video]'")
+
+
+def best_device() -> str:
+    """The first GPU, unless it is emulated in software; or else the CPU."""
+    return next((str(each) for each in tw.devices()[1:] if not each.is_software), "cpu")

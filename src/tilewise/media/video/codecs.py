@@ -10,11 +10,11 @@ import av
 from av.codec.codec import UnknownCodecError
 
 import tilewise as tw
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.output import Encoding
 from tilewise.media.video import yuv
 from tilewise.media.video.containers import Container
-from tilewise.media.video.layouts import Layout, is_float, layout_of
+from tilewise.media.video.yuv import Layout, is_float, layout_of
 
 QUALITY, BEST_QUALITY = 65, 100
 _INTERMEDIATES = "prores prores_raw dnxhd cfhd apv hqx hq_hqa aic pixlet speedhq hap jpeg2000"

@@ -6,12 +6,13 @@ from typing import Any
 import av
 from av.codec.context import Flags
 
-from tilewise.media.video import fields, inventory, side_data
+from tilewise.media.video import readback, side_data
+from tilewise.media.video import side_data as fields
 from tilewise.media.video.codecs import Choice
 from tilewise.media.video.containers import CONTAINERS, QUICKTIME
-from tilewise.media.video.layouts import layout_of
 from tilewise.media.video.reader import Reader
 from tilewise.media.video.tracks import is_remade
+from tilewise.media.video.yuv import layout_of
 
 _ANY_LEVEL = -99
 _FINEST_MPEG4_TIME = Fraction(1, 60000)
@@ -84,7 +85,7 @@ class Encoder:
             if choice.codec not in ("mjpeg", "wmv2", "mpeg1video"):  # which have no such mode
                 context.flags |= Flags.interlaced_dct | Flags.interlaced_me
         for each in (*filter(is_remade, source.others), source.stream):
-            stream.metadata.update(inventory.tags_of(each))
+            stream.metadata.update(readback.tags_of(each))
         stream.disposition = source.stream.disposition
 
     def write(self, frame: Any, origin: float = 0.0) -> None:

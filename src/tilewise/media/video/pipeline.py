@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import av
 
 from tilewise.call.streaming import Ferry, as_a_task, overlap
-from tilewise.media.atomic import replacing
-from tilewise.media.devices import best_device
-from tilewise.media.failures import FileError, naming
+from tilewise.media.files import FileError, naming, replacing
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import MAX_PIXELS, Pixels
-from tilewise.media.video import MUXERS, codecs, is_video
-from tilewise.media.video.pictures import Part, Pictures, Purpose
+from tilewise.media.video import MUXERS, best_device, codecs, is_video
+from tilewise.media.video.frames import Part, Pictures, Purpose
 from tilewise.media.video.reader import Reader
 from tilewise.media.video.writer import Writer
 

@@ -10,9 +10,10 @@ from typing import Any
 import av
 from av.stream import Disposition
 
-from tilewise.media.failures import FileError, naming
+from tilewise.media.files import FileError, naming
 from tilewise.media.picture import check_size
-from tilewise.media.video import fields, side_data
+from tilewise.media.video import side_data
+from tilewise.media.video import side_data as fields
 from tilewise.media.video.codecs import Kind, kind_of
 from tilewise.media.video.containers import open_container
 

@@ -1,10 +1,14 @@
-"""What a frame carries beside its picture."""
+"""What a frame carries beside its picture.
+
+Interlaced video, whose even and odd rows are pictures of different moments.
+"""
 
 from fractions import Fraction
 from typing import Any
 
 import av
 import numpy as np
+from av.filter import Graph
 from av.sidedata.sidedata import SideDataContainer
 
 DOLBY_VISION = "the Dolby Vision data"
@@ -84,3 +88,37 @@ def hdr_options(frame: av.VideoFrame, codec: str, options: dict[str, str]) -> di
     if light := _integers(frame, "CONTENT_LIGHT_LEVEL"):
         settings.append(f"{light_key}={light[0]},{light[1]}")
     return {**options, key: ":".join(settings)} if settings else options
+
+
+PROGRESSIVE = 1
+TOP_FIRST, BOTTOM_FIRST = (2, 4), (3, 5)
+"""FFmpeg's two numbers for each order of fields."""
+
+
+def _through_filter(frame: av.VideoFrame, name: str, arguments: str) -> Any:
+    graph = Graph()
+    graph.threads = 1
+    source = graph.add(
+        "buffer",
+        video_size=f"{frame.width}x{frame.height}",
+        pix_fmt=frame.format.name,
+        time_base=str(frame.time_base),
+        colorspace=str(frame.colorspace),
+        range=str(frame.color_range),
+    )
+    graph.link_nodes(source, graph.add(name, arguments), graph.add("buffersink")).configure()
+    graph.vpush(frame)
+    try:
+        return graph.vpull()
+    except BlockingIOError:
+        return None
+
+
+def is_top_first(frame: av.VideoFrame) -> bool:
+    """PyAV does not show that flag."""
+    return _through_filter(frame, "select", "eq(interlace_type,TOPFIRST)") is not None
+
+
+def flagged(frame: av.VideoFrame, top_first: bool) -> av.VideoFrame:
+    marked: av.VideoFrame = _through_filter(frame, "setfield", "tff" if top_first else "bff")
+    return marked

@@ -1,8 +1,11 @@
-"""Carrying sound, subtitles, cover art and data into a new container."""
+"""Carrying sound, subtitles, cover art and data into a new container.
+
+Encoding sound again, for a container that cannot hold it as it is.
+"""
 
 import contextlib
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -10,9 +13,8 @@ import av
 from av.stream import Discard
 
 from tilewise.media.video.containers import CONTAINERS, QUICKTIME, create
-from tilewise.media.video.inventory import tags_of, track_name
+from tilewise.media.video.readback import tags_of, track_name
 from tilewise.media.video.reader import Reader, codec_of, is_cover
-from tilewise.media.video.sound import Conversion
 
 Carrier = Callable[[Any], Iterable[Any]]
 """From a packet of the source, or None at its end, to the packets to write."""
@@ -56,7 +58,7 @@ class Tracks:
                 _name_channels(new.codec_context)
             carrier: Carrier = lambda packet: [packet] if packet else []  # noqa: E731
         elif old.type == "audio" and old.codec_context and self._kind.sound:
-            carrier = sound = Conversion(self._container, self._kind.sound, self._source, old)
+            carrier = sound = _SoundConverter(self._container, self._kind.sound, self._source, old)
             new = sound.stream
             self.lost += sound.lost
         elif old.type == "subtitle" and self._kind.subtitles and _is_text(old):
@@ -156,3 +158,62 @@ def _name_channels(sound: Any) -> None:
 
 def _is_text(stream: Any) -> bool:
     return bool(stream.codec_context and stream.codec_context.codec.text_sub)
+
+
+_BITS_A_CHANNEL, _MOST_BITS = 96_000, 448_000
+_USUAL_RATE = 48_000
+_OPUS_LAYOUTS = {3: "3.0", 4: "quad"}
+
+
+def _set_up(encoder: Any, rate: int, layout: str, is_deep: bool) -> None:
+    formats = encoder.codec.audio_formats
+    encoder.rate, encoder.layout = rate, layout
+    encoder.format = max(formats, key=lambda each: each.bits) if is_deep else formats[0]
+    encoder.bit_rate = min(_BITS_A_CHANNEL * encoder.layout.nb_channels, _MOST_BITS)
+
+
+def _takes(library: str, rate: int, layout: str) -> bool:
+    trial = av.CodecContext.create(library, "w")
+    try:
+        _set_up(trial, rate, layout, False)
+        trial.open()
+    except (ValueError, av.FFmpegError):
+        return False
+    return True
+
+
+class _SoundConverter:
+    def __init__(self, container: Any, library: str, source: Reader, old: Any) -> None:
+        self._source, self._decoder = source, old.codec_context
+        self._form: Any = None
+        self._resampler: Any = None
+        own, count = self._decoder, self._decoder.layout.nb_channels
+        rates = av.Codec(library, "w").audio_rates or ()  # PCM's containers want the usual one
+        rate = own.rate if own.rate in rates or library == "flac" else _USUAL_RATE
+        layouts = own.layout.name, _OPUS_LAYOUTS.get(count, f"{count}c")
+        layout = next((each for each in layouts if _takes(library, rate, each)), "stereo")
+        self.stream = container.add_stream(library, rate)
+        encoder = self.stream.codec_context
+        _set_up(encoder, rate, layout, bool(own.format) and own.format.bits > 16)
+        self.lost = []
+        if not encoder.codec.lossless or rate != own.rate:
+            self.lost.append(
+                f"the original {codec_of(old)} sound, which is encoded again as "
+                f"{codec_of(self.stream)}"
+            )
+        if encoder.layout.nb_channels < count:
+            self.lost.append(f"the sound's {count} channels, which are mixed down to 2")
+
+    def __call__(self, packet: Any) -> Iterator[Any]:
+        """The packets that follow from one of the source's, or from None at its end."""
+        encoder, frames = self.stream.codec_context, []
+        for frame in self._source.decoded(self._decoder, packet):
+            form = frame.format.name, frame.layout.name, frame.rate
+            if form != self._form:  # broadcasts change between stereo and surround
+                self._form = form
+                self._resampler = av.AudioResampler(encoder.format, encoder.layout, encoder.rate)
+            frames += self._resampler.resample(frame)
+        if packet is None:
+            frames += [*(self._resampler.resample(None) if self._resampler else ()), None]
+        for frame in frames:
+            yield from self.stream.encode(frame)

@@ -12,18 +12,17 @@ from typing import Any
 import av
 import numpy as np
 
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import Pixels
-from tilewise.media.video import MUXERS, codecs, inventory, yuv
+from tilewise.media.video import MUXERS, codecs, readback, yuv
 from tilewise.media.video.codecs import Choice, Kind, Wanted
 from tilewise.media.video.containers import CONTAINERS, QUICKTIME, XMP, append_xmp, create
 from tilewise.media.video.encoder import Encoder
-from tilewise.media.video.layouts import Layout, bits_of, is_float
-from tilewise.media.video.pictures import Part, Pictures
+from tilewise.media.video.frames import Part, Pictures, Results
 from tilewise.media.video.reader import Reader, is_cover
-from tilewise.media.video.results import Results
 from tilewise.media.video.tracks import Tracks, is_remade
+from tilewise.media.video.yuv import Layout, bits_of, is_float
 
 _REFUSALS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 """Which come from FFmpeg, and not from the disk. The first is its plain -1."""
@@ -113,12 +112,12 @@ class Writer:
             for each in source.others
             if not is_remade(each) and (self._encoding.audio or each.type != "audio")
         ]
-        tags = inventory.tags_of(source.container)
+        tags = readback.tags_of(source.container)
         if self._xmp:
             del tags[XMP]
         # That way of writing tags holds any, such as a phone's; but no cover, and fewer read it.
         any_tags = bool(tags) and muxer in QUICKTIME and not any(map(is_cover, others))
-        any_tags = any_tags and not inventory.holds_tags(muxer, tags)
+        any_tags = any_tags and not readback.holds_tags(muxer, tags)
 
         def add_tracks(container: Any, choice: Choice) -> Encoder:
             container.metadata.update(tags)
@@ -178,7 +177,7 @@ class Writer:
         with contextlib.closing(written):
             carried, coding = self._tracks.carried, self._file.choice.coding
             is_turned = not self._kind.holds_rotation
-            self._losses.add(*inventory.missing(self._source, carried, written, coding, is_turned))
+            self._losses.add(*readback.missing(self._source, carried, written, coding, is_turned))
 
     def close(self) -> None:
         if self._file:

@@ -1,6 +1,11 @@
-"""From a TIFF's pages to pictures."""
+"""From a TIFF's pages to pictures.
+
+Decoding the tiles of a large TIFF as they are needed.
+"""
 
 import math
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,12 +13,12 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from tilewise.media import alpha, chunked, cmyk, exif
-from tilewise.media.chunked import mapped
-from tilewise.media.failures import FileError
+from tilewise.media import alpha, chunked
+from tilewise.media.chunked import ChunkCache, Chunked, mapped
+from tilewise.media.files import FileError
+from tilewise.media.formats import metadata
 from tilewise.media.formats.tiff import stacks, tags
-from tilewise.media.formats.tiff.tiles import Tiles
-from tilewise.media.picture import ORIENTATION, Picture, Pixels, check_size, full_scale
+from tilewise.media.picture import ORIENTATION, Picture, Pixels, check_size, cmyk_to_rgb, full_scale
 
 _INCHES = {tifffile.RESUNIT.INCH: 1.0, tifffile.RESUNIT.CENTIMETER: 1 / 2.54}
 _GENTLE_STEP = 16
@@ -35,7 +40,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
             return _contiguous_stack(file, tiff, max_pixels)
         check_size(sum(page.size // min(page.samplesperpixel, 4) for page in pages), max_pixels)
         tiled = [page for page in kept if page.is_tiled]
-        tiles = Tiles(tiled) if sum(page.size for page in tiled) > chunked.BLOCK else None
+        tiles = _TileReader(tiled) if sum(page.size for page in tiled) > chunked.BLOCK else None
 
         def pixels_of(page: Any) -> Any:
             return tiles.of(page) if tiles and page.is_tiled else _interleaved(page, page.asarray())
@@ -102,8 +107,10 @@ def _picture(file: BinaryIO, page: Any, pixels: Any, plane: int = 0) -> Picture:
     description = (tags.raw(page, tags.DESCRIPTION) or b"").rstrip(b"\0") * (not plane)
     nodata = page.tags.valueof(tags.NODATA)
     camera, lost = None, tags.left_out(page)
-    if any(code in page.tags for code in (*exif.SECTIONS, *tags.CAMERA)):
-        camera, unreadable = exif.of_tiff(file, page.offset, (*exif.SECTIONS, *tags.CAMERA))
+    if any(code in page.tags for code in (*metadata.EXIF_SECTIONS, *tags.CAMERA)):
+        camera, unreadable = metadata.exif_of_tiff(
+            file, page.offset, (*metadata.EXIF_SECTIONS, *tags.CAMERA)
+        )
         lost += unreadable
     name = Path(page.parent.filehandle.path).name
     parts = {
@@ -148,7 +155,7 @@ def _picture(file: BinaryIO, page: Any, pixels: Any, plane: int = 0) -> Picture:
         dtype = picture.pixels.dtype
         straight = mapped(lambda each: alpha.divided(each, dtype, dtype), picture.pixels)
         picture = picture.but(pixels=straight)
-    return cmyk.as_rgb(picture) if page.photometric == PHOTOMETRIC.SEPARATED else picture
+    return cmyk_to_rgb(picture) if page.photometric == PHOTOMETRIC.SEPARATED else picture
 
 
 def _with_palette(picture: Picture, page: Any, is_map: bool) -> Picture:
@@ -192,3 +199,38 @@ def _in_levels(picture: Picture, page: Any, is_map: bool) -> Picture:
         return pixels
 
     return picture.but(pixels=mapped(inverted, picture.pixels))
+
+
+class _TileReader:
+    """For the tiled pages of one open file."""
+
+    def __init__(self, pages: Sequence[Any]) -> None:
+        self._lock = threading.Lock()
+        size = max(math.prod(page.chunks) * page.dtype.itemsize for page in pages)
+        # The second page may be a mask, which is read along with the first.
+        in_a_row = sum(len(page.dataoffsets) // _tile_counts(page)[0] for page in pages[:2])
+        self._cache = ChunkCache(size, in_a_row)
+
+    def of(self, page: Any) -> Chunked:
+        """HW or HWC."""
+        (down, across), rank = _tile_counts(page), 2 + (page.samplesperpixel > 1)
+        shape = (page.imagelength, page.imagewidth, page.samplesperpixel)[:rank]
+        chunks = (page.tilelength, page.tilewidth, page.shaped[-1])[:rank]
+        tables = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
+
+        def decode(index: tuple[int, ...]) -> Pixels:
+            y, x, plane, *_ = *index, 0
+            number = (plane * down + y) * across + x
+            if not page.dataoffsets[number] or not page.databytecounts[number]:
+                return np.full(chunks, page.nodata, page.dtype)  # a sparse file leaves these out
+            with self._lock:
+                page.parent.filehandle.seek(page.dataoffsets[number])
+                data = page.parent.filehandle.read(page.databytecounts[number])
+            tile = page.decode(data, number, **tables)[0][0]
+            return np.asarray(tile if rank == 3 else tile[..., 0])
+
+        return self._cache.array(shape, page.dtype, chunks, decode)
+
+
+def _tile_counts(page: Any) -> tuple[int, int]:
+    return -(-page.imagelength // page.tilelength), -(-page.imagewidth // page.tilewidth)

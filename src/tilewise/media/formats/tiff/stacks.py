@@ -13,7 +13,7 @@ import numpy as np
 import tifffile
 
 from tilewise.media.chunked import Chunked
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.picture import Picture
 
 NAME = "the stack's axes and spacing"

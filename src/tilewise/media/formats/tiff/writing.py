@@ -13,8 +13,9 @@ import tifffile
 from PIL import TiffImagePlugin
 from tifffile import COMPRESSION, EXTRASAMPLE
 
-from tilewise.media import adobe, exif
 from tilewise.media.chunked import Chunked, read_ahead
+from tilewise.media.formats import metadata
+from tilewise.media.formats import metadata as exif
 from tilewise.media.formats.tiff import stacks, tags
 from tilewise.media.picture import Picture
 
@@ -59,9 +60,9 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     with tifffile.TiffWriter(sink, bigtiff=is_big, byteorder="<", ome=False) as tiff:
         place = 0
         for page in pages:
-            camera, unreadable = exif.parsed(page.exif) if page.exif else ({}, [])
+            camera, unreadable = exif.parsed_exif(page.exif) if page.exif else ({}, [])
             lost += unreadable
-            own = {int(code): camera[code] for code in exif.SECTIONS if camera.get(code)}
+            own = {int(code): camera[code] for code in exif.EXIF_SECTIONS if camera.get(code)}
             sections |= {place: own} if own else {}
             # tifffile will not write these links, so each stands in under the code before its own.
             links = [(code - 1, _LONG8 if is_big else _LONG, 1, 0, False) for code in own]
@@ -84,7 +85,7 @@ def _tags(page: Picture, camera: dict[int, Any], lost: list[str]) -> Iterator[ta
         elif code == tags.GDAL:
             yield code, kind, re.sub(_STATISTICS, b"", data)
         else:
-            yield code, kind, adobe.without_thumbnail(data) if code == tags.PHOTOSHOP else data
+            yield code, kind, metadata.without_thumbnail(data) if code == tags.PHOTOSHOP else data
     if page.format != "TIFF":
         texts = ((code, camera.get(code)) for code in tags.CAMERA)
         yield from ((c, _ASCII, t.encode("latin-1")) for c, t in texts if isinstance(t, str))
@@ -196,7 +197,7 @@ def _append_sections(file: BinaryIO, sections: dict[int, dict[int, Any]]) -> Non
                 link = tiff.pages[place].aspage().tags[code - 1]
                 ifh = header if tiff.is_bigtiff else header[:8]
                 section = TiffImagePlugin.ImageFileDirectory_v2(ifh, group=code)
-                if code == exif.SECTIONS[0]:  # Pillow would take these for numbers
+                if code == exif.EXIF_SECTIONS[0]:  # Pillow would take these for numbers
                     texts = (tag for tag, value in values.items() if isinstance(value, bytes))
                     section.tagtype.update(dict.fromkeys(texts, _UNDEFINED))
                 section.update(values)

@@ -1,4 +1,7 @@
-"""`tilewise selftest`."""
+"""`tilewise devices`.
+
+`tilewise selftest`.
+"""
 
 import contextlib
 import platform
@@ -8,6 +11,15 @@ from typing import Annotated, Any
 import typer
 
 import tilewise as tw
+
+
+def devices() -> None:
+    """List the usable devices, by the names that --device takes."""
+    found = tw.devices()
+    width = max(len(str(device)) for device in found)
+    for device in found:
+        print(f"{device!s:{width}}  {device.model}")
+
 
 _PACKAGES = (
     "numpy",

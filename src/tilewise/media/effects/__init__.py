@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.media import formats, images, sidecars
-from tilewise.media.atomic import is_same_file, real_path
+from tilewise.media import formats
 from tilewise.media.chunked import Chunked
-from tilewise.media.failures import FileError, naming
-from tilewise.media.filtering import Effect, Filter
-from tilewise.media.formats import Format
+from tilewise.media.effects import sidecars
+from tilewise.media.effects.depth import DEPTHS, Store
+from tilewise.media.effects.filtering import Effect, Filter
+from tilewise.media.effects.pages import Report, filter_pages
+from tilewise.media.files import FileError, is_same_file, naming, real_path
+from tilewise.media.formats import Format, image_files
 from tilewise.media.output import Losses
-from tilewise.media.pages import Report, filter_pages
 from tilewise.media.picture import Picture, implies_alpha
-from tilewise.media.storing import DEPTHS, Store
 from tilewise.media.video import is_video, require_pyav
 
 _LOSSY = formats.JPEG, formats.AVIF, formats.HEIC
@@ -43,12 +43,12 @@ def filter_file(
         _filter_video(effect, source, target, report, losses)
         return
     # The input is closed before the draft takes its place.
-    with images.drafting(target) as draft, contextlib.ExitStack() as files:
+    with image_files.drafting(target) as draft, contextlib.ExitStack() as files:
         kind = formats.of_name(target)
         if real_path(target) in real_path(source).parents:
             raise FileError("the result would replace the store that IN is part of")
         _check_depth(effect.encoding.depth, kind)
-        pages = files.enter_context(images.opened(source, effect.max_pixels))
+        pages = files.enter_context(image_files.opened(source, effect.max_pixels))
         is_in_place = is_same_file(source, target)
         if pages[0].companions and kind is formats.TIFF:
             is_named_alike = source.name == target.name
@@ -71,7 +71,7 @@ def filter_file(
             is_resized = size != pages[0].pixels.shape[:2]
             losses.add(*sidecars.outdated(source, is_resized, nodata != str(pages[0].nodata)))
         store.check(is_finished=not any(isinstance(page.pixels, Chunked) for page in pages))
-        losses.add(*images.write_pages(draft, kind, pages, effect.encoding.quality))
+        losses.add(*image_files.write_pages(draft, kind, pages, effect.encoding.quality))
         store.check()
         losses.add(*store.lost)
         losses.spare_input()
@@ -94,7 +94,9 @@ def _whole_set(
     )
     if is_whole and b"BinaryOnly" not in pages[0].native["description"]:
         pages = pages + [
-            page for each in others for page in files.enter_context(images.opened(each, max_pixels))
+            page
+            for each in others
+            for page in files.enter_context(image_files.opened(each, max_pixels))
         ]
     return [page.but(companions=()) for page in pages]
 

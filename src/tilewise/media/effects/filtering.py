@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tilewise as tw
-from tilewise.media import alpha, nodata
+from tilewise.media import alpha
 from tilewise.media.chunked import Region
+from tilewise.media.effects import nodata
+from tilewise.media.effects.depth import Levels, Store
 from tilewise.media.output import Encoding
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
-from tilewise.media.storing import Levels, Store
 
 if TYPE_CHECKING:
     from tilewise.call.streaming import Halo
@@ -75,7 +76,7 @@ class Filter:
         levels = Levels.of(pixels.dtype, page.white)
         if not effect.saturates or effect.is_linear or effect.is_tonal:
             pixels, levels = self.store.at_depth(pixels, levels, only_deeper=effect.saturates)
-        call: alpha.Filter = functools.partial(self._call, levels.dtype, keywords)
+        call: alpha.PixelFunction = functools.partial(self._call, levels.dtype, keywords)
         left = holes  # those of the result
 
         def apply(given: Pixels) -> Pixels:
@@ -109,7 +110,12 @@ class Filter:
         return self._with_holes(page, result, holes, is_mask)
 
     def _treated(
-        self, apply: alpha.Filter, call: alpha.Filter, pixels: Any, has_alpha: bool, is_opaque: bool
+        self,
+        apply: alpha.PixelFunction,
+        call: alpha.PixelFunction,
+        pixels: Any,
+        has_alpha: bool,
+        is_opaque: bool,
     ) -> alpha.Split:
         if not has_alpha:
             return apply(pixels), None
@@ -144,7 +150,7 @@ class Filter:
         return self._known_halos.get(key)
 
     def _around(
-        self, call: alpha.Filter, pixels: Pixels, holes: Pixels, keywords: dict[str, Any]
+        self, call: alpha.PixelFunction, pixels: Pixels, holes: Pixels, keywords: dict[str, Any]
     ) -> tuple[Pixels, Pixels]:
         if self.effect.omitting and self.halos is None:
             return self.effect.omitting(pixels, holes, **keywords)

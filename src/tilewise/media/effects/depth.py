@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilewise as tw
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.picture import full_scale
 
 DType = np.dtype[Any]

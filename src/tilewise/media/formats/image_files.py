@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 import tilewise as tw
-from tilewise.media import adobe, alpha, formats
-from tilewise.media.atomic import replacing, replacing_folder
+from tilewise.media import alpha, formats
 from tilewise.media.chunked import Chunked, mapped
-from tilewise.media.failures import FileError, PathLike, as_path, naming
+from tilewise.media.files import FileError, PathLike, as_path, naming, replacing, replacing_folder
 from tilewise.media.formats import Format
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels, stacked
 
@@ -157,12 +156,13 @@ def _fitted(page: Picture, kind: Format) -> Picture:
         pixels = mapped(lambda each: each[..., 0], pixels)
     pixels = pixels if isinstance(pixels, Chunked) else np.ascontiguousarray(pixels)
     page = _at_stored_depth(page.with_pixels(pixels, has_alpha), kind)
-    if page.exif:
-        from tilewise.media import exif  # which imports Pillow
+    if not page.exif and not page.xmp:
+        return page
+    from tilewise.media.formats import metadata  # which imports Pillow
 
-        page = page.but(exif=exif.updated(page.exif, pixels.shape))
+    page = page.but(exif=page.exif and metadata.updated_exif(page.exif, pixels.shape))
     is_extended = kind is formats.JPEG and page.native.get("extends_xmp", False)
-    return page.but(xmp=page.xmp and adobe.current_xmp(page.xmp, is_extended))
+    return page.but(xmp=page.xmp and metadata.current_xmp(page.xmp, is_extended))
 
 
 def _at_stored_depth(page: Picture, kind: Format) -> Picture:

@@ -2,9 +2,12 @@
 
 A maker note points at places outside itself, so EXIF is carried as its original bytes, in which
 nothing moves. Only TIFF, whose own tags these are, has them encoded again.
+
+XMP and Photoshop's resources, less the parts that describe the old file and not its picture.
 """
 
 import contextlib
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -13,9 +16,9 @@ from PIL import ExifTags, Image
 
 from tilewise.media.picture import ORIENTATION
 
-PREFIX = b"Exif\0\0"
+EXIF_PREFIX = b"Exif\0\0"
 MAKER_NOTE = "the maker note"
-SECTIONS = (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo)
+EXIF_SECTIONS = (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo)
 
 _BROKEN = (
     SyntaxError,
@@ -39,13 +42,13 @@ def orientation_of(image: Image.Image) -> object:
         return None
 
 
-def bare(data: bytes | None) -> bytes | None:
+def bare_exif(data: bytes | None) -> bytes | None:
     """From its TIFF header on, whatever a format puts before that."""
     starts = [data.find(header, 0, 32) for header in (b"II*\0", b"MM\0*")] if data else []
     return next((data[start:] for start in starts if data and start >= 0), None)
 
 
-def updated(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = True) -> bytes:
+def updated_exif(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = True) -> bytes:
     """For upright pixels of this shape, and without the thumbnail of the old ones."""
     edited, order = bytearray(data), "<" if data.startswith(b"II") else ">"
     tags = Image.Exif()
@@ -81,7 +84,7 @@ def updated(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = True)
     return bytes(edited)
 
 
-def parsed(data: bytes) -> tuple[dict[int, Any], list[str]]:
+def parsed_exif(data: bytes) -> tuple[dict[int, Any], list[str]]:
     """The tags that can be encoded again, with the sections as dicts; and what that leaves out."""
     tags = Image.Exif()
     with contextlib.suppress(*_BROKEN):
@@ -89,7 +92,9 @@ def parsed(data: bytes) -> tuple[dict[int, Any], list[str]]:
     return _sound(tags, [*tags])
 
 
-def of_tiff(file: BinaryIO, page: int, wanted: tuple[int, ...]) -> tuple[bytes | None, list[str]]:
+def exif_of_tiff(
+    file: BinaryIO, page: int, wanted: tuple[int, ...]
+) -> tuple[bytes | None, list[str]]:
     """Those tags of the page at an offset, as EXIF; and what that leaves out."""
     tags = Image.Exif()
     file.seek(0)
@@ -100,7 +105,7 @@ def of_tiff(file: BinaryIO, page: int, wanted: tuple[int, ...]) -> tuple[bytes |
         kept, lost = _sound(tags, [tag for tag in wanted if tag in tags])
     except _BROKEN:
         return None, ["EXIF that cannot be read"]
-    return bare(_to_bytes(kept)) if kept else None, lost
+    return bare_exif(_to_bytes(kept)) if kept else None, lost
 
 
 def _sound(exif: Image.Exif, wanted: list[int]) -> tuple[dict[int, Any], list[str]]:
@@ -114,7 +119,7 @@ def _sound(exif: Image.Exif, wanted: list[int]) -> tuple[dict[int, Any], list[st
                 continue
             try:
                 value = section[tag]
-                if tag in (*SECTIONS, ExifTags.IFD.Interop):
+                if tag in (*EXIF_SECTIONS, ExifTags.IFD.Interop):
                     value = sound(exif.get_ifd(tag), exif.get_ifd(tag), (*path, tag))
                 alone = {tag: value}
                 for outer in reversed(path):
@@ -132,3 +137,30 @@ def _to_bytes(tags: Mapping[int, Any]) -> bytes:
     exif = Image.Exif()
     exif.update(tags)
     return exif.tobytes()
+
+
+_STALE_XMP = (
+    rb"tiff:Orientation|xmp:Thumbnails|xap:Thumbnails"
+    rb"|G?Container:Directory|G?Camera:(?:MotionPhoto|MicroVideo)\w*"
+    rb"|(?:hdrgm|HDRGainMap|GDepth|GImage):\w+"
+)
+_XML_ATTRIBUTE = rb"""\s(?:%s)\s*=\s*(?:"[^"]*"|'[^']*')"""
+_XML_ELEMENT = rb"(?s)<(%s)(?:\s[^<>]*)?(?:/>|>.*?</\1>)"
+_PHOTOSHOP_THUMBNAIL = rb"(?s)8BIM\x04[\x09\x0c](?:\0\0|\x09Thumbnail)(....)"
+
+
+def current_xmp(xmp: bytes, is_extended: bool) -> bytes:
+    """Without the orientation, thumbnails, and pointers to what followed the picture."""
+    stale = _STALE_XMP if is_extended else _STALE_XMP + b"|xmpNote:HasExtendedXMP"
+    return re.sub(_XML_ATTRIBUTE % stale, b"", re.sub(_XML_ELEMENT % stale, b"", xmp))
+
+
+def without_thumbnail(resources: bytes) -> bytes:
+    while found := re.search(_PHOTOSHOP_THUMBNAIL, resources):
+        size = int.from_bytes(found[1])
+        resources = resources[: found.start()] + resources[found.end() + size + size % 2 :]
+    return resources
+
+
+def iptc_resource(iptc: bytes) -> bytes:
+    return b"8BIM\4\4\0\0" + struct.pack(">I", len(iptc)) + iptc + bytes(len(iptc) % 2)

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tilewise.media import images
 from tilewise.media.chunked import mapped
-from tilewise.media.failures import FileError, naming
+from tilewise.media.files import FileError, naming
+from tilewise.media.formats import image_files
 from tilewise.media.picture import Picture
 
 _NOTES, _MASK, _OVERVIEWS = ".aux.xml", ".msk", ".ovr"
@@ -42,7 +42,7 @@ def with_holes(
                 raise FileError("its bands have different nodata values; filter each alone")
         page = page.but(nodata=values[0]) if values else page
     for path in _beside(source, _MASK) if page.valid is None else ():
-        mask = files.enter_context(images.opened(path, max_pixels))[0].pixels
+        mask = files.enter_context(image_files.opened(path, max_pixels))[0].pixels
         if mask.shape != page.pixels.shape[:2]:
             with naming(path):
                 raise FileError("it is not one mask of the picture's size")
