@@ -17,9 +17,9 @@ import av
 import numpy as np
 import tifffile
 from common import heading, image, row
+from tilewise.media.devices import best_device
 
 import tilewise as tw
-from tilewise.media.devices import best_device
 from tilewise.media.video import yuv
 
 FRAMES, ROUNDS, LOOPS = 240, 3, 8

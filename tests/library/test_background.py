@@ -73,11 +73,11 @@ def test_floats_without_shadows_and_with_a_nan(footage):
 
 
 def test_another_kind_of_frame_is_refused_and_the_model_kept(footage):
-    ours, twin = tw.MOG2(), tw.MOG2()
+    ours, other = tw.MOG2(), tw.MOG2()
     with pytest.raises(tw.ArgumentError, match="before the first frame"):
         ours.background()
     for frame in footage[:5]:
-        assert (ours.apply(frame) == twin.apply(frame)).all()
+        assert (ours.apply(frame) == other.apply(frame)).all()
         for wrong in (frame[1:], frame[..., 0], frame.astype(np.float32)):
             with pytest.raises(tw.ArgumentError, match="model is of 64 x 131 x 3 uint8 frames"):
                 ours.apply(wrong)
@@ -143,7 +143,7 @@ def test_in_a_folder_a_broken_video_spares_the_rest(tmp_path, monkeypatch):
 def test_a_copy_or_a_pickle_of_the_model_is_its_own(device, footage):
     ours = tw.MOG2(device=device if isinstance(device, str) else None)
     ours.apply(footage[0])
-    twins = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
+    copies = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
     masks = [ours.apply(frame) for frame in footage[1:4]]
-    for twin in twins:
-        assert np.array_equal([twin.apply(frame) for frame in footage[1:4]], masks)
+    for other in copies:
+        assert np.array_equal([other.apply(frame) for frame in footage[1:4]], masks)

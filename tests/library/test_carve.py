@@ -47,8 +47,8 @@ def seam_cost(img, seam, energy):
     padded, total = np.pad(img, [(0, 0), (1, 1)], "edge"), 0
     for y, x in enumerate(seam):
         left, _, right = padded[y, x : x + 3]
-        turn = seam[y - 1] - x if y else 0
-        total += abs(right - left) + abs(turn) * abs(img[y - 1, x] - (left if turn < 0 else right))
+        step = seam[y - 1] - x if y else 0
+        total += abs(right - left) + abs(step) * abs(img[y - 1, x] - (left if step < 0 else right))
     return total
 
 

@@ -9,6 +9,9 @@ import pytest
 import tifffile
 
 import tilewise as tw
+from tilewise.media.effects.depth import DepthConverter
+from tilewise.media.effects.filtering import Filter, ImageEffect
+from tilewise.media.picture import Picture
 
 from tests.support.samples import difference, fails, loses, noise, ramp, spares, succeeds
 
@@ -77,6 +80,19 @@ def test_range_says_what_is_black_and_white(device):
     np.testing.assert_array_equal(tw.imread("b.png"), slope.clip(0).astype("u1"), strict=True)
     nan = "run", "f.py:scaled", "--set", "gain=nan", "--range", 0, 1, "a.png"
     assert "NaNs" in spares(*nan)
+
+
+def test_a_function_with_a_narrower_result_runs_once_for_each_later_frame():
+    asked = []
+
+    def high_byte(img, dtype=np.uint8, **keywords):
+        asked.append(dtype)
+        return (img >> 8).astype(dtype)
+
+    apply = Filter(ImageEffect(high_byte, saturates=False), DepthConverter(None))
+    for _ in range(3):
+        assert np.array_equal(apply(Picture(ramp() * np.uint16(257))).pixels, ramp())
+    assert asked == [np.uint8, *[np.float32] * 3]
 
 
 def test_a_dark_picture_may_stay_dark():

@@ -15,8 +15,8 @@ import tilewise as tw
 
 from tests.support.samples import (
     difference,
-    disk_with_room_for,
     encoded,
+    file_size_limit,
     loses,
     noise,
     public,
@@ -320,8 +320,8 @@ def test_a_small_file_that_claims_to_be_huge_is_not_decoded(tmp_path):
 def test_a_full_disk_leaves_the_old_file(tmp_path, extension):
     tw.imwrite(path := tmp_path / f"a{extension}", pixels := sample_for(extension, (64, 64, 3)))
     before = path.read_bytes()
-    for room in (100, len(before) - 1):
-        with pytest.raises(OSError, match="too large") as caught, disk_with_room_for(room):
+    for limit in (100, len(before) - 1):
+        with pytest.raises(OSError, match="too large") as caught, file_size_limit(limit):
             tw.imwrite(path, pixels)
         assert isinstance(caught.value, tw.Error)
         assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]

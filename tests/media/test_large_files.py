@@ -14,7 +14,7 @@ from scipy import ndimage
 import tilewise as tw
 from tilewise.media import chunked
 
-from tests.support.samples import difference, disk_with_room_for, fails, loses, noise, succeeds
+from tests.support.samples import difference, fails, file_size_limit, loses, noise, succeeds
 
 FUNCTIONS = """
 import tilewise as tw
@@ -161,7 +161,7 @@ def test_a_full_disk_is_noticed_without_compression(options):
     tifffile.imwrite("a.tif", noise((64, 64), "u2") >> 4, **options)
     succeeds("blur", "a.tif", "b.tif")
     before = Path("b.tif").read_bytes()
-    with disk_with_room_for(len(before) - 1):
+    with file_size_limit(len(before) - 1):
         assert "too large" in fails("blur", "a.tif", "b.tif")
     assert Path("b.tif").read_bytes() == before
 

@@ -11,7 +11,7 @@ import tilewise as tw
 from tilewise.call.streaming import Ferry, overlap
 from tilewise.media.video.pipeline import transcode
 
-from tests.support.samples import difference, disk_with_room_for, fails, noise, ramp, succeeds
+from tests.support.samples import difference, fails, file_size_limit, noise, ramp, succeeds
 
 MILLISECOND = Fraction(1, 1000)
 
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def film(name, frames=None, times=None, pixels="yuv420p", sound=None, turn=None, **tags):
+def film(name, frames=None, times=None, pixels="yuv420p", sound=None, rotation=None, **tags):
     frames = [ramp() + 2 * place for place in range(12)] if frames is None else frames
     codec = {"webm": "libvpx-vp9", "avi": "mpeg4"}.get(name.rpartition(".")[2], "libx264")
     options = {"movflags": "+faststart"} if name.endswith(".mp4") else {}
@@ -33,8 +33,8 @@ def film(name, frames=None, times=None, pixels="yuv420p", sound=None, turn=None,
             video.codec_context.time_base = MILLISECOND
         for tag, value in tags.items():
             setattr(video.codec_context, tag, value)
-        if turn:
-            video.set_display_rotation(*turn)
+        if rotation:
+            video.set_display_rotation(*rotation)
         audio = sound and container.add_stream(sound, 48000, layout="mono")
         container.metadata["title"] = "Été"
         for place, each in enumerate(frames):
@@ -85,7 +85,7 @@ def test_every_frame_is_filtered(extension):
 @pytest.mark.parametrize("result", ["out.mp4", "out.mkv"])
 def test_uneven_times_rotation_sound_and_title_are_kept(result, device):
     times = [0, 30, 45, 200, 210, 333, 400, 401, 450, 460, 470, 500]
-    film("in.mp4", times=times, sound="aac", turn=(90,))
+    film("in.mp4", times=times, sound="aac", rotation=(90,))
     succeeds("sharpen", "in.mp4", result, "--device", device)
     shift = frames_of(result)[0].time  # Matroska starts at the sound's lead-in
     assert [round(1000 * (frame.time - shift)) for frame in frames_of(result)] == times
@@ -99,7 +99,7 @@ def test_uneven_times_rotation_sound_and_title_are_kept(result, device):
 
 @pytest.mark.parametrize("turn", [(0,), (90,), (180,), (-90,), (0, True), (90, True)])
 def test_a_step_sees_frames_upright_and_in_order(folder, turn):
-    film("in.mp4", turn=turn)
+    film("in.mp4", rotation=turn)
     seen = []
     step = lambda frame, seconds: seen.append((frame, seconds)) or frame  # noqa: E731
     transcode(folder / "in.mp4", folder / "out.mp4", lambda device: step, device="cpu")
@@ -198,8 +198,8 @@ def test_what_cannot_be_done_leaves_the_old_file(folder):
     assert "not a video" in fails("blur", "list.mp4", "out.mp4")
     assert "none.mp4: No such file" in fails("blur", "none.mp4", "out.mp4")
     assert "limit" in fails("blur", "in.mp4", "out.mp4", "--max-pixels", 100)
-    for room in (2000, len(before[folder / "out.mp4"]) - 300):  # x264's sizes vary a little
-        with disk_with_room_for(room):
+    for limit in (2000, len(before[folder / "out.mp4"]) - 300):  # x264's sizes vary a little
+        with file_size_limit(limit):
             assert "out.mp4: File too large" in fails("blur", "in.mp4", "out.mp4")
     assert {each: each.read_bytes() for each in folder.iterdir()} == before
 

@@ -21,10 +21,10 @@ def planes(frame):
 
 def smooth(pixels="yuv420p", count=4, height=48, width=64):
     return [
-        av.VideoFrame.from_ndarray(np.roll(ramp(height, width), 2 * place, 1)).reformat(
+        av.VideoFrame.from_ndarray(np.roll(ramp(height, width), 2 * index, 1)).reformat(
             format=pixels, dst_color_range=None if pixels[0] != "y" else 1
         )
-        for place in range(count)
+        for index in range(count)
     ]
 
 
@@ -35,8 +35,8 @@ def random(pixels, count=2, height=48, width=64):
         np.random.default_rng(1),
     )
     for frame in frames:
-        for place, plane in enumerate(planes(frame)):
-            plane[:] = rng.integers(place == 3, 1 << frame.format.components[0].bits, plane.shape)
+        for index, plane in enumerate(planes(frame)):
+            plane[:] = rng.integers(index == 3, 1 << frame.format.components[0].bits, plane.shape)
     return frames
 
 
@@ -59,8 +59,8 @@ def making(name, codec, frames, options=None, muxing=None, muxer=None, **setting
             setattr(video.codec_context, key, value)
         packets = []
         yield container, packets
-        for place, frame in enumerate(frames):
-            frame.pts, frame.time_base = place, TICK
+        for index, frame in enumerate(frames):
+            frame.pts, frame.time_base = index, TICK
             packets += video.encode(frame)
         packets += video.encode()
         container.mux(sorted(packets, key=lambda each: (each.dts or 0) * (each.time_base or 0)))

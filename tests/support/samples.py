@@ -27,7 +27,7 @@ def noise(shape, dtype=np.uint8):
 
 
 def ramp(height=40, width=56):
-    """Smooth, so that lossy formats keep it, and unlike itself however it is turned."""
+    """Smooth, so that lossy formats keep it, and unlike itself however it is rotated."""
     y, x = np.mgrid[:height, :width]
     return np.dstack([40 + x * 170 // width, 40 + y * 170 // height, 0 * x + 90]).astype(np.uint8)
 
@@ -45,7 +45,7 @@ def difference(a, b):
 
 
 @contextlib.contextmanager
-def disk_with_room_for(size):
+def file_size_limit(size):
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -8,8 +8,8 @@ import typer
 import tilewise as tw
 from tilewise.cli.options import on_files
 from tilewise.media import alpha
-from tilewise.media.effects.filtering import Effect
-from tilewise.media.files import naming
+from tilewise.media.effects.filtering import ImageEffect
+from tilewise.media.files import errors_about
 from tilewise.media.picture import Pixels, full_scale
 
 SizeOption = Annotated[
@@ -18,11 +18,11 @@ SizeOption = Annotated[
 
 
 def _mask(name: str | None) -> Pixels | None:
-    """The bright pixels of a picture; or those that show, if it has transparency."""
+    """Reads a mask: the bright pixels of a picture, or the visible ones if it has transparency."""
     if name is None:
         return None
     pixels = tw.imread(name)
-    with naming(name):
+    with errors_about(name):
         if not pixels.size or pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,):
             raise tw.ArgumentError(f"a mask is one picture, not an array of shape {pixels.shape}")
     pixels = np.atleast_3d(pixels)
@@ -43,16 +43,16 @@ def _painted(img: Any, is_seam: Any, level: float) -> Any:
 
 
 def _with_seams(img: Any, device: Any = None, layout: Any = None, **options: Any) -> Any:
-    """The picture at its own size, red where a pixel would be removed or doubled."""
+    """The picture at its original size, red where a pixel would be removed or doubled."""
     _, index = tw.carve(img, return_index=True, device=device, layout=layout, **options)
     pixels, index = np.asarray(img), np.asarray(index)
     letters = layout or "NHWC"[pixels.ndim < 4 :][: pixels.ndim]
     shape = [n for letter, n in zip(letters, pixels.shape, strict=True) if letter != "C"]
     if letters.replace("C", "").lstrip("N") != "HW":
         raise tw.ArgumentError(f"--seams draws on rows and columns, not on the layout {layout}")
-    places = index.reshape(-1, index.shape[-2] * index.shape[-1])
+    indices = index.reshape(-1, index.shape[-2] * index.shape[-1])
     uses = np.reshape(
-        [np.bincount(each, minlength=shape[-2] * shape[-1]) for each in places], shape
+        [np.bincount(each, minlength=shape[-2] * shape[-1]) for each in indices], shape
     )
     white = full_scale(pixels.dtype)
     level = float(np.nanmax(pixels, initial=white)) if pixels.dtype.kind == "f" else white
@@ -76,7 +76,7 @@ def carve(
     seams: Annotated[
         bool, typer.Option("--seams", help="Draw the seams in red, instead of resizing.")
     ] = False,
-) -> Effect:
+) -> ImageEffect:
     """Resize by removing or doubling the seams that matter least.
 
     For example: tilewise carve beach.jpg narrow.jpg --width 800
@@ -100,8 +100,8 @@ def carve(
         carving = _with_seams if seams else tw.carve
         return carving(img, width=width, height=height, energy=energy, **masks, **options)
 
-    def omitting(img: Pixels, holes: Pixels, **options: Any) -> tuple[Pixels, Pixels]:
-        """A hole goes wherever its pixel does."""
+    def masked_apply(img: Pixels, holes: Pixels, **options: Any) -> tuple[Pixels, Pixels]:
+        """Carves the picture, and moves each hole with its pixel."""
         if seams:
             return np.asarray(apply(img, **options)), holes
         result, index = map(np.asarray, apply(img, return_index=True, **options))
@@ -109,4 +109,4 @@ def carve(
             raise tw.ArgumentError("only one picture at a time can be carved around nodata")
         return result, holes.reshape(-1, *holes.shape[2:])[index]
 
-    return Effect(apply, omitting=omitting)
+    return ImageEffect(apply, masked_apply=masked_apply)

@@ -17,7 +17,7 @@ from tilewise.media.files import printable
 from tilewise.media.video import best_device
 
 _SIZE = (1080, 1920)
-_ROUNDS = 5
+_REPEATS = 5
 _PICTURES = {
     "julia": "a while loop in a stencil",
     "blur": "tw.gaussian, sigma 4",
@@ -58,7 +58,7 @@ def demo(
     for name, about in _PICTURES.items():
         draw = drawings[name]
         first, picture = _timed(draw)
-        later = min(_timed(draw)[0] for _ in range(_ROUNDS))
+        later = min(_timed(draw)[0] for _ in range(_REPEATS))
         tw.imwrite(folder / f"{name}.png", picture)
         print(f"{name + '.png':13}{first:9.0f} ms{later:9.2f} ms   {about}", flush=True)
     print("\nA first call compiles its kernels, or loads them from the cache.")

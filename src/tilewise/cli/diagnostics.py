@@ -1,7 +1,4 @@
-"""`tilewise devices`.
-
-`tilewise selftest`.
-"""
+"""`tilewise devices` and `tilewise selftest`."""
 
 import contextlib
 import platform
@@ -12,15 +9,6 @@ import typer
 
 import tilewise as tw
 
-
-def devices() -> None:
-    """List the usable devices, by the names that --device takes."""
-    found = tw.devices()
-    width = max(len(str(device)) for device in found)
-    for device in found:
-        print(f"{device!s:{width}}  {device.model}")
-
-
 _PACKAGES = (
     "numpy",
     "llvmlite",
@@ -30,6 +18,14 @@ _PACKAGES = (
     "torch",
     "mlx",
 )
+
+
+def devices() -> None:
+    """List the usable devices, by the names that --device takes."""
+    found = tw.devices()
+    width = max(len(str(device)) for device in found)
+    for device in found:
+        print(f"{device!s:{width}}  {device.model}")
 
 
 def _versions() -> str:
@@ -73,10 +69,10 @@ def selftest(
     for operation, cases in CASES.items():
         print(f"| {operation:{width}} |", end="", flush=True)  # a crash then shows where
         for name, each in devices.items():
-            own = [case for case in cases if case.applies_to(each)]
-            faults = _faults(own, each)
+            applicable = [case for case in cases if case.applies_to(each)]
+            faults = _faults(applicable, each)
             report += [f"- {operation} on {name}, {fault}" for fault in faults]
-            verdict = "FAILED" if faults else "ok" if own else "n/a"
+            verdict = "FAILED" if faults else "ok" if applicable else "n/a"
             print(f" {verdict:{max(len(name), 6)}} |", end="", flush=True)
         print()
     print("\n" + ("\n".join(report) or "Everything agrees."))

@@ -1,7 +1,4 @@
-"""The commands that apply one of the library's filters.
-
-`tilewise grade`.
-"""
+"""The commands that apply one of the library's filters."""
 
 import math
 from functools import partial
@@ -14,7 +11,7 @@ import tilewise as tw
 from tilewise.cli.options import on_files
 from tilewise.media import alpha
 from tilewise.media.effects import nodata
-from tilewise.media.effects.filtering import Effect
+from tilewise.media.effects.filtering import ImageEffect
 
 
 def _finite(value: float) -> float:
@@ -30,27 +27,27 @@ def _number(meaning: str) -> Any:
 @on_files
 def blur(
     sigma: Annotated[float, _number("The Gaussian's standard deviation, in pixels.")] = 2.0,
-) -> Effect:
+) -> ImageEffect:
     """Blur with a Gaussian.
 
     For example: tilewise blur photo.jpg soft.jpg --sigma 3
     """
-    omitting = partial(nodata.unsharp, sigma=sigma, amount=-1)
-    return Effect(partial(tw.gaussian, sigma=sigma), omitting=omitting, is_linear=True)
+    masked_apply = partial(nodata.unsharp, sigma=sigma, amount=-1)
+    return ImageEffect(partial(tw.gaussian, sigma=sigma), masked_apply=masked_apply, is_linear=True)
 
 
 @on_files
 def sharpen(
     sigma: Annotated[float, _number("The size of the detail to bring out, in pixels.")] = 1.5,
     amount: Annotated[float, _number("How much of that detail to add.")] = 1.0,
-) -> Effect:
+) -> ImageEffect:
     """Sharpen with an unsharp mask.
 
     For example: tilewise sharpen scans/ sharp/ --amount 0.7
     """
-    omitting = partial(nodata.unsharp, sigma=sigma, amount=amount)
-    return Effect(
-        partial(tw.unsharp, sigma=sigma, amount=amount), omitting=omitting, is_linear=True
+    masked_apply = partial(nodata.unsharp, sigma=sigma, amount=amount)
+    return ImageEffect(
+        partial(tw.unsharp, sigma=sigma, amount=amount), masked_apply=masked_apply, is_linear=True
     )
 
 
@@ -65,22 +62,26 @@ def denoise(
             "or less. It suits grain; the median suits specks.",
         ),
     ] = None,
-) -> Effect:
+) -> ImageEffect:
     """Remove noise with a median or a bilateral filter.
 
     For example: tilewise denoise night.jpg calm.jpg --radius 4 --bilateral 40
     """
     if bilateral is None:
         size = 2 * radius + 1
-        return Effect(partial(tw.median, size=size), omitting=partial(nodata.median, size=size))
+        return ImageEffect(
+            partial(tw.median, size=size), masked_apply=partial(nodata.median, size=size)
+        )
     if not 0 < bilateral < math.inf:
         raise typer.BadParameter("it must be above 0 and finite.", param_hint="--bilateral")
-    own: dict[str, Any] = {
+    arguments: dict[str, Any] = {
         "radius": radius,
         "sigma_color": bilateral,
         "sigma_space": max(radius, 1) / 1.5,
     }
-    return Effect(partial(tw.bilateral, **own), omitting=partial(nodata.bilateral, **own))
+    return ImageEffect(
+        partial(tw.bilateral, **arguments), masked_apply=partial(nodata.bilateral, **arguments)
+    )
 
 
 @tw.fuse
@@ -95,17 +96,17 @@ def _edges(img: Any, sigma: tw.Const, gain: Any) -> Any:
 def edges(
     sigma: Annotated[float, _number("Blur by this much first, to pass over noise.")] = 0.0,
     gain: Annotated[float, _number("At 1, a step from black to white comes out white.")] = 1.0,
-) -> Effect:
+) -> ImageEffect:
     """Find edges: the magnitude of each channel's Sobel gradient.
 
     For example: tilewise edges clip.mp4 outline.mp4 --sigma 1 --gain 4
     """
-    return Effect(partial(_edges, sigma=sigma, gain=gain), alpha.kept_over_black)
+    return ImageEffect(partial(_edges, sigma=sigma, gain=gain), alpha.kept_over_black)
 
 
 @tw.fuse
 def _grade_any(img: Any, cube: tw.Const, interpolation: tw.Const) -> Any:
-    """A grey picture comes out in colour, since a table can tint it."""
+    """Grades any picture. Grey comes out in colour, since a table can tint it."""
     channels: Any = "C"  # NumPy's own annotations allow no letter
     colour = img.repeat(3, channels) if np.size(img, channels) == 1 else img
     return tw.grade(colour, cube, interpolation)
@@ -117,11 +118,11 @@ def grade(
     interpolation: Annotated[
         Literal["tetrahedral", "trilinear"], typer.Option(help="Between a 3-D table's entries.")
     ] = "tetrahedral",
-) -> Effect:
+) -> ImageEffect:
     """Change colours through a .cube lookup table.
 
     For example: tilewise grade clip.mp4 warm.mp4 --lut film.cube
     """
     cube = tw.read_cube(lut)
     apply = partial(_grade_any, cube=cube, interpolation=interpolation)
-    return Effect(apply, alpha.kept, is_tonal=True)
+    return ImageEffect(apply, alpha.kept, is_tonal=True)

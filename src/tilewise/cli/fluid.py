@@ -1,7 +1,4 @@
-"""`tilewise fluid`.
-
-Writing frames that a program makes, as a video or an animated picture.
-"""
+"""`tilewise fluid`, and writing its frames as a video or an animated picture."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,14 +12,19 @@ from tilewise.cli import fluid_scene
 from tilewise.cli.options import CodecOption, OverwriteOption, QualityOption
 from tilewise.cli.terminal import check_overwrite, progress
 from tilewise.media import formats
-from tilewise.media.files import FileError, naming, replacing
+from tilewise.media.files import FileError, errors_about, replacing
 from tilewise.media.output import Encoding
 from tilewise.media.picture import Picture, Pixels
 from tilewise.media.video import MUXERS, best_device, is_video, require_pyav
 
 _LONGEST_SIDE = 8192
 _GPU_PAYS_FROM = 10**10
-"""Sweeps of a cell, in the whole animation."""
+"""Jacobi updates of a cell, in the whole animation, from which a GPU is worth starting."""
+_GIF_TICK = 10
+"""GIF's unit of time in milliseconds. Viewers slow down a frame that lasts less than two."""
+_PICTURES = {".gif": formats.GIF, ".webp": formats.WEBP, ".png": formats.PNG, ".apng": formats.PNG}
+_MOST_HELD = 1 << 29
+"""Pixels in an animated picture, all of whose frames are in memory at once."""
 
 
 def fluid(
@@ -74,13 +76,6 @@ def fluid(
         )
 
 
-_GIF_TICK = 10
-"""Milliseconds. Viewers slow down a frame that lasts less than two."""
-_PICTURES = {".gif": formats.GIF, ".webp": formats.WEBP, ".png": formats.PNG, ".apng": formats.PNG}
-_MOST_HELD = 1 << 29
-"""Pixels in an animated picture, all of whose frames are in memory at once."""
-
-
 def write_animation(
     path: Path,
     frames: Iterable[Pixels],
@@ -88,12 +83,12 @@ def write_animation(
     rate: int,
     encoding: Encoding,
 ) -> None:
-    """`shape` is the count, height and width of the 8-bit RGB `frames`, `rate` of them a second.
+    """Writes 8-bit RGB `frames`, `rate` to a second. `shape` is their count, height and width.
 
     Whatever can be refused is refused before a frame is asked for.
     """
     suffix, (count, height, width) = path.suffix.lower(), shape
-    with naming(path, "it cannot be written"):
+    with errors_about(path, "it cannot be written"):
         if is_video(path):
             require_pyav()
         elif suffix not in _PICTURES:
@@ -120,7 +115,7 @@ def write_animation(
 
 
 def _durations(count: int, rate: int, tick: int) -> Iterator[int]:
-    """In milliseconds, each a whole number of ticks, and without drift."""
+    """Yields each frame's milliseconds, as whole ticks and without drift."""
     for frame in range(count):
         start, stop = (round(each * 1000 / rate / tick) for each in (frame, frame + 1))
         yield (stop - start) * tick

@@ -53,7 +53,7 @@ def steps_in(seconds: float) -> float:
 
 
 def frames(fluid: tw.Fluid, rate: int, swirl: float, seed: int, mode: str) -> Iterator[Any]:
-    """RGB pictures on the host, `rate` to a second, without end."""
+    """Yields RGB pictures on the host, `rate` to a second, without end."""
     side, steps = min(fluid.shape), math.ceil(_STEPS_A_SECOND / rate)
     dt, phases = 1 / (rate * steps), np.random.default_rng(seed).random((_JETS, 2)).tolist()
     for step in itertools.count(1):
@@ -64,11 +64,13 @@ def frames(fluid: tw.Fluid, rate: int, swirl: float, seed: int, mode: str) -> It
             yield np.asarray(_picture(fluid.dye, side / 100, mode=mode))
 
 
-def _squirt(fluid: tw.Fluid, time: float, dt: float, place: float, sway: float, hue: float) -> None:
+def _squirt(
+    fluid: tw.Fluid, time: float, dt: float, position: float, sway: float, hue: float
+) -> None:
     (height, width), side = fluid.shape, min(fluid.shape)
-    angle = math.tau * (place + time / 24)
+    angle = math.tau * (position + time / 24)
     aim = angle + math.pi + 0.75 * math.sin(math.tau * (sway + time * (0.2 + 0.2 * sway)))
     centre = height * (0.5 + 0.38 * math.sin(angle)), width * (0.5 + 0.4 * math.cos(angle))
     push = [dt * _PUSH * side * each(aim) for each in (math.sin, math.cos)]
-    colour = colorsys.hsv_to_rgb((place + hue / 10 + time / 30) % 1, 0.93, dt * _INK)
+    colour = colorsys.hsv_to_rgb((position + hue / 10 + time / 30) % 1, 0.93, dt * _INK)
     fluid.splat(centre, max(_NOZZLE * side, 1.5), push, colour)

@@ -10,19 +10,21 @@ from typing import Any
 import typer
 
 import tilewise as tw
-from tilewise.cli.terminal import Report, check_free, complain, listed, progress, replaceable
+from tilewise.cli.terminal import UpdateBar, check_free, complain, listed, progress, replaceable
 from tilewise.media.effects import filter_file, is_supported
-from tilewise.media.effects.filtering import Effect
-from tilewise.media.files import naming, printable, real_path
+from tilewise.media.effects.filtering import ImageEffect
+from tilewise.media.files import errors_about, printable, real_path
 from tilewise.media.formats import ZARR, is_store
 from tilewise.media.output import Losses
 from tilewise.media.video import is_video
 
-Work = Callable[[Path, Any, Callable[[float], object], Losses], None]
-"""Takes a source, its target (None without an OUT), what to tell of progress, and the losses."""
+FileJob = Callable[[Path, Any, Callable[[float], object], Losses], None]
+"""Takes a source, its target (None without an OUT), a progress callback, and the losses."""
 
 
-def run_on(effect: Effect, source_names: Sequence[str], target_name: str, overwrite: bool) -> None:
+def run_on(
+    effect: ImageEffect, source_names: Sequence[str], target_name: str, overwrite: bool
+) -> None:
     named = {real_path(Path(each)) for each in source_names}
 
     def is_input(path: Path) -> bool:
@@ -33,14 +35,14 @@ def run_on(effect: Effect, source_names: Sequence[str], target_name: str, overwr
 
 
 def run_each(
-    work: Work,
+    work: FileJob,
     device: str,
     source_names: Sequence[str],
     target_name: str | None,
     overwrite: bool,
     only_videos: bool = False,
 ) -> None:
-    """A file that fails gets one line, the others still run, and the exit status is 1."""
+    """Runs a job on each file. A failure gets one line and exit status 1; the rest still run."""
     if "" in (*source_names, target_name):  # an unset shell variable must not mean this folder
         raise tw.ArgumentError("IN and OUT cannot be empty")
     if device != "auto":
@@ -56,13 +58,13 @@ def run_each(
         complain(f"{printable(error.filename)}: {error.strerror}")
     failed = bool(unreadable)
     with progress() as report:
-        for place, (each, result) in enumerate(jobs):
+        for index, (each, result) in enumerate(jobs):
             try:
                 if result:
                     check_free(result, allowed)
                 if result and folder:
                     make_folder(result.parent)
-                _run_one(work, each, result, report, place / len(jobs), 1 / len(jobs))
+                _run_one(work, each, result, report, index / len(jobs), 1 / len(jobs))
             except tw.Error as error:
                 complain(str(error))
                 failed = True
@@ -71,7 +73,7 @@ def run_each(
 
 
 def _run_one(
-    work: Work, source: Path, target: Path | None, report: Report, before: float, share: float
+    work: FileJob, source: Path, target: Path | None, report: UpdateBar, before: float, share: float
 ) -> None:
     losses = Losses(source, target)
     report(source.name, before)
@@ -81,7 +83,7 @@ def _run_one(
 
 
 def make_folder(folder: Path) -> None:
-    with naming(folder):
+    with errors_about(folder):
         if folder.exists() and not folder.is_dir():
             raise OSError(errno.ENOTDIR, "it is a file, and a folder is needed here")
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,7 +101,7 @@ def _folder(sources: Sequence[Path], target_name: str) -> Path | None:
         return target
     if len(sources) == 1 and not _is_folder(sources[0]):
         return None
-    with naming(target):
+    with errors_about(target):
         if is_supported(target):
             cause = "there are several inputs" if sources[1:] else "IN is a folder"
             raise tw.ArgumentError(f"{cause}, so OUT must be a folder")
@@ -116,7 +118,7 @@ def _inputs(
             yield source, Path(source.name)
             continue
         files = list(_files_in(source, results and real_path(results), unreadable))
-        with naming(source):
+        with errors_about(source):
             if not any(map(is_wanted, files)) and not unreadable:
                 raise tw.ArgumentError(f"it holds no {'images or ' * (not only_videos)}videos")
         if others := [each.name for each in files if not is_wanted(each)]:
@@ -132,7 +134,7 @@ def _jobs_into(folder: Path, inputs: Sequence[tuple[Path, Path]]) -> list[tuple[
         result = folder / name
         written = real_path(result)
         other, _ = jobs.setdefault(written, (each, result))
-        with naming(result):
+        with errors_about(result):
             if written in read and written != real_path(each):
                 raise tw.ArgumentError("a result would replace this, which is another input")
             if real_path(other) != real_path(each):
@@ -143,7 +145,7 @@ def _jobs_into(folder: Path, inputs: Sequence[tuple[Path, Path]]) -> list[tuple[
 
 
 def _files_in(folder: Path, results: Path | None, unreadable: list[OSError]) -> Iterator[Path]:
-    """At any depth, but for hidden files and the folder of results."""
+    """Yields the files at any depth, except hidden ones and the folder of results."""
     for parent, folders, files in os.walk(folder, onerror=unreadable.append):
         folders[:] = sorted(
             name

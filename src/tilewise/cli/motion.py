@@ -1,7 +1,4 @@
-"""When there was motion, from a video's masks, and that as CSV.
-
-`tilewise motion`.
-"""
+"""`tilewise motion`: masks of what moves, and the times of motion as CSV."""
 
 import contextlib
 import csv
@@ -17,35 +14,31 @@ import numpy as np
 import typer
 
 import tilewise as tw
+from tilewise.cli import options
 from tilewise.cli.jobs import run_each
-from tilewise.cli.options import (
-    CodecOption,
-    DeviceOption,
-    MaxPixelsOption,
-    NoAudioOption,
-    OverwriteOption,
-    QualityOption,
-)
 from tilewise.cli.terminal import check_overwrite
 from tilewise.media.effects import is_supported
-from tilewise.media.files import check_replaceable, is_same_file, naming, printable, replacing
+from tilewise.media.files import check_replaceable, errors_about, is_same_file, printable, replacing
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import MAX_PIXELS, Pixels, full_scale
 from tilewise.media.video import is_video, require_pyav
 
 _FOREGROUND = 255
+_LEAST_VARIANCE = 10
+"""A codec repeats a still picture exactly, so it looks less noisy than its keyframes are."""
+_SHADOW, _CODEC_ERROR = 127, 8
 
 
 class Event(NamedTuple):
     start: float
     end: float
     peak: float
-    """The most of the picture that moved at once, in percent."""
+    """The largest share of the picture that moved at once, in percent."""
 
 
 @dataclass
-class Watcher:
-    """Called with each mask in turn, and the times at which it appears and goes."""
+class EventDetector:
+    """Collects events from each mask in order, with the times at which it appears and goes."""
 
     least_percent: float
     longest_pause: float
@@ -67,39 +60,37 @@ def as_csv(events: Mapping[Path, Sequence[Event]], line_end: str = "\r\n") -> st
     text = io.StringIO()
     rows = csv.writer(text, lineterminator=line_end)
     rows.writerow(("file", "start_seconds", "end_seconds", "peak_percent"))
-    for video, own in events.items():
+    for video, found in events.items():
         name = printable(str(video))
         # A spreadsheet would take such a name for a formula. This way it is still the same path.
         name = f"./{name}" if name.lstrip().startswith(tuple("=+-@")) else name
-        rows.writerows((name, *(f"{number:.3f}" for number in each)) for each in own)
+        rows.writerows((name, *(f"{number:.3f}" for number in each)) for each in found)
     return text.getvalue()
 
 
 def write_events(path: Path, events: Mapping[Path, Sequence[Event]]) -> None:
-    with naming(path, "it cannot be written"), replacing(path) as file:
+    with errors_about(path, "it cannot be written"), replacing(path) as file:
         file.write(as_csv(events).encode())
-
-
-_LEAST_VARIANCE = 10
-"""A codec repeats a still picture exactly, so it looks less noisy than its keyframes are."""
-_SHADOW, _CODEC_ERROR = 127, 8
 
 
 @tw.fuse
 def _in_8_bit_levels(frame: Any) -> Any:
-    """So that one threshold serves every depth."""
+    """Scales a frame to 0 to 255, so that one threshold serves every depth."""
     return frame * (255 / full_scale(frame.dtype))
 
 
 @tw.fuse
 def _without_specks(mask: Any, width: tw.Const) -> Any:
-    """A keyframe renews a codec's noise, which a model that has settled takes for motion."""
+    """Opens the mask: a keyframe renews a codec's noise, which a settled model takes for motion."""
     return tw.dilate(tw.erode(mask, width), width)
 
 
 def _spare_recordings(video: Path, masks: Path, is_meant: bool, max_pixels: int) -> None:
-    """`*.mp4` may give just two names, and --overwrite may be meant for the events alone."""
-    with naming(masks):
+    """Refuses to replace a recording with masks.
+
+    `*.mp4` may give just two names, and --overwrite may be meant for the events alone.
+    """
+    with errors_about(masks):
         if is_same_file(masks, video):
             raise tw.ArgumentError("the masks would replace the video; give OUT another name")
         if not is_meant and masks.is_file() and _is_recording(masks, max_pixels):
@@ -110,11 +101,11 @@ def _spare_recordings(video: Path, masks: Path, is_meant: bool, max_pixels: int)
 
 
 def _is_recording(path: Path, max_pixels: int) -> bool:
-    """Masks start with a frame that is all shadow or foreground, as nothing is learned yet."""
-    from tilewise.media.video.reader import Reader
+    """Tells a recording from masks, whose first frame is all shadow or foreground."""
+    from tilewise.media.video.reader import VideoReader
 
     try:
-        with contextlib.closing(Reader(path, max_pixels)) as video:
+        with contextlib.closing(VideoReader(path, max_pixels)) as video:
             first = video.first.to_ndarray(format="rgb24").astype(np.int16)
     except tw.Error:
         return False
@@ -148,12 +139,12 @@ def motion(
         int, typer.Option(min=1, max=99, help="In pixels. What is thinner is taken for noise.")
     ] = 5,
     gap: Annotated[float, typer.Option(min=0, help="Seconds of calm that end an event.")] = 1,
-    device: DeviceOption = "auto",
-    quality: QualityOption = None,
-    codec: CodecOption = None,
-    no_audio: NoAudioOption = False,
-    overwrite: OverwriteOption = False,
-    max_pixels: MaxPixelsOption = MAX_PIXELS,
+    device: options.DeviceOption = "auto",
+    quality: options.QualityOption = None,
+    codec: options.CodecOption = None,
+    no_audio: options.NoAudioOption = False,
+    overwrite: options.OverwriteOption = False,
+    max_pixels: options.MaxPixelsOption = MAX_PIXELS,
 ) -> None:
     """Find what moves before a still camera. It is white in OUT, on black.
 
@@ -168,13 +159,13 @@ def motion(
     if math.isnan(min_area + gap):
         raise tw.ArgumentError("--min-area and --gap must be numbers")
     require_pyav()
-    from tilewise.media.video.pipeline import Step, transcode
+    from tilewise.media.video.pipeline import FrameStep, transcode
 
     is_meant = overwrite and events is None
     if target and is_video(Path(target)):  # before any question of replacing it
         _spare_recordings(Path(sources[0]), Path(target), is_meant, max_pixels)
     if events is not None:
-        with naming(Path(events)):
+        with errors_about(Path(events)):
             check_replaceable(Path(events))
             is_taken = any(is_same_file(Path(events), Path(each)) for each in names)
             if is_taken or is_supported(Path(events)):
@@ -182,7 +173,7 @@ def motion(
         check_overwrite([Path(events)], overwrite)
     found: dict[Path, list[Event]] = {}
 
-    def make_step(chosen: str) -> Step:
+    def make_step(chosen: str) -> FrameStep:
         model = new_model(chosen)
 
         def step(frame: Any, seconds: float) -> Any:
@@ -196,7 +187,7 @@ def motion(
     ) -> None:
         if masks:
             _spare_recordings(video, masks, is_meant, max_pixels)
-        watcher = Watcher(min_area, gap)
+        detector = EventDetector(min_area, gap)
         transcode(
             video,
             masks,
@@ -207,9 +198,9 @@ def motion(
             max_pixels=max_pixels,
             report=report,
             losses=losses,
-            watch=None if masks and events is None else watcher,
+            watch=None if masks and events is None else detector,
         )
-        found[video] = watcher.events
+        found[video] = detector.events
 
     try:
         run_each(work, device, sources, target, overwrite, only_videos=True)

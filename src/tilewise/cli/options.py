@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from tilewise.cli.jobs import run_on
-from tilewise.media.effects.filtering import Effect
+from tilewise.media.effects.filtering import ImageEffect
 from tilewise.media.output import Encoding
 from tilewise.media.picture import MAX_PIXELS
 
@@ -69,8 +69,8 @@ MaxPixelsOption = Annotated[
 ]
 
 
-def on_files(make_effect: Callable[..., Effect]) -> Callable[..., None]:
-    """A command, from a function of its own options that gives the effect to apply."""
+def on_files(make_effect: Callable[..., ImageEffect]) -> Callable[..., None]:
+    """Makes a command from a function that takes the effect's options and returns the effect."""
 
     def command(
         sources: SourcesArgument,
@@ -86,11 +86,11 @@ def on_files(make_effect: Callable[..., Effect]) -> Callable[..., None]:
         no_audio: NoAudioOption = False,
         overwrite: OverwriteOption = False,
         max_pixels: MaxPixelsOption = MAX_PIXELS,
-        **own: Any,
+        **effect_options: Any,
     ) -> None:
         if span and not 0 < abs(span[1] - span[0]) < math.inf:
             raise typer.BadParameter("it takes two different numbers.", param_hint="--range")
-        effect = make_effect(**own)
+        effect = make_effect(**effect_options)
         encoding = Encoding(quality, int(depth) if depth else None, codec, not no_audio)
         effect = dataclasses.replace(
             effect,

@@ -1,4 +1,4 @@
-"""What the commands say while they work. All of it goes to standard error, as plain text.
+"""Messages, progress and questions, all on standard error as plain text.
 
 No file is replaced without --overwrite, or a yes at a terminal.
 """
@@ -12,9 +12,9 @@ from pathlib import Path
 
 import typer
 
-from tilewise.media.files import naming, printable
+from tilewise.media.files import errors_about, printable
 
-Report = Callable[[str, float], None]
+UpdateBar = Callable[[str, float], None]
 """Takes the name of what is being worked on, and how much of the whole job is done, 0 to 1."""
 
 
@@ -29,8 +29,8 @@ def listed(names: Iterable[str]) -> str:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Report]:
-    """A bar on a terminal, and nothing in a pipe."""
+def progress() -> Iterator[UpdateBar]:
+    """Shows a progress bar on a terminal, and nothing in a pipe."""
     if not sys.stderr.isatty():
         yield lambda name, done: None
         return
@@ -62,7 +62,7 @@ def replaceable(targets: Iterable[Path], overwrite: bool) -> Collection[Path]:
 
 def check_free(target: Path, allowed: Collection[Path]) -> None:
     if target not in allowed and os.path.exists(target):
-        with naming(target):
+        with errors_about(target):
             raise OSError(errno.EEXIST, "it exists; --overwrite replaces it")
 
 

@@ -1,11 +1,4 @@
-"""A user's own function and its arguments, as the command line names them.
-
-`tilewise run`.
-
-`tilewise explain` and `tilewise tune`.
-
-`tilewise export`.
-"""
+"""The commands that take a user's function: `run`, `explain`, `tune` and `export`."""
 
 import ast
 import runpy
@@ -25,8 +18,8 @@ from tilewise.cli.options import on_files
 from tilewise.cli.terminal import check_overwrite
 from tilewise.media import alpha
 from tilewise.media.effects import is_supported
-from tilewise.media.effects.filtering import Effect
-from tilewise.media.files import naming, replacing
+from tilewise.media.effects.filtering import ImageEffect
+from tilewise.media.files import errors_about, replacing
 from tilewise.media.video import best_device
 
 FunctionArgument = Annotated[
@@ -45,10 +38,14 @@ ArrayOption = Annotated[
         "[default: 2160x3840:float32]",
     ),
 ]
+FixedDeviceOption = Annotated[
+    str | None, typer.Option(help="One of `tilewise devices`.  [default: a GPU if there is one]")
+]
+_TARGETS = {".metal": "metal", ".cu": "cuda", ".wgsl": "wgsl"}
 
 
 def load_function(reference: str) -> Any:
-    """What `FILE.py:NAME` names, or a library function's name.
+    """Loads the function that `FILE.py:NAME` names, or a library function by its name.
 
     The file runs as a module would, and can import its neighbours.
     """
@@ -58,7 +55,7 @@ def load_function(reference: str) -> Any:
     if not file or not name.isidentifier():
         raise tw.ArgumentError(f"expected FILE.py:NAME, such as filters.py:glow, not {reference!r}")
     path = Path(file).absolute()
-    with naming(file):
+    with errors_about(file):
         path.open("rb").close()
         # A file called wave.py must neither hide the standard module nor be taken for it.
         sys.path.append(str(path.parent))
@@ -67,9 +64,9 @@ def load_function(reference: str) -> Any:
         except (Exception, SystemExit) as error:  # a script's own exit would pass for success
             raise tw.ArgumentError(_describe(error, path)) from error
         if name not in defined:
-            own = [each for each, value in defined.items() if isinstance(value, tw.Function)]
+            functions = [each for each, value in defined.items() if isinstance(value, tw.Function)]
             raise tw.ArgumentError(
-                f"it defines no {name}" + (f"; it has {', '.join(own)}" if own else "")
+                f"it defines no {name}" + (f"; it has {', '.join(functions)}" if functions else "")
             )
         if not callable(defined[name]) and not isinstance(defined[name], tw.KernelFunction):
             raise tw.ArgumentTypeError(f"{name} is not a function")
@@ -83,7 +80,7 @@ def _describe(error: BaseException, path: Path) -> str:
 
 
 def parse_arrays(arrays: list[str] | None, is_read: bool = True) -> list[Any]:
-    """From files, or from words such as `1080x1920x3:uint8`. Those not read take no memory."""
+    """Makes arrays from files, or from words like `1080x1920x3:uint8`; unread, they are views."""
     return [_array(each, is_read) for each in arrays or ["2160x3840"]]
 
 
@@ -104,7 +101,7 @@ def _array(described: str, is_read: bool) -> Any:
 
 
 def parse_keywords(settings: Iterable[str] | None, **stated: Any) -> dict[str, Any]:
-    """The options that were given, and what `--set` adds to them."""
+    """Merges the options that were stated with what `--set` adds to them."""
     return {name: value for name, value in stated.items() if value} | parse_settings(settings)
 
 
@@ -147,7 +144,7 @@ def run(
             show_default=False,
         ),
     ] = None,
-) -> Effect:
+) -> ImageEffect:
     """Apply your own function to an image, a folder or a video.
 
     For example: tilewise run effects.py:glow photo.jpg glowing.jpg --set level=200
@@ -169,12 +166,7 @@ def run(
     treatments = {None: None, True: alpha.kept, False: partial(alpha.filtered, saturates=False)}
     layout = arguments.pop("layout", None) or loaded.defaults.get("layout")
     apply = partial(loaded, *before, **arguments)
-    return Effect(apply, treatments[keep_alpha], saturates=False, layout=layout)
-
-
-FixedDeviceOption = Annotated[
-    str | None, typer.Option(help="One of `tilewise devices`.  [default: a GPU if there is one]")
-]
+    return ImageEffect(apply, treatments[keep_alpha], saturates=False, layout=layout)
 
 
 def _parse_call(
@@ -184,8 +176,8 @@ def _parse_call(
     device: str | None,
     **stated: Any,
 ) -> tuple[list[Any], dict[str, Any]]:
-    given = [load_function(reference), *parse_arrays(arrays)]
-    return given, parse_keywords(settings, device=device or best_device(), **stated)
+    args = [load_function(reference), *parse_arrays(arrays)]
+    return args, parse_keywords(settings, device=device or best_device(), **stated)
 
 
 def explain(
@@ -213,9 +205,6 @@ def tune(
     """Find a function's quickest schedule. It is printed, and kept for later calls."""
     args, named = _parse_call(function, arrays, settings, device, mode=mode, layout=layout)
     print(tw.tune(*args, **{"seconds": seconds, **named}))
-
-
-_TARGETS = {".metal": "metal", ".cu": "cuda", ".wgsl": "wgsl"}
 
 
 def _counts(described: str) -> Any:
@@ -254,7 +243,7 @@ def export(
     """Write a function or kernel as Metal, CUDA or WGSL source."""
     suffix = Path(out or "").suffix.lower()
     if out and (suffix == ".py" or is_supported(Path(out))):
-        with naming(out):
+        with errors_about(out):
             raise tw.ArgumentError("OUT takes source text; end its name in .metal, .cu or .wgsl")
     if out:
         check_overwrite([Path(out)], overwrite)
@@ -276,5 +265,5 @@ def export(
     if out is None:
         print(exported, end="")
         return
-    with naming(out), replacing(Path(out)) as file:
+    with errors_about(out), replacing(Path(out)) as file:
         file.write(str(exported).encode())

@@ -21,7 +21,7 @@ def _channels(pixel: Any) -> list[Any]:
 
 
 def _mean(component: Any) -> list[Any]:
-    return [component[place] for place in range(_MEAN, len(component))]
+    return [component[index] for index in range(_MEAN, len(component))]
 
 
 def _promote(model: Any, start: Any, weight: Any) -> None:
@@ -35,7 +35,7 @@ def _promote(model: Any, start: Any, weight: Any) -> None:
 def _is_shadow(
     pixel: list[Any], model: Any, count: Any, near: Any, ratio: Any, darkest: Any
 ) -> Any:
-    """Whether it is a darker version of some component of the background."""
+    """Whether a pixel is a darker version of some component of the background."""
     total = 0.0
     for k in range(count):
         mean = _mean(model[k])
@@ -206,8 +206,8 @@ class MOG2:
         number = 1 if rate == 1 else self._frames + 1
         if rate < 0 or number == 1:
             rate = 1 / min(2 * number, self._history)
-        given = frame, *states, rate, int(number == 1)
-        mask = yield functools.partial(_mog2, *given, **self._settings, layout=self._layout)
+        args = frame, *states, rate, int(number == 1)
+        mask = yield functools.partial(_mog2, *args, **self._settings, layout=self._layout)
         self._states, self._last, self._frames = states, frame, number
         return mask
 
@@ -217,8 +217,8 @@ class MOG2:
         if not self._frames:
             raise tw.ArgumentError("there is no background before the first frame")
         ratio = self._settings["background_ratio"]
-        given = self._last, *self._states, ratio
-        return (yield functools.partial(_background, *given, layout=self._layout))
+        args = self._last, *self._states, ratio
+        return (yield functools.partial(_background, *args, layout=self._layout))
 
     def _states_for(self, frame: Any) -> tuple[tw.Array, ...]:
         if self._frames:
@@ -238,5 +238,5 @@ class MOG2:
 
 
 def _described(frame: Any) -> str:
-    """Alike for all array libraries."""
+    """A frame's shape and type, spelt alike for all array libraries."""
     return f"{' x '.join(map(str, frame.shape))} {str(frame.dtype).rpartition('.')[2]}"

@@ -1,7 +1,7 @@
-"""`carve`. The host steers only the removal of a `drop` mask, whose length the pixels decide.
+"""`carve`: resizing by seams.
 
-Resizing by seams. Only grey and each pixel's column are carried from seam to seam; the image
-itself moves once, at the end.
+Only grey and each pixel's column are carried from seam to seam; the image itself moves once, at the
+end. The host steers only the removal of a `drop` mask, whose length the pixels decide.
 """
 
 import functools
@@ -15,22 +15,23 @@ from tilewise.library.common import CHANNELS
 from tilewise.library.seams import remove_seams
 
 _HEAVIEST = 1 << 14
+_LUMA = (0.2125, 0.7154, 0.0721)
 
 
 class _Carve(tw.Function):
     def __call__(self, /, *args: Any, progress: Any = None, **options: Any) -> Any:
-        given, keywords = self.bind(args, options)
-        is_traced = isinstance(getattr(given["img"], "layout", None), str)
+        arguments, keywords = self.bind(args, options)
+        is_traced = isinstance(getattr(arguments["img"], "layout", None), str)
         if is_traced and progress is not None:
             raise tw.ArgumentError("progress= has no meaning in a fused function; use tw.progress")
         if is_traced:
             return super().__call__(*args, **options)
         with tw.progress(progress):
-            if given["drop"] is None:
+            if arguments["drop"] is None:
                 return super().__call__(*args, **options)
             shared = {"layout": keywords.layout, "device": keywords.device}
             last = {name: options.get(name) for name in ("dtype", "out", "schedule")}
-            return _carve_away(shared, last, **given)
+            return _carve_away(shared, last, **arguments)
 
 
 @functools.partial(_Carve, is_stencil=False, defaults={})
@@ -56,7 +57,7 @@ def carve(
     array([[9, 0, 0, 7],
            [9, 0, 0, 7]], dtype=uint8)
     """
-    check(img, energy, width=width, height=height)
+    _check_arguments(img, energy, width=width, height=height)
     if drop is not None:
         raise tw.ArgumentError(
             "the pixels of drop= decide how many seams it takes, so it cannot be fused or "
@@ -67,13 +68,13 @@ def carve(
 
 @tw.fuse
 def _start(img: Any, keep: Any, drop: Any, indexed: tw.Const, request: tw.Const) -> Any:
-    check(img, **dict(request))
+    _check_arguments(img, **dict(request))
     return tuple(part for part in sheet_of(img, keep, drop, indexed)[1:] if part is not None)
 
 
 @tw.fuse
 def _survey(img: Any, marks: Any) -> Any:
-    """The most pixels to drop in any row and in any column, and in all; and the size."""
+    """The most pixels to drop in any row and in any column, their total, and the image's size."""
     axes = [place for place, letter in enumerate(marks.layout) if letter != "N"]
     lines = [tw.reduce(marks < 0, "sum", axis) for axis in reversed(axes)]
     most = [tw.reduce(each, "max") for each in lines]
@@ -84,7 +85,7 @@ def _survey(img: Any, marks: Any) -> Any:
 def _round(
     img: Any, marks: Any, index: Any, width: tw.Const, energy: tw.Const, turned: bool, forced: bool
 ) -> Any:
-    """Seams take what they can of `drop` without crossing `keep`; or, if `forced`, across it."""
+    """Removes seams that take what they can of `drop`, crossing `keep` only if `forced`."""
     sheet = Sheet(img, marks, index)
     sheet = sheet.each(tw.transpose) if turned else sheet
     heavy = tw.clip((1 << 30) // sheet.img.shape[0], 1, _HEAVIEST)
@@ -132,11 +133,8 @@ def _carve_away(
         return resized(sheet.img, marks, sheet.index, width, height, energy, **shared, **last)
 
 
-_LUMA = (0.2125, 0.7154, 0.0721)
-
-
 class Sheet(NamedTuple):
-    """An image, and what has to move with it."""
+    """An image, and the arrays that move with its pixels."""
 
     img: Any
     marks: Any = None
@@ -148,7 +146,7 @@ class Sheet(NamedTuple):
 
 
 def grey_of(img: Any) -> Any:
-    """In a type whose differences cannot wrap. Alpha does not count."""
+    """Converts to grey, in a type whose differences cannot wrap. Alpha does not count."""
     if img.dtype.kind != "f" and img.dtype.itemsize > 2:
         img = img * 1.0
     if "C" not in img.layout:
@@ -191,7 +189,7 @@ def narrowed(sheet: Sheet, width: Any, energy: str) -> Sheet:
 
 @tw.stencil(mode="nearest")
 def _origins(survivors: Any, live: Any) -> Any:
-    """Where each pixel comes from once the others are doubled, and whether it is a new one."""
+    """Each pixel's source column once the seams are doubled, and whether the pixel is new."""
     y, x = tw.position()
     # Survivor n moves right by the number of pixels doubled before it. Count those left of here.
     low, high = max(x + live - survivors.shape[1], 0), min(x, live)
@@ -208,7 +206,7 @@ def _origins(survivors: Any, live: Any) -> Any:
 
 @tw.stencil(mode="nearest")
 def _blended(img: Any, columns: Any, is_new: Any) -> Any:
-    """A new pixel is the mean of the seam's pixel and its left neighbour."""
+    """Gathers the widened image. A new pixel is the mean of the seam's and its left neighbour."""
     y, x = tw.position()[0], columns[0, 0]
     left, own = img.at(y, x - 1), img.at(y, x)
     if img.dtype.kind in "iu":  # exactly, and to the nearest even
@@ -236,7 +234,7 @@ def _to_width(sheet: Sheet, width: int, energy: str) -> Sheet:
     return sheet
 
 
-def check(img: Any, energy: Any, **sizes: Any) -> None:
+def _check_arguments(img: Any, energy: Any, **sizes: Any) -> None:
     if not hasattr(img, "layout") or len(img.shape) != 2:
         raise tw.ArgumentError("carve takes an image with two spatial axes")
     if not isinstance(energy, str) or energy not in ("backward", "forward"):
@@ -252,7 +250,7 @@ def check(img: Any, energy: Any, **sizes: Any) -> None:
 def resized(
     img: Any, marks: Any, index: Any, width: tw.Const, height: tw.Const, energy: tw.Const
 ) -> Any:
-    """The image, or the image and `index`."""
+    """Carves to the width and then the height. Returns the image, and `index` if there is one."""
     sheet = Sheet(img, marks, index)
     if width is not None:
         sheet = _to_width(sheet, int(width), energy)

@@ -13,7 +13,7 @@ _UNIT = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 
 
 def _between_entries(entry: Any, place: Any, length: Any) -> Any:
-    """`entry(index)`, interpolated at a float `place`."""
+    """Interpolates `entry(index)` linearly at the float position `place`."""
     place = tw.clip(place, 0, length - 1)
     index, fraction = int(place), place - tw.floor(place)
     low, high = entry(index), entry(index + 1)
@@ -22,7 +22,7 @@ def _between_entries(entry: Any, place: Any, length: Any) -> Any:
 
 
 def _has_fraction(index: Any) -> bool:
-    """A stage of an integer type has none, as an index, though it may be held as a float."""
+    """Whether an index is fractional. An integer stage is not, though it may be held as a float."""
     return bool((index // 1).dtype.kind == "f")
 
 
@@ -102,7 +102,7 @@ class Cube:
 
 
 def _placement(domain: Any, length: int, full_scale: float) -> list[list[float]]:
-    """For each channel, the scale and offset that take a value to its place in a table."""
+    """For each channel, the scale and offset that take a value to its position in a table."""
     scales = [(length - 1) / (high - low) for low, high in zip(*domain, strict=True)]
     return [
         [scale / full_scale, -low * scale] for scale, low in zip(scales, domain[0], strict=True)
@@ -119,7 +119,7 @@ def _apply_curves(img: Any, curves: tw.Table, placement: tw.Table) -> Any:
 
 
 def _tetrahedral(corner: Any, steps: list[int], red: Any, green: Any, blue: Any) -> Any:
-    """From one corner to the opposite one, along the axis of the greatest fraction first."""
+    """Interpolates between opposite corners, along the axis of the greatest fraction first."""
     most, least = max(red, green, blue), min(red, green, blue)
     middle = max(min(red, green), min(max(red, green), blue))
     first = tw.where(red == most, steps[0], tw.where(green == most, steps[1], steps[2]))

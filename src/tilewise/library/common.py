@@ -1,7 +1,4 @@
-"""What the filters share: per-axis arguments, offsets along one axis, and result types.
-
-Checking the numbers that the library's classes are given.
-"""
+"""What the library shares: checks of arguments, offsets along one axis, and result types."""
 
 import math
 import numbers
@@ -14,10 +11,10 @@ import numpy as np
 from tilewise import api as tw
 
 CHANNELS: Any = "C"
-"""The axis of the channels. NumPy's own annotations allow no letter."""
+"""The axis of the channels. NumPy's annotations allow no letter."""
 WIDEST_RADIUS = 4096
 LARGEST_WINDOW = 1 << 22
-"""In values, for a filter that visits them all rather than making a pass along each axis."""
+"""The most values in a window that is visited whole, rather than in a pass along each axis."""
 
 
 def spatial_axes(img: Any) -> list[int]:
@@ -28,7 +25,7 @@ def spatial_axes(img: Any) -> list[int]:
 
 
 def per_axis(name: str, value: Any, img: Any) -> list[Any]:
-    """A finite number for each spatial axis, from one for all or one for each."""
+    """Expands a number, or checks a sequence, to one finite number for each spatial axis."""
     rank = len(spatial_axes(img))
     values = list(value) if np.iterable(value) and not isinstance(value, str) else [value] * rank
     if len(values) != rank:
@@ -53,7 +50,7 @@ def whole_per_axis(name: str, value: Any, img: Any, least: int = -WIDEST_RADIUS)
 
 
 def check_tables(**tables: Any) -> None:
-    """A `tw.Table` may be None, but the library's may not."""
+    """Refuses None, which a `tw.Table` may be but the library's tables may not."""
     for name, table in tables.items():
         if table is None:
             raise tw.ArgumentTypeError(f"{name} must be an array, not None")
@@ -80,7 +77,7 @@ def along(img: Any, axis: int, distance: Any) -> tuple[Any, ...]:
 
 
 def as_weighted_sum_of(img: Any, value: Any, rounded: Any = None) -> Any:
-    """Sums that can be negative or large are floats: of the input's type, if that is one."""
+    """Stores a sum that can be negative or large as floats: the input's, if it has floats."""
     value = value * 1.0
     return tw.stored_as(value, img.dtype if img.dtype.kind == "f" else value.dtype, rounded)
 

@@ -15,7 +15,7 @@ from tilewise.library.precision import linear_in
 
 
 def _sobel_at(img: Any, axis: int, offset: tuple[int, ...] = ()) -> Any:
-    """Taken one axis at a time, so that neighbouring pixels share the partial results."""
+    """A Sobel derivative, taken one axis at a time so that neighbours share the partial results."""
     if len(offset) == img.ndim:
         return img[offset] * 1.0
     before, after = _sobel_at(img, axis, (*offset, -1)), _sobel_at(img, axis, (*offset, 1))

@@ -14,12 +14,12 @@ from tilewise import api as tw
 from tilewise.library.common import checked_number
 
 _LARGEST = 1e18
-"""Of a number passed in, so that the product of two is still a float32."""
+"""The largest number that may be passed in, so that the product of two is still a float32."""
 _NEGLIGIBLE = 1e-30
 
 
 def _wall_factor(velocity: Any, y: Any, x: Any) -> Any:
-    """1 inside; falls to 0 at a wall, half a cell out, and is -1 at the cell behind it."""
+    """The velocity's no-slip factor: 1 inside, 0 at a wall half a cell out, and -1 behind it."""
     factor = 1.0
     if tw.border()[0] != "wrap":
         for place, size in zip((y, x), velocity.shape, strict=True):
@@ -34,7 +34,7 @@ def _beside(velocity: Any, dy: int, dx: int) -> Any:
 
 @tw.stencil
 def _advect(velocity: Any, dye: Any, dt: float) -> Any:
-    """Each cell takes what was upstream. That is a blend of old values, so nothing can blow up."""
+    """Semi-Lagrangian advection. Each cell blends old values upstream, so nothing can blow up."""
     y, x = (
         _within(here - dt * speed, size)
         for here, speed, size in zip(tw.position(), velocity[0, 0], velocity.shape, strict=True)
@@ -96,7 +96,7 @@ def _fluid_step(
 
 
 def _flushed(field: Any) -> Any:
-    """What dies away would end up subnormal, and slow a CPU many times over."""
+    """Flushes tiny values to 0. They would end up subnormal, and slow a CPU many times over."""
     return tw.where(abs(field) < _NEGLIGIBLE, 0.0, field)
 
 
@@ -203,32 +203,32 @@ class Fluid:
             _fluid_step, self._velocity, self._dye, force, *numbers, mode=self._mode
         )
 
-    def _field(self, name: str, given: Any, *channels: int) -> Any:
-        """A float32 copy on the fluid's device."""
-        given = tw.asarray(given)
-        wanted = (*self._shape, *(channels or given.shape[2:3]))
-        if given.shape != wanted or 0 in wanted:
-            raise tw.ArgumentError(f"{name} must have shape {wanted}, not {given.shape}")
-        field = tw.asarray(_as_float32(given), self._device or "cpu")
+    def _field(self, name: str, value: Any, *channels: int) -> Any:
+        """Copies a field to the fluid's device, as float32."""
+        value = tw.asarray(value)
+        wanted = (*self._shape, *(channels or value.shape[2:3]))
+        if value.shape != wanted or 0 in wanted:
+            raise tw.ArgumentError(f"{name} must have shape {wanted}, not {value.shape}")
+        field = tw.asarray(_as_float32(value), self._device or "cpu")
         return np.asarray(field) if str(field.device) == "cpu" else field
 
 
 def _numbers(
     name: str,
-    given: Any,
+    value: Any,
     count: int,
     low: float = -_LARGEST,
     high: float = _LARGEST,
     whole: bool = False,
 ) -> list[Any]:
-    items = [*given] if np.iterable(given) else []
+    items = [*value] if np.iterable(value) else []
     if len(items) != count:
-        raise tw.ArgumentError(f"{name} takes {count} numbers, not {given!r}")
+        raise tw.ArgumentError(f"{name} takes {count} numbers, not {value!r}")
     return [checked_number(name, each, low, high, whole) for each in items]
 
 
-def _amounts(name: str, given: Any, field: Any) -> Any:
-    """For each of the field's channels. One number of dye stands for all."""
+def _amounts(name: str, value: Any, field: Any) -> Any:
+    """One amount for each of the field's channels. A single number of dye stands for all."""
     channels = field.shape[2] if field.ndim == 3 else 1
-    given = [given] * channels if name == "dye" and np.isscalar(given) else given
-    return np.array(_numbers(name, given, channels), np.float32)
+    value = [value] * channels if name == "dye" and np.isscalar(value) else value
+    return np.array(_numbers(name, value, channels), np.float32)

@@ -29,7 +29,7 @@ from tilewise.library.precision import (
 
 
 def _add_tap(total: Any, weights: Any, taps: Any, pixel: Any) -> Any:
-    """A weight of zero is outside the window, so a NaN or an infinity under it does not count."""
+    """Adds one weighted pixel. A zero weight is outside the window, so NaN under it is ignored."""
     weight = float(weights[taps])
     if pixel.dtype.kind == "f" and weights.may_hold_zeros:
         return tw.where(weight != 0, total + weight * pixel, total)
@@ -49,7 +49,7 @@ def _correlate_along(img: Any, weights: tw.Table, axis: tw.Const) -> Any:
 
 
 def _roundings(taps: int) -> float:
-    """How far a weighted mean of equal values strays, given that its errors mostly cancel."""
+    """The error of a weighted mean of equal values, in roundings, given that they mostly cancel."""
     return 3 * math.sqrt(taps)
 
 
@@ -120,7 +120,7 @@ def convolve(img: Any, weights: tw.Table, origin: tw.Const = 0) -> Any:
 
 
 def filter_axes(img: Any, weights: Sequence[Any]) -> Any:
-    """One pass for each spatial axis that has weights, rows last: only that pass needs a tile."""
+    """Correlates along each axis that has weights, rows last: only that pass needs a tile."""
     for axis, taps in enumerate(weights):
         if taps is not None:
             img = _correlate_along(img, taps, axis)

@@ -18,7 +18,7 @@ _FRACTION_BITS, _WEIGHT_BITS = 8, 22
 
 
 def _is_flat(mean: Any, img: Any, roundings: float) -> Any:
-    """Whether the difference is lost in one rounding, once divided by so many."""
+    """Whether `mean` differs from `img` by no more than about `roundings` rounding errors."""
     return tw.lerp(img * 1.0, mean, 1 / roundings) == img * 1.0
 
 
@@ -28,7 +28,7 @@ def settled(mean: Any, img: Any, roundings: float) -> Any:
 
 
 def as_integer_average(mean: Any, img: Any, roundings: float, rounded: Any = None) -> Any:
-    """Settled only if it keeps its fraction: storing it rounds a flat image back as it was."""
+    """Stores an integer image's average. Only the unrounded value needs `settled`."""
     if rounded is None and img.dtype.kind in "iu":
         if img.dtype.itemsize == 8:
             own = tw.cast(img, img.dtype)
@@ -39,7 +39,7 @@ def as_integer_average(mean: Any, img: Any, roundings: float, rounded: Any = Non
 
 
 def summing_to_one(weights: Any) -> Any:
-    """In the working float, whose running sum must not pass 1: nor then can a blur of 0 to 1."""
+    """Normalizes weights so that their running float sum, and a blur of 0 to 1, stay within 1."""
     weights = (weights / weights.sum()).astype(tw.float_type())
     while (excess := np.cumsum(weights)[-1] - 1) > 0:
         weights[len(weights) // 2] -= excess
@@ -70,14 +70,14 @@ def linear_in(img: Any, apply: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
 
 
 def needs_fixed_point(img: Any) -> bool:
-    """Whether its averages have more digits than the working float, and few enough for 64 bits."""
+    """Whether averages have more digits than the working float, and few enough for 64 bits."""
     return not tw.fits_float(img) and all(abs(each) <= 1 << 32 for each in tw.bounds(img))
 
 
 def exact_average(
     img: Any, in_integers: Callable[[Any], Any], in_floats: Callable[[Any], Any]
 ) -> tuple[Any, Any]:
-    """An average as its nearest integer and the rest. An odd border's share is added apart."""
+    """An average as its nearest integer and the rest. A non-integer border is added apart."""
     mode, cval = tw.border()
     if mode != "constant" or (float(cval).is_integer() and abs(cval) <= 1 << 32):
         whole, rest = in_integers(img)
@@ -99,7 +99,7 @@ def _average_along(img: Any, coarse: tw.Table, fine: tw.Table, axis: tw.Const) -
 
 
 def fixed_point_average(img: Any, weights: list[Any]) -> tuple[Any, Any]:
-    """One pass for each axis that has weights. Gives the nearest integer, and the fraction left."""
+    """Averages along each axis that has weights. Returns the nearest integer and the rest."""
     one, unit = 1 << _FRACTION_BITS, 1 << _WEIGHT_BITS
     mode, cval = tw.border()
     scaled, cval = img.astype(np.int64) * one, round(cval * one) if mode == "constant" else 0

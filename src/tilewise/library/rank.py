@@ -1,9 +1,8 @@
 """Filters that pick one of a window's values: the median, the least and the greatest.
 
-The extreme under a large footprint, from those of runs along the rows.
-
-Runs of 3, 9, 27... pixels are each found from three shorter ones. A few overlapping runs then cover
-each of the footprint's chords, as in the method of Urbach and Wilkinson (2008).
+The extreme under a large footprint comes from those of runs along the rows. Runs of 3, 9, 27...
+pixels are each found from three shorter ones. A few overlapping runs then cover each of the
+footprint's row runs: the chords of Urbach and Wilkinson (2008).
 """
 
 import functools
@@ -14,12 +13,16 @@ import numpy as np
 
 from tilewise import api as tw
 from tilewise.library.selection import can_select, median_by_selection
-from tilewise.library.windows import Window, fold_along, window_of
+from tilewise.library.windows import FilterWindow, reduce_along, window_of
 
 _LONGEST_NETWORK = 125
 """Past this many values, a sorting network takes too long to compile and too many registers."""
 _MOST_BYTES = 168
 """Up to this many 8-bit values, eight counts of a flat window are quicker than sorting tiles."""
+Cover = tuple[tuple[int, tuple[int, ...]], ...]
+"""Runs, each as its level and the offset of its centre. A run of level n is 3 ** n long."""
+_MOST_RUNS = 4096
+_LEAST_SAVING = 3
 
 
 @tw.stencil
@@ -35,8 +38,8 @@ def _value_of(key: Any, kind: np.dtype[Any]) -> Any:
     return (key ^ sign).astype(kind) if kind.kind == "i" else key
 
 
-def _type_of_values(img: Any, window: Window) -> Any:
-    """The narrowest that holds the pixels and the border."""
+def _type_of_values(img: Any, window: FilterWindow) -> Any:
+    """The narrowest type that holds the pixels and the border."""
     computed = img[tuple(max(span, key=abs) for span in window.spans)].dtype
     stored = np.dtype(np.uint8) if img.dtype == np.bool_ else img.dtype
     mode, cval = tw.border()
@@ -55,13 +58,13 @@ def _median_by_bisection(img: Any, window: tw.Const) -> Any:
     for bit in range(bits):
         tried = key | (tw.cast(1, unsigned) << (bits - 1 - bit))
         guess = _value_of(tried, kind)
-        below = window.fold(lambda count, offset: count + (img[offset] < guess), 0)  # noqa: B023
+        below = window.accumulate(lambda count, offset: count + (img[offset] < guess), 0)  # noqa: B023
         # Past infinity lie NaNs, which nothing is below.
         too_high = tw.isnan(guess) & (tried >= 1 << (bits - 1))
         key = tw.where((below > window.size // 2) | too_high, key, tried)
     if kind.kind != "f":
         return _value_of(key, kind)
-    has_nan = window.fold(lambda seen, offset: seen | tw.isnan(img[offset]), False)
+    has_nan = window.accumulate(lambda seen, offset: seen | tw.isnan(img[offset]), False)
     return tw.where(has_nan, np.nan, _value_of(key, kind))
 
 
@@ -75,8 +78,8 @@ def median(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> An
     return _picked(_median, img, window_of(img, size, footprint))
 
 
-def _picked(pick: Any, img: Any, window: Window) -> Any:
-    """Where a float would lose the pixels' bits, the border is what it would be stored as."""
+def _picked(pick: Any, img: Any, window: FilterWindow) -> Any:
+    """Applies `pick`. If a float would lose the pixels' bits, the border is cast to their type."""
     mode, cval = tw.border()
     if mode != "constant" or tw.fits_float(img) or math.isnan(cval):
         return pick(img, window)
@@ -85,7 +88,7 @@ def _picked(pick: Any, img: Any, window: Window) -> Any:
     return tw.fuse(lambda same: pick(same, window))(img, cval=stored)
 
 
-def _median(img: Any, window: Window) -> Any:
+def _median(img: Any, window: FilterWindow) -> Any:
     if window.size <= _LONGEST_NETWORK:
         return tw.stored_as(_median_by_sorting(img, window.offsets), img.dtype)
     is_cheap = img.dtype.itemsize == 1 and len(window.spans) < 3 and window.size <= _MOST_BYTES
@@ -96,10 +99,12 @@ def _median(img: Any, window: Window) -> Any:
 
 @tw.stencil
 def _extreme_of_footprint(img: Any, extreme: tw.Const, window: tw.Const) -> Any:
-    return window.fold(lambda best, offset: extreme(best, img[offset]), img[window.offsets[0]])
+    return window.accumulate(
+        lambda best, offset: extreme(best, img[offset]), img[window.offsets[0]]
+    )
 
 
-def _extreme(extreme: Any, img: Any, window: Window) -> Any:
+def _extreme(extreme: Any, img: Any, window: FilterWindow) -> Any:
     result = img
     if window.footprint is not None and (cover := cover_of(window)):
         result = extreme_under(img, extreme, cover)
@@ -107,7 +112,7 @@ def _extreme(extreme: Any, img: Any, window: Window) -> Any:
         result = _extreme_of_footprint(img, extreme, window)
     else:
         for axis, span in enumerate(window.spans):
-            result = fold_along(result, extreme, span, axis)
+            result = reduce_along(result, extreme, span, axis)
     return tw.stored_as(result, img.dtype)
 
 
@@ -131,19 +136,13 @@ def dilate(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> An
     return _picked(functools.partial(_extreme, max), img, window_of(img, size, footprint).flipped())
 
 
-Cover = tuple[tuple[int, tuple[int, ...]], ...]
-"""Runs, each as its level and the offset of its centre. One of level n is 3 ** n long."""
-
-_MOST_RUNS = 4096
-_LEAST_SAVING = 3
-
-
 def _cover(others: tuple[int, ...], span: range, longest: int) -> Cover:
-    """Past the edge, a run is whatever the border makes of the runs inside.
+    """Covers one row run with runs whose lengths are powers of 3.
 
-    That is the true one under a border that mirrors or wraps. Under `nearest` it is the run at the
-    edge, which the chord must hold. Under `constant` the pixels in it are lost, so the runs overlap
-    by half, from one at the pixel itself.
+    Past the edge, a run is whatever the border makes of the runs inside. That is the true run under
+    a border that mirrors or wraps. Under `nearest` it is the run at the edge, which the row run
+    must hold. Under `constant` its pixels are lost, so the runs overlap by half, starting from one
+    at the pixel itself.
     """
     mode, level = tw.border()[0], 0
     if mode in ("nearest", "constant"):
@@ -158,12 +157,12 @@ def _cover(others: tuple[int, ...], span: range, longest: int) -> Cover:
     return tuple((level, (*others, centre)) for centre in sorted(centres))
 
 
-def cover_of(window: Window) -> Cover | None:
-    """None unless it takes far fewer reads than the footprint has pixels."""
-    chords = window.chords
-    if len(chords) > _MOST_RUNS:
+def cover_of(window: FilterWindow) -> Cover | None:
+    """Covers a footprint with runs; None unless that takes far fewer reads than it has pixels."""
+    row_runs = window.row_runs
+    if len(row_runs) > _MOST_RUNS:
         return None
-    cover = tuple(run for others, span in chords for run in _cover(others, span, len(span)))
+    cover = tuple(run for others, span in row_runs for run in _cover(others, span, len(span)))
     return cover if len(cover) <= min(window.size // _LEAST_SAVING, _MOST_RUNS) else None
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewise import api as tw
 
-_DEAREST = 1e30
+_MOST_ENERGY = 1e30
 """The energy beside a NaN or an infinity, so that seams can still be compared."""
 _WALL = (2**31 - 1, math.inf)
 """The cost of leaving the image: in marks, and in energy."""
@@ -41,7 +41,7 @@ def cheapest(above: Any, grey: Any, marks: Any, live: Any, energy: tw.Const) -> 
 
 
 def _edges_held(grey: Any) -> Any:
-    """Sobel's two derivatives, which share the diagonals."""
+    """The backward energy: the magnitudes of Sobel's two derivatives, which share the diagonals."""
     falling, rising = grey[1, 1] - grey[-1, -1], grey[-1, 1] - grey[1, -1]
     across = falling + rising + 2 * (grey[0, 1] - grey[0, -1])
     down = falling - rising + 2 * (grey[1, 0] - grey[-1, 0])
@@ -49,20 +49,20 @@ def _edges_held(grey: Any) -> Any:
 
 
 def _edges_made(grey: Any, dx: int) -> Any:
-    """Between the pixels that would meet if a seam came here from `dx` to the side."""
+    """The forward energy: the steps between pixels that meet if a seam comes from `dx` aside."""
     in_the_row = abs(grey[0, 1] - grey[0, -1])
     return in_the_row + abs(grey[-1, 0] - grey[0, dx]) if dx else in_the_row
 
 
 def _plus(cost: Any, energy: Any) -> Any:
     if energy.dtype.kind == "f":
-        energy = tw.where(energy < _DEAREST, energy, _DEAREST)
+        energy = tw.where(energy < _MOST_ENERGY, energy, _MOST_ENERGY)
     return *cost[:-1], cost[-1] + energy
 
 
 @tw.stencil(mode="nearest")
 def without(img: Any, seam: Any, live: Any) -> Any:
-    """Closes the gap. The first dead column then repeats the last live one, as a border does."""
+    """Removes a seam. The first dead column then repeats the last live one, as a border does."""
     x = tw.position()[1]
     moved = tw.where(seam[0, 0] == live - 1, img[0, -1], img[0, 1])
     return tw.stored_as(tw.where(x < seam[0, 0], img[0, 0], moved), img.dtype)

@@ -1,8 +1,8 @@
 """The median of a large window, from one sort for each tile of the image.
 
 A tile's values are sorted with its halo's. One running sum tells each pixel how many values of its
-window come before the middle of that order. From there it counts up or down to its median, 32
-places at a step: a word says which of them are in its window's rows, and another in its columns.
+window come before the middle of that order. From there it counts up or down to its median, 32 ranks
+at a step: a word says which of them are in its window's rows, and another in its columns.
 """
 
 import math
@@ -13,16 +13,16 @@ import numpy as np
 
 from tilewise import api as tw
 from tilewise.library.common import check_window
-from tilewise.library.windows import Window
+from tilewise.library.windows import FilterWindow
 
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 _MOST_VALUES = 1 << (31 - _DIGIT_BITS)
-"""A value's place in the tile shares an int32 with one digit of it."""
+"""A value's index in the tile shares an int32 with one digit of the value."""
 _FEWEST_RUNS, _MOST_RUNS, _RUN = 8, 32, 128
 """A sort counts runs of about this length in parallel; their counts fit in threadgroup memory."""
 _LONGEST_RUN = 1 << 14
-"""In bytes. Rather than have a longer one, there are more runs."""
+"""The most bytes in a run. A larger tile has more runs instead."""
 _BATCHES, _FEWEST_WORDS, _MOST_WORDS = 24, 4, 32
 """The sorted values are gone through in about this many batches, of some words each."""
 _SKIMMED_WORDS = 32
@@ -30,22 +30,22 @@ _SKIMMED_WORDS = 32
 _FOUND = 1 << 30
 """Marks a window whose median has been reached. The lower bits say where."""
 _TILE_SIDES = {1: 4, 4: 8, 8: 16, 16: 32, 95: 64, 383: 128, math.inf: 256}
-"""By the longest window for each. A smaller tile sorts more halo; a larger one counts further."""
+"""A tile's side, by the longest window. A smaller tile sorts more halo; a larger counts further."""
 _NARROWEST_TILE = 32
 
 
-def _tile_for(window: Window) -> tuple[int, ...]:
+def _tile_for(window: FilterWindow) -> tuple[int, ...]:
     lengths = (1, *map(len, window.spans))[-2:]
     rows, columns = (next(v for most, v in _TILE_SIDES.items() if n <= most) for n in lengths)
     return (1, rows, max(columns, _NARROWEST_TILE))[-len(window.spans) :]
 
 
-def can_select(window: Window) -> bool:
+def can_select(window: FilterWindow) -> bool:
     padded = (n + len(span) - 1 for n, span in zip(_tile_for(window), window.spans, strict=True))
     return window.footprint is None and math.prod(padded) <= _MOST_VALUES
 
 
-def median_by_selection(img: Any, window: Window) -> Any:
+def median_by_selection(img: Any, window: FilterWindow) -> Any:
     halo = [(-span[0], span[-1]) for span in window.spans]
     sizes = [len(span) for span in window.spans]
     check_window(sizes)
@@ -57,7 +57,7 @@ def median_by_selection(img: Any, window: Window) -> Any:
 
 
 def _word(count: Any) -> Any:
-    """A count from an array. It cannot overflow, so its sums need not widen or saturate."""
+    """Marks a count from an array as unable to overflow, so that its sums need not widen."""
     return count.astype(count.dtype)
 
 
@@ -72,7 +72,7 @@ def _key(value: Any, kind: np.dtype[Any]) -> Any:
 
 
 def _sorted(values: Any) -> Any:
-    """The places of `values` in rising order, shifted by a digit. Equal ones keep their order."""
+    """A stable radix sort: the indices of `values` in rising order, shifted left by a digit."""
     count, kind = len(values), values.dtype
     runs = max(min(count // _RUN, _MOST_RUNS), _FEWEST_RUNS, count * kind.itemsize // _LONGEST_RUN)
     length = -(-count // runs) | 1  # odd, as are the rows of `counts`, to spread over a GPU's banks
@@ -133,7 +133,7 @@ def _sorted(values: Any) -> Any:
 
 
 def _count(holds: Any, padded: Sequence[int], sizes: Sequence[int], counts: Any) -> None:
-    """For each window, the number of places in it for which `holds(place)`."""
+    """Counts, for each window, the indices in it for which `holds` is true."""
     (planes, height, width), (rows, columns) = padded, counts.shape
     tall, wide = sizes[-2:]
     down = tw.local((rows, width), int)

@@ -15,7 +15,7 @@ from tilewise.library.common import (
     whole_per_axis,
 )
 from tilewise.library.precision import as_integer_average, exact_average, needs_fixed_point, settled
-from tilewise.library.windows import Window, fold_along, roundings_in_sum, window_of
+from tilewise.library.windows import FilterWindow, reduce_along, roundings_in_sum, window_of
 
 
 @tw.stencil
@@ -26,14 +26,14 @@ def _mean_of(total: Any, img: Any, span: tw.Const) -> Any:
 
 def _mean(img: Any, spans: Sequence[range]) -> Any:
     for axis, span in enumerate(spans):
-        img = _mean_of(fold_along(img, sum, span, axis), img, span)
+        img = _mean_of(reduce_along(img, sum, span, axis), img, span)
     return img
 
 
 def _total(img: Any, spans: Sequence[range]) -> Any:
     cval = tw.border()[1]
     for axis, span in enumerate(spans):
-        img, cval = fold_along(img, sum, span, axis, cval=cval), cval * len(span)
+        img, cval = reduce_along(img, sum, span, axis, cval=cval), cval * len(span)
     return img
 
 
@@ -68,7 +68,7 @@ def box(img: Any, size: tw.Const) -> Any:
 
 @tw.stencil
 def _bilateral(img: Any, ball: tw.Const, falloff: tw.Table) -> Any:
-    """How far the average lies from the pixel: nowhere, exactly, if the neighbours equal it."""
+    """The bilateral average less the pixel, which is exactly 0 if the neighbours equal it."""
     centre = img[along(img, 0, 0)]
     exactly = 1.0 if tw.fits_float(centre) else 1
 
@@ -80,7 +80,7 @@ def _bilateral(img: Any, ball: tw.Const, falloff: tw.Table) -> Any:
         weight = tw.exp2(max(falloff[1] * distance + falloff[0] * difference * difference, -126))
         return sums[0] + weight * step, sums[1] + weight
 
-    total, weights = ball.fold(add_neighbour, (0.0, 1.0))
+    total, weights = ball.accumulate(add_neighbour, (0.0, 1.0))
     return total / weights
 
 
@@ -105,7 +105,7 @@ def bilateral(img: Any, radius: tw.Const, sigma_color: tw.Const, sigma_space: tw
     spans = (range(-radius, radius + 1),) * len(spatial_axes(img))
     check_window([len(span) for span in spans])
     distances = sum(np.square(each) for each in np.ix_(*spans))
-    ball = Window(spans, (distances > 0) & (distances <= radius**2))
+    ball = FilterWindow(spans, (distances > 0) & (distances <= radius**2))
     # Bounded, so that a tiny sigma times a difference of 0 is not NaN.
     falloff = [-0.5 * math.log2(math.e) / min(max(sigma, 1e-18), 1e18) ** 2 for sigma in sigmas]
     change = _bilateral(img, ball, falloff)

@@ -11,19 +11,21 @@ from tilewise import api as tw
 from tilewise.library.common import along, check_radius, check_window, spatial_axes, whole_per_axis
 
 _LONGEST_LIST = 125
-"""Up to this many offsets of a footprint are written out."""
+"""Up to this many offsets of a footprint are unrolled."""
 _MOST_LOOPS = 21
-"""A footprint with more offsets, but up to this many chords, takes a loop for each chord.
-Any other is looked up as loops run over its whole window."""
+"""A footprint with more offsets, but up to this many row runs, takes a loop for each run.
+
+Any other footprint is looked up as loops run over its whole window.
+"""
 _SHORTEST_IN_RUNS = 128
-"""From this many offsets on, a fold adds up the totals of runs, which neighbours share."""
+"""From this many offsets on, a reduction combines the totals of runs, which neighbours share."""
 
 
-class Window(NamedTuple):
+class FilterWindow(NamedTuple):
     spans: tuple[range, ...]
     """The offsets on each spatial axis."""
     footprint: Any = None
-    """None if it is full."""
+    """A mask of the offsets that count, or None if all do."""
 
     @property
     def size(self) -> int:
@@ -38,7 +40,7 @@ class Window(NamedTuple):
         )
 
     @property
-    def chords(self) -> list[tuple[tuple[int, ...], range]]:
+    def row_runs(self) -> list[tuple[tuple[int, ...], range]]:
         """A footprint's runs along the last axis, each after its offsets on the others."""
         edges = np.argwhere(np.diff(self.footprint, prepend=False, append=False))
         edges = (edges + [span.start for span in self.spans]).tolist()
@@ -47,27 +49,29 @@ class Window(NamedTuple):
             for a, b in zip(edges[::2], edges[1::2], strict=True)
         ]
 
-    def flipped(self) -> "Window":
+    def flipped(self) -> "FilterWindow":
         spans = tuple(range(1 - span.stop, 1 - span.start) for span in self.spans)
-        return Window(spans, None if self.footprint is None else np.flip(self.footprint))
+        return FilterWindow(spans, None if self.footprint is None else np.flip(self.footprint))
 
-    def fold(
+    def accumulate(
         self, step: Callable[[Any, Any], Any], total: Any, offset: tuple[Any, ...] = ()
     ) -> Any:
-        """`total = step(total, offset)` for each offset in turn."""
+        """Computes `total = step(total, offset)` for each offset in order."""
         check_window([len(span) for span in self.spans])
         if not offset and self.footprint is not None and self.size <= _LONGEST_LIST:
             for each in self.offsets:
                 total = step(total, each)
         elif (
-            not offset and self.footprint is not None and len(chords := self.chords) <= _MOST_LOOPS
+            not offset
+            and self.footprint is not None
+            and len(row_runs := self.row_runs) <= _MOST_LOOPS
         ):
-            for others, span in chords:
+            for others, span in row_runs:
                 for distance in span:
                     total = step(total, (*others, distance))
         elif len(offset) < len(self.spans):
             for distance in self.spans[len(offset)]:
-                total = self.fold(step, total, (*offset, distance))
+                total = self.accumulate(step, total, (*offset, distance))
         elif self.footprint is None or self.footprint[self._index(offset)]:
             total = step(total, offset)
         return total
@@ -76,8 +80,11 @@ class Window(NamedTuple):
         return tuple(each - span.start for each, span in zip(offset, self.spans, strict=True))
 
 
-def window_of(img: Any, size: Any, footprint: Any = None) -> Window:
-    """Anchored at `size // 2`."""
+def window_of(img: Any, size: Any, footprint: Any = None) -> FilterWindow:
+    """Makes the window of a size or a footprint, anchored at `size
+
+    2`.
+    """
     if (size is None) == (footprint is None):
         raise tw.ArgumentError("give the window as either a size or a footprint=")
     if footprint is None:
@@ -91,48 +98,50 @@ def window_of(img: Any, size: Any, footprint: Any = None) -> Window:
             )
         check_radius("the footprint", max(footprint.shape) // 2)
         sizes, footprint = list(footprint.shape), None if footprint.all() else footprint
-    return Window(tuple(range(-(each // 2), each - each // 2) for each in sizes), footprint)
+    return FilterWindow(tuple(range(-(each // 2), each - each // 2) for each in sizes), footprint)
 
 
 @tw.stencil
-def _fold_over(img: Any, fold: tw.Const, span: tw.Const, axis: tw.Const) -> Any:
+def _fold_over(img: Any, combine: tw.Const, span: tw.Const, axis: tw.Const) -> Any:
     def run(start: Any, length: int) -> Any:
         if length == 1:
             return img[along(img, axis, start)]
         half = (length + 1) // 2
-        return fold([run(start, half), run(start + half * span.step, length - half)])
+        return combine([run(start, half), run(start + half * span.step, length - half)])
 
     # In runs of four: neighbouring pixels have most of those in common.
     first = (len(span) - 1) % 4 + 1
     total = run(span.start, first)
     for start in span[first::4]:
-        total = fold([total, run(start, 4)])
+        total = combine([total, run(start, 4)])
     return total
 
 
-def _is_in_runs(fold: Any, span: range) -> bool:
+def _is_in_runs(combine: Any, span: range) -> bool:
     mode = tw.border()[0]
     # Past the edge, a centred run's total must be that of the run which the border leads to.
-    can_share = mode in ("reflect", "mirror", "wrap") or (mode == "nearest" and fold is not sum)
+    can_share = mode in ("reflect", "mirror", "wrap") or (mode == "nearest" and combine is not sum)
     return can_share and len(span) >= _SHORTEST_IN_RUNS
 
 
 def roundings_in_sum(span: range) -> float:
-    """The most that `fold_along` loses of a sum of equal floats, in roundings of the whole."""
+    """The most that `reduce_along` loses of a sum of equal floats, in roundings of the whole."""
     return 11 + math.sqrt(len(span)) / 2 if _is_in_runs(sum, span) else 4 + len(span) / 8
 
 
-def fold_along(img: Any, fold: Any, span: range, axis: int, **border: Any) -> Any:
-    """`sum`, `min` or `max` over offsets along one spatial axis."""
-    if not _is_in_runs(fold, span):
-        return _fold_over(img, fold, span, axis, **border)
+def reduce_along(img: Any, combine: Any, span: range, axis: int, **border: Any) -> Any:
+    """Takes the `sum`, `min` or `max` over offsets along one spatial axis."""
+    if not _is_in_runs(combine, span):
+        return _fold_over(img, combine, span, axis, **border)
     length = min(range(3, len(span), 2), key=lambda n: (n + len(span) % n) / 2 + len(span) // n)
     runs, count = (
-        _fold_over(img, fold, range(-(length // 2), length // 2 + 1), axis),
+        _fold_over(img, combine, range(-(length // 2), length // 2 + 1), axis),
         len(span) // length,
     )
     # What is left over goes in the middle, where it needs the least halo.
     left, right = count // 2 * length, len(span) - (count - count // 2) * length
     centres = (each[length // 2 :: length] for each in (span[:left], span[right:]))
-    parts = [_fold_over(runs, fold, each, axis) for each in centres]
-    return fold(parts + [_fold_over(img, fold, each, axis) for each in [span[left:right]] if each])
+    parts = [_fold_over(runs, combine, each, axis) for each in centres]
+    return combine(
+        parts + [_fold_over(img, combine, each, axis) for each in [span[left:right]] if each]
+    )

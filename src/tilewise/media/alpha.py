@@ -1,6 +1,6 @@
 """Filtering pictures that have transparency, so that the colours of unseen pixels stay unseen.
 
-Each treatment takes a filter, and pixels whose last channel is alpha. It gives the filtered
+A `Treatment` takes a function, and pixels whose last channel is alpha. It returns the filtered
 colours, and their alpha in the range of the pixels' type, or None if the result has none.
 """
 
@@ -34,13 +34,15 @@ def _divided(img: Any, opaque: tw.Const) -> Any:
     ]
 
 
-def multiplied(pixels: Pixels) -> Pixels:
-    """As floats, since faint pixels would lose their colour to rounding."""
+def premultiplied(pixels: Pixels) -> Pixels:
+    """Multiplies colours by alpha, in floats: rounding would cost faint pixels their colour."""
     return np.asarray(_multiplied(pixels, full_scale(pixels.dtype)))
 
 
-def divided(pixels: Pixels, like: np.dtype[Any], dtype: np.dtype[Any] | None = None) -> Pixels:
-    """`pixels` are in the range of the type `like`."""
+def unpremultiplied(
+    pixels: Pixels, like: np.dtype[Any], dtype: np.dtype[Any] | None = None
+) -> Pixels:
+    """Divides colours by alpha. `pixels` are in the range of the type `like`."""
     return np.asarray(_divided(pixels, full_scale(like), dtype=dtype))
 
 
@@ -57,7 +59,7 @@ def split(pixels: Pixels) -> Split:
 
 
 def joined(colours: Pixels, opacity: Pixels, like: np.dtype[Any], rank: int) -> Pixels:
-    """An array of `rank` axes. `opacity` is in the range of the type `like`."""
+    """Appends `opacity`, in the range of the type `like`, to make an array of `rank` axes."""
     if (opacity.dtype, like) != (colours.dtype, colours.dtype):
         scaled = opacity * np.float64(full_scale(colours.dtype) / full_scale(like))
         opacity = cast(scaled, colours.dtype)
@@ -66,18 +68,18 @@ def joined(colours: Pixels, opacity: Pixels, like: np.dtype[Any], rank: int) -> 
 
 
 def filtered(apply: PixelFunction, pixels: Pixels, saturates: bool = True) -> Split:
-    """Alpha is filtered along with the premultiplied colours."""
-    result = apply(multiplied(pixels))
+    """Filters alpha along with the premultiplied colours."""
+    result = apply(premultiplied(pixels))
     if result.shape[pixels.ndim - 1 :] != pixels.shape[-1:]:
         return result, None
     if result.dtype == np.bool_:
         result = result * pixels.dtype.type(full_scale(pixels.dtype))
     dtype = pixels.dtype if saturates or result.dtype == pixels.dtype else None
-    return split(divided(result, pixels.dtype, dtype))
+    return split(unpremultiplied(result, pixels.dtype, dtype))
 
 
 def kept(apply: PixelFunction, pixels: Pixels) -> Split:
-    """Only the colours are filtered."""
+    """Filters the colours, and leaves alpha unchanged."""
     result, spatial = apply(colours_of(pixels)), pixels.shape[:-1]
     if result.shape[: len(spatial)] != spatial or result.ndim > pixels.ndim:
         raise tw.ArgumentError(
@@ -88,14 +90,14 @@ def kept(apply: PixelFunction, pixels: Pixels) -> Split:
 
 
 def opaque(apply: PixelFunction, pixels: Pixels) -> Split:
-    """For pixels that are all opaque. A result of another shape needs no alpha."""
+    """Filters the colours of wholly opaque pixels. A result of another shape gets no alpha."""
     colours = colours_of(pixels)
     result = apply(colours)
     return result, pixels[..., -1] if result.shape == colours.shape else None
 
 
 def kept_over_black(apply: PixelFunction, pixels: Pixels) -> Split:
-    """Only the colours are filtered, as they look against black."""
+    """Filters the colours as they look against black, and leaves alpha unchanged."""
     darkened = _multiplied(pixels, full_scale(pixels.dtype), dtype=pixels.dtype)
     return kept(apply, np.asarray(darkened))
 
@@ -105,10 +107,10 @@ def _kept_without_unseen(apply: PixelFunction, pixels: Pixels) -> Split:
 
 
 def suited_to(apply: PixelFunction, pixels: Pixels) -> Treatment:
-    """The treatment for a function that nothing is known of.
+    """Chooses the treatment for an unknown function, by trying it on a flat picture.
 
-    One that leaves a flat picture as it is only averages or moves pixels, and alpha goes with them.
-    Any other, such as a gradient or a curve, would make nonsense of alpha.
+    A function that leaves that picture unchanged only averages or moves pixels, so alpha goes with
+    them. Any other, such as a gradient or a curve, would make nonsense of alpha.
     """
     shades = [*np.linspace(0.3, 0.9, pixels.shape[-1] - 1), 1]
     shade = (np.array(shades) * full_scale(pixels.dtype)).astype(pixels.dtype)

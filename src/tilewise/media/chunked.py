@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-Region = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
 BLOCK = 1 << 21
-"""Samples that are worked on at once. A file with no more than this is simply read."""
+"""Samples that are worked on at once. A file with no more than this is read whole."""
 _MOST_KEPT = 64 << 20
-"""Bytes of decoded chunks. A wider image decodes them again for the rows above and below."""
+"""Bytes of cached chunks. A wider image decodes them again for the rows above and below."""
 _MOST_THREADS = 4
 
 
@@ -24,14 +24,14 @@ class Chunked:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: tuple[int, ...]
-    read: Callable[[Region], np.ndarray[Any, Any]]
+    read: Callable[[Slices], np.ndarray[Any, Any]]
     """Takes a slice for each axis, with both of its ends inside the array."""
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __getitem__(self, region: Region) -> np.ndarray[Any, Any]:
+    def __getitem__(self, region: Slices) -> np.ndarray[Any, Any]:
         cuts = itertools.zip_longest(region, self.shape, fillvalue=slice(None))
         return self.read(tuple(slice(*cut.indices(size)[:2]) for cut, size in cuts))  # type: ignore
 
@@ -43,7 +43,7 @@ class Chunked:
 
 
 class ChunkCache:
-    """Makes arrays out of one file's chunks, and keeps those that the next blocks will read."""
+    """Assembles blocks from one file's chunks, and caches those that the next blocks will read."""
 
     def __init__(self, chunk_bytes: int, in_a_row: int) -> None:
         count = min(3 * in_a_row + 32, _MOST_KEPT // chunk_bytes)
@@ -58,7 +58,7 @@ class ChunkCache:
     ) -> Chunked:
         """`decode` takes a chunk's number along each axis, and is called on several threads."""
 
-        def read(region: Region) -> np.ndarray[Any, Any]:
+        def read(region: Slices) -> np.ndarray[Any, Any]:
             from concurrent.futures import ThreadPoolExecutor
 
             block = np.empty([cut.stop - cut.start for cut in region], dtype)
@@ -78,15 +78,15 @@ class ChunkCache:
 
 
 def _overlaps(cut: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
-    """For each chunk that a slice meets: its number, and their overlap within each of the two."""
+    """Yields each chunk that a slice meets: its number, and the overlap within chunk and slice."""
     for origin in range(cut.start - cut.start % side, cut.stop, side):
         start, stop = max(origin, cut.start), min(origin + side, cut.stop)
         inside = slice(start - origin, stop - origin)
         yield origin // side, inside, slice(start - cut.start, stop - cut.start)
 
 
-def blocks(shape: Sequence[int], chunks: Sequence[int], share: float = 1) -> Iterator[Region]:
-    """Runs of whole chunks that cover an array in C order, each about that `share` of a block."""
+def blocks(shape: Sequence[int], chunks: Sequence[int], share: float = 1) -> Iterator[Slices]:
+    """Covers an array in C order with runs of whole chunks, each of about `share * BLOCK`."""
     steps, size = [*map(min, chunks, shape)], int(BLOCK * share)
     for axis in reversed(range(len(shape))):
         steps[axis] = min(steps[axis] * max(size // max(math.prod(steps), 1), 1), shape[axis])
@@ -100,8 +100,8 @@ def blocks(shape: Sequence[int], chunks: Sequence[int], share: float = 1) -> Ite
     )
 
 
-def read_ahead(pixels: Any, chunks: Sequence[int]) -> Generator[tuple[Region, Any], None, None]:
-    """Each block with its values. The next is read or computed while this one is used."""
+def read_ahead(pixels: Any, chunks: Sequence[int]) -> Generator[tuple[Slices, Any], None, None]:
+    """Yields each block with its values, while another thread reads or computes the next."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as worker:
@@ -116,7 +116,7 @@ def read_ahead(pixels: Any, chunks: Sequence[int]) -> Generator[tuple[Region, An
 
 
 def mapped(function: Callable[[Any], Any], pixels: Any) -> Any:
-    """Applies a function of single pixels to an HW or HWC image, lazily if that is chunked."""
+    """Applies a pointwise function to an HW or HWC image, lazily if the image is chunked."""
     if not isinstance(pixels, Chunked):
         return function(pixels)
     sample = function(np.zeros((1, 1, *pixels.shape[2:]), pixels.dtype))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 import tilewise as tw
-from tilewise.media.files import FileError, PathLike, as_path, naming
+from tilewise.media.files import FileError, PathLike, as_path, errors_about
 
 _LONGEST = {"LUT_1D_SIZE": 65536, "LUT_3D_SIZE": 256}
 _COUNTS = {
@@ -23,7 +23,7 @@ def read_cube(path: PathLike) -> tw.Cube:
     """The transform in a `.cube` file: 1-D curves, a 3-D table, or the one before the other."""
     path = as_path(path)
     with (
-        naming(path, "it cannot be opened"),
+        errors_about(path, "it cannot be opened"),
         open(path, encoding="utf-8-sig", errors="replace") as lines,
     ):
         return _Reader(lines).cube()
@@ -76,7 +76,7 @@ class _Reader:
             raise self._error(f"{keyword} is a whole number from 2 to {_LONGEST[keyword]:,}")
 
     def _domain(self, kind: str, is_first: bool) -> list[list[float]]:
-        """Adobe's keywords describe the input, and so whichever table meets it first."""
+        """The least and greatest input of a table. Adobe's keywords apply only to the first."""
         keywords = [f"LUT_{kind}_INPUT_RANGE", *(("DOMAIN_MIN", "DOMAIN_MAX") if is_first else ())]
         low, high = ([each] * 3 for each in self.settings.get(keywords[0], (0.0, 1.0)))
         if is_first:

@@ -1,7 +1,4 @@
-"""Errors that name a file and the cause, on one line.
-
-Writing a file so that it is either whole or untouched.
-"""
+"""File access: one-line errors that name the file, and atomic replacement."""
 
 import contextlib
 import errno
@@ -28,15 +25,15 @@ def as_path(path: PathLike) -> Path:
 
 
 def printable(text: str) -> str:
-    """`text` with line breaks and terminal controls spelled out."""
+    """Escapes line breaks and terminal controls."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @contextlib.contextmanager
-def naming(path: PathLike, otherwise: str | None = None) -> Iterator[None]:
-    """Puts the file's name before the message of an error.
+def errors_about(path: PathLike, fallback: str | None = None) -> Iterator[None]:
+    """Puts the file's name before the message of any error that the block raises.
 
-    Decoders raise anything at all on damaged data; with `otherwise`, that is given as the cause.
+    Decoders raise anything at all on damaged data; `fallback` is the cause to report for those.
     """
     try:
         yield
@@ -52,8 +49,8 @@ def naming(path: PathLike, otherwise: str | None = None) -> Iterator[None]:
         elif isinstance(error, OSError) and error.errno:
             builtin: Any = type(OSError(error.errno, detail))  # such as FileNotFoundError
             kind = error_like(builtin)
-        elif otherwise:
-            kind, detail = FileError, f"{otherwise} ({printable(detail)})"
+        elif fallback:
+            kind, detail = FileError, f"{fallback} ({printable(detail)})"
         else:
             raise
         named = kind(f"{printable(os.fsdecode(path))}: {detail}")
@@ -65,7 +62,7 @@ def naming(path: PathLike, otherwise: str | None = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file beside `path`, which takes its place if the block ends without an error."""
+    """Yields a new file beside `path`, which replaces it if the block ends without an error."""
     target = real_path(path)  # a symbolic link keeps pointing at the result
     check_replaceable(target)
     draft = _beside(target)
@@ -84,7 +81,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """A new folder beside `path`, which takes its place if the block ends without an error."""
+    """Yields a new folder beside `path`, which replaces it if the block ends without an error."""
     target = real_path(path)
     if not target.parent.is_dir():
         raise OSError(errno.ENOENT, "its folder does not exist")
@@ -104,7 +101,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 def _inherit(old: Path, new: Path) -> None:
-    """Its owner, permissions and extended attributes, as far as the user and the disk allow."""
+    """Copies owner, permissions and extended attributes, as far as the user and the disk allow."""
     if hasattr(os, "chown"):
         for owner in ((-1, old.stat().st_gid), (old.stat().st_uid, -1)):
             with contextlib.suppress(OSError):
@@ -115,7 +112,7 @@ def _inherit(old: Path, new: Path) -> None:
 
 
 def _beside(target: Path) -> Path:
-    """Not named after the target, whose name may be as long as a name can be."""
+    """A temporary path. It omits the target's name, which may be as long as a name can be."""
     return target.with_name(f".tilewise-{os.urandom(6).hex()}.part")
 
 
@@ -131,12 +128,12 @@ def check_replaceable(path: Path) -> None:
 
 
 def real_path(path: Path) -> Path:
-    """`Path.resolve` would raise at a link that leads round in a circle."""
+    """Resolves links. `Path.resolve` would raise at a cycle of them."""
     return Path(os.path.realpath(path))
 
 
 def is_same_file(one: Path, other: Path) -> bool:
-    """Through links, and on a disk that ignores the case of names."""
+    """Compares two paths, through links and on a disk that ignores the case of names."""
     try:
         return one.samefile(other)
     except OSError:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewise.media.files import FileError, is_same_file, naming
+from tilewise.media.files import FileError, errors_about, is_same_file
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Losses:
     def spare_input(self) -> None:
         """Raises if something is lost and the output would replace the input, its only copy."""
         if self and self._target and is_same_file(self._source, self._target):
-            with naming(self._target):
+            with errors_about(self._target):
                 raise FileError(
                     f"it is left as it was, since the result would lose: {self}. Write another file"
                 )

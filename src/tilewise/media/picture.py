@@ -1,7 +1,4 @@
-"""One page or frame of an image file: its pixels, and what is carried along with them.
-
-Turning inks into RGB.
-"""
+"""One page or frame of an image file: its pixels, and the metadata carried with them."""
 
 import dataclasses
 import math
@@ -33,7 +30,7 @@ _SRGB = {(1, 13), (2, 2), (1, 2), (2, 13)}
 @dataclass(frozen=True)
 class Picture:
     pixels: Any
-    """An array, or a `Chunked` one while its file is open."""
+    """An array, which may be `Chunked` while its file is open."""
     has_alpha: bool = False
     """Whether the last channel is opacity. Colours are not multiplied by it."""
     layout: str | None = None
@@ -63,12 +60,12 @@ class Picture:
     plays: int = 0
     """How often an animation plays; 0 is for ever."""
     companions: tuple[str, ...] = ()
-    """The other files of a set that this one describes."""
+    """The other files of a set that this file describes."""
     format: str | None = None
     native: Mapping[str, Any] = field(default_factory=dict)
-    """What only the writer of the same format understands."""
+    """Metadata that only the writer of the same format understands."""
     native_parts: tuple[str, ...] = ()
-    """Names for what another format loses of that."""
+    """Names for the parts of `native` that another format loses."""
     lost: tuple[str, ...] = ()
     """Names for what the file held, and no output will."""
 
@@ -80,25 +77,25 @@ class Picture:
     def is_srgb(self) -> bool:
         return self.cicp is None or self.cicp in _SRGB
 
-    def but(self, **changes: Any) -> "Picture":
+    def replace(self, **changes: Any) -> "Picture":
         return dataclasses.replace(self, **changes)
 
     def losing(self, *lost: str, **changes: Any) -> "Picture":
-        return self.but(lost=self.lost + lost, **changes)
+        return self.replace(lost=self.lost + lost, **changes)
 
     def loaded(self) -> "Picture":
         valid = None if self.valid is None else np.asarray(self.valid)
-        return self.but(pixels=np.asarray(self.pixels), valid=valid)
+        return self.replace(pixels=np.asarray(self.pixels), valid=valid)
 
     def with_pixels(self, pixels: Any, has_alpha: bool) -> "Picture":
-        made = self.but(pixels=pixels, has_alpha=has_alpha)
-        colours = made.channels - has_alpha if self.palette is None else 3
+        result = self.replace(pixels=pixels, has_alpha=has_alpha)
+        colours = result.channels - has_alpha if self.palette is None else 3
         if self.profile and _COLOUR_SPACES.get(self.profile[16:20]) != colours:
-            return made.losing("the colour profile, which describes other channels", profile=None)
-        return made
+            return result.losing("the colour profile, which describes other channels", profile=None)
+        return result
 
     def in_colour(self) -> "Picture":
-        """With each index replaced by its colour."""
+        """Replaces each palette index by its colour."""
         if (palette := self.palette) is None:
             return self
         pixels, valid = mapped(lambda each: palette.take(each, 0, mode="clip"), self.pixels), None
@@ -114,7 +111,7 @@ class Picture:
         )
 
     def with_white(self, white: int | None) -> "Picture":
-        """Rescaled so that `white` is the greatest value; None is the type's."""
+        """Rescales the pixels so that `white` is the greatest value; None is the type's."""
         dtype = self.pixels.dtype
         before, after = (each or full_scale(dtype) for each in (self.white, white))
         if before == after:
@@ -122,27 +119,27 @@ class Picture:
         levels = np.rint(np.arange(before + 1) * (after / before)).astype(dtype)
         pixels = mapped(lambda each: levels.take(each, mode="clip"), self.pixels)
         nodata = self.nodata and float(levels.take(int(self.nodata), mode="clip"))
-        return self.but(pixels=pixels, white=white, nodata=nodata)
+        return self.replace(pixels=pixels, white=white, nodata=nodata)
 
     def with_bits(self, bits: int) -> "Picture":
-        """For samples that a decoder gives as they are stored, in the low bits of their type."""
+        """Records the depth of samples that a decoder left in the low bits of their type."""
         if self.pixels.dtype.kind != "u" or bits in (8, 16) or bits > 16:
             return self
-        made = self.but(white=2**bits - 1, bits=bits if bits > 8 else None)
-        return made.with_white(None) if bits < 8 or self.has_alpha else made
+        result = self.replace(white=2**bits - 1, bits=bits if bits > 8 else None)
+        return result.with_white(None) if bits < 8 or self.has_alpha else result
 
-    def turned_upright(self, orientation: object) -> "Picture":
-        """Applies an EXIF orientation. None is ever written, so no viewer applies it again."""
+    def upright(self, orientation: object) -> "Picture":
+        """Applies an EXIF orientation. Writers store no orientation, so no viewer repeats it."""
         if orientation not in range(2, 9):
             return self
         dpi = self.dpi and (self.dpi[1], self.dpi[0]) if orientation in SIDEWAYS else self.dpi
         page = self.loaded()
-        valid = None if page.valid is None else turned(page.valid, orientation)
-        return page.but(pixels=turned(page.pixels, orientation), valid=valid, dpi=dpi)
+        valid = None if page.valid is None else oriented(page.valid, orientation)
+        return page.replace(pixels=oriented(page.pixels, orientation), valid=valid, dpi=dpi)
 
 
-def turned(pixels: Pixels, orientation: object) -> Pixels:
-    """`pixels` as an EXIF orientation says to show them, in C order."""
+def oriented(pixels: Pixels, orientation: object) -> Pixels:
+    """Rotates and mirrors `pixels` as an EXIF orientation says. The result is in C order."""
     if orientation in SIDEWAYS:
         pixels = pixels.swapaxes(0, 1)
     if orientation in (3, 4, 7, 8):
@@ -157,7 +154,7 @@ def turned(pixels: Pixels, orientation: object) -> Pixels:
 
 
 def stacked(pages: Sequence[Picture]) -> Pixels:
-    """One page as it is, or several along a first axis."""
+    """The pixels of a single page, or of several pages along a new first axis."""
     if len({(page.pixels.shape, page.pixels.dtype) for page in pages}) > 1:
         raise FileError("its pages differ in size or type, so they do not make one array")
     return np.stack([page.pixels for page in pages]) if pages[1:] else np.asarray(pages[0].pixels)
@@ -169,7 +166,7 @@ def _same(img: Any) -> Any:
 
 
 def cast(values: Pixels, dtype: np.dtype[Any]) -> Pixels:
-    """Rounded and saturated, as a kernel stores them."""
+    """Converts with rounding and saturation, as a kernel's store does."""
     return np.asarray(_same(values.reshape(-1), dtype=dtype)).reshape(values.shape)
 
 
@@ -199,7 +196,7 @@ def check_array(shape: tuple[int, ...], dtype: np.dtype[Any], max_pixels: int) -
 
 
 def cmyk_to_rgb(picture: Picture) -> Picture:
-    """Through the picture's profile to sRGB; without one, as if the inks were ideal."""
+    """Converts inks to sRGB through the picture's profile, or without one as ideal inks."""
     profile = None
     if picture.profile and picture.profile[16:20] == b"CMYK":
         import imagecodecs

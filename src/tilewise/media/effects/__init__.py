@@ -13,10 +13,10 @@ import numpy as np
 from tilewise.media import formats
 from tilewise.media.chunked import Chunked
 from tilewise.media.effects import sidecars
-from tilewise.media.effects.depth import DEPTHS, Store
-from tilewise.media.effects.filtering import Effect, Filter
-from tilewise.media.effects.pages import Report, filter_pages
-from tilewise.media.files import FileError, is_same_file, naming, real_path
+from tilewise.media.effects.depth import DEPTHS, DepthConverter
+from tilewise.media.effects.filtering import Filter, ImageEffect
+from tilewise.media.effects.pages import ProgressCallback, filter_pages
+from tilewise.media.files import FileError, errors_about, is_same_file, real_path
 from tilewise.media.formats import Format, image_files
 from tilewise.media.output import Losses
 from tilewise.media.picture import Picture, implies_alpha
@@ -30,19 +30,22 @@ def is_supported(path: Path) -> bool:
 
 
 def filter_file(
-    effect: Effect,
+    effect: ImageEffect,
     is_input: Callable[[Path], bool],
     source: Path,
     target: Path,
-    report: Report,
+    report: ProgressCallback,
     losses: Losses,
 ) -> None:
-    """`is_input` knows the command's other files; `report` is told how much is done, up to 1."""
+    """Reads `source`, applies the effect, and writes `target`.
+
+    `is_input` recognises the command's other inputs; `report` gets the fraction that is done.
+    """
     is_film = not is_supported(source) or source.suffix.lower() == ".gif"
     if is_video(source) or (is_video(target) and is_film):
         _filter_video(effect, source, target, report, losses)
         return
-    # The input is closed before the draft takes its place.
+    # The input is closed before the draft replaces it.
     with image_files.drafting(target) as draft, contextlib.ExitStack() as files:
         kind = formats.of_name(target)
         if real_path(target) in real_path(source).parents:
@@ -65,15 +68,15 @@ def filter_file(
             losses.add(f"its format, which is {pages[0].format} whatever its name says")
         losses.add(*(name for page in pages for name in page.lost))
         losses.spare_input()
-        store = Store(kind.dtypes, effect.encoding.depth, effect.span)
-        filter_pages(pages, effect, store, kind, source, report)
+        converter = DepthConverter(kind.dtypes, effect.encoding.depth, effect.span)
+        filter_pages(pages, effect, converter, kind, source, report)
         if is_in_place:
             is_resized = size != pages[0].pixels.shape[:2]
             losses.add(*sidecars.outdated(source, is_resized, nodata != str(pages[0].nodata)))
-        store.check(is_finished=not any(isinstance(page.pixels, Chunked) for page in pages))
+        converter.check(is_finished=not any(isinstance(page.pixels, Chunked) for page in pages))
         losses.add(*image_files.write_pages(draft, kind, pages, effect.encoding.quality))
-        store.check()
-        losses.add(*store.lost)
+        converter.check()
+        losses.add(*converter.lost)
         losses.spare_input()
 
 
@@ -86,7 +89,7 @@ def _check_depth(depth: int | None, kind: Format) -> None:
 def _whole_set(
     pages: list[Picture], source: Path, files: contextlib.ExitStack, max_pixels: int
 ) -> list[Picture]:
-    """With the planes of an OME set's other files, at which the result must no longer point."""
+    """Adds the planes of an OME set's other files, and drops the references to those files."""
     others = [source.parent / name for name in pages[0].companions]
     folder = real_path(source.parent)
     is_whole = all(
@@ -98,37 +101,37 @@ def _whole_set(
             for each in others
             for page in files.enter_context(image_files.opened(each, max_pixels))
         ]
-    return [page.but(companions=()) for page in pages]
+    return [page.replace(companions=()) for page in pages]
 
 
 def _filter_video(
-    effect: Effect, source: Path, target: Path, report: Report, losses: Losses
+    effect: ImageEffect, source: Path, target: Path, report: ProgressCallback, losses: Losses
 ) -> None:
-    with naming(source):
+    with errors_about(source):
         require_pyav()
-    from tilewise.media.video.pipeline import Step, transcode
+    from tilewise.media.video.pipeline import FrameStep, transcode
 
-    stores: dict[np.dtype[Any], Store] = {}
+    converters: dict[np.dtype[Any], DepthConverter] = {}
 
-    def make_step(device: str) -> Step:
+    def make_step(device: str) -> FrameStep:
         @functools.cache
         def filter_for(dtype: np.dtype[Any]) -> Filter:
-            stores[dtype] = Store([dtype.name], effect.encoding.depth, effect.span)
-            return Filter(dataclasses.replace(effect, device=device), stores[dtype])
+            converters[dtype] = DepthConverter([dtype.name], effect.encoding.depth, effect.span)
+            return Filter(dataclasses.replace(effect, device=device), converters[dtype])
 
         def step(frame: Any, seconds: float) -> Any:
             apply = filter_for(frame.dtype)
             result = apply(Picture(frame, has_alpha=implies_alpha(frame))).pixels
-            with naming(target):
-                apply.store.check(is_finished=False)
+            with errors_about(target):
+                apply.converter.check(is_finished=False)
             return result
 
         return step
 
     def approve() -> None:
-        for store in stores.values():
-            store.check()
-            losses.add(*store.lost)
+        for converter in converters.values():
+            converter.check()
+            losses.add(*converter.lost)
 
     is_plain = effect.mode != "constant" and not effect.layout and not effect.span
     transcode(

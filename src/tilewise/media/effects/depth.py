@@ -1,4 +1,4 @@
-"""Bringing pixels to a type that their file holds, and refusing what would spoil them."""
+"""Converting pixels to a type that their file holds, and refusing what would spoil them."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,10 @@ import tilewise as tw
 from tilewise.media.files import FileError
 from tilewise.media.picture import full_scale
 
-DType = np.dtype[Any]
-
 _U8, _U16, _F32 = (np.dtype(name) for name in ("uint8", "uint16", "float32"))
 DEPTHS = {8: _U8, 10: _U16, 12: _U16, 16: _U16, 32: _F32}
 _DARK = 1 / 64
-"""Of white: less than this looks black."""
+"""Less than this share of white looks black."""
 _DIMMER = 16
 """A dark result is a mistake only if its input was this many times brighter."""
 
@@ -24,11 +22,11 @@ _DIMMER = 16
 class Levels(NamedTuple):
     """A type, and the value that is white in it. Signed and wide integers are only numbers."""
 
-    dtype: DType
+    dtype: np.dtype[Any]
     white: int | None
 
     @classmethod
-    def of(cls, dtype: DType, white: int | None = None) -> "Levels":
+    def of(cls, dtype: np.dtype[Any], white: int | None = None) -> "Levels":
         has_white = dtype.kind in "bf" or dtype in (_U8, _U16)
         return cls(dtype, white or full_scale(dtype) if has_white else None)
 
@@ -43,14 +41,14 @@ def _with_range(img: Any, like: tw.Const, low: tw.Const, scale: tw.Const, top: t
 
 @dataclass
 class _Tally:
-    """The values that went through one conversion, in their own units."""
+    """The range of the values that went through one conversion, in their units before it."""
 
     stored: Levels
     scale: float
     hint: str
     least: float = -math.inf
     most: float = math.inf
-    """Values beyond these two are not meant to be clipped."""
+    """Clipping a value outside `least` and `most` is an error."""
     may_be_black: bool = False
     low: float = math.inf
     high: float = -math.inf
@@ -81,8 +79,8 @@ class _Tally:
         return None
 
 
-class Store:
-    """For the pages, blocks or frames of one file, which holds `dtypes`, or None for all.
+class DepthConverter:
+    """Converts the pages, blocks or frames of one file to its `dtypes`; None allows all.
 
     White stays white when the type changes, unless `span` says which values are black and white.
     """
@@ -98,11 +96,11 @@ class Store:
         self._tallies: dict[Any, _Tally] = {}
         self.lost: dict[str, None] = {}
 
-    def _holds(self, dtype: DType) -> bool:
+    def _holds(self, dtype: np.dtype[Any]) -> bool:
         return self._dtypes is None or dtype.name in self._dtypes
 
     def at_depth(self, pixels: Any, levels: Levels, only_deeper: bool) -> tuple[Any, Levels]:
-        """A function's input, brought to the depth that was asked for."""
+        """Converts a function's input to the depth that was asked for."""
         asked = self._asked
         if asked is None or self._span or levels == Levels.of(asked) or pixels.dtype == np.bool_:
             return pixels, levels
@@ -111,12 +109,12 @@ class Store:
         return self._rescaled(pixels, levels, Levels.of(asked)), Levels.of(asked)
 
     def fitted(
-        self, result: Any, levels: Levels, given: Any = None, declared: DType | None = None
+        self, result: Any, levels: Levels, source: Any = None, declared: np.dtype[Any] | None = None
     ) -> tuple[Any, Levels]:
-        """A result in the units of `levels`, as the file will hold it.
+        """Converts a result, in the units of `levels`, to what the file will hold.
 
-        `given` is the input of a user's function, whose result may not be clipped in silence.
-        `declared` is a narrower type that it asks for, and that `result` is not yet cast to.
+        `source` is the input of a user's function, whose result may not be clipped in silence.
+        `declared` is a narrower type that the function asks for, and that `result` is not yet in.
         """
         if 0 in result.shape or not result.shape:
             return result, levels
@@ -128,11 +126,11 @@ class Store:
             return self._converted(result, tally, low), tally.stored
         if declared is not None:
             result, levels = self._as_declared(result, levels, declared), Levels.of(declared)
-            given = None
+            source = None
         if self._asked is None and self._stays(result.dtype, levels):
             if result.dtype != levels.dtype or levels == Levels.of(levels.dtype):
                 return result, Levels.of(result.dtype)
-            return self._rescaled(result, levels, levels, given), levels  # to 12 bits, say
+            return self._rescaled(result, levels, levels, source), levels  # to 12 bits, say
         choices = [each for each in (levels.dtype, like, _U16, _U8, _F32) if each != np.bool_]
         stored = Levels.of(self._asked or self._first_held(*[_U8] * (like == np.bool_), *choices))
         if not self._asked and not is_mask and not np.can_cast(levels.dtype, stored.dtype):
@@ -140,40 +138,40 @@ class Store:
         if result.dtype == stored.dtype and levels == stored:
             return result, stored
         return self._rescaled(
-            result, Levels.of(result.dtype) if is_mask else levels, stored, given
+            result, Levels.of(result.dtype) if is_mask else levels, stored, source
         ), stored
 
-    def _first_held(self, *dtypes: DType) -> DType:
+    def _first_held(self, *dtypes: np.dtype[Any]) -> np.dtype[Any]:
         return next(filter(self._holds, dtypes))
 
-    def _stays(self, dtype: DType, levels: Levels) -> bool:
-        """Whether a result of this type is stored as it is. A picture's floats end at 1."""
+    def _stays(self, dtype: np.dtype[Any], levels: Levels) -> bool:
+        """Whether a result of this type is stored unconverted. A picture's floats end at 1."""
         if self._dtypes is None:
             return True
         if dtype.kind in "iu" and dtype.itemsize > 2 and levels.white is None:
             return True  # labels, which the writer narrows if they fit
         return self._holds(dtype) and (dtype.kind != "f" or levels.white in (1, None))
 
-    def _as_declared(self, result: Any, levels: Levels, dtype: DType) -> Any:
-        """A function written for 8-bit pixels turns deeper ones white, and floats black."""
+    def _as_declared(self, result: Any, levels: Levels, dtype: np.dtype[Any]) -> Any:
+        """Casts with a check: an 8-bit function turns deeper pixels white, and floats black."""
         bits, stored = 8 * dtype.itemsize, Levels.of(dtype)
         hint = f"the function gets {levels.dtype} pixels unless --depth {bits} is given; "
         tally = _Tally(stored, 1, hint, most=full_scale(dtype) + 0.5)
         tally.may_be_black = levels.dtype.kind == "f"
         return self._converted(result, tally)
 
-    def _rescaled(self, pixels: Any, levels: Levels, stored: Levels, given: Any = None) -> Any:
+    def _rescaled(self, pixels: Any, levels: Levels, stored: Levels, source: Any = None) -> Any:
         scale = stored.white / levels.white if stored.white and levels.white else 1
         tally = _Tally(stored, scale, "")
         is_narrowed = levels.dtype.itemsize > stored.dtype.itemsize
-        if stored.dtype.kind in "iu" and (given is not None or levels.dtype != stored.dtype):
+        if stored.dtype.kind in "iu" and (source is not None or levels.dtype != stored.dtype):
             limits = np.iinfo(stored.dtype)
             tally.least, tally.most = limits.min - 0.5, (stored.white or limits.max) + 0.5
             tally.may_be_black = bool(levels.white) and (is_narrowed or pixels.dtype.kind == "f")
-        return self._converted(pixels, tally, given=None if is_narrowed else given)
+        return self._converted(pixels, tally, source=None if is_narrowed else source)
 
-    def _converted(self, pixels: Any, tally: _Tally, low: float = 0, given: Any = None) -> Any:
-        """Rounded and saturated."""
+    def _converted(self, pixels: Any, tally: _Tally, low: float = 0, source: Any = None) -> Any:
+        """Scales, rounds and saturates the pixels, and adds their range to the tally."""
         tally = self._tallies.setdefault((tally.stored, tally.scale, pixels.dtype), tally)
         dtype, white = tally.stored
         top = white if white and white < full_scale(dtype) else None
@@ -182,9 +180,9 @@ class Store:
         if dtype.kind in "iu":
             least, most = (float(np.asarray(each)) for each in ends)
             tally.low, tally.high = np.minimum(tally.low, least), np.maximum(tally.high, most)
-        if given is not None and tally.high * tally.scale < (white or 0) * _DARK:
+        if source is not None and tally.high * tally.scale < (white or 0) * _DARK:
             brightest = float(
-                np.asarray(tw.reduce(given, "max", layout="...HWC" if given.ndim > 2 else None))
+                np.asarray(tw.reduce(source, "max", layout="...HWC" if source.ndim > 2 else None))
             )
             known = tally.brightest_input if tally.brightest_input < math.inf else brightest
             tally.brightest_input = max(known, brightest)

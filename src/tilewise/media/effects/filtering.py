@@ -9,9 +9,9 @@ import numpy as np
 
 import tilewise as tw
 from tilewise.media import alpha
-from tilewise.media.chunked import Region
+from tilewise.media.chunked import Slices
 from tilewise.media.effects import nodata
-from tilewise.media.effects.depth import Levels, Store
+from tilewise.media.effects.depth import DepthConverter, Levels
 from tilewise.media.output import Encoding
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
 
@@ -23,19 +23,19 @@ _BOOL_NODATA = 127.0
 
 
 @dataclass(frozen=True)
-class Effect:
+class ImageEffect:
     apply: Callable[..., Any]
     """Takes pixels, and a call's keywords."""
     transparency: alpha.Treatment | None = alpha.filtered
-    """None is whichever suits the function."""
-    omitting: nodata.Omitting | None = None
-    """The same filter, with holes left out of its windows. Without one they are filled."""
+    """How alpha is handled. None chooses a treatment to suit the function."""
+    masked_apply: nodata.MaskedFilter | None = None
+    """The same filter, with holes left out of its windows. If None, holes are filled first."""
     saturates: bool = True
-    """Whether it means its result to be in the input's type, as a library filter does."""
+    """Whether the result is meant to be in the input's type, as a library filter's is."""
     is_linear: bool = False
-    """Whether it gives weighted means of each channel, with weights that add up to 1."""
+    """Whether the results are weighted means of each channel, with weights that add up to 1."""
     is_tonal: bool = False
-    """Whether it needs true colours, whose white is their type's."""
+    """Whether the function needs true colours, whose white is their type's."""
     mode: str | None = None
     layout: str | None = None
     span: tuple[float, float] | None = None
@@ -47,14 +47,16 @@ class Effect:
 
 
 class Filter:
-    """One effect on one file's pages, their blocks, or its frames."""
+    """Applies one effect to one file's pages, blocks or frames."""
 
-    def __init__(self, effect: Effect, store: Store, marks_nodata: bool = False) -> None:
-        self.effect, self.store, self._marks_nodata = effect, store, marks_nodata
+    def __init__(
+        self, effect: ImageEffect, converter: DepthConverter, marks_nodata: bool = False
+    ) -> None:
+        self.effect, self.converter, self._marks_nodata = effect, converter, marks_nodata
         self.treatment = effect.transparency
         self._declared: np.dtype[Any] | None = None
         self.halos: list[Halo | None] | None = None
-        """If it is a list, each call of the function adds its halo."""
+        """If this is a list, each call of the function appends its halo."""
         self._narrower_types: dict[Hashable, np.dtype[Any]] = {}
         self._known_halos: dict[Hashable, Halo | None] = {}
 
@@ -62,54 +64,60 @@ class Filter:
         is_spectral = page.has_bands and page.channels > 4
         return self.effect.layout or page.layout or ("HWC" if is_spectral else None)
 
-    def __call__(self, page: Picture, is_opaque: bool = False, core: Region = ()) -> Picture:
-        """`is_opaque` says that any alpha may be ignored; `core` is the wanted part of a block."""
+    def __call__(self, page: Picture, is_opaque: bool = False, core: Slices = ()) -> Picture:
+        """Filters a page, or a block's `core`. `is_opaque` says that alpha may be ignored."""
         effect, layout = self.effect, self.layout_of(page)
         known = {"device": effect.device, "mode": effect.mode, "layout": layout}
         keywords = {name: value for name, value in known.items() if value}
         axes = nodata.spatial_axes(layout, page.pixels.ndim)
         pixels, holes = page.pixels, nodata.holes_in(page.pixels, page.valid, page)
-        if holes is not None and effect.omitting and not page.has_alpha:
-            pixels = nodata.plugged(pixels, holes)
+        if holes is not None and effect.masked_apply and not page.has_alpha:
+            pixels = nodata.filled_with_any(pixels, holes)
         elif holes is not None:
             pixels = nodata.filled(pixels, holes, axes)
         levels = Levels.of(pixels.dtype, page.white)
         if not effect.saturates or effect.is_linear or effect.is_tonal:
-            pixels, levels = self.store.at_depth(pixels, levels, only_deeper=effect.saturates)
+            pixels, levels = self.converter.at_depth(pixels, levels, only_deeper=effect.saturates)
         call: alpha.PixelFunction = functools.partial(self._call, levels.dtype, keywords)
-        left = holes  # those of the result
+        result_holes = holes
 
-        def apply(given: Pixels) -> Pixels:
-            nonlocal left
+        def apply(source: Pixels) -> Pixels:
+            nonlocal result_holes
             if holes is None:
-                return call(given)
-            result, left = self._around(call, given, _aligned(holes, given, axes), keywords)
+                return call(source)
+            result, result_holes = self._around_holes(
+                call, source, _aligned(holes, source, axes), keywords
+            )
             return result
 
-        result, opacity = self._treated(apply, call, pixels, page.has_alpha, is_opaque)
-        left = None if left is None else _aligned(left, result, axes)
+        result, opacity = self._with_alpha(apply, call, pixels, page.has_alpha, is_opaque)
+        result_holes = None if result_holes is None else _aligned(result_holes, result, axes)
         if core:
-            result, page = result[core], page.but(pixels=page.pixels[core])
-            left, opacity = (None if each is None else each[core] for each in (left, opacity))
-        made = self._stored(page, result, left, levels, pixels)
+            result, page = result[core], page.replace(pixels=page.pixels[core])
+            result_holes, opacity = (
+                None if each is None else each[core] for each in (result_holes, opacity)
+            )
+        output = self._stored(page, result, result_holes, levels, pixels)
         if opacity is not None:
-            made = made.but(pixels=alpha.joined(made.pixels, opacity, pixels.dtype, pixels.ndim))
-        return _described(made, page, max(axes, default=0) + 1, opacity is not None)
+            output = output.replace(
+                pixels=alpha.joined(output.pixels, opacity, pixels.dtype, pixels.ndim)
+            )
+        return _with_channel_roles(output, page, max(axes, default=0) + 1, opacity is not None)
 
     def _stored(
-        self, page: Picture, result: Any, holes: Pixels | None, levels: Levels, given: Any
+        self, page: Picture, result: Any, holes: Pixels | None, levels: Levels, source: Any
     ) -> Picture:
         if holes is not None:  # so that the result's range is that of its values
-            result = nodata.plugged(result, holes)
+            result = nodata.filled_with_any(result, holes)
         is_mask = result.dtype == np.bool_
         if is_mask and (page.has_alpha or page.nodata is not None):
             result, levels = result * np.uint8(255), Levels.of(np.dtype(np.uint8))
-        given = None if self.effect.saturates or is_mask else given
-        result, stored = self.store.fitted(result, levels, given, self._declared)
-        page = page.but(white=stored.white if stored != Levels.of(stored.dtype) else None)
+        source = None if self.effect.saturates or is_mask else source
+        result, stored = self.converter.fitted(result, levels, source, self._declared)
+        page = page.replace(white=stored.white if stored != Levels.of(stored.dtype) else None)
         return self._with_holes(page, result, holes, is_mask)
 
-    def _treated(
+    def _with_alpha(
         self,
         apply: alpha.PixelFunction,
         call: alpha.PixelFunction,
@@ -125,13 +133,13 @@ class Filter:
         return self.treatment(apply, pixels)
 
     def _call(self, like: np.dtype[Any], keywords: dict[str, Any], pixels: Any) -> Any:
-        """A result in a narrower type than `like` comes before its cast, which may spoil it."""
+        """Calls the function. A result narrower than `like` is taken before its lossy cast."""
         apply = functools.partial(self.effect.apply, pixels, **keywords)
         if self.halos is not None:
             self.halos.append(self._halo(pixels, keywords))
         key = like, _signature(pixels, keywords)
         if key not in self._narrower_types:  # only a call shows the result's type
-            result = _single(apply())
+            result = _checked_result(apply())
             is_narrower = like.kind == "f" or like.itemsize > result.dtype.itemsize
             if not self.effect.saturates and result.dtype in (np.uint8, np.uint16) and is_narrower:
                 self._narrower_types[key] = result.dtype
@@ -149,15 +157,15 @@ class Filter:
             self._known_halos[key] = halo_of(call.func, call.args, call.keywords)
         return self._known_halos.get(key)
 
-    def _around(
+    def _around_holes(
         self, call: alpha.PixelFunction, pixels: Pixels, holes: Pixels, keywords: dict[str, Any]
     ) -> tuple[Pixels, Pixels]:
-        if self.effect.omitting and self.halos is None:
-            return self.effect.omitting(pixels, holes, **keywords)
+        if self.effect.masked_apply and self.halos is None:
+            return self.effect.masked_apply(pixels, holes, **keywords)
         result = call(pixels)
         if self._halo(pixels, keywords):
             return result, holes
-        return result, nodata.traced(call, pixels, holes)
+        return result, nodata.propagated_holes(call, pixels, holes)
 
     def _with_holes(
         self, page: Picture, result: Pixels, holes: Pixels | None, is_mask: bool
@@ -168,34 +176,36 @@ class Filter:
                 valid &= ~holes.reshape(*valid.shape, -1).all(-1)
                 if (result.shape, result.dtype) == (page.pixels.shape, page.pixels.dtype):
                     result = np.where(holes, page.pixels, result)
-            page = page.but(valid=valid)
+            page = page.replace(valid=valid)
         if page.nodata is None:
-            return page.but(pixels=result)
+            return page.replace(pixels=result)
         value = nodata.value_for(page.nodata, result.dtype, page.white)
         value = _BOOL_NODATA if is_mask and value in (0, 255) and self._marks_nodata else value
         if not self._marks_nodata:
             blank = result.dtype.type(value)
-            return page.but(pixels=result if holes is None else np.where(holes, blank, result))
-        colours = page.but(has_alpha=False, has_bands=page.has_bands and not page.has_alpha)
+            return page.replace(pixels=result if holes is None else np.where(holes, blank, result))
+        colours = page.replace(has_alpha=False, has_bands=page.has_bands and not page.has_alpha)
         result, is_moved = nodata.marked(result, holes, colours, value)
         if is_moved:
-            self.store.lost[f"results equal to the nodata value {value:g}, moved one step"] = None
-        return page.but(pixels=result, nodata=value)
+            self.converter.lost[f"results equal to the nodata value {value:g}, moved one step"] = (
+                None
+            )
+        return page.replace(pixels=result, nodata=value)
 
 
-def _described(made: Picture, page: Picture, rank: int, has_alpha: bool) -> Picture:
-    """With what its channels now mean. They follow the first `rank` axes."""
-    channels = made.pixels.shape[rank:]
+def _with_channel_roles(output: Picture, page: Picture, rank: int, has_alpha: bool) -> Picture:
+    """Marks the result's channels, which follow `rank` axes, as colours, bands or alpha."""
+    channels = output.pixels.shape[rank:]
     are_new = channels != page.pixels.shape[rank:]
-    if page.palette is not None and (are_new or made.pixels.dtype != page.pixels.dtype):
-        made = made.losing("the palette, since the type changed", palette=None)
-    made = made.but(has_bands=page.has_bands and not (are_new and channels in ((), (3,))))
-    gains_alpha = are_new and channels in ((2,), (4,)) and not made.has_bands
-    return made.with_pixels(made.pixels, has_alpha or gains_alpha)
+    if page.palette is not None and (are_new or output.pixels.dtype != page.pixels.dtype):
+        output = output.losing("the palette, since the type changed", palette=None)
+    output = output.replace(has_bands=page.has_bands and not (are_new and channels in ((), (3,))))
+    gains_alpha = are_new and channels in ((2,), (4,)) and not output.has_bands
+    return output.with_pixels(output.pixels, has_alpha or gains_alpha)
 
 
 def _aligned(holes: Pixels, pixels: Pixels, axes: tuple[int, ...]) -> Pixels:
-    """`holes` for pixels that may have other channels."""
+    """Adapts `holes` to pixels that may have another number of channels."""
     if holes.ndim == pixels.ndim and holes.shape[-1] in (1, pixels.shape[-1]):
         return holes
     rank = max(axes) + 1
@@ -207,7 +217,7 @@ def _signature(pixels: Any, keywords: dict[str, Any]) -> Hashable:
     return pixels.dtype, pixels.shape, *keywords.items()
 
 
-def _single(result: Any) -> Any:
+def _checked_result(result: Any) -> Any:
     if isinstance(result, tuple):
         raise tw.ArgumentError(
             f"the function returns {len(result)} images, and a file holds one; "

@@ -1,6 +1,6 @@
 """Filtering around holes: the samples that a nodata value or a mask says have no value.
 
-`holes` is true at those. It has the pixels' rank, and one channel if a pixel's are all alike.
+`holes` is true at each hole. It has the pixels' rank, and one channel if all channels agree.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ import tilewise as tw
 from tilewise.media.files import FileError
 from tilewise.media.picture import Picture, Pixels, cast
 
-Omitting = Callable[..., tuple[Pixels, Pixels]]
-"""From filled pixels, their holes and a call's keywords, to a result and its holes."""
+MaskedFilter = Callable[..., tuple[Pixels, Pixels]]
+"""Takes filled pixels, their holes and a call's keywords; returns a result and its holes."""
 
 _FAR = 1e18
-"""Unlike any value, and its square is still a float32."""
+"""Far from any real value, while its square is still a float32."""
 _NUMPY_MODES: Any = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge"}
 _WINDOWS_AT_ONCE = 1 << 20
 
@@ -30,7 +30,7 @@ def _equal(pixels: Pixels, nodata: float) -> Pixels:
 
 
 def _by_pixel(marked: Pixels, page: Picture) -> Pixels:
-    """A colour is nodata only if all its channels are: pure red has no holes."""
+    """Marks a colour as nodata only if all its channels are: pure red has no holes."""
     if page.layout or marked.ndim < 3 or marked.shape[-1] > 4 or (page.has_bands > page.has_alpha):
         return marked
     return np.asarray(marked[..., : marked.shape[-1] - page.has_alpha].all(-1, keepdims=True))
@@ -44,27 +44,27 @@ def holes_in(pixels: Pixels, valid: Pixels | None, page: Picture) -> Pixels | No
     return holes if holes is not None and holes.any() else None
 
 
-def plugged(pixels: Pixels, holes: Pixels) -> Pixels:
-    """With any one of its values in the holes, or 0 if there is none."""
+def filled_with_any(pixels: Pixels, holes: Pixels) -> Pixels:
+    """Fills the holes with any one valid value, or with 0 if there is none."""
     others = ~np.broadcast_to(holes, pixels.shape)
     value = pixels.flat[others.argmax()] if others.any() else pixels.dtype.type(0)
     return np.where(holes, value, pixels)
 
 
 def filled(pixels: Pixels, holes: Pixels, axes: Sequence[int]) -> Pixels:
-    """With the nearest value in each hole, by city blocks along `axes`; or 0 if there is none."""
+    """Fills each hole with the nearest value, by city blocks along `axes`; or with 0 if none."""
     unreached = sum(holes.shape[axis] for axis in axes)
     longest = max(holes.shape[axis] for axis in axes)
     integer = np.int32 if (unreached + longest + 1) * longest < 2**31 else np.int64
     distance = holes * integer(unreached)
     for axis in axes:
         size = holes.shape[axis]
-        place = np.arange(size, dtype=integer).reshape(size, *[1] * (holes.ndim - axis - 1))
-        # A distance and the place that it is from share one number, so a running minimum has both.
-        keys = distance * size + place
-        before = np.minimum.accumulate(keys - place * size, axis) + place * size
-        after = np.flip(np.minimum.accumulate(np.flip(keys + place * size, axis), axis), axis)
-        distance, source = np.divmod(np.minimum(before, after - place * size), size)
+        position = np.arange(size, dtype=integer).reshape(size, *[1] * (holes.ndim - axis - 1))
+        # A distance and its source position share one number, so a running minimum has both.
+        keys = distance * size + position
+        before = np.minimum.accumulate(keys - position * size, axis) + position * size
+        after = np.flip(np.minimum.accumulate(np.flip(keys + position * size, axis), axis), axis)
+        distance, source = np.divmod(np.minimum(before, after - position * size), size)
         pixels = np.take_along_axis(pixels, source, axis)
     return np.where(distance < unreached, pixels, pixels.dtype.type(0))
 
@@ -76,7 +76,7 @@ def _floats(pixels: Pixels) -> Pixels:
 def unsharp(
     pixels: Pixels, holes: Pixels, sigma: float, amount: float, **keywords: Any
 ) -> tuple[Pixels, Pixels]:
-    """Against the weighted mean of each window's values. An `amount` of -1 gives that mean."""
+    """An unsharp mask by normalized convolution. An `amount` of -1 gives the blur itself."""
     values, is_constant = _floats(pixels), keywords.get("mode") == "constant"
     # Heights above the lowest round less, and flat ground stays exactly flat.
     base = 0 if is_constant else np.nan_to_num(min(max(0, values.min()), values.max()))
@@ -88,18 +88,18 @@ def unsharp(
 
 
 def bilateral(pixels: Pixels, holes: Pixels, **arguments: Any) -> tuple[Pixels, Pixels]:
-    """The filter itself gives no weight to values that are far from the centre's."""
+    """A bilateral filter that sets holes so far from other values that they get no weight."""
     result = np.asarray(tw.bilateral(np.where(holes, _FAR, _floats(pixels)), **arguments))
     return cast(np.where(holes, pixels, result), pixels.dtype), holes
 
 
 def median(pixels: Pixels, holes: Pixels, size: int, **keywords: Any) -> tuple[Pixels, Pixels]:
-    """Of an even number of integers it is the upper middle one, so that a class stays a class."""
+    """The median of valid values. Of an even count of integers it is the upper: a real class."""
     result, every = (
         np.array(tw.median(pixels, size, **keywords)),
         np.broadcast_to(holes, pixels.shape),
     )
-    places = np.nonzero(np.asarray(tw.dilate(holes, size, **keywords)) & ~every)
+    positions = np.nonzero(np.asarray(tw.dilate(holes, size, **keywords)) & ~every)
     axes, mode = spatial_axes(keywords.get("layout"), pixels.ndim), keywords.get("mode", "reflect")
     margins = [(size // 2,) * 2 if axis in axes else (0, 0) for axis in range(pixels.ndim)]
     values, missing = (
@@ -109,8 +109,8 @@ def median(pixels: Pixels, holes: Pixels, size: int, **keywords: Any) -> tuple[P
         for each in (pixels, every)
     )
     step = max(_WINDOWS_AT_ONCE // size ** len(axes), 1)
-    for start in range(0, len(places[0]), step):
-        some = tuple(each[start : start + step] for each in places)
+    for start in range(0, len(positions[0]), step):
+        some = tuple(each[start : start + step] for each in positions)
         absent = missing[some].reshape(len(some[0]), -1)
         windows = values[some].reshape(absent.shape)
         ordered = np.sort(np.where(absent, windows.max(), windows))
@@ -126,8 +126,8 @@ def spatial_axes(layout: str | None, rank: int) -> tuple[int, ...]:
     return tuple(axis for axis, letter in enumerate(letters[:rank]) if letter in "DHW")
 
 
-def traced(apply: Callable[[Pixels], Pixels], pixels: Pixels, holes: Pixels) -> Pixels:
-    """The holes in the result of a function that moves pixels: wherever their contents matter."""
+def propagated_holes(apply: Callable[[Pixels], Pixels], pixels: Pixels, holes: Pixels) -> Pixels:
+    """Finds the holes in the result of a function that moves pixels: wherever holes matter."""
     low, high = float(pixels.min()), float(pixels.max())
     far = cast(np.array([2 * low - high - 1, 2 * high - low + 1]), pixels.dtype)
     one, other = (apply(np.where(holes, each, pixels)) for each in far)
@@ -140,7 +140,7 @@ def traced(apply: Callable[[Pixels], Pixels], pixels: Pixels, holes: Pixels) -> 
 
 
 def value_for(nodata: float, dtype: np.dtype[Any], white: int | None) -> float:
-    """`nodata`, if the type holds it."""
+    """Returns `nodata` if the type holds it, and otherwise NaN or the type's least value."""
     if dtype.kind == "f":
         return nodata if not abs(nodata) > 1.001 * float(np.finfo(dtype).max) else float("nan")
     limits = np.iinfo(dtype)
@@ -151,7 +151,7 @@ def value_for(nodata: float, dtype: np.dtype[Any], white: int | None) -> float:
 def marked(
     result: Pixels, holes: Pixels | None, page: Picture, nodata: float
 ) -> tuple[Pixels, bool]:
-    """With `nodata` in the holes and nowhere else; and whether a value had to move aside."""
+    """Puts `nodata` in the holes and nowhere else. Also says whether a value had to move aside."""
     step: float = 1 if nodata <= 0 else -1
     if result.dtype.kind == "f":
         limits = np.finfo(result.dtype)

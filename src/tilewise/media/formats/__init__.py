@@ -18,12 +18,12 @@ _USUAL_DPI = (0, 1, 72, 96)
 _ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")
 
 
-class Codec(Protocol):
-    """Both take an open file, or the folder of a Zarr store."""
+class ImageCodec(Protocol):
+    """Reads and writes one format. `file` is an open file, or the folder of a Zarr store."""
 
     def read(self, file: Any, max_pixels: int) -> list[Picture]: ...
     def write(self, file: Any, pages: Sequence[Picture], quality: int | None) -> Iterable[str]:
-        """Gives names for what it left out of these pages, beyond what its format always does."""
+        """Writes the pages, and names what it left out beyond what its format always does."""
 
 
 @dataclass(frozen=True)
@@ -33,35 +33,35 @@ class Format:
     signature: bytes | None
     """A pattern for the file's first bytes."""
     dtypes: tuple[str, ...] | None = None
-    """None for all. Such a format holds data, whose values are never rescaled to suit it."""
+    """None allows all. Such a format holds data, whose values are never rescaled to suit it."""
     channels: tuple[int, ...] | None = None
     longest_side: int | None = None
     bits: Sequence[int] = ()
-    """The depths at which it can store uint16."""
+    """The depths at which the format can store uint16."""
     carries: str = ""
-    """The fields of a `Picture` that its writer has a place for."""
+    """The fields of a `Picture` that the format's writer stores."""
     shared_module: str | None = None
     """The module that has its codec as an attribute, if the format has no module to itself."""
 
     @property
-    def codec(self) -> Codec:
+    def codec(self) -> ImageCodec:
         name = self.name.lower().replace(" ", "_")
         module = importlib.import_module(f"{__name__}.{self.shared_module or name}")
-        return cast(Codec, getattr(module, name) if self.shared_module else module)
+        return cast(ImageCodec, getattr(module, name) if self.shared_module else module)
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return self.dtypes is None or dtype.name in self.dtypes
 
     @property
     def holds_curved_values(self) -> bool:
-        """Whether it is for display, so that its values follow a curve such as sRGB's."""
+        """Whether the format is for display, so that its values follow a curve such as sRGB's."""
         return self.dtypes is not None and "uint8" in self.dtypes
 
-    def has_place_for(self, field: str) -> bool:
+    def can_carry(self, field: str) -> bool:
         return field in self.carries.split()
 
     def leaves_out(self, page: Picture) -> list[str]:
-        """What a page has lost so far, and what its writer has no place for."""
+        """Names what a page has lost so far, and what this format cannot carry."""
         found = {
             "profile": page.profile and "the colour profile",
             "cicp": not page.is_srgb and not page.profile and "the colour space",
@@ -74,13 +74,11 @@ class Format:
             "nodata": page.nodata is not None and "the nodata value",
             "valid": page.valid is not None and "the nodata mask",
         }
-        placeless = [
-            name for field, name in found.items() if name and not self.has_place_for(field)
-        ]
+        dropped = [name for field, name in found.items() if name and not self.can_carry(field)]
         shown = {each.name for each in FORMATS if each.holds_curved_values}
         if self in (EXR, HDR) and page.format in shown:
-            placeless.append("the mark that its values are not linear light")
-        return [*page.lost, *placeless, *(page.native_parts if page.format != self.name else ())]
+            dropped.append("the mark that its values are not linear light")
+        return [*page.lost, *dropped, *(page.native_parts if page.format != self.name else ())]
 
 
 _BYTES, _INTEGERS, _FLOATS = ("uint8",), ("uint8", "uint16"), ("float16", "float32")
@@ -123,7 +121,7 @@ def is_store(path: Path) -> bool:
 
 
 def of_contents(file: BinaryIO) -> Format:
-    """Downloaded pictures often have the wrong extension, so reading goes by the first bytes."""
+    """Detects the format by the first bytes, since downloads often have the wrong extension."""
     start = file.read(48)
     file.seek(0)
     if not start:

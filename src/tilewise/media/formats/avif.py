@@ -36,9 +36,9 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
     if bits == 8:
         return pillow.frames_of(image, max_pixels, **fields)
     pages, decoded = [], imagecodecs.avif_decode(encoded)
-    for place, pixels in enumerate(decoded if image.is_animated else [decoded]):
+    for index, pixels in enumerate(decoded if image.is_animated else [decoded]):
         if image.is_animated:
-            image.seek(place)
+            image.seek(index)
             image.load()  # for the frame's time
         pages.append(pillow.described(image, pixels, **fields).with_bits(bits).with_white(None))
     return pages
@@ -54,7 +54,7 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
         tags = first.exif and metadata.updated_exif(
             first.exif, first.pixels.shape, keeps_orientation=False
         )
-        options = pillow.metadata_options(first.but(exif=tags)) | pillow.animation_options(
+        options = pillow.metadata_options(first.replace(exif=tags)) | pillow.animation_options(
             pages, "AVIF"
         )
         options |= {"quality": quality, "speed": _SPEED}

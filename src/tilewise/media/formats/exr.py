@@ -1,4 +1,4 @@
-"""OpenEXR, through its own library. Channels beside the colours are copied, not filtered."""
+"""OpenEXR, through its reference library. Channels beside the colours are copied, not filtered."""
 
 import contextlib
 import io
@@ -49,7 +49,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
         "read": (pixels.shape, pixels.dtype),
     }
     picture = Picture(pixels, has_alpha, has_bands=not colours, native=native, lost=tuple(lost))
-    return [picture.but(native_parts=(*parts, *_named(others)))]
+    return [picture.replace(native_parts=(*parts, *_named(others)))]
 
 
 def _named(channels: dict[str, Any]) -> list[str]:
@@ -66,14 +66,18 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
         lost, others = _named(others), {}
     types = native.get("types", {})
     names = [*(types if len(types) == page.channels else _NAMES.get(page.channels, ""))]
-    names = names or [f"band{place:04}" for place in range(page.channels)]
+    names = names or [f"band{index:04}" for index in range(page.channels)]
     if page.has_alpha:
         pixels = np.dstack([pixels[..., :-1] * pixels[..., -1:], pixels[..., -1]])
     planes = {}
-    for place, name in enumerate(names):
-        plane, own = pixels[..., place], types.get(name, pixels.dtype)
-        fits = dtype == pixels.dtype and own.kind == "f" and abs(plane).max() <= np.finfo(own).max
-        planes[name] = np.ascontiguousarray(plane, own if fits else None)
+    for index, name in enumerate(names):
+        plane, stored = pixels[..., index], types.get(name, pixels.dtype)
+        fits = (
+            dtype == pixels.dtype
+            and stored.kind == "f"
+            and abs(plane).max() <= np.finfo(stored).max
+        )
+        planes[name] = np.ascontiguousarray(plane, stored if fits else None)
     header |= {"compression": OpenEXR.ZIP_COMPRESSION, "type": OpenEXR.scanlineimage}
     encoded = io.BytesIO()
     OpenEXR.File(header, others | planes).write(encoded)

@@ -46,17 +46,17 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
 
 
 def _with_palette(page: Picture, lost: list[str]) -> Image.Image:
-    image, room = Image.fromarray(page.pixels).convert("RGB"), _COLOURS - page.has_alpha
-    if image.getcolors(room):
-        indexed = image.quantize(room)
+    image, count = Image.fromarray(page.pixels).convert("RGB"), _COLOURS - page.has_alpha
+    if image.getcolors(count):
+        indexed = image.quantize(count)
     else:
         lost.append(f"all but {_COLOURS} colours")
-        indexed = image.quantize(palette=image.reduce(4).quantize(room))  # dithered
+        indexed = image.quantize(palette=image.reduce(4).quantize(count))  # dithered
     if page.has_alpha:
         opacity = page.pixels[..., -1]
         if (opacity % 255).any():
             lost.append("partial transparency")
         indexed.putpalette(bytes(indexed.getpalette() or ()).ljust(3 * _COLOURS, b"\0"))
-        indexed.paste(room, mask=Image.fromarray(opacity < 128))
-        indexed.info["transparency"] = room
+        indexed.paste(count, mask=Image.fromarray(opacity < 128))
+        indexed.info["transparency"] = count
     return indexed

@@ -1,4 +1,4 @@
-"""HEIC, through libheif. That turns the picture upright itself."""
+"""HEIC, through libheif, which applies the orientation itself."""
 
 import io
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
     picture = picture.with_bits(info["bit_depth"]).with_white(None)
     if image.premultiplied_alpha:
         dtype = picture.pixels.dtype
-        return [picture.but(pixels=alpha.divided(picture.pixels, dtype, dtype))]
+        return [picture.replace(pixels=alpha.unpremultiplied(picture.pixels, dtype, dtype))]
     return [picture]
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing image files."""
+"""Reading and writing image files of any format."""
 
 import contextlib
 import numbers
@@ -11,7 +11,14 @@ import numpy as np
 import tilewise as tw
 from tilewise.media import alpha, formats
 from tilewise.media.chunked import Chunked, mapped
-from tilewise.media.files import FileError, PathLike, as_path, naming, replacing, replacing_folder
+from tilewise.media.files import (
+    FileError,
+    PathLike,
+    as_path,
+    errors_about,
+    replacing,
+    replacing_folder,
+)
 from tilewise.media.formats import Format
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels, stacked
 
@@ -54,26 +61,26 @@ def imwrite(
 
 
 def decoding(path: Path, name: str | None) -> contextlib.AbstractContextManager[None]:
-    return naming(path, f"the {name} file is truncated or damaged")
+    return errors_about(path, f"the {name} file is truncated or damaged")
 
 
 @contextlib.contextmanager
 def opened(path: Path, max_pixels: int = MAX_PIXELS) -> Iterator[list[Picture]]:
-    """A file's pages. Those of a large one are `Chunked`, and are read from it as they are used."""
+    """Yields a file's pages. Large pages are `Chunked`, and are read as they are used."""
     with contextlib.ExitStack() as stack:
-        with naming(path, "it cannot be opened"):
+        with errors_about(path, "it cannot be opened"):
             file: Any = path if formats.is_store(path) else stack.enter_context(open(path, "rb"))
             kind = formats.ZARR if file is path else formats.of_contents(file)
             codec = kind.codec
         with decoding(path, kind.name):
-            pages = [page.but(format=kind.name) for page in codec.read(file, max_pixels)]
+            pages = [page.replace(format=kind.name) for page in codec.read(file, max_pixels)]
         yield pages
 
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Any]:
-    """What `write_pages` writes to. It takes the place of `path` if the block has no error."""
-    with naming(path, "it cannot be written"):
+    """Yields a draft for `write_pages`, which replaces `path` if the block has no error."""
+    with errors_about(path, "it cannot be written"):
         is_folder = formats.of_name(path) is formats.ZARR
         if is_folder and path.exists() and not formats.is_store(path) and any(path.iterdir()):
             raise FileError("it is a folder that holds something else than a Zarr store")
@@ -84,13 +91,13 @@ def drafting(path: Path) -> Iterator[Any]:
 def write_pages(
     draft: Any, kind: Format, pages: Sequence[Picture], quality: int | None = None
 ) -> list[str]:
-    """Gives names for all that the file does not carry over from the pages' own file."""
+    """Writes the pages, and names all that the file does not carry over from their source."""
     if quality is not None and not (isinstance(quality, numbers.Integral) and 1 <= quality <= 100):
         raise tw.ArgumentError(f"quality is a whole number from 1 to 100, not {quality!r}")
     if kind not in (formats.NPY, formats.ZARR):
         pages = [_fitted(each, kind) for page in pages for each in _unstacked(page)]
     lost = [name for page in pages for name in kind.leaves_out(page)]
-    pages = [page if page.format == kind.name else page.but(native={}) for page in pages]
+    pages = [page if page.format == kind.name else page.replace(native={}) for page in pages]
     return [*lost, *kind.codec.write(draft, pages, quality and int(quality))]
 
 
@@ -112,7 +119,7 @@ def _layout_of(page: Picture) -> str:
 
 
 def _unstacked(page: Picture) -> list[Picture]:
-    """As pages of HW or HWC."""
+    """Splits an array of any layout into HW or HWC pages."""
     shape = page.pixels.shape
     layout = _layout_of(page)
     if len(layout) == len(shape) + 1:  # a function took the channels away, or gave it some
@@ -121,17 +128,17 @@ def _unstacked(page: Picture) -> list[Picture]:
     if 0 in shape or len(layout) != len(shape) or not {*"HW"} <= {*layout}:
         raise FileError(f"an array of shape {shape} is not a picture; write .npy")
     if layout in ("HW", "HWC"):
-        return [page.but(has_bands=page.has_bands or page.channels > _MOST_COLOURS)]
+        return [page.replace(has_bands=page.has_bands or page.channels > _MOST_COLOURS)]
     inner = [layout.index(letter) for letter in "HWC" if letter in layout]
     planes = np.moveaxis(np.asarray(page.pixels), inner, range(-len(inner), 0))
     planes = planes.reshape(-1, *planes.shape[-len(inner) :])
-    page = page.but(has_alpha=page.has_alpha and layout.endswith("C"))
-    page = page.but(has_bands=planes.shape[3:] > (_MOST_COLOURS,))
+    page = page.replace(has_alpha=page.has_alpha and layout.endswith("C"))
+    page = page.replace(has_bands=planes.shape[3:] > (_MOST_COLOURS,))
     return [page.with_pixels(each, page.has_alpha) for each in planes]
 
 
 def _fitted(page: Picture, kind: Format) -> Picture:
-    """`page` in a form that the format holds, if it has one with the same values."""
+    """Converts `page` to a type and channels that the format holds, without changing values."""
     if kind is not formats.TIFF:
         page = page.loaded()
     pixels, has_alpha = page.pixels, page.has_alpha
@@ -160,15 +167,15 @@ def _fitted(page: Picture, kind: Format) -> Picture:
         return page
     from tilewise.media.formats import metadata  # which imports Pillow
 
-    page = page.but(exif=page.exif and metadata.updated_exif(page.exif, pixels.shape))
+    page = page.replace(exif=page.exif and metadata.updated_exif(page.exif, pixels.shape))
     is_extended = kind is formats.JPEG and page.native.get("extends_xmp", False)
-    return page.but(xmp=page.xmp and metadata.current_xmp(page.xmp, is_extended))
+    return page.replace(xmp=page.xmp and metadata.current_xmp(page.xmp, is_extended))
 
 
 def _at_stored_depth(page: Picture, kind: Format) -> Picture:
-    """With uint16 values in the low bits, where the file has fewer than 16."""
+    """Rescales uint16 values into the low bits, if the file stores fewer than 16."""
     if page.pixels.dtype != np.uint16 or page.palette is not None:
-        return page.but(bits=None)
+        return page.replace(bits=None)
     wanted = page.bits or 16
     bits = min((each for each in kind.bits if each >= wanted), default=max(kind.bits))
     lost = [f"{wanted} bits, which were rounded to {bits}"] * (bits < wanted)
@@ -176,7 +183,7 @@ def _at_stored_depth(page: Picture, kind: Format) -> Picture:
 
 
 def _narrowed(pixels: Pixels, kind: Format) -> Pixels:
-    """Wide integers are usually the result of arithmetic on 8-bit ones, not a deeper picture."""
+    """Narrows wide integers: they usually come from arithmetic, not from a deeper picture."""
     if pixels.dtype.kind in "iu" and pixels.itemsize > 2 and pixels.min() >= 0:
         for dtype in map(np.dtype, kind.dtypes or ()):
             if dtype.kind == "u" and pixels.max() <= np.iinfo(dtype).max:

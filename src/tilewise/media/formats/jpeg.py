@@ -68,7 +68,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
 
 
 def _sampling(image: Any) -> int:
-    """The coarsest that Pillow writes and that keeps the upright picture's chroma."""
+    """The coarsest chroma subsampling that Pillow writes and that keeps the upright picture's."""
     (_, across, down, _), *chroma = image.layer
     if len(chroma) != 2:
         return -1
@@ -86,7 +86,7 @@ def _further_pictures(image: Any) -> list[Any]:
 
 
 def _trailer(image: Any, rest: bytes, scans: int) -> bytes:
-    """What follows the picture. `rest` is the file from the offset `scans` on."""
+    """The bytes that follow the picture. `rest` is the file from the offset `scans` on."""
     trailer = rest.partition(_END)[2]
     for each in _further_pictures(image):  # previews are renditions of the picture, and no loss
         if each["Attribute"]["MPType"].startswith("Large Thumbnail"):
@@ -100,7 +100,7 @@ def _holds_media(data: bytes) -> bool:
 
 
 def _split_notes(segments: list[Segment], every: list[Segment]) -> list[list[Segment]]:
-    """Makers' and editors' notes, which neither show nor sign the old pixels; then the rest."""
+    """Separates makers' and editors' notes that neither show nor sign the old pixels."""
     with_media = {
         marker
         for marker in {marker for marker, _ in segments}
@@ -115,7 +115,7 @@ def _split_notes(segments: list[Segment], every: list[Segment]) -> list[list[Seg
 
 
 def _names(image: Any, trailer: bytes, segments: list[Segment]) -> Iterator[str]:
-    """For what phones and cameras add to a picture."""
+    """Names what phones and cameras attached to a picture."""
     if not trailer and not segments:
         return
     clues = b"".join([trailer, *(data for marker, data in image.applist if marker != "COM")])
@@ -135,8 +135,8 @@ def _names(image: Any, trailer: bytes, segments: list[Segment]) -> Iterator[str]
 def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
     page = only_page(pages, JPEG)
     options, lost = pillow.metadata_options(page), []
-    for name, room in (("exif", _LONGEST_SEGMENT), ("xmp", _LONGEST_SEGMENT - len(_XMP))):
-        if len(options.get(name, b"")) > room:
+    for name, limit in (("exif", _LONGEST_SEGMENT), ("xmp", _LONGEST_SEGMENT - len(_XMP))):
+        if len(options.get(name, b"")) > limit:
             del options[name]
             lost.append(f"{name.upper()}, which is too long for JPEG")
     resources = page.native.get("resources") or (page.iptc and metadata.iptc_resource(page.iptc))
@@ -156,8 +156,8 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
 
 
 def _photoshop_segments(resources: bytes) -> list[Segment]:
-    kept, room = metadata.without_thumbnail(resources), _LONGEST_SEGMENT - len(_PHOTOSHOP)
-    return [("APP13", _PHOTOSHOP + kept[at : at + room]) for at in range(0, len(kept), room)]
+    kept, limit = metadata.without_thumbnail(resources), _LONGEST_SEGMENT - len(_PHOTOSHOP)
+    return [("APP13", _PHOTOSHOP + kept[at : at + limit]) for at in range(0, len(kept), limit)]
 
 
 def _encoded(segment: Segment) -> bytes:

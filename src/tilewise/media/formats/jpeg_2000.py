@@ -43,10 +43,10 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
         profile=profile and header[profile.end() :][: int.from_bytes(profile[1])],
         lost=tuple(name for mark, name in _BOXES.items() if mark in boxes),
     )
-    picture = picture.but(has_bands=picture.channels - picture.has_alpha not in (1, 3))
+    picture = picture.replace(has_bands=picture.channels - picture.has_alpha not in (1, 3))
     if b"pclr" not in header:
         picture = picture.with_bits(depth + 1)
-    return [cmyk_to_rgb(picture.but(has_bands=False)) if _CMYK in header else picture]
+    return [cmyk_to_rgb(picture.replace(has_bands=False)) if _CMYK in header else picture]
 
 
 def write(

@@ -12,14 +12,14 @@ from tilewise.media.formats import JPEG_XL, libjxl, metadata, only_page
 from tilewise.media.formats.libjxl import Coder
 from tilewise.media.picture import Picture, Pixels, check_size
 
-_DONE, _NEEDS_ROOM, _NEEDS_PIXELS, _BOX_IS_FULL = 0, 2, 5, 7
+_DONE, _NEEDS_OUTPUT, _NEEDS_PIXELS, _BOX_IS_FULL = 0, 2, 5, 7
 _INFO, _COLOUR, _FRAME, _IMAGE, _BOX = 0x40, 0x100, 0x400, 0x1000, 0x4000
 _ORIGINAL, _DECODED = 0, 1
 _GREY, _SRGB_PRIMARIES, _SRGB_TRANSFER = 1, 1, 13
 _FROM_CODESTREAM, _EFFORT_OPTION, _EFFORT = 1, 0, 3
 _EXIF, _XMP = b"Exif", b"xml "
 _LOST_BOXES = {b"jhgm": "the gain map", b"jumb": "JUMBF metadata"}
-_ROOM = 1 << 24
+_BUFFER_BYTES = 1 << 24
 
 
 def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
@@ -36,19 +36,19 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
 def _decoded(decoder: Coder, max_pixels: int) -> list[Picture]:
     frames: list[tuple[Pixels, float | None]] = []
     boxes: dict[bytes, bytes] = {}
-    info, lost, box, room = libjxl.BasicInfo(), [], b"", np.empty(_ROOM, np.uint8)
+    info, lost, box, buffer = libjxl.BasicInfo(), [], b"", np.empty(_BUFFER_BYTES, np.uint8)
     event = None
     while event != _DONE:
         event = decoder.ProcessInput()
         if event in (_BOX, _BOX_IS_FULL, _DONE) and box in (_EXIF, _XMP):
-            size = _ROOM - decoder.ReleaseBoxBuffer()
+            size = _BUFFER_BYTES - decoder.ReleaseBoxBuffer()
             if event == _BOX_IS_FULL:
                 raise FileError("its metadata is longer than 16 MB")
-            boxes[box], box = room[:size].tobytes(), b""
+            boxes[box], box = buffer[:size].tobytes(), b""
         if event == _BOX:
             decoder.GetBoxType(name := ctypes.create_string_buffer(4), 1)
             if (box := name.raw) in (_EXIF, _XMP):
-                decoder.SetBoxBuffer(c_void_p(room.ctypes.data), c_size_t(_ROOM))
+                decoder.SetBoxBuffer(c_void_p(buffer.ctypes.data), c_size_t(_BUFFER_BYTES))
             lost += [_LOST_BOXES[box]] if box in _LOST_BOXES else []
         elif event == _INFO:
             decoder.GetBasicInfo(byref(info))
@@ -58,7 +58,7 @@ def _decoded(decoder: Coder, max_pixels: int) -> list[Picture]:
             check_size(info.width * info.height * (len(frames) + 1), max_pixels)
             decoder.GetFrameHeader(byref(header := libjxl.FrameHeader()))
             time = 1000 * header.duration * info.seconds / info.ticks if info.is_animated else None
-            frames.append((_room_for(info), time))
+            frames.append((_empty_frame(info), time))
         elif event == _NEEDS_PIXELS:
             _check(decoder.SetImageOutBuffer(*libjxl.buffer_of(frames[-1][0])))
         elif event != _IMAGE:
@@ -73,17 +73,17 @@ def _decoded(decoder: Coder, max_pixels: int) -> list[Picture]:
         plays=info.plays,
         lost=(*lost, *["the extra channels"] * (info.extras > bool(info.alpha))),
     )
-    return [common.but(pixels=pixels, milliseconds=time) for pixels, time in frames]
+    return [common.replace(pixels=pixels, milliseconds=time) for pixels, time in frames]
 
 
-def _room_for(info: libjxl.BasicInfo) -> Pixels:
+def _empty_frame(info: libjxl.BasicInfo) -> Pixels:
     channels = info.colours + bool(info.alpha)
     dtype = "float32" if info.exponent or info.bits > 16 else "uint16" if info.bits > 8 else "uint8"
     return np.empty((info.height, info.width, *[channels] * (channels > 1)), dtype)
 
 
 def _profile(decoder: Coder, is_lossy: bool) -> bytes | None:
-    """That of the decoded pixels, unless they are sRGB."""
+    """The ICC profile of the decoded pixels, or None if they are sRGB."""
 
     def icc(target: int) -> bytes:
         _check(decoder.GetICCProfileSize(target, byref(size := c_size_t())))
@@ -95,9 +95,9 @@ def _profile(decoder: Coder, is_lossy: bool) -> bytes | None:
         is_usual = colour.space == _GREY or colour.primaries == _SRGB_PRIMARIES
         return None if is_usual and colour.transfer == _SRGB_TRANSFER else icc(_DECODED)
     if is_lossy:  # left alone, it comes out as linear light
-        own = icc(_ORIGINAL)
+        original = icc(_ORIGINAL)
         decoder.SetCms(libjxl.library().JxlGetDefaultCms().contents)
-        decoder.SetOutputColorProfile(None, own, c_size_t(len(own)))
+        decoder.SetOutputColorProfile(None, original, c_size_t(len(original)))
     return icc(_DECODED)
 
 
@@ -127,11 +127,11 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
             jxl.JxlEncoderSetFrameHeader(settings, byref(header))
             _check(jxl.JxlEncoderAddImageFrame(settings, *libjxl.buffer_of(page.pixels)))
         encoder.CloseInput()
-        room, status = np.empty(_ROOM, np.uint8), _NEEDS_ROOM
-        while status == _NEEDS_ROOM:
-            left = c_size_t(_ROOM)
-            status = encoder.ProcessOutput(byref(c_void_p(room.ctypes.data)), byref(left))
-            file.write(room.data[: _ROOM - left.value])
+        buffer, status = np.empty(_BUFFER_BYTES, np.uint8), _NEEDS_OUTPUT
+        while status == _NEEDS_OUTPUT:
+            left = c_size_t(_BUFFER_BYTES)
+            status = encoder.ProcessOutput(byref(c_void_p(buffer.ctypes.data)), byref(left))
+            file.write(buffer.data[: _BUFFER_BYTES - left.value])
         _check(status)
     return []
 

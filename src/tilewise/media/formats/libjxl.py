@@ -1,7 +1,7 @@
 """The libjxl that imagecodecs brings, called as its `decode.h` and `encode.h` declare it.
 
-imagecodecs' own functions have no word for depth or colour space: they give some lossy files as
-linear light, and mark every deep picture as that.
+imagecodecs' functions take no depth or colour space: they decode some lossy files as linear light,
+and mark every deep picture as linear.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ _CREATORS = "DecoderCreate EncoderCreate EncoderFrameSettingsCreate ThreadParall
 
 
 def _words(names: str) -> list[tuple[str, Any]]:
-    """Fields of 32 bits, and room for those that follow."""
+    """Declares fields of 32 bits, and padding for the struct's later fields."""
     named = [(name, c_uint32) for name in names.split()]
     return [*named, ("_rest", c_uint32 * 64)]
 
@@ -66,8 +66,8 @@ class _PixelFormat(ctypes.Structure):
 
 def buffer_of(pixels: Pixels) -> tuple[Any, c_void_p, c_size_t]:
     """The three arguments that describe a contiguous HW or HWC array."""
-    form = _PixelFormat(pixels[0, 0].size, _TYPES[pixels.dtype.name])
-    return ctypes.pointer(form), c_void_p(pixels.ctypes.data), c_size_t(pixels.nbytes)
+    pixel_format = _PixelFormat(pixels[0, 0].size, _TYPES[pixels.dtype.name])
+    return ctypes.pointer(pixel_format), c_void_p(pixels.ctypes.data), c_size_t(pixels.nbytes)
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def library() -> Any:
 
 
 class Coder:
-    """Its attributes are the `JxlDecoder...` or `JxlEncoder...` functions, given this one."""
+    """A libjxl handle, whose attributes are the `JxlDecoder...` or `JxlEncoder...` functions."""
 
     def __init__(self, kind: Literal["Decoder", "Encoder"]) -> None:
         self._prefix, threads = f"Jxl{kind}", c_size_t(os.cpu_count() or 1)

@@ -1,9 +1,8 @@
-"""EXIF. Cameras and editors break its rules often, and that is no reason to refuse a picture.
+"""EXIF, XMP and Photoshop's resources, less the parts that describe only the old file.
 
-A maker note points at places outside itself, so EXIF is carried as its original bytes, in which
-nothing moves. Only TIFF, whose own tags these are, has them encoded again.
-
-XMP and Photoshop's resources, less the parts that describe the old file and not its picture.
+Cameras and editors often break EXIF's rules, and that is no reason to refuse a picture. A maker
+note holds offsets outside itself, so EXIF is carried as its original bytes, in which nothing moves.
+Only TIFF, which stores these tags directly, has them encoded again.
 """
 
 import contextlib
@@ -33,6 +32,14 @@ _BROKEN = (
 _HEIGHT, _WIDTH = ExifTags.Base.ExifImageHeight, ExifTags.Base.ExifImageWidth
 _THUMBNAIL_SPANS = ((513, 514), (273, 279))
 _ENTRY_BYTES, _SHORT, _LONG = 12, 3, 4
+_STALE_XMP = (
+    rb"tiff:Orientation|xmp:Thumbnails|xap:Thumbnails"
+    rb"|G?Container:Directory|G?Camera:(?:MotionPhoto|MicroVideo)\w*"
+    rb"|(?:hdrgm|HDRGainMap|GDepth|GImage):\w+"
+)
+_XML_ATTRIBUTE = rb"""\s(?:%s)\s*=\s*(?:"[^"]*"|'[^']*')"""
+_XML_ELEMENT = rb"(?s)<(%s)(?:\s[^<>]*)?(?:/>|>.*?</\1>)"
+_PHOTOSHOP_THUMBNAIL = rb"(?s)8BIM\x04[\x09\x0c](?:\0\0|\x09Thumbnail)(....)"
 
 
 def orientation_of(image: Image.Image) -> object:
@@ -43,13 +50,13 @@ def orientation_of(image: Image.Image) -> object:
 
 
 def bare_exif(data: bytes | None) -> bytes | None:
-    """From its TIFF header on, whatever a format puts before that."""
+    """Strips whatever a format puts before the TIFF header of its EXIF."""
     starts = [data.find(header, 0, 32) for header in (b"II*\0", b"MM\0*")] if data else []
     return next((data[start:] for start in starts if data and start >= 0), None)
 
 
 def updated_exif(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = True) -> bytes:
-    """For upright pixels of this shape, and without the thumbnail of the old ones."""
+    """Edits EXIF to describe upright pixels of this shape, and removes the old thumbnail."""
     edited, order = bytearray(data), "<" if data.startswith(b"II") else ">"
     tags = Image.Exif()
 
@@ -57,14 +64,14 @@ def updated_exif(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = 
         (count,) = struct.unpack_from(f"{order}H", data, start)
         return range(start + 2, start + 2 + count * _ENTRY_BYTES, _ENTRY_BYTES)
 
-    def places(start: int, tag: int) -> list[int]:
+    def offsets(start: int, tag: int) -> list[int]:
         return [at for at in entries(start) if data.startswith(struct.pack(f"{order}H", tag), at)]
 
     with contextlib.suppress(*_BROKEN):
         tags.load(data)
         for tag, size in ((_HEIGHT, shape[0]), (_WIDTH, shape[1])):
             if tags.get_ifd(ExifTags.IFD.Exif).get(tag, size) != size:
-                for at in places(tags[ExifTags.IFD.Exif], tag):
+                for at in offsets(tags[ExifTags.IFD.Exif], tag):
                     struct.pack_into(f"{order}HII", edited, at + 2, _LONG, 1, size)
     with contextlib.suppress(*_BROKEN):
         thumbnail = tags.get_ifd(ExifTags.IFD.IFD1)
@@ -76,7 +83,7 @@ def updated_exif(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = 
         (first,) = struct.unpack_from(f"{order}I", data, 4)
         table = entries(first)
         edited[table.stop : table.stop + 4] = bytes(4)  # the link to the thumbnail's tags
-        for at in places(first, ORIENTATION)[:1]:
+        for at in offsets(first, ORIENTATION)[:1]:
             struct.pack_into(f"{order}HIH2x", edited, at + 2, _SHORT, 1, 1)
             if not keeps_orientation:
                 edited[at : table.stop] = edited[at + _ENTRY_BYTES : table.stop] + bytes(12)
@@ -85,33 +92,33 @@ def updated_exif(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = 
 
 
 def parsed_exif(data: bytes) -> tuple[dict[int, Any], list[str]]:
-    """The tags that can be encoded again, with the sections as dicts; and what that leaves out."""
+    """The tags that can be encoded again, with the sections as dicts; and names for the rest."""
     tags = Image.Exif()
     with contextlib.suppress(*_BROKEN):
         tags.load(data)
-    return _sound(tags, [*tags])
+    return _encodable(tags, [*tags])
 
 
 def exif_of_tiff(
     file: BinaryIO, page: int, wanted: tuple[int, ...]
 ) -> tuple[bytes | None, list[str]]:
-    """Those tags of the page at an offset, as EXIF; and what that leaves out."""
+    """Encodes the `wanted` tags of the page at an offset as EXIF, and names what is left out."""
     tags = Image.Exif()
     file.seek(0)
     header = file.read(4)
     tags.endian, tags.bigtiff = "<" if header.startswith(b"II") else ">", b"+" in header
     try:
         tags.load_from_fp(file, page)
-        kept, lost = _sound(tags, [tag for tag in wanted if tag in tags])
+        kept, lost = _encodable(tags, [tag for tag in wanted if tag in tags])
     except _BROKEN:
         return None, ["EXIF that cannot be read"]
     return bare_exif(_to_bytes(kept)) if kept else None, lost
 
 
-def _sound(exif: Image.Exif, wanted: list[int]) -> tuple[dict[int, Any], list[str]]:
+def _encodable(exif: Image.Exif, wanted: list[int]) -> tuple[dict[int, Any], list[str]]:
     lost = []
 
-    def sound(section: Mapping[int, Any], tags: Any, path: tuple[int, ...]) -> dict[int, Any]:
+    def encodable(section: Mapping[int, Any], tags: Any, path: tuple[int, ...]) -> dict[int, Any]:
         kept = {}
         for tag in set(tags) - {ORIENTATION, *path}:
             if tag == ExifTags.IFD.MakerNote:
@@ -120,7 +127,7 @@ def _sound(exif: Image.Exif, wanted: list[int]) -> tuple[dict[int, Any], list[st
             try:
                 value = section[tag]
                 if tag in (*EXIF_SECTIONS, ExifTags.IFD.Interop):
-                    value = sound(exif.get_ifd(tag), exif.get_ifd(tag), (*path, tag))
+                    value = encodable(exif.get_ifd(tag), exif.get_ifd(tag), (*path, tag))
                 alone = {tag: value}
                 for outer in reversed(path):
                     alone = {outer: alone}
@@ -130,7 +137,7 @@ def _sound(exif: Image.Exif, wanted: list[int]) -> tuple[dict[int, Any], list[st
                 lost.append("malformed EXIF tags")
         return kept
 
-    return sound(exif, wanted, ()), lost
+    return encodable(exif, wanted, ()), lost
 
 
 def _to_bytes(tags: Mapping[int, Any]) -> bytes:
@@ -139,18 +146,8 @@ def _to_bytes(tags: Mapping[int, Any]) -> bytes:
     return exif.tobytes()
 
 
-_STALE_XMP = (
-    rb"tiff:Orientation|xmp:Thumbnails|xap:Thumbnails"
-    rb"|G?Container:Directory|G?Camera:(?:MotionPhoto|MicroVideo)\w*"
-    rb"|(?:hdrgm|HDRGainMap|GDepth|GImage):\w+"
-)
-_XML_ATTRIBUTE = rb"""\s(?:%s)\s*=\s*(?:"[^"]*"|'[^']*')"""
-_XML_ELEMENT = rb"(?s)<(%s)(?:\s[^<>]*)?(?:/>|>.*?</\1>)"
-_PHOTOSHOP_THUMBNAIL = rb"(?s)8BIM\x04[\x09\x0c](?:\0\0|\x09Thumbnail)(....)"
-
-
 def current_xmp(xmp: bytes, is_extended: bool) -> bytes:
-    """Without the orientation, thumbnails, and pointers to what followed the picture."""
+    """Removes the orientation, thumbnails, and pointers to data that followed the picture."""
     stale = _STALE_XMP if is_extended else _STALE_XMP + b"|xmpNote:HasExtendedXMP"
     return re.sub(_XML_ATTRIBUTE % stale, b"", re.sub(_XML_ELEMENT % stale, b"", xmp))
 

@@ -1,10 +1,6 @@
-"""What the formats that go through Pillow share.
+"""What the formats that go through Pillow share, and the two that need little else: BMP and WebP.
 
-They open files with the format's own class: `Image.open` applies a process-wide size limit.
-
-BMP, through Pillow.
-
-WebP, through Pillow. It is written without loss unless a quality is asked for.
+Files are opened with the format's class, since `Image.open` applies a process-wide size limit.
 """
 
 import io
@@ -20,10 +16,14 @@ from tilewise.media.formats import BMP, metadata, only_page
 from tilewise.media.picture import Picture, Pixels, check_size, implies_alpha
 
 _DEFAULT_MILLISECONDS = 100
+_HEADER_SIZE_AT, _WITH_PROFILES, _COLOUR_SPACE_AT = 14, 124, 70
+"""Two offsets in a BMP file, and the size of the header that can name a profile."""
+_LOSSLESS_WEBP = {"lossless": True, "exact": True, "quality": 25, "method": 2}
+"""Here `quality` and `method` set the effort."""
 
 
 def described(image: Image.Image, pixels: Pixels, **fields: Any) -> Picture:
-    """`pixels`, upright, with the metadata of `image`."""
+    """Makes an upright picture from `pixels` and the metadata of `image`."""
     info = image.info
     picture = Picture(
         pixels,
@@ -35,11 +35,11 @@ def described(image: Image.Image, pixels: Pixels, **fields: Any) -> Picture:
         milliseconds=info.get("duration") if getattr(image, "is_animated", False) else None,
         plays=info.get("loop") or 0,
     )
-    return picture.but(**fields).turned_upright(metadata.orientation_of(image))
+    return picture.replace(**fields).upright(metadata.orientation_of(image))
 
 
 def indexed(image: Image.Image, **fields: Any) -> Picture:
-    """A picture in mode P, as its indices and palette."""
+    """Reads an image in mode P as indices and a palette."""
     indices = np.asarray(image)
     every = image.resize((256, 1))  # keeps the palette and its transparency
     every.putdata(range(256))
@@ -71,7 +71,7 @@ def save(file: BinaryIO, image: Image.Image, name: str, **options: Any) -> None:
 
 
 def metadata_options(picture: Picture) -> dict[str, Any]:
-    """As keywords of `Image.save`."""
+    """The keywords of `Image.save` that store a picture's metadata."""
     tags = picture.exif and metadata.EXIF_PREFIX + picture.exif
     known = {"icc_profile": picture.profile, "exif": tags, "xmp": picture.xmp, "dpi": picture.dpi}
     return {name: value for name, value in known.items() if value}
@@ -91,9 +91,6 @@ def animation_options(
         "duration": [round(page.milliseconds or _DEFAULT_MILLISECONDS) for page in pages],
         "loop": pages[0].plays,
     }
-
-
-_HEADER_SIZE_AT, _WITH_PROFILES, _COLOUR_SPACE_AT = 14, 124, 70
 
 
 def _read_bmp(file: BinaryIO, max_pixels: int) -> list[Picture]:
@@ -119,10 +116,6 @@ def _write_bmp(file: BinaryIO, pages: Sequence[Picture], quality: int | None) ->
 bmp = SimpleNamespace(read=_read_bmp, write=_write_bmp)
 
 
-_LOSSLESS_WEBP = {"lossless": True, "exact": True, "quality": 25, "method": 2}
-"""Here `quality` and `method` set the effort."""
-
-
 def _read_webp(file: BinaryIO, max_pixels: int) -> list[Picture]:
     from PIL import WebPImagePlugin
 
@@ -130,7 +123,7 @@ def _read_webp(file: BinaryIO, max_pixels: int) -> list[Picture]:
 
 
 def _write_webp(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
-    """Lossless, unless a quality is asked for."""
+    """Writes without loss, unless a quality is asked for."""
     options = metadata_options(pages[0]) | animation_options(pages, "WebP")
     options |= {"quality": quality} if quality else _LOSSLESS_WEBP
     Image.fromarray(pages[0].pixels).save(file, "WEBP", **options)

@@ -16,7 +16,7 @@ _COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"mDCV", b"cLLI")
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _REBUILT = b"IHDR PLTE IDAT IEND tRNS iCCP cICP eXIf acTL fcTL fdAT".split()
 _HINTS = b"tIME bKGD sBIT hIST sPLT iDOT".split()
-"""They speak of the old file's pixels and bytes, and hold nothing of the picture."""
+"""Chunks that describe the old file's pixels and bytes, and hold nothing of the picture."""
 _XMP = "XML:com.adobe.xmp"
 _IN_HEX = {name: f"Raw profile type {name}" for name in ("exif", "xmp")}
 _REBUILT_TEXT = tuple(each.encode() for each in (_XMP, *_IN_HEX.values()))
@@ -25,7 +25,7 @@ _COMPRESSION = 3  # within a few percent of zlib's default on photographs, in a 
 
 
 def _chunks(encoded: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each one's kind, and where its data starts and stops."""
+    """Yields each chunk's type, and the offsets at which its data starts and stops."""
     stream = io.BytesIO(encoded)
     stream.seek(_SIGNATURE_BYTES)
     reader, kind = PngImagePlugin.ChunkStream(stream), b""
@@ -79,8 +79,8 @@ def _description(image: Any, encoded: bytes) -> dict[str, Any]:
     for name, key in _IN_HEX.items():
         if name not in image.info and key in image.info:
             image.info[name] = bytes.fromhex("".join(image.info[key].split("\n")[3:]))
-    own = {kind for kind, _ in carried} - {*_COLOUR_CHUNKS, b"pHYs"}
-    parts = ["the text" if k in _TEXT_CHUNKS else f"the {k.decode()} chunk" for k in sorted(own)]
+    others = {kind for kind, _ in carried} - {*_COLOUR_CHUNKS, b"pHYs"}
+    parts = ["the text" if k in _TEXT_CHUNKS else f"the {k.decode()} chunk" for k in sorted(others)]
     if abs(image.info.get("gamma", _SRGB_GAMMA) - _SRGB_GAMMA) > 0.01:
         parts.append("the gamma")
     native = {"chunks": carried}

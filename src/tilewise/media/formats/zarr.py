@@ -43,11 +43,11 @@ def read(folder: Path, max_pixels: int) -> list[Picture]:
         others = sorted({*node.keys()} - {each.split("/")[0] for each in (full, *reduced)})
         lost = ["the smaller resolutions"] * bool(reduced) + [f"its {name}/" for name in others]
     check_array(array.shape, array.dtype, max_pixels)
-    attributes, own_names = array.attrs.asdict(), getattr(array.metadata, "dimension_names", None)
+    attributes, array_names = array.attrs.asdict(), getattr(array.metadata, "dimension_names", None)
     nodata = attributes.get("nodata", attributes.get("_FillValue"))
     if nodata is None and _XARRAY_AXES in attributes:
         nodata = array.fill_value
-    names = names or own_names or attributes.get(_XARRAY_AXES) or ()
+    names = names or array_names or attributes.get(_XARRAY_AXES) or ()
     layout = "".join(_LETTERS.get(str(name).lower(), "N") for name in names)
     return [
         Picture(
@@ -65,7 +65,7 @@ def read(folder: Path, max_pixels: int) -> list[Picture]:
 def _pixels_of(array: Any) -> Chunked:
     def decode(index: tuple[int, ...]) -> Any:
         sides = zip(index, array.chunks, strict=True)
-        return array[tuple(slice(place * side, (place + 1) * side) for place, side in sides)]
+        return array[tuple(slice(number * side, (number + 1) * side) for number, side in sides)]
 
     dtype, counts = array.dtype.newbyteorder("="), np.ceil(np.divide(array.shape, array.chunks))
     cache = ChunkCache(math.prod(array.chunks) * dtype.itemsize, int(counts[1:].prod()))

@@ -1,7 +1,4 @@
-"""Video, through PyAV. Importing this much does not need it.
-
-The device for work that is long enough to pay for starting one.
-"""
+"""Video, through PyAV. This module itself does not need PyAV."""
 
 import importlib.util
 from pathlib import Path
@@ -29,5 +26,5 @@ def require_pyav() -> None:
 
 
 def best_device() -> str:
-    """The first GPU, unless it is emulated in software; or else the CPU."""
+    """The device for a long job: the first GPU that is not emulated, or else the CPU."""
     return next((str(each) for each in tw.devices()[1:] if not each.is_software), "cpu")

@@ -14,26 +14,26 @@ from tilewise.media.files import FileError
 from tilewise.media.output import Encoding
 from tilewise.media.video import yuv
 from tilewise.media.video.containers import Container
-from tilewise.media.video.yuv import Layout, is_float, layout_of
+from tilewise.media.video.yuv import PixelLayout, is_float, layout_of
 
 QUALITY, BEST_QUALITY = 65, 100
 _INTERMEDIATES = "prores prores_raw dnxhd cfhd apv hqx hq_hqa aic pixlet speedhq hap jpeg2000"
 _OF_LIMITED_RANGE = "prores dnxhd cfhd v210 dvvideo mpeg1video mpeg2video mpeg4 wmv2 vp8"
-"""They have no flag for the full one."""
+"""Codecs that have no flag for full range."""
 
 
-class Kind(enum.IntEnum):
+class Fidelity(enum.IntEnum):
     DELIVERY = 0
     INTERMEDIATE = 1
     """Lossy, but made to be edited and encoded again."""
     LOSSLESS = 2
 
 
-def kind_of(codec: str) -> Kind:
+def fidelity_of(codec: str) -> Fidelity:
     if codec in _INTERMEDIATES.split():
-        return Kind.INTERMEDIATE
+        return Fidelity.INTERMEDIATE
     described = av.Codec(codec, "r")
-    return Kind.LOSSLESS if described.lossless and not described.lossy else Kind.DELIVERY
+    return Fidelity.LOSSLESS if described.lossless and not described.lossy else Fidelity.DELIVERY
 
 
 def _rate_factor(worst: int, best: int = 0) -> Callable[[int], dict[str, str]]:
@@ -41,12 +41,12 @@ def _rate_factor(worst: int, best: int = 0) -> Callable[[int], dict[str, str]]:
 
 
 def _x264_rate(quality: int) -> dict[str, str]:
-    """A rate factor of 0 is lossless only at 8 bits."""
+    """x264's rate options. A rate factor of 0 is lossless only at 8 bits."""
     return {"qp": "0"} if quality == BEST_QUALITY else _rate_factor(51)(quality)
 
 
 def _quantizer(quality: int) -> dict[str, str]:
-    """It doubles as often as H.264's does."""
+    """A fixed quantizer, which doubles with falling quality as often as H.264's does."""
     step = str(min(max(round(2 ** (1 + (QUALITY - quality) / 12)), 1), 31))
     return {"qmin": step, "qmax": step}
 
@@ -88,7 +88,7 @@ def _recipe(codec: str) -> _Recipe | None:
     try:
         recipe = _RECIPES.get(codec) or _Recipe(codec)
         is_video = av.Codec(recipe.library, "w").type == "video"
-        is_known = codec in _RECIPES or (is_video and kind_of(codec) == Kind.LOSSLESS)
+        is_known = codec in _RECIPES or (is_video and fidelity_of(codec) == Fidelity.LOSSLESS)
     except UnknownCodecError:
         return None
     return recipe if is_known else None
@@ -104,36 +104,36 @@ def check(encoding: Encoding) -> None:
         )
 
 
-class Wanted(NamedTuple):
-    """What the pictures are, and what they came from."""
+class VideoSpec(NamedTuple):
+    """The frames to be encoded, and the codec that they came from."""
 
-    layout: Layout
+    layout: PixelLayout
     height: int
     width: int
     is_interlaced: bool = False
     coding: yuv.Coding | None = None
-    """This and what follows are the source's, unless the pictures are new."""
+    """This field and the later ones are the source's, unless the pictures are new."""
     codec: str | None = None
-    kind: Kind = Kind.DELIVERY
+    fidelity: Fidelity = Fidelity.DELIVERY
     pixel_format: str = ""
     profile: str | None = None
 
 
-class Choice(NamedTuple):
-    wanted: Wanted
+class EncoderChoice(NamedTuple):
+    wanted: VideoSpec
     codec: str
     library: str
     pixel_format: str
-    layout: Layout
+    layout: PixelLayout
     coding: yuv.Coding
-    kind: Kind
+    fidelity: Fidelity
     options: dict[str, str]
 
 
 def choices(
-    wanted: Wanted, container: Container, is_same_container: bool, encoding: Encoding
-) -> list[Choice]:
-    """Best first. An encoder may yet refuse a size or a rate, and a container a codec."""
+    wanted: VideoSpec, container: Container, is_same_container: bool, encoding: Encoding
+) -> list[EncoderChoice]:
+    """Lists encoders, best first. One may yet refuse a size or a rate, or a container refuse it."""
     names = list(container.defaults)
     is_usual = container.usual is None or wanted.codec in (*container.usual, *names)
     if wanted.codec and (is_same_container or is_usual):
@@ -149,27 +149,28 @@ def choices(
         hint = f"--depth {encoding.depth}" if encoding.depth else "such frames"
         raise FileError(f"{' and '.join(names)} cannot hold {hint}; choose another --codec")
 
-    def shortfall(choice: Choice) -> tuple[int, ...]:
+    def shortfall(choice: EncoderChoice) -> tuple[int, ...]:
         drops_alpha = wanted.layout.has_alpha > choice.layout.has_alpha
-        if choice.codec == wanted.codec and choice.kind == Kind.INTERMEDIATE:
+        if choice.codec == wanted.codec and choice.fidelity == Fidelity.INTERMEDIATE:
             return (drops_alpha,)
         return (
             drops_alpha,
-            max(wanted.kind - choice.kind, 0),
+            max(wanted.fidelity - choice.fidelity, 0),
             max(wanted.layout.bits - choice.layout.bits, 0),
         )
 
     return sorted(found, key=shortfall)
 
 
-def _choice(codec: str, wanted: Wanted, encoding: Encoding) -> Choice | None:
+def _choice(codec: str, wanted: VideoSpec, encoding: Encoding) -> EncoderChoice | None:
     if not (recipe := _recipe(codec)):
         return None
-    is_same, kind, layout = codec == wanted.codec, kind_of(codec), wanted.layout
+    is_same, fidelity, layout = codec == wanted.codec, fidelity_of(codec), wanted.layout
     quality = encoding.quality or QUALITY
-    if is_same and wanted.kind == Kind.LOSSLESS:  # a lossy codec's lossless mode
-        kind, quality = Kind.LOSSLESS, encoding.quality or BEST_QUALITY
-    if not is_same and kind != Kind.LOSSLESS and layout.family != "yuv":  # which plays everywhere
+    if is_same and wanted.fidelity == Fidelity.LOSSLESS:  # a lossy codec's lossless mode
+        fidelity, quality = Fidelity.LOSSLESS, encoding.quality or BEST_QUALITY
+    if not is_same and fidelity != Fidelity.LOSSLESS and layout.family != "yuv":
+        # YUV plays everywhere.
         block = (2, 2) if layout.family == "gray" else layout.block
         layout = layout._replace(family="yuv", block=block)
     if codec == "h264" and layout.family == "gbr" and layout.bits == 8:
@@ -182,8 +183,8 @@ def _choice(codec: str, wanted: Wanted, encoding: Encoding) -> Choice | None:
     if not formats:
         return None
 
-    def cost(option: tuple[av.VideoFormat, Layout]) -> tuple[int, ...]:
-        form, offer = option
+    def cost(option: tuple[av.VideoFormat, PixelLayout]) -> tuple[int, ...]:
+        fmt, offer = option
         return (
             offer.family == "gray" != layout.family,
             offer.has_alpha != layout.has_alpha,
@@ -192,16 +193,16 @@ def _choice(codec: str, wanted: Wanted, encoding: Encoding) -> Choice | None:
             offer.family != layout.family,
             offer.bits - layout.bits,
             sum(abs(theirs - ours) for theirs, ours in zip(offer.block, layout.block, strict=True)),
-            form.name != offer.name,
+            fmt.name != offer.name,
         )
 
-    form, layout = min(formats, key=cost)
+    fmt, layout = min(formats, key=cost)
     options = {**recipe.options, **recipe.rate(quality), **_profile(codec, layout, wanted)}
     coding = _coding(codec, layout, wanted)
-    return Choice(wanted, codec, recipe.library, form.name, layout, coding, kind, options)
+    return EncoderChoice(wanted, codec, recipe.library, fmt.name, layout, coding, fidelity, options)
 
 
-def _coding(codec: str, layout: Layout, wanted: Wanted) -> yuv.Coding:
+def _coding(codec: str, layout: PixelLayout, wanted: VideoSpec) -> yuv.Coding:
     source = wanted.coding
     if layout.family == "gbr":
         return yuv.Coding(layout.family, layout.bits)
@@ -213,41 +214,43 @@ def _coding(codec: str, layout: Layout, wanted: Wanted) -> yuv.Coding:
     return yuv.Coding(layout.family, layout.bits, yuv.BT601, is_full=codec == "mjpeg")
 
 
-def _formats(codec: str, recipe: _Recipe, wanted: Wanted) -> Iterator[av.VideoFormat]:
+def _formats(codec: str, recipe: _Recipe, wanted: VideoSpec) -> Iterator[av.VideoFormat]:
     offered = av.Codec(recipe.library, "w").video_formats
     if not offered:  # raw video, of which a container knows only some formats
-        own = [av.VideoFormat(wanted.pixel_format)] if codec == wanted.codec else []
-        own = [each for each in own if layout_of(each) == wanted.layout and _is_plain(each)]
+        original = [av.VideoFormat(wanted.pixel_format)] if codec == wanted.codec else []
+        original = [
+            each for each in original if layout_of(each) == wanted.layout and _is_plain(each)
+        ]
         family, bits, block, _ = wanted.layout
-        planar = Layout("yuv" if family == "gbr" else family, bits, block)
-        offered = own or [av.VideoFormat(planar.name)]
-    for form in filter(_is_plain, offered):
-        layout = layout_of(form)
+        planar = PixelLayout("yuv" if family == "gbr" else family, bits, block)
+        offered = original or [av.VideoFormat(planar.name)]
+    for fmt in filter(_is_plain, offered):
+        layout = layout_of(fmt)
         rows, columns = layout.block
         is_whole = wanted.height % (rows << wanted.is_interlaced) == wanted.width % columns == 0
         # FFmpeg calls VP9's alpha experimental in any other format.
         is_odd = codec == "vp9" and layout.has_alpha and layout.block != (2, 2)
         if (is_whole or not recipe.needs_whole_blocks) and not is_odd:
-            yield form
+            yield fmt
 
 
-def _is_plain(form: av.VideoFormat) -> bool:
-    """Whether it holds whole samples of its layout. The range that "yuvj" implies is a tag."""
-    name, layout = form.name, layout_of(form)
-    is_special = form.has_palette or form.is_bayer or len(form.components) == 2
-    is_exact = all(each.bits == layout.bits for each in form.components)
-    return is_exact and not (is_special or is_float(form) or name.startswith(("yuvj", "nv")))
+def _is_plain(fmt: av.VideoFormat) -> bool:
+    """Whether a format holds whole samples of its layout. The range of "yuvj" is only a tag."""
+    name, layout = fmt.name, layout_of(fmt)
+    is_special = fmt.has_palette or fmt.is_bayer or len(fmt.components) == 2
+    is_exact = all(each.bits == layout.bits for each in fmt.components)
+    return is_exact and not (is_special or is_float(fmt) or name.startswith(("yuvj", "nv")))
 
 
-def _profile(codec: str, layout: Layout, wanted: Wanted) -> dict[str, str]:
-    """Intermediate codecs have a profile for each bit rate, in place of a quality."""
-    own = wanted.profile if codec == wanted.codec else None
+def _profile(codec: str, layout: PixelLayout, wanted: VideoSpec) -> dict[str, str]:
+    """Chooses an intermediate codec's profile, which sets its bit rate in place of a quality."""
+    original = wanted.profile if codec == wanted.codec else None
     is_full = layout.block == (1, 1)
     if codec == "prores":
         names = ["Proxy", "LT", "Standard", "HQ", "4444", "XQ"]
         fitting = names[4:] if is_full else names[3::-1]
-        return {"profile": str(names.index(own if own in fitting else fitting[0]))}
+        return {"profile": str(names.index(original if original in fitting else fitting[0]))}
     if codec == "dnxhd":
-        light = {"DNXHR LB": "lb", "DNXHR SQ": "sq"}.get(own or "", "hq")
+        light = {"DNXHR LB": "lb", "DNXHR SQ": "sq"}.get(original or "", "hq")
         return {"profile": f"dnxhr_{'444' if is_full else 'hqx' if layout.bits > 8 else light}"}
     return {}

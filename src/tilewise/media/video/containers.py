@@ -9,14 +9,14 @@ import av
 
 class Container(NamedTuple):
     defaults: tuple[str, ...]
-    """Video codecs. A later one is for pictures that the first would lose something of."""
+    """Video codecs. The later ones are for pictures that the first would lose something of."""
     usual: tuple[str, ...] | None = ()
-    """Further ones that players expect there; None for all."""
+    """Further codecs that players expect in the container; None for all."""
     sound: str | None = "aac"
     """The encoder for sound that cannot be copied."""
     subtitles: str | None = None
     copies: tuple[str, ...] | None = None
-    """The tracks that it can hold, where FFmpeg would not say."""
+    """The codecs of the tracks that the container can hold, where FFmpeg would not say."""
     has_times: bool = True
     holds_rotation: bool = False
     holds_vpx_alpha: bool = False
@@ -66,7 +66,7 @@ CONTAINERS = {
     "h264": Container(("h264",), **_BARE),
     "hevc": Container(("hevc",), **_BARE),
 }  # fmt: skip
-"""By FFmpeg's name for the muxer."""
+"""The containers, by FFmpeg's name for the muxer."""
 QUICKTIME = "mp4", "mov", "3gp"
 XMP = "xmp"
 """The tag in which FFmpeg gives QuickTime's XMP, which it cannot write."""
@@ -93,9 +93,7 @@ def open_container(
 
 def create(file: Any, muxer: str, suffix: str = "", any_tags: bool = False) -> Any:
     options = {"mpegts_m2ts_mode": "1"} if suffix in (".mts", ".m2ts") else {}
-    if muxer in QUICKTIME and not isinstance(
-        file, io.IOBase
-    ):  # starting fast takes opening it again
+    if muxer in QUICKTIME and not isinstance(file, io.IOBase):  # faststart opens the file again
         options["movflags"] = "+faststart" + "+use_metadata_tags" * any_tags
     if muxer == "yuv4mpegpipe":
         options["strict"] = "unofficial"  # for more than 8 bits

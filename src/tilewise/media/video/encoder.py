@@ -8,9 +8,9 @@ from av.codec.context import Flags
 
 from tilewise.media.video import readback, side_data
 from tilewise.media.video import side_data as fields
-from tilewise.media.video.codecs import Choice
+from tilewise.media.video.codecs import EncoderChoice
 from tilewise.media.video.containers import CONTAINERS, QUICKTIME
-from tilewise.media.video.reader import Reader
+from tilewise.media.video.reader import VideoReader
 from tilewise.media.video.tracks import is_remade
 from tilewise.media.video.yuv import layout_of
 
@@ -20,10 +20,14 @@ _MOST_JITTER_SECONDS = 0.002
 
 
 class Encoder:
-    """With a `source`, the track is described as that one's is."""
+    """Encodes the video track. With a `source`, it copies that video's tags and timing."""
 
     def __init__(
-        self, container: Any, choice: Choice, rate: Fraction, source: Reader | None = None
+        self,
+        container: Any,
+        choice: EncoderChoice,
+        rate: Fraction,
+        source: VideoReader | None = None,
     ) -> None:
         self._container, self._choice, self._muxer = container, choice, container.format.name
         self._durations: dict[int, int] = {}
@@ -46,7 +50,7 @@ class Encoder:
         context.open()
 
     def _copy_of(self, template: Any) -> Any:
-        """Only a copy has the container's data on projection, cropping and colour."""
+        """Copies a stream, the only way to keep its projection, cropping and colour data."""
         stream = self._container.add_stream_from_template(template, opaque=False)
         context = stream.codec_context
         context.extradata, context.bit_rate, context.level = None, 0, _ANY_LEVEL
@@ -55,7 +59,7 @@ class Encoder:
             context.flags |= Flags.global_header
         return stream
 
-    def _unit(self, rate: Fraction, source: Reader | None) -> Any:
+    def _unit(self, rate: Fraction, source: VideoReader | None) -> Any:
         codec = self._choice.codec
         if (
             not source
@@ -63,10 +67,12 @@ class Encoder:
             or codec.startswith(("mpeg1", "mpeg2"))
         ):
             return 1 / rate
-        own = source.stream.time_base
-        return _FINEST_MPEG4_TIME if codec == "mpeg4" and own.denominator > 0xFFFF else own
+        time_base = source.stream.time_base
+        return (
+            _FINEST_MPEG4_TIME if codec == "mpeg4" and time_base.denominator > 0xFFFF else time_base
+        )
 
-    def _describe(self, source: Reader) -> None:
+    def _describe(self, source: VideoReader) -> None:
         stream, context, choice = self._stream, self._stream.codec_context, self._choice
         if choice.wanted.coding:
             first = source.first
@@ -89,7 +95,7 @@ class Encoder:
         stream.disposition = source.stream.disposition
 
     def write(self, frame: Any, origin: float = 0.0) -> None:
-        """`origin` is the time at which the file starts."""
+        """Encodes one frame. `origin` is the source's time at which the output starts."""
         ticks = frame.pts
         if frame.time_base != self._time_base or origin:
             ticks = (frame.time - origin) / self._time_base
@@ -118,7 +124,7 @@ class Encoder:
             self._container.mux(packet)
 
 
-def _is_alike(choice: Choice, source: Reader) -> bool:
+def _is_alike(choice: EncoderChoice, source: VideoReader) -> bool:
     first, wanted = source.first, choice.wanted
     return (
         choice.codec == wanted.codec == source.stream.codec_context.name

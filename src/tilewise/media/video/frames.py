@@ -1,7 +1,4 @@
-"""Decoded frames as the pictures that a step is given.
-
-A step's results as the frames that an encoder takes.
-"""
+"""Converting decoded frames to the pixel arrays that a step takes, and its results back."""
 
 import threading
 from typing import Any, Literal, NamedTuple
@@ -13,32 +10,35 @@ from av.video.reformatter import VideoReformatter
 
 import tilewise as tw
 from tilewise.media import alpha
-from tilewise.media.files import FileError, naming
+from tilewise.media.files import FileError, errors_about
 from tilewise.media.output import Losses
-from tilewise.media.picture import Pixels, implies_alpha, turned
+from tilewise.media.picture import Pixels, implies_alpha, oriented
 from tilewise.media.video import side_data, yuv
-from tilewise.media.video.codecs import Choice, Kind, Wanted
-from tilewise.media.video.reader import DAMAGED, Reader
-from tilewise.media.video.yuv import Layout, layout_of
+from tilewise.media.video.codecs import EncoderChoice, Fidelity, VideoSpec
+from tilewise.media.video.reader import DAMAGED, VideoReader
+from tilewise.media.video.yuv import PixelLayout, layout_of
 
 Purpose = Literal["any", "linear", "masks"]
-"""A linear filter treats all channels alike, so it is given Y, U and V, where nothing is clipped.
+"""What the pixels are for. A linear filter gets Y, U and V, in which nothing is clipped.
 
-Masks are about the video and no version of it. They are made from whole frames without alpha.
+Masks describe the video and are no version of it. They are made from whole frames without alpha.
 """
+_INVERSE_ORIENTATIONS = {6: 8, 8: 6}
 
 
-class Part(NamedTuple):
-    """A frame, or one of its fields."""
+class FramePart(NamedTuple):
+    """A frame, or one field of an interlaced frame."""
 
     pixels: Pixels
     parity: int | None = None
 
 
-class Pictures:
-    """Any thread may call the methods."""
+class FrameUnpacker:
+    """Converts decoded frames to pixel arrays. Any thread may call the methods."""
 
-    def __init__(self, reader: Reader, purpose: Purpose, depth: int | None, losses: Losses) -> None:
+    def __init__(
+        self, reader: VideoReader, purpose: Purpose, depth: int | None, losses: Losses
+    ) -> None:
         self.reader, self.for_masks, self._losses = reader, purpose == "masks", losses
         self._reformatter, self._reformatting = VideoReformatter(), threading.Lock()
         first = reader.first
@@ -47,16 +47,16 @@ class Pictures:
             self.layout = self.layout._replace(has_alpha=True)
         self.dtype = np.dtype(np.uint8 if self.layout.bits == 8 else np.uint16)
         self.coding = yuv.coding_of(first)
-        self.have_alpha = self.layout.has_alpha and not self.for_masks
-        is_plain_yuv = self.layout.family != "gbr" and not self.have_alpha and not depth
-        self.like = self.coding if purpose == "linear" and is_plain_yuv else None
-        """What the pictures are in, if not RGB."""
+        self.has_alpha = self.layout.has_alpha and not self.for_masks
+        is_plain_yuv = self.layout.family != "gbr" and not self.has_alpha and not depth
+        self.pixel_coding = self.coding if purpose == "linear" and is_plain_yuv else None
+        """The colour coding of the arrays, if it is not RGB."""
 
     def planar(self, frame: av.VideoFrame) -> av.VideoFrame:
-        """With the first frame's size and layout, and a flag if it is interlaced."""
+        """Converts a frame to the first frame's size and layout, flagged if it is interlaced."""
         reader, first = self.reader, self.reader.first
         is_resized = (frame.width, frame.height) != (first.width, first.height)
-        with naming(reader.path, DAMAGED):
+        with errors_about(reader.path, DAMAGED):
             if is_resized or frame.format.name.replace("yuvj", "yuv") != self.layout.name:
                 if is_resized and not self.for_masks:
                     self._losses.add("the sizes of frames that were scaled to that of the first")
@@ -70,23 +70,27 @@ class Pictures:
                 frame = side_data.flagged(frame, reader.is_top_first)
         return frame
 
-    def parts_of(self, frame: av.VideoFrame) -> list[Part]:
-        """Upright and in order of time, from a frame that `planar` gave."""
+    def parts_of(self, frame: av.VideoFrame) -> list[FramePart]:
+        """Splits a frame from `planar` into upright parts, in order of time."""
         samples, orientation = yuv.samples_of(frame), self.reader.orientation
-        with naming(self.reader.path):
+        with errors_about(self.reader.path):
             if self.for_masks or not has_fields(frame):
                 samples = samples.without_alpha() if self.for_masks else samples
-                return [Part(turned(yuv.to_pixels(samples, self.dtype, self.like), orientation))]
+                return [
+                    FramePart(
+                        oriented(yuv.to_pixels(samples, self.dtype, self.pixel_coding), orientation)
+                    )
+                ]
             parts = []
             for parity in (0, 1) if self.reader.is_top_first else (1, 0):
-                field = yuv.to_pixels(samples.field(parity), self.dtype, self.like)
+                field = yuv.to_pixels(samples.field(parity), self.dtype, self.pixel_coding)
                 whole = at_full_height(field, parity, frame.height)
-                parts.append(Part(turned(whole, orientation), parity))
+                parts.append(FramePart(oriented(whole, orientation), parity))
             return parts
 
 
 def has_fields(frame: av.VideoFrame) -> bool:
-    """Each needs a row of chroma."""
+    """Whether a frame is interlaced, with a row of chroma for each field."""
     return frame.interlaced_frame and min(each.height for each in frame.planes) > 1
 
 
@@ -96,7 +100,7 @@ def _between(field: Any, step: tw.Const) -> Any:
 
 
 def at_full_height(field: Pixels, parity: int, height: int) -> Pixels:
-    """With the other field's rows made from its own, so that a window keeps its shape."""
+    """Interpolates the other field's rows from this field's, so that a window keeps its shape."""
     whole = np.empty((2 * len(field) + 1, *field.shape[1:]), field.dtype)
     whole[parity:-1:2] = field
     _between(field, 1 - 2 * parity, out=whole[1 - parity : -1 : 2])
@@ -104,19 +108,16 @@ def at_full_height(field: Pixels, parity: int, height: int) -> Pixels:
     return whole[:height]
 
 
-_UNDOING = {6: 8, 8: 6}
-
-
-class Results:
-    def __init__(self, pictures: Pictures, holds_rotation: bool, losses: Losses) -> None:
-        self._pictures, self._source, self._losses = pictures, pictures.reader, losses
+class FramePacker:
+    def __init__(self, unpacker: FrameUnpacker, holds_rotation: bool, losses: Losses) -> None:
+        self._unpacker, self._source, self._losses = unpacker, unpacker.reader, losses
         self._orientation = self._source.orientation if holds_rotation else 1
-        self._is_turned = self._orientation != self._source.orientation
-        if self._is_turned and self._source.is_interlaced and not pictures.for_masks:
+        self._is_rotated = self._orientation != self._source.orientation
+        if self._is_rotated and self._source.is_interlaced and not unpacker.for_masks:
             raise FileError("this format cannot hold the video's rotation; write .mp4 or .mkv")
 
-    def as_stored(self, part: Part) -> Part:
-        """Checked, and no longer upright if the file will say how to turn it."""
+    def as_stored(self, part: FramePart) -> FramePart:
+        """Checks a result, and undoes its orientation if the file will store the rotation."""
         pixels = part.pixels[..., 0] if part.pixels.shape[2:] == (1,) else part.pixels
         is_picture = pixels.ndim > 1 and pixels.size and pixels.shape[2:] in ((), (2,), (3,), (4,))
         if not is_picture or pixels.dtype not in (np.uint8, np.uint16):
@@ -124,30 +125,35 @@ class Results:
                 "a video holds grey or RGB frames of 8 or 16 bits, with or without alpha; "
                 f"not {pixels.dtype} of shape {pixels.shape}"
             )
-        return Part(turned(pixels, _UNDOING.get(self._orientation, self._orientation)), part.parity)
+        return FramePart(
+            oriented(pixels, _INVERSE_ORIENTATIONS.get(self._orientation, self._orientation)),
+            part.parity,
+        )
 
-    def wanted(self, first: Pixels, depth: int | None) -> Wanted:
-        source, layout, (height, width) = self._source, self._pictures.layout, first.shape[:2]
-        plain = Layout("yuv", block=(2, 2))
-        if self._pictures.for_masks:
-            return Wanted(plain, height, width)
+    def wanted(self, first: Pixels, depth: int | None) -> VideoSpec:
+        source, layout, (height, width) = self._source, self._unpacker.layout, first.shape[:2]
+        plain = PixelLayout("yuv", block=(2, 2))
+        if self._unpacker.for_masks:
+            return VideoSpec(plain, height, width)
         has_alpha, bits = implies_alpha(first) or layout.has_alpha, depth or layout.bits
         if layout.family == "gray" and (has_alpha or not self._is_grey(first)):
-            layout = Layout("gbr") if source.kind == Kind.LOSSLESS else plain
-        return Wanted(
+            layout = PixelLayout("gbr") if source.fidelity == Fidelity.LOSSLESS else plain
+        return VideoSpec(
             layout._replace(bits=bits, has_alpha=has_alpha),
             height,
             width,
             source.is_interlaced,
-            self._pictures.coding,
+            self._unpacker.coding,
             source.codec,
-            source.kind,
+            source.fidelity,
             source.first.format.name,
             source.stream.codec_context.profile,
         )
 
-    def frame_of(self, parts: list[Part], original: av.VideoFrame, choice: Choice) -> av.VideoFrame:
-        """`original`, the frame that they were made from, may be written over."""
+    def frame_of(
+        self, parts: list[FramePart], original: av.VideoFrame, choice: EncoderChoice
+    ) -> av.VideoFrame:
+        """Packs the parts into a frame. It may overwrite `original`, which they came from."""
         source, frame = yuv.samples_of(original), self._blank(original, choice)
         if frame is original:
             source = source.copy()
@@ -160,20 +166,22 @@ class Results:
             views = target, source
             if parity is not None:
                 pixels, views = pixels[parity::2], (target.field(parity), source.field(parity))
-            yuv.fill(views[0], pixels, self._pictures.like, views[1] if was_clipped else None)
+            yuv.fill(
+                views[0], pixels, self._unpacker.pixel_coding, views[1] if was_clipped else None
+            )
         frame.pts, frame.time_base = original.pts, original.time_base
         frame.duration, frame.pict_type = original.duration, PictureType.NONE
         return frame
 
     def _may_be_clipped(self, pixels: Pixels, source: yuv.Samples, target: yuv.Samples) -> bool:
-        """Whether they are RGB that can be laid over the YUV that it came from."""
+        """Whether the pixels are RGB that lines up with the YUV that it came from."""
         return (
-            not (self._pictures.like or self._is_turned or source.layout.family == "gbr")
+            not (self._unpacker.pixel_coding or self._is_rotated or source.layout.family == "gbr")
             and pixels.shape in ((*source.planes[0].shape, 3), (*source.planes[0].shape, 4))
             and source.layout.block == target.layout.block
         )
 
-    def _check(self, pixels: Pixels, choice: Choice) -> None:
+    def _check(self, pixels: Pixels, choice: EncoderChoice) -> None:
         if pixels.shape[:2] != (choice.wanted.height, choice.wanted.width):
             raise FileError("the results differ in size, and a video's frames cannot")
         if implies_alpha(pixels) and not choice.layout.has_alpha and not alpha.is_opaque(pixels):
@@ -182,16 +190,16 @@ class Results:
             self._losses.add("the colours that appear after the first frame")
 
     def _is_grey(self, pixels: Pixels) -> bool:
-        if self._pictures.like or pixels.shape[2:] in ((), (2,)):
+        if self._unpacker.pixel_coding or pixels.shape[2:] in ((), (2,)):
             return True
         return all(np.array_equal(pixels[..., 0], pixels[..., other]) for other in (1, 2))
 
-    def _blank(self, original: av.VideoFrame, choice: Choice) -> av.VideoFrame:
-        """PyAV cannot set a frame's field flags or side data, but a conversion keeps them."""
-        form = choice.wanted.width, choice.wanted.height, choice.layout.name
+    def _blank(self, original: av.VideoFrame, choice: EncoderChoice) -> av.VideoFrame:
+        """A frame to fill. PyAV cannot set field flags or side data; conversion keeps them."""
+        size_and_format = choice.wanted.width, choice.wanted.height, choice.layout.name
         has_side_data = side_data.OF_EACH_FRAME & side_data.names_in(original)
-        if self._pictures.for_masks or not (original.interlaced_frame or has_side_data):
-            return av.VideoFrame(*form)
+        if self._unpacker.for_masks or not (original.interlaced_frame or has_side_data):
+            return av.VideoFrame(*size_and_format)
         if original.interlaced_frame and not choice.wanted.is_interlaced:
             self._losses.add("the interlacing flag of frames after the first")
-        return original.reformat(*form, interpolation="POINT", threads=1)
+        return original.reformat(*size_and_format, interpolation="POINT", threads=1)

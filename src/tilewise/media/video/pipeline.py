@@ -10,39 +10,40 @@ from typing import Any, NamedTuple
 import av
 
 from tilewise.call.streaming import Ferry, as_a_task, overlap
-from tilewise.media.files import FileError, naming, replacing
+from tilewise.media.files import FileError, errors_about, replacing
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import MAX_PIXELS, Pixels
 from tilewise.media.video import MUXERS, best_device, codecs, is_video
-from tilewise.media.video.frames import Part, Pictures, Purpose
-from tilewise.media.video.reader import Reader
-from tilewise.media.video.writer import Writer
+from tilewise.media.video.frames import FramePart, FrameUnpacker, Purpose
+from tilewise.media.video.reader import VideoReader
+from tilewise.media.video.writer import VideoWriter
 
-Step = Callable[[Any, float], Any]
-"""From an upright RGB frame on the device, and its time in seconds, to a grey or RGB one.
+FrameStep = Callable[[Any, float], Any]
+"""Maps an upright RGB frame on the device, and its time in seconds, to a grey or RGB frame.
 
 A frame with alpha is RGBA on the host, and a result may have alpha too. Each field of interlaced
-video is a frame of full height. It is called for each in turn, on one thread, so it may keep state.
+video is a frame of full height. A step gets the frames in order, on one thread, so it may keep
+state.
 """
 
-_UNDER_WAY = 12
+_IN_FLIGHT = 12
 _GPU_START_SECONDS = 1.0
 _GPU_SECONDS_A_FRAME = 0.002
-"""Of one core's time, to send and fetch it. The codecs keep the others busy meanwhile."""
+"""One core's time to send and fetch a frame. The codecs keep the other cores busy meanwhile."""
 
 
 class _Frame(NamedTuple):
     decoded: av.VideoFrame
     start: float
     seconds: float
-    parts: Sequence[Part] = ()
+    parts: Sequence[FramePart] = ()
     result: av.VideoFrame | None = None
 
 
 def transcode(
     source: Path,
     target: Path | None,
-    make_step: Callable[[str], Step],
+    make_step: Callable[[str], FrameStep],
     *,
     purpose: Purpose = "any",
     device: str = "auto",
@@ -63,40 +64,40 @@ def transcode(
     losses = Losses(source, target) if losses is None else losses
     with contextlib.ExitStack() as stack:
         if target:
-            stack.enter_context(naming(target, "it cannot be written"))
+            stack.enter_context(errors_about(target, "it cannot be written"))
             if not is_video(target):
                 raise FileError(f"a video's name must end in one of {', '.join(MUXERS)}")
             codecs.check(encoding)
             draft = Path(stack.enter_context(replacing(target)).name)
-        reader = stack.enter_context(contextlib.closing(Reader(source, max_pixels)))
-        with naming(source):
-            pictures = Pictures(reader, purpose, encoding.depth, losses)
-            device = _quickest_device(pictures, make_step) if device == "auto" else device
+        reader = stack.enter_context(contextlib.closing(VideoReader(source, max_pixels)))
+        with errors_about(source):
+            unpacker = FrameUnpacker(reader, purpose, encoding.depth, losses)
+            device = _quickest_device(unpacker, make_step) if device == "auto" else device
             step, ferry = make_step(device), Ferry(device)
-        writer = target and Writer(draft, target.suffix.lower(), pictures, encoding, losses)
+        writer = target and VideoWriter(draft, target.suffix.lower(), unpacker, encoding, losses)
         if writer:
             stack.callback(writer.close)
 
         @_on_frames
         def send(frame: _Frame) -> _Frame:
-            decoded = pictures.planar(frame.decoded)
-            parts = pictures.parts_of(decoded)
-            if not pictures.have_alpha:
-                parts = [Part(ferry.send(pixels), parity) for pixels, parity in parts]
+            decoded = unpacker.planar(frame.decoded)
+            parts = unpacker.parts_of(decoded)
+            if not unpacker.has_alpha:
+                parts = [FramePart(ferry.send(pixels), parity) for pixels, parity in parts]
             return frame._replace(decoded=decoded, parts=parts)
 
         @_on_frames
         def compute(frame: _Frame) -> _Frame:
-            with naming(source):
+            with errors_about(source):
                 parts = [
-                    Part(step(pixels, frame.start + place * frame.seconds / 2), parity)
-                    for place, (pixels, parity) in enumerate(frame.parts)
+                    FramePart(step(pixels, frame.start + index * frame.seconds / 2), parity)
+                    for index, (pixels, parity) in enumerate(frame.parts)
                 ]
             return frame._replace(parts=parts)
 
         @_on_frames
         def fetch(frame: _Frame) -> _Frame:
-            parts = [Part(ferry.fetch(pixels), parity) for pixels, parity in frame.parts]
+            parts = [FramePart(ferry.fetch(pixels), parity) for pixels, parity in frame.parts]
             result = writer.frame_of(parts, frame.decoded) if writer else None
             return frame._replace(parts=parts, result=result)
 
@@ -118,7 +119,7 @@ def transcode(
         # The first frame goes alone: it settles how the rest are written, and much of what is lost.
         for items in ([reader.first], reader.rest):
             timed = (_timed(each, reader) for each in items)
-            overlap(timed, [send, compute, fetch, show, write], _UNDER_WAY, note, [send, fetch])
+            overlap(timed, [send, compute, fetch, show, write], _IN_FLIGHT, note, [send, fetch])
             losses.spare_input()
         approve()
         if writer:
@@ -128,7 +129,7 @@ def transcode(
         losses.spare_input()
 
 
-def _timed(item: Any, reader: Reader) -> Any:
+def _timed(item: Any, reader: VideoReader) -> Any:
     if not isinstance(item, av.VideoFrame):
         return item
     shown = item.duration * reader.stream.time_base or 1 / reader.rate
@@ -139,10 +140,10 @@ def _on_frames(stage: Callable[[_Frame], _Frame]) -> Callable[[Any], Any]:
     return lambda item: stage(item) if isinstance(item, _Frame) else item
 
 
-def _quickest_device(pictures: Pictures, make_step: Callable[[str], Step]) -> str:
-    step, reader = make_step("cpu"), pictures.reader
+def _quickest_device(unpacker: FrameUnpacker, make_step: Callable[[str], FrameStep]) -> str:
+    step, reader = make_step("cpu"), unpacker.reader
     with as_a_task():  # as the stream's own conversions are, which will reuse this one's plan
-        (pixels, _), *others = pictures.parts_of(pictures.planar(reader.first))
+        (pixels, _), *others = unpacker.parts_of(unpacker.planar(reader.first))
     step(pixels, 0.0)  # compiles
     start = time.perf_counter()
     step(pixels, 0.0)

@@ -16,7 +16,7 @@ from av.stream import Disposition
 from tilewise.media.files import printable
 from tilewise.media.video import yuv
 from tilewise.media.video.containers import create, open_container
-from tilewise.media.video.reader import Reader, codec_of, is_cover
+from tilewise.media.video.reader import VideoReader, codec_of, is_cover
 
 _OF_THE_OLD_FILE = (
     "encoder", "software", "duration", "bps", "number_of_", "_statistics_", "alpha_mode",
@@ -24,7 +24,7 @@ _OF_THE_OLD_FILE = (
     "uid", "generation_uid", "product_", "toolkit_", "application_platform", "company_name",
     "operational_pattern", "material_package_umid", "file_package_umid", "modification_date",
 )  # fmt: skip
-"""How the tags start that describe an encoding or its muxer, and not the recording."""
+"""Prefixes of the tags that describe an encoding or its muxer, and not the recording."""
 _OF_A_TRACK = "handler_name", "creation_time", "mimetype", "filename"
 """Tags that muxers make up for each track."""
 _OF_A_PLAYER = "WLOC", "SelO", "AllF", "SDLN", "smrd", "hnti", "hinf", "free", "skip"
@@ -60,9 +60,13 @@ def holds_tags(muxer: str, tags: Mapping[str, str]) -> bool:
 
 
 def missing(
-    source: Reader, carried: list[Any], result: Reader, coding: yuv.Coding, is_turned: bool
+    source: VideoReader,
+    carried: list[Any],
+    result: VideoReader,
+    coding: yuv.Coding,
+    is_rotated: bool,
 ) -> Iterator[str]:
-    """The pictures were written in `coding`, and upright if `is_turned`."""
+    """Names what `result` lacks. Its pictures were written in `coding`, upright if `is_rotated`."""
     frames = (each for each in result.rest if isinstance(each, av.VideoFrame))
     for _ in itertools.islice(frames, max(source.side_data.values(), default=0)):
         pass
@@ -73,7 +77,7 @@ def missing(
     ):
         yield "the tags of colour space and range"
     kept = _properties(result, False)
-    for name, value in _properties(source, is_turned).items():
+    for name, value in _properties(source, is_rotated).items():
         if value and value != kept[name]:
             yield name
     present = Counter(map(_role, result.others))
@@ -86,8 +90,8 @@ def missing(
         yield f"the user data {printable(', '.join(boxes))}"
 
 
-def _unknown_boxes(source: Reader) -> list[str]:
-    """QuickTime's user data that FFmpeg has no tag for, such as a camera's own."""
+def _unknown_boxes(source: VideoReader) -> list[str]:
+    """QuickTime's user data that FFmpeg has no tag for, such as a camera maker's."""
     if not source.container.format.name.startswith("mov"):
         return []
     with open_container(source.path, "r", "mov", {"export_all": "1"}) as container:
@@ -100,11 +104,11 @@ def _role(stream: Any) -> str:
     return "cover" if is_cover(stream) else str(stream.type)
 
 
-def _properties(video: Reader, is_turned: bool) -> dict[str, Any]:
+def _properties(video: VideoReader, is_rotated: bool) -> dict[str, Any]:
     first, aspect = video.first, float(video.aspect)
-    aspect = 1 / aspect if is_turned and video.is_sideways else aspect
+    aspect = 1 / aspect if is_rotated and video.is_sideways else aspect
     return {
-        "the rotation": not is_turned and video.orientation > 1 and video.orientation,
+        "the rotation": not is_rotated and video.orientation > 1 and video.orientation,
         "the pixel aspect": aspect != 1 and f"{aspect:.2f}",
         "the interlacing flag": video.is_interlaced and (video.is_top_first,),
         "the colour primaries tag": first.color_primaries != yuv.UNSPECIFIED
@@ -114,8 +118,10 @@ def _properties(video: Reader, is_turned: bool) -> dict[str, Any]:
     }
 
 
-def _missing_tags(source: Reader, carried: Iterable[Any], result: Reader) -> Iterator[str]:
-    """By their text, since containers have their own names and places for a tag."""
+def _missing_tags(
+    source: VideoReader, carried: Iterable[Any], result: VideoReader
+) -> Iterator[str]:
+    """Names lost tags and flags. Tags match by text, since containers rename and move them."""
     holders = result.container, *result.container.streams
     texts = {text for each in holders for text in tags_of(each).values()} | {"", "und"}
     tags = list(tags_of(source.container).items())

@@ -10,18 +10,18 @@ from typing import Any
 import av
 from av.stream import Disposition
 
-from tilewise.media.files import FileError, naming
+from tilewise.media.files import FileError, errors_about
 from tilewise.media.picture import check_size
 from tilewise.media.video import side_data
 from tilewise.media.video import side_data as fields
-from tilewise.media.video.codecs import Kind, kind_of
+from tilewise.media.video.codecs import Fidelity, fidelity_of
 from tilewise.media.video.containers import open_container
 
 DAMAGED = "the video is truncated or damaged"
 _MOST_MISSING_SECONDS = 0.25
 _LEAST_RESTART_SECONDS = 0.5
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-"""FFmpeg's own decoders pass over it."""
+"""Decoders that read alpha, which FFmpeg's built-in ones skip."""
 
 
 def is_cover(stream: Any) -> bool:
@@ -39,7 +39,7 @@ def _area(stream: Any) -> int:
 
 
 class _Clock:
-    """Makes time run on where it starts again, as in recordings that were joined end to end."""
+    """Keeps timestamps rising where they restart, as in recordings that were joined end to end."""
 
     def __init__(self) -> None:
         self._shift = self._latest = 0.0
@@ -63,18 +63,18 @@ class _Clock:
         self._latest = max(self._latest, self._ends[track])
 
 
-class Reader:
+class VideoReader:
     def __init__(
         self, path: Path, max_pixels: int, demuxer: str | None = None, is_check: bool = False
     ) -> None:
-        """A check is of all but the pictures, so it spends as little on them as it can."""
+        """Opens a video. `is_check` is for metadata alone, and decodes as cheaply as it can."""
         self.path = path
         self.damaged_at: float | None = None
         """About how many seconds in the first damage is."""
         self._reached = 0.0
         self.side_data: dict[str, int] = {}
-        """The number of the first frame with each kind."""
-        with contextlib.ExitStack() as stack, naming(path, DAMAGED):
+        """The number of the first frame with each kind of side data."""
+        with contextlib.ExitStack() as stack, errors_about(path, DAMAGED):
             file = stack.enter_context(open(path, "rb"))
             if not file.peek(1):
                 raise FileError("the file is empty")
@@ -108,9 +108,7 @@ class Reader:
             self._decoder = av.CodecContext.create(_WITH_ALPHA[self.codec], "r")
             for tag in ("colorspace", "color_range", "color_primaries", "color_trc"):
                 setattr(self._decoder, tag, getattr(stream.codec_context, tag))
-        if self.codec == "h264" and "4:4:4" in (
-            self._decoder.profile or ""
-        ):  # which may be lossless
+        if self.codec == "h264" and "4:4:4" in (self._decoder.profile or ""):  # maybe lossless
             self._decoder.options["export_side_data"] = "venc_params"
         self._decoder.thread_type = "SLICE" if is_check else "AUTO"
         self._decoder.options.update({"skip_loop_filter": "all"} if is_check else {})
@@ -120,7 +118,7 @@ class Reader:
         self.rate = Fraction(rate.numerator, rate.denominator)
         self.start = (self.container.start_time or 0) / av.time_base
         self.has_clock = bool(self.container.format.flags & av.format.Flags.ts_discont.value)
-        """Whether its times are a broadcast's, which start anywhere and may start again."""
+        """Whether the times are a broadcast's, which start anywhere and may start again."""
         self.seconds = (self.container.duration or 0) / av.time_base
         rest = self._decode()
         self.early: list[Any] = []
@@ -140,7 +138,9 @@ class Reader:
         self.orientation = side_data.orientation_of(self.matrix)
         self.is_sideways = self.orientation > 4
         quantizer = side_data.side_data(item).get("VIDEO_ENC_PARAMS")
-        self.kind = Kind.LOSSLESS if quantizer and not quantizer.qp else kind_of(self.codec)
+        self.fidelity = (
+            Fidelity.LOSSLESS if quantizer and not quantizer.qp else fidelity_of(self.codec)
+        )
         # Some codecs have no flag for it, and leave that to the container.
         self.has_unflagged_fields = (
             self._field_order > fields.PROGRESSIVE and not item.interlaced_frame
@@ -157,7 +157,7 @@ class Reader:
             self.damaged_at = self._reached
 
     def decoded(self, decoder: Any, packet: Any) -> list[Any]:
-        """As a player would, it goes on past damage."""
+        """Decodes a packet, and goes on past damage as a player would."""
         try:
             frames: list[Any] = decoder.decode(packet)
         except MemoryError:
@@ -176,7 +176,7 @@ class Reader:
         is_untimed = self.container.format.name == "avi"
         clock, numbers = _Clock(), itertools.count()
 
-        with naming(self.path, DAMAGED):
+        with errors_about(self.path, DAMAGED):
             for packet in self.container.demux():
                 if packet.is_corrupt:
                     self.note_damage()
@@ -203,7 +203,7 @@ class Reader:
             self._check_whole(max(end, float(following * time_base)), packets)
 
     def _check_whole(self, end: float, packets: int) -> None:
-        """A file cut between two packets just ends, so compare with what its header promises."""
+        """Compares the length with the header's, since a file cut between packets just ends."""
         demuxer = self.container.format.name.partition(",")[0]
         if demuxer == "mov":
             is_cut = packets < len(self.stream.index_entries)

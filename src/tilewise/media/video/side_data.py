@@ -1,7 +1,4 @@
-"""What a frame carries beside its picture.
-
-Interlaced video, whose even and odd rows are pictures of different moments.
-"""
+"""What a frame carries beside its picture: side data, and the flags of interlacing."""
 
 from fractions import Fraction
 from typing import Any
@@ -32,16 +29,19 @@ _NAMES = {
     "S12M_TIMECODE": _TIMECODES,
 }
 OF_EACH_FRAME = frozenset((_CAPTIONS, _HDR10_PLUS, _TIMECODES))
-"""What an encoder takes from the frames that it is given."""
+"""The side data that an encoder takes from each frame."""
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4,
     (0, 1, 1, 0): 5, (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8,
 }  # fmt: skip
 """EXIF's number for the signs of a display matrix."""
+PROGRESSIVE = 1
+TOP_FIRST, BOTTOM_FIRST = (2, 4), (3, 5)
+"""FFmpeg's two numbers for each order of fields."""
 
 
 def side_data(frame: av.VideoFrame) -> Any:
-    """`frame.side_data` would make a cycle, and keep the picture until the next collection."""
+    """A frame's side data. `frame.side_data` would make a cycle, which keeps the picture alive."""
     make: Any = SideDataContainer
     return make(frame)
 
@@ -64,7 +64,7 @@ def orientation_of(matrix: list[int] | None) -> int:
 
 
 def hdr_options(frame: av.VideoFrame, codec: str, options: dict[str, str]) -> dict[str, str]:
-    """`options` with the frame's HDR10 data, which PyAV has no other way to give an encoder."""
+    """Adds the frame's HDR10 data to `options`, PyAV's only way to pass it to an encoder."""
     keys = {
         "h264": ("x264-params", "mastering-display", "cll"),
         "hevc": ("x265-params", "master-display", "max-cll"),
@@ -90,11 +90,6 @@ def hdr_options(frame: av.VideoFrame, codec: str, options: dict[str, str]) -> di
     return {**options, key: ":".join(settings)} if settings else options
 
 
-PROGRESSIVE = 1
-TOP_FIRST, BOTTOM_FIRST = (2, 4), (3, 5)
-"""FFmpeg's two numbers for each order of fields."""
-
-
 def _through_filter(frame: av.VideoFrame, name: str, arguments: str) -> Any:
     graph = Graph()
     graph.threads = 1
@@ -115,7 +110,7 @@ def _through_filter(frame: av.VideoFrame, name: str, arguments: str) -> Any:
 
 
 def is_top_first(frame: av.VideoFrame) -> bool:
-    """PyAV does not show that flag."""
+    """Reads the top-field-first flag through a filter, since PyAV does not expose it."""
     return _through_filter(frame, "select", "eq(interlace_type,TOPFIRST)") is not None
 
 

@@ -1,7 +1,4 @@
-"""Carrying sound, subtitles, cover art and data into a new container.
-
-Encoding sound again, for a container that cannot hold it as it is.
-"""
+"""Carrying sound, subtitles, cover art and data into a new container, converted if need be."""
 
 import contextlib
 import io
@@ -14,30 +11,35 @@ from av.stream import Discard
 
 from tilewise.media.video.containers import CONTAINERS, QUICKTIME, create
 from tilewise.media.video.readback import tags_of, track_name
-from tilewise.media.video.reader import Reader, codec_of, is_cover
+from tilewise.media.video.reader import VideoReader, codec_of, is_cover
 
 Carrier = Callable[[Any], Iterable[Any]]
-"""From a packet of the source, or None at its end, to the packets to write."""
+"""Maps a packet of the source, or None at its end, to the packets to write."""
 
 _MILLISECOND = Fraction(1, 1000)
+_BITS_A_CHANNEL, _MOST_BITS = 96_000, 448_000
+_USUAL_RATE = 48_000
+_OPUS_LAYOUTS = {3: "3.0", 4: "quad"}
 
 
 def is_remade(stream: Any) -> bool:
-    """QuickTime's tracks of timecode and of chapters, which a muxer makes from the tags."""
+    """Whether a track is QuickTime's timecode or chapters, which a muxer makes from the tags."""
     is_timecode = "timecode" in stream.metadata and stream.frames <= 1
     return bool(stream.type == "data" and (is_timecode or stream.discard == Discard.all))
 
 
 class Tracks:
-    def __init__(self, container: Any, suffix: str, source: Reader, wanted: Iterable[Any]) -> None:
+    def __init__(
+        self, container: Any, suffix: str, source: VideoReader, wanted: Iterable[Any]
+    ) -> None:
         self._container, self._suffix, self._source = container, suffix, source
         self._muxer = container.format.name
-        self._kind = CONTAINERS[self._muxer]
+        self._traits = CONTAINERS[self._muxer]
         self._carriers: dict[int, Carrier] = {}
         self._latest: dict[int, int] = {}
         self.lost: list[str] = []
         self.carried: list[Any] = []
-        """The source's."""
+        """The source's tracks that the output has."""
         for each in wanted:
             if self._add(each):
                 self.carried.append(each)
@@ -57,12 +59,14 @@ class Tracks:
             if old.type == "audio" and self._muxer == "mp4":
                 _name_channels(new.codec_context)
             carrier: Carrier = lambda packet: [packet] if packet else []  # noqa: E731
-        elif old.type == "audio" and old.codec_context and self._kind.sound:
-            carrier = sound = _SoundConverter(self._container, self._kind.sound, self._source, old)
+        elif old.type == "audio" and old.codec_context and self._traits.sound:
+            carrier = sound = _SoundConverter(
+                self._container, self._traits.sound, self._source, old
+            )
             new = sound.stream
             self.lost += sound.lost
-        elif old.type == "subtitle" and self._kind.subtitles and _is_text(old):
-            new, carrier = self._convert_subtitles(old, self._kind.subtitles)
+        elif old.type == "subtitle" and self._traits.subtitles and _is_text(old):
+            new, carrier = self._convert_subtitles(old, self._traits.subtitles)
         else:
             return False
         new.metadata.clear()
@@ -78,7 +82,7 @@ class Tracks:
         return True
 
     def _attach(self, old: Any) -> bool:
-        """Matroska would make a video track of a cover."""
+        """Adds an attachment. Matroska would otherwise make a video track of a cover."""
         if not is_cover(old):
             self._container.add_stream_from_template(old)
             return True
@@ -95,8 +99,8 @@ class Tracks:
         codec = codec_of(old)
         if not codec or (old.type == "audio" and not old.codec_context.sample_rate):
             return False
-        if self._kind.copies is not None:
-            return codec in self._kind.copies
+        if self._traits.copies is not None:
+            return codec in self._traits.copies
         try:
             with create(io.BytesIO(), self._muxer, self._suffix) as trial:
                 trial.add_stream_from_template(old, opaque=True).disposition = old.disposition
@@ -114,15 +118,15 @@ class Tracks:
 
         def carry(packet: Any) -> Iterable[Any]:
             if packet and (cue := old.codec_context.decode2(packet)):
-                made = new.codec_context.encode_subtitle(cue)
-                made.pts = made.dts = packet.pts
-                made.time_base, made.duration = packet.time_base, packet.duration
-                yield made
+                encoded = new.codec_context.encode_subtitle(cue)
+                encoded.pts = encoded.dts = packet.pts
+                encoded.time_base, encoded.duration = packet.time_base, packet.duration
+                yield encoded
 
         return new, carry
 
     def write(self, packet: Any, origin: float) -> None:
-        """`origin` is the source's time at which the output starts."""
+        """Carries one packet over. `origin` is the source's time at which the output starts."""
         if carry := self._carriers.get(packet.stream.index):
             if origin and packet.pts is not None and packet.dts is not None:
                 ticks = round(origin / packet.time_base)
@@ -149,7 +153,7 @@ class Tracks:
 
 
 def _name_channels(sound: Any) -> None:
-    """MP4 refuses PCM whose channels are only counted, and only when it is closed."""
+    """Names a channel layout: MP4 refuses PCM with only a count, and only when it is closed."""
     count = sound.layout.nb_channels
     if sound.layout.name == f"{count} channels":
         with contextlib.suppress(ValueError):  # there is no usual layout for some counts
@@ -158,11 +162,6 @@ def _name_channels(sound: Any) -> None:
 
 def _is_text(stream: Any) -> bool:
     return bool(stream.codec_context and stream.codec_context.codec.text_sub)
-
-
-_BITS_A_CHANNEL, _MOST_BITS = 96_000, 448_000
-_USUAL_RATE = 48_000
-_OPUS_LAYOUTS = {3: "3.0", 4: "quad"}
 
 
 def _set_up(encoder: Any, rate: int, layout: str, is_deep: bool) -> None:
@@ -183,20 +182,20 @@ def _takes(library: str, rate: int, layout: str) -> bool:
 
 
 class _SoundConverter:
-    def __init__(self, container: Any, library: str, source: Reader, old: Any) -> None:
+    def __init__(self, container: Any, library: str, source: VideoReader, old: Any) -> None:
         self._source, self._decoder = source, old.codec_context
-        self._form: Any = None
+        self._signature: Any = None
         self._resampler: Any = None
-        own, count = self._decoder, self._decoder.layout.nb_channels
+        decoder, count = self._decoder, self._decoder.layout.nb_channels
         rates = av.Codec(library, "w").audio_rates or ()  # PCM's containers want the usual one
-        rate = own.rate if own.rate in rates or library == "flac" else _USUAL_RATE
-        layouts = own.layout.name, _OPUS_LAYOUTS.get(count, f"{count}c")
+        rate = decoder.rate if decoder.rate in rates or library == "flac" else _USUAL_RATE
+        layouts = decoder.layout.name, _OPUS_LAYOUTS.get(count, f"{count}c")
         layout = next((each for each in layouts if _takes(library, rate, each)), "stereo")
         self.stream = container.add_stream(library, rate)
         encoder = self.stream.codec_context
-        _set_up(encoder, rate, layout, bool(own.format) and own.format.bits > 16)
+        _set_up(encoder, rate, layout, bool(decoder.format) and decoder.format.bits > 16)
         self.lost = []
-        if not encoder.codec.lossless or rate != own.rate:
+        if not encoder.codec.lossless or rate != decoder.rate:
             self.lost.append(
                 f"the original {codec_of(old)} sound, which is encoded again as "
                 f"{codec_of(self.stream)}"
@@ -205,12 +204,12 @@ class _SoundConverter:
             self.lost.append(f"the sound's {count} channels, which are mixed down to 2")
 
     def __call__(self, packet: Any) -> Iterator[Any]:
-        """The packets that follow from one of the source's, or from None at its end."""
+        """Encodes again one of the source's packets, or flushes at None."""
         encoder, frames = self.stream.codec_context, []
         for frame in self._source.decoded(self._decoder, packet):
-            form = frame.format.name, frame.layout.name, frame.rate
-            if form != self._form:  # broadcasts change between stereo and surround
-                self._form = form
+            signature = frame.format.name, frame.layout.name, frame.rate
+            if signature != self._signature:  # broadcasts change between stereo and surround
+                self._signature = signature
                 self._resampler = av.AudioResampler(encoder.format, encoder.layout, encoder.rate)
             frames += self._resampler.resample(frame)
         if packet is None:

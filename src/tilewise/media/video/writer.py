@@ -1,4 +1,4 @@
-"""Writing a video: a new one, or one that is otherwise like its source."""
+"""Writing a video, either from scratch or with the tracks and tags of a source."""
 
 import contextlib
 import errno
@@ -16,26 +16,26 @@ from tilewise.media.files import FileError
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import Pixels
 from tilewise.media.video import MUXERS, codecs, readback, yuv
-from tilewise.media.video.codecs import Choice, Kind, Wanted
+from tilewise.media.video.codecs import EncoderChoice, Fidelity, VideoSpec
 from tilewise.media.video.containers import CONTAINERS, QUICKTIME, XMP, append_xmp, create
 from tilewise.media.video.encoder import Encoder
-from tilewise.media.video.frames import Part, Pictures, Results
-from tilewise.media.video.reader import Reader, is_cover
+from tilewise.media.video.frames import FramePacker, FramePart, FrameUnpacker
+from tilewise.media.video.reader import VideoReader, is_cover
 from tilewise.media.video.tracks import Tracks, is_remade
-from tilewise.media.video.yuv import Layout, bits_of, is_float
+from tilewise.media.video.yuv import PixelLayout, bits_of, is_float
 
 _REFUSALS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
-"""Which come from FFmpeg, and not from the disk. The first is its plain -1."""
+"""Error numbers that come from FFmpeg, and not from the disk. The first is its plain -1."""
 
 
 class _File:
-    """Written with the first of some choices that both its encoder and the muxer accept."""
+    """An output opened with the first of the choices that both its encoder and the muxer accept."""
 
     def __init__(
         self,
-        choices: list[Choice],
+        choices: list[EncoderChoice],
         create: Callable[[], Any],
-        add_tracks: Callable[[Any, Choice], Encoder],
+        add_tracks: Callable[[Any, EncoderChoice], Encoder],
     ) -> None:
         for self.choice in choices:
             self.container = create()
@@ -61,12 +61,14 @@ class _File:
 def write_frames(
     path: Any, suffix: str, frames: Iterable[Pixels], rate: int, encoding: Encoding
 ) -> None:
-    """A new video of one or more 8-bit RGB frames, in constant memory."""
+    """Writes a new video of one or more 8-bit RGB frames, in constant memory."""
     codecs.check(encoding)
     muxer, first = MUXERS[suffix], next(rest := iter(frames))
-    is_lossless = encoding.codec and codecs.kind_of(encoding.codec) == Kind.LOSSLESS
+    is_lossless = encoding.codec and codecs.fidelity_of(encoding.codec) == Fidelity.LOSSLESS
     height, width = first.shape[:2]
-    wanted = Wanted(Layout("gbr") if is_lossless else Layout("yuv", block=(2, 2)), height, width)
+    wanted = VideoSpec(
+        PixelLayout("gbr") if is_lossless else PixelLayout("yuv", block=(2, 2)), height, width
+    )
     file = _File(
         codecs.choices(wanted, CONTAINERS[muxer], False, encoding),
         lambda: create(path, muxer, suffix),
@@ -83,27 +85,27 @@ def write_frames(
         file.container.close()
 
 
-class Writer:
-    """The first result decides the codec and pixel format, so `frame_of` must get it alone."""
+class VideoWriter:
+    """Writes a video like its source. The first result picks the codec, so it must come alone."""
 
     def __init__(
-        self, path: Path, suffix: str, pictures: Pictures, encoding: Encoding, losses: Losses
+        self, path: Path, suffix: str, unpacker: FrameUnpacker, encoding: Encoding, losses: Losses
     ) -> None:
         self._path, self._suffix, self._muxer = path, suffix, MUXERS[suffix]
-        self._source, self._for_masks = pictures.reader, pictures.for_masks
+        self._source, self._for_masks = unpacker.reader, unpacker.for_masks
         self._encoding, self._losses = encoding, losses
-        self._kind = CONTAINERS[self._muxer]
-        self._results = Results(pictures, self._kind.holds_rotation, losses)
+        self._traits = CONTAINERS[self._muxer]
+        self._packer = FramePacker(unpacker, self._traits.holds_rotation, losses)
         self._is_same_container = MUXERS.get(self._source.path.suffix.lower()) == self._muxer
         leaves_clock = self._source.has_clock and not self._is_same_container
-        self._origin = self._source.start if leaves_clock or not self._kind.has_times else 0.0
+        self._origin = self._source.start if leaves_clock or not self._traits.has_times else 0.0
         self._xmp = self._source.container.metadata.get(XMP) if self._muxer in QUICKTIME else None
         self._file: _File | None = None
 
-    def frame_of(self, parts: list[Part], original: av.VideoFrame) -> av.VideoFrame:
-        parts = [self._results.as_stored(each) for each in parts]
+    def frame_of(self, parts: list[FramePart], original: av.VideoFrame) -> av.VideoFrame:
+        parts = [self._packer.as_stored(each) for each in parts]
         self._file = self._file or self._open(parts[0].pixels)
-        return self._results.frame_of(parts, original, self._file.choice)
+        return self._packer.frame_of(parts, original, self._file.choice)
 
     def _open(self, first: Pixels) -> _File:
         source, muxer = self._source, self._muxer
@@ -119,16 +121,16 @@ class Writer:
         any_tags = bool(tags) and muxer in QUICKTIME and not any(map(is_cover, others))
         any_tags = any_tags and not readback.holds_tags(muxer, tags)
 
-        def add_tracks(container: Any, choice: Choice) -> Encoder:
+        def add_tracks(container: Any, choice: EncoderChoice) -> Encoder:
             container.metadata.update(tags)
             container.set_chapters(source.container.chapters())
             encoder = Encoder(container, choice, source.rate, source)
             self._tracks = Tracks(container, self._suffix, source, others)
             return encoder
 
-        wanted = self._results.wanted(first, self._encoding.depth)
+        wanted = self._packer.wanted(first, self._encoding.depth)
         file = _File(
-            codecs.choices(wanted, self._kind, self._is_same_container, self._encoding),
+            codecs.choices(wanted, self._traits, self._is_same_container, self._encoding),
             lambda: create(self._path, muxer, self._suffix, any_tags),
             add_tracks,
         )
@@ -137,18 +139,18 @@ class Writer:
             self._losses.add(*self._shortfalls(file.choice))
         return file
 
-    def _shortfalls(self, choice: Choice) -> Iterator[str]:
-        wanted, form = choice.wanted, self._source.first.format
-        if choice.kind < wanted.kind and not self._encoding.codec:
-            kind = wanted.kind.name.lower()
-            yield f"the {kind} codec, {wanted.codec}, which becomes {choice.codec}"
+    def _shortfalls(self, choice: EncoderChoice) -> Iterator[str]:
+        wanted, fmt = choice.wanted, self._source.first.format
+        if choice.fidelity < wanted.fidelity and not self._encoding.codec:
+            fidelity = wanted.fidelity.name.lower()
+            yield f"the {fidelity} codec, {wanted.codec}, which becomes {choice.codec}"
         elif (
-            choice.kind == wanted.kind == Kind.LOSSLESS
+            choice.fidelity == wanted.fidelity == Fidelity.LOSSLESS
             and choice.layout.family != wanted.layout.family
         ):
             yield f"the exact values, since {choice.codec} holds {choice.pixel_format} there"
-        if (is_float(form) or bits_of(form) > choice.layout.bits) and not self._encoding.depth:
-            depth = "floating point" if is_float(form) else f"{bits_of(form)} bits"
+        if (is_float(fmt) or bits_of(fmt) > choice.layout.bits) and not self._encoding.depth:
+            depth = "floating point" if is_float(fmt) else f"{bits_of(fmt)} bits"
             yield f"the depth of {depth}, which becomes {choice.layout.bits} bits"
         is_coarser = np.greater(choice.layout.block, wanted.layout.block).any()
         if is_coarser and wanted.layout.family != "gray":
@@ -173,11 +175,13 @@ class Writer:
             self._losses.add("the frames' uneven times")
         if self._for_masks:
             return
-        written = Reader(self._path, sys.maxsize, self._kind.demuxer or self._muxer, is_check=True)
+        written = VideoReader(
+            self._path, sys.maxsize, self._traits.demuxer or self._muxer, is_check=True
+        )
         with contextlib.closing(written):
             carried, coding = self._tracks.carried, self._file.choice.coding
-            is_turned = not self._kind.holds_rotation
-            self._losses.add(*readback.missing(self._source, carried, written, coding, is_turned))
+            is_rotated = not self._traits.holds_rotation
+            self._losses.add(*readback.missing(self._source, carried, written, coding, is_rotated))
 
     def close(self) -> None:
         if self._file:

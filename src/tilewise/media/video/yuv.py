@@ -1,10 +1,8 @@
-"""What a pixel format holds, however it is packed.
+"""Pixel formats, and stencils that convert a frame's planes to interleaved pixels and back.
 
-A frame's planes to interleaved pixels and back, as stencils.
-
-FFmpeg's converter either darkens the picture by a level or two or takes longer than decoding it.
-A chroma sample covers its whole block both ways, so pixels that a filter leaves alone stay as
-they were.
+FFmpeg's converter either darkens the picture by a level or two or takes longer than decoding it. A
+chroma sample covers its whole block both ways, so pixels that a filter leaves alone stay as they
+were.
 """
 
 import functools
@@ -22,9 +20,17 @@ _PLANAR_BITS = (8, 9, 10, 12, 14, 16)
 _SAMPLINGS = {
     (1, 1): "444", (1, 2): "422", (2, 2): "420", (2, 1): "440", (1, 4): "411", (4, 4): "410",
 }  # fmt: skip
+IDENTITY, UNSPECIFIED, BT601, _YCGCO = 0, 2, 6, 8
+_RED_AND_BLUE = {
+    1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593),
+    **dict.fromkeys((IDENTITY, UNSPECIFIED, 3, 5, BT601), (0.299, 0.114)),
+}  # fmt: skip
+"""The shares of red and blue in luma, by FFmpeg's number for the colour space."""
+Affine = tuple[tuple[float, ...], ...]
+"""For each of three channels, the weights of three others and a constant."""
 
 
-class Layout(NamedTuple):
+class PixelLayout(NamedTuple):
     family: Literal["yuv", "gbr", "gray"]
     bits: int = 8
     block: tuple[int, int] = (1, 1)
@@ -33,7 +39,7 @@ class Layout(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Of the format that has it in planes."""
+        """FFmpeg's name for the planar format with this layout."""
         alpha, depth = "a" * self.has_alpha, f"{self.bits}le" * (self.bits > 8)
         if self.family == "gray":
             return f"gray{depth}"
@@ -44,34 +50,25 @@ class Layout(NamedTuple):
         return ":".join(_SAMPLINGS[self.block])
 
 
-def bits_of(form: av.VideoFormat) -> int:
-    return max(each.bits for each in form.components)
+def bits_of(fmt: av.VideoFormat) -> int:
+    return max(each.bits for each in fmt.components)
 
 
-def is_float(form: av.VideoFormat) -> bool:
-    return "f16" in form.name or "f32" in form.name
+def is_float(fmt: av.VideoFormat) -> bool:
+    return "f16" in fmt.name or "f32" in fmt.name
 
 
-def layout_of(form: av.VideoFormat) -> Layout:
-    """The least that holds it, up to 16 bits."""
-    count, bits = len(form.components), bits_of(form)
+def layout_of(fmt: av.VideoFormat) -> PixelLayout:
+    """The smallest planar layout that holds a pixel format, up to 16 bits."""
+    count, bits = len(fmt.components), bits_of(fmt)
     bits = next((each for each in _PLANAR_BITS if each >= bits), 16)
-    if form.is_rgb or form.has_palette or count == 2 or form.name.startswith("xyz"):
-        return Layout("gbr", bits, has_alpha=count in (2, 4))
+    if fmt.is_rgb or fmt.has_palette or count == 2 or fmt.name.startswith("xyz"):
+        return PixelLayout("gbr", bits, has_alpha=count in (2, 4))
     if count == 1:
-        return Layout("gray", bits)
-    return Layout("yuv", bits, (4 // form.chroma_height(4), 4 // form.chroma_width(4)), count == 4)
-
-
-IDENTITY, UNSPECIFIED, BT601, _YCGCO = 0, 2, 6, 8
-_RED_AND_BLUE = {
-    1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593),
-    **dict.fromkeys((IDENTITY, UNSPECIFIED, 3, 5, BT601), (0.299, 0.114)),
-}  # fmt: skip
-"""Their shares of luma, by FFmpeg's number for the colour space."""
-
-Affine = tuple[tuple[float, ...], ...]
-"""For each of three channels, the weights of three others and a constant."""
+        return PixelLayout("gray", bits)
+    return PixelLayout(
+        "yuv", bits, (4 // fmt.chroma_height(4), 4 // fmt.chroma_width(4)), count == 4
+    )
 
 
 class Coding(NamedTuple):
@@ -127,7 +124,7 @@ class Samples(NamedTuple):
     """Views of a planar frame's contents."""
 
     planes: list[Pixels]
-    layout: Layout
+    layout: PixelLayout
     coding: Coding
 
     def field(self, parity: int) -> "Samples":
@@ -163,7 +160,7 @@ def _pixel_coding(dtype: np.dtype[Any], like: Coding | None) -> Coding:
 
 
 def _weighted(weights: tuple[float, ...], values: Any) -> Any:
-    """The first value is added last, since the pixels of a block share the others."""
+    """A weighted sum that adds the first value last, since a block's pixels share the others."""
     total: Any = weights[3]
     for weight, value in reversed(list(zip(weights, values, strict=False))):
         if weight:
@@ -184,14 +181,14 @@ def _in_whole_blocks(samples: Samples) -> list[Pixels]:
     down, across = -(-height // rows), -(-width // columns)
     return [
         _padded(plane, down, across)
-        if place in (1, 2)
+        if index in (1, 2)
         else _padded(plane, down * rows, across * columns)
-        for place, plane in enumerate(samples.planes)
+        for index, plane in enumerate(samples.planes)
     ]
 
 
 def _in_blocks(image: Pixels, block: tuple[int, int]) -> Pixels:
-    """With the rows of a block as a batch, and the values along each of them as channels."""
+    """Views the rows of a block as a batch, and the values along each row as channels."""
     rows, columns = block
     return image.reshape(len(image) // rows, rows, image.shape[1] // columns, -1)
 
@@ -207,7 +204,7 @@ def _interleaved(conversion: tw.Const, opacity: tw.Const, luma: Any, *others: An
 
 
 def to_pixels(samples: Samples, dtype: np.dtype[Any], like: Coding | None = None) -> Pixels:
-    """RGB or RGBA; or else in the colour space of `like`."""
+    """Interleaves planes as RGB or RGBA; or else in the colour space of `like`."""
     luma, *others = _in_whole_blocks(samples)
     block, (height, width) = samples.layout.block, samples.planes[0].shape
     pixels = _interleaved(
@@ -226,14 +223,16 @@ class _Packing(NamedTuple):
     white: int
     top: int
     channels: int
-    layout: Layout
+    layout: PixelLayout
     decoding: Affine | None
-    """Of the planes that the pixels came from, if those are given."""
+    """The conversion from the original planes, if those are passed too."""
 
 
 def _with_excess(colour: list[Any], original: list[Any], white: int) -> list[Any]:
-    """YUV reaches past black and white. What RGB cut off goes back where a channel is still at
-    that limit, and fades as the pixel's other channels change."""
+    """Restores the YUV levels past black and white that RGB clipped.
+
+    They go back where a channel is still at its limit, and fade as the other channels change.
+    """
     seen = [tw.clip(each, 0, white) for each in original]
     changes = [abs(now - before) for now, before in zip(colour, seen, strict=True)]
     share = tw.clip(2 - functools.reduce(tw.maximum, changes) * (16 / white), 0, 1)
@@ -257,8 +256,10 @@ def _mean(colours: list[list[Any]], shares: list[Any]) -> list[Any]:
 
 @tw.stencil(layout="HWC")
 def _planar(packing: tw.Const, *inputs: Any) -> Any:
-    """From the rows of a block of pixels, then any original rows of luma and chroma, come the
-    rows of luma, the chroma, and the rows of alpha."""
+    """Converts a block of pixels to its rows of luma, its chroma, and its rows of alpha.
+
+    The inputs are the block's rows, then any original rows of luma and chroma.
+    """
     layout, channels = packing.layout, packing.channels
     (rows, columns), has_alpha = layout.block, channels in (2, 4)
     colours, alphas = [], []
@@ -296,7 +297,7 @@ def fill(
     if pixels.ndim == 2 and samples.layout.family == "yuv" and not samples.layout.has_alpha:
         luma, u, v = samples.planes  # the blocks would only slow it
         u[:] = v[:] = (samples.coding.top + 1) // 2
-        samples = Samples([luma], Layout("gray", samples.layout.bits), samples.coding)
+        samples = Samples([luma], PixelLayout("gray", samples.layout.bits), samples.coding)
     planes, block = _in_whole_blocks(samples), samples.layout.block
 
     def split(images: list[Pixels]) -> list[Pixels]:

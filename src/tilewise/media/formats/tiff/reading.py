@@ -1,7 +1,4 @@
-"""From a TIFF's pages to pictures.
-
-Decoding the tiles of a large TIFF as they are needed.
-"""
+"""Reading a TIFF's pages as pictures. The tiles of a large file are decoded on demand."""
 
 import math
 import threading
@@ -51,7 +48,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
                 pictures.append(_picture(file, page, pixels_of(page)))
             elif pictures and page.shape == pictures[-1].pixels.shape[:2]:
                 valid = mapped(lambda each: each != 0, pixels_of(page))
-                pictures[-1] = pictures[-1].but(valid=valid)
+                pictures[-1] = pictures[-1].replace(valid=valid)
             elif pictures:
                 pictures[-1] = pictures[-1].losing("a mask of another size")
         if len(kept) < len(every) or any(page.subifds for page in pages):
@@ -60,12 +57,14 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
 
 
 def _check_whole(tiff: tifffile.TiffFile, pages: list[Any]) -> None:
-    """tifffile only logs a broken chain of pages or a missing strip, and goes on without them."""
+    """Raises at a broken chain of pages or a missing strip, which tifffile would only log."""
     if not pages:
         raise EOFError("it has no pages")
-    form, last = tiff.tiff, pages[-1].offset
-    link = last + form.tagnosize + form.tagsize * tags.number_at(tiff, last, form.tagnoformat)
-    if tags.number_at(tiff, link, form.offsetformat):
+    variant, last = tiff.tiff, pages[-1].offset
+    link = (
+        last + variant.tagnosize + variant.tagsize * tags.number_at(tiff, last, variant.tagnoformat)
+    )
+    if tags.number_at(tiff, link, variant.offsetformat):
         raise EOFError(f"the page after its first {len(pages)} is missing")
     for page in pages:
         has_counts = "StripByteCounts" in page.tags or "TileByteCounts" in page.tags
@@ -78,7 +77,7 @@ def _check_whole(tiff: tifffile.TiffFile, pages: list[Any]) -> None:
 
 
 def _contiguous_stack(file: BinaryIO, tiff: Any, max_pixels: int) -> list[Picture]:
-    """ImageJ gives only the first plane of a large stack a page."""
+    """Reads a large ImageJ stack, in which only the first plane has a page."""
     page, series = tiff.pages.first, tiff.series[0]
     if series.size < page.size * (tiff.imagej_metadata or {}).get("images", 1):
         raise EOFError("it has fewer planes than its description says")
@@ -93,13 +92,13 @@ def _interleaved(page: Any, pixels: Pixels) -> Pixels:
 
 
 def _upright(picture: Picture, page: Any) -> Picture:
-    """A map stays as it is stored, since GDAL places it so."""
-    is_map = any(code in page.tags for code in tags.PLACE)
-    return picture if is_map else picture.turned_upright(page.tags.valueof(ORIENTATION))
+    """Applies the orientation, except to a map, which GDAL positions as it is stored."""
+    is_map = any(code in page.tags for code in tags.GEOLOCATION)
+    return picture if is_map else picture.upright(page.tags.valueof(ORIENTATION))
 
 
 def _picture(file: BinaryIO, page: Any, pixels: Any, plane: int = 0) -> Picture:
-    """`plane` counts the planes that follow a page's own and have none."""
+    """Builds a page's picture. `plane` counts planes that follow the page's and have no page."""
     extra = page.extrasamples[-1] if page.extrasamples else EXTRASAMPLE.UNSPECIFIED
     inches = _INCHES.get(page.resolutionunit) if "XResolution" in page.tags else None
     is_map = any(code in page.tags for code in tags.GEO)
@@ -153,8 +152,8 @@ def _picture(file: BinaryIO, page: Any, pixels: Any, plane: int = 0) -> Picture:
     picture = _in_levels(picture, page, is_map)
     if extra == EXTRASAMPLE.ASSOCALPHA:
         dtype = picture.pixels.dtype
-        straight = mapped(lambda each: alpha.divided(each, dtype, dtype), picture.pixels)
-        picture = picture.but(pixels=straight)
+        straight = mapped(lambda each: alpha.unpremultiplied(each, dtype, dtype), picture.pixels)
+        picture = picture.replace(pixels=straight)
     return cmyk_to_rgb(picture) if page.photometric == PHOTOMETRIC.SEPARATED else picture
 
 
@@ -163,7 +162,7 @@ def _with_palette(picture: Picture, page: Any, is_map: bool) -> Picture:
     palette = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)  # some are 8-bit
     is_scale = len(palette) > 16 and abs(np.diff(palette.astype(int), axis=0)).max() <= _GENTLE_STEP
     is_measured = is_map or is_scale or page.parent.is_imagej or page.parent.is_ome
-    return picture.but(
+    return picture.replace(
         pixels=mapped(_as_numbers, picture.pixels),
         palette=palette,
         is_measured=bool(is_measured or len(palette) > 256),
@@ -176,7 +175,7 @@ def _as_numbers(pixels: Pixels) -> Pixels:
 
 
 def _in_levels(picture: Picture, page: Any, is_map: bool) -> Picture:
-    """Stored samples as grey, RGB or CMYK, in which 0 is black or no ink."""
+    """Converts stored samples to grey, RGB or CMYK, in which 0 is black or no ink."""
     kind, bits = page.photometric, page.bitspersample
     decoded_to_rgb = kind == PHOTOMETRIC.YCBCR and page.compression in (6, 7)
     is_cmyk = kind == PHOTOMETRIC.SEPARATED and page.samplesperpixel >= 4
@@ -184,7 +183,7 @@ def _in_levels(picture: Picture, page: Any, is_map: bool) -> Picture:
         name = getattr(kind, "name", kind)
         raise FileError(f"TIFF in the colour model {name} is not supported; save it as RGB")
     if picture.pixels.dtype == bool:
-        picture = picture.but(pixels=mapped(_as_numbers, picture.pixels))
+        picture = picture.replace(pixels=mapped(_as_numbers, picture.pixels))
     if isinstance(bits, int) and not (is_map and bits < 8):  # a map's few bits number its classes
         picture = picture.with_bits(bits)
     if kind != PHOTOMETRIC.MINISWHITE:
@@ -198,11 +197,11 @@ def _in_levels(picture: Picture, page: Any, is_map: bool) -> Picture:
         np.subtract(white, grey, grey)
         return pixels
 
-    return picture.but(pixels=mapped(inverted, picture.pixels))
+    return picture.replace(pixels=mapped(inverted, picture.pixels))
 
 
 class _TileReader:
-    """For the tiled pages of one open file."""
+    """Decodes the tiled pages of one open file on demand."""
 
     def __init__(self, pages: Sequence[Any]) -> None:
         self._lock = threading.Lock()
@@ -212,7 +211,7 @@ class _TileReader:
         self._cache = ChunkCache(size, in_a_row)
 
     def of(self, page: Any) -> Chunked:
-        """HW or HWC."""
+        """A page's pixels, as a lazy HW or HWC array."""
         (down, across), rank = _tile_counts(page), 2 + (page.samplesperpixel > 1)
         shape = (page.imagelength, page.imagewidth, page.samplesperpixel)[:rank]
         chunks = (page.tilelength, page.tilewidth, page.shaped[-1])[:rank]

@@ -40,7 +40,7 @@ def is_structured(description: bytes) -> bool:
 
 
 def has_axes(description: bytes) -> bool:
-    """Whether it says more than an array's shape."""
+    """Whether a description says more than an array's shape."""
     return is_structured(description) and not re.fullmatch(rb'{"shape": [^"]*}', description)
 
 
@@ -48,29 +48,29 @@ def _elements(parent: Any, name: str) -> list[Any]:
     return list(parent.getElementsByTagNameNS("*", name))
 
 
-def _file_of(planes: Any, own: str) -> str:
-    """Where an OME `TiffData` element's planes are. A file knows itself by its UUID, if renamed."""
+def _file_of(planes: Any, this_file: str) -> str:
+    """The file with an OME `TiffData` element's planes. A renamed file is known by its UUID."""
     identity = planes.ownerDocument.documentElement.getAttribute("UUID")
     for link in _elements(planes, "UUID"):
         if not link.firstChild or link.firstChild.data.strip() != identity:
-            return str(link.getAttribute("FileName") or own)
-    return own
+            return str(link.getAttribute("FileName") or this_file)
+    return this_file
 
 
-def companions(description: bytes, own: str) -> tuple[str, ...]:
+def companions(description: bytes, this_file: str) -> tuple[str, ...]:
     if not _is_ome(description) or not re.search(b"FileName|MetadataFile", description):
         return ()
     try:
         document = minidom.parseString(description)
     except ExpatError:
         return ()
-    names = [_file_of(each, own) for each in _elements(document, "TiffData")]
+    names = [_file_of(each, this_file) for each in _elements(document, "TiffData")]
     names += [each.getAttribute("MetadataFile") for each in _elements(document, "BinaryOnly")]
-    return tuple(name for name in dict.fromkeys(names) if name != own)
+    return tuple(name for name in dict.fromkeys(names) if name != this_file)
 
 
 def without_pixel_size(pages: Sequence[Picture]) -> list[Picture] | None:
-    """None unless they state one and have a new size, from a crop or a scaling alike."""
+    """Removes a stated pixel size from cropped or scaled pages; None if there is none to remove."""
     descriptions = [page.native.get("description", b"") for page in pages]
     stated = any(is_structured(each) and re.search(_PIXEL_SIZE, each) for each in descriptions)
     if not stated or all(page.native["read"][0][:2] == page.pixels.shape[:2] for page in pages):
@@ -82,7 +82,7 @@ def without_pixel_size(pages: Sequence[Picture]) -> list[Picture] | None:
         return re.sub(_PIXEL_SIZE, b"", description)
 
     return [
-        page.but(
+        page.replace(
             dpi=None,
             native={**page.native, "description": unscaled(description), "resolution": None},
         )
@@ -120,23 +120,23 @@ def _shaped(fields: Any, read: tuple[int, ...], page: Picture, stored: tuple[int
 
 
 def _ome(description: bytes, first: Picture, pages: Sequence[Picture]) -> bytes:
-    """It points at the pages that are written, and at other files only if the set stays one."""
+    """Points OME-XML at the written pages, and at other files only if the set stays together."""
     document: Any = minidom.parseString(description)
-    own, is_set = first.native["origin"][0], bool(first.companions)
-    places = {page.native["origin"]: place for place, page in enumerate(pages)}
+    this_file, is_set = first.native["origin"][0], bool(first.companions)
+    indices = {page.native["origin"]: index for index, page in enumerate(pages)}
     if _elements(document, "BinaryOnly") and not is_set:
         raise LookupError("it is described in another file")
     for image in _elements(document, "Pixels"):
         page = first
         for planes in _elements(image, "TiffData"):
-            name = _file_of(planes, own)
-            if name != own and is_set:
+            name = _file_of(planes, this_file)
+            if name != this_file and is_set:
                 continue
-            place = places[name, int(planes.getAttribute("IFD") or 0)]
+            index = indices[name, int(planes.getAttribute("IFD") or 0)]
             if not planes.hasAttribute("IFD") and not planes.hasAttribute("PlaneCount"):
-                planes.setAttribute("PlaneCount", str(sum(file == name for file, _ in places)))
-            planes.setAttribute("IFD", str(place))
-            page = pages[place]
+                planes.setAttribute("PlaneCount", str(sum(file == name for file, _ in indices)))
+            planes.setAttribute("IFD", str(index))
+            page = pages[index]
             for link in () if is_set else _elements(planes, "UUID"):
                 planes.removeChild(link)
         _describe(image, page)
@@ -165,8 +165,8 @@ def _describe(image: Any, page: Picture) -> None:
 
 
 def volumes(path: Path, pages: Sequence[Picture]) -> Iterator[list[int]]:
-    """The places in `pages` of each Z stack, such as one for each time and channel."""
-    places = {page.native["origin"]: place for place, page in enumerate(pages)}
+    """Yields the indices in `pages` of each Z stack, such as one for each time and channel."""
+    indices = {page.native["origin"]: index for index, page in enumerate(pages)}
     with tifffile.TiffFile(path) as tiff:
         for series in tiff.series:
             rank = len(series.axes.rstrip("S").removesuffix("YX"))
@@ -174,12 +174,12 @@ def volumes(path: Path, pages: Sequence[Picture]) -> Iterator[list[int]]:
             axes, shape = series.axes[:rank], series.shape[:rank]
             if "Z" not in axes and len(axes) != 1:
                 raise FileError(f"its axes are {series.axes}, with no Z to filter along")
-            own: list[Any] = list(series.pages)
-            origins = [each and (each.parent.filename, each.index) for each in own]
-            if len(own) < math.prod(shape):  # only the first plane has a page
+            planes: list[Any] = list(series.pages)
+            origins = [each and (each.parent.filename, each.index) for each in planes]
+            if len(planes) < math.prod(shape):  # only the first plane has a page
                 origins = [(origins[0][0], origins[0][1] + n) for n in range(math.prod(shape))]
-            if not all(each in places for each in origins):
+            if not all(each in indices for each in origins):
                 raise FileError("its stack goes on in other files; give this file alone as IN")
-            grid = np.reshape([places[each] for each in origins], shape)
+            grid = np.reshape([indices[each] for each in origins], shape)
             grid = np.moveaxis(grid, max(axes.find("Z"), 0), -1)
             yield from grid.reshape(-1, grid.shape[-1]).tolist()

@@ -11,9 +11,9 @@ Tag = tuple[int, int, bytes]
 
 DESCRIPTION, COLORMAP, XMP, IPTC, PHOTOSHOP, NODATA = 270, 320, 700, 33723, 34377, 42113
 IMAGEJ, GDAL = 50839, 42112
-PLACE = {33550, 33920, 33922, 34264, 50844}
+GEOLOCATION = {33550, 33920, 33922, 34264, 50844}
 """GeoTIFF's tags that tie pixels to the ground."""
-GEO = {*PLACE, 34735, 34736, 34737, GDAL, NODATA}
+GEO = {*GEOLOCATION, 34735, 34736, 34737, GDAL, NODATA}
 CAMERA = (271, 272, 306, 315, 33432)
 """Make, model, date, author and copyright, which EXIF has too."""
 
@@ -59,9 +59,9 @@ def left_out(page: Any) -> list[str]:
     return lost
 
 
-def number_at(tiff: tifffile.TiffFile, offset: int, form: str) -> int:
+def number_at(tiff: tifffile.TiffFile, offset: int, struct_format: str) -> int:
     tiff.filehandle.seek(offset)
-    data = tiff.filehandle.read(struct.calcsize(form))
-    if len(data) < struct.calcsize(form):
+    data = tiff.filehandle.read(struct.calcsize(struct_format))
+    if len(data) < struct.calcsize(struct_format):
         raise EOFError("it ends early")
-    return int(struct.unpack(form, data)[0])
+    return int(struct.unpack(struct_format, data)[0])

@@ -1,4 +1,4 @@
-"""From pictures to a TIFF's pages."""
+"""Writing pictures as a TIFF's pages."""
 
 import contextlib
 import io
@@ -28,8 +28,8 @@ _FRACTIONS = {5: "<u4", 10: "<i4"}
 _MASK = 4
 
 
-class _Sink:
-    """The file, as tifffile should write to it."""
+class _FileProxy:
+    """Wraps the file that tifffile writes to."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._unsent = file, 0
@@ -38,11 +38,11 @@ class _Sink:
         return getattr(self._file, name)
 
     def fileno(self) -> int:
-        """Given a descriptor, NumPy writes through C's buffer and can miss a full disk."""
+        """Hides the descriptor: NumPy would write through C's buffer and miss a full disk."""
         raise io.UnsupportedOperation
 
     def write(self, data: bytes) -> int:
-        """Starts the disk on a large file, so that little is left to wait for at its end."""
+        """Writes, and starts write-back of a large file, so that the final sync is short."""
         self._unsent += (size := self._file.write(data))
         if self._unsent > _MOST_UNSENT and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -56,22 +56,22 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     if unscaled := stacks.without_pixel_size(pages):
         pages, lost = unscaled, ["the size of a pixel, since the picture's changed"]
     sections: dict[int, dict[int, Any]] = {}
-    sink: Any = _Sink(file)
-    with tifffile.TiffWriter(sink, bigtiff=is_big, byteorder="<", ome=False) as tiff:
-        place = 0
+    proxy: Any = _FileProxy(file)
+    with tifffile.TiffWriter(proxy, bigtiff=is_big, byteorder="<", ome=False) as tiff:
+        index = 0
         for page in pages:
             camera, unreadable = exif.parsed_exif(page.exif) if page.exif else ({}, [])
             lost += unreadable
-            own = {int(code): camera[code] for code in exif.EXIF_SECTIONS if camera.get(code)}
-            sections |= {place: own} if own else {}
+            linked = {int(code): camera[code] for code in exif.EXIF_SECTIONS if camera.get(code)}
+            sections |= {index: linked} if linked else {}
             # tifffile will not write these links, so each stands in under the code before its own.
-            links = [(code - 1, _LONG8 if is_big else _LONG, 1, 0, False) for code in own]
+            links = [(code - 1, _LONG8 if is_big else _LONG, 1, 0, False) for code in linked]
             extras = [_extra(*each) for each in _tags(page, camera, lost)]
             _write_page(tiff, page, pages, camera, [*links, *extras], lost)
             if page.valid is not None:
                 layout = {"tile": _tile(page), "compression": "zlib", "metadata": None}
                 _write_pixels(tiff, page.valid, subfiletype=_MASK, photometric="mask", **layout)
-            place += 1 + (page.valid is not None)
+            index += 1 + (page.valid is not None)
     if sections:
         _append_sections(file, sections)
     return lost
@@ -80,7 +80,7 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
 def _tags(page: Picture, camera: dict[int, Any], lost: list[str]) -> Iterator[tags.Tag]:
     shape, dtype = page.native.get("read", ((), None)) if page.format == "TIFF" else ((), None)
     for code, kind, data in page.native.get("tags", ()):
-        if code in tags.PLACE and shape[:2] != page.pixels.shape[:2]:
+        if code in tags.GEOLOCATION and shape[:2] != page.pixels.shape[:2]:
             lost.append("the place on the map, since the size changed")
         elif code == tags.GDAL:
             yield code, kind, re.sub(_STATISTICS, b"", data)
@@ -90,8 +90,8 @@ def _tags(page: Picture, camera: dict[int, Any], lost: list[str]) -> Iterator[ta
         texts = ((code, camera.get(code)) for code in tags.CAMERA)
         yield from ((c, _ASCII, t.encode("latin-1")) for c, t in texts if isinstance(t, str))
     if imagej := page.native.get("imagej"):
-        own = {k: v for k, v in imagej.items() if k != "Ranges" or dtype == page.pixels.dtype}
-        yield from ((each[0], each[1], each[3]) for each in tifffile.imagej_metadata_tag(own, "<"))
+        kept = {k: v for k, v in imagej.items() if k != "Ranges" or dtype == page.pixels.dtype}
+        yield from ((each[0], each[1], each[3]) for each in tifffile.imagej_metadata_tag(kept, "<"))
     if page.nodata is not None:
         yield tags.NODATA, _ASCII, f"{page.nodata:.17g}".encode()
     if page.xmp:
@@ -101,16 +101,16 @@ def _tags(page: Picture, camera: dict[int, Any], lost: list[str]) -> Iterator[ta
 
 
 def _extra(code: int, kind: int, data: bytes) -> tuple[Any, ...]:
-    """Given fractions as bytes, tifffile would count each twice."""
+    """Converts a tag for tifffile, which would count each fraction twice if given bytes."""
     if kind in _FRACTIONS:
         return code, kind, len(data) // 8, np.frombuffer(data, _FRACTIONS[kind]).tolist(), False
     return code, kind, None, data, False
 
 
 def _tile(page: Picture) -> tuple[int, int] | None:
-    own = page.native.get("tile")
-    if own and not own[0] % 16 and not own[1] % 16:
-        return own[0], own[1]
+    tile = page.native.get("tile")
+    if tile and not tile[0] % 16 and not tile[1] % 16:
+        return tile[0], tile[1]
     return _TILE if isinstance(page.pixels, Chunked) else None
 
 
@@ -135,8 +135,8 @@ def _write_page(
         description = str(camera.get(tags.DESCRIPTION, "")).encode("latin-1")
     options: dict[str, Any] = {"photometric": "rgb" if colours == 3 else "minisblack"}
     if page.palette is not None:
-        own = native.get("colormap", page.palette.T[:3] * np.uint16(257))
-        colormap = np.pad(own, [(0, 0), (0, 256**pixels.dtype.itemsize - own.shape[1])])
+        entries = native.get("colormap", page.palette.T[:3] * np.uint16(257))
+        colormap = np.pad(entries, [(0, 0), (0, 256**pixels.dtype.itemsize - entries.shape[1])])
         options = {"photometric": "palette", "colormap": colormap}
         lost += ["the palette's transparency"] * (page.palette.shape[1] == 4)
     compression = native.get("compression") if native.get("tile") else None
@@ -192,9 +192,9 @@ def _append_sections(file: BinaryIO, sections: dict[int, dict[int, Any]]) -> Non
     header = file.read(16)
     file.seek(0)
     with tifffile.TiffFile(file) as tiff:
-        for place, own in sections.items():
-            for code, values in own.items():
-                link = tiff.pages[place].aspage().tags[code - 1]
+        for index, linked in sections.items():
+            for code, values in linked.items():
+                link = tiff.pages[index].aspage().tags[code - 1]
                 ifh = header if tiff.is_bigtiff else header[:8]
                 section = TiffImagePlugin.ImageFileDirectory_v2(ifh, group=code)
                 if code == exif.EXIF_SECTIONS[0]:  # Pillow would take these for numbers
