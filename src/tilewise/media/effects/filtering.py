@@ -85,9 +85,8 @@ class Filter:
             nonlocal result_holes
             if holes is None:
                 return call(source)
-            result, result_holes = self._around_holes(
-                call, source, _aligned(holes, source, axes), keywords
-            )
+            aligned = _aligned(holes, source, axes)
+            result, result_holes = self._around_holes(call, source, aligned, keywords)
             return result
 
         result, opacity = self._with_alpha(apply, call, pixels, page.has_alpha, is_opaque)
@@ -99,9 +98,8 @@ class Filter:
             )
         output = self._stored(page, result, result_holes, levels, pixels)
         if opacity is not None:
-            output = output.replace(
-                pixels=alpha.joined(output.pixels, opacity, pixels.dtype, pixels.ndim)
-            )
+            joined = alpha.joined(output.pixels, opacity, pixels.dtype, pixels.ndim)
+            output = output.replace(pixels=joined)
         return _with_channel_roles(output, page, max(axes, default=0) + 1, opacity is not None)
 
     def _stored(
@@ -187,9 +185,8 @@ class Filter:
         colours = page.replace(has_alpha=False, has_bands=page.has_bands and not page.has_alpha)
         result, is_moved = nodata.marked(result, holes, colours, value)
         if is_moved:
-            self.converter.lost[f"results equal to the nodata value {value:g}, moved one step"] = (
-                None
-            )
+            loss = f"results equal to the nodata value {value:g}, moved one step"
+            self.converter.lost[loss] = None
         return page.replace(pixels=result, nodata=value)
 
 

@@ -51,12 +51,10 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     is_plain = first.is_srgb and (quality < 100 or any(others.values()))
     if first.pixels.dtype == np.uint8 and (is_plain or first.profile or pages[1:]):
         # Pillow would encode EXIF again to take an orientation out of it.
-        tags = first.exif and metadata.updated_exif(
-            first.exif, first.pixels.shape, keeps_orientation=False
-        )
-        options = pillow.metadata_options(first.replace(exif=tags)) | pillow.animation_options(
-            pages, "AVIF"
-        )
+        shape = first.pixels.shape
+        tags = first.exif and metadata.updated_exif(first.exif, shape, keeps_orientation=False)
+        options = pillow.metadata_options(first.replace(exif=tags))
+        options |= pillow.animation_options(pages, "AVIF")
         options |= {"quality": quality, "speed": _SPEED}
         options |= {"subsampling": "4:4:4"} if first.channels > 1 else {}
         pillow.save(file, Image.fromarray(first.pixels), "AVIF", **options)
