@@ -1,6 +1,7 @@
 """The `tilewise` command, on images and folders."""
 
 import os
+import select
 import subprocess
 import sys
 
@@ -273,6 +274,16 @@ def test_nothing_is_replaced_unasked(folder):
     assert {each: each.read_bytes() for each in folder.rglob("*.*")} == before
 
 
+def _read_and_close(screen, terminal):
+    """All that a pseudo-terminal shows. On a busy machine it arrives in pieces."""
+    shown = b""
+    while select.select([screen], [], [], 0.5)[0]:
+        shown += os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)
+    return shown.decode()
+
+
 @pytest.mark.parametrize(("answer", "status"), [(b"y\n", 0), (b"\n", 1)])
 def test_a_terminal_is_asked_before_replacing(answer, status):
     pty = pytest.importorskip("pty")
@@ -282,9 +293,7 @@ def test_a_terminal_is_asked_before_replacing(answer, status):
     environment = {**os.environ, "PYTHONPATH": os.path.dirname(tw.__path__[0])}
     words = [sys.executable, "-m", "tilewise", "blur", "in.png", "out.png"]
     done = subprocess.run(words, env=environment, stdin=terminal, stdout=terminal, stderr=terminal)
-    shown = os.read(screen, 1 << 16).decode()
-    os.close(screen)
-    os.close(terminal)
+    shown = _read_and_close(screen, terminal)
     assert done.returncode == status and "Replace out.png?" in shown
     assert tw.imread("out.png").shape == [(20, 30, 3), ramp().shape][status]
 
@@ -372,7 +381,5 @@ def test_progress_shows_on_a_terminal_and_nothing_heavy_is_imported_in_a_pipe():
     assert not {"av", "dask", "imagecodecs", "rich", "tifffile"} & {i.split()[-1] for i in imports}
     screen, terminal = pty.openpty()
     subprocess.run([sys.executable, *words], env=environment, stderr=terminal, check=True)
-    shown = os.read(screen, 1 << 16).decode()
-    os.close(screen)
-    os.close(terminal)
+    shown = _read_and_close(screen, terminal)
     assert "%" in shown and "[bold].jpg" in shown
