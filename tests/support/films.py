@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.filter import Graph
 
-from tests.support.samples import ramp, tilewise
+from tests.support.samples import ramp
 
 TICK = Fraction(1, 25)
 
@@ -21,10 +21,10 @@ def planes(frame):
 
 def smooth(pixels="yuv420p", count=4, height=48, width=64):
     return [
-        av.VideoFrame.from_ndarray(np.roll(ramp(height, width), 2 * place, 1)).reformat(
+        av.VideoFrame.from_ndarray(np.roll(ramp(height, width), 2 * index, 1)).reformat(
             format=pixels, dst_color_range=None if pixels[0] != "y" else 1
         )
-        for place in range(count)
+        for index in range(count)
     ]
 
 
@@ -35,8 +35,8 @@ def random(pixels, count=2, height=48, width=64):
         np.random.default_rng(1),
     )
     for frame in frames:
-        for place, plane in enumerate(planes(frame)):
-            plane[:] = rng.integers(place == 3, 1 << frame.format.components[0].bits, plane.shape)
+        for index, plane in enumerate(planes(frame)):
+            plane[:] = rng.integers(index == 3, 1 << frame.format.components[0].bits, plane.shape)
     return frames
 
 
@@ -59,8 +59,8 @@ def making(name, codec, frames, options=None, muxing=None, muxer=None, **setting
             setattr(video.codec_context, key, value)
         packets = []
         yield container, packets
-        for place, frame in enumerate(frames):
-            frame.pts, frame.time_base = place, TICK
+        for index, frame in enumerate(frames):
+            frame.pts, frame.time_base = index, TICK
             packets += video.encode(frame)
         packets += video.encode()
         container.mux(sorted(packets, key=lambda each: (each.dts or 0) * (each.time_base or 0)))
@@ -95,13 +95,6 @@ def as_rgb(name, pixels="rgb24", decoder=None):
 def codecs_in(name):
     with av.open(name) as container:
         return [s.codec_context.codec.canonical_name for s in container.streams if s.codec_context]
-
-
-def losses(*words):
-    """What a command that succeeds says that it left out."""
-    status, _, errors = tilewise(*words, "--overwrite")
-    assert status == 0 and "not carried over: " in errors and errors.count("\n") == 1, errors
-    return errors.strip().partition("not carried over: ")[2]
 
 
 def function(body):

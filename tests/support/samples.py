@@ -27,7 +27,7 @@ def noise(shape, dtype=np.uint8):
 
 
 def ramp(height=40, width=56):
-    """Smooth, so that lossy formats keep it, and unlike itself however it is turned."""
+    """Smooth, so that lossy formats keep it, and unlike itself however it is rotated."""
     y, x = np.mgrid[:height, :width]
     return np.dstack([40 + x * 170 // width, 40 + y * 170 // height, 0 * x + 90]).astype(np.uint8)
 
@@ -45,7 +45,7 @@ def difference(a, b):
 
 
 @contextlib.contextmanager
-def disk_with_room_for(size):
+def file_size_limit(size):
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -80,10 +80,11 @@ def succeeds(*words):
 
 
 def loses(*words):
-    """The one line printed by a command that succeeds, but does not carry everything over."""
+    """What a command that succeeds says that it did not carry over."""
     status, output, errors = tilewise(*words, "--overwrite")
     assert (status, output, errors.count("\n")) == (0, "", 1), errors
-    return errors.partition("not carried over: ")[2]
+    assert "not carried over: " in errors, errors
+    return errors.strip().partition("not carried over: ")[2]
 
 
 def spares(*words):

@@ -9,15 +9,15 @@ import numpy as np
 import typer
 
 import tilewise as tw
-from tilewise.cli.functions import load_function
 from tilewise.cli.jobs import make_folder
-from tilewise.cli.options import Overwrite
-from tilewise.cli.overwriting import check_overwrite
-from tilewise.media.devices import best_device
-from tilewise.media.failures import printable
+from tilewise.cli.options import OverwriteOption
+from tilewise.cli.terminal import check_overwrite
+from tilewise.cli.user_functions import load_function
+from tilewise.media.files import printable
+from tilewise.media.video import best_device
 
 _SIZE = (1080, 1920)
-_ROUNDS = 5
+_REPEATS = 5
 _PICTURES = {
     "julia": "a while loop in a stencil",
     "blur": "tw.gaussian, sigma 4",
@@ -35,7 +35,7 @@ def demo(
     device: Annotated[
         str, typer.Option(help="One of `tilewise devices`, or auto: a GPU if there is one.")
     ] = "auto",
-    overwrite: Overwrite = False,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Draw and filter some pictures, and print the times."""
     check_overwrite([folder / f"{name}.png" for name in _PICTURES], overwrite)
@@ -58,7 +58,7 @@ def demo(
     for name, about in _PICTURES.items():
         draw = drawings[name]
         first, picture = _timed(draw)
-        later = min(_timed(draw)[0] for _ in range(_ROUNDS))
+        later = min(_timed(draw)[0] for _ in range(_REPEATS))
         tw.imwrite(folder / f"{name}.png", picture)
         print(f"{name + '.png':13}{first:9.0f} ms{later:9.2f} ms   {about}", flush=True)
     print("\nA first call compiles its kernels, or loads them from the cache.")

@@ -1,5 +1,8 @@
-"""Image files and video. Decoding and encoding are left to Pillow, libpng, tifffile and PyAV."""
+"""Image files and video. Decoding and encoding are left to Pillow, libpng, tifffile and PyAV.
 
-from tilewise.media.images import imread, imwrite
+The modules here are the shared base. `formats` and `video` build on them, and `effects` on both.
+"""
+
+from tilewise.media.formats.image_files import imread, imwrite
 
 __all__ = ["imread", "imwrite"]

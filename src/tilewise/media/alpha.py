@@ -1,6 +1,6 @@
 """Filtering pictures that have transparency, so that the colours of unseen pixels stay unseen.
 
-Each treatment takes a filter, and pixels whose last channel is alpha. It gives the filtered
+A `Treatment` takes a function, and pixels whose last channel is alpha. It returns the filtered
 colours, and their alpha in the range of the pixels' type, or None if the result has none.
 """
 
@@ -14,8 +14,8 @@ import tilewise as tw
 from tilewise.media.picture import Pixels, cast, full_scale
 
 Split = tuple[Pixels, Pixels | None]
-Filter = Callable[[Pixels], Pixels]
-Treatment = Callable[[Filter, Pixels], Split]
+PixelFunction = Callable[[Pixels], Pixels]
+Treatment = Callable[[PixelFunction, Pixels], Split]
 
 _FLATNESS = 0.002
 
@@ -34,13 +34,15 @@ def _divided(img: Any, opaque: tw.Const) -> Any:
     ]
 
 
-def multiplied(pixels: Pixels) -> Pixels:
-    """As floats, since faint pixels would lose their colour to rounding."""
+def premultiplied(pixels: Pixels) -> Pixels:
+    """Multiplies colours by alpha, in floats: rounding would cost faint pixels their colour."""
     return np.asarray(_multiplied(pixels, full_scale(pixels.dtype)))
 
 
-def divided(pixels: Pixels, like: np.dtype[Any], dtype: np.dtype[Any] | None = None) -> Pixels:
-    """`pixels` are in the range of the type `like`."""
+def unpremultiplied(
+    pixels: Pixels, like: np.dtype[Any], dtype: np.dtype[Any] | None = None
+) -> Pixels:
+    """Divides colours by alpha. `pixels` are in the range of the type `like`."""
     return np.asarray(_divided(pixels, full_scale(like), dtype=dtype))
 
 
@@ -57,7 +59,7 @@ def split(pixels: Pixels) -> Split:
 
 
 def joined(colours: Pixels, opacity: Pixels, like: np.dtype[Any], rank: int) -> Pixels:
-    """An array of `rank` axes. `opacity` is in the range of the type `like`."""
+    """Appends `opacity`, in the range of the type `like`, to make an array of `rank` axes."""
     if (opacity.dtype, like) != (colours.dtype, colours.dtype):
         scaled = opacity * np.float64(full_scale(colours.dtype) / full_scale(like))
         opacity = cast(scaled, colours.dtype)
@@ -65,19 +67,19 @@ def joined(colours: Pixels, opacity: Pixels, like: np.dtype[Any], rank: int) -> 
     return np.concatenate([colours, opacity[..., None]], axis=-1)
 
 
-def filtered(apply: Filter, pixels: Pixels, saturates: bool = True) -> Split:
-    """Alpha is filtered along with the premultiplied colours."""
-    result = apply(multiplied(pixels))
+def filtered(apply: PixelFunction, pixels: Pixels, saturates: bool = True) -> Split:
+    """Filters alpha along with the premultiplied colours."""
+    result = apply(premultiplied(pixels))
     if result.shape[pixels.ndim - 1 :] != pixels.shape[-1:]:
         return result, None
     if result.dtype == np.bool_:
         result = result * pixels.dtype.type(full_scale(pixels.dtype))
     dtype = pixels.dtype if saturates or result.dtype == pixels.dtype else None
-    return split(divided(result, pixels.dtype, dtype))
+    return split(unpremultiplied(result, pixels.dtype, dtype))
 
 
-def kept(apply: Filter, pixels: Pixels) -> Split:
-    """Only the colours are filtered."""
+def kept(apply: PixelFunction, pixels: Pixels) -> Split:
+    """Filters the colours, and leaves alpha unchanged."""
     result, spatial = apply(colours_of(pixels)), pixels.shape[:-1]
     if result.shape[: len(spatial)] != spatial or result.ndim > pixels.ndim:
         raise tw.ArgumentError(
@@ -87,28 +89,28 @@ def kept(apply: Filter, pixels: Pixels) -> Split:
     return result, pixels[..., -1]
 
 
-def opaque(apply: Filter, pixels: Pixels) -> Split:
-    """For pixels that are all opaque. A result of another shape needs no alpha."""
+def opaque(apply: PixelFunction, pixels: Pixels) -> Split:
+    """Filters the colours of wholly opaque pixels. A result of another shape gets no alpha."""
     colours = colours_of(pixels)
     result = apply(colours)
     return result, pixels[..., -1] if result.shape == colours.shape else None
 
 
-def kept_over_black(apply: Filter, pixels: Pixels) -> Split:
-    """Only the colours are filtered, as they look against black."""
+def kept_over_black(apply: PixelFunction, pixels: Pixels) -> Split:
+    """Filters the colours as they look against black, and leaves alpha unchanged."""
     darkened = _multiplied(pixels, full_scale(pixels.dtype), dtype=pixels.dtype)
     return kept(apply, np.asarray(darkened))
 
 
-def _kept_without_unseen(apply: Filter, pixels: Pixels) -> Split:
+def _kept_without_unseen(apply: PixelFunction, pixels: Pixels) -> Split:
     return kept(apply, pixels * (pixels[..., -1:] > 0))
 
 
-def suited_to(apply: Filter, pixels: Pixels) -> Treatment:
-    """The treatment for a function that nothing is known of.
+def suited_to(apply: PixelFunction, pixels: Pixels) -> Treatment:
+    """Chooses the treatment for an unknown function, by trying it on a flat picture.
 
-    One that leaves a flat picture as it is only averages or moves pixels, and alpha goes with them.
-    Any other, such as a gradient or a curve, would make nonsense of alpha.
+    A function that leaves that picture unchanged only averages or moves pixels, so alpha goes with
+    them. Any other, such as a gradient or a curve, would make nonsense of alpha.
     """
     shades = [*np.linspace(0.3, 0.9, pixels.shape[-1] - 1), 1]
     shade = (np.array(shades) * full_scale(pixels.dtype)).astype(pixels.dtype)

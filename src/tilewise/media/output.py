@@ -1,11 +1,9 @@
 """What is asked of an output file, and what it will not carry over from its input."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewise.media.atomic import is_same_file
-from tilewise.media.failures import FileError, naming
+from tilewise.media.files import FileError, errors_about, is_same_file
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,6 @@ class Losses:
     def add(self, *lost: str) -> None:
         self._lost.update(dict.fromkeys(lost))
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._lost)
-
     def __bool__(self) -> bool:
         return bool(self._lost)
 
@@ -41,7 +36,7 @@ class Losses:
     def spare_input(self) -> None:
         """Raises if something is lost and the output would replace the input, its only copy."""
         if self and self._target and is_same_file(self._source, self._target):
-            with naming(self._target):
+            with errors_about(self._target):
                 raise FileError(
                     f"it is left as it was, since the result would lose: {self}. Write another file"
                 )

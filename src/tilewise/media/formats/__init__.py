@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
-from tilewise.media.failures import FileError
+from tilewise.media.files import FileError
 from tilewise.media.picture import Picture
 
 _USUAL_DPI = (0, 1, 72, 96)
@@ -18,12 +18,12 @@ _USUAL_DPI = (0, 1, 72, 96)
 _ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")
 
 
-class Codec(Protocol):
-    """Both take an open file, or the folder of a Zarr store."""
+class ImageCodec(Protocol):
+    """Reads and writes one format. `file` is an open file, or the folder of a Zarr store."""
 
     def read(self, file: Any, max_pixels: int) -> list[Picture]: ...
     def write(self, file: Any, pages: Sequence[Picture], quality: int | None) -> Iterable[str]:
-        """Gives names for what it left out of these pages, beyond what its format always does."""
+        """Writes the pages, and names what it left out beyond what its format always does."""
 
 
 @dataclass(frozen=True)
@@ -33,32 +33,35 @@ class Format:
     signature: bytes | None
     """A pattern for the file's first bytes."""
     dtypes: tuple[str, ...] | None = None
-    """None for all. Such a format holds data, whose values are never rescaled to suit it."""
+    """None allows all. Such a format holds data, whose values are never rescaled to suit it."""
     channels: tuple[int, ...] | None = None
     longest_side: int | None = None
     bits: Sequence[int] = ()
-    """The depths at which it can store uint16."""
+    """The depths at which the format can store uint16."""
     carries: str = ""
-    """The fields of a `Picture` that its writer has a place for."""
+    """The fields of a `Picture` that the format's writer stores."""
+    shared_module: str | None = None
+    """The module that has its codec as an attribute, if the format has no module to itself."""
 
     @property
-    def codec(self) -> Codec:
-        module = self.name.lower().replace(" ", "_")
-        return cast(Codec, importlib.import_module(f"{__name__}.{module}"))
+    def codec(self) -> ImageCodec:
+        name = self.name.lower().replace(" ", "_")
+        module = importlib.import_module(f"{__name__}.{self.shared_module or name}")
+        return cast(ImageCodec, getattr(module, name) if self.shared_module else module)
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return self.dtypes is None or dtype.name in self.dtypes
 
     @property
     def holds_curved_values(self) -> bool:
-        """Whether it is for display, so that its values follow a curve such as sRGB's."""
+        """Whether the format is for display, so that its values follow a curve such as sRGB's."""
         return self.dtypes is not None and "uint8" in self.dtypes
 
-    def has_place_for(self, field: str) -> bool:
+    def can_carry(self, field: str) -> bool:
         return field in self.carries.split()
 
     def leaves_out(self, page: Picture) -> list[str]:
-        """What a page has lost so far, and what its writer has no place for."""
+        """Names what a page has lost so far, and what this format cannot carry."""
         found = {
             "profile": page.profile and "the colour profile",
             "cicp": not page.is_srgb and not page.profile and "the colour space",
@@ -71,13 +74,11 @@ class Format:
             "nodata": page.nodata is not None and "the nodata value",
             "valid": page.valid is not None and "the nodata mask",
         }
-        placeless = [
-            name for field, name in found.items() if name and not self.has_place_for(field)
-        ]
+        dropped = [name for field, name in found.items() if name and not self.can_carry(field)]
         shown = {each.name for each in FORMATS if each.holds_curved_values}
         if self in (EXR, HDR) and page.format in shown:
-            placeless.append("the mark that its values are not linear light")
-        return [*page.lost, *placeless, *(page.native_parts if page.format != self.name else ())]
+            dropped.append("the mark that its values are not linear light")
+        return [*page.lost, *dropped, *(page.native_parts if page.format != self.name else ())]
 
 
 _BYTES, _INTEGERS, _FLOATS = ("uint8",), ("uint8", "uint16"), ("float16", "float32")
@@ -91,7 +92,7 @@ JPEG = Format("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8", _BYTES, 
 TIFF = Format("TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", bits=_ANY_BITS,
               carries="profile exif xmp iptc dpi palette nodata valid")
 WEBP = Format("WebP", (".webp",), rb"RIFF....WEBP", _BYTES, _COLOURS, 16383,
-              carries="profile exif xmp milliseconds")
+              carries="profile exif xmp milliseconds", shared_module="pillow")
 AVIF = Format("AVIF", (".avif",), rb"....ftyp(avi[fs]|m[is]f1(....){1,6}avi[fs])", _INTEGERS,
               _COLOURS, 32768, (10, 12), "profile cicp exif xmp milliseconds")
 HEIC = Format("HEIC", (".heic", ".heif", ".hif"), rb"....ftyp(he[iv][cxms]|m[is]f1)", _INTEGERS,
@@ -99,31 +100,18 @@ HEIC = Format("HEIC", (".heic", ".heif", ".hif"), rb"....ftyp(he[iv][cxms]|m[is]
 JPEG_XL = Format("JPEG XL", (".jxl",), rb"\xff\x0a|....JXL ", _INTEGERS + _FLOATS, _COLOURS,
                  bits=_ANY_BITS, carries="profile exif xmp milliseconds")
 JPEG_2000 = Format("JPEG 2000", (".jp2",), rb"....jP  ", (*_INTEGERS, "int16"), bits=_ANY_BITS)
-J2K = Format("J2K", (".j2k", ".j2c"), rb"\xff\x4f\xff\x51", JPEG_2000.dtypes, bits=_ANY_BITS)
+J2K = Format("J2K", (".j2k", ".j2c"), rb"\xff\x4f\xff\x51", JPEG_2000.dtypes, bits=_ANY_BITS,
+             shared_module="jpeg_2000")
 EXR = Format("EXR", (".exr",), rb"\x76\x2f\x31\x01", _FLOATS)
 HDR = Format("HDR", (".hdr",), rb"#\?(RADIANCE|RGBE)", ("float32",), (1, 3))
 GIF = Format("GIF", (".gif",), rb"GIF8[79]a", _BYTES, _COLOURS, 65535, carries="milliseconds")
-BMP = Format("BMP", (".bmp",), rb"BM.{12}.\0\0\0", _BYTES, (1, 3), carries="dpi palette")
+BMP = Format("BMP", (".bmp",), rb"BM.{12}.\0\0\0", _BYTES, (1, 3), carries="dpi palette",
+             shared_module="pillow")
 NPY = Format("NPY", (".npy",), rb"\x93NUMPY")
 ZARR = Format("Zarr", (".zarr",), None, carries="nodata")
+FORMATS = (PNG, JPEG, TIFF, WEBP, AVIF, HEIC, JPEG_XL, JPEG_2000, J2K, EXR, HDR, GIF, BMP, NPY,
+           ZARR)
 # fmt: on
-FORMATS = (
-    PNG,
-    JPEG,
-    TIFF,
-    WEBP,
-    AVIF,
-    HEIC,
-    JPEG_XL,
-    JPEG_2000,
-    J2K,
-    EXR,
-    HDR,
-    GIF,
-    BMP,
-    NPY,
-    ZARR,
-)
 EXTENSIONS = {extension: each for each in FORMATS for extension in each.extensions}
 
 
@@ -133,7 +121,7 @@ def is_store(path: Path) -> bool:
 
 
 def of_contents(file: BinaryIO) -> Format:
-    """Downloaded pictures often have the wrong extension, so reading goes by the first bytes."""
+    """Detects the format by the first bytes, since downloads often have the wrong extension."""
     start = file.read(48)
     file.seek(0)
     if not start:

@@ -9,8 +9,7 @@ import imagecodecs
 import numpy as np
 from PIL import AvifImagePlugin, Image
 
-from tilewise.media import exif
-from tilewise.media.formats import AVIF, only_page, pillow
+from tilewise.media.formats import AVIF, metadata, only_page, pillow
 from tilewise.media.picture import Picture, check_size
 
 _QUALITY, _SPEED = 90, 8
@@ -37,9 +36,9 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
     if bits == 8:
         return pillow.frames_of(image, max_pixels, **fields)
     pages, decoded = [], imagecodecs.avif_decode(encoded)
-    for place, pixels in enumerate(decoded if image.is_animated else [decoded]):
+    for index, pixels in enumerate(decoded if image.is_animated else [decoded]):
         if image.is_animated:
-            image.seek(place)
+            image.seek(index)
             image.load()  # for the frame's time
         pages.append(pillow.described(image, pixels, **fields).with_bits(bits).with_white(None))
     return pages
@@ -52,8 +51,10 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     is_plain = first.is_srgb and (quality < 100 or any(others.values()))
     if first.pixels.dtype == np.uint8 and (is_plain or first.profile or pages[1:]):
         # Pillow would encode EXIF again to take an orientation out of it.
-        tags = first.exif and exif.updated(first.exif, first.pixels.shape, keeps_orientation=False)
-        options = pillow.metadata(first.but(exif=tags)) | pillow.animation(pages, "AVIF")
+        shape = first.pixels.shape
+        tags = first.exif and metadata.updated_exif(first.exif, shape, keeps_orientation=False)
+        options = pillow.metadata_options(first.replace(exif=tags))
+        options |= pillow.animation_options(pages, "AVIF")
         options |= {"quality": quality, "speed": _SPEED}
         options |= {"subsampling": "4:4:4"} if first.channels > 1 else {}
         pillow.save(file, Image.fromarray(first.pixels), "AVIF", **options)

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from tilewise.media import adobe, cmyk, exif
-from tilewise.media.formats import JPEG, only_page, pillow
-from tilewise.media.picture import QUALITY, SIDEWAYS, Picture, check_size
+from tilewise.media.formats import JPEG, metadata, only_page, pillow
+from tilewise.media.formats import metadata as exif
+from tilewise.media.picture import QUALITY, SIDEWAYS, Picture, check_size, cmyk_to_rgb
 
 Segment = tuple[str, bytes]
 
@@ -41,10 +41,9 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
         for marker, data in image.applist
         if marker != "COM" and not data.startswith(_UNDERSTOOD)
     ]
-    notes = [each for each in unknown if _is_note(each, image.applist)]
+    notes, others = _split_notes(unknown, image.applist)
     # Samsung's notes are found from the file's end, so they can follow any picture.
     is_noted = trailer.endswith(b"SEFT") and not _holds_media(trailer)
-    others = [each for each in unknown if each not in notes]
     found = (data for _, data in image.applist if data.startswith(_PHOTOSHOP))
     resources = image.info.get("photoshop", {})
     native = {
@@ -65,11 +64,11 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
         + tuple(_names(image, trailer * is_noted, notes)),
         lost=tuple(_names(image, trailer * (not is_noted), others)),
     )
-    return [cmyk.as_rgb(picture) if image.mode == "CMYK" else picture]
+    return [cmyk_to_rgb(picture) if image.mode == "CMYK" else picture]
 
 
 def _sampling(image: Any) -> int:
-    """The coarsest that Pillow writes and that keeps the upright picture's chroma."""
+    """The coarsest chroma subsampling that Pillow writes and that keeps the upright picture's."""
     (_, across, down, _), *chroma = image.layer
     if len(chroma) != 2:
         return -1
@@ -87,7 +86,7 @@ def _further_pictures(image: Any) -> list[Any]:
 
 
 def _trailer(image: Any, rest: bytes, scans: int) -> bytes:
-    """What follows the picture. `rest` is the file from the offset `scans` on."""
+    """The bytes that follow the picture. `rest` is the file from the offset `scans` on."""
     trailer = rest.partition(_END)[2]
     for each in _further_pictures(image):  # previews are renditions of the picture, and no loss
         if each["Attribute"]["MPType"].startswith("Large Thumbnail"):
@@ -100,15 +99,23 @@ def _holds_media(data: bytes) -> bool:
     return any(mark in data for marks in (_JPEGS, *_ATTACHMENTS.values()) for mark in marks)
 
 
-def _is_note(segment: Segment, every: list[Segment]) -> bool:
-    """Whether it is a maker's or an editor's, and neither shows nor signs the old pixels."""
-    marker, data = segment
-    whole = b"".join(each for other, each in every if other == marker and each[:4] != b"Exif")
-    return (marker in _MAKERS or data.startswith(_MORE_XMP)) and not _holds_media(whole)
+def _split_notes(segments: list[Segment], every: list[Segment]) -> list[list[Segment]]:
+    """Separates makers' and editors' notes that neither show nor sign the old pixels."""
+    with_media = {
+        marker
+        for marker in {marker for marker, _ in segments}
+        if _holds_media(b"".join(d for m, d in every if m == marker and d[:4] != b"Exif"))
+    }
+    notes: list[Segment] = []
+    others: list[Segment] = []
+    for marker, data in segments:
+        is_note = (marker in _MAKERS or data.startswith(_MORE_XMP)) and marker not in with_media
+        (notes if is_note else others).append((marker, data))
+    return [notes, others]
 
 
 def _names(image: Any, trailer: bytes, segments: list[Segment]) -> Iterator[str]:
-    """For what phones and cameras add to a picture."""
+    """Names what phones and cameras attached to a picture."""
     if not trailer and not segments:
         return
     clues = b"".join([trailer, *(data for marker, data in image.applist if marker != "COM")])
@@ -127,12 +134,12 @@ def _names(image: Any, trailer: bytes, segments: list[Segment]) -> Iterator[str]
 
 def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list[str]:
     page = only_page(pages, JPEG)
-    options, lost = pillow.metadata(page), []
-    for name, room in (("exif", _LONGEST_SEGMENT), ("xmp", _LONGEST_SEGMENT - len(_XMP))):
-        if len(options.get(name, b"")) > room:
+    options, lost = pillow.metadata_options(page), []
+    for name, limit in (("exif", _LONGEST_SEGMENT), ("xmp", _LONGEST_SEGMENT - len(_XMP))):
+        if len(options.get(name, b"")) > limit:
             del options[name]
             lost.append(f"{name.upper()}, which is too long for JPEG")
-    resources = page.native.get("resources") or (page.iptc and adobe.iptc_resource(page.iptc))
+    resources = page.native.get("resources") or (page.iptc and metadata.iptc_resource(page.iptc))
     segments = [*page.native.get("notes", ()), *_photoshop_segments(resources or b"")]
     pillow.save(
         file,
@@ -149,8 +156,8 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
 
 
 def _photoshop_segments(resources: bytes) -> list[Segment]:
-    kept, room = adobe.without_thumbnail(resources), _LONGEST_SEGMENT - len(_PHOTOSHOP)
-    return [("APP13", _PHOTOSHOP + kept[at : at + room]) for at in range(0, len(kept), room)]
+    kept, limit = metadata.without_thumbnail(resources), _LONGEST_SEGMENT - len(_PHOTOSHOP)
+    return [("APP13", _PHOTOSHOP + kept[at : at + limit]) for at in range(0, len(kept), limit)]
 
 
 def _encoded(segment: Segment) -> bytes:

@@ -1,10 +1,11 @@
-"""What a frame carries beside its picture."""
+"""What a frame carries beside its picture: side data, and the flags of interlacing."""
 
 from fractions import Fraction
 from typing import Any
 
 import av
 import numpy as np
+from av.filter import Graph
 from av.sidedata.sidedata import SideDataContainer
 
 DOLBY_VISION = "the Dolby Vision data"
@@ -28,16 +29,19 @@ _NAMES = {
     "S12M_TIMECODE": _TIMECODES,
 }
 OF_EACH_FRAME = frozenset((_CAPTIONS, _HDR10_PLUS, _TIMECODES))
-"""What an encoder takes from the frames that it is given."""
+"""The side data that an encoder takes from each frame."""
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4,
     (0, 1, 1, 0): 5, (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8,
 }  # fmt: skip
 """EXIF's number for the signs of a display matrix."""
+PROGRESSIVE = 1
+TOP_FIRST, BOTTOM_FIRST = (2, 4), (3, 5)
+"""FFmpeg's two numbers for each order of fields."""
 
 
 def side_data(frame: av.VideoFrame) -> Any:
-    """`frame.side_data` would make a cycle, and keep the picture until the next collection."""
+    """A frame's side data. `frame.side_data` would make a cycle, which keeps the picture alive."""
     make: Any = SideDataContainer
     return make(frame)
 
@@ -60,7 +64,7 @@ def orientation_of(matrix: list[int] | None) -> int:
 
 
 def hdr_options(frame: av.VideoFrame, codec: str, options: dict[str, str]) -> dict[str, str]:
-    """`options` with the frame's HDR10 data, which PyAV has no other way to give an encoder."""
+    """Adds the frame's HDR10 data to `options`, PyAV's only way to pass it to an encoder."""
     keys = {
         "h264": ("x264-params", "mastering-display", "cll"),
         "hevc": ("x265-params", "master-display", "max-cll"),
@@ -84,3 +88,32 @@ def hdr_options(frame: av.VideoFrame, codec: str, options: dict[str, str]) -> di
     if light := _integers(frame, "CONTENT_LIGHT_LEVEL"):
         settings.append(f"{light_key}={light[0]},{light[1]}")
     return {**options, key: ":".join(settings)} if settings else options
+
+
+def _through_filter(frame: av.VideoFrame, name: str, arguments: str) -> Any:
+    graph = Graph()
+    graph.threads = 1
+    source = graph.add(
+        "buffer",
+        video_size=f"{frame.width}x{frame.height}",
+        pix_fmt=frame.format.name,
+        time_base=str(frame.time_base),
+        colorspace=str(frame.colorspace),
+        range=str(frame.color_range),
+    )
+    graph.link_nodes(source, graph.add(name, arguments), graph.add("buffersink")).configure()
+    graph.vpush(frame)
+    try:
+        return graph.vpull()
+    except BlockingIOError:
+        return None
+
+
+def is_top_first(frame: av.VideoFrame) -> bool:
+    """Reads the top-field-first flag through a filter, since PyAV does not expose it."""
+    return _through_filter(frame, "select", "eq(interlace_type,TOPFIRST)") is not None
+
+
+def flagged(frame: av.VideoFrame, top_first: bool) -> av.VideoFrame:
+    marked: av.VideoFrame = _through_filter(frame, "setfield", "tff" if top_first else "bff")
+    return marked

@@ -1,6 +1,8 @@
-"""From a TIFF's pages to pictures."""
+"""Reading a TIFF's pages as pictures. The tiles of a large file are decoded on demand."""
 
 import math
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,12 +10,12 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from tilewise.media import alpha, chunked, cmyk, exif
-from tilewise.media.chunked import mapped
-from tilewise.media.failures import FileError
+from tilewise.media import alpha, chunked
+from tilewise.media.chunked import ChunkCache, Chunked, mapped
+from tilewise.media.files import FileError
+from tilewise.media.formats import metadata
 from tilewise.media.formats.tiff import stacks, tags
-from tilewise.media.formats.tiff.tiles import Tiles
-from tilewise.media.picture import ORIENTATION, Picture, Pixels, check_size, full_scale
+from tilewise.media.picture import ORIENTATION, Picture, Pixels, check_size, cmyk_to_rgb, full_scale
 
 _INCHES = {tifffile.RESUNIT.INCH: 1.0, tifffile.RESUNIT.CENTIMETER: 1 / 2.54}
 _GENTLE_STEP = 16
@@ -35,7 +37,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
             return _contiguous_stack(file, tiff, max_pixels)
         check_size(sum(page.size // min(page.samplesperpixel, 4) for page in pages), max_pixels)
         tiled = [page for page in kept if page.is_tiled]
-        tiles = Tiles(tiled) if sum(page.size for page in tiled) > chunked.BLOCK else None
+        tiles = _TileReader(tiled) if sum(page.size for page in tiled) > chunked.BLOCK else None
 
         def pixels_of(page: Any) -> Any:
             return tiles.of(page) if tiles and page.is_tiled else _interleaved(page, page.asarray())
@@ -46,7 +48,7 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
                 pictures.append(_picture(file, page, pixels_of(page)))
             elif pictures and page.shape == pictures[-1].pixels.shape[:2]:
                 valid = mapped(lambda each: each != 0, pixels_of(page))
-                pictures[-1] = pictures[-1].but(valid=valid)
+                pictures[-1] = pictures[-1].replace(valid=valid)
             elif pictures:
                 pictures[-1] = pictures[-1].losing("a mask of another size")
         if len(kept) < len(every) or any(page.subifds for page in pages):
@@ -55,12 +57,14 @@ def read(file: BinaryIO, max_pixels: int) -> list[Picture]:
 
 
 def _check_whole(tiff: tifffile.TiffFile, pages: list[Any]) -> None:
-    """tifffile only logs a broken chain of pages or a missing strip, and goes on without them."""
+    """Raises at a broken chain of pages or a missing strip, which tifffile would only log."""
     if not pages:
         raise EOFError("it has no pages")
-    form, last = tiff.tiff, pages[-1].offset
-    link = last + form.tagnosize + form.tagsize * tags.number_at(tiff, last, form.tagnoformat)
-    if tags.number_at(tiff, link, form.offsetformat):
+    variant, last = tiff.tiff, pages[-1].offset
+    link = (
+        last + variant.tagnosize + variant.tagsize * tags.number_at(tiff, last, variant.tagnoformat)
+    )
+    if tags.number_at(tiff, link, variant.offsetformat):
         raise EOFError(f"the page after its first {len(pages)} is missing")
     for page in pages:
         has_counts = "StripByteCounts" in page.tags or "TileByteCounts" in page.tags
@@ -73,7 +77,7 @@ def _check_whole(tiff: tifffile.TiffFile, pages: list[Any]) -> None:
 
 
 def _contiguous_stack(file: BinaryIO, tiff: Any, max_pixels: int) -> list[Picture]:
-    """ImageJ gives only the first plane of a large stack a page."""
+    """Reads a large ImageJ stack, in which only the first plane has a page."""
     page, series = tiff.pages.first, tiff.series[0]
     if series.size < page.size * (tiff.imagej_metadata or {}).get("images", 1):
         raise EOFError("it has fewer planes than its description says")
@@ -88,13 +92,13 @@ def _interleaved(page: Any, pixels: Pixels) -> Pixels:
 
 
 def _upright(picture: Picture, page: Any) -> Picture:
-    """A map stays as it is stored, since GDAL places it so."""
-    is_map = any(code in page.tags for code in tags.PLACE)
-    return picture if is_map else picture.turned_upright(page.tags.valueof(ORIENTATION))
+    """Applies the orientation, except to a map, which GDAL positions as it is stored."""
+    is_map = any(code in page.tags for code in tags.GEOLOCATION)
+    return picture if is_map else picture.upright(page.tags.valueof(ORIENTATION))
 
 
 def _picture(file: BinaryIO, page: Any, pixels: Any, plane: int = 0) -> Picture:
-    """`plane` counts the planes that follow a page's own and have none."""
+    """Builds a page's picture. `plane` counts planes that follow the page's and have no page."""
     extra = page.extrasamples[-1] if page.extrasamples else EXTRASAMPLE.UNSPECIFIED
     inches = _INCHES.get(page.resolutionunit) if "XResolution" in page.tags else None
     is_map = any(code in page.tags for code in tags.GEO)
@@ -102,8 +106,10 @@ def _picture(file: BinaryIO, page: Any, pixels: Any, plane: int = 0) -> Picture:
     description = (tags.raw(page, tags.DESCRIPTION) or b"").rstrip(b"\0") * (not plane)
     nodata = page.tags.valueof(tags.NODATA)
     camera, lost = None, tags.left_out(page)
-    if any(code in page.tags for code in (*exif.SECTIONS, *tags.CAMERA)):
-        camera, unreadable = exif.of_tiff(file, page.offset, (*exif.SECTIONS, *tags.CAMERA))
+    if any(code in page.tags for code in (*metadata.EXIF_SECTIONS, *tags.CAMERA)):
+        camera, unreadable = metadata.exif_of_tiff(
+            file, page.offset, (*metadata.EXIF_SECTIONS, *tags.CAMERA)
+        )
         lost += unreadable
     name = Path(page.parent.filehandle.path).name
     parts = {
@@ -146,9 +152,9 @@ def _picture(file: BinaryIO, page: Any, pixels: Any, plane: int = 0) -> Picture:
     picture = _in_levels(picture, page, is_map)
     if extra == EXTRASAMPLE.ASSOCALPHA:
         dtype = picture.pixels.dtype
-        straight = mapped(lambda each: alpha.divided(each, dtype, dtype), picture.pixels)
-        picture = picture.but(pixels=straight)
-    return cmyk.as_rgb(picture) if page.photometric == PHOTOMETRIC.SEPARATED else picture
+        straight = mapped(lambda each: alpha.unpremultiplied(each, dtype, dtype), picture.pixels)
+        picture = picture.replace(pixels=straight)
+    return cmyk_to_rgb(picture) if page.photometric == PHOTOMETRIC.SEPARATED else picture
 
 
 def _with_palette(picture: Picture, page: Any, is_map: bool) -> Picture:
@@ -156,7 +162,7 @@ def _with_palette(picture: Picture, page: Any, is_map: bool) -> Picture:
     palette = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)  # some are 8-bit
     is_scale = len(palette) > 16 and abs(np.diff(palette.astype(int), axis=0)).max() <= _GENTLE_STEP
     is_measured = is_map or is_scale or page.parent.is_imagej or page.parent.is_ome
-    return picture.but(
+    return picture.replace(
         pixels=mapped(_as_numbers, picture.pixels),
         palette=palette,
         is_measured=bool(is_measured or len(palette) > 256),
@@ -169,7 +175,7 @@ def _as_numbers(pixels: Pixels) -> Pixels:
 
 
 def _in_levels(picture: Picture, page: Any, is_map: bool) -> Picture:
-    """Stored samples as grey, RGB or CMYK, in which 0 is black or no ink."""
+    """Converts stored samples to grey, RGB or CMYK, in which 0 is black or no ink."""
     kind, bits = page.photometric, page.bitspersample
     decoded_to_rgb = kind == PHOTOMETRIC.YCBCR and page.compression in (6, 7)
     is_cmyk = kind == PHOTOMETRIC.SEPARATED and page.samplesperpixel >= 4
@@ -177,7 +183,7 @@ def _in_levels(picture: Picture, page: Any, is_map: bool) -> Picture:
         name = getattr(kind, "name", kind)
         raise FileError(f"TIFF in the colour model {name} is not supported; save it as RGB")
     if picture.pixels.dtype == bool:
-        picture = picture.but(pixels=mapped(_as_numbers, picture.pixels))
+        picture = picture.replace(pixels=mapped(_as_numbers, picture.pixels))
     if isinstance(bits, int) and not (is_map and bits < 8):  # a map's few bits number its classes
         picture = picture.with_bits(bits)
     if kind != PHOTOMETRIC.MINISWHITE:
@@ -191,4 +197,39 @@ def _in_levels(picture: Picture, page: Any, is_map: bool) -> Picture:
         np.subtract(white, grey, grey)
         return pixels
 
-    return picture.but(pixels=mapped(inverted, picture.pixels))
+    return picture.replace(pixels=mapped(inverted, picture.pixels))
+
+
+class _TileReader:
+    """Decodes the tiled pages of one open file on demand."""
+
+    def __init__(self, pages: Sequence[Any]) -> None:
+        self._lock = threading.Lock()
+        size = max(math.prod(page.chunks) * page.dtype.itemsize for page in pages)
+        # The second page may be a mask, which is read along with the first.
+        in_a_row = sum(len(page.dataoffsets) // _tile_counts(page)[0] for page in pages[:2])
+        self._cache = ChunkCache(size, in_a_row)
+
+    def of(self, page: Any) -> Chunked:
+        """A page's pixels, as a lazy HW or HWC array."""
+        (down, across), rank = _tile_counts(page), 2 + (page.samplesperpixel > 1)
+        shape = (page.imagelength, page.imagewidth, page.samplesperpixel)[:rank]
+        chunks = (page.tilelength, page.tilewidth, page.shaped[-1])[:rank]
+        tables = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
+
+        def decode(index: tuple[int, ...]) -> Pixels:
+            y, x, plane, *_ = *index, 0
+            number = (plane * down + y) * across + x
+            if not page.dataoffsets[number] or not page.databytecounts[number]:
+                return np.full(chunks, page.nodata, page.dtype)  # a sparse file leaves these out
+            with self._lock:
+                page.parent.filehandle.seek(page.dataoffsets[number])
+                data = page.parent.filehandle.read(page.databytecounts[number])
+            tile = page.decode(data, number, **tables)[0][0]
+            return np.asarray(tile if rank == 3 else tile[..., 0])
+
+        return self._cache.array(shape, page.dtype, chunks, decode)
+
+
+def _tile_counts(page: Any) -> tuple[int, int]:
+    return -(-page.imagelength // page.tilelength), -(-page.imagewidth // page.tilewidth)

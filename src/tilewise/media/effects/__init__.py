@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.media import formats, images, sidecars
-from tilewise.media.atomic import is_same_file, real_path
+from tilewise.media import formats
 from tilewise.media.chunked import Chunked
-from tilewise.media.failures import FileError, naming
-from tilewise.media.filtering import Effect, Filter
-from tilewise.media.formats import Format
+from tilewise.media.effects import sidecars
+from tilewise.media.effects.depth import DEPTHS, DepthConverter
+from tilewise.media.effects.filtering import Filter, ImageEffect
+from tilewise.media.effects.pages import ProgressCallback, filter_pages
+from tilewise.media.files import FileError, errors_about, is_same_file, real_path
+from tilewise.media.formats import Format, image_files
 from tilewise.media.output import Losses
-from tilewise.media.pages import Report, filter_pages
-from tilewise.media.picture import Picture
-from tilewise.media.storing import DEPTHS, Store
+from tilewise.media.picture import Picture, implies_alpha
 from tilewise.media.video import is_video, require_pyav
 
 _LOSSY = formats.JPEG, formats.AVIF, formats.HEIC
@@ -30,34 +30,37 @@ def is_supported(path: Path) -> bool:
 
 
 def filter_file(
-    effect: Effect,
+    effect: ImageEffect,
     is_input: Callable[[Path], bool],
     source: Path,
     target: Path,
-    report: Report,
+    report: ProgressCallback,
     losses: Losses,
 ) -> None:
-    """`is_input` knows the command's other files; `report` is told how much is done, up to 1."""
+    """Reads `source`, applies the effect, and writes `target`.
+
+    `is_input` recognises the command's other inputs; `report` gets the fraction that is done.
+    """
     is_film = not is_supported(source) or source.suffix.lower() == ".gif"
     if is_video(source) or (is_video(target) and is_film):
         _filter_video(effect, source, target, report, losses)
         return
-    # The input is closed before the draft takes its place.
-    with images.drafting(target) as draft, contextlib.ExitStack() as files:
+    # The input is closed before the draft replaces it.
+    with image_files.drafting(target) as draft, contextlib.ExitStack() as files:
         kind = formats.of_name(target)
         if real_path(target) in real_path(source).parents:
             raise FileError("the result would replace the store that IN is part of")
         _check_depth(effect.encoding.depth, kind)
-        pages = files.enter_context(images.opened(source, effect.max_pixels))
+        pages = files.enter_context(image_files.opened(source, effect.max_pixels))
+        is_in_place = is_same_file(source, target)
         if pages[0].companions and kind is formats.TIFF:
             is_named_alike = source.name == target.name
             if not (
                 is_named_alike and all(is_input(source.parent / n) for n in pages[0].companions)
             ):
                 pages = _whole_set(pages, source, files, effect.max_pixels)
-                losses.add(*["its place in a set of files"] * is_same_file(source, target))
+                losses.add(*["its place in a set of files"] * is_in_place)
         pages[0] = sidecars.with_holes(pages[0], source, files, effect.max_pixels)
-        is_in_place = is_same_file(source, target)
         size, nodata = pages[0].pixels.shape[:2], str(pages[0].nodata)  # as text, for NaN
         if not is_in_place:
             losses.add(*sidecars.left_behind(source))
@@ -65,15 +68,15 @@ def filter_file(
             losses.add(f"its format, which is {pages[0].format} whatever its name says")
         losses.add(*(name for page in pages for name in page.lost))
         losses.spare_input()
-        store = Store(kind.dtypes, effect.encoding.depth, effect.span)
-        filter_pages(pages, effect, store, kind, source, report)
+        converter = DepthConverter(kind.dtypes, effect.encoding.depth, effect.span)
+        filter_pages(pages, effect, converter, kind, source, report)
         if is_in_place:
             is_resized = size != pages[0].pixels.shape[:2]
             losses.add(*sidecars.outdated(source, is_resized, nodata != str(pages[0].nodata)))
-        store.check(is_finished=not any(isinstance(page.pixels, Chunked) for page in pages))
-        losses.add(*images.write_pages(draft, kind, pages, effect.encoding.quality))
-        store.check()
-        losses.add(*store.lost)
+        converter.check(is_finished=not any(isinstance(page.pixels, Chunked) for page in pages))
+        losses.add(*image_files.write_pages(draft, kind, pages, effect.encoding.quality))
+        converter.check()
+        losses.add(*converter.lost)
         losses.spare_input()
 
 
@@ -86,7 +89,7 @@ def _check_depth(depth: int | None, kind: Format) -> None:
 def _whole_set(
     pages: list[Picture], source: Path, files: contextlib.ExitStack, max_pixels: int
 ) -> list[Picture]:
-    """With the planes of an OME set's other files, at which the result must no longer point."""
+    """Adds the planes of an OME set's other files, and drops the references to those files."""
     others = [source.parent / name for name in pages[0].companions]
     folder = real_path(source.parent)
     is_whole = all(
@@ -94,39 +97,41 @@ def _whole_set(
     )
     if is_whole and b"BinaryOnly" not in pages[0].native["description"]:
         pages = pages + [
-            page for each in others for page in files.enter_context(images.opened(each, max_pixels))
+            page
+            for each in others
+            for page in files.enter_context(image_files.opened(each, max_pixels))
         ]
-    return [page.but(companions=()) for page in pages]
+    return [page.replace(companions=()) for page in pages]
 
 
 def _filter_video(
-    effect: Effect, source: Path, target: Path, report: Report, losses: Losses
+    effect: ImageEffect, source: Path, target: Path, report: ProgressCallback, losses: Losses
 ) -> None:
-    with naming(source):
+    with errors_about(source):
         require_pyav()
-    from tilewise.media.video.pipeline import Step, transcode
+    from tilewise.media.video.pipeline import FrameStep, transcode
 
-    stores: dict[np.dtype[Any], Store] = {}
+    converters: dict[np.dtype[Any], DepthConverter] = {}
 
-    def make_step(device: str) -> Step:
+    def make_step(device: str) -> FrameStep:
         @functools.cache
         def filter_for(dtype: np.dtype[Any]) -> Filter:
-            stores[dtype] = Store([dtype.name], effect.encoding.depth, effect.span)
-            return Filter(dataclasses.replace(effect, device=device), stores[dtype])
+            converters[dtype] = DepthConverter([dtype.name], effect.encoding.depth, effect.span)
+            return Filter(dataclasses.replace(effect, device=device), converters[dtype])
 
         def step(frame: Any, seconds: float) -> Any:
             apply = filter_for(frame.dtype)
-            result = apply(Picture(frame, has_alpha=frame.shape[2:] in ((2,), (4,)))).pixels
-            with naming(target):
-                apply.store.check(is_finished=False)
+            result = apply(Picture(frame, has_alpha=implies_alpha(frame))).pixels
+            with errors_about(target):
+                apply.converter.check(is_finished=False)
             return result
 
         return step
 
     def approve() -> None:
-        for store in stores.values():
-            store.check()
-            losses.add(*store.lost)
+        for converter in converters.values():
+            converter.check()
+            losses.add(*converter.lost)
 
     is_plain = effect.mode != "constant" and not effect.layout and not effect.span
     transcode(
