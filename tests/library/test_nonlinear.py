@@ -127,6 +127,14 @@ def test_a_large_footprint(device, rng):
     assert_picked(tw.dilate(img, footprint=disc, device=device), values.max(0), img)
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i2", "i4", "u4"])
+def test_a_median_under_a_large_footprint_takes_any_type(device, rng, dtype):
+    disc = np.hypot(*np.ogrid[-7:8, -7:8]) <= 7
+    img = rng.normal(0, 3000, (9, 20)).astype("i8").astype(dtype)
+    expected = np.sort(stacked(img, disc.shape, disc), axis=0)[disc.sum() // 2]
+    np.testing.assert_array_equal(tw.median(img, footprint=disc, device=device), expected)
+
+
 @pytest.mark.parametrize("size", [101, 301])
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_a_large_box_and_erosion(device, rng, size, dtype):

@@ -34,7 +34,7 @@ def _value_of(key: Any, kind: np.dtype[Any]) -> Any:
     """The value of type `kind` that comes `key`th in rising order."""
     sign = 1 << (8 * kind.itemsize - 1)
     if kind.kind == "f":
-        return tw.where(key >= sign, key ^ sign, ~key).view(kind)
+        return tw.where(key >= sign, key ^ sign, ~key).astype(key.dtype).view(kind)
     return (key ^ sign).astype(kind) if kind.kind == "i" else key
 
 
