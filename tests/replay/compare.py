@@ -101,6 +101,8 @@ def changed_keys(old, new):
 
 def report(old, new):
     """Prints the differences, and returns how many there are."""
+    tunes = {test for side in (old, new) for test in side if not side[test]}
+    old, new = ({test: side[test] for test in side.keys() - tunes} for side in (old, new))
     texts, keys = list(changed_texts(old, new)), changed_keys(old, new)
     lost = sorted(old.keys() - new.keys())
     for place, before, after in texts[:MOST_SHOWN]:

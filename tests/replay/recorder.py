@@ -54,7 +54,7 @@ EXPORTS = {
 
 _plan = specialize.Specialization.plan
 _plan_kernel = kernel_plans.KernelPlanner.plan
-_planned, _launched, _exported, _filled = [], [], [], set()
+_planned, _launched, _exported, _tuned, _filled = [], [], [], [], set()
 
 
 def digest(text):
@@ -123,6 +123,8 @@ def pytest_configure():
 
     @wrap(specialize.Specialization, "plan")
     def note_plan(original, made, limits, request=None):
+        stack = traceback.walk_stack(sys._getframe())
+        _tuned.extend(frame.f_code for frame, _ in stack if frame.f_code is tw.tune.__code__)
         _planned.append((made, limits, request, call_in_progress()))
         return original(made, limits, request)
 
@@ -143,7 +145,7 @@ def pytest_runtest_setup():
         for table in vars(_filled.pop()).values():
             if isinstance(table, dict):
                 table.clear()
-    for calls in (_planned, _launched, _exported):
+    for calls in (_planned, _launched, _exported, _tuned):
         calls.clear()
 
 
@@ -157,8 +159,8 @@ def pytest_runtest_call(item):
             test = (
                 f"doctest::{item.name.rpartition('.')[2]} {digest(item.dtest.examples[-1].source)}"
             )
-        entries = sorted(set(entries_of(test)))
-        if entries:
+        entries = [] if _tuned else sorted(set(entries_of(test)))  # tuning follows the clock
+        if entries or _tuned:
             (RECORD / f"{digest(test)}.json").write_text(json.dumps([test, entries]))
 
 
