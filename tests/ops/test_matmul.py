@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.ops.matmul import schedule as schedules
+from tilewise.ops.matmul import schedule
 from tilewise.runtime.simulator.device import Simulator
 from tilewise.targets.limits import H100
 from tilewise.targets.wgsl import BASELINE
@@ -49,10 +49,10 @@ def test_any_size_in_any_order(rng, data):
         assert_same(tw.matmul(a, b, device=where), a @ b)
 
 
-@pytest.mark.parametrize("tiles", schedules._SHARES_OF_PEAK, ids=lambda each: str(each.tile))
+@pytest.mark.parametrize("tiles", schedule._SHARES_OF_PEAK, ids=lambda each: str(each.tile))
 @pytest.mark.parametrize("extra", [4, 1])
 def test_every_tile_passes_the_checker(monkeypatch, rng, tiles, extra):
-    monkeypatch.setattr(schedules, "_SHARES_OF_PEAK", {tiles: 1.0})
+    monkeypatch.setattr(schedule, "_SHARES_OF_PEAK", {tiles: 1.0})
     m, n, k = (each + extra for each in (*tiles.tile, tiles.slab))
     a, b = matrices(rng, (m, k), (k, n))
     report = tw.check(tw.fuse(lambda a, b: tw.matmul(a, b)), a, b)

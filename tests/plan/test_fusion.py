@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.plan.arena import lay_out
+from tilewise.plan.buffers import lay_out
 from tilewise.runtime.cpu.device import CPU
 from tilewise.schedule.cost import work_of
 from tilewise.targets.limits import AVX2

@@ -8,7 +8,7 @@ import tilewise as tw
 from tilewise.codegen import shader
 from tilewise.ir.traverse import walk
 from tilewise.lower import pointwise
-from tilewise.plan.arena import lay_out
+from tilewise.plan.buffers import lay_out
 from tilewise.plan.stencil import StencilLaunch
 from tilewise.targets.limits import AVX2
 from tilewise.targets.metal import APPLE

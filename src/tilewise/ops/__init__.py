@@ -7,7 +7,7 @@
 | `schedule.py` | Chooses the tiles and threads of those launches. |
 | `cpu.py`, `gpu.py` | Lower a launch to statements. `common.py` has what the two share. |
 
-No operation imports another.
+A long file has a second part, such as `scan/gpu_totals.py`. No operation imports another.
 """
 
 from typing import TYPE_CHECKING

@@ -1,1 +1,1 @@
-"""From a stage graph and its arrays to launches: the planner, and a module for each form."""
+"""Turns a stage graph and its arrays into buffers and launches. Start at `planner.py`."""

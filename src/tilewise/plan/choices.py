@@ -1,6 +1,6 @@
 """The choices that a plan makes for speed alone, which a `Schedule` pins and `tw.tune` varies.
 
-Schedules kept on disk: the model's choices, and those that tuning found.
+The cost model's choices, and those that tuning found, are cached on disk.
 """
 
 import functools
@@ -23,59 +23,62 @@ from tilewise.schedule.schedules import (
 )
 from tilewise.targets.limits import GpuLimits
 
-Way = TypeVar("Way")
+Option = TypeVar("Option")
 
 
 class Choice(NamedTuple):
     subject: str
-    """What it is for: a form, or a kernel of stencils."""
+    """What was chosen for: a kind of operation, or a group of stencils."""
     taken: AnySchedule
     alternatives: Callable[[], Sequence[AnySchedule]]
-    """Gives those worth trying, the most promising first."""
+    """Returns the schedules worth trying, the most promising first."""
 
 
 class Choices:
+    """Follows the pinned schedule, and records each choice that a plan makes."""
+
     def __init__(self, pinned: Schedule) -> None:
         self.pinned = pinned
-        self.made: list[Choice] = []
+        self.recorded: list[Choice] = []
 
-    def wanted(self, form: str) -> AnySchedule | None:
-        """What is pinned for the next choice of this form.
+    def pinned_for(self, kind: str) -> AnySchedule | None:
+        """Returns what is pinned for the next choice of this kind.
 
-        Each form counts its own, since one choice may add or remove kernels of another.
+        Each kind is counted separately, since one choice may add or remove kernels of another.
         """
-        earlier = sum(form_of(each.taken) == form for each in self.made)
-        rest = [each for each in self.pinned.kernels if form_of(each) == form][earlier:]
+        earlier = sum(form_of(each.taken) == kind for each in self.recorded)
+        rest = [each for each in self.pinned.kernels if form_of(each) == kind][earlier:]
         return rest[0] if rest else None
 
     def choose(
         self,
-        form: str,
-        default: Way,
-        others: Callable[[], Iterable[Way]],
-        describe: Callable[[Way], str] = str,
-    ) -> Way:
-        """`default`, unless one of `others` is pinned. They must all give the same bits."""
+        kind: str,
+        default: Option,
+        others: Callable[[], Iterable[Option]],
+        describe: Callable[[Option], str] = str,
+    ) -> Option:
+        """Returns `default`, unless one of `others` is pinned. All must give the same bits."""
 
-        def offered() -> dict[AnySchedule, Way]:
-            return {FormSchedule(form, describe(each)): each for each in (*others(), default)}
+        def offered() -> dict[AnySchedule, Option]:
+            return {FormSchedule(kind, describe(each)): each for each in (*others(), default)}
 
-        usual, wanted = FormSchedule(form, describe(default)), self.wanted(form)
-        way = default if wanted is None or wanted == usual else offered().get(wanted, default)
-        self.made.append(Choice(form, FormSchedule(form, describe(way)), lambda: [*offered()]))
-        return way
+        usual, wanted = FormSchedule(kind, describe(default)), self.pinned_for(kind)
+        option = default if wanted is None or wanted == usual else offered().get(wanted, default)
+        taken = FormSchedule(kind, describe(option))
+        self.recorded.append(Choice(kind, taken, lambda: [*offered()]))
+        return option
 
     @property
     def schedule(self) -> Schedule:
-        """As a user could write it, without what follows from the image's size."""
-        return Schedule(*(str(each.taken) for each in self.made), fused=self.pinned.fused)
+        """The choices as a user could write them, without what follows from the image's size."""
+        return Schedule(*(str(each.taken) for each in self.recorded), fused=self.pinned.fused)
 
 
 @functools.lru_cache(maxsize=256)
 def modelled(
     group: Group, size: Size, variant: Variant, limits: GpuLimits, staging: bool | None
 ) -> GpuSchedule:
-    """Kept because the search takes longer than loading the kernel."""
+    """The cost model's schedule. It is cached, as the search takes longer than loading a kernel."""
     text = cache.fetch(
         f"modelled {size} {variant} {limits} {staging}\n{group.text}",
         lambda: str(gpu.choose(group, size, variant, limits, staging)).encode(),

@@ -16,7 +16,7 @@ from tilewise.targets.limits import Limits
 
 
 def key_of(lowering: functools.partial[Any]) -> str:
-    """Equal for two lowerings that give the same kernel under the same limits, in any process."""
+    """Returns a key that is equal, in any process, for lowerings that give the same kernel."""
     texts: dict[str, int] = {}
     arrays: list[Image] = []
     operands: list[Image] = []
@@ -50,6 +50,6 @@ def key_of(lowering: functools.partial[Any]) -> str:
 
     spelling = spelt(lowering.args)
     # An array matters only by which parameter it is.
-    places = [arrays.index(each) if each in arrays else None for each in operands]
+    positions = [arrays.index(each) if each in arrays else None for each in operands]
     function = f"{lowering.func.__module__}.{lowering.func.__qualname__}"
-    return "\n".join((f"{function}{spelling} {places}", *texts))
+    return "\n".join((f"{function}{spelling} {positions}", *texts))

@@ -1,55 +1,31 @@
-"""An axis as it lies in several arrays at once, and the merging of those that lie end to end.
+"""Memory layouts, and the geometry that a kernel gets from the layouts of its arrays.
 
-Where an array's elements lie, and from that, the geometry of a kernel.
+Pointwise work does not care which axis is which, so axes are sorted by stride, and merged where
+they are contiguous in every array.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from tilewise.ir.graph import BATCH, CHANNEL, COLUMN, DEPTH, ROW, Image, Shape
 from tilewise.ir.int_math import round_up
 from tilewise.ir.shapes import permuted
+from tilewise.ir.symbolic_int import Formula
 from tilewise.schedule.geometry import Geometry, Strides
-
-
-class JointAxis(NamedTuple):
-    extent: int
-    strides: tuple[int, ...]
-    """One for each array."""
-
-    def continues(self, inner: "JointAxis") -> bool:
-        return self.strides == tuple(stride * inner.extent for stride in inner.strides)
-
-
-def axes_in(grid: Sequence[int], strides: Iterable[Sequence[int]]) -> list[JointAxis]:
-    """`strides` has those of each array."""
-    arrays = [*strides]
-    return [JointAxis(n, tuple(each[axis] for each in arrays)) for axis, n in enumerate(grid)]
-
-
-def runs_of(axes: Sequence[JointAxis], order: Iterable[int]) -> list[list[int]]:
-    """The numbers in `order`, outermost first, in runs that are as one axis in every array."""
-    runs: list[list[int]] = []
-    for number in (each for each in order if axes[each].extent != 1):
-        if runs and axes[runs[-1][-1]].continues(axes[number]):
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return runs
-
-
-def merged(axes: Sequence[JointAxis], order: Iterable[int]) -> list[JointAxis]:
-    return [
-        JointAxis(math.prod(axes[number].extent for number in run), axes[run[-1]].strides)
-        for run in runs_of(axes, order)
-    ]
-
+from tilewise.targets.limits import CpuLimits, Limits
 
 _ROW_ALIGNMENT = 16
+SHORT_ROW = 256
+"""Rows of fewer elements leave lanes or threads idle, and are worth merging."""
+_WORTH_GATHERING = 32
 
 
 class Placement(NamedTuple):
+    """Where an array's elements lie in its buffer."""
+
     shape: Shape
     strides: tuple[int, ...]
     """In elements, by axis number."""
@@ -70,14 +46,14 @@ class Placement(NamedTuple):
         return Placement(permuted(self.shape, order), permuted(self.strides, order), self.skew)
 
     def flattens(self, grid: Shape) -> bool:
-        """Whether its rows are runs of all the grid's columns and channels."""
+        """Whether each row holds all the grid's columns and channels contiguously."""
         return self.strides[CHANNEL] == 1 and (
             self.strides[COLUMN] == grid[CHANNEL] or grid[COLUMN] == 1
         )
 
 
 def packed(shape: Shape, axes: Sequence[int], padded: int | None = None) -> tuple[Placement, int]:
-    """With `axes` in C order, and the stride of `padded` aligned; and its length."""
+    """Lays out `axes` in C order, aligning the stride of `padded`. Also returns the length."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(axes):
         if axis == padded:
@@ -87,12 +63,47 @@ def packed(shape: Shape, axes: Sequence[int], padded: int | None = None) -> tupl
 
 
 def in_rows(shape: Shape, alike: bool, interleaved: bool) -> tuple[Placement, int]:
-    """Aligned rows, for a stored stage."""
-    place = 3 if interleaved else 0 if alike else 1
+    """Lays out a materialized stage in aligned rows. Also returns the length."""
+    position = 3 if interleaved else 0 if alike else 1
     axes = [DEPTH, ROW, COLUMN]
-    axes.insert(place, CHANNEL)
+    axes.insert(position, CHANNEL)
     padded = None if shape[:CHANNEL] == (1, 1, 1) else ROW
     return packed(shape, (*range(BATCH, len(shape)), *axes), padded)
+
+
+class JointAxis(NamedTuple):
+    """One axis of several arrays."""
+
+    extent: int
+    strides: tuple[int, ...]
+    """The axis's stride in each array."""
+
+    def continues(self, inner: "JointAxis") -> bool:
+        return self.strides == tuple(stride * inner.extent for stride in inner.strides)
+
+
+def axes_in(grid: Sequence[int], strides: Iterable[Sequence[int]]) -> list[JointAxis]:
+    """Returns the axes of `grid`, given the strides of each array."""
+    arrays = [*strides]
+    return [JointAxis(n, tuple(each[axis] for each in arrays)) for axis, n in enumerate(grid)]
+
+
+def runs_of(axes: Sequence[JointAxis], order: Iterable[int]) -> list[list[int]]:
+    """Splits `order`, outermost first, into runs of axes that are contiguous in every array."""
+    runs: list[list[int]] = []
+    for number in (each for each in order if axes[each].extent != 1):
+        if runs and axes[runs[-1][-1]].continues(axes[number]):
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return runs
+
+
+def merged(axes: Sequence[JointAxis], order: Iterable[int]) -> list[JointAxis]:
+    return [
+        JointAxis(math.prod(axes[number].extent for number in run), axes[run[-1]].strides)
+        for run in runs_of(axes, order)
+    ]
 
 
 def geometry_from(
@@ -104,7 +115,7 @@ def geometry_from(
     depth: JointAxis | None = None,
     centred: Collection[Image] | None = None,
 ) -> Geometry:
-    """Gives each axis its role. They come innermost first; `inner` is interleaved with `column`.
+    """Builds a geometry from axes, innermost first. `inner` is interleaved with `column`.
 
     The arrays in `centred`, by default all, are read only at the pixel being computed, and so may
     broadcast cheaply.
@@ -112,15 +123,15 @@ def geometry_from(
     unit, interleave = JointAxis(1, (0,) * len(arrays)), inner.extent if inner else 1
     depth, batch = depth or unit, batch[::-1] or (unit,)  # at least one, to share kernels
     strides = {}
-    for place, (image, placement) in enumerate(arrays.items()):
+    for number, (image, placement) in enumerate(arrays.items()):
         channel = placement.strides[CHANNEL] if image.planes > 1 else 0
-        step, period = column.strides[place], 0
+        step, period = column.strides[number], 0
         if step == 0 and column.extent != 1 and (centred is None or image in centred):
-            period = interleave if inner and inner.strides[place] else 1
+            period = interleave if inner and inner.strides[number] else 1
         elif column.extent == 1 or inner:
             step = image.planes if channel == 1 else 1
-        outer = tuple(each.strides[place] for each in batch), depth.strides[place]
-        strides[image] = Strides(*outer, row.strides[place], step, channel, placement.skew, period)
+        outer = tuple(each.strides[number] for each in batch), depth.strides[number]
+        strides[image] = Strides(*outer, row.strides[number], step, channel, placement.skew, period)
     extents = tuple(each.extent for each in batch)
     return Geometry(extents, depth.extent, row.extent, column.extent, interleave, strides)
 
@@ -131,7 +142,7 @@ def geometry_of(
     may_flatten: bool,
     centred: Collection[Image] = (),
 ) -> Geometry:
-    """Keeps each axis in its own role. Channels flatten into rows, or else join the batch."""
+    """Builds a geometry without permuting axes. Channels flatten into rows, or join the batch."""
     axes = axes_in(grid, (each.strides for each in arrays.values()))
     repeated = [i for i in centred if arrays[i].strides[COLUMN] == 0 and grid[COLUMN] != 1]
     flat = (
@@ -143,3 +154,86 @@ def geometry_of(
     return geometry_from(
         arrays, axes[COLUMN], inner, axes[ROW], *batch, depth=axes[DEPTH], centred=centred
     )
+
+
+class Arranged(NamedTuple):
+    """A geometry in which the scanned axis runs `down` the columns, or else along the rows."""
+
+    geometry: Geometry
+    down: bool
+    joined: Geometry | None = None
+    """The same with all rows as one, if they are contiguous."""
+
+
+def _in_order(axes: Sequence[JointAxis]) -> list[JointAxis]:
+    """Sorts `axes` by the last array's strides, innermost first, and merges them."""
+    order = sorted(range(len(axes)), key=lambda number: abs(axes[number].strides[-1]))
+    return merged(axes, order[::-1])[::-1]
+
+
+def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement], limits: Limits) -> Arranged:
+    """Arranges axes for a scan along `axis`, in the memory order of the last of `arrays`."""
+    axes = axes_in(grid, (each.strides for each in arrays.values()))
+    scanned, unit = axes.pop(axis), JointAxis(1, (0,) * len(arrays))
+    others, geometry = _in_order(axes), functools.partial(geometry_from, arrays)
+    inner = None
+    if others and (scanned.extent == 1 or abs(others[0].strides[-1]) < abs(scanned.strides[-1])):
+        inner = others.pop(0)
+        if _is_better_outside(inner, scanned, limits):
+            return Arranged(geometry(scanned, None, inner, *others), False)
+        if not _interleaves(inner, scanned, limits):
+            return Arranged(geometry(inner, None, scanned, *others), True)
+    rows, *batch = others or [unit]
+    whole = scanned._replace(extent=scanned.extent * rows.extent)
+    joined = geometry(whole, inner, unit, *batch) if others and rows.continues(scanned) else None
+    return Arranged(geometry(scanned, inner, rows, *batch), False, joined)
+
+
+def in_long_rows(grid: Shape, arrays: Mapping[Image, Placement], limits: Limits) -> Geometry:
+    """Merges axes for pointwise work, in the memory order of the last of `arrays`."""
+    unit = JointAxis(1, (0,) * len(arrays))
+    axes = _in_order(axes_in(grid, (each.strides for each in arrays.values())))
+    first, second, third, *_ = *axes, unit, unit, unit
+    if _interleaves(first, second, limits):
+        return geometry_from(arrays, second, first, third, *axes[3:])
+    if _is_better_outside(first, second, limits):
+        first, second = second, first
+    return geometry_from(arrays, first, None, second, *axes[2:])
+
+
+def for_vectors(
+    grid: Shape,
+    order: Sequence[int],
+    reduced: Collection[int],
+    arrays: Mapping[Image, Placement],
+    limits: Limits,
+) -> list[int]:
+    """Returns `order`, outermost first, with a last axis too short for vectors moved outwards."""
+    axes = axes_in(grid, (each.strides for each in arrays.values()))
+    runs, sizes = runs_of(axes, order), merged(axes, order)
+    if len(runs) < 2:
+        return [*order]
+    is_reduced = runs[-2][-1] in reduced
+    beside = [*takewhile(lambda number: (number in reduced) == is_reduced, runs[-2][::-1])][::-1]
+    if not _is_better_outside(sizes[-1], merged(axes, beside)[0], limits):
+        return [*order]
+    moved = (*runs[-1], *beside)
+    return [*(number for number in order if number not in moved), *moved]
+
+
+def _is_better_outside(inner: JointAxis, outer: JointAxis, limits: Limits) -> bool:
+    """Whether a CPU's lanes should lie along `outer`, as few of them could lie along `inner`."""
+    return (
+        isinstance(limits, CpuLimits)
+        and inner.extent <= limits.most_interleaved
+        and outer.extent >= _WORTH_GATHERING
+        and not _interleaves(inner, outer, limits)
+    )
+
+
+def _interleaves(inner: JointAxis, outer: JointAxis, limits: Limits) -> bool:
+    """Whether each array either is packed or broadcasts along `outer`."""
+    is_few = not isinstance(inner.extent, Formula) and inner.extent <= limits.most_interleaved
+    patterns = (1, inner.extent), (1, 0), (0, 0)
+    pairs = zip(inner.strides, outer.strides, strict=True)
+    return is_few and outer.extent != 1 and all(pair in patterns for pair in pairs)

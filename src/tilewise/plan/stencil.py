@@ -1,4 +1,4 @@
-"""A group of stencils as a launch."""
+"""Partitions a graph of stencils into groups, and schedules a group as a launch."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ from tilewise.targets.verify import threadgroup_bytes
 
 _EXPORT_THREADS = 256
 _EXPORT_TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
-"""One value for each thread, or fewer if threadgroup memory is short."""
+"""The first has one value for each thread. The others serve if threadgroup memory is short."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class StencilLaunch(KernelLaunch):
     signature: Signature
     geometry: Geometry
     alternatives: Callable[[], Sequence[KernelSchedule]] = tuple
-    """Gives the other schedules worth trying, the most promising first."""
+    """Returns the other schedules worth trying, the most promising first."""
 
     @property
     def group(self) -> Group:
@@ -47,12 +47,12 @@ class StencilLaunch(KernelLaunch):
 
 
 class LastKernel(NamedTuple):
-    """What a caller will make of the last kernel of a graph."""
+    """What an operation requires of the last group of a graph, which it extends."""
 
     outputs: int
-    """How many outputs, counting from the last, it takes over."""
+    """How many outputs, counting from the last, the operation takes over."""
     budget: BindingBudget
-    """What it leaves for the kernel's other arguments."""
+    """The bindings that are left for the group's other arguments."""
     reduction: FusedReduction | None = None
 
 
@@ -108,7 +108,7 @@ def _fastest(
 
 
 def _most_readable(group: Group, geometry: Geometry, target: Target, staged: bool) -> StencilLaunch:
-    """An export's default: a pixel to a thread, and nothing assumed of the image's size."""
+    """Schedules an export's default: a pixel to a thread, for images of any size."""
     limits = target.limits
     assert isinstance(limits, GpuLimits)
     staged = staged and not target.fragment and _can_stage(group, geometry, limits)
@@ -147,18 +147,14 @@ def _check_tile_or(group: Group) -> None:
     reduction, dtype = group.reduction, group.targets[-1].dtype
     assert reduction is not None
     held = (build.cast(build.cast(each, dtype), dtype.arithmetic) for each in reduction.totals)
-    if (
-        dtype.size > 4
-        or dtype.is_float
-        or reduction.finished not in (reduction.totals, tuple(held))
-    ):
+    is_plain = reduction.finished in (reduction.totals, tuple(held))
+    if dtype.size > 4 or dtype.is_float or not is_plain:
         raise not_a_tile_or(group.name)
 
 
 def _facts(group: Group) -> dict[str, str]:
-    return (
-        cell_facts(Block(group.reduction.rows, group.reduction.columns)) if group.reduction else {}
-    )
+    reduction = group.reduction
+    return cell_facts(Block(reduction.rows, reduction.columns)) if reduction else {}
 
 
 def _on_the_cpu(
@@ -187,7 +183,7 @@ def _on_the_cpu(
 def _on_a_gpu(
     group: Group, geometry: Geometry, limits: GpuLimits, schedule: GpuSchedule, variant: Variant
 ) -> StencilLaunch:
-    """`group` has been prepared for `schedule`."""
+    """Builds the launch of a group that has been prepared for `schedule`."""
     signature = Signature(group, variant)
     rows, columns = schedule.tile
     grid = ceiling(geometry.row_length, columns), ceiling(geometry.height, rows), geometry.layers

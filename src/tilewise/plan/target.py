@@ -15,14 +15,18 @@ class Target:
     is_export: bool = False
     """Whether the plan must serve images of every size, so that its extents are `Formula`s."""
     textures: bool = False
-    """Whether the call's images are textures, which only the kernels of stencils can read."""
+    """Whether the call's images are textures, which only stencil kernels can read."""
     fragment: bool = False
     """Whether the plan is one draw, whose pixels cannot wait for each other."""
 
     def variant(self, group: Group, geometry: Geometry, may_align: bool = True) -> Variant:
-        """What a kernel may assume of its arrays. An export's indices always have 32 bits."""
+        """Returns what a kernel may assume of its arrays. An export's indices have 32 bits."""
         variant = variant_of(group, geometry, may_align and isinstance(self.limits, GpuLimits))
         return variant._replace(index_type=I32) if self.is_export else variant
+
+    def portable_variant(self, group: Group, geometry: Geometry) -> Variant:
+        """Like `variant`, but an exported kernel does not assume that its rows are aligned."""
+        return self.variant(group, geometry, may_align=not self.is_export)
 
 
 def not_a_fragment(name: str) -> ArgumentError:

@@ -1,7 +1,4 @@
-"""Renaming a group's axes, so that a kernel which goes down the rows can go along any axis.
-
-Copying between arrays whose elements lie in different orders.
-"""
+"""Transposition: permuting a kernel's axes, and copying between arrays of different orders."""
 
 import dataclasses
 import functools
@@ -21,14 +18,17 @@ from tilewise.schedule.staging import permute_axes
 from tilewise.targets.limits import CpuLimits
 
 SHORTEST_SIDE = 16
-"""Below this, the order matters little."""
+"""An array with a shorter side is not worth transposing."""
 _MOST_CHANNELS = 4
 _WANT_ROWS = Scan, Integral, Iteration
 _PIXELS_WORTH_A_THREAD = 100_000
 
 
 class AxisPermutation:
-    """`along` becomes the axis that rows are numbered on, and `across` that of the columns."""
+    """Renumbers a grid's axes, so that a kernel which goes down the rows can go along any axis.
+
+    `along` becomes the row axis, and `across` the column axis.
+    """
 
     def __init__(self, planner: Planner, grid: Shape, along: int, across: int) -> None:
         self._planner = planner
@@ -42,7 +42,7 @@ class AxisPermutation:
         return dataclasses.replace(permute_axes(group, self._order), rank=max(group.rank, 2))
 
     def signature(self, group: Group, may_flatten: bool = True) -> tuple[Signature, Geometry]:
-        """For a turned group whose arrays have homes."""
+        """Returns the signature and geometry of a permuted group whose arrays have buffers."""
         planner = self._planner
         arrays = *group.inputs, *group.targets
         placed = {each: planner.placement(each).permuted(self._order) for each in arrays}
@@ -51,35 +51,39 @@ class AxisPermutation:
         return Signature(group, planner.target.variant(group, geometry)), geometry
 
 
-def laid_out(planner: Planner, model: Image, grid: Shape, along: int, across: int) -> Image:
-    """A temporary like `model`, in rows that run `across`."""
+def row_major_temporary(
+    planner: Planner, model: Image, grid: Shape, along: int, across: int
+) -> Image:
+    """Allocates a temporary like `model`, whose contiguous axis is `across`."""
     is_interleaved = planner.interleave > 1 or not planner.graph.alike
     inner = (along, across, CHANNEL) if is_interleaved else (CHANNEL, along, across)
     axes = (*(axis for axis in reversed(range(len(grid))) if axis not in inner), *inner)
     return planner.temporary(model.name, model.dtype, model.channels, grid, axes)
 
 
-def _lies_in_runs(place: Placement, along: int, across: int) -> bool:
-    """Whether vectors can move it `along`, and it is large enough to be worth their shuffles."""
-    step, channels = place.strides[along], place.shape[CHANNEL]
-    is_packed = step == 1 or (step == channels <= _MOST_CHANNELS and place.strides[CHANNEL] == 1)
-    is_large = min(place.shape[along], place.shape[across]) >= SHORTEST_SIDE
-    return is_packed and is_large and 0 not in place.shape
+def _suits_shuffles(placement: Placement, along: int, across: int) -> bool:
+    """Whether the array is contiguous `along`, and large enough to repay vector shuffles."""
+    step, channels = placement.strides[along], placement.shape[CHANNEL]
+    is_interleaved = step == channels <= _MOST_CHANNELS and placement.strides[CHANNEL] == 1
+    is_large = min(placement.shape[along], placement.shape[across]) >= SHORTEST_SIDE
+    return (step == 1 or is_interleaved) and is_large and 0 not in placement.shape
 
 
-def copy_across(planner: Planner, source: Image, target: Image, along: int, across: int) -> None:
-    """`source` runs `along` in memory, and `target` runs `across`."""
-    limits, places = planner.limits, (planner.placement(source), planner.placement(target))
-    shape = places[1].shape
-    steps = places[0].strides[along], places[1].strides[across]
+def copy_transposed(
+    planner: Planner, source: Image, target: Image, along: int, across: int
+) -> None:
+    """Copies `source`, which is contiguous `along`, to `target`, which is contiguous `across`."""
+    limits, layouts = planner.limits, (planner.placement(source), planner.placement(target))
+    shape = layouts[1].shape
+    steps = layouts[0].strides[along], layouts[1].strides[across]
     channels = max(steps)
     if not (
         isinstance(limits, CpuLimits)
-        and (places[0].shape, source.dtype) == (shape, target.dtype)
-        and _lies_in_runs(places[0], along, across)
-        and _lies_in_runs(places[1], across, along)
+        and (layouts[0].shape, source.dtype) == (shape, target.dtype)
+        and _suits_shuffles(layouts[0], along, across)
+        and _suits_shuffles(layouts[1], across, along)
     ):
-        planner.store([source], [target])
+        planner.compute_into([source], [target])
         return
     # Interleaved channels go together, even where the graph treats them alike.
     read, written = Image("source", source.dtype, channels), Image("target", target.dtype, channels)
@@ -87,9 +91,8 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
     planner.alias(written, target)
     group = Group("transpose", 3, (copy_of(read),), (written,), {})
     grid = changed(shape, {CHANNEL: shape[CHANNEL] // channels})
-    signature, geometry = AxisPermutation(planner, grid, along, across).signature(
-        group, may_flatten=False
-    )
+    permutation = AxisPermutation(planner, grid, along, across)
+    signature, geometry = permutation.signature(group, may_flatten=False)
     side = min(SHORTEST_SIDE, limits.vector_bytes // target.dtype.size)
     tasks = ceiling(geometry.width, transpose.TILE), ceiling(geometry.height, transpose.TILE)
     pixels = geometry.width * geometry.height * geometry.layers
@@ -100,15 +103,15 @@ def copy_across(planner: Planner, source: Image, target: Image, along: int, acro
 
 
 def straighten_inputs(planner: Planner) -> None:
-    """On the CPU, copying a transposed view into rows is quicker than gathering from it."""
+    """Copies transposed inputs into rows, which on the CPU is quicker than gathering from them."""
     wants_rows = all(isinstance(each, _WANT_ROWS) for each in planner.graph.operations)
     if not (isinstance(planner.limits, CpuLimits) and wants_rows):
         return  # other operations choose their own order
     for image in planner.inputs:
-        place = planner.placement(image)
-        has_long_steps = abs(place.strides[COLUMN]) >= SHORTEST_SIDE
-        is_transposed = has_long_steps and _lies_in_runs(place, ROW, COLUMN)
-        if is_transposed and place.shape[CHANNEL] <= _MOST_CHANNELS:
-            straight = laid_out(planner, image, planner.shapes.grid(image), ROW, COLUMN)
-            copy_across(planner, image, straight, ROW, COLUMN)
+        placement = planner.placement(image)
+        has_long_steps = abs(placement.strides[COLUMN]) >= SHORTEST_SIDE
+        is_transposed = has_long_steps and _suits_shuffles(placement, ROW, COLUMN)
+        if is_transposed and placement.shape[CHANNEL] <= _MOST_CHANNELS:
+            straight = row_major_temporary(planner, image, planner.shapes.grid(image), ROW, COLUMN)
+            copy_transposed(planner, image, straight, ROW, COLUMN)
             planner.alias(image, straight)

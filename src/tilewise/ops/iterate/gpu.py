@@ -1,4 +1,4 @@
-"""Several steps of `tw.iterate` in one GPU launch, on a tile that stays in registers.
+"""Temporal blocking on a GPU: several steps of `tw.iterate` on a register-resident tile.
 
 A thread reads its neighbours' edges from threadgroup memory, or by shuffles. Tiles that lie inside
 the image run a version of the loop without border logic.
@@ -19,25 +19,25 @@ from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import Signature
-from tilewise.ops.iterate.schedule import Plane, Resident, ResidentSchedule, type_of
+from tilewise.ops.iterate.schedule import ImageChannel, ResidentSchedule, ResidentStep, type_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.regions import tile_type
 from tilewise.targets.limits import GpuLimits
 
-TURN = build.variable("turn", I32, bounds=(0, I32.limits[1] // 2))
+ITERATION = build.variable("turn", I32, bounds=(0, I32.limits[1] // 2))
 """Stands for `tw.iteration()` in the step."""
 COUNTERS = _LAUNCH, _FIRST = [build.variable(name, I32) for name in ("launch", "first_turn")]
 """The parameters after the signature's sources. A launch begins at `first + launch * steps`."""
-SIZES = _STEPS, _TURNS, _MARGIN_ROWS, _MARGIN_COLUMNS = [
+SIZES = _STEPS, _COUNT, _MARGIN_ROWS, _MARGIN_COLUMNS = [
     build.variable(name, I32) for name in ("steps", "turns", "margin_rows", "margin_columns")
 ]
-"""Those after the signature's sizes."""
+"""The parameters after the signature's sizes."""
 
 
 def lower(
-    step: Resident, schedule: ResidentSchedule, signature: Signature, limits: GpuLimits
+    step: ResidentStep, schedule: ResidentSchedule, signature: Signature, limits: GpuLimits
 ) -> KernelBody:
     tile = _Tile(step, schedule, signature)
     tile.load()
@@ -53,19 +53,23 @@ def lower(
 
 
 class _Tile:
-    def __init__(self, step: Resident, schedule: ResidentSchedule, signature: Signature) -> None:
+    """Emits one threadgroup's tile: its loads, the loop of steps, and its stores."""
+
+    def __init__(
+        self, step: ResidentStep, schedule: ResidentSchedule, signature: Signature
+    ) -> None:
         self.step, self.schedule, self.signature = step, schedule, signature
         self.builder = builder = Builder()
         (rows, columns), index = schedule.block, signature.index
-        self.places = [(row, column) for row in range(rows) for column in range(columns)]
-        self.registers: dict[Plane, dict[Place, Expr]] = {}
+        self.offsets = [(row, column) for row in range(rows) for column in range(columns)]
+        self.registers: dict[ImageChannel, dict[Place, Expr]] = {}
         self.lengths = schedule.lengths(step)
         self.edges = {
             dtype: Buffer("edges", dtype, "threadgroup", length * schedule.copies)
             for dtype, length in self.lengths.items()
         }
-        self.starts: dict[Plane, int] = {}
-        """Where in `edges` each plane's runs begin. Each run holds all the threads' in a row."""
+        self.starts: dict[ImageChannel, int] = {}
+        """Where each plane's runs begin in `edges`. A run's values lie in thread order."""
         taken = dict.fromkeys(self.edges, 0)
         for plane, halo in step.halos.items():
             if runs := schedule.runs(halo):
@@ -85,22 +89,21 @@ class _Tile:
             (signature.height, signature.row_length),
             strict=True,
         ):
-            margin, own = build.cast(margin, index), build.cast(build.mul(thread, size), index)
+            margin, offset = build.cast(margin, index), build.cast(build.mul(thread, size), index)
             start = build.sub(build.mul(group, build.sub(length, build.mul(margin, 2))), margin)
             start = builder.let(f"tile_{name}", start)
-            origin.append(builder.let(name, build.add(start, own)))
-            kept.append(build.within(own, margin, build.sub(length, margin)))
-            inside.append(
-                build.bit_and(build.lt(0, start), build.lt(build.add(start, length), extent))
-            )
+            origin.append(builder.let(name, build.add(start, offset)))
+            kept.append(build.within(offset, margin, build.sub(length, margin)))
+            end = build.add(start, length)
+            inside.append(build.bit_and(build.lt(0, start), build.lt(end, extent)))
         self.y, self.x = origin
         self.is_kept = build.all_of(kept)
         matters = (each for each, reach in zip(inside, step.reach, strict=True) if reach)
         self.is_inside = build.TRUE if step.periodic else build.all_of(matters)
 
-    def _direct(self, outputs: list[Image]) -> GpuSinglePhase:
-        own = self.step.group
-        group = Group(own.name, own.rank, tuple(outputs), own.targets, own.names)
+    def _single_phase(self, outputs: list[Image]) -> GpuSinglePhase:
+        whole = self.step.group
+        group = Group(whole.name, whole.rank, tuple(outputs), whole.targets, whole.names)
         return GpuSinglePhase(
             group, self.signature, self.layer, self.y, self.x, self.schedule.block
         )
@@ -108,7 +111,7 @@ class _Tile:
     def load(self) -> None:
         step = self.step
         self.builder.comment("Load this thread's block of the state, and what no step changes.")
-        sources: dict[Image, tuple[Expr, ...]] = {i: (e,) for e, i in step.constants.items()}
+        sources: dict[Image, tuple[Expr, ...]] = {i: (e,) for e, i in step.invariants.items()}
         for image in step.state:
             planes = [(image, channel) for channel in range(image.planes)]
             sources[image] = tuple(
@@ -117,48 +120,49 @@ class _Tile:
                 else build.const(0, type_of(plane))
                 for plane in planes
             )
-        block = self._direct([dataclasses.replace(i, values=v) for i, v in sources.items()])
+        block = self._single_phase([dataclasses.replace(i, values=v) for i, v in sources.items()])
         block.phase = Phase(block.phase.images, step.periodic)
         self._hold([*sources], block.load(self.builder))
 
     def _hold(self, images: list[Image], values: list[list[Expr]]) -> None:
         for plane, held in zip(_planes_of(images), values, strict=True):
-            self.registers[plane] = dict(zip(self.places, held, strict=True))
+            self.registers[plane] = dict(zip(self.offsets, held, strict=True))
 
     def take_steps(self, has_border: bool) -> None:
         builder, step = self.builder, self.step
         first = builder.let("first", build.add(_FIRST, build.mul(_LAUNCH, _STEPS)))
-        with builder.loop("turn", first, build.minimum(build.add(first, _STEPS), _TURNS)) as turn:
-            copy = builder.let("copy", build.bit_and(turn, self.schedule.copies - 1))
+        end = build.minimum(build.add(first, _STEPS), _COUNT)
+        with builder.loop("turn", first, end) as iteration:
+            copy = builder.let("copy", build.bit_and(iteration, self.schedule.copies - 1))
             fresh = self._publish([*step.state], copy)
-            for own, phase in zip(step.group.phases, step.phases, strict=True):
+            for original, phase in zip(step.group.phases, step.phases, strict=True):
                 if fresh:
                     builder.add(Barrier())
-                values = _Block(self, phase, copy, has_border).compute(turn)
+                values = _Block(self, phase, copy, has_border).compute(iteration)
                 if phase is not step.phases[-1]:
-                    self._hold([*own.images], values)
-                    fresh = self._publish([*own.images], copy)
+                    self._hold([*original.images], values)
+                    fresh = self._publish([*original.images], copy)
             for plane, news in zip(_planes_of([*step.state]), values, strict=True):
                 builder.add(*map(Assign, self.registers[plane].values(), news))
             if self.edges and self.schedule.copies == 1:
                 builder.add(Barrier())
 
-    def run_start(self, plane: Plane, run: int, copy: Expr, thread: Expr) -> tuple[Buffer, Expr]:
+    def run_start(
+        self, plane: ImageChannel, run: int, copy: Expr, thread: Expr
+    ) -> tuple[Buffer, Expr]:
         dtype = tile_type(type_of(plane))
         start = build.add(build.mul(copy, self.lengths[dtype]), build.mul(thread, CHUNK))
-        return self.edges[dtype], build.add(
-            start, self.starts[plane] + run * CHUNK * self.schedule.size
-        )
+        offset = self.starts[plane] + run * CHUNK * self.schedule.size
+        return self.edges[dtype], build.add(start, offset)
 
     def _publish(self, images: list[Image], copy: Expr) -> bool:
-        """Whether there was anything for the neighbours."""
+        """Stores the edges of `images` for the neighbours. Returns whether there were any."""
         stores = []
         for plane in (each for each in _planes_of(images) if each in self.starts):
             for number, run in enumerate(self.schedule.runs(self.step.halos[plane])):
                 buffer, start = self.run_start(plane, number, copy, self.thread)
-                stores += wide_access.stores(
-                    buffer, start, [self.registers[plane][p] for p in run], True
-                )
+                values = [self.registers[plane][offset] for offset in run]
+                stores += wide_access.stores(buffer, start, values, True)
         self.builder.add(*stores)
         return bool(stores)
 
@@ -170,32 +174,32 @@ class _Tile:
             dataclasses.replace(image, values=tuple(variables[p] for p in _planes_of([image])))
             for image in self.step.state
         ]
-        given = {variables[plane]: [*self.registers[plane].values()] for plane in planes}
+        bindings = {variables[plane]: [*self.registers[plane].values()] for plane in planes}
         with self.builder.when(self.is_kept):
-            self._direct(outputs).store(self.builder, given)
+            self._single_phase(outputs).store(self.builder, bindings)
 
 
-def _planes_of(images: list[Image]) -> list[Plane]:
+def _planes_of(images: list[Image]) -> list[ImageChannel]:
     return [(image, channel) for image in images for channel in range(image.planes)]
 
 
 class _Block(BlockEvaluator):
-    """One phase of one step. Outside the image and on the tile's rim, values mean nothing."""
+    """Evaluates a phase of a step. Values outside the image and in the stale rim mean nothing."""
 
     def __init__(self, tile: _Tile, phase: Phase, copy: Expr, has_border: bool) -> None:
         super().__init__(tile.step.group, phase, tile.signature, tile.layer, tile.y, tile.x)
         self.tile, self.copy, self.has_border = tile, copy, has_border
-        self._shuffled: dict[tuple[Plane, Place], Expr] = {}
+        self._shuffled: dict[tuple[ImageChannel, Place], Expr] = {}
 
-    def is_needed(self, place: Place) -> Expr:
+    def is_needed(self, offset: Place) -> Expr:
         return build.TRUE  # a resident step has no loops
 
     def _period(self, image: Image) -> int:
         return 0  # every pixel has a register of its own
 
-    def compute(self, turn: Expr) -> list[list[Expr]]:
-        places = self.tile.places
-        values = self.evaluate(places, {TURN: [turn] * len(places)})
+    def compute(self, iteration: Expr) -> list[list[Expr]]:
+        offsets = self.tile.offsets
+        values = self.evaluate(offsets, {ITERATION: [iteration] * len(offsets)})
         names = [image.name for image in self.phase.images for _ in image.values]
         held = [
             [build.variable(f"new_{name}", each.dtype, bounds=each.bounds) for each in plane]
@@ -206,33 +210,33 @@ class _Block(BlockEvaluator):
         return held
 
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
-        plane, place = (access.image, access.channel), (row.attr, element.attr)
+        plane, offset = (access.image, access.channel), (row.attr, element.attr)
         halo, (rows, columns) = self.tile.step.halos.get(plane, Halo()), self.tile.schedule.block
 
-        def value_at(place: Place) -> Expr | None:
-            row, column = place
+        def value_at(offset: Place) -> Expr | None:
+            row, column = offset
             if (
                 -halo.top <= row < rows + halo.bottom
                 and -halo.left <= column < columns + halo.right
             ):
-                return build.cast(self._value(plane, place), dtype)
+                return build.cast(self._value(plane, offset), dtype)
             return None
 
         if not self.has_border:
-            return build.cast(self._value(plane, place), dtype)
+            return build.cast(self._value(plane, offset), dtype)
         reach = halo._replace(left=halo.left // self.interleave)
-        return read_with_border(self, access, place, reach, value_at)
+        return read_with_border(self, access, offset, reach, value_at)
 
-    def _value(self, plane: Plane, place: Place) -> Expr:
+    def _value(self, plane: ImageChannel, offset: Place) -> Expr:
         tile, schedule = self.tile, self.tile.schedule
-        (down, row), (across, column) = map(divmod, place, schedule.block)
-        own = tile.registers[plane][row, column]
+        (down, row), (across, column) = map(divmod, offset, schedule.block)
+        value = tile.registers[plane][row, column]
         if not down and not across:
-            return own
+            return value
         if not down and schedule.shuffles:
-            if (plane, place) not in self._shuffled:
-                self._shuffled[plane, place] = self._shuffle(own, across)
-            return self._shuffled[plane, place]
+            if (plane, offset) not in self._shuffled:
+                self._shuffled[plane, offset] = self._shuffle(value, across)
+            return self._shuffled[plane, offset]
         thread = build.add(tile.thread, down * schedule.threads.columns + across)
         thread = build.bit_and(thread, schedule.size - 1)
         runs = [*enumerate(schedule.runs(tile.step.halos[plane]))]
@@ -242,18 +246,14 @@ class _Block(BlockEvaluator):
         )
         buffer, start = tile.run_start(plane, number, self.copy, thread)
         loaded = wide_access.element(buffer, start, build.const(run.index((row, column))), True)
-        return loaded_as(loaded, own.dtype, own.dtype)
+        return loaded_as(loaded, value.dtype, value.dtype)
 
-    def _shuffle(self, own: Expr, across: int) -> Expr:
-        lane, last = (
-            node("builtin", I32, attr=("simd_lane", 0)),
-            self.tile.schedule.threads.columns - 1,
-        )
+    def _shuffle(self, register: Expr, across: int) -> Expr:
+        lane = node("builtin", I32, attr=("simd_lane", 0))
+        last = self.tile.schedule.threads.columns - 1
         source = build.bit_or(
             build.bit_and(lane, ~last), build.bit_and(build.add(lane, across), last)
         )
-        value = build.cast(own, tile_type(own.dtype))
-        moved = self.tile.builder.let(
-            "beside", node("simd", value.dtype, (value, source), "shuffle")
-        )
-        return loaded_as(moved, own.dtype, own.dtype)
+        value = build.cast(register, tile_type(register.dtype))
+        shuffled = node("simd", value.dtype, (value, source), "shuffle")
+        return loaded_as(self.tile.builder.let("beside", shuffled), register.dtype, register.dtype)

@@ -1,4 +1,4 @@
-"""A product of matrices on the CPU, by NumPy's BLAS."""
+"""Plans a matrix product on the CPU as a call of NumPy's BLAS."""
 
 import ctypes
 import math
@@ -20,19 +20,19 @@ from tilewise.runtime.cpu.threads import thread_cap
 from tilewise.runtime.device import Device, Dispatch, HostArray, Launch, Stream
 
 _WHOLE_NUMBERS = {F32: 1 << 24, F64: 1 << 53}
-"""How far each holds them exactly."""
+"""The magnitude up to which each float type holds integers exactly."""
 _LEAST_REUSE = 8
-"""The multiplications for each integer that repay a look at its size."""
+"""The multiplications for each integer that repay a check of its magnitude."""
 
-Axes = list[tuple[int, int]]
-"""An extent and a stride for each."""
+StridedAxes = list[tuple[int, int]]
+"""The extent and the stride of each axis."""
 
 
 @dataclass(frozen=True, eq=False)
 class BlasLaunch(KernelLaunch):
     dtype: DType
-    axes: tuple[Axes, Axes, Axes]
-    """Of the operands and the product."""
+    axes: tuple[StridedAxes, StridedAxes, StridedAxes]
+    """The axes of the two operands and of the product."""
 
     def bind(self, device: Device) -> Launch:
         left, right, product = (_viewer(each, self.dtype) for each in self.axes)
@@ -50,7 +50,7 @@ class BlasLaunch(KernelLaunch):
 
 
 def _multiply_integers(left: HostArray, right: HostArray, product: HostArray) -> None:
-    """BLAS has none, but wide integers mostly hold numbers that are exact as floats."""
+    """Multiplies as floats where that is exact, since BLAS has no integer product."""
     inner = left.shape[-1]
     if inner * product.size >= _LEAST_REUSE * (left.size + right.size + product.size):
         sizes = (max(-int(each.min()), int(each.max()), 1) for each in (left, right))
@@ -65,16 +65,16 @@ def _no_kernel() -> NoReturn:
     raise AssertionError("BLAS is called, not compiled")
 
 
-def _axes(placement: Placement, matrices: Matrices) -> Axes:
-    axes: Axes = []
+def _axes(placement: Placement, matrices: Matrices) -> StridedAxes:
+    axes: StridedAxes = []
     for axis in reversed(matrices.axes):
         extent, packed = placement.shape[axis], math.prod(axes[0]) if axes else 1
         axes.insert(0, (extent, packed if extent == 1 else placement.strides[axis]))
     return axes
 
 
-def _viewer(axes: Axes, dtype: DType) -> Callable[[int], HostArray]:
-    """From an address to an array."""
+def _viewer(axes: StridedAxes, dtype: DType) -> Callable[[int], HostArray]:
+    """Returns a function that views an address as a NumPy array."""
     shape, strides = tuple(n for n, _ in axes), tuple(stride for _, stride in axes)
     start, stop = (each * dtype.size for each in reach(shape, strides))
     memory: Any = ctypes.c_char * (stop - start)
@@ -92,23 +92,19 @@ def _suits_blas(placement: Placement, matrices: Matrices) -> bool:
 
 
 def _operand(planner: Planner, operand: Image, dtype: DType, matrices: Matrices) -> Image:
-    planner.prepare([operand])
-    array = planner.stored.get(operand)
-    if (
-        not array.values
-        and array.dtype is dtype
-        and _suits_blas(planner.placement(array), matrices)
-    ):
+    planner.plan_producers([operand])
+    array = planner.materialized.get(operand)
+    is_ready = not array.values and array.dtype is dtype
+    if is_ready and _suits_blas(planner.placement(array), matrices):
         return array
-    array = planner.temporary(
-        operand.name, dtype, None, planner.shapes.grid(operand), matrices.axes
-    )
+    grid = planner.shapes.grid(operand)
+    array = planner.temporary(operand.name, dtype, None, grid, matrices.axes)
     (value,) = operand.values or copy_of(operand).values
-    planner.store([Image(operand.name, dtype, None, (build.cast(value, dtype),))], [array])
+    planner.compute_into([Image(operand.name, dtype, None, (build.cast(value, dtype),))], [array])
     return array
 
 
-def _stack(left: Axes, product: Axes) -> None:
+def _stack(left: StridedAxes, product: StridedAxes) -> None:
     """Matrices that share their second operand, and follow each other, are one tall matrix."""
     while len(left) > 2 and all(each[-3][1] == math.prod(each[-2]) for each in (left, product)):
         for each in (left, product):
@@ -116,13 +112,13 @@ def _stack(left: Axes, product: Axes) -> None:
 
 
 def plan(planner: Planner, product: Product, largest: int | None) -> None:
-    """No sum of integers gets further than `largest` from 0."""
+    """Plans the call. No sum of integers exceeds `largest` in magnitude."""
     (result,), stacks = product.results, (product.left, product.right, product.product)
     exact = (each for each, most in _WHOLE_NUMBERS.items() if largest and largest <= most)
     dtype, grid = next(exact, result.dtype), planner.shapes.grid(result)
     arrays = (
         *(_operand(planner, a, dtype, m) for a, m in zip(product.operands, stacks, strict=False)),
-        planner.place(result)
+        planner.allocate(result)
         if dtype is result.dtype
         else planner.temporary(result.name, dtype, None, grid, product.product.axes),
     )
@@ -131,7 +127,7 @@ def plan(planner: Planner, product: Product, largest: int | None) -> None:
         _stack(a, c)
     facts = {"product": f"by NumPy's BLAS, with its own threads, in {dtype}"}
     launch = planner.graph.name, "BLAS", _no_kernel, arrays, Dispatch((), (), (1, 1, 1), 1)
-    planner.add(BlasLaunch(*launch, planner.limits, dtype, (a, b, c), facts=facts))
+    planner.add_launch(BlasLaunch(*launch, planner.limits, dtype, (a, b, c), facts=facts))
     if dtype is not result.dtype:
         whole = build.convert(graph.read(Access(arrays[-1], 0, None), dtype), result.dtype)
-        planner.run(planner.epilogue(result, [whole]), grid)
+        planner.launch_group(planner.fuse_epilogue(result, [whole]), grid)

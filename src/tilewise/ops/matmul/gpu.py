@@ -1,15 +1,11 @@
-"""What the kernels of a product of matrices share: its operands, its ending and its pieces.
+"""Matrix products on a GPU: a tiled kernel, a dot-product kernel, and the sum after split-K.
 
-A product of matrices on a GPU: two loaders, the multiplication, and an epilogue.
-
-A threadgroup computes one tile, a slab of the inner axis at a time. While it multiplies one pair of
-slabs from threadgroup memory, the next is on its way to registers, and then goes to the other half
-of that memory. So there is one barrier a slab.
+In the tiled kernel a threadgroup computes one tile, a K-slab (a slice of the inner axis) at a time.
+Slabs are double-buffered: while one pair is multiplied from threadgroup memory, the next is
+prefetched into registers, and then stored in the other half. So there is one barrier a slab.
 
 Only the first slab can be short, and rows or columns past the edge repeat the last ones, so the
-loop has no tests of bounds.
-
-Long sums on a GPU: products with too few outputs for tiles, and the total of some pieces.
+loop has no bounds checks.
 """
 
 from collections.abc import Sequence
@@ -28,13 +24,25 @@ from tilewise.lower.gpu.partials import Partials, divided
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import Given, GpuSinglePhase
 from tilewise.lower.signature import Signature
-from tilewise.ops.matmul.schedule import SUMMING_THREADS, Tiles, pitch
+from tilewise.ops.matmul.schedule import SUMMING_THREADS, MatmulTiling, pitch
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
+_BANKS = 32
+_NEIGHBOURS = 8
+"""The elements along the inner axis that neighbouring threads load: one sector of memory, and few
+enough that storing them down a column of the slab has no bank conflict."""
+_THREAD_BITS = (1, 0, 1, 1, 0)
+"""The axis of the tile that each low bit of a thread's number moves along. Near threads then read
+few addresses on both, which threadgroup memory serves at once."""
+_DOTS_SIDE = 16
+"""The threads' sums are reduced in columns of this height, and then along one row."""
 
-class Operand(NamedTuple):
+
+class Prologue(NamedTuple):
+    """An operand, with the pointwise work that is fused into its loads."""
+
     group: Group
     signature: Signature
     inner_is_rows: bool
@@ -50,59 +58,52 @@ class Operand(NamedTuple):
         return self.signature.width if self.inner_is_rows else self.signature.height
 
     def values(self, layer: Layer, inner: Expr, outer: Expr, count: int) -> list[Expr]:
-        """Neighbours in a row of its geometry, all inside it."""
+        """Returns `count` neighbours in a row of the geometry, which must all be inside it."""
         y, x = (inner, outer) if self.inner_is_rows else (outer, inner)
         block = GpuSinglePhase(self.group, self.signature, layer, y, x, Block(1, count))
         return block.known_inside().values()[0]
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
+    """The pointwise work that is fused into the stores. `variable` stands for the sum."""
+
     group: Group
     signature: Signature
     variable: Expr
 
-    def given(self, sums: Sequence[Expr]) -> Given:
+    def bindings(self, sums: Sequence[Expr]) -> Given:
         return {self.variable: [build.cast(each, self.variable.dtype) for each in sums]}
 
+    def block(self, layer: Layer, y: Expr, x: Expr, shape: Block) -> GpuSinglePhase:
+        return GpuSinglePhase(self.group, self.signature, layer, y, x, shape)
+
     def store_one(self, builder: Builder, layer: Expr, y: Expr, x: Expr, total: Expr) -> None:
-        place = enter_layer(builder, self.signature, layer)
-        block = GpuSinglePhase(self.group, self.signature, place, y, x, Block(1, 1))
-        block.known_inside().store(builder, self.given([total]))
+        block = self.block(enter_layer(builder, self.signature, layer), y, x, Block(1, 1))
+        block.known_inside().store(builder, self.bindings([total]))
 
 
-class Cut(NamedTuple):
-    """The parameters that cut the inner axis into pieces, each with a product of its own."""
+class SplitK(NamedTuple):
+    """The parameters of split-K, which cuts the inner axis into splits of `span` elements."""
 
     layers: Expr
     span: Expr
 
 
-def piece_of(
-    builder: Builder, layer: Expr, inner: Expr, cut: Cut | None
+def _k_range(
+    builder: Builder, layer: Expr, inner: Expr, split_k: SplitK | None
 ) -> tuple[Expr, Expr, Expr]:
-    """For a layer of the result: that of the operands, and its part of the inner axis."""
-    if cut is None:
+    """Returns the operands' layer for a layer of the result, and its range of the inner axis."""
+    if split_k is None:
         return layer, build.const(0, inner.dtype), inner
-    piece, item = build.floor_divmod(layer, cut.layers)
-    start = builder.let("start", build.mul(piece, cut.span))
-    return item, start, builder.let("end", build.minimum(build.add(start, cut.span), inner))
+    split, item = build.floor_divmod(layer, split_k.layers)
+    start = builder.let("start", build.mul(split, split_k.span))
+    return item, start, builder.let("end", build.minimum(build.add(start, split_k.span), inner))
 
 
 def multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
-    return (
-        build.call("fma", a, b, total)
-        if total.dtype.is_float
-        else build.add(build.mul(a, b), total)
-    )
-
-
-_BANKS = 32
-_NEIGHBOURS = 8
-"""The elements along the inner axis that neighbouring threads load: one sector of memory, and few
-enough that storing them down a column of the slab meets no bank twice."""
-_THREAD_BITS = (1, 0, 1, 1, 0)
-"""The axis of the tile that each low bit of a thread's number moves along. Near threads then read
-few addresses on both, which threadgroup memory serves at once."""
+    if total.dtype.is_float:
+        return build.call("fma", a, b, total)
+    return build.add(build.mul(a, b), total)
 
 
 def _zero_like(value: Expr) -> Expr:
@@ -111,27 +112,27 @@ def _zero_like(value: Expr) -> Expr:
 
 
 class _Loader:
-    """Takes slabs of one operand to threadgroup memory, where the inner axis runs down the rows."""
+    """Copies an operand's K-slabs to threadgroup memory, with the inner axis down the rows."""
 
     def __init__(
         self,
         builder: Builder,
         name: str,
-        operand: Operand,
+        operand: Prologue,
         dtype: DType,
-        tiles: Tiles,
+        tiles: MatmulTiling,
         extent: int,
     ) -> None:
         self.builder, self.name, self.operand, self.dtype = builder, name, operand, dtype
         self.threads, self.slab, self.extent = tiles.threads, tiles.slab, extent
-        # Short rows that are stored whole go several at a time, and padding would make them meet.
+        # Short rows that are stored whole go several at a time, and padding would cause conflicts.
         is_packed = operand.inner_is_rows and extent < _BANKS
         self.pitch = extent if is_packed else pitch(extent, dtype.size)
         self.half = tiles.slab * self.pitch
         self.buffer = Buffer(f"{name}_slabs", dtype, "threadgroup", 2 * self.half)
         self.width = CHUNK if operand.wide and extent * tiles.slab >= CHUNK * tiles.threads else 1
 
-    def _place(self, number: Expr) -> tuple[Expr, Expr]:
+    def _position(self, number: Expr) -> tuple[Expr, Expr]:
         """Where in the slab the `number`th access lies, along the inner axis and the other."""
         if self.operand.inner_is_rows:
             inner, outer = build.floor_divmod(number, self.extent // self.width)
@@ -143,13 +144,13 @@ class _Loader:
     def locate(self, thread: Expr, layer: Expr, first: Expr) -> None:
         builder, signature = self.builder, self.operand.signature
         self.layer = enter_layer(builder, signature, layer)
-        own = [
+        first_access = [
             builder.let(f"{self.name}_{n}", at)
-            for n, at in zip("ki", self._place(thread), strict=True)
+            for n, at in zip("ki", self._position(thread), strict=True)
         ]
         count = self.extent * self.slab // self.width
-        self.places = [
-            tuple(map(build.add, own, self._place(build.const(number))))
+        self.accesses = [
+            tuple(map(build.add, first_access, self._position(build.const(number))))
             for number in range(0, count, self.threads)
         ]
         last = build.sub(self.operand.outer, self.width if self.operand.inner_is_rows else 1)
@@ -158,13 +159,13 @@ class _Loader:
                 f"{self.name}_at",
                 build.minimum(build.add(first, build.cast(outer, last.dtype)), last),
             )
-            for outer in dict.fromkeys(outer for _, outer in self.places)
+            for outer in dict.fromkeys(outer for _, outer in self.accesses)
         }
 
     def _values(self, start: Expr, end: Expr | None = None) -> list[list[Expr]]:
-        """A thread's share of the slab from `start` on. From `end` on it is 0."""
+        """Returns a thread's share of the slab that begins at `start`, padded with 0 from `end`."""
         share = []
-        for inner, outer in self.places:
+        for inner, outer in self.accesses:
             k = build.add(start, build.cast(inner, start.dtype))
             exists = build.lt(k, end) if end else build.TRUE
             at = build.select(exists, k, start), self.positions[outer]
@@ -173,22 +174,22 @@ class _Loader:
         return share
 
     def _stores(self, side: Expr, share: Sequence[Sequence[Expr]]) -> list[Store]:
-        made: list[Store] = []
-        for (inner, outer), values in zip(self.places, share, strict=True):
+        stores: list[Store] = []
+        for (inner, outer), values in zip(self.accesses, share, strict=True):
             start = build.add(build.mul(side, self.half), build.mul(inner, self.pitch))
             start = build.add(start, outer)
             if self.operand.inner_is_rows:
-                made += wide_access.stores(self.buffer, start, values, self.width > 1)
+                stores += wide_access.stores(self.buffer, start, values, self.width > 1)
             else:
                 down = (build.add(start, step * self.pitch) for step in range(self.width))
-                made += map(Store, [self.buffer] * self.width, down, values)
-        return made
+                stores += map(Store, [self.buffer] * self.width, down, values)
+        return stores
 
     def copy_first(self, start: Expr, end: Expr) -> list[Store]:
         return self._stores(build.const(0), self._values(start, end))
 
-    def copy_slowly(self, start: Expr, side: Expr) -> tuple[list[Assign], list[Store]]:
-        """The loads, and apart from them all that has to wait for their values."""
+    def prefetch(self, start: Expr, side: Expr) -> tuple[list[Assign], list[Store]]:
+        """Returns the loads into registers, and separately the stores that wait for them."""
         share = self._values(start)
         arrays = {each.buffer for each in self.operand.signature.arrays.values()}
         held = {
@@ -202,11 +203,11 @@ class _Loader:
     def fragment(self, side: Expr, k: Expr, first: Expr, offsets: Sequence[int]) -> list[Expr]:
         """A thread's values from one row of a slab."""
         start = build.add(build.add(build.mul(side, self.half), first), build.mul(k, self.pitch))
-        places = (build.const(offset + lane) for offset in offsets for lane in range(CHUNK))
-        return [wide_access.element(self.buffer, start, place, True) for place in places]
+        columns = (build.const(offset + lane) for offset in offsets for lane in range(CHUNK))
+        return [wide_access.element(self.buffer, start, column, True) for column in columns]
 
 
-def _corner(builder: Builder, thread: Expr, tiles: Tiles) -> list[Expr]:
+def _corner(builder: Builder, thread: Expr, tiles: MatmulTiling) -> list[Expr]:
     """A thread's first row and column in the tile."""
     left = [(t // b).bit_length() - 1 for t, b in zip(tiles.tile, tiles.block, strict=True)]
     corner, units, bit = [build.const(0)] * 2, [CHUNK, CHUNK], 0
@@ -219,9 +220,13 @@ def _corner(builder: Builder, thread: Expr, tiles: Tiles) -> list[Expr]:
 
 
 def lower_tiles(
-    operands: Sequence[Operand], ending: Ending, dtype: DType, tiles: Tiles, cut: Cut | None
+    operands: Sequence[Prologue],
+    epilogue: Epilogue,
+    dtype: DType,
+    tiles: MatmulTiling,
+    split_k: SplitK | None,
 ) -> KernelBody:
-    builder, index = Builder(), ending.signature.index
+    builder, index = Builder(), epilogue.signature.index
     thread, (across, down, layer) = thread_number(builder, tiles.threads), group_position(index)
     origin = [
         builder.let(label, build.mul(number, extent))
@@ -231,9 +236,9 @@ def lower_tiles(
         _Loader(builder, label, operand, dtype, tiles, extent)
         for label, operand, extent in zip("ab", operands, tiles.tile, strict=True)
     ]
-    item, start, end = piece_of(builder, layer, operands[0].inner, cut)
+    operand_layer, start, end = _k_range(builder, layer, operands[0].inner, split_k)
     for loader, first in zip(loaders, origin, strict=True):
-        loader.locate(thread, item, first)
+        loader.locate(thread, operand_layer, first)
     corner = _corner(builder, thread, tiles)
     # A thread's rows and columns come in chunks that are spread over the tile.
     offsets = [range(0, t, t * CHUNK // b) for t, b in zip(tiles.tile, tiles.block, strict=True)]
@@ -248,7 +253,7 @@ def lower_tiles(
     second = builder.let("second", build.add(build.add(start, short), 1))
     builder.add(*(each for loader in loaders for each in loader.copy_first(start, second)))
     side, following = builder.mutable("side", build.const(0)), build.variable("next", index)
-    copies = [loader.copy_slowly(following, build.sub(1, side)) for loader in loaders]
+    copies = [loader.prefetch(following, build.sub(1, side)) for loader in loaders]
     slabs = For(following, second, build.add(end, 1), build.const(tiles.slab, index))
     builder.add(slabs)
     with builder.inside(slabs.body):
@@ -273,42 +278,42 @@ def lower_tiles(
         builder.add(Assign(side, build.sub(1, side)))
 
     builder.comment("Finish the sums, and store them.")
-    place = enter_layer(builder, ending.signature, layer)
+    entered = enter_layer(builder, epilogue.signature, layer)
     y, x = map(builder.let, "yx", map(build.add, origin, (build.cast(c, index) for c in corner)))
     for r, below in enumerate(offsets[0]):
         for c, beyond in enumerate(offsets[1]):
             at = build.add(y, below), build.add(x, beyond)
-            block = GpuSinglePhase(ending.group, ending.signature, place, *at, Block(CHUNK, CHUNK))
+            block = epilogue.block(entered, *at, Block(CHUNK, CHUNK))
             values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
-            block.store(builder, ending.given(values))
+            block.store(builder, epilogue.bindings(values))
     scratch = tuple(loader.buffer for loader in loaders)
     return KernelBody(builder.body, scratch, tiles.resident(dtype.size), loads_ahead=True)
 
 
-_DOTS_SIDE = 16
-"""The threads' sums are added up as columns of so many, and then as one row."""
-
-
 def lower_dots(
-    operands: Sequence[Operand], ending: Ending, dtype: DType, tiles: Tiles, cut: Cut | None
+    operands: Sequence[Prologue],
+    epilogue: Epilogue,
+    dtype: DType,
+    tiles: MatmulTiling,
+    split_k: SplitK | None,
 ) -> KernelBody:
-    """A threadgroup to an output, whose threads share out the inner axis."""
-    builder, index, threads = Builder(), ending.signature.index, tiles.threads
+    """Lowers a threadgroup to each output, whose threads share the inner axis."""
+    builder, index, threads = Builder(), epilogue.signature.index, tiles.threads
     thread, (x, y, layer) = thread_number(builder, threads), group_position(index)
-    item, start, end = piece_of(builder, layer, operands[0].inner, cut)
-    layers = [enter_layer(builder, each.signature, item) for each in operands]
+    operand_layer, start, end = _k_range(builder, layer, operands[0].inner, split_k)
+    layers = [enter_layer(builder, each.signature, operand_layer) for each in operands]
     width = CHUNK if all(each.wide and not each.inner_is_rows for each in operands) else 1
     sums = [builder.mutable("sum", build.const(0, dtype)) for _ in range(width)]
     first = build.add(start, build.cast(build.mul(thread, width), index))
     with builder.loop("k", first, end, threads * width) as k:
         a, b = (
-            [build.cast(value, dtype) for value in operand.values(place, k, outer, width)]
-            for operand, place, outer in zip(operands, layers, (y, x), strict=True)
+            [build.cast(value, dtype) for value in operand.values(entered, k, outer, width)]
+            for operand, entered, outer in zip(operands, layers, (y, x), strict=True)
         )
         builder.add(*map(Assign, sums, map(multiply_add, a, b, sums)))
 
     def write(row: Expr, column: Expr, total: Element) -> None:
-        ending.store_one(builder, layer, y, x, total[0])
+        epilogue.store_one(builder, layer, y, x, total[0])
 
     monoid, row = built_in("sum", dtype, 1), Block(1, threads // _DOTS_SIDE)
     stages = (Block(_DOTS_SIDE, row.columns), Block(_DOTS_SIDE, 1)), (row, row)
@@ -319,19 +324,19 @@ def lower_dots(
     return KernelBody(builder.body, partials.scratch)
 
 
-def lower_sum(partial: Buffer, pieces: Expr, layers: Expr, ending: Ending) -> KernelBody:
-    """Adds up the pieces' products, which are packed, with a thread for each output."""
-    builder, signature, threads = Builder(), ending.signature, SUMMING_THREADS
+def lower_sum(partial: Buffer, splits: Expr, layers: Expr, epilogue: Epilogue) -> KernelBody:
+    """Lowers the sum of split-K's packed partial products, with a thread for each output."""
+    builder, signature, threads = Builder(), epilogue.signature, SUMMING_THREADS
     thread = build.cast(thread_number(builder, threads), signature.index)
     number = build.add(build.mul(group_position(signature.index)[0], threads), thread)
     number = builder.let("number", number)
     count = builder.let("count", build.mul(build.mul(layers, signature.height), signature.width))
     with builder.when(build.lt(number, count)):
         total = builder.mutable("sum", build.const(0, partial.dtype))
-        with builder.loop("piece", 0, pieces) as piece:
-            term = kernel.load(partial, build.add(build.mul(piece, count), number))
+        with builder.loop("piece", 0, splits) as split:
+            term = kernel.load(partial, build.add(build.mul(split, count), number))
             builder.add(Assign(total, build.add(total, term)))
         row, x = build.quot(number, signature.width), build.rem(number, signature.width)
         layer, y = build.quot(row, signature.height), build.rem(row, signature.height)
-        ending.store_one(builder, layer, y, x, total)
+        epilogue.store_one(builder, layer, y, x, total)
     return KernelBody(builder.body)

@@ -1,4 +1,4 @@
-"""A product of matrices as launches."""
+"""Plans a matrix product: BLAS on the CPU; on a GPU, tiles with prologues, epilogue and split-K."""
 
 import dataclasses
 import functools
@@ -15,9 +15,9 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.operations import Matrices, Product
 from tilewise.lower.signature import LaunchArgument, Signature
-from tilewise.ops.matmul import cpu, gpu
-from tilewise.ops.matmul.schedule import DOTS, SUMMING_THREADS, Problem, Tiles, alternatives, choose
-from tilewise.plan import pointwise
+from tilewise.ops.matmul import cpu, gpu, schedule
+from tilewise.ops.matmul.schedule import DOTS, MatmulProblem, MatmulTiling
+from tilewise.plan.materialize import epilogue_storing, is_pointwise, uses_positions, variables_for
 from tilewise.plan.placements import JointAxis, geometry_from
 from tilewise.plan.planner import Planner
 from tilewise.schedule.bindings import BindingBudget, usage_of_arrays
@@ -45,10 +45,10 @@ def plan_product(planner: Planner, product: Product) -> None:
     assert product.left.columns is not None
     inner = planner.shapes(product.operands[0])[product.left.columns]
     if 0 in grid:
-        planner.place(result)
+        planner.allocate(result)
         return
     if inner == 0:
-        planner.run(planner.epilogue(result, [build.const(0, result.dtype)]), grid)
+        planner.launch_group(planner.fuse_epilogue(result, [build.const(0, result.dtype)]), grid)
         return
     largest = None
     if result.dtype.is_integer and not planner.target.is_export:
@@ -60,19 +60,20 @@ def plan_product(planner: Planner, product: Product) -> None:
         cpu.plan(planner, product, largest)
 
 
-def _source(planner: Planner, operand: Image, room: BindingBudget) -> Group:
-    left = planner.remainder(operand)
+def _prologue(planner: Planner, operand: Image, budget: BindingBudget) -> Group:
+    """Returns an operand's prologue. Work that is expensive or not pointwise is materialized."""
+    left = planner.remaining_work(operand)
     work = work_of(Phase(tuple(stages_behind([left])), False)).operations
-    joins = pointwise.is_pointwise(left) and work <= _MOST_REPEATED
-    image = operand if joins else planner.array(operand)
-    group = planner.group([image], planner.shapes.grid(operand), budget=room, direct=True)
+    joins = is_pointwise(left) and work <= _MOST_REPEATED
+    image = operand if joins else planner.materialize(operand)
+    group = planner.fuse([image], planner.shapes.grid(operand), budget=budget, single_phase=True)
     return dataclasses.replace(group, targets=())
 
 
 def _axes(
     planner: Planner, group: Group, image: Image, matrices: Matrices, rank: int
 ) -> list[JointAxis]:
-    """`rank` batch axes, then the rows and the columns."""
+    """Returns `rank` batch axes, then the rows and the columns."""
     placements = [planner.placement(each) for each in (*group.inputs, *group.targets)]
     numbers = *[None] * (rank - len(matrices.batch)), *matrices.batch, *matrices[1:]
     return [
@@ -90,20 +91,20 @@ def _sides(planner: Planner, product: Product, groups: Sequence[Group]) -> list[
     images = *product.operands, *product.results
     stacks = product.left, product.right, product.product
     a, b, c = map(functools.partial(_axes, planner, rank=rank), groups, images, stacks)
-    for place in reversed(range(rank)):
-        extent = c[place].extent
-        a[place], b[place] = (each[place]._replace(extent=extent) for each in (a, b))
+    for axis in reversed(range(rank)):
+        extent = c[axis].extent
+        a[axis], b[axis] = (each[axis]._replace(extent=extent) for each in (a, b))
         # Matrices that share their second operand, and follow each other, are one tall matrix.
-        stacked = all(each[-2].extent == 1 or each[place].continues(each[-2]) for each in (a, c))
-        stacked &= not (any(b[place].strides) or pointwise.is_placed(groups[2].outputs))
+        stacked = all(each[-2].extent == 1 or each[axis].continues(each[-2]) for each in (a, c))
+        stacked &= not (any(b[axis].strides) or uses_positions(groups[2].outputs))
         for each in (a, c) if stacked else ():
-            rows = each[place] if each[-2].extent == 1 else each[-2]
+            rows = each[axis] if each[-2].extent == 1 else each[-2]
             each[-2] = rows._replace(extent=each[-2].extent * extent)
         if stacked or extent == 1:
-            del a[place], b[place], c[place]
+            del a[axis], b[axis], c[axis]
     sides = []
     for group, (*batch, rows, columns) in zip(groups, (a, b, c), strict=True):
-        arrays = {each: planner.placement(each) for each in (*group.inputs, *group.targets)}
+        arrays = planner.placements((*group.inputs, *group.targets))
         is_transposed = group is not groups[2] and _reads_better(rows, columns)
         rows, columns = (columns, rows) if is_transposed else (rows, columns)
         geometry = geometry_from(arrays, columns, None, rows, *batch[::-1])
@@ -113,7 +114,7 @@ def _sides(planner: Planner, product: Product, groups: Sequence[Group]) -> list[
 
 
 def _reads_better(axis: JointAxis, other: JointAxis) -> bool:
-    """Whether neighbours along it lie closer in memory."""
+    """Whether neighbours along `axis` lie closer in memory than those along `other`."""
 
     def distance(each: JointAxis) -> float:
         return math.inf if each.extent == 1 else sum(map(abs, each.strides))
@@ -124,39 +125,36 @@ def _reads_better(axis: JointAxis, other: JointAxis) -> bool:
 def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: int | None) -> None:
     (result,) = product.results
     keeps_axes = product.product[1:] == (ROW, COLUMN) and planner.graph.rank == 2
-    (first_operand, second_operand), written = product.operands, usage_of_arrays(written=1)
-    sources = [_source(planner, first_operand, planner.budget.less(usage_of_arrays(2, written=1)))]
-    sources.append(_source(planner, second_operand, planner.budget.after(*sources).less(written)))
+    left, right = product.operands
+    prologues = [_prologue(planner, left, planner.budget.less(usage_of_arrays(2, written=1)))]
+    budget = planner.budget.after(*prologues).less(usage_of_arrays(written=1))
+    prologues.append(_prologue(planner, right, budget))
     # Integers are added up unsigned, which wraps.
     dtype = result.dtype if result.dtype.is_float else result.dtype.unsigned
     dtype = I32 if largest is not None and largest <= I32.limits[1] else dtype
-    (variable,) = variables = pointwise.variables_for(result)
-    joins = functools.partial(pointwise.is_pointwise, may_be_placed=keeps_axes)
-    epilogue = planner.epilogue(result, variables, joins, planner.budget.after(*sources))
-    a, b, c = _sides(planner, product, [*sources, epilogue])
+    (variable,) = variables = variables_for(result)
+    can_fuse = functools.partial(is_pointwise, may_use_positions=keeps_axes)
+    stores = planner.fuse_epilogue(result, variables, can_fuse, planner.budget.after(*prologues))
+    a, b, c = _sides(planner, product, [*prologues, stores])
     height, width, layers = c.geometry.height, c.geometry.width, c.geometry.layers
     inner = a.geometry.height if a.geometry.is_transposed else a.geometry.width
-    outputs, is_dense = (
-        Block(int(height), int(width)),
-        b.geometry.is_transposed > a.geometry.is_transposed,
-    )
-    problem = Problem(outputs, int(inner), int(layers), dtype.size, is_dense)
-    tiles, pieces = choose(problem, limits, may_cut=not planner.target.is_export)
-    others = functools.partial(alternatives, tiles, pieces, problem, limits)
-    tiles = planner.choices.choose("matmul", tiles, others, Tiles.in_words)
-    span = ceiling(inner, pieces * tiles.slab) * tiles.slab
-    pieces = ceiling(inner, span) if pieces > 1 else 1
+    outputs = Block(int(height), int(width))
+    is_dense = b.geometry.is_transposed > a.geometry.is_transposed
+    problem = MatmulProblem(outputs, int(inner), int(layers), dtype.size, is_dense)
+    tiles, splits = schedule.choose(problem, limits, may_split=not planner.target.is_export)
+    others = functools.partial(schedule.alternatives, tiles, splits, problem, limits)
+    tiles = planner.choices.choose("matmul", tiles, others, MatmulTiling.in_words)
+    span = ceiling(inner, splits * tiles.slab) * tiles.slab
+    splits = ceiling(inner, span) if splits > 1 else 1
     first, first_variable = c, variable
-    if pieces > 1:
-        partial = pointwise.flat_temporary(
-            planner, "partial", dtype, pieces * layers * height * width
-        )
-        epilogue, (first_variable,) = pointwise.epilogue_storing(partial, c.group)
+    if splits > 1:
+        partial = planner.flat_temporary("partial", dtype, splits * layers * height * width)
+        stores, (first_variable,) = epilogue_storing(partial, c.group)
         strides = {partial: Strides((height * width,), 0, width, 1, 0)}
-        first = _Side(epilogue, Geometry((pieces * layers,), 1, height, width, 1, strides))
+        first = _Side(stores, Geometry((splits * layers,), 1, height, width, 1, strides))
     signatures = _signatures(planner, (a, b, first))
     operands = [
-        gpu.Operand(
+        gpu.Prologue(
             side.group,
             signature,
             side.geometry.is_transposed == (side is a),
@@ -165,46 +163,46 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
         )
         for side, signature in zip((a, b), signatures, strict=False)
     ]
-    ending = gpu.Ending(first.group, signatures[2], first_variable)
-    sizes = {"layers": layers, "span": span} if pieces > 1 else {}
+    epilogue = gpu.Epilogue(first.group, signatures[2], first_variable)
+    sizes = {"layers": layers, "span": span} if splits > 1 else {}
     counts = [build.variable(name, signatures[0].index) for name in sizes]
-    name, cut = planner.graph.name, gpu.Cut(*counts) if counts else None
+    name, split_k = planner.graph.name, gpu.SplitK(*counts) if counts else None
     facts = {
         "tile": f"{tiles.tile}{f', {tiles.block} for each thread' * (tiles != DOTS)}, in {dtype}",
-        "inner axis": f"{pieces} piece(s), in slabs of {tiles.slab}",
+        "inner axis": f"{splits} piece(s), in slabs of {tiles.slab}",
     }
     arguments: dict[Parameter, LaunchArgument] = dict(zip(counts, sizes.values(), strict=True))
     for side, signature in zip((a, b, first), signatures, strict=True):
         arguments |= signature.arguments(side.geometry)
     lower = gpu.lower_dots if tiles == DOTS else gpu.lower_tiles
-    lowering = functools.partial(lower, operands, ending, dtype, tiles, cut)
-    groups = ceiling(width, tiles.tile.columns), ceiling(height, tiles.tile.rows), layers * pieces
+    lowering = functools.partial(lower, operands, epilogue, dtype, tiles, split_k)
+    groups = ceiling(width, tiles.tile.columns), ceiling(height, tiles.tile.rows), layers * splits
     planner.launch(name, lowering, arguments, groups, tiles.threads, facts)
-    if pieces > 1:
-        _add_pieces(planner, partial, pieces, c, variable)
+    if splits > 1:
+        _sum_splits(planner, partial, splits, c, variable)
 
 
-def _add_pieces(planner: Planner, partial: Image, pieces: int, c: _Side, variable: Expr) -> None:
+def _sum_splits(planner: Planner, partial: Image, splits: int, c: _Side, variable: Expr) -> None:
     (signature,), geometry = _signatures(planner, [c]), c.geometry
     buffer = Buffer(partial.name, partial.dtype, "device")
     counts = build.variable("pieces", signature.index), build.variable("layers", signature.index)
-    ending = gpu.Ending(c.group, signature, variable)
+    epilogue = gpu.Epilogue(c.group, signature, variable)
     outputs = geometry.layers * geometry.height * geometry.width
     arguments: dict[Parameter, LaunchArgument] = {buffer: partial}
-    arguments.update(zip(counts, (pieces, geometry.layers), strict=True))
+    arguments.update(zip(counts, (splits, geometry.layers), strict=True))
     planner.launch(
         planner.graph.name,
-        functools.partial(gpu.lower_sum, buffer, *counts, ending),
+        functools.partial(gpu.lower_sum, buffer, *counts, epilogue),
         arguments | signature.arguments(geometry),
-        (ceiling(outputs, SUMMING_THREADS), 1, 1),
-        SUMMING_THREADS,
-        {"inner axis": f"adds up its {pieces} pieces"},
+        (ceiling(outputs, schedule.SUMMING_THREADS), 1, 1),
+        schedule.SUMMING_THREADS,
+        {"inner axis": f"adds up its {splits} pieces"},
     )
 
 
 def _signatures(planner: Planner, sides: Sequence[_Side]) -> list[Signature]:
-    """With one type of index."""
-    variants = [pointwise.variant_for(planner, *side) for side in sides]
+    """Returns a signature for each of `sides`, all with the same index type."""
+    variants = [planner.target.portable_variant(*side) for side in sides]
     index = I64 if any(each.index_type is I64 for each in variants) else I32
     pairs = zip(sides, variants, strict=True)
     return [Signature(side.group, variant._replace(index_type=index)) for side, variant in pairs]

@@ -1,4 +1,4 @@
-"""A reduction of arrays, or of pointwise work on them, on the CPU. A task takes whole cells."""
+"""A reduction on the CPU, of arrays or of a pointwise prologue. A task takes whole cells."""
 
 from collections.abc import Iterator
 
@@ -28,13 +28,13 @@ def sizes(signature: Signature) -> tuple[Expr, ...]:
 
 
 def lower(
-    group: Group, signature: Signature, limits: CpuLimits, given: tuple[Expr, ...]
+    group: Group, signature: Signature, limits: CpuLimits, parameters: tuple[Expr, ...]
 ) -> KernelBody:
     builder, reduction = Builder(), group.reduction
     assert reduction is not None
     across, down, number = task_position(signature.index)
     layer = enter_layer(builder, signature, number)
-    rows, elements, *cell = given
+    rows, elements, *cell = parameters
     left = builder.let("left", build.mul(across, elements))
     right = builder.let("right", build.minimum(build.add(left, elements), signature.row_length))
     top = builder.let("top", build.mul(down, rows))
@@ -56,17 +56,17 @@ def lower(
         work_of(group.phases[0]),
     )
 
-    def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
+    def prologue(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
         block = CpuSinglePhase(group, signature, layer, y, x, Block(1, count), lanes)
         builder.add(*_prefetches(block, cells.rows_at_once if reduction.rows > 1 else None))
         return list(zip(*(block.known_inside() if inside else block).values(), strict=True))
 
-    cells.take_whole(source, top, bottom)
+    cells.take_whole(prologue, top, bottom)
     return KernelBody(builder.body, tuple(cells.lines))
 
 
 def _prefetches(block: CpuSinglePhase, rows: Expr | None) -> Iterator[Prefetch]:
-    """Of what the same loads will want a little later. Masked loads train no prefetcher."""
+    """Prefetches what the same loads will want later. Masked loads train no prefetcher."""
     signature = block.signature
     for image in block.group.inputs:
         array, size = signature.arrays[image], image.dtype.size

@@ -1,7 +1,7 @@
-"""A reduction along one axis of arrays, or of pointwise work on them, on a GPU.
+"""A reduction along one axis on a GPU, of arrays or of a pointwise prologue.
 
-Some threads share each cell. They take turns along it, so that their loads lie side by side; or
-if the order matters, each takes one stretch of it.
+Several threads share each cell. They stride through it, so that their loads are coalesced; or, if
+the monoid does not commute, each takes one contiguous stretch.
 """
 
 from typing import NamedTuple
@@ -24,37 +24,42 @@ from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import GpuLimits
 
 
-class Sizes(NamedTuple):
+class CellParameters(NamedTuple):
     """The parameters after the signature's."""
 
     length: Expr
-    """Of a cell, in rows or pixels."""
+    """The length of a cell, in rows or pixels."""
     in_a_layer: Expr
     cells: Expr
 
     @classmethod
-    def of(cls, signature: Signature) -> "Sizes":
+    def of(cls, signature: Signature) -> "CellParameters":
         bounds = 1, signature.index.limits[1] // 2
         names = "cell_length", "cells_in_a_layer", "cells"
         return cls(*(build.variable(name, signature.index, bounds=bounds) for name in names))
 
 
 def lower(
-    group: Group, signature: Signature, shares: Shares, limits: GpuLimits, sizes: Sizes
+    group: Group, signature: Signature, shares: Shares, limits: GpuLimits, sizes: CellParameters
 ) -> KernelBody:
     return _Lowering(group, signature, shares, limits, sizes).kernel()
 
 
 class _Lowering:
     def __init__(
-        self, group: Group, signature: Signature, shares: Shares, limits: GpuLimits, sizes: Sizes
+        self,
+        group: Group,
+        signature: Signature,
+        shares: Shares,
+        limits: GpuLimits,
+        sizes: CellParameters,
     ) -> None:
         self.group, self.signature, self.shares, self.limits = group, signature, shares, limits
         self.sizes, self.results, self.builder = sizes, Results(group, signature), Builder()
         self.monoid = self.results.reduction.monoid
         self.extent = signature.height if shares.downwards else signature.width
         self.channels = shares.width if shares.downwards else signature.variant.interleave
-        """The totals that a thread keeps."""
+        """The number of accumulators that a thread keeps."""
         self.pixels = shares.width // self.channels
         """How far along a cell one load goes."""
         self.thread = thread_number(self.builder, shares.threads)
@@ -76,8 +81,8 @@ class _Lowering:
     def kernel(self) -> KernelBody:
         builder, shares = self.builder, self.shares
         line, beside = divided(self.thread, shares.beside)
-        own_cell, along = divided(line, shares.along)
-        cell = builder.let("cell", build.add(self.first_cell, self._index(own_cell)))
+        local_cell, along = divided(line, shares.along)
+        cell = builder.let("cell", build.add(self.first_cell, self._index(local_cell)))
         x = builder.let("x", build.add(self.left, self._index(build.mul(beside, shares.width))))
         totals = Totals(builder, self.monoid, self.channels)
         is_wanted = build.lt(cell, self.sizes.cells), build.lt(x, self.signature.row_length)
@@ -88,7 +93,7 @@ class _Lowering:
             held = Block(shares.cells * shares.along, shares.beside * shares.width)
             stages = stages_for(held, Block(shares.along, 1))
         else:
-            lanes, row, across = min(shares.along, self.results.reduction.lanes), own_cell, along
+            lanes, row, across = min(shares.along, self.results.reduction.lanes), local_cell, along
             left = shares.along // lanes
             stages = stages_for(Block(shares.cells, left * self.channels), Block(1, left))
         channels = 1 if shares.downwards else self.channels
@@ -108,29 +113,27 @@ class _Lowering:
             first = build.add(start, build.mul(along, self.pixels))
         else:
             share = build.mul(build.quot(build.add(length, apart - 1), apart), self.pixels)
-            first, apart = (
-                builder.let("first", build.add(start, build.mul(along, share))),
-                self.pixels,
-            )
+            first = builder.let("first", build.add(start, build.mul(along, share)))
+            apart = self.pixels
             stop = build.minimum(stop, build.add(first, share))
         stop = builder.let("stop", stop)
 
         def block_at(at: Expr) -> GpuSinglePhase:
             y, left = (at, x) if shares.downwards else (x, build.mul(at, self.channels))
-            return GpuSinglePhase(
-                self.group, self.signature, layer, y, left, Block(1, shares.width)
-            )
+            shape = Block(1, shares.width)
+            return GpuSinglePhase(self.group, self.signature, layer, y, left, shape)
 
         def pixels_at(at: Expr, inside: bool) -> list[list[Element]]:
-            block, made = block_at(at), []
+            block, elements = block_at(at), []
             values = (block.known_inside() if inside else block).values()
             for element, pixel in enumerate(zip(*values, strict=True)):
                 ahead = element // self.channels
                 is_real = (
                     build.lt(build.add(at, ahead), stop) if ahead and not inside else build.TRUE
                 )
-                made.append(entering(monoid, pixel, is_real))
-            return [made[at : at + self.channels] for at in range(0, len(made), self.channels)]
+                elements.append(entering(monoid, pixel, is_real))
+            starts = range(0, len(elements), self.channels)
+            return [elements[at : at + self.channels] for at in starts]
 
         def add(totals: Totals, pixels: list[list[Element]]) -> None:
             totals.add([monoid.tree(channel) for channel in zip(*pixels, strict=True)])
@@ -150,9 +153,9 @@ class _Lowering:
             if shares.loads == 1:
                 add_one(running, at)
                 return
-            places = [build.add(at, each * apart) for each in range(shares.loads)]
-            with builder.when(is_whole(places[-1])) as otherwise:
-                add(running, [pixel for each in places for pixel in pixels_at(each, True)])
+            positions = [build.add(at, each * apart) for each in range(shares.loads)]
+            with builder.when(is_whole(positions[-1])) as otherwise:
+                add(running, [pixel for each in positions for pixel in pixels_at(each, True)])
             end = build.minimum(build.add(at, step), stop)
             with builder.inside(otherwise), builder.loop("at", at, end, apart) as each:
                 add_one(running, each)

@@ -1,7 +1,4 @@
-"""A pointwise group with a sink, as a launch.
-
-One pass of a reduction by itself: which axes it takes, and how its kernel sees memory.
-"""
+"""One pass of a reduction in a kernel of its own: which axes it takes, and how it sees memory."""
 
 import dataclasses
 import functools
@@ -13,20 +10,21 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import TileSizes
 from tilewise.ir.symbolic_int import Formula
 from tilewise.lower.signature import Signature
-from tilewise.ops.reduce import cpu as cpu_reduction
-from tilewise.ops.reduce import gpu as gpu_reduction
+from tilewise.ops.reduce import cpu, gpu
 from tilewise.plan.choices import Choices
-from tilewise.plan.merge_axes import SHORT_ROW
-from tilewise.plan.placements import Placement, axes_in, geometry_of, runs_of
+from tilewise.plan.placements import SHORT_ROW, Placement, axes_in, geometry_of, runs_of
 from tilewise.plan.planner import Planner
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.schedule import cpu, reductions
+from tilewise.schedule import reductions
+from tilewise.schedule.cpu import split_cells
 from tilewise.schedule.geometry import CHUNK, Geometry, variant_of
 from tilewise.schedule.groups import Group
 from tilewise.schedule.narrowing import narrowed
 from tilewise.schedule.reductions import cell_facts
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
+
+_AxisNumbers = list[int]
 
 
 def with_cell(group: Group, cell: Block, geometry: Geometry, is_bound: bool = False) -> Group:
@@ -44,17 +42,17 @@ def with_cell(group: Group, cell: Block, geometry: Geometry, is_bound: bool = Fa
 def launch_on_the_cpu(
     planner: Planner, group: Group, geometry: Geometry, cell: Block, may_vary: bool = False
 ) -> None:
-    """With `may_vary` the cell follows the image's size, and one kernel serves many."""
+    """Launches a pass. With `may_vary` the cell is an argument, so one kernel serves many sizes."""
     limits = planner.limits
     assert isinstance(limits, CpuLimits)
     bound = reductions.cpu_bound(cell, geometry.interleave) if may_vary else None
     group = narrowed(with_cell(group, bound or cell, geometry, bound is not None))
     signature = Signature(group, variant_of(group, geometry, wants_alignment=False))
-    task, tasks, threads = cpu.split_cells(group, cell, geometry, limits, thread_count())
-    sizes = cpu_reduction.sizes(signature)
+    task, tasks, threads = split_cells(group, cell, geometry, limits, thread_count())
+    sizes = cpu.sizes(signature)
     arguments = signature.arguments(geometry)
     arguments.update(zip(sizes, (*task, *cell), strict=True))
-    lowering = functools.partial(cpu_reduction.lower, group, signature, limits, sizes)
+    lowering = functools.partial(cpu.lower, group, signature, limits, sizes)
     planner.launch(group.name, lowering, arguments, tasks, threads, cell_facts(cell))
 
 
@@ -71,7 +69,7 @@ def _shares(
         wide = wide and length >= CHUNK and not (is_cut and length % CHUNK)
     beside, typical = geometry.row_length if downwards else None, int(length)
     is_small = False
-    if not _is_general(geometry):
+    if not _has_symbolic_sizes(geometry):
         is_small = geometry.layers * geometry.height * geometry.row_length <= reductions.GPU_SMALL
     else:
         is_alone = not isinstance(geometry.layers * (beside or 1), Formula)
@@ -84,7 +82,7 @@ def _shares(
     return dataclasses.replace(shares, is_long=is_long, is_cut=is_cut)
 
 
-def _is_general(geometry: Geometry) -> bool:
+def _has_symbolic_sizes(geometry: Geometry) -> bool:
     return any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents))
 
 
@@ -102,7 +100,7 @@ def _launch_on_a_gpu(
     )
     shares = planner.choices.choose("reduce", usual, others, reductions.Shares.in_words)
     signature = Signature(group, planner.target.variant(group, geometry))
-    sizes = gpu_reduction.Sizes.of(signature)
+    sizes = gpu.CellParameters.of(signature)
     in_a_layer = ceiling(extent, length) if shares.is_cut else 1
     cells = in_a_layer * geometry.layers
     groups = ceiling(cells, shares.cells)
@@ -112,18 +110,15 @@ def _launch_on_a_gpu(
     grid = (across, groups, 1) if downwards else (groups, 1, 1)
     sharing = f"{shares.along} thread(s) to a cell, {shares.width} value(s) to a load"
     facts = {**cell_facts(cell), "sharing": sharing}
-    lowering = functools.partial(gpu_reduction.lower, group, signature, shares, limits, sizes)
+    lowering = functools.partial(gpu.lower, group, signature, shares, limits, sizes)
     planner.launch(group.name, lowering, arguments, grid, shares.threads, facts)
 
 
-Axes = list[int]
-
-
 class Pass:
-    """It combines `length` values at a time along the axes `run`, which are as one in memory.
+    """A pass that combines `length` values at a time along `run`, a run of contiguous axes.
 
-    If no axis lies inside those, or only a few channels, its kernel sees them as a row's pixels.
-    Otherwise it sees them as rows, and combines down the columns.
+    If no axis lies inside the run, or only a few channels, the kernel sees it as a row's pixels.
+    Otherwise it sees it as rows, and combines down the columns.
     """
 
     def __init__(
@@ -132,14 +127,14 @@ class Pass:
         tiles: TileSizes,
         arrays: Mapping[Image, Placement],
         order: Sequence[int],
-        kept_order: Axes,
+        kept_order: _AxisNumbers,
         limits: Limits,
     ) -> None:
         """`order` has the axes as they lie in memory; `kept_order`, as they must be combined."""
         self.grid, self.arrays, self.limits = grid, arrays, limits
         self._axes = axes_in(grid, (each.strides for each in arrays.values()))
         axes = [axis for axis in order if grid[axis] != 1]
-        runs: list[Axes] = []
+        runs: list[_AxisNumbers] = []
         for axis in (each for each in axes if each in tiles):
             before = runs[-1][-1] if runs else axis
             follows = not kept_order or kept_order.index(axis) == kept_order.index(before) + 1
@@ -150,7 +145,7 @@ class Pass:
                 runs.append([axis])
         if kept_order:
             self.run = next(run for run in runs if kept_order[-1] in run)
-        else:  # the one that leaves least for later
+        else:  # the run that leaves least for later
             self.run = max(runs[::-1], key=lambda r: tiles[r[0]] or self._size(r), default=[])
         self.extent, self.tile = self._size(self.run), tiles[self.run[0]] if self.run else None
         self.length = self.tile or self.extent
@@ -162,28 +157,27 @@ class Pass:
     def is_cut(self) -> bool:
         return bool(self.tile) or self.length != self.extent
 
-    def _size(self, axes: Axes) -> int:
+    def _size(self, axes: _AxisNumbers) -> int:
         return math.prod(self.grid[axis] for axis in axes)
 
-    def _last_joined(self, order: Axes, target: Placement) -> Axes:
+    def _last_joined(self, order: _AxisNumbers, target: Placement) -> _AxisNumbers:
         axes = axes_in(self.grid, (each.strides for each in (*self.arrays.values(), target)))
         return runs_of(axes, order)[-1] if order else []
 
     def _channels(self) -> int:
-        """1 if the run is innermost; or the few values that follow each of its; or else 0."""
+        """Returns 1 if the run is innermost, the count of a few interleaved channels, or else 0."""
         if not self.inner:
             return 1
         count = self.grid[self.inner[0]]
         if not self.run or self.inner[1:] or isinstance(count, Formula):
             return 0
         steps = {(a.strides[self.run[-1]], a.strides[self.inner[0]]) for a in self.arrays.values()}
-        is_flat = steps - {(0, 1), (0, 0)} == {(count, 1)} and all(
-            i.planes == 1 for i in self.arrays
-        )
+        is_flat = steps - {(0, 1), (0, 0)} == {(count, 1)}
+        is_flat &= all(each.planes == 1 for each in self.arrays)
         return count if is_flat and count <= self.limits.most_interleaved else 0
 
     def cut(self, choices: Choices | None, may_grow: bool) -> None:
-        """Shortens its cells if that keeps more cores busy. `choices` may set their length.
+        """Shortens the cells if that keeps more cores busy. `choices` may set their length.
 
         With `may_grow`, an exported axis that gives only a few results is taken to be long.
         """
@@ -205,7 +199,7 @@ class Pass:
         target, on_a_gpu = planner.placement(group.targets[-1]), isinstance(limits, GpuLimits)
         apart = target.strides[self.run[0]] if self.is_cut else None
         if channels > 1 and (target.strides[inner[0]] != 1 or apart not in (None, channels)):
-            # The channels go their own ways. A CPU's lanes are then better along the run.
+            # The channels are not stored together. A CPU's lanes are then better along the run.
             channels, inner = (0, inner) if on_a_gpu or self.length < SHORT_ROW else (1, [])
         beside = inner if channels else self._last_joined(inner, target)
         outer = [axis for axis in self.kept if axis not in beside]
@@ -214,7 +208,7 @@ class Pass:
         if is_tiled:
             outer, apart = outer[: -len(lines)], target.strides[lines[-1]]
             extent = extent * self._size(lines)
-        # A GPU thread finds its own place in the batch. The CPU is better off with a loop.
+        # A GPU thread finds its own index in the batch. The CPU is better off with a loop.
         lines = lines if channels and not (is_tiled or on_a_gpu) else []
         batch = [axis for axis in outer if axis not in lines]
         sides = (
@@ -223,10 +217,10 @@ class Pass:
         shape = 1, *sides, *(self.grid[axis] for axis in batch)
 
         def seen(array: Placement, along: int | None = None) -> Placement:
-            sideways, down, own = (
+            sideways, down, run_step = (
                 array.strides[a[-1]] if a else 0 for a in (beside, lines, self.run)
             )
-            along, planes = own if along is None else along, array.strides[CHANNEL]
+            along, planes = run_step if along is None else along, array.strides[CHANNEL]
             steps = (
                 (down, along, sideways if beside else planes)
                 if channels
@@ -244,13 +238,15 @@ class Pass:
         if not isinstance(limits, GpuLimits):
             launch_on_the_cpu(planner, group, geometry, cell, may_vary=True)
         elif is_tiled:  # a stencil's kernel gives each thread several cells
-            planner.run(with_cell(group, cell, geometry), shape, geometry)
+            planner.launch_group(with_cell(group, cell, geometry), shape, geometry)
         else:
             _launch_on_a_gpu(planner, group, geometry, cell, not channels)
 
-    def _lie_end_to_end(self, lines: Axes, channels: int, target: Placement, general: bool) -> bool:
-        """Whether the cells of `lines` are short, and are as the tiles of one long axis."""
-        if not (lines and self.run) or self.is_cut or general:
+    def _lie_end_to_end(
+        self, lines: _AxisNumbers, channels: int, target: Placement, is_export: bool
+    ) -> bool:
+        """Whether the cells of `lines` are short and contiguous, like tiles of one long axis."""
+        if not (lines and self.run) or self.is_cut or is_export:
             return False
         if isinstance(self.limits, GpuLimits):
             pixel = sum(each.dtype.size * each.planes for each in self.arrays)

@@ -19,32 +19,32 @@ from tilewise.schedule.groups import Group
 
 
 @dataclass(frozen=True, eq=False)
-class Flow:
-    """A scan, with the pointwise work on either side of it."""
+class FusedScan:
+    """A scan, with its pointwise prologue and epilogue."""
 
-    source: Group
+    prologue: Group
     monoid: Monoid
     exclusive: bool = False
     epilogue: Group | None = None
     variables: tuple[Expr, ...] = ()
-    """What stands in `epilogue` for each channel's running total."""
+    """The variables that stand in `epilogue` for each channel's running total."""
 
     @cached_property
     def whole(self) -> Group:
-        """For its arrays, tables and numbers."""
-        source, epilogue = self.source, self.epilogue
+        """The prologue and the epilogue as one group, which lists the kernel's arguments."""
+        prologue, epilogue = self.prologue, self.epilogue
         outputs, targets = (epilogue.outputs, epilogue.targets) if epilogue else ((), ())
-        return Group(source.name, source.rank, (*source.outputs, *outputs), targets, {})
+        return Group(prologue.name, prologue.rank, (*prologue.outputs, *outputs), targets, {})
 
     @property
     def text(self) -> str:
         names = [each.attr.name for each in self.variables]
-        parts = self.whole.text, self.monoid.text, len(self.source.outputs), self.exclusive, names
+        parts = self.whole.text, self.monoid.text, len(self.prologue.outputs), self.exclusive, names
         return "\n".join(map(str, parts))
 
 
-class Above(NamedTuple):
-    """For an integral: the sum of each column over all the bands before each band."""
+class BandSums(NamedTuple):
+    """An integral's parameters for the sum of each column over all the bands above each band."""
 
     buffer: Buffer
     band_stride: Expr
@@ -54,10 +54,10 @@ class Above(NamedTuple):
 class ScanParameters(NamedTuple):
     signature: Signature
     division: Division
-    """With a variable in each field."""
+    """The launch's division, with a variable in each field."""
     links: Buffer | None
-    """The totals, the carries or the mailboxes, as the schedule's link needs."""
-    above: Above | None
+    """The buffer of totals, carries or mailboxes, as the schedule's link needs."""
+    above: BandSums | None
 
     @classmethod
     def of(cls, signature: Signature, links: Buffer | None, above: Buffer | None) -> Self:
@@ -66,18 +66,20 @@ class ScanParameters(NamedTuple):
             return build.variable(name, index, bounds=(1, index.limits[1] // 2))
 
         division = Division(*map(size, Division._fields))
-        sums = Above(above, size("band_stride"), size("layer_stride")) if above else None
+        sums = BandSums(above, size("band_stride"), size("layer_stride")) if above else None
         return cls(signature, division, links, sums)
 
 
 class ScanLowering:
-    """An *element* is all that a block holds at one position: for each of the chain's values that
-    lie side by side, each of the monoid's planes.
+    """The part of a scan's lowering that is the same on every device.
+
+    An *element* is all that a block holds at one position: for each of the chain's values that lie
+    side by side, each of the monoid's planes.
     """
 
-    def __init__(self, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> None:
-        self.flow, self.schedule, self.parameters = flow, schedule, parameters
-        self.monoid, self.planes = flow.monoid, len(flow.monoid.identity)
+    def __init__(self, scan: FusedScan, schedule: ScanSchedule, parameters: ScanParameters) -> None:
+        self.scan, self.schedule, self.parameters = scan, schedule, parameters
+        self.monoid, self.planes = scan.monoid, len(scan.monoid.identity)
         self.signature = signature = parameters.signature
         self.interleave = signature.variant.interleave
         self.length = signature.height if schedule.down else signature.width
@@ -90,9 +92,9 @@ class ScanLowering:
         return build.cast(value, self.signature.index)
 
     def locate(self, chain: Expr, breadth: Expr | int) -> tuple[Layer, Expr]:
-        """Its layer, and its first column or row."""
-        number, place = build.floor_divmod(chain, self.across)
-        first = self.builder.let("x" if self.schedule.down else "y", build.mul(place, breadth))
+        """Returns the layer of `chain`, and its first column or row."""
+        number, position = build.floor_divmod(chain, self.across)
+        first = self.builder.let("x" if self.schedule.down else "y", build.mul(position, breadth))
         return enter_layer(self.builder, self.signature, number), first
 
     def extent_of(self, piece: Expr) -> tuple[Expr, Expr]:
@@ -101,7 +103,7 @@ class ScanLowering:
         return start, self.builder.let("end", build.add(start, rest))
 
     def link_start(self, piece: Expr, chain: Expr, plane: int, values: Expr | int) -> Expr:
-        """Totals and carries are planar images, with a row for each piece."""
+        """Returns an index into the totals or carries: planar images with a row for each piece."""
         row = build.add(build.mul(self.pieces, plane), piece)
         return build.mul(build.add(build.mul(row, self.chains), chain), values)
 
@@ -120,20 +122,20 @@ class ScanLowering:
     def converted(self, planes: Planes) -> Planes:
         return [[build.cast(each, self.monoid.dtype) for each in plane] for plane in planes]
 
-    def given(self, planes: Planes) -> Given:
-        pairs = zip(self.flow.variables, planes, strict=True)
+    def bindings(self, planes: Planes) -> Given:
+        pairs = zip(self.scan.variables, planes, strict=True)
         return {name: [build.cast(each, name.dtype) for each in plane] for name, plane in pairs}
 
 
 def held(builder: Builder, name: str, element: Sequence[Expr], mutable: bool = False) -> Element:
-    """In variables, all computed at this point."""
+    """Binds `element` to new variables, so that it is all computed at this point."""
     variables = tuple(build.variable(name, each.dtype, each.lanes) for each in element)
     builder.add(*(Let(*pair, mutable) for pair in zip(variables, element, strict=True)))
     return variables
 
 
 def assign(builder: Builder, variables: Element, element: Element) -> None:
-    """The new values may read any of the old."""
+    """Assigns in parallel: the new values may read any of the old."""
     new = held(builder, "t", element) if element[1:] else element
     builder.add(*map(Assign, variables, new))
 

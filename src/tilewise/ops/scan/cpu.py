@@ -1,8 +1,8 @@
 """A scan on the CPU.
 
-Along a row, a vector is scanned by shifting it 1, 2, 4... lanes, and the carry is added last, so
-that only that one operation waits for the vector before. Down the columns, a line buffer holds
-the totals so far of a strip.
+Along a row, a vector is scanned by shifting it 1, 2, 4... lanes (Hillis-Steele). The carry is added
+last, so that only that one operation waits for the vector before. Down the columns, a line buffer
+holds a strip's running totals.
 """
 
 from collections.abc import Iterator
@@ -13,24 +13,24 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
 from tilewise.ir.monoids import Element
 from tilewise.lower.blocks import Layer
-from tilewise.lower.builder import KernelBody
+from tilewise.lower.builder import KernelBody, task_position
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, ramp, shuffle
 from tilewise.lower.pointwise import CpuSinglePhase, Planes
 from tilewise.lower.signature import ArrayParameter
-from tilewise.ops.scan.common import Flow, ScanLowering, ScanParameters, assign, chosen, held
+from tilewise.ops.scan.common import FusedScan, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.ops.scan.schedule import WIDEST_STRIP, ScanSchedule
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CACHE_LINE
 
 _PREFETCHED = 4096
-"""How many bytes ahead."""
+"""The prefetch distance, in bytes."""
 
 
-def lower(flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> KernelBody:
-    lowering = (_DownColumns if schedule.down else _AlongRows)(flow, schedule, parameters)
+def lower(scan: FusedScan, schedule: ScanSchedule, parameters: ScanParameters) -> KernelBody:
+    lowering = (_DownColumns if schedule.down else _AlongRows)(scan, schedule, parameters)
     builder, index = lowering.builder, parameters.signature.index
-    task, piece = (node("builtin", index, attr=("group", axis)) for axis in range(2))
+    task, piece, _ = task_position(index)
     first = builder.let("first", build.maximum(build.mul(task, lowering.share), 0))
     end = build.minimum(build.add(first, lowering.share), lowering.chains)
     with builder.loop("chain", first, end) as chain:
@@ -39,8 +39,8 @@ def lower(flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> Ker
 
 
 class _Lowering(ScanLowering):
-    def __init__(self, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> None:
-        super().__init__(flow, schedule, parameters)
+    def __init__(self, scan: FusedScan, schedule: ScanSchedule, parameters: ScanParameters) -> None:
+        super().__init__(scan, schedule, parameters)
         self.scratch: tuple[Buffer, ...] = ()
         self.leads = {image: self.lead(array) for image, array in self.signature.arrays.items()}
 
@@ -54,30 +54,29 @@ class _Lowering(ScanLowering):
     def blocks(
         self, layer: Layer, y: Expr, start: Expr, end: Expr, vectors: int
     ) -> Iterator[tuple[Expr, Planes, CpuSinglePhase | None]]:
-        """Inside a loop over elements of a row, and again for what is left over.
+        """Yields inside a loop over a row's elements, and again for the remainder.
 
-        Gives the first element, the values, and where their totals go.
+        Each item is the first element, the values, and the epilogue that takes their totals.
         """
         builder, width = self.builder, vectors * self.lanes
         row_starts: dict[Expr, Expr] = {}
 
         def block(group: Group, x: Expr, inside: bool) -> CpuSinglePhase:
-            made = CpuSinglePhase(group, self.signature, layer, y, x, Block(1, vectors), self.lanes)
-            made.row_starts = row_starts
-            return made.known_inside() if inside else made
+            result = CpuSinglePhase(
+                group, self.signature, layer, y, x, Block(1, vectors), self.lanes
+            )
+            result.row_starts = row_starts
+            return result.known_inside() if inside else result
 
         def at(x: Expr, inside: bool) -> tuple[Expr, Planes, CpuSinglePhase | None]:
-            source, epilogue = block(self.flow.source, x, inside), self.flow.epilogue
+            prologue, epilogue = block(self.scan.prologue, x, inside), self.scan.epilogue
             if inside:
-                builder.add(*self._prefetches(source))
-            return (
-                x,
-                self.converted(source.values()),
-                block(epilogue, x, inside) if epilogue else None,
-            )
+                builder.add(*self._prefetches(prologue))
+            values = self.converted(prologue.values())
+            return x, values, block(epilogue, x, inside) if epilogue else None
 
         for image in self.signature.arrays:
-            first = block(self.flow.source, start, True).row_start(image, 0, layer.depth, y)
+            first = block(self.scan.prologue, start, True).row_start(image, 0, layer.depth, y)
             row_starts[first] = builder.mutable("row", first)
         rest = builder.let("rest", build.sub(end, build.rem(build.sub(end, start), width)))
         with builder.loop("x", start, rest, width) as x:
@@ -100,12 +99,12 @@ class _Lowering(ScanLowering):
 
     def store(self, epilogue: CpuSinglePhase | None, totals: Planes) -> None:
         if epilogue:
-            self.builder.add(*epilogue.stores(epilogue.values(self.given(totals))))
+            self.builder.add(*epilogue.stores(epilogue.values(self.bindings(totals))))
 
 
 class _DownColumns(_Lowering):
     def lead(self, array: ArrayParameter) -> Expr:
-        """In whole rows, since what follows a strip's row may be another strip's."""
+        """Prefetches whole rows ahead, since what follows a strip's row may be another strip's."""
         rows = build.add(build.quot(super().lead(array), self.breadth), 1)
         return self.builder.let("lead", build.mul(rows, array.row))
 
@@ -118,9 +117,8 @@ class _DownColumns(_Lowering):
         layer, left = self.locate(chain, self.breadth)
         linked = [self.link_start(piece, chain, p, self.breadth) for p in range(self.planes)]
         with builder.loop("column", 0, self.breadth, lanes) as column:
-            for line, first, value in zip(
-                lines, linked, self.spread(self.monoid.identity), strict=True
-            ):
+            identity = self.spread(self.monoid.identity)
+            for line, first, value in zip(lines, linked, identity, strict=True):
                 if links and self.schedule.link == "carried":
                     value = kernel.load(links, build.add(first, column), lanes)
                 builder.add(Store(line, column, value))
@@ -129,13 +127,11 @@ class _DownColumns(_Lowering):
             for x, values, epilogue in self.blocks(layer, y, left, right, 1):
                 column = build.sub(x, left)
                 before = held(builder, "before", [kernel.load(b, column, lanes) for b in lines])
-                after = held(
-                    builder, "after", self.combine(before, next(zip(*values, strict=True)))
-                )
+                element = next(zip(*values, strict=True))
+                after = held(builder, "after", self.combine(before, element))
                 builder.add(*map(Store, lines, [column] * self.planes, after))
-                self.store(
-                    epilogue, [[each] for each in (before if self.flow.exclusive else after)]
-                )
+                totals = before if self.scan.exclusive else after
+                self.store(epilogue, [[each] for each in totals])
         if links and self.schedule.link == "totals":
             with builder.loop("column", 0, self.breadth, lanes) as column:
                 for line, first in zip(lines, linked, strict=True):
@@ -176,7 +172,7 @@ class _AlongRows(_Lowering):
             carry = self.spread(tuple(kernel.load(links, each) for each in linked))
         carry = held(builder, "carry", carry, mutable=True)
         offsets = advance = None
-        if self.schedule.segmented:  # each lane's place in its own row
+        if self.schedule.segmented:  # each lane's position in its own row
             segment = builder.let("segment", build.cast(self.segment, I32))
             offsets = builder.mutable("offsets", build.rem(ramp(self.lanes), segment))
             advance = builder.let("advance", build.rem(lanes, segment))
@@ -199,26 +195,26 @@ class _AlongRows(_Lowering):
                 builder.add(Store(links, index, node("lane", total.dtype, (total,), 0, lanes=1)))
 
     def _summed_down(self, values: Planes, above: list[Expr], x: Expr) -> Planes:
-        """An integral scans the sums of the columns so far."""
+        """Adds `values` to an integral's column sums, and returns those, to be scanned."""
         assert self.parameters.above is not None
         buffer, sums = self.parameters.above.buffer, []
         for vector, pixel in enumerate(zip(*values, strict=True)):
-            places = [build.add(build.add(start, x), vector * self.lanes) for start in above]
-            before = [kernel.load(buffer, each, self.lanes) for each in places]
+            indices = [build.add(build.add(start, x), vector * self.lanes) for start in above]
+            before = [kernel.load(buffer, each, self.lanes) for each in indices]
             sums.append(held(self.builder, "column", self.monoid(before, pixel)))
-            self.builder.add(*map(Store, [buffer] * self.planes, places, sums[-1]))
+            self.builder.add(*map(Store, [buffer] * self.planes, indices, sums[-1]))
         return [list(plane) for plane in zip(*sums, strict=True)]
 
-    def _masks(self, room: Expr) -> dict[int, Expr]:
-        """For each shift, the lanes that have so many before them, but no more than `room`."""
-        before = self.builder.let("before", build.minimum(ramp(self.lanes), room))
+    def _masks(self, most: Expr) -> dict[int, Expr]:
+        """For each shift, masks the lanes that have so many before them, counting up to `most`."""
+        before = self.builder.let("before", build.minimum(ramp(self.lanes), most))
         distances = (1 << level for level in range(self.lanes.bit_length() - 1))
         return {each: self.builder.let("reaches", build.le(each, before)) for each in distances}
 
     def _scanned(
         self, element: Element, carry: Element, masks: dict[int, Expr], offsets: Expr | None
     ) -> Element:
-        """The totals in each lane. It also brings `carry` up to date."""
+        """Returns the running totals in each lane, and updates `carry`."""
         builder, lanes = self.builder, self.lanes
 
         def shifted(filler: Element, element: Element, distance: int) -> Element:
@@ -236,10 +232,9 @@ class _AlongRows(_Lowering):
             element = after(shifted(element, element, distance), mask, element)
         goes_on = build.lt(ramp(self.lanes), offsets) if offsets else build.TRUE
         totals = results = after(carry, goes_on, element)
-        if self.flow.exclusive:
+        if self.scan.exclusive:
             starts = build.eq(offsets, 0) if offsets else build.FALSE
             results = held(builder, "t", chosen(starts, self.identity, shifted(carry, totals, 1)))
-        assign(
-            builder, carry, last_of(totals) if offsets else self.combine(carry, last_of(element))
-        )
+        following = last_of(totals) if offsets else self.combine(carry, last_of(element))
+        assign(builder, carry, following)
         return results

@@ -16,32 +16,32 @@ from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase, Planes
-from tilewise.ops.scan.common import Flow, ScanLowering, ScanParameters, assign, chosen, held
-from tilewise.ops.scan.gpu_totals import Prefixes, look_back, take_ticket
+from tilewise.ops.scan.common import FusedScan, ScanLowering, ScanParameters, assign, chosen, held
+from tilewise.ops.scan.gpu_totals import ThreadScan, look_back, take_ticket
 from tilewise.ops.scan.schedule import ScanSchedule
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
 
-def lower(flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> KernelBody:
-    lowering = _Lowering(flow, schedule, parameters)
+def lower(scan: FusedScan, schedule: ScanSchedule, parameters: ScanParameters) -> KernelBody:
+    lowering = _Lowering(scan, schedule, parameters)
     lowering.walk()
     return KernelBody(lowering.builder.body, tuple(lowering.scratch))
 
 
 class _Lowering(ScanLowering):
-    """Where rows lie end to end, an element ends with whether a row starts within it."""
+    """A GPU scan. In a segmented one, an element ends with a flag: whether a row starts in it."""
 
-    def __init__(self, flow: Flow, schedule: ScanSchedule, parameters: ScanParameters) -> None:
-        super().__init__(flow, schedule, parameters)
+    def __init__(self, scan: FusedScan, schedule: ScanSchedule, parameters: ScanParameters) -> None:
+        super().__init__(scan, schedule, parameters)
         builder, steps, breadth = self.builder, schedule.steps, schedule.breadth
         if schedule.down:
             self.shape = Block(steps, breadth)
-            self.places = [[s * breadth + c for c in range(breadth)] for s in range(steps)]
+            self.indices = [[s * breadth + c for c in range(breadth)] for s in range(steps)]
         else:
             self.shape = Block(breadth, steps * self.interleave)
-            self.places = [
+            self.indices = [
                 [
                     row * self.shape.columns + step * self.interleave + channel
                     for row in range(breadth)
@@ -49,11 +49,11 @@ class _Lowering(ScanLowering):
                 ]
                 for step in range(steps)
             ]
-        self.values = len(self.places[0])
+        self.values = len(self.indices[0])
         self.identity = self.monoid.identity * self.values + (build.const(0),) * schedule.segmented
         thread = thread_number(builder, schedule.along * schedule.side)
-        self.prefixes = Prefixes(builder, schedule, thread, self.combine, self.identity)
-        self.scratch = [*self.prefixes.scratch]
+        self.thread_scan = ThreadScan(builder, schedule, thread, self.combine, self.identity)
+        self.scratch = [*self.thread_scan.scratch]
         number = group_position(I32)[0]
         if schedule.link == "look back":
             number, shared = take_ticket(builder, self.links, thread)
@@ -62,7 +62,7 @@ class _Lowering(ScanLowering):
         bunches = build.quot(build.add(self.chains, schedule.side - 1), schedule.side)
         piece, bunch = build.floor_divmod(number, bunches)
         self.piece = builder.let("piece", piece)
-        chain = build.add(build.mul(bunch, schedule.side), self.in_index(self.prefixes.chain))
+        chain = build.add(build.mul(bunch, schedule.side), self.in_index(self.thread_scan.chain))
         self.is_real, self.chain = build.TRUE, self._named("chain", chain)
         if schedule.side > 1:  # spare threads repeat the last chain, and store nothing
             self.is_real = builder.let("is_real", build.lt(self.chain, self.chains))
@@ -70,7 +70,7 @@ class _Lowering(ScanLowering):
         self.layer, self.first = self.locate(self.chain, breadth)
 
     def _named(self, name: str, value: Expr) -> Expr:
-        """For one that is not negative."""
+        """Binds `value`, which is not negative, to a variable that has those bounds."""
         variable = build.variable(name, value.dtype, bounds=(0, value.dtype.limits[1]))
         self.builder.add(Let(variable, value))
         return variable
@@ -107,34 +107,33 @@ class _Lowering(ScanLowering):
         with builder.loop("tile", start, self.end, schedule.tile) as tile:
             self._tile(tile, carry)
         if schedule.link == "totals":
-            with builder.when(build.bit_and(self.is_real, build.eq(self.prefixes.position, 0))):
+            with builder.when(build.bit_and(self.is_real, build.eq(self.thread_scan.position, 0))):
                 for plane, first in enumerate(starts):
-                    builder.add(
-                        *wide_access.stores(self.links, first, carry[plane :: self.planes], wide)
-                    )
+                    totals = carry[plane :: self.planes]
+                    builder.add(*wide_access.stores(self.links, first, totals, wide))
 
     def _tile(self, tile: Expr, carry: Element | None) -> None:
-        builder, schedule, prefixes = self.builder, self.schedule, self.prefixes
-        first = build.add(tile, self.in_index(build.mul(prefixes.position, schedule.steps)))
+        builder, schedule, thread_scan = self.builder, self.schedule, self.thread_scan
+        first = build.add(tile, self.in_index(build.mul(thread_scan.position, schedule.steps)))
         first = self._named("first", first)
         starts = [
             build.add(first, r * schedule.along * schedule.steps) for r in range(schedule.runs)
         ]
         builder.comment("Load the tile, and scan each thread's blocks in registers.")
         loaded = [*map(self._elements, self._load(starts), starts)]
-        runs = [prefixes.running(each) for each in loaded]
+        runs = [thread_scan.running(each) for each in loaded]
         if schedule.along > 1:
             builder.comment("Scan the blocks' totals between the threads.")
-        befores, total = prefixes.of_runs([run[-1] for run in runs])
+        befores, total = thread_scan.of_runs([run[-1] for run in runs])
         earlier = carry or look_back(
-            prefixes,
+            thread_scan,
             self.links,
             total,
             (self.piece, self.pieces),
             (self.chain, self.chains),
             self.is_real,
         )
-        if self.flow.epilogue:
+        if self.scan.epilogue:
             builder.comment("Add what came before each block, and store it.")
             is_staged = schedule.staged and schedule.along > 1
             for start, elements, run, before in zip(starts, loaded, runs, befores, strict=True):
@@ -143,35 +142,35 @@ class _Lowering(ScanLowering):
                     before = held(builder, "before", self.combine(earlier, before))
                     totals = self._totals(before, elements, run)
                     if is_staged:
-                        self._store_staged(self.flow.epilogue, start, *totals)
+                        self._store_staged(self.scan.epilogue, start, *totals)
                     else:
-                        self._block(self.flow.epilogue, start).store(builder, self.given(totals))
+                        self._block(self.scan.epilogue, start).store(builder, self.bindings(totals))
             if is_staged and carry:
                 builder.add(Barrier())
         if carry:
             assign(builder, carry, self.combine(carry, total))
 
     def _store_staged(self, epilogue: Group, start: Expr, totals: list[Expr]) -> None:
-        """A row at a time, the chain's threads trade their runs for every `along`th element."""
-        builder, prefixes, (rows, columns) = self.builder, self.prefixes, self.shape
-        along, buffer = self.schedule.along, prefixes.buffer_of(self.monoid.dtype)
-        own = build.mul(prefixes.thread, columns)
-        back = build.mul(prefixes.position, columns - 1)
+        """Stores a row at a time, transposed through threadgroup memory so that stores coalesce."""
+        builder, thread_scan, (rows, columns) = self.builder, self.thread_scan, self.shape
+        along, buffer = self.schedule.along, thread_scan.buffer_of(self.monoid.dtype)
+        base = build.mul(thread_scan.thread, columns)
+        back = build.mul(thread_scan.position, columns - 1)
         x = builder.let("x", build.sub(build.mul(start, self.interleave), self.in_index(back)))
         end = build.mul(self.end, self.interleave)
         for row in range(rows):
             builder.add(Barrier())
             run = totals[row * columns :][:columns]
-            builder.add(*wide_access.stores(buffer, own, run, columns % CHUNK == 0))
+            builder.add(*wide_access.stores(buffer, base, run, columns % CHUNK == 0))
             builder.add(Barrier())
             y = build.add(self.first, row)
             with builder.when(build.bit_and(self.is_real, build.lt(y, self.signature.height))):
                 for ahead in range(0, columns * along, along):
-                    at, total = build.add(x, ahead), build.add(build.sub(own, back), ahead)
+                    at, total = build.add(x, ahead), build.add(build.sub(base, back), ahead)
                     block = GpuSinglePhase(epilogue, self.signature, self.layer, y, at, Block(1, 1))
                     with builder.when(build.lt(at, end)):
-                        given = self.given([[kernel.load(buffer, total)]])
-                        block.known_inside().store(builder, given)
+                        bindings = self.bindings([[kernel.load(buffer, total)]])
+                        block.known_inside().store(builder, bindings)
 
     def _block(self, group: Group, start: Expr) -> GpuSinglePhase:
         y, x = (start, self.first) if self.schedule.down else (self.first, start)
@@ -179,14 +178,14 @@ class _Lowering(ScanLowering):
         return GpuSinglePhase(group, self.signature, self.layer, y, x, self.shape)
 
     def _load(self, starts: Sequence[Expr]) -> list[Planes]:
-        """All in one branch, so that every load is issued before any is waited for.
+        """Loads all blocks in one branch, so that every load is issued before any is waited for.
 
         Blocks past the piece's end repeat its last one: nothing that is stored comes after them.
         """
         builder, steps = self.builder, self.schedule.steps
         last = builder.let("last", build.mul(build.quot(build.sub(self.end, 1), steps), steps))
         starts = [builder.let("at", build.minimum(start, last)) for start in starts]
-        blocks = [self._block(self.flow.source, start) for start in starts]
+        blocks = [self._block(self.scan.prologue, start) for start in starts]
         zeros = (build.const(0, self.monoid.dtype),) * len(blocks[0].places)
         runs = [
             [list(held(builder, "value", zeros, mutable=True)) for _ in range(self.planes)]
@@ -195,16 +194,14 @@ class _Lowering(ScanLowering):
         for version in blocks[-1].versions(builder):
             assignments: list[Assign] = []
             for block, planes in zip(blocks, runs, strict=True):
-                values = self.converted(
-                    (block.known_inside() if version.inside else block).values()
-                )
-                for variables, plane in zip(planes, values, strict=True):
+                values = (block.known_inside() if version.inside else block).values()
+                for variables, plane in zip(planes, self.converted(values), strict=True):
                     assignments += map(Assign, variables, plane)
             builder.add(*assignments)
         return [*map(self._summed_down, runs, starts)] if self.parameters.above else runs
 
     def _summed_down(self, planes: Planes, start: Expr) -> Planes:
-        """An integral scans the sums of the columns so far."""
+        """Adds `planes` to an integral's column sums, and returns those, to be scanned."""
         assert self.parameters.above is not None
         buffer, columns = self.parameters.above.buffer, self.shape.columns
         summed = []
@@ -214,14 +211,16 @@ class _Lowering(ScanLowering):
             )
             offsets = (build.const(column, first.dtype) for column in range(columns))
             sums = [wide_access.element(buffer, first, at, columns % CHUNK == 0) for at in offsets]
-            for place, value in enumerate(plane):
-                pair = (sums[place],) * self.planes, (value,) * self.planes
+            for index, value in enumerate(plane):
+                pair = (sums[index],) * self.planes, (value,) * self.planes
                 sums.append(self.monoid(*pair)[0])
             summed.append(list(held(self.builder, "column", sums[columns:])))
         return summed
 
     def _elements(self, planes: Planes, start: Expr) -> list[Element]:
-        elements = [tuple(plane[at] for at in places for plane in planes) for places in self.places]
+        elements = [
+            tuple(plane[at] for at in indices for plane in planes) for indices in self.indices
+        ]
         if not self.schedule.segmented:
             return elements
         offset = self.builder.let("offset", build.rem(start, self.segment))
@@ -236,14 +235,14 @@ class _Lowering(ScanLowering):
 
     def _totals(self, before: Element, elements: list[Element], run: list[Element]) -> Planes:
         totals = [self.combine(before, each) for each in run]
-        if self.flow.exclusive:
+        if self.scan.exclusive:
             totals = [before, *totals[:-1]]
             if self.schedule.segmented:
                 pairs = zip(elements, totals, strict=True)
                 totals = [chosen(build.ne(e[-1], 0), self.identity, total) for e, total in pairs]
-        by_place = {
+        by_index = {
             at: total[number * self.planes :][: self.planes]
-            for places, total in zip(self.places, totals, strict=True)
-            for number, at in enumerate(places)
+            for indices, total in zip(self.indices, totals, strict=True)
+            for number, at in enumerate(indices)
         }
-        return [[by_place[at][plane] for at in sorted(by_place)] for plane in range(self.planes)]
+        return [[by_index[at][plane] for at in sorted(by_index)] for plane in range(self.planes)]

@@ -1,7 +1,8 @@
-"""How a scan is shared out.
+"""Chooses how a scan is divided among threads and threadgroups.
 
-The values are *chains* that do not depend on each other: rows, or neighbouring columns. A chain is
-cut into *pieces* where there are too few to keep the device busy, and the pieces are then *linked*.
+The values are *chains* that do not depend on each other: rows, or neighbouring columns. Where there
+are too few to keep the device busy, each is cut into *pieces*, which are then *linked*: by
+reduce-then-scan, or by decoupled look-back.
 """
 
 import dataclasses
@@ -17,34 +18,34 @@ from tilewise.targets.limits import CpuLimits, GpuLimits
 
 Link = Literal[
     "none",  # every piece starts afresh
-    "totals",  # a first pass, which stores only each piece's total
-    "carried",  # each piece starts from the scanned totals of that pass
-    "look back",  # each piece waits for the totals of those before it, in the same launch
+    "totals",  # reduce-then-scan's first pass, which stores only each piece's total
+    "carried",  # its last pass, where each piece starts from the scanned totals
+    "look back",  # decoupled look-back: each piece waits for the earlier totals, in one launch
 ]
 
 _THREADS = 256
 _WORDS = 32
 """The 32-bit words of values that a GPU thread holds, which is what it has in flight."""
 _SMALL_SHARE = 4
-"""They are this many times fewer where that would leave cores idle."""
+"""A thread holds this many times fewer words where cores would otherwise be idle."""
 _INTEGRAL_THREADS = 128
-"""Fewer, since each holds more, and a core should have room for several threadgroups."""
+"""An integral has fewer threads: each holds more, and several threadgroups should fit a core."""
 _INTEGRAL_WORDS = 96
 _INTEGRAL_BAND = 8
 _MOST_RUNS = 16
 _GROUPS_A_CORE = 4
-"""With fewer, long chains are cut up."""
+"""With fewer threadgroups to a core, long chains are cut into pieces."""
 _ALONG_ROWS = (4, 32, 256)
 _DOWN_COLUMNS = (1, 8, 32)
 """The choices of how many threads share a chain."""
 _LINE = 32
-"""The neighbouring elements that it takes to read memory well."""
+"""The neighbouring elements that it takes for loads to coalesce."""
 _WIDEST_STORE = 16
 """In bytes. Threads that each store more leave gaps for one another, which memory takes badly."""
 _SHORT_GPU_ROW = 128
 _TILES_WORTH_A_LAUNCH = 5
 _VERY_LONG = 8
-"""With so many tiles for each core, larger ones are better: fewer have to wait for others."""
+"""With so many tiles for each core, larger tiles are better: fewer have to wait for others."""
 _MOST_WORDS_POSTED = 8
 """Looking back with a larger element takes too many registers."""
 
@@ -57,19 +58,19 @@ _THREADS_WORTH_TWO_PASSES = 3
 _LONGEST_TASK_BYTES = 1 << 26
 
 
-class Problem(NamedTuple):
+class ScanProblem(NamedTuple):
     geometry: Geometry
     down: bool
-    """Whether it runs down the columns, rather than along the rows."""
+    """Whether the scan runs down the columns, rather than along the rows."""
     planes: int
     size: int
-    """Of each number that is added up, in bytes."""
+    """The size of each number that is combined, in bytes."""
     aligned: bool
     joined: Geometry | None = None
-    """The rows laid end to end, if that is how they lie."""
+    """The geometry with all rows as one, if they are contiguous."""
     is_integral: bool = False
     stored_size: int = 0
-    """Of the widest element that it writes, in bytes."""
+    """The size of the widest element that is written, in bytes."""
 
     @property
     def length(self) -> int:
@@ -83,17 +84,17 @@ class ScanSchedule(NamedTuple):
     steps: int
     """A block's positions along the chain. On the CPU, along a row, they are a vector's lanes."""
     breadth: int
-    """A block's size the other way: columns of elements, or rows. On the CPU, a vector's lanes."""
+    """A block's size across the chain, in elements or rows. On the CPU, a vector's lanes."""
     runs: int = 1
     """The blocks that a thread holds at once."""
     along: int = 1
     side: int = 1
     """A threadgroup has `side` chains, with `along` threads for each."""
     segmented: bool = False
-    """Whether rows lie end to end in a chain, and each starts afresh."""
+    """Whether this is a segmented scan: rows lie end to end in a chain, and each starts afresh."""
     link: Link = "none"
     staged: bool = False
-    """Whether a block's rows pass through threadgroup memory, to be stored side by side."""
+    """Whether a block's rows pass through threadgroup memory, so that stores coalesce."""
 
     @property
     def tile(self) -> int:
@@ -102,7 +103,7 @@ class ScanSchedule(NamedTuple):
 
 
 class Division(NamedTuple):
-    """What a launch is told."""
+    """How the values divide into chains and pieces. These are launch arguments."""
 
     chains: int
     across: int
@@ -117,19 +118,19 @@ class Division(NamedTuple):
     """The chains in one of the CPU's tasks."""
 
 
-class Choice(NamedTuple):
+class ScanConfig(NamedTuple):
     schedule: ScanSchedule
     division: Division
     threads: int
 
     def in_words(self) -> str:
-        own = self.schedule
-        link = "" if own.link == "none" else f", {own.link}"
-        return f"threads {own.side}x{own.along}, runs {own.runs}{link}"
+        current = self.schedule
+        link = "" if current.link == "none" else f", {current.link}"
+        return f"threads {current.side}x{current.along}, runs {current.runs}{link}"
 
 
-def _whole(problem: Problem, breadth: int, extent: int | None = None) -> Division:
-    """With every chain in one piece."""
+def _whole(problem: ScanProblem, breadth: int, extent: int | None = None) -> Division:
+    """Returns the division with every chain in one piece."""
     geometry = problem.geometry
     across = ceiling(extent or (geometry.row_length if problem.down else geometry.height), breadth)
     return Division(across * geometry.layers, across, breadth, 1, problem.length)
@@ -139,33 +140,34 @@ def _cut(division: Division, span: int) -> Division:
     return division._replace(pieces=ceiling(division.span, span), span=span)
 
 
-def _segments(problem: Problem, rows: int) -> Division:
-    """Pieces of so many whole rows."""
+def _segments(problem: ScanProblem, rows: int) -> Division:
+    """Returns the division of a segmented scan, in pieces of so many whole rows."""
     assert problem.joined is not None
     whole = Division(problem.joined.layers, 1, 1, 1, problem.joined.width, problem.length)
     return _cut(whole, rows * problem.length)
 
 
-def cells(schedule: ScanSchedule, size: int) -> tuple[int, int]:
+def scratch_shape(schedule: ScanSchedule, size: int) -> tuple[int, int]:
     """The rows of threadgroup memory that each value takes, and their pitch."""
     padding = max(min(128 // size, schedule.along) // schedule.runs, 1) * (schedule.runs > 1)
     staging = ceiling(schedule.steps, schedule.breadth) * schedule.staged
     return max(schedule.runs, 2, staging), schedule.along * schedule.side + padding
 
 
-def _fitted(schedule: ScanSchedule, problem: Problem, limits: GpuLimits) -> ScanSchedule:
-    """With fewer runs, and then fewer threads, until its threadgroup memory fits."""
-    cell = 4 * (_element_words(schedule, problem) + schedule.segmented)
+def _fitted(schedule: ScanSchedule, problem: ScanProblem, limits: GpuLimits) -> ScanSchedule:
+    """Returns `schedule` with fewer runs, and then threads, until its threadgroup memory fits."""
+    slot_bytes = 4 * (_element_words(schedule, problem) + schedule.segmented)
     while (
         schedule.along > 1
-        and cell * math.prod(cells(schedule, problem.size)) + 64 > limits.threadgroup_bytes
+        and slot_bytes * math.prod(scratch_shape(schedule, problem.size)) + 64
+        > limits.threadgroup_bytes
     ):
         field = "runs" if schedule.runs > 2 else "side" if schedule.side > _LINE else "along"
         schedule = schedule._replace(**{field: getattr(schedule, field) // 2})
     return schedule
 
 
-def _gpu_block(problem: Problem, limits: GpuLimits) -> ScanSchedule:
+def _gpu_block(problem: ScanProblem, limits: GpuLimits) -> ScanSchedule:
     geometry = problem.geometry
     chunk, words = CHUNK if problem.aligned else 1, problem.planes * problem.size // 4
     everything = geometry.layers * geometry.height * geometry.row_length * words
@@ -183,36 +185,40 @@ def _gpu_block(problem: Problem, limits: GpuLimits) -> ScanSchedule:
     return ScanSchedule(False, chunk, rows, runs, staged=is_long and problem.planes == 1)
 
 
-def _element_words(schedule: ScanSchedule, problem: Problem) -> int:
+def _element_words(schedule: ScanSchedule, problem: ScanProblem) -> int:
     side_by_side = schedule.breadth * (1 if problem.down else problem.geometry.interleave)
     return side_by_side * problem.planes * problem.size // 4
 
 
-def _joined_on_a_gpu(problem: Problem, limits: GpuLimits, general: bool) -> Choice | None:
-    """Rows that are short, or start unaligned, are better scanned end to end."""
+def _segmented_on_a_gpu(
+    problem: ScanProblem, limits: GpuLimits, is_export: bool
+) -> ScanConfig | None:
+    """Returns a segmented scan for rows that are short or start unaligned, or else None."""
     length = int(problem.length)
-    if not (problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not general))):
+    if not (problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not is_export))):
         return None
-    block = _gpu_block(problem._replace(aligned=not general), limits)
+    block = _gpu_block(problem._replace(aligned=not is_export), limits)
     runs, threads = max(block.runs // 2, 1), min(_THREADS, limits.threads)  # flags take the rest
     schedule = _fitted(block._replace(runs=runs, along=threads, segmented=True), problem, limits)
-    together = CHUNK // math.gcd(1 if general else length, CHUNK)
+    together = CHUNK // math.gcd(1 if is_export else length, CHUNK)
     division = _segments(problem, max(schedule.tile // length // together, 1) * together)
     is_enough = length <= schedule.tile or division.chains * division.pieces >= 2 * limits.cores
-    return Choice(schedule, division, schedule.along) if is_enough else None
+    return ScanConfig(schedule, division, schedule.along) if is_enough else None
 
 
-def _is_open_ended(problem: Problem, division: Division) -> bool:
+def _is_open_ended(problem: ScanProblem, division: Division) -> bool:
     """Whether an export's chains may grow longer, but no more in number."""
     return isinstance(problem.length, Formula) and not isinstance(division.chains, Formula)
 
 
-def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool) -> Choice:
-    """A `general` one is for export: its sizes are only examples, and it waits for nothing.
+def on_a_gpu(
+    problem: ScanProblem, limits: GpuLimits, is_export: bool, is_small: bool
+) -> ScanConfig:
+    """Chooses a GPU scan. An export's sizes are only examples, and it never looks back.
 
-    One that `is_small` at any size is never cut up.
+    A scan that `is_small` at any size is never cut into pieces.
     """
-    if joined := _joined_on_a_gpu(problem, limits, general):
+    if joined := _segmented_on_a_gpu(problem, limits, is_export):
         return joined
     threads = min(_INTEGRAL_THREADS if problem.is_integral else _THREADS, limits.threads)
     plenty = _GROUPS_A_CORE * limits.cores
@@ -234,18 +240,18 @@ def on_a_gpu(problem: Problem, limits: GpuLimits, general: bool, is_small: bool)
         longer = schedule._replace(runs=min(2 * schedule.runs, _MOST_RUNS))
         longer = schedule._replace(steps=2 * schedule.steps) if problem.down else longer
         schedule = _fitted(longer, problem, limits)
-    return _linked(schedule, problem, limits, general, is_small)
+    return _linked(schedule, problem, limits, is_export, is_small)
 
 
 def _linked(
-    schedule: ScanSchedule, problem: Problem, limits: GpuLimits, general: bool, is_small: bool
-) -> Choice:
-    """With its chains cut up, if they are long and few."""
+    schedule: ScanSchedule, problem: ScanProblem, limits: GpuLimits, is_export: bool, is_small: bool
+) -> ScanConfig:
+    """Cuts the chains into linked pieces, if they are long and few."""
     division, plenty = _whole(problem, schedule.breadth), _GROUPS_A_CORE * limits.cores
     length, groups = int(problem.length), ceiling(int(division.chains), schedule.side)
     is_open_ended, words = _is_open_ended(problem, division), _element_words(schedule, problem)
     is_long = (length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended) and not is_small
-    can_wait = limits.started_groups_progress and not (general or problem.is_integral)
+    can_wait = limits.started_groups_progress and not (is_export or problem.is_integral)
     can_wait &= schedule.along > 1
     if is_long and can_wait and groups < plenty and words <= _MOST_WORDS_POSTED:
         schedule, division = schedule._replace(link="look back"), _cut(division, schedule.tile)
@@ -253,33 +259,33 @@ def _linked(
         tiles = ceiling(problem.length, ceiling(2 * plenty, groups) * schedule.tile)
         schedule = schedule._replace(link="carried")
         division = _cut(division, most(tiles, 1) * schedule.tile)
-    return Choice(schedule, division, schedule.along * schedule.side)
+    return ScanConfig(schedule, division, schedule.along * schedule.side)
 
 
 def gpu_alternatives(
-    problem: Problem, usual: Choice, limits: GpuLimits, is_exact: bool, is_small: bool
-) -> Iterator[Choice]:
+    problem: ScanProblem, usual: ScanConfig, limits: GpuLimits, is_exact: bool, is_small: bool
+) -> Iterator[ScanConfig]:
     """Unless every order of combining `is_exact`, only the chains in a threadgroup can change."""
-    own = usual.schedule
-    alongs = (own.along, *(_DOWN_COLUMNS if own.down else _ALONG_ROWS)) if is_exact else ()
-    runs = [own.runs, max(own.runs // 2, 1), min(2 * own.runs, _MOST_RUNS)]
-    runs = runs if is_exact and not own.down else runs[:1]
+    current = usual.schedule
+    alongs = (current.along, *(_DOWN_COLUMNS if current.down else _ALONG_ROWS)) if is_exact else ()
+    runs = [current.runs, max(current.runs // 2, 1), min(2 * current.runs, _MOST_RUNS)]
+    runs = runs if is_exact and not current.down else runs[:1]
     sizes = (usual.threads, _THREADS // 2, 2 * _THREADS)
-    for threads, along, run in itertools.product(sizes, alongs or [own.along], runs):
-        along = threads if own.segmented and is_exact else along
-        schedule = own._replace(along=along, side=threads // along, runs=run)
+    for threads, along, run in itertools.product(sizes, alongs or [current.along], runs):
+        along = threads if current.segmented and is_exact else along
+        schedule = current._replace(along=along, side=threads // along, runs=run)
         fits = along <= threads <= limits.threads and schedule == _fitted(schedule, problem, limits)
-        if not fits or (own.segmented and schedule.side > 1):
+        if not fits or (current.segmented and schedule.side > 1):
             continue
-        if own.segmented or not is_exact:
-            yield Choice(schedule, usual.division, threads)
+        if current.segmented or not is_exact:
+            yield ScanConfig(schedule, usual.division, threads)
             continue
         for waits in (limits.started_groups_progress, False):
             promised = dataclasses.replace(limits, started_groups_progress=waits)
             yield _linked(schedule._replace(link="none"), problem, promised, False, is_small)
 
 
-def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
+def on_the_cpu(problem: ScanProblem, limits: CpuLimits, threads: int) -> ScanConfig:
     geometry, lanes = problem.geometry, max(limits.vector_bytes // problem.size, 2)
     row_bytes = geometry.row_length * problem.planes * max(problem.size, 4)
     moved = geometry.layers * geometry.height * row_bytes
@@ -310,22 +316,22 @@ def on_the_cpu(problem: Problem, limits: CpuLimits, threads: int) -> Choice:
         division = _cut(division, blocks * schedule.steps)
     share = ceiling(division.chains, ceiling(tasks, division.pieces))
     threads = min(threads, division.chains * division.pieces)
-    return Choice(schedule, division._replace(share=share), threads)
+    return ScanConfig(schedule, division._replace(share=share), threads)
 
 
 def band_totals(
-    problem: Problem, main: Choice, limits: CpuLimits | GpuLimits, general: bool
-) -> Choice:
-    """The pass that sums each column of each band of an integral, as far as `main` reads."""
+    problem: ScanProblem, main: ScanConfig, limits: CpuLimits | GpuLimits, is_export: bool
+) -> ScanConfig:
+    """Chooses the pass that sums the columns of an integral's bands, as far as `main` reads."""
     geometry, band = problem.geometry, main.division.breadth
     block = main.schedule.steps * geometry.interleave
     covered = round_up(geometry.row_length, block)
     down = problem._replace(down=True)
     if isinstance(limits, GpuLimits):
-        threads, columns = min(_THREADS, limits.threads), 1 if general else CHUNK
+        threads, columns = min(_THREADS, limits.threads), 1 if is_export else CHUNK
         schedule = ScanSchedule(True, band, columns, side=threads, link="totals")
-        return Choice(schedule, _cut(_whole(down, columns, covered), band), threads)
+        return ScanConfig(schedule, _cut(_whole(down, columns, covered), band), threads)
     lanes = main.schedule.steps
     strip = ceiling(covered, ceiling(covered, WIDEST_STRIP) * lanes) * lanes
     division = _cut(_whole(down, strip, covered), band)
-    return Choice(ScanSchedule(True, 1, lanes, link="totals"), division, main.threads)
+    return ScanConfig(ScanSchedule(True, 1, lanes, link="totals"), division, main.threads)

@@ -1,4 +1,4 @@
-"""One pixel of a stencil with state, as scalar statements. The CPU's and the GPU's start here."""
+"""Lowers one pixel of a stencil with state to scalar statements, for the CPU and the GPU."""
 
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build
@@ -21,7 +21,7 @@ from tilewise.schedule.groups import Group, Phase
 def pixel(
     update: StateUpdate, group: Group, signature: Signature, layer: Layer, y: Expr, x: Expr
 ) -> Statements:
-    """`group` computes the update's first operand from arrays. The position is in the image."""
+    """Lowers the pixel at `y`, `x`, which is in the image. `group` computes the first operand."""
     lowering = _Lowering(update, _Pixel(group, group.phases[0], signature, layer, y, x))
     lowering.block(update.body)
     return tidy(lowering.builder.body)
@@ -65,16 +65,16 @@ class _Lowering(RoutineLowering):
         for leaf in walk([expr], self.placed):
             if leaf in self._sources:
                 operands = map(super().value, leaf.args)
-                given = dict(zip(self._update.leaves[leaf].args, operands, strict=True))
-                (source,) = rewrite([self._sources[leaf]], replacements=given)
+                arguments = dict(zip(self._update.leaves[leaf].args, operands, strict=True))
+                (source,) = rewrite([self._sources[leaf]], replacements=arguments)
                 self.placed[leaf] = self._at.value_of(source)
         return super().value(expr)
 
     def place(self, element: Element) -> tuple[Buffer, Expr]:
         image = self._update.arrays[element.array]
-        place = build.const(0)
+        flat = build.const(0)
         for index, stride in zip(element.indices, element.array.strides, strict=True):
-            place = build.add(place, build.mul(build.cast(self.value(index), I32), stride))
+            flat = build.add(flat, build.mul(build.cast(self.value(index), I32), stride))
         array, start = self._at.signature.arrays[image], self._starts[image]
-        offset = build.mul(build.cast(place, start.dtype), array.channel)
+        offset = build.mul(build.cast(flat, start.dtype), array.channel)
         return array.buffer, build.add(start, offset)

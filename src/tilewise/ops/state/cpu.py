@@ -12,13 +12,13 @@ from tilewise.ops.state.common import pixel
 from tilewise.schedule.groups import Group
 
 TILE_WIDTH = 1 << 11
-"""So that a row's state stays in the cache. The last tile takes what is left over too."""
+"""Narrow enough that a row's state stays in the cache. The last tile takes the remainder too."""
 _AHEAD = 256
 TASK_ROWS = build.variable("task_rows", I32)
 
 
 def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -> KernelBody:
-    """Rows are at least `lanes` long."""
+    """Lowers the update for rows that are at least `lanes` long."""
     builder, width = Builder(), signature.width
     across, down, number = task_position(signature.index)
     layer, rows = enter_layer(builder, signature, number), build.cast(TASK_ROWS, signature.index)
@@ -26,12 +26,12 @@ def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -
     is_last = build.lt(width, build.add(left, 2 * TILE_WIDTH))
     right = builder.let("right", build.select(is_last, width, build.add(left, TILE_WIDTH)))
     top = builder.let("top", build.mul(down, rows))
-    # No pixel foretells another's branches better than the one above it.
+    # No pixel predicts another's branches better than the one above it.
     ahead = {
         each.buffer: each.row if signature.rank > 1 else build.const(_AHEAD, signature.index)
         for each in signature.arrays.values()
     }
-    own = [each.buffer for each in signature.arrays.values()]
+    buffers = [each.buffer for each in signature.arrays.values()]
     with (
         builder.loop("y", top, build.minimum(build.add(top, rows), signature.height)) as y,
         builder.loop("next", left, right, lanes) as start,
@@ -41,6 +41,7 @@ def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -
         body = pixel(update, group, signature, layer, y, x)
         if lanes > 1:
             done = build.cast(build.sub(start, x), I32)
-            body = in_lanes(body, x, builder.let("active", build.le(done, ramp(lanes))), own, ahead)
+            active = builder.let("active", build.le(done, ramp(lanes)))
+            body = in_lanes(body, x, active, buffers, ahead)
         builder.body += body
     return KernelBody(builder.body)

@@ -1,4 +1,4 @@
-"""A stencil with state as a launch."""
+"""Plans a stencil with state as one launch, which updates the state in place."""
 
 import dataclasses
 import functools
@@ -9,8 +9,7 @@ from tilewise.ir.graph import copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import StateUpdate
 from tilewise.lower.signature import Signature
-from tilewise.ops.state import cpu as on_cpu
-from tilewise.ops.state import gpu as on_gpu
+from tilewise.ops.state import cpu, gpu
 from tilewise.plan.planner import Planner
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import usage_of_arrays
@@ -31,11 +30,11 @@ def plan_state_update(planner: Planner, update: StateUpdate) -> None:
     written = routine.written(update.body)
     targets = tuple(image for array, image in update.arrays.items() if array in written)
     for result in update.results:
-        planner.place(result)
+        planner.allocate(result)
     if 0 in grid:
         return
-    room = planner.budget.less(usage_of_arrays(len(update.arrays) - len(targets), len(targets)))
-    group = planner.group([inputs], grid, budget=room, direct=True)
+    budget = planner.budget.less(usage_of_arrays(len(update.arrays) - len(targets), len(targets)))
+    group = planner.fuse([inputs], grid, budget=budget, single_phase=True)
     outputs = (*group.outputs, *(copy_of(each) for each in states if each not in targets))
     group = dataclasses.replace(group, outputs=outputs, targets=targets)
     geometry = planner.geometry((*group.inputs, *targets), grid)
@@ -47,7 +46,7 @@ def plan_state_update(planner: Planner, update: StateUpdate) -> None:
         tile = planner.choices.choose("state", usual, lambda: others, "tile {}".format)
         groups = ceiling(width, tile.columns), ceiling(height, tile.rows), geometry.layers
         threads = math.prod(tile)
-        lower = functools.partial(on_gpu.lower, update, group, signature, tile)
+        lower = functools.partial(gpu.lower, update, group, signature, tile)
         facts = {"tile": f"{tile.rows} x {tile.columns} pixels, one to a thread"}
     else:
         one = limits.vector_bytes // 4
@@ -55,10 +54,10 @@ def plan_state_update(planner: Planner, update: StateUpdate) -> None:
         lanes, *narrower = (each for each in widths if each <= width)
         lanes = planner.choices.choose("state", lanes, lambda: narrower[:-1], "{} lanes".format)
         rows = ceiling(_TASK_PIXELS, width)
-        groups = max(width // on_cpu.TILE_WIDTH, 1), ceiling(height, rows), geometry.layers
+        groups = max(width // cpu.TILE_WIDTH, 1), ceiling(height, rows), geometry.layers
         threads = min(thread_count(), ceiling(width * height * geometry.layers, _TASK_PIXELS))
-        arguments[on_cpu.TASK_ROWS] = rows
-        lower = functools.partial(on_cpu.lower, update, group, signature, lanes)
+        arguments[cpu.TASK_ROWS] = rows
+        lower = functools.partial(cpu.lower, update, group, signature, lanes)
         facts = {"vector": f"{lanes} pixel(s), skipping the branches that none of them takes"}
     names = ", ".join(each.name for each in states)
     facts["state"] = f"{names}: {sum(each.planes for each in states)} values a pixel, in place"

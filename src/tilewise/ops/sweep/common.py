@@ -1,7 +1,4 @@
-"""What the CPU's and the GPU's sweeps share: the parts of the group, and the band in hand.
-
-What the CPU's and the GPU's walks back share.
-"""
+"""What the CPU's and the GPU's sweeps and backtracking share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,12 +23,12 @@ SIZES = tuple(
     build.variable(name, I32, bounds=(0, I32.limits[1] // 2))
     for name in ("band_rows", "tile_width", "tile_margin")
 )
-"""A `schedule.sweep.Bands`."""
+"""The parameters that take the fields of `Bands`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Recurrence:
-    """A sweep down the rows of a direct group.
+    """A sweep down the rows of a single-phase group.
 
     The group's outputs are those to store, and then three runs of `carries`: the rows that are
     carried, those before the first, and what lies outside them. Its targets go with the first two.
@@ -58,7 +55,7 @@ class Recurrence:
 
     @cached_property
     def body(self) -> Group:
-        """Its values are those to store, then those to carry."""
+        """The group that computes a row: the values to store, and then those to carry."""
         group = self.group
         return self.part(group.outputs[: len(group.targets)], group.targets[: self.stored])
 
@@ -72,11 +69,11 @@ class Recurrence:
 
     @cached_property
     def handed_on(self) -> Group:
-        """Reads the row that the band before left."""
+        """The group that reads the last row of the band before."""
         return self.part([self._with(edge, graph.read) for edge in self.edges])
 
     def storing(self, targets: Sequence[Image]) -> Group:
-        """A group whose only use is `DirectBlock.stores`."""
+        """Returns a group whose only use is `SinglePhaseBlock.stores`."""
         return self.part([self._with(t, lambda _, dtype: build.const(0)) for t in targets], targets)
 
     @staticmethod
@@ -86,7 +83,7 @@ class Recurrence:
 
     @cached_property
     def neighbours(self) -> dict[Expr, Neighbour]:
-        """Those that the body uses."""
+        """The values of the previous row that the body uses."""
         return {e: self.above[e] for e in walk(self.body.phases[0].values) if e in self.above}
 
     @property
@@ -100,7 +97,7 @@ class Recurrence:
 
 
 def settled(builder: Builder, values: Planes, names: Mapping[Expr, str]) -> Planes:
-    """Variables that hold `values`, which are computed together so that they share their work."""
+    """Binds `values` to variables, computing them together so that they share their work."""
     held = {
         value: build.variable(names.get(value, "value"), value.dtype, value.lanes, value.bounds)
         for plane in values
@@ -112,7 +109,7 @@ def settled(builder: Builder, values: Planes, names: Mapping[Expr, str]) -> Plan
 
 
 class Band:
-    """Where a tile lies."""
+    """The position of one tile of the current band."""
 
     def __init__(
         self, builder: Builder, signature: Signature, reverse: bool, tile: Expr, layer: Expr
@@ -138,8 +135,8 @@ class Band:
         return build.sub(build.sub(self._height, 1), done) if self._reverse else done
 
 
-class Walk:
-    """Rows are counted from the one at which the path ends."""
+class Backtracker:
+    """Emits the steps of backtracking. Rows are counted from the one at which the path ends."""
 
     def __init__(self, builder: Builder, signature: Signature, layer: Expr, reverse: bool) -> None:
         self.builder, self.signature, self._reverse = builder, signature, reverse
@@ -163,11 +160,11 @@ class Walk:
         return build.as_expr(number, last.dtype) if self._reverse else build.sub(last, number)
 
     def candidate(self, costs: Sequence[Image], x: Expr) -> list[Expr]:
-        """What the path's end is chosen by: the costs, and then the column."""
+        """Returns the key by which the path's end is chosen: the costs, and then the column."""
         return [*(self.load(cost, self._row(0), x) for cost in costs), x]
 
     def keep_least(self, best: Sequence[Expr], other: Sequence[Expr]) -> None:
-        """As tuples compare, with NaN after every number."""
+        """Assigns `other` to `best` if it is less, as tuples compare, with NaN after numbers."""
         other = [self.builder.let("other", each) for each in other]
         is_less = build.FALSE
         for a, b in reversed(list(zip(other, best, strict=True))):
@@ -178,7 +175,7 @@ class Walk:
             self.builder.add(*map(Assign, best, other))
 
     def least(self, costs: Sequence[Image], start: Expr, stride: int) -> list[Expr]:
-        """Of every `stride`th column from `start` on; of the last column, if there are none."""
+        """Returns the best of every `stride`th column from `start`; if none, the last column."""
         builder, width = self.builder, self.signature.width
         first = self.candidate(costs, build.minimum(start, build.sub(width, 1)))
         best = [builder.mutable("best", each) for each in first]
@@ -189,7 +186,7 @@ class Walk:
     def follow(
         self, steps: Image, column: Expr, start: Expr, stop: Expr, path: Image | None = None
     ) -> None:
-        """Moves the variable `column` through those rows, and notes in `path` where it goes."""
+        """Moves the variable `column` from row `start` to `stop`, and records it in `path`."""
         builder, last = self.builder, build.sub(self.signature.width, 1)
         with builder.loop("row", start, stop) as row:
             y = builder.let("y", self._row(row))

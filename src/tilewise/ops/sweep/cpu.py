@@ -1,9 +1,8 @@
-"""A sweep on the CPU.
+"""Sweeps and backtracking on the CPU.
 
 A task takes one tile of one band, row by row, between two line buffers. Vectors cover the columns
-whose reads stay inside the image, and the few at its edges are computed one at a time.
-
-The walk back on the CPU: one step after another.
+whose reads stay inside the image, and the few at its edges are computed one at a time. Backtracking
+is serial.
 """
 
 import copy
@@ -11,15 +10,15 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.graph import ROW, Access, Image, Mode
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
 from tilewise.lower.borders import map_border, map_if_outside
-from tilewise.lower.builder import Builder, KernelBody
+from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.pointwise import CpuSinglePhase, GpuSinglePhase, Planes, SinglePhaseBlock
 from tilewise.lower.signature import Signature
-from tilewise.ops.sweep.common import Band, Recurrence, Walk, settled
+from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, settled
 from tilewise.ops.sweep.schedule import CPU_SPAN
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
@@ -30,7 +29,7 @@ _Rows = dict[tuple[Expr, Mode], Expr]
 
 
 class _Vector(CpuSinglePhase):
-    """Its columns are inside the image, but the rows that it reads need not be."""
+    """A vector whose columns are inside the image, though the rows that it reads need not be."""
 
     rows: _Rows
 
@@ -54,7 +53,7 @@ class _Lowering:
         self.interleave = signature.variant.interleave
         self.reach = recurrence.reach.in_elements(self.interleave)
         self.builder = builder = Builder()
-        tile, layer = (node("builtin", signature.index, attr=("group", axis)) for axis in (0, 2))
+        tile, _, layer = task_position(signature.index)
         self.band = Band(builder, signature, recurrence.reverse, tile, layer)
         self.pad = round_up(max(self.reach), 64)
         # Not a multiple of 4 KiB, or loads from one line would wait for stores to the other.
@@ -79,11 +78,10 @@ class _Lowering:
             with builder.loop("row", 0, band.rows) as row:
                 self._advance(row)
         line = self._line(band.rows)
-        for block in self._blocks(
-            recurrence.storing(recurrence.edges), band.writes, band.left, band.right
-        ):
-            place = build.add(line, block.x)
-            builder.add(*block.stores([[kernel.load(e, place, block.lanes)] for e in self.lines]))
+        storing = recurrence.storing(recurrence.edges)
+        for block in self._blocks(storing, band.writes, band.left, band.right):
+            index = build.add(line, block.x)
+            builder.add(*block.stores([[kernel.load(e, index, block.lanes)] for e in self.lines]))
         return KernelBody(builder.body, tuple(self.lines))
 
     def _line(self, row: Expr | int) -> Expr:
@@ -92,7 +90,7 @@ class _Lowering:
         return self.builder.let("line", build.sub(build.add(half, self.pad), self.band.origin))
 
     def _columns(self, rows_after: Expr) -> tuple[Expr, Expr]:
-        """Those that the tile needs of a row with so many still to come."""
+        """Returns the columns of the tile and its shrinking halo, with `rows_after` rows to go."""
         start = build.sub(self.band.left, build.mul(rows_after, self.reach.left))
         stop = build.add(self.band.right, build.mul(rows_after, self.reach.right))
         return (
@@ -101,18 +99,18 @@ class _Lowering:
         )
 
     def _blocks(self, group: Group, y: Expr, start: Expr, stop: Expr) -> Iterator[SinglePhaseBlock]:
-        """A vector and then a single element, each with the builder in the loop that moves it."""
+        """Yields a vector and then a single element, each inside the loop that moves it."""
         builder, lanes, y = self.builder, self.lanes, self.builder.let("y", y)
         halo, length = group.phases[0].halo.in_elements(self.interleave), self.signature.row_length
         begin = builder.let("begin", build.maximum(start, halo.left))
         end = builder.let("end", build.minimum(stop, build.sub(length, halo.right)))
-        has_room = build.FALSE
+        fits_a_vector = build.FALSE
         if lanes > 1:
-            has_room = builder.let("has_room", build.le(build.add(begin, lanes), end))
-            with builder.when(has_room):
+            fits_a_vector = builder.let("has_room", build.le(build.add(begin, lanes), end))
+            with builder.when(fits_a_vector):
                 yield from self._vectors(group, y, begin, end)
-        before = builder.let("before", build.select(has_room, begin, stop))
-        skipped = builder.let("skipped", build.select(has_room, build.sub(end, begin), 0))
+        before = builder.let("before", build.select(fits_a_vector, begin, stop))
+        skipped = builder.let("skipped", build.select(fits_a_vector, build.sub(end, begin), 0))
         with builder.loop("x", start, build.sub(stop, skipped)) as x:
             x = builder.let("x", build.select(build.lt(x, before), x, build.add(x, skipped)))
             yield self._single(group, y, x)
@@ -167,16 +165,16 @@ class _Lowering:
         above, here = self._line(row), self._line(build.add(row, 1))
         start, stop = self._columns(build.sub(build.sub(band.rows, 1), row))
         for block in self._blocks(recurrence.body, band.row(row), start, stop):
-            place = build.add(above, block.x)
-            given = {
+            index = build.add(above, block.x)
+            bindings = {
                 variable: [
                     kernel.load(
-                        self.lines[plane], build.add(place, offset * self.interleave), block.lanes
+                        self.lines[plane], build.add(index, offset * self.interleave), block.lanes
                     )
                 ]
                 for variable, (plane, offset) in recurrence.neighbours.items()
             }
-            values = settled(builder, block.values(given), block.names)
+            values = settled(builder, block.values(bindings), block.names)
             builder.add(*self._keep(here, block.x, values[-len(self.lines) :]))
             builder.add(*self._prefetches(block))
             # A vector that straddles two tiles is stored by both, with the same values.
@@ -185,7 +183,7 @@ class _Lowering:
                 builder.add(*block.known_inside().stores(values))
 
     def _prefetches(self, block: SinglePhaseBlock) -> Iterator[Prefetch]:
-        """A tile's share of a row is too short for the processor to see the pattern by itself."""
+        """Prefetches later rows. A tile's rows are too short to train the hardware prefetcher."""
         body, halo = self.recurrence.body, block.phase.halo
         ahead = -_ROWS_AHEAD - halo.top if self.recurrence.reverse else _ROWS_AHEAD + halo.bottom
         for image in (*body.inputs, *body.targets) if block.lanes > 1 else ():
@@ -195,20 +193,20 @@ class _Lowering:
                 yield Prefetch(array.buffer, build.add(start, offset))
 
     def _down_each_column(self) -> None:
-        """For a few columns that need nothing from each other, and so can stay in registers."""
+        """Sweeps a few independent columns one by one, with the carried values in registers."""
         builder, band, recurrence = self.builder, self.band, self.recurrence
         first, last = self._line(0), self._line(band.rows)
         with builder.loop("x", band.left, band.right) as x:
             held = [
                 builder.mutable("above", kernel.load(e, build.add(first, x))) for e in self.lines
             ]
-            given = {
+            bindings = {
                 variable: [held[each.plane]] for variable, each in recurrence.neighbours.items()
             }
             with builder.loop("row", 0, band.rows) as row:
                 y = builder.let("y", band.row(row))
                 block = self._single(recurrence.body, y, x)
-                values = settled(builder, block.values(given), block.names)
+                values = settled(builder, block.values(bindings), block.names)
                 builder.add(*block.known_inside().stores(values))
                 for variable, (value,) in zip(held, values[-len(held) :], strict=True):
                     builder.add(Assign(variable, build.cast(value, variable.dtype)))
@@ -220,6 +218,6 @@ def lower_backtrack(
 ) -> KernelBody:
     steps, *costs = inputs
     builder, zero = Builder(), build.const(0, signature.index)
-    walk = Walk(builder, signature, node("builtin", signature.index, attr=("group", 2)), reverse)
+    walk = Backtracker(builder, signature, task_position(signature.index)[2], reverse)
     walk.follow(steps, walk.least(costs, zero, 1)[-1], zero, signature.height, path)
     return KernelBody(builder.body)

@@ -1,14 +1,13 @@
-"""A sweep on a GPU.
+"""Sweeps and backtracking on a GPU.
 
-A threadgroup takes one tile of one band. Each thread holds a few neighbouring columns of the row
-before in registers, and passes those that others need through threadgroup memory, with one barrier
-a row. The rows wait for one another, so all else is done for several rows at once: their inputs are
-loaded a turn ahead, and their results are stored when the turn ends.
+A threadgroup takes one tile of one band. Each thread holds a few neighbouring columns of the
+previous row in registers, and passes those that others need through threadgroup memory, with one
+barrier a row. Rows depend on one another, so the rest is software-pipelined: each trip of the loop
+takes several rows, whose inputs were loaded in the trip before, and stores them at its end.
 
-The walk back on a GPU, where a step at a time would wait for memory once in every row.
-
-One kernel follows every column through each band of rows, all at once. The path then takes one
-hop a band, and the bands fill in their rows side by side.
+Serial backtracking would wait for memory once in every row. So one kernel follows every column
+through each band of rows, in parallel. The path then takes one hop a band, and the bands fill in
+their rows in parallel.
 """
 
 import itertools
@@ -23,18 +22,19 @@ from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase, Planes
 from tilewise.lower.signature import Signature
-from tilewise.ops.sweep.common import Band, Recurrence, Walk, settled
+from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, settled
 from tilewise.ops.sweep.schedule import GPU_WALK_THREADS as THREADS
 from tilewise.ops.sweep.schedule import GpuSweep
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
 _Row = tuple[Expr, Planes]
-"""Its place in the image, and its results."""
+"""A row's position in the image, and its results."""
+HOP_ROWS = build.variable("hop_rows", I32, bounds=(1, I32.limits[1] // 2))
 
 
 def loads_of(recurrence: Recurrence) -> list[Expr]:
-    """The body's reads that can be made before their row's turn."""
+    """Returns the body's reads that can be prefetched before their row is computed."""
     return [read for read in recurrence.body.phases[0].array_reads if not read.scopes]
 
 
@@ -65,12 +65,12 @@ class _Lowering:
             for variable, (plane, offset) in recurrence.neighbours.items()
         }
         """For each column: the plane, how many threads away the value is, and its column there."""
-        remote = [each for places in self.sources.values() for each in places if each[1]]
+        remote = [each for origins in self.sources.values() for each in origins if each[1]]
         self.pad = max((abs(away) for _, away, _ in remote), default=0)
         self.pitch = schedule.threads + 2 * self.pad
         dtypes = [edge.dtype for edge in recurrence.edges for _ in range(edge.planes)]
         # One array for each column, so that neighbouring threads use neighbouring banks; and two
-        # halves, taken in turn, so that nobody overwrites what a slower thread has yet to read.
+        # halves (double buffering), so that none overwrites what a slower thread has yet to read.
         self.shared = {
             (plane, column): Buffer("passed", dtypes[plane], "threadgroup", 2 * self.pitch)
             for plane, column in sorted({(plane, column) for plane, _, column in remote})
@@ -106,16 +106,15 @@ class _Lowering:
             builder.comment(f"Take the inputs of {ahead} rows, and ask for those of the next.")
             inputs = [settled(builder, each, {}) for each in coming]
             self._load(loads, coming, build.add(row, ahead))
-            made = [
+            computed = [
                 self._take_row(held, build.add(row, r), build.const(r % 2), loads, values)
                 for r, values in enumerate(inputs)
             ]
-            self._store(recurrence.body.targets, made)
+            self._store(recurrence.body.targets, computed)
         with builder.loop("row", whole, band.rows) as row:
             half = build.cast(build.bit_and(row, 1), I32)
-            self._store(
-                recurrence.body.targets, [self._take_row(held, row, half, loads, coming[0])]
-            )
+            computed = [self._take_row(held, row, half, loads, coming[0])]
+            self._store(recurrence.body.targets, computed)
             for variables, values in itertools.pairwise(coming):
                 self._assign(variables, values)
         builder.comment("Hand the last row on to the next band.")
@@ -126,15 +125,15 @@ class _Lowering:
         self, held: Planes, row: Expr, half: Expr, loads: list[Expr], inputs: Planes
     ) -> _Row:
         builder = self.builder
-        given = dict(zip(loads, inputs, strict=True)) | self._receive(held, half)
+        bindings = dict(zip(loads, inputs, strict=True)) | self._receive(held, half)
         block = self._block(self.recurrence.body, builder.let("y", self.band.row(row)))
-        results = settled(builder, block.values(given), block.names)
+        results = settled(builder, block.values(bindings), block.names)
         self._hold(held, results[-len(held) :])
         self._pass_on(held, build.bit_xor(half, 1))
         return block.y, results
 
     def _load(self, loads: list[Expr], rows: list[Planes], first: Expr) -> None:
-        """Threads outside the image load nothing, and those well inside it whole chunks."""
+        """Loads rows ahead. Threads outside the image load nothing, and inner ones whole chunks."""
         if not loads:
             return
         builder, signature = self.builder, self.signature
@@ -178,32 +177,32 @@ class _Lowering:
         self._assign(held, values)
 
     def _fill_ends(self) -> None:
-        """What the first and last threads find beside them. Only a row's ends depend on it."""
+        """Fills the padding beside the first and last threads, which only a row's ends use."""
         builder, thread = self.builder, self.thread
         with builder.when(build.lt(thread, self.pad)):
             for (plane, _), buffer in self.shared.items():
                 for start in (0, self.pitch - self.pad, self.pitch, 2 * self.pitch - self.pad):
                     builder.add(Store(buffer, build.add(thread, start), self.outside[plane][0]))
 
-    def _own_place(self, half: Expr) -> Expr:
+    def _slot(self, half: Expr) -> Expr:
         return build.add(self.thread, build.add(build.mul(half, self.pitch), self.pad))
 
     def _pass_on(self, held: Planes, half: Expr) -> None:
         for (plane, column), buffer in self.shared.items():
-            self.builder.add(Store(buffer, self._own_place(half), held[plane][column]))
+            self.builder.add(Store(buffer, self._slot(half), held[plane][column]))
 
     def _receive(self, held: Planes, half: Expr) -> dict[Expr, list[Expr]]:
-        own = self._own_place(half)
+        slot = self._slot(half)
         if self.shared:
             self.builder.add(Barrier())
         return {
             variable: [
-                kernel.load(self.shared[plane, column], build.add(own, away))
+                kernel.load(self.shared[plane, column], build.add(slot, away))
                 if away
                 else held[plane][column]
-                for plane, away, column in places
+                for plane, away, column in origins
             ]
-            for variable, places in self.sources.items()
+            for variable, origins in self.sources.items()
         }
 
     def _store(self, targets: tuple[Image, ...], rows: list[_Row]) -> None:
@@ -220,23 +219,20 @@ class _Lowering:
                     builder.add(*block.stores(values))
 
 
-HOP_ROWS = build.variable("hop_rows", I32, bounds=(1, I32.limits[1] // 2))
-
-
-def _begin(signature: Signature, reverse: bool) -> tuple[Walk, Expr, Expr]:
-    """And the thread's number in its group, and among all."""
+def _begin(signature: Signature, reverse: bool) -> tuple[Backtracker, Expr, Expr]:
+    """Starts a backtracking kernel. Also returns the thread's local and global numbers."""
     builder = Builder()
     thread = thread_number(builder, THREADS)
     group, _, layer = group_position(signature.index)
     start = build.mul(group, THREADS)
     number = builder.let("number", build.add(start, build.cast(thread, signature.index)))
-    return Walk(builder, signature, layer, reverse), thread, number
+    return Backtracker(builder, signature, layer, reverse), thread, number
 
 
 def lower_hops(
     signature: Signature, inputs: Sequence[Image], hops: Image, reverse: bool
 ) -> KernelBody:
-    """For each band, where a path that enters it at each column leaves it."""
+    """Lowers the search for where a path leaves each band, for each column that it may enter at."""
     (steps,) = inputs
     walk, _, x = _begin(signature, reverse)
     builder, rows = walk.builder, build.cast(HOP_ROWS, signature.index)
@@ -251,7 +247,7 @@ def lower_hops(
 def lower_path(
     signature: Signature, inputs: Sequence[Image], path: Image, reverse: bool
 ) -> KernelBody:
-    """A thread to a band."""
+    """Lowers the kernel that writes the path, with a thread to a band."""
     steps, hops, *costs = inputs
     walk, thread, band = _begin(signature, reverse)
     builder, rows = walk.builder, build.cast(HOP_ROWS, signature.index)

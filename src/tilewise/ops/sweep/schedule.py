@@ -1,7 +1,7 @@
-"""Schedules for sweeps: rows are cut into bands, one to a launch, and a band into tiles.
+"""Wavefront schedules for sweeps: rows are cut into bands, one to a launch, and a band into tiles.
 
-A tile also computes a halo that shrinks with each row, so that it needs nothing from its
-neighbours until the next band.
+A tile also computes a halo that shrinks with each row (trapezoidal tiling), so that it needs
+nothing from its neighbours until the next band.
 """
 
 import itertools
@@ -17,17 +17,17 @@ from tilewise.schedule.halos import Halo
 from tilewise.targets.limits import CpuLimits, GpuLimits
 
 GPU_THREADS = 128
-"""One SIMD group for each of a core's four schedulers: more would only lengthen a row's turn."""
+"""One SIMD group for each of a core's four schedulers: more would only slow each row."""
 GPU_LONE_THREADS = 64
-"""Where columns need nothing from each other: small groups spread them over more cores."""
+"""The threads for independent columns, which small groups spread over more cores."""
 GPU_HALO_SHARE = 2
 """One in this many of a tile's columns is halo. More halo means fewer launches."""
 GPU_ROWS_AHEAD = {1: 16, CHUNK: 8}
 """By a thread's columns, how many rows have their inputs loaded while earlier ones are computed."""
 GPU_VALUES_AHEAD = 96
-"""The most registers to spend on them."""
+"""The most registers to spend on prefetched inputs."""
 GPU_HOP_ROWS = 32
-"""The walk back crosses this many rows in one hop."""
+"""Backtracking crosses this many rows in one hop."""
 GPU_WALK_THREADS = 256
 
 CPU_SPAN = 8192
@@ -36,7 +36,7 @@ _CPU_LAUNCH_COST = 100_000
 """Waking the workers takes as long as this many pixels of a simple sweep."""
 _CPU_NARROWEST_TILE = 256
 _TALLEST_BAND = 1 << 16
-"""So that Ctrl-C is seen between bands, and a GPU's watchdog stays quiet."""
+"""Short enough that Ctrl-C is seen between bands, and a GPU's watchdog stays quiet."""
 
 _MOST_FUSED_ON_A_CPU = 64
 _MOST_FUSED_IN_A_BAND = 2
@@ -44,19 +44,19 @@ _MOST_FUSED_IN_A_COLUMN = 16
 
 
 class Bands(NamedTuple):
-    """What a kernel is told at launch."""
+    """The part of the schedule that is a launch argument."""
 
     rows: int
     tile: int
     """The elements that a tile owns."""
     margin: int
-    """The room for its halo on the left."""
+    """The space for a tile's halo on the left."""
 
 
 class GpuSweep(NamedTuple):
     threads: int
     columns: int
-    """For each thread."""
+    """The columns of each thread."""
     rows_ahead: int
 
 
@@ -80,7 +80,7 @@ def cpu_lanes(geometry: Geometry, reach: Halo, work: Work, limits: CpuLimits) ->
 
 
 def on_the_cpu(geometry: Geometry, reach: Halo, work: Work, threads: int) -> tuple[Bands, int]:
-    """And how many threads are worth waking. `reach` is in elements."""
+    """Returns the bands, and how many threads are worth waking. `reach` is in elements."""
     length, layers = geometry.row_length, geometry.layers
     launch = _CPU_LAUNCH_COST * 32 // max(work.operations, 32)
     threads = max(1, min(threads, length * geometry.height * layers // (4 * launch)))
@@ -101,12 +101,12 @@ def on_the_cpu(geometry: Geometry, reach: Halo, work: Work, threads: int) -> tup
 
 
 def widest_reach(limits: CpuLimits | GpuLimits) -> int:
-    """In elements, both ways together."""
+    """The most elements that a row may read to the left and right together."""
     return CPU_SPAN // 4 if isinstance(limits, CpuLimits) else GPU_THREADS * CHUNK // GPU_HALO_SHARE
 
 
 def for_a_gpu(reach: Halo, loads: int, stores_narrow: bool) -> GpuSweep:
-    """`loads` is for one pixel."""
+    """Chooses the default schedule. `loads` is the number for one pixel."""
     columns = CHUNK if reach.columns or stores_narrow else 1
     ahead = min(GPU_ROWS_AHEAD[columns], GPU_VALUES_AHEAD // max(loads, 1) // columns)
     threads = GPU_THREADS if reach.columns else GPU_LONE_THREADS
@@ -116,20 +116,20 @@ def for_a_gpu(reach: Halo, loads: int, stores_narrow: bool) -> GpuSweep:
 def gpu_alternatives(
     geometry: Geometry, reach: Halo, usual: GpuSweep, carried_bytes: int, limits: GpuLimits
 ) -> Iterator[tuple[GpuSweep, Bands]]:
-    """`carried_bytes` is what one pixel hands to the next row."""
+    """Yields schedules to tune. `carried_bytes` is what one pixel hands to the next row."""
     # Each thread passes at most two rows of its columns, and as many again pad the ends.
-    room = limits.threadgroup_bytes // (4 * usual.columns * carried_bytes)
-    most_threads = min(max(usual.threads, room), limits.threads)
+    that_fit = limits.threadgroup_bytes // (4 * usual.columns * carried_bytes)
+    most_threads = min(max(usual.threads, that_fit), limits.threads)
     aheads = usual.rows_ahead, max(usual.rows_ahead // 4 * 2, 2), 2 * usual.rows_ahead
     for ahead, share, threads in itertools.product(aheads, (2, 4, 8), (64, 128, 256)):
-        has_room = threads * usual.columns >= share * reach.columns
-        if has_room and threads <= most_threads:
+        is_wide_enough = threads * usual.columns >= share * reach.columns
+        if is_wide_enough and threads <= most_threads:
             schedule = usual._replace(threads=threads, rows_ahead=ahead)
             yield schedule, gpu_bands(geometry, reach, schedule, share)
 
 
-def gpu_in_words(way: tuple[GpuSweep, Bands]) -> str:
-    (threads, _, ahead), bands = way
+def gpu_in_words(option: tuple[GpuSweep, Bands]) -> str:
+    (threads, _, ahead), bands = option
     return f"{threads} threads, {ahead} rows ahead, bands of {bands.rows}"
 
 
@@ -145,5 +145,5 @@ def gpu_bands(
 
 
 def hop_rows(height: int) -> int:
-    """More in a very tall image, since each band's thread hops over all the bands after it."""
+    """The rows in a hop: more in a tall image, as a band's thread hops over all later bands."""
     return most(GPU_HOP_ROWS, ceiling(height, GPU_HOP_ROWS**2))

@@ -1,4 +1,4 @@
-"""One tile of `tw.map_tiles`: it is loaded, the routine runs, and the result is stored."""
+"""Lowers one tile of `tw.map_tiles`: the load with its halo, the routine, and the store."""
 
 import abc
 import contextlib
@@ -19,7 +19,7 @@ from tilewise.lower.signature import Signature
 
 
 class TileLowering(RoutineLowering):
-    """A subclass says where arrays lie, and how a loop's iterations are shared out."""
+    """The lowering for any device. Subclasses lay out arrays, and distribute parallel loops."""
 
     moves_vectors = False
     """Whether a tile whose rows lie inside the image is worth loops of its own."""
@@ -33,12 +33,12 @@ class TileLowering(RoutineLowering):
             axis: flat_array(f"from_{'zyx'[axis]}", signature.index, operation.padded[axis])
             for axis in range(3 - signature.rank, 3)
         }
-        """For each axis, where in the image the tile's cells come from."""
+        """For each axis, the border-mapped positions that the tile's elements are loaded from."""
         self.lifetimes = operation.lifetimes | dict.fromkeys(self._origins.values(), range(-1, 0))
 
     @abc.abstractmethod
     def each(self, indices: Sequence[Expr]) -> contextlib.AbstractContextManager[None]:
-        """Encloses what is done for every combination of variables, each from 0 to its bound."""
+        """Encloses a parallel loop nest, in which each of `indices` runs from 0 to its bound."""
 
     def expanded(self, expr: Expr) -> Expr:
         if expr.op == "uniform":
@@ -49,20 +49,20 @@ class TileLowering(RoutineLowering):
 
     def step(self, step: Step) -> None:
         if isinstance(step, Parallel):
-            with self._own_scope(step.indices):
+            with self._parallel_scope(step.indices):
                 self.block(step.body)
         else:
             super().step(step)
 
     @contextlib.contextmanager
-    def _own_scope(self, indices: Sequence[Expr]) -> Iterator[None]:
+    def _parallel_scope(self, indices: Sequence[Expr]) -> Iterator[None]:
         placed, lasting = dict(self.placed), dict(self.lasting)
         with self.each(indices):
             yield
         self.placed, self.lasting = placed, lasting
 
     def tile(self, number: Expr) -> None:
-        """Tiles are counted along rows first, and through the batch last."""
+        """Emits tile `number`. Tiles are counted along rows first, and through the batch last."""
         builder, corner = self.builder, list[Expr]()
         axes = zip(("front", "top", "left"), self.operation.tile, self._extents, strict=True)
         for name, size, extent in reversed([*axes]):
@@ -77,10 +77,10 @@ class TileLowering(RoutineLowering):
         builder.comment("Store the tile.")
         self._store(corner, layer.starts[self._target])
 
-    def _cells(
+    def _loops(
         self, array: Array, extents: Sequence[int], corner: Sequence[Expr]
     ) -> Iterator[tuple[list[Expr], list[Expr], Element, bool]]:
-        """Each loop over a tile: indices, positions, element, and whether its rows are inside."""
+        """Yields, in each loop over a tile: indices, positions, element, and if rows are inside."""
         left, width = corner[COLUMN], self.signature.width
         is_inside = build.bit_and(build.le(0, left), build.le(build.add(left, extents[-1]), width))
         cases = {True: is_inside, False: build.invert(is_inside)}
@@ -89,7 +89,7 @@ class TileLowering(RoutineLowering):
             flat = build.const(0)
             for axis, index in enumerate(indices):
                 flat = build.add(flat, build.mul(index, math.prod(extents[axis + 1 :])))
-            with self.builder.when(condition), self._own_scope(indices):
+            with self.builder.when(condition), self._parallel_scope(indices):
                 yield indices, [*map(_moved, corner, indices)], Element(array, (flat,)), whole
 
     def _address(self, image: Image, start: Expr, position: Sequence[Expr]) -> Expr:
@@ -104,18 +104,17 @@ class TileLowering(RoutineLowering):
         corner = [build.sub(c, halo[0]) for c, halo in zip(corner, operation.halo, strict=True)]
         for axis, origins in self._origins.items():
             index = _index("i", origins.length)
-            with self._own_scope([index]):
-                folded = map_border(_moved(corner[axis], index), self._extents[axis], mode)
-                self.write(Element(origins, (index,)), folded)
+            with self._parallel_scope([index]):
+                mapped = map_border(_moved(corner[axis], index), self._extents[axis], mode)
+                self.write(Element(origins, (index,)), mapped)
         dtype, buffer = operation.given.dtype.arithmetic, self.signature.arrays[self._source].buffer
-        for indices, wanted, element, whole in self._cells(
-            operation.given, operation.padded, corner
-        ):
+        loops = self._loops(operation.given, operation.padded, corner)
+        for indices, wanted, element, whole in loops:
             found, inside = list(wanted), []
             for axis, origins in self._origins.items():
                 if not (whole and axis == COLUMN):
-                    cell = self.read(Element(origins, (indices[axis],)))
-                    found[axis] = self.builder.let(origins.name, cell)
+                    origin = self.read(Element(origins, (indices[axis],)))
+                    found[axis] = self.builder.let(origins.name, origin)
                     inside.append(build.eq(found[axis], wanted[axis]))
             value = kernel.load(buffer, self._address(self._source, start, found))
             value = loaded_as(value, self._source.dtype, dtype)
@@ -125,11 +124,10 @@ class TileLowering(RoutineLowering):
 
     def _store(self, corner: Sequence[Expr], start: Expr) -> None:
         operation, buffer = self.operation, self.signature.arrays[self._target].buffer
-        for _, position, element, whole in self._cells(operation.returned, operation.tile, corner):
+        for _, position, element, whole in self._loops(operation.returned, operation.tile, corner):
             axes = (a for a in self._origins if not (whole and a == COLUMN))
-            with self.builder.when(
-                build.all_of(build.lt(position[a], self._extents[a]) for a in axes)
-            ):
+            inside = (build.lt(position[a], self._extents[a]) for a in axes)
+            with self.builder.when(build.all_of(inside)):
                 index = self._address(self._target, start, position)
                 self.builder.add(Store(buffer, index, build.cast(self.read(element), buffer.dtype)))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.dtypes import BOOL, I32, I64
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
 from tilewise.ir.int_math import power_below
 from tilewise.ir.kernel import Buffer, For, Let
@@ -13,7 +13,7 @@ from tilewise.ir.operations import TileMap
 from tilewise.ir.passes.tidy import tidy, with_wide_scopes
 from tilewise.ir.routine import Element, Step, Update
 from tilewise.ir.statements import Statements
-from tilewise.lower.builder import KernelBody
+from tilewise.lower.builder import KernelBody, task_position
 from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.cpu.vectorize import in_lanes, suits_lanes
 from tilewise.lower.signature import Signature, stored_type
@@ -24,7 +24,7 @@ _FEWEST_LANES = 4
 
 def lower(operation: TileMap, source: Image, signature: Signature, lanes: int) -> KernelBody:
     lowering = _Lowering(operation, source, signature, lanes)
-    lowering.tile(node("builtin", signature.index, attr=("group", 0)))
+    lowering.tile(task_position(signature.index)[0])
     scratch, body = tuple(lowering.buffers.values()), with_wide_scopes(lowering.builder.body)
     return KernelBody(body, scratch)
 

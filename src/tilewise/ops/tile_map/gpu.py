@@ -23,8 +23,8 @@ from tilewise.targets.limits import GpuLimits
 
 
 @dataclass(eq=False)
-class GpuTiles(TileLowering):
-    """The planner reads its layout and parameters before it is lowered."""
+class GpuTileLowering(TileLowering):
+    """A GPU lowering, whose layout and parameters the planner reads before it is lowered."""
 
     operation: TileMap
     source: Image
@@ -44,10 +44,10 @@ class GpuTiles(TileLowering):
             for pool, length in self.layout.lengths.items()
         }
         self.spilled = {pool: each for pool, each in self.buffers.items() if pool.is_spilled}
-        turn = build.variable("turn", I32)
+        launch = build.variable("turn", I32)
         tiles, groups = (build.variable(name, signature.index) for name in ("tiles", "groups"))
-        self.counts = turn, tiles, groups
-        """Which launch this is, of those that take `groups` tiles each."""
+        self.counts = launch, tiles, groups
+        """The parameters: the launch's number, the tiles in all, and the tiles in each launch."""
         self._slots: dict[DType, Buffer] = {}
         self._starts: dict[Array, Expr] = {}
         self._is_parallel = False
@@ -57,21 +57,20 @@ class GpuTiles(TileLowering):
         builder, group = self.builder, group_position(self.signature.index)[0]
         self._thread = thread_number(builder, self.threads)
         group = builder.let("group", group)
-        for array, (pool, offset) in self.layout.places.items():
-            own = build.mul(build.cast(group, I32), self.layout.lengths[pool] * pool.is_spilled)
+        for array, (pool, offset) in self.layout.offsets.items():
+            base = build.mul(build.cast(group, I32), self.layout.lengths[pool] * pool.is_spilled)
             self._starts[array] = build.variable(array.name or "array", I32)
-            builder.add(Let(self._starts[array], build.add(own, offset)))
-        turn, tiles, groups = self.counts
-        number = builder.let(
-            "number", build.add(build.mul(build.cast(turn, group.dtype), groups), group)
-        )
+            builder.add(Let(self._starts[array], build.add(base, offset)))
+        launch, tiles, groups = self.counts
+        first = build.mul(build.cast(launch, group.dtype), groups)
+        number = builder.let("number", build.add(first, group))
         with builder.when(build.lt(number, tiles)):
             self.tile(number)
         shared = (each for pool, each in self.buffers.items() if not pool.is_spilled)
         return KernelBody(tidy(builder.body), (*shared, *self._slots.values()))
 
     def place(self, element: Element) -> tuple[Buffer, Expr]:
-        buffer = self.buffers[self.layout.places[element.array][0]]
+        buffer = self.buffers[self.layout.offsets[element.array][0]]
         return buffer, build.add(self._starts[element.array], self.value(element.indices[0]))
 
     def read(self, element: Element) -> Expr:
@@ -89,7 +88,7 @@ class GpuTiles(TileLowering):
         self.builder.add(Store(buffer, index, _viewed(value, buffer.dtype)))
 
     def _broadcast(self, value: Expr) -> Expr:
-        """In a way that shows it to be the same in every thread, so that it may guard a barrier."""
+        """Makes `value` provably uniform across the threadgroup, so that it may guard a barrier."""
         slot = Buffer("broadcast", value.dtype, "threadgroup", 1, True, uniform=True)
         slot, first = self._slots.setdefault(value.dtype, slot), build.const(0)
         with self.builder.when(build.eq(self._thread, 0)):
@@ -101,8 +100,8 @@ class GpuTiles(TileLowering):
 
     def step(self, step: Step) -> None:
         if isinstance(step, Update):
-            place, value = self.place(step.element), self.value(step.value)
-            self.builder.add(Atomic(step.operation, *place, value, self.result(step.variable)))
+            address, value = self.place(step.element), self.value(step.value)
+            self.builder.add(Atomic(step.operation, *address, value, self.result(step.variable)))
         else:
             super().step(step)
 
@@ -112,13 +111,13 @@ class GpuTiles(TileLowering):
         count, self._is_parallel = math.prod(extents), True
         with builder.loop("item", self._thread, count, self.threads) as rest:
             for index, extent in zip(indices[::-1], extents[::-1], strict=True):
-                rest, own = (
+                rest, position = (
                     (build.const(0), rest)
                     if rest.bounds[1] < extent
                     else build.floor_divmod(rest, extent)
                 )
                 if index.op == "var":
-                    builder.add(Let(index, own))
+                    builder.add(Let(index, position))
             yield
         builder.add(Barrier())
         self._is_parallel = False
@@ -132,5 +131,5 @@ def _viewed(value: Expr, dtype: DType) -> Expr:
     return (build.cast if value.dtype.is_float == dtype.is_float else build.bitcast)(value, dtype)
 
 
-def lower(tiles: GpuTiles) -> KernelBody:
+def lower(tiles: GpuTileLowering) -> KernelBody:
     return tiles.body

@@ -1,4 +1,4 @@
-"""`tw.map_tiles` as a launch."""
+"""Plans `tw.map_tiles` as one launch, or as several if its arrays spill to device memory."""
 
 import dataclasses
 import functools
@@ -9,18 +9,15 @@ from tilewise.ir.graph import copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import TileMap
 from tilewise.lower.signature import Signature
-from tilewise.ops.tile_map import cpu as on_cpu
-from tilewise.ops.tile_map import gpu as on_gpu
-from tilewise.ops.tile_map.schedule import THREADS, share_out
+from tilewise.ops.tile_map import cpu, gpu, schedule
 from tilewise.plan.placements import geometry_of
 from tilewise.plan.planner import Planner
-from tilewise.plan.pointwise import flat_temporary
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import BindingBudget
 from tilewise.targets.limits import GpuLimits
 
-_CELLS_A_THREAD = 1 << 12
-"""Fewer are not worth waking a CPU thread for."""
+_ELEMENTS_A_THREAD = 1 << 12
+"""Fewer elements are not worth waking a CPU thread for."""
 
 
 def plan_tile_map(planner: Planner, operation: TileMap) -> None:
@@ -32,21 +29,20 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
     image, *captured = operation.operands
     grid, limits, result = planner.shapes.grid(image), planner.limits, operation.results[0]
     if 0 in grid:
-        planner.place(result)
+        planner.allocate(result)
         return
     if planner.target.textures:  # which only stencils can read and write
         planner.alias(result, planner.temporary("tiles", result.dtype, result.channels, grid))
         image = image if image.values else copy_of(image)
     else:
-        planner.place(result)
-    source = planner.array(image)
+        planner.allocate(result)
+    source = planner.materialize(image)
     # The function reads its tables itself, so no earlier kernel can take any of them over.
-    group = planner.group([copy_of(source), *captured], grid, budget=BindingBudget(), direct=True)
+    images = [copy_of(source), *captured]
+    group = planner.fuse(images, grid, budget=BindingBudget(), single_phase=True)
     group = dataclasses.replace(group, targets=(result,))
     # Channels join the batch: each has tiles of its own.
-    geometry = geometry_of(
-        grid, {each: planner.placement(each) for each in (source, result)}, False
-    )
+    geometry = geometry_of(grid, planner.placements((source, result)), False)
     signature = Signature(group, planner.target.variant(group, geometry))
     arguments = signature.arguments(geometry)
     tiles = math.prod((*geometry.batch, *map(ceiling, geometry.extents, operation.tile)))
@@ -55,24 +51,25 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
     )
     facts = {"tile": f"{tile} pixels, from {padded}"}
     if not isinstance(limits, GpuLimits):
-        threads = min(thread_count(), tiles, tiles * math.prod(operation.padded) // _CELLS_A_THREAD)
+        worth = tiles * math.prod(operation.padded) // _ELEMENTS_A_THREAD
+        threads = min(thread_count(), tiles, worth)
         lanes = limits.vector_bytes // 4
-        lower = functools.partial(on_cpu.lower, operation, source, signature, lanes)
+        lower = functools.partial(cpu.lower, operation, source, signature, lanes)
         planner.launch(operation.name, lower, arguments, (tiles, 1, 1), max(threads, 1), facts)
         return
-    usual, *others = (min(each, limits.threads) for each in THREADS)
+    usual, *others = (min(each, limits.threads) for each in schedule.THREADS)
     threads = planner.choices.choose("tiles", usual, lambda: others, "{} threads".format)
-    lowering = on_gpu.GpuTiles(operation, source, signature, limits, threads)
+    lowering = gpu.GpuTileLowering(operation, source, signature, limits, threads)
     layout = lowering.layout
-    launches, groups = share_out(layout, tiles, limits)
+    launches, groups = schedule.share_out(layout, tiles, limits)
     for pool, buffer in reversed(lowering.spilled.items()):
-        spilled = flat_temporary(planner, "spilled", pool.dtype, groups * layout.lengths[pool])
+        spilled = planner.flat_temporary("spilled", pool.dtype, groups * layout.lengths[pool])
         arguments = {buffer: spilled, **arguments}
     facts["arrays"] = (
         f"{layout.bytes_in(False):,} bytes of threadgroup memory, and "
         f"{layout.bytes_in(True):,} of device memory for each threadgroup"
     )
-    with planner.repeating(launches) as (body, turn):
-        arguments.update(zip(lowering.counts, (turn, tiles, groups), strict=True))
-        lower = functools.partial(on_gpu.lower, lowering)
+    with planner.host_loop(launches) as (body, launch):
+        arguments.update(zip(lowering.counts, (launch, tiles, groups), strict=True))
+        lower = functools.partial(gpu.lower, lowering)
         body.launch(operation.name, lower, arguments, (groups, 1, 1), threads, facts)

@@ -1,0 +1,163 @@
+"""A plan's memory: temporaries, aliases and views, and the arena that holds the temporaries."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Final
+
+from tilewise.dtypes import DType
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import CHANNEL, COLUMN, Graph, Image, Shape, Table, Uniform
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.shapes import Shapes, changed
+from tilewise.plan.placements import Placement, geometry_of, in_rows, packed
+from tilewise.plan.steps import HostLoop, KernelLaunch, LaunchSource, Plan, launches
+from tilewise.plan.target import Target
+from tilewise.schedule.geometry import Geometry
+
+_ALIGNMENT = 256
+
+
+class Buffers:
+    """Knows which buffer holds each array and table, and the values of the size uniforms."""
+
+    def __init__(
+        self, graph: Graph, arrays: Mapping[Image, Placement], shapes: Shapes, target: Target
+    ) -> None:
+        self.graph: Final = graph
+        self.shapes: Final = shapes
+        self.target: Final = target
+        self._placements = dict(arrays)
+        """The layouts of the buffers: the call's inputs, outputs and temporaries."""
+        self._buffers: dict[Image | Table, Image] = {each: each for each in arrays}
+        """The buffer that holds each array or table."""
+        self._views: dict[Image, Placement] = {}
+        """The layouts of the arrays that see a buffer with their own shape and strides."""
+        self._temporaries: dict[Image, int] = {}
+        self._uniforms: dict[Uniform, int] = {
+            extent.attr: shapes(table.image)[axis]
+            for table in graph.tables
+            for extent, axis in zip(table.shape, table.axes, strict=True)
+            if table.image and extent.op == "uniform"
+        }
+        self._bound: dict[Uniform, Uniform] = {}
+        channels = {CHANNEL: shapes.call[CHANNEL]}
+        # An output whose channels have been reduced has no say in how the others are seen.
+        seen = (p for i, p in arrays.items() if not (i.values and p.shape[CHANNEL] == 1))
+        flat = [each.flattens(changed(each.shape, channels)) for each in seen]
+        self.interleave: Final = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
+
+    def temporary(
+        self,
+        name: str,
+        dtype: DType,
+        channels: int | None,
+        grid: Shape,
+        axes: Sequence[int] | None = None,
+    ) -> Image:
+        """Allocates an uninitialised array: in aligned rows, or packed with `axes` in C order."""
+        array = Image(name, dtype, channels)
+        shape = grid if self.graph.alike else changed(grid, {CHANNEL: array.planes})
+        self._placements[array], length = (
+            in_rows(shape, self.graph.alike, self.interleave > 1)
+            if axes is None
+            else packed(shape, axes)
+        )
+        self._temporaries[array], self._buffers[array] = length, array
+        self.shapes.note(array, shape)
+        return array
+
+    def flat_grid(self, length: int) -> Shape:
+        return changed((1,) * len(self.shapes.call), {COLUMN: length})
+
+    def flat_temporary(self, name: str, dtype: DType, length: int) -> Image:
+        """Allocates a one-dimensional temporary, for kernels that compute their own indices."""
+        return self.temporary(name, dtype, None, self.flat_grid(length), (COLUMN,))
+
+    def alias(self, array: Image, other: Image) -> None:
+        """Aliases `array` to `other`'s buffer, for the launches that are added from here on."""
+        self._buffers[array] = self._buffers[other]
+        self._views.pop(array, None)
+        if other in self._views:
+            self._views[array] = self._views[other]
+
+    def view(self, array: Image, other: Image, placement: Placement) -> None:
+        """Aliases `array` to `other`'s buffer, with a shape and strides of its own."""
+        self._buffers[array], self._views[array] = self._buffers[other], placement
+        self.shapes.note(array, placement.shape)
+
+    def alias_table(self, table: Table, other: Image) -> None:
+        self._buffers[table] = self._buffers[other]
+
+    def has_buffer(self, array: Image | Table) -> bool:
+        return array in self._buffers
+
+    def length_of(self, temporary: Image) -> int:
+        return self._temporaries[self._buffers[temporary]]
+
+    def add_uniform(self, uniform: Uniform, value: int) -> Expr:
+        """Registers a uniform whose value follows from the arrays' shapes, and returns its node."""
+        self._uniforms[uniform] = value
+        return node("uniform", uniform.dtype, attr=uniform)
+
+    def bind_uniform(self, uniform: Uniform, value: int) -> None:
+        """Passes `value` for `uniform` to the launches that are added from here on."""
+        bound = dataclasses.replace(uniform)
+        self._uniforms[bound], self._bound = value, {**self._bound, uniform: bound}
+
+    def placement(self, array: Image) -> Placement:
+        return self._views.get(array) or self._placements[self._buffers[array]]
+
+    def placements(self, arrays: Iterable[Image]) -> dict[Image, Placement]:
+        return {each: self.placement(each) for each in arrays}
+
+    def geometry(
+        self, arrays: Sequence[Image], grid: Shape, centred: Sequence[Image] = ()
+    ) -> Geometry:
+        """Returns the geometry of a kernel on `grid`. It reads `centred` arrays only pointwise."""
+        centred = () if self.target.textures else centred
+        return geometry_of(grid, self.placements(arrays), self.interleave > 1, centred)
+
+    def _temporary_for(self, image: Image, dtype: DType) -> Image:
+        axes = next((table.axes for table in self.graph.tables if table.image is image), None)
+        return self.temporary(image.name, dtype, image.channels, self.shapes.grid(image), axes)
+
+    def _resolved(self, source: LaunchSource) -> LaunchSource:
+        if isinstance(source, Uniform):
+            return self._bound.get(source, source)
+        return self._buffers.get(source, source)
+
+
+def lay_out(plan: Plan) -> tuple[dict[Image, int], int]:
+    """Packs the live temporaries into one arena, reusing memory once a lifetime has ended.
+
+    Returns the offset of each, and the arena's size, in bytes.
+    """
+    lifetimes: dict[Image, list[int]] = {}
+    partners: dict[LaunchSource, set[LaunchSource]] = {}
+    for time, step in enumerate(plan.steps):  # a loop's temporaries live throughout it
+        used = [source for inner, _ in launches([step]) for source in inner.sources]
+        for a, b in _swaps_in(step):  # from here on, either name may mean either buffer
+            together = partners.get(a, {a}) | partners.get(b, {b})
+            partners.update(dict.fromkeys(together, together))
+            used += a, b
+        for each in (*used, *(other for source in used for other in partners.get(source, ()))):
+            if isinstance(each, Image) and each in plan.temporaries:
+                lifetimes.setdefault(each, []).append(time)
+    spans: dict[Image, range] = {}
+    for image, (first, *_) in lifetimes.items():
+        # An odd number of units, so that equal arrays do not map to the same cache sets.
+        size = (ceiling(plan.temporaries[image] * image.dtype.size, _ALIGNMENT) | 1) * _ALIGNMENT
+        taken = [span for other, span in spans.items() if lifetimes[other][-1] >= first]
+        start = 0
+        for span in sorted(taken, key=lambda each: each.start):
+            if start + size > span.start:
+                start = max(start, span.stop)
+        spans[image] = range(start, start + size)
+    starts = {image: span.start for image, span in spans.items()}
+    return starts, max((span.stop for span in spans.values()), default=0)
+
+
+def _swaps_in(step: KernelLaunch | HostLoop) -> list[tuple[Image, Image]]:
+    if not isinstance(step, HostLoop):
+        return []
+    return [*step.swaps, *(pair for inner in step.steps for pair in _swaps_in(inner))]
