@@ -1,4 +1,4 @@
-"""Sweeps, the walk back, and the changes of shape that carving needs."""
+"""Sweeps, backtracking, and the changes of shape that carving needs."""
 
 import math
 import pickle

@@ -31,14 +31,14 @@ def medians(img, sizes, **border):
 
 
 def turned(tile):
-    """Each 5x7 tile turned round, less the far corner of its halo of (1, 2) and (3, 0)."""
+    """Each 5x7 tile rotated 180°, less the far corner of its halo of (1, 2) and (3, 0)."""
     result = tw.local((5, 7), tile.dtype)
     for y, x in tw.parallel(5, 7):
         result[y, x] = tile[5 - y, 9 - x] - tile[0, 0] + 2 * tile[-1, -1]
     return result
 
 
-def turned_by_numpy(img, **border):
+def rotated_by_numpy(img, **border):
     height, width = img.shape[:2]
     around = padded(img, [(1, 2 + -height % 5), (3, -width % 7)], **border)
     result = np.empty_like(around)
@@ -57,14 +57,14 @@ def test_tiles_have_their_halo_and_border(device, rng, mode):
     for shape in [(23, 40), (1, 1), (2, 3)]:
         img = rng.integers(-99, 99, shape, np.int32)
         result = tw.map_tiles(turned, img, **TURNED, mode=mode, cval=7, device=device)
-        np.testing.assert_array_equal(result, turned_by_numpy(img, mode=mode, cval=7))
+        np.testing.assert_array_equal(result, rotated_by_numpy(img, mode=mode, cval=7))
 
 
 def test_channels_batches_views_and_empty_images(device, rng):
     batch = rng.integers(-99, 99, (2, 11, 32, 3), np.int32)[:, ::-1, ::2]
     out = np.zeros(batch.shape, np.int32)
     tw.map_tiles(turned, batch, **TURNED, out=out, device=device)
-    np.testing.assert_array_equal(out, [turned_by_numpy(each) for each in batch])
+    np.testing.assert_array_equal(out, [rotated_by_numpy(each) for each in batch])
     assert tw.map_tiles(turned, batch[0, :0], **TURNED, device=device).shape == (0, 16, 3)
 
 
@@ -74,7 +74,7 @@ def test_planes_that_are_told_apart(device, rng):
         return tw.map_tiles(turned, [img[..., 1], img[..., 0] + 1], **TURNED)
 
     img = rng.integers(-99, 99, (9, 12, 2), np.int32)
-    expected = turned_by_numpy(img[..., ::-1] + [0, 1])
+    expected = rotated_by_numpy(img[..., ::-1] + [0, 1])
     np.testing.assert_array_equal(swapped(img, device=device), expected)
 
 
@@ -222,13 +222,13 @@ def test_chunks_keep_the_tiles_where_they_were(rng, mode):
     img = rng.integers(-99, 99, (83, 101), np.int32)
     lazy = da.from_array(img, (17, 23))
     result = tw.map_tiles(turned, lazy, **TURNED, mode=mode)
-    np.testing.assert_array_equal(result.compute(), turned_by_numpy(img, mode=mode))
+    np.testing.assert_array_equal(result.compute(), rotated_by_numpy(img, mode=mode))
 
 
 def test_an_image_too_large_for_the_device_goes_in_strips(rng):
     img, small = rng.integers(-99, 99, (200, 60), np.int32), SmallDevice(40_000)
     result = tw.map_tiles(turned, img, **TURNED, device=small)
-    np.testing.assert_array_equal(result, turned_by_numpy(img))
+    np.testing.assert_array_equal(result, rotated_by_numpy(img))
     assert small.allocations > 4
 
 
