@@ -1,4 +1,4 @@
-"""Interval arithmetic on unbounded integers: what range an operation's result can have."""
+"""Interval arithmetic on unbounded integers: the range that an operation's result can have."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""Expression constructors. Each simplifies, and none changes a float result by even one bit."""
+"""Expression constructors, with constant folding and algebraic simplification.
+
+No simplification changes a float result by even one bit.
+"""
 
 import functools
 import operator
@@ -12,7 +15,7 @@ from tilewise.ir import bounds
 from tilewise.ir.expr import Expr, Op, Variable, node
 
 Operand = Expr | int | float
-"""A Python number takes the type of the expression beside it."""
+"""An operand of a constructor. A Python number takes the type of the expression beside it."""
 
 
 def const(value: float, dtype: DType = I32) -> Expr:
@@ -57,7 +60,7 @@ def split_constant(expr: Expr) -> tuple[Expr | None, int]:
 
 
 def is_multiple(expr: Expr, factor: int) -> bool:
-    """Whether `expr` can be seen to divide by `factor`."""
+    """Whether `expr` is provably a multiple of `factor`."""
     if expr.op == "const":
         return bool(expr.attr % factor == 0)
     if expr.op == "mul":
@@ -76,7 +79,7 @@ def add(left: Operand, right: Operand) -> Expr:
     a, b = _pair(left, right)
     if a.dtype.is_float:
         return node("add", a.dtype, (a, b))
-    # Constants drift outwards, where addresses that differ by one can be told apart.
+    # Constants move outwards, so that addresses a constant apart share their base.
     (a_part, a_constant), (b_part, b_constant) = split_constant(a), split_constant(b)
     constant = a_constant + b_constant
     if a_part is None or b_part is None:
@@ -121,7 +124,7 @@ def _truncated_quotient(a: int, b: int) -> int:
     return 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-_FOLD: dict[Op, Callable[[Any, Any], Any]] = {
+_CONSTANT_FOLDS: dict[Op, Callable[[Any, Any], Any]] = {
     "quot": _truncated_quotient,
     "rem": lambda a, b: a - b * _truncated_quotient(a, b),
     "and": operator.and_,
@@ -138,7 +141,7 @@ def _integer(op: Op, left: Operand, right: Operand) -> Expr:
         a, b = b, a
     if b.op == "const":
         if a.op == "const":
-            return const(_FOLD[op](a.attr, b.attr), a.dtype)
+            return const(_CONSTANT_FOLDS[op](a.attr, b.attr), a.dtype)
         if b.attr == 0 and op in ("or", "xor", "shl", "shr"):
             return a
         if b.attr == 0 and op == "and":
@@ -282,13 +285,13 @@ def convert(value: Expr, dtype: DType) -> Expr:
     part, constant = split_constant(value)
     is_widened = value.dtype is I64 and dtype.size == 4 and 0 < abs(constant) < 1 << 31
     if is_widened and part and part.op == "cast" and part.args[0].dtype is dtype:
-        # Leaving room for the constant first saturates without the wider type.
+        # Clamping before the constant is added saturates without the wider type.
         low, high = dtype.limits
-        room = clamp(part.args[0], low - min(constant, 0), high - max(constant, 0))
-        return add(room, constant) if constant > 0 else sub(room, -constant)
+        clamped = clamp(part.args[0], low - min(constant, 0), high - max(constant, 0))
+        return add(clamped, constant) if constant > 0 else sub(clamped, -constant)
     if value.dtype is not BOOL:
-        (low, high), (own_low, own_high) = dtype.limits, value.dtype.limits
-        value = clamp(value, max(low, own_low), min(high, own_high))
+        (low, high), (value_low, value_high) = dtype.limits, value.dtype.limits
+        value = clamp(value, max(low, value_low), min(high, value_high))
     return cast(value, dtype.arithmetic)
 
 
@@ -317,7 +320,7 @@ def call(op: Op, *operands: Operand) -> Expr:
 
 
 def spread(value: Expr, lanes: int) -> Expr:
-    """A vector, even if `value` is the same in every lane."""
+    """Broadcasts a scalar to a vector of `lanes`. A vector is returned unchanged."""
     return node("splat", value.dtype, (value,), lanes=lanes) if value.lanes < lanes else value
 
 
@@ -351,6 +354,6 @@ def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
 
 
 def with_args(expr: Expr, args: tuple[Expr, ...]) -> Expr:
-    """`expr` with other operands, exactly as given."""
+    """`expr` with other operands, and no simplification."""
     lanes = expr.lanes if expr.op in _SETS_OWN_LANES else 0
     return node(expr.op, expr.dtype, args, expr.attr, lanes)

@@ -1,4 +1,4 @@
-"""Expressions: an immutable graph in which equal nodes are the same object.
+"""Expressions: an immutable, hash-consed graph, in which equal nodes are the same object.
 
 That sharing is the compiler's common-subexpression elimination. Evaluating one stencil at
 neighbouring pixels yields the same loads and partial sums, and so computes them once.
@@ -95,7 +95,7 @@ class Loop:
     index: "Expr"
     carried: tuple["Expr", ...]
     endless: bool = False
-    """Whether only the condition ends it."""
+    """Whether only the condition ends the loop."""
     limit: int = 0
     """Unless 0, it is an error to start this many iterations."""
 
@@ -105,7 +105,7 @@ class Loop:
 
 
 class Expr:
-    """One node. Make them with `tilewise.ir.build`, which simplifies."""
+    """An expression node. Construct nodes with `tilewise.ir.build`, which simplifies."""
 
     __slots__ = ("__weakref__", "args", "attr", "bounds", "dtype", "lanes", "op", "scopes")
 
@@ -118,11 +118,11 @@ class Expr:
     bounds: Interval
     """The range of an integer or bool."""
     scopes: frozenset[object]
-    """The loops whose variables this depends on, and inside which it must be computed."""
+    """The loops whose variables the node depends on. It is loop-invariant in all others."""
 
     @property
     def is_read(self) -> bool:
-        """Whether it reads an image, by offset or at an absolute position."""
+        """Whether the node reads an image, by offset or at an absolute position."""
         return self.op in ("read", "read_at")
 
     def __repr__(self) -> str:
@@ -135,7 +135,7 @@ _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValu
 def node(
     op: Op, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None, lanes: int = 0
 ) -> Expr:
-    """The one node with these parts. `lanes` defaults to the widest operand's."""
+    """The unique node with these fields. `lanes` defaults to the widest operand's."""
     if not lanes:
         lanes = 1
         for arg in args:
@@ -146,9 +146,9 @@ def node(
     found = _interned.get(key)
     if found is not None:
         return found
-    made = Expr()
-    made.op, made.dtype, made.args, made.attr, made.lanes = op, dtype, args, attr, lanes
-    made.bounds = dtype.limits if dtype.is_float else _bounds(made)
+    expr = Expr()
+    expr.op, expr.dtype, expr.args, expr.attr, expr.lanes = op, dtype, args, attr, lanes
+    expr.bounds = dtype.limits if dtype.is_float else _bounds(expr)
     scopes = _NO_SCOPES
     for arg in args:
         if arg.scopes:
@@ -157,9 +157,9 @@ def node(
         scopes = frozenset((attr.scope,))
     elif op == "loop":
         scopes = scopes - {attr.scope}
-    made.scopes = scopes
-    _interned[key] = made
-    return made
+    expr.scopes = scopes
+    _interned[key] = expr
+    return expr
 
 
 def _bounds(expr: Expr) -> Interval:

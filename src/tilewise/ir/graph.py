@@ -3,16 +3,13 @@
 import abc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from tilewise.dtypes import DType, Interval
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, node
-
-if TYPE_CHECKING:
-    pass
 
 Mode = Literal["reflect", "mirror", "nearest", "wrap", "constant"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -26,11 +23,13 @@ Shape = tuple[int, ...]
 
 
 class Axis(NamedTuple):
+    """The axis that a `position` or `extent` node refers to."""
+
     number: int
     bounds: Interval
-    """Of a position or extent along it."""
+    """The range of the position or extent."""
     like: frozenset["Image"] = frozenset()
-    """For the extent of an image that may differ in size from the one being computed."""
+    """The images whose extent is meant, if they may differ in size from the one being computed."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +44,17 @@ class Image:
 
     name: str
     dtype: DType
-    """The type it has if it is stored."""
+    """The element type in memory, if the image is stored."""
     channels: int | None
     """None without a channel axis. 1 for any count in a graph whose channels are alike."""
     values: tuple[Expr, ...] = ()
-    """Empty for an array."""
+    """A stage's expressions. An array has none."""
     like: frozenset["Image"] = frozenset()
-    """The arrays whose shapes broadcast to its own, unless it is passed in or has a maker."""
+    """The arrays whose shapes broadcast to this image's, unless it is an argument or a result."""
     dropped: frozenset[int] = frozenset()
-    """The batch and spatial axes of the call that it lacks."""
+    """The batch and spatial axes of the call that this image lacks."""
     maker: "Operation | None" = None
+    """The operation that has this array as a result."""
 
     @property
     def planes(self) -> int:
@@ -69,14 +69,14 @@ class Operation(abc.ABC):
     """Work on whole images that no stencil can do. Its results are arrays."""
 
     form: ClassVar[str]
-    """The module of `api.plans` that turns it into launches."""
+    """The operation's name in messages and generated code."""
     has_effects: ClassVar[bool] = False
-    """Whether it must run, in the order traced, even if nothing reads its results."""
+    """Whether the operation must run, in the order traced, even if nothing reads its results."""
     takes_any_shapes: ClassVar[bool] = False
-    """Whether a call that has it may be given images of different sizes."""
+    """Whether a call with this operation may be given images of different sizes."""
 
     operands: tuple[Image, ...]
-    """Every image that it evaluates."""
+    """Every image that the operation evaluates."""
     results: list[Image] = field(default_factory=list, init=False)
 
     def add_result(
@@ -87,12 +87,12 @@ class Operation(abc.ABC):
 
     @property
     def size_limit(self) -> str | None:
-        """A limit that `shape_of` holds calls to, and that an export's host must keep."""
+        """A sentence on the size limit that `shape_of` checks, and an export's host must keep."""
         return None
 
     @abc.abstractmethod
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
-        """Raises `ArgumentError` if the operands' shapes do not suit it."""
+        """The shape of `result`. Raises `ArgumentError` if the operands' shapes do not suit."""
 
 
 @dataclass(frozen=True)
@@ -128,17 +128,17 @@ class Table:
 
     name: str
     dtype: DType
-    """The type of its elements as the kernel receives them."""
+    """The type of the elements as the kernel receives them."""
     shape: tuple[Expr, ...]
     """Constants for a small table, uniforms for a large one. Elements lie in C order."""
     by_value: bool
-    """Whether it is small and on the host, and so travels with the kernel's parameters."""
+    """Whether the table is small and on the host, and so is passed as a kernel parameter."""
     data: np.ndarray[Any, Any] | None = None
-    """Its contents, where the function made or captured it rather than being passed it."""
+    """The contents, if the function created or captured the table."""
     image: Image | None = None
-    """Its contents, where an earlier launch computes them."""
+    """The contents, if an earlier launch computes them."""
     axes: tuple[int, ...] = ()
-    """Those of `image`, in the table's order."""
+    """The axes of `image`, in the table's order."""
 
     @property
     def bounds(self) -> Interval:
@@ -159,13 +159,13 @@ class Graph:
     rank: int
     outputs: tuple[Image, ...]
     alike: bool
-    """Whether every channel gets the same treatment, so that one expression stands for all."""
+    """Whether every channel is treated alike, so that one expression stands for all."""
     names: dict[Expr, str] = field(default_factory=dict)
-    """What the user called these values."""
+    """The user's variable names for expressions."""
     operations: tuple[Operation, ...] = ()
-    """Without any, every image has the call's spatial size."""
+    """The graph's operations. Without any, every image has the call's spatial size."""
     tables: tuple[Table, ...] = ()
-    """Those that launches compute."""
+    """The tables that launches compute."""
 
 
 CENTRE = (build.const(0),) * 3
@@ -176,7 +176,7 @@ def read(access: Access, dtype: DType, offsets: tuple[Expr, ...] = CENTRE) -> Ex
 
 
 def copy_of(array: Image) -> Image:
-    """A stage that only reads it."""
+    """A stage that copies `array`."""
     dtype = array.dtype
     reads = (read(Access(array, c, None), dtype.arithmetic) for c in range(array.planes))
     values = tuple(build.convert(each, dtype) for each in reads)

@@ -1,4 +1,8 @@
-"""Proving that one integer is at most another, from their ranges and from conditions that hold."""
+"""Proves that one integer is at most another, so that bounds checks can be eliminated.
+
+The proof combines value ranges with the linear inequalities that enclosing branches and loops
+imply.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,19 +11,21 @@ from dataclasses import dataclass
 from tilewise.dtypes import BOOL
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr
-from tilewise.ir.traverse import walk
+from tilewise.ir.traverse import in_post_order
 
 _Sum = dict[Expr, int]
-"""Each term's factor, in arithmetic that cannot overflow. A constant is a multiple of `_ONE`."""
+"""A linear form that cannot overflow: each term's factor. A constant is a multiple of `_ONE`."""
 _ONE = build.const(1)
 _MOST_STEPS, _MOST_TERMS = 4, 6
-"""Beyond these the search gives up."""
+"""Limits past which the search gives up."""
 
 
 @dataclass(frozen=True)
 class Facts:
+    """The inequalities that are known to hold at one point of a program."""
+
     sums: tuple[_Sum, ...] = ()
-    """None of them is positive."""
+    """Linear forms that are each at most 0."""
 
     def given(self, condition: Expr, holds: bool = True) -> "Facts":
         return Facts((*self.sums, *_implied(condition, holds)))
@@ -32,7 +38,7 @@ class Facts:
         return self._prove(_excess(left, right, less), _MOST_STEPS)
 
     def _prove(self, total: _Sum, steps: int) -> bool:
-        """That `total` is not positive. Each step trades one term for what bounds it."""
+        """Whether `total <= 0` is provable. Each step replaces one term with a bound on it."""
         if sum(factor * term.bounds[factor > 0] for term, factor in total.items()) <= 0:
             return True
         if not steps or len(total) > _MOST_TERMS:
@@ -103,7 +109,7 @@ def _combined(*parts: tuple[int, _Sum]) -> _Sum:
 
 def _sum_of(expr: Expr) -> _Sum:
     sums: dict[Expr, _Sum] = {}
-    for each in walk([expr]):
+    for each in in_post_order([expr], lambda part: part.args if _factors(part) else ()):
         factors = _factors(each)
         if factors:
             sums[each] = _combined(*zip(factors, map(sums.__getitem__, each.args), strict=True))
@@ -113,7 +119,7 @@ def _sum_of(expr: Expr) -> _Sum:
 
 
 def _factors(expr: Expr) -> tuple[int, ...]:
-    """Of its operands, if it is a sum of their multiples and cannot wrap."""
+    """The coefficients of the operands, if `expr` is linear in them and cannot wrap."""
     factors = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}.get(expr.op, ())
     if expr.op == "mul" and expr.args[1].op == "const":
         factors = expr.args[1].attr, 0

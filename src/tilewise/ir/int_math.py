@@ -1,4 +1,4 @@
-"""Rounding sizes and counts, which may be formulas unless a power of two is asked for."""
+"""Rounding sizes and counts, which may be symbolic unless a power of two is asked for."""
 
 
 def ceiling(count: int, each: int) -> int:

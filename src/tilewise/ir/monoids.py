@@ -1,4 +1,4 @@
-"""What reductions and scans combine values with."""
+"""Monoids: the associative operations with which reductions and scans combine values."""
 
 import dataclasses
 import math
@@ -10,10 +10,10 @@ from tilewise.dtypes import BOOL, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.graph import Image
-from tilewise.ir.printer import describe
-from tilewise.ir.traverse import loop_result, rewrite, walk
+from tilewise.ir.traverse import describe, loop_result, rewrite, walk
 
 Element = tuple[Expr, ...]
+"""A value of a monoid: one expression for each of its channels."""
 
 _OPERATIONS: dict[str, Op] = {
     "sum": "add", "min": "min", "max": "max", "or": "or", "and": "and", "xor": "xor",
@@ -30,24 +30,26 @@ class Monoid:
     left: Element
     right: Element
     combined: Element
-    """In terms of the variables `left` and `right`."""
+    """The result, in terms of the variables `left` and `right`."""
     identity: Element
 
     def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> Element:
-        given = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
-        lanes = max(each.lanes for each in given.values())
-        for each in self._carried:  # every use has loop variables of its own
-            given[each] = node("var", each.dtype, attr=dataclasses.replace(each.attr), lanes=lanes)
+        replacements = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
+        lanes = max(each.lanes for each in replacements.values())
+        for each in self._carried:  # every use gets fresh loop variables
+            replacements[each] = node(
+                "var", each.dtype, attr=dataclasses.replace(each.attr), lanes=lanes
+            )
 
-        def own_loop(expr: Expr) -> Expr:
+        def fresh_loop(expr: Expr) -> Expr:
             if expr.op == "loop":
-                carried = tuple(given[each] for each in expr.attr.carried)
+                carried = tuple(replacements[each] for each in expr.attr.carried)
                 return node(
                     "loop", BOOL, expr.args, dataclasses.replace(expr.attr, carried=carried), 1
                 )
             return loop_result(expr.args[0], expr.attr) if expr.op == "result" else expr
 
-        return rewrite(self.combined, own_loop, given)
+        return rewrite(self.combined, fresh_loop, replacements)
 
     @cached_property
     def _carried(self) -> list[Expr]:
@@ -59,23 +61,18 @@ class Monoid:
 
     @cached_property
     def commutes(self) -> bool:
-        """Whether it can be seen to."""
+        """Whether the operation is provably commutative."""
         numbers: dict[Hashable, int] = {}
 
-        def spelled(element: Element) -> list[int]:
+        def value_numbers(element: Element) -> list[int]:
             at: dict[Expr, int] = {}
             for expr in walk(element):
                 args = [at[arg] for arg in expr.args]
-                form = (
-                    expr.op,
-                    expr.dtype,
-                    expr.attr,
-                    *(sorted(args) if expr.op in _SYMMETRIC else args),
-                )
-                at[expr] = numbers.setdefault(form, len(numbers))
+                args = sorted(args) if expr.op in _SYMMETRIC else args
+                at[expr] = numbers.setdefault((expr.op, expr.dtype, expr.attr, *args), len(numbers))
             return [at[each] for each in element]
 
-        return spelled(self.combined) == spelled(self(self.right, self.left))
+        return value_numbers(self.combined) == value_numbers(self(self.right, self.left))
 
     @property
     def is_exact(self) -> bool:
@@ -83,7 +80,7 @@ class Monoid:
         return not self.dtype.is_float or self.name in ("min", "max")
 
     def tree(self, elements: Sequence[Sequence[Expr]]) -> Element:
-        """Combines neighbours, then neighbouring pairs, and so on."""
+        """Reduces pairwise: neighbours, then neighbouring pairs, and so on."""
         level = [tuple(each) for each in elements]
         while len(level) > 1:
             pairs = zip(level[::2], level[1::2], strict=False)
@@ -102,7 +99,7 @@ def identity_of(name: str, dtype: DType) -> float:
 
 
 def built_in(name: str, dtype: DType, planes: int) -> Monoid:
-    """One that computes in `dtype` itself, however narrow."""
+    """The named monoid, computing in `dtype` itself, however narrow."""
     left, right = (
         tuple(build.variable(side, dtype) for _ in range(planes)) for side in ("left", "right")
     )

@@ -1,18 +1,7 @@
-"""Reductions: the operation, and what one kernel does towards it.
+"""The operations of the stage graph: work on whole images that no stencil can do.
 
-Running totals: along one axis, or over all the spatial ones.
-
-The product of matrices.
-
-Row-by-row recurrences, and the walk back along the choices that one made.
-
-A step that is applied again and again to its own results.
-
-A stencil with state: a routine that runs once for each pixel.
-
-`tw.map_tiles`: a routine that runs once for each tile, in arrays of its own.
-
-The same pixels in a frame of another shape.
+Each class holds what tracing recorded, and gives its results' shapes. `tilewise.ops` traces, plans
+and lowers them.
 """
 
 import itertools
@@ -24,15 +13,14 @@ from typing import Literal, NamedTuple
 
 from tilewise.dtypes import BOOL, I32, Interval
 from tilewise.errors import ArgumentError, LimitError
-from tilewise.ir import routine
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import CHANNEL, COLUMN, DEPTH, ROW, Border, Image, Operation, Shape, Uniform
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.monoids import Monoid
-from tilewise.ir.printer import describe
-from tilewise.ir.routine import Array, Step, expressions, outline
+from tilewise.ir.routine import Array, Step, expressions, outline, steps
 from tilewise.ir.shapes import ShapeMismatch, Shapes, changed, evaluate, permuted
 from tilewise.ir.symbolic_int import Formula, least, most
+from tilewise.ir.traverse import describe
 
 TileSizes = Mapping[int, int | None]
 """For each axis that is reduced, how many pixels along it are combined; None for all of them."""
@@ -44,6 +32,8 @@ def reduced(shape: Shape, tiles: TileSizes) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Operation):
+    """Combines the pixels of each tile, or of whole axes, into one."""
+
     form = "reduction"
 
     monoid: Monoid
@@ -57,7 +47,10 @@ class Reduction(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Operation):
-    """Its operand is cast to the monoid's type, and the running totals to its result's."""
+    """Running totals along one axis.
+
+    The operand is cast to the monoid's type, and the totals to the result's.
+    """
 
     form = "scan"
     monoid: Monoid
@@ -70,6 +63,8 @@ class Scan(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Integral(Operation):
+    """A summed-area table: running totals over all the spatial axes."""
+
     form = "integral"
     monoid: Monoid
     guarded: tuple[str, Interval, Interval] | None
@@ -112,7 +107,7 @@ class Matrices(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Product(Operation):
-    """Its two operands are cast to its result's type, in which it multiplies and adds."""
+    """A matrix product. Both operands are cast to the result's type, in which it accumulates."""
 
     form = "matmul"
     takes_any_shapes = True
@@ -143,7 +138,7 @@ class Product(Operation):
 
 
 class Course(NamedTuple):
-    """Which way the rows follow one another. Axes are by number."""
+    """The order in which a sweep visits rows. Axes are by number."""
 
     along: int
     across: int
@@ -151,19 +146,19 @@ class Course(NamedTuple):
 
 
 class Neighbour(NamedTuple):
-    """A value in the row before."""
+    """A value in a sweep's previous row."""
 
     plane: int
-    """Counting every channel of every carried output."""
+    """An index over every channel of every carried output."""
     offset: int
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep(Operation):
-    """Its results are its outputs, and then the last row of each that is carried.
+    """A row-by-row recurrence. The results are the outputs, then each carried one's last row.
 
-    Its operands are the outputs as they are stored; the carried ones as the next row sees them;
-    then, for each of those, the row before the first; and what lies past a row's ends.
+    The operands are the outputs as they are stored; the carried ones as the next row sees them;
+    then, for each carried output, the row before the first; and what lies past a row's ends.
     """
 
     form = "sweep"
@@ -172,9 +167,9 @@ class Sweep(Operation):
     course: Course
     carries: int
     above: dict[Expr, Neighbour]
-    """The variables that stand, in the operands, for the row before."""
+    """The variables that stand, in the operands, for the previous row."""
     first_lengths: tuple[int, ...]
-    """Of any rows that were given as the row before the first."""
+    """The lengths of any arrays that were passed as the row before the first."""
 
     @property
     def outputs(self) -> list[Image]:
@@ -195,67 +190,71 @@ class Sweep(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Backtrack(Operation):
-    """Its operands are the steps, then the costs, of which only the last row is read."""
+    """Follows a sweep's recorded steps back from the last row, to find a path.
+
+    The operands are the steps, then the costs, of which only the last row is read.
+    """
 
     form = "backtrack"
 
     course: Course
 
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
-        steps, *costs = map(shapes, self.operands)
+        step_shape, *costs = map(shapes, self.operands)
         for cost in costs:
-            for axis, (own, wanted) in enumerate(zip(cost, steps, strict=True)):
-                if own != wanted and not (own == 1 and axis == self.course.along):
-                    message = f"backtrack: cost and step differ in size, with {own} and {wanted}"
-                    raise ShapeMismatch(message, own, wanted)
-        if steps[self.course.across] == 0:
+            for axis, (extent, wanted) in enumerate(zip(cost, step_shape, strict=True)):
+                if extent != wanted and not (extent == 1 and axis == self.course.along):
+                    message = f"backtrack: cost and step differ in size, with {extent} and {wanted}"
+                    raise ShapeMismatch(message, extent, wanted)
+        if step_shape[self.course.across] == 0:
             raise ShapeMismatch("backtrack: there is no path through empty rows", 0, 1)
-        return changed(steps, {self.course.across: 1})
+        return changed(step_shape, {self.course.across: 1})
 
 
-MOST_TURNS = I32.limits[1] // 2
+MOST_ITERATIONS = I32.limits[1] // 2
 
 
 def new_counter(name: str = "turn") -> Uniform:
-    return Uniform(name, I32, (0, MOST_TURNS))
+    return Uniform(name, I32, (0, MOST_ITERATIONS))
 
 
 @dataclass(frozen=True, eq=False)
 class Iteration(Operation):
-    """Its results are the state after the last step."""
+    """Applies a step repeatedly to its own results. The results are the final state."""
 
     form = "iterate"
 
     name: str
-    """The step's."""
+    """The name of the step's function."""
     count: Expr
     turn: Uniform
+    """The index of the current iteration."""
     initial: tuple[Image, ...]
     state: tuple[Image, ...]
     """The arrays that stand for the state before a step."""
     updates: tuple[Image, ...]
-    """The state after it."""
+    """The state after a step."""
     fixed: tuple[Image, ...]
     inner: tuple[Operation, ...]
-    """The step's own operations."""
+    """The operations inside the step."""
 
     def turns(self, shapes: Shapes) -> int:
         count = evaluate(self.count, shapes.like)
         if count < 0:
             raise ArgumentError(f"n counts steps, and cannot be {count}")
-        if count > MOST_TURNS:
-            raise LimitError(f"n is {count:,}; the limit is {MOST_TURNS:,} steps")
+        if count > MOST_ITERATIONS:
+            raise LimitError(f"n is {count:,}; the limit is {MOST_ITERATIONS:,} steps")
         return most(count, 0) if isinstance(count, Formula) else count
 
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
-        place = self.results.index(result)
-        before, after = shapes(self.state[place]), shapes(self.updates[place])
-        for own, other in zip(before, after, strict=True):
-            if own != other:
+        index = self.results.index(result)
+        before, after = shapes(self.state[index]), shapes(self.updates[index])
+        for extent, other in zip(before, after, strict=True):
+            if extent != other:
                 raise ShapeMismatch(
                     f"{self.name} must keep the shape of {result.name}, but makes an axis of "
-                    f"length {own} into one of {other}",
-                    own,
+                    f"length {extent} into one of {other}",
+                    extent,
                     other,
                 )
         return before
@@ -263,7 +262,10 @@ class Iteration(Operation):
 
 @dataclass(frozen=True, eq=False)
 class StateUpdate(Operation):
-    """Its first operand has a value for each of `leaves`; the others are its states."""
+    """A stencil with state: a routine that runs once for each pixel.
+
+    The first operand has a value for each of `leaves`; the others are the states.
+    """
 
     form = "state"
     has_effects = True
@@ -274,14 +276,14 @@ class StateUpdate(Operation):
     """The nodes of `body` that only a stage can have, such as reads of images. Each maps to itself
     with variables for its run-time operands."""
     arrays: dict[Array, Image]
-    """Its states and results. Each array is one pixel's channels."""
+    """The states and results. Each routine array is one pixel's channels."""
 
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
         return shapes(self.operands[0])
 
     @cached_property
     def text(self) -> str:
-        """Equal texts mean equal routines, in any process."""
+        """The routine as a cache key: equal texts mean equal routines, in any process."""
         labels = {
             array: f"{number}{[each.attr for each in array.shape]}{image.dtype}"
             for number, (array, image) in enumerate(self.arrays.items())
@@ -295,18 +297,21 @@ Extents = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class TileMap(Operation):
-    """Its first operand has one plane. A second has a value for each of `leaves`."""
+    """`tw.map_tiles`: a routine that runs once for each tile, in arrays local to the tile.
+
+    The first operand has one plane. A second has a value for each of `leaves`.
+    """
 
     form = "tile_map"
 
     name: str
     tile: Extents
-    """In depth, rows and columns."""
+    """The tile's depth, rows and columns."""
     halo: tuple[tuple[int, int], ...]
-    """Before and after, on those axes."""
+    """The halo before and after the tile, on the same axes."""
     border: Border
     given: Array
-    """Holds the tile and its halo at the start. Every array of the routine is flat."""
+    """The array that starts with the tile and its halo. Every array of the routine is flat."""
     returned: Array
     body: list[Step]
     leaves: dict[Expr, Expr]
@@ -321,25 +326,25 @@ class TileMap(Operation):
 
     @cached_property
     def lifetimes(self) -> dict[Array, range]:
-        """The outermost steps during which each array holds something."""
+        """Each array's live range, in outermost steps."""
         found = {self.given: range(-1, 0)}
-        for place, outer in enumerate(self.body):
-            for step in routine.steps([outer]):
+        for index, outer in enumerate(self.body):
+            for step in steps([outer]):
                 if element := getattr(step, "element", None):
-                    first = found.get(element.array, range(place, place)).start
-                    found[element.array] = range(first, place + 1)
+                    first = found.get(element.array, range(index, index)).start
+                    found[element.array] = range(first, index + 1)
         end = len(self.body)
         found[self.returned] = range(found.get(self.returned, range(end, end)).start, end + 1)
         return found
 
     @cached_property
     def text(self) -> str:
-        """Equal texts mean equal routines, in any process."""
+        """The routine as a cache key: equal texts mean equal routines, in any process."""
         labels = {a: f"{n}[{a.length}]{a.dtype}" for n, a in enumerate(self.lifetimes)}
-        values = (*self.leaves, *routine.expressions(self.body))
+        values = (*self.leaves, *expressions(self.body))
         heading = f"{self.tile} {self.halo} {self.border} {labels[self.returned]}"
-        outline = routine.outline([self.given, self.body], labels)
-        return f"{heading}\n{outline}\n{describe([Image(self.name, BOOL, None, values)])}"
+        body = outline([self.given, self.body], labels)
+        return f"{heading}\n{body}\n{describe([Image(self.name, BOOL, None, values)])}"
 
 
 TRANSPOSED = DEPTH, COLUMN, ROW
@@ -347,11 +352,13 @@ TRANSPOSED = DEPTH, COLUMN, ROW
 
 @dataclass(frozen=True, eq=False)
 class Reframing(Operation):
+    """Crops, extends or transposes an image."""
+
     form = "frame"
 
     how: Literal["crop", "extend", "transpose"]
     sizes: Mapping[int, Expr]
-    """By axis, where they are given."""
+    """The requested size of each axis that has one."""
     longest: int
     """The bound on positions that the trace assumes."""
 

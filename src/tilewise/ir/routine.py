@@ -1,7 +1,8 @@
-"""A traced `@tw.kernel`: its effects in order, on arrays that still have axes.
+"""Routines: traced code with ordered effects, on arrays that still have axes.
 
-Expressions stay one shared graph, as in a stage. Only reads become variables, since they alone
-depend on when they happen.
+Explicit kernels, stencils with state and tile maps are traced to routines. Expressions stay one
+shared graph, as in a stage. Only reads become variables, since they alone depend on when they
+happen.
 """
 
 import math
@@ -23,28 +24,28 @@ class Array:
     space: Space
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
-    """In elements, and in the type that addresses are computed in."""
+    """The strides in elements, in the type that addresses are computed in."""
 
     @property
     def length(self) -> int:
-        """Of one whose shape is constant."""
+        """The number of elements, if the shape is constant."""
         return math.prod(each.attr for each in self.shape)
 
 
 def flat_array(name: str, dtype: DType, length: int) -> Array:
-    """One that a tile's threads share."""
+    """A one-dimensional array in threadgroup memory."""
     return Array(name, dtype, "threadgroup", (build.const(length),), (build.const(1),))
 
 
 class Element(NamedTuple):
-    """With fewer indices than the array has axes, a part of it."""
+    """An indexed array: one element, or with fewer indices than axes, a subarray."""
 
     array: Array
     indices: tuple[Expr, ...] = ()
 
 
 class Name(NamedTuple):
-    """What `value` is called. A name that starts with `$` is the compiler's, not the user's."""
+    """Binds a name to `value`. A name that starts with `$` is the compiler's, not the user's."""
 
     name: str
     value: Expr
@@ -93,7 +94,7 @@ class Branch(NamedTuple):
     body: list["Step"]
     otherwise: list["Step"]
     joins: list[Name]
-    """The variables that the two sides leave with different values."""
+    """The variables that the two sides leave with different values: SSA's phi nodes."""
 
 
 class Counter(NamedTuple):
@@ -107,7 +108,7 @@ class Counter(NamedTuple):
 
 class Repeat(NamedTuple):
     carrying: Expr
-    """A `loop` expression, which says what one iteration hands to the next."""
+    """A `loop` expression, which holds the loop-carried values."""
     counter: Counter | None
     body: list["Step"]
     leave: Expr
@@ -121,17 +122,18 @@ class Parallel(NamedTuple):
     body: list["Step"]
 
 
-Control = Branch | Repeat | Parallel
-Step = Name | Read | Write | Update | Exchange | LoadTile | Control | Barrier | Line
+Step = (
+    Name | Read | Write | Update | Exchange | LoadTile | Branch | Repeat | Parallel | Barrier | Line
+)
 
 
 class Positions(NamedTuple):
     """The variables that tell threads apart."""
 
     thread: Expr
-    """Counted through the whole threadgroup."""
+    """The thread's index within the whole threadgroup."""
     group: tuple[Expr, ...]
-    """On each axis of the launch, the slowest first."""
+    """The threadgroup's index on each axis of the launch, the slowest first."""
     simd_lane: Expr
     simd_group: Expr
     simd_width: Expr
@@ -140,11 +142,11 @@ class Positions(NamedTuple):
 class Routine(NamedTuple):
     name: str
     arrays: tuple[Array, ...]
-    """Those passed in, named as the arguments are."""
+    """The array arguments, named as the parameters are."""
     numbers: dict[Expr, str]
     """The variables that stand for number arguments, with the arguments' names."""
     sizes: dict[Expr, str]
-    """Likewise for extents, strides and counts of threadgroups."""
+    """The same for extents, strides and counts of threadgroups."""
     positions: Positions
     threads: tuple[int, ...]
     body: list[Step]
@@ -163,7 +165,7 @@ def written(body: Sequence[Step]) -> set[Array]:
 
 
 def expressions(part: object) -> Iterator[Expr]:
-    """Those that steps hold, however nested."""
+    """The expressions in a step or a list of steps, however nested."""
     if isinstance(part, Expr):
         yield part
     elif isinstance(part, list | tuple):

@@ -1,7 +1,4 @@
-"""The shapes of a graph's images, from those of the arrays passed in.
-
-Sizes and counts that a function works out from its images' extents.
-"""
+"""Shape inference: the shapes of a graph's images, and sizes computed from their extents."""
 
 import itertools
 import operator
@@ -15,7 +12,7 @@ from tilewise.ir.traverse import in_post_order, walk
 
 
 class ShapeMismatch(ArgumentError):
-    """Two extents had to be equal."""
+    """Two extents that must be equal are not."""
 
     def __init__(self, message: str, *extents: int) -> None:
         super().__init__(message)
@@ -49,11 +46,11 @@ def _sized_by(image: Image) -> Sequence[Image]:
 
 
 class Shapes:
-    """Called with an image, gives its shape."""
+    """Infers and caches shapes: called with an image, it gives that image's shape."""
 
-    def __init__(self, given: Mapping[Image, Shape], call: Shape, layout: str, alike: bool) -> None:
-        """`call` is the shape of an image that nothing else gives one."""
-        self._known, self.call, self.layout, self.alike = dict(given), call, layout, alike
+    def __init__(self, known: Mapping[Image, Shape], call: Shape, layout: str, alike: bool) -> None:
+        """`call` is the shape of any image that depends on no array."""
+        self._known, self.call, self.layout, self.alike = dict(known), call, layout, alike
 
     def __call__(self, image: Image) -> Shape:
         if image not in self._known:
@@ -74,16 +71,16 @@ class Shapes:
         return axes_of(self.layout, image.channels is not None, image.dropped)
 
     def in_order(self, image: Image) -> tuple[int, ...]:
-        """As NumPy would give it."""
+        """The image's shape as NumPy would give it."""
         shape = self(image)  # which checks its operands, even if it has no axes
         return tuple(shape[axis] for axis in self.axes_of(image))
 
     def grid(self, image: Image) -> Shape:
-        """The points at which its values are evaluated: channels count only if they are alike."""
+        """The points at which an image is evaluated. Channels count only if they are alike."""
         return self(image) if self.alike else changed(self(image), {CHANNEL: 1})
 
     def like(self, images: Iterable[Image]) -> Shape:
-        """The grid that those of `images` broadcast to."""
+        """The grid that the grids of `images` broadcast to."""
         grids = {self.grid(image): image for image in _by_name(images)}
         if not grids:
             return self.call if self.alike else changed(self.call, {CHANNEL: 1})
@@ -118,7 +115,7 @@ COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
 def is_size(expr: Expr) -> bool:
-    """Whether `evaluate` can work it out."""
+    """Whether `expr` is a function of extents that `evaluate` supports."""
 
     def is_followed(each: Expr) -> bool:
         if each.op in ("quot", "shr"):
@@ -130,7 +127,7 @@ def is_size(expr: Expr) -> bool:
 
 
 def evaluate(size: Expr, shape_like: Callable[[Iterable[Image]], Shape]) -> int:
-    """A `Formula` if the extents are. `shape_like` is `Shapes.like`."""
+    """The value of `size`: a `Formula` if the extents are. `shape_like` is `Shapes.like`."""
     values: dict[Expr, int] = {}
     for each in walk([size]):
         if each.op == "const":
@@ -143,6 +140,6 @@ def evaluate(size: Expr, shape_like: Callable[[Iterable[Image]], Shape]) -> int:
 
 
 def holds(comparison: Expr, shape_like: Callable[[Iterable[Image]], Shape]) -> bool:
-    """Of two sizes."""
+    """Whether a comparison of two sizes is true."""
     left, right = (evaluate(each, shape_like) for each in comparison.args)
     return bool(getattr(operator, comparison.op)(left, right))

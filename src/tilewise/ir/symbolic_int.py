@@ -1,7 +1,7 @@
-"""Sizes that remember how they follow from an image's size, so that a plan can be exported.
+"""Symbolic sizes, which record how they follow from an image's, so that a plan can be exported.
 
-Planning is ordinary integer arithmetic. Given a `Formula` it gives one: `+`, `-`, `*`, `//`, `%`,
-`least` and `most` are followed, and `==` means equal at every size. `<` and its kin see only the
+Planning is ordinary integer arithmetic. On a `Formula`, `+`, `-`, `*`, `//`, `%`, `least` and
+`most` give a `Formula`, and `==` means equal at every size. `<`, `<=`, `>` and `>=` see only the
 example's value, so they may choose a speed but never a result.
 """
 
@@ -18,11 +18,13 @@ Terms = Mapping[tuple[Expr, ...], int]
 
 
 class Formula(int):
+    """An integer that has the example's value, and a polynomial for its value at any size."""
+
     terms: Terms
 
     @staticmethod
     def of(expr: Expr, example: int) -> int:
-        return expr.attr if expr.op == "const" else _made([((expr,), 1)], example)
+        return expr.attr if expr.op == "const" else _polynomial([((expr,), 1)], example)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Formula) and self.terms == other.terms
@@ -39,13 +41,13 @@ class Formula(int):
     def __add__(self, other: Any) -> int:
         if not isinstance(other, int):
             return NotImplemented
-        return _made([*self.terms.items(), *_terms(other).items()], int(self) + int(other))
+        return _polynomial([*self.terms.items(), *_terms(other).items()], int(self) + int(other))
 
     def __mul__(self, other: Any) -> int:
         if not isinstance(other, int):
             return NotImplemented
         products = [(a + b, m * n) for a, m in self.terms.items() for b, n in _terms(other).items()]
-        return _made(products, int(self) * int(other))
+        return _polynomial(products, int(self) * int(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -79,7 +81,7 @@ def _spelling(factor: Expr) -> list[str]:
     return [f"{each.op} {getattr(each.attr, 'name', each.attr)}" for each in walk([factor])]
 
 
-def _made(terms: Iterable[tuple[tuple[Expr, ...], int]], example: int) -> int:
+def _polynomial(terms: Iterable[tuple[tuple[Expr, ...], int]], example: int) -> int:
     summed: dict[tuple[Expr, ...], int] = {}
     for factors, coefficient in terms:
         key = tuple(sorted(factors, key=_spelling, reverse=True))
@@ -87,16 +89,16 @@ def _made(terms: Iterable[tuple[tuple[Expr, ...], int]], example: int) -> int:
     summed = {factors: coefficient for factors, coefficient in summed.items() if coefficient}
     if not any(summed):
         return summed.get((), 0)
-    made = Formula(example)
-    made.terms = summed
-    return made
+    formula = Formula(example)
+    formula.terms = summed
+    return formula
 
 
 def _quotient(dividend: int, divisor: int) -> int:
-    """For a positive divisor."""
+    """Floor division by a positive divisor."""
     terms, example = _terms(dividend), int(dividend) // int(divisor)
     if not isinstance(divisor, Formula) and not any(n % divisor for f, n in terms.items() if f):
-        return _made([(factors, n // divisor) for factors, n in terms.items()], example)
+        return _polynomial([(factors, n // divisor) for factors, n in terms.items()], example)
     if all(coefficient < 0 for coefficient in terms.values()):  # as in -(-a // b)
         return -((divisor - 1 - dividend) // divisor)
     top, bottom = formula_of(dividend), formula_of(divisor)

@@ -1,4 +1,4 @@
-"""Walking and rewriting expressions, without recursion: sums can be thousands of terms deep."""
+"""Walking, rewriting and printing expressions. Nothing recurses: sums can be very deep."""
 
 import dataclasses
 import operator
@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, StageOnly, node
-from tilewise.ir.graph import Image
+from tilewise.ir.expr import Expr, Loop, StageOnly, Variable, node
+from tilewise.ir.graph import Access, Axis, Image, Table, Uniform
 
 Member = TypeVar("Member")
 
@@ -25,7 +25,7 @@ def in_post_order(
     operands_of: Callable[[Member], Sequence[Member]],
     skip: Container[Any] = (),
 ) -> list[Member]:
-    """`walk`, for any graph without cycles."""
+    """Each node of any acyclic graph once, operands first. `skip` is as for `walk`."""
     order: list[Member] = []
     seen: set[Member] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -43,7 +43,7 @@ def in_post_order(
 
 
 def walk_stages(outputs: Iterable[Image]) -> list[Expr | Image]:
-    """`walk`, on into the stages that are read. Each is listed after its values."""
+    """Like `walk`, but enters the stages that are read, and lists each after its values."""
 
     def operands_of(part: Expr | Image) -> Sequence[Expr | Image]:
         if isinstance(part, Image):
@@ -66,7 +66,7 @@ def rewrite(
     became = {} if replacements is None else replacements
     for expr in walk(roots, became):
         rebuilt = build.rebuild(expr, tuple(became[arg] for arg in expr.args))
-        # Simplifying makes no such node, so this is an operand that has had its turn.
+        # Simplifying creates no such node, so this is an operand that `rule` has already seen.
         is_done = rebuilt.op != expr.op and rebuilt.op in _STAGE_ONLY
         became[expr] = rebuilt if is_done else rule(rebuilt)
     return tuple(became[root] for root in roots)
@@ -99,7 +99,7 @@ def rewrite_stages(
 
 
 def renamed(names: Mapping[Expr, str], became: Mapping[Expr, Expr]) -> dict[Expr, str]:
-    """The user's names, carried over to the nodes that a rewrite made."""
+    """The user's names, carried over to the nodes that a rewrite produced."""
     return {became[expr]: name for expr, name in names.items() if expr in became}
 
 
@@ -117,7 +117,7 @@ def loop_parts(loop: Expr) -> tuple[Expr, Expr, tuple[Expr, ...], tuple[Expr, ..
 
 
 def needed(roots: Iterable[Expr]) -> set[Expr]:
-    """The nodes that `roots` depend on, without the values that their loops carry for nothing."""
+    """The live nodes: all that `roots` depend on, without dead loop-carried values."""
     found: set[Expr] = set()
     feeding: dict[Expr, tuple[Expr, ...]] = {}
     stack = list(roots)
@@ -141,3 +141,40 @@ def needed(roots: Iterable[Expr]) -> set[Expr]:
 def loop_result(loop: Expr, which: int) -> Expr:
     carried = loop.attr.carried[which]
     return node("result", carried.dtype, (loop,), which, carried.lanes)
+
+
+def describe(images: Sequence[Image]) -> str:
+    """`images` as text, for people and cache keys: equal texts compute the same, in any process."""
+    numbers: dict[object, int] = {}
+    lines: list[str] = []
+
+    def number(thing: object) -> int:
+        return numbers.setdefault(thing, len(numbers))
+
+    def label(attr: Any) -> str:
+        match attr:
+            case Access(image, channel, border):
+                return f"{label(image)}[{channel}] {border}"
+            case Image(name, dtype, channels):
+                return f"{name}#{number(attr)}:{dtype}x{channels}"
+            case Table(name, dtype, shape, by_value):
+                geometry = " ".join(label(each.attr) for each in shape)
+                return f"{name}#{number(attr)}:{dtype}({geometry}) {by_value}"
+            case Uniform(name) | Variable(name):
+                return f"{name}#{number(attr)} {attr.bounds}"
+            case Axis(axis, bounds):
+                return f"{axis} {bounds}"
+            case Loop(index, carried, endless, limit):
+                variables = " ".join(label(each.attr) for each in (index, *carried))
+                return f"{variables} {endless} {limit}"
+        return "" if attr is None else repr(attr)
+
+    def operands(exprs: Sequence[Expr]) -> str:
+        return " ".join(f"%{numbers[each]}" for each in exprs)
+
+    for image in images:
+        for expr in walk(image.values, numbers):
+            parts = expr.op, expr.dtype.name, label(expr.attr), operands(expr.args)
+            lines.append(f"%{number(expr)} = {' '.join(filter(None, parts))}")
+        lines.append(f"{label(image)} = {operands(image.values)}")
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Where a position past an image's edge takes its value from."""
+"""Border mapping: the position inside an image that supplies the value at a position outside."""
 
 import functools
 
@@ -10,7 +10,7 @@ from tilewise.ir.traverse import loop_result
 
 
 def map_border(position: Expr, extent: Expr, mode: Mode, once: bool = False) -> Expr:
-    """A position inside the image. For `constant`, any that is safe to read.
+    """Maps `position` into the image. Under `constant`, the result is merely safe to read.
 
     `once` is cheaper, and right only up to `extent - 1` past the edge; beyond, it is merely safe.
     """
@@ -34,13 +34,13 @@ def map_border(position: Expr, extent: Expr, mode: Mode, once: bool = False) -> 
 def map_element(
     element: Expr, width: Expr, interleave: int, mode: Mode, once: bool = False
 ) -> Expr:
-    """`fold` for a place in a row of `width * interleave` values: the channel is kept."""
+    """`map_border` for an element of a row of `width * interleave` values. The channel is kept."""
     pixel, channel = build.floor_divmod(element, interleave)
     return build.add(build.mul(map_border(pixel, width, mode, once), interleave), channel)
 
 
 def map_near_edge(position: Expr, extent: Expr, mode: Mode, distance: int) -> Expr:
-    """`fold(once=True)`, `distance` from a position known to be inside: only one edge is near."""
+    """`map_border(once=True)` at `distance` from a position inside, so only one edge is near."""
     last, repeats = build.sub(extent, 1), int(mode == "reflect")
     if distance == 0:
         return position
@@ -54,7 +54,7 @@ def map_near_edge(position: Expr, extent: Expr, mode: Mode, distance: int) -> Ex
 
 @functools.cache
 def border_shifts(mode: Mode, radius: int, once: bool) -> list[int]:
-    """The distances that `fold` can move a position at most `radius` past an edge."""
+    """The distances that `map_border` can move a position at most `radius` past an edge."""
     extents = [radius + 1] if once else range(1, radius + 2)
     return sorted(
         {
@@ -66,7 +66,7 @@ def border_shifts(mode: Mode, radius: int, once: bool) -> list[int]:
 
 
 def map_if_outside(position: Expr, extent: Expr, mode: Mode) -> Expr:
-    """`fold` for a position that is usually inside, so that its division is usually skipped."""
+    """`map_border` behind a branch, so that a position inside the image skips the division."""
     if mode in ("nearest", "constant"):
         return map_border(position, extent, mode)
     # A loop that runs at most once is the IR's way to branch.

@@ -1,6 +1,6 @@
-"""A direct group, which has one phase and reads only arrays, at a block of pixels.
+"""Evaluates a single-phase group, which reads only arrays, at a block of pixels.
 
-This is how the kernels of other forms take in the pointwise work before and after them.
+This is how an operation's kernel fuses the pointwise work round it as a prologue and an epilogue.
 """
 
 import abc
@@ -14,11 +14,11 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Statement, Store
+from tilewise.ir.passes.reassociation import Place
 from tilewise.lower.blocks import BlockEvaluator, Layer, loaded_as
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp
 from tilewise.lower.gpu import wide_access
-from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group
@@ -26,13 +26,13 @@ from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
 
 Planes = list[list[Expr]]
-"""For each channel of each output, its value at each of a block's places, row by row."""
+"""For each channel of each output, its value at each of a block's positions, row by row."""
 Given = Mapping[Expr, list[Expr]]
-"""The values, at each place, of a tail's variables."""
+"""The values of an epilogue's variables, at each of a block's positions."""
 
 
 class SinglePhaseBlock(BlockEvaluator):
-    """`shape` values from row `y` and element `x` on, which may lie partly or wholly outside.
+    """A block of `shape` from row `y` and element `x` on, which may lie partly or wholly outside.
 
     Outside the image nothing is stored, and values are safe to compute but mean nothing.
     """
@@ -44,12 +44,12 @@ class SinglePhaseBlock(BlockEvaluator):
         super().__init__(group, phase, signature, layer, y, x)
         self.shape, self.inside = shape, False
         self.row_starts: Mapping[Expr, Expr] = {}
-        """Variables that a loop along the row has computed beforehand."""
+        """The variables for loop-invariant row addresses, hoisted out of a loop along the row."""
         self.places = [(r, c * self.lanes) for r in range(shape.rows) for c in range(shape.columns)]
 
     @property
     def reach(self) -> Halo:
-        """How far past the block the version for the inside loads."""
+        """How far past the block the interior version loads."""
         return self.phase.halo.in_elements(self.interleave)
 
     @property
@@ -62,14 +62,14 @@ class SinglePhaseBlock(BlockEvaluator):
         return build.all_of((*starts, *ends))
 
     def known_inside(self) -> Self:
-        """The version without border logic or masks, for where `is_inside` holds."""
-        twin = copy.copy(self)
-        twin.inside = True
-        return twin
+        """The interior version, without border logic or masks, for where `is_inside` holds."""
+        interior = copy.copy(self)
+        interior.inside = True
+        return interior
 
-    def is_needed(self, place: Place) -> Expr:
-        """Whether it is a pixel of the image."""
-        return self._holds(place[0], self.element_at(place[1]))
+    def is_needed(self, position: Place) -> Expr:
+        """Whether the position is a pixel of the image."""
+        return self._holds(position[0], self.element_at(position[1]))
 
     def _holds(self, row: int, element: Expr, step: int = 1) -> Expr:
         if self.inside:
@@ -80,7 +80,7 @@ class SinglePhaseBlock(BlockEvaluator):
         )
 
     def versions(self, builder: Builder) -> Iterator[Self]:
-        """Gives each version in turn, with `builder` in the branch that runs it."""
+        """Yields the interior and the edge version, with `builder` in the branch that runs each."""
         if self.inside or (self.shape == (1, 1) and self.lanes == 1 and not any(self.reach)):
             yield self
             return
@@ -90,7 +90,7 @@ class SinglePhaseBlock(BlockEvaluator):
             yield self
 
     def values(self, given: Given | None = None) -> Planes:
-        """Expressions, whose loads happen in the statements that use them."""
+        """The outputs as expressions, whose loads happen in the statements that use them."""
         return [
             [build.spread(v, self.lanes) for v in plane]
             for plane in self.evaluate(self.places, given)
@@ -109,9 +109,9 @@ class SinglePhaseBlock(BlockEvaluator):
         for block in self.versions(builder):
             assignments = []
             for plane, values in enumerate(block.values()):
-                for variable, value, place in zip(held[plane], values, self.places, strict=True):
+                for variable, value, position in zip(held[plane], values, self.places, strict=True):
                     if padding:
-                        value = build.select(block.is_needed(place), value, padding[plane])
+                        value = build.select(block.is_needed(position), value, padding[plane])
                     assignments.append(Assign(variable, value))
             builder.add(*assignments, names=self.names)
         return held
@@ -123,7 +123,7 @@ class SinglePhaseBlock(BlockEvaluator):
 
     def stores(self, values: Planes) -> list[Statement]:
         remaining, columns = iter(values), self.shape.columns
-        made: list[Statement] = []
+        statements: list[Statement] = []
         for target in self.group.targets:
             dtype = self.signature.arrays[target].buffer.dtype
             planes = [[build.cast(v, dtype) for v in next(remaining)] for _ in range(target.planes)]
@@ -132,8 +132,8 @@ class SinglePhaseBlock(BlockEvaluator):
                 runs = [plane[row * columns :][:columns] for plane in planes]
                 for channel, together in enumerate([runs] if is_interleaved else zip(runs)):
                     start = self.start_of(target, channel, self.layer.depth, self.row_at(row))
-                    made += self._row_stores(target, start, row, together)
-        return made
+                    statements += self._row_stores(target, start, row, together)
+        return statements
 
     def row_start(self, image: Image, channel: int, depth: Expr, y: Expr) -> Expr:
         row = build.mul(y, self.signature.arrays[image].row)
@@ -149,11 +149,11 @@ class SinglePhaseBlock(BlockEvaluator):
     def _row_stores(
         self, target: Image, start: Expr, row: int, planes: Sequence[list[Expr]]
     ) -> Sequence[Statement]:
-        """Of one plane, or of all those that are interleaved."""
+        """The stores of one row of one plane, or of all the planes that are interleaved."""
 
 
 class GpuSinglePhase(SinglePhaseBlock):
-    """One element to a place. If its columns are whole chunks, `x` is a multiple of `CHUNK`."""
+    """A block of scalars. If its columns are whole chunks, `x` is a multiple of `CHUNK`."""
 
     @property
     def wide(self) -> bool:
@@ -199,7 +199,7 @@ class GpuSinglePhase(SinglePhaseBlock):
 
 
 class CpuSinglePhase(SinglePhaseBlock):
-    """A vector of neighbouring elements to a place."""
+    """A block with a vector of adjacent elements at each position."""
 
     def __init__(
         self,
@@ -219,7 +219,7 @@ class CpuSinglePhase(SinglePhaseBlock):
         return build.add(super().element_at(offset), self.lane_numbers)
 
     def _mask(self, row: int, step: int, offset: int) -> Expr | None:
-        """Of the vector `offset` into the block's run of memory, with `step` to a pixel."""
+        """The mask of the vector `offset` into the block's memory, with `step` elements a pixel."""
         first = build.add(build.mul(self.x, step), offset)
         return None if self.inside else self._holds(row, build.add(first, self.lane_numbers), step)
 
@@ -239,16 +239,16 @@ class CpuSinglePhase(SinglePhaseBlock):
             return self.padded(access, value, deep_inside)
         mixed = access.channel if step > 1 else 0
         start = self.start_of(image, access.channel - mixed, z, self.row_at(row))
-        place = image, start, row, element, self.inside
-        if place not in self._channels:  # once for them all
+        key = image, start, row, element, self.inside
+        if key not in self._channels:  # once for all channels
             runs = []
             for run in range(step):
                 offset = build.add(build.mul(element, step), run * self.lanes)
                 index = build.add(start, build.cast(offset, start.dtype))
                 mask = None if self.inside else self._mask(row.attr, step, offset.attr)
                 runs.append(kernel.load(array.buffer, index, self.lanes, mask=mask))
-            self._channels[place] = deinterleave(runs, step)
-        (loaded,) = self._channels[place][mixed]
+            self._channels[key] = deinterleave(runs, step)
+        (loaded,) = self._channels[key][mixed]
         return self.padded(access, loaded_as(loaded, image.dtype, dtype), deep_inside)
 
     def _row_stores(
@@ -257,10 +257,10 @@ class CpuSinglePhase(SinglePhaseBlock):
         array, step = self.signature.arrays[target], len(planes)
         runs = [run for pixel in zip(*planes, strict=True) for run in interleave(pixel)]
         stores = []
-        for place, run in enumerate(runs):
-            offset = build.const(place * self.lanes, start.dtype)
+        for number, run in enumerate(runs):
+            offset = build.const(number * self.lanes, start.dtype)
             if array.pattern.step is None:
                 offset = build.mul(build.add(self.lane_numbers, offset), array.column)
-            mask = self._mask(row, step, place * self.lanes)
+            mask = self._mask(row, step, number * self.lanes)
             stores.append(Store(array.buffer, build.add(start, offset), run, mask))
         return stores

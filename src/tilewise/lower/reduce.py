@@ -1,4 +1,4 @@
-"""What the kernels of reductions share: running totals, and storing a cell's result."""
+"""What every reduction kernel shares: accumulators, and storing a cell's result."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,13 @@ from tilewise.schedule.reductions import ITERATIONS_A_SUM
 
 
 def entering(monoid: Monoid, pixel: Sequence[Expr], is_real: Expr = build.TRUE) -> Element:
-    """A pixel in the monoid's type, or the identity in place of one that is not there."""
+    """A pixel in the monoid's type, or the identity where `is_real` is false."""
     pairs = zip(pixel, monoid.identity, strict=True)
     return tuple(build.select(is_real, build.cast(v, monoid.dtype), other) for v, other in pairs)
 
 
 class Totals:
-    """Mutable variables for `count` elements, which start as the identity."""
+    """Accumulator variables for `count` monoid elements, which start as the identity."""
 
     def __init__(self, builder: Builder, monoid: Monoid, count: int, lanes: int = 1) -> None:
         self.builder, self.monoid, self.lanes = builder, monoid, lanes
@@ -45,7 +45,7 @@ class Totals:
     def loop(
         self, start: Expr, stop: Expr, step: int, is_long: bool
     ) -> Iterator[tuple[Expr, "Totals"]]:
-        """Gives the index, and the totals to add to. A long sum of floats has two levels."""
+        """Yields a loop's index, and the totals to add to. A long float sum has two levels."""
         builder = self.builder
         if not (is_long and self.monoid.dtype.is_float and self.monoid.name not in ("min", "max")):
             with builder.loop("at", start, stop, step) as at:
@@ -60,13 +60,13 @@ class Totals:
 
 
 def named(builder: Builder, elements: Sequence[Element]) -> list[Element]:
-    """Variables for them, computed together so that they share their work."""
+    """Binds `elements` to variables in one step, so that they share common subexpressions."""
     values = iter(builder.let_all("part", [value for each in elements for value in each]))
     return [tuple(next(values) for _ in each) for each in elements]
 
 
 class Results:
-    """The array that a group's sink fills."""
+    """The array that a group's fused reduction fills."""
 
     def __init__(self, group: Group, signature: Signature) -> None:
         assert group.reduction is not None
@@ -77,11 +77,11 @@ class Results:
     def finished(self, totals: Element, count: Expr) -> list[Expr]:
         """The channels to store for a cell of `count` pixels."""
         reduction, numbers = self.reduction, self.signature.numbers
-        given = dict(zip(reduction.totals, totals, strict=True))
+        replacements = dict(zip(reduction.totals, totals, strict=True))
         if reduction.count is not None:
-            given[reduction.count] = build.cast(count, reduction.count.dtype)
+            replacements[reduction.count] = build.cast(count, reduction.count.dtype)
         values = rewrite(
-            reduction.finished, lambda e: numbers[e.attr] if e.op == "uniform" else e, given
+            reduction.finished, lambda e: numbers[e.attr] if e.op == "uniform" else e, replacements
         )
         return [build.cast(each, self.array.buffer.dtype) for each in values]
 
@@ -89,13 +89,13 @@ class Results:
         array = self.array
         steps = (layer.depth, array.depth), (row, array.row), (element, array.column)
         index = build.add(layer.starts[self.target], build.mul(array.channel, channel))
-        for place, stride in steps:
-            index = build.add(index, build.mul(place, stride))
+        for position, stride in steps:
+            index = build.add(index, build.mul(position, stride))
         return index
 
 
 def real_pixels(cell: Expr, size: Expr | int, extent: Expr) -> Expr:
-    """Along one axis, in the cell of that number."""
+    """How many of the image's pixels lie in cell number `cell`, along one axis."""
     size = build.as_expr(size, extent.dtype)
     if size.bounds == (1, 1):
         return size

@@ -1,4 +1,4 @@
-"""From a routine's steps to statements, with the branches and loops that the user wrote."""
+"""Lowers a routine's steps to statements, keeping the branches and loops that the user wrote."""
 
 import abc
 import contextlib
@@ -46,36 +46,38 @@ from tilewise.lower.builder import Builder
 
 
 class _Builder(Builder):
-    """Marks the variables that it makes for shared operands as the compiler's own."""
+    """A builder that marks the variables for common subexpressions as compiler temporaries."""
 
     def add(self, *statements: Statement, **options: Any) -> None:
-        start, given = len(self.body), set(map(variable_set, statements))
+        start, declared = len(self.body), set(map(variable_set, statements))
         super().add(*statements, **options)
-        own = {
+        temporaries = {
             each: build.variable(f"${each.attr.name}", each.dtype, bounds=each.bounds)
             for each in map(variable_set, self.body[start:])
-            if each and each not in given
+            if each and each not in declared
         }
 
         def renamed(statement: Statement) -> Statements:
-            return [substituted(statement, own) if own else statement]
+            return [substituted(statement, temporaries) if temporaries else statement]
 
-        made, self.body[start:] = self.body[start:], []
-        for each in made:  # the caller is yet to fill an empty body, which must stay the same list
+        added, self.body[start:] = self.body[start:], []
+        for each in added:  # the caller is yet to fill an empty body, which must stay the same list
             self.body += (
                 map_statements([each], renamed) if any(blocks(each).values()) else renamed(each)
             )
 
 
 class RoutineLowering(abc.ABC):
+    """The lowering that all routines share. A subclass says where array elements lie."""
+
     def __init__(self, body: Sequence[Step]) -> None:
         self.builder = _Builder()
         self.placed: dict[Expr, Expr] = {}
         """What to write for each expression, in the block being built."""
         self.lasting: dict[Expr, Expr] = {}
-        """Those of them that are effects' results, and cannot be computed again elsewhere."""
+        """The entries of `placed` that are effects' results, and cannot be recomputed elsewhere."""
         self.facts = Facts()
-        """What the branches and loops round that block show."""
+        """The inequalities that the enclosing branches and loops imply."""
         self.in_loop = False
         self.first_names = {
             step.value: step.name
@@ -128,7 +130,7 @@ class RoutineLowering(abc.ABC):
         self.builder.add(Let(variable, value))
         part, constant = build.split_constant(expr) if expr.dtype.is_integer else (None, 0)
         if part and constant and self.placed[part].op != "var":
-            # `x + 1` was folded into the sum that `x` is, and should still be written with `x`.
+            # `x + 1` was constant-folded into `x`'s sum, but should still be written with `x`.
             self.placed[part] = build.add(variable, -constant)
         return variable
 
@@ -222,20 +224,22 @@ class RoutineLowering(abc.ABC):
 
 
 def _sides_of(join: Expr, condition: Expr) -> tuple[Expr, Expr] | None:
-    """Its values where `condition` holds and where not, if it is a choice by that."""
+    """The values of `join` where `condition` holds and where not, if it selects by that."""
     if join.op == "select" and join.args[0] is condition:
         return join.args[1], join.args[2]
-    for own, other in (join.args, join.args[::-1]) if join.op in ("and", "or") else ():
+    for operand, other in (join.args, join.args[::-1]) if join.op in ("and", "or") else ():
         decided = build.FALSE if join.op == "and" else build.TRUE
-        if join.dtype is BOOL and own in (condition, build.invert(condition)):
+        if join.dtype is BOOL and operand in (condition, build.invert(condition)):
             return (
-                (other, decided) if (own is condition) == (join.op == "and") else (decided, other)
+                (other, decided)
+                if (operand is condition) == (join.op == "and")
+                else (decided, other)
             )
     return None
 
 
 def _does_something(body: Sequence[Step]) -> bool:
-    """Whether it has an effect or an assignment. If neither side has, a branch is a selection."""
+    """Whether `body` has an effect or an assignment. If neither side has, a branch is a select."""
     return any(
         not isinstance(step, Line | Branch)
         and not (isinstance(step, Name) and step.value.op == "const")

@@ -1,4 +1,4 @@
-"""How much of a device's room for a kernel's arguments its arrays, tables and numbers take."""
+"""Counts a kernel's arguments against a device's limits on bindings and parameter bytes."""
 
 import dataclasses
 import sys
@@ -15,18 +15,20 @@ Argument = Image | Table | Uniform
 
 _WORD = 8
 _ARRAY_BYTES = 12 * _WORD
-"""An address and its strides, at their widest."""
-_OWN_BYTES = 64 * _WORD
-"""For the sizes, and whatever other numbers a kind of kernel takes."""
+"""The bytes of an address and its strides, at their widest."""
+_RESERVED_BYTES = 64 * _WORD
+"""The bytes kept for sizes, and any other numbers that a kind of kernel takes."""
 _TABLE_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The bindings and parameter bytes that some arguments take."""
+
     bindings: int = 0
     parameter_bytes: int = 0
     targets: int = 0
-    """The arrays that are written."""
+    """The number of arrays that are written."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
@@ -42,7 +44,7 @@ def usage_of_arrays(read: int = 0, written: int = 0) -> Usage:
 
 @dataclass(frozen=True)
 class BindingBudget:
-    """What one kernel may still take."""
+    """The bindings and parameter bytes that one kernel may still take."""
 
     most: Usage = Usage(sys.maxsize, sys.maxsize, sys.maxsize)
     binds_given_tables: bool = False
@@ -51,7 +53,7 @@ class BindingBudget:
     def of(cls, limits: Limits) -> "BindingBudget":
         if not isinstance(limits, GpuLimits):
             return cls()
-        most = Usage(limits.bindings, limits.parameter_bytes - _OWN_BYTES, limits.targets)
+        most = Usage(limits.bindings, limits.parameter_bytes - _RESERVED_BYTES, limits.targets)
         return cls(most, limits.binds_given_tables)
 
     def less(self, taken: Usage) -> "BindingBudget":
@@ -66,11 +68,11 @@ class BindingBudget:
         )
 
     def usage_of(self, arguments: Iterable[Argument]) -> Usage:
-        """For a kernel that reads them."""
+        """The usage of a kernel that reads `arguments`."""
         return sum(map(self._usage_of, arguments), Usage())
 
     def after(self, *groups: Group) -> "BindingBudget":
-        """What is left in a kernel that also reads whatever they do."""
+        """The budget that is left in a kernel that also reads whatever `groups` do."""
         read: list[Argument] = []
         for group in groups:
             read += [*group.inputs, *group.tables, *group.uniforms]
@@ -88,7 +90,7 @@ class BindingBudget:
 
 
 def argument_of(expr: Expr) -> Argument | None:
-    """The image, table or number that a node reads itself."""
+    """The image, table or number that a node reads directly."""
     found: Argument | None = None
     if expr.is_read:
         found = expr.attr.image

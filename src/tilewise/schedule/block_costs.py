@@ -1,4 +1,4 @@
-"""What one register block of a GPU stencil kernel takes: instructions, accesses and registers."""
+"""The cost of one register block of a GPU stencil kernel: instructions, accesses, registers."""
 
 import math
 from typing import NamedTuple
@@ -7,8 +7,8 @@ from tilewise.ir.graph import Image
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, AccessPattern, Variant
 from tilewise.schedule.groups import FusedReduction, Group, Phase
-from tilewise.schedule.reductions import funnel_for, tile_unit
-from tilewise.schedule.regions import goes_down, is_long_column
+from tilewise.schedule.reductions import reduction_tree, tile_unit
+from tilewise.schedule.regions import is_column_major, is_long_column
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import GpuLimits
 from tilewise.targets.wgsl import WgslLimits
@@ -21,7 +21,7 @@ _HALF_RATE = 1.6
 
 
 class BlockCost(NamedTuple):
-    """Of one block for each thread of a SIMD group."""
+    """The cost of a SIMD group in which each thread computes one block."""
 
     instructions: float
     cache_lines: float
@@ -30,7 +30,7 @@ class BlockCost(NamedTuple):
     array_loads: float
     array_stores: float
     array_lines: float
-    """Those of `cache_lines` that it loads from arrays, less the ones that it has just loaded."""
+    """The part of `cache_lines` that is loaded from arrays, less the lines just loaded."""
 
 
 def block_cost(
@@ -62,12 +62,12 @@ def block_cost(
             elements = covered(offsets, shape, interleave)
             chunks = covered(offsets, shape, interleave, CHUNK) + (shape != block) * shape.rows
             loads, per_load, setup = _access(image, patterns.get(image), block, elements, chunks)
-            if not image.values and goes_down(group, phase, variant):
+            if not image.values and is_column_major(group, phase, variant):
                 per_load = _lines(block.rows * image.planes * image.dtype.size) + 0.5
             unpacking = 1.7 * (image.dtype.size < 4) + 1.5 * (together > 1 and bool(image.values))
-            folds_rows = not (image.values or inlined) and is_long_column(phase, block)
+            maps_rows = not (image.values or inlined) and is_long_column(phase, block)
             setup += 3 * (
-                folds_rows and not (wide and image.dtype.size < 4 and not patterns[image].aligned)
+                maps_rows and not (wide and image.dtype.size < 4 and not patterns[image].aligned)
             )
             is_extracted = isinstance(limits, WgslLimits) and image.dtype.size < 4 and not wide
             setup += _EXTRACTING * is_extracted
@@ -98,7 +98,7 @@ def block_cost(
 
 def _reduction_cost(reduction: FusedReduction, block: Block) -> tuple[float, float]:
     """The instructions for a block, and its shuffles and accesses of threadgroup memory."""
-    grain, lanes, stages = funnel_for(reduction, tile_unit(reduction, block), block)
+    grain, lanes, stages = reduction_tree(reduction, tile_unit(reduction, block), block)
     words = len(reduction.monoid.identity) * reduction.monoid.dtype.size / 4
     partials = math.prod(block) / math.prod(grain)
     exchanges = words * partials * (math.log2(lanes) + 1 + bool(stages) / lanes)
@@ -114,13 +114,13 @@ def _words_a_read(tile: Image, block: Block) -> int:
 
 
 def bank_conflict(tile: Image, block: Block) -> int:
-    """How many turns the 32 banks take when threads side by side each read their block's start."""
+    """The cycles that the 32 banks take when adjacent threads each read their block's start."""
     apart = max(block.columns * tile.dtype.size // 4, 1)
     return max(math.gcd(apart, 32) // _words_a_read(tile, block), 1)
 
 
 def _lines(apart: int) -> float:
-    """The cache lines in one access by a SIMD group whose threads are so many bytes apart."""
+    """The cache lines in one access by threads `apart` bytes apart: 1 if fully coalesced."""
     return min(max(apart / 4, 1), 32)
 
 

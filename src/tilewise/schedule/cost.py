@@ -1,4 +1,4 @@
-"""Counting what a phase does, for one pixel and for a block of them."""
+"""The operation counts behind both cost models, for one pixel and for a register block."""
 
 import functools
 import itertools
@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, U16
-from tilewise.ir.associative_chains import find_chains
 from tilewise.ir.build import split_constant
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.graph import COLUMN, DEPTH, ROW, Image
+from tilewise.ir.passes.reassociation import find_chains
 from tilewise.ir.traverse import loop_parts, walk
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.schedules import Block
@@ -19,10 +19,10 @@ from tilewise.schedule.schedules import Block
 Offsets = frozenset[tuple[int, int]]
 
 BRANCHING = ("div", "sqrt")
-"""On a GPU these test for awkward operands, and branch."""
+"""The operations for which a GPU tests for special operands, and branches."""
 
 _FREE = ("const", "var", "uniform", "extent", "result", "loop", "read", "table", "bitcast")
-_DEAR = {
+_EXPENSIVE = {
     "div": 9,
     "sqrt": 9,
     "quot": 12,
@@ -38,8 +38,8 @@ _TRIPS_WHEN_UNKNOWN = 32
 _FEWEST_PAIRS = 4
 
 
-class Source(NamedTuple):
-    """One channel of one image, as a phase reads it."""
+class Footprint(NamedTuple):
+    """The offsets at which a phase reads one channel of one image."""
 
     image: Image
     offsets: Offsets
@@ -48,6 +48,8 @@ class Source(NamedTuple):
 
 
 class Work(NamedTuple):
+    """What one phase computes and reads."""
+
     code: int
     """Instructions in the kernel's text, for one pixel."""
     operations: int
@@ -55,25 +57,25 @@ class Work(NamedTuple):
     live: int
     """Registers that stay in use between one row of the window and the next, at a guess."""
     irregular: bool
-    """Whether pixels take their own paths, through gathers or loops that end when they please."""
+    """Whether pixels diverge, through gathers or loops with data-dependent exits."""
     has_loops: bool
     branches: int
-    """How many of its operations are `BRANCHING`."""
+    """How many of the operations are `BRANCHING`."""
     pairs: bool
-    """Whether it takes enough 16-bit minima and maxima to be worth doing two at a time."""
+    """Whether there are enough 16-bit minima and maxima to be worth packing in pairs."""
     element_size: int
-    """The bytes in the values that most of its arithmetic is on."""
-    patterns: tuple[tuple[Offsets, float], ...]
-    """Instructions, by the offsets at which a pixel does the same one again."""
-    folds: tuple[tuple[Offsets, float], ...]
-    """Likewise for folds, by the offsets of their terms."""
-    sources: tuple[Source, ...]
+    """The bytes in the values that most of the arithmetic is on."""
+    repeats: tuple[tuple[Offsets, float], ...]
+    """Instruction counts, by the set of offsets at which a pixel repeats the same instruction."""
+    chains: tuple[tuple[Offsets, float], ...]
+    """The same for associative chains, by the offsets of their terms."""
+    sources: tuple[Footprint, ...]
 
     def in_block(self, block: Block, interleave: int = 1) -> float:
-        """Instructions executed for a block, whose pixels share what they have in common."""
+        """Instructions executed for a block, whose pixels share their common subexpressions."""
         pixels = block.rows * block.columns
-        total = sum(weight * covered(each, block, interleave) for each, weight in self.patterns)
-        for offsets, weight in self.folds:
+        total = sum(weight * covered(each, block, interleave) for each, weight in self.repeats)
+        for offsets, weight in self.chains:
             spread = covered(offsets, block, interleave)
             shared = spread + pixels * (spread / len(offsets)) ** 0.5 + 2 * pixels
             total += weight * min(shared, pixels * (len(offsets) - 1))
@@ -106,9 +108,10 @@ def _can_pair(expr: Expr) -> bool:
 
 
 def weight_of(expr: Expr) -> int:
+    """A node's approximate cost in instructions."""
     if expr.op in _FREE or (expr.op == "cast" and expr.args[0].op == "read"):
         return 0
-    return _DEAR.get(expr.op, 16 if expr.op in MATHS and expr.op not in _ROUNDING else 1)
+    return _EXPENSIVE.get(expr.op, 16 if expr.op in MATHS and expr.op not in _ROUNDING else 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -123,35 +126,36 @@ def work_of(phase: Phase) -> Work:
         trips[loop.attr.scope] = count.attr if known else min(count.bounds[1], _TRIPS_WHEN_UNKNOWN)
     times = {expr: math.prod(map(trips.__getitem__, expr.scopes)) for expr in nodes if expr.scopes}
     pairs = sum(map(_can_pair, nodes)) >= _FEWEST_PAIRS
-    shapes = _shapes(nodes)
-    folds, partial = find_chains(nodes, phase.values)
-    alike: dict[Hashable, list[Expr]] = defaultdict(list)
+    numbered = _value_numbers(nodes)
+    chains, partial = find_chains(nodes, phase.values)
+    shifted_copies: dict[Hashable, list[Expr]] = defaultdict(list)
     sizes: Counter[int] = Counter()
-    for expr, (shape, _) in shapes.items():
+    for expr, (number, _) in numbered.items():
         sizes[max(each.dtype.size for each in (expr, *expr.args[: expr.op != "read"]))] += (
             weight_of(expr) or expr.op == "read"
         ) * times.get(expr, 1)
-        if expr not in partial and expr not in folds:
-            alike[shape].append(expr)
+        if expr not in partial and expr not in chains:
+            shifted_copies[number].append(expr)
 
     def cost(expr: Expr) -> float:
         return weight_of(expr) * times.get(expr, 1)
 
-    patterns: dict[Offsets, float] = defaultdict(float)
+    repeats: dict[Offsets, float] = defaultdict(float)
     sources = []
-    for members in alike.values():
-        offsets = frozenset(shapes[each][1] for each in members)
+    for members in shifted_copies.values():
+        offsets = frozenset(numbered[each][1] for each in members)
         if members[0].op == "read":
-            sources.append(Source(members[0].attr.image, offsets, times.get(members[0], 1)))
+            sources.append(Footprint(members[0].attr.image, offsets, times.get(members[0], 1)))
         else:
             row, column = min(offsets)
-            patterns[frozenset((r - row, c - column) for r, c in offsets)] += cost(members[0])
-    folded = []
-    for expr, terms in folds.items():
-        if len({shapes[term][0] for term in terms if term in shapes}) == 1:
-            folded.append((frozenset(shapes[t][1] for t in terms if t in shapes), cost(expr)))
+            repeats[frozenset((r - row, c - column) for r, c in offsets)] += cost(members[0])
+    chain_costs = []
+    for expr, terms in chains.items():
+        if len({numbered[term][0] for term in terms if term in numbered}) == 1:
+            offsets = frozenset(numbered[term][1] for term in terms if term in numbered)
+            chain_costs.append((offsets, cost(expr)))
         else:
-            patterns[frozenset([(0, 0)])] += cost(expr) * (len(terms) - 1)
+            repeats[frozenset([(0, 0)])] += cost(expr) * (len(terms) - 1)
     return Work(
         sum(map(weight_of, nodes)),
         sum(weight_of(expr) * times.get(expr, 1) for expr in nodes),
@@ -159,11 +163,11 @@ def work_of(phase: Phase) -> Work:
         any(read.op == "read_at" for read in phase.reads)
         or any(e.args[1].op != "const" for e in loops),
         bool(loops),
-        sum(expr.op in BRANCHING and expr in shapes for expr in nodes),
+        sum(expr.op in BRANCHING and expr in numbered for expr in nodes),
         pairs,
         _usual_size(sizes),
-        tuple(patterns.items()),
-        tuple(folded),
+        tuple(repeats.items()),
+        tuple(chain_costs),
         tuple(sources),
     )
 
@@ -177,38 +181,38 @@ def _usual_size(sizes: Counter[int]) -> int:
     return 4
 
 
-def _shapes(nodes: list[Expr]) -> dict[Expr, tuple[int, tuple[int, int]]]:
-    """For what varies by pixel: a number that is equal for shifted copies, and its own shift."""
+def _value_numbers(nodes: list[Expr]) -> dict[Expr, tuple[int, tuple[int, int]]]:
+    """Value-numbers nodes up to a shift: each per-pixel node's number, and its shift."""
     numbers: dict[Hashable, int] = {}
-    shapes: dict[Expr, tuple[int, tuple[int, int]]] = {}
+    numbered: dict[Expr, tuple[int, tuple[int, int]]] = {}
     carried = {each for expr in nodes if expr.op == "loop" for each in expr.attr.carried}
     for expr in nodes:
-        form: Hashable
-        varying = [shapes[arg][1] for arg in expr.args if arg in shapes]
+        key: Hashable
+        varying = [numbered[arg][1] for arg in expr.args if arg in numbered]
         if expr.op == "read":
             (rows, row), (columns, column) = (
                 split_constant(expr.args[axis]) for axis in (ROW, COLUMN)
             )
-            form = expr.attr.image, expr.attr.channel, expr.args[DEPTH], rows, columns
+            key = expr.attr.image, expr.attr.channel, expr.args[DEPTH], rows, columns
         elif varying:
             row, column = varying[0]
             operands = (
-                (shapes[arg][0], shapes[arg][1][0] - row, shapes[arg][1][1] - column)
-                if arg in shapes
+                (numbered[arg][0], numbered[arg][1][0] - row, numbered[arg][1][1] - column)
+                if arg in numbered
                 else arg
                 for arg in expr.args
             )
-            form = (expr.op, expr.dtype, expr.attr, *operands)
+            key = (expr.op, expr.dtype, expr.attr, *operands)
         elif expr in carried or expr.op == "position":
-            form, row, column = expr, 0, 0
+            key, row, column = expr, 0, 0
         else:
             continue
-        shapes[expr] = numbers.setdefault(form, len(numbers)), (row, column)
-    return shapes
+        numbered[expr] = numbers.setdefault(key, len(numbers)), (row, column)
+    return numbered
 
 
 def _live_between_rows(nodes: list[Expr], phase: Phase) -> int:
-    """The most computed values that wait for a later row (or, in one row, column) of reads."""
+    """Estimates register pressure: the most values live across rows (or columns) of reads."""
     axis = ROW if phase.halo.rows else COLUMN
     ready: dict[Expr, int] = {}
     last_use: dict[Expr, int] = {}

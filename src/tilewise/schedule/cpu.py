@@ -1,4 +1,4 @@
-"""The default schedule on the CPU."""
+"""The default CPU schedule: vector width, register blocks, line buffers, and the tasks."""
 
 import dataclasses
 import functools
@@ -19,45 +19,46 @@ from tilewise.schedule.tabulation import tabulated
 from tilewise.targets.limits import CpuLimits
 
 WIDEST_MARGIN = Halo(16, 16, 512, 512)
-"""Past this a stage is stored: each strip of rows would recompute too much of it."""
+"""The margin past which a stage is stored, as each strip would recompute too much of it."""
 
 _STEP = 8
 _CACHE_BYTES = 1 << 20
-"""For the rows in use at once, of line buffers and arrays: about a core's L2."""
+"""The bytes of line buffers and array rows that may be in use at once: about a core's L2."""
 _WIDEST_TILE = 4096
 _CODE_BUDGET = 900
 _SHORTEST_STRIDED_ROW, _NARROWEST_STRIDED = 256, 4
 _SHORTEST_RUN = 1024
 _WIDEST_IN_PLACE = 1
 _FEWEST_VECTORS = 8
-"""In a row that is read in place: the widest block, and one at each end."""
+"""The fewest vectors in a row that is read in place: the widest block, and one at each end."""
 _MANY_ROWS = 256
 """So many short rows are worth a kernel with short vectors. Fewer share one that has masks."""
 _SMALLEST_TASK, _LARGEST_TASK = 50_000, 30_000_000
 _ROW_START = 32
-"""What each row costs besides its pixels. Like the tasks, it is in operations on vectors."""
+"""The overhead of each row. Like the sizes of tasks, it is in vector operations."""
 _TASKS_PER_THREAD = 6
 
 
 def prepare(group: Group, geometry: Geometry, limits: CpuLimits) -> Group:
-    """An input that is read sideways goes through a line buffer, which holds its border.
+    """Applies the CPU's passes to a group: lookup tables, input staging, integer narrowing.
 
-    For a narrow window that copy costs more than it saves.
+    An input that is read sideways goes through a line buffer, which holds its border. For a narrow
+    window that copy costs more than it saves.
     """
     sideways = [phase for phase in group.phases if phase.sideways_reads]
     is_narrow = all(phase.halo.columns < _NARROWEST_STRIDED for phase in group.phases)
     if sideways and is_narrow and not group.reduction and all(map(reads_in_place, sideways)):
-        direct = _prepared(group, limits, stages_inputs=False)
-        lanes, reach = _lanes(direct, limits), (_WIDEST_IN_PLACE + 1) * geometry.interleave
+        in_place = _prepared(group, limits, stages_inputs=False)
+        lanes, reach = _lanes(in_place, limits), (_WIDEST_IN_PLACE + 1) * geometry.interleave
         images = (read.attr.image for phase in sideways for read in phase.sideways_reads)
         is_dense = all(geometry.strides[each].column == 1 for each in images)
         if is_dense and reach <= lanes and geometry.row_length >= _FEWEST_VECTORS * lanes:
-            return direct
+            return in_place
     return _prepared(group, limits, stages_inputs=True)
 
 
 def reads_in_place(phase: Phase) -> bool:
-    """Whether shuffles of a row's end vectors can stand for all the border that it reads."""
+    """Whether shuffles of a row's end vectors can supply all the border that `phase` reads."""
     reads = phase.sideways_reads
     return (
         bool(reads)
@@ -89,9 +90,7 @@ def choose(
     blocks = tuple(_block(phase, step, stride, limits) for phase in group.phases)
     if geometry.row_length < lanes * max(block.columns for block in blocks):
         blocks = tuple(Block(block.rows, 1) for block in blocks)
-    if (
-        not group.reduction
-    ):  # the fewer rows a step, the likelier they are still in the nearest cache
+    if not group.reduction:  # fewer rows a step are likelier to be still in the nearest cache
         step = min(step, max(2, *(block.rows for block in blocks)))
     masked = geometry.row_length < lanes
     if masked:
@@ -112,7 +111,7 @@ def choose(
 
 
 def _cell_width(group: Group) -> int:
-    """The elements that a tile must be a multiple of, for a sink that combines columns; or 0."""
+    """The elements that a tile must be a multiple of, if a fused reduction joins columns; or 0."""
     return group.reduction.elements if group.reduction and group.reduction.columns > 1 else 0
 
 
@@ -123,19 +122,19 @@ def candidates(group: Group, geometry: Geometry, limits: CpuLimits) -> list[CpuS
         return [default]
     works = [work_of(phase) for phase in group.phases]
     regular = not any(work.irregular for work in works) and len(works) > 1 and default.lanes >= 8
-    roomy = geometry.row_length >= 8 * default.lanes
-    may_space = regular and roomy and not any(map(reads_in_place, group.phases))
+    is_wide = geometry.row_length >= 8 * default.lanes
+    may_space = regular and is_wide and not any(map(reads_in_place, group.phases))
     strides = (1, 4, 6) if may_space else (1,)
     found = [choose(group, geometry, limits, stride) for stride in (default.stride, *strides)]
     for base in dict.fromkeys(found):
-        for place, (phase, work) in enumerate(zip(group.phases, works, strict=True)):
-            widths = (1, 2, 4) if base.stride == 1 else (base.blocks[place].columns,)
+        for index, (phase, work) in enumerate(zip(group.phases, works, strict=True)):
+            widths = (1, 2, 4) if base.stride == 1 else (base.blocks[index].columns,)
             for block in itertools.starmap(Block, itertools.product((8, 4, 2, 1), widths)):
                 small = math.prod(block) * work.code <= 2 * _CODE_BUDGET and math.prod(block) <= 24
                 step = max(base.step, block.rows)
                 fits = step <= geometry.height and block.columns * base.lanes <= geometry.row_length
                 if small and fits and not phase.is_copy:
-                    blocks = (*base.blocks[:place], block, *base.blocks[place + 1 :])
+                    blocks = (*base.blocks[:index], block, *base.blocks[index + 1 :])
                     found.append(dataclasses.replace(base, step=step, blocks=blocks))
     narrower = [dataclasses.replace(default, tile_width=default.tile_width // n) for n in (2, 4)]
     wider = dataclasses.replace(default, tile_width=2 * default.tile_width)
@@ -154,7 +153,7 @@ def _fills_its_tile(schedule: CpuSchedule, cell: int) -> bool:
 
 
 def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
-    """Spacing lanes costs shuffles going in and out, which a wide window repays in loads."""
+    """The elements between lanes. Spacing them costs shuffles, which a wide window repays."""
     works = [work_of(phase) for phase in group.phases]
     # Narrower vectors straddle cache lines less often, and lose less to unaligned loads.
     if limits.vector_bytes < 64 or geometry.row_length < _SHORTEST_STRIDED_ROW:
@@ -171,7 +170,7 @@ def _stride(group: Group, geometry: Geometry, limits: CpuLimits) -> int:
 
 
 def _block(phase: Phase, step: int, stride: int, limits: CpuLimits) -> Block:
-    """Enough independent sums to hide latency, and as many rows as can share their loads."""
+    """A register block with enough independent sums to hide latency, and rows that share loads."""
     work = work_of(phase)
     if work.irregular:
         return Block(1, 1)
@@ -180,20 +179,20 @@ def _block(phase: Phase, step: int, stride: int, limits: CpuLimits) -> Block:
     if stride > 1:
         columns = 4 if phase.is_copy and stride == 4 else stride // 2
         return Block(min(step, 8 if columns == 2 else 4) if phase.halo.rows else 1, columns)
-    room = min(limits.vector_registers // (2 * work.live), _CODE_BUDGET // max(work.code, 1))
-    room = power_below(room)
+    vectors = min(limits.vector_registers // (2 * work.live), _CODE_BUDGET // max(work.code, 1))
+    vectors = power_below(vectors)
     if not phase.halo.rows:
-        columns = min(room, 4)
-        return Block(min(room // columns, step, 2), columns)
+        columns = min(vectors, 4)
+        return Block(min(vectors // columns, step, 2), columns)
     if phase.halo.columns and phase.halo.rows <= 2:
-        return Block(min(room, step, 2), min(max(room // 2, 1), 4))
-    rows = min(room, step, 4 if phase.halo.columns else 8)
-    return Block(rows, min(room // rows, 2))
+        return Block(min(vectors, step, 2), min(max(vectors // 2, 1), 4))
+    rows = min(vectors, step, 4 if phase.halo.columns else 8)
+    return Block(rows, min(vectors // rows, 2))
 
 
 @functools.lru_cache(maxsize=256)
 def _may_run_long(phase: Phase) -> bool:
-    """Whether it has a loop whose length the cost model can only guess."""
+    """Whether `phase` has a loop whose trip count the cost model can only guess."""
     loops = (loop_parts(each) for each in walk(phase.values) if each.op == "loop")
     return any(count.op != "const" or going.op != "const" for count, going, _, _ in loops)
 

@@ -1,4 +1,4 @@
-"""A stage graph as the tasks that fusion deals out to kernels, in an order that keeps few alive."""
+"""The tasks that fusion assigns to kernels, and an order for them that keeps few values live."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,50 +22,50 @@ from tilewise.schedule.halos import Halo, halo_of, union
 from tilewise.schedule.staging import FREE_TO_REPEAT
 
 Task = Image | Expr
-"""An output, a stage that its neighbours read, or a value that is too costly to compute twice."""
+"""An output, a stage that is read at other pixels, or a value too expensive to compute twice."""
 
 _MOST_REPEATED = 16
-"""The operations on one image that each kernel may do again, rather than read their result."""
+"""The operations on one image that each kernel may recompute, rather than read their result."""
 _MOST_SOURCES = 2
-"""The images and tables behind such a value. Any one operation on three must fit every device."""
+"""The most images and tables behind such a value. Any operation on three must fit every device."""
 
 
-class Needs(NamedTuple):
-    """What a task reads, itself or through values that are no tasks."""
+class TaskInputs(NamedTuple):
+    """What a task reads, directly or through values that are not tasks."""
 
     tasks: dict[Task, Halo]
     neighbours_of: set[Image]
-    """The stages that it reads elsewhere than at its own pixel."""
+    """The stages that the task reads at other pixels than the one being computed."""
     arguments: set[Argument]
     work: int
 
 
-class Stages:
-    """A graph without the stages that are only read at the pixel being computed.
+class InlinedGraph:
+    """A graph after inlining the stages that are only read at the pixel being computed.
 
-    A value that is a channel of one of the others is read from that stage, and not computed again.
+    A value that is a channel of a remaining stage is read from that stage, and not recomputed.
     """
 
     def __init__(self, graph: Graph, budget: BindingBudget, last_budget: BindingBudget) -> None:
         self.names: dict[Expr, str] = {}
         self.bundles: set[Image] = set()
         """Stages that are there to be stored, so that many channels take one binding."""
-        self._room = budget
+        self._budget = budget
         parts = walk_stages(graph.outputs)
         nodes = [each for each in parts if isinstance(each, Expr)]
         kept = {each.attr.image for each in nodes if each.is_read and each.attr.border}
         has_ranks, wanted = any(each.op == "rank" for each in nodes), set(graph.outputs)
-        twins: dict[Image, Image] = {}
+        copies: dict[Image, Image] = {}
         became: dict[Expr, Expr] = {}
 
         def redirect(expr: Expr) -> Expr:
-            if not expr.is_read or expr.attr.image not in twins:
+            if not expr.is_read or expr.attr.image not in copies:
                 return expr
             access: Access = expr.attr
-            twin = twins[access.image]
+            copy = copies[access.image]
             if access.image not in kept:
-                return twin.values[access.channel]
-            return redirected(expr, twin)
+                return copy.values[access.channel]
+            return redirected(expr, copy)
 
         for image in (each for each in parts if isinstance(each, Image)):
             values = rewrite(image.values, redirect, became)
@@ -74,19 +74,19 @@ class Stages:
                 values = self._bundled(
                     image.name, values, last_budget if image in wanted else budget
                 )
-            twin = twins[image] = Image(image.name, image.dtype, image.channels, values)
+            copy = copies[image] = Image(image.name, image.dtype, image.channels, values)
             for channel, value in enumerate(image.values if image in kept else ()):
                 if value in graph.names:
                     self.names[became[value]] = graph.names[value]
                 if value.op not in FREE_TO_REPEAT:
-                    became[value] = stages.read(Access(twin, channel, None), value.dtype)
+                    became[value] = stages.read(Access(copy, channel, None), value.dtype)
         self.names.update({became[e]: name for e, name in graph.names.items() if e in became})
-        self.outputs = tuple(twins[each] for each in graph.outputs)
+        self.outputs = tuple(copies[each] for each in graph.outputs)
 
     def _bundled(
         self, name: str, values: tuple[Expr, ...], budget: BindingBudget
     ) -> tuple[Expr, ...]:
-        """Channels that one kernel cannot compute together are gathered by several."""
+        """Packs channels into stored bundles until one kernel has the bindings to read them all."""
         left, arguments = budget.less(usage_of_arrays(written=1)), arguments_in(walk(values))
         while len(values) > 1 and not left.holds(left.usage_of(arguments)):
             read = {}
@@ -103,38 +103,40 @@ class Stages:
         return values
 
     def _runs(self, values: Sequence[Expr]) -> Iterator[list[Expr]]:
-        """Of values that have one type, and that one kernel can compute."""
-        budget = self._room.less(usage_of_arrays(written=1))
+        """Splits `values` into runs that have one type, and that one kernel can compute."""
+        budget = self._budget.less(usage_of_arrays(written=1))
         runs: dict[DType, tuple[list[Expr], set[Argument]]] = {}
         for value in dict.fromkeys(values):
             nodes = walk([value])
-            if value.op != "const" and not any(map(is_given_by_kernel, nodes)):
-                own = arguments_in(nodes)
+            if value.op != "const" and not any(map(is_kernel_variable, nodes)):
+                arguments = arguments_in(nodes)
                 run, taken = runs.get(value.dtype, ([], set()))
-                if run and not budget.holds(budget.usage_of(taken | own)):
+                if run and not budget.holds(budget.usage_of(taken | arguments)):
                     yield run
                     run, taken = [], set()
-                runs[value.dtype] = [*run, value], taken | own
+                runs[value.dtype] = [*run, value], taken | arguments
         yield from (run for run, _ in runs.values())
 
 
-def is_given_by_kernel(expr: Expr) -> bool:
-    """Whether it is a variable to which only an operation's own kernel gives a value."""
+def is_kernel_variable(expr: Expr) -> bool:
+    """Whether `expr` is a variable that only an operation's kernel defines."""
     return expr.op == "var" and not expr.scopes
 
 
 class Dataflow:
+    """The dependencies between tasks."""
+
     def __init__(self, outputs: Sequence[Image], last: Sequence[Image]) -> None:
         """`last` are the outputs that only the last kernel can compute."""
-        self.needs: dict[Task, Needs] = {}
+        self.needs: dict[Task, TaskInputs] = {}
         self.users: dict[Task, list[Task]] = defaultdict(list)
         self.reads: dict[Image, list[Expr]] = defaultdict(list)
-        """Those of each stage."""
+        """The reads of each stage."""
         self.pinned: set[Task] = set(last)
         """The tasks that only the last kernel can do."""
         self._cheap: dict[Expr, tuple[frozenset[Argument], int]] = {}
-        """Values that may be repeated, each with its images and tables, and its operations."""
-        self._loops: dict[Expr, tuple[Needs, bool]] = {}
+        """Values that may be recomputed, each with its images and tables, and its operations."""
+        self._loops: dict[Expr, tuple[TaskInputs, bool]] = {}
         for part in walk_stages(outputs):
             if isinstance(part, Image):
                 self._add(part, *self._needs_of(part.values))
@@ -150,13 +152,15 @@ class Dataflow:
             elif not (part.scopes or self._is_cheap(part)) and part.dtype is part.dtype.arithmetic:
                 self._add(part, *self._needs_of([part]))
         self.order = sorted(self._ordered(outputs), key=self.pinned.__contains__)
-        """Producers first."""
+        """The tasks, producers first."""
 
     def _is_cheap(self, expr: Expr) -> bool:
         if not all(arg in self._cheap for arg in expr.args):
             return False
-        own = argument_of(expr)
-        sources = frozenset[Argument]([] if own is None or isinstance(own, Uniform) else [own])
+        argument = argument_of(expr)
+        sources = frozenset[Argument](
+            [] if argument is None or isinstance(argument, Uniform) else [argument]
+        )
         sources = sources.union(*(self._cheap[arg][0] for arg in expr.args))
         work = sum(self._cheap[arg][1] for arg in expr.args)
         images = sum(isinstance(each, Image) for each in sources)
@@ -166,8 +170,8 @@ class Dataflow:
         self._cheap[expr] = sources, work
         return True
 
-    def _needs_of(self, values: Sequence[Expr]) -> tuple[Needs, bool]:
-        """Also whether they depend on what only the last kernel knows."""
+    def _needs_of(self, values: Sequence[Expr]) -> tuple[TaskInputs, bool]:
+        """The inputs of `values`, and whether they depend on what only the last kernel knows."""
         nodes = walk(values, self.needs)
         used = (*values, *(arg for each in nodes for arg in each.args))
         tasks: dict[Task, Halo] = {each: Halo() for each in used if each in self.needs}
@@ -175,15 +179,15 @@ class Dataflow:
         for read in reads:
             halo = Halo() if read.op == "read_at" else halo_of(read)
             tasks[read.attr.image] = union((halo, tasks.get(read.attr.image, halo)))
-        needs = Needs(
+        needs = TaskInputs(
             tasks,
             {read.attr.image for read in reads if read.attr.border},
             arguments_in(nodes).difference(tasks),
             sum(max(weight_of(each), 1) for each in nodes),
         )
-        return needs, any(map(is_given_by_kernel, nodes)) or not self.pinned.isdisjoint(tasks)
+        return needs, any(map(is_kernel_variable, nodes)) or not self.pinned.isdisjoint(tasks)
 
-    def _add(self, task: Task, needs: Needs, is_pinned: bool) -> None:
+    def _add(self, task: Task, needs: TaskInputs, is_pinned: bool) -> None:
         self.needs[task] = needs
         for each in needs.tasks:
             self.users[each].append(task)
@@ -191,9 +195,9 @@ class Dataflow:
             self.pinned.add(task)
 
     def _ordered(self, outputs: Sequence[Image]) -> list[Task]:
-        """The longest chain first; but a task that is the last to need a value goes at once.
+        """Lists tasks by critical path, except that the last user of a value goes at once.
 
-        So a running total takes each term as it is made, and the terms do not pile up.
+        So a running total takes each term as it is computed, and the terms do not pile up.
         """
         depths: dict[Task, int] = {}
         for task, needs in self.needs.items():

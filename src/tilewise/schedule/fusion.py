@@ -1,8 +1,9 @@
-"""Partitions a stage graph into kernels, so that each stage and costly value is computed once.
+"""Kernel fusion: partitions a stage graph so that each stage and expensive value is computed once.
 
-Kernels are cut off from the outputs backwards. One takes every task whose readers are all dealt
-with, for as long as tiles can hold the stages, and is then cut back to where it does the most work
-for each array that it leaves an earlier kernel to store.
+Fusion saves round trips through memory, at the price of recomputing halos. Kernels are formed
+greedily from the outputs backwards. A kernel takes every task whose readers are all assigned, for
+as long as tiles can hold the stages. It is then cut back to where it does the most work for each
+array that an earlier kernel must store.
 """
 
 import heapq
@@ -16,43 +17,43 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Access, Graph, Image
 from tilewise.ir.traverse import rewrite, walk_stages
 from tilewise.schedule.bindings import Argument, BindingBudget, Usage, usage_of_arrays
-from tilewise.schedule.dataflow import Dataflow, Needs, Stages, Task
+from tilewise.schedule.dataflow import Dataflow, InlinedGraph, Task, TaskInputs
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo, halo_of, leaves_plane, reads_in, runs_along_depth, union
-from tilewise.schedule.sharing import share_work
+from tilewise.schedule.staging import stage_common_subexpressions
 
 _MOST_STAGES = 32
-"""In one kernel's tiles. More are no quicker, and a long chain then has kernels that repeat."""
+"""The most stages in a kernel's tiles. More are no quicker, and a long chain's kernels repeat."""
 _MOST_STAGES_READ = 2 * _MOST_STAGES
-"""From tiles or memory. It bounds how far back the search for one kernel looks."""
+"""The most stages read from tiles or memory. It bounds the search for one kernel."""
 
 
 class Bounds(NamedTuple):
-    """What one kernel may have."""
+    """The limits on what is fused into one kernel."""
 
     widest: Halo
-    """The margin of a staged image."""
+    """The widest margin of a staged image."""
     fits: Callable[[Group, bool], bool]
-    """Whether there is room for its tiles, given whether it is the last."""
+    """Whether a group's tiles fit in memory, given whether the group is the last."""
     budget: BindingBudget
     last_budget: BindingBudget
-    """For the last kernel, to which its caller may add arguments."""
+    """The budget of the last kernel, to which the caller may add arguments."""
 
 
 class Partition(NamedTuple):
     groups: tuple[Group, ...]
-    """In the order to run them."""
+    """The groups, in the order to run them."""
     targets: tuple[Image, ...]
     """For each of the graph's outputs, the array that one of the groups writes it to."""
 
 
 def fuse(graph: Graph, bounds: Bounds, last: int = 0) -> Partition:
-    """The graph's `last` outputs stay in the last group, and take none of `last_budget`."""
+    """Partitions `graph`. Its `last` outputs stay in the last group, and take no `last_budget`."""
     return _Partitioner(graph, bounds, last).partition()
 
 
 def storage_type(dtype: DType, values: Sequence[Expr]) -> DType:
-    """For a stored stage: narrower than `dtype` if its range allows."""
+    """The type in which to store a stage: narrower than `dtype` if its range allows."""
     if dtype.kind != "i":
         return dtype
     narrow = narrowest((min(v.bounds[0] for v in values), max(v.bounds[1] for v in values)))
@@ -60,12 +61,12 @@ def storage_type(dtype: DType, values: Sequence[Expr]) -> DType:
 
 
 class _Cut(NamedTuple):
-    """A place at which a kernel could stop taking tasks."""
+    """A point at which a kernel could stop taking tasks."""
 
     length: int
     usage: Usage
     cost: float
-    """The launch and the arrays that stopping here makes it take, for each operation."""
+    """The launch and the extra arrays that stopping here needs, divided by the operations."""
 
 
 class _Draft:
@@ -78,13 +79,13 @@ class _Draft:
         self.reached: set[Image] = set()
         """The stages that need a tile if they are taken."""
         self.tiles = 0
-        self._room, self._is_avoidable = budget, is_avoidable
+        self._budget, self._is_avoidable = budget, is_avoidable
         self._arguments: set[Argument] = set()
         self._usage = Usage()
-        """Without the tasks that are needed and not taken, as those may yet be."""
+        """The usage without the tasks that are needed and not taken, as those may yet be."""
         self._left = self._avoidable = self._stages = self._work = 0
 
-    def take(self, task: Task, needs: Needs, is_written: bool) -> None:
+    def take(self, task: Task, needs: TaskInputs, is_written: bool) -> None:
         self.tasks.append(task)
         self.tiles += task in self.reached
         self.reached |= needs.neighbours_of
@@ -98,14 +99,14 @@ class _Draft:
                 self._avoidable += self._is_avoidable(each)
                 self._stages += isinstance(each, Image)
             self.margins[each] = union((margin.plus(halo), self.margins.get(each, margin)))
-        self._usage += self._room.usage_of(needs.arguments - self._arguments)
+        self._usage += self._budget.usage_of(needs.arguments - self._arguments)
         self._usage += usage_of_arrays(written=is_written)
         self._arguments |= needs.arguments
         self._work += needs.work
 
     @property
     def is_full(self) -> bool:
-        return self._stages > _MOST_STAGES_READ or not self._room.holds(self._usage)
+        return self._stages > _MOST_STAGES_READ or not self._budget.holds(self._usage)
 
     @property
     def cut(self) -> _Cut:
@@ -116,19 +117,19 @@ class _Draft:
 class _Partitioner:
     def __init__(self, graph: Graph, bounds: Bounds, last: int) -> None:
         self.graph, self.bounds, self.budget = graph, bounds, bounds.last_budget
-        given = Stages(graph, bounds.budget, bounds.last_budget if last else bounds.budget)
-        self.outputs, self.names = given.outputs, given.names
-        self.callers = set(self.outputs[len(self.outputs) - last :])
-        """The outputs whose arrays the caller has made room for."""
-        self.flow = flow = Dataflow(self.outputs, [*self.callers])
-        self.place = {task: place for place, task in enumerate(flow.order)}
+        inlined = InlinedGraph(graph, bounds.budget, bounds.last_budget if last else bounds.budget)
+        self.outputs, self.names = inlined.outputs, inlined.names
+        self.budgeted = set(self.outputs[len(self.outputs) - last :])
+        """The outputs whose bindings the caller has already budgeted for."""
+        self.flow = flow = Dataflow(self.outputs, [*self.budgeted])
+        self.position = {task: index for index, task in enumerate(flow.order)}
         self.users_left = {task: len(flow.users[task]) for task in flow.order}
         self.ready: set[Task] = set(self.outputs)
-        """The tasks that no kernel has, and whose users all have one."""
+        """The unassigned tasks whose users are all assigned to kernels."""
         self.arrays: dict[Task, Image] = {}
         self.stored: set[Task] = set(self.outputs)
-        # A pass along the depth runs best alone, turned so that a block of its pixels shares loads.
-        self.alone = {each for each in flow.reads if self._runs_along_depth(each)} | given.bundles
+        # A pass along the depth runs best alone, with axes permuted so that a block shares loads.
+        self.alone = {each for each in flow.reads if self._runs_along_depth(each)} | inlined.bundles
         self.untiled = self.alone | self._unfit_for_tiles()
 
     def _runs_along_depth(self, stage: Image) -> bool:
@@ -137,16 +138,18 @@ class _Partitioner:
     def _unfit_for_tiles(self) -> set[Image]:
         """The stages that must be stored, however the others are grouped."""
         reads = self.flow.reads
+        if not reads:
+            return set()
         every = (each for each in walk_stages(self.outputs) if isinstance(each, Expr))
         wraps = {e.attr.border.mode == "wrap" for e in every if e.op == "read" and e.attr.border}
         return {
             stage
-            for stage, own in reads.items()
+            for stage, stage_reads in reads.items()
             if len(wraps) > 1
-            or len({read.attr.border for read in own} - {None}) > 1
-            or any(read.dtype is not stage.values[read.attr.channel].dtype for read in own)
-            or any(map(leaves_plane, own))
-            or self._is_too_wide(union(map(halo_of, own)))
+            or len({read.attr.border for read in stage_reads} - {None}) > 1
+            or any(read.dtype is not stage.values[read.attr.channel].dtype for read in stage_reads)
+            or any(map(leaves_plane, stage_reads))
+            or self._is_too_wide(union(map(halo_of, stage_reads)))
         }
 
     def _is_too_wide(self, margin: Halo) -> bool:
@@ -158,8 +161,8 @@ class _Partitioner:
     def partition(self) -> Partition:
         groups: list[Group] = []
         while self.ready:
-            tasks, made = self._next()
-            groups += (share_work(each, self._fits) for each in made)
+            tasks, next_groups = self._next()
+            groups += (stage_common_subexpressions(each, self._fits) for each in next_groups)
             self._settle(tasks)
             self.budget = self.bounds.budget
         return Partition(tuple(reversed(groups)), tuple(map(self._array, self.outputs)))
@@ -184,10 +187,10 @@ class _Partitioner:
     def _grown(self, most_tiles: int, repeats: bool) -> tuple[list[Task], list[_Cut]]:
         """The tasks that a kernel can take, latest first, and where it could stop.
 
-        With `repeats` it also takes values that earlier kernels need, and will compute again.
+        With `repeats` the kernel also takes values that earlier kernels need, and will recompute.
         """
         flow, draft, cuts = self.flow, _Draft(self.budget, self._is_avoidable), list[_Cut]()
-        queue = sorted(-self.place[each] for each in self.ready)
+        queue = sorted(-self.position[each] for each in self.ready)
         users_left = ChainMap[Task, int]({}, self.users_left)
         while queue and not (cuts and draft.is_full):
             task = flow.order[-heapq.heappop(queue)]
@@ -198,8 +201,8 @@ class _Partitioner:
                 users_left[each] -= is_last_use
                 may_repeat = repeats and isinstance(each, Expr)
                 if each not in draft.margins if may_repeat else not users_left[each]:
-                    heapq.heappush(queue, -self.place[each])
-            is_written = is_last_use and task in self.stored and task not in self.callers
+                    heapq.heappush(queue, -self.position[each])
+            is_written = is_last_use and task in self.stored and task not in self.budgeted
             draft.take(task, needs, is_written)
             if not (queue and flow.order[-queue[0]] in flow.pinned):
                 cuts.append(draft.cut)
@@ -212,7 +215,7 @@ class _Partitioner:
         return draft.tiles < most_tiles and task not in self.untiled and not is_too_wide
 
     def _is_avoidable(self, task: Task) -> bool:
-        """Whether it need not be stored, unless the kernel in hand leaves it to an earlier one."""
+        """Whether `task` need be stored only if the current kernel leaves it to an earlier one."""
         return task not in self.stored and task not in self.untiled
 
     def _settle(self, tasks: Sequence[Task]) -> None:
@@ -231,7 +234,7 @@ class _Partitioner:
         return reached.intersection(tasks)
 
     def _connected(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
-        """Tasks that share nothing gain nothing from sharing a kernel, unless they are outputs."""
+        """Splits `tasks` into connected components, as only outputs gain from joining them."""
         left = dict.fromkeys(tasks)
         starts: list[list[Task]] = [[*self.outputs], *([each] for each in tasks)]
         for seeds in starts:
@@ -244,7 +247,7 @@ class _Partitioner:
                         del left[each]
                         part.append(each)
             if part:
-                yield sorted(part, key=self.place.__getitem__)
+                yield sorted(part, key=self.position.__getitem__)
 
     def _array(self, task: Task) -> Image:
         if task not in self.arrays:
@@ -258,23 +261,23 @@ class _Partitioner:
         return self.arrays[task]
 
     def _group(self, tasks: Sequence[Task]) -> Group:
-        """`tasks` come producers first."""
-        own, tiled = set(tasks), self._tiled(tasks)
+        """The group that computes `tasks`, which come producers first."""
+        members, tiled = set(tasks), self._tiled(tasks)
         became = {
             each: stages.read(Access(self._array(each), 0, None), each.dtype)
             for task in tasks
             for each in self.flow.needs[task].tasks
-            if isinstance(each, Expr) and each not in own
+            if isinstance(each, Expr) and each not in members
         }
         computed: dict[Task, tuple[Expr, ...]] = {}
         """Each channel of a stage, at its own pixel."""
 
         def redirect(expr: Expr) -> Expr:
-            if not expr.is_read or expr.attr.image not in self.place:
+            if not expr.is_read or expr.attr.image not in self.position:
                 return expr
-            given: Access = expr.attr
-            image, channel, border = given.image, given.channel, given.border
-            if image not in own:
+            old: Access = expr.attr
+            image, channel, border = old.image, old.channel, old.border
+            if image not in members:
                 access = Access(self._array(image), channel, border)
             elif image in tiled:
                 access = Access(computed[image][channel].attr.image, 0, border)
@@ -289,7 +292,7 @@ class _Partitioner:
                     planes = (Image(task.name, each.dtype, None, (each,)) for each in values)
                     values = tuple(stages.read(Access(p, 0, None), p.dtype) for p in planes)
                 computed[task] = values
-        results = [each for each in self.outputs if each in own]
+        results = [each for each in self.outputs if each in members]
         written = [*(each for each in self._finished(tasks) if self.flow.users[each]), *results]
         outputs = []
         for task, array in zip(written, map(self._array, written), strict=True):
@@ -301,7 +304,7 @@ class _Partitioner:
         return Group(name, self.graph.rank, tuple(outputs), targets, names)
 
     def _finished(self, tasks: Sequence[Task]) -> list[Task]:
-        """Those that a later kernel reads, and that no earlier one will compute."""
+        """The tasks that a later kernel reads, and that no earlier one will compute."""
         users_left = {each: self.users_left[each] for each in tasks}
         for task in reversed(tasks):
             for each in self.flow.needs[task].tasks if not users_left[task] else ():

@@ -1,4 +1,4 @@
-"""Where a call's pixels lie in memory, and the part of that which a kernel is compiled for."""
+"""A call's extents and strides, and the facts about them that a kernel is specialized for."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _LONGEST_32_BIT_SPAN = 1 << 30
 
 
 class Strides(NamedTuple):
-    """In elements."""
+    """An array's strides, in elements."""
 
     batch: tuple[int, ...]
     depth: int
@@ -26,11 +26,13 @@ class Strides(NamedTuple):
     skew: int = 0
     """How many elements past a 16-byte boundary the array starts."""
     period: int = 0
-    """If each row is one pixel again and again, that pixel's elements."""
+    """If each row is one pixel broadcast, that pixel's elements."""
 
 
 @dataclass(frozen=True)
 class Geometry:
+    """The extents of a launch, and the strides of its arrays."""
+
     batch: tuple[int, ...]
     depth: int
     height: int
@@ -53,7 +55,7 @@ class Geometry:
         return math.prod(self.batch) * self.depth
 
     def turned(self) -> "Geometry":
-        """With depth and rows swapped."""
+        """The geometry with depth and rows swapped."""
         strides = {
             i: each._replace(depth=each.row, row=each.depth) for i, each in self.strides.items()
         }
@@ -62,7 +64,7 @@ class Geometry:
         )
 
     def stacked(self) -> "Geometry":
-        """Of signals, with those along the last batch axis as the rows."""
+        """For a batch of signals, the geometry with the last batch axis as the rows."""
         *batch, height = self.batch
         strides = {
             image: each._replace(batch=each.batch[:-1] or (0,), row=each.batch[-1])
@@ -86,21 +88,21 @@ class AccessPattern(NamedTuple):
     aligned: bool
     """Whether every row starts on a `CHUNK`."""
     period: int = 0
-    """As in `Strides`. It then has no `step`."""
+    """As in `Strides`. An array with a period has no `step`."""
     spacing: int = 0
     """An input's column stride that is no `step` but is short enough to compile in."""
     is_transposed: bool = False
-    """On a GPU, whether its rows lie close together and its columns far apart."""
+    """On a GPU, whether the array's rows lie close together and its columns far apart."""
 
 
 class Variant(NamedTuple):
-    """The facts about a geometry that a kernel is compiled for. Sizes are not among them."""
+    """The facts about a geometry that a kernel is specialized for. Sizes are not among them."""
 
     interleave: int
     batch_rank: int
     index_type: DType
     patterns: tuple[AccessPattern, ...]
-    """Of the group's inputs, then of its targets."""
+    """The patterns of the group's inputs, then of its targets."""
     moves_words: bool
     """Whether narrow elements are loaded and stored as aligned words, as on a GPU."""
 
@@ -108,13 +110,13 @@ class Variant(NamedTuple):
 def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Variant:
     arrays = (*group.inputs, *group.targets)
     spans = (geometry.row_length, geometry.height, geometry.layers, *map(geometry.span, arrays))
-    patterns = tuple(_form(each, geometry.strides[each], wants_alignment) for each in arrays)
-    # All or none, which halves the kernels. A sink stores one element at a time.
+    patterns = tuple(_pattern_of(each, geometry.strides[each], wants_alignment) for each in arrays)
+    # All or none, which halves the kernels. A fused reduction stores one element at a time.
     whole = len(group.inputs) + len(group.stored)
     is_aligned = all(pattern.aligned for pattern in patterns[:whole] if pattern.step)
     wide = (*group.inputs, *group.stored) if is_aligned else group.stored
-    patterns = tuple(pattern._replace(aligned=pattern.aligned and each in wide)
-                  for each, pattern in zip(arrays, patterns, strict=True))  # fmt: skip
+    pairs = zip(arrays, patterns, strict=True)
+    patterns = tuple(each._replace(aligned=each.aligned and array in wide) for array, each in pairs)
     # What lies between a target's elements is not ours, so those are stored one by one.
     inputs = len(group.inputs)
     patterns = (*patterns[:inputs], *(pattern._replace(spacing=0) for pattern in patterns[inputs:]))
@@ -123,14 +125,14 @@ def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Varia
 
 
 def restaged(variant: Variant, group: Group, staged: Group) -> Variant:
-    """The same for `staged`, whose inputs may come in another order."""
+    """`variant` for the group `staged`, whose inputs may come in another order than `group`'s."""
     patterns = dict(zip((*group.inputs, *group.targets), variant.patterns, strict=True))
     return variant._replace(
         patterns=tuple(patterns[each] for each in (*staged.inputs, *staged.targets))
     )
 
 
-def _form(array: Image, strides: Strides, wants_alignment: bool) -> AccessPattern:
+def _pattern_of(array: Image, strides: Strides, wants_alignment: bool) -> AccessPattern:
     interleaved = array.planes > 1 and (strides.column, strides.channel) == (array.planes, 1)
     step = strides.column if interleaved or strides.column == 1 else None
     starts = (*strides.batch, strides.depth, strides.row, strides.skew)

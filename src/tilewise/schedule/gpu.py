@@ -1,4 +1,4 @@
-"""The schedules worth considering on a GPU, and the default among them."""
+"""The GPU schedule search: lists tiles, register blocks and staging, and ranks them."""
 
 import functools
 import itertools
@@ -22,13 +22,13 @@ from tilewise.targets.limits import GpuLimits
 from tilewise.targets.wgsl import WgslLimits
 
 WIDEST_MARGIN = Halo(12, 12, 160, 160)
-"""Past this a stage is stored: each tile would recompute too much of it."""
+"""The margin past which a stage is stored, as each tile would recompute too much of it."""
 
 _WIDEST_INLINED_MARGIN = 1
 _MOST_CODE = 3300
-"""Operations in a kernel's blocks, those for the edges included. Compile time follows from it."""
+"""The most operations in a kernel's blocks, with those for the edges. It bounds compile time."""
 _MOST_WORK_TO_RESTAGE = 200
-"""Operations a pixel. More than these hide the cost of unaligned stores."""
+"""Operations a pixel past which the work hides the cost of unaligned stores."""
 _BLOCKS_KEPT = 4
 _LARGEST_BLOCK = 256
 _LARGE_IMAGE = 1 << 19
@@ -42,7 +42,7 @@ def prepare(group: Group, inputs: bool, outputs: bool) -> Group:
 
 
 def can_inline(group: Group) -> bool:
-    """Whether a thread can compute every stage for itself, at a bearable cost at the edges."""
+    """Whether every stage can stay in a thread's registers, at a bearable cost at the edges."""
     works = [work_of(phase) for phase in group.phases]
     near = all(max(margin) <= _WIDEST_INLINED_MARGIN for margin in group.margins.values())
     return near and not any(work.has_loops or work.irregular for work in works)
@@ -54,7 +54,7 @@ def _smallest(group: Group) -> GpuSchedule:
 
 
 def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
-    """Whether there is room for tiles of a useful size."""
+    """Whether threadgroup memory can hold tiles of a useful size."""
     smallest = _smallest(group)
     tile = smallest.tile if group.reduction else Block(16, 64)
     regions = regions_of(group, tile, smallest.blocks, interleave)
@@ -62,7 +62,7 @@ def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
 
 
 def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimits) -> bool:
-    """Whether a schedule, perhaps made for another call, can run this one."""
+    """Whether a schedule, perhaps chosen for another call, can run this group."""
     staged = prepare(group, schedule.stage_inputs, schedule.stage_outputs)
     blocks = schedule.blocks
     inlines = (
@@ -89,7 +89,7 @@ def estimate_of(
 
 
 def varied(group: Group, size: Size, variant: Variant, limits: GpuLimits) -> list[GpuSchedule]:
-    """For tuning: the model's order, but with each kind of schedule tried before its repeats."""
+    """The schedules to tune: in the model's order, but each kind before its near repeats."""
     repeats: Counter[object] = Counter()
     scores = {}
     for schedule, estimated in candidates(group, size, variant, limits, 2 * _BLOCKS_KEPT):
@@ -106,7 +106,7 @@ def varied(group: Group, size: Size, variant: Variant, limits: GpuLimits) -> lis
 
 
 def size_class(geometry: Geometry) -> Size:
-    """What the model takes the image's size to be. Few, so that new sizes seldom recompile."""
+    """The size that the model assumes. There are few classes, so new sizes seldom recompile."""
     sides = (geometry.height, geometry.row_length)
     total = 1 << (23 if geometry.layers * math.prod(sides) >= _LARGE_IMAGE else 17)
     long = [side >= LONG_SIDE for side in sides]
@@ -122,7 +122,7 @@ def size_class(geometry: Geometry) -> Size:
 def choose(
     group: Group, size: Size, variant: Variant, limits: GpuLimits, staging: bool | None
 ) -> GpuSchedule:
-    """With `staging` true or false, the best schedule that does or does not stage the inputs."""
+    """The best schedule. Unless it is None, `staging` says whether to prefer staged inputs."""
     ranked = [schedule for schedule, _ in candidates(group, size, variant, limits)]
     return next((each for each in ranked if staging in (None, each.stage_inputs)), ranked[0])
 
@@ -131,7 +131,7 @@ def choose(
 def candidates(
     group: Group, size: Size, variant: Variant, limits: GpuLimits, blocks_kept: int = _BLOCKS_KEPT
 ) -> list[tuple[GpuSchedule, Estimate]]:
-    """The quickest first, by the model."""
+    """The schedules with their estimates, the quickest first."""
     targets = zip(group.stored, variant.patterns[len(group.inputs) :], strict=False)
     # Through WebGPU, only pixels that share a word repay a tile for the output.
     widest = 2 if isinstance(limits, WgslLimits) else 8
@@ -156,7 +156,7 @@ def candidates(
 
 
 class _Search:
-    """Tiles in which one phase gives each thread one block; the others make do with the tile."""
+    """Enumerates tiles in which one phase gives each thread one block. Other phases adapt."""
 
     def __init__(
         self, group: Group, variant: Variant, size: Size, limits: GpuLimits, inlined: int, kept: int
@@ -224,8 +224,8 @@ class _Search:
         padding = round_up(margin.left, CHUNK) + round_up(margin.right, CHUNK)
         widths = (1 << power for power in range(threads.bit_length()))
         is_irregular = work_of(self.phases[main]).irregular  # its blocks are too small for a tile
-        for across, rounds in itertools.product(widths, (1, 2, 4) if is_irregular else (1,)):
-            rows, columns = rounds * threads // across * block.rows, across * block.columns
+        for across, trips in itertools.product(widths, (1, 2, 4) if is_irregular else (1,)):
+            rows, columns = trips * threads // across * block.rows, across * block.columns
             for more in (1, 2) if columns < 6 * padding and across == threads else (1,):
                 tile = Block(rows - margin.rows, columns * more - padding)
                 snug = tile.rows < 2 * self.size.height and tile.columns < 2 * max(
@@ -253,7 +253,7 @@ class _Search:
                             yield self.estimated(schedule)
 
     def _rounded(self, tile: Block, last: Block) -> list[Block]:
-        """Down to whole blocks. Whole cells can be far off, so for those, up as well."""
+        """Rounds a tile down to whole blocks; and up as well for cells, which can be large."""
         reduction = self.group.reduction
         sides = (
             sorted({side // unit * unit, round_up(side, unit) * bool(reduction)} - {0})
@@ -270,11 +270,11 @@ class _Search:
                 options = fitting or [Block(1, 1)]
 
             def cost(block: Block) -> float:
-                rounds = ceiling(
+                trips = ceiling(
                     ceiling(rows, block.rows) * ceiling(columns, block.columns), threads
                 )
                 each = self.cost(phase, block)
-                return rounds * (
+                return trips * (
                     each.instructions
                     + 4 * (each.cache_lines + each.stored_sectors)
                     + 200 * bool(each.array_loads)

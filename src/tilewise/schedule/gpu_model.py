@@ -1,7 +1,7 @@
-"""A small model of a GPU stencil kernel's time, to rank schedules without running them.
+"""A roofline model of a GPU stencil kernel's time, to rank schedules without running them.
 
-A core is limited by the instructions it issues, by its first-level cache, by memory, and by how
-many threadgroups it can keep in flight while each waits. The constants were fitted to an H100.
+A core is limited by the instructions it issues, by its first-level cache, by memory, and by its
+occupancy: the threadgroups in flight that hide latency. The constants were fitted to an H100.
 """
 
 import math
@@ -10,18 +10,18 @@ from typing import NamedTuple
 from tilewise.ir.int_math import ceiling
 from tilewise.schedule.block_costs import BlockCost
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.reductions import funnel_for
-from tilewise.schedule.regions import Region, threadgroup_bytes
+from tilewise.schedule.reductions import reduction_tree
+from tilewise.schedule.regions import PhaseRegion, threadgroup_bytes
 from tilewise.schedule.schedules import GpuSchedule
 from tilewise.targets.limits import GpuLimits
 from tilewise.targets.wgsl import WgslLimits
 
 
-class Constants(NamedTuple):
-    """In cycles of one core."""
+class Coefficients(NamedTuple):
+    """The model's fitted coefficients, in cycles of one core."""
 
     instruction: float = 0.222
-    """To issue one for a SIMD group."""
+    """The cost of issuing one instruction for a SIMD group."""
     cache_line: float = 0.953
     memory_byte: float = 0.0376
     cache_byte: float = 0.012
@@ -39,24 +39,26 @@ class Constants(NamedTuple):
     crowd: float = 0.0423
     """What each barrier costs, as a share of the time, with 256 threads to wait for."""
     inlining: float = 0.089
-    """Likewise, the choices among neighbours that stages in registers make at the edges."""
+    """The same for the selects with which stages in registers apply the border."""
     access: float = 26.8
     """What each access by a SIMD group costs memory, in bytes: wide ones use it better."""
     sharpness: float = 4.4
 
 
-CONSTANTS = Constants()
+COEFFICIENTS = Coefficients()
 LONG_SIDE = 384
 _CORE_THREADS, _CORE_GROUPS, _CORE_BYTES = 2048, 32, 227 << 10
 _MOST_REGISTERS = 200
 _STAGE_PATH = 60
-"""A stage of a sink and the shuffles before it, as instructions that a thread waits for."""
+"""The latency of one stage of a fused reduction and its shuffles, in instructions."""
 _SHARE_OF_PATH = 0.7
 """`dependent_instruction` also stands for the registers that a long block takes. Those do not
 limit WebGPU, where threadgroup memory runs out first."""
 
 
 class Size(NamedTuple):
+    """The representative size of a class of images."""
+
     layers: int
     height: int
     row_length: int
@@ -80,14 +82,14 @@ class Estimate(NamedTuple):
     """The instructions that one thread runs."""
     phases: int
     inlined_reach: int
-    """How many elements sideways its stages in registers are read, if it has any."""
+    """How many elements sideways the stages in registers are read, if there are any."""
     registers: float
     threads: int
-    resident: float
+    occupancy: float
     """Threadgroups in flight on a core. Registers do not count: `registers` is too rough."""
     groups_per_core: float
 
-    def _lifetime(self, c: Constants) -> float:
+    def _lifetime(self, c: Coefficients) -> float:
         return (
             c.memory_wait * self.memory_waits
             + c.load_wait * self.array_loads
@@ -95,7 +97,7 @@ class Estimate(NamedTuple):
             + c.phase * self.phases
         )
 
-    def limits(self, c: Constants = CONSTANTS) -> dict[str, float]:
+    def limits(self, c: Coefficients = COEFFICIENTS) -> dict[str, float]:
         """The cycles that a threadgroup would cost if each were the only limit."""
         return {
             "instructions": c.instruction * (self.instructions + c.edge * self.edge_instructions),
@@ -105,30 +107,30 @@ class Estimate(NamedTuple):
             "rereading": c.cache_byte * self.cache_bytes
             + c.array_line * self.array_lines
             + c.stored_sector * self.stored_sectors,
-            "waiting": self._lifetime(c) / self.resident,
+            "waiting": self._lifetime(c) / self.occupancy,
         }
 
-    def cycles(self, c: Constants = CONSTANTS) -> float:
+    def cycles(self, c: Coefficients = COEFFICIENTS) -> float:
         each = sum(limit**c.sharpness for limit in self.limits(c).values()) ** (1 / c.sharpness)
         spilling = max(1, self.registers / _MOST_REGISTERS) ** 2
         each *= 1 + c.crowd * (self.phases - 1) * self.threads / 256
         each *= 1 + c.inlining * self.inlined_reach
         # The last threadgroups leave the cores half idle for as long as one takes among others.
         tail = c.tail * self._lifetime(c) + c.drain * each * min(
-            self.resident, self.groups_per_core
+            self.occupancy, self.groups_per_core
         )
         return float(spilling * (each * self.groups_per_core + tail))
 
 
 def _tiles(extent: int, tile: int) -> float:
-    """A long side stands for many sizes, which on average leave half a tile over."""
+    """The tiles along a side. A long side stands for many sizes, which leave half a tile over."""
     return max(extent / tile + 0.5, 1) if extent >= LONG_SIDE else ceiling(extent, tile)
 
 
 def estimate(
     group: Group,
     schedule: GpuSchedule,
-    regions: dict[Phase, Region],
+    regions: dict[Phase, PhaseRegion],
     costs: list[BlockCost],
     size: Size,
     interleave: int,
@@ -141,7 +143,7 @@ def estimate(
     instructions = at_edges = array_lines = lines = sectors = waits = loads = accesses = path = 0.0
     for phase, cost in zip(group.phases[-len(costs) :], costs, strict=True):
         region = regions[phase]
-        simd_groups, rounds = (
+        simd_groups, trips = (
             ceiling(region.blocks, width) * filled,
             ceiling(region.blocks, schedule.threads),
         )
@@ -149,15 +151,15 @@ def estimate(
         lines += simd_groups * cost.cache_lines
         sectors += simd_groups * cost.stored_sectors
         array_lines += simd_groups * cost.array_lines
-        waits += rounds * bool(cost.array_loads)
+        waits += trips * bool(cost.array_loads)
         accesses += simd_groups * (cost.array_loads + cost.array_stores)
-        loads += rounds * cost.array_loads
-        path += rounds * cost.instructions
+        loads += trips * cost.array_loads
+        path += trips * cost.instructions
         if cost.array_loads and (phase.halo.columns or len(costs) < len(group.phases)):
             spanned = min(region.across, width) * region.block.columns
             at_edges += simd_groups * cost.instructions * min(2 * spanned / size.row_length, 1)
     stages = (
-        funnel_for(group.reduction, schedule.tile, schedule.blocks[-1]).stages
+        reduction_tree(group.reduction, schedule.tile, schedule.blocks[-1]).stages
         if group.reduction
         else ()
     )
@@ -168,10 +170,10 @@ def estimate(
     )
     registers = max(cost.registers for cost in costs)
     taken = threadgroup_bytes(group, regions)
-    room = _CORE_BYTES // (taken + 1024)
+    fitting = _CORE_BYTES // (taken + 1024)
     if isinstance(limits, WgslLimits):
-        room, path = limits.core_bytes // max(taken, 1), path * _SHARE_OF_PATH
-        room = room if room > 2 else 1  # two hide too little of each other's waits
+        fitting, path = limits.core_bytes // max(taken, 1), path * _SHARE_OF_PATH
+        fitting = fitting if fitting > 2 else 1  # two hide too little of each other's waits
     return Estimate(
         instructions,
         at_edges,
@@ -189,6 +191,6 @@ def estimate(
         interleave * (len(costs) < len(group.phases)),
         registers,
         schedule.threads,
-        min(max(room, 1), _CORE_GROUPS, _CORE_THREADS // schedule.threads),
+        min(max(fitting, 1), _CORE_GROUPS, _CORE_THREADS // schedule.threads),
         max(size.layers * across * down / limits.cores, 1),
     )

@@ -9,8 +9,7 @@ from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import DEPTH, Border, Image, Table, Uniform
 from tilewise.ir.monoids import Element, Monoid
-from tilewise.ir.printer import describe
-from tilewise.ir.traverse import walk
+from tilewise.ir.traverse import describe, walk
 from tilewise.schedule.halos import Halo, halo_of, reads_in, stages_behind, union, uses_axes
 
 
@@ -20,7 +19,7 @@ class Phase:
 
     images: tuple[Image, ...]
     periodic: bool
-    """Whether its pixels past the edge are computed, by wrapping, or copied from inside."""
+    """Whether pixels past the edge are computed, by wrapping, or else copied from inside."""
 
     @cached_property
     def values(self) -> list[Expr]:
@@ -32,12 +31,12 @@ class Phase:
 
     @cached_property
     def array_reads(self) -> list[Expr]:
-        """Its reads, by offset, of device memory."""
+        """The reads, by offset, of device memory."""
         return [each for each in self.reads if each.op == "read" and not each.attr.image.values]
 
     @cached_property
     def sideways_reads(self) -> list[Expr]:
-        """Those of its `array_reads` that leave the pixel's column."""
+        """The `array_reads` that leave the pixel's column."""
         return [each for each in self.array_reads if halo_of(each).columns]
 
     @cached_property
@@ -55,7 +54,7 @@ class Phase:
 
 @dataclass(frozen=True, eq=False)
 class FusedReduction:
-    """What becomes of a group's last output: each cell of it gives one pixel of the last target.
+    """A reduction of a group's last output: each cell of it gives one pixel of the last target.
 
     The order in which a cell's pixels are combined follows from the cell, never from a schedule.
     """
@@ -63,23 +62,23 @@ class FusedReduction:
     monoid: Monoid
     rows: int
     columns: int
-    """In pixels."""
+    """The cell's width in pixels."""
     totals: Element = ()
     count: Expr | None = None
-    """Stands for the number of the image's pixels in the cell."""
+    """The variable for the number of the image's pixels in the cell."""
     finished: Element = ()
     """The target's pixel, in terms of `totals`, `count` and uniforms."""
     interleave: int = 1
     lanes: int = 1
-    """How many GPU threads side by side can combine their values without memory."""
+    """How many adjacent GPU threads can combine their values by shuffles."""
     is_sized_at_launch: bool = False
-    """If so, `rows` and `columns` are only bounds, or 0 for none."""
+    """Whether the cell is a run-time value. `rows` and `columns` are then bounds, or 0 for none."""
     is_atomic: bool = False
     """Whether each pixel ORs itself into the target, which starts as zeros."""
 
     @property
     def elements(self) -> int:
-        """The least run of a row that is whole cells."""
+        """The shortest run of a row that is whole cells."""
         return self.columns * self.channels
 
     @property
@@ -94,13 +93,15 @@ class FusedReduction:
 
     @cached_property
     def text(self) -> str:
-        """All but the finish, which shares its uniforms with the group."""
+        """The cache key, without `finished`, which shares its uniforms with the group."""
         cell = self.rows, self.columns, self.interleave, self.lanes, self.is_sized_at_launch
         return f"{cell} {self.is_atomic}\n{self.monoid.text}"
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """The stages that one kernel computes: its outputs, and the staged images behind them."""
+
     name: str
     rank: int
     outputs: tuple[Image, ...]
@@ -132,7 +133,7 @@ class Group:
 
     @cached_property
     def phases(self) -> tuple[Phase, ...]:
-        """Each image is computed as late as it can be, so that siblings share their work."""
+        """The phases in order. Each image goes as late as it can, so that siblings share work."""
         depth = dict.fromkeys(self.stages, 0)
         periodic = {image for image, border in self.borders.items() if border.mode == "wrap"}
         for image, reads in reversed(self.stages.items()):
@@ -148,7 +149,7 @@ class Group:
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether it has no use for the image's axes, so that they can be merged and reordered."""
+        """Whether the group ignores the image's axes, so that they can be merged and reordered."""
         return len(self.phases) == 1 and not uses_axes(self.phases[0].values)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""How far expressions reach from the pixel that they compute."""
+"""Halos: how far expressions read from the pixel that they compute."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, DEPTH, ROW, Image
-from tilewise.ir.traverse import walk
+from tilewise.ir.traverse import in_post_order, walk
 
 
 class Halo(NamedTuple):
@@ -27,7 +27,7 @@ class Halo(NamedTuple):
         return Halo(*(a + b for a, b in zip(self, other, strict=True)))
 
     def symmetric(self) -> "Halo":
-        """Wide enough that a neighbour past the image's edge reflects to within it."""
+        """The halo widened so that a neighbour past the image's edge reflects to within it."""
         rows, columns = max(self.top, self.bottom), max(self.left, self.right)
         return Halo(rows, rows, columns, columns)
 
@@ -50,7 +50,7 @@ def leaves_plane(read: Expr) -> bool:
 
 
 def runs_along_depth(reads: list[Expr]) -> bool:
-    """Whether `reads` reach some way in depth, and not at all across rows."""
+    """Whether `reads` reach further than 1 in depth, and not at all across rows."""
     offsets = [read.args for read in reads if read.op == "read"]
     deep = any(magnitude(each[DEPTH].bounds) > 1 for each in offsets)
     return (
@@ -59,7 +59,7 @@ def runs_along_depth(reads: list[Expr]) -> bool:
 
 
 def uses_axes(values: Iterable[Expr]) -> bool:
-    """Whether they depend on where a pixel lies, or on its neighbours."""
+    """Whether `values` depend on a pixel's position, or on its neighbours."""
     return any(
         each.op in ("position", "extent", "read_at") or (each.op == "read" and each.attr.border)
         for each in walk(values)
@@ -73,16 +73,11 @@ def reads_in(images: Iterable[Image]) -> list[Expr]:
 
 def stages_behind(outputs: Iterable[Image]) -> dict[Image, list[Expr]]:
     """`outputs` and the stages that they depend on, producers first, each with its reads."""
-    done: dict[Image, list[Expr]] = {}
-    pending: list[tuple[Image, list[Expr] | None]] = [(each, None) for each in outputs]
-    pending.reverse()
-    while pending:
-        image, reads = pending.pop()
-        if reads is not None:
-            done[image] = reads
-        elif image not in done:
-            reads = reads_in([image])
-            producers = dict.fromkeys(read.attr.image for read in reversed(reads))
-            pending.append((image, reads))
-            pending.extend((each, None) for each in producers if each.values)
-    return done
+    reads: dict[Image, list[Expr]] = {}
+
+    def producers(image: Image) -> list[Image]:
+        reads[image] = reads_in([image])
+        last_read_first = dict.fromkeys(read.attr.image for read in reversed(reads[image]))
+        return [each for each in reversed(last_read_first) if each.values]
+
+    return {image: reads[image] for image in in_post_order(outputs, producers)}

@@ -1,4 +1,4 @@
-"""Computing integers in 8 or 16 bits where their ranges allow, so that a vector holds more."""
+"""Integer narrowing: computes in 8 or 16 bits where ranges allow, so that a vector holds more."""
 
 import dataclasses
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Which images wait for which, in a graph with operations."""
+"""The dependencies between the expressions, images and operations of a graph."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ Part = Expr | Image | Operation
 
 
 def _image_read_by(expr: Expr) -> Image | None:
-    """As an image, or as a table that a launch computes."""
+    """The image that `expr` reads, directly or as a table that a launch computes."""
     image: Image | None = expr.attr.image if expr.op in ("read", "read_at", "table") else None
     return image
 
@@ -27,33 +27,33 @@ def operands_of(part: Part) -> Sequence[Part]:
 
 
 def needs_of(image: Image) -> list[Image]:
-    """The images that it is computed from."""
+    """The images that `image` is directly computed from."""
     if image.maker:
         return list(image.maker.operands)
     return list(dict.fromkeys(filter(None, map(_image_read_by, walk(image.values)))))
 
 
 def results_read_by(images: Iterable[Part]) -> list[Image]:
-    """The operations' results that they read, themselves or through other stages."""
+    """The operations' results that `images` read, directly or through other stages."""
     parts = in_post_order(images, lambda p: () if isinstance(p, Operation) else operands_of(p))
     return [each for each in parts if isinstance(each, Image) and each.maker]
 
 
 def outside_loops(parts: Sequence[Part]) -> list[Part]:
-    """Without the operations that belong to the step of one of the iterations among them."""
+    """`parts` without the operations inside the step of any iteration among them."""
     inner = {each for part in parts if isinstance(part, Iteration) for each in part.inner}
     return [each for each in parts if each not in inner]
 
 
 class Needs:
-    """All that some images and operations are computed from, and what uses each part of it."""
+    """Everything that some images and operations are computed from, and each node's users."""
 
     def __init__(self, roots: Sequence[Part] = ()) -> None:
         self._users: dict[Part, list[Part]] = defaultdict(list)
         self._bits: dict[Image, int] = {}
-        """One for each result of an operation."""
+        """A bit for each result of an operation."""
         self._results: dict[Part, int] = {}
-        """The bits of all the results behind a part."""
+        """The bits of all the results that each node depends on."""
         for part in in_post_order(roots, operands_of):
             results = 0
             for operand in operands_of(part):
@@ -73,7 +73,7 @@ class Needs:
         return any(self._results[image] & self._bits.get(each, 0) for each in results)
 
     def after(self, parts: Sequence[Part], skip: Container[Part] = ()) -> Iterator[Part]:
-        """What uses them, the nearest first, as far as the next operations."""
+        """The users of `parts`, breadth first, as far as the next operations."""
         found, seen = list(parts), set(parts)
         for part in found:
             for user in self._users.get(part, ()):

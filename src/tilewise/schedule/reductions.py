@@ -1,6 +1,6 @@
-"""How a reduction is cut up: the cells that a kernel combines, and its threads' shares of them.
+"""How a reduction is divided: the cells that a kernel combines, and its threads' shares of them.
 
-Most of this sets the order in which floats are added, and so is tuned only for other reductions.
+Most of this sets the order in which floats are added, and so is tuned only for exact reductions.
 """
 
 import dataclasses
@@ -19,26 +19,26 @@ from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 
 ITERATIONS_A_SUM = 16
-"""How many turns of a loop add to one float, before that is added to another."""
+"""The iterations that add to one float, before that is added to a second-level total."""
 EXPORTED_LENGTH = 1 << 20
-"""What an exported axis is planned for, when the example says nothing of use."""
+"""The length that an exported axis is planned for, when the example's is no guide."""
 
 CPU_CELL, CPU_WHOLE_CELL = Block(1024, 1024), Block(32, 512)
 """The largest cell in a stencil's kernel; and the one used where an axis is reduced whole."""
 CPU_BAND = 256
-"""The most rows of one cell in a pass of its own. Their bytes add up within 16 bits."""
+"""The most rows of one cell in a separate pass. Their bytes add up within 16 bits."""
 CPU_RUN = 1 << 15
-"""Likewise, the most pixels along a row."""
+"""The most pixels along a row in such a cell."""
 _CPU_RUN_CLASSES = (8, 16, 32, 128, CPU_RUN)
 CPU_LINE = 4096
 """The most elements whose columns are combined side by side, unless one cell has more."""
 CPU_SHUFFLED = 16
-"""Rows of cells up to this many elements wide are taken apart by shuffles."""
+"""Rows of cells up to this many elements wide are deinterleaved by shuffles."""
 
 GPU_CELL, GPU_WHOLE_CELL = Block(64, 128), Block(16, 64)
 GPU_CELL_ELEMENTS = 4096
 GPU_SHORT_CELL = 15
-"""In bytes. A thread with only one such cell has too little in flight to keep memory busy."""
+"""The bytes in a short cell. A thread with only one has too few loads in flight for memory."""
 GPU_SMALL = 1 << 17
 """The most values in a small pass."""
 GPU_THREADS = 256
@@ -47,7 +47,7 @@ GPU_BESIDE = 32
 GPU_LOADS = 4
 """The independent loads that a thread has in flight."""
 GPU_LEAST_SHARE, GPU_SHARE = 4, 16
-"""The loads that a thread keeps before it shares a cell; and has in one part of a long axis."""
+"""The loads that a thread has before it shares a cell; and in one part of a long axis."""
 GPU_GROUPS_A_CORE = 4
 """With fewer threadgroups than this, a long axis is cut into parts."""
 GPU_MOST_READ = 32
@@ -55,14 +55,14 @@ GPU_MOST_READ = 32
 
 
 def divisor_of(number: int, most: int) -> int:
-    """The largest up to `most`."""
+    """The largest divisor of `number` up to `most`."""
     return next(each for each in range(min(number, most), 0, -1) if number % each == 0)
 
 
 def accumulating(
     monoid: Monoid, dtype: DType, reach: Interval, count: int, limits: Limits
 ) -> Monoid:
-    """`monoid` in the best type for combining `count` values of `dtype`. That is never bool."""
+    """`monoid` in the best accumulator type, never bool, for `count` values of `dtype`."""
     on_cpu, planes = isinstance(limits, CpuLimits), len(monoid.identity)
     if monoid.name == "custom":
         return _on_integers(monoid) if monoid.dtype is BOOL else monoid
@@ -86,13 +86,13 @@ def _on_integers(monoid: Monoid) -> Monoid:
     return Monoid(monoid.name, left, right, *as_integers)
 
 
-# In a stencil's kernel.
+# Reductions fused into a stencil's kernel.
 
 
 def cell_for(
     monoid: Monoid, rows: int | None, columns: int | None, interleave: int, limits: Limits
 ) -> Block:
-    """For tiles of this size, which is None for a whole axis. It divides them."""
+    """A cell that divides tiles of `rows` by `columns`. None stands for a whole axis."""
     on_cpu = isinstance(limits, CpuLimits)
     most, whole = (CPU_CELL, CPU_WHOLE_CELL) if on_cpu else (GPU_CELL, GPU_WHOLE_CELL)
     if rows == 1 and not on_cpu:
@@ -121,7 +121,7 @@ def tile_unit(reduction: FusedReduction | None, block: Block) -> Block:
 
 
 def plainest(reduction: FusedReduction) -> tuple[Block, Block]:
-    """A small tile and a block for its last phase, which every group with this sink can run."""
+    """A small tile and a last block that every group with this fused reduction can run."""
     pixels = math.gcd(CHUNK, reduction.columns)
     block = Block(1, pixels * reduction.interleave if pixels > 1 else 1)
     rows, columns = tile_unit(reduction, block)
@@ -129,24 +129,24 @@ def plainest(reduction: FusedReduction) -> tuple[Block, Block]:
     return Block(rows * max(256 // (rows * columns), 1), columns), block
 
 
-class Funnel(NamedTuple):
-    """How a threadgroup's values narrow down to one for each cell."""
+class ReductionTree(NamedTuple):
+    """The levels in which a threadgroup reduces its values to one for each cell."""
 
     grain: Block
     """The rows and pixels that a thread combines in its registers."""
     lanes: int
-    """How many threads side by side then combine theirs within a SIMD group."""
+    """How many adjacent threads then combine their values by SIMD-group shuffles."""
     stages: tuple[tuple[Block, Block], ...]
     """Then for each trip through threadgroup memory: the rows and elements held there, and how
     many rows and pixels of them one thread combines."""
 
 
-def funnel_for(reduction: FusedReduction, tile: Block, block: Block) -> Funnel:
-    """Where order matters, that is a tree of neighbours along each row, then one down the rows."""
+def reduction_tree(reduction: FusedReduction, tile: Block, block: Block) -> ReductionTree:
+    """Plans the levels. Where order matters, they are pairwise along rows, then down columns."""
     channels = reduction.channels
 
-    def share(own: int, whole: int) -> int:
-        common = math.gcd(own, whole)
+    def share(in_block: int, whole: int) -> int:
+        common = math.gcd(in_block, whole)
         return common if reduction.is_exact or common == whole else common & -common
 
     pixels = 1 if block.columns % channels else share(block.columns // channels, reduction.columns)
@@ -162,7 +162,7 @@ def funnel_for(reduction: FusedReduction, tile: Block, block: Block) -> Funnel:
     )
     held = Block(tile.rows // rows, tile.columns // (pixels * lanes))
     left = Block(reduction.rows // rows, reduction.columns // (pixels * lanes))
-    return Funnel(Block(rows, pixels), lanes, stages_for(held, left))
+    return ReductionTree(Block(rows, pixels), lanes, stages_for(held, left))
 
 
 def stages_for(held: Block, cell: Block) -> tuple[tuple[Block, Block], ...]:
@@ -182,21 +182,23 @@ def stages_for(held: Block, cell: Block) -> tuple[tuple[Block, Block], ...]:
 
 
 def pitch_of(held: Block) -> int:
-    """Odd, so that threads that read down a column meet no bank twice."""
+    """The pitch of partial results: odd, so that reading down a column has no bank conflicts."""
     return held.columns | 1
 
 
 def partial_bytes(reduction: FusedReduction, tile: Block, block: Block) -> int:
     size = reduction.monoid.dtype.size
-    lengths = (held.rows * pitch_of(held) for held, _ in funnel_for(reduction, tile, block).stages)
+    lengths = (
+        held.rows * pitch_of(held) for held, _ in reduction_tree(reduction, tile, block).stages
+    )
     return sum(round_up(length * size, 16) for length in lengths) * len(reduction.monoid.identity)
 
 
-# In a kernel of its own, along one axis.
+# Reductions in a separate kernel, along one axis.
 
 
 def factors_to_shuffle(pixels: int, interleave: int) -> list[int] | None:
-    """The steps in which shuffles narrow a row of cells this wide, if that is the best way."""
+    """The factors by which shuffles reduce a row of cells this wide, or None if they should not."""
     if pixels > 1 and pixels * interleave > CPU_SHUFFLED:
         return None
     factors = []
@@ -208,7 +210,7 @@ def factors_to_shuffle(pixels: int, interleave: int) -> list[int] | None:
 
 
 def cpu_bound(cell: Block, interleave: int) -> Block | None:
-    """The largest cell that shares a kernel with this one, unless it has one of its own."""
+    """The largest cell that shares a kernel with `cell`, or None if `cell` needs its own kernel."""
     if cell.rows > 1:
         return Block(max(CPU_BAND, cell.rows), 1)
     if factors_to_shuffle(cell.columns, interleave) is not None:
@@ -217,10 +219,10 @@ def cpu_bound(cell: Block, interleave: int) -> Block | None:
 
 
 def part_of(length: int, cells: int, channels: int, beside: int, limits: Limits) -> int | None:
-    """How long the parts are that cells this long are cut into, if they are cut.
+    """The length of the parts into which to split cells of `length`, or None to leave them whole.
 
-    `cells` counts their results. `channels` is 0 if rows, `beside` long, are combined. A fixed
-    length bounds a float sum's error, and makes the result the same for any number of cores.
+    `cells` counts the results. `channels` is 0 if rows, `beside` long, are combined. A fixed length
+    bounds a float sum's error, and makes the result the same for any number of cores.
     """
     if isinstance(limits, CpuLimits):
         part = CPU_RUN if channels else CPU_BAND
@@ -239,10 +241,10 @@ def _threads_beside(elements: int, width: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Shares:
-    """A GPU threadgroup is `cells` x `along` x `beside` threads."""
+    """How a reduction's threadgroup divides its work: `cells` x `along` x `beside` threads."""
 
     downwards: bool
-    """Whether it combines rows, rather than the pixels of a row."""
+    """Whether rows are combined, rather than the pixels of a row."""
     cells: int
     along: int
     """The threads that share one cell."""
@@ -250,9 +252,9 @@ class Shares:
     width: int
     """The elements in one of a thread's loads."""
     loads: int
-    """How many of those it makes at once."""
+    """How many loads a thread has in flight."""
     is_long: bool
-    """Whether a thread may have more than `ITERATIONS_A_SUM` turns."""
+    """Whether a thread may run more than `ITERATIONS_A_SUM` iterations."""
     is_cut: bool = True
     """Whether an axis may have more than one cell."""
 
@@ -265,7 +267,7 @@ class Shares:
 
 
 def _most_threads(monoid: Monoid, totals: int, limits: GpuLimits) -> int:
-    """That have room in threadgroup memory for so many totals each."""
+    """The most threads for which threadgroup memory holds `totals` totals each."""
     held = totals * len(monoid.identity) * monoid.dtype.size
     return min(limits.threads, limits.threadgroup_bytes // (2 * held))
 
@@ -273,7 +275,7 @@ def _most_threads(monoid: Monoid, totals: int, limits: GpuLimits) -> int:
 def other_shares(
     usual: Shares, monoid: Monoid, interleave: int, limits: GpuLimits
 ) -> Iterator[Shares]:
-    """Unless every order is exact, only the number of cells in a threadgroup can change."""
+    """The alternatives to tune. Unless every order is exact, only `cells` can change."""
     most = _most_threads(monoid, usual.width if usual.downwards else interleave, limits)
     alongs, loads = [usual.along], [usual.loads]
     if monoid.is_exact:
@@ -293,9 +295,9 @@ def shares_for(
     is_small: bool,
     limits: GpuLimits,
 ) -> Shares:
-    """For cells `length` long. `beside` is a row's length if rows are combined.
+    """The default division for cells of `length`. `beside` is a row's length if rows are combined.
 
-    Work that `is_small` leaves threads idle, and takes as long as one thread's loads in turn.
+    Work that `is_small` leaves threads idle, and takes as long as one thread's loads in sequence.
     """
     pixels = CHUNK if wide else 1
     most = _most_threads(monoid, interleave if beside is None else pixels, limits)

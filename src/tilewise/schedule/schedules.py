@@ -8,7 +8,7 @@ from tilewise.errors import ArgumentError
 
 
 class Block(NamedTuple):
-    """The outputs computed together in registers. On the CPU a column is a whole vector."""
+    """A register block: the outputs computed together. On the CPU a column is a whole vector."""
 
     rows: int
     columns: int
@@ -19,20 +19,22 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuSchedule:
+    """A sliding window down a strip of the image, in vectors of `lanes`."""
+
     lanes: int
     tile_width: int
-    """In elements. Line buffers are this wide, plus their margins."""
+    """The tile's width in elements. Line buffers are this wide, plus their margins."""
     step: int
-    """The rows that each phase produces before the next takes its turn."""
+    """The rows that each phase produces before the next phase runs."""
     blocks: tuple[Block, ...]
-    """One for each phase."""
+    """The register block of each phase."""
     stride: int = 1
     """The elements between the lanes of a vector from a line buffer, as between GPU threads.
 
     A sideways neighbour is then another of the block's vectors, and needs no load of its own.
     """
     masked: bool = False
-    """For rows shorter than a vector."""
+    """Whether accesses are masked, for rows shorter than a vector."""
 
     def __str__(self) -> str:
         words = [
@@ -45,15 +47,17 @@ class CpuSchedule:
 
 @dataclass(frozen=True)
 class GpuSchedule:
+    """One tile for each threadgroup, divided among its threads in register blocks."""
+
     threads: int
     tile: Block
     """A threadgroup's outputs, in rows and elements."""
     blocks: tuple[Block, ...]
-    """One for each of the last phases. Any before those run in the registers of the next."""
+    """The register blocks of the last phases. Earlier phases are inlined into the first of them."""
     stage_inputs: bool = False
     stage_outputs: bool = False
     wraps_often: bool = False
-    """For an image smaller than the halo, whose border reflects or wraps more than once."""
+    """Whether the image is smaller than the halo, so that the border maps more than once."""
 
     def __str__(self) -> str:
         words = [f"{self.threads} threads", f"tile {self.tile}", _blocks_text(self.blocks)]
@@ -62,27 +66,28 @@ class GpuSchedule:
 
 
 KernelSchedule = CpuSchedule | GpuSchedule
-"""For a kernel of stencils."""
+"""The schedule of a stencil kernel."""
 
 
-class FormSchedule(NamedTuple):
-    """For any other form, such as a scan: one of the ways that its plan offers, in words."""
+class OperationSchedule(NamedTuple):
+    """The schedule of an operation, such as a scan: one of its plan's options, in words."""
 
-    form: str
-    way: str
+    kind: str
+    option: str
 
     def __str__(self) -> str:
-        return f"{self.form}: {self.way}"
+        return f"{self.kind}: {self.option}"
 
 
-AnySchedule = KernelSchedule | FormSchedule
+FormSchedule = OperationSchedule  # users' pickles name it
+AnySchedule = KernelSchedule | OperationSchedule
 
 
 def form_of(schedule: AnySchedule) -> str:
-    return schedule.form if isinstance(schedule, FormSchedule) else "stencil"
+    return schedule.kind if isinstance(schedule, OperationSchedule) else "stencil"
 
 
-_FORM = re.compile(r"([a-z ]+): ([a-z0-9 ,]+)")
+_OPERATION = re.compile(r"([a-z ]+): ([a-z0-9 ,]+)")
 _COUNT = r"[1-9]\d{0,4}"
 _KERNEL = re.compile(
     rf"({_COUNT}) (lanes|threads), tile ({_COUNT})x({_COUNT}), blocks((?: {_COUNT}x{_COUNT})+)"
@@ -96,8 +101,8 @@ def _blocks_text(blocks: tuple[Block, ...]) -> str:
 
 def parse(text: str) -> AnySchedule:
     """The schedule whose `str` is `text`."""
-    if isinstance(text, str) and (found := _FORM.fullmatch(text)):
-        return FormSchedule(*found.groups())
+    if isinstance(text, str) and (found := _OPERATION.fullmatch(text)):
+        return OperationSchedule(*found.groups())
     found = _KERNEL.fullmatch(text) if isinstance(text, str) else None
     if found is None:
         raise ArgumentError(

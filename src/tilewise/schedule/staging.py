@@ -1,18 +1,25 @@
-"""Rearranging a group: copying its inputs into tiles, or its outputs out; turning its axes."""
+"""Rewrites of a group: staging inputs, outputs and common subexpressions, and permuting axes.
+
+A staged value is computed once into a tile or line buffer, from which its users read it.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from tilewise.dtypes import F16, DType
 from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, CENTRE, CHANNEL, COLUMN, DEPTH, ROW, Access, Border, Image
 from tilewise.ir.traverse import renamed, rewrite_stages, walk
-from tilewise.schedule.groups import Group
+from tilewise.schedule.cost import work_of
+from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import runs_along_depth
 
 FREE_TO_REPEAT = ("const", "uniform", "read", "position", "extent")
+_COST_OF_A_TILE = 24
+"""The operations a pixel that a tile costs: its store and loads, a barrier, and its memory."""
 
 
 def rewritten(
@@ -50,7 +57,7 @@ def stage_values(group: Group, values: Collection[Expr]) -> Group:
 
 
 def _convert_on_reading(expr: Expr) -> Expr:
-    """So that a tile holds pixels converted once, rather than by each of their readers."""
+    """Merges a conversion into its read, so that a tile holds pixels that are converted once."""
     if expr.op == "cast" and expr.dtype.is_float and expr.dtype.size >= 4:
         read = expr.args[0]
         if read.op == "read" and not read.attr.image.values and read.dtype.size <= expr.dtype.size:
@@ -96,7 +103,7 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
 
 
 def permute_axes(group: Group, order: Sequence[int]) -> Group:
-    """`group` with axis `order[n]` as its axis `n`. It has one phase."""
+    """A single-phase `group` with axis `order[n]` as its axis `n`."""
     spatial = order[:CHANNEL]
 
     def rule(expr: Expr) -> Expr:
@@ -120,7 +127,7 @@ def with_depth_as_rows(group: Group) -> Group | None:
 
 
 def stage_outputs(group: Group) -> Group:
-    """Computes the outputs into tiles, for a last phase to copy out in an order of its own."""
+    """Computes the outputs into tiles, for a last phase to copy out with coalesced stores."""
 
     def staged(output: Image, value: Expr) -> Expr:
         plane = Image(output.name, output.dtype, None, (build.cast(value, output.dtype),))
@@ -131,3 +138,59 @@ def stage_outputs(group: Group) -> Group:
         for output in group.outputs
     )
     return dataclasses.replace(group, outputs=outputs)
+
+
+def stage_common_subexpressions(group: Group, fits: Callable[[Group], bool]) -> Group:
+    """Stages the expensive subexpressions that several phases would each compute.
+
+    A stencil's result that is only used pointwise is no stage, and so is inlined in each phase.
+    """
+    while len(group.phases) > 1:
+        tried = (stage_values(group, values) for values in _common_values(group))
+        better = next(
+            (
+                each
+                for each in tried
+                if _total_operations(each) < _total_operations(group) and fits(each)
+            ),
+            None,
+        )
+        if better is None:
+            break
+        group = better
+    return group
+
+
+def _total_operations(group: Group) -> int:
+    operations = sum(work_of(phase).operations for phase in group.phases)
+    return operations + _COST_OF_A_TILE * len(group.stages)
+
+
+def _common_values(group: Group) -> Iterator[set[Expr]]:
+    """For each set of phases that have much in common, the last values that they all compute."""
+    computed_by: dict[Expr, frozenset[Phase]] = defaultdict(frozenset)
+    for phase in group.phases:
+        for expr in walk(phase.values):
+            computed_by[expr] |= {phase}
+    common = {
+        expr: computed_by[expr.args[0]] if expr.op == "result" else phases
+        for expr, phases in computed_by.items()
+    }
+    last = [value for phase in group.phases for value in phase.values]
+    last += [arg for expr in common for arg in expr.args if common[arg] != common[expr]]
+    varying: set[Expr] = set()
+    for expr in common:  # operands first
+        if expr.op in ("read", "read_at", "position") or not varying.isdisjoint(expr.args):
+            varying.add(expr)
+    values: dict[frozenset[Phase], set[Expr]] = defaultdict(set)
+    for expr in last:
+        can_stage = expr in varying and not expr.scopes and expr.op not in FREE_TO_REPEAT
+        if can_stage and len(common[expr]) > 1:
+            values[common[expr]].add(expr)
+    for each in values.values():
+        if work_of(_phase_for(each)).operations > _COST_OF_A_TILE * len(each):
+            yield each
+
+
+def _phase_for(values: set[Expr]) -> Phase:
+    return Phase(tuple(Image("shared", each.dtype, None, (each,)) for each in values), False)

@@ -1,4 +1,4 @@
-"""Replacing dear work on an integer of few values, such as an 8-bit pixel, with a table of it."""
+"""Replaces expensive functions of a small integer, such as an 8-bit pixel, with lookup tables."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tilewise.targets.limits import CpuLimits
 
 ENTRIES = 256
 ENTRY = build.variable("entry", I32, bounds=(0, ENTRIES - 1))
-"""What the formula of a `tabulated` node is written in."""
+"""The variable in which the formula of a `tabulated` node is written."""
 
 _GATHER = 32
 """What a gather costs, in operations on as many 32-bit lanes."""
@@ -27,7 +27,7 @@ def permuted_size(dtype: DType, limits: CpuLimits) -> int:
 
 
 def tabulated(values: Sequence[Expr], limits: CpuLimits) -> tuple[Expr, ...]:
-    """Entries are computed by the same operations, so no result changes by a bit."""
+    """`values` with `tabulated` nodes. Entries use the same operations, so no bit changes."""
     values = rewrite(values, _with_short_indices)
     nodes = walk(values)
     keys = _keys(nodes)
@@ -52,7 +52,7 @@ def _count(key: Expr) -> int:
 
 
 def _with_short_indices(expr: Expr) -> Expr:
-    """A table clamps its indices, so those into a short one have few values."""
+    """Makes a short table's index clamp explicit, which shows that the index has few values."""
     if expr.op != "table":
         return expr
     indices = (
@@ -65,7 +65,7 @@ def _with_short_indices(expr: Expr) -> Expr:
 
 
 def _keys(nodes: Sequence[Expr]) -> dict[Expr, Expr]:
-    """For each node that follows from one integer of few values, that integer."""
+    """For each node that is a function of one integer of few values, that integer."""
     keys: dict[Expr, Expr] = {}
     fixed: set[Expr] = set()
     from_pixels: set[Expr] = set()
@@ -90,7 +90,7 @@ def _entry_type(value: Expr) -> DType:
 
 
 def _saving(values: Sequence[Expr], keys: dict[Expr, Expr], limits: CpuLimits) -> float:
-    """Of looking up `values`, which have one key, over computing them."""
+    """The operations saved by looking up `values`, which have one key, and not computing them."""
     key, saved = keys[values[0]], 0.0
     for each in (each for each in walk(values, {key}) if each in keys):
         size = _entry_type(each).size if each.dtype.is_integer else 4

@@ -1,4 +1,4 @@
-"""Operations written in terms of simpler ones, for targets that lack them or do them slowly."""
+"""Expands operations into simpler ones, for targets that lack them or do them slowly."""
 
 import math
 
@@ -7,13 +7,16 @@ import numpy as np
 from tilewise.dtypes import F16, F32, F64, I32, I64, U32
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.traverse import in_post_order
 
 ROUNDER = 1.5 * 2**23
 """Adding this to a small float32 leaves it, rounded to nearest even, in the low bits."""
+_MODULAR = frozenset(("add", "sub", "mul", "and", "or", "xor"))
+"""The operations whose results' low bits depend only on their operands' low bits."""
 
 
 def _at_least(value: Expr, low: float) -> Expr:
-    """NaN gives `low`."""
+    """Clamps from below. NaN gives `low`."""
     return build.select(build.lt(low, value), value, low)
 
 
@@ -22,6 +25,7 @@ def _at_most(value: Expr, high: float) -> Expr:
 
 
 def saturate(expr: Expr) -> Expr:
+    """Expands a `saturate` node into clamps and rounding."""
     value, target = expr.args[0], expr.dtype
     low, high = target.limits
     if low:
@@ -29,7 +33,7 @@ def saturate(expr: Expr) -> Expr:
     if target.size <= 2 and value.dtype is F32:
         clamped = _at_most(_at_least(value, low), high)
         return node("cast", target, (build.bitcast(build.add(clamped, ROUNDER), I32),))
-    # The greatest integer may have no float of its own, so clamp below it and patch.
+    # The greatest integer may not be exact as a float, so clamp below it and patch.
     below = float(np.nextafter(value.dtype.numpy.type(high + 1), 0))
     whole = build.call("rint", value)
     truncated = node("cast", target, (_at_most(_at_least(whole, low), below),))
@@ -37,7 +41,7 @@ def saturate(expr: Expr) -> Expr:
 
 
 def double_to_half(expr: Expr) -> Expr:
-    """Through a float32 rounded to odd, so that rounding twice equals rounding once."""
+    """Converts through a float32 rounded to odd, so that rounding twice equals rounding once."""
     value = expr.args[0]
     single = build.cast(value, F32)
     back = node("cast", value.dtype, (single,))
@@ -72,3 +76,24 @@ def safe_division(expr: Expr) -> Expr:
             by_minus_one, build.neg(a), node("quot", a.dtype, (a, divisor), "safe")
         )
     return quotient if expr.op == "quot" else build.sub(a, build.mul(quotient, b))
+
+
+def _is_modular(expr: Expr) -> bool:
+    if not (expr.dtype.is_integer and expr.dtype.size == 8):
+        return False
+    if expr.op == "shl":
+        return expr.args[1].bounds[1] < U32.bits
+    return expr.op in _MODULAR or (expr.op == "cast" and expr.args[0].dtype.is_integer)
+
+
+def low_word(value: Expr) -> Expr:
+    """An integer modulo 2**32, as a uint32. 64-bit arithmetic is done in 32 bits if it can be."""
+    words: dict[Expr, Expr] = {}
+    for expr in in_post_order([value], lambda each: each.args if _is_modular(each) else ()):
+        if not _is_modular(expr):
+            words[expr] = build.cast(expr, U32)
+        elif expr.op == "cast":
+            words[expr] = words[expr.args[0]]
+        else:
+            words[expr] = build.operation(expr.op, *(words[arg] for arg in expr.args))
+    return words[value]

@@ -1,7 +1,7 @@
-"""Expands `rank` nodes into networks of `min` and `max`.
+"""Expands `rank` nodes into sorting networks of `min` and `max`, which need no branches.
 
-The values of each row of a window are sorted, then rows are merged in pairs, pairs in fours, and
-so on. Those steps are the same one row down, so neighbouring pixels share them.
+The values of each row of a window are sorted, then rows are merged in pairs, pairs in fours, and so
+on. Those steps are the same one row down, so neighbouring pixels share them.
 """
 
 import functools
@@ -14,13 +14,13 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.int_math import power_below
 from tilewise.ir.traverse import rewrite, walk
 
-Item = TypeVar("Item")
+Sortable = TypeVar("Sortable")
 _FEW_RANKS = 2
 _FEWEST_FOR_KEYS = 6
 
 
 def expand_ranks(roots: Sequence[Expr], became: dict[Expr, Expr] | None = None) -> tuple[Expr, ...]:
-    """`became` is as `rewrite` has it."""
+    """`roots` without `rank` nodes. `became` is as `rewrite`'s `replacements`."""
     wanted: dict[tuple[Expr, ...], int] = {}
     for expr in walk(roots):
         if expr.op == "rank":
@@ -45,24 +45,24 @@ def _selector(values: tuple[Expr, ...], few: bool) -> Callable[[int], Expr]:
 
 
 def _flip(bits: Expr) -> Expr:
-    """Between a float's bits and an integer in the same order; it is its own inverse."""
+    """Maps a float's bits to an integer that sorts in the same order, and back."""
     return build.bit_xor(
         bits, build.bit_and(build.shr(bits, bits.dtype.bits - 1), bits.dtype.limits[1])
     )
 
 
 def _by_row(values: Sequence[Expr]) -> list[list[Expr]]:
-    """By the last row that each value reads, and within a row from left to right."""
+    """Groups values by the last row that each reads, from left to right within a row."""
 
     def last_read(value: Expr) -> tuple[int, ...]:
         reads = (expr for expr in walk([value]) if expr.op == "read")
         return max((tuple(arg.bounds[1] for arg in read.args) for read in reads), default=(0, 0, 0))
 
     rows: dict[tuple[int, ...], list[Expr]] = {}
-    for place, value in sorted(
+    for offsets, value in sorted(
         zip(map(last_read, values), values, strict=True), key=lambda p: p[0]
     ):
-        rows.setdefault(place[:2], []).append(value)
+        rows.setdefault(offsets[:2], []).append(value)
     return list(rows.values())
 
 
@@ -77,16 +77,16 @@ def _integer_selector(rows: list[list[Expr]], few: bool) -> Callable[[int], Expr
     shared = {value for run in runs for value in run}
 
     def select(rank: int) -> Expr:
-        ways = [_from_two_halves(runs, rank)]
+        networks = [_from_two_halves(runs, rank)]
         if len(runs[0]) > 1 and all(len(run) == len(runs[0]) for run in runs):
-            ways.append(_from_sorted_grid(runs, rank))
-        return min(ways, key=lambda way: len(walk([way], shared)))
+            networks.append(_from_sorted_grid(runs, rank))
+        return min(networks, key=lambda network: len(walk([network], shared)))
 
     return select
 
 
 def _from_two_halves(runs: list[list[Expr]], rank: int) -> Expr:
-    """The `rank + 1` least values are some from the start of each half; this tries every split."""
+    """Selects a rank from two sorted halves, by trying every split of the `rank + 1` least."""
     if len(runs) == 1:
         return runs[0][rank]
     first, second = map(_merge_all, _halves(runs))
@@ -98,7 +98,7 @@ def _from_two_halves(runs: list[list[Expr]], rank: int) -> Expr:
 
 
 def _from_sorted_grid(rows: list[list[Expr]], rank: int) -> Expr:
-    """With its columns sorted too, most of a grid is known to lie above or below the rank."""
+    """Selects a rank after sorting the columns too, which rules out most of the grid."""
     height, width = len(rows), len(rows[0])
     candidates, below = [], 0
     for x, column in enumerate(zip(*rows, strict=True)):
@@ -111,7 +111,7 @@ def _from_sorted_grid(rows: list[list[Expr]], rank: int) -> Expr:
 
 
 def _halves(runs: list[list[Expr]]) -> tuple[list[list[Expr]], list[list[Expr]]]:
-    """Split at a power of two, so that equal parts recur."""
+    """Splits at a power of two, so that equal parts recur."""
     split = power_below(len(runs) - 1)
     return runs[:split], runs[split:]
 
@@ -128,8 +128,10 @@ def _exchange(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def merge(
-    first: list[Item], second: list[Item], exchange: Callable[[Item, Item], tuple[Item, Item]]
-) -> list[Item]:
+    first: list[Sortable],
+    second: list[Sortable],
+    exchange: Callable[[Sortable, Sortable], tuple[Sortable, Sortable]],
+) -> list[Sortable]:
     """Batcher's odd-even merge of two sorted runs. `exchange` puts two items in order."""
     if not first or not second:
         return first + second
@@ -137,5 +139,5 @@ def merge(
         return list(exchange(first[0], second[0]))
     even, odd = (merge(first[start::2], second[start::2], exchange) for start in (0, 1))
     pairs = min(len(odd), len(even) - 1)
-    middle = [each for place in range(pairs) for each in exchange(odd[place], even[place + 1])]
+    middle = [each for index in range(pairs) for each in exchange(odd[index], even[index + 1])]
     return [even[0], *middle, *odd[pairs:], *even[pairs + 1 :]]

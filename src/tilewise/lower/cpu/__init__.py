@@ -1,1 +1,1 @@
-"""Lowerings for the CPU: one file a form."""
+"""Lowerings for the CPU, with explicit vectors."""

@@ -1,4 +1,4 @@
-"""One register block of a CPU's stencil: how it finds its rows, and where its values go."""
+"""One register block of a CPU stencil kernel: its vector loads, border shuffles and stores."""
 
 from typing import TYPE_CHECKING
 
@@ -7,10 +7,10 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image, Mode
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Statement, Store
+from tilewise.ir.passes.reassociation import Place
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
 from tilewise.lower.borders import map_border, map_element
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp, shuffle
-from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import stored_type
 from tilewise.schedule.cpu import reads_in_place
 from tilewise.schedule.groups import Phase
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class RowTables:
-    """For one step of a phase, where each row that it touches starts, in a ring or an array."""
+    """For one step of a phase, where each row that it touches starts, in a line buffer or array."""
 
     def __init__(
         self, owner: "Strip", phase: Phase, first: Expr, preamble: list[Statement]
@@ -31,7 +31,7 @@ class RowTables:
         self.tables: dict[tuple[Phase | Image, Mode | None], Buffer] = {}
 
     def offset(self, source: Phase | Image, mode: Mode | None, row: Expr) -> Expr:
-        """Of the step's row `row`, folded by `mode` if there is one."""
+        """The offset of the step's row `row`, mapped by the border `mode` if there is one."""
         if (source, mode) not in self.tables:
             self.tables[source, mode] = self._fill(source, mode)
         return kernel.load(self.tables[source, mode], build.add(row, self.phase.halo.top))
@@ -57,6 +57,8 @@ class RowTables:
 
 
 class CpuBlock(BlockEvaluator):
+    """Evaluates one phase at a register block of vectors."""
+
     def __init__(
         self,
         owner: "Strip",
@@ -85,9 +87,9 @@ class CpuBlock(BlockEvaluator):
     def tabulated(self, formula: Expr, count: int, entry: Expr) -> Expr:
         return self.owner.tabulated.look_up(formula, count, build.spread(entry, self.lanes))
 
-    def is_needed(self, place: Place) -> Expr:
+    def is_needed(self, position: Place) -> Expr:
         owner, margin = self.owner, self.owner.margins[self.phase]
-        y, x = self.row_at(place[0]), self.element_at(place[1])
+        y, x = self.row_at(position[0]), self.element_at(position[1])
         column = build.add(build.sub(x, self.x), self.column)
         width = build.add(build.sub(owner.right, owner.left), margin.right)
         inside = [
@@ -105,12 +107,14 @@ class CpuBlock(BlockEvaluator):
         """Which lanes of the block's `vector`th run of elements lie within the row."""
         if not self.owner.schedule.masked:
             return None
-        room = build.mul(build.sub(self.signature.row_length, self.x), step)
-        return build.lt(ramp(self.lanes, room.dtype), build.sub(room, vector * self.lanes))
+        remaining = build.mul(build.sub(self.signature.row_length, self.x), step)
+        return build.lt(
+            ramp(self.lanes, remaining.dtype), build.sub(remaining, vector * self.lanes)
+        )
 
     def _line_index(self, source: Phase, mode: Mode | None, row: Expr, element: Expr) -> Expr:
         start = self.tables.offset(source, mode, build.add(self.row, row))
-        return build.add(start, self.owner.place_in_line(source, self.column, element))
+        return build.add(start, self.owner.index_in_line(source, self.column, element))
 
     def _array_index(
         self,
@@ -178,14 +182,17 @@ class CpuBlock(BlockEvaluator):
         return self.padded(access, loaded_as(loaded, image.dtype, dtype), inside)
 
     def _past_the_end(self, access: Access, depth: Expr, row: Expr, offset: int) -> Expr:
-        """Each lane's element lies in the vector at this end, or under `wrap` at the other."""
+        """Builds a vector that crosses the row's end by shuffling the end vectors.
+
+        Each lane's element lies in the vector at this end, or under `wrap` at the other.
+        """
         lanes, mode, image = self.lanes, self.mode_of(access), access.image
-        width = build.const(2 * lanes)  # any long row folds alike
+        width = build.const(2 * lanes)  # the border maps any long row alike
         last = width.attr * self.interleave - lanes
-        own, other = (0, last)[:: -self.side]
-        places = (build.const(own + offset + lane) for lane in range(lanes))
-        folded = [map_element(each, width, self.interleave, mode).attr for each in places]
-        picks = [at - own if 0 <= at - own < lanes else lanes + at - other for at in folded]
+        near, far = (0, last)[:: -self.side]
+        elements = (build.const(near + offset + lane) for lane in range(lanes))
+        mapped = [map_element(each, width, self.interleave, mode).attr for each in elements]
+        picks = [at - near if 0 <= at - near < lanes else lanes + at - far for at in mapped]
         across = build.mul(build.sub(self.signature.row_length, lanes), -self.side)
         buffer = self.signature.arrays[image].buffer
         ends = [
@@ -198,8 +205,10 @@ class CpuBlock(BlockEvaluator):
 
     def emit(self, block: Block, hints: list[Prefetch]) -> None:
         spacing = self.lanes if self.stride == 1 else 1
-        places = [(r, c * spacing) for r in range(block.rows) for c in range(block.columns)]
-        values = iter(self.evaluate(places, {ENTRY: [self.owner.tabulated.entry] * len(places)}))
+        positions = [(r, c * spacing) for r in range(block.rows) for c in range(block.columns)]
+        values = iter(
+            self.evaluate(positions, {ENTRY: [self.owner.tabulated.entry] * len(positions)})
+        )
         is_staged = self.phase in self.owner.rings
         stores = []
         unstored = self.group.outputs[len(self.group.stored) :]
@@ -215,10 +224,10 @@ class CpuBlock(BlockEvaluator):
                 if not is_staged and image not in self.group.stored:
                     store = self._reduction_stores
                 stores += store(image, build.const(row), runs)
-        # Spread through the arithmetic: a burst of them would stall it.
+        # Prefetches are spread through the arithmetic: a burst of them would stall it.
         moments = sorted(self.ranks.values()) or [()]
-        for place, hint in enumerate(hints):
-            self.ranks[hint.index] = moments[place * len(moments) // len(hints)]
+        for number, hint in enumerate(hints):
+            self.ranks[hint.index] = moments[number * len(moments) // len(hints)]
         self.owner.builder.add(*stores, *hints, ranks=self.ranks, names=self.names)
 
     def _line_stores(self, image: Image, row: Expr, planes: list[list[Expr]]) -> list[Store]:

@@ -1,4 +1,4 @@
-"""Interleaving vectors and taking them apart, two at a time where possible, as hardware does."""
+"""Interleaving and deinterleaving vectors, by two-operand shuffles as far as possible."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +9,7 @@ from tilewise.ir.int_math import power_above
 from tilewise.ir.kernel import Buffer
 
 _MOST_SHUFFLED = 9
-"""Vectors in one shuffle. Past this, channels are padded to a power of two and taken in pairs."""
+"""The most vectors in one shuffle. Past this, channels are padded to a power of two."""
 
 
 def ramp(lanes: int, dtype: DType = I32, step: int = 1) -> Expr:
@@ -24,27 +24,27 @@ def shuffle(vectors: Sequence[Expr], picks: Iterable[int]) -> Expr:
 
 
 def _is_awkward(channels: int) -> bool:
-    """Whether halving it ends at an odd number that is too large for one shuffle."""
+    """Whether halving `channels` ends at an odd number that is too large for one shuffle."""
     return channels // (channels & -channels) > _MOST_SHUFFLED
 
 
 def _repacked(vectors: Sequence[Expr], old: int, new: int) -> list[Expr]:
-    """From pixels of `old` elements to pixels of `new`, which are cut short or padded."""
+    """Repacks pixels of `old` elements as pixels of `new`, which are cut short or padded."""
     lanes = vectors[0].lanes
-    places = [
+    sources = [
         at // new * old + min(at % new, old - 1) for at in range(len(vectors) * lanes // old * new)
     ]
     repacked = []
-    for start in range(0, len(places), lanes):
-        own = places[start : start + lanes]
-        used = sorted({at // lanes for at in own})
-        picks = (used.index(at // lanes) * lanes + at % lanes for at in own)
+    for start in range(0, len(sources), lanes):
+        run = sources[start : start + lanes]
+        used = sorted({at // lanes for at in run})
+        picks = (used.index(at // lanes) * lanes + at % lanes for at in run)
         repacked.append(shuffle([vectors[each] for each in used], picks))
     return repacked
 
 
 def interleave(vectors: Sequence[Expr]) -> list[Expr]:
-    """As many vectors, holding the first lane of each of `vectors`, then the second, and so on."""
+    """Vectors that hold the first lane of each of `vectors`, then the second, and so on."""
     count, lanes = len(vectors), vectors[0].lanes
     if count == 1:
         return list(vectors)
@@ -59,7 +59,7 @@ def interleave(vectors: Sequence[Expr]) -> list[Expr]:
 
 
 def deinterleave(vectors: Sequence[Expr], ways: int) -> list[list[Expr]]:
-    """Of the elements of `vectors` laid end to end, every `ways`th, from each start in turn."""
+    """Splits `vectors`, laid end to end, into `ways` streams of every `ways`th element."""
     count, lanes = len(vectors), vectors[0].lanes
     if ways == 1:
         return [list(vectors)]
@@ -80,12 +80,12 @@ def deinterleave(vectors: Sequence[Expr], ways: int) -> list[list[Expr]]:
 
 
 def load_spaced(buffer: Buffer, start: Expr, spacing: int, lanes: int) -> Expr:
-    """Every `spacing`th element from `start` on, or back. It touches nothing past the last."""
+    """A strided load from `start` on, or back, that touches nothing past its last element."""
     if spacing == 1:
         return kernel.load(buffer, start, lanes)
     span = abs(spacing) * (lanes - 1) + 1
     lowest = min(spacing * (lanes - 1), 0)
     offsets = [min(each, span - lanes) for each in range(0, span, lanes)]
     runs = [kernel.load(buffer, build.add(start, lowest + each), lanes) for each in offsets]
-    places = (lane * spacing - lowest for lane in range(lanes))
-    return shuffle(runs, (at // lanes * lanes + at - offsets[at // lanes] for at in places))
+    elements = (lane * spacing - lowest for lane in range(lanes))
+    return shuffle(runs, (at // lanes * lanes + at - offsets[at // lanes] for at in elements))

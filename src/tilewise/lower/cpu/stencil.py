@@ -1,10 +1,10 @@
-"""A group of stencils on the CPU.
+"""Lowers a group of stencils for the CPU, as a sliding window over line buffers.
 
 One task is a strip of rows of one column of tiles. It walks down `step` rows at a time, and at
 each step every phase adds its next rows to a ring of line buffers for the later phases to read.
 The inner loops have no border logic: rows are found through small tables, and the columns past
 the edge are filled in once a row has been computed. A narrow window reads its input in place, and
-the vector at each end of a row then has code of its own.
+the vector at each end of a row is then peeled from the loop.
 """
 
 from typing import NamedTuple
@@ -19,8 +19,8 @@ from tilewise.lower.blocks import enter_layer
 from tilewise.lower.borders import map_border, map_element
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.block import CpuBlock, RowTables
-from tilewise.lower.cpu.tables import Tables
-from tilewise.lower.cpu.tile_reduce import Cells, StepSink
+from tilewise.lower.cpu.lookup_tables import LookupTables
+from tilewise.lower.cpu.tile_reduce import Cells, StepBuffer
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.cpu import reads_in_place
 from tilewise.schedule.groups import Group, Phase
@@ -34,7 +34,9 @@ _ROWS_GATHERED = 8
 """How far down a gather is taken to reach. Most stay near their own pixel."""
 
 
-class _Ring(NamedTuple):
+class _LineBuffer(NamedTuple):
+    """The layout of a phase's circular line buffer."""
+
     rows: int
     pitch: int
     origin: int
@@ -48,7 +50,7 @@ def lower(
 
 
 class Strip:
-    """One task: its loops, rings and prefetches."""
+    """Builds one task's code: its loops, line buffers and prefetches."""
 
     def __init__(
         self, group: Group, schedule: CpuSchedule, signature: Signature, limits: CpuLimits
@@ -67,11 +69,11 @@ class Strip:
         }
         self.scratch = list(self.lines.values())
         self.builder = builder = Builder(fenced=True)
-        self.tabulated = Tables(limits)
+        self.tabulated = LookupTables(limits)
         across, down, layer = task_position(signature.index)
         self.layer = enter_layer(builder, signature, layer)
         # A last tile or strip that is less than a block moves back, and overlaps its neighbour.
-        left = own_left = build.mul(across, schedule.tile_width)
+        left = unshifted_left = build.mul(across, schedule.tile_width)
         right = build.minimum(build.add(left, schedule.tile_width), signature.row_length)
         if not schedule.masked:
             left = build.minimum(left, build.sub(signature.row_length, self.widest_block))
@@ -80,16 +82,16 @@ class Strip:
         top = build.minimum(build.mul(down, rows), build.sub(signature.height, schedule.step))
         self.left, self.right = builder.let("left", left), builder.let("right", right)
         self.top, self.bottom = builder.let("top", top), builder.let("bottom", bottom)
-        self.reduction: StepSink | None = None
-        if group.reduction:  # it leaves the overlaps to the neighbours
-            span = builder.let("own_left", own_left), self.right
+        self.reduction: StepBuffer | None = None
+        if group.reduction:  # the reduction leaves the overlaps to the neighbours
+            span = builder.let("own_left", unshifted_left), self.right
             cells = Cells(builder, group, signature, limits, self.layer, span, schedule.tile_width)
             width = schedule.tile_width + self.widest_block
             shape, top = Block(schedule.step, width), build.mul(down, rows)
-            self.reduction = StepSink(cells, group.outputs[-1], shape, top, self.left)
+            self.reduction = StepBuffer(cells, group.outputs[-1], shape, top, self.left)
             self.scratch += self.reduction.scratch
 
-    def _ring(self, phase: Phase) -> _Ring:
+    def _ring(self, phase: Phase) -> _LineBuffer:
         margin, lanes = self.margins[phase], self.schedule.lanes
         oldest = max(
             halo.top - self.margins[consumer].bottom
@@ -100,10 +102,13 @@ class Strip:
         # An odd number of cache lines, so that the rows of a column fall in different sets.
         unit = 16 * self.schedule.stride
         pitch = (round_up(pitch, unit) // unit | 1) * unit
-        return _Ring(self.schedule.step + margin.bottom + oldest, pitch, origin)
+        return _LineBuffer(self.schedule.step + margin.bottom + oldest, pitch, origin)
 
-    def place_in_line(self, phase: Phase, column: Expr, offset: Expr) -> Expr:
-        """Where the element at `column + offset` of the tile lies: a line is `stride` runs."""
+    def index_in_line(self, phase: Phase, column: Expr, offset: Expr) -> Expr:
+        """The index, within its line, of the tile's element `column + offset`.
+
+        A line is stored as `stride` runs, so that strided lanes are adjacent in memory.
+        """
         ring, stride = self.rings[phase], self.schedule.stride
         varying, constant = build.split_constant(build.cast(offset, column.dtype))
         whole, rest = divmod(constant + ring.origin, stride)
@@ -198,17 +203,17 @@ class Strip:
             (length, build.minimum(stop, build.add(length, halo.right))),
         )
 
-        def place(name: str, element: Expr) -> Expr:
+        def line_index(name: str, element: Expr) -> Expr:
             column = build.sub(element, self.left)
-            return builder.let(name, self.place_in_line(phase, column, build.const(0)))
+            return builder.let(name, self.index_in_line(phase, column, build.const(0)))
 
         for begin, end in sides:
             with builder.loop("outside", begin, end) as outside:
                 for image in (each for each in phase.images if each in self.group.borders):
                     border, lines = self.group.borders[image], self.lines[image]
                     source = map_element(outside, signature.width, self.interleave, border.mode)
-                    source = place("source", build.clamp(source, start, build.sub(stop, 1)))
-                    target = place("target", outside)
+                    source = line_index("source", build.clamp(source, start, build.sub(stop, 1)))
+                    target = line_index("target", outside)
                     with builder.loop("row", 0, self.schedule.step) as row:
                         base = builder.let("base", tables.offset(phase, None, row))
                         value = kernel.load(lines, build.add(base, source))
@@ -217,7 +222,7 @@ class Strip:
                         builder.add(Store(lines, build.add(base, target), value))
 
     def _prefetches(self, at: CpuBlock, block: Block, y: Expr) -> list[Prefetch]:
-        """Asks for the next step's share of each array while this step's arithmetic runs."""
+        """Prefetches the next step's share of each array while this step's arithmetic runs."""
         group, signature = self.group, self.signature
         # Outputs are fetched by the first phase that computes and inputs by the last, so that
         # memory is busy throughout.

@@ -1,4 +1,4 @@
-"""Combining cells on the CPU: down each column into a line of totals, and then along the line."""
+"""Reduces cells on the CPU: down each column into a line of totals, and then along the line."""
 
 import functools
 import math
@@ -28,9 +28,9 @@ from tilewise.schedule.reductions import (
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits
 
-Source = Callable[[Expr, Expr, int, int, bool], list[Element]]
-"""Given a row, an element, a count and a number of lanes: that many vectors from there on. The
-last argument says whether they are known to lie within the row."""
+RowSource = Callable[[Expr, Expr, int, int, bool], list[Element]]
+"""A function from a row, an element, a count and a number of lanes to that many vectors from
+there on. The last argument says whether they are known to lie within the row."""
 OVERRUN = CPU_SHUFFLED * 64
 """How many elements past a row's end a source may be asked for."""
 
@@ -52,14 +52,16 @@ def _picked(vectors: Sequence[Expr], picks: list[int]) -> Expr:
     return node("lane", vector.dtype, (vector,), picks[0] % lanes, 1) if lanes > 1 else vector
 
 
-def _narrowed(monoid: Monoid, vectors: list[Element], factor: int, channels: int) -> list[Element]:
-    """Each `factor` neighbouring pixels combined: fewer vectors, or failing that, shorter ones."""
+def _combine_neighbours(
+    monoid: Monoid, vectors: list[Element], factor: int, channels: int
+) -> list[Element]:
+    """Combines each `factor` adjacent pixels, giving fewer vectors, or else shorter ones."""
     lanes, planes = vectors[0][0].lanes, list(zip(*vectors, strict=True))
     width = lanes if len(vectors) % factor == 0 else lanes // factor
 
     def neighbour(first: int, which: int) -> Element:
-        places = (divmod(element, channels) for element in range(first, first + width))
-        picks = [(pixel * factor + which) * channels + channel for pixel, channel in places]
+        elements = (divmod(element, channels) for element in range(first, first + width))
+        picks = [(pixel * factor + which) * channels + channel for pixel, channel in elements]
         return tuple(_picked(plane, picks) for plane in planes)
 
     return [
@@ -69,15 +71,15 @@ def _narrowed(monoid: Monoid, vectors: list[Element], factor: int, channels: int
 
 
 def _one_pixel(monoid: Monoid, vectors: list[Element], channels: int) -> list[Element]:
-    """A scalar for each channel, from a power of two of pixels."""
+    """Reduces a power of two of pixels horizontally, to a scalar for each channel."""
     while len(vectors) * vectors[0][0].lanes > channels:
-        vectors = _narrowed(monoid, vectors, 2, channels)
+        vectors = _combine_neighbours(monoid, vectors, 2, channels)
     planes = list(zip(*vectors, strict=True))
     return [tuple(_picked(plane, [channel]) for plane in planes) for channel in range(channels)]
 
 
 class _Piece(NamedTuple):
-    """Vectors from element `x` on. Before `begin` and from `end` on is the identity."""
+    """A run of vectors from element `x` on. Lanes outside `begin` to `end` are the identity."""
 
     x: Expr
     vectors: int
@@ -87,7 +89,7 @@ class _Piece(NamedTuple):
 
 
 class Cells:
-    """The cells from element `left` to `right` of one layer, which are at most `widest` apart."""
+    """Reduces one layer's cells between the ends of `span`, which are at most `widest` apart."""
 
     def __init__(
         self,
@@ -101,7 +103,7 @@ class Cells:
         cell: tuple[Expr, Expr] | None = None,
         work: Work | None = None,
     ) -> None:
-        """`cell` has the rows and pixels of one that is sized at launch; `work` is the source's."""
+        """`cell` is the rows and columns, if they are run-time values; `work` is the source's."""
         self.builder, self.signature, self.layer = builder, signature, layer
         self.results = Results(group, signature)
         self.reduction = reduction = self.results.reduction
@@ -134,23 +136,23 @@ class Cells:
     def _lanes(self, monoid: Monoid) -> int:
         return self.limits.vector_bytes // min(max(monoid.dtype.size, self.narrowest), 4)
 
-    def _fetch(self, source: Source, monoid: Monoid, row: Expr, piece: _Piece) -> list[Element]:
+    def _fetch(self, source: RowSource, monoid: Monoid, row: Expr, piece: _Piece) -> list[Element]:
         x, count, lanes, begin, end = piece
-        made = []
-        for place, pixel in enumerate(source(row, x, count, lanes, end is None)):
-            first, numbers = build.add(x, place * lanes), ramp(lanes, x.dtype)
+        vectors = []
+        for number, pixel in enumerate(source(row, x, count, lanes, end is None)):
+            first, numbers = build.add(x, number * lanes), ramp(lanes, x.dtype)
             tests = [build.le(build.sub(begin, first), numbers)] if begin else []
             tests += [build.lt(numbers, build.sub(end, first))] if end else []
             entered = entering(monoid, pixel, build.all_of(tests))
-            made.append(tuple(build.spread(each, lanes) for each in entered))
-        return made
+            vectors.append(tuple(build.spread(each, lanes) for each in entered))
+        return vectors
 
     def _remainder(
         self, start: Expr, rest: Expr, stop: Expr, count: int, lanes: int, may_repeat: bool
     ) -> Iterator[_Piece]:
-        """From `rest` to `stop`, with the builder in the code for each piece in turn.
+        """Yields the loop's remainder from `rest` to `stop`, with the builder in each piece's code.
 
-        Masked loads are slow, so the last piece moves back if there is room after `start`.
+        Masked loads are slow, so the last piece shifts inwards if it then still follows `start`.
         """
         builder, width = self.builder, count * lanes
         if may_repeat:
@@ -165,12 +167,12 @@ class Cells:
                 yield _Piece(rest, count, lanes, end=stop)
 
     def _whole_steps(self, start: Expr, stop: Expr, step: int) -> Expr:
-        """Where they end."""
+        """Where the last whole step from `start` towards `stop` ends."""
         length = build.maximum(build.sub(stop, start), 0)
         return self.builder.let("rest", build.sub(stop, build.floor_divmod(length, step)[1]))
 
-    def take_whole(self, source: Source, top: Expr, bottom: Expr) -> None:
-        """`take`, for rows that make whole cells. Those of a low cell need no line."""
+    def take_whole(self, source: RowSource, top: Expr, bottom: Expr) -> None:
+        """Like `take`, for rows that make whole cells. A small cell needs no line of totals."""
         builder, reduction, height = self.builder, self.reduction, self.signature.height
         if max(reduction.rows, reduction.columns) > _MOST_STACKED or self.at_once == 1:
             self.take(source, top, bottom)
@@ -192,7 +194,7 @@ class Cells:
 
             self._along(stacked, band, count)
 
-    def take(self, source: Source, first: Expr, stop: Expr) -> None:
+    def take(self, source: RowSource, first: Expr, stop: Expr) -> None:
         """Combines these rows, which follow those taken before, and stores each finished cell."""
         builder = self.builder
         if self.reduction.rows == 1:
@@ -214,10 +216,10 @@ class Cells:
             builder.add(Assign(row, end))
 
     def _from_line(self, _: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
-        starts = (build.add(build.sub(x, self.left), place * lanes) for place in range(count))
+        starts = (build.add(build.sub(x, self.left), number * lanes) for number in range(count))
         return [tuple(kernel.load(line, start, lanes) for line in self.lines) for start in starts]
 
-    def _down(self, source: Source, first: Expr, stop: Expr, is_first: Expr) -> None:
+    def _down(self, source: RowSource, first: Expr, stop: Expr, is_first: Expr) -> None:
         builder, monoid = self.builder, self.downwards
         lanes = self._lanes(monoid)
 
@@ -236,8 +238,8 @@ class Cells:
                 totals.add(self._fetch(source, monoid, y, piece))
             builder.add(
                 *(
-                    Store(line, build.add(build.sub(piece.x, self.left), place * lanes), value)
-                    for place, element in enumerate(totals.elements)
+                    Store(line, build.add(build.sub(piece.x, self.left), number * lanes), value)
+                    for number, element in enumerate(totals.elements)
                     for line, value in zip(self.lines, element, strict=True)
                 )
             )
@@ -248,7 +250,7 @@ class Cells:
         for piece in self._remainder(self.left, rest, self.right, 1, lanes, self.at_once > 1):
             add(piece)
 
-    def _along(self, source: Source, band: Expr, height: Expr) -> None:
+    def _along(self, source: RowSource, band: Expr, height: Expr) -> None:
         reduction = self.reduction
         is_known = reduction.columns == 1 or not reduction.is_sized_at_launch
         factors = factors_to_shuffle(reduction.columns, reduction.interleave) if is_known else None
@@ -257,8 +259,8 @@ class Cells:
         else:
             self._by_shuffles(source, band, height, factors)
 
-    def _by_shuffles(self, source: Source, band: Expr, height: Expr, factors: list[int]) -> None:
-        """A vector of cells at a time."""
+    def _by_shuffles(self, source: RowSource, band: Expr, height: Expr, factors: list[int]) -> None:
+        """Reduces along a row, a vector of cells at a time."""
         builder, monoid, pixels = self.builder, self.reduction.monoid, math.prod(factors)
         channels, lanes = self.channels, self._lanes(monoid)
         count = pixels * channels
@@ -268,22 +270,24 @@ class Cells:
                 limit = self.right if start is rest else None
                 vectors = self._fetch(source, monoid, band, _Piece(x, count, lanes, end=limit))
                 for factor in factors:
-                    vectors = _narrowed(monoid, vectors, factor, channels)
+                    vectors = _combine_neighbours(monoid, vectors, factor, channels)
                 first = builder.let("cell", build.quot(x, pixels))
-                for place, totals in enumerate(named(builder, vectors)):
+                for number, totals in enumerate(named(builder, vectors)):
                     width = build.const(pixels, x.dtype)
                     if limit is not None:
                         cells = (
-                            each // channels for each in range(place * lanes, (place + 1) * lanes)
+                            each // channels for each in range(number * lanes, (number + 1) * lanes)
                         )
                         starts = tuple(build.const(cell * pixels, x.dtype) for cell in cells)
-                        room = build.quot(build.sub(limit, x), channels)
-                        room = build.sub(room, node("vector", x.dtype, starts, lanes=lanes))
-                        width = build.minimum(room, width)
-                    self._store(band, build.add(first, place * lanes), totals, width, height)
+                        remaining = build.quot(build.sub(limit, x), channels)
+                        remaining = build.sub(
+                            remaining, node("vector", x.dtype, starts, lanes=lanes)
+                        )
+                        width = build.minimum(remaining, width)
+                    self._store(band, build.add(first, number * lanes), totals, width, height)
 
     def _store(self, band: Expr, element: Expr, totals: Element, width: Expr, height: Expr) -> None:
-        """Of cells `width` by `height`. A lane whose width is not positive has no cell."""
+        """Stores cells of `width` by `height`. A lane whose width is not positive has no cell."""
         results, lanes = self.results, totals[0].lanes
         step = results.array.pattern.step
         values = [
@@ -293,7 +297,7 @@ class Cells:
         if lanes > 1 and step and step > 1:
             masks: Sequence[Expr | None] = interleave([mask] * step) if mask else [None] * step
             start = results.index(self.layer, band, element, 0)
-            places = [build.add(start, run * lanes) for run in range(step)]
+            indices = [build.add(start, run * lanes) for run in range(step)]
             values = interleave(values)
         else:
             element = (
@@ -301,13 +305,13 @@ class Cells:
                 if lanes > 1 and not step
                 else element
             )
-            places = [results.index(self.layer, band, element, c) for c in range(len(values))]
+            indices = [results.index(self.layer, band, element, c) for c in range(len(values))]
             masks = [mask] * len(values)
-        parts = zip(places, values, masks, strict=True)
+        parts = zip(indices, values, masks, strict=True)
         self.builder.add(*(Store(results.array.buffer, *each) for each in parts))
 
-    def _in_runs(self, source: Source, band: Expr, height: Expr) -> None:
-        """A cell at a time, with its pixels in the lanes."""
+    def _in_runs(self, source: RowSource, band: Expr, height: Expr) -> None:
+        """Reduces along a row, a cell at a time, with the cell's pixels in the lanes."""
         builder, monoid, channels = self.builder, self.reduction.monoid, self.channels
         longest = self.reduction.columns
         shortest = longest // 2 if self.reduction.is_sized_at_launch else longest
@@ -319,9 +323,8 @@ class Cells:
         start = builder.mutable("start", self.left)
 
         def add(totals: Totals, piece: _Piece) -> None:
-            first = self.for_count(
-                self.reduction.rows * together
-            )  # narrow sums are widened afterwards
+            # Narrow sums are widened afterwards.
+            first = self.for_count(self.reduction.rows * together)
             vectors = self._fetch(source, first, band, piece)
             if monoid.commutes:
                 sums = (first.tree(vectors[each::channels]) for each in range(channels))
@@ -345,8 +348,8 @@ class Cells:
             builder.add(Assign(cell, build.add(cell, channels)), Assign(start, stop))
 
 
-class StepSink:
-    """In a stencil's kernel: the rows of one step wait in the cache for `cells` to take them.
+class StepBuffer:
+    """Buffers one step's rows of a stencil, in the cache, for its fused reduction to take.
 
     So it does not matter how blocks are shaped, or that some pixels are computed twice.
     """
@@ -364,20 +367,20 @@ class StepSink:
         self.next_row = cells.builder.mutable("next_row", top)
 
     def stores(self, row: Expr, column: Expr, planes: Sequence[list[Expr]]) -> list[Store]:
-        """Of each plane's vectors, end to end."""
+        """The stores of each plane's vectors, end to end, into the buffer."""
         start = build.add(build.mul(row, self.pitch), column)
         return [
-            Store(line, build.add(start, place * vector.lanes), vector)
+            Store(line, build.add(start, number * vector.lanes), vector)
             for line, vectors in zip(self.lines, planes, strict=True)
-            for place, vector in enumerate(vectors)
+            for number, vector in enumerate(vectors)
         ]
 
     def take(self, first: Expr) -> None:
-        """Once the step that starts at row `first` has been computed."""
+        """Reduces the step that starts at row `first`, once it has been computed."""
 
         def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
             start = build.add(build.mul(build.sub(y, first), self.pitch), build.sub(x, self.left))
-            starts = (build.add(start, place * lanes) for place in range(count))
+            starts = (build.add(start, number * lanes) for number in range(count))
             return [tuple(kernel.load(line, at, lanes) for line in self.lines) for at in starts]
 
         stop = self.cells.builder.let("step_end", build.add(first, self.rows))

@@ -1,4 +1,4 @@
-"""Copying an array whose columns lie together into one whose rows do, a square at a time."""
+"""Transposes an array by cache blocking, with each small square transposed in registers."""
 
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
@@ -10,7 +10,7 @@ from tilewise.lower.cpu.shuffles import deinterleave, interleave
 from tilewise.lower.signature import ArrayParameter, Signature
 
 TILE = 128
-"""A task's square: it uses whole cache lines of both arrays, and few pages."""
+"""The side of a task's square, which uses whole cache lines of both arrays, and few pages."""
 
 
 def lower(
@@ -49,8 +49,8 @@ def lower(
         stores: list[Store] = []
         for row in zip(*map(interleave, zip(*columns, strict=True)), strict=True):
             runs = interleave(row) if steps[1] > 1 else list(row)
-            places = starts(written, there, steps[1])
-            stores += (Store(written.buffer, *each) for each in zip(places, runs, strict=True))
+            indices = starts(written, there, steps[1])
+            stores += (Store(written.buffer, *each) for each in zip(indices, runs, strict=True))
             there = build.add(there, written.row)
         builder.add(*stores)
     return KernelBody(builder.body)

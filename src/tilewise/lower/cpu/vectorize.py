@@ -1,7 +1,7 @@
-"""Running one pixel's statements for a vector of neighbouring pixels.
+"""Vectorizes one pixel's statements across adjacent pixels, as an SPMD compiler does.
 
-Values that are the same in every lane stay scalars. Where lanes part ways, both sides run under
-masks, and a side that no lane takes is skipped.
+Uniform values stay scalars. Where lanes diverge, both sides of a branch run under masks, and a side
+that no lane takes is skipped.
 """
 
 from collections.abc import Container, Mapping
@@ -38,19 +38,19 @@ def in_lanes(
     own: Container[Buffer],
     ahead: Mapping[Buffer, Expr] | None = None,
 ) -> Statements:
-    """For `x`, `x + 1` and so on, which are all this task's, wherever `active` holds.
+    """`body` for the lanes `x`, `x + 1` and so on, all in this task, wherever `active` holds.
 
     In the `own` buffers, even a store that a lane skips names one of this task's elements, with no
-    gaps between lanes but the pixels' other channels. `ahead` says how much further on in a buffer
-    lie pixels that will soon run, and are likely to take the same branches.
+    gaps between lanes but the pixels' other channels. `ahead` gives each buffer's prefetch
+    distance: to pixels that will soon run, and are likely to take the same branches.
     """
-    return _Lanes(_Divergence(body, x), active, own, ahead or {}).block(body, active, None)
+    return _Vectorizer(_Divergence(body, x), active, own, ahead or {}).block(body, active, None)
 
 
 def suits_lanes(body: Statements, x: Expr) -> bool:
-    """Whether neighbouring iterations store neighbouring elements, and load none far apart.
+    """Whether adjacent iterations store adjacent elements, and have no strided loads.
 
-    They may also all raise one flag: a store that comes to the same however often it is made.
+    They may also all raise one flag: a store that is idempotent.
     """
     step = _Divergence(body, x).step
     inside = [*kernel.statements(body)]
@@ -62,7 +62,7 @@ def suits_lanes(body: Statements, x: Expr) -> bool:
         return (
             set(same) in ({"min"}, {"max"}, {"and"}, {"or"})
             and kernel.load(store.buffer, store.index) in store.value.args
-            and sum(load.attr is store.buffer for load in loads) == len(same)  # nothing looks
+            and sum(load.attr is store.buffer for load in loads) == len(same)  # never tested
             and step(store.index) == step(store.value) == 0
         )
 
@@ -76,7 +76,7 @@ def _loads(statement: Statement) -> list[Expr]:
 
 
 def _breaks(body: Statements) -> bool:
-    """Whether it can leave the loop round it."""
+    """Whether `body` can break out of the loop that encloses it."""
     return any(
         isinstance(each, Break) or (isinstance(each, If) and _breaks(each.body + each.otherwise))
         for each in body
@@ -84,25 +84,28 @@ def _breaks(body: Statements) -> bool:
 
 
 class _Divergence:
-    """Which values differ between lanes, and which loops they leave at different times."""
+    """Divergence analysis: which values differ between lanes, and which loops they leave apart."""
 
     def __init__(self, body: Statements, x: Expr) -> None:
         self._steps: dict[Expr, int | None] = {x: 1}
         self.loops: set[int] = set()
-        self.homes: dict[Expr, int] = {}
+        self.regions: dict[Expr, int] = {}
         """For each mutable variable, the innermost divergent statement round its declaration."""
         self.masked: set[int] = set()
-        """The assignments that only some of the lanes which have the variable make."""
+        """The assignments that only some of the lanes which declared the variable execute."""
         known = None
         while known != (known := (dict(self._steps), len(self.loops))):
             self._visit(body, 0, (0, 0))
 
     def step(self, expr: Expr) -> int | None:
-        """How much it grows from lane to lane; None if by no constant."""
+        """The constant difference in `expr` from lane to lane, or None if there is none."""
         steps: dict[Expr, int | None] = {}
         for each in walk([expr]):
             steps[each] = self._step_of(each, [steps[arg] for arg in each.args])
         return steps[expr]
+
+    def _varies(self, *exprs: Expr) -> bool:
+        return any(self.step(each) != 0 for each in exprs)
 
     def _step_of(self, expr: Expr, steps: list[int | None]) -> int | None:
         if expr.op == "var":
@@ -118,36 +121,39 @@ class _Divergence:
             return known[0] * int(expr.args[1].attr)
         return known[0] if expr.op == "cast" and expr.dtype.holds(expr.args[0].bounds) else None
 
-    def _visit(self, body: Statements, home: int, loop: tuple[int, int]) -> None:
-        """`loop` is the innermost one, and the home of its body."""
+    def _visit(self, body: Statements, region: int, loop: tuple[int, int]) -> None:
+        """`region` is the id of the innermost divergent statement.
+
+        `loop` is the id of the innermost loop, and the region of that loop's body.
+        """
         for each in body:
             match each:
                 case Let(variable, value, False):
                     self._steps[variable] = self.step(value)
                 case Let(variable, value) | Assign(variable, value):
                     if isinstance(each, Let):
-                        self.homes[variable] = home
-                    if self.homes[variable] != home:
+                        self.regions[variable] = region
+                    if self.regions[variable] != region:
                         self.masked.add(id(each))
                     if self.step(value) != 0 or id(each) in self.masked:
                         self._steps[variable] = None
                 case If(condition, inner, otherwise):
-                    own = home if self.step(condition) == 0 else id(each)
-                    self._visit(inner + otherwise, own, loop)
-                case Break() if home != loop[1]:
+                    nested = region if self.step(condition) == 0 else id(each)
+                    self._visit(inner + otherwise, nested, loop)
+                case Break() if region != loop[1]:
                     self.loops.add(loop[0])
                 case For() | Forever():
-                    if any(self.step(end) != 0 for end in operands(each).values()):
+                    if self._varies(*operands(each).values()):
                         self.loops.add(id(each))
-                    if isinstance(each, For) and {self.step(each.start), self.step(each.step)} != {
-                        0
-                    }:
+                    if isinstance(each, For) and self._varies(each.start, each.step):
                         self._steps[each.variable] = None
-                    own = id(each) if id(each) in self.loops else home
-                    self._visit(each.body, own, (id(each), own))
+                    nested = id(each) if id(each) in self.loops else region
+                    self._visit(each.body, nested, (id(each), nested))
 
 
-class _Lanes:
+class _Vectorizer:
+    """Rewrites statements with vectors and masks."""
+
     def __init__(
         self,
         divergence: _Divergence,
@@ -157,20 +163,20 @@ class _Lanes:
     ) -> None:
         self.divergence, self.active, self.own, self.ahead = divergence, active, own, ahead
         self.lanes = active.lanes
-        self._twins: dict[Expr, Expr] = {}
+        self._vectors: dict[Expr, Expr] = {}
 
     def block(self, body: Statements, mask: Expr, looping: Expr | None) -> Statements:
         """`looping` holds the lanes still in the innermost loop, if they leave it one by one."""
-        made: Statements = []
+        result: Statements = []
         for each in body:
-            made += self._prefetches(each)
-            made += self._statement(each, mask, looping)
+            result += self._prefetches(each)
+            result += self._statement(each, mask, looping)
             if looping and _breaks([each]):
                 if mask is looping:
-                    made.append(If(build.invert(_any(looping)), [Break()]))
+                    result.append(If(build.invert(_any(looping)), [Break()]))
                 else:
-                    mask = self._let(made, build.bit_and(mask, looping))
-        return made
+                    mask = self._let(result, build.bit_and(mask, looping))
+        return result
 
     def _prefetches(self, statement: Statement) -> Statements:
         return [
@@ -189,10 +195,10 @@ class _Lanes:
         step = self.divergence.step
         match each:
             case Let(variable, value) | Assign(variable, value) if step(variable) is None:
-                twin, value = self.vector(variable, mask), self.vector(value, mask)
+                vector, value = self.vector(variable, mask), self.vector(value, mask)
                 if id(each) in self.divergence.masked:
-                    value = build.select(mask, value, twin)
-                return [replaced(each, variable=twin, value=value)]
+                    value = build.select(mask, value, vector)
+                return [replaced(each, variable=vector, value=value)]
             case Store(_, index) if step(index) == 0:
                 return [If(_any(mask), [each])]
             case Store():
@@ -211,29 +217,29 @@ class _Lanes:
         return [each]
 
     def _both_sides(self, branch: If, mask: Expr, looping: Expr | None) -> Statements:
-        made: Statements = []
-        condition = self._let(made, self.vector(branch.condition, mask))
+        result: Statements = []
+        condition = self._let(result, self.vector(branch.condition, mask))
         sides = (branch.body, condition), (branch.otherwise, build.invert(condition))
         for side, taken in sides:
             if side:
-                own = self._let(made, build.bit_and(mask, taken))
-                body = self.block(side, own, looping)
-                made += [If(_any(own), body)] if _is_costly(side) else body
-        return made
+                side_mask = self._let(result, build.bit_and(mask, taken))
+                body = self.block(side, side_mask, looping)
+                result += [If(_any(side_mask), body)] if _is_expensive(side) else body
+        return result
 
     def _divergent_loop(self, loop: For | Forever, mask: Expr) -> Statements:
-        made: Statements = []
-        looping, inner = self._let(made, mask, mutable=True), Forever(turns=loop.turns)
+        result: Statements = []
+        looping, inner = self._let(result, mask, mutable=True), Forever(turns=loop.turns)
         if isinstance(loop, Forever):
             inner.body.append(If(build.invert(_any(looping)), [Break()]))
             inner.body.extend(self.block(loop.body, looping, looping))
-            return [*made, inner]
+            return [*result, inner]
         start, stop, step = (self.vector(e, mask) for e in (loop.start, loop.stop, loop.step))
         variable = self.vector(loop.variable, mask)
         counter = self._let(
-            made, self._spread(start) if variable.lanes > 1 else start, mutable=True
+            result, self._spread(start) if variable.lanes > 1 else start, mutable=True
         )
-        stop, step = self._let(made, stop), self._let(made, step)
+        stop, step = self._let(result, stop), self._let(result, step)
         inner.body.extend(
             [
                 Assign(looping, build.bit_and(looping, build.lt(counter, stop))),
@@ -243,26 +249,26 @@ class _Lanes:
                 *self.block(loop.body, looping, looping),
             ]
         )
-        return [*made, inner]
+        return [*result, inner]
 
     def _spread(self, value: Expr) -> Expr:
         return value if value.lanes > 1 else node("splat", value.dtype, (value,), lanes=self.lanes)
 
     def vector(self, expr: Expr, mask: Expr) -> Expr:
-        """Its value in each lane; still a scalar if that is the same in all."""
+        """The value of `expr` in each lane; still a scalar if it is uniform."""
         step = self.divergence.step(expr)
         if step is not None:
             return build.add(expr, ramp(self.lanes, expr.dtype, step)) if step else expr
         if expr.op == "var":
-            if expr not in self._twins:
-                self._twins[expr] = build.variable(expr.attr.name, expr.dtype, self.lanes)
-            return self._twins[expr]
+            if expr not in self._vectors:
+                self._vectors[expr] = build.variable(expr.attr.name, expr.dtype, self.lanes)
+            return self._vectors[expr]
         if expr.op == "load":
             return self._load(expr, mask)
         return build.with_args(expr, tuple(self.vector(arg, mask) for arg in expr.args))
 
     def _runs(self, index: Expr) -> tuple[list[Expr], int] | None:
-        """For neighbouring pixels' elements: the vectors that hold them, and their channel."""
+        """The starts of the vectors that hold a strided `index`, and its channel in them."""
         step = self.divergence.step(index)
         if step is None:
             return None
@@ -276,32 +282,35 @@ class _Lanes:
         return kernel.load(buffer, self.vector(index, mask), mask=mask)
 
     def _store(self, store: Store, mask: Expr) -> Statements:
-        made: Statements = []
+        result: Statements = []
         buffer, lanes = store.buffer, self.lanes
-        value = self._let(made, self._spread(self.vector(store.value, mask)))
+        value = self._let(result, self._spread(self.vector(store.value, mask)))
         if not (found := self._runs(store.index)):
-            return [*made, Store(buffer, self._spread(self.vector(store.index, mask)), value, mask)]
+            return [
+                *result,
+                Store(buffer, self._spread(self.vector(store.index, mask)), value, mask),
+            ]
         starts, channel = found
         # Not every CPU can store under a mask, so idle lanes write back what they find, if it is
-        # the task's. It is where the task has just made this same store.
+        # the task's. That is so wherever the task has just done this same store.
         writes_back = buffer in self.own or (mask is self.active and len(starts) == 1)
         idle = self._spread(build.FALSE)
         for run, start in enumerate(starts):
-            places = [divmod(run * lanes + lane, len(starts)) for lane in range(lanes)]
-            picks = [lane if own == channel else lanes for lane, own in places]
+            elements = [divmod(run * lanes + lane, len(starts)) for lane in range(lanes)]
+            picks = [lane if lane_channel == channel else lanes for lane, lane_channel in elements]
             taken, new = shuffle([mask, idle], picks), shuffle([value, value], picks)
             blend = build.select(taken, new, kernel.load(buffer, start, lanes))
-            made.append(
+            result.append(
                 Store(buffer, start, blend) if writes_back else Store(buffer, start, new, taken)
             )
-        return made
+        return result
 
 
 def _any(mask: Expr) -> Expr:
     return node("any", BOOL, (mask,), lanes=1)
 
 
-def _is_costly(body: Statements) -> bool:
+def _is_expensive(body: Statements) -> bool:
     inside = [*kernel.statements(body)]
     if any(isinstance(each, For | Forever) or buffers_accessed(each) for each in inside):
         return True

@@ -1,1 +1,1 @@
-"""Lowerings for GPUs: one file a form, serving every GPU back end."""
+"""Lowerings that serve every GPU back end."""

@@ -1,12 +1,13 @@
-"""A user's own kernel: from a routine to statements on flat buffers."""
+"""Lowers an explicit kernel (`@tw.kernel`) from a routine to statements on flat buffers."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, I64
-from tilewise.ir import build, routine
+from tilewise.ir import bounds, build, kernel, routine
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Table
 from tilewise.ir.kernel import (
@@ -40,12 +41,16 @@ from tilewise.ir.statements import (
     variables_read,
 )
 from tilewise.lower.blocks import entry_of, loaded_as
+from tilewise.lower.borders import map_border
+from tilewise.lower.builder import Builder
 from tilewise.lower.gpu import simd
-from tilewise.lower.gpu.load_tile import address, clear_tile, copy_tile
 from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.routines import RoutineLowering
 from tilewise.lower.signature import buffer_for, stored_type
 from tilewise.targets.limits import GpuLimits
+
+_MOST_ELEMENTS = 1 << 20
+"""More elements than any device's threadgroup memory holds."""
 
 
 class Lowered(NamedTuple):
@@ -56,7 +61,7 @@ class Lowered(NamedTuple):
 
 
 def lower(traced: Routine, limits: GpuLimits, checked: bool, annotated: bool = False) -> Lowered:
-    """If `checked`, an access outside an array changes nothing, and gives zero.
+    """Lowers a routine. If `checked`, an access outside an array changes nothing, and gives zero.
 
     `annotated` keeps Python's lines and subscripts for the simulator, which does the same, and
     reports the access.
@@ -75,7 +80,7 @@ def lower(traced: Routine, limits: GpuLimits, checked: bool, annotated: bool = F
     arrays = {buffer: array for array, buffer in lowering.buffers.items() if buffer in used}
     tables = {buffer: table for table, buffer in lowering.tables.items() if buffer in used}
     # Threads are counted on one axis: devices differ in how they fill SIMD groups from several.
-    made = Kernel(
+    lowered = Kernel(
         traced.name,
         (
             *(each for each in arrays if each.space == "device"),
@@ -88,7 +93,7 @@ def lower(traced: Routine, limits: GpuLimits, checked: bool, annotated: bool = F
         (threads, 1, 1),
         body,
     )
-    return Lowered(made, arrays, tables)
+    return Lowered(lowered, arrays, tables)
 
 
 def _buffers(traced: Routine) -> dict[Array, Buffer]:
@@ -179,8 +184,10 @@ class _Lowering(RoutineLowering):
                 operands = *self.place(element), self.value(value)
                 with self._guarded(element, variable) as result:
                     add(Atomic(operation, *operands, result))
-            case Exchange(variable, operation, given):
-                exchange = node("simd", variable.dtype, tuple(map(self.value, given)), operation)
+            case Exchange(variable, operation, arguments):
+                exchange = node(
+                    "simd", variable.dtype, tuple(map(self.value, arguments)), operation
+                )
                 add(Let(self.result(variable), exchange))
             case LoadTile():
                 self._load_tile(step)
@@ -202,9 +209,9 @@ class _Lowering(RoutineLowering):
         is_guarded = self.checked or self.annotated
         is_there = self.value(self._is_inside(source)) if is_guarded else build.TRUE
         with builder.when(is_there) as otherwise:
-            copy_tile(builder, placed, self.buffers[tile], self.buffers[source.array], *share)
+            _copy_tile(builder, placed, self.buffers[tile], self.buffers[source.array], *share)
         with builder.inside(builder.body if is_there is build.FALSE else otherwise):
-            clear_tile(builder, placed.tile, self.buffers[tile], *share)
+            _clear_tile(builder, placed.tile, self.buffers[tile], *share)
             self._annotate(source)
 
     def _placed(self, array: Array) -> Array:
@@ -216,7 +223,7 @@ class _Lowering(RoutineLowering):
     def place(self, element: Element) -> tuple[Buffer, Expr]:
         array, indices = self._placed(element.array), [*map(self.value, element.indices)]
         self._annotate(element)
-        return self.buffers[element.array], address(array, indices)
+        return self.buffers[element.array], _address(array, indices)
 
     def _annotate(self, element: Element) -> None:
         buffer = self.buffers[element.array]
@@ -225,7 +232,7 @@ class _Lowering(RoutineLowering):
             self.builder.add(Subscript("", buffer, axis, self.value(index), extent))
 
     def _is_inside(self, element: Element) -> Expr:
-        """Only those comparisons that might fail."""
+        """The bounds check of `element`, without the comparisons that are proved to hold."""
         tests = []
         for index, extent in zip(element.indices, element.array.shape, strict=False):
             if not self.facts.prove_at_most(build.const(0), index):
@@ -243,7 +250,7 @@ class _Lowering(RoutineLowering):
 
     @contextlib.contextmanager
     def _guarded(self, element: Element, variable: Expr) -> Iterator[Expr]:
-        """Gives what the access is to declare. `variable` is that, or zero if there is none."""
+        """Guards a load or atomic, and yields its result. `variable` is zero if it is skipped."""
         guard, result = self._guard(element), self.result(variable)
         if guard is build.TRUE:
             yield result
@@ -253,3 +260,58 @@ class _Lowering(RoutineLowering):
         with self.builder.when(guard):
             yield found
             self.builder.add(Assign(result, found))
+
+
+def _address(array: Array, indices: Sequence[Expr]) -> Expr:
+    terms = (
+        build.mul(build.cast(index, stride.dtype), stride)
+        for index, stride in zip(indices, array.strides, strict=True)
+    )
+    return functools.reduce(build.add, terms)
+
+
+def _clear_tile(builder: Builder, array: Array, tile: Buffer, thread: Expr, threads: int) -> None:
+    count = functools.reduce(build.mul, (build.cast(each, I32) for each in array.shape))
+    with builder.loop("cell", thread, count, threads) as element:
+        builder.add(Store(tile, element, build.const(0, tile.dtype)))
+
+
+def _copy_tile(
+    builder: Builder, load: LoadTile, tile: Buffer, source: Buffer, thread: Expr, threads: int
+) -> None:
+    """Loads a tile and its halo cooperatively, for `tw.load_tile`. The caller adds barriers."""
+    array, leading = load.source
+    shape = [build.cast(each, I32) for each in load.tile.shape]
+    rank = len(load.corner)
+    builder.comment(f"Load {tile.name} from {source.name}: each thread takes a strided share.")
+    with builder.loop("cell", thread, functools.reduce(build.mul, shape), threads) as element:
+        indices: list[Expr] = []
+        rest = element
+        for extent in reversed(shape[1:]):
+            indices.insert(0, build.rem(rest, extent))
+            rest = build.quot(rest, extent)
+        indices.insert(0, rest)
+        positions, inside = [], []
+        extents = array.shape[len(leading) :]
+        for axis, (corner, extent) in enumerate(zip(load.corner, extents, strict=False)):
+            # Border mapping doubles the extent, and negates the position.
+            farthest = bounds.magnitude(corner.bounds) + min(shape[axis].bounds[1], _MOST_ELEMENTS)
+            wide = corner.dtype.size == 8 or not I32.holds((0, max(2 * extent.bounds[1], farthest)))
+            corner, extent, index = (
+                build.cast(each, I64 if wide else I32) for each in (corner, extent, indices[axis])
+            )
+            name = f"source_{'wzyx'[axis - rank] if rank <= 4 else axis}"
+            position = builder.mutable(name, build.add(corner, index))
+            inside.append(build.within(position, 0, extent))
+            positions.append(position)
+            if load.mode != "constant":
+                with builder.when(build.invert(inside.pop())):
+                    builder.add(Assign(position, map_border(position, extent, load.mode)))
+        loaded = kernel.load(source, _address(array, (*leading, *positions, *indices[rank:])))
+        if load.tile.dtype is not array.dtype:
+            value = loaded_as(loaded, array.dtype, array.dtype.arithmetic)
+            loaded = build.cast(build.convert(value, load.tile.dtype), tile.dtype)
+        with builder.when(build.all_of(inside)) as otherwise:
+            builder.add(Store(tile, element, loaded))
+        with builder.inside(otherwise):
+            builder.add(Store(tile, element, build.cast(load.cval, tile.dtype)))

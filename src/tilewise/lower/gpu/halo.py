@@ -1,16 +1,25 @@
-"""Giving a tile's cells past the image's edge the values that the border asks for."""
+"""Applies the border to a staged image, whose halo may lie past the image's edge.
+
+A tile in threadgroup memory is padded by copying. A plane in registers selects among neighbours.
+"""
+
+from collections.abc import Callable
 
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Access
 from tilewise.ir.kernel import Barrier, Store
-from tilewise.lower.borders import map_border, map_element
+from tilewise.ir.passes.reassociation import Place
+from tilewise.lower.blocks import BlockEvaluator
+from tilewise.lower.borders import border_shifts, map_border, map_element
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.schedule.groups import Phase
-from tilewise.schedule.halos import union
+from tilewise.schedule.halos import Halo, union
 
 
 def fill_border(tiling: Tiling, phase: Phase) -> None:
+    """Fills the part of a phase's tiles that lies past the image's edge."""
     builder, signature, region = tiling.builder, tiling.signature, tiling.regions[phase]
     halo = union(tiling.group.consumers[phase].values()).in_elements(tiling.interleave)
     if phase.periodic or not any(halo):
@@ -30,33 +39,30 @@ def fill_border(tiling: Tiling, phase: Phase) -> None:
     with builder.when(build.bit_or(at_side, at_end)):
         builder.comment("Past the image's edge, the halo takes its values from the border.")
         builder.add(Barrier())
-        if cells := region.height * halo.columns:
-            with builder.when(at_side), tiling.shared_out("cell", cells) as cell:
-                row, number = build.floor_divmod(cell, halo.columns)
+        if count := region.height * halo.columns:
+            with builder.when(at_side), tiling.distributed("cell", count) as element:
+                row, number = build.floor_divmod(element, halo.columns)
                 y = builder.let("y", build.add(top, build.cast(row, index)))
                 x = builder.let("x", outside(number, halo.left, length))
                 with builder.when(
                     build.bit_and(build.within(x, left, right), build.within(y, 0, height))
                 ):
-                    _copy_inwards(tiling, phase, y, x, fold_rows=False)
-        if cells := region.width * halo.rows:
-            with builder.when(at_end), tiling.shared_out("cell", cells) as cell:
-                number, column = build.floor_divmod(cell, region.width)
+                    _copy_inwards(tiling, phase, y, x, maps_rows=False)
+        if count := region.width * halo.rows:
+            with builder.when(at_end), tiling.distributed("cell", count) as element:
+                number, column = build.floor_divmod(element, region.width)
                 y = builder.let("y", outside(number, halo.top, height))
                 x = builder.let("x", build.add(left, build.cast(column, index)))
                 near = build.within(x, -halo.left, build.add(length, halo.right))
                 with builder.when(build.bit_and(build.within(y, top, bottom), near)):
-                    _copy_inwards(tiling, phase, y, x, fold_rows=True)
+                    _copy_inwards(tiling, phase, y, x, maps_rows=True)
 
 
-def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, fold_rows: bool) -> None:
-    signature, region, once = (
-        tiling.signature,
-        tiling.regions[phase],
-        not tiling.schedule.wraps_often,
-    )
+def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, maps_rows: bool) -> None:
+    signature, region = tiling.signature, tiling.regions[phase]
+    once = not tiling.schedule.wraps_often
 
-    def cell(y: Expr, x: Expr) -> tuple[Expr, Expr]:
+    def in_tile(y: Expr, x: Expr) -> tuple[Expr, Expr]:
         row = build.cast(build.add(build.sub(y, tiling.top), region.top), I32)
         return row, build.cast(build.add(build.sub(x, tiling.left), region.left), I32)
 
@@ -67,17 +73,63 @@ def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, fold_rows: boo
         border, tile = tiling.group.borders[image], tiling.tiles[image]
         if border.mode == "constant":
             tiling.builder.add(
-                Store(tile, index(*cell(y, x)), build.const(border.cval, tile.dtype))
+                Store(tile, index(*in_tile(y, x)), build.const(border.cval, tile.dtype))
             )
             continue
-        source_y = map_border(y, signature.height, border.mode, once) if fold_rows else y
+        source_y = map_border(y, signature.height, border.mode, once) if maps_rows else y
         source_x = map_element(x, signature.width, tiling.interleave, border.mode, once)
-        row, column = cell(source_y, source_x)
-        # A cell whose source lies outside the tile is one that no pixel reads.
+        row, column = in_tile(source_y, source_x)
+        # An element whose source lies outside the tile is one that no pixel reads.
         held = build.bit_and(
             build.within(row, 0, region.height), build.within(column, 0, region.width)
         )
         with tiling.builder.when(held):
             tiling.builder.add(
-                Store(tile, index(*cell(y, x)), kernel.load(tile, index(row, column)))
+                Store(tile, index(*in_tile(y, x)), kernel.load(tile, index(row, column)))
             )
+
+
+def read_with_border(
+    block: BlockEvaluator,
+    access: Access,
+    position: Place,
+    reach: Halo,
+    value_at: Callable[[Place], Expr | None],
+) -> Expr:
+    """Reads a plane that is held in registers, applying the border by selecting a neighbour.
+
+    The block starts inside the image, and reads up to `reach` pixels away. `value_at` gives None
+    where the plane holds nothing. Under `wrap` it holds the wrapped pixels.
+    """
+    border, signature, once = access.border, block.signature, block.folds_once
+    value = value_at(position)
+    assert value is not None
+    if border is None or border.mode == "wrap":
+        return value
+    y, x = block.row_at(position[0]), block.element_at(position[1])
+    if border.mode == "constant":
+        inside = build.within(y, 0, signature.height), build.within(x, 0, signature.row_length)
+        return block.padded(access, value, inside)
+    down = build.sub(map_border(y, signature.height, border.mode, once), y)
+    along = build.sub(map_element(x, signature.width, block.interleave, border.mode, once), x)
+
+    def in_row(row: int) -> Expr | None:
+        shifts = [each * block.interleave for each in border_shifts(border.mode, reach.left, once)]
+        return _choose(position[1], along, shifts, lambda column: value_at((row, column)))
+
+    chosen = _choose(position[0], down, border_shifts(border.mode, reach.top, once), in_row)
+    assert chosen is not None
+    return chosen
+
+
+def _choose(
+    offset: int, moved: Expr, shifts: list[int], value_at: Callable[[int], Expr | None]
+) -> Expr | None:
+    """Selects the value `moved` from `offset`: forwards from before the block, or else back."""
+    value = value_at(offset)
+    if value is None or not offset:
+        return value
+    for shift in shifts if offset < 0 else [-each for each in shifts]:
+        if (other := value_at(offset + shift)) is not None:
+            value = build.select(build.eq(moved, shift), other, value)
+    return value

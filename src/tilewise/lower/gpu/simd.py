@@ -1,7 +1,8 @@
-"""SIMD-group operations in terms of what a device has.
+"""Legalizes SIMD-group operations for a device.
 
-Where its own will not do, they go through threadgroup memory, and the whole threadgroup counts as
-one SIMD group. What every lane reaches, every thread then does, and so a barrier may stand there.
+Where the device's instructions will not do, they are emulated in threadgroup memory, and the whole
+threadgroup counts as one SIMD group. Every thread then reaches what every lane must, and so a
+barrier may stand there.
 """
 
 import functools
@@ -28,19 +29,16 @@ def for_device(
     # Some hardware reads garbage from lanes that have no thread.
     if limits.has_simd_operations and divisible and threads % limits.simd_width == 0:
         return map_statements(body, _in_words), ()
-    rewriting = _Rewriting(threads)
-    return rewriting.block(body), tuple(rewriting.buffers.values())
+    emulation = _Emulation(threads)
+    return emulation.block(body), tuple(emulation.buffers.values())
 
 
 def _in_words(statement: Statement) -> Statements:
-    """Hardware exchanges 32 bits at a time, so a 64-bit operation is made of several."""
+    """Splits a 64-bit SIMD-group operation, as hardware exchanges 32 bits at a time."""
     if not (isinstance(statement, Let) and statement.value.op == "simd"):
         return [statement]
-    operation, dtype, (value, *lane) = (
-        statement.value.attr,
-        statement.value.dtype,
-        statement.value.args,
-    )
+    exchange = statement.value
+    operation, dtype, (value, *lane) = exchange.attr, exchange.dtype, exchange.args
     if dtype.size == 4:
         return [statement]
     builder = Builder()
@@ -73,7 +71,9 @@ def _in_words(statement: Statement) -> Statements:
     return builder.body
 
 
-class _Rewriting:
+class _Emulation:
+    """Emulates SIMD-group operations in threadgroup memory."""
+
     def __init__(self, threads: int) -> None:
         self.threads, self.levels = threads, (threads - 1).bit_length()
         self.thread = node("builtin", I32, attr=("thread", 0))
@@ -89,7 +89,7 @@ class _Rewriting:
         return [new for old in body for new in self.statement(old)]
 
     def statement(self, statement: Statement) -> Statements:
-        # Folding tests such as `thread < simd_width` lets a compiler see that barriers are uniform.
+        # Constant-folding `thread < simd_width` and the like shows that barriers are uniform.
         fields = kernel.operands(statement)
         folded = rewrite(list(fields.values()), self._builtin, self.constants)
         statement = replaced(statement, **dict(zip(fields, folded, strict=True)))
@@ -126,7 +126,7 @@ class _Rewriting:
         return builder.body
 
     def _scan(self, builder: Builder, lanes: Buffer, op: Op) -> None:
-        """Leaves in each cell the combination of itself and those before it."""
+        """An inclusive Hillis-Steele scan of `lanes`, in place."""
         thread = self.thread
         running = builder.mutable("running", kernel.load(lanes, thread))
         with builder.loop("level", 0, self.levels) as level:

@@ -1,8 +1,8 @@
-"""A group of stencils on a GPU.
+"""Lowers a group of stencils for a GPU, with overlapped tiling and register blocking.
 
-A threadgroup computes one tile of the output. Each phase fills a rectangle of threadgroup memory,
-a register block to a thread, and a barrier separates it from its readers. Blocks that stay inside
-the image use wide accesses and no border logic.
+A threadgroup computes one tile of the output. Each phase fills a rectangle of threadgroup memory, a
+register block to a thread, and a barrier separates it from its readers. Blocks that stay inside the
+image use wide accesses and no border logic.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import simd, wide_access
 from tilewise.lower.gpu.block import GpuBlock, Site
 from tilewise.lower.gpu.halo import fill_border
-from tilewise.lower.gpu.tile_reduce import Cells, Flags
+from tilewise.lower.gpu.threadgroup_reduce import Cells, Flags
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.lower.signature import ArrayParameter, Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, union
-from tilewise.schedule.regions import goes_down, is_long_column
+from tilewise.schedule.regions import is_column_major, is_long_column
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.targets.limits import GpuLimits
 
@@ -45,7 +45,7 @@ def lower(
             else:
                 scratch += _reduce(tiling, phase)
             continue
-        with tiling.shared_out("block", tiling.regions[phase].blocks) as block:
+        with tiling.distributed("block", tiling.regions[phase].blocks) as block:
             _compute(tiling, phase, block)
         if phase is not group.phases[-1]:
             fill_border(tiling, phase)
@@ -54,12 +54,12 @@ def lower(
 
 
 def _reduce(tiling: Tiling, phase: Phase) -> tuple[Buffer, ...]:
-    """The last phase of a group with a sink. Gives the memory that it adds."""
+    """Emits the last phase of a group with a fused reduction, and returns the buffers it adds."""
     builder, region, threads = tiling.builder, tiling.regions[phase], tiling.schedule.threads
     cells, block = Cells(tiling), tiling.thread
-    with contextlib.ExitStack() as rounds:
+    with contextlib.ExitStack() as loops:
         if region.blocks > threads:  # threads with no block still take part in the exchanges
-            first = rounds.enter_context(builder.loop("first", 0, region.blocks, threads))
+            first = loops.enter_context(builder.loop("first", 0, region.blocks, threads))
             block = builder.let("block", build.add(first, block))
         has_block = build.lt(block, region.blocks) if region.blocks % threads else build.TRUE
         cells.begin()
@@ -90,7 +90,7 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
     def in_image(tile_start: Expr, in_region: Expr, margin: int) -> Expr:
         return build.add(tile_start, build.cast(build.sub(in_region, margin), tile_start.dtype))
 
-    if goes_down(tiling.group, phase, tiling.signature.variant):
+    if is_column_major(tiling.group, phase, tiling.signature.variant):
         across, down = build.floor_divmod(block, region.height // rows)
     else:
         down, across = build.floor_divmod(block, region.across)
@@ -143,7 +143,7 @@ def _may_overrun(tiling: Tiling, phase: Phase, site: Site, arrays: list[ArrayPar
 
 
 def _wanted(tiling: Tiling, phase: Phase, site: Site) -> tuple[Expr, Expr]:
-    """On each axis. Past the edge only a periodic phase is computed, as far as it is read."""
+    """On each axis, whether the block is needed. Only a periodic phase runs past the edge."""
     signature, region, (rows, columns) = tiling.signature, tiling.regions[phase], site.shape
     margin = (
         tiling.group.margins[phase].in_elements(tiling.interleave) if phase.periodic else Halo()

@@ -1,6 +1,7 @@
-"""What every part of a GPU stencil kernel shares: its tile, its memory and its threads."""
+"""How a GPU kernel's work is divided among threadgroups and threads, and a stencil's tiles."""
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build
@@ -8,7 +9,6 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Let
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, task_position
-from tilewise.lower.gpu.partials import shared_out
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
 from tilewise.schedule.regions import regions_of, tile_type
@@ -30,7 +30,21 @@ def thread_number(builder: Builder, threads: int) -> Expr:
     return thread
 
 
+@contextlib.contextmanager
+def distributed(builder: Builder, name: str, thread: Expr, count: int) -> Iterator[Expr]:
+    """Runs the enclosed code `count` times, spread over the threads that `thread` ranges over."""
+    threads = thread.bounds[1] + 1
+    if count > threads:
+        with builder.loop(name, thread, count, threads) as number:
+            yield number
+    else:
+        with builder.when(build.lt(thread, count)):
+            yield thread
+
+
 class Tiling:
+    """What every part of a GPU stencil kernel shares: its tile, its memory and its threads."""
+
     def __init__(
         self, group: Group, schedule: GpuSchedule, signature: Signature, limits: GpuLimits
     ) -> None:
@@ -56,5 +70,5 @@ class Tiling:
         self.left = builder.let("tile_x", build.mul(self.across, schedule.tile.columns))
         self.layer = enter_layer(builder, signature, layer)
 
-    def shared_out(self, name: str, count: int) -> AbstractContextManager[Expr]:
-        return shared_out(self.builder, name, self.thread, count)
+    def distributed(self, name: str, count: int) -> contextlib.AbstractContextManager[Expr]:
+        return distributed(self.builder, name, self.thread, count)

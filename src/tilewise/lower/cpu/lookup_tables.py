@@ -1,4 +1,4 @@
-"""The tables of `tabulated` nodes. They are small, so each task fills its own."""
+"""The lookup tables of `tabulated` nodes. They are small, so each task fills its own."""
 
 from tilewise.dtypes import I32, U8, U16, U32, DType
 from tilewise.ir import build, kernel
@@ -12,11 +12,13 @@ from tilewise.targets.limits import CpuLimits
 _WORDS = {each.size: each for each in (U8, U16, U32)}
 
 
-class Tables:
+class LookupTables:
+    """A kernel's lookup tables, read by vector permutes where the CPU can, or else by gathers."""
+
     def __init__(self, limits: CpuLimits) -> None:
         self.limits, self.buffers = limits, dict[Expr, Buffer]()
         self.entry = build.variable("entry", I32, limits.vector_bytes // 4, ENTRY.bounds)
-        """What stands for `ENTRY` in the formulas."""
+        """The vector that stands for `ENTRY` in the formulas."""
 
     def look_up(self, formula: Expr, count: int, entry: Expr) -> Expr:
         size, dtype = permuted_size(formula.dtype, self.limits), formula.dtype
@@ -43,20 +45,20 @@ class Tables:
 
 
 def _converted(value: Expr, dtype: DType) -> Expr:
-    """To or from a table's words: the same bits if the sizes agree, or else the same value."""
+    """Converts to or from a table's words: a bitcast if the sizes agree, or else a cast."""
     convert = build.bitcast if value.dtype.size == dtype.size else build.cast
     return convert(value, dtype)
 
 
 def _lanes_of(vectors: list[Expr], picks: range) -> Expr:
-    """Lanes past the last wrap round."""
+    """The lanes `picks` of `vectors` laid end to end. Lanes past the last wrap round."""
     lanes = len(vectors) * vectors[0].lanes
     is_same = len(vectors) == 1 and picks == range(lanes)
     return vectors[0] if is_same else shuffle(vectors, (each % lanes for each in picks))
 
 
 def _permuted(table: Buffer, count: int, entry: Expr) -> Expr:
-    """The low bits of `entry` pick from each pair of vectors, and the others choose the pair."""
+    """Looks up by permutes: the low bits pick within each pair of vectors, the others the pair."""
     lanes, bit = entry.lanes, 2 * entry.lanes
     vectors = [kernel.load(table, build.const(at), lanes) for at in range(0, ENTRIES, lanes)]
     pairs = zip(vectors[::2], vectors[1::2], range(0, count, bit), strict=False)
