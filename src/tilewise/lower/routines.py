@@ -9,37 +9,12 @@ from tilewise.dtypes import BOOL
 from tilewise.ir import build, kernel, routine
 from tilewise.ir.expr import Expr
 from tilewise.ir.inequalities import Facts
-from tilewise.ir.kernel import (
-    Assign,
-    Break,
-    Buffer,
-    For,
-    Forever,
-    If,
-    Let,
-    Line,
-    Statement,
-    Store,
-)
+from tilewise.ir.kernel import Assign, Break, Buffer, For, Forever, If, Let, Line, Statement, Store
 from tilewise.ir.loop_limits import trip_count_of
 from tilewise.ir.passes.liveness import is_temporary
 from tilewise.ir.passes.sorting_networks import expand_ranks
-from tilewise.ir.routine import (
-    Branch,
-    Element,
-    Name,
-    Read,
-    Repeat,
-    Step,
-    Write,
-)
-from tilewise.ir.statements import (
-    Statements,
-    blocks,
-    map_statements,
-    substituted,
-    variable_set,
-)
+from tilewise.ir.routine import Branch, Element, Name, Read, Repeat, Step, Write
+from tilewise.ir.statements import Statements, blocks, map_statements, substituted, variable_set
 from tilewise.ir.traverse import loop_parts, loop_result, rewrite
 from tilewise.lower.blocks import loaded_as
 from tilewise.lower.builder import Builder

@@ -75,9 +75,8 @@ def block_cost(
             lines += times * loads * per_load
             array_loads += times * loads * (not image.values)
             array_lines += times * (chunks if wide else loads) * per_load * (not image.values)
-            registers += min(elements / (shape.rows + each.halo.rows), 24) + min(loads * 2, 24) * (
-                not image.values
-            )
+            in_flight = min(loads * 2, 24) * (not image.values)
+            registers += min(elements / (shape.rows + each.halo.rows), 24) + in_flight
     sectors, array_stores, elements = 0.0, 0.0, block.rows * block.columns
     for image in group.stored if phase is group.phases[-1] else phase.images:
         stores, per_store, _ = _access(
@@ -130,11 +129,8 @@ def _access(
     """How many accesses, the cache lines or bank cycles of each, and the instructions for each."""
     size, wide = image.dtype.size, block.columns % CHUNK == 0
     if pattern is None:
-        return (
-            chunks if wide else elements,
-            _words_a_read(image, block) * bank_conflict(image, block),
-            1,
-        )
+        cycles = _words_a_read(image, block) * bank_conflict(image, block)
+        return chunks if wide else elements, cycles, 1
     if pattern.period:
         return block.rows * pattern.period, 1, 4
     apart = pattern.step or abs(pattern.spacing)

@@ -91,10 +91,8 @@ def covered(offsets: Offsets, block: Block, interleave: int, chunk: int = 1) -> 
     runs: dict[int, int] = defaultdict(int)
     least = min(column for _, column in offsets) * interleave // chunk
     for row, column in offsets:
-        first, last = (
-            column * interleave // chunk,
-            (column * interleave + block.columns - 1) // chunk,
-        )
+        first = column * interleave // chunk
+        last = (column * interleave + block.columns - 1) // chunk
         runs[row] |= (1 << last - first + 1) - 1 << first - least
     rows: dict[int, int] = defaultdict(int)
     for row, run in runs.items():
@@ -190,9 +188,8 @@ def _value_numbers(nodes: list[Expr]) -> dict[Expr, tuple[int, tuple[int, int]]]
         key: Hashable
         varying = [numbered[arg][1] for arg in expr.args if arg in numbered]
         if expr.op == "read":
-            (rows, row), (columns, column) = (
-                split_constant(expr.args[axis]) for axis in (ROW, COLUMN)
-            )
+            rows, row = split_constant(expr.args[ROW])
+            columns, column = split_constant(expr.args[COLUMN])
             key = expr.attr.image, expr.attr.channel, expr.args[DEPTH], rows, columns
         elif varying:
             row, column = varying[0]

@@ -65,11 +65,8 @@ def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimit
     """Whether a schedule, perhaps chosen for another call, can run this group."""
     staged = prepare(group, schedule.stage_inputs, schedule.stage_outputs)
     blocks = schedule.blocks
-    inlines = (
-        len(blocks) == 1 + schedule.stage_outputs
-        and not schedule.stage_inputs
-        and can_inline(group)
-    )
+    has_one_block = len(blocks) == 1 + schedule.stage_outputs
+    inlines = has_one_block and not schedule.stage_inputs and can_inline(group)
     if not (inlines or len(blocks) == len(staged.phases)) or schedule.threads > limits.threads:
         return False
     if any(map(operator.mod, schedule.tile, tile_unit(group.reduction, blocks[-1]))):
@@ -93,14 +90,10 @@ def varied(group: Group, size: Size, variant: Variant, limits: GpuLimits) -> lis
     repeats: Counter[object] = Counter()
     scores = {}
     for schedule, estimated in candidates(group, size, variant, limits, 2 * _BLOCKS_KEPT):
-        kinds = (
-            (schedule.stage_inputs, schedule.stage_outputs, len(schedule.blocks)),
-            schedule.blocks,
-            schedule.tile,
-        )
-        scores[schedule] = estimated.cycles() * math.prod(
-            (1 + repeats[kind]) ** 0.08 for kind in kinds
-        )
+        staging = schedule.stage_inputs, schedule.stage_outputs, len(schedule.blocks)
+        kinds = staging, schedule.blocks, schedule.tile
+        penalty = math.prod((1 + repeats[kind]) ** 0.08 for kind in kinds)
+        scores[schedule] = estimated.cycles() * penalty
         repeats.update(kinds)
     return sorted(scores, key=scores.__getitem__)
 
@@ -183,17 +176,12 @@ class _Search:
             )
             return sum(work.code_in_block(block, interleave) for work in works) + 3 * loads
 
-        tall, broad = (
-            any(each.halo.rows for each in parts),
-            any(each.halo.columns for each in parts),
-        )
+        tall = any(each.halo.rows for each in parts)
+        broad = any(each.halo.columns for each in parts)
         reduces = self.group.reduction is not None and phase is self.phases[-1]
         heights = (1, 2, 4, 8, 16) if tall or phase.is_copy or reduces else (1, 2)
-        widths = (
-            (1, 4, 8, 12, 20)
-            if broad or min(w.element_size for w in works) < 4 or not tall or reduces
-            else (1, 4, 8)
-        )
+        is_narrow = min(work.element_size for work in works) < 4
+        widths = (1, 4, 8, 12, 20) if broad or is_narrow or not tall or reduces else (1, 4, 8)
         most = _MOST_CODE / max(sum(not each.is_copy for each in self.phases), 1) ** 0.9
         if broad and any(each.array_reads for each in parts):
             most /= 2
@@ -206,12 +194,8 @@ class _Search:
 
         def per_pixel(block: Block) -> float:
             cost, pixels = self.cost(phase, block), block.rows * block.columns
-            work = (
-                cost.instructions / 4
-                + cost.cache_lines
-                + cost.stored_sectors
-                + 40 * bool(cost.array_loads)
-            )
+            work = cost.instructions / 4 + cost.cache_lines + cost.stored_sectors
+            work += 40 * bool(cost.array_loads)
             return work / pixels * max(1, cost.registers / 80)
 
         blocks.sort(key=per_pixel)
@@ -222,16 +206,15 @@ class _Search:
     def _tiles(self, main: int, block: Block, threads: int) -> Iterator[Block]:
         margin = self.group.margins[self.phases[main]].in_elements(self.variant.interleave)
         padding = round_up(margin.left, CHUNK) + round_up(margin.right, CHUNK)
+        _, height, length = self.size
         widths = (1 << power for power in range(threads.bit_length()))
         is_irregular = work_of(self.phases[main]).irregular  # its blocks are too small for a tile
         for across, trips in itertools.product(widths, (1, 2, 4) if is_irregular else (1,)):
             rows, columns = trips * threads // across * block.rows, across * block.columns
             for more in (1, 2) if columns < 6 * padding and across == threads else (1,):
                 tile = Block(rows - margin.rows, columns * more - padding)
-                snug = tile.rows < 2 * self.size.height and tile.columns < 2 * max(
-                    self.size.row_length, 16
-                )
-                broad = tile.columns >= min(max(padding, 32), self.size.row_length)
+                snug = tile.rows < 2 * height and tile.columns < 2 * max(length, 16)
+                broad = tile.columns >= min(max(padding, 32), length)
                 if tile.rows > margin.rows / 2 and broad and (snug or across == threads):
                     yield tile
 
@@ -270,15 +253,10 @@ class _Search:
                 options = fitting or [Block(1, 1)]
 
             def cost(block: Block) -> float:
-                trips = ceiling(
-                    ceiling(rows, block.rows) * ceiling(columns, block.columns), threads
-                )
+                blocks = ceiling(rows, block.rows) * ceiling(columns, block.columns)
                 each = self.cost(phase, block)
-                return trips * (
-                    each.instructions
-                    + 4 * (each.cache_lines + each.stored_sectors)
-                    + 200 * bool(each.array_loads)
-                )
+                work = each.instructions + 4 * (each.cache_lines + each.stored_sectors)
+                return ceiling(blocks, threads) * (work + 200 * bool(each.array_loads))
 
             return min(options, key=cost)
 

@@ -116,9 +116,8 @@ class Estimate(NamedTuple):
         each *= 1 + c.crowd * (self.phases - 1) * self.threads / 256
         each *= 1 + c.inlining * self.inlined_reach
         # The last threadgroups leave the cores half idle for as long as one takes among others.
-        tail = c.tail * self._lifetime(c) + c.drain * each * min(
-            self.occupancy, self.groups_per_core
-        )
+        in_flight = min(self.occupancy, self.groups_per_core)
+        tail = c.tail * self._lifetime(c) + c.drain * each * in_flight
         return float(spilling * (each * self.groups_per_core + tail))
 
 
@@ -143,10 +142,8 @@ def estimate(
     instructions = at_edges = array_lines = lines = sectors = waits = loads = accesses = path = 0.0
     for phase, cost in zip(group.phases[-len(costs) :], costs, strict=True):
         region = regions[phase]
-        simd_groups, trips = (
-            ceiling(region.blocks, width) * filled,
-            ceiling(region.blocks, schedule.threads),
-        )
+        simd_groups = ceiling(region.blocks, width) * filled
+        trips = ceiling(region.blocks, schedule.threads)
         instructions += simd_groups * cost.instructions + 20 * schedule.threads / width
         lines += simd_groups * cost.cache_lines
         sectors += simd_groups * cost.stored_sectors
@@ -158,11 +155,8 @@ def estimate(
         if cost.array_loads and (phase.halo.columns or len(costs) < len(group.phases)):
             spanned = min(region.across, width) * region.block.columns
             at_edges += simd_groups * cost.instructions * min(2 * spanned / size.row_length, 1)
-    stages = (
-        reduction_tree(group.reduction, schedule.tile, schedule.blocks[-1]).stages
-        if group.reduction
-        else ()
-    )
+    reduction, block = group.reduction, schedule.blocks[-1]
+    stages = reduction_tree(reduction, schedule.tile, block).stages if reduction else ()
     path += sum(_STAGE_PATH + 2 * math.prod(taken) for _, taken in stages)
     halo = group.halo.in_elements(interleave)
     read, written = (

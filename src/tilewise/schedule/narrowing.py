@@ -19,6 +19,10 @@ def _narrow_type(*exprs: Expr) -> DType:
     return next((each for each in (U8, I8, I16, U16) if each.holds(reach)), I32)
 
 
+def _type_of(expr: Expr) -> DType:
+    return _narrow_type(expr) if expr.dtype is I32 else expr.dtype
+
+
 def _is_scaled_flag(value: Expr, scale: Expr) -> bool:
     return value.op == "cast" and value.args[0].dtype is BOOL and scale.op == "const"
 
@@ -76,23 +80,16 @@ class _Narrower:
     def _narrow(self, expr: Expr) -> Expr:
         if expr.op == "read":  # its offsets are addresses, and stay as they are
             access: Access = expr.attr
-            access = Access(
-                self.images.get(access.image, access.image), access.channel, access.border
-            )
-            return graph.read(
-                access, _narrow_type(expr) if expr.dtype is I32 else expr.dtype, expr.args
-            )
+            image = self.images.get(access.image, access.image)
+            return graph.read(dataclasses.replace(access, image=image), _type_of(expr), expr.args)
         if expr in self.carried and expr.dtype is I32:
-            return build.variable(
-                expr.attr.name, _narrow_type(expr), 1, expr.bounds, expr.attr.scope
-            )
+            return build.variable(expr.attr.name, _type_of(expr), 1, expr.bounds, expr.attr.scope)
         if expr.op == "loop":
             return self._loop(expr)
         if expr.op == "result":
             return loop_result(self.became[expr.args[0]], expr.attr)
         if expr.op == "cast":
-            fits = _narrow_type(expr) if expr.dtype is I32 else expr.dtype
-            return self._as(expr.args[0], fits)
+            return self._as(expr.args[0], _type_of(expr))
         dtype = self.types.get(expr)
         if dtype and expr.op in ("shl", "mul") and _is_scaled_flag(*expr.args):
             if_set = build.cast(build.operation(expr.op, 1, expr.args[1]), dtype)

@@ -106,10 +106,8 @@ def cell_for(
         if isinstance(limits, CpuLimits) or height * width == 1:
             return Block(height, width)
         small = height * reduction.elements <= GPU_CELL_ELEMENTS
-        if (
-            small
-            and partial_bytes(reduction, *plainest(reduction)) <= limits.threadgroup_bytes // 3
-        ):
+        budget = limits.threadgroup_bytes // 3
+        if small and partial_bytes(reduction, *plainest(reduction)) <= budget:
             return Block(height, width)
         most = Block(height // 2, width) if height >= width else Block(height, width // 2)
 
@@ -150,16 +148,11 @@ def reduction_tree(reduction: FusedReduction, tile: Block, block: Block) -> Redu
         return common if reduction.is_exact or common == whole else common & -common
 
     pixels = 1 if block.columns % channels else share(block.columns // channels, reduction.columns)
-    rows = (
-        share(block.rows, reduction.rows)
-        if reduction.is_exact or pixels == reduction.columns
-        else 1
-    )
-    lanes = (
-        math.gcd(reduction.columns // pixels, reduction.lanes)
-        if pixels * channels == block.columns
-        else 1
-    )
+    rows = lanes = 1
+    if reduction.is_exact or pixels == reduction.columns:
+        rows = share(block.rows, reduction.rows)
+    if pixels * channels == block.columns:
+        lanes = math.gcd(reduction.columns // pixels, reduction.lanes)
     held = Block(tile.rows // rows, tile.columns // (pixels * lanes))
     left = Block(reduction.rows // rows, reduction.columns // (pixels * lanes))
     return ReductionTree(Block(rows, pixels), lanes, stages_for(held, left))

@@ -78,12 +78,11 @@ def tile_type(dtype: DType) -> DType:
 def threadgroup_bytes(group: Group, regions: dict[Phase, PhaseRegion]) -> int:
     last = regions[group.phases[-1]]
     tile = Block(last.height, last.width)
-    return (
-        partial_bytes(group.reduction, tile, last.block)
-        if group.reduction and not group.reduction.is_atomic
-        else 0
-    ) + sum(
+    staged = sum(
         regions[phase].height * regions[phase].pitch * tile_type(value.dtype).size
         for phase in group.phases[-len(regions) : -1]
         for value in phase.values
     )
+    if group.reduction and not group.reduction.is_atomic:
+        return staged + partial_bytes(group.reduction, tile, last.block)
+    return staged

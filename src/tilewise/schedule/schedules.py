@@ -37,11 +37,8 @@ class CpuSchedule:
     """Whether accesses are masked, for rows shorter than a vector."""
 
     def __str__(self) -> str:
-        words = [
-            f"{self.lanes} lanes",
-            f"tile {self.step}x{self.tile_width}",
-            _blocks_text(self.blocks),
-        ]
+        tile = Block(self.step, self.tile_width)
+        words = [f"{self.lanes} lanes", f"tile {tile}", _blocks_text(self.blocks)]
         return ", ".join(words + [f"stride {self.stride}"] * (self.stride > 1))
 
 

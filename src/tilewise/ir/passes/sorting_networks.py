@@ -67,11 +67,8 @@ def _by_row(values: Sequence[Expr]) -> list[list[Expr]]:
 
 
 def _integer_selector(rows: list[list[Expr]], few: bool) -> Callable[[int], Expr]:
-    runs = (
-        [_merge_all([[value] for value in row]) for row in rows]
-        if rows[1:]
-        else [[v] for v in rows[0]]
-    )
+    singles = [[[value] for value in row] for row in rows]
+    runs = [*map(_merge_all, singles)] if rows[1:] else singles[0]
     if not few or len(runs) == 1:
         return _merge_all(runs).__getitem__
     shared = {value for run in runs for value in run}

@@ -127,11 +127,8 @@ class CpuBlock(BlockEvaluator):
         first_lane: bool = False,
     ) -> Expr:
         array = self.signature.arrays[image]
-        along = (
-            super().element_at(element)
-            if array.pattern.step or first_lane
-            else self.element_at(element)
-        )
+        is_scalar = array.pattern.step or first_lane
+        along = super().element_at(element) if is_scalar else self.element_at(element)
         start = build.add(self.plane_start(image, channel, depth), build.mul(along, array.column))
         return build.add(start, self.tables.offset(image, mode, build.add(self.row, row)))
 
@@ -162,23 +159,16 @@ class CpuBlock(BlockEvaluator):
                 channel, ways = (access.channel if step == 1 else 0), step * self.stride
                 index = self._array_index(image, channel, mode, z, row, build.sub(element, column))
                 if (image, index) not in self.parts:  # once for all channels
+                    starts = (build.add(index, n * self.lanes) for n in range(ways))
                     runs = [
-                        kernel.load(
-                            array.buffer,
-                            build.add(index, n * self.lanes),
-                            self.lanes,
-                            mask=self._mask(step, n),
-                        )
-                        for n in range(ways)
+                        kernel.load(array.buffer, start, self.lanes, mask=self._mask(step, n))
+                        for n, start in enumerate(starts)
                     ]
                     self.parts[image, index] = deinterleave(runs, ways)
                 (loaded,) = self.parts[image, index][column * step + access.channel - channel]
         first_row, first_element = rank_of(row, element)
-        self.ranks[loaded] = (
-            (first_row, first_element)
-            if self.phase.halo.rows
-            else (first_element * (self.stride > 1), 0)
-        )
+        by_column = first_element * (self.stride > 1), 0
+        self.ranks[loaded] = (first_row, first_element) if self.phase.halo.rows else by_column
         return self.padded(access, loaded_as(loaded, image.dtype, dtype), inside)
 
     def _past_the_end(self, access: Access, depth: Expr, row: Expr, offset: int) -> Expr:

@@ -300,11 +300,8 @@ class Cells:
             indices = [build.add(start, run * lanes) for run in range(step)]
             values = interleave(values)
         else:
-            element = (
-                build.add(element, ramp(lanes, element.dtype))
-                if lanes > 1 and not step
-                else element
-            )
+            if lanes > 1 and not step:
+                element = build.add(element, ramp(lanes, element.dtype))
             indices = [results.index(self.layer, band, element, c) for c in range(len(values))]
             masks = [mask] * len(values)
         parts = zip(indices, values, masks, strict=True)

@@ -36,10 +36,7 @@ from tilewise.ir.routine import (
     Update,
     Write,
 )
-from tilewise.ir.statements import (
-    buffers_accessed,
-    variables_read,
-)
+from tilewise.ir.statements import buffers_accessed, variables_read
 from tilewise.lower.blocks import entry_of, loaded_as
 from tilewise.lower.borders import map_border
 from tilewise.lower.builder import Builder

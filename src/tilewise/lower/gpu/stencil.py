@@ -108,12 +108,8 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
     rows_inside, columns_inside = _is_inside(tiling, phase, site)
     is_long = not (inlined or cells) and is_long_column(phase, site.shape)
     arrays = [tiling.signature.arrays[read.attr.image] for read in phase.array_reads]
-    skewed = (
-        is_long
-        and columns == CHUNK
-        and not phase.periodic
-        and any(map(wide_access.is_skewed, arrays))
-    )
+    is_long_chunk = is_long and columns == CHUNK and not phase.periodic
+    skewed = is_long_chunk and any(map(wide_access.is_skewed, arrays))
     inside = dataclasses.replace(site, rows_inside=skewed or not is_long, columns_inside=True)
     is_last = phase is tiling.group.phases[-1]  # whose stores must not overrun
     if skewed and not is_last and all(array.pattern.step == 1 for array in arrays):
