@@ -1,4 +1,4 @@
-"""The schedules worth considering on a GPU, and the default among them."""
+"""The GPU schedule search: lists tiles, register blocks and staging, and ranks them."""
 
 import functools
 import itertools
@@ -22,13 +22,13 @@ from tilewise.targets.limits import GpuLimits
 from tilewise.targets.wgsl import WgslLimits
 
 WIDEST_MARGIN = Halo(12, 12, 160, 160)
-"""Past this a stage is stored: each tile would recompute too much of it."""
+"""The margin past which a stage is stored, as each tile would recompute too much of it."""
 
 _WIDEST_INLINED_MARGIN = 1
 _MOST_CODE = 3300
-"""Operations in a kernel's blocks, those for the edges included. Compile time follows from it."""
+"""The most operations in a kernel's blocks, with those for the edges. It bounds compile time."""
 _MOST_WORK_TO_RESTAGE = 200
-"""Operations a pixel. More than these hide the cost of unaligned stores."""
+"""Operations a pixel past which the work hides the cost of unaligned stores."""
 _BLOCKS_KEPT = 4
 _LARGEST_BLOCK = 256
 _LARGE_IMAGE = 1 << 19
@@ -42,7 +42,7 @@ def prepare(group: Group, inputs: bool, outputs: bool) -> Group:
 
 
 def can_inline(group: Group) -> bool:
-    """Whether a thread can compute every stage for itself, at a bearable cost at the edges."""
+    """Whether every stage can stay in a thread's registers, at a bearable cost at the edges."""
     works = [work_of(phase) for phase in group.phases]
     near = all(max(margin) <= _WIDEST_INLINED_MARGIN for margin in group.margins.values())
     return near and not any(work.has_loops or work.irregular for work in works)
@@ -54,7 +54,7 @@ def _smallest(group: Group) -> GpuSchedule:
 
 
 def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
-    """Whether there is room for tiles of a useful size."""
+    """Whether threadgroup memory can hold tiles of a useful size."""
     smallest = _smallest(group)
     tile = smallest.tile if group.reduction else Block(16, 64)
     regions = regions_of(group, tile, smallest.blocks, interleave)
@@ -62,14 +62,11 @@ def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
 
 
 def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimits) -> bool:
-    """Whether a schedule, perhaps made for another call, can run this one."""
+    """Whether a schedule, perhaps chosen for another call, can run this group."""
     staged = prepare(group, schedule.stage_inputs, schedule.stage_outputs)
     blocks = schedule.blocks
-    inlines = (
-        len(blocks) == 1 + schedule.stage_outputs
-        and not schedule.stage_inputs
-        and can_inline(group)
-    )
+    has_one_block = len(blocks) == 1 + schedule.stage_outputs
+    inlines = has_one_block and not schedule.stage_inputs and can_inline(group)
     if not (inlines or len(blocks) == len(staged.phases)) or schedule.threads > limits.threads:
         return False
     if any(map(operator.mod, schedule.tile, tile_unit(group.reduction, blocks[-1]))):
@@ -89,24 +86,20 @@ def estimate_of(
 
 
 def varied(group: Group, size: Size, variant: Variant, limits: GpuLimits) -> list[GpuSchedule]:
-    """For tuning: the model's order, but with each kind of schedule tried before its repeats."""
+    """The schedules to tune: in the model's order, but each kind before its near repeats."""
     repeats: Counter[object] = Counter()
     scores = {}
     for schedule, estimated in candidates(group, size, variant, limits, 2 * _BLOCKS_KEPT):
-        kinds = (
-            (schedule.stage_inputs, schedule.stage_outputs, len(schedule.blocks)),
-            schedule.blocks,
-            schedule.tile,
-        )
-        scores[schedule] = estimated.cycles() * math.prod(
-            (1 + repeats[kind]) ** 0.08 for kind in kinds
-        )
+        staging = schedule.stage_inputs, schedule.stage_outputs, len(schedule.blocks)
+        kinds = staging, schedule.blocks, schedule.tile
+        penalty = math.prod((1 + repeats[kind]) ** 0.08 for kind in kinds)
+        scores[schedule] = estimated.cycles() * penalty
         repeats.update(kinds)
     return sorted(scores, key=scores.__getitem__)
 
 
 def size_class(geometry: Geometry) -> Size:
-    """What the model takes the image's size to be. Few, so that new sizes seldom recompile."""
+    """The size that the model assumes. There are few classes, so new sizes seldom recompile."""
     sides = (geometry.height, geometry.row_length)
     total = 1 << (23 if geometry.layers * math.prod(sides) >= _LARGE_IMAGE else 17)
     long = [side >= LONG_SIDE for side in sides]
@@ -122,7 +115,7 @@ def size_class(geometry: Geometry) -> Size:
 def choose(
     group: Group, size: Size, variant: Variant, limits: GpuLimits, staging: bool | None
 ) -> GpuSchedule:
-    """With `staging` true or false, the best schedule that does or does not stage the inputs."""
+    """The best schedule. Unless it is None, `staging` says whether to prefer staged inputs."""
     ranked = [schedule for schedule, _ in candidates(group, size, variant, limits)]
     return next((each for each in ranked if staging in (None, each.stage_inputs)), ranked[0])
 
@@ -131,7 +124,7 @@ def choose(
 def candidates(
     group: Group, size: Size, variant: Variant, limits: GpuLimits, blocks_kept: int = _BLOCKS_KEPT
 ) -> list[tuple[GpuSchedule, Estimate]]:
-    """The quickest first, by the model."""
+    """The schedules with their estimates, the quickest first."""
     targets = zip(group.stored, variant.patterns[len(group.inputs) :], strict=False)
     # Through WebGPU, only pixels that share a word repay a tile for the output.
     widest = 2 if isinstance(limits, WgslLimits) else 8
@@ -156,7 +149,7 @@ def candidates(
 
 
 class _Search:
-    """Tiles in which one phase gives each thread one block; the others make do with the tile."""
+    """Enumerates tiles in which one phase gives each thread one block. Other phases adapt."""
 
     def __init__(
         self, group: Group, variant: Variant, size: Size, limits: GpuLimits, inlined: int, kept: int
@@ -183,17 +176,12 @@ class _Search:
             )
             return sum(work.code_in_block(block, interleave) for work in works) + 3 * loads
 
-        tall, broad = (
-            any(each.halo.rows for each in parts),
-            any(each.halo.columns for each in parts),
-        )
+        tall = any(each.halo.rows for each in parts)
+        broad = any(each.halo.columns for each in parts)
         reduces = self.group.reduction is not None and phase is self.phases[-1]
         heights = (1, 2, 4, 8, 16) if tall or phase.is_copy or reduces else (1, 2)
-        widths = (
-            (1, 4, 8, 12, 20)
-            if broad or min(w.element_size for w in works) < 4 or not tall or reduces
-            else (1, 4, 8)
-        )
+        is_narrow = min(work.element_size for work in works) < 4
+        widths = (1, 4, 8, 12, 20) if broad or is_narrow or not tall or reduces else (1, 4, 8)
         most = _MOST_CODE / max(sum(not each.is_copy for each in self.phases), 1) ** 0.9
         if broad and any(each.array_reads for each in parts):
             most /= 2
@@ -206,12 +194,8 @@ class _Search:
 
         def per_pixel(block: Block) -> float:
             cost, pixels = self.cost(phase, block), block.rows * block.columns
-            work = (
-                cost.instructions / 4
-                + cost.cache_lines
-                + cost.stored_sectors
-                + 40 * bool(cost.array_loads)
-            )
+            work = cost.instructions / 4 + cost.cache_lines + cost.stored_sectors
+            work += 40 * bool(cost.array_loads)
             return work / pixels * max(1, cost.registers / 80)
 
         blocks.sort(key=per_pixel)
@@ -222,16 +206,15 @@ class _Search:
     def _tiles(self, main: int, block: Block, threads: int) -> Iterator[Block]:
         margin = self.group.margins[self.phases[main]].in_elements(self.variant.interleave)
         padding = round_up(margin.left, CHUNK) + round_up(margin.right, CHUNK)
+        _, height, length = self.size
         widths = (1 << power for power in range(threads.bit_length()))
         is_irregular = work_of(self.phases[main]).irregular  # its blocks are too small for a tile
-        for across, rounds in itertools.product(widths, (1, 2, 4) if is_irregular else (1,)):
-            rows, columns = rounds * threads // across * block.rows, across * block.columns
+        for across, trips in itertools.product(widths, (1, 2, 4) if is_irregular else (1,)):
+            rows, columns = trips * threads // across * block.rows, across * block.columns
             for more in (1, 2) if columns < 6 * padding and across == threads else (1,):
                 tile = Block(rows - margin.rows, columns * more - padding)
-                snug = tile.rows < 2 * self.size.height and tile.columns < 2 * max(
-                    self.size.row_length, 16
-                )
-                broad = tile.columns >= min(max(padding, 32), self.size.row_length)
+                snug = tile.rows < 2 * height and tile.columns < 2 * max(length, 16)
+                broad = tile.columns >= min(max(padding, 32), length)
                 if tile.rows > margin.rows / 2 and broad and (snug or across == threads):
                     yield tile
 
@@ -253,7 +236,7 @@ class _Search:
                             yield self.estimated(schedule)
 
     def _rounded(self, tile: Block, last: Block) -> list[Block]:
-        """Down to whole blocks. Whole cells can be far off, so for those, up as well."""
+        """Rounds a tile down to whole blocks; and up as well for cells, which can be large."""
         reduction = self.group.reduction
         sides = (
             sorted({side // unit * unit, round_up(side, unit) * bool(reduction)} - {0})
@@ -270,15 +253,10 @@ class _Search:
                 options = fitting or [Block(1, 1)]
 
             def cost(block: Block) -> float:
-                rounds = ceiling(
-                    ceiling(rows, block.rows) * ceiling(columns, block.columns), threads
-                )
+                blocks = ceiling(rows, block.rows) * ceiling(columns, block.columns)
                 each = self.cost(phase, block)
-                return rounds * (
-                    each.instructions
-                    + 4 * (each.cache_lines + each.stored_sectors)
-                    + 200 * bool(each.array_loads)
-                )
+                work = each.instructions + 4 * (each.cache_lines + each.stored_sectors)
+                return ceiling(blocks, threads) * (work + 200 * bool(each.array_loads))
 
             return min(options, key=cost)
 
