@@ -1,20 +1,25 @@
-"""The printer that every GPU language shares. A dialect subclasses it and fills in the tables."""
+"""The printer that every GPU language shares. A dialect subclasses it and fills in the tables.
+
+A printer takes kernels that have been through `passes.run_passes`.
+"""
 
 import abc
 import contextlib
+import itertools
 import math
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, cast
 
 from tilewise.codegen.names import Names, comment, entry_name
-from tilewise.codegen.rewrites.rewriter import Rewriter
-from tilewise.codegen.terms import Formula, Term
+from tilewise.codegen.passes import run_passes
+from tilewise.codegen.rewrites import Rewriter
+from tilewise.codegen.terms import Term, TermFunction
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.kernel import (
     Assign,
     Atomic,
@@ -32,6 +37,8 @@ from tilewise.ir.kernel import (
     Store,
 )
 from tilewise.ir.loop_limits import enforced, limit_of
+from tilewise.ir.statements import expressions
+from tilewise.targets.limits import GpuLimits
 
 # Each operator with how tightly it binds. Bitwise operands are always bracketed, as WGSL requires.
 _ATOM, _PREFIX, _PRODUCT, _SUM, _BITS, _COMPARISON, _LOGIC, _CHOICE = range(8, 0, -1)
@@ -44,41 +51,68 @@ _INFIX = {
     "eq": ("==", _COMPARISON), "ne": ("!=", _COMPARISON),
 }  # fmt: skip
 _LOGICAL = {"and": ("&&", _LOGIC), "or": ("||", _LOGIC), "xor": ("!=", _COMPARISON)}
+_WIDTH = 100
+_BREAK = re.compile(r"(,|&&|\|\|| [=+*?:-]) ")
+
+HELPER_CALL = cast(Op, "call")
+"""An operation for printing only. Its attr is a `Helper`."""
+
+
+class Helper(NamedTuple):
+    """A function that is defined in the source, and computes `formula`."""
+
+    name: str
+    formula: TermFunction
+    parameters: Sequence[str] = "xyz"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Constants(Buffer):
+class EmbeddedTable(Buffer):
     """A table whose contents are part of the source."""
 
     values: tuple[float, ...] = ()
 
 
+def _line_break(text: str, width: int) -> int:
+    """Where to break a line, or 0. Shallow nesting wins, to keep a call's arguments together."""
+    if len(text) <= width or "\n" in text or "//" in text:
+        return 0
+    depths = list(itertools.accumulate((c in "([") - (c in ")]") for c in text))
+    breaks = [match.end() - 1 for match in _BREAK.finditer(text[: width + 1])]
+    return max(breaks, key=lambda at: at - 45 * depths[at], default=0)
+
+
 class Printer(abc.ABC):
+    language: ClassVar[str]
     types: ClassVar[Mapping[DType, str]]
     suffixes: ClassVar[Mapping[DType, str]]
-    """Of literals."""
+    """The suffixes of literals."""
     functions: ClassVar[Mapping[str, str]]
     """What an operation is called, where not by its own name; also `simd_*` and `atomic_*`."""
     builtins: ClassVar[Mapping[str, str]]
     helpers: ClassVar[Mapping[str, str]]
     """Definitions by name, each printed only if it is used. One may use those before it."""
     reserved: ClassVar[frozenset[str]]
+    reserved_in_exports: ClassVar[frozenset[str]] = frozenset()
     barrier: ClassVar[str]
     unroll: ClassVar[str] = ""
-    """What asks for the next loop to be written out."""
-    overrun: ClassVar[str] = ""
-    """What makes the launch fail. Without it, no loop counts towards its limit."""
+    """The line that asks for the next loop to be unrolled."""
+    overrun = ""
+    """The statement that makes the launch fail. Without it, no loop counts towards its limit."""
     short_circuits = True
     """Whether bools are combined with `&&` and `||`."""
 
-    def __init__(self, *kernels: Kernel) -> None:
-        self.kernels = kernels
+    def __init__(self, limits: GpuLimits, *kernels: Kernel, is_export: bool = False) -> None:
+        self.limits, self.kernels = limits, kernels
+        self.is_export = is_export
+        """Whether the source is for people to read, and for another program to launch."""
         self.kernel = kernels[0]
-        """The one being printed."""
-        self.names = Names({*self.reserved, *self.helpers, *self.functions.values()})
+        """The kernel being printed."""
+        taken = {*self.reserved, *self.helpers, *self.functions.values()}
+        self.names = Names(taken | self.reserved_in_exports if is_export else taken)
         self._global_names = self.names
-        self.routines: dict[str, str] = {}
-        """Like `helpers`, but made while printing."""
+        self.generated: dict[str, str] = {}
+        """Like `helpers`, but generated while printing."""
         self.lines: list[str] = []
         self.depth = 0
 
@@ -87,7 +121,7 @@ class Printer(abc.ABC):
         return entry_name(self.kernel.name)
 
     def preamble(self) -> str:
-        """What must come before the helpers."""
+        """The text that must come before the helpers."""
         return ""
 
     def declarations(self) -> None:  # noqa: B027
@@ -108,6 +142,10 @@ class Printer(abc.ABC):
     def special(self, expr: Expr) -> str | None:
         """How the dialect writes `expr`, as a call, if not in the common way."""
 
+    def embedded_tables(self) -> list[EmbeddedTable]:
+        attrs = (each.attr for kernel in self.kernels for each in expressions(kernel.body))
+        return list(dict.fromkeys(each for each in attrs if isinstance(each, EmbeddedTable)))
+
     def builtin(self, name: str, axis: int) -> str:
         """A position or size that the hardware provides, as an `int`."""
         axes = f".{'xyz'[axis]}" if name in ("thread", "group") else ""
@@ -118,7 +156,7 @@ class Printer(abc.ABC):
         return self.call(self.functions[f"simd_{expr.attr}"], *expr.args)
 
     def atomic(self, statement: Atomic) -> str:
-        """A call that makes the update and gives the old value."""
+        """A call that makes the update and returns the old value."""
         place = f"&{self.name(statement.buffer)}[{self.text(statement.index)}]"
         return self.call(self.functions[f"atomic_{statement.operation}"], place, statement.value)
 
@@ -130,29 +168,33 @@ class Printer(abc.ABC):
         parts = ["\n".join(self.lines).strip()]
         for kernel in self.kernels:
             self.kernel = kernel
-            with self.apart() as lines:
+            with self.function_scope() as lines:
                 self.heading()
                 self.block(self.kernel.body)
                 self.ending()
             parts.append("\n".join((*lines, "}")))
         used = []
         words = set(re.findall(r"\w+", " ".join(parts)))
-        for name, definition in reversed([*self.helpers.items(), *self.routines.items()]):
+        for name, definition in reversed([*self.helpers.items(), *self.generated.items()]):
             if name in words:
                 used.append(definition.strip())
                 words.update(re.findall(r"\w+", definition))
         return "\n\n".join(filter(None, (self.preamble(), *reversed(used), *parts))) + "\n"
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[list[str]]:
-        """For printing one function: gives its lines, and keeps its names to itself."""
+    def function_scope(self) -> Iterator[list[str]]:
+        """Starts a function, whose names are local to it. Yields the list of its lines."""
         outer = self.lines, self.depth, self.names
         self.lines, self.depth, self.names = [], 0, self._global_names.copy()
         yield self.lines
         self.lines, self.depth, self.names = outer
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * self.depth + text if text else "")
+        indent = "  " * self.depth
+        while self.is_export and (at := _line_break(text, _WIDTH - len(indent))):
+            self.lines.append(indent + text[:at])
+            text = "    " + text[at + 1 :]
+        self.lines.append(indent + text if text else "")
 
     def name(self, thing: Buffer | Expr) -> str:
         return self.names.of(thing, thing.name if isinstance(thing, Buffer) else thing.attr.name)
@@ -230,42 +272,36 @@ class Printer(abc.ABC):
         return count
 
     def call(self, function: str, *args: Expr | str) -> str:
-        given = (arg if isinstance(arg, str) else self.text(arg) for arg in args)
-        return f"{function}({', '.join(given)})"
+        texts = (arg if isinstance(arg, str) else self.text(arg) for arg in args)
+        return f"{function}({', '.join(texts)})"
 
     def text(self, expr: Expr, at_least: int = 0) -> str:
         text, binding = self._text(expr)
         return text if binding >= at_least else f"({text})"
 
-    def prepare(self, kernel: Kernel) -> Kernel:
-        """The dialect's own rewrites."""
-        return kernel
-
-    def routine_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
+    def helper_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
         listed = ", ".join(f"{self.type(each.dtype)} {self.name(each)}" for each in parameters)
         return f"inline {self.type(result.dtype)} {name}({listed})"
 
-    def routine(
-        self, name: str, formula: Formula, args: Sequence[Expr], called: Sequence[str] = "xyz"
-    ) -> str:
-        """A call of a function that computes `formula`, and is defined at its first use."""
-        if name not in self.routines:
+    def call_helper(self, helper: Helper, args: Sequence[Expr]) -> str:
+        """A call of `helper`, which is defined at its first use."""
+        name, formula, called = helper
+        if name not in self.generated:
             parameters = [build.variable(n, a.dtype) for n, a in zip(called, args, strict=False)]
             value = formula(*map(Term, parameters)).expr
             result = Let(build.variable("result", value.dtype), value)
-            *body, last = self.prepare(
-                Rewriter().rewrite(Kernel(name, (), (), (1, 1, 1), [result]))
-            ).body
+            function = Rewriter().rewrite(Kernel(name, (), (), (1, 1, 1), [result]))
+            *body, last = run_passes(function, self.language, self.limits, is_helper=True).body
             assert isinstance(last, Let)
-            with self.apart() as lines:
-                self.line(f"{self.routine_heading(name, parameters, value)} {{")
+            with self.function_scope() as lines:
+                self.line(f"{self.helper_heading(name, parameters, value)} {{")
                 self.depth = 1
                 self.block(body)
                 self.line(f"return {self.text(last.value)};")
-            self.routines[name] = "\n".join((*lines, "}"))
+            self.generated[name] = "\n".join((*lines, "}"))
         return self.call(name, *args)
 
-    def listed(self, table: Constants) -> str:
+    def listed(self, table: EmbeddedTable) -> str:
         values = ", ".join(self.literal(each, table.dtype) for each in table.values)
         return textwrap.fill(values, 98, initial_indent="  ", subsequent_indent="  ")
 
@@ -290,6 +326,12 @@ class Printer(abc.ABC):
 
     def _text(self, expr: Expr) -> tuple[str, int]:
         op, args = expr.op, expr.args
+        if op == HELPER_CALL:
+            return self.call_helper(expr.attr, args), _ATOM
+        if self.is_export and op == "min" and args[0].op == "max" and "clamp" in self.reserved:
+            (value, low), high = args[0].args, args[1]
+            if expr.dtype is I32 and low.bounds[1] <= high.bounds[0]:
+                return self.call("clamp", value, low, high), _ATOM
         if (special := self.special(expr)) is not None:
             return special, _ATOM
         if op == "add" and args[1].op == "const" and -(1 << 31) < args[1].attr < 0:

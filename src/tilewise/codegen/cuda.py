@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilewise.codegen.clike import Printer
 from tilewise.codegen.names import CPP_KEYWORDS
+from tilewise.codegen.passes import run_passes
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
@@ -93,6 +95,7 @@ _is_unpacked_half = functools.partial(_is_unpacked, U16)
 
 
 class CudaPrinter(Printer):
+    language = "cuda"
     types = _TYPES
     suffixes = {I32: "", U32: "u", I64: "ll", U64: "ull", F32: "f", F64: ""}  # noqa: RUF012
     functions = {  # noqa: RUF012
@@ -168,18 +171,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
     reserved = frozenset(
         CPP_KEYWORDS
         | MATHS
-        | {
-            "abs",
-            "min",
-            "max",
-            "fma",
-            "fmod",
-            "isnan",
-            "assert",
-            "offsetof",
-            "dim3",
-            "launch_memory",
-        }
+        | set("abs min max fma fmod isnan assert offsetof dim3 launch_memory".split())
         | {
             f"{prefix}{name}{n}"
             for name in _TYPES.values()
@@ -188,9 +180,16 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         }
     )
 
-    starts_early = False
+    def helper_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
+        return f"__device__ {super().helper_heading(name, parameters, result)}"
+
+    def declarations(self) -> None:
+        for table in self.embedded_tables() if self.is_export else ():
+            kind = f"Table<{self.type(table.dtype)}, {table.length}>"
+            self.line(f"__constant__ {kind} {self.name(table)} = {{{{\n{self.listed(table)}}}}};")
 
     def heading(self) -> None:
+        self.starts_early = starts_early(self.kernel, self.limits)
         has_tables = any(getattr(each, "space", 0) == "constant" for each in self.kernel.parameters)
         self._scattered = differing_between_threads(self.kernel.body if has_tables else ())
         bounds = filter(None, (math.prod(self.kernel.threads), self.kernel.resident))
@@ -199,8 +198,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         # Arrays sized at launch share one block of memory; last come the offsets into it.
         offsets = {
             buffer: build.variable(f"{buffer.name}_offset", I32)
-            for buffer in self.kernel.scratch
-            if not buffer.length
+            for buffer in self.kernel.sized_at_launch
         }
         parameters = (*self.kernel.parameters, *offsets.values())
         is_ordered = orders_device_memory(self.kernel)
@@ -321,6 +319,4 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    printer = CudaPrinter(kernel)
-    printer.starts_early = starts_early(kernel, limits)
-    return printer.source()
+    return CudaPrinter(limits, run_passes(kernel, "cuda", limits)).source()

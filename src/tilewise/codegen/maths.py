@@ -11,8 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewise.codegen.rewrites.rounding import hidden
-from tilewise.codegen.terms import Term, apply, native, polynomial, where
+from tilewise.codegen.terms import Term, apply, hidden, native, polynomial, where
 from tilewise.dtypes import F32, I32
 
 _LN2, _LOG2_E = math.log(2), 1 / math.log(2)

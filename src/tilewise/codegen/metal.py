@@ -7,13 +7,14 @@ import math
 
 from tilewise.codegen import maths
 from tilewise.codegen.names import CPP_KEYWORDS
-from tilewise.codegen.rewrites.rewriter import widths_of
-from tilewise.codegen.shader import ShaderPrinter, arrays_of, constants_in, sized_at_launch
-from tilewise.codegen.terms import Formula
+from tilewise.codegen.passes import run_passes
+from tilewise.codegen.shader import ShaderPrinter, Texture, vertex_entry
+from tilewise.codegen.terms import TermFunction
 from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.errors import LimitError
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Atomic, Buffer, Kernel
+from tilewise.ir.statements import widths_of
 from tilewise.targets.limits import GpuLimits
 from tilewise.targets.metal import MOST_BUFFERS, length_macro
 
@@ -39,6 +40,7 @@ _KEYWORDS = """kernel vertex fragment compute mesh object tile_shader device con
 
 
 class MetalPrinter(ShaderPrinter):
+    language = "metal"
     types = _TYPES
     suffixes = {I32: "", U32: "u", I64: "l", U64: "ul", F32: "f"}  # noqa: RUF012
     functions = {  # noqa: RUF012
@@ -84,7 +86,7 @@ using namespace metal;
                 length = f"[{each.length}]" if isinstance(each, Buffer) else ""
                 self.line(f"  {self.type(each.dtype)} {self.member_name(each)}{length};")
             self.line("};")
-        for table in constants_in(self.kernels):
+        for table in self.embedded_tables():
             array = f"{self.type(table.dtype)} {self.name(table)}[{table.length}]"
             self.line(f"\nconstant {array} = {{\n{self.listed(table)}}};")
 
@@ -97,7 +99,7 @@ using namespace metal;
 
     def resources(self) -> list[str]:
         """The kernel's arguments that the host binds."""
-        arrays = arrays_of(self.kernel)
+        arrays = self.kernel.arrays
         if len(arrays) >= MOST_BUFFERS:
             raise LimitError(
                 f"{self.kernel.name} needs {len(arrays)} arrays in one kernel; "
@@ -105,14 +107,26 @@ using namespace metal;
             )
         listed = ["constant Parameters& params [[buffer(0)]]"] * bool(self.members)
         for number, buffer in enumerate(arrays, 1):
-            listed.append(self.resource(buffer, number))
+            if buffer not in self.attachments:
+                listed.append(self.resource(buffer, number))
+        for number, buffer in enumerate(self.kernel.sized_at_launch if self.is_export else ()):
+            pointer = self.pointer_type(buffer, self.element_type(buffer))
+            listed.append(f"{pointer} {self.name(buffer)} [[threadgroup({number})]]")
         return listed
 
     def resource(self, buffer: Buffer, number: int) -> str:
+        if isinstance(buffer, Texture):
+            access = "write" if buffer.writable else "read"
+            shape = "2d_array" if buffer.layered else "2d"
+            kind = f"texture{shape}<{self.type(buffer.dtype)}, access::{access}>"
+            return f"{kind} {self.name(buffer)} [[texture({number})]]"
         pointer = self.pointer_type(buffer, self.element_type(buffer))
         return f"{pointer} {self.name(buffer)} [[buffer({number})]]"
 
     def heading(self) -> None:
+        if self.attachments:
+            self._fragment_heading()
+            return
         parts = (ATTRIBUTES[name] for name in self.builtins_of(self.kernel))
         listed = [*self.resources(), *(f"{kind} {name} [[{what}]]" for name, what, kind in parts)]
         self.line(f"[[max_total_threads_per_threadgroup({self.kernel.threads[0]})]]")
@@ -120,6 +134,22 @@ using namespace metal;
         self.line(",\n".join(f"    {each}" for each in listed) + ") {")
         self.depth = 1
         self.declare_scratch()
+
+    def _fragment_heading(self) -> None:
+        self.line("struct Corner {\n  float4 position [[position]];\n};\n\nstruct Colors {")
+        for number, each in enumerate(self.attachments):
+            self.line(f"  {self.type(each.dtype, 4)} {self.name(each)} [[color({number})]];")
+        self.line("};\n\n// One triangle that covers the target.")
+        self.line(f"vertex Corner {vertex_entry(self.entry)}(uint corner [[vertex_id]]) {{")
+        self.line(
+            "  const float x = corner == 1 ? 3.0f : -1.0f, y = corner == 2 ? 3.0f : -1.0f;\n"
+            "  return Corner{float4(x, y, 0.0f, 1.0f)};"
+        )
+        listed = ",\n    ".join((*self.resources(), "float4 pixel [[position]]"))
+        self.line(f"}}\n\nfragment Colors {self.entry}(\n    {listed}) {{")
+        self.depth = 1
+        self.declare_scratch()
+        self.line("Colors colors = {};")
 
     def declare_scratch(self) -> None:
         loaded, stored = widths_of(self.kernel.body)
@@ -130,20 +160,29 @@ using namespace metal;
                 self.line(f"{space}{self.element_type(buffer)} {self.name(buffer)}[{length}];")
 
     def length_at_launch(self, buffer: Buffer) -> str | None:
-        """Neither PyTorch nor MLX can set a length when it launches, so each is compiled in."""
-        return length_macro(sized_at_launch(self.kernel).index(buffer))
+        """A macro: unlike an export's host, PyTorch and MLX cannot set a length at launch."""
+        return None if self.is_export else length_macro(self.kernel.sized_at_launch.index(buffer))
 
     def _place(self, buffer: Buffer, index: Expr) -> str:
         return f"{self.name(buffer)}[{self.text(index)}]"
 
+    def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
+        x, y, *layer = index.args
+        at = self.call("uint2", x, y), *(self.call("uint", each) for each in layer)
+        return self.call(f"{self.name(texture)}.{'write' if written else 'read'}", *written, *at)
+
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        if isinstance(buffer, Texture):
+            return self.texel(buffer, index)
         place = self._place(buffer, index)
         if lanes > 1 or dtype is not buffer.dtype:
             return f"(*({self.pointer_type(buffer, self.type(dtype, lanes))})&{place})"
         return f"atomic_load_explicit(&{place}, memory_order_relaxed)" if buffer.atomic else place
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
-        if buffer.atomic and value.lanes == 1:
+        if isinstance(buffer, Texture):
+            self.write_texel(buffer, index, value)
+        elif buffer.atomic and value.lanes == 1:
             self.line(f"{self._atomically('atomic_store_explicit', buffer, index, value)};")
         else:
             super().store(buffer, index, value)
@@ -168,7 +207,7 @@ using namespace metal;
     def not_finite(self, value: float, dtype: DType) -> str:
         return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
 
-    def formula(self, expr: Expr) -> Formula | None:
+    def formula(self, expr: Expr) -> TermFunction | None:
         return maths.FORMULAS[expr.op] if expr.op in _MISSING else super().formula(expr)
 
     def special(self, expr: Expr) -> str | None:
@@ -187,4 +226,4 @@ using namespace metal;
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return MetalPrinter(limits, kernel).source()
+    return MetalPrinter(limits, run_passes(kernel, "metal", limits)).source()

@@ -1,7 +1,7 @@
 """Metal for `mx.fast.metal_kernel`, which takes a header and a body, and writes the signature."""
 
 from tilewise.codegen.metal import ATTRIBUTES, MetalPrinter
-from tilewise.codegen.shader import arrays_of
+from tilewise.codegen.passes import run_passes
 from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -19,6 +19,7 @@ _ADDED_WHEN_NAMED = """dispatch_quadgroups_per_threadgroup dispatch_simdgroups_p
 
 
 class _MlxPrinter(MetalPrinter):
+    language = "mlx"
     reserved = MetalPrinter.reserved | set(_ADDED_WHEN_NAMED)
 
     def heading(self) -> None:
@@ -27,13 +28,13 @@ class _MlxPrinter(MetalPrinter):
         for name, attribute, kind in (ATTRIBUTES[each] for each in self.builtins_of(self.kernel)):
             self.line(f"const {kind} {name} = {attribute};")
         self.line(f"const device Parameters& params = *(const device Parameters*){MLX_PARAMETERS};")
-        for number, buffer in enumerate(arrays_of(self.kernel)):
+        for number, buffer in enumerate(self.kernel.arrays):
             cast = f"({self.pointer_type(buffer, self.element_type(buffer))})" * buffer.atomic
             self.line(f"const auto {self.name(buffer)} = {cast}{mlx_array_name(number)};")
         self.declare_scratch()
 
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
-        """MLX tells neither an input's alignment nor its address space, so none is cast."""
+        """Reads inputs by single elements: MLX promises no alignment and no address space."""
         per_lane = dtype.size // buffer.dtype.size
         if buffer.space != "device" or buffer.writable or lanes * per_lane == 1:
             return super().element(buffer, index, dtype, lanes)
@@ -49,4 +50,4 @@ class _MlxPrinter(MetalPrinter):
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return _MlxPrinter(limits, kernel).source().removesuffix("}\n")
+    return _MlxPrinter(limits, run_passes(kernel, "mlx", limits)).source().removesuffix("}\n")

@@ -1,40 +1,52 @@
-"""What Metal and WGSL share: one struct of parameters, and functions made for what they lack."""
+"""What Metal and WGSL share: a struct of parameters, textures, and helpers for what they lack."""
 
-from collections.abc import Callable, Sequence
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from tilewise.codegen.clike import Constants, Printer
-from tilewise.codegen.rewrites.extremes import pass_nan_on
-from tilewise.codegen.rewrites.rewriter import expressions
-from tilewise.codegen.terms import Formula, Term
-from tilewise.dtypes import F64
-from tilewise.errors import DeviceError
+from tilewise.codegen.clike import Helper, Printer
+from tilewise.codegen.names import entry_name
+from tilewise.codegen.terms import Term, TermFunction
+from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.passes import expansions
-from tilewise.ir.statements import orders_device_memory
+from tilewise.ir.statements import expressions, orders_device_memory
 from tilewise.targets.limits import GpuLimits
-from tilewise.targets.verify import check_limits
 
 
-def constants_in(kernels: Sequence[Kernel]) -> list[Constants]:
-    nodes = (expr for kernel in kernels for expr in expressions(kernel.body))
-    return list(dict.fromkeys(each.attr for each in nodes if isinstance(each.attr, Constants)))
+@dataclass(frozen=True, eq=False, repr=False)
+class Texture(Buffer):
+    """An image indexed by a vector: x, y and any slice. `dtype` is the type that a shader sees."""
+
+    format: str = ""
+    components: int = 1
+    layered: bool = False
+    attachment: bool = False
+    """Whether a fragment shader draws to it."""
 
 
-def is_array(parameter: Parameter) -> bool:
-    return isinstance(parameter, Buffer) and parameter.space == "device"
+def attachments(kernel: Kernel) -> list[Texture]:
+    """A kernel with any attachments is a fragment shader, and has one pixel to a threadgroup."""
+    return [each for each in kernel.arrays if isinstance(each, Texture) and each.attachment]
 
 
-def arrays_of(kernel: Kernel) -> list[Buffer]:
-    return [each for each in kernel.parameters if isinstance(each, Buffer) and is_array(each)]
+def entry_of(kernel: Kernel) -> str:
+    name = entry_name(kernel.name)
+    return name.removesuffix("kernel") + "fragment" if attachments(kernel) else name
 
 
-def sized_at_launch(kernel: Kernel) -> list[Buffer]:
-    return [each for each in kernel.scratch if not each.length]
+def vertex_entry(fragment_entry: str) -> str:
+    return fragment_entry.removesuffix("fragment") + "vertex"
 
 
-def from_expansion(expand: Callable[[Expr], Expr], model: Expr) -> Formula:
+def _members(kernel: Kernel) -> list[Parameter]:
+    arrays = set(kernel.arrays)
+    return [each for each in kernel.parameters if each not in arrays]
+
+
+def from_expansion(expand: Callable[[Expr], Expr], model: Expr) -> TermFunction:
     return lambda *args: Term(expand(build.with_args(model, tuple(each.expr for each in args))))
 
 
@@ -43,41 +55,49 @@ def _funnel(low: Term, high: Term, bits: Term) -> Term:
 
 
 class ShaderPrinter(Printer):
-    """All of its kernels have the same numbers and small tables, and so share one struct."""
+    """Prints kernels that have the same numbers and small tables, and so share one struct."""
 
-    def __init__(self, limits: GpuLimits, *kernels: Kernel) -> None:
-        self.limits = limits
-        for kernel in kernels:
-            self._check(kernel)
-        self.given = kernels
-        """As they were before any rewrite."""
-        super().__init__(*(self.prepare(pass_nan_on(k)) for k in kernels))
-        orders = map(orders_device_memory, kernels)
-        self._orders_device_memory = dict(zip(map(id, self.kernels), orders, strict=True))
-        self.members = [each for each in self.kernel.parameters if not is_array(each)]
+    reserved_in_exports = frozenset(("pixel", "colors"))
+
+    def __init__(self, limits: GpuLimits, *kernels: Kernel, is_export: bool = False) -> None:
+        super().__init__(limits, *kernels, is_export=is_export)
+        self.attachments = attachments(self.kernel)
+        self._orders_device_memory = {id(each): orders_device_memory(each) for each in kernels}
+        self.members = _members(self.kernel)
         self._in_struct: dict[Parameter, str] = {}
-        for kernel in self.kernels:
-            own = (each for each in kernel.parameters if not is_array(each))
-            self._in_struct.update(zip(own, map(super().name, self.members), strict=True))
+        for kernel in kernels:
+            names = map(super().name, self.members)
+            self._in_struct.update(zip(_members(kernel), names, strict=True))
 
-    def _check(self, kernel: Kernel) -> None:
-        parts = (*kernel.parameters, *kernel.scratch, *expressions(kernel.body))
-        if not self.limits.has_float64 and any(each.dtype is F64 for each in parts):
-            raise DeviceError(
-                f"{kernel.name} computes in float64, which this target does not have. That happens "
-                "when an array is float64, as NumPy's are by default, or holds 64-bit integers; "
-                "convert it with astype(np.float32) or astype(np.int32). An integer result that "
-                "may pass 64 bits is a float64 too; give it a dtype="
-            )
-
-        check_limits(kernel, self.limits)
+    @property
+    def entry(self) -> str:
+        return entry_of(self.kernel)
 
     @property
     def orders_device_memory(self) -> bool:
         return self._orders_device_memory[id(self.kernel)]
 
-    def formula(self, expr: Expr) -> Formula | None:
-        """How to compute `expr`, if the language cannot."""
+    @abc.abstractmethod
+    def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
+        """A call that reads a texel, or writes one."""
+
+    def write_texel(self, texture: Texture, index: Expr, value: Expr) -> None:
+        if texture.attachment:
+            self.line(f"colors.{self.name(texture)} = {self.text(value)};")
+        else:
+            self.line(f"{self.texel(texture, index, value)};")
+
+    def builtin(self, name: str, axis: int) -> str:
+        if not self.attachments:
+            return super().builtin(name, axis)
+        return self.call(self.type(I32), f"pixel.{'xy'[axis]}") if axis < 2 else "0"
+
+    def ending(self) -> None:
+        if self.attachments:
+            self.line("return colors;")
+
+    def formula(self, expr: Expr) -> TermFunction | None:
+        """A formula for `expr`, if the language lacks the operation."""
         if expr.op == "saturate":
             return from_expansion(expansions.saturate, expr)
         return _funnel if expr.op == "funnel" else None
@@ -89,7 +109,7 @@ class ShaderPrinter(Printer):
         # Users' names have no capitals, so these cannot be hidden by them.
         types = dict.fromkeys(each.dtype for each in (expr.args[0], expr))
         name = expr.op + "To".join(each.name.capitalize() for each in types)
-        return self.routine(name, formula, expr.args)
+        return self.call_helper(Helper(name, formula), expr.args)
 
     def name(self, thing: Buffer | Expr) -> str:
         member = self._in_struct.get(thing)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tilewise.dtypes import F32, I32, I64, DType
+from tilewise.dtypes import F32, I32, I64, U32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
 
@@ -62,7 +62,7 @@ class Term:
         return single if self.dtype is F32 else double
 
 
-Formula = Callable[..., Term]
+TermFunction = Callable[..., Term]
 
 
 def _operand(given: Term | float) -> build.Operand:
@@ -88,3 +88,13 @@ def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     for coefficient in reversed(coefficients[:-1]):
         total = apply("fma", total, x, coefficient)
     return total
+
+
+ZERO = build.variable("zero", U32)
+"""A uniform. The shader compiler cannot see through what is combined with it."""
+
+
+def hidden(value: Expr) -> Expr:
+    """The same float, which can no longer be merged with the arithmetic that follows."""
+    bits = build.bitcast(value, value.dtype.unsigned)
+    return build.bitcast(build.bit_xor(bits, build.cast(ZERO, bits.dtype)), value.dtype)

@@ -30,6 +30,8 @@ class Buffer:
     """Whether an `Atomic` touches it. Plain loads and stores of it remain legal."""
     uniform: bool = False
     """Whether all threads load the same element together, so that it may decide on a barrier."""
+    packed: int = 1
+    """How many narrow elements each word holds, where a pass has packed them."""
 
     def __repr__(self) -> str:
         return self.name
@@ -172,6 +174,15 @@ class Kernel:
     loads_ahead: bool = False
     """A hint: its speed rests on loads that stay in flight across barriers."""
 
+    @property
+    def arrays(self) -> list[Buffer]:
+        """The parameters in device memory."""
+        return [p for p in self.parameters if isinstance(p, Buffer) and p.space == "device"]
+
+    @property
+    def sized_at_launch(self) -> list[Buffer]:
+        return [each for each in self.scratch if not each.length]
+
 
 def load(
     buffer: Buffer,
@@ -184,6 +195,16 @@ def load(
     """`lanes` elements from `index` on, or as many 32-bit words if `dtype` says so."""
     args = (index,) if mask is None else (index, mask)
     return node("load", dtype or buffer.dtype, args, buffer, lanes)
+
+
+def vector(*lanes: Expr) -> Expr:
+    return node("vector", lanes[0].dtype, lanes, lanes=len(lanes)) if lanes[1:] else lanes[0]
+
+
+def lane(whole: Expr, which: int) -> Expr:
+    if whole.op == "vector":
+        return whole.args[which]
+    return node("lane", whole.dtype, (whole,), which, lanes=1) if whole.lanes > 1 else whole
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -1,6 +1,7 @@
 """Looking into and rewriting a kernel's statements."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from tilewise.ir import build
@@ -119,3 +120,24 @@ def orders_device_memory(kernel: Kernel) -> bool:
         if used and isinstance(statement, Barrier):
             return True
     return False
+
+
+def expressions(body: Sequence[Statement]) -> list[Expr]:
+    """Every node that `body` evaluates."""
+    return walk(each for statement in statements(body) for each in operands(statement).values())
+
+
+Widths = defaultdict[Buffer, set[int]]
+
+
+def widths_of(body: Sequence[Statement]) -> tuple[Widths, Widths]:
+    """For each buffer, the sizes in bytes of its loads, and of its stores."""
+    loaded: Widths = defaultdict(set)
+    stored: Widths = defaultdict(set)
+    for expr in expressions(body):
+        if expr.op == "load":
+            loaded[expr.attr].add(expr.lanes * expr.dtype.size)
+    for statement in statements(body):
+        if isinstance(statement, Store):
+            stored[statement.buffer].add(statement.value.lanes * statement.value.dtype.size)
+    return loaded, stored

@@ -21,7 +21,7 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
-from tilewise.ir.statements import blocks, variable_declared
+from tilewise.ir.statements import blocks, expressions, variable_declared
 from tilewise.ir.traverse import walk
 from tilewise.targets.limits import GpuLimits
 
@@ -59,6 +59,20 @@ def check_limits(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int
             f"{kernel.name} needs {size:,} bytes of threadgroup memory ({names}), and this device "
             f"allows {limits.threadgroup_bytes:,}; use smaller tiles or a narrower type"
         )
+
+
+def check_shader(kernel: Kernel, limits: GpuLimits) -> Kernel:
+    """Returns `kernel`, unless it needs float64, threads or memory that the target lacks."""
+    parts = (*kernel.parameters, *kernel.scratch, *expressions(kernel.body))
+    if not limits.has_float64 and any(each.dtype is F64 for each in parts):
+        raise DeviceError(
+            f"{kernel.name} computes in float64, which this target does not have. That happens "
+            "when an array is float64, as NumPy's are by default, or holds 64-bit integers; "
+            "convert it with astype(np.float32) or astype(np.int32). An integer result that "
+            "may pass 64 bits is a float64 too; give it a dtype="
+        )
+    check_limits(kernel, limits)
+    return kernel
 
 
 def verify(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int] = ()) -> None:

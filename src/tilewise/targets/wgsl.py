@@ -5,10 +5,11 @@ arrays follow from binding 1, each taking one binding for each of its pages.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tilewise.dtypes import I64, U64, DType
 from tilewise.ir.int_math import round_up
-from tilewise.ir.kernel import Buffer, Parameter
+from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.targets.limits import GpuLimits
 
 VECTOR_BYTES = 16
@@ -32,6 +33,16 @@ class WgslLimits(GpuLimits):
     page_bytes: int = 0
     pages: tuple[int, ...] = ()
     """The bindings that each array takes, if one of them needs more than 1."""
+    native_maths: bool = field(default=False, repr=False)
+    """Whether to use WGSL's less accurate functions, and let it contract multiply-adds."""
+
+    def pages_of(self, kernel: Kernel, buffer: Buffer) -> int:
+        is_paged = self.pages and buffer.space == "device"
+        return self.pages[kernel.arrays.index(buffer)] if is_paged else 1
+
+    def is_pair(self, dtype: DType) -> bool:
+        """Whether `dtype` is emulated by a pair of 32-bit words."""
+        return dtype in (I64, U64) and not self.has_int64
 
 
 BASELINE = WgslLimits(

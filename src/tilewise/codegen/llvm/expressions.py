@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from tilewise.codegen.llvm import functions, maths
-from tilewise.codegen.llvm.writer import Writer, constant, suffix_of, type_of
+from tilewise.codegen.llvm.writer import ModuleWriter, constant, suffix_of, type_of
 from tilewise.codegen.terms import Term
 from tilewise.dtypes import BOOL, F16, F32, F64, I64, DType
 from tilewise.ir import build
@@ -62,7 +62,7 @@ def _expansion(expr: Expr) -> Callable[[Expr], Expr] | None:
     return None
 
 
-class Expressions(Writer):
+class Expressions(ModuleWriter):
     def __init__(self, limits: CpuLimits) -> None:
         super().__init__()
         self.limits = limits

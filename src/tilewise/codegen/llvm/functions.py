@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tilewise.codegen.llvm import maths
-from tilewise.codegen.llvm.writer import Writer, constant, suffix_of, type_of
+from tilewise.codegen.llvm.writer import ModuleWriter, constant, suffix_of, type_of
 from tilewise.codegen.terms import Term
 from tilewise.dtypes import BOOL, F32
 from tilewise.ir import build
@@ -11,7 +11,11 @@ from tilewise.ir.expr import Expr, Op, node
 
 
 def _call_own(
-    out: Writer, name: str, expr: Expr, operands: Sequence[Expr], body: Callable[[list[str]], str]
+    out: ModuleWriter,
+    name: str,
+    expr: Expr,
+    operands: Sequence[Expr],
+    body: Callable[[list[str]], str],
 ) -> str:
     """A function of this module, so that each use is a single call. `body` writes it."""
     kind = type_of(expr.dtype, expr.lanes)
@@ -27,7 +31,7 @@ def _call_own(
     return out.call(name, kind, *given)
 
 
-def call_formula(out: Writer, expr: Expr) -> str:
+def call_formula(out: ModuleWriter, expr: Expr) -> str:
     """Constant operands, such as an exponent, are folded into it."""
     args = [e if e.op == "const" else build.variable("x", e.dtype, expr.lanes) for e in expr.args]
 
@@ -43,7 +47,7 @@ def call_formula(out: Writer, expr: Expr) -> str:
     return _call_own(out, name, expr, [each for each in expr.args if each.op != "const"], body)
 
 
-def _mend_far_angles(out: Writer, op: Op, angle: Expr, value: str) -> str:
+def _mend_far_angles(out: ModuleWriter, op: Op, angle: Expr, value: str) -> str:
     kind, near = (
         type_of(angle.dtype, angle.lanes),
         build.variable("near", angle.dtype, angle.lanes),
@@ -57,7 +61,7 @@ def _mend_far_angles(out: Writer, op: Op, angle: Expr, value: str) -> str:
     return out.value(build.select(is_far, node(op, angle.dtype, (angle,), "native"), near))
 
 
-def call_c_library(out: Writer, expr: Expr) -> str:
+def call_c_library(out: ModuleWriter, expr: Expr) -> str:
     scalar, kind = type_of(expr.dtype), type_of(expr.dtype, expr.lanes)
     function = expr.op + "f" * (expr.dtype is F32)
     if expr.lanes == 1:

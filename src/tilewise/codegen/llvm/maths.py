@@ -5,7 +5,7 @@ import math
 from fractions import Fraction
 
 from tilewise.codegen import maths
-from tilewise.codegen.terms import Formula, Term, apply, polynomial, where
+from tilewise.codegen.terms import Term, TermFunction, apply, polynomial, where
 from tilewise.dtypes import F32, F64, I32
 from tilewise.ir.passes.expansions import ROUNDER
 
@@ -73,7 +73,7 @@ def _quarter_turns(x: Term) -> tuple[Term, Term]:
 _sin, _cos = (
     functools.partial(maths.sine, ahead, quarter_turns=_quarter_turns) for ahead in (0, 1)
 )
-FORMULAS: dict[str, Formula] = {
+FORMULAS: dict[str, TermFunction] = {
     **{op: each for op, each in maths.FORMULAS.items() if op not in _LESS_ACCURATE},
     "exp": _exp,
     "exp2": _exp2,

@@ -4,7 +4,7 @@ import abc
 import itertools
 import struct
 
-from tilewise.codegen.rewrites.rounding import ZERO
+from tilewise.codegen.terms import ZERO
 from tilewise.dtypes import BOOL, F16, F32, F64, DType
 from tilewise.ir.expr import Expr
 
@@ -27,7 +27,7 @@ def constant(expr: Expr) -> str:
     return str(expr.attr).lower()
 
 
-class Writer(abc.ABC):
+class ModuleWriter(abc.ABC):
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}

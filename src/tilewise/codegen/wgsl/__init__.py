@@ -9,17 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.codegen import maths
-from tilewise.codegen.rewrites.rounding import ZERO, round_as_written
-from tilewise.codegen.rewrites.vectors import Vectors, use_vectors
-from tilewise.codegen.rewrites.words import use_words
-from tilewise.codegen.shader import (
-    ShaderPrinter,
-    arrays_of,
-    constants_in,
-    from_expansion,
-    sized_at_launch,
-)
-from tilewise.codegen.terms import Formula
+from tilewise.codegen.passes import run_passes
+from tilewise.codegen.rewrites.buffers import Vectors
+from tilewise.codegen.shader import ShaderPrinter, Texture, from_expansion, vertex_entry
+from tilewise.codegen.terms import ZERO, TermFunction
 from tilewise.codegen.wgsl import int64, loop_limit
 from tilewise.codegen.wgsl.helpers import HELPERS, RESERVED
 from tilewise.codegen.wgsl.int64 import PAIR, WIDE
@@ -44,11 +37,11 @@ _SIMD = {
     "prefix_sum": "ExclusiveAdd", "shuffle": "Shuffle",
 }  # fmt: skip
 _NATIVE = frozenset("exp exp2 log log2 sin cos tan asin acos atan sinh cosh".split())
-"""WGSL has these for float32, to as few as 11 bits."""
+"""The functions that WGSL has for float32, accurate to as few as 11 bits."""
 
 
 class WgslPrinter(ShaderPrinter):
-    overrun = loop_limit.OVERRUN
+    language = "wgsl"
     limits: WgslLimits
     types = {  # noqa: RUF012
         BOOL: "bool", U8: "u32", I8: "i32", U16: "u32", I16: "i32", I32: "i32", U32: "u32",
@@ -62,40 +55,32 @@ class WgslPrinter(ShaderPrinter):
     builtins = {name: parts[0] for name, parts in _BUILTINS.items()}  # noqa: RUF012
     helpers = HELPERS
     reserved = RESERVED | MATHS | set(builtins.values())
-    short_circuits = False  # they become branches, which makes for slow compiling
-    uses_native_maths = False
     needs_zero = True
+
+    def __init__(self, limits: WgslLimits, *kernels: Kernel, is_export: bool = False) -> None:
+        super().__init__(limits, *kernels, is_export=is_export)
+        self.short_circuits = is_export  # they become branches, which makes for slow compiling
+        self.overrun = "" if is_export else loop_limit.OVERRUN  # which takes one more binding
+
+    def source(self) -> str:
+        if self.is_export:  # only printing shows whether the zero is read
+            trial = WgslPrinter(self.limits, *self.kernels, is_export=True)
+            self.needs_zero = "params.zero" in ShaderPrinter.source(trial)
+        return super().source()
 
     @property
     def barrier(self) -> str:  # type: ignore[override]
         return "storageBarrier(); " * self.orders_device_memory + "workgroupBarrier()"
 
-    def _pages(self, kernel: Kernel, buffer: Buffer) -> int:
-        if buffer.space != "device" or not self.limits.pages:
-            return 1
-        return self.limits.pages[arrays_of(kernel).index(buffer)]
-
-    def _is_pair(self, dtype: DType) -> bool:
-        return dtype in WIDE and not self.limits.has_int64
-
-    def prepare(self, kernel: Kernel) -> Kernel:
-        in_words = use_words(kernel)
-
-        def may_widen(buffer: Buffer) -> bool:
-            return self._pages(in_words, buffer) == 1 and not self._is_pair(buffer.dtype)
-
-        in_vectors = use_vectors(in_words, self.limits.has_lane_stores, may_widen)
-        return round_as_written(in_vectors, keep_products=not self.uses_native_maths)
-
     def type(self, dtype: DType, lanes: int = 1) -> str:
-        if self._is_pair(dtype):
+        if self.limits.is_pair(dtype):
             return f"array<{PAIR}, {lanes}>" if lanes > 1 else PAIR
         return f"vec{lanes}<{self.types[dtype]}>" if lanes > 1 else self.types[dtype]
 
     def declaration(self, variable: Expr, mutable: bool) -> str:
         return f"{'var' if mutable else 'let'} {self.name(variable)}"
 
-    def routine_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
+    def helper_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
         listed = ", ".join(f"{self.name(each)}: {self.type(each.dtype)}" for each in parameters)
         return f"fn {name}({listed}) -> {self.type(result.dtype)}"
 
@@ -104,7 +89,7 @@ class WgslPrinter(ShaderPrinter):
     def _array_type(self, buffer: Buffer, length: str = "") -> str:
         lanes = buffer.lanes if isinstance(buffer, Vectors) else 1
         element = self.type(buffer.dtype, lanes)
-        if buffer.space == "constant" and self._is_pair(buffer.dtype):
+        if buffer.space == "constant" and self.limits.is_pair(buffer.dtype):
             element = "vec4<u32>"
         element = f"atomic<{element}>" if buffer.atomic else element
         length = str(ceiling(buffer.length, lanes)) if buffer.length else length
@@ -126,49 +111,76 @@ class WgslPrinter(ShaderPrinter):
     def declarations(self) -> None:
         if self.members or self.needs_zero:
             self.declare_parameters()
-        for table in constants_in(self.kernels):
+        for table in self.embedded_tables():
             kind = f"array<{self.type(table.dtype)}, {table.length}>"
             self.line(f"\nconst {self.name(table)} = {kind}(\n{self.listed(table)});")
-        for kernel, given in zip(self.kernels, self.given, strict=True):
+        for kernel in self.kernels:
             self.kernel = kernel
             self.line("")
             if len(self.kernels) > 1:
                 self.line(f"// For {self.entry}")
             binding = 1
-            for buffer in arrays_of(self.kernel):
-                for page in range(self._pages(self.kernel, buffer)):
-                    if declared := self.resource(buffer, page):
-                        self.line(f"@group(0) @binding({binding}) {declared};")
+            for buffer in self.kernel.arrays:
+                for page in range(self.limits.pages_of(self.kernel, buffer)):
+                    if buffer not in self.attachments:
+                        self.line(f"@group(0) @binding({binding}) {self.resource(buffer, page)};")
                     binding += 1
-            self._declare_threadgroup_memory(given)
+            self._declare_threadgroup_memory()
             may_overrun = self.overrun and any(map(limit_of, statements(kernel.body)))
             if self._may_be_cut_short or may_overrun:
                 self.line(loop_limit.DECLARATION)
 
-    def resource(self, buffer: Buffer, page: int) -> str | None:
+    def resource(self, buffer: Buffer, page: int) -> str:
+        if isinstance(buffer, Texture):
+            shape = "2d_array" if buffer.layered else "2d"
+            sampled = f"texture_{shape}<{self.type(buffer.dtype)}>"
+            written = f"texture_storage_{shape}<{buffer.format}, write>"
+            return f"var {self.name(buffer)}: {written if buffer.writable else sampled}"
         access = "read_write" if buffer.writable else "read"
         name = self.name(buffer) + (f"Page{page}" if page else "")
         return f"var<storage, {access}> {name}: {self._array_type(buffer)}"
 
-    def _declare_threadgroup_memory(self, given: Kernel) -> None:
-        for buffer, before in zip(self.kernel.scratch, given.scratch, strict=True):
+    def _declare_threadgroup_memory(self) -> None:
+        for buffer in self.kernel.scratch:
             length = ""
             if not buffer.length:
                 length = f"{self.name(buffer)}Length"
-                self.line(f"@id({sized_at_launch(given).index(before)}) override {length}: u32;")
-                each = buffer.dtype.size * getattr(buffer, "lanes", 1) // before.dtype.size
+                number = self.kernel.sized_at_launch.index(buffer)
+                self.line(f"@id({number}) override {length}: u32;")
+                each = buffer.packed * getattr(buffer, "lanes", 1)
                 length = f"({length} + {each - 1}) / {each}" if each > 1 else length
             if buffer.space == "threadgroup":
                 kind = self._array_type(buffer, length)
                 self.line(f"var<workgroup> {self.name(buffer)}: {kind};")
 
     def heading(self) -> None:
+        if self.attachments:
+            self._fragment_heading()
+            return
         parts = (_BUILTINS[name] for name in self.builtins_of(self.kernel))
         listed = ",".join(f"\n    @builtin({what}) {name}: {kind}" for name, what, kind in parts)
         self.line(f"@compute @workgroup_size({self.kernel.threads[0]})")
         self.line(f"fn {self.entry}({listed}) {{")
         self.depth = 1
-        self.declare_own_memory()
+        self._declare_thread_memory()
+
+    def _fragment_heading(self) -> None:
+        self.line("struct Colors {")
+        for number, each in enumerate(self.attachments):
+            self.line(f"  @location({number}) {self.name(each)}: {self.type(each.dtype, 4)},")
+        self.line("}\n\n// One triangle that covers the target.\n@vertex")
+        self.line(
+            f"fn {vertex_entry(self.entry)}(@builtin(vertex_index) corner: u32) "
+            "-> @builtin(position) vec4<f32> {"
+        )
+        self.line(
+            "  return vec4(select(vec2(-1.0), vec2(3.0), vec2(corner) == vec2(1u, 2u)), 0.0, 1.0);"
+        )
+        heading = f"fn {self.entry}(@builtin(position) pixel: vec4<f32>) -> Colors {{"
+        self.line(f"}}\n\n@fragment\n{heading}")
+        self.depth = 1
+        self._declare_thread_memory()
+        self.line("var colors: Colors;")
 
     @property
     def _may_be_cut_short(self) -> bool:
@@ -178,8 +190,9 @@ class WgslPrinter(ShaderPrinter):
     def ending(self) -> None:
         for line in loop_limit.CHECK.splitlines() if self._may_be_cut_short else ():
             self.line(line)
+        super().ending()
 
-    def declare_own_memory(self) -> None:
+    def _declare_thread_memory(self) -> None:
         for buffer in self.kernel.scratch:
             if buffer.space == "thread":
                 self.line(f"var {self.name(buffer)}: {self._array_type(buffer)};")
@@ -189,12 +202,12 @@ class WgslPrinter(ShaderPrinter):
     def _access(self, buffer: Buffer, index: Expr, action: str, *value: Expr) -> str:
         """`action` is "load", "store", or the name of an atomic function."""
         position, *lane = index.args if index.op == "vector" else (index,)
-        if position.dtype.size == 8 and self._pages(self.kernel, buffer) == 1:
+        if position.dtype.size == 8 and self.limits.pages_of(self.kernel, buffer) == 1:
             position = build.cast(position, U32)
-        if self._pages(self.kernel, buffer) > 1:
+        if self.limits.pages_of(self.kernel, buffer) > 1:
             return self.call(self._paged(buffer, action), build.cast(position, U32), *value)
         place = f"{self.name(buffer)}[{self.text(position)}]"
-        if lane and self._is_pair(buffer.dtype):
+        if lane and self.limits.is_pair(buffer.dtype):
             return f"select({place}.zw, {place}.xy, {self.text(build.eq(lane[0], 0))})"
         if lane:
             fixed = lane[0].op == "const"
@@ -211,10 +224,8 @@ class WgslPrinter(ShaderPrinter):
     def _paged(self, buffer: Buffer, action: str) -> str:
         """A function that acts on an array too large for one binding."""
         name, kind = f"{self.name(buffer)}{action.capitalize()}", self.type(buffer.dtype)
-        length, pages = (
-            self.limits.page_bytes // buffer.dtype.size,
-            self._pages(self.kernel, buffer),
-        )
+        length = self.limits.page_bytes // buffer.dtype.size
+        pages = self.limits.pages_of(self.kernel, buffer)
         value = [] if action == "load" else ["Value"]
         result, keyword = ("", "") if action == "store" else (f" -> {kind}", "return ")
         lines = [f"fn {name}(Index: u32{f', Value: {kind}' * len(value)}){result} {{"]
@@ -223,14 +234,26 @@ class WgslPrinter(ShaderPrinter):
             place = f"{self.name(buffer)}{f'Page{page}' if page else ''}[Index % {length}u]"
             case = f"case {page}u" if page < pages - 1 else "default"
             lines.append(f"    {case}: {{ {keyword}{self._act(buffer, place, action, *value)}; }}")
-        self.routines[name] = "\n".join((*lines, "  }", "}"))
+        self.generated[name] = "\n".join((*lines, "  }", "}"))
         return name
 
+    def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
+        x, y, *layer = index.args
+        at = self.name(texture), self.call("vec2<i32>", x, y), *map(self.text, layer)
+        if written:
+            return self.call("textureStore", *at, *written)
+        return self.call("textureLoad", *at, "0")
+
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        if isinstance(buffer, Texture):
+            return self.texel(buffer, index)
         return self._access(buffer, index, "load")
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
-        self.line(f"{self._access(buffer, index, 'store', value)};")
+        if isinstance(buffer, Texture):
+            self.write_texel(buffer, index, value)
+        else:
+            self.line(f"{self._access(buffer, index, 'store', value)};")
 
     def atomic(self, statement: Atomic) -> str:
         return self._access(statement.buffer, statement.index, statement.operation, statement.value)
@@ -243,7 +266,7 @@ class WgslPrinter(ShaderPrinter):
         return self.call(f"subgroup{_SIMD[expr.attr]}", value, *lanes)
 
     def increment(self, variable: Expr, step: Expr) -> str:
-        if self._is_pair(variable.dtype):
+        if self.limits.is_pair(variable.dtype):
             return f"{self.name(variable)} = {self.call('add64', variable, step)}"
         return super().increment(variable, step)
 
@@ -253,7 +276,7 @@ class WgslPrinter(ShaderPrinter):
     def literal(self, value: float, dtype: DType) -> str:
         if dtype is F16:
             return f"{np.float16(value).view(np.uint16):#06x}u"
-        if self._is_pair(dtype):
+        if self.limits.is_pair(dtype):
             return int64.literal(int(value))
         if dtype is I64 and value < 0:  # what follows a minus sign must fit by itself
             return (
@@ -269,7 +292,7 @@ class WgslPrinter(ShaderPrinter):
         single = f"bitcast<f32>({np.float32(value).view(np.uint32):#x}u ^ params.zero)"
         return single if dtype is F32 else f"f64({single})"
 
-    def formula(self, expr: Expr) -> Formula | None:
+    def formula(self, expr: Expr) -> TermFunction | None:
         op, dtype, source = expr.op, expr.dtype, expr.args[0].dtype
         if not self.limits.has_int64 and (emulated := int64.formula(expr)):
             return emulated
@@ -277,7 +300,7 @@ class WgslPrinter(ShaderPrinter):
             return int64.formula(expr)
         if op == "cast" and (source, dtype) == (F64, F16):
             return from_expansion(expansions.double_to_half, expr)
-        if dtype is F32 and self.uses_native_maths and op in (*_NATIVE, "sqrt"):
+        if dtype is F32 and self.limits.native_maths and op in (*_NATIVE, "sqrt"):
             return None
         if dtype is F64 and op == "rint":
             return maths.rint
@@ -293,11 +316,11 @@ class WgslPrinter(ShaderPrinter):
             return "params.zero" if expr is ZERO else f"({self.name(expr)} != 0u)"
         if not args or expr.op == "load":
             return None
-        if (routine := super().special(expr)) is not None:
-            return routine
+        if (call := super().special(expr)) is not None:
+            return call
         if expr.op == "cast" and (narrow := self._narrow_cast(args[0], dtype)):
             return narrow
-        is_pair = self._is_pair(dtype) or self._is_pair(args[0].dtype)
+        is_pair = self.limits.is_pair(dtype) or self.limits.is_pair(args[0].dtype)
         if is_pair and (emulated := int64.special(self, expr)):
             return emulated
         match expr.op:
@@ -349,4 +372,4 @@ class WgslPrinter(ShaderPrinter):
 
 
 def source(kernel: Kernel, limits: WgslLimits) -> str:
-    return WgslPrinter(limits, kernel).source()
+    return WgslPrinter(limits, run_passes(kernel, "wgsl", limits)).source()

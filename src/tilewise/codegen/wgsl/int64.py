@@ -1,7 +1,7 @@
 """64-bit integers as pairs of words, for the WebGPU devices that have none."""
 
 from tilewise.codegen.clike import Printer
-from tilewise.codegen.terms import Formula, Term, apply, where
+from tilewise.codegen.terms import Term, TermFunction, apply, where
 from tilewise.dtypes import F32, I64, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -15,7 +15,7 @@ def _signed_quotient(x: Term, y: Term) -> Term:
     return where((x ^ y) < 0, -size, size)
 
 
-def _through_unsigned(target: DType) -> Formula:
+def _through_unsigned(target: DType) -> TermFunction:
     def convert(x: Term) -> Term:
         size = abs(x).to(U64).to(target)
         return where(x < 0, -size, size)
@@ -23,7 +23,7 @@ def _through_unsigned(target: DType) -> Formula:
     return convert
 
 
-_FORMULAS: dict[str, Formula] = {
+_FORMULAS: dict[str, TermFunction] = {
     "abs": lambda x: where(x < 0, -x, x),
     "rem": lambda x, y: x - apply("quot", x, y) * y,
     "min": lambda x, y: where(x < y, x, y),
@@ -34,7 +34,7 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 
-def formula(expr: Expr) -> Formula | None:
+def formula(expr: Expr) -> TermFunction | None:
     if expr.op == "cast" and {expr.dtype, expr.args[0].dtype} == {I64, F32}:
         return _through_unsigned(expr.dtype)
     if expr.op == "quot" and expr.dtype is I64:

@@ -1,10 +1,11 @@
 """From statements as they were traced to statements as a person would have written them."""
 
+import dataclasses
 from collections import Counter
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Assign, Atomic, Break, For, If, Let, Statement, statements
+from tilewise.ir.kernel import Assign, Atomic, Break, For, If, Kernel, Let, Statement, statements
 from tilewise.ir.passes.liveness import is_temporary, with_copies_merged, without_dead_code
 from tilewise.ir.statements import (
     Statements,
@@ -26,7 +27,7 @@ def tidy(body: Statements) -> Statements:
     body = with_wide_scopes(body)
     body = with_copies_merged(without_dead_code(body))
     body = without_dead_code(map_blocks(body, _with_branches_joined))
-    uses = Counter(each for statement in statements(body) for each in variables_read(statement))
+    uses = count_uses(body)
     body = map_blocks(body, lambda block: _with_temporaries_inlined(block, uses))
     return map_statements(body, _the_right_way_round)
 
@@ -101,25 +102,33 @@ def _with_branches_joined(block: Statements) -> Statements:
     return flat
 
 
+def count_uses(body: Statements) -> Counter[Expr]:
+    return Counter(each for statement in statements(body) for each in variables_read(statement))
+
+
+def inlinable(before: Statements, statement: Statement, uses: Counter[Expr]) -> Let | None:
+    """The last of `before`, if it declares a constant that `statement` alone reads, and once."""
+    if not before or isinstance(statement, For):  # which evaluates its end many times
+        return None
+    last = before[-1]
+    if isinstance(last, Let) and not last.mutable and uses[last.variable] == 1:
+        return last if last.variable in variables_read(statement) else None
+    return None
+
+
 def _with_temporaries_inlined(block: Statements, uses: Counter[Expr]) -> Statements:
-    """Writes a temporary's value in its one use, where that is the very next statement."""
+    """Inlines each temporary whose only use is in the very next statement."""
     inlined: Statements = []
     depths: dict[Expr | None, int] = {}
     for statement in block:
         depth = 0
-        while inlined and not isinstance(statement, For):  # which evaluates its end many times
-            last = inlined[-1]
-            if not (
-                isinstance(last, Let)
-                and is_temporary(last.variable)
-                and not last.mutable
-                and uses[last.variable] == 1
-                and last.value.op != "simd"
-                and depth + depths[last.variable] < _DEEPEST_INLINED
-                and last.variable in variables_read(statement)
-                and not isinstance(statement, Atomic)  # some targets write its operands twice
-            ):
-                break
+        while (
+            (last := inlinable(inlined, statement, uses))
+            and is_temporary(last.variable)
+            and last.value.op != "simd"
+            and depth + depths[last.variable] < _DEEPEST_INLINED
+            and not isinstance(statement, Atomic)  # some targets print its operands twice
+        ):
             statement = substituted(statement, {last.variable: last.value})
             depth += depths[last.variable] + 1
             inlined.pop()
@@ -144,3 +153,17 @@ def _the_right_way_round(statement: Statement) -> Statements:
     if isinstance(statement, If) and not statement.body:
         return [If(_negated(statement.condition), statement.otherwise)]
     return [statement]
+
+
+def without_unused_variables(kernel: Kernel) -> Kernel:
+    """Drops the immutable variables that nothing reads. Unlike `without_dead_code`, no more."""
+
+    def kept(statement: Statement) -> Statements:
+        is_constant = isinstance(statement, Let) and not statement.mutable
+        return [] if is_constant and variable_set(statement) not in uses else [statement]
+
+    while True:
+        uses = count_uses(kernel.body)
+        if all(map(kept, statements(kernel.body))):
+            return kernel
+        kernel = dataclasses.replace(kernel, body=map_statements(kernel.body, kept))

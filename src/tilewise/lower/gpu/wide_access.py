@@ -16,10 +16,6 @@ def _chunk_length(buffer: Buffer) -> int:
     return min(CHUNK, 16 // buffer.dtype.size)
 
 
-def _lane(vector: Expr, which: int) -> Expr:
-    return node("lane", vector.dtype, (vector,), which, lanes=1) if vector.lanes > 1 else vector
-
-
 def _locate(buffer: Buffer, start: Expr, offset: Expr) -> tuple[Expr, int] | None:
     """The index of the chunk that holds the element, and its place there, if those are known."""
     length = _chunk_length(buffer)
@@ -41,9 +37,9 @@ def element(buffer: Buffer, start: Expr, offset: Expr, wide: bool) -> Expr:
     index, place = found
     per_word = 4 // buffer.dtype.size
     if per_word <= 1:
-        return _lane(kernel.load(buffer, index, _chunk_length(buffer)), place)
+        return kernel.lane(kernel.load(buffer, index, _chunk_length(buffer)), place)
     words = kernel.load(buffer, index, CHUNK // per_word, dtype=U32)
-    return _unpack(buffer, _lane(words, place // per_word), place % per_word)
+    return _unpack(buffer, kernel.lane(words, place // per_word), place % per_word)
 
 
 def is_skewed(array: ArrayParameter) -> bool:
@@ -81,12 +77,7 @@ def stores(buffer: Buffer, start: Expr, values: Sequence[Expr], wide: bool) -> l
         if per_word > 1:
             words = (tuple(lanes[at : at + per_word]) for at in range(0, length, per_word))
             lanes = [node("pack", U32, word, buffer.dtype) for word in words]
-        value = (
-            node("vector", lanes[0].dtype, tuple(lanes), lanes=len(lanes))
-            if lanes[1:]
-            else lanes[0]
-        )
-        made.append(Store(buffer, build.add(start, first), value))
+        made.append(Store(buffer, build.add(start, first), kernel.vector(*lanes)))
     return made
 
 

@@ -1,17 +1,19 @@
-"""`tw.export`: a function or kernel as source to read, and to build into another program."""
+"""`tw.export`: a function or kernel as source to read, and to build into another program.
 
-import dataclasses
+The call is planned for symbolic sizes (`symbolic_sizes`). Each kernel of the plan is lowered and
+rewritten (`exporters`), and all are printed as one file (`collect`), with instructions for
+the host (`host`).
+"""
+
 from typing import Any
 
 from tilewise.api.methods import unwrap
 from tilewise.call.function import Function
 from tilewise.call.kernels import KernelFunction, Launcher
 from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.tools.export import functions, kernels
-from tilewise.tools.export.printers import LIMITS, print_program
+from tilewise.tools.export.collect import LIMITS
+from tilewise.tools.export.exporters import export_function, export_kernel
 from tilewise.tools.export.result import Buffer, Export, Launch, Loop, Size
-from tilewise.tools.export.summary import loop_limits, summary
-from tilewise.tools.export.swift import host_function
 
 __all__ = ["Buffer", "Export", "Launch", "Loop", "Size", "export"]
 
@@ -44,22 +46,16 @@ def export(
     textures = textures or stage == "fragment"
     if textures and target == "cuda":
         raise ArgumentError('textures and fragment shaders are for the targets "metal" and "wgsl"')
-    function, given, keywords, _ = unwrap(function, args, options)
+    function, arguments, keywords, _ = unwrap(function, args, options)
     if isinstance(function, Function):
-        program = functions.program_of(function, given, keywords, LIMITS[target], textures, stage)
-    elif not isinstance(function, Launcher):
+        return export_function(function, arguments, keywords, target, textures, stage == "fragment")
+    if not isinstance(function, Launcher):
         hint = "; give it as kernel[groups, threads]" * isinstance(function, KernelFunction)
         raise ArgumentTypeError(
             f"tw.export takes a stencil, a fused function or a launch, not {function!r}{hint}"
         )
-    elif textures:
+    if textures:
         raise ArgumentError(
             "an explicit kernel indexes buffers; it has no texture or fragment form"
         )
-    else:
-        program = kernels.program_of(function, given, keywords, LIMITS[target])
-    exported = print_program(program, target)
-    if target == "metal":
-        exported = dataclasses.replace(exported, swift=host_function(exported))
-    notes = [*program.notes, *loop_limits(program)]
-    return dataclasses.replace(exported, source=summary(exported, notes))
+    return export_kernel(function, arguments, keywords, target)

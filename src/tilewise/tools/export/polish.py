@@ -1,53 +1,103 @@
-"""Rewrites that change nothing but how a lowered kernel reads."""
+"""Passes that bind an exported kernel to its host's parameters, and make it easy to read."""
 
 import dataclasses
-from collections import Counter
+from collections.abc import Mapping
 
-from tilewise.codegen.rewrites.rewriter import Rewriter
+from tilewise.codegen.clike import HELPER_CALL, Helper
+from tilewise.codegen.rewrites import Rewriter
+from tilewise.codegen.terms import Term
 from tilewise.dtypes import BOOL
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import Mode
 from tilewise.ir.kernel import (
     Assign,
+    Atomic,
+    Buffer,
     Comment,
-    For,
     If,
     Kernel,
     Let,
     Statement,
+    Store,
     operands,
-    statements,
 )
-from tilewise.ir.statements import map_statements, replaced, substituted, variables_read
+from tilewise.ir.passes.tidy import count_uses, inlinable
+from tilewise.ir.statements import map_statements, replaced, substituted
 from tilewise.ir.traverse import walk
 from tilewise.lower.borders import map_border
+from tilewise.lower.gpu.tiling import FIRST_GROUP
 
-FOLD = "fold"
-"""An operation for printing only. attr: the border's mode; args: a position and an extent."""
+_MAPPING_MODES: tuple[Mode, ...] = "reflect", "mirror", "wrap"
 _UNNAMED = ("t", "result", "old")
 _MOST_GROUPS = 1 << 25
 _SHORT, _PART, _LINE = 4, 9, 22
-"""In nodes: what may be repeated, what may be part of a statement, and what fills one."""
+"""The most nodes in a value that is repeated, in one that is inlined, and in a statement."""
 
 
 def _size(expr: Expr) -> int:
     return 1 + sum(map(_size, expr.args))
 
 
-def without_unused_variables(kernel: Kernel) -> Kernel:
-    def kept(statement: Statement) -> list[Statement]:
-        if isinstance(statement, Let) and not statement.mutable and statement.variable not in read:
-            return []
-        return [statement]
+def _border_helper(mode: Mode) -> Helper:
+    def formula(index: Term, size: Term) -> Term:
+        return Term(map_border(index.expr, size.expr, mode))
 
-    while True:
-        read = {each for one in statements(kernel.body) for each in variables_read(one)}
-        if all(map(kept, statements(kernel.body))):
-            return kernel
-        kernel = dataclasses.replace(kernel, body=map_statements(kernel.body, kept))
+    return Helper(f"{mode}Index", formula, ("index", "size"))
 
 
-class _Folds(Rewriter):
+_BORDER_HELPERS = {mode: _border_helper(mode) for mode in _MAPPING_MODES}
+
+
+class _Propagation(Rewriter):
+    """Propagates constants and copies, and drops the branches that they decide."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[Expr, Expr] = {}
+
+    def is_copy(self, value: Expr) -> bool:
+        return value.op in ("const", "var") and value not in self.mutable
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Let(variable, value, False) if self.is_copy(value):
+                self.values[variable] = value
+            case If(condition, body, otherwise) if condition.op == "const":
+                self.body += body if condition.attr else otherwise
+            case _:
+                self.keep(statement)
+
+    def keep(self, statement: Statement) -> None:
+        self.emit(statement)
+
+
+class _Substitution(_Propagation):
+    def rule(self, expr: Expr) -> Expr:
+        if expr.op == "load" and expr.attr in self.buffers:
+            buffer = self.buffers[expr.attr]
+            dtype = buffer.dtype if expr.dtype is expr.attr.dtype else expr.dtype
+            loaded = node("load", dtype, expr.args, buffer, expr.lanes)
+            return build.cast(loaded, expr.dtype)
+        return build.cast(self.values[expr], expr.dtype) if expr in self.values else expr
+
+    def keep(self, statement: Statement) -> None:
+        if isinstance(statement, Store | Atomic) and statement.buffer in self.buffers:
+            statement = replaced(statement, buffer=self.buffers[statement.buffer])
+        self.emit(statement)
+
+
+def substitute(
+    kernel: Kernel, values: Mapping[Expr, Expr], buffers: Mapping[Buffer, Buffer]
+) -> Kernel:
+    """Replaces parameters, and assumes that one launch covers the whole grid."""
+    rewriter = _Substitution()
+    rewriter.values = {**dict.fromkeys(FIRST_GROUP, build.const(0)), **values}
+    rewriter.buffers = dict(buffers)
+    return rewriter.rewrite(kernel)
+
+
+class _BorderMaps(Rewriter):
     """Finds border arithmetic by building it again: equal expressions are the same object."""
 
     def __init__(self, extents: list[Expr]) -> None:
@@ -73,11 +123,16 @@ class _Folds(Rewriter):
             dividend = remainder.args[0]
             for position in (dividend, *dividend.args[:1]):
                 for extent in (each for each in self.extents if each.dtype is position.dtype):
-                    for mode in ("reflect", "mirror", "wrap"):
+                    for mode, helper in _BORDER_HELPERS.items():
                         is_plain = not any(each.op == "load" for each in walk([position]))
                         if is_plain and map_border(position, extent, mode) is whole:
-                            return node(FOLD, expr.dtype, (position, extent), mode)  # type: ignore[arg-type]
+                            return node(HELPER_CALL, expr.dtype, (position, extent), helper)
         return expr
+
+
+def outline_border_maps(kernel: Kernel, extents: list[Expr]) -> Kernel:
+    """Replaces the arithmetic that maps a position into one of `extents` by a helper's call."""
+    return _BorderMaps(extents).rewrite(kernel)
 
 
 def _conjuncts(condition: Expr) -> list[Expr]:
@@ -86,14 +141,11 @@ def _conjuncts(condition: Expr) -> list[Expr]:
     return [each for arg in condition.args for each in _conjuncts(arg)]
 
 
-class _Facts(Rewriter):
-    """Drops the tests and clamps that an enclosing `if`, or a value's range, makes needless."""
-
+class _Simplification(_Propagation):
     def __init__(self, is_fragment: bool) -> None:
         super().__init__()
         self.renamed = {"tile_y": "y", "tile_x": "x"} if is_fragment else {"thread": "thread_index"}
         self.facts: frozenset[Expr] = frozenset()
-        self.values: dict[Expr, Expr] = {}
         self.groups: dict[Expr, Expr] = {}
 
     def nested(self, owner: Statement, field: str, body: list[Statement]) -> list[Statement]:
@@ -104,12 +156,11 @@ class _Facts(Rewriter):
                 *_conjuncts(self.definitions.get(owner.condition, owner.condition)),
             ]
             self.facts |= {each for each in known if self.is_timeless(each)}
-        made, self.facts = self.block(body), outer
-        return made
+        rewritten, self.facts = self.block(body), outer
+        return rewritten
 
-    def _is_named(self, value: Expr) -> bool:
-        is_group = value in self.groups.values()
-        return value.op in ("const", "var") and value not in self.mutable and not is_group
+    def is_copy(self, value: Expr) -> bool:
+        return super().is_copy(value) and value not in self.groups.values()
 
     def _holds(self, condition: Expr) -> bool:
         return condition is build.TRUE or condition in self.facts
@@ -136,39 +187,34 @@ class _Facts(Rewriter):
                 return a
             case "min" if self._holds(build.lt(a, build.add(b, 1))):
                 return a
-        inside = expr.op == FOLD and self._holds(build.le(0, a)) and self._holds(build.lt(a, b))
-        return a if inside else expr
+        if expr.op == HELPER_CALL and self._holds(build.le(0, a)) and self._holds(build.lt(a, b)):
+            return a
+        return expr
 
-    def statement(self, statement: Statement) -> None:
-        match statement:
-            case Let(variable, value, False) if self._is_named(value):
-                self.values[variable] = value
-            case Let(variable, value, False):
-                name = self.renamed.get(variable.attr.name, variable.attr.name)
-                low, high = zip(variable.bounds, value.bounds, strict=True)
-                self.values[variable] = build.variable(
-                    name, value.dtype, value.lanes, (max(low), min(high))
-                )
-                self.append(Let(self.values[variable], value))
-            case If(condition, body, otherwise) if condition.op == "const":
-                self.body += body if condition.attr else otherwise
-            case _:
-                self.append(statement)
+    def keep(self, statement: Statement) -> None:
+        if isinstance(statement, Let) and not statement.mutable:
+            variable, value = statement.variable, statement.value
+            name = self.renamed.get(variable.attr.name, variable.attr.name)
+            low, high = zip(variable.bounds, value.bounds, strict=True)
+            bounds = max(low), min(high)
+            self.values[variable] = build.variable(name, value.dtype, value.lanes, bounds)
+            statement = Let(self.values[variable], value)
+        self.append(statement)
 
-    def rewrite(self, kernel: Kernel) -> Kernel:
-        made = super().rewrite(kernel)
-        back = {variable: builtin for builtin, variable in self.groups.items()}
-        return dataclasses.replace(
-            made, body=map_statements(made.body, lambda s: [substituted(s, back)])
-        )
+
+def simplify(kernel: Kernel, is_fragment: bool) -> Kernel:
+    """Drops the tests and clamps that an enclosing `if`, or a value's range, makes needless."""
+    rewriter = _Simplification(is_fragment)
+    kernel = rewriter.rewrite(kernel)
+    builtins = {variable: builtin for builtin, variable in rewriter.groups.items()}
+    body = map_statements(kernel.body, lambda each: [substituted(each, builtins)])
+    return dataclasses.replace(kernel, body=body)
 
 
 class _Inlining(Rewriter):
-    """Writes unnamed values where they are used, and names the rest for what they are."""
-
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
-        self.uses = Counter(v for each in statements(kernel.body) for v in variables_read(each))
+        self.uses = count_uses(kernel.body)
         self.values: dict[Expr, Expr] = {}
         self.unnamed: set[Expr] = set()
 
@@ -176,13 +222,9 @@ class _Inlining(Rewriter):
         return self.values.get(expr, expr)
 
     def _with_previous(self, statement: Statement) -> Statement:
-        while (
-            self.body and not isinstance(statement, For) and isinstance(last := self.body[-1], Let)
-        ):
-            variable, read = last.variable, variables_read(statement)
+        while last := inlinable(self.body, statement, self.uses):
+            variable = last.variable
             only_copied = isinstance(statement, Assign) and statement.value is variable
-            if self.uses[variable] != 1 or variable not in read or last.mutable:
-                break
             size = _size(last.value) + sum(map(_size, operands(statement).values()))
             if not only_copied and (variable not in self.unnamed or size > _LINE):
                 break
@@ -216,8 +258,13 @@ class _Inlining(Rewriter):
         self.append(Let(renamed, value))
 
 
+def inline_temporaries(kernel: Kernel) -> Kernel:
+    """Inlines short unnamed values, and names the rest for what they are."""
+    return _Inlining(kernel).rewrite(kernel)
+
+
 def _without_needless_else(statement: If) -> If:
-    """Where the edge needs no other code than the interior, as in a copy."""
+    """Merges the branches for the interior and the edge where they are alike, as in a copy."""
     match statement.otherwise:
         case [If(condition, body, [])] if [
             each for each in body if not isinstance(each, Comment)
@@ -226,18 +273,14 @@ def _without_needless_else(statement: If) -> If:
     return statement
 
 
-def _reworded(statement: Statement, is_fragment: bool) -> list[Statement]:
-    if not isinstance(statement, Comment):
-        return [statement]
-    text = statement.text.replace(", 1 x 1 at a time for each thread", "")
-    text = text.replace("This block reaches", "This window reaches")
-    return [] if is_fragment and "tile" in text else [replaced(statement, text=text)]
+def reword_comments(kernel: Kernel, is_fragment: bool) -> Kernel:
+    """Drops what the comments say of register blocks and, in a fragment shader, of tiles."""
 
+    def reworded(statement: Statement) -> list[Statement]:
+        if not isinstance(statement, Comment):
+            return [statement]
+        text = statement.text.replace(", 1 x 1 at a time for each thread", "")
+        text = text.replace("This block reaches", "This window reaches")
+        return [] if is_fragment and "tile" in text else [replaced(statement, text=text)]
 
-def polish(kernel: Kernel, extents: list[Expr], is_fragment: bool) -> Kernel:
-    kernel = _Facts(is_fragment).rewrite(_Folds(extents).rewrite(kernel))
-    kernel = without_unused_variables(kernel)
-    kernel = _Inlining(kernel).rewrite(kernel)
-    return dataclasses.replace(
-        kernel, body=map_statements(kernel.body, lambda s: _reworded(s, is_fragment))
-    )
+    return dataclasses.replace(kernel, body=map_statements(kernel.body, reworded))

@@ -5,37 +5,25 @@ their coefficients are the coordinates, whatever the lowering did to compute the
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewise.codegen.rewrites.rewriter import Rewriter
-from tilewise.codegen.rewrites.vectors import lane, vector
+from tilewise.codegen.rewrites import Rewriter
+from tilewise.codegen.shader import Texture
 from tilewise.codegen.terms import Term, apply
 from tilewise.dtypes import BOOL, F16, F32, I32, U8, U32, DType
 from tilewise.errors import ArgumentTypeError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
-from tilewise.ir.kernel import Assign, Buffer, Kernel, Let, Statement, Store, load
+from tilewise.ir.kernel import Assign, Buffer, Kernel, Let, Statement, Store, lane, load, vector
 from tilewise.ir.statements import blocks
 from tilewise.ir.traverse import walk
 
 _NORMALISED = (U8, BOOL)
-"""Held as 0 to 1, as pictures and render targets are."""
+"""The types that are held as 0 to 1, as pictures and render targets are."""
 _CHANNEL_NAMES = ("red", "green", "blue", "alpha")
 Sum = dict[Expr | None, Expr]
 """The coefficient of each stride, and under None, the rest."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Texture(Buffer):
-    """Indexed by a vector: x, y and, if it is layered, the slice. `dtype` is a shader's view."""
-
-    format: str = ""
-    components: int = 1
-    layered: bool = False
-    attachment: bool = False
-    """Whether it is what a fragment shader draws to."""
 
 
 def texture_for(image: Image, components: int) -> Texture:
@@ -52,9 +40,11 @@ def texture_for(image: Image, components: int) -> Texture:
 
 
 class Addressing(NamedTuple):
+    """A texture, and the strides by which a lowered kernel indexes its image."""
+
     texture: Texture
     dtype: DType
-    """Of the image."""
+    """The type of the image's pixels."""
     column: Expr
     row: Expr
     channel: Expr | None
@@ -74,9 +64,9 @@ class _Textures(Rewriter):
 
     def block(self, body: Sequence[Statement]) -> list[Statement]:
         self.texels = {}
-        made = super().block(body)
+        rewritten = super().block(body)
         self.texels = {}
-        return made
+        return rewritten
 
     def _sum(self, expr: Expr) -> Sum:
         if expr in self.sums:
@@ -104,8 +94,8 @@ class _Textures(Rewriter):
         if expr.op != "load" or expr.attr not in self.addressing:
             return expr
         array = self.addressing[expr.attr]
-        place, component = self._locate(array, expr.args[0])
-        read = load(array.texture, place, 4)
+        position, component = self._locate(array, expr.args[0])
+        read = load(array.texture, position, 4)
         if read not in self.texels:
             self.texels[read] = self.let("texel", read)
         value = Term(lane(self.texels[read], component))
@@ -120,35 +110,38 @@ class _Textures(Rewriter):
             self.texels = {}
         if isinstance(statement, Let) and (parts := self._sum(statement.value)).keys() != {None}:
             self.sums[statement.variable] = {
-                key: self._lasting(each) for key, each in parts.items()
+                key: self._snapshot(each) for key, each in parts.items()
             }
         elif isinstance(statement, Store) and statement.buffer in self.addressing:
             self._store(self.addressing[statement.buffer], statement.index, statement.value)
         else:
             self.emit(statement)
 
-    def _lasting(self, value: Expr) -> Expr:
+    def _snapshot(self, value: Expr) -> Expr:
         return self.let("t", value) if self.mutable.intersection(walk([value])) else value
 
     def _store(self, array: Addressing, index: Expr, value: Expr) -> None:
-        texture, (place, component) = array.texture, self._locate(array, index)
+        texture, (position, component) = array.texture, self._locate(array, index)
         if value.dtype is F16 and value.op == "cast":  # the texture does the rounding
             value = value.args[0]
         value = build.cast(value, texture.dtype)
         value = build.call("div", value, 255) if array.dtype is U8 else value
-        known = self.unfinished.setdefault((texture, place), {})
+        known = self.unfinished.setdefault((texture, position), {})
         known[component] = self.let(
             _CHANNEL_NAMES[component] if texture.components > 1 else "grey", value
         )
         if len(known) == texture.components:
-            del self.unfinished[texture, place]
-            given = [known[each] for each in sorted(known)] * (3 if len(known) == 1 else 1)
-            others = [build.const(each, texture.dtype) for each in (0, 0, 0, 1)][len(given) :]
-            self.emit(Store(texture, place, vector(*given, *others)))
+            del self.unfinished[texture, position]
+            channels = [known[each] for each in sorted(known)] * (3 if len(known) == 1 else 1)
+            others = [build.const(each, texture.dtype) for each in (0, 0, 0, 1)][len(channels) :]
+            self.emit(Store(texture, position, vector(*channels, *others)))
 
 
 def use_textures(kernel: Kernel, addressing: Mapping[Buffer, Addressing]) -> Kernel:
+    """Turns the loads and stores of the buffers in `addressing` into texture accesses."""
+    if not addressing:
+        return kernel
     rewriter = _Textures(addressing)
-    made = rewriter.rewrite(kernel)
+    rewritten = rewriter.rewrite(kernel)
     assert not rewriter.unfinished, "a texel is written in part"
-    return made
+    return rewritten

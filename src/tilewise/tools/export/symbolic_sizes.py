@@ -7,21 +7,21 @@ from tilewise.call.layouts import Arrangement
 from tilewise.call.specialize import Specialization, pixels_of
 from tilewise.errors import ArgumentError
 from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image
+from tilewise.ir.operations import Reduction
 from tilewise.ir.shapes import ShapeMismatch
 from tilewise.ir.symbolic_int import Formula
 from tilewise.language.dependencies import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.interop.frameworks import View
-from tilewise.tools.export.program import Program
-from tilewise.tools.export.tile_flags import is_reduced
+from tilewise.tools.export.collect import ExportBuilder
 
 _NAMES = ("depth", "height", "width", "channels", "batch")
 TEXEL_CHANNELS = 4
 
 
-class Sizes:
-    def __init__(self, made: Specialization, program: Program, textures: bool) -> None:
-        self._example, self._program, self._textures = made, program, textures
+class SymbolicSizes:
+    def __init__(self, made: Specialization, builder: ExportBuilder, textures: bool) -> None:
+        self._example, self._builder, self._textures = made, builder, textures
         arrangement, graph = made.arrangement, made.traced.graph
         if any(0 in view.shape for view in made.views.values()):
             raise ArgumentError("the example arrays cannot be empty")
@@ -29,7 +29,7 @@ class Sizes:
             raise ArgumentError("for textures, give an example that is more than one pixel wide")
         if SHAPE in made.pinned:
             size = " x ".join(map(str, reversed(arrangement.spatial)))
-            program.notes.append(
+            builder.notes.append(
                 f"The function uses the image's size in Python, so it is fixed at {size}."
             )
         self._apart = any(each.takes_any_shapes for each in graph.operations)
@@ -37,20 +37,20 @@ class Sizes:
         """Sizes that the function needs to equal others."""
         while True:
             try:
-                self.made = self._general()
+                self.specialization = self._symbolic()
                 break
             except ShapeMismatch as mismatch:
                 kept, tied = sorted(mismatch.extents, key=lambda n: isinstance(n, Formula))
                 if int(kept) != int(tied):  # in the example, the one that is 1 long broadcasts
                     kept, tied = 1, tied if int(tied) == 1 else kept
-                if not program.forget_size(tied):
+                if not builder.forget_size(tied):
                     raise ArgumentError(
                         f"{graph.name} cannot be exported: its images match only at some sizes"
                     ) from None
                 self._same = {size: kept if to == tied else to for size, to in self._same.items()}
                 self._same[tied] = kept
 
-    def _general(self) -> Specialization:
+    def _symbolic(self) -> Specialization:
         example = self._example
         traced, outputs = example.traced, example.traced.graph.outputs
         names = {image: name for image, name in traced.sources.items() if isinstance(image, Image)}
@@ -75,7 +75,7 @@ class Sizes:
         for axis in (each for each in varied if each in extents and SHAPE not in example.pinned):
             name = f"{image.name}_" * self._apart + _NAMES[min(axis, BATCH)]
             name += str(axis - BATCH + 1) * (axis > BATCH)
-            size = self._program.general_size(name, extents[axis])
+            size = self._builder.symbolic_size(name, extents[axis])
             extents[axis] = self._same.get(size, size)
         return tuple(extents.values())
 
@@ -103,9 +103,14 @@ class Sizes:
         ]
 
     def shape(self, image: Image) -> list[int]:
-        shape = self.made.views[image].shape
+        shape = self.specialization.views[image].shape
         if not self.is_texture(image):
             return [*shape]
         slices = [shape[axis] for axis in self._slice_axes(image, shape)]
-        extents = self.made.placements[image].shape
+        extents = self.specialization.placements[image].shape
         return [math.prod(slices)] * bool(slices) + [extents[ROW], extents[COLUMN]]
+
+
+def is_reduced(image: Image) -> bool:
+    """Whether it has the size of a reduction's result. Such an image is a buffer, not a texture."""
+    return bool(image.like) and all(isinstance(each.maker, Reduction) for each in image.like)

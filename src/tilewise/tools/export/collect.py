@@ -1,0 +1,171 @@
+"""Collecting an export's parameters, buffers and kernels, and printing them as one file."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tilewise.codegen.clike import EmbeddedTable, Printer
+from tilewise.codegen.cuda import CudaPrinter
+from tilewise.codegen.metal import MetalPrinter
+from tilewise.codegen.names import Names
+from tilewise.codegen.passes import run_passes
+from tilewise.codegen.shader import entry_of
+from tilewise.codegen.wgsl import WgslPrinter
+from tilewise.dtypes import I32, DType
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Buffer as KernelBuffer
+from tilewise.ir.kernel import Kernel, Parameter, statements
+from tilewise.ir.loop_limits import limit_of
+from tilewise.ir.passes.tidy import without_unused_variables
+from tilewise.ir.statements import buffers_accessed, variables_read
+from tilewise.ir.symbolic_int import Formula, formula_of
+from tilewise.targets.limits import H100, GpuLimits
+from tilewise.targets.metal import APPLE
+from tilewise.targets.packing import packing
+from tilewise.targets.verify import threadgroup_bytes
+from tilewise.targets.wgsl import BASELINE, uniform_format
+from tilewise.tools.export.host import SWIFT_RESERVED, swift_function, with_instructions
+from tilewise.tools.export.result import Buffer, Export, Launch, Loop, Size
+
+LIMITS: dict[str, GpuLimits] = {
+    "metal": APPLE,
+    "cuda": H100,
+    "wgsl": dataclasses.replace(BASELINE, native_maths=True),
+}
+_PRINTERS: dict[str, type[Printer]] = {
+    "metal": MetalPrinter,
+    "cuda": CudaPrinter,
+    "wgsl": WgslPrinter,
+}
+_MOST_EMBEDDED = 4096
+
+
+class ExportBuilder:
+    """Gives each parameter and buffer a name that is safe in every language."""
+
+    def __init__(self, name: str, target: str) -> None:
+        self.name, self.target, self.limits = name, target, LIMITS[target]
+        self.kernels: list[Kernel] = []
+        self.buffers: list[Buffer] = []
+        self.parameters: dict[Expr, Any] = {}
+        """The variables that the host sets, with their values in the example."""
+        self.notes: list[str] = []
+        taken = (name for each in _PRINTERS.values() for name in (*each.reserved, *each.helpers))
+        self._names = Names({*taken, *SWIFT_RESERVED, "zero"})
+        self._variables: dict[object, Expr] = {}
+        self._tables: dict[object, EmbeddedTable] = {}
+
+    def parameter(
+        self, key: object, name: str, example: Any, dtype: DType = I32, bounds: Any = None
+    ) -> Expr:
+        if key not in self._variables:
+            name = self._names.of(key, name)
+            self._variables[key] = build.variable(name, dtype, bounds=bounds)
+            self.parameters[self._variables[key]] = example
+            if bounds and bounds[0] < 0 and bounds != dtype.limits:
+                self.notes.append(f"{name} may be from {bounds[0]} to {bounds[1]}.")
+        return self._variables[key]
+
+    def size(self, name: str, example: int) -> Expr:
+        return self.parameter(("size", name), name, example, bounds=(1, I32.limits[1] // 2))
+
+    def symbolic_size(self, name: str, example: int) -> int:
+        return Formula.of(self.size(name, example), example)
+
+    def forget_size(self, size: int) -> bool:
+        """Removes `size` from the parameters, and returns whether it was one."""
+        return self.parameters.pop(formula_of(size), None) is not None
+
+    def array(
+        self,
+        key: object,
+        name: str,
+        role: Any,
+        dtype: DType,
+        shape: Iterable[Expr | int],
+        **more: Any,
+    ) -> str:
+        """Adds the array for `key` if it is new, and returns its name."""
+        name = self._names.of(key, name)
+        if all(each.name != name for each in self.buffers):
+            sizes = tuple(
+                Size(each if isinstance(each, Expr) else formula_of(each)) for each in shape
+            )
+            self.buffers.append(Buffer(name, role, dtype.numpy, sizes, **more))
+        return name
+
+    def table(
+        self, key: object, buffer: KernelBuffer, shape: Iterable[Expr | int], data: Any
+    ) -> KernelBuffer:
+        """The replacement for a table's `buffer`. `data` is None if the host provides it."""
+        if data is None or data.size > _MOST_EMBEDDED:
+            name = self.array(key, buffer.name, "input", buffer.dtype, shape, contents=data)
+            return KernelBuffer(name, buffer.dtype, "device")
+        dtype = buffer.dtype.arithmetic
+        # At file scope, a bare name could be one of the language's own functions.
+        name = self._names.of(key, f"{buffer.name}_table")
+        values = tuple(np.ravel(data).astype(dtype.numpy).tolist())
+        table = EmbeddedTable(name, dtype, "constant", data.size, values=values)
+        return self._tables.setdefault(key, table)
+
+    def launch(
+        self, kernel: Kernel, groups: Iterable[Expr], lengths: Iterable[Expr] = ()
+    ) -> Launch:
+        """Adds a kernel. `lengths` are those of its threadgroup arrays that are sized at launch."""
+        kernel = _without_unused_parameters(without_unused_variables(kernel), self.parameters)
+        self.kernels.append(kernel)
+        types = (each.dtype.numpy for each in kernel.sized_at_launch)
+        launch = Launch(
+            entry_of(kernel),
+            _names(kernel.parameters if self.target == "cuda" else kernel.arrays),
+            tuple(map(Size, groups)),
+            kernel.threads[0],
+            threadgroup_bytes(kernel),
+            tuple(zip(map(Size, lengths), types, strict=True)),
+        )
+        if self.target != "cuda":
+            return launch
+        # Last come the offsets of those arrays into one block of memory.
+        sizes = [*map(str, launch.threadgroup_sizes)]
+        offsets = (" + ".join(sizes[:count]) or "0" for count in range(len(sizes)))
+        return dataclasses.replace(launch, arguments=(*launch.arguments, *offsets))
+
+    def finish(self, launches: Iterable[Launch | Loop]) -> Export:
+        launches, kernels, target = tuple(launches), self.kernels, self.target
+        uniforms = [p for p in self.parameters if any(p in each.parameters for each in kernels)]
+        if target != "cuda":  # shaders share one struct
+            kernels = [dataclasses.replace(k, parameters=(*k.arrays, *uniforms)) for k in kernels]
+        kernels = [run_passes(each, target, self.limits) for each in kernels]
+        source = _PRINTERS[target](self.limits, *kernels, is_export=True).source()
+        layout = uniform_format(uniforms) if target == "wgsl" else f"{packing(uniforms)[0]}0q"
+        exported = Export(
+            self.name,
+            target,
+            source,
+            tuple(self.buffers),
+            launches,
+            {each.attr.name: example for each, example in self.parameters.items()},
+            {each.attr.name: each.dtype for each in uniforms},
+            layout if uniforms or "params.zero" in source else "",
+        )
+        if target == "metal":
+            exported = dataclasses.replace(exported, swift=swift_function(exported))
+        limits = {limit_of(each) for kernel in self.kernels for each in statements(kernel.body)}
+        loops = (f"A loop here must take fewer than {n:,} iterations." for n in sorted(limits) if n)
+        source = with_instructions(exported, [*self.notes, *loops])
+        return dataclasses.replace(exported, source=source)
+
+
+def _names(parameters: Iterable[Parameter]) -> tuple[str, ...]:
+    return tuple(each.attr.name if isinstance(each, Expr) else each.name for each in parameters)
+
+
+def _without_unused_parameters(kernel: Kernel, numbers: Iterable[Expr]) -> Kernel:
+    """Declares the arrays that `kernel` uses, and then those of `numbers` that it reads."""
+    body = statements(kernel.body)
+    used = {each for one in body for each in (*variables_read(one), *buffers_accessed(one))}
+    offered: list[Parameter] = [*kernel.arrays, *numbers]
+    return dataclasses.replace(kernel, parameters=tuple(each for each in offered if each in used))
