@@ -1,1 +1,1 @@
-"""Kernels in, source text out."""
+"""From kernels to source text: the passes in `passes`, then one module for each language."""

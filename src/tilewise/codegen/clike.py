@@ -36,8 +36,7 @@ from tilewise.ir.kernel import (
     Statement,
     Store,
 )
-from tilewise.ir.loop_limits import enforced, limit_of
-from tilewise.ir.statements import expressions
+from tilewise.ir.statements import enforced, expressions, limit_of
 from tilewise.targets.limits import GpuLimits
 
 # Each operator with how tightly it binds. Bitwise operands are always bracketed, as WGSL requires.
@@ -157,8 +156,8 @@ class Printer(abc.ABC):
 
     def atomic(self, statement: Atomic) -> str:
         """A call that makes the update and returns the old value."""
-        place = f"&{self.name(statement.buffer)}[{self.text(statement.index)}]"
-        return self.call(self.functions[f"atomic_{statement.operation}"], place, statement.value)
+        element = f"&{self.name(statement.buffer)}[{self.text(statement.index)}]"
+        return self.call(self.functions[f"atomic_{statement.operation}"], element, statement.value)
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
         self.line(f"{self.element(buffer, index, value.dtype, value.lanes)} = {self.text(value)};")

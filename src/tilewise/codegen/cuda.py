@@ -40,13 +40,13 @@ def _conversion(name: str, instruction: str, target: DType, source: DType) -> st
         register = {F16: "h", F32: "f", F64: "d"}.get(dtype, "l" if dtype.size == 8 else "r")
         return register, "int" if register == "r" else _TYPES[dtype]
 
-    (out, holder), (given, _) = operand(target), operand(source)
+    (out, holder), (into, _) = operand(target), operand(source)
     # Only conversions from float32 to 32 bits or fewer turn NaN into 0 by themselves.
     guarded = target.is_integer and 8 in (target.size, source.size)
     return f"""
 {_INLINE} {_TYPES[target]} {name}({_TYPES[source]} value) {{
   {holder} result;
-  asm("{instruction} %0, %1;" : "={out}"(result) : "{given}"(value));
+  asm("{instruction} %0, %1;" : "={out}"(result) : "{into}"(value));
   return {"value != value ? 0 : " if guarded else ""}result;
 }}"""
 
@@ -235,12 +235,12 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         start = self.name(buffer)
         if buffer.space == "constant":
             start = f"in_memory({start}.at)" if index in self._scattered else f"{start}.at"
-        place = f"{start}[{self.text(index)}]"
+        element = f"{start}[{self.text(index)}]"
         read_only = buffer.space == "device" and not buffer.writable and not self.starts_early
         if lanes == 1 and dtype is buffer.dtype:
-            return f"__ldg(&{place})" if read_only else place
+            return f"__ldg(&{element})" if read_only else element
         kind = self.type(dtype, lanes)
-        return f"__ldg((const {kind}*)&{place})" if read_only else f"(*({kind}*)&{place})"
+        return f"__ldg((const {kind}*)&{element})" if read_only else f"(*({kind}*)&{element})"
 
     def literal(self, value: float, dtype: DType) -> str:
         if dtype is F16:
@@ -291,7 +291,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
                 if len(words) > 2:
                     return self.call("pack_bytes", *args)
                 picks = [4 * words.index(e.args[0].args[0]) + 2 * e.args[0].attr[1] for e in args]
-                which = sum(pick << 4 * place for place, pick in enumerate(picks))
+                which = sum(pick << 4 * slot for slot, pick in enumerate(picks))
                 return self.call("__byte_perm", words[0], words[-1], f"{which:#06x}")
             case "vector":
                 return self.call(f"make_{self.type(dtype, expr.lanes)}", *args)
@@ -312,8 +312,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         if target is F16:
             return self.call(f"{F64 if value.dtype is F64 else F32}_to_half", value)
         if target is F32 and value.dtype in (U8, U16):
-            word, place = (value.args[0], value.attr[1]) if value.op == "unpack" else (value, 0)
-            which = 0x7650 + place if value.dtype is U8 else 0x7610 + 0x22 * place
+            word, slot = (value.args[0], value.attr[1]) if value.op == "unpack" else (value, 0)
+            which = 0x7650 + slot if value.dtype is U8 else 0x7610 + 0x22 * slot
             return self.call("bytes_to_float", word, f"{which:#x}")
         return None
 

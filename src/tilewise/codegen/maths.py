@@ -1,5 +1,4 @@
-"""Maths functions for the CPU's vectors, and for shading languages that lack them or promise too
-little of them.
+"""Maths functions for the CPU's vectors, and for shaders whose own are missing or inaccurate.
 
 Each works in float32 and float64. None relies on `fma` rounding once or on subnormal arithmetic,
 because GPUs do not guarantee those.
@@ -37,7 +36,7 @@ def _with_sign_of(magnitude: Term, x: Term) -> Term:
 
 
 def _is_subnormal(x: Term) -> Term:
-    """Or +0. Tested by bits, as arithmetic may take these for 0."""
+    """Whether `x` is a positive subnormal or +0, by its bits: arithmetic may flush those to 0."""
     return (x.bits >= 0) & (x.bits < 1 << x.info.nmant)
 
 
@@ -86,7 +85,7 @@ def expm1(x: Term) -> Term:
 
 
 def _log1p_series(x: Term) -> Term:
-    """For x from sqrt(1/2) - 1 to sqrt(2) - 1."""
+    """`log(1 + x)`, for x from sqrt(1/2) - 1 to sqrt(2) - 1."""
     ratio = native("div", x, x + 2)
     square = ratio * ratio
     series = square * polynomial(square, [2 / n for n in range(3, x.by_width(11, 25), 2)])
@@ -117,14 +116,14 @@ def log1p(x: Term) -> Term:
 
 
 def rint(x: Term) -> Term:
-    """Mesa's own is wrong for float64 at a SIMD width of 16."""
+    """Rounds to the nearest integer. Mesa's `round` is wrong for float64 at a SIMD width of 16."""
     whole = 2.0**x.info.nmant
     rounded = Term(hidden((abs(x) + whole).expr)) - whole
     return where(abs(x) < whole, _with_sign_of(rounded, x), x)
 
 
 def sqrt(x: Term, has_fma: bool) -> Term:
-    """Of a float32."""
+    """The square root of a float32, subnormal ones included."""
     tiny = _is_subnormal(x)
     scaled = where(tiny, x.bits.to(F32) * 2, x)
     root = native("sqrt", scaled)
@@ -168,28 +167,28 @@ def cbrt(x: Term) -> Term:
     return _with_sign_of(where(better.is_nan, rough, better), x)
 
 
-def _quarter_turns(x: Term) -> tuple[Term, Term]:
-    """The nearest number of quarter turns, and the angle left over."""
+def _reduce_angle(x: Term) -> tuple[Term, Term]:
+    """Range reduction: the nearest multiple of a right angle, and the angle left over."""
     quarter = float(x.dtype.numpy.type(math.pi / 2))
     missing = (math.pi / 2 - quarter) + _PI_REST / 2
     coarse = round(quarter * 1024) / 1024
     near = apply("fmod", x, 4 * quarter)  # exact, however large x is
     drift = (x - near) * (missing / quarter)
-    turns = apply("rint", (near - drift) * (1 / quarter))
-    rest = _less_multiple(near, turns, coarse, quarter - coarse, missing) - drift
-    return _clamp(turns, -1e9, 1e9).to(I32), where(rest.is_nan, rest, _clamp(rest, -1, 1))
+    quadrant = apply("rint", (near - drift) * (1 / quarter))
+    rest = _less_multiple(near, quadrant, coarse, quarter - coarse, missing) - drift
+    return _clamp(quadrant, -1e9, 1e9).to(I32), where(rest.is_nan, rest, _clamp(rest, -1, 1))
 
 
 def sine(
-    ahead: int, x: Term, quarter_turns: Callable[[Term], tuple[Term, Term]] = _quarter_turns
+    ahead: int, x: Term, reduce_angle: Callable[[Term], tuple[Term, Term]] = _reduce_angle
 ) -> Term:
-    """Of `x` plus `ahead` quarter turns."""
-    turns, rest = quarter_turns(x)
-    turns, square = turns + ahead, rest * rest
+    """The sine of `x` plus `ahead` right angles."""
+    quadrant, rest = reduce_angle(x)
+    quadrant, square = quadrant + ahead, rest * rest
     terms = [(-1) ** (n // 2) / math.factorial(n) for n in range(x.by_width(11, 19))]
     odd, even = rest * polynomial(square, terms[1::2]), polynomial(square, terms[::2])
-    value = where((turns & 1).equals(0), odd, even)
-    return where((turns & 2).equals(0), value, -value)
+    value = where((quadrant & 1).equals(0), odd, even)
+    return where((quadrant & 2).equals(0), value, -value)
 
 
 def atan2(y: Term, x: Term) -> Term:
@@ -205,12 +204,12 @@ def atan2(y: Term, x: Term) -> Term:
     return where(x.is_nan | y.is_nan, math.nan, angle)
 
 
-def _other_side(x: Term) -> Term:
+def _cosine_from_sine(x: Term) -> Term:
     return apply("sqrt", (1 - x) * (1 + x))
 
 
 def _half_exp(x: Term) -> Term:
-    """Finite a little further than `exp` is."""
+    """`exp(x) / 2`, which is finite a little further than `exp` is."""
     return where(x < 20, apply("exp", x) * 0.5, apply("exp", x - 1) * (math.e / 2))
 
 
@@ -282,7 +281,7 @@ def _log_gamma_of_positive(x: Term) -> Term:
     return where(x.equals(1) | x.equals(2), 0, stirling - apply("log", where(is_small, product, 1)))
 
 
-def _sine_of_half_turns(x: Term) -> Term:
+def _sinpi(x: Term) -> Term:
     whole = apply("rint", x)
     value = apply("sin", (x - whole) * math.pi)
     return where(_is_odd(whole), -value, value)
@@ -290,13 +289,13 @@ def _sine_of_half_turns(x: Term) -> Term:
 
 def lgamma(x: Term) -> Term:
     positive = _log_gamma_of_positive(where(x < 0, 1 - x, abs(x)))
-    reflected = apply("log", math.pi / abs(_sine_of_half_turns(x))) - positive
+    reflected = apply("log", math.pi / abs(_sinpi(x))) - positive
     return where(abs(x).equals(math.inf), math.inf, where(x < 0, reflected, positive))
 
 
 def tgamma(x: Term) -> Term:
     size = apply("exp", apply("lgamma", x))
-    negative = where(_is_whole(x), math.nan, _with_sign_of(size, _sine_of_half_turns(x)))
+    negative = where(_is_whole(x), math.nan, _with_sign_of(size, _sinpi(x)))
     return where(x < 0, negative, _with_sign_of(where(_is_whole(x), apply("rint", size), size), x))
 
 
@@ -308,8 +307,8 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "sin": functools.partial(sine, 0),
     "cos": functools.partial(sine, 1),
     "tan": lambda x: apply("sin", x) / apply("cos", x),
-    "asin": lambda x: apply("atan2", x, _other_side(x)),
-    "acos": lambda x: apply("atan2", _other_side(x), x),
+    "asin": lambda x: apply("atan2", x, _cosine_from_sine(x)),
+    "acos": lambda x: apply("atan2", _cosine_from_sine(x), x),
     "atan": lambda x: apply("atan2", x, 1),
     "atan2": atan2, "sinh": sinh, "cosh": cosh, "tanh": tanh,
     "asinh": asinh, "acosh": acosh, "atanh": atanh,

@@ -15,8 +15,8 @@ from tilewise.errors import LimitError
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Atomic, Buffer, Kernel
 from tilewise.ir.statements import widths_of
-from tilewise.targets.limits import GpuLimits
-from tilewise.targets.metal import MOST_BUFFERS, length_macro
+from tilewise.targets.abi import length_macro
+from tilewise.targets.limits import MOST_BUFFERS, GpuLimits
 
 _TYPES = {
     BOOL: "bool", U8: "uchar", I8: "char", U16: "ushort", I16: "short", I32: "int", U32: "uint",
@@ -163,7 +163,7 @@ using namespace metal;
         """A macro: unlike an export's host, PyTorch and MLX cannot set a length at launch."""
         return None if self.is_export else length_macro(self.kernel.sized_at_launch.index(buffer))
 
-    def _place(self, buffer: Buffer, index: Expr) -> str:
+    def _subscript(self, buffer: Buffer, index: Expr) -> str:
         return f"{self.name(buffer)}[{self.text(index)}]"
 
     def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
@@ -174,10 +174,12 @@ using namespace metal;
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
         if isinstance(buffer, Texture):
             return self.texel(buffer, index)
-        place = self._place(buffer, index)
+        element = self._subscript(buffer, index)
         if lanes > 1 or dtype is not buffer.dtype:
-            return f"(*({self.pointer_type(buffer, self.type(dtype, lanes))})&{place})"
-        return f"atomic_load_explicit(&{place}, memory_order_relaxed)" if buffer.atomic else place
+            return f"(*({self.pointer_type(buffer, self.type(dtype, lanes))})&{element})"
+        return (
+            f"atomic_load_explicit(&{element}, memory_order_relaxed)" if buffer.atomic else element
+        )
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
         if isinstance(buffer, Texture):
@@ -188,7 +190,9 @@ using namespace metal;
             super().store(buffer, index, value)
 
     def _atomically(self, function: str, buffer: Buffer, index: Expr, value: Expr) -> str:
-        return self.call(function, f"&{self._place(buffer, index)}", value, "memory_order_relaxed")
+        return self.call(
+            function, f"&{self._subscript(buffer, index)}", value, "memory_order_relaxed"
+        )
 
     def atomic(self, statement: Atomic) -> str:
         function = self.functions[f"atomic_{statement.operation}"]

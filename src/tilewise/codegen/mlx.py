@@ -6,8 +6,8 @@ from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel
+from tilewise.targets.abi import MLX_BODY, MLX_PARAMETERS, mlx_array_name
 from tilewise.targets.limits import GpuLimits
-from tilewise.targets.metal import MLX_BODY, MLX_PARAMETERS, mlx_array_name
 
 _ADDED_WHEN_NAMED = """dispatch_quadgroups_per_threadgroup dispatch_simdgroups_per_threadgroup
     dispatch_threads_per_threadgroup grid_origin grid_size quadgroup_index_in_threadgroup

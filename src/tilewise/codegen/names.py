@@ -20,7 +20,7 @@ _ENTRY_ENDINGS = "_kernel", "_vertex", "_fragment"
 
 
 def identifier(name: str) -> str:
-    """ASCII, and free of the capitals and underscores that macros and compilers keep."""
+    """`name` in ASCII, without the capitals and underscores that macros and compilers reserve."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     plain = re.sub(r"[\W_]+", "_", plain).strip("_").lower()[:60]
     return plain if plain[:1].isalpha() else f"value{plain}"
@@ -39,28 +39,28 @@ class Names:
     def __init__(self, reserved: Collection[str]) -> None:
         self._taken = set(reserved)
         self._counts: dict[str, int] = {}
-        self._given: dict[object, str] = {}
+        self._assigned: dict[object, str] = {}
 
     def copy(self) -> "Names":
         copied = Names(self._taken)
-        copied._counts, copied._given = dict(self._counts), dict(self._given)
+        copied._counts, copied._assigned = dict(self._counts), dict(self._assigned)
         return copied
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Names given within are free again afterwards."""
-        before, counts = len(self._given), dict(self._counts)
+        """Frees the names that are assigned within, on leaving."""
+        before, counts = len(self._assigned), dict(self._counts)
         yield
-        while len(self._given) > before:
-            self._taken.remove(self._given.popitem()[1])
+        while len(self._assigned) > before:
+            self._taken.remove(self._assigned.popitem()[1])
         self._counts = counts
 
     def of(self, thing: object, wanted: str) -> str:
-        if thing not in self._given:
+        if thing not in self._assigned:
             name = stem = identifier(wanted)
             while name in self._taken or name.endswith(_ENTRY_ENDINGS):
                 count = self._counts[stem] = self._counts.get(stem, 0) + 1
                 name = f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
             self._taken.add(name)
-            self._given[thing] = name
-        return self._given[thing]
+            self._assigned[thing] = name
+        return self._assigned[thing]

@@ -8,6 +8,9 @@ from tilewise.dtypes import F32, I32, I64, U32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
 
+ZERO = build.variable("zero", U32)
+"""A uniform that is always 0. A shader compiler cannot see through what is combined with it."""
+
 
 def _operator(op: Op, swapped: bool = False) -> Callable[["Term", "Term | float"], "Term"]:
     return lambda self, other: apply(op, other, self) if swapped else apply(op, self, other)
@@ -40,7 +43,7 @@ class Term:
         return Term(build.const(value, self.dtype))
 
     def to(self, dtype: DType) -> "Term":
-        """A float must be in the range of an integer `dtype`."""
+        """Converts to `dtype`. A float must be in the range of an integer `dtype`."""
         return Term(node("cast", dtype, (self.expr,)))
 
     def reinterpreted(self, dtype: DType) -> "Term":
@@ -65,8 +68,8 @@ class Term:
 TermFunction = Callable[..., Term]
 
 
-def _operand(given: Term | float) -> build.Operand:
-    return given.expr if isinstance(given, Term) else given
+def _operand(value: Term | float) -> build.Operand:
+    return value.expr if isinstance(value, Term) else value
 
 
 def apply(op: Op, *operands: Term | float) -> Term:
@@ -83,18 +86,14 @@ def where(condition: Term, if_true: Term | float, if_false: Term | float) -> Ter
 
 
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
-    """`coefficients` start with the constant term."""
+    """Evaluates by Horner's rule. `coefficients` start with the constant term."""
     total = x.constant(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = apply("fma", total, x, coefficient)
     return total
 
 
-ZERO = build.variable("zero", U32)
-"""A uniform. The shader compiler cannot see through what is combined with it."""
-
-
 def hidden(value: Expr) -> Expr:
-    """The same float, which can no longer be merged with the arithmetic that follows."""
+    """The same float, hidden from the compiler so that it is not merged with later arithmetic."""
     bits = build.bitcast(value, value.dtype.unsigned)
     return build.bitcast(build.bit_xor(bits, build.cast(ZERO, bits.dtype)), value.dtype)

@@ -1,7 +1,4 @@
-"""Kernels: the statements that lowering produces and the code generators print.
-
-What a kernel's source said and its statements no longer show. Only the simulator reads it.
-"""
+"""Kernels: the statements that lowering produces and the code generators print."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,12 +21,12 @@ class Buffer:
     dtype: DType
     space: Space
     length: int = 0
-    """In elements; 0 where it is known only at launch."""
+    """The number of elements; 0 where it is known only at launch."""
     writable: bool = False
     atomic: bool = False
-    """Whether an `Atomic` touches it. Plain loads and stores of it remain legal."""
+    """Whether an `Atomic` touches the buffer. Plain loads and stores remain legal."""
     uniform: bool = False
-    """Whether all threads load the same element together, so that it may decide on a barrier."""
+    """Whether all threads load the same element together, so that a barrier may depend on it."""
     packed: int = 1
     """How many narrow elements each word holds, where a pass has packed them."""
 
@@ -68,7 +65,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Atomic:
-    """Combines `value` into a 32-bit integer element, and declares `variable` as the old one."""
+    """Combines `value` into a 32-bit integer element, and declares `variable` as its old value."""
 
     operation: Literal["add", "min", "max", "and", "or", "xor", "exchange"]
     buffer: Buffer
@@ -79,7 +76,7 @@ class Atomic:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """A hint; the index may lie outside the buffer."""
+    """A hint to fetch an element into the cache. The index may lie outside the buffer."""
 
     buffer: Buffer
     index: Expr
@@ -87,7 +84,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Fence:
-    """A hint to move nothing across it: the order given needs the fewest registers."""
+    """A hint to move no statement across this one: their order needs the fewest registers."""
 
 
 @dataclass(frozen=True)
@@ -98,11 +95,11 @@ class If:
 
 
 class TripCount(NamedTuple):
-    """Of a loop that the user wrote."""
+    """The most iterations of a loop that the user wrote."""
 
     most: float
     is_limit: bool
-    """Whether the loop must end before that many have started. `turns.enforced` sees to it."""
+    """Whether reaching `most` is an error, which `statements.enforced` detects."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +112,7 @@ class For:
     step: Expr
     body: list["Statement"] = field(default_factory=list)
     unrolled: bool = False
-    """A hint, for a count that is constant: the target's compiler should write every turn out."""
+    """A hint that the target's compiler should unroll the loop, whose trip count is constant."""
     turns: TripCount | None = None
 
 
@@ -153,8 +150,29 @@ class Line:
     number: int
 
 
-Effect = Let | Assign | Store | Atomic | Prefetch | Fence | Barrier | Overrun
-Statement = Effect | If | For | Forever | Break | Comment | Line
+# What the user's source said and the statements do not show. Only the simulator reads these.
+
+
+@dataclass(frozen=True)
+class Subscript(Comment):
+    """The access before the next `Line` has this index on one axis, and it must be in range."""
+
+    buffer: Buffer
+    axis: int
+    index: Expr
+    extent: Expr
+
+
+@dataclass(frozen=True)
+class LaunchShape(Comment):
+    """The axes on which the user counts threadgroups and threads."""
+
+    group_axes: int
+    threads: tuple[int, ...]
+
+
+_Simple = Let | Assign | Store | Atomic | Prefetch | Fence | Barrier | Overrun
+Statement = _Simple | If | For | Forever | Break | Comment | Line
 Parameter = Buffer | Expr
 """A buffer in device or constant space, or a scalar variable."""
 
@@ -166,13 +184,13 @@ class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
     scratch: tuple[Buffer, ...]
-    """Its buffers in threadgroup and thread space."""
+    """The buffers in threadgroup and thread space."""
     threads: tuple[int, int, int]
     body: list[Statement]
     resident: int = 0
     """A hint: how many threadgroups must fit in a core's registers at once."""
     loads_ahead: bool = False
-    """A hint: its speed rests on loads that stay in flight across barriers."""
+    """A hint that the kernel's speed rests on loads that stay in flight across barriers."""
 
     @property
     def arrays(self) -> list[Buffer]:
@@ -224,25 +242,7 @@ def operands(statement: Statement) -> dict[str, Expr]:
     }
 
 
-@dataclass(frozen=True)
-class Subscript(Comment):
-    """The access before the next `Line` has this index on one axis, and it must be in range."""
-
-    buffer: Buffer
-    axis: int
-    index: Expr
-    extent: Expr
-
-
-@dataclass(frozen=True)
-class LaunchShape(Comment):
-    """The axes on which the user counts threadgroups and threads."""
-
-    group_axes: int
-    threads: tuple[int, ...]
-
-
 class Unprinted(str):
-    """What stands for source text where a device executes the statements themselves."""
+    """A stand-in for source text, for a device that executes the statements themselves."""
 
     kernel: Kernel

@@ -1,21 +1,28 @@
-"""Looking into and rewriting a kernel's statements."""
+"""Inspecting and rewriting a kernel's statements."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
+from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import (
     Assign,
     Atomic,
     Barrier,
+    Break,
     Buffer,
     For,
     Forever,
+    If,
     Kernel,
+    Let,
+    Overrun,
     Statement,
     Store,
+    TripCount,
     operands,
     statements,
 )
@@ -52,14 +59,14 @@ def map_statements(
 
 
 def variables_read(statement: Statement) -> list[Expr]:
-    """By `statement` itself, once for each place where they are written."""
+    """The variables that `statement` itself reads, once for each occurrence."""
     roots = list(operands(statement).values())
-    places = [*roots, *(arg for expr in walk(roots) for arg in expr.args)]
-    return [each for each in places if each.op == "var"]
+    occurrences = [*roots, *(arg for expr in walk(roots) for arg in expr.args)]
+    return [each for each in occurrences if each.op == "var"]
 
 
 def variable_set(statement: Statement) -> Expr | None:
-    """The one that `statement` declares or assigns."""
+    """The variable that `statement` declares or assigns."""
     return getattr(statement, "variable", None)
 
 
@@ -72,15 +79,15 @@ def variables_assigned(body: Sequence[Statement]) -> set[Expr]:
 
 
 def differing_between_threads(body: Sequence[Statement]) -> set[Expr]:
-    """The expressions in `body` that are computed from a thread's own number."""
+    """The expressions in `body` that depend on the thread's index."""
     found: set[Expr] = set()
     while True:
         known = len(found)
         for statement in statements(body):
             roots = operands(statement).values()
             for expr in walk(roots):
-                is_own = expr.op == "builtin" and expr.attr[0] in ("thread", "simd_lane")
-                if is_own or not found.isdisjoint(expr.args):
+                is_per_thread = expr.op == "builtin" and expr.attr[0] in ("thread", "simd_lane")
+                if is_per_thread or not found.isdisjoint(expr.args):
                     found.add(expr)
             if (variable := variable_set(statement)) and not found.isdisjoint(roots):
                 found.add(variable)
@@ -89,7 +96,7 @@ def differing_between_threads(body: Sequence[Statement]) -> set[Expr]:
 
 
 def substituted(statement: Statement, replacements: Mapping[Expr, Expr]) -> Statement:
-    """`statement` reading and setting other things, and otherwise exactly as written."""
+    """`statement` with `replacements` made, and nothing simplified."""
     fields = {name: value for name, value in vars(statement).items() if isinstance(value, Expr)}
     became: dict[Expr, Expr] = {}
     for expr in walk(fields.values()):
@@ -107,7 +114,7 @@ def buffers_accessed(statement: Statement) -> set[Buffer]:
 
 
 def orders_device_memory(kernel: Kernel) -> bool:
-    """Whether its barriers must order device accesses too: one follows a use of a written array."""
+    """Whether barriers must order device accesses too: one follows a use of a written array."""
     used = False
     for statement in statements(kernel.body):
         # In a loop, an access further down comes before the next iteration's barrier.
@@ -141,3 +148,26 @@ def widths_of(body: Sequence[Statement]) -> tuple[Widths, Widths]:
         if isinstance(statement, Store):
             stored[statement.buffer].add(statement.value.lanes * statement.value.dtype.size)
     return loaded, stored
+
+
+def trip_count_of(loop: Expr) -> TripCount:
+    """The trip count of a `loop` expression."""
+    if loop.attr.limit:
+        return TripCount(loop.attr.limit, is_limit=True)
+    return TripCount(math.inf if loop.attr.endless else loop.args[0].bounds[1], is_limit=False)
+
+
+def limit_of(statement: Statement) -> int:
+    """The iteration limit of a loop that has one, or 0."""
+    turns = statement.turns if isinstance(statement, For | Forever) else None
+    return int(turns.most) if turns and turns.is_limit else 0
+
+
+def enforced(loop: For | Forever) -> Statements:
+    """`loop` with a counter that fails the launch at its limit, where integers could overflow."""
+    assert loop.turns
+    count = build.variable("turns", I32)
+    check = If(build.eq(count, limit_of(loop)), [Overrun(), Break()])
+    body = [Assign(count, build.add(count, 1)), check, *loop.body]
+    counting = replaced(loop, body=body, turns=loop.turns._replace(is_limit=False))
+    return [Let(count, build.const(0), mutable=True), counting]

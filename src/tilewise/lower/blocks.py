@@ -39,15 +39,15 @@ def enter_layer(builder: Builder, signature: Signature, number: Expr) -> Layer:
     number = builder.let("layer", number)
     depth = builder.let("z", build.rem(number, signature.depth))
     item = builder.let("item", build.quot(number, signature.depth))
-    places = []
+    coordinates = []
     for extent in reversed(signature.batch):
-        places.append(builder.let("item", build.rem(item, extent)))
+        coordinates.append(builder.let("item", build.rem(item, extent)))
         item = builder.let("item", build.quot(item, extent))
     starts = {}
     for image, array in signature.arrays.items():
         start = build.const(0, signature.index)
-        for place, stride in zip((item, *reversed(places)), array.batch, strict=True):
-            start = build.add(start, build.mul(place, stride))
+        for coordinate, stride in zip((item, *reversed(coordinates)), array.batch, strict=True):
+            start = build.add(start, build.mul(coordinate, stride))
         starts[image] = builder.let(f"{image.name}_start", start)
     return Layer(depth, starts)
 
@@ -58,10 +58,11 @@ def loaded_as(element: Expr, stored: DType, dtype: DType) -> Expr:
 
 
 class BlockEvaluator(abc.ABC):
-    """What the CPU and GPU have in common. A subclass says how neighbours are loaded."""
+    """Evaluates a phase over a block, on the CPU or a GPU. A subclass loads the neighbours."""
 
     lanes = 1
     folds_once = False
+    """Whether one reflection or wrap brings every position inside the image."""
 
     def __init__(
         self, group: Group, phase: Phase, signature: Signature, layer: Layer, y: Expr, x: Expr
@@ -71,7 +72,7 @@ class BlockEvaluator(abc.ABC):
         self.interleave = signature.variant.interleave
         self.ranks: dict[Expr, Rank] = {}
         self.names: dict[Expr, str] = {}
-        self._fold_gathered = functools.cache(map_if_outside)
+        self._map_gathered = functools.cache(map_if_outside)
 
     @abc.abstractmethod
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
@@ -85,7 +86,7 @@ class BlockEvaluator(abc.ABC):
         raise AssertionError("only the CPU's stencils tabulate")
 
     def element_at(self, offset: Expr | int) -> Expr:
-        """The place in its row of what lies `offset` elements after the block's first."""
+        """The position in its row of the element `offset` after the block's first."""
         return build.add(self.x, build.cast(build.as_expr(offset), self.signature.index))
 
     def row_at(self, offset: Expr | int) -> Expr:
@@ -94,7 +95,7 @@ class BlockEvaluator(abc.ABC):
     def evaluate(
         self, places: Sequence[Place], given: Mapping[Expr, list[Expr]] | None = None
     ) -> list[list[Expr]]:
-        """Each of the phase's values at each of `places`. `given` has those of some nodes."""
+        """Each of the phase's values at each of `places`. `given` has some nodes' values."""
         nodes = walk(self.phase.values)
         at = dict(given or {})
         loops = [expr for expr in nodes if expr.op == "loop"]
@@ -107,14 +108,14 @@ class BlockEvaluator(abc.ABC):
                 at[each] = [
                     build.variable(name, each.dtype, self.lanes, scope=scope) for _ in places
                 ]
-        folds, partial = find_chains(nodes, self.phase.values)
+        chains, partial = find_chains(nodes, self.phase.values)
         for expr in nodes:
             if expr in at or expr in partial:
                 continue
             if expr.op == "loop":
-                at[expr] = [self._jam(expr, places, at)] * len(places)
-            elif expr in folds or expr.op in ("min", "max"):
-                operands = folds.get(expr, expr.args)
+                at[expr] = [self._unroll_and_jam(expr, places, at)] * len(places)
+            elif expr in chains or expr.op in ("min", "max"):
+                operands = chains.get(expr, expr.args)
                 at[expr] = self.combine(expr.op, operands, [at[each] for each in operands], places)
             else:
                 at[expr] = self._instances(expr, [at[arg] for arg in expr.args], places, at)
@@ -179,13 +180,15 @@ class BlockEvaluator(abc.ABC):
             return [expr] * count
         return [build.rebuild(expr, each) for each in columns]
 
-    def _jam(self, loop: Expr, places: Sequence[Place], at: dict[Expr, list[Expr]]) -> Expr:
-        """One loop for the whole block."""
+    def _unroll_and_jam(
+        self, loop: Expr, places: Sequence[Place], at: dict[Expr, list[Expr]]
+    ) -> Expr:
+        """Joins the loops of all of the block's pixels into one."""
         count, condition, initials, updates = loop_parts(loop)
         if condition is not build.TRUE:
             condition = build.any_of(map(build.bit_and, at[condition], map(self.is_needed, places)))
-        kept = [place for place, variable in enumerate(loop.attr.carried) if at.get(variable)]
-        carried = tuple(each for place in kept for each in at[loop.attr.carried[place]])
+        kept = [slot for slot, variable in enumerate(loop.attr.carried) if at.get(variable)]
+        carried = tuple(each for slot in kept for each in at[loop.attr.carried[slot]])
         values = [each for part in (initials, updates) for p in kept for each in at[part[p]]]
         attr = replace(loop.attr, carried=carried)
         return node("loop", BOOL, (at[count][0], condition, *values), attr, lanes=1)
@@ -203,15 +206,15 @@ class BlockEvaluator(abc.ABC):
         return position
 
     def _pixel(self, place: Place) -> tuple[Expr, Expr]:
-        """Its column and, in a flattened row, its channel."""
+        """The column at `place` and, in a flattened row, the channel."""
         return build.floor_divmod(self.element_at(place[1]), self.interleave)
 
     def _period(self, image: Image) -> int:
-        array = self.signature.arrays.get(image)  # a tile is none
+        array = self.signature.arrays.get(image)  # None for a tile
         return array.pattern.period if array else 0
 
     def _repeated(self, read: Expr, place: Place) -> Expr:
-        """From an array whose rows each hold one pixel, which all of a block's columns share."""
+        """Reads an array whose rows each hold one pixel, which all of a block's columns share."""
         access: Access = read.attr
         array, period = self.signature.arrays[access.image], self._period(access.image)
         row = map_border(self.row_at(place[0]), self.signature.height, self.mode_of(access))
@@ -232,18 +235,18 @@ class BlockEvaluator(abc.ABC):
     def _gather(self, read: Expr, positions: Sequence[Expr], place: Place) -> Expr:
         access: Access = read.attr
         assert access.border is not None
-        folded, inside = [], []
+        mapped, inside = [], []
         for axis in range(3 - self.signature.rank, 3):
             position, extent = positions[axis], self._extents[axis]
             if position.dtype is not extent.dtype:
                 position, extent = build.cast(position, I64), build.cast(extent, I64)
             inside.append(build.within(position, 0, extent))
-            folded.append(
+            mapped.append(
                 build.cast(
-                    self._fold_gathered(position, extent, access.border.mode), self.signature.index
+                    self._map_gathered(position, extent, access.border.mode), self.signature.index
                 )
             )
-        depth, row, column = (*[build.const(0, self.signature.index)] * 2, *folded)[-3:]
+        depth, row, column = (*[build.const(0, self.signature.index)] * 2, *mapped)[-3:]
         element = build.add(build.mul(column, self.interleave), self._pixel(place)[1])
         value = self.load_element(access, read.dtype, depth, row, element)
         return self.padded(access, value, inside)
@@ -251,7 +254,7 @@ class BlockEvaluator(abc.ABC):
     def load_element(
         self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr
     ) -> Expr:
-        """From a position inside an array."""
+        """Loads from a position inside an array."""
         array = self.signature.arrays[access.image]
         start = self.plane_start(access.image, access.channel, depth)
         index = build.add(
@@ -262,7 +265,7 @@ class BlockEvaluator(abc.ABC):
     def load_folded(
         self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr
     ) -> Expr:
-        """From offsets that may lead past the array's edge."""
+        """Loads from offsets that may lead past the array's edge, and so applies the border."""
         signature, mode = self.signature, self.mode_of(access)
         z, inside = self.depth_at(access, depth)
         y, x = self.row_at(row), self.element_at(element)
@@ -278,7 +281,7 @@ class BlockEvaluator(abc.ABC):
         return access.border.mode if access.border else "nearest"
 
     def depth_at(self, access: Access, offset: Expr) -> tuple[Expr, list[Expr]]:
-        """A depth inside the image, and the conditions for its being the one asked for."""
+        """The depth at `offset` under the border, and the conditions for its lying inside."""
         if access.border is None or offset.bounds == (0, 0):
             return self.layer.depth, []
         z = build.add(self.layer.depth, build.cast(offset, self.signature.index))

@@ -13,7 +13,7 @@ from tilewise.lower.linearize import Rank, linearize
 
 
 class KernelBody(NamedTuple):
-    """What a lowering gives. Its launch supplies the kernel's name, parameters and threads."""
+    """The result of a lowering. Its launch supplies the kernel's name, parameters and threads."""
 
     statements: list[Statement]
     scratch: tuple[Buffer, ...] = ()
@@ -21,7 +21,7 @@ class KernelBody(NamedTuple):
     loads_ahead: bool = False
     """Hints, as in `Kernel`."""
     replaced: Mapping[Parameter, Parameter] = {}
-    """The parameters that it declares otherwise, such as a target that it writes atomically."""
+    """The parameters that the body redeclares, such as a target that it writes atomically."""
 
 
 class Builder:
@@ -50,7 +50,7 @@ class Builder:
         return variable
 
     def let_all(self, name: str, values: Sequence[Expr]) -> list[Expr]:
-        """New variables for values that share their work."""
+        """New variables for `values`, whose common subexpressions are computed once."""
         variables = [build.variable(name, v.dtype, v.lanes, v.bounds) for v in values]
         self.add(*map(Let, variables, values))
         return variables
@@ -68,7 +68,7 @@ class Builder:
 
     @contextlib.contextmanager
     def when(self, condition: Expr) -> Iterator[list[Statement]]:
-        """Gives the `else` side, to be filled with `inside`."""
+        """Opens an `if`. Yields its `else` side, to be filled with `inside`."""
         if condition is build.TRUE:
             yield []
             return

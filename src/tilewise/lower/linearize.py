@@ -1,4 +1,4 @@
-"""From a graph of expressions to statements in a row.
+"""Orders a graph of expressions as a sequence of statements.
 
 Loads come in the order of their ranks, and each operation follows as soon as its operands are
 there. A block of outputs thus streams over its input, and holds few values at a time.
@@ -23,12 +23,12 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
-from tilewise.ir.loop_limits import trip_count_of
+from tilewise.ir.statements import trip_count_of
 from tilewise.ir.traverse import loop_parts, walk
 
 Rank = tuple[float, ...]
 _DEEPEST_TREE = 4
-_ALWAYS_IN_PLACE = ("const", "var", "builtin")
+_ALWAYS_INLINE = ("const", "var", "builtin")
 
 
 def linearize(
@@ -41,8 +41,8 @@ def linearize(
     return _Linearizer(roots, ranks, names, fenced).emit(statements, frozenset())
 
 
-def _is_part(expr: Expr) -> bool:
-    """Part of a register is free to name again, and lets a printer see where it came from."""
+def _is_register_part(expr: Expr) -> bool:
+    """Whether `expr` is part of a register: free to repeat, and a printer can see its origin."""
     narrow_cast = expr.op == "cast" and expr.dtype.is_integer and expr.dtype.size < 4
     return (expr.args[0] if narrow_cast else expr).op in ("lane", "unpack")
 
@@ -102,7 +102,7 @@ class _Linearizer:
         return self.placed[root]
 
     def _place(self, expr: Expr, body: list[Statement], scopes: frozenset[object]) -> Expr:
-        if expr.op in _ALWAYS_IN_PLACE:
+        if expr.op in _ALWAYS_INLINE:
             return expr
         if expr.op == "result":
             carried: Expr = expr.args[0].attr.carried[expr.attr]
@@ -113,7 +113,9 @@ class _Linearizer:
         args = tuple([self.placed[arg] for arg in expr.args])
         tree = build.with_args(expr, args)
         depth = 1 + max([self.depths.get(arg, 0) for arg in args], default=0)
-        if _is_part(expr) or (depth <= _DEEPEST_TREE + (expr.op == "max") and self._can_wait(expr)):
+        if _is_register_part(expr) or (
+            depth <= _DEEPEST_TREE + (expr.op == "max") and self._can_inline(expr)
+        ):
             self.depths[tree] = depth
             return tree
         name = self.names.get(expr) or (expr.attr.name if expr.op == "load" else "t")
@@ -121,8 +123,8 @@ class _Linearizer:
         body.append(Let(variable, tree))
         return variable
 
-    def _can_wait(self, expr: Expr) -> bool:
-        """Whether writing `expr` inside its one user computes it at about the same time."""
+    def _can_inline(self, expr: Expr) -> bool:
+        """Whether inlining `expr` into its only user computes it at about the same time."""
         users = self.users[expr]
         if len(users) != 1 or expr in self.names:
             return False

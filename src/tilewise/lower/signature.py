@@ -25,7 +25,7 @@ class ArrayParameter:
     column: Expr
     channel: Expr
     skew: Expr
-    """How many elements past a 32-bit word's start it begins."""
+    """How many elements into a 32-bit word the array begins."""
 
 
 def stored_type(dtype: DType) -> DType:
@@ -43,7 +43,7 @@ LaunchArgument = Image | Table | Uniform | int
 
 
 class Signature:
-    """Parameters come in the order: addresses, numbers, tables by value, then sizes."""
+    """The parameters of a group's kernel: addresses, numbers, tables by value, then sizes."""
 
     def __init__(self, group: Group, variant: Variant) -> None:
         self.group, self.variant, self.index = group, variant, variant.index_type

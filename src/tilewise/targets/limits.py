@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from tilewise.ir.kernel import Kernel
+from tilewise.dtypes import I64, U64, DType
+from tilewise.ir.kernel import Buffer, Kernel
 
 CACHE_LINE = 64
-"""Of a CPU, in bytes."""
+"""The bytes in a CPU's cache line."""
 NO_LIMIT = 1 << 30
 
 
@@ -15,7 +16,7 @@ class CpuLimits:
     vector_bytes: int
     vector_registers: int
     narrowest_permuted: int = 0
-    """The bytes in the narrowest elements that it can `permute`; 0 if it cannot."""
+    """The bytes in the narrowest elements that the CPU can `permute`; 0 if it cannot."""
     has_scaling: bool = False
     """Whether `scale` is one instruction."""
     most_interleaved: ClassVar[int] = 8
@@ -25,9 +26,9 @@ class CpuLimits:
 @dataclass(frozen=True)
 class GpuLimits:
     threadgroup_bytes: int
-    """The most that one threadgroup may declare."""
+    """The most memory that one threadgroup may declare."""
     threads: int
-    """The most in one threadgroup."""
+    """The most threads in one threadgroup."""
     simd_width: int
     """A guide for tile shapes only; no result depends on it."""
     cores: int
@@ -37,17 +38,17 @@ class GpuLimits:
     has_paired_extremes: bool = False
     """Whether one instruction takes the minima or maxima of two pairs of 16-bit integers."""
     least_simd_width: int = 4
-    """A promise: this many threads in a row, from a multiple of it on, share a SIMD group."""
+    """A guarantee: each aligned run of this many threads shares a SIMD group."""
     started_groups_progress: bool = False
-    """A promise: a threadgroup that has started gets to run, so another may wait for it."""
+    """A forward-progress guarantee: a threadgroup may wait for one that has started."""
     has_early_starts: bool = False
-    """Whether a kernel can be set going while the one before it ends, and wait for that itself."""
+    """Programmatic dependent launch: a kernel may start before the last ends, and wait for it."""
     bindings: int = NO_LIMIT
     """The most arrays, and tables in device memory, that one kernel may take."""
     targets: int = NO_LIMIT
-    """The most of those that it may write."""
+    """The most arrays that one kernel may write."""
     parameter_bytes: int = 32764
-    """The most that its addresses, numbers and small tables may add up to."""
+    """The most bytes of addresses, numbers and small tables that one kernel may take."""
     binds_given_tables: bool = False
     """Whether even a small table takes a binding, if it is an argument of the call."""
     most_interleaved: ClassVar[int] = 4
@@ -58,11 +59,37 @@ class GpuLimits:
         return min(self.least_simd_width, self.simd_width) if self.has_simd_operations else 1
 
 
+@dataclass(frozen=True)
+class WgslLimits(GpuLimits):
+    has_int64: bool = False
+    has_lane_stores: bool = False
+    """Whether two threads may store to different lanes of one vector."""
+    has_fma: bool = False
+    """Whether `fma` rounds once, and so can correct a rough quotient or square root."""
+    core_bytes: int = 48 << 10
+    """The threadgroup memory that a core seems to share out: fitted to an H100 through Vulkan."""
+    most_iterations: int = 0
+    """If not 0, the driver silently ends a thread's loops after this many iterations in all."""
+    page_bytes: int = 0
+    pages: tuple[int, ...] = ()
+    """The bindings that each array takes, if one of them needs more than 1."""
+    native_maths: bool = False
+    """Whether to use WGSL's less accurate functions, and let it contract multiply-adds."""
+
+    def pages_of(self, kernel: Kernel, buffer: Buffer) -> int:
+        is_paged = self.pages and buffer.space == "device"
+        return self.pages[kernel.arrays.index(buffer)] if is_paged else 1
+
+    def is_pair(self, dtype: DType) -> bool:
+        """Whether `dtype` is emulated by a pair of 32-bit words."""
+        return dtype in (I64, U64) and not self.has_int64
+
+
 Limits = CpuLimits | GpuLimits
 
 
 def starts_early(kernel: Kernel, limits: Limits) -> bool:
-    """An early start saves about a microsecond, but the kernel's loads must keep their order."""
+    """Whether to launch `kernel` early. That saves a microsecond, but its loads must keep order."""
     return isinstance(limits, GpuLimits) and limits.has_early_starts and not kernel.loads_ahead
 
 
@@ -80,3 +107,29 @@ H100 = GpuLimits(
     least_simd_width=32,
     started_groups_progress=True,
 )
+MOST_BUFFERS = 31
+"""The most buffers that a Metal kernel can take."""
+APPLE = GpuLimits(
+    threadgroup_bytes=32 << 10,
+    threads=1024,
+    simd_width=32,
+    cores=16,
+    has_float64=False,
+    least_simd_width=32,
+    bindings=MOST_BUFFERS - 1,  # one holds the parameters
+)
+"""What every Apple silicon GPU allows, with a middling core count."""
+
+
+BASELINE = WgslLimits(
+    threadgroup_bytes=16 << 10,
+    threads=256,
+    simd_width=32,
+    cores=32,
+    has_float64=False,
+    has_simd_operations=False,
+    bindings=8,
+)
+"""What every WebGPU device allows."""
+STORAGE_TEXTURES = 4
+"""How many textures every WebGPU device lets one kernel write."""

@@ -1,4 +1,4 @@
-"""Checks that a GPU kernel is well formed, and that a device has room for it."""
+"""Checks that a GPU kernel is well formed, and within a device's limits."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class InvalidKernel(AssertionError):
 
 
 def threadgroup_bytes(kernel: Kernel, launch_lengths: Sequence[int] = ()) -> int:
-    """`launch_lengths` are those of the buffers sized at launch, which otherwise count as empty."""
+    """The memory that `kernel` declares. Buffers sized at launch take `launch_lengths`, or 0."""
     lengths = iter(launch_lengths)
     shared = [each for each in kernel.scratch if each.space == "threadgroup"]
     sizes = ((each.length or next(lengths, 0)) * each.dtype.size for each in shared)
@@ -91,18 +91,18 @@ class _Verifier:
             raise InvalidKernel(f"in {self.name}, {complaint}: {culprit}")
 
     def block(self, body: Sequence[Statement], in_loop: bool) -> None:
-        own = []
+        declared = []
         for statement in body:
             self.statement(statement, in_loop)
             if variable := variable_declared(statement):
                 self.require(variable not in self.visible, "a variable is declared twice", variable)
                 self.visible.add(variable)
-                own.append(variable)
+                declared.append(variable)
             for inner in blocks(statement).values():
                 self.block(inner, in_loop or isinstance(statement, For | Forever))
             if isinstance(statement, For):
-                self.visible.remove(own.pop())
-        self.visible.difference_update(own)
+                self.visible.remove(declared.pop())
+        self.visible.difference_update(declared)
 
     def statement(self, statement: Statement, in_loop: bool) -> None:
         whole_value = statement.value if isinstance(statement, Let) else None

@@ -1,4 +1,4 @@
-"""Running one call again and again on its device, on copies of its arguments, to time it."""
+"""Timing one call on its device, on copies of its arguments, and wording what was measured."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ _MOST_CALLS = 32
 
 
 class Bench:
-    """It never writes to an argument: `out=` gives only the results' types."""
+    """Plans, runs and times a call. It never writes to an argument: `out=` gives only types."""
 
     def __init__(self, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> None:
         function, args, options, _ = unwrap(function, args, options)
@@ -46,17 +46,17 @@ class Bench:
         operands.move_to(self.device, copy)
         operands.detach_outputs(self.device)
         self._states = {name: transfers.asarray(operands.arrays[name]) for name in operands.states}
-        self.made = function.specialize(operands, self.device.limits)
-        views = self.made.views.values()
+        self.specialization = function.specialize(operands, self.device.limits)
+        views = self.specialization.views.values()
         if any(0 in view.shape for view in views):
             raise ArgumentError("the image is empty, so there is nothing to time")
         self.bytes_moved = sum(math.prod(view.shape) * view.dtype.size for view in views)
-        """The least there can be: each input read once, and each output written once."""
+        """The least memory traffic: each input read once, and each output written once."""
         self._copies = (
             1 if self.device is CPU else min(ceiling(_CACHE_BYTES, self.bytes_moved), _MOST_COPIES)
         )
         images = operands.arrays.keys() - operands.tables
-        self._places = {name: place for place, name in enumerate(operands.named)}
+        self._positions = {name: position for position, name in enumerate(operands.named)}
         self._sets = [
             [
                 self._scratch(each, fresh) if name in images else each
@@ -66,7 +66,7 @@ class Bench:
         ]
 
     def _scratch(self, array: Any, fresh: int) -> Any:
-        """A `tw.Array` laid out alike, so that it runs on the device's own stream."""
+        """A `tw.Array` laid out like `array`, so that the call runs on the device's own stream."""
         view = transfers.view_of(array)
         if fresh and transfers.is_contiguous(view) and not view.skew:
             array = copy(array, layout="N" * (len(view.shape) - 1) + "W")
@@ -74,37 +74,39 @@ class Bench:
 
     def plan(self, request: Request) -> Plan:
         with Compiling.lock:
-            return self.made.plan(self.device.limits, request)
+            return self.specialization.plan(self.device.limits, request)
 
     def _runner(self, request: Request) -> Callable[[], Any]:
-        for given, (name, state) in itertools.product(self._sets, self._states.items()):
+        for arguments, (name, state) in itertools.product(self._sets, self._states.items()):
             alike = Array.empty(state.device, state.shape, state.element, strides=state.strides)
-            given[self._places[name]] = copy(state, out=alike, layout="...W")
+            arguments[self._positions[name]] = copy(state, out=alike, layout="...W")
         with Compiling.lock:
-            call = Call(self.made, self.device, request, self._sets[0], self._places, {})
+            call = Call(
+                self.specialization, self.device, request, self._sets[0], self._positions, {}
+            )
         values = [
             [FRAMEWORKS[type(v)].probe(v)[1] if type(v) in FRAMEWORKS else v for v in each]
             for each in self._sets
         ]
-        turns = itertools.cycle(zip(self._sets, values, strict=True))
+        rotation = itertools.cycle(zip(self._sets, values, strict=True))
 
         def run() -> Any:
-            given, probed = next(turns)
-            return call(given, list(probed))
+            arguments, probed = next(rotation)
+            return call(arguments, list(probed))
 
         return run
 
     def results(self, request: Request) -> list[bytes]:
-        made = self._runner(request)()
-        results = made if isinstance(made, tuple) else () if made is None else (made,)
-        states = (self._sets[0][self._places[name]] for name in self._states)
+        result = self._runner(request)()
+        results = result if isinstance(result, tuple) else () if result is None else (result,)
+        states = (self._sets[0][self._positions[name]] for name in self._states)
         return [each.to_host().tobytes() for each in (*results, *states)]
 
     def seconds(self, request: Request, rounds: int = 3) -> float:
         return self._time(self._runner(request), rounds)
 
     def copy_seconds(self) -> float:
-        """The floor: a plain copy that reads and writes as many bytes in all."""
+        """The time of a plain copy that reads and writes as many bytes in all."""
         source = Array.from_host(self.device, np.ones(max(self.bytes_moved // 8, 1), np.float32))
         sources = itertools.cycle([copy(source) for _ in range(self._copies)])
         return self._time(lambda: copy(next(sources)), 5)
@@ -114,8 +116,8 @@ class Bench:
 
         def timed(calls: int) -> float:
             def queue() -> None:
-                for turn in range(calls):
-                    held[turn % len(held)] = run()
+                for number in range(calls):
+                    held[number % len(held)] = run()
 
             if isinstance(self.device, CudaDevice):
                 return self.device.seconds_taken(queue, calls) / calls
@@ -130,3 +132,17 @@ class Bench:
             return first
         calls = max(1, min(int(_ROUND_SECONDS / timed(len(held))), _MOST_CALLS))
         return min(timed(calls) for _ in range(rounds))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.2f} {unit}"
+    return f"{seconds * 1e6:.1f} µs"
+
+
+def amount(size: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} bytes"

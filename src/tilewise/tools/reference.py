@@ -41,29 +41,29 @@ def windows(
     cval: float = 0,
     layout: str | None = None,
 ) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """For each place in a window of `size`, the image shifted by it."""
+    """For each position in a window of `size`, the image shifted by it."""
     img = np.asarray(img, np.float64)
     axes = spatial_axes(img, layout)
     widths = [(0, 0)] * img.ndim
     for axis, length, shift in zip(axes, size, np.broadcast_to(origin, len(axes)), strict=True):
         widths[axis] = length // 2 + shift, length - 1 - length // 2 - shift
     padded = pad(img, widths, mode, cval) if img.size else img
-    for place in itertools.product(*map(range, size)):
+    for position in itertools.product(*map(range, size)):
         index = [slice(None)] * img.ndim
-        for axis, start in zip(axes, place, strict=True):
+        for axis, start in zip(axes, position, strict=True):
             index[axis] = slice(start, start + img.shape[axis])
-        yield place, padded[tuple(index)] if img.size else img
+        yield position, padded[tuple(index)] if img.size else img
 
 
 def neighbours(img: Any, mode: str) -> dict[tuple[int, ...], Any]:
-    """By each offset of at most one pixel, the image read there."""
+    """For each offset of at most one pixel, the image read there."""
     return {(y - 1, x - 1): each for (y, x), each in windows(img, (3, 3), mode=mode)}
 
 
 def correlate(img: Any, weights: Any, origin: Any = 0, **options: Any) -> Any:
     weights = np.asarray(weights, np.float64)
     shifted = windows(img, weights.shape, origin, **options)
-    return sum(weights[place] * each for place, each in shifted)
+    return sum(weights[position] * each for position, each in shifted)
 
 
 def convolve(img: Any, weights: Any, **options: Any) -> Any:
@@ -96,7 +96,7 @@ def unsharp(img: Any, sigma: float, **options: Any) -> Any:
 
 
 def over_squares(statistic: Any, img: Any, size: int, mode: str) -> Any:
-    """`statistic` takes an `axis`, as `np.median` does."""
+    """`statistic` of each pixel's square window. It takes an `axis`, as `np.median` does."""
     widths = [(size // 2, size // 2)] * 2 + [(0, 0)] * (img.ndim - 2)
     padded = pad(img.astype(np.float64), widths, mode)
     squares = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (0, 1))
@@ -150,9 +150,9 @@ def bilinear(img: Any, y: Any, x: Any) -> Any:
 
 def tetrahedral(table: Any, colour: Any) -> Any:
     """One colour through a 3-D table."""
-    place = colour.clip(0, 1) * (len(table) - 1)
-    corner = np.minimum(place.astype(int), len(table) - 2)
-    fractions, result = place - corner, table[tuple(corner[::-1])].astype(float)
+    position = colour.clip(0, 1) * (len(table) - 1)
+    corner = np.minimum(position.astype(int), len(table) - 2)
+    fractions, result = position - corner, table[tuple(corner[::-1])].astype(float)
     for axis in np.argsort(-fractions):
         before = table[tuple(corner[::-1])]
         corner[axis] += 1
@@ -161,14 +161,14 @@ def tetrahedral(table: Any, colour: Any) -> Any:
 
 
 def grade(img: Any, cube: Any) -> Any:
-    """Of 8-bit RGB, through curves and a table whose domains are 0 to 1."""
+    """Grades 8-bit RGB through curves and a table whose domains are 0 to 1."""
     knots = np.linspace(0, 255, len(cube.curves))
     curved = np.stack([np.interp(img[..., c], knots, cube.curves[:, c]) for c in range(3)], -1)
     return 255 * np.apply_along_axis(lambda colour: tetrahedral(cube.table, colour), -1, curved)
 
 
 def cheapest_paths(costs: Any) -> Any:
-    """To each pixel from the top row, moving at most one column a row."""
+    """The least cost to each pixel from the top row, moving at most one column a row."""
     totals = costs.astype(np.float64)
     for above, row in itertools.pairwise(totals):
         padded = np.pad(above, 1, "edge")
@@ -190,7 +190,7 @@ def carve(img: Any, width: int) -> Any:
 
 
 def mog2(pixels: Any, history: int) -> list[int]:
-    """The masks of one pixel through a short video, with the other settings as they come."""
+    """The masks of one pixel through a short video, with the other settings at their defaults."""
     masks, model = [], list[list[Any]]()  # each component's weight, variance and mean
     for number, pixel in enumerate(pixels.astype(np.float64), 1):
         rate, heavier, match, is_background = 1 / min(2 * number, history), 0.0, None, False
@@ -227,7 +227,7 @@ def _is_shadow(pixel: Any, model: list[list[Any]]) -> bool:
 
 
 def _walled(field: Any, periodic: bool, sign: int = 1) -> Any:
-    """With one more cell all round. Behind a wall lies `sign` times the cell before it."""
+    """`field` with a ring of ghost cells. Behind a wall lies `sign` times the cell before it."""
     field = np.pad(field, [(1, 1), (1, 1), (0, 0)][: field.ndim], "wrap" if periodic else "edge")
     if not periodic:
         field[[0, -1]] *= sign

@@ -35,13 +35,13 @@ _ARGUMENTS: dict[str, Any] = {
 _IMAGES = (("float32", (70, 264), "reflect"), ("uint8", (37, 91, 3), "mirror"))
 _TOLERANCE = 2e-5
 _HISTORY = 7
-"""With a longer one, MOG2's weights come to just its threshold, and rounding decides."""
+"""MOG2's history. With a longer one, its weights just reach the threshold, and rounding decides."""
 
 
 class Case(NamedTuple):
     description: str
     run: Callable[[Any], Any]
-    """Takes the device."""
+    """Computes the result on the device that it is passed."""
     wanted: Callable[[], Any]
     in_place: bool = False
 
@@ -66,7 +66,7 @@ def _stored(exact: Any, dtype: Any) -> Any:
 def _on_images(
     function: Any, exact: Any, gives: str | None = None, images: Any = _IMAGES, **options: Any
 ) -> list[Case]:
-    """`exact` takes an image and its border. `gives` is the result's type, if not the image's."""
+    """A case for each image. `exact` takes it and a mode; `gives` is any other type of result."""
 
     def case(dtype: str, shape: tuple[int, ...], mode: str) -> Case:
         def run(device: Any) -> Any:
@@ -83,11 +83,11 @@ def _on_images(
 
 
 def _filter(name: str, exact: Any, gives: str | None = None, **changes: Any) -> list[Case]:
-    """A function of the library, with its usual arguments but for `changes`."""
+    """The cases of a library function, with its usual arguments but for `changes`."""
     usual = LIBRARY_ARGUMENTS[name]
-    given = {each: changes.get(each, value) for each, value in usual.items()}
+    arguments = {each: changes.get(each, value) for each, value in usual.items()}
     return _on_images(
-        getattr(library, name), functools.partial(exact, **given), gives, **usual | changes
+        getattr(library, name), functools.partial(exact, **arguments), gives, **usual | changes
     )
 
 
@@ -140,7 +140,10 @@ def _wide_integers(img: Any) -> Any:
 
 
 def _exact_wide_integers(img: Any, mode: str) -> Any:
-    near = {place: each.astype(np.int64) for place, each in reference.neighbours(img, mode).items()}
+    near = {
+        position: each.astype(np.int64)
+        for position, each in reference.neighbours(img, mode).items()
+    }
     return near[0, 0] * near[0, 1] * near[1, 0] * -12345 // (near[1, 1] + 1)
 
 
@@ -347,12 +350,12 @@ def disagreement(case: Case, device: Any) -> str | None:
             wrong &= np.maximum(result, wanted) - np.minimum(result, wanted) != 1
     if not wrong.any():
         return None
-    place = tuple(map(int, np.argwhere(wrong)[0]))
-    return f"{wrong.sum()} of {wrong.size} differ; at {place}, {result[place]} for {wanted[place]}"
+    at = tuple(map(int, np.argwhere(wrong)[0]))
+    return f"{wrong.sum()} of {wrong.size} differ; at {at}, {result[at]} for {wanted[at]}"
 
 
 def devices_to_test(names: Sequence[str] | None) -> dict[str, Device]:
-    """Those named, or all. On a Mac, all includes the launchers for PyTorch and MLX."""
+    """The devices named, or all. On a Mac, all includes the launchers for PyTorch and MLX."""
     found = {str(each): each for each in (map(find_device, names) if names else tw.devices())}
     if "metal" in found:
         with contextlib.suppress(ImportError):

@@ -12,12 +12,11 @@ from typing import Any
 from tilewise.errors import ArgumentError
 from tilewise.plan import choices
 from tilewise.schedule.schedules import AnySchedule, Schedule
-from tilewise.tools.bench import Bench
-from tilewise.tools.units import duration
+from tilewise.tools.bench import Bench, duration
 
 _FINALISTS = 3
 _HOPELESS = 1.3
-"""A way of fusing that is this many times slower than the other is not varied."""
+"""Of the fused and the unfused schedule, one that is this many times slower is not varied."""
 _WORTHWHILE = 0.98
 """A gain within the noise does not displace the default."""
 
@@ -65,7 +64,7 @@ def tune(
 
 
 def _trials(bench: Bench, times: dict[Schedule, float]) -> Iterator[Schedule]:
-    """Each changes one choice of the best schedule so far that fuses the same way."""
+    """The schedules to try. Each changes one choice of the best so far that is fused alike."""
     plan_of = functools.cache(bench.plan)
 
     def variations(fused: bool) -> Iterator[Schedule]:
@@ -75,19 +74,19 @@ def _trials(bench: Bench, times: dict[Schedule, float]) -> Iterator[Schedule]:
         yield first.schedule
         # A choice may change the kernels that follow it, and so what there is to try for them.
         untried: dict[tuple[int, str], list[AnySchedule]] = {}
-        for turn in itertools.count():
+        for trial in itertools.count():
             base = min((s for s in times if s.fused == fused), key=times.__getitem__, default=None)
             if base is None or times[base] > _HOPELESS * min(times.values()):
                 return
             waiting = []
-            for place, choice in enumerate(plan_of(base).choices):
-                if (place, choice.subject) not in untried:
-                    untried[place, choice.subject] = [*choice.alternatives()]
-                waiting += [(place, left)] if (left := untried[place, choice.subject]) else []
+            for index, choice in enumerate(plan_of(base).choices):
+                if (index, choice.subject) not in untried:
+                    untried[index, choice.subject] = [*choice.alternatives()]
+                waiting += [(index, left)] if (left := untried[index, choice.subject]) else []
             if not waiting:
                 return
-            place, left = waiting[turn % len(waiting)]
-            kernels = *base.kernels[:place], left.pop(0), *base.kernels[place + 1 :]
+            index, left = waiting[trial % len(waiting)]
+            kernels = *base.kernels[:index], left.pop(0), *base.kernels[index + 1 :]
             yield bench.plan(Schedule(*kernels, fused=fused)).schedule
 
     pairs = itertools.zip_longest(variations(True), variations(False))

@@ -33,16 +33,16 @@ from tilewise.ir.kernel import (
     Store,
     statements,
 )
-from tilewise.ir.loop_limits import SHOULD_STOP, enforced, limit_of
+from tilewise.ir.statements import enforced, limit_of
+from tilewise.targets.abi import SHOULD_STOP, packing, scratch_offsets
 from tilewise.targets.limits import CpuLimits
-from tilewise.targets.packing import packing, scratch_offsets
 
 _GRID = tuple(build.variable(f"tasks_{axis}", I64) for axis in "xyz")
 _BUDGET = build.variable("budget", I64)
 _RUNS_BITS = 10
 """Tasks are taken in about 2 ** this runs at most, or threads would queue for the counter."""
 _LONGEST_BLOCK, _PIECE = 4096, 256
-"""In statements. LLVM's time grows with the square of a basic block, so a longer one is cut up."""
+"""Lengths in statements. LLVM's time is quadratic in a basic block, so a longer one is cut up."""
 _ENTRY_PARAMETERS = "ptr %parameters, ptr %scratch, ptr %counter, i64 %most"
 
 
@@ -57,7 +57,7 @@ class _Statements(Expressions):
         self.slots: list[str] = []
         self.exits: list[str] = []
         self.is_spending = False
-        """Whether the statement in hand lies in a long loop, and has yet to be paid for."""
+        """Whether the current statement lies in a long loop, and has yet to be paid for."""
 
     def slot(self, variable: Expr, value: str) -> None:
         kind = type_of(variable.dtype, variable.lanes)
@@ -82,8 +82,8 @@ class _Statements(Expressions):
         across, down, layers = (self.named[each] for each in _GRID)
         tasks = self.emit(f"mul i64 {self.emit(f'mul i64 {across}, {down}')}, {layers}")
         run = self.emit(f"add i64 {self.emit(f'lshr i64 {tasks}, {_RUNS_BITS}')}, 1")
-        taken, place, end = (build.variable(name, I64) for name in ("taken", "task", "end"))
-        for each in (taken, place, end):
+        taken, next_task, end = (build.variable(name, I64) for name in ("taken", "task", "end"))
+        for each in (taken, next_task, end):
             self.slot(each, "0")
         if any(
             polling.may_run_long(each) or limit_of(each) for each in statements(self.kernel.body)
@@ -92,15 +92,15 @@ class _Statements(Expressions):
             self.lines.append(f"  {SHOULD_STOP} = load ptr, ptr {address}")
             self.slot(_BUDGET, str(polling.BUDGET))
         self.jump("next", "next")
-        self.branch(self.value(build.le(end, place)), "more", "go")
+        self.branch(self.value(build.le(end, next_task)), "more", "go")
         self.branch(self.emit(f"icmp slt i64 {self.value(taken)}, %most"), "take", "pause")
         self.slot(taken, self.emit(f"add i64 {self.value(taken)}, 1"))
         first = self.emit(f"atomicrmw add ptr %counter, i64 {run} monotonic")
-        self.slot(place, first)
+        self.slot(next_task, first)
         self.slot(end, self.emit(f"add i64 {first}, {run}"))
         self.jump("go", "go")
-        task = self.emit(f"load i64, ptr {self.mutable[place]}")
-        self.slot(place, self.emit(f"add i64 {task}, 1"))
+        task = self.emit(f"load i64, ptr {self.mutable[next_task]}")
+        self.slot(next_task, self.emit(f"add i64 {task}, 1"))
         self.branch(self.emit(f"icmp slt i64 {task}, {tasks}"), "work", "done")
         for axis, extent in enumerate((across, down, layers)):
             self.named["group", axis] = self.emit(f"urem i64 {task}, {extent}")
@@ -114,8 +114,8 @@ class _Statements(Expressions):
         return "\n".join(parts) + "\n"
 
     def block(self, body: Sequence[Statement]) -> None:
-        for place, statement in enumerate(body, 1):
-            if len(body) > _LONGEST_BLOCK and place % _PIECE == 0:
+        for number, statement in enumerate(body, 1):
+            if len(body) > _LONGEST_BLOCK and number % _PIECE == 0:
                 # Always true, but LLVM would join the pieces again if it knew.
                 (piece,) = self.labels("piece")
                 self.branch(self.emit("icmp ne ptr %counter, null"), piece, "done")

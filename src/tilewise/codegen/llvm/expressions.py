@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from tilewise.codegen.llvm import functions, maths
+from tilewise.codegen.llvm import vector_maths
 from tilewise.codegen.llvm.writer import ModuleWriter, constant, suffix_of, type_of
 from tilewise.codegen.terms import Term
 from tilewise.dtypes import BOOL, F16, F32, F64, I64, DType
@@ -57,8 +57,8 @@ def _expansion(expr: Expr) -> Callable[[Expr], Expr] | None:
         return None if trusted and divisor.bounds[0] > 0 else expansions.safe_division
     if expr.op == "cast" and expr.dtype is F16 and expr.args[0].dtype is F64:
         return expansions.double_to_half
-    if expr.op in maths.INLINE and expr.dtype is F32:
-        return lambda expr: maths.FORMULAS[expr.op](Term(expr.args[0])).expr
+    if expr.op in vector_maths.INLINE and expr.dtype is F32:
+        return lambda expr: vector_maths.FORMULAS[expr.op](Term(expr.args[0])).expr
     return None
 
 
@@ -96,12 +96,12 @@ class Expressions(ModuleWriter):
             )
         if op in _INTRINSICS:
             name = _INTRINSICS[op][_column(expr.dtype)]
-            given = [self.typed(arg, lanes) for arg in args] + ["i1 false"] * (name == "abs")
-            return self.call(f"llvm.{name}.{suffix_of(expr.dtype, lanes)}", kind, *given)
-        if op in maths.FORMULAS and expr.attr != "native":
-            return functions.call_formula(self, expr)
+            typed = [self.typed(arg, lanes) for arg in args] + ["i1 false"] * (name == "abs")
+            return self.call(f"llvm.{name}.{suffix_of(expr.dtype, lanes)}", kind, *typed)
+        if op in vector_maths.FORMULAS and expr.attr != "native":
+            return vector_maths.call_formula(self, expr)
         if op in MATHS or op == "fmod":
-            return functions.call_c_library(self, expr)
+            return vector_maths.call_c_library(self, expr)
         match op:
             case "const":
                 return constant(expr)
@@ -150,21 +150,21 @@ class Expressions(ModuleWriter):
 
     def scale(self, value: Expr, power: Expr) -> str:
         if value.lanes != _X86_FLOATS or not self.limits.has_scaling:
-            return self.value(maths.scale(Term(value), Term(power)).expr)
-        given = self.typed(value), self.typed(power), self.typed(value), "i16 -1", "i32 4"
-        return self.call("llvm.x86.avx512.mask.scalef.ps.512", type_of(F32, value.lanes), *given)
+            return self.value(vector_maths.scale(Term(value), Term(power)).expr)
+        typed = self.typed(value), self.typed(power), self.typed(value), "i16 -1", "i32 4"
+        return self.call("llvm.x86.avx512.mask.scalef.ps.512", type_of(F32, value.lanes), *typed)
 
     def cast(self, value: Expr, target: DType) -> str:
-        own = value.dtype
-        if own.is_float:
-            widening = "fpext" if target.size > own.size else "fptrunc"
+        source = value.dtype
+        if source.is_float:
+            widening = "fpext" if target.size > source.size else "fptrunc"
             how = widening if target.is_float else "fptosi" if target.kind == "i" else "fptoui"
         elif target.is_float:
-            how = "sitofp" if own.kind == "i" else "uitofp"
-        elif own.size == target.size and own is not BOOL:
+            how = "sitofp" if source.kind == "i" else "uitofp"
+        elif source.size == target.size and source is not BOOL:
             return self.value(value)
         else:
-            how = "trunc" if target.size < own.size else "sext" if own.kind == "i" else "zext"
+            how = "trunc" if target.size < source.size else "sext" if source.kind == "i" else "zext"
         return self.emit(f"{how} {self.typed(value)} to {type_of(target, value.lanes)}")
 
     def shuffle(self, args: Sequence[Expr], picks: Sequence[int]) -> str:
@@ -184,7 +184,7 @@ class Expressions(ModuleWriter):
         return two(parts[0], parts[1] if parts[1:] else "poison", picks)
 
     def terms(self, index: Expr) -> list[tuple[int, str]]:
-        """What `index` is the sum of, each with how late in an address it is best added."""
+        """The terms that add up to `index`, each with how late in an address it is best added."""
         if index.op == "add" and index.lanes == 1:
             return [term for arg in index.args for term in self.terms(arg)]
         lateness = 2 if index.op == "const" else int(index.op == "load" or index.lanes > 1)

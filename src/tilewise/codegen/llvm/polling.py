@@ -1,4 +1,4 @@
-"""Where a kernel looks up from the user's long loops, so that Ctrl-C can stop them.
+"""Where a kernel polls in the user's long loops, so that Ctrl-C can stop them.
 
 Such loops spend from a budget of operations, and the kernel polls each time that runs out.
 """
@@ -14,7 +14,7 @@ from tilewise.ir.statements import blocks
 from tilewise.ir.traverse import walk
 
 BUDGET = 1 << 26
-"""Some tens of milliseconds."""
+"""The operations between polls: some tens of milliseconds."""
 _SHORT = 1 << 20
 """A task made of loops no longer than this ends soon enough by itself."""
 _MATHS_COST = 64
@@ -26,7 +26,7 @@ def may_run_long(statement: Statement) -> bool:
 
 
 def price(loop: For | Forever) -> Expr | None:
-    """Its whole cost, if that is known as it starts and fits the budget. Others pay by the turn."""
+    """A loop's whole cost, if known at its start and within budget. Others pay each iteration."""
     if isinstance(loop, Forever) or cost([loop]) > BUDGET:
         return None
     if loop.step.op != "const" or not all(map(_is_fixed, statements(loop.body))):
@@ -36,18 +36,18 @@ def price(loop: For | Forever) -> Expr | None:
 
 
 def cost(body: Sequence[Statement], with_loops: bool = True) -> float:
-    """The most operations that it can take."""
+    """The most operations that `body` can take."""
     total = 1.0
     for each in body:
         total += sum(_MATHS_COST if e.op in MATHS else 1 for e in walk(operands(each).values()))
         if not isinstance(each, For | Forever):
             total += sum(cost(inner, with_loops) for inner in blocks(each).values())
         elif with_loops:
-            total += _most_turns(each) * cost(each.body)
+            total += _most_iterations(each) * cost(each.body)
     return total
 
 
-def _most_turns(loop: For | Forever) -> float:
+def _most_iterations(loop: For | Forever) -> float:
     if loop.turns:
         return max(loop.turns.most, 1)
     assert isinstance(loop, For)

@@ -35,7 +35,7 @@ class ModuleWriter(abc.ABC):
         self.named: dict[object, str] = {ZERO: "0"}
         """Buffers, group numbers and immutable variables."""
         self.values: dict[Expr, str] = {}
-        """The expressions computed for the statement in hand."""
+        """The expressions computed for the current statement."""
 
     @abc.abstractmethod
     def value(self, expr: Expr, lanes: int = 0) -> str: ...

@@ -32,7 +32,7 @@ class Rewriter:
         """The values of the variables so far that are never assigned."""
         self.mutable: set[Expr] = set()
         self.buffers: dict[Buffer, Buffer] = {}
-        """Those that this rewrite replaces."""
+        """The buffers that this rewrite replaces, and their replacements."""
 
     def rule(self, expr: Expr) -> Expr:
         return expr
@@ -53,21 +53,23 @@ class Rewriter:
         outer, self.body = self.body, []
         for statement in body:
             became: dict[Expr, Expr] = {}
-            own = operands(statement)
-            for expr in walk(own.values()):
+            roots = operands(statement)
+            for expr in walk(roots.values()):
                 became[expr] = self.rule(_rebuilt(expr, tuple([became[a] for a in expr.args])))
-            fields = {name: became[each] for name, each in own.items() if became[each] is not each}
+            fields = {
+                name: became[each] for name, each in roots.items() if became[each] is not each
+            }
             statement = replaced(statement, **fields) if fields else statement
             inner = {name: self.nested(statement, name, b) for name, b in blocks(statement).items()}
             self.statement(replaced(statement, **inner) if inner else statement)
-        made, self.body = self.body, outer
-        return made
+        rewritten, self.body = self.body, outer
+        return rewritten
 
     def nested(self, owner: Statement, field: str, body: list[Statement]) -> list[Statement]:
         return self.block(body)
 
-    def is_timeless(self, value: Expr) -> bool:
-        """Whether it is the same wherever it is computed."""
+    def is_invariant(self, value: Expr) -> bool:
+        """Whether `value` is the same wherever it is computed."""
         return not any(
             each in self.mutable or each.op == "simd" or (each.op == "load" and _changes(each.attr))
             for each in walk([value])
@@ -75,9 +77,9 @@ class Rewriter:
 
     def emit(self, statement: Statement) -> None:
         """Appends `statement`, and before it the parts that it would otherwise compute twice."""
-        own = operands(statement)
-        nodes = walk(own.values())
-        uses = Counter([*own.values(), *(arg for expr in nodes for arg in expr.args)])
+        roots = operands(statement)
+        nodes = walk(roots.values())
+        uses = Counter([*roots.values(), *(arg for expr in nodes for arg in expr.args)])
         placed: dict[Expr, Expr] = {}
         depths: dict[Expr, int] = {}
         for expr in nodes:
@@ -89,7 +91,7 @@ class Rewriter:
             if expr.op not in _CHEAP and (is_shared or depths[expr] > _DEEPEST_TREE):
                 placed[expr], depths[expr] = build.variable("t", expr.dtype, expr.lanes), 0
                 self.append(Let(placed[expr], build.with_args(expr, args)))
-        fields = {name: placed[each] for name, each in own.items() if placed[each] is not each}
+        fields = {name: placed[each] for name, each in roots.items() if placed[each] is not each}
         self.append(replaced(statement, **fields) if fields else statement)
 
     def append(self, statement: Statement) -> None:
@@ -100,7 +102,7 @@ class Rewriter:
         self.body.append(statement)
 
     def let(self, name: str, value: Expr) -> Expr:
-        """Something that keeps standing for what `value` is now."""
+        """A constant or an immutable variable that holds the present `value`."""
         if value.op in ("const", "var") and value not in self.mutable:
             return value
         variable = build.variable(name, value.dtype, value.lanes, value.bounds)

@@ -9,8 +9,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Kernel, Let, Statement, operands
 from tilewise.ir.statements import expressions, replaced
-from tilewise.targets.limits import GpuLimits
-from tilewise.targets.wgsl import WgslLimits
+from tilewise.targets.limits import GpuLimits, WgslLimits
 
 
 def _is_extreme(expr: Expr) -> bool:

@@ -24,7 +24,8 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.statements import widths_of
 from tilewise.ir.traverse import walk
-from tilewise.targets.wgsl import VECTOR_BYTES, WgslLimits
+from tilewise.targets.abi import VECTOR_BYTES
+from tilewise.targets.limits import WgslLimits
 
 
 @dataclass(frozen=True, eq=False, repr=False)

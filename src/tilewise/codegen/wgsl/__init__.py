@@ -13,17 +13,24 @@ from tilewise.codegen.passes import run_passes
 from tilewise.codegen.rewrites.buffers import Vectors
 from tilewise.codegen.shader import ShaderPrinter, Texture, from_expansion, vertex_entry
 from tilewise.codegen.terms import ZERO, TermFunction
-from tilewise.codegen.wgsl import int64, loop_limit
-from tilewise.codegen.wgsl.helpers import HELPERS, RESERVED
+from tilewise.codegen.wgsl import int64
+from tilewise.codegen.wgsl.helpers import (
+    CUT_SHORT_DECLARATION,
+    HELPERS,
+    LOOP_CHECK,
+    OVERRUN,
+    RESERVED,
+    most_iterations,
+)
 from tilewise.codegen.wgsl.int64 import PAIR, WIDE
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr, node
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Atomic, Buffer, Kernel, statements
-from tilewise.ir.loop_limits import limit_of
 from tilewise.ir.passes import expansions
-from tilewise.targets.wgsl import WgslLimits
+from tilewise.ir.statements import limit_of
+from tilewise.targets.limits import WgslLimits
 
 _BUILTINS = {
     "thread": ("local_id", "local_invocation_id", "vec3<u32>"),
@@ -60,7 +67,7 @@ class WgslPrinter(ShaderPrinter):
     def __init__(self, limits: WgslLimits, *kernels: Kernel, is_export: bool = False) -> None:
         super().__init__(limits, *kernels, is_export=is_export)
         self.short_circuits = is_export  # they become branches, which makes for slow compiling
-        self.overrun = "" if is_export else loop_limit.OVERRUN  # which takes one more binding
+        self.overrun = "" if is_export else OVERRUN  # which takes one more binding
 
     def source(self) -> str:
         if self.is_export:  # only printing shows whether the zero is read
@@ -128,7 +135,7 @@ class WgslPrinter(ShaderPrinter):
             self._declare_threadgroup_memory()
             may_overrun = self.overrun and any(map(limit_of, statements(kernel.body)))
             if self._may_be_cut_short or may_overrun:
-                self.line(loop_limit.DECLARATION)
+                self.line(CUT_SHORT_DECLARATION)
 
     def resource(self, buffer: Buffer, page: int) -> str:
         if isinstance(buffer, Texture):
@@ -185,10 +192,10 @@ class WgslPrinter(ShaderPrinter):
     @property
     def _may_be_cut_short(self) -> bool:
         most = self.limits.most_iterations
-        return most > 0 and loop_limit.most_turns(self.kernel.body) >= most
+        return most > 0 and most_iterations(self.kernel.body) >= most
 
     def ending(self) -> None:
-        for line in loop_limit.CHECK.splitlines() if self._may_be_cut_short else ():
+        for line in LOOP_CHECK.splitlines() if self._may_be_cut_short else ():
             self.line(line)
         super().ending()
 
@@ -200,26 +207,26 @@ class WgslPrinter(ShaderPrinter):
     # Memory
 
     def _access(self, buffer: Buffer, index: Expr, action: str, *value: Expr) -> str:
-        """`action` is "load", "store", or the name of an atomic function."""
+        """Accesses an element. `action` is "load", "store", or the name of an atomic function."""
         position, *lane = index.args if index.op == "vector" else (index,)
         if position.dtype.size == 8 and self.limits.pages_of(self.kernel, buffer) == 1:
             position = build.cast(position, U32)
         if self.limits.pages_of(self.kernel, buffer) > 1:
             return self.call(self._paged(buffer, action), build.cast(position, U32), *value)
-        place = f"{self.name(buffer)}[{self.text(position)}]"
+        element = f"{self.name(buffer)}[{self.text(position)}]"
         if lane and self.limits.is_pair(buffer.dtype):
-            return f"select({place}.zw, {place}.xy, {self.text(build.eq(lane[0], 0))})"
+            return f"select({element}.zw, {element}.xy, {self.text(build.eq(lane[0], 0))})"
         if lane:
             fixed = lane[0].op == "const"
-            place += f".{'xyzw'[lane[0].attr]}" if fixed else f"[{self.text(lane[0])}]"
-        return self._act(buffer, place, action, *map(self.text, value))
+            element += f".{'xyzw'[lane[0].attr]}" if fixed else f"[{self.text(lane[0])}]"
+        return self._act(buffer, element, action, *map(self.text, value))
 
-    def _act(self, buffer: Buffer, place: str, action: str, *value: str) -> str:
+    def _act(self, buffer: Buffer, element: str, action: str, *value: str) -> str:
         if buffer.uniform and action == "load":
-            return self.call("workgroupUniformLoad", f"&{place}")
+            return self.call("workgroupUniformLoad", f"&{element}")
         if buffer.atomic:
-            return self.call(f"atomic{action.capitalize()}", f"&{place}", *value)
-        return " = ".join((place, *value))
+            return self.call(f"atomic{action.capitalize()}", f"&{element}", *value)
+        return " = ".join((element, *value))
 
     def _paged(self, buffer: Buffer, action: str) -> str:
         """A function that acts on an array too large for one binding."""
@@ -231,9 +238,11 @@ class WgslPrinter(ShaderPrinter):
         lines = [f"fn {name}(Index: u32{f', Value: {kind}' * len(value)}){result} {{"]
         lines.append(f"  switch (Index / {length}u) {{")
         for page in range(pages):
-            place = f"{self.name(buffer)}{f'Page{page}' if page else ''}[Index % {length}u]"
+            element = f"{self.name(buffer)}{f'Page{page}' if page else ''}[Index % {length}u]"
             case = f"case {page}u" if page < pages - 1 else "default"
-            lines.append(f"    {case}: {{ {keyword}{self._act(buffer, place, action, *value)}; }}")
+            lines.append(
+                f"    {case}: {{ {keyword}{self._act(buffer, element, action, *value)}; }}"
+            )
         self.generated[name] = "\n".join((*lines, "  }", "}"))
         return name
 

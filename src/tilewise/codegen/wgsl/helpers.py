@@ -1,4 +1,13 @@
-"""WGSL's reserved words, and the functions that are shorter written in it than built as IR."""
+"""WGSL text that kernels share: reserved words, helper functions, and a check on loops."""
+
+import math
+from collections.abc import Sequence
+
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import For, Forever, Statement, operands
+from tilewise.ir.statements import blocks
+from tilewise.ir.traverse import walk
+from tilewise.targets.abi import CUT_SHORT, OVERRAN
 
 RESERVED = frozenset(
     """alias break case const const_assert continue continuing default diagnostic discard else
@@ -145,3 +154,39 @@ fn uint64FromFloat(x: f32) -> vec2<u32> {
   return vec2(u32(x - high * 0x1p32f), u32(high));
 }""",
 }
+
+
+# Mesa's software driver counts the iterations of all of a thread's loops together. Once the count
+# is used up, every loop ends after one. So a last loop of two tells whether the others were whole.
+CUT_SHORT_DECLARATION = f"@group(1) @binding(0) var<storage, read_write> {CUT_SHORT}: u32;"
+OVERRUN = f"{CUT_SHORT} = {OVERRAN}u"
+LOOP_CHECK = f"""\
+var Turns = 0u;
+while (Turns < 2u + params.zero) {{ Turns++; }}
+if (Turns < 2u) {{ {CUT_SHORT} = 1u; }}"""
+_THROUGH_FMOD = frozenset(("fmod", "sin", "cos", "tan", "lgamma", "tgamma"))
+
+
+def most_iterations(body: Sequence[Statement]) -> float:
+    """A bound on the iterations that the loops in `body` take in all."""
+    total = 0.0
+    for statement in body:
+        in_helpers = sum(map(_iterations_in_helpers, walk(operands(statement).values())))
+        inner = sum(map(most_iterations, blocks(statement).values()))
+        total += _executions(statement) * (
+            in_helpers + inner + isinstance(statement, For | Forever)
+        )
+    return total
+
+
+def _executions(statement: Statement) -> float:
+    if not isinstance(statement, For):
+        return math.inf if isinstance(statement, Forever) else 1
+    distance = max(statement.stop.bounds[1] - statement.start.bounds[0], 0)
+    return distance // max(statement.step.bounds[0], 1) + 2  # the last one only tests
+
+
+def _iterations_in_helpers(expr: Expr) -> int:
+    if expr.op in _THROUGH_FMOD:  # two long divisions at most, with an iteration for each exponent
+        return 2 * (2100 if expr.dtype.size == 8 else 280)
+    return 65 * (expr.op in ("quot", "rem") and expr.dtype.size == 8)

@@ -1,6 +1,6 @@
-"""Which variables hold a value that is still needed: dead code goes, and copies share a variable.
+"""Liveness analysis, for dead-code elimination and copy coalescing.
 
-Tracing gives every value a variable of its own. Merging those that are never needed at once turns
+Tracing gives every value a variable of its own. Coalescing those that are never live at once turns
 `total1 = total + x; total = total1` back into what the user wrote.
 """
 
@@ -30,24 +30,24 @@ from tilewise.ir.statements import (
 
 
 def is_temporary(variable: Expr) -> bool:
-    """Whether the compiler named it, rather than the user."""
+    """Whether the compiler named `variable`, rather than the user."""
     name: str = variable.attr.name
     return name.startswith("$")
 
 
 class _Liveness:
-    """One walk from the last statement to the first, which keeps only those that matter."""
+    """A backward walk over the statements, which drops the dead ones."""
 
     def __init__(self, watched: frozenset[Expr] = frozenset()) -> None:
         self.watched = watched
-        self.clashes: dict[Expr, set[Expr]] = defaultdict(set)
-        """For a watched variable, those that hold a needed value where it is set."""
+        self.interference: dict[Expr, set[Expr]] = defaultdict(set)
+        """For each watched variable, the watched ones that are live where it is set."""
         self.assigned: set[Expr] = set()
         self.initialised: set[Expr] = set()
         """The variables whose first value is used."""
 
     def block(self, body: Statements, live: set[Expr], after_loop: set[Expr]) -> Statements:
-        """Changes `live` from what is needed after `body` to what is needed before it."""
+        """Changes `live` from the variables live after `body` to those live before it."""
         kept = [self.statement(each, live, after_loop) for each in reversed(body)]
         return [each for each in reversed(kept) if each is not None]
 
@@ -62,7 +62,7 @@ class _Liveness:
             case Let(variable, value) | Assign(variable, value):
                 live.remove(variable)
                 if variable in self.watched:
-                    self.clashes[variable] |= (live & self.watched) - {value}
+                    self.interference[variable] |= (live & self.watched) - {value}
                 (self.initialised if isinstance(old, Let) else self.assigned).add(variable)
                 if isinstance(old, Let):
                     new = Let(variable, value, mutable=variable in self.assigned)
@@ -106,10 +106,10 @@ def without_dead_code(body: Statements) -> Statements:
 
 
 def with_copies_merged(body: Statements) -> Statements:
-    """Keeps variables apart that the user named differently."""
+    """Coalesces variables that copy each other, unless the user named them differently."""
     order = {
-        each.variable: place
-        for place, each in enumerate(statements(body))
+        each.variable: position
+        for position, each in enumerate(statements(body))
         if isinstance(each, Let) and each.value.op != "simd"
     }
     copies = [
@@ -123,8 +123,10 @@ def with_copies_merged(body: Statements) -> Statements:
     for target, source in copies:
         one, other = sets[target], sets[source]
         names = {each.attr.name for each in one | other if not is_temporary(each)}
-        clash = any(liveness.clashes[a] & b for x, b in ((one, other), (other, one)) for a in x)
-        if len(names) <= 1 and not clash:
+        interferes = any(
+            liveness.interference[a] & b for x, b in ((one, other), (other, one)) for a in x
+        )
+        if len(names) <= 1 and not interferes:
             sets.update(dict.fromkeys(one | other, one | other))
     merged: dict[Expr, Expr] = {}
     declared_by: dict[Expr, Expr] = {}

@@ -1,4 +1,4 @@
-"""From statements as they were traced to statements as a person would have written them."""
+"""Tidies lowered statements, so that they read as a person would have written them."""
 
 import dataclasses
 from collections import Counter
@@ -29,7 +29,7 @@ def tidy(body: Statements) -> Statements:
     body = without_dead_code(map_blocks(body, _with_branches_joined))
     uses = count_uses(body)
     body = map_blocks(body, lambda block: _with_temporaries_inlined(block, uses))
-    return map_statements(body, _the_right_way_round)
+    return map_statements(body, _without_empty_then)
 
 
 def with_wide_scopes(body: Statements) -> Statements:
@@ -46,12 +46,12 @@ def _with_wide_scopes(block: Statements) -> Statements:
         needed.update(variable for each in inside for variable in variables_read(each))
         needed.update(variable_set(each) for each in inside if isinstance(each, Assign))
         widened.append(_assigning(statement, set(escaping)) if escaping else statement)
-        widened += [Let(each, _harmless(each), mutable=True) for each in escaping]
+        widened += [Let(each, _initial_value(each), mutable=True) for each in escaping]
     return widened[::-1]
 
 
-def _harmless(variable: Expr) -> Expr:
-    """A value within its range, on which code that was simplified for that range cannot trap."""
+def _initial_value(variable: Expr) -> Expr:
+    """A value in `variable`'s range, so that code simplified for that range cannot trap."""
     return build.const(min(max(0, variable.bounds[0]), variable.bounds[1]), variable.dtype)
 
 
@@ -73,7 +73,7 @@ def _breaks(block: Statements) -> bool:
 
 
 def _with_branches_joined(block: Statements) -> Statements:
-    """Neighbouring branches on one variable become one, and what follows a `break` moves out."""
+    """Merges adjacent branches on one variable, and moves what follows a `break` out of them."""
     joined: Statements = []
     for statement in block:
         if isinstance(statement, If) and statement.condition.op == "not":
@@ -149,14 +149,14 @@ def _negated(condition: Expr) -> Expr:
     return build.invert(condition)
 
 
-def _the_right_way_round(statement: Statement) -> Statements:
+def _without_empty_then(statement: Statement) -> Statements:
     if isinstance(statement, If) and not statement.body:
         return [If(_negated(statement.condition), statement.otherwise)]
     return [statement]
 
 
 def without_unused_variables(kernel: Kernel) -> Kernel:
-    """Drops the immutable variables that nothing reads. Unlike `without_dead_code`, no more."""
+    """Drops the immutable variables that nothing reads. Unlike `without_dead_code`, only those."""
 
     def kept(statement: Statement) -> Statements:
         is_constant = isinstance(statement, Let) and not statement.mutable

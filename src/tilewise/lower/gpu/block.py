@@ -1,7 +1,4 @@
-"""Two 16-bit minima or maxima in one instruction: of a pixel and the one half a block along.
-
-One GPU thread's register block: how it reads its neighbours, and where its values go.
-"""
+"""One GPU thread's register block: how it reads its neighbours, and where its values go."""
 
 import functools
 import math
@@ -27,26 +24,29 @@ from tilewise.schedule.groups import Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
 
+_BlockValues = dict[Place, Expr]
+"""One channel's value at each pixel of a block."""
+_MOST_BRANCHES_DEFERRED = 4
+
 
 def _partners(places: Sequence[Place]) -> list[tuple[int, int]]:
-    """Indices into `places`, which are whole rows. There are none if a row's length is odd."""
+    """Pairs each pixel with the one half a block along, for two 16-bit extremes an instruction.
+
+    The pairs are indices into `places`, which are whole rows. Rows of odd length have none.
+    """
     half, odd = divmod(len({column for _, column in places}), 2)
     return [] if odd else [(at, at + half) for at in range(len(places)) if at % (2 * half) < half]
 
 
-def join(low: Expr, high: Expr) -> Expr:
+def _pack_pair(low: Expr, high: Expr) -> Expr:
     halves = build.cast(low, U16), build.cast(high, U16)
     if [half.attr for half in halves] == [(U16, 0), (U16, 1)] and halves[0].args == halves[1].args:
         return halves[0].args[0]
     return node("pack", U32, halves, U16)
 
 
-def split(pair: Expr) -> tuple[Expr, ...]:
+def _unpack_pair(pair: Expr) -> tuple[Expr, ...]:
     return tuple(build.cast(node("unpack", U16, (pair,), (U16, half)), I32) for half in (0, 1))
-
-
-Plane = dict[Place, Expr]
-_MOST_BRANCHES_DEFERRED = 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class GpuBlock(BlockEvaluator):
         self.tiling, self.site = tiling, site
         self.wide = site.shape.columns % CHUNK == 0
         self.folds_once = not tiling.schedule.wraps_often
-        self.registers: dict[Image, Plane] = {}
+        self.registers: dict[Image, _BlockValues] = {}
 
     def is_needed(self, place: Place) -> Expr:
         tiling, signature = self.tiling, self.signature
@@ -107,26 +107,26 @@ class GpuBlock(BlockEvaluator):
         paired = super().combine(
             op,
             operands,
-            [[join(term[low], term[high]) for low, high in partners] for term in terms],
+            [[_pack_pair(term[low], term[high]) for low, high in partners] for term in terms],
             [places[low] for low, _ in partners],
             lambda a, b: node("paired", U32, (a, b), op),
         )
         halves: dict[int, Expr] = {}
         for both, pair in zip(partners, paired, strict=True):
-            halves.update(zip(both, split(pair), strict=True))
+            halves.update(zip(both, _unpack_pair(pair), strict=True))
         return [halves[at] for at in range(len(places))]
 
     def _tile_start(self, phase: Phase, row: Expr) -> Expr:
         """Where in `phase`'s tile the block's first column lies, `row` rows down."""
-        theirs, own = self.tiling.regions[phase], self.tiling.regions[self.phase]
-        start = build.add(build.mul(self.site.row, theirs.pitch), self.site.column)
-        shift = (theirs.top - own.top) * theirs.pitch + theirs.left - own.left
-        return build.add(build.add(start, build.mul(row, theirs.pitch)), shift)
+        producer, consumer = self.tiling.regions[phase], self.tiling.regions[self.phase]
+        start = build.add(build.mul(self.site.row, producer.pitch), self.site.column)
+        shift = (producer.top - consumer.top) * producer.pitch + producer.left - consumer.left
+        return build.add(build.add(start, build.mul(row, producer.pitch)), shift)
 
     def _array_start(
         self, image: Image, channel: int, depth: Expr, row: Expr, y: Expr | None = None
     ) -> Expr:
-        """Of the block's first column, `row` rows below `y`, by default the block's first row."""
+        """The index of the block's first column, `row` rows below `y` or the block's first row."""
         array = self.signature.arrays[image]
         start = build.add(self.plane_start(image, channel, depth), build.mul(self.x, array.column))
         start = build.add(start, build.mul(y or self.y, array.row))
@@ -183,7 +183,7 @@ class GpuBlock(BlockEvaluator):
         reach = self.group.margins[self.group.phase_of[access.image]]
         return read_with_border(self, access, place, reach, plane.get)
 
-    def _planes(self, margin: Halo) -> list[Plane]:
+    def _planes(self, margin: Halo) -> list[_BlockValues]:
         rows, columns = self.site.shape
         places = [
             (row, column)
@@ -193,7 +193,7 @@ class GpuBlock(BlockEvaluator):
         return [dict(zip(places, each, strict=True)) for each in self.evaluate(places)]
 
     def emit(self, cells: Cells | Flags | None = None) -> None:
-        """`cells` takes the last output of a group with a sink."""
+        """Appends the block's statements. `cells` takes the output of a fused reduction."""
         self.cells = cells
         for phase in self.site.inlined:
             inner = GpuBlock(self.tiling, phase, self.site)
@@ -227,7 +227,7 @@ class GpuBlock(BlockEvaluator):
         with builder.inside(otherwise):
             self._guarded_stores(results)
 
-    def _tile_stores(self, values: Sequence[Plane]) -> Sequence[Statement]:
+    def _tile_stores(self, values: Sequence[_BlockValues]) -> Sequence[Statement]:
         rows, columns = self.site.shape
         stores = []
         for image, plane in zip(self.phase.images, values, strict=True):
@@ -237,11 +237,11 @@ class GpuBlock(BlockEvaluator):
                 stores += wide_access.stores(self.tiling.tiles[image], start, run, self.wide)
         return stores
 
-    def _by_target(self, values: Sequence[Plane]) -> dict[Image, list[Plane]]:
+    def _by_target(self, values: Sequence[_BlockValues]) -> dict[Image, list[_BlockValues]]:
         remaining = iter(values)
         return {t: [next(remaining) for _ in range(t.planes)] for t in self.group.stored}
 
-    def _array_stores(self, values: Sequence[Plane]) -> Sequence[Statement]:
+    def _array_stores(self, values: Sequence[_BlockValues]) -> Sequence[Statement]:
         rows, columns = self.site.shape
         stores: list[Statement] = []
         for target, planes in self._by_target(values).items():
@@ -262,7 +262,7 @@ class GpuBlock(BlockEvaluator):
         return [*stores, *self._reduced(values, lambda place: build.TRUE)]
 
     def _reduced(
-        self, values: Sequence[Plane], is_real: Callable[[Place], Expr]
+        self, values: Sequence[_BlockValues], is_real: Callable[[Place], Expr]
     ) -> Sequence[Statement]:
         planes = self.group.outputs[-1].planes
         return self.cells.take(values[-planes:], is_real) if self.cells else ()
@@ -273,7 +273,7 @@ class GpuBlock(BlockEvaluator):
         index = build.add(start, build.mul(array.column, place[1]))
         return Store(array.buffer, index, build.cast(value, array.buffer.dtype))
 
-    def _guarded_stores(self, values: Sequence[Plane]) -> None:
+    def _guarded_stores(self, values: Sequence[_BlockValues]) -> None:
         builder, signature = self.tiling.builder, self.signature
         planes = [
             (t, c, plane)

@@ -17,7 +17,7 @@ def _chunk_length(buffer: Buffer) -> int:
 
 
 def _locate(buffer: Buffer, start: Expr, offset: Expr) -> tuple[Expr, int] | None:
-    """The index of the chunk that holds the element, and its place there, if those are known."""
+    """The index of the chunk that holds the element, and its slot there, if those are known."""
     length = _chunk_length(buffer)
     varying, constant = build.split_constant(offset)
     if varying is not None and not build.is_multiple(varying, length):
@@ -25,8 +25,8 @@ def _locate(buffer: Buffer, start: Expr, offset: Expr) -> tuple[Expr, int] | Non
     return build.add(start, build.sub(offset, constant % length)), constant % length
 
 
-def _unpack(buffer: Buffer, word: Expr, place: int) -> Expr:
-    return node("unpack", buffer.dtype, (word,), (buffer.dtype, place))
+def _unpack(buffer: Buffer, word: Expr, slot: int) -> Expr:
+    return node("unpack", buffer.dtype, (word,), (buffer.dtype, slot))
 
 
 def element(buffer: Buffer, start: Expr, offset: Expr, wide: bool) -> Expr:
@@ -34,16 +34,16 @@ def element(buffer: Buffer, start: Expr, offset: Expr, wide: bool) -> Expr:
     found = _locate(buffer, start, offset) if wide else None
     if found is None:
         return kernel.load(buffer, build.add(start, offset))
-    index, place = found
+    index, slot = found
     per_word = 4 // buffer.dtype.size
     if per_word <= 1:
-        return kernel.lane(kernel.load(buffer, index, _chunk_length(buffer)), place)
+        return kernel.lane(kernel.load(buffer, index, _chunk_length(buffer)), slot)
     words = kernel.load(buffer, index, CHUNK // per_word, dtype=U32)
-    return _unpack(buffer, kernel.lane(words, place // per_word), place % per_word)
+    return _unpack(buffer, kernel.lane(words, slot // per_word), slot % per_word)
 
 
 def is_skewed(array: ArrayParameter) -> bool:
-    """Whether its rows start mid-word. `array_element` then loads up to a word too far."""
+    """Whether `array`'s rows start mid-word. `array_element` then loads up to a word too far."""
     return array.skew.op != "const"
 
 
@@ -56,29 +56,29 @@ def array_element(
     if found is None:
         return element(buffer, start, offset, wide and array.pattern.aligned)
     # Two aligned words hold the one wanted, and neighbouring chunks share them.
-    per_word, place = 4 // buffer.dtype.size, found[1]
+    per_word, slot = 4 // buffer.dtype.size, found[1]
     excess = build.bit_and(build.add(alike, array.skew), per_word - 1)
-    index = build.add(build.sub(start, excess), build.sub(offset, place % per_word))
+    index = build.add(build.sub(start, excess), build.sub(offset, slot % per_word))
     low, high = (
         kernel.load(buffer, build.add(index, each), 1, dtype=U32) for each in (0, per_word)
     )
     bits = build.cast(build.mul(excess, buffer.dtype.bits), U32)
-    return _unpack(buffer, node("funnel", U32, (low, high, bits)), place % per_word)
+    return _unpack(buffer, node("funnel", U32, (low, high, bits)), slot % per_word)
 
 
 def stores(buffer: Buffer, start: Expr, values: Sequence[Expr], wide: bool) -> list[Store]:
-    """Of `values` from `start` on."""
+    """The stores of `values` from `start` on."""
     elements = [build.cast(value, buffer.dtype) for value in values]
     length = _chunk_length(buffer) if wide else 1
     per_word = 4 // buffer.dtype.size if wide else 1
-    made = []
+    result = []
     for first in range(0, len(elements), length):
         lanes = elements[first : first + length]
         if per_word > 1:
             words = (tuple(lanes[at : at + per_word]) for at in range(0, length, per_word))
             lanes = [node("pack", U32, word, buffer.dtype) for word in words]
-        made.append(Store(buffer, build.add(start, first), kernel.vector(*lanes)))
-    return made
+        result.append(Store(buffer, build.add(start, first), kernel.vector(*lanes)))
+    return result
 
 
 def array_stores(
@@ -97,7 +97,7 @@ def array_stores(
     ]
     head = build.bit_and(build.neg(build.add(start, array.skew)), per_word - 1)
     bits = build.cast(build.mul(head, buffer.dtype.bits), U32)
-    made: list[Statement] = [
+    result: list[Statement] = [
         Store(
             buffer,
             build.add(build.add(start, head), at * per_word),
@@ -107,9 +107,9 @@ def array_stores(
     ]
     for at in range(per_word):
         if at < per_word - 1:
-            made.append(dataclasses.replace(singles[at], mask=build.lt(at, head)))
+            result.append(dataclasses.replace(singles[at], mask=build.lt(at, head)))
         last = singles[at - per_word]
-        made.append(
+        result.append(
             last if at == per_word - 1 else dataclasses.replace(last, mask=build.le(head, at))
         )
-    return made
+    return result

@@ -9,12 +9,11 @@ from tilewise.schedule import gpu
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.schedules import GpuSchedule
 from tilewise.targets.limits import GpuLimits
-from tilewise.tools.bench import Bench
-from tilewise.tools.explain.kernels import describe
-from tilewise.tools.explain.report import Figure, Report, Section
-from tilewise.tools.units import amount, duration
+from tilewise.tools.bench import Bench, amount, duration
+from tilewise.tools.explain.explanation import Explanation, Figure, Section
+from tilewise.tools.explain.figures import describe
 
-__all__ = ["Report", "explain"]
+__all__ = ["Explanation", "explain"]
 
 _NEAR_THE_FLOOR = 1.35
 _TOO_SMALL = 1 << 20
@@ -42,7 +41,7 @@ _VERDICTS = {
 }
 
 
-def explain(function: Any, /, *args: Any, **options: Any) -> Report:
+def explain(function: Any, /, *args: Any, **options: Any) -> Explanation:
     """Runs `function(*args, **options)` on copies, and reports on it. Print the result.
 
     >>> import numpy as np, tilewise as tw
@@ -54,33 +53,39 @@ def explain(function: Any, /, *args: Any, **options: Any) -> Report:
     seconds, floor = bench.seconds(bench.request, rounds=5), bench.copy_seconds()
     steps = enumerate(launches(plan.steps), 1)
     sections = [describe(number, step, times, bench.device) for number, (step, times) in steps]
-    sections.append(Section("The whole call", tuple(_whole_call(bench, plan, seconds, floor))))
-    arrangement = bench.made.arrangement
+    sections.append(
+        Section("The whole call", tuple(_whole_call_figures(bench, plan, seconds, floor)))
+    )
+    arrangement = bench.specialization.arrangement
     size = " x ".join(map(str, (*arrangement.batch, *arrangement.spatial)))
-    place = f"{bench.device} ({bench.device.model})"
-    title = f"{bench.function.definition.name} of {size} pixels ({arrangement.layout}) on {place}"
-    verdict = _VERDICTS[_limit(bench, plan, seconds / floor)]
+    device = f"{bench.device} ({bench.device.model})"
+    title = f"{bench.function.definition.name} of {size} pixels ({arrangement.layout}) on {device}"
+    verdict = _VERDICTS[_bottleneck(bench, plan, seconds / floor)]
     verdict += " [measured]" if seconds < _NEAR_THE_FLOOR * floor else " [modelled]"
-    return Report(title, tuple(sections), verdict, _count(plan), seconds, floor)
+    return Explanation(title, tuple(sections), verdict, _launch_count(plan), seconds, floor)
 
 
-def _count(plan: Plan) -> int:
+def _launch_count(plan: Plan) -> int:
     return sum(times for _, times in launches(plan.steps))
 
 
-def _between(plan: Plan) -> int:
+def _temporary_bytes(plan: Plan) -> int:
     return sum(size * image.dtype.size for image, size in plan.temporaries.items())
 
 
-def _whole_call(bench: Bench, plan: Plan, seconds: float, floor: float) -> Iterator[Figure]:
+def _whole_call_figures(bench: Bench, plan: Plan, seconds: float, floor: float) -> Iterator[Figure]:
     stages = sum(
         times * sum(not phase.is_copy for phase in step.group.phases)
         if isinstance(step, StencilLaunch)
         else times
         for step, times in launches(plan.steps)
     )
-    yield Figure("launches", f"{_count(plan)}, fused from {max(stages, 1)} stage(s)", "counted")
-    stored = f", and {amount(2 * _between(plan))} between launches" if plan.temporaries else ""
+    yield Figure(
+        "launches", f"{_launch_count(plan)}, fused from {max(stages, 1)} stage(s)", "counted"
+    )
+    stored = (
+        f", and {amount(2 * _temporary_bytes(plan))} between launches" if plan.temporaries else ""
+    )
     yield Figure("bytes moved", f"{amount(bench.bytes_moved)} in and out{stored}", "counted")
     yield Figure("time", f"{duration(seconds)}, {seconds / floor:.2f} times the floor", "measured")
     yield Figure("copy floor", f"{duration(floor)} to copy as many bytes", "measured")
@@ -89,17 +94,17 @@ def _whole_call(bench: Bench, plan: Plan, seconds: float, floor: float) -> Itera
     elif bench.plan("direct").schedule == bench.plan("staged").schedule:
         yield Figure("direct or staged", "the same: there is no halo to stage, or no room for it")
     else:
-        for way in ("direct", "staged"):
-            yield Figure(way, duration(bench.seconds(way, rounds=5)), "measured")
+        for request in ("direct", "staged"):
+            yield Figure(request, duration(bench.seconds(request, rounds=5)), "measured")
     yield Figure("schedule", repr(plan.schedule))
 
 
-def _limit(bench: Bench, plan: Plan, over_floor: float) -> str:
+def _bottleneck(bench: Bench, plan: Plan, over_floor: float) -> str:
     if bench.bytes_moved < _TOO_SMALL and over_floor < 2 * _NEAR_THE_FLOOR:
         return "small"
     if over_floor < _NEAR_THE_FLOOR:
         return "memory"
-    if 2 * _between(plan) > bench.bytes_moved * (over_floor / _NEAR_THE_FLOOR - 1):
+    if 2 * _temporary_bytes(plan) > bench.bytes_moved * (over_floor / _NEAR_THE_FLOOR - 1):
         return "launches"
     stencils = [step for step in plan.kernels if isinstance(step, StencilLaunch)]
     if len(stencils) < len(plan.kernels):

@@ -18,15 +18,12 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer as KernelBuffer
 from tilewise.ir.kernel import Kernel, Parameter, statements
-from tilewise.ir.loop_limits import limit_of
 from tilewise.ir.passes.tidy import without_unused_variables
-from tilewise.ir.statements import buffers_accessed, variables_read
+from tilewise.ir.statements import buffers_accessed, limit_of, variables_read
 from tilewise.ir.symbolic_int import Formula, formula_of
-from tilewise.targets.limits import H100, GpuLimits
-from tilewise.targets.metal import APPLE
-from tilewise.targets.packing import packing
+from tilewise.targets.abi import packing, uniform_format
+from tilewise.targets.limits import APPLE, BASELINE, H100, GpuLimits
 from tilewise.targets.verify import threadgroup_bytes
-from tilewise.targets.wgsl import BASELINE, uniform_format
 from tilewise.tools.export.host import SWIFT_RESERVED, swift_function, with_instructions
 from tilewise.tools.export.result import Buffer, Export, Launch, Loop, Size
 

@@ -32,8 +32,7 @@ from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.fusion import storage_type
-from tilewise.targets.limits import NO_LIMIT, GpuLimits
-from tilewise.targets.wgsl import STORAGE_TEXTURES, WgslLimits
+from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, GpuLimits, WgslLimits
 from tilewise.tools.export import polish
 from tilewise.tools.export.collect import LIMITS, ExportBuilder
 from tilewise.tools.export.result import Export, Launch, Loop, Size

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewise.codegen.names import comment, identifier
 from tilewise.codegen.shader import vertex_entry
-from tilewise.targets.wgsl import BASELINE
+from tilewise.targets.limits import BASELINE
 from tilewise.tools.export.result import Buffer, Export, Launch, Loop
 
 SWIFT_RESERVED = frozenset(

@@ -155,7 +155,7 @@ class _Simplification(_Propagation):
                 owner.condition,
                 *_conjuncts(self.definitions.get(owner.condition, owner.condition)),
             ]
-            self.facts |= {each for each in known if self.is_timeless(each)}
+            self.facts |= {each for each in known if self.is_invariant(each)}
         rewritten, self.facts = self.block(body), outer
         return rewritten
 
@@ -172,10 +172,10 @@ class _Simplification(_Propagation):
                 expr, build.variable("group", expr.dtype, bounds=(0, _MOST_GROUPS))
             )
         if len(expr.args) == 2 and expr.args[0].dtype.kind == "i":
-            expr = self._plainer(expr, *expr.args)
+            expr = self._simplified(expr, *expr.args)
         return build.TRUE if expr in self.facts else expr
 
-    def _plainer(self, expr: Expr, a: Expr, b: Expr) -> Expr:
+    def _simplified(self, expr: Expr, a: Expr, b: Expr) -> Expr:
         match expr.op:
             case "lt" if a.op == "const" and a.attr < a.dtype.limits[1]:
                 return build.le(a.attr + 1, b)
@@ -246,7 +246,7 @@ class _Inlining(Rewriter):
             return
         is_index = value.dtype.is_integer and not any(each.op == "load" for each in walk([value]))
         most = _PART if self.uses[variable] == 1 else _SHORT if is_index else 0
-        if self.is_timeless(value) and _size(value) <= most:
+        if self.is_invariant(value) and _size(value) <= most:
             self.values[variable] = value
             return
         name = "test" if value.dtype is BOOL else "index" if is_index else variable.attr.name

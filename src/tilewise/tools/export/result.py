@@ -1,4 +1,4 @@
-"""What `tw.export` gives."""
+"""What `tw.export` returns."""
 
 import dataclasses
 import numbers
@@ -22,7 +22,7 @@ _SYMBOLS = {
 
 
 def _text(expr: Expr, inside: str = "") -> str:
-    """Reads the same in C, Swift and JavaScript, but for integer division."""
+    """`expr` as text that reads the same in C, Swift and JavaScript, but for integer division."""
     if expr.op in ("const", "var"):
         return str(expr.attr) if expr.op == "const" else str(expr.attr.name)
     if expr.op == "cast" and expr.args[0].dtype.is_integer:
@@ -37,10 +37,6 @@ def _text(expr: Expr, inside: str = "") -> str:
         text = shape[expr.op].format(*parts)
     bare = inside in {"mul": ("", "add", "sub", "mul"), "add": ("", "add")}.get(expr.op, ("",))
     return text if bare else f"({text})"
-
-
-def ceiling(count: Expr, each: int) -> Expr:
-    return build.quot(build.add(count, each - 1), each)
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,11 +70,11 @@ class Buffer:
     role: Literal["input", "output", "input and output", "temporary"]
     dtype: np.dtype[Any]
     shape: tuple[Size, ...]
-    """Of a texture: its slices if it has any, its height and its width."""
+    """For a texture: its slices if it has any, its height and its width."""
     format: str | None = None
-    """Of a texture, as WebGPU spells it."""
+    """A texture's format, as WebGPU spells it."""
     contents: np.ndarray[Any, Any] | None = None
-    """Of a table that the function made or captured, if it is too long to be in the source."""
+    """The values of a table that the function made or captured, if too long to be in the source."""
     is_zeroed: bool = False
     """Whether the host must fill it with zeros first, and round its size up to whole words."""
 
@@ -89,17 +85,17 @@ class Launch:
     arguments: tuple[str, ...]
     """Its buffers and textures, from binding 1 on. For CUDA, all of the kernel's arguments."""
     groups: tuple[Size, ...]
-    """Along x, y and z. Empty for a fragment shader."""
+    """The threadgroups along x, y and z. Empty for a fragment shader."""
     threads: int
     threadgroup_bytes: int
     threadgroup_lengths: tuple[tuple[Size, np.dtype[Any]], ...] = ()
-    """Of the threadgroup arrays that are sized at launch, with their types."""
+    """The lengths and types of the threadgroup arrays that are sized at launch."""
 
     @property
     def threadgroup_sizes(self) -> list[Size]:
-        """Of the same arrays in bytes, each a multiple of 16."""
+        """The bytes in each threadgroup array that is sized at launch, a multiple of 16."""
         sizes = (build.mul(n.formula, kind.itemsize) for n, kind in self.threadgroup_lengths)
-        return [Size(build.mul(ceiling(each, 16), 16)) for each in sizes]
+        return [Size(build.mul(build.quot(build.add(each, 15), 16), 16)) for each in sizes]
 
 
 @dataclass(frozen=True)
@@ -110,7 +106,7 @@ class Loop:
     counter: str
     launches: tuple["Launch | Loop", ...]
     swaps: tuple[tuple[str, str], ...] = ()
-    """Pairs of temporaries that trade names after each turn, and stay traded after the last."""
+    """Pairs of temporaries that trade names after each iteration, and stay traded at the end."""
 
 
 def _kernels(launches: Iterable[Launch | Loop]) -> Iterator[Launch]:
@@ -126,8 +122,8 @@ def _unrolled(
             arguments = tuple(traded.get(name, name) for name in each.arguments)
             yield dataclasses.replace(each, arguments=arguments), values
             continue
-        for turn in range(each.count(**values)):
-            yield from _unrolled(each.launches, {**values, each.counter: turn}, traded)
+        for iteration in range(each.count(**values)):
+            yield from _unrolled(each.launches, {**values, each.counter: iteration}, traded)
             for a, b in each.swaps:
                 traded[a], traded[b] = traded.get(b, b), traded.get(a, a)
 
@@ -141,11 +137,11 @@ class Export:
     source: str
     buffers: tuple[Buffer, ...]
     launches: tuple[Launch | Loop, ...]
-    """To be run in this order."""
+    """The launches and loops, to be run in this order."""
     parameters: Mapping[str, Any]
     """The sizes and numbers that the host chooses, with their values in the example."""
     uniforms: Mapping[str, DType]
-    """Those of the parameters that the kernels read, in order."""
+    """The parameters that the kernels read, in order."""
     packing: str = ""
     """The `struct` format of the uniforms. Empty if nothing is bound at 0."""
     swift: str | None = None

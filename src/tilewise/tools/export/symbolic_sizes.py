@@ -1,4 +1,4 @@
-"""An example call, made general: its arrays' sizes become formulas in the parameters."""
+"""An example call with symbolic sizes: its arrays' extents become formulas in the parameters."""
 
 import math
 
@@ -20,19 +20,19 @@ TEXEL_CHANNELS = 4
 
 
 class SymbolicSizes:
-    def __init__(self, made: Specialization, builder: ExportBuilder, textures: bool) -> None:
-        self._example, self._builder, self._textures = made, builder, textures
-        arrangement, graph = made.arrangement, made.traced.graph
-        if any(0 in view.shape for view in made.views.values()):
+    def __init__(self, example: Specialization, builder: ExportBuilder, textures: bool) -> None:
+        self._example, self._builder, self._textures = example, builder, textures
+        arrangement, graph = example.arrangement, example.traced.graph
+        if any(0 in view.shape for view in example.views.values()):
             raise ArgumentError("the example arrays cannot be empty")
         if textures and graph.alike and 1 < arrangement.shape[CHANNEL] <= TEXEL_CHANNELS:
             raise ArgumentError("for textures, give an example that is more than one pixel wide")
-        if SHAPE in made.pinned:
+        if SHAPE in example.pinned:
             size = " x ".join(map(str, reversed(arrangement.spatial)))
             builder.notes.append(
                 f"The function uses the image's size in Python, so it is fixed at {size}."
             )
-        self._apart = any(each.takes_any_shapes for each in graph.operations)
+        self._sized_separately = any(each.takes_any_shapes for each in graph.operations)
         self._same: dict[int, int] = {}
         """Sizes that the function needs to equal others."""
         while True:
@@ -59,21 +59,21 @@ class SymbolicSizes:
         images = {name: view for name, view in views.items() if name not in traced.states}
         layout = example.arrangement.layout
         arrangement = Arrangement.of(images or pixels_of(views, layout), layout)
-        made = Specialization.of(traced, example.guard, example.pinned, arrangement, views)
-        made.views.update({each: self._view(each, made.views[each].shape) for each in outputs})
-        return made
+        symbolic = Specialization.of(traced, example.guard, example.pinned, arrangement, views)
+        symbolic.views.update({e: self._view(e, symbolic.views[e].shape) for e in outputs})
+        return symbolic
 
     def _shape(self, image: Image) -> tuple[int, ...]:
         example = self._example
         extents = dict(zip(example.axes_of(image), example.views[image].shape, strict=True))
         batches = {shape[BATCH:] for shape in example.arrangement.shapes.values()}
         varied = [*AXES[::-1]]
-        if self._apart:
+        if self._sized_separately:
             varied = [axis for axis, extent in extents.items() if axis != CHANNEL and extent > 1]
         elif len(example.arrangement.batch) == 1 and (len(batches) == 1 or extents.get(BATCH) != 1):
             varied.append(BATCH)
         for axis in (each for each in varied if each in extents and SHAPE not in example.pinned):
-            name = f"{image.name}_" * self._apart + _NAMES[min(axis, BATCH)]
+            name = f"{image.name}_" * self._sized_separately + _NAMES[min(axis, BATCH)]
             name += str(axis - BATCH + 1) * (axis > BATCH)
             size = self._builder.symbolic_size(name, extents[axis])
             extents[axis] = self._same.get(size, size)
@@ -91,15 +91,15 @@ class SymbolicSizes:
         return self._textures and not is_reduced(image)
 
     def components(self, image: Image) -> int:
-        """The channels in one texel. Others take a slice each."""
+        """The channels in one texel. An image with more has a slice for each."""
         return image.planes if image.planes <= TEXEL_CHANNELS else 1
 
     def _slice_axes(self, image: Image, shape: tuple[int, ...]) -> list[int]:
         return [
-            place
-            for place, axis in enumerate(self._example.axes_of(image))
+            position
+            for position, axis in enumerate(self._example.axes_of(image))
             if axis not in (ROW, COLUMN)
-            and not (axis == CHANNEL and shape[place] == self.components(image))
+            and not (axis == CHANNEL and shape[position] == self.components(image))
         ]
 
     def shape(self, image: Image) -> list[int]:
@@ -112,5 +112,5 @@ class SymbolicSizes:
 
 
 def is_reduced(image: Image) -> bool:
-    """Whether it has the size of a reduction's result. Such an image is a buffer, not a texture."""
+    """Whether `image` has the size of a reduction's result, and so is a buffer, not a texture."""
     return bool(image.like) and all(isinstance(each.maker, Reduction) for each in image.like)

@@ -12,17 +12,17 @@ from tilewise.schedule.groups import Phase
 from tilewise.schedule.regions import regions_of, threadgroup_bytes
 from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule
 from tilewise.targets import verify
+from tilewise.targets.abi import scratch_offsets
 from tilewise.targets.limits import GpuLimits
-from tilewise.targets.packing import scratch_offsets
-from tilewise.tools.explain.report import Figure, Picture, Section
-from tilewise.tools.units import amount
+from tilewise.tools.bench import amount
+from tilewise.tools.explain.explanation import Figure, Section, TileDiagram
 
 
 def describe(number: int, step: KernelLaunch, times: int, device: Device) -> Section:
     title = f"Launch {number}: {step.name}" + f", {times:,} times" * (times > 1)
     facts = tuple(Figure(label, text, "counted") for label, text in step.facts.items())
     if not isinstance(step, StencilLaunch):
-        return Section(title, (*facts, *_of_any_form(step, device)))
+        return Section(title, (*facts, *_of_any_operation(step, device)))
     schedule, interleave = step.schedule, step.signature.variant.interleave
     if isinstance(schedule, CpuSchedule):
         tile = Block(
@@ -41,10 +41,10 @@ def describe(number: int, step: KernelLaunch, times: int, device: Device) -> Sec
         Figure("tile", f"{tile.rows} x {tile.columns} {unit}", "counted"),
         Figure("halo", reach, "counted"),
     )
-    return Section(title, (*shape, *facts, *figures), Picture(tile, halo))
+    return Section(title, (*shape, *facts, *figures), TileDiagram(tile, halo))
 
 
-def _of_any_form(step: KernelLaunch, device: Device) -> Iterator[Figure]:
+def _of_any_operation(step: KernelLaunch, device: Device) -> Iterator[Figure]:
     if isinstance(step.limits, GpuLimits):
         yield from _threadgroups(step, verify.threadgroup_bytes(step.lower()))
         yield from _registers(step, device)
@@ -72,12 +72,12 @@ def _registers(step: KernelLaunch, device: Device) -> Iterator[Figure]:
         yield Figure("registers", "this driver does not tell, nor the occupancy")
 
 
-def _phase(step: StencilLaunch, phase: Phase, block: Block | None, home: str) -> Figure:
+def _phase(step: StencilLaunch, phase: Phase, block: Block | None, storage: str) -> Figure:
     names = ", ".join(dict.fromkeys(image.name for image in phase.images))
     what = "copied," if phase.is_copy else f"{work_of(phase).operations:,} operations a value,"
     group = step.group
     ends = ["stored"] * bool(group.stored) + ["reduced"] * bool(group.reduction)
-    where = " and ".join(ends) if phase is group.phases[-1] else f"kept in {home}"
+    where = " and ".join(ends) if phase is group.phases[-1] else f"kept in {storage}"
     share = f", {block.rows} x {block.columns} at a time" if block else ""
     return Figure(
         f"phase {step.group.phases.index(phase) + 1}", f"{names}: {what} {where}{share}", "counted"

@@ -5,6 +5,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from tilewise.api.methods import unwrap
@@ -12,12 +13,38 @@ from tilewise.call.kernels import KernelFunction
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.simulator.device import SIMULATOR, Simulator, inspecting
+from tilewise.runtime.simulator.findings import Finding
 from tilewise.targets.limits import GpuLimits
-from tilewise.tools.check.report import Report
-
-__all__ = ["Report", "check"]
 
 _WIDEST_SIMD = 128
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CheckReport:
+    """True if there is no fault, so that a test can say `assert tw.check(...)`."""
+
+    name: str
+    faults: tuple[Finding, ...]
+    bank_conflicts: tuple[Finding, ...]
+    """These cost time, and change no result."""
+    launches: int
+    threads: int
+    result: Any
+    """What the function returned."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        count = len(self.faults)
+        faults = f"{count or 'no'} fault{'s' * (count != 1)}"
+        launches = f"{self.launches} launch{'es' * (self.launches != 1)}"
+        summary = f"{self.name}: {faults} in {launches} of {self.threads:,} threads"
+        return "\n\n".join([summary, *map(str, self.faults + self.bank_conflicts)])
 
 
 @functools.cache
@@ -32,7 +59,7 @@ def check(
     device: Any = None,
     simd_width: int | None = None,
     **options: Any,
-) -> Report:
+) -> CheckReport:
     """Runs `kernel[groups, threads]`, or the GPU code made for a function, on the CPU.
 
     The other arguments are those of a call, and a kernel writes its arrays as usual. `device`
@@ -46,7 +73,7 @@ def check(
     >>> report.ok, report.faults[0].kind
     (False, 'race')
     """
-    function, given, keywords, finish = unwrap(function, args, options)
+    function, arguments, keywords, finish = unwrap(function, args, options)
     if isinstance(function, KernelFunction):
         name = function.definition.name
         raise ArgumentTypeError(f"give the launch too: tw.check({name}[groups, threads], ...)")
@@ -66,9 +93,9 @@ def check(
             )
         limits = dataclasses.replace(limits, simd_width=int(simd_width))
     with inspecting(definition and definition.line) as inspection:
-        result = finish(function(*given, **{**keywords, "device": _simulator(limits)}))
+        result = finish(function(*arguments, **{**keywords, "device": _simulator(limits)}))
     findings = list(dict.fromkeys(inspection.findings))
-    return Report(
+    return CheckReport(
         definition.name if definition else getattr(function, "__name__", "function"),
         tuple(each for each in findings if each.kind != "bank conflict"),
         tuple(each for each in findings if each.kind == "bank conflict"),

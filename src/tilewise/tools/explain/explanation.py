@@ -9,7 +9,7 @@ from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
 
 _INNER_WIDTH = 24
-_PICTURE_WIDTH, _PICTURE_HEIGHT, _PICTURE_MARGIN = 360, 120, 22
+_SVG_WIDTH, _SVG_HEIGHT, _SVG_MARGIN = 360, 120, 22
 
 
 class Figure(NamedTuple):
@@ -19,7 +19,7 @@ class Figure(NamedTuple):
     """Counted from the code, modelled by rule, or measured on the device."""
 
 
-class Picture(NamedTuple):
+class TileDiagram(NamedTuple):
     tile: Block
     halo: Halo
 
@@ -42,17 +42,17 @@ class Picture(NamedTuple):
         return ["." * len(framed[0]), *framed, ":" + "." * (len(framed[0]) - 2) + ":"]
 
     def svg(self) -> str:
-        """To scale on each axis."""
+        """The diagram as SVG, to scale on each axis."""
         top, bottom, left, right = self.halo
-        across = _PICTURE_WIDTH / (left + self.tile.columns + right)
-        down = _PICTURE_HEIGHT / (top + self.tile.rows + bottom)
+        across = _SVG_WIDTH / (left + self.tile.columns + right)
+        down = _SVG_HEIGHT / (top + self.tile.rows + bottom)
         width, height = self.tile.columns * across, self.tile.rows * down
         return (
-            f'<svg width="{_PICTURE_WIDTH}" height="{_PICTURE_HEIGHT + _PICTURE_MARGIN}">'
-            f'<rect width="{_PICTURE_WIDTH}" height="{_PICTURE_HEIGHT}" fill="#f2c57c"/>'
+            f'<svg width="{_SVG_WIDTH}" height="{_SVG_HEIGHT + _SVG_MARGIN}">'
+            f'<rect width="{_SVG_WIDTH}" height="{_SVG_HEIGHT}" fill="#f2c57c"/>'
             f'<rect x="{left * across:.1f}" y="{top * down:.1f}" width="{width:.1f}" '
             f'height="{height:.1f}" fill="#4f86c6"/>'
-            f'<text y="{_PICTURE_HEIGHT + 16}" font-size="13" fill="currentColor">'
+            f'<text y="{_SVG_HEIGHT + 16}" font-size="13" fill="currentColor">'
             "The tile (blue) and its halo (amber)</text></svg>"
         )
 
@@ -60,11 +60,11 @@ class Picture(NamedTuple):
 class Section(NamedTuple):
     title: str
     figures: tuple[Figure, ...]
-    picture: Picture | None = None
+    picture: TileDiagram | None = None
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Explanation:
     title: str
     sections: tuple[Section, ...]
     verdict: str

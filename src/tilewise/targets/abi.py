@@ -1,0 +1,88 @@
+"""What the code generators and the runtimes agree on: parameter layouts, and names in the source.
+
+Parameters lie in order, each at its natural alignment. In WGSL, binding 0 is a uniform struct of
+the numbers and small tables, and last a zero. The arrays follow, with a binding for each page.
+"""
+
+import itertools
+import struct
+from collections.abc import Sequence
+
+from tilewise.errors import LimitError
+from tilewise.ir.int_math import round_up
+from tilewise.ir.kernel import Buffer, Parameter
+from tilewise.targets.limits import CACHE_LINE
+
+SHOULD_STOP = "%should.stop"
+"""A CPU kernel that may run long has this name in its source, and is launched with a `Progress`."""
+
+MLX_BODY = "// The kernel's body."
+"""The line that separates an MLX kernel's header from its body."""
+MLX_PARAMETERS = "PackedParameters"
+
+VECTOR_BYTES = 16
+CUT_SHORT = "loopsWereCutShort"
+"""A word at WGSL's binding 0 of group 1, which a kernel sets if it ran past `most_iterations`."""
+OVERRAN = 2
+"""The value of `CUT_SHORT` after a loop ran into its own limit."""
+
+
+def _code(parameter: Parameter) -> tuple[str, int]:
+    """A parameter's `struct` format and size. A table is passed as bytes."""
+    if not isinstance(parameter, Buffer):
+        return parameter.dtype.code, parameter.dtype.size
+    if parameter.space == "device":
+        return "Q", 8
+    size = parameter.length * parameter.dtype.size
+    return f"0{parameter.dtype.code}{size}s", size
+
+
+def packing(parameters: Sequence[Parameter]) -> tuple[str, list[int]]:
+    """The `struct` format of `parameters`, and the offset of each."""
+    packed, offsets = "", []
+    for parameter in parameters:
+        code, size = _code(parameter)
+        packed += code
+        offsets.append(struct.calcsize(packed) - size)
+    return packed, offsets
+
+
+def scratch_offsets(buffers: Sequence[Buffer]) -> list[int]:
+    """Where each buffer starts in a CPU worker's memory, and last where they end."""
+    sizes = (round_up(each.length * each.dtype.size, CACHE_LINE) for each in buffers)
+    return list(itertools.accumulate(sizes, initial=0))
+
+
+def mlx_array_name(number: int) -> str:
+    return f"Array{number}"
+
+
+def length_macro(number: int) -> str:
+    """Metal's macro for the length of a threadgroup array that is sized at launch."""
+    return f"THREADGROUP_LENGTH_{number}"
+
+
+def uniform_format(parameters: Sequence[Parameter]) -> str:
+    """The `struct` format of WGSL's binding 0. Arrays among `parameters` take no value."""
+    packed, size = "<", 0
+    for each in parameters:
+        if not isinstance(each, Buffer):
+            length = alignment = max(each.dtype.size, 4)
+            narrow = {"f": "e2x", "i": "i"}.get(each.dtype.kind, "I")
+            code = each.dtype.code if each.dtype.size >= 4 else narrow
+        elif each.space == "constant":
+            alignment = VECTOR_BYTES
+            length = round_up(each.length * each.dtype.size, alignment)
+            code = f"{length}s"
+        else:
+            continue
+        packed += f"{-size % alignment}x{code}"
+        size += -size % alignment + length
+    return f"{packed}{4 + -(size + 4) % VECTOR_BYTES}x"
+
+
+def overrun_error() -> LimitError:
+    return LimitError(
+        "a loop ran into its limit, which is 2**30 iterations for a `while` that counts or sums "
+        "integers, and 2**31 - 1 for a `for`; if it does end, write it as two nested loops"
+    )
