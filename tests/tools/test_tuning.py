@@ -39,19 +39,19 @@ def anywhere(request):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("turn", range(3))
-def test_every_kind_of_schedule_gives_the_same_bits(anywhere, rng, name, turn):
+@pytest.mark.parametrize("share", range(3))
+def test_every_kind_of_schedule_gives_the_same_bits(anywhere, rng, name, share):
     function, shape, dtype, *args = CALLS[name]
-    mode = MODES[(list(CALLS).index(name) + 2 * turn) % len(MODES)]
+    mode = MODES[(list(CALLS).index(name) + 2 * share) % len(MODES)]
     bench = Bench(
         function, (random_image(rng, shape, dtype), *args), {"device": anywhere, "mode": mode}
     )
     (step,) = bench.plan(tw.Schedule()).steps
     expected = bench.results(tw.Schedule())
-    for each in step.alternatives()[1 + turn :: 5][:2]:
+    for each in step.alternatives()[1 + share :: 5][:2]:
         assert bench.plan(tw.Schedule(each)).schedule == tw.Schedule(each)
         assert bench.results(tw.Schedule(each)) == expected, each
-    assert turn or bench.results(tw.Schedule(fused=False)) == expected
+    assert share or bench.results(tw.Schedule(fused=False)) == expected
 
 
 @pytest.mark.parametrize(

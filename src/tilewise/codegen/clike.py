@@ -126,7 +126,7 @@ class Printer(abc.ABC):
     def declarations(self) -> None:  # noqa: B027
         """Prints what lies outside the kernels."""
 
-    def ending(self) -> None:  # noqa: B027
+    def footer(self) -> None:  # noqa: B027
         """Prints what follows a kernel's last statement."""
 
     @abc.abstractmethod
@@ -170,7 +170,7 @@ class Printer(abc.ABC):
             with self.function_scope() as lines:
                 self.heading()
                 self.block(self.kernel.body)
-                self.ending()
+                self.footer()
             parts.append("\n".join((*lines, "}")))
         used = []
         words = set(re.findall(r"\w+", " ".join(parts)))

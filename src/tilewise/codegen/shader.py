@@ -92,7 +92,7 @@ class ShaderPrinter(Printer):
             return super().builtin(name, axis)
         return self.call(self.type(I32), f"pixel.{'xy'[axis]}") if axis < 2 else "0"
 
-    def ending(self) -> None:
+    def footer(self) -> None:
         if self.attachments:
             self.line("return colors;")
 

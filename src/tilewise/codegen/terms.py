@@ -1,4 +1,4 @@
-"""Expressions with Python's operators, for writing numerical routines legibly."""
+"""Expressions with Python's operators, for writing numerical functions legibly."""
 
 from collections.abc import Callable, Sequence
 

@@ -33,6 +33,10 @@ class Buffer:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def may_change(self) -> bool:
+        return self.writable or self.space in ("threadgroup", "thread")
+
 
 @dataclass(frozen=True)
 class Let:

@@ -241,11 +241,8 @@ class BlockEvaluator(abc.ABC):
             if position.dtype is not extent.dtype:
                 position, extent = build.cast(position, I64), build.cast(extent, I64)
             inside.append(build.within(position, 0, extent))
-            mapped.append(
-                build.cast(
-                    self._map_gathered(position, extent, access.border.mode), self.signature.index
-                )
-            )
+            position = self._map_gathered(position, extent, access.border.mode)
+            mapped.append(build.cast(position, self.signature.index))
         depth, row, column = (*[build.const(0, self.signature.index)] * 2, *mapped)[-3:]
         element = build.add(build.mul(column, self.interleave), self._pixel(place)[1])
         value = self.load_element(access, read.dtype, depth, row, element)
@@ -286,9 +283,8 @@ class BlockEvaluator(abc.ABC):
             return self.layer.depth, []
         z = build.add(self.layer.depth, build.cast(offset, self.signature.index))
         extent = self.signature.depth
-        return map_border(z, extent, access.border.mode, self.folds_once), [
-            build.within(z, 0, extent)
-        ]
+        mapped = map_border(z, extent, access.border.mode, self.folds_once)
+        return mapped, [build.within(z, 0, extent)]
 
     def plane_start(self, image: Image, channel: int, depth: Expr) -> Expr:
         array = self.signature.arrays[image]

@@ -167,11 +167,8 @@ class _Linearizer:
                 last.append(statement)
         inner.extend(last)
         self.placed = outside
-        zero, one = build.const(0), build.const(1)
-        body.append(
-            Forever(inner, trip_count_of(loop))
-            if loop.attr.endless
-            else For(
-                loop.attr.index, zero, self.placed[count], one, inner, turns=trip_count_of(loop)
-            )
-        )
+        start, stop, step = build.const(0), self.placed[count], build.const(1)
+        if loop.attr.endless:
+            body.append(Forever(inner, trip_count_of(loop)))
+        else:
+            body.append(For(loop.attr.index, start, stop, step, inner, turns=trip_count_of(loop)))

@@ -136,8 +136,7 @@ class _Verifier:
 
     def access(self, buffer: Buffer, index: Expr, value: Expr, writes: bool) -> bool:
         self.require(buffer in self.visible, "a buffer is not declared", buffer)
-        writable = buffer.writable or buffer.space in ("threadgroup", "thread")
-        self.require(writable or not writes, "a buffer is read-only", buffer)
+        self.require(buffer.may_change or not writes, "a buffer is read-only", buffer)
         as_words = value.dtype is U32 and buffer.dtype.size < 4
         return index.dtype.is_integer and (value.dtype is buffer.dtype or as_words)
 

@@ -140,10 +140,7 @@ def _wide_integers(img: Any) -> Any:
 
 
 def _exact_wide_integers(img: Any, mode: str) -> Any:
-    near = {
-        position: each.astype(np.int64)
-        for position, each in reference.neighbours(img, mode).items()
-    }
+    near = {at: each.astype(np.int64) for at, each in reference.neighbours(img, mode).items()}
     return near[0, 0] * near[0, 1] * near[1, 0] * -12345 // (near[1, 1] + 1)
 
 

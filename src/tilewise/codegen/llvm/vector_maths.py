@@ -121,10 +121,8 @@ def call_formula(out: ModuleWriter, expr: Expr) -> str:
 
 
 def _mend_far_angles(out: ModuleWriter, op: Op, angle: Expr, value: str) -> str:
-    kind, near = (
-        type_of(angle.dtype, angle.lanes),
-        build.variable("near", angle.dtype, angle.lanes),
-    )
+    kind = type_of(angle.dtype, angle.lanes)
+    near = build.variable("near", angle.dtype, angle.lanes)
     out.named[near] = value
     is_far = build.le(_LARGEST_ANGLE[angle.dtype], build.absolute(angle))
     any_far = node("any", BOOL, (is_far,), lanes=1) if angle.lanes > 1 else is_far

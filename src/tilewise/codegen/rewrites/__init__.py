@@ -14,10 +14,6 @@ _CHEAP = frozenset(("const", "var", "builtin", "lane", "vector"))
 _DEEPEST_TREE = 12
 
 
-def _changes(buffer: Buffer) -> bool:
-    return buffer.writable or buffer.space in ("threadgroup", "thread")
-
-
 def _rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     truncates = expr.op == "cast" and args[0].dtype.is_float and expr.dtype.is_integer
     return build.with_args(expr, args) if truncates else build.rebuild(expr, args)
@@ -71,8 +67,8 @@ class Rewriter:
     def is_invariant(self, value: Expr) -> bool:
         """Whether `value` is the same wherever it is computed."""
         return not any(
-            each in self.mutable or each.op == "simd" or (each.op == "load" and _changes(each.attr))
-            for each in walk([value])
+            e in self.mutable or e.op == "simd" or (e.op == "load" and e.attr.may_change)
+            for e in walk([value])
         )
 
     def emit(self, statement: Statement) -> None:

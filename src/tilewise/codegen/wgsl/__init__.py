@@ -194,10 +194,10 @@ class WgslPrinter(ShaderPrinter):
         most = self.limits.most_iterations
         return most > 0 and most_iterations(self.kernel.body) >= most
 
-    def ending(self) -> None:
+    def footer(self) -> None:
         for line in LOOP_CHECK.splitlines() if self._may_be_cut_short else ():
             self.line(line)
-        super().ending()
+        super().footer()
 
     def _declare_thread_memory(self) -> None:
         for buffer in self.kernel.scratch:

@@ -8,17 +8,7 @@ from collections import defaultdict
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import (
-    Assign,
-    Atomic,
-    Break,
-    For,
-    Forever,
-    If,
-    Let,
-    Statement,
-    statements,
-)
+from tilewise.ir.kernel import Assign, Atomic, Break, For, Forever, If, Let, Statement, statements
 from tilewise.ir.statements import (
     Statements,
     map_statements,

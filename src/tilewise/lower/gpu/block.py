@@ -161,10 +161,8 @@ class GpuBlock(BlockEvaluator):
         offset = build.add(offset, access.channel * interleaved)
         if self.site.rows_inside:
             # Rows that are a multiple of four apart start alike within a word.
-            start, alike = (
-                start_of(row),
-                start_of(build.const(row.attr % 4) if row.op == "const" else row),
-            )
+            start = start_of(row)
+            alike = start_of(build.const(row.attr % 4) if row.op == "const" else row)
         else:
             y, mode = self.row_at(row), self.mode_of(access)
             inside.append(build.within(y, 0, height))

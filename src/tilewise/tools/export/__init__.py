@@ -1,8 +1,7 @@
 """`tw.export`: a function or kernel as source to read, and to build into another program.
 
 The call is planned for symbolic sizes (`symbolic_sizes`). Each kernel of the plan is lowered and
-rewritten (`exporters`), and all are printed as one file (`collect`), with instructions for
-the host (`host`).
+rewritten (`exporters`). All are printed as one file (`collect`) that says how to run them (`host`).
 """
 
 from typing import Any

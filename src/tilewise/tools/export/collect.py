@@ -41,7 +41,7 @@ _MOST_EMBEDDED = 4096
 
 
 class ExportBuilder:
-    """Gives each parameter and buffer a name that is safe in every language."""
+    """An export in the making. Its names are safe in every language."""
 
     def __init__(self, name: str, target: str) -> None:
         self.name, self.target, self.limits = name, target, LIMITS[target]

@@ -279,11 +279,8 @@ def _with_render_target(example: Specialization) -> Specialization:
     values = tuple(build.convert(each, dtype) for each in drawn.values)
     drawn = dataclasses.replace(drawn, name="drawn", dtype=dtype, values=values)
     graph = dataclasses.replace(graph, outputs=(*graph.outputs, drawn))
-    views = {
-        example.traced.sources[i]: v
-        for i, v in example.views.items()
-        if i in example.traced.sources
-    }
+    sources = example.traced.sources
+    views = {sources[image]: view for image, view in example.views.items() if image in sources}
     traced = dataclasses.replace(example.traced, graph=graph)
     return Specialization.of(traced, example.guard, example.pinned, example.arrangement, views)
 
