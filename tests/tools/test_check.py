@@ -12,7 +12,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import node
 from tilewise.ir.kernel import Assign, Barrier, Break, Buffer, If, Kernel, Let, Store, load
 from tilewise.ir.statements import map_statements
-from tilewise.lower.gpu.stencil import FIRST_GROUP
+from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.plan import steps
 from tilewise.runtime.array import Array
 from tilewise.runtime.device import Dispatch
