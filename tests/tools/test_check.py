@@ -255,13 +255,12 @@ def test_generated_code_has_no_fault_and_agrees_with_the_cpu(rng, name):
 
 
 def test_a_fault_in_generated_code_is_found(rng, monkeypatch):
-    def without_barriers(step):
-        kernel = lower(step)
+    def without_barriers(*fields):
+        kernel = Kernel(*fields)
         body = map_statements(kernel.body, lambda each: [] if isinstance(each, Barrier) else [each])
         return dataclasses.replace(kernel, body=body)
 
-    lower = steps.KernelLaunch.lower
-    monkeypatch.setattr(steps.KernelLaunch, "lower", without_barriers)
+    monkeypatch.setattr(steps, "Kernel", without_barriers)
     monkeypatch.setattr(steps, "_programs", {})
     shifted = tw.stencil(lambda img: img[-2, 0] + img[2, 1])
     report = tw.check(shifted, random_image(rng, (40, 70)), schedule="staged")
