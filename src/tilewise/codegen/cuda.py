@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilewise.codegen.clike import Printer
 from tilewise.codegen.names import CPP_KEYWORDS
+from tilewise.codegen.passes import run_passes
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
@@ -38,13 +40,13 @@ def _conversion(name: str, instruction: str, target: DType, source: DType) -> st
         register = {F16: "h", F32: "f", F64: "d"}.get(dtype, "l" if dtype.size == 8 else "r")
         return register, "int" if register == "r" else _TYPES[dtype]
 
-    (out, holder), (given, _) = operand(target), operand(source)
+    (out, holder), (into, _) = operand(target), operand(source)
     # Only conversions from float32 to 32 bits or fewer turn NaN into 0 by themselves.
     guarded = target.is_integer and 8 in (target.size, source.size)
     return f"""
 {_INLINE} {_TYPES[target]} {name}({_TYPES[source]} value) {{
   {holder} result;
-  asm("{instruction} %0, %1;" : "={out}"(result) : "{given}"(value));
+  asm("{instruction} %0, %1;" : "={out}"(result) : "{into}"(value));
   return {"value != value ? 0 : " if guarded else ""}result;
 }}"""
 
@@ -93,6 +95,7 @@ _is_unpacked_half = functools.partial(_is_unpacked, U16)
 
 
 class CudaPrinter(Printer):
+    language = "cuda"
     types = _TYPES
     suffixes = {I32: "", U32: "u", I64: "ll", U64: "ull", F32: "f", F64: ""}  # noqa: RUF012
     functions = {  # noqa: RUF012
@@ -168,18 +171,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
     reserved = frozenset(
         CPP_KEYWORDS
         | MATHS
-        | {
-            "abs",
-            "min",
-            "max",
-            "fma",
-            "fmod",
-            "isnan",
-            "assert",
-            "offsetof",
-            "dim3",
-            "launch_memory",
-        }
+        | set("abs min max fma fmod isnan assert offsetof dim3 launch_memory".split())
         | {
             f"{prefix}{name}{n}"
             for name in _TYPES.values()
@@ -188,9 +180,16 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         }
     )
 
-    starts_early = False
+    def helper_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
+        return f"__device__ {super().helper_heading(name, parameters, result)}"
+
+    def declarations(self) -> None:
+        for table in self.embedded_tables() if self.is_export else ():
+            kind = f"Table<{self.type(table.dtype)}, {table.length}>"
+            self.line(f"__constant__ {kind} {self.name(table)} = {{{{\n{self.listed(table)}}}}};")
 
     def heading(self) -> None:
+        self.starts_early = starts_early(self.kernel, self.limits)
         has_tables = any(getattr(each, "space", 0) == "constant" for each in self.kernel.parameters)
         self._scattered = differing_between_threads(self.kernel.body if has_tables else ())
         bounds = filter(None, (math.prod(self.kernel.threads), self.kernel.resident))
@@ -199,8 +198,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         # Arrays sized at launch share one block of memory; last come the offsets into it.
         offsets = {
             buffer: build.variable(f"{buffer.name}_offset", I32)
-            for buffer in self.kernel.scratch
-            if not buffer.length
+            for buffer in self.kernel.sized_at_launch
         }
         parameters = (*self.kernel.parameters, *offsets.values())
         is_ordered = orders_device_memory(self.kernel)
@@ -237,12 +235,12 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         start = self.name(buffer)
         if buffer.space == "constant":
             start = f"in_memory({start}.at)" if index in self._scattered else f"{start}.at"
-        place = f"{start}[{self.text(index)}]"
+        element = f"{start}[{self.text(index)}]"
         read_only = buffer.space == "device" and not buffer.writable and not self.starts_early
         if lanes == 1 and dtype is buffer.dtype:
-            return f"__ldg(&{place})" if read_only else place
+            return f"__ldg(&{element})" if read_only else element
         kind = self.type(dtype, lanes)
-        return f"__ldg((const {kind}*)&{place})" if read_only else f"(*({kind}*)&{place})"
+        return f"__ldg((const {kind}*)&{element})" if read_only else f"(*({kind}*)&{element})"
 
     def literal(self, value: float, dtype: DType) -> str:
         if dtype is F16:
@@ -293,7 +291,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
                 if len(words) > 2:
                     return self.call("pack_bytes", *args)
                 picks = [4 * words.index(e.args[0].args[0]) + 2 * e.args[0].attr[1] for e in args]
-                which = sum(pick << 4 * place for place, pick in enumerate(picks))
+                which = sum(pick << 4 * slot for slot, pick in enumerate(picks))
                 return self.call("__byte_perm", words[0], words[-1], f"{which:#06x}")
             case "vector":
                 return self.call(f"make_{self.type(dtype, expr.lanes)}", *args)
@@ -314,13 +312,11 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         if target is F16:
             return self.call(f"{F64 if value.dtype is F64 else F32}_to_half", value)
         if target is F32 and value.dtype in (U8, U16):
-            word, place = (value.args[0], value.attr[1]) if value.op == "unpack" else (value, 0)
-            which = 0x7650 + place if value.dtype is U8 else 0x7610 + 0x22 * place
+            word, slot = (value.args[0], value.attr[1]) if value.op == "unpack" else (value, 0)
+            which = 0x7650 + slot if value.dtype is U8 else 0x7610 + 0x22 * slot
             return self.call("bytes_to_float", word, f"{which:#x}")
         return None
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    printer = CudaPrinter(kernel)
-    printer.starts_early = starts_early(kernel, limits)
-    return printer.source()
+    return CudaPrinter(limits, run_passes(kernel, "cuda", limits)).source()

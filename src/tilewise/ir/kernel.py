@@ -1,7 +1,4 @@
-"""Kernels: the statements that lowering produces and the code generators print.
-
-What a kernel's source said and its statements no longer show. Only the simulator reads it.
-"""
+"""Kernels: the statements that lowering produces and the code generators print."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,15 +21,21 @@ class Buffer:
     dtype: DType
     space: Space
     length: int = 0
-    """In elements; 0 where it is known only at launch."""
+    """The number of elements; 0 where it is known only at launch."""
     writable: bool = False
     atomic: bool = False
-    """Whether an `Atomic` touches it. Plain loads and stores of it remain legal."""
+    """Whether an `Atomic` touches the buffer. Plain loads and stores remain legal."""
     uniform: bool = False
-    """Whether all threads load the same element together, so that it may decide on a barrier."""
+    """Whether all threads load the same element together, so that a barrier may depend on it."""
+    packed: int = 1
+    """How many narrow elements each word holds, where a pass has packed them."""
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def may_change(self) -> bool:
+        return self.writable or self.space in ("threadgroup", "thread")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Atomic:
-    """Combines `value` into a 32-bit integer element, and declares `variable` as the old one."""
+    """Combines `value` into a 32-bit integer element, and declares `variable` as its old value."""
 
     operation: Literal["add", "min", "max", "and", "or", "xor", "exchange"]
     buffer: Buffer
@@ -77,7 +80,7 @@ class Atomic:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """A hint; the index may lie outside the buffer."""
+    """A hint to fetch an element into the cache. The index may lie outside the buffer."""
 
     buffer: Buffer
     index: Expr
@@ -85,7 +88,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Fence:
-    """A hint to move nothing across it: the order given needs the fewest registers."""
+    """A hint to move no statement across this one: their order needs the fewest registers."""
 
 
 @dataclass(frozen=True)
@@ -96,11 +99,11 @@ class If:
 
 
 class TripCount(NamedTuple):
-    """Of a loop that the user wrote."""
+    """The most iterations of a loop that the user wrote."""
 
     most: float
     is_limit: bool
-    """Whether the loop must end before that many have started. `turns.enforced` sees to it."""
+    """Whether reaching `most` is an error, which `statements.enforced` detects."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class For:
     step: Expr
     body: list["Statement"] = field(default_factory=list)
     unrolled: bool = False
-    """A hint, for a count that is constant: the target's compiler should write every turn out."""
+    """A hint that the target's compiler should unroll the loop, whose trip count is constant."""
     turns: TripCount | None = None
 
 
@@ -151,56 +154,7 @@ class Line:
     number: int
 
 
-Effect = Let | Assign | Store | Atomic | Prefetch | Fence | Barrier | Overrun
-Statement = Effect | If | For | Forever | Break | Comment | Line
-Parameter = Buffer | Expr
-"""A buffer in device or constant space, or a scalar variable."""
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A GPU kernel runs once for each thread; a CPU kernel once for each threadgroup."""
-
-    name: str
-    parameters: tuple[Parameter, ...]
-    scratch: tuple[Buffer, ...]
-    """Its buffers in threadgroup and thread space."""
-    threads: tuple[int, int, int]
-    body: list[Statement]
-    resident: int = 0
-    """A hint: how many threadgroups must fit in a core's registers at once."""
-    loads_ahead: bool = False
-    """A hint: its speed rests on loads that stay in flight across barriers."""
-
-
-def load(
-    buffer: Buffer,
-    index: Expr,
-    lanes: int = 0,
-    *,
-    dtype: DType | None = None,
-    mask: Expr | None = None,
-) -> Expr:
-    """`lanes` elements from `index` on, or as many 32-bit words if `dtype` says so."""
-    args = (index,) if mask is None else (index, mask)
-    return node("load", dtype or buffer.dtype, args, buffer, lanes)
-
-
-def statements(body: Sequence[Statement]) -> Iterator[Statement]:
-    """Every statement in `body`, nested ones too."""
-    for statement in body:
-        yield statement
-        yield from statements(getattr(statement, "body", ()))
-        yield from statements(getattr(statement, "otherwise", ()))
-
-
-def operands(statement: Statement) -> dict[str, Expr]:
-    """The expressions that `statement` itself evaluates, by field."""
-    return {
-        name: value
-        for name, value in vars(statement).items()
-        if isinstance(value, Expr) and name != "variable"
-    }
+# What the user's source said and the statements do not show. Only the simulator reads these.
 
 
 @dataclass(frozen=True)
@@ -221,7 +175,78 @@ class LaunchShape(Comment):
     threads: tuple[int, ...]
 
 
+_Simple = Let | Assign | Store | Atomic | Prefetch | Fence | Barrier | Overrun
+Statement = _Simple | If | For | Forever | Break | Comment | Line
+Parameter = Buffer | Expr
+"""A buffer in device or constant space, or a scalar variable."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A GPU kernel runs once for each thread; a CPU kernel once for each threadgroup."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    scratch: tuple[Buffer, ...]
+    """The buffers in threadgroup and thread space."""
+    threads: tuple[int, int, int]
+    body: list[Statement]
+    resident: int = 0
+    """A hint: how many threadgroups must fit in a core's registers at once."""
+    loads_ahead: bool = False
+    """A hint that the kernel's speed rests on loads that stay in flight across barriers."""
+
+    @property
+    def arrays(self) -> list[Buffer]:
+        """The parameters in device memory."""
+        return [p for p in self.parameters if isinstance(p, Buffer) and p.space == "device"]
+
+    @property
+    def sized_at_launch(self) -> list[Buffer]:
+        return [each for each in self.scratch if not each.length]
+
+
+def load(
+    buffer: Buffer,
+    index: Expr,
+    lanes: int = 0,
+    *,
+    dtype: DType | None = None,
+    mask: Expr | None = None,
+) -> Expr:
+    """`lanes` elements from `index` on, or as many 32-bit words if `dtype` says so."""
+    args = (index,) if mask is None else (index, mask)
+    return node("load", dtype or buffer.dtype, args, buffer, lanes)
+
+
+def vector(*lanes: Expr) -> Expr:
+    return node("vector", lanes[0].dtype, lanes, lanes=len(lanes)) if lanes[1:] else lanes[0]
+
+
+def lane(whole: Expr, which: int) -> Expr:
+    if whole.op == "vector":
+        return whole.args[which]
+    return node("lane", whole.dtype, (whole,), which, lanes=1) if whole.lanes > 1 else whole
+
+
+def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement in `body`, nested ones too."""
+    for statement in body:
+        yield statement
+        yield from statements(getattr(statement, "body", ()))
+        yield from statements(getattr(statement, "otherwise", ()))
+
+
+def operands(statement: Statement) -> dict[str, Expr]:
+    """The expressions that `statement` itself evaluates, by field."""
+    return {
+        name: value
+        for name, value in vars(statement).items()
+        if isinstance(value, Expr) and name != "variable"
+    }
+
+
 class Unprinted(str):
-    """What stands for source text where a device executes the statements themselves."""
+    """A stand-in for source text, for a device that executes the statements themselves."""
 
     kernel: Kernel

@@ -1,4 +1,4 @@
-"""Checks that a GPU kernel is well formed, and that a device has room for it."""
+"""Checks that a GPU kernel is well formed, and within a device's limits."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
-from tilewise.ir.statements import blocks, variable_declared
+from tilewise.ir.statements import blocks, expressions, variable_declared
 from tilewise.ir.traverse import walk
 from tilewise.targets.limits import GpuLimits
 
@@ -40,7 +40,7 @@ class InvalidKernel(AssertionError):
 
 
 def threadgroup_bytes(kernel: Kernel, launch_lengths: Sequence[int] = ()) -> int:
-    """`launch_lengths` are those of the buffers sized at launch, which otherwise count as empty."""
+    """The memory that `kernel` declares. Buffers sized at launch take `launch_lengths`, or 0."""
     lengths = iter(launch_lengths)
     shared = [each for each in kernel.scratch if each.space == "threadgroup"]
     sizes = ((each.length or next(lengths, 0)) * each.dtype.size for each in shared)
@@ -61,6 +61,20 @@ def check_limits(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int
         )
 
 
+def check_shader(kernel: Kernel, limits: GpuLimits) -> Kernel:
+    """Returns `kernel`, unless it needs float64, threads or memory that the target lacks."""
+    parts = (*kernel.parameters, *kernel.scratch, *expressions(kernel.body))
+    if not limits.has_float64 and any(each.dtype is F64 for each in parts):
+        raise DeviceError(
+            f"{kernel.name} computes in float64, which this target does not have. That happens "
+            "when an array is float64, as NumPy's are by default, or holds 64-bit integers; "
+            "convert it with astype(np.float32) or astype(np.int32). An integer result that "
+            "may pass 64 bits is a float64 too; give it a dtype="
+        )
+    check_limits(kernel, limits)
+    return kernel
+
+
 def verify(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int] = ()) -> None:
     check_limits(kernel, limits, launch_lengths)
     _Verifier(kernel, limits).block(kernel.body, in_loop=False)
@@ -77,18 +91,18 @@ class _Verifier:
             raise InvalidKernel(f"in {self.name}, {complaint}: {culprit}")
 
     def block(self, body: Sequence[Statement], in_loop: bool) -> None:
-        own = []
+        declared = []
         for statement in body:
             self.statement(statement, in_loop)
             if variable := variable_declared(statement):
                 self.require(variable not in self.visible, "a variable is declared twice", variable)
                 self.visible.add(variable)
-                own.append(variable)
+                declared.append(variable)
             for inner in blocks(statement).values():
                 self.block(inner, in_loop or isinstance(statement, For | Forever))
             if isinstance(statement, For):
-                self.visible.remove(own.pop())
-        self.visible.difference_update(own)
+                self.visible.remove(declared.pop())
+        self.visible.difference_update(declared)
 
     def statement(self, statement: Statement, in_loop: bool) -> None:
         whole_value = statement.value if isinstance(statement, Let) else None
@@ -122,8 +136,7 @@ class _Verifier:
 
     def access(self, buffer: Buffer, index: Expr, value: Expr, writes: bool) -> bool:
         self.require(buffer in self.visible, "a buffer is not declared", buffer)
-        writable = buffer.writable or buffer.space in ("threadgroup", "thread")
-        self.require(writable or not writes, "a buffer is read-only", buffer)
+        self.require(buffer.may_change or not writes, "a buffer is read-only", buffer)
         as_words = value.dtype is U32 and buffer.dtype.size < 4
         return index.dtype.is_integer and (value.dtype is buffer.dtype or as_words)
 
