@@ -17,10 +17,9 @@ import av
 import numpy as np
 import tifffile
 from common import heading, image, row
-from tilewise.media.devices import best_device
 
 import tilewise as tw
-from tilewise.media.video import yuv
+from tilewise.media.video import best_device, yuv
 
 FRAMES, ROUNDS, LOOPS = 240, 3, 8
 LARGE, TILE = (14400, 18000, 3), 256

@@ -14,7 +14,7 @@ from common import UHD, chosen, heading, image, row, seconds_once
 
 import tilewise as tw
 from tilewise.call.operands import Operands
-from tilewise.targets.wgsl import BASELINE
+from tilewise.targets.limits import BASELINE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.hosts import WgslHost

@@ -17,11 +17,10 @@ os.environ["MESA_SHADER_CACHE_DIR"] = os.path.join(
 )
 
 import tilewise as tw
+from tests.support import installed
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cpu.device import CpuDevice
 from tilewise.runtime.devices import find_device
-
-from tests.support import installed
 
 DEVICES = os.environ.get("TILEWISE_TEST_DEVICES", "cpu,cuda").split(",")
 """Also "webgpu", "bare-webgpu", "metal", "simulator", "msl" for Metal source run as C++, and

@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.dtypes import F16
-from tilewise.targets.limits import H100
-
 from tests.support import reference
 from tests.support.compiling import plan_for
 from tests.support.reference import assert_close
+from tilewise.dtypes import F16
+from tilewise.targets.limits import H100
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,9 @@ import pytest
 from PIL import Image
 
 import tilewise as tw
-from tilewise.runtime import dlpack
-
 from tests.support import reference
 from tests.support.reference import assert_close, random_image
+from tilewise.runtime import dlpack
 
 
 @tw.stencil

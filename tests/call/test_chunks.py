@@ -12,12 +12,11 @@ import zarr
 from distributed import Client, LocalCluster
 
 import tilewise as tw
+from tests.support.samples import noise
 from tilewise.ir.graph import MODES
 from tilewise.runtime.cpu import threads
 from tilewise.runtime.cpu.device import CpuDevice
 from tilewise.runtime.cpu.pool import THREAD_POOL
-
-from tests.support.samples import noise
 
 IMAGE = noise((37, 29))
 CHUNKS = [(10, 8), (1, 29), ((2, 0, 30, 5), (28, 1)), (19, 15)]

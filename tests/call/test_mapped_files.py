@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 import tilewise as tw
+from tests.call.test_arrays import Foreign
+from tests.support import reference
+from tests.support.reference import assert_close
 from tilewise.call import operands
 from tilewise.call.chunked import strips
 from tilewise.call.transfers import share_memory
 from tilewise.runtime import mapped_files
-
-from tests.call.test_arrays import Foreign
-from tests.support import reference
-from tests.support.reference import assert_close
 
 IMAGE = np.random.default_rng(0).random((300, 64), np.float32)
 BLURRED = reference.gaussian(IMAGE, 2)

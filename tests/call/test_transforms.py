@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-
 from tests.support import apple_stand_ins, reference
 from tests.support.reference import assert_close
 

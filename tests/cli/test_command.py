@@ -10,11 +10,10 @@ import pytest
 from PIL import Image, ImageCms
 
 import tilewise as tw
-from tilewise.cli import app
-from tilewise.media.formats import png
-
 from tests.conftest import DEVICES, usable
 from tests.support.samples import difference, fails, noise, ramp, succeeds, tilewise
+from tilewise.cli import app
+from tilewise.media.formats import png
 
 EFFECTS = """
 from __future__ import annotations

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import tilewise as tw
-
 from tests.support import hosts
 
 below = tw.stencil(lambda i: i[1, 0] + 1, mode="constant")

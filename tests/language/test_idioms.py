@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-
 from tests.support import installed
 from tests.support.reference import in_python, random_image
 

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilewise as tw
+from tests.support.kernel_examples import EXAMPLES
 from tilewise.call import kernel_plans
 from tilewise.plan.steps import source_of
 from tilewise.runtime.cpu.device import CpuDevice
@@ -16,8 +17,6 @@ from tilewise.runtime.cuda import nvrtc
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.simulator.device import Simulator
 from tilewise.targets.limits import H100
-
-from tests.support.kernel_examples import EXAMPLES
 
 FAR = [-(1 << 31), -70_000, -4, -1, 0, 1, 2, 3, 4, 5, 70_000, (1 << 31) - 1]
 

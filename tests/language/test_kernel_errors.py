@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.targets.limits import H100
-
 from tests.support.kernel_examples import blur
+from tilewise.targets.limits import H100
 
 
 def too_many_indices(values):

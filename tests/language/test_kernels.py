@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import tilewise as tw
+from tests.support import apple_stand_ins, reference
+from tests.support.kernel_examples import EXAMPLES, blur, histogram, matmul
+from tests.support.reference import MODES, TYPES, assert_close, random_image
 from tilewise.ir.kernel import Barrier, Break, For, Forever, If, Let, Store, statements
 from tilewise.ir.statements import orders_device_memory
 from tilewise.plan.steps import source_of
@@ -15,10 +18,6 @@ from tilewise.runtime.cuda import nvrtc
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.simulator.device import SIMULATOR, Simulator
 from tilewise.targets.limits import H100
-
-from tests.support import apple_stand_ins, reference
-from tests.support.kernel_examples import EXAMPLES, blur, histogram, matmul
-from tests.support.reference import MODES, TYPES, assert_close, random_image
 
 WITHOUT_SIMD = Simulator(dataclasses.replace(H100, has_simd_operations=False))
 LEVELS = [3.5, 1.25, -2.0, 8.0]

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-
 from tests.support.reference import MODES, assert_close, in_python, random_image
 
 WEIGHTS = [0.1, 0.2, 0.4, 0.2, 0.1]

@@ -13,17 +13,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tilewise as tw
-from tilewise.ir.loop_limits import SHOULD_STOP
+from tests.call.test_stress import ctrl_c, posix  # noqa: F401
+from tests.support import installed
+from tests.support.compiling import plan_for
 from tilewise.language.core import limits
 from tilewise.language.python import loop_carried
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cuda import nvrtc
 from tilewise.runtime.devices import find_device
+from tilewise.targets.abi import SHOULD_STOP
 from tilewise.targets.limits import H100
-
-from tests.call.test_stress import ctrl_c, posix  # noqa: F401
-from tests.support import installed
-from tests.support.compiling import plan_for
 
 # ruff: noqa: F811
 ENDLESS = 2001

@@ -7,7 +7,6 @@ import pytest
 import scipy.special
 
 import tilewise as tw
-
 from tests.support.reference import FLOATS
 
 _SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, 0.5, -0.5, 1e-20, -1e-20, np.inf, -np.inf, np.nan]

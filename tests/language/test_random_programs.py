@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.call import kernel_plans
-from tilewise.lower.gpu.explicit import lower
-
 from tests.conftest import DEVICES
 from tests.support.random_pipelines import Case
 from tests.support.random_programs import program
+from tilewise.call import kernel_plans
+from tilewise.lower.gpu.explicit import lower
 
 SEEDS = range(int(os.environ.get("TILEWISE_TEST_EXAMPLES", 25)))
 VALUES = np.random.default_rng(0).integers(0, 256, 40, np.uint8)

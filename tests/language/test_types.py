@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-
 from tests.support.reference import FLOATS, TYPES
 
 INTEGERS = [each for each in TYPES if each.kind in "iu"]

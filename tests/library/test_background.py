@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-
 from tests.media.test_video import film, frames_of
 from tests.support import hosts
 from tests.support.samples import fails, succeeds

@@ -11,10 +11,9 @@ from scipy import ndimage
 from skimage import data
 
 import tilewise as tw
-from tilewise.runtime.cuda import nvrtc
-
 from tests.support import hosts, installed
 from tests.support.samples import fails, succeeds
+from tilewise.runtime.cuda import nvrtc
 
 ENERGIES = ["backward", "forward"]
 PHOTO = data.camera()[80:125, 190:260].copy()

@@ -7,10 +7,9 @@ import pytest
 import scipy.ndimage
 
 import tilewise as tw
-from tilewise.tools.reference import tetrahedral
-
 from tests.support.reference import assert_close, random_image
 from tests.support.samples import public
+from tilewise.tools.reference import tetrahedral
 
 CORNERS = "\n".join(f"{r} {g} {b}" for b, g, r in itertools.product((0, 1), repeat=3))
 IDENTITY = f'TITLE "Été #1"\nLUT_3D_SIZE 2\n{CORNERS}\n'

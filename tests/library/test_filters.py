@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-
 from tests.support import reference
 from tests.support.reference import MODES, TYPES, assert_close, random_image
 

@@ -8,10 +8,9 @@ from PIL import Image
 from scipy import ndimage
 
 import tilewise as tw
+from tests.support import hosts
 from tilewise.cli import main
 from tilewise.tools.reference import divergence, fluid_step
-
-from tests.support import hosts
 
 
 def stirred(shape, speed=3.0, **options):

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.tools.reference import bilateral
-
 from tests.library.test_filters import cases
 from tests.support import reference
 from tests.support.reference import MODES, assert_close, random_image
+from tilewise.tools.reference import bilateral
 
 
 def stacked(img, size, footprint=None, **options):

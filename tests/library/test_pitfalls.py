@@ -11,10 +11,9 @@ import pytest
 import scipy.ndimage as ndi
 
 import tilewise as tw
-from tilewise.runtime.devices import find_device
-
 from tests.support import reference
 from tests.support.reference import MODES, assert_close, random_image
+from tilewise.runtime.devices import find_device
 
 
 def test_one_row_under_mirror(device):

@@ -9,11 +9,10 @@ import pytest
 import tifffile
 
 import tilewise as tw
+from tests.support.samples import difference, fails, loses, noise, ramp, spares, succeeds
 from tilewise.media.effects.depth import DepthConverter
 from tilewise.media.effects.filtering import Filter, ImageEffect
 from tilewise.media.picture import Picture
-
-from tests.support.samples import difference, fails, loses, noise, ramp, spares, succeeds
 
 FUNCTIONS = """
 import tilewise as tw

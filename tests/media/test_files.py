@@ -12,7 +12,6 @@ import tifffile
 from PIL import Image, ImageCms, ImageOps
 
 import tilewise as tw
-
 from tests.support.samples import (
     difference,
     encoded,

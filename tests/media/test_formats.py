@@ -12,7 +12,6 @@ import pytest
 from PIL import Image, ImageCms
 
 import tilewise as tw
-
 from tests.support.samples import difference, fails, loses, noise, ramp, spares, succeeds
 
 # A flat 8x8 picture of (60, 120, 180) with an Adobe RGB profile, through `cjxl -d 1`.

@@ -12,9 +12,8 @@ import zarr
 from scipy import ndimage
 
 import tilewise as tw
-from tilewise.media import chunked
-
 from tests.support.samples import difference, fails, file_size_limit, loses, noise, succeeds
+from tilewise.media import chunked
 
 FUNCTIONS = """
 import tilewise as tw

@@ -10,9 +10,8 @@ from PIL import Image
 from scipy import ndimage
 
 import tilewise as tw
-from tilewise.media.effects import nodata
-
 from tests.support.samples import difference, fails, loses, noise, ramp, spares, succeeds, tilewise
+from tilewise.media.effects import nodata
 
 FUNCTIONS = """
 import tilewise as tw

@@ -12,10 +12,9 @@ import tifffile
 from PIL import Image, IptcImagePlugin, JpegImagePlugin, PngImagePlugin
 
 import tilewise as tw
-from tilewise.media.formats.tiff import writing
-
 from tests.support.films import make, smooth
 from tests.support.samples import encoded, loses, ramp, spares, succeeds
+from tilewise.media.formats.tiff import writing
 
 IPTC = b"\x1c\x02\x78\x00\x09a caption"
 

@@ -11,7 +11,6 @@ import tifffile
 from scipy import ndimage
 
 import tilewise as tw
-
 from tests.support.samples import difference, fails, loses, noise, spares, succeeds
 
 FUNCTIONS = """

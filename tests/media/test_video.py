@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.call.streaming import Ferry, overlap
-from tilewise.media.video.pipeline import transcode
-
 from tests.support.samples import difference, fails, file_size_limit, noise, ramp, succeeds
+from tilewise.call.streaming import PinnedCopier, run_pipeline
+from tilewise.media.video.pipeline import transcode
 
 MILLISECOND = Fraction(1, 1000)
 
@@ -212,7 +211,7 @@ def test_an_unordered_stage_takes_several_items_and_the_next_sees_them_in_order(
         second_is_done.set()
         return item
 
-    overlap(iter(range(20)), [overtaken, seen.append], 4, unordered=[overtaken])
+    run_pipeline(iter(range(20)), [overtaken, seen.append], 4, unordered=[overtaken])
     assert seen == list(range(20))
 
 
@@ -228,7 +227,7 @@ def test_stages_run_at_once_on_a_bounded_number_of_items():
     def meeting_at(wanted):
         return lambda item: (item == wanted and together.wait(), item)[1]
 
-    overlap(items(), [meeting_at(51), meeting_at(50)], 4, finished.append)
+    run_pipeline(items(), [meeting_at(51), meeting_at(50)], 4, finished.append)
     assert finished == list(range(100))
 
 
@@ -239,12 +238,12 @@ def test_an_error_stops_every_stage(error):
             raise error
 
     with pytest.raises(error):
-        overlap(iter(range(10**9)), [int, stage], 4)
+        run_pipeline(iter(range(10**9)), [int, stage], 4)
     assert not [each for each in threading.enumerate() if each.name.startswith("tilewise-stage")]
 
 
 def test_a_ferry_reuses_a_buffer_only_once_it_is_free(target):
-    ferry = Ferry(target)
+    ferry = PinnedCopier(target)
     trip = lambda value: ferry.fetch(tw.asarray(ferry.send(np.full((4, 4), value)), target))  # noqa: E731
     kept = trip(1)[1:]
     addresses = {trip(value).ctypes.data for value in range(2, 9)}

@@ -9,9 +9,6 @@ from av.codec.context import Flags
 from scipy import ndimage
 
 import tilewise as tw
-from tilewise.media.video.pipeline import transcode
-from tilewise.media.video.side_data import is_top_first
-
 from tests.support.films import (
     as_rgb,
     codecs_in,
@@ -25,6 +22,8 @@ from tests.support.films import (
     smooth,
 )  # fmt: skip
 from tests.support.samples import difference, fails, loses, ramp, succeeds
+from tilewise.media.video.pipeline import transcode
+from tilewise.media.video.side_data import is_top_first
 
 FIELDS = Flags.interlaced_dct | Flags.interlaced_me | Flags.global_header
 QUIET = {"x265-params": "log-level=none"}

@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.api.methods import unwrap
+from tests.support import compiling, hosts
+from tilewise.call.wrappers import unwrap
 from tilewise.plan.steps import launches
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.simulator.device import Simulator
-from tilewise.targets import wgsl
-from tilewise.targets.limits import H100
-
-from tests.support import compiling, hosts
+from tilewise.targets.limits import BASELINE, H100
 
 MODES = ["reflect", "mirror", "nearest", "wrap", "constant"]
 
@@ -239,7 +237,7 @@ def test_a_changed_capture_is_seen():
     assert tw.iterate(step, 3, [1]) == [27]
 
 
-@pytest.mark.parametrize("limits", [llvm.AVX2.limits, H100, wgsl.BASELINE])
+@pytest.mark.parametrize("limits", [llvm.AVX2.limits, H100, BASELINE])
 def test_one_kernel_and_two_arrays_serve_every_count(limits):
     big, kernels = np.zeros((2048, 2048), np.float32), set()
     for n in (3, 8, 40, 41, 10**9):
@@ -260,7 +258,7 @@ def test_memory_does_not_grow_with_the_count():
     assert peaks[3] < peaks[1] + p.nbytes
 
 
-@pytest.mark.parametrize("limits", [H100, wgsl.BASELINE])
+@pytest.mark.parametrize("limits", [H100, BASELINE])
 def test_no_races_with_shuffles_or_without(limits):
     img = noise(150, 300)
     for step, *rest in ((jacobi, img), (tw.gaussian, 0.3)):

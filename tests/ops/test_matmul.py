@@ -7,14 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.ops.matmul import schedule
-from tilewise.runtime.simulator.device import Simulator
-from tilewise.targets.limits import H100
-from tilewise.targets.wgsl import BASELINE
-
 from tests.support import hosts
 from tests.support.compiling import plan_for
 from tests.support.reference import random_image
+from tilewise.ops.matmul import schedule
+from tilewise.runtime.simulator.device import Simulator
+from tilewise.targets.limits import BASELINE, H100
 
 ONE_CORE = Simulator(dataclasses.replace(H100, cores=1))
 """Which takes large tiles for small products."""

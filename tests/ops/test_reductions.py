@@ -9,9 +9,6 @@ import pytest
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.plan.stencil import StencilLaunch
-from tilewise.tools.bench import Bench
-
 from tests.support.reduction_examples import (
     assert_same,
     brightest,
@@ -23,6 +20,8 @@ from tests.support.reduction_examples import (
     with_tiles,
 )
 from tests.support.reference import random_image
+from tilewise.plan.stencil import StencilLaunch
+from tilewise.tools.bench import Bench
 
 _IDENTITY = {last_nonzero: 0}
 TILED = {

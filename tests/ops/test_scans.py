@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 from skimage.transform import integral_image
 
 import tilewise as tw
-from tilewise.ops.scan import plan, schedule
-from tilewise.runtime.simulator.device import Simulator
-from tilewise.targets.limits import H100
-
 from tests.conftest import usable
 from tests.support import hosts
 from tests.support.compiling import plan_for
 from tests.support.reference import random_image
+from tilewise.ops.scan import plan, schedule
+from tilewise.runtime.simulator.device import Simulator
+from tilewise.targets.limits import H100
 
 SMALL = dataclasses.replace(H100, threads=128, cores=2)
 """So that small arrays take the schedules of large ones."""

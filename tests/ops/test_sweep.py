@@ -9,7 +9,6 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage, signal
 
 import tilewise as tw
-
 from tests.support import hosts
 
 

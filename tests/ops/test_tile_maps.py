@@ -6,11 +6,10 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewise as tw
-from tilewise.ops.tile_map import schedule
-
 from tests.call.test_chunks import SmallDevice
 from tests.support import hosts
 from tests.support.reference import MODES, random_image
+from tilewise.ops.tile_map import schedule
 
 NUMPYS = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge"}
 

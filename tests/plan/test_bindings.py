@@ -10,14 +10,11 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage
 
 import tilewise as tw
-from tilewise.runtime.simulator.device import Simulator
-from tilewise.targets.limits import H100
-from tilewise.targets.metal import APPLE
-from tilewise.targets.packing import packing
-from tilewise.targets.wgsl import BASELINE
-
 from tests.support import hosts
 from tests.support.compiling import plan_for
+from tilewise.runtime.simulator.device import Simulator
+from tilewise.targets.abi import packing
+from tilewise.targets.limits import APPLE, BASELINE, H100
 
 MANY = 34
 RNG = np.random.default_rng(0)

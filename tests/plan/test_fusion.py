@@ -6,13 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
+from tests.support.compiling import plan_for
+from tests.support.reference import MODES, assert_close, random_image
 from tilewise.plan.buffers import lay_out
 from tilewise.runtime.cpu.device import CPU
 from tilewise.schedule.cost import work_of
 from tilewise.targets.limits import AVX2
-
-from tests.support.compiling import plan_for
-from tests.support.reference import MODES, assert_close, random_image
 
 
 @tw.stencil

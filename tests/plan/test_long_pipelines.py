@@ -5,16 +5,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilewise as tw
+from tests.support.compiling import plan_for
+from tests.support.reference import assert_close, random_image
 from tilewise.codegen import shader
 from tilewise.ir.traverse import walk
 from tilewise.lower import pointwise
 from tilewise.plan.buffers import lay_out
 from tilewise.plan.stencil import StencilLaunch
-from tilewise.targets.limits import AVX2
-from tilewise.targets.metal import APPLE
-
-from tests.support.compiling import plan_for
-from tests.support.reference import assert_close, random_image
+from tilewise.targets.limits import APPLE, AVX2
 
 FRAME = np.zeros((1080, 1920), "f4")
 

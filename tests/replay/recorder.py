@@ -25,7 +25,7 @@ from tilewise.call.kernels import Launcher
 from tilewise.plan.steps import HostLoop, source_of
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cuda import nvrtc
-from tilewise.targets import limits, metal, wgsl
+from tilewise.targets import limits
 from tilewise.targets.limits import H100
 
 STORE, RECORD = Path(os.environ["REPLAY_STORE"]), Path(os.environ["REPLAY_RECORD"])
@@ -35,9 +35,9 @@ TARGETS = {
     "avx2": (limits.AVX2, "llvm"),
     "neon": (limits.NEON, "llvm"),
     "cuda": (H100, "cuda"),
-    "metal": (metal.APPLE, "metal"),
-    "mlx": (metal.APPLE, "mlx"),
-    "wgsl": (wgsl.BASELINE, "wgsl"),
+    "metal": (limits.APPLE, "metal"),
+    "mlx": (limits.APPLE, "mlx"),
+    "wgsl": (limits.BASELINE, "wgsl"),
 }
 EXPORTS = {
     "cuda buffers": {"target": "cuda"},

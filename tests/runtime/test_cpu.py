@@ -12,12 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.runtime.cpu import llvm, threads
-from tilewise.runtime.cpu.device import CPU, CpuDevice
-
 from tests.support import reference
 from tests.support.compiling import SAMPLES, plan_for
 from tests.support.reference import assert_close, random_image
+from tilewise.runtime.cpu import llvm, threads
+from tilewise.runtime.cpu.device import CPU, CpuDevice
 
 
 def _assembly(target, name):

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.call.streaming import Ferry
+from tests.support import cuda_stand_in, installed, reference
+from tests.support.compiling import SAMPLES, plan_for
+from tests.support.reference import assert_close, random_image
+from tilewise.call.streaming import PinnedCopier
 from tilewise.plan.steps import source_of
 from tilewise.runtime.cuda import driver, nvrtc
 from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.targets.limits import H100
-
-from tests.support import cuda_stand_in, installed, reference
-from tests.support.compiling import SAMPLES, plan_for
-from tests.support.reference import assert_close, random_image
 
 EARLY = dataclasses.replace(H100, has_early_starts=True)
 _LONG_WAIT = 200_000_000  # clock cycles
@@ -180,7 +179,7 @@ def test_a_first_call_can_be_captured_in_a_graph(torch, rng):
 def test_arrays_may_be_dropped_during_a_capture(torch, elsewhere):
     tensor, graph = torch.ones(64, 96, device="cuda"), torch.cuda.CUDAGraph()
     ours = [tw.asarray(np.ones(9, "f4"), "cuda") for _ in range(3)]
-    held = [torch.from_dlpack(ours[0]), Ferry("cuda").fetch(ours[1]), *ours]
+    held = [torch.from_dlpack(ours[0]), PinnedCopier("cuda").fetch(ours[1]), *ours]
     with torch.cuda.stream(torch.cuda.Stream()):
         held.append(tw.asarray(tensor + 1))
     del ours

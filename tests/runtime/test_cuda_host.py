@@ -9,12 +9,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilewise as tw
-from tilewise.call.streaming import Ferry
-from tilewise.runtime.cuda import device as cuda
-from tilewise.runtime.cuda import memory
-
 from tests.call.test_arrays import Foreign
 from tests.support import cuda_stand_in, installed
+from tilewise.call.streaming import PinnedCopier
+from tilewise.runtime.cuda import device as cuda
+from tilewise.runtime.cuda import memory
 
 IMAGE = np.random.default_rng(0).integers(0, 99, (20, 36), np.int32)
 
@@ -124,7 +123,7 @@ def test_what_is_dropped_in_a_capture_is_freed_by_the_first_call_after_it(driver
         held = [
             doubled(tw.asarray(IMAGE, "cuda")).__dlpack__(),
             tw.asarray(cupy.asarray(IMAGE)),
-            Ferry("cuda").fetch(tw.asarray(IMAGE, "cuda")),
+            PinnedCopier("cuda").fetch(tw.asarray(IMAGE, "cuda")),
         ]
         with stream.capture() as launches:
             calls = driver.calls
@@ -293,7 +292,7 @@ def test_no_room_means_strips_or_a_clear_error(driver, monkeypatch):
 
 
 def test_frames_travel_through_pinned_memory(driver):
-    ferry = Ferry("cuda")
+    ferry = PinnedCopier("cuda")
     for gain in (1, 2, 3):
         assert_array_equal(ferry.fetch(doubled(ferry.send(IMAGE * gain))), IMAGE * gain * 2)
     assert len(driver.pinned) == 2  # one for each size

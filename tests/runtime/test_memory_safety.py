@@ -13,14 +13,13 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage
 
 import tilewise as tw
+from tests.support.guarded import DEVICES, NATIVE, Trespass
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.kernel import Buffer, Kernel, Store
 from tilewise.lower.builder import task_position
 from tilewise.plan.steps import source_of
 from tilewise.runtime.device import Dispatch
-
-from tests.support.guarded import DEVICES, NATIVE, Trespass
 
 
 @pytest.fixture(scope="module", params=DEVICES)

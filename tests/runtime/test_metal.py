@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.runtime import devices
-from tilewise.targets.metal import APPLE
-from tilewise.tools.selftest import CASES, disagreement
-
 from tests.support import apple_stand_ins, msl, reference
 from tests.support.compiling import SAMPLES, plan_for
 from tests.support.kernel_examples import EXAMPLES
 from tests.support.reference import assert_close, random_image
+from tilewise.runtime import devices
+from tilewise.targets.limits import APPLE
+from tilewise.tools.selftest import CASES, disagreement
 
 
 @pytest.mark.parametrize("name", SAMPLES)

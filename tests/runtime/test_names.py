@@ -10,11 +10,10 @@ import pytest
 from pygments import lexer, lexers
 
 import tilewise as tw
-from tilewise.language.definition import KEYWORDS
-from tilewise.runtime.cuda import nvrtc
-
 from tests.support import msl
 from tests.support.random_programs import run
+from tilewise.language.definition import KEYWORDS
+from tilewise.runtime.cuda import nvrtc
 
 IMG = np.arange(12, dtype=np.uint8).reshape(3, 4)
 AWKWARD = (

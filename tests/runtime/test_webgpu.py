@@ -9,15 +9,14 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.call import auto_device
-from tilewise.call.operands import Operands
-from tilewise.runtime.devices import find_device
-from tilewise.runtime.webgpu.device import WebGpuDevice
-
 from tests.conftest import bare_webgpu
 from tests.support import reference
 from tests.support.compiling import SAMPLES, plan_for
 from tests.support.reference import assert_close, random_image
+from tilewise.call import auto_device
+from tilewise.call.operands import Operands
+from tilewise.runtime.devices import find_device
+from tilewise.runtime.webgpu.device import WebGpuDevice
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-
 from tests.stored.objects import FRAMES, SCHEDULES, make
 
 

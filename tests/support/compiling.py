@@ -3,11 +3,10 @@
 import numpy as np
 
 import tilewise as tw
-from tilewise.call.operands import Operands
-
 from tests.language import test_language, test_types
 from tests.ops import test_state
 from tests.support import reduction_examples
+from tilewise.call.operands import Operands
 
 
 def plan_for(limits, function, args, options):

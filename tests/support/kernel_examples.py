@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 import tilewise as tw
-
 from tests.support import reference
 from tests.support.reference import random_image
 

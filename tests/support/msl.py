@@ -14,10 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support import installed
 from tilewise.runtime.apple.metal import MetalDevice
 from tilewise.runtime.cpu.device import CPU
-
-from tests.support import installed
 
 _HEADERS = Path(__file__).parent / "metal_headers"
 _BUILT_INS = {

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 import tilewise as tw
-
 from tests.support import random_programs, reference
 from tests.support.reference import MODES
 

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 
 import tilewise as tw
-
 from tests.support.reference import random_image
 
 _BITWISE = {"or": np.bitwise_or, "and": np.bitwise_and, "xor": np.bitwise_xor}

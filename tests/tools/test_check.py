@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import tilewise as tw
+from tests.support.compiling import SAMPLES
+from tests.support.kernel_examples import EXAMPLES
+from tests.support.reference import assert_close, random_image
 from tilewise.dtypes import F32, I32, U8, U32
 from tilewise.ir import build
 from tilewise.ir.expr import node
@@ -19,10 +22,6 @@ from tilewise.runtime.device import Dispatch
 from tilewise.runtime.simulator.device import SIMULATOR, inspecting
 from tilewise.targets.limits import H100
 from tilewise.targets.verify import InvalidKernel, verify
-
-from tests.support.compiling import SAMPLES
-from tests.support.kernel_examples import EXAMPLES
-from tests.support.reference import assert_close, random_image
 
 
 def missing_barrier(img, out):

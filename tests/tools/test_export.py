@@ -8,17 +8,16 @@ import pytest
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise import cli
-from tilewise.runtime.cuda import nvrtc
-from tilewise.schedule.schedules import Block, GpuSchedule
-from tilewise.tools.selftest import LIBRARY_ARGUMENTS, image_parameter
-
 from tests.language import test_language, test_random_programs
 from tests.plan import test_fusion
 from tests.support import hosts, msl
 from tests.support.compiling import SAMPLES
 from tests.support.kernel_examples import EXAMPLES
 from tests.support.reference import MODES, assert_close, random_image
+from tilewise import cli
+from tilewise.runtime.cuda import nvrtc
+from tilewise.schedule.schedules import Block, GpuSchedule
+from tilewise.tools.selftest import LIBRARY_ARGUMENTS, image_parameter
 
 RUN = {"wgsl": hosts.run_wgsl, "metal": hosts.run_metal}
 GREY, COLOUR = np.zeros((480, 640), "f4"), np.zeros((480, 640, 3), "u1")

@@ -3,10 +3,9 @@
 import pytest
 
 import tilewise as tw
+from tests.support import msl
 from tilewise import cli, library
 from tilewise.tools import selftest
-
-from tests.support import msl
 
 
 def report(capsys, *words):

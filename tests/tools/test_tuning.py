@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.plan import steps
-from tilewise.runtime.simulator.device import SIMULATOR
-from tilewise.tools.bench import Bench
-
 from tests.conftest import DEVICES, usable
 from tests.support import reference
 from tests.support.reference import MODES, assert_close, random_image
+from tilewise.plan import steps
+from tilewise.runtime.simulator.device import SIMULATOR
+from tilewise.tools.bench import Bench
 
 CALLS = {
     "gaussian": (tw.gaussian, (37, 530), "f4", 2),

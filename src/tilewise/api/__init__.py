@@ -1,5 +1,10 @@
 """The language as users see it. The library is written against this and nothing below it."""
 
+# Importing these registers `@`, `.sum()`, `np.cumsum` and `tw.State` with the language.
+import tilewise.ops.matmul.trace
+import tilewise.ops.reduce.trace
+import tilewise.ops.scan.trace
+import tilewise.ops.state.trace  # noqa: F401
 from tilewise.api.decorators import fuse, kernel, method, stencil, sweep
 from tilewise.api.host import asarray, progress, state
 from tilewise.api.operations import (
@@ -26,9 +31,9 @@ from tilewise.errors import (
     LimitError,
     OutOfMemoryError,
 )
+from tilewise.language.core.axes import decide
 from tilewise.language.definition import Const, State, Table
-from tilewise.language.explicit.arrays import threadgroup
-from tilewise.language.explicit.atomics import (
+from tilewise.language.explicit.arrays import (
     atomic_add,
     atomic_and,
     atomic_exchange,
@@ -36,6 +41,8 @@ from tilewise.language.explicit.atomics import (
     atomic_min,
     atomic_or,
     atomic_xor,
+    local,
+    threadgroup,
 )
 from tilewise.language.explicit.simd import (
     simd_and,
@@ -59,7 +66,6 @@ from tilewise.language.explicit.threads import (
     thread_position,
 )
 from tilewise.language.explicit.tiles import load_tile
-from tilewise.language.images import position
 from tilewise.language.intrinsics import (
     abs,
     acos,
@@ -89,6 +95,7 @@ from tilewise.language.intrinsics import (
     log10,
     maximum,
     minimum,
+    position,
     power,
     rint,
     sign,
@@ -100,9 +107,8 @@ from tilewise.language.intrinsics import (
     trunc,
     where,
 )
-from tilewise.language.parallel import local, parallel
-from tilewise.language.sizes import decide
 from tilewise.ops.iterate.trace import iteration
+from tilewise.ops.tile_map.trace import parallel
 from tilewise.runtime.array import Array
 from tilewise.runtime.devices import devices
 from tilewise.runtime.simulator.findings import KernelError

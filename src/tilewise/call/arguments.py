@@ -16,9 +16,10 @@ from tilewise.call.transfers import on_host
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.ir.graph import MODES, Mode
-from tilewise.language.definition import Role, concrete
+from tilewise.language.core.tables import static_shape
+from tilewise.language.core.values import concrete
+from tilewise.language.definition import ParameterRole
 from tilewise.language.python.user_code import is_frozen, is_users
-from tilewise.language.tables import static_shape
 from tilewise.language.tracing import INTEGER_SIZES, Known, NumberKind, TableKind
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View, is_array, require_plain
@@ -127,7 +128,7 @@ def as_scalar(value: Any) -> Any:
     return value.item()
 
 
-def holds_pixels(value: Any, role: Role) -> bool:
+def holds_pixels(value: Any, role: ParameterRole) -> bool:
     """Whether an argument is passed to kernels as an array."""
     return role != "const" and (is_array(value) or (role == "table" and isinstance(value, tuple)))
 
@@ -145,7 +146,7 @@ def integer_size(value: int) -> int:
     return len(INTEGER_SIZES)
 
 
-def kind_of_scalar(value: Any, role: Role) -> NumberKind | Known:
+def kind_of_scalar(value: Any, role: ParameterRole) -> NumberKind | Known:
     if role == "table" and value is not None:
         raise ArgumentError(f"a tw.Table is an array or a list, not {value!r}")
     if role == "any" and type(value) is float:

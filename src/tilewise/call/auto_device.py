@@ -28,8 +28,8 @@ from tilewise.runtime.cpu.threads import thread_count
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import each_device
 from tilewise.schedule.cost import work_of
+from tilewise.schedule.dependency_graph import images_needed_by
 from tilewise.schedule.groups import Phase
-from tilewise.schedule.needs import needs_of
 from tilewise.targets.limits import GpuLimits
 
 GraphNode = Image | Operation
@@ -91,14 +91,18 @@ def _nodes_run(
     pending = [*outputs, *(image for each in effects for image in each.operands)]
     while pending:
         if (image := pending.pop()) not in images and image not in done:
-            images[image], maker = None, image.maker
-            pending += _before(maker) if isinstance(maker, Iteration) else needs_of(image)
+            images[image], producer = None, image.producer
+            pending += (
+                _before(producer) if isinstance(producer, Iteration) else images_needed_by(image)
+            )
     yield from ((each, 1) for each in images if each.values)
-    for operation in dict.fromkeys([*effects, *(each.maker for each in images if each.maker)]):
+    for operation in dict.fromkeys(
+        [*effects, *(each.producer for each in images if each.producer)]
+    ):
         yield operation, 1
         if isinstance(operation, Iteration):
             step = _nodes_run(operation.updates, operation.inner, shapes, {*done, *images})
-            yield from ((node, times * operation.turns(shapes)) for node, times in step)
+            yield from ((node, times * operation.trip_count(shapes)) for node, times in step)
 
 
 def _before(iteration: Iteration) -> tuple[Image, ...]:

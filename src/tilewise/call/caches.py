@@ -10,9 +10,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from tilewise.call.arguments import holds_zero, key_of
 from tilewise.call.guards import Guard, guarded
-from tilewise.language.context import NeedsValues
+from tilewise.language.core.context import NeedsValues
 from tilewise.language.definition import Definition
-from tilewise.runtime.memo import remember
+from tilewise.runtime.cache import remember
 
 _MOST_CALLS, _MOST_TRACES = 1024, 256
 

@@ -21,7 +21,7 @@ from tilewise.call.transfers import view_of
 from tilewise.dtypes import F32, U8
 from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.language.intrinsics import require_finite
-from tilewise.plan.arena import lay_out
+from tilewise.plan.buffers import lay_out
 from tilewise.plan.steps import HostLoop, KernelLaunch
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import contiguous, lease

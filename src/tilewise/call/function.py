@@ -23,17 +23,16 @@ from tilewise.call.operands import Operands
 from tilewise.call.pickling import Picklable
 from tilewise.call.specialize import Specialization, Specializer
 from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from tilewise.language.context import ACTIVE
+from tilewise.language.core.context import ACTIVE, zeros_of
+from tilewise.language.core.images import Window
+from tilewise.language.core.values import is_symbolic
 from tilewise.language.definition import KEYWORDS, Definition
-from tilewise.language.dependencies import zeros_of
-from tilewise.language.images import Window
-from tilewise.language.values import is_symbolic
+from tilewise.runtime.cache import Compiling
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.interop.frameworks import FRAMEWORKS, View, is_array, require_plain
 from tilewise.runtime.interop.importing import ImportedArray, import_array
-from tilewise.runtime.memo import Compiling
 from tilewise.targets.limits import Limits
 
 

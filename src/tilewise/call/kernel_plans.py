@@ -18,11 +18,11 @@ from tilewise.errors import ArgumentError, LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
-from tilewise.ir.routine import Array, Routine, written
+from tilewise.ir.routine import Routine, RoutineArray, written
 from tilewise.ir.traverse import rewrite, walk
+from tilewise.language import kernel_tracing
 from tilewise.language.definition import Definition
-from tilewise.language.explicit import tracing
-from tilewise.language.explicit.tracing import ArrayKind, Kind, LaunchKind, SameAs
+from tilewise.language.kernel_tracing import ArrayKind, KernelArgumentKind, LaunchKind, SameAs
 from tilewise.lower.gpu.explicit import Lowered, lower
 from tilewise.plan.steps import source_of
 from tilewise.runtime.array import reach
@@ -87,7 +87,7 @@ class KernelPlanner:
 
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], _TracedKernel]]:
             values = {name: quantities[name] for name in sorted(pinned | _empty_axes(views))}
-            trace = functools.partial(tracing.trace, self.definition, kinds, launch, values)
+            trace = functools.partial(kernel_tracing.trace, self.definition, kinds, launch, values)
             return key_of(values), lambda: _TracedKernel(trace())
 
         traced, guard, pinned = self._traces.fetch(kinds, launch, pin)
@@ -122,7 +122,9 @@ class KernelPlanner:
             guard,
         )
 
-    def _kind(self, name: str, operands: KernelOperands, views: Mapping[str, View]) -> Kind:
+    def _kind(
+        self, name: str, operands: KernelOperands, views: Mapping[str, View]
+    ) -> KernelArgumentKind:
         if name not in views:
             return kind_of_scalar(operands.arguments[name], self.definition.role(name))
         if name in operands.same_as:
@@ -139,18 +141,18 @@ def _on_three_axes(counts: Counts) -> tuple[int, ...]:
 
 def _sizes(views: Mapping[str, View], groups: Counts) -> dict[str, int]:
     counts = groups if isinstance(groups, tuple) else (groups,)
-    sizes = {tracing.groups_name(axis): count for axis, count in enumerate(counts)}
+    sizes = {kernel_tracing.groups_name(axis): count for axis, count in enumerate(counts)}
     for name, view in views.items():
         for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-            sizes[tracing.extent_name(name, axis)] = extent
-            sizes[tracing.stride_name(name, axis)] = stride if extent > 1 else 0
+            sizes[kernel_tracing.extent_name(name, axis)] = extent
+            sizes[kernel_tracing.stride_name(name, axis)] = stride if extent > 1 else 0
     return sizes
 
 
 def _empty_axes(views: Mapping[str, View]) -> frozenset[str]:
     """Names the extents of 0, which are compiled in: run-time ones are taken to be positive."""
     return frozenset(
-        tracing.extent_name(name, axis)
+        kernel_tracing.extent_name(name, axis)
         for name, view in views.items()
         for axis, extent in enumerate(view.shape)
         if not extent
@@ -168,7 +170,7 @@ def _longest_axis(views: Mapping[str, View], groups: Counts, threads: Counts) ->
     return next(bound for bound in _AXIS_BOUNDS if bound >= longest)
 
 
-def _length(array: Array, known: Mapping[Expr, Expr]) -> int:
+def _length(array: RoutineArray, known: Mapping[Expr, Expr]) -> int:
     shape = tuple(int(each.attr) for each in rewrite(array.shape, replacements=dict(known)))
     if min(shape) < 0:
         raise ArgumentError(f"with these arguments, {array.name} would have the shape {shape}")

@@ -14,10 +14,10 @@ from tilewise.call.launching import any_overlap
 from tilewise.call.operands import KernelOperands
 from tilewise.call.pickling import Picklable
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
-from tilewise.language.context import ACTIVE
+from tilewise.language.core.context import ACTIVE
 from tilewise.language.definition import Definition
+from tilewise.runtime.cache import Compiling
 from tilewise.runtime.interop.frameworks import FRAMEWORKS
-from tilewise.runtime.memo import Compiling
 from tilewise.targets.limits import GpuLimits
 
 if TYPE_CHECKING:  # the rest of the compiler is imported at the first launch

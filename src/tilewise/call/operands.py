@@ -31,7 +31,6 @@ class BaseOperands:
     ) -> None:
         self.name = definition.name
         self.arguments = {name: as_scalar(value) for name, value in arguments.items()}
-        self.given = self.arguments
         inputs = {n: v for n, v in self.arguments.items() if holds_pixels(v, definition.role(n))}
         self._originals = {**inputs, **outs}
         self.imported = {name: import_array(value) for name, value in self._originals.items()}

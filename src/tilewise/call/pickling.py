@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, SupportsIndex
 
-from tilewise.language.python.capture import captured_variables
-from tilewise.language.python.user_code import is_users
+from tilewise.language.python.user_code import captured_variables, is_users
 
 FunctionSource = tuple[FunctionType, str, list[str]]
 """A function, the name of its file or notebook cell, and the lines of that."""

@@ -42,7 +42,9 @@ def _reporting_to(report: ProgressCallback | None) -> Iterator[None]:
         _REPORT.reset(token)
 
 
-def loop_reporters(steps: Sequence[KernelLaunch | HostLoop], device: Device) -> dict[HostLoop, LoopReporter]:
+def loop_reporters(
+    steps: Sequence[KernelLaunch | HostLoop], device: Device
+) -> dict[HostLoop, LoopReporter]:
     """Gives each outermost loop a reporter, with a share in proportion to its launches."""
     sizes = {s: sum(n for _, n in launches([s])) for s in steps if isinstance(s, HostLoop)}
     total, before = sum(sizes.values()), 0

@@ -25,10 +25,17 @@ from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.graph import CHANNEL, Border, Graph, Image, Shape
 from tilewise.ir.shapes import Shapes, axes_of
-from tilewise.language.context import UNROLL_BUDGET, NeedsLayout
+from tilewise.language.core.context import SHAPE, UNROLL_BUDGET, NeedsLayout, zeros_of
 from tilewise.language.definition import Definition
-from tilewise.language.dependencies import SHAPE, zeros_of
-from tilewise.language.tracing import ImageKind, Kind, Known, Settings, StateKind, Traced, trace
+from tilewise.language.tracing import (
+    ArgumentKind,
+    ImageKind,
+    Known,
+    StateKind,
+    Traced,
+    TraceSettings,
+    trace,
+)
 from tilewise.ops.matmul.trace import NeedsMatrices
 from tilewise.plan.placements import Placement
 from tilewise.plan.steps import Plan
@@ -82,7 +89,7 @@ class Specialization:
                 raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
             placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
             for name, image_shape in arrangement.shapes.items():
-                if image_shape[CHANNEL] == 0 and 0 not in shape and not traced.graph.alike:
+                if image_shape[CHANNEL] == 0 and 0 not in shape and not traced.graph.channels_alike:
                     raise ArgumentError(f"{name} has no channels: its shape is {views[name].shape}")
         return spec
 
@@ -95,7 +102,9 @@ class Specialization:
         inputs = {
             i: arrangement.shapes[name] for i, name in sources.items() if isinstance(i, Image)
         }
-        return Shapes(inputs, arrangement.shape, arrangement.layout, self.traced.graph.alike)
+        return Shapes(
+            inputs, arrangement.shape, arrangement.layout, self.traced.graph.channels_alike
+        )
 
     def axes_of(self, array: Image) -> tuple[int, ...]:
         if array in self.traced.sources:
@@ -166,7 +175,7 @@ class Specializer:
                 longest = max(extent for shape in shapes for extent in shape[:CHANNEL])
                 if longest > _AXIS_BOUNDS[-1]:
                     raise LimitError(f"an axis has at most {_AXIS_BOUNDS[-1]:,} elements")
-                settings = Settings(
+                settings = TraceSettings(
                     layout,
                     confirmed,
                     Border(keywords.mode or "reflect", keywords.cval or 0),
@@ -207,8 +216,8 @@ class Specializer:
         views: Mapping[str, View],
         arrangement: Arrangement,
         doubtful: bool,
-    ) -> dict[str, Kind]:
-        kinds: dict[str, Kind] = {}
+    ) -> dict[str, ArgumentKind]:
+        kinds: dict[str, ArgumentKind] = {}
         for name, value in arguments.items():
             role = self.definition.role(name)
             if name not in views:
@@ -230,8 +239,8 @@ class Specializer:
     def _trace(
         self,
         arguments: Mapping[str, Any],
-        kinds: dict[str, Kind],
-        settings: Settings,
+        kinds: dict[str, ArgumentKind],
+        settings: TraceSettings,
         shapes: tuple[Shape, ...],
     ) -> tuple[Traced, Guard, frozenset[str]]:
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], Traced]]:
@@ -262,7 +271,12 @@ def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]
 def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:
     """Whether every layout would give the same result."""
     values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
-    return graph.alike and not graph.operations and SHAPE not in pinned and not uses_axes(values)
+    return (
+        graph.channels_alike
+        and not graph.operations
+        and SHAPE not in pinned
+        and not uses_axes(values)
+    )
 
 
 def _reads_neighbours(graph: Graph) -> bool:

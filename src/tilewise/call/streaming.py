@@ -21,7 +21,7 @@ from tilewise.call.function import Function
 from tilewise.call.operands import Operands
 from tilewise.ir.graph import AXES
 from tilewise.ir.traverse import walk
-from tilewise.language.dependencies import SHAPE
+from tilewise.language.core.context import SHAPE
 from tilewise.runtime.array import Array
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.threads import as_a_task
@@ -32,13 +32,13 @@ from tilewise.runtime.device import Device, HostArray
 from tilewise.runtime.devices import find_device
 from tilewise.schedule.halos import stages_behind
 
-__all__ = ["Ferry", "Halo", "as_a_task", "halo_of", "overlap"]
+__all__ = ["BlockHalo", "PinnedCopier", "as_a_task", "halo_of", "run_pipeline"]
 
 _END = object()
 _AT_ONCE = 3
 
 
-class Halo(NamedTuple):
+class BlockHalo(NamedTuple):
     """The pixels that a block needs around it, along each spatial axis."""
 
     widths: tuple[int, ...]
@@ -47,7 +47,9 @@ class Halo(NamedTuple):
     wraps: bool
 
 
-def halo_of(function: Function, args: Sequence[Any], options: Mapping[str, Any]) -> Halo | None:
+def halo_of(
+    function: Function, args: Sequence[Any], options: Mapping[str, Any]
+) -> BlockHalo | None:
     """Returns the halo with which a call can run on blocks, each as an image of its own.
 
     It returns None if a pixel's result depends on where it is, or on pixels at any distance.
@@ -64,14 +66,14 @@ def halo_of(function: Function, args: Sequence[Any], options: Mapping[str, Any])
         return None
     rank = sum(letter in "DHW" for letter in spec.arrangement.layout)
     reaches = [reach_of(graph, axis, {}) for axis in AXES[-rank:]]
-    return Halo(
+    return BlockHalo(
         tuple(each.distance for each in reaches),
         math.lcm(*(each.multiple for each in reaches)),
         any(each.wraps for each in reaches),
     )
 
 
-class Ferry:
+class PinnedCopier:
     """Copies arrays to a device and back through pinned host memory, from any thread.
 
     Pinning is slow, so buffers are reused.
@@ -121,7 +123,7 @@ def _locked_bytes(device: Device, size: int) -> HostArray:
     return np.frombuffer(memory, np.uint8)
 
 
-def overlap(
+def run_pipeline(
     items: Iterator[Any],
     stages: Sequence[Callable[[Any], Any]],
     depth: int,

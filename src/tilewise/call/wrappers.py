@@ -10,12 +10,12 @@ from tilewise.call.arguments import Keywords, parse_keywords
 from tilewise.call.function import Function
 from tilewise.call.specialize import Specializer
 from tilewise.errors import LanguageError
-from tilewise.language.axes import has_letters
-from tilewise.language.context import ACTIVE
+from tilewise.language.core.axes import has_letters
+from tilewise.language.core.context import ACTIVE
 from tilewise.language.definition import KEYWORDS
 from tilewise.ops.iterate.trace import trace_iteration
 from tilewise.ops.sweep import trace as sweeps
-from tilewise.runtime.memo import remember
+from tilewise.runtime.cache import remember
 
 Result = TypeVar("Result")
 MethodBody = Generator[functools.partial[Any], Any, Result]

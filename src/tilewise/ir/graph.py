@@ -53,7 +53,7 @@ class Image:
     """The arrays whose shapes broadcast to this image's, unless it is an argument or a result."""
     dropped: frozenset[int] = frozenset()
     """The batch and spatial axes of the call that this image lacks."""
-    maker: "Operation | None" = None
+    producer: "Operation | None" = None
     """The operation that has this array as a result."""
 
     @property
@@ -68,7 +68,7 @@ class Image:
 class Operation(abc.ABC):
     """Work on whole images that no stencil can do. Its results are arrays."""
 
-    form: ClassVar[str]
+    kind: ClassVar[str]
     """The operation's name in messages and generated code."""
     has_effects: ClassVar[bool] = False
     """Whether the operation must run, in the order traced, even if nothing reads its results."""
@@ -82,7 +82,7 @@ class Operation(abc.ABC):
     def add_result(
         self, name: str, dtype: DType, channels: int | None, dropped: Iterable[int] = ()
     ) -> Image:
-        self.results.append(Image(name, dtype, channels, dropped=frozenset(dropped), maker=self))
+        self.results.append(Image(name, dtype, channels, dropped=frozenset(dropped), producer=self))
         return self.results[-1]
 
     @property
@@ -158,7 +158,7 @@ class Graph:
     name: str
     rank: int
     outputs: tuple[Image, ...]
-    alike: bool
+    channels_alike: bool
     """Whether every channel is treated alike, so that one expression stands for all."""
     names: dict[Expr, str] = field(default_factory=dict)
     """The user's variable names for expressions."""

@@ -117,13 +117,13 @@ class For:
     body: list["Statement"] = field(default_factory=list)
     unrolled: bool = False
     """A hint that the target's compiler should unroll the loop, whose trip count is constant."""
-    turns: TripCount | None = None
+    trips: TripCount | None = None
 
 
 @dataclass(frozen=True)
 class Forever:
     body: list["Statement"] = field(default_factory=list)
-    turns: TripCount | None = None
+    trips: TripCount | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.graph import Image
 from tilewise.ir.traverse import describe, loop_result, rewrite, walk
 
-Element = tuple[Expr, ...]
+MonoidElement = tuple[Expr, ...]
 """A value of a monoid: one expression for each of its channels."""
 
 _OPERATIONS: dict[str, Op] = {
@@ -27,13 +27,13 @@ class Monoid:
 
     name: str
     """`sum`, `min`, `max`, `or`, `and` or `xor`, which commute; or else `custom`, which may not."""
-    left: Element
-    right: Element
-    combined: Element
+    left: MonoidElement
+    right: MonoidElement
+    combined: MonoidElement
     """The result, in terms of the variables `left` and `right`."""
-    identity: Element
+    identity: MonoidElement
 
-    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> Element:
+    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> MonoidElement:
         replacements = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
         lanes = max(each.lanes for each in replacements.values())
         for each in self._carried:  # every use gets fresh loop variables
@@ -64,7 +64,7 @@ class Monoid:
         """Whether the operation is provably commutative."""
         numbers: dict[Hashable, int] = {}
 
-        def value_numbers(element: Element) -> list[int]:
+        def value_numbers(element: MonoidElement) -> list[int]:
             at: dict[Expr, int] = {}
             for expr in walk(element):
                 args = [at[arg] for arg in expr.args]
@@ -79,7 +79,7 @@ class Monoid:
         """Whether every way of grouping the values gives the same result."""
         return not self.dtype.is_float or self.name in ("min", "max")
 
-    def tree(self, elements: Sequence[Sequence[Expr]]) -> Element:
+    def tree(self, elements: Sequence[Sequence[Expr]]) -> MonoidElement:
         """Reduces pairwise: neighbours, then neighbouring pairs, and so on."""
         level = [tuple(each) for each in elements]
         while len(level) > 1:

@@ -17,7 +17,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import CHANNEL, COLUMN, DEPTH, ROW, Border, Image, Operation, Shape, Uniform
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.monoids import Monoid
-from tilewise.ir.routine import Array, Step, expressions, outline, steps
+from tilewise.ir.routine import RoutineArray, Step, expressions, outline, steps
 from tilewise.ir.shapes import ShapeMismatch, Shapes, changed, evaluate, permuted
 from tilewise.ir.symbolic_int import Formula, least, most
 from tilewise.ir.traverse import describe
@@ -34,7 +34,7 @@ def reduced(shape: Shape, tiles: TileSizes) -> Shape:
 class Reduction(Operation):
     """Combines the pixels of each tile, or of whole axes, into one."""
 
-    form = "reduction"
+    kind = "reduction"
 
     monoid: Monoid
     tiles: TileSizes
@@ -52,7 +52,7 @@ class Scan(Operation):
     The operand is cast to the monoid's type, and the totals to the result's.
     """
 
-    form = "scan"
+    kind = "scan"
     monoid: Monoid
     axis: int
     exclusive: bool
@@ -65,7 +65,7 @@ class Scan(Operation):
 class Integral(Operation):
     """A summed-area table: running totals over all the spatial axes."""
 
-    form = "integral"
+    kind = "integral"
     monoid: Monoid
     guarded: tuple[str, Interval, Interval] | None
     """An integer type that must not overflow: its name, its limits, and those of a pixel."""
@@ -109,7 +109,7 @@ class Matrices(NamedTuple):
 class Product(Operation):
     """A matrix product. Both operands are cast to the result's type, in which it accumulates."""
 
-    form = "matmul"
+    kind = "matmul"
     takes_any_shapes = True
     left: Matrices
     right: Matrices
@@ -137,7 +137,7 @@ class Product(Operation):
         return changed((1,) * len(a), dict(zip(self.product.axes, extents, strict=True)))
 
 
-class Course(NamedTuple):
+class SweepDirection(NamedTuple):
     """The order in which a sweep visits rows. Axes are by number."""
 
     along: int
@@ -161,12 +161,12 @@ class Sweep(Operation):
     then, for each carried output, the row before the first; and what lies past a row's ends.
     """
 
-    form = "sweep"
+    kind = "sweep"
 
     name: str
-    course: Course
+    direction: SweepDirection
     carries: int
-    above: dict[Expr, Neighbour]
+    previous_row: dict[Expr, Neighbour]
     """The variables that stand, in the operands, for the previous row."""
     first_lengths: tuple[int, ...]
     """The lengths of any arrays that were passed as the row before the first."""
@@ -181,11 +181,11 @@ class Sweep(Operation):
 
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
         shape = shapes(self.operands[self.results.index(result)])
-        width = shape[self.course.across]
+        width = shape[self.direction.across]
         for length in (each for each in self.first_lengths if each != width):
             message = f"{self.name}: first= has {length} values, but a row has {width}"
             raise ShapeMismatch(message, length, width)
-        return changed(shape, {self.course.along: 1}) if result in self.last_rows else shape
+        return changed(shape, {self.direction.along: 1}) if result in self.last_rows else shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,20 +195,20 @@ class Backtrack(Operation):
     The operands are the steps, then the costs, of which only the last row is read.
     """
 
-    form = "backtrack"
+    kind = "backtrack"
 
-    course: Course
+    direction: SweepDirection
 
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
         step_shape, *costs = map(shapes, self.operands)
         for cost in costs:
             for axis, (extent, wanted) in enumerate(zip(cost, step_shape, strict=True)):
-                if extent != wanted and not (extent == 1 and axis == self.course.along):
+                if extent != wanted and not (extent == 1 and axis == self.direction.along):
                     message = f"backtrack: cost and step differ in size, with {extent} and {wanted}"
                     raise ShapeMismatch(message, extent, wanted)
-        if step_shape[self.course.across] == 0:
+        if step_shape[self.direction.across] == 0:
             raise ShapeMismatch("backtrack: there is no path through empty rows", 0, 1)
-        return changed(step_shape, {self.course.across: 1})
+        return changed(step_shape, {self.direction.across: 1})
 
 
 MOST_ITERATIONS = I32.limits[1] // 2
@@ -222,12 +222,12 @@ def new_counter(name: str = "turn") -> Uniform:
 class Iteration(Operation):
     """Applies a step repeatedly to its own results. The results are the final state."""
 
-    form = "iterate"
+    kind = "iterate"
 
     name: str
     """The name of the step's function."""
     count: Expr
-    turn: Uniform
+    counter: Uniform
     """The index of the current iteration."""
     initial: tuple[Image, ...]
     state: tuple[Image, ...]
@@ -238,7 +238,7 @@ class Iteration(Operation):
     inner: tuple[Operation, ...]
     """The operations inside the step."""
 
-    def turns(self, shapes: Shapes) -> int:
+    def trip_count(self, shapes: Shapes) -> int:
         count = evaluate(self.count, shapes.like)
         if count < 0:
             raise ArgumentError(f"n counts steps, and cannot be {count}")
@@ -267,7 +267,7 @@ class StateUpdate(Operation):
     The first operand has a value for each of `leaves`; the others are the states.
     """
 
-    form = "state"
+    kind = "state"
     has_effects = True
 
     name: str
@@ -275,7 +275,7 @@ class StateUpdate(Operation):
     leaves: Mapping[Expr, Expr]
     """The nodes of `body` that only a stage can have, such as reads of images. Each maps to itself
     with variables for its run-time operands."""
-    arrays: dict[Array, Image]
+    arrays: dict[RoutineArray, Image]
     """The states and results. Each routine array is one pixel's channels."""
 
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
@@ -302,7 +302,7 @@ class TileMap(Operation):
     The first operand has one plane. A second has a value for each of `leaves`.
     """
 
-    form = "tile_map"
+    kind = "tile_map"
 
     name: str
     tile: Extents
@@ -310,9 +310,9 @@ class TileMap(Operation):
     halo: tuple[tuple[int, int], ...]
     """The halo before and after the tile, on the same axes."""
     border: Border
-    given: Array
+    input: RoutineArray
     """The array that starts with the tile and its halo. Every array of the routine is flat."""
-    returned: Array
+    returned: RoutineArray
     body: list[Step]
     leaves: dict[Expr, Expr]
     """As for `StateUpdate`: the numbers and tables that the function captured."""
@@ -325,9 +325,9 @@ class TileMap(Operation):
         return tuple(size + sum(halo) for size, halo in zip(self.tile, self.halo, strict=True))
 
     @cached_property
-    def lifetimes(self) -> dict[Array, range]:
+    def lifetimes(self) -> dict[RoutineArray, range]:
         """Each array's live range, in outermost steps."""
-        found = {self.given: range(-1, 0)}
+        found = {self.input: range(-1, 0)}
         for index, outer in enumerate(self.body):
             for step in steps([outer]):
                 if element := getattr(step, "element", None):
@@ -343,7 +343,7 @@ class TileMap(Operation):
         labels = {a: f"{n}[{a.length}]{a.dtype}" for n, a in enumerate(self.lifetimes)}
         values = (*self.leaves, *expressions(self.body))
         heading = f"{self.tile} {self.halo} {self.border} {labels[self.returned]}"
-        body = outline([self.given, self.body], labels)
+        body = outline([self.input, self.body], labels)
         return f"{heading}\n{body}\n{describe([Image(self.name, BOOL, None, values)])}"
 
 
@@ -354,7 +354,7 @@ TRANSPOSED = DEPTH, COLUMN, ROW
 class Reframing(Operation):
     """Crops, extends or transposes an image."""
 
-    form = "frame"
+    kind = "frame"
 
     how: Literal["crop", "extend", "transpose"]
     sizes: Mapping[int, Expr]

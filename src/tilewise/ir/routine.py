@@ -18,7 +18,7 @@ from tilewise.ir.kernel import Barrier, Line, Space
 
 
 @dataclass(eq=False)
-class Array:
+class RoutineArray:
     name: str
     dtype: DType
     space: Space
@@ -32,15 +32,15 @@ class Array:
         return math.prod(each.attr for each in self.shape)
 
 
-def flat_array(name: str, dtype: DType, length: int) -> Array:
+def flat_array(name: str, dtype: DType, length: int) -> RoutineArray:
     """A one-dimensional array in threadgroup memory."""
-    return Array(name, dtype, "threadgroup", (build.const(length),), (build.const(1),))
+    return RoutineArray(name, dtype, "threadgroup", (build.const(length),), (build.const(1),))
 
 
 class Element(NamedTuple):
     """An indexed array: one element, or with fewer indices than axes, a subarray."""
 
-    array: Array
+    array: RoutineArray
     indices: tuple[Expr, ...] = ()
 
 
@@ -81,7 +81,7 @@ class Exchange(NamedTuple):
 class LoadTile(NamedTuple):
     """The threadgroup fills `tile` from `source`, and waits until that is done."""
 
-    tile: Array
+    tile: RoutineArray
     source: Element
     corner: tuple[Expr, ...]
     """Where in `source` the tile's first cell lies, on each axis that has a border."""
@@ -141,7 +141,7 @@ class Positions(NamedTuple):
 
 class Routine(NamedTuple):
     name: str
-    arrays: tuple[Array, ...]
+    arrays: tuple[RoutineArray, ...]
     """The array arguments, named as the parameters are."""
     numbers: dict[Expr, str]
     """The variables that stand for number arguments, with the arguments' names."""
@@ -160,7 +160,7 @@ def steps(body: Sequence[Step]) -> Iterator[Step]:
         yield from steps(getattr(step, "otherwise", ()))
 
 
-def written(body: Sequence[Step]) -> set[Array]:
+def written(body: Sequence[Step]) -> set[RoutineArray]:
     return {step.element.array for step in steps(body) if isinstance(step, Write | Update)}
 
 
@@ -173,9 +173,9 @@ def expressions(part: object) -> Iterator[Expr]:
             yield from expressions(item)
 
 
-def outline(part: object, labels: Mapping[Array, str]) -> str:
+def outline(part: object, labels: Mapping[RoutineArray, str]) -> str:
     """Steps as text, with a % for each of their `expressions`."""
-    if isinstance(part, Array):
+    if isinstance(part, RoutineArray):
         return labels[part]
     if isinstance(part, list | tuple):
         inner = (outline(each, labels) for each in part if not isinstance(each, Line))

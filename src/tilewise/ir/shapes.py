@@ -42,27 +42,36 @@ def _by_name(images: Iterable[Image]) -> list[Image]:
 
 
 def _sized_by(image: Image) -> Sequence[Image]:
-    return image.maker.operands if image.maker else _by_name(image.like)
+    return image.producer.operands if image.producer else _by_name(image.like)
 
 
 class Shapes:
     """Infers and caches shapes: called with an image, it gives that image's shape."""
 
-    def __init__(self, known: Mapping[Image, Shape], call: Shape, layout: str, alike: bool) -> None:
+    def __init__(
+        self, known: Mapping[Image, Shape], call: Shape, layout: str, channels_alike: bool
+    ) -> None:
         """`call` is the shape of any image that depends on no array."""
-        self._known, self.call, self.layout, self.alike = dict(known), call, layout, alike
+        self._known, self.call, self.layout, self.channels_alike = (
+            dict(known),
+            call,
+            layout,
+            channels_alike,
+        )
 
     def __call__(self, image: Image) -> Shape:
         if image not in self._known:
             for each in in_post_order([image], _sized_by, self._known):  # a chain can be long
-                shape = each.maker.shape_of(each, self) if each.maker else self.like(each.like)
-                if not (self.alike and each.channels):
+                shape = (
+                    each.producer.shape_of(each, self) if each.producer else self.like(each.like)
+                )
+                if not (self.channels_alike and each.channels):
                     shape = changed(shape, {CHANNEL: each.planes})
                 self._known[each] = shape
         return self._known[image]
 
     def copy(self) -> "Shapes":
-        return Shapes(self._known, self.call, self.layout, self.alike)
+        return Shapes(self._known, self.call, self.layout, self.channels_alike)
 
     def note(self, array: Image, shape: Shape) -> None:
         self._known[array] = shape
@@ -77,13 +86,13 @@ class Shapes:
 
     def grid(self, image: Image) -> Shape:
         """The points at which an image is evaluated. Channels count only if they are alike."""
-        return self(image) if self.alike else changed(self(image), {CHANNEL: 1})
+        return self(image) if self.channels_alike else changed(self(image), {CHANNEL: 1})
 
     def like(self, images: Iterable[Image]) -> Shape:
         """The grid that the grids of `images` broadcast to."""
         grids = {self.grid(image): image for image in _by_name(images)}
         if not grids:
-            return self.call if self.alike else changed(self.call, {CHANNEL: 1})
+            return self.call if self.channels_alike else changed(self.call, {CHANNEL: 1})
         shape = []
         for axis in range(len(self.call)):
             extents = {grid[axis]: image for grid, image in grids.items()}

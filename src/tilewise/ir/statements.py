@@ -159,15 +159,15 @@ def trip_count_of(loop: Expr) -> TripCount:
 
 def limit_of(statement: Statement) -> int:
     """The iteration limit of a loop that has one, or 0."""
-    turns = statement.turns if isinstance(statement, For | Forever) else None
-    return int(turns.most) if turns and turns.is_limit else 0
+    trips = statement.trips if isinstance(statement, For | Forever) else None
+    return int(trips.most) if trips and trips.is_limit else 0
 
 
 def enforced(loop: For | Forever) -> Statements:
     """`loop` with a counter that fails the launch at its limit, where integers could overflow."""
-    assert loop.turns
+    assert loop.trips
     count = build.variable("turns", I32)
     check = If(build.eq(count, limit_of(loop)), [Overrun(), Break()])
     body = [Assign(count, build.add(count, 1)), check, *loop.body]
-    counting = replaced(loop, body=body, turns=loop.turns._replace(is_limit=False))
+    counting = replaced(loop, body=body, trips=loop.trips._replace(is_limit=False))
     return [Let(count, build.const(0), mutable=True), counting]

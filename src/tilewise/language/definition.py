@@ -33,9 +33,7 @@ from tilewise.language.core.values import (
 from tilewise.language.python.evaluator import traceable
 from tilewise.language.python.user_code import defaults_of
 
-__all__ = ["KEYWORDS", "Const", "Definition", "Role", "State", "Table", "concrete"]
-
-Role = Literal["const", "table", "state", "any"]
+ParameterRole = Literal["const", "table", "state", "any"]
 
 Const = Annotated[Any, "const"]
 """Annotates a parameter whose value is known while compiling."""
@@ -43,12 +41,12 @@ Table = Annotated[Any, "table"]
 """Annotates an array that is read by absolute index, clamped to its bounds."""
 State = Annotated[Any, "state"]
 """Annotates values that each pixel keeps from call to call. `tw.state` allocates them."""
-_ROLES: dict[Role, Any] = {"const": Const, "table": Table, "state": State}
+_ROLES: dict[ParameterRole, Any] = {"const": Const, "table": Table, "state": State}
 
 KEYWORDS = ("mode", "cval", "layout", "dtype", "out", "schedule", "device")
 
 
-def _role(annotation: Any, scope: Mapping[str, Any]) -> Role:
+def _role(annotation: Any, scope: Mapping[str, Any]) -> ParameterRole:
     if isinstance(annotation, str):  # postponed, as under `from __future__ import annotations`
         known = {role.title(): marker for role, marker in _ROLES.items()}
         named = [known.get(word) or scope.get(word) for word in re.findall(r"\w+", annotation)]
@@ -73,7 +71,7 @@ class Definition:
                 f"{self.name} does not tell its parameters; call it from a function of your own"
             ) from None
         scope = getattr(function, "__globals__", {})
-        self.roles: dict[str, Role] = {}
+        self.roles: dict[str, ParameterRole] = {}
         for name, parameter in self.signature.parameters.items():
             if name in keywords or parameter.kind is parameter.VAR_KEYWORD:
                 raise LanguageError(
@@ -116,7 +114,7 @@ class Definition:
             names += [f"{name} {index}" for index in range(count)] if many else [name]
         return (names + ["?"] * count)[:count]
 
-    def role(self, name: str) -> Role:
+    def role(self, name: str) -> ParameterRole:
         return self.roles.get(name.partition(" ")[0], "any")
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
@@ -211,7 +209,7 @@ class Definition:
             )
         if role == "const" or (narrowed and as_value(leaves(value)[0]).expr.dtype is F32):
             value = concrete(value, f"{name} is a tw.Const, and cannot depend on a pixel")
-        if role == "table" and varies and any(image.maker for image in like_of(value)):
+        if role == "table" and varies and any(image.producer for image in like_of(value)):
             return computed_table(name, value)
         if role == "table" and value is not None and not isinstance(value, TableView):
             complaint = (

@@ -62,11 +62,11 @@ class Known:
     value: Any = dataclasses.field(compare=False)
 
 
-Kind = ImageKind | StateKind | NumberKind | TableKind | Known
+ArgumentKind = ImageKind | StateKind | NumberKind | TableKind | Known
 INTEGER_SIZES: tuple[Interval, ...] = ((-(1 << 15), (1 << 15) - 1), I32.limits, I64.limits)
 
 
-class Settings(NamedTuple):
+class TraceSettings(NamedTuple):
     layout: str
     layout_confirmed: bool
     border: Border
@@ -99,7 +99,7 @@ class Traced:
 
     def suits(self, layout: str, shapes: Sequence[Shape]) -> bool:
         """Whether `tw.decide` would say the same of a call with these shapes."""
-        sizes = _shapes_of(self.sources, shapes, layout, self.graph.alike)
+        sizes = _shapes_of(self.sources, shapes, layout, self.graph.channels_alike)
         return all(holds(each, sizes.like) == was for each, was in self.decisions.items())
 
 
@@ -111,7 +111,10 @@ def _shapes_of(
 
 
 def trace(
-    definition: Definition, kinds: Mapping[str, Kind], settings: Settings, shapes: Sequence[Shape]
+    definition: Definition,
+    kinds: Mapping[str, ArgumentKind],
+    settings: TraceSettings,
+    shapes: Sequence[Shape],
 ) -> Traced:
     """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known.
 
@@ -169,8 +172,8 @@ def attempt(begin: Callable[[frozenset[Hashable]], Trace], run: Callable[[Trace]
 
 def _trace_once(
     definition: Definition,
-    kinds: Mapping[str, Kind],
-    settings: Settings,
+    kinds: Mapping[str, ArgumentKind],
+    settings: TraceSettings,
     shapes: Sequence[Shape],
     state: Trace,
 ) -> Traced:
@@ -191,7 +194,9 @@ def _trace_once(
         dtype, channels = result_type(each), channels_of(each)
         values = tuple(value.expr for value in unified(intrinsics.cast(each, dtype)))
         like = like_of(each)
-        is_reduced = like and all(isinstance(i.maker, Reduction) and not i.channels for i in like)
+        is_reduced = like and all(
+            isinstance(i.producer, Reduction) and not i.channels for i in like
+        )
         if state.alike and channels is None and not is_reduced:
             raise ChannelsMix
         name = f"out{index}" if several else "out"

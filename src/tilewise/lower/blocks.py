@@ -10,15 +10,14 @@ from dataclasses import dataclass, replace
 
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
-from tilewise.ir.associative_chains import find_chains
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.graph import DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.kernel import Buffer
+from tilewise.ir.passes.reassociation import BlockPosition, find_chains, shared_chains
 from tilewise.ir.traverse import loop_parts, loop_result, needed, walk
 from tilewise.lower.borders import map_border, map_element, map_if_outside
 from tilewise.lower.builder import Builder
 from tilewise.lower.linearize import Rank
-from tilewise.lower.shared_windows import Place, shared_chains
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
 
@@ -61,7 +60,7 @@ class BlockEvaluator(abc.ABC):
     """Evaluates a phase over a block, on the CPU or a GPU. A subclass loads the neighbours."""
 
     lanes = 1
-    folds_once = False
+    maps_once = False
     """Whether one reflection or wrap brings every position inside the image."""
 
     def __init__(
@@ -79,7 +78,7 @@ class BlockEvaluator(abc.ABC):
         """The value at offsets from the block's first pixel."""
 
     @abc.abstractmethod
-    def is_needed(self, place: Place) -> Expr:
+    def is_needed(self, place: BlockPosition) -> Expr:
         """Whether the pixel's inputs are real, so that a loop on them can be trusted to end."""
 
     def tabulated(self, formula: Expr, count: int, entry: Expr) -> Expr:
@@ -93,7 +92,7 @@ class BlockEvaluator(abc.ABC):
         return build.add(self.y, build.cast(build.as_expr(offset), self.signature.index))
 
     def evaluate(
-        self, places: Sequence[Place], given: Mapping[Expr, list[Expr]] | None = None
+        self, places: Sequence[BlockPosition], given: Mapping[Expr, list[Expr]] | None = None
     ) -> list[list[Expr]]:
         """Each of the phase's values at each of `places`. `given` has some nodes' values."""
         nodes = walk(self.phase.values)
@@ -128,7 +127,7 @@ class BlockEvaluator(abc.ABC):
         op: Op,
         operands: Sequence[Expr],
         terms: list[list[Expr]],
-        places: Sequence[Place],
+        places: Sequence[BlockPosition],
         combine: Callable[[Expr, Expr], Expr] | None = None,
     ) -> list[Expr]:
         """`op` over `operands`, whose values at each place are `terms`."""
@@ -141,7 +140,7 @@ class BlockEvaluator(abc.ABC):
         self,
         expr: Expr,
         args: list[list[Expr]],
-        places: Sequence[Place],
+        places: Sequence[BlockPosition],
         at: dict[Expr, list[Expr]],
     ) -> list[Expr]:
         count = len(places)
@@ -181,7 +180,7 @@ class BlockEvaluator(abc.ABC):
         return [build.rebuild(expr, each) for each in columns]
 
     def _unroll_and_jam(
-        self, loop: Expr, places: Sequence[Place], at: dict[Expr, list[Expr]]
+        self, loop: Expr, places: Sequence[BlockPosition], at: dict[Expr, list[Expr]]
     ) -> Expr:
         """Joins the loops of all of the block's pixels into one."""
         count, condition, initials, updates = loop_parts(loop)
@@ -197,15 +196,15 @@ class BlockEvaluator(abc.ABC):
     def _extents(self) -> tuple[Expr, Expr, Expr]:
         return self.signature.depth, self.signature.height, self.signature.width
 
-    def _position(self, axis: int, place: Place) -> Expr:
+    def _position(self, axis: int, place: BlockPosition) -> Expr:
         if axis == DEPTH:
             return self.layer.depth
         position = self.row_at(place[0]) if axis == ROW else self._pixel(place)[0]
         if self.phase.periodic:
-            return map_border(position, self._extents[axis], "wrap", self.folds_once)
+            return map_border(position, self._extents[axis], "wrap", self.maps_once)
         return position
 
-    def _pixel(self, place: Place) -> tuple[Expr, Expr]:
+    def _pixel(self, place: BlockPosition) -> tuple[Expr, Expr]:
         """The column at `place` and, in a flattened row, the channel."""
         return build.floor_divmod(self.element_at(place[1]), self.interleave)
 
@@ -213,7 +212,7 @@ class BlockEvaluator(abc.ABC):
         array = self.signature.arrays.get(image)  # None for a tile
         return array.pattern.period if array else 0
 
-    def _repeated(self, read: Expr, place: Place) -> Expr:
+    def _repeated(self, read: Expr, place: BlockPosition) -> Expr:
         """Reads an array whose rows each hold one pixel, which all of a block's columns share."""
         access: Access = read.attr
         array, period = self.signature.arrays[access.image], self._period(access.image)
@@ -232,7 +231,7 @@ class BlockEvaluator(abc.ABC):
                 value = build.select(build.eq(channel, each), other, value)
         return loaded_as(value, access.image.dtype, read.dtype)
 
-    def _gather(self, read: Expr, positions: Sequence[Expr], place: Place) -> Expr:
+    def _gather(self, read: Expr, positions: Sequence[Expr], place: BlockPosition) -> Expr:
         access: Access = read.attr
         assert access.border is not None
         mapped, inside = [], []
@@ -259,7 +258,7 @@ class BlockEvaluator(abc.ABC):
         )
         return loaded_as(kernel.load(array.buffer, index), access.image.dtype, dtype)
 
-    def load_folded(
+    def load_with_border(
         self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr
     ) -> Expr:
         """Loads from offsets that may lead past the array's edge, and so applies the border."""
@@ -267,8 +266,8 @@ class BlockEvaluator(abc.ABC):
         z, inside = self.depth_at(access, depth)
         y, x = self.row_at(row), self.element_at(element)
         inside += [build.within(y, 0, signature.height), build.within(x, 0, signature.row_length)]
-        y = map_border(y, signature.height, mode, self.folds_once)
-        x = map_element(x, signature.width, self.interleave, mode, self.folds_once)
+        y = map_border(y, signature.height, mode, self.maps_once)
+        x = map_element(x, signature.width, self.interleave, mode, self.maps_once)
         return self.padded(access, self.load_element(access, dtype, z, y, x), inside)
 
     def mode_of(self, access: Access) -> Mode:
@@ -283,7 +282,7 @@ class BlockEvaluator(abc.ABC):
             return self.layer.depth, []
         z = build.add(self.layer.depth, build.cast(offset, self.signature.index))
         extent = self.signature.depth
-        mapped = map_border(z, extent, access.border.mode, self.folds_once)
+        mapped = map_border(z, extent, access.border.mode, self.maps_once)
         return mapped, [build.within(z, 0, extent)]
 
     def plane_start(self, image: Image, channel: int, depth: Expr) -> Expr:

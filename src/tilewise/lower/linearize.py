@@ -171,4 +171,4 @@ class _Linearizer:
         if loop.attr.endless:
             body.append(Forever(inner, trip_count_of(loop)))
         else:
-            body.append(For(loop.attr.index, start, stop, step, inner, turns=trip_count_of(loop)))
+            body.append(For(loop.attr.index, start, stop, step, inner, trips=trip_count_of(loop)))

@@ -14,7 +14,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Statement, Store
-from tilewise.ir.passes.reassociation import Place
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator, Layer, loaded_as
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp
@@ -27,7 +27,7 @@ from tilewise.schedule.schedules import Block
 
 Planes = list[list[Expr]]
 """For each channel of each output, its value at each of a block's positions, row by row."""
-Given = Mapping[Expr, list[Expr]]
+VariableValues = Mapping[Expr, list[Expr]]
 """The values of an epilogue's variables, at each of a block's positions."""
 
 
@@ -67,7 +67,7 @@ class SinglePhaseBlock(BlockEvaluator):
         interior.inside = True
         return interior
 
-    def is_needed(self, position: Place) -> Expr:
+    def is_needed(self, position: BlockPosition) -> Expr:
         """Whether the position is a pixel of the image."""
         return self._holds(position[0], self.element_at(position[1]))
 
@@ -89,7 +89,7 @@ class SinglePhaseBlock(BlockEvaluator):
         with builder.inside(otherwise):
             yield self
 
-    def values(self, given: Given | None = None) -> Planes:
+    def values(self, given: VariableValues | None = None) -> Planes:
         """The outputs as expressions, whose loads happen in the statements that use them."""
         return [
             [build.spread(v, self.lanes) for v in plane]
@@ -116,7 +116,7 @@ class SinglePhaseBlock(BlockEvaluator):
             builder.add(*assignments, names=self.names)
         return held
 
-    def store(self, builder: Builder, given: Given | None = None) -> None:
+    def store(self, builder: Builder, given: VariableValues | None = None) -> None:
         """Computes the outputs into the group's targets."""
         for block in self.versions(builder):
             builder.add(*block.stores(block.values(given)), names=self.names)
@@ -170,7 +170,7 @@ class GpuSinglePhase(SinglePhaseBlock):
 
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
         if not self.inside:
-            return self.load_folded(access, dtype, depth, row, element)
+            return self.load_with_border(access, dtype, depth, row, element)
         array = self.signature.arrays[access.image]
         z, deep_inside = self.depth_at(access, depth)
         mixed = access.channel if (array.pattern.step or 1) > 1 else 0
@@ -227,7 +227,7 @@ class CpuSinglePhase(SinglePhaseBlock):
         image, array = access.image, self.signature.arrays[access.image]
         step = array.pattern.step
         if not self.inside and (access.border or step is None):
-            return self.load_folded(access, dtype, depth, row, element)
+            return self.load_with_border(access, dtype, depth, row, element)
         z, deep_inside = self.depth_at(access, depth)
         if array.pattern.spacing:
             start = self.start_of(image, access.channel, z, self.row_at(row))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign
-from tilewise.ir.monoids import Element, Monoid
+from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.traverse import rewrite
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import Builder
@@ -15,7 +15,7 @@ from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.reductions import ITERATIONS_A_SUM
 
 
-def entering(monoid: Monoid, pixel: Sequence[Expr], is_real: Expr = build.TRUE) -> Element:
+def to_element(monoid: Monoid, pixel: Sequence[Expr], is_real: Expr = build.TRUE) -> MonoidElement:
     """A pixel in the monoid's type, or the identity where `is_real` is false."""
     pairs = zip(pixel, monoid.identity, strict=True)
     return tuple(build.select(is_real, build.cast(v, monoid.dtype), other) for v, other in pairs)
@@ -31,14 +31,14 @@ class Totals:
             for _ in range(count)
         ]
 
-    def assignments(self, elements: Sequence[Element]) -> list[Assign]:
+    def assignments(self, elements: Sequence[MonoidElement]) -> list[Assign]:
         pairs = zip(self.elements, elements, strict=True)
         return [Assign(*each) for pair in pairs for each in zip(*pair, strict=True)]
 
-    def add(self, elements: Sequence[Element]) -> None:
+    def add(self, elements: Sequence[MonoidElement]) -> None:
         combined = list(map(self.monoid, self.elements, elements))
         if len(self.monoid.identity) > 1:  # a channel's new total may need another's old one
-            combined = named(self.builder, combined)
+            combined = let_elements(self.builder, combined)
         self.builder.add(*self.assignments(combined))
 
     @contextlib.contextmanager
@@ -59,13 +59,13 @@ class Totals:
             self.add(inner.elements)
 
 
-def named(builder: Builder, elements: Sequence[Element]) -> list[Element]:
+def let_elements(builder: Builder, elements: Sequence[MonoidElement]) -> list[MonoidElement]:
     """Binds `elements` to variables in one step, so that they share common subexpressions."""
     values = iter(builder.let_all("part", [value for each in elements for value in each]))
     return [tuple(next(values) for _ in each) for each in elements]
 
 
-class Results:
+class ReductionTarget:
     """The array that a group's fused reduction fills."""
 
     def __init__(self, group: Group, signature: Signature) -> None:
@@ -74,7 +74,7 @@ class Results:
         self.signature, self.target = signature, group.targets[-1]
         self.array: ArrayParameter = signature.arrays[self.target]
 
-    def finished(self, totals: Element, count: Expr) -> list[Expr]:
+    def finished(self, totals: MonoidElement, count: Expr) -> list[Expr]:
         """The channels to store for a cell of `count` pixels."""
         reduction, numbers = self.reduction, self.signature.numbers
         replacements = dict(zip(reduction.totals, totals, strict=True))

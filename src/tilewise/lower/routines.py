@@ -10,11 +10,17 @@ from tilewise.ir import build, kernel, routine
 from tilewise.ir.expr import Expr
 from tilewise.ir.inequalities import Facts
 from tilewise.ir.kernel import Assign, Break, Buffer, For, Forever, If, Let, Line, Statement, Store
-from tilewise.ir.loop_limits import trip_count_of
 from tilewise.ir.passes.liveness import is_temporary
 from tilewise.ir.passes.sorting_networks import expand_ranks
 from tilewise.ir.routine import Branch, Element, Name, Read, Repeat, Step, Write
-from tilewise.ir.statements import Statements, blocks, map_statements, substituted, variable_set
+from tilewise.ir.statements import (
+    Statements,
+    blocks,
+    map_statements,
+    substituted,
+    trip_count_of,
+    variable_set,
+)
 from tilewise.ir.traverse import loop_parts, loop_result, rewrite
 from tilewise.lower.blocks import loaded_as
 from tilewise.lower.builder import Builder
@@ -168,13 +174,13 @@ class RoutineLowering(abc.ABC):
             builder.add(Let(variables[-1], self.value(initial), mutable=True))
             result = loop_result(loop, which)
             self.placed[result] = self.lasting[result] = variables[-1]
-        statement: For | Forever = Forever(turns=trip_count_of(loop))
+        statement: For | Forever = Forever(trips=trip_count_of(loop))
         facts = self.facts
         if counter:
             facts = facts.with_at_most(counter.start, counter.variable)
             facts = facts.with_at_most(counter.variable, counter.stop, less=1)
             start, stop, step = map(self.value, counter[1:])
-            statement = For(counter.variable, start, stop, step, turns=trip_count_of(loop))
+            statement = For(counter.variable, start, stop, step, trips=trip_count_of(loop))
         builder.add(statement)
         in_loop, self.in_loop = self.in_loop, True
         with self._inside(statement.body, facts):

@@ -44,7 +44,7 @@ class Buffers:
         # An output whose channels have been reduced has no say in how the others are seen.
         seen = (p for i, p in arrays.items() if not (i.values and p.shape[CHANNEL] == 1))
         flat = [each.flattens(changed(each.shape, channels)) for each in seen]
-        self.interleave: Final = shapes.call[CHANNEL] if graph.alike and all(flat) else 1
+        self.interleave: Final = shapes.call[CHANNEL] if graph.channels_alike and all(flat) else 1
 
     def temporary(
         self,
@@ -56,9 +56,9 @@ class Buffers:
     ) -> Image:
         """Allocates an uninitialised array: in aligned rows, or packed with `axes` in C order."""
         array = Image(name, dtype, channels)
-        shape = grid if self.graph.alike else changed(grid, {CHANNEL: array.planes})
+        shape = grid if self.graph.channels_alike else changed(grid, {CHANNEL: array.planes})
         self._placements[array], length = (
-            in_rows(shape, self.graph.alike, self.interleave > 1)
+            in_rows(shape, self.graph.channels_alike, self.interleave > 1)
             if axes is None
             else packed(shape, axes)
         )

@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeVar
 from tilewise.runtime import cache
 from tilewise.schedule import gpu
 from tilewise.schedule.geometry import Variant
-from tilewise.schedule.gpu_model import Size
+from tilewise.schedule.gpu_model import SizeClass
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import (
     AnySchedule,
-    FormSchedule,
     GpuSchedule,
+    OperationSchedule,
     Schedule,
-    form_of,
+    kind_of,
     parse,
 )
 from tilewise.targets.limits import GpuLimits
@@ -46,8 +46,8 @@ class Choices:
 
         Each kind is counted separately, since one choice may add or remove kernels of another.
         """
-        earlier = sum(form_of(each.taken) == kind for each in self.recorded)
-        rest = [each for each in self.pinned.kernels if form_of(each) == kind][earlier:]
+        earlier = sum(kind_of(each.taken) == kind for each in self.recorded)
+        rest = [each for each in self.pinned.kernels if kind_of(each) == kind][earlier:]
         return rest[0] if rest else None
 
     def choose(
@@ -60,11 +60,11 @@ class Choices:
         """Returns `default`, unless one of `others` is pinned. All must give the same bits."""
 
         def offered() -> dict[AnySchedule, Option]:
-            return {FormSchedule(kind, describe(each)): each for each in (*others(), default)}
+            return {OperationSchedule(kind, describe(each)): each for each in (*others(), default)}
 
-        usual, wanted = FormSchedule(kind, describe(default)), self.pinned_for(kind)
+        usual, wanted = OperationSchedule(kind, describe(default)), self.pinned_for(kind)
         option = default if wanted is None or wanted == usual else offered().get(wanted, default)
-        taken = FormSchedule(kind, describe(option))
+        taken = OperationSchedule(kind, describe(option))
         self.recorded.append(Choice(kind, taken, lambda: [*offered()]))
         return option
 
@@ -76,7 +76,7 @@ class Choices:
 
 @functools.lru_cache(maxsize=256)
 def modelled(
-    group: Group, size: Size, variant: Variant, limits: GpuLimits, staging: bool | None
+    group: Group, size: SizeClass, variant: Variant, limits: GpuLimits, staging: bool | None
 ) -> GpuSchedule:
     """The cost model's schedule. It is cached, as the search takes longer than loading a kernel."""
     text = cache.fetch(

@@ -29,10 +29,15 @@ from tilewise.plan.steps import HostLoop, KernelLaunch, Plan, Swaps, launches
 from tilewise.plan.target import Target, not_a_fragment
 from tilewise.schedule import gpu
 from tilewise.schedule.bindings import BindingBudget, arguments_in, usage_of_arrays
+from tilewise.schedule.dependency_graph import (
+    DependencyGraph,
+    GraphPart,
+    operands_of,
+    outside_loops,
+)
 from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.geometry import Geometry, variant_of
 from tilewise.schedule.groups import FusedReduction, Group
-from tilewise.schedule.needs import Needs, Part, operands_of, outside_loops
 from tilewise.schedule.schedules import KernelSchedule, Request, Schedule
 from tilewise.schedule.staging import with_depth_as_rows
 from tilewise.targets.limits import CpuLimits, GpuLimits
@@ -67,8 +72,8 @@ class Planner(Buffers):
         self._pending: list[Image] = []
         """The outputs that no launch has been given yet."""
         self._in_progress: list[Operation] = []
-        self._needs = Needs()
-        self._planned: set[Part] = set()
+        self._needs = DependencyGraph()
+        self._planned: set[GraphPart] = set()
         """The parts that depend on no unplanned operation."""
         pinned = Schedule(request) if isinstance(request, KernelSchedule) else request
         pinned = pinned if isinstance(pinned, Schedule) else Schedule()
@@ -98,7 +103,7 @@ class Planner(Buffers):
         """Plans all that the call's outputs, or a loop body's, need. They already have buffers."""
         self._pending = list(outputs)
         if self.graph.operations:
-            self._needs = Needs([*outputs, *effects])
+            self._needs = DependencyGraph([*outputs, *effects])
             for operation in effects:
                 self._plan(operation)
             for output in outputs:
@@ -182,7 +187,7 @@ class Planner(Buffers):
         pinned = request if isinstance(request, str) else self.choices.pinned_for("stencil")
         schedule = pinned if isinstance(pinned, KernelSchedule | str) else None
         if permuted := with_depth_as_rows(group):
-            group, geometry = permuted, geometry.turned()
+            group, geometry = permuted, geometry.with_depth_as_rows()
         if self.target.fragment and len(group.phases) > 1:
             raise not_a_fragment(self.graph.name)
         step = stencil_launch(group, geometry, self.target, schedule)
@@ -214,11 +219,11 @@ class Planner(Buffers):
         if not self.graph.operations:
             return
 
-        def waits_for(part: Part) -> Sequence[Part]:
+        def waits_for(part: GraphPart) -> Sequence[GraphPart]:
             is_done = isinstance(part, Image) and not part.values and part in self._buffers
             return () if is_done else operands_of(part)
 
-        roots: list[Part] = [*images]
+        roots: list[GraphPart] = [*images]
         parts = in_post_order(roots, waits_for, self._planned)
         for part in outside_loops(parts):
             if isinstance(part, Operation) and self._is_unplanned(part):
@@ -241,7 +246,9 @@ class Planner(Buffers):
                     continue
                 if isinstance(part, Expr):
                     name = self.graph.names.get(part, "part")
-                    part = Image(name, part.dtype, 1 if self.graph.alike else None, (part,))
+                    part = Image(
+                        name, part.dtype, 1 if self.graph.channels_alike else None, (part,)
+                    )
                     self.shapes.note(part, grid)
                 self.materialize(part)
 
@@ -332,11 +339,11 @@ class Planner(Buffers):
         consumers = self._consumers(stage)
         return any(each in self._pending or self._is_unplanned(each) for each in consumers)
 
-    def _consumers(self, part: Image | Expr) -> Iterator[Part]:
-        parts: list[Part] = [part, part.values[0]] if isinstance(part, Image) else [part]
+    def _consumers(self, part: Image | Expr) -> Iterator[GraphPart]:
+        parts: list[GraphPart] = [part, part.values[0]] if isinstance(part, Image) else [part]
         return self._needs.after(parts, self._in_progress)
 
-    def _is_unplanned(self, part: Part) -> bool:
+    def _is_unplanned(self, part: GraphPart) -> bool:
         return isinstance(part, Operation) and self._buffers.keys().isdisjoint(part.results)
 
     def _is_ready(self, image: Image, besides: Image | None = None) -> bool:
@@ -371,7 +378,7 @@ class Planner(Buffers):
             return known[expr.attr.image][expr.attr.channel] if is_known else expr
 
         downstream = {*self._needs.after([result]), *stages}
-        roots: list[Part] = [*stages]
+        roots: list[GraphPart] = [*stages]
         for stage in in_post_order(roots, lambda p: operands_of(p) if p in downstream else ()):
             if isinstance(stage, Image) and stage in downstream:
                 known[stage] = rewrite(stage.values, substituted, became)
@@ -386,7 +393,7 @@ class Planner(Buffers):
         self, result: Image, can_fuse: Callable[[Image], bool], budget: BindingBudget
     ) -> list[Image]:
         """Returns the outputs to compute in the epilogue of `result`: all that use it, or none."""
-        downstream: set[Part] = {result}
+        downstream: set[GraphPart] = {result}
         for part in self._needs.after([result]):
             if not self._is_pointwise_consumer(part, result, downstream):
                 return []
@@ -400,7 +407,7 @@ class Planner(Buffers):
         return outputs if budget.holds(usage) else []
 
     def _is_pointwise_consumer(
-        self, part: Part, result: Image, downstream: Container[Part]
+        self, part: GraphPart, result: Image, downstream: Container[GraphPart]
     ) -> bool:
         """Whether `part` is on `result`'s grid, and reads what is `downstream` only pointwise."""
         if isinstance(part, Expr):

@@ -19,11 +19,11 @@ from tilewise.plan.target import Target, not_a_tile_or
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule import cpu, gpu
 from tilewise.schedule.bindings import BindingBudget
-from tilewise.schedule.fusion import Bounds, Partition, fuse
+from tilewise.schedule.fusion import FusionLimits, Partition, fuse
 from tilewise.schedule.geometry import CHUNK, AccessPattern, Geometry, Variant, variant_of
 from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.halos import Halo
-from tilewise.schedule.reductions import cell_facts, plainest
+from tilewise.schedule.reductions import cell_facts, fallback_tiling
 from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule, KernelSchedule
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 from tilewise.targets.verify import threadgroup_bytes
@@ -70,7 +70,7 @@ def partition_of(
             group = dataclasses.replace(group, reduction=reduction)
         return isinstance(limits, CpuLimits) or gpu.fits(group, interleave, limits)
 
-    return fuse(graph, Bounds(widest, fits, budget, last_budget), outputs)
+    return fuse(graph, FusionLimits(widest, fits, budget, last_budget), outputs)
 
 
 def stencil_launch(
@@ -104,7 +104,7 @@ def _fastest(
     group = gpu.prepare(group, schedule.stage_inputs, schedule.stage_outputs)
     schedule = dataclasses.replace(schedule, wraps_often=group.wraps_often(geometry.extents))
     step = _on_a_gpu(group, geometry, limits, schedule, variant_of(group, geometry, True))
-    return dataclasses.replace(step, alternatives=functools.partial(gpu.varied, *problem))
+    return dataclasses.replace(step, alternatives=functools.partial(gpu.tuning_order, *problem))
 
 
 def _most_readable(group: Group, geometry: Geometry, target: Target, staged: bool) -> StencilLaunch:
@@ -122,7 +122,7 @@ def _most_readable(group: Group, geometry: Geometry, target: Target, staged: boo
     blocks = (Block(1, 1),) * len(group.phases)
     tiles = (Block(1, _EXPORT_THREADS),) * (group.rank == 1) + _EXPORT_TILES
     if group.reduction and not target.fragment:
-        tile, last = plainest(group.reduction)
+        tile, last = fallback_tiling(group.reduction)
         tiles, blocks = (tile,), (*blocks[1:], last)
     for tile in (Block(1, 1),) if target.fragment else tiles:
         threads = CHUNK if target.fragment else _EXPORT_THREADS  # a tile is whole chunks

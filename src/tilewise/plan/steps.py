@@ -15,11 +15,11 @@ from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.signature import LaunchArgument
 from tilewise.plan.choices import Choice
 from tilewise.plan.launch_key import key_of
+from tilewise.runtime.cache import remember
 from tilewise.runtime.device import Device, Dispatch, Launch, Program, Source
-from tilewise.runtime.memo import remember
 from tilewise.schedule.schedules import Schedule
+from tilewise.targets.abi import scratch_offsets
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits, starts_early
-from tilewise.targets.packing import scratch_offsets
 
 LaunchSource = Image | Table | Uniform
 Swaps = tuple[tuple[Image, Image], ...]

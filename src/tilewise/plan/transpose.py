@@ -55,7 +55,7 @@ def row_major_temporary(
     planner: Planner, model: Image, grid: Shape, along: int, across: int
 ) -> Image:
     """Allocates a temporary like `model`, whose contiguous axis is `across`."""
-    is_interleaved = planner.interleave > 1 or not planner.graph.alike
+    is_interleaved = planner.interleave > 1 or not planner.graph.channels_alike
     inner = (along, across, CHANNEL) if is_interleaved else (CHANNEL, along, across)
     axes = (*(axis for axis in reversed(range(len(grid))) if axis not in inner), *inner)
     return planner.temporary(model.name, model.dtype, model.channels, grid, axes)

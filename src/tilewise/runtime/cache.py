@@ -1,15 +1,22 @@
-"""Compiled code on disk. It is disposable: a damaged entry is a miss, a full disk no error."""
+"""Compiled code on disk, bounded caches in memory, and the lock under which both are filled.
+
+The disk cache is disposable: a damaged entry is a miss, and a full disk is no error.
+"""
 
 import contextlib
 import functools
 import hashlib
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 MOST_BYTES = 512 << 20
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
 
 
 def directory() -> Path:
@@ -85,3 +92,24 @@ def _trim(folder: Path) -> None:
         total += status.st_size
         if total > MOST_BYTES:
             path.unlink(missing_ok=True)
+
+
+class Compiling:
+    """One thread compiles at a time, and `fork` waits for it, so no child inherits half a state."""
+
+    lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: Compiling.lock.acquire(),
+        after_in_parent=lambda: Compiling.lock.release(),
+        after_in_child=lambda: setattr(Compiling, "lock", threading.RLock()),
+    )
+
+
+def remember(cache: dict[Key, Entry], key: Key, entry: Entry, most: int) -> None:
+    """Adds an entry to a bounded cache, and evicts the oldest if that is full."""
+    if len(cache) >= most:
+        del cache[next(iter(cache))]
+    cache[key] = entry

@@ -10,8 +10,7 @@ from tilewise.schedule.groups import FusedReduction, Group, Phase
 from tilewise.schedule.reductions import reduction_tree, tile_unit
 from tilewise.schedule.regions import is_column_major, is_long_column
 from tilewise.schedule.schedules import Block
-from tilewise.targets.limits import GpuLimits
-from tilewise.targets.wgsl import WgslLimits
+from tilewise.targets.limits import GpuLimits, WgslLimits
 
 _BLOCK_OVERHEAD, _CELL_OVERHEAD = 30, 10
 _EXTRACTING = 4

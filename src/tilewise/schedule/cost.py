@@ -47,7 +47,7 @@ class Footprint(NamedTuple):
     """How often the loops round those reads run."""
 
 
-class Work(NamedTuple):
+class PhaseWork(NamedTuple):
     """What one phase computes and reads."""
 
     code: int
@@ -113,7 +113,7 @@ def weight_of(expr: Expr) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def work_of(phase: Phase) -> Work:
+def work_of(phase: Phase) -> PhaseWork:
     formulas = {each.args[1] for each in walk(phase.values) if each.op == "tabulated"}
     nodes = walk(phase.values, formulas)
     loops = [expr for expr in nodes if expr.op == "loop"]
@@ -154,7 +154,7 @@ def work_of(phase: Phase) -> Work:
             chain_costs.append((offsets, cost(expr)))
         else:
             repeats[frozenset([(0, 0)])] += cost(expr) * (len(terms) - 1)
-    return Work(
+    return PhaseWork(
         sum(map(weight_of, nodes)),
         sum(weight_of(expr) * times.get(expr, 1) for expr in nodes),
         _live_between_rows(nodes, phase),

@@ -28,7 +28,7 @@ _MOST_STAGES_READ = 2 * _MOST_STAGES
 """The most stages read from tiles or memory. It bounds the search for one kernel."""
 
 
-class Bounds(NamedTuple):
+class FusionLimits(NamedTuple):
     """The limits on what is fused into one kernel."""
 
     widest: Halo
@@ -47,7 +47,7 @@ class Partition(NamedTuple):
     """For each of the graph's outputs, the array that one of the groups writes it to."""
 
 
-def fuse(graph: Graph, bounds: Bounds, last: int = 0) -> Partition:
+def fuse(graph: Graph, bounds: FusionLimits, last: int = 0) -> Partition:
     """Partitions `graph`. Its `last` outputs stay in the last group, and take no `last_budget`."""
     return _Partitioner(graph, bounds, last).partition()
 
@@ -115,7 +115,7 @@ class _Draft:
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph, bounds: Bounds, last: int) -> None:
+    def __init__(self, graph: Graph, bounds: FusionLimits, last: int) -> None:
         self.graph, self.bounds, self.budget = graph, bounds, bounds.last_budget
         inlined = InlinedGraph(graph, bounds.budget, bounds.last_budget if last else bounds.budget)
         self.outputs, self.names = inlined.outputs, inlined.names

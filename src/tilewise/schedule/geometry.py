@@ -54,7 +54,7 @@ class Geometry:
     def layers(self) -> int:
         return math.prod(self.batch) * self.depth
 
-    def turned(self) -> "Geometry":
+    def with_depth_as_rows(self) -> "Geometry":
         """The geometry with depth and rows swapped."""
         strides = {
             i: each._replace(depth=each.row, row=each.depth) for i, each in self.strides.items()

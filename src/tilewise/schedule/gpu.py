@@ -11,15 +11,14 @@ from tilewise.ir.int_math import ceiling, power_above, round_up
 from tilewise.schedule.block_costs import BlockCost, block_cost
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK, Geometry, Variant, restaged
-from tilewise.schedule.gpu_model import LONG_SIDE, Estimate, Size, estimate
+from tilewise.schedule.gpu_model import LONG_SIDE, Estimate, SizeClass, estimate
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of
-from tilewise.schedule.reductions import plainest, tile_unit
+from tilewise.schedule.reductions import fallback_tiling, tile_unit
 from tilewise.schedule.regions import regions_of, threadgroup_bytes
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.schedule.staging import stage_inputs, stage_outputs
-from tilewise.targets.limits import GpuLimits
-from tilewise.targets.wgsl import WgslLimits
+from tilewise.targets.limits import GpuLimits, WgslLimits
 
 WIDEST_MARGIN = Halo(12, 12, 160, 160)
 """The margin past which a stage is stored, as each tile would recompute too much of it."""
@@ -49,7 +48,9 @@ def can_inline(group: Group) -> bool:
 
 
 def _smallest(group: Group) -> GpuSchedule:
-    tile, last = plainest(group.reduction) if group.reduction else (Block(8, 32), Block(1, 1))
+    tile, last = (
+        fallback_tiling(group.reduction) if group.reduction else (Block(8, 32), Block(1, 1))
+    )
     return GpuSchedule(128, tile, (*[Block(1, 1)] * (len(group.phases) - 1), last))
 
 
@@ -79,13 +80,15 @@ def suits(schedule: GpuSchedule, group: Group, interleave: int, limits: GpuLimit
 
 
 def estimate_of(
-    staged: Group, schedule: GpuSchedule, size: Size, variant: Variant, limits: GpuLimits
+    staged: Group, schedule: GpuSchedule, size: SizeClass, variant: Variant, limits: GpuLimits
 ) -> Estimate:
     inlined = len(staged.phases) - len(schedule.blocks)
     return _Search(staged, variant, size, limits, inlined, 1).estimated(schedule)[1]
 
 
-def varied(group: Group, size: Size, variant: Variant, limits: GpuLimits) -> list[GpuSchedule]:
+def tuning_order(
+    group: Group, size: SizeClass, variant: Variant, limits: GpuLimits
+) -> list[GpuSchedule]:
     """The schedules to tune: in the model's order, but each kind before its near repeats."""
     repeats: Counter[object] = Counter()
     scores = {}
@@ -98,7 +101,7 @@ def varied(group: Group, size: Size, variant: Variant, limits: GpuLimits) -> lis
     return sorted(scores, key=scores.__getitem__)
 
 
-def size_class(geometry: Geometry) -> Size:
+def size_class(geometry: Geometry) -> SizeClass:
     """The size that the model assumes. There are few classes, so new sizes seldom recompile."""
     sides = (geometry.height, geometry.row_length)
     total = 1 << (23 if geometry.layers * math.prod(sides) >= _LARGE_IMAGE else 17)
@@ -109,11 +112,13 @@ def size_class(geometry: Geometry) -> Size:
         length = 2 * height * geometry.interleave
     elif any(long):
         height, length = (total // length, length) if long[0] else (height, total // height)
-    return Size(max(total // (height * length), 1) if geometry.layers > 1 else 1, height, length)
+    return SizeClass(
+        max(total // (height * length), 1) if geometry.layers > 1 else 1, height, length
+    )
 
 
 def choose(
-    group: Group, size: Size, variant: Variant, limits: GpuLimits, staging: bool | None
+    group: Group, size: SizeClass, variant: Variant, limits: GpuLimits, staging: bool | None
 ) -> GpuSchedule:
     """The best schedule. Unless it is None, `staging` says whether to prefer staged inputs."""
     ranked = [schedule for schedule, _ in candidates(group, size, variant, limits)]
@@ -122,7 +127,11 @@ def choose(
 
 @functools.lru_cache(maxsize=256)
 def candidates(
-    group: Group, size: Size, variant: Variant, limits: GpuLimits, blocks_kept: int = _BLOCKS_KEPT
+    group: Group,
+    size: SizeClass,
+    variant: Variant,
+    limits: GpuLimits,
+    blocks_kept: int = _BLOCKS_KEPT,
 ) -> list[tuple[GpuSchedule, Estimate]]:
     """The schedules with their estimates, the quickest first."""
     targets = zip(group.stored, variant.patterns[len(group.inputs) :], strict=False)
@@ -152,7 +161,13 @@ class _Search:
     """Enumerates tiles in which one phase gives each thread one block. Other phases adapt."""
 
     def __init__(
-        self, group: Group, variant: Variant, size: Size, limits: GpuLimits, inlined: int, kept: int
+        self,
+        group: Group,
+        variant: Variant,
+        size: SizeClass,
+        limits: GpuLimits,
+        inlined: int,
+        kept: int,
     ) -> None:
         self.group, self.variant, self.size, self.limits = group, variant, size, limits
         self.inlined, self.phases = group.phases[:inlined], group.phases[inlined:]

@@ -13,8 +13,7 @@ from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.reductions import reduction_tree
 from tilewise.schedule.regions import PhaseRegion, threadgroup_bytes
 from tilewise.schedule.schedules import GpuSchedule
-from tilewise.targets.limits import GpuLimits
-from tilewise.targets.wgsl import WgslLimits
+from tilewise.targets.limits import GpuLimits, WgslLimits
 
 
 class Coefficients(NamedTuple):
@@ -56,7 +55,7 @@ _SHARE_OF_PATH = 0.7
 limit WebGPU, where threadgroup memory runs out first."""
 
 
-class Size(NamedTuple):
+class SizeClass(NamedTuple):
     """The representative size of a class of images."""
 
     layers: int
@@ -131,7 +130,7 @@ def estimate(
     schedule: GpuSchedule,
     regions: dict[Phase, PhaseRegion],
     costs: list[BlockCost],
-    size: Size,
+    size: SizeClass,
     interleave: int,
     limits: GpuLimits,
 ) -> Estimate:

@@ -8,7 +8,7 @@ from functools import cached_property
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import DEPTH, Border, Image, Table, Uniform
-from tilewise.ir.monoids import Element, Monoid
+from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.traverse import describe, walk
 from tilewise.schedule.halos import Halo, halo_of, reads_in, stages_behind, union, uses_axes
 
@@ -63,10 +63,10 @@ class FusedReduction:
     rows: int
     columns: int
     """The cell's width in pixels."""
-    totals: Element = ()
+    totals: MonoidElement = ()
     count: Expr | None = None
     """The variable for the number of the image's pixels in the cell."""
-    finished: Element = ()
+    finished: MonoidElement = ()
     """The target's pixel, in terms of `totals`, `count` and uniforms."""
     interleave: int = 1
     lanes: int = 1

@@ -59,7 +59,7 @@ def divisor_of(number: int, most: int) -> int:
     return next(each for each in range(min(number, most), 0, -1) if number % each == 0)
 
 
-def accumulating(
+def accumulator_for(
     monoid: Monoid, dtype: DType, reach: Interval, count: int, limits: Limits
 ) -> Monoid:
     """`monoid` in the best accumulator type, never bool, for `count` values of `dtype`."""
@@ -107,7 +107,7 @@ def cell_for(
             return Block(height, width)
         small = height * reduction.elements <= GPU_CELL_ELEMENTS
         budget = limits.threadgroup_bytes // 3
-        if small and partial_bytes(reduction, *plainest(reduction)) <= budget:
+        if small and partial_bytes(reduction, *fallback_tiling(reduction)) <= budget:
             return Block(height, width)
         most = Block(height // 2, width) if height >= width else Block(height, width // 2)
 
@@ -118,7 +118,7 @@ def tile_unit(reduction: FusedReduction | None, block: Block) -> Block:
     return Block(math.lcm(block.rows, rows), math.lcm(CHUNK, block.columns, elements))
 
 
-def plainest(reduction: FusedReduction) -> tuple[Block, Block]:
+def fallback_tiling(reduction: FusedReduction) -> tuple[Block, Block]:
     """A small tile and a last block that every group with this fused reduction can run."""
     pixels = math.gcd(CHUNK, reduction.columns)
     block = Block(1, pixels * reduction.interleave if pixels > 1 else 1)

@@ -80,7 +80,7 @@ FormSchedule = OperationSchedule  # users' pickles name it
 AnySchedule = KernelSchedule | OperationSchedule
 
 
-def form_of(schedule: AnySchedule) -> str:
+def kind_of(schedule: AnySchedule) -> str:
     return schedule.kind if isinstance(schedule, OperationSchedule) else "stencil"
 
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.api.methods import unwrap
 from tilewise.call import transfers
 from tilewise.call.calls import Call
 from tilewise.call.function import Function, copy
 from tilewise.call.operands import Operands
+from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.ir.int_math import ceiling
 from tilewise.plan.steps import Plan
 from tilewise.runtime.array import Array
+from tilewise.runtime.cache import Compiling
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.runtime.interop.frameworks import FRAMEWORKS
-from tilewise.runtime.memo import Compiling
 from tilewise.schedule.schedules import Request
 
 _CACHE_BYTES = 150 << 20

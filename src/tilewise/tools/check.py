@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewise.api.methods import unwrap
 from tilewise.call.kernels import KernelFunction
+from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.runtime.devices import find_device
 from tilewise.runtime.simulator.device import SIMULATOR, Simulator, inspecting

@@ -13,9 +13,9 @@ from dask.array.utils import meta_from_array
 
 from tilewise.call import transfers
 from tilewise.call.arguments import Keywords, as_scalar, holds_pixels
-from tilewise.call.chunked.pieces import ChunkRunner
 from tilewise.call.chunked.reach import is_local
 from tilewise.call.chunked.reductions import InStages
+from tilewise.call.chunked.runner import ChunkRunner
 from tilewise.call.function import Function
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import as_dtype
@@ -43,7 +43,7 @@ def call_lazily(
     operations = spec.traced.graph.operations
     for operation in (each for each in operations if not isinstance(each, Reduction | TileMap)):
         raise ArgumentError(
-            f"{function.definition.name} cannot be run in chunks, because its {operation.form} "
+            f"{function.definition.name} cannot be run in chunks, because its {operation.kind} "
             "cannot be split by a halo; call it on the whole array, as .compute() gives it"
         )
     used = {name: others[name] for name in spec.traced.sources.values() if name in others}

@@ -33,7 +33,7 @@ def out_of_halo_flags(
         return (
             None
             if flag is build.FALSE
-            else Image("strayed", BOOL, 1 if graph.alike else None, (flag,))
+            else Image("strayed", BOOL, 1 if graph.channels_alike else None, (flag,))
         )
 
     def of_read(read: Expr) -> list[Expr]:

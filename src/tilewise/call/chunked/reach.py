@@ -1,8 +1,10 @@
-"""How far from a pixel its value can depend on the inputs."""
+"""How far from a pixel its value can depend on the inputs, and so which pixels a chunk needs."""
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilewise.errors import ArgumentError
 from tilewise.ir.bounds import magnitude
@@ -23,7 +25,7 @@ class Reach(NamedTuple):
 def is_local(graph: Graph) -> bool:
     """Whether `reach_of` knows all that a pixel depends on."""
     return all(
-        isinstance(each, TileMap) and not (each.operands[0].values or each.operands[0].maker)
+        isinstance(each, TileMap) and not (each.operands[0].values or each.operands[0].producer)
         for each in graph.operations
     )
 
@@ -60,3 +62,43 @@ def reach_of(graph: Graph, axis: int, halos: Mapping[int, int]) -> Reach:
             wraps |= bool(step and read.attr.border and read.attr.border.mode == "wrap")
     furthest = max(distances[output] for output in graph.outputs)
     return Reach(furthest + multiple - 1, wraps, multiple)
+
+
+class ChunkSpan(NamedTuple):
+    """The pixels within reach of a chunk, in the image's order.
+
+    Under `wrap`, a chunk near one edge needs pixels from the other. It then gets the image with
+    its middle cut out: both its ends are real edges, where any mixture of borders comes out right.
+    """
+
+    chunk: range
+    first: range
+    second: range = range(0)
+
+    @classmethod
+    def around(cls, chunk: range, extent: int, reach: Reach) -> "ChunkSpan":
+        start, stop = chunk.start - reach.distance, chunk.stop + reach.distance
+        if not reach.wraps or (start >= 0 and stop <= extent):
+            return cls(chunk, range(max(start + -start % reach.multiple, 0), min(stop, extent)))
+        if stop - start >= extent:
+            return cls(chunk, range(extent))
+        start, stop = start % extent, stop % extent
+        return cls(chunk, range(stop), range(start + (stop - start) % reach.multiple, extent))
+
+    @property
+    def gap(self) -> int:
+        return self.second.start - self.first.stop if self.second else 0
+
+    @property
+    def core(self) -> slice:
+        """Where the chunk itself lies among the span's pixels."""
+        shift = self.first.start + (self.gap if self.chunk.start >= self.first.stop else 0)
+        return slice(self.chunk.start - shift, self.chunk.stop - shift)
+
+    def taken_from(self, array: Any, axis: int, origin: int, extent: int) -> Any:
+        """Takes the span from `array`, which starts at `origin` and wraps past the edges."""
+        start, stop = self.first.start - origin, self.first.stop - origin
+        if not self.second and start >= 0 and stop <= array.shape[axis]:
+            return array[(slice(None),) * axis + (slice(start, stop),)]
+        pixels = np.concatenate([np.arange(each.start, each.stop) for each in self[1:]])
+        return array.take((pixels - origin) % extent, axis)

@@ -9,8 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from tilewise.call.chunked import shipping
-from tilewise.call.chunked.pieces import shipped_function
+from tilewise.call.chunked.runner import pickle_trace, unpickled_function
 from tilewise.call.layouts import Arrangement
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import DType, as_dtype
@@ -69,8 +68,8 @@ class InStages:
 
     def _array(self, image: Image) -> Any:
         if image not in self.arrays:
-            of_maker = self._tiled if isinstance(image.maker, TileMap) else self._reduced
-            self.arrays[image] = of_maker(image) if image.maker else self._mapped(image)
+            of_maker = self._tiled if isinstance(image.producer, TileMap) else self._reduced
+            self.arrays[image] = of_maker(image) if image.producer else self._mapped(image)
         return self.arrays[image]
 
     def _mapped(self, image: Image) -> Any:
@@ -105,12 +104,12 @@ class InStages:
         return self._run(self._traced(output, [*inputs.values()], ()), arrays)
 
     def _tiled(self, result: Image) -> Any:
-        assert isinstance(result.maker, TileMap)
-        operand, *captured = result.maker.operands
+        assert isinstance(result.producer, TileMap)
+        operand, *captured = result.producer.operands
         array = self._array(operand)
         given = Image("pixels", as_dtype(array.dtype), operand.channels)
         captured = [dataclasses.replace(each, like=frozenset([given])) for each in captured]
-        operation = dataclasses.replace(result.maker, operands=(given, *captured))
+        operation = dataclasses.replace(result.producer, operands=(given, *captured))
         output = copy_of(operation.add_result(result.name, result.dtype, result.channels))
         return self._run(self._traced(output, [given], (operation,)), {given.name: array})
 
@@ -142,11 +141,11 @@ class InStages:
         given = Image("values", types[0], model.operands[0].channels)
         operation = Reduction((given,), model.monoid, tiles, mean)
         output = copy_of(operation.add_result("reduced", types[1], given.channels))
-        packed = shipping.pack(self._traced(output, [given], (operation,)))
+        packed = pickle_trace(self._traced(output, [given], (operation,)))
         return _Task(packed, self.layout, self.keywords)
 
     def _reduced(self, result: Image) -> Any:
-        operation = result.maker
+        operation = result.producer
         assert isinstance(operation, Reduction)
         (operand,), tiles = operation.operands, operation.tiles
         array, axes = self._array(operand), self._axes(operand)
@@ -207,4 +206,4 @@ class _Task:
 
     def __call__(self, block: Any, **_: Any) -> Any:
         with as_a_task():
-            return shipped_function(self.packed, self.layout)(values=block, **self.keywords)
+            return unpickled_function(self.packed, self.layout)(values=block, **self.keywords)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise.call import transfers
 from tilewise.call.arguments import out_name
-from tilewise.call.chunked.pieces import ChunkRunner
+from tilewise.call.chunked.runner import ChunkRunner
 from tilewise.call.function import copy
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization

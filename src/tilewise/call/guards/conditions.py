@@ -27,7 +27,7 @@ import numpy as np
 
 from tilewise.call.transfers import on_host
 from tilewise.errors import Error
-from tilewise.language.numpy.random import is_generator
+from tilewise.language.python.purity import is_generator
 from tilewise.language.python.user_code import package_of
 from tilewise.runtime.interop.frameworks import require_plain
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Literal, NamedTuple
 
-from tilewise.language.bytecode import is_made_up
+from tilewise.language.python.bytecode import is_synthetic
 
 UseKind = Literal[
     "global", "variable", "attribute", "pair", "bare call", "text", "import", "probe", "reflection"
@@ -47,7 +47,7 @@ def names_used_in(code: CodeType) -> tuple[NameUse, ...]:
     found = [
         NameUse(kind, name, (step.positions and step.positions.lineno) or code.co_firstlineno)
         for index, step in enumerate(steps)
-        if not is_made_up(step)
+        if not is_synthetic(step)
         for kind, name in _names_used_at(code, steps, index)
     ]
     inner = (names_used_in(each) for each in code.co_consts if isinstance(each, CodeType))

@@ -18,14 +18,14 @@ from tilewise.call.guards.conditions import Condition, Guard, hidden_state_of, l
 from tilewise.call.guards.coverage import CodeLine, Coverage, is_installed
 from tilewise.call.guards.name_uses import NameUse, UseKind, names_used_in
 from tilewise.errors import LanguageError
-from tilewise.language import purity
 from tilewise.language.definition import Definition
-from tilewise.language.numpy.random import is_generator, makes_generators
-from tilewise.language.python.capture import defaults_of
+from tilewise.language.python import purity
 from tilewise.language.python.error_lines import SourceLine
+from tilewise.language.python.purity import is_generator, makes_generators
 from tilewise.language.python.user_code import (
     LOGGING,
     NUMERICAL,
+    defaults_of,
     is_compiled,
     is_frozen,
     is_users,
@@ -124,11 +124,11 @@ class _Walk:
         names = self._names
         if makes_generators(function):
             return name in names["bare call"]
-        if purity.draws(function):
+        if purity.draws_random_numbers(function):
             return not any(
                 each in names["text"] or each in names["attribute"] for each in purity.SEEDS
             )
-        return purity.reads_the_world(function)
+        return purity.is_impure(function)
 
     def _is_new(self, thing: Any, path: _Path, name: str = "") -> bool:
         """Whether this visit could find more than earlier ones."""
@@ -346,7 +346,7 @@ class _Walk:
         if package == "tilewise" or kind is type(os.environ):  # their code is not recorded
             return True
         if _has_library_base(kind) and id(thing) in self._needed_coverage().handed:
-            if purity.reads_the_world(kind):
+            if purity.is_impure(kind):
                 self._uncheckable(thing, path)
             return True
         if self._coverage and id(thing) in self._coverage.handed and not is_compiled(kind):

@@ -21,7 +21,7 @@ _MATHS_COST = 64
 
 
 def may_run_long(statement: Statement) -> bool:
-    is_users = isinstance(statement, For | Forever) and statement.turns is not None
+    is_users = isinstance(statement, For | Forever) and statement.trips is not None
     return is_users and cost([statement]) > _SHORT
 
 
@@ -48,8 +48,8 @@ def cost(body: Sequence[Statement], with_loops: bool = True) -> float:
 
 
 def _most_iterations(loop: For | Forever) -> float:
-    if loop.turns:
-        return max(loop.turns.most, 1)
+    if loop.trips:
+        return max(loop.trips.most, 1)
     assert isinstance(loop, For)
     return max(loop.stop.bounds[1] - loop.start.bounds[0], 1) / max(loop.step.bounds[0], 1)
 

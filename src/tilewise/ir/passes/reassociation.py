@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from tilewise.ir import bounds
 from tilewise.ir.expr import Expr
 
-Place = tuple[int, int]
+BlockPosition = tuple[int, int]
 """A row and an element within a register block."""
 _Term = tuple[Expr, int]
 _FEWEST_TERMS = 4
@@ -53,13 +53,13 @@ def find_chains(
 
 def shared_chains(
     terms: Sequence[Sequence[Expr]],
-    positions: Sequence[Place],
+    positions: Sequence[BlockPosition],
     combine: Callable[[Expr, Expr], Expr],
 ) -> list[Expr]:
     """For each position, its `terms` combined, sharing partial results with the other positions."""
-    results: dict[Place, Expr] = {}
+    results: dict[BlockPosition, Expr] = {}
 
-    def split(pending: dict[Place, list[_Term]], so_far: list[Expr]) -> None:
+    def split(pending: dict[BlockPosition, list[_Term]], so_far: list[Expr]) -> None:
         common = set.intersection(*map(set, pending.values()))
         shared = [term[0] for term in next(iter(pending.values())) if term in common]
         if shared:
@@ -87,7 +87,7 @@ def _numbered(terms: Sequence[Expr]) -> list[_Term]:
     return numbered
 
 
-def _cuts(positions: list[Place]) -> list[tuple[list[Place], list[Place]]]:
+def _cuts(positions: list[BlockPosition]) -> list[tuple[list[BlockPosition], list[BlockPosition]]]:
     """The ways to split a block: upper and lower, left and right, or every nth column apart."""
     cuts = []
     for axis in (0, 1):
@@ -101,9 +101,18 @@ def _cuts(positions: list[Place]) -> list[tuple[list[Place], list[Place]]]:
     return cuts
 
 
-def _overlap(cut: tuple[list[Place], list[Place]], terms: dict[Place, list[_Term]]) -> int:
+def _overlap(
+    cut: tuple[list[BlockPosition], list[BlockPosition]], terms: dict[BlockPosition, list[_Term]]
+) -> int:
     """The operations saved by combining, just once, what each side has in common."""
     return sum(
         (len(side) - 1) * len(set.intersection(*(set(terms[position]) for position in side)))
         for side in cut
     )
+
+
+# FORWARD
+
+
+# FORWARD
+# FORWARD

@@ -16,7 +16,7 @@ from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType, Interval,
 from tilewise.errors import LanguageError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, Op, node
-from tilewise.ir.passes.truncation import low_word
+from tilewise.ir.passes.expansions import low_word
 from tilewise.language.core.context import current, widest_float, working_float
 
 

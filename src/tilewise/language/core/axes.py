@@ -57,7 +57,7 @@ def layout_of(operand: Any) -> str:
 
 def has_own_size(like: Iterable[Image]) -> bool:
     """Whether an image with the broadcast shape of `like` may differ in size from the call's."""
-    return bool(like) and (current().any_shapes or all(image.maker for image in like))
+    return bool(like) and (current().any_shapes or all(image.producer for image in like))
 
 
 def spatial_value(op: Any, axis: int, dep: object, like: frozenset[Image]) -> Value:

@@ -67,7 +67,7 @@ class Frame:
     """For each `while`, the upper bounds that its condition puts on variables."""
 
 
-class KernelLaunch(NamedTuple):
+class LaunchContext(NamedTuple):
     """`kernel[groups, threads]`, as the kernel's body sees it."""
 
     positions: Positions
@@ -133,7 +133,7 @@ class Trace:
     """By the id of a list that was selected at run time, the lists that it was selected from."""
     selections: dict[int, list[Any]] = field(default_factory=dict)
     """The inverse of `alternatives`."""
-    launch: KernelLaunch | None = None
+    launch: LaunchContext | None = None
     """Set while a kernel is traced."""
     tile: Literal["whole", "parallel"] | None = None
     """Set in a function that `tw.map_tiles` runs: outside its parallel loops, or inside one."""
@@ -193,7 +193,7 @@ def need_symbolic_arrays() -> NoReturn:
     )
 
 
-def launch() -> KernelLaunch:
+def launch() -> LaunchContext:
     trace = ACTIVE.get()
     if trace is None or trace.launch is None:
         raise LanguageError("this has a meaning only inside a @tw.kernel function")

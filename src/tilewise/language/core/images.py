@@ -279,7 +279,7 @@ def dropped_together(like: frozenset[Image]) -> frozenset[int]:
     axes = axes_of(current().layout, False, dropped)
     for image in like:
         kept = tuple(axis for axis in axes if axis not in image.dropped)
-        if image.maker and kept != axes[len(axes) - len(kept) :]:
+        if image.producer and kept != axes[len(axes) - len(kept) :]:
             raise LanguageError(
                 f"{image.name} lacks an axis of the image that it is combined with, and so would "
                 "not line up with it; reduce with keepdims=True"
@@ -318,7 +318,7 @@ def record(operation: AnyOperation) -> AnyOperation:
     trace = current()
     if trace.stencil_depth:
         raise LanguageError(
-            f"a {operation.form} works on whole images, and cannot be done inside a stencil; do it "
+            f"a {operation.kind} works on whole images, and cannot be done inside a stencil; do it "
             "in a @tw.fuse function, and pass its result to the stencil"
         )
     if operation.takes_any_shapes and not trace.any_shapes:

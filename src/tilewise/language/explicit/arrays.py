@@ -11,7 +11,7 @@ from tilewise.errors import LanguageError, LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Space
-from tilewise.ir.routine import Array, Element, Read, Update, Write
+from tilewise.ir.routine import Element, Read, RoutineArray, Update, Write
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.language.core import arithmetic, hooks, limits
 from tilewise.language.core.broadcasting import call_ufunc
@@ -184,7 +184,7 @@ def allocate(shape: Any, dtype: Any, space: Space) -> ArrayView:
     for extent in reversed(exprs[1:]):
         strides.insert(0, build.mul(strides[0], build.cast(extent, I32)))
     element = element_type(dtype)
-    return ArrayView(Element(Array("", element, space, exprs, tuple(strides))), extents)
+    return ArrayView(Element(RoutineArray("", element, space, exprs, tuple(strides))), extents)
 
 
 def threadgroup(shape: Any, dtype: Any = float) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Barrier
 from tilewise.language.core.arithmetic import Scalar
-from tilewise.language.core.context import PIXEL, KernelLaunch, current, launch
+from tilewise.language.core.context import PIXEL, LaunchContext, current, launch
 from tilewise.language.core.values import Value
 
 
@@ -20,12 +20,12 @@ def _as_launched(values: list[Any], requested: Any) -> Any:
     return tuple(values[-len(requested) :]) if isinstance(requested, tuple) else values[-1]
 
 
-def threads_on_each_axis(launched: KernelLaunch) -> list[int]:
+def threads_on_each_axis(launched: LaunchContext) -> list[int]:
     threads = launched.threads if isinstance(launched.threads, tuple) else (launched.threads,)
     return [1] * (len(launched.positions.group) - len(threads)) + list(threads)
 
 
-def _thread_on_each_axis(launched: KernelLaunch) -> list[Any]:
+def _thread_on_each_axis(launched: LaunchContext) -> list[Any]:
     extents, index = threads_on_each_axis(launched), per_thread(launched.positions.thread)
     positions = [index // math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     return [

@@ -72,7 +72,7 @@ def is_instrumented(fresh: CodeType, code: CodeType, definition: ast.AST) -> boo
     )
 
 
-def is_made_up(step: dis.Instruction) -> bool:
+def is_synthetic(step: dis.Instruction) -> bool:
     """Whether the instruction comes from no source text at all."""
     first, last, start, stop = step.positions or dis.Positions()
     return start is not None and (first, start) == (last, stop)
@@ -116,7 +116,7 @@ def _steps(code: CodeType) -> Iterator[tuple[dis.Instruction, Mark | None]]:
     """Each instruction with its mark. A superinstruction comes once for each of its halves."""
     for step in dis.get_instructions(code):
         name, operand, span = step.opname, step.argval, _span_of(step)
-        if not name.startswith(_WORK) or name in _OF_ASSERTS or is_made_up(step):
+        if not name.startswith(_WORK) or name in _OF_ASSERTS or is_synthetic(step):
             yield step, None
         elif "FAST" in name or "DEREF" in name:
             variables = operand if isinstance(operand, tuple) else (operand,)

@@ -15,14 +15,13 @@ import numpy as np
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Name
-from tilewise.language import purity
 from tilewise.language.core import limits
 from tilewise.language.core.context import Frame, current
 from tilewise.language.core.selection import negation
 from tilewise.language.core.values import Value, Vector, is_symbolic, values_in
 from tilewise.language.explicit.arrays import ArrayView
 from tilewise.language.numpy.overloads import overload_of
-from tilewise.language.python import branches, comprehensions, containers, loops, syntax
+from tilewise.language.python import branches, comprehensions, containers, loops, purity, syntax
 from tilewise.language.python.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
 from tilewise.language.python.containers import assignable, indexable
 from tilewise.language.python.error_lines import locate
@@ -47,7 +46,7 @@ def traceable(function: Any) -> Any:
     function = _without_numba(function)
     if overload := purity.random_overload_of(function):
         return overload
-    if inspect.isroutine(function) and purity.reads_the_world(function):
+    if inspect.isroutine(function) and purity.is_impure(function):
         return functools.partial(_refuse, function)
     if isinstance(function, FunctionType):
         rewritten_already = RETURNED in function.__globals__

@@ -7,7 +7,7 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image, Mode
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Statement, Store
-from tilewise.ir.passes.reassociation import Place
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
 from tilewise.lower.borders import map_border, map_element
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp, shuffle
@@ -87,7 +87,7 @@ class CpuBlock(BlockEvaluator):
     def tabulated(self, formula: Expr, count: int, entry: Expr) -> Expr:
         return self.owner.tabulated.look_up(formula, count, build.spread(entry, self.lanes))
 
-    def is_needed(self, position: Place) -> Expr:
+    def is_needed(self, position: BlockPosition) -> Expr:
         owner, margin = self.owner, self.owner.margins[self.phase]
         y, x = self.row_at(position[0]), self.element_at(position[1])
         column = build.add(build.sub(x, self.x), self.column)
@@ -140,7 +140,7 @@ class CpuBlock(BlockEvaluator):
             index = self._line_index(source, None if source.periodic else mode, row, element)
             loaded = kernel.load(self.owner.lines[image], index, self.lanes)
         elif access in self.gathered:
-            return self.load_folded(access, dtype, depth, row, element)
+            return self.load_with_border(access, dtype, depth, row, element)
         else:
             array = self.signature.arrays[image]
             z, deep_inside = self.depth_at(access, depth)

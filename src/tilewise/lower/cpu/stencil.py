@@ -20,7 +20,7 @@ from tilewise.lower.borders import map_border, map_element
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.block import CpuBlock, RowTables
 from tilewise.lower.cpu.lookup_tables import LookupTables
-from tilewise.lower.cpu.tile_reduce import Cells, StepBuffer
+from tilewise.lower.cpu.tile_reduce import CpuCellReducer, StepBuffer
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.cpu import reads_in_place
 from tilewise.schedule.groups import Group, Phase
@@ -85,7 +85,9 @@ class Strip:
         self.reduction: StepBuffer | None = None
         if group.reduction:  # the reduction leaves the overlaps to the neighbours
             span = builder.let("own_left", unshifted_left), self.right
-            cells = Cells(builder, group, signature, limits, self.layer, span, schedule.tile_width)
+            cells = CpuCellReducer(
+                builder, group, signature, limits, self.layer, span, schedule.tile_width
+            )
             width = schedule.tile_width + self.widest_block
             shape, top = Block(schedule.step, width), build.mul(down, rows)
             self.reduction = StepBuffer(cells, group.outputs[-1], shape, top, self.left)

@@ -11,24 +11,24 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Image
 from tilewise.ir.int_math import ceiling, power_below
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Store
-from tilewise.ir.monoids import Element, Monoid
+from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import Builder
 from tilewise.lower.cpu.shuffles import interleave, ramp, shuffle
-from tilewise.lower.reduce import Results, Totals, entering, named, real_pixels
+from tilewise.lower.reduce import ReductionTarget, Totals, let_elements, real_pixels, to_element
 from tilewise.lower.signature import Signature, stored_type
-from tilewise.schedule.cost import Work
+from tilewise.schedule.cost import PhaseWork
 from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import (
     CPU_SHUFFLED,
     ITERATIONS_A_SUM,
-    accumulating,
+    accumulator_for,
     factors_to_shuffle,
 )
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits
 
-RowSource = Callable[[Expr, Expr, int, int, bool], list[Element]]
+RowSource = Callable[[Expr, Expr, int, int, bool], list[MonoidElement]]
 """A function from a row, an element, a count and a number of lanes to that many vectors from
 there on. The last argument says whether they are known to lie within the row."""
 OVERRUN = CPU_SHUFFLED * 64
@@ -53,13 +53,13 @@ def _picked(vectors: Sequence[Expr], picks: list[int]) -> Expr:
 
 
 def _combine_neighbours(
-    monoid: Monoid, vectors: list[Element], factor: int, channels: int
-) -> list[Element]:
+    monoid: Monoid, vectors: list[MonoidElement], factor: int, channels: int
+) -> list[MonoidElement]:
     """Combines each `factor` adjacent pixels, giving fewer vectors, or else shorter ones."""
     lanes, planes = vectors[0][0].lanes, list(zip(*vectors, strict=True))
     width = lanes if len(vectors) % factor == 0 else lanes // factor
 
-    def neighbour(first: int, which: int) -> Element:
+    def neighbour(first: int, which: int) -> MonoidElement:
         elements = (divmod(element, channels) for element in range(first, first + width))
         picks = [(pixel * factor + which) * channels + channel for pixel, channel in elements]
         return tuple(_picked(plane, picks) for plane in planes)
@@ -70,7 +70,7 @@ def _combine_neighbours(
     ]
 
 
-def _one_pixel(monoid: Monoid, vectors: list[Element], channels: int) -> list[Element]:
+def _one_pixel(monoid: Monoid, vectors: list[MonoidElement], channels: int) -> list[MonoidElement]:
     """Reduces a power of two of pixels horizontally, to a scalar for each channel."""
     while len(vectors) * vectors[0][0].lanes > channels:
         vectors = _combine_neighbours(monoid, vectors, 2, channels)
@@ -88,7 +88,7 @@ class _Piece(NamedTuple):
     end: Expr | None = None
 
 
-class Cells:
+class CpuCellReducer:
     """Reduces one layer's cells between the ends of `span`, which are at most `widest` apart."""
 
     def __init__(
@@ -101,11 +101,11 @@ class Cells:
         span: tuple[Expr, Expr],
         widest: int,
         cell: tuple[Expr, Expr] | None = None,
-        work: Work | None = None,
+        work: PhaseWork | None = None,
     ) -> None:
         """`cell` is the rows and columns, if they are run-time values; `work` is the source's."""
         self.builder, self.signature, self.layer = builder, signature, layer
-        self.results = Results(group, signature)
+        self.results = ReductionTarget(group, signature)
         self.reduction = reduction = self.results.reduction
         self.left, self.right = span
         constants = (
@@ -116,7 +116,7 @@ class Cells:
         operand = group.outputs[-1]
         reach = min(v.bounds[0] for v in operand.values), max(v.bounds[1] for v in operand.values)
         self.for_count = functools.partial(
-            accumulating, reduction.monoid, operand.dtype, reach, limits=limits
+            accumulator_for, reduction.monoid, operand.dtype, reach, limits=limits
         )
         self.downwards = self.for_count(reduction.rows)
         self.limits, self.at_once, self.narrowest = limits, _VECTORS_AT_ONCE, 1
@@ -136,14 +136,16 @@ class Cells:
     def _lanes(self, monoid: Monoid) -> int:
         return self.limits.vector_bytes // min(max(monoid.dtype.size, self.narrowest), 4)
 
-    def _fetch(self, source: RowSource, monoid: Monoid, row: Expr, piece: _Piece) -> list[Element]:
+    def _fetch(
+        self, source: RowSource, monoid: Monoid, row: Expr, piece: _Piece
+    ) -> list[MonoidElement]:
         x, count, lanes, begin, end = piece
         vectors = []
         for number, pixel in enumerate(source(row, x, count, lanes, end is None)):
             first, numbers = build.add(x, number * lanes), ramp(lanes, x.dtype)
             tests = [build.le(build.sub(begin, first), numbers)] if begin else []
             tests += [build.lt(numbers, build.sub(end, first))] if end else []
-            entered = entering(monoid, pixel, build.all_of(tests))
+            entered = to_element(monoid, pixel, build.all_of(tests))
             vectors.append(tuple(build.spread(each, lanes) for each in entered))
         return vectors
 
@@ -181,13 +183,15 @@ class Cells:
             band = builder.let("band", build.quot(first, reduction.rows))
             count = builder.let("count", real_pixels(band, reduction.rows, height))
 
-            def stacked(_: Expr, x: Expr, vectors: int, lanes: int, inside: bool) -> list[Element]:
+            def stacked(
+                _: Expr, x: Expr, vectors: int, lanes: int, inside: bool
+            ) -> list[MonoidElement]:
                 rows = []
                 for row in range(reduction.rows):
                     y = build.add(first, build.minimum(build.sub(count, 1), row) if row else 0)
                     is_real = build.lt(row, count) if row else build.TRUE
                     pixels = source(y, x, vectors, lanes, inside)
-                    rows.append([entering(reduction.monoid, each, is_real) for each in pixels])
+                    rows.append([to_element(reduction.monoid, each, is_real) for each in pixels])
                 return [
                     functools.reduce(reduction.monoid, each) for each in zip(*rows, strict=True)
                 ]
@@ -215,7 +219,9 @@ class Cells:
                 self._along(self._from_line, band, height)
             builder.add(Assign(row, end))
 
-    def _from_line(self, _: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
+    def _from_line(
+        self, _: Expr, x: Expr, count: int, lanes: int, inside: bool
+    ) -> list[MonoidElement]:
         starts = (build.add(build.sub(x, self.left), number * lanes) for number in range(count))
         return [tuple(kernel.load(line, start, lanes) for line in self.lines) for start in starts]
 
@@ -232,7 +238,7 @@ class Cells:
                 if piece.begin:  # the lanes before it have had these rows already
                     is_new = build.le(piece.begin, build.add(piece.x, ramp(lanes, piece.x.dtype)))
                     is_old = build.invert(build.bit_and(is_new, is_first))
-                    so_far = [entering(monoid, each, is_old) for each in so_far]
+                    so_far = [to_element(monoid, each, is_old) for each in so_far]
                 builder.add(*totals.assignments(so_far))
             with builder.loop("y", first, stop) as y:
                 totals.add(self._fetch(source, monoid, y, piece))
@@ -272,7 +278,7 @@ class Cells:
                 for factor in factors:
                     vectors = _combine_neighbours(monoid, vectors, factor, channels)
                 first = builder.let("cell", build.quot(x, pixels))
-                for number, totals in enumerate(named(builder, vectors)):
+                for number, totals in enumerate(let_elements(builder, vectors)):
                     width = build.const(pixels, x.dtype)
                     if limit is not None:
                         cells = (
@@ -286,7 +292,9 @@ class Cells:
                         width = build.minimum(remaining, width)
                     self._store(band, build.add(first, number * lanes), totals, width, height)
 
-    def _store(self, band: Expr, element: Expr, totals: Element, width: Expr, height: Expr) -> None:
+    def _store(
+        self, band: Expr, element: Expr, totals: MonoidElement, width: Expr, height: Expr
+    ) -> None:
         """Stores cells of `width` by `height`. A lane whose width is not positive has no cell."""
         results, lanes = self.results, totals[0].lanes
         step = results.array.pattern.step
@@ -325,7 +333,7 @@ class Cells:
             vectors = self._fetch(source, first, band, piece)
             if monoid.commutes:
                 sums = (first.tree(vectors[each::channels]) for each in range(channels))
-                totals.add([entering(monoid, each) for each in sums])
+                totals.add([to_element(monoid, each) for each in sums])
             else:
                 totals.add(_one_pixel(monoid, vectors, channels))
 
@@ -339,7 +347,7 @@ class Cells:
             for piece in self._remainder(start, rest, stop, channels, lanes, together > 1):
                 add(totals, piece)
             width = builder.let("width", build.quot(build.sub(stop, start), channels))
-            pixel = named(builder, _one_pixel(monoid, totals.elements, channels))
+            pixel = let_elements(builder, _one_pixel(monoid, totals.elements, channels))
             for channel, element in enumerate(pixel):
                 self._store(band, build.add(cell, channel), element, width, height)
             builder.add(Assign(cell, build.add(cell, channels)), Assign(start, stop))
@@ -351,7 +359,9 @@ class StepBuffer:
     So it does not matter how blocks are shaped, or that some pixels are computed twice.
     """
 
-    def __init__(self, cells: Cells, image: Image, step: Block, top: Expr, left: Expr) -> None:
+    def __init__(
+        self, cells: CpuCellReducer, image: Image, step: Block, top: Expr, left: Expr
+    ) -> None:
         """The step's columns start at `left`. Rows above `top` are another task's."""
         self.cells, self.rows, self.left = cells, step.rows, left
         self.pitch = (ceiling(step.columns, _LINE_UNIT) | 1) * _LINE_UNIT
@@ -375,7 +385,7 @@ class StepBuffer:
     def take(self, first: Expr) -> None:
         """Reduces the step that starts at row `first`, once it has been computed."""
 
-        def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
+        def source(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[MonoidElement]:
             start = build.add(build.mul(build.sub(y, first), self.pitch), build.sub(x, self.left))
             starts = (build.add(start, number * lanes) for number in range(count))
             return [tuple(kernel.load(line, at, lanes) for line in self.lines) for at in starts]

@@ -31,7 +31,7 @@ _WORTH_SKIPPING = 12
 """The operations that cost as much as testing whether any lane needs them."""
 
 
-def in_lanes(
+def vectorized(
     body: Statements,
     x: Expr,
     active: Expr,
@@ -47,7 +47,7 @@ def in_lanes(
     return _Vectorizer(_Divergence(body, x), active, own, ahead or {}).block(body, active, None)
 
 
-def suits_lanes(body: Statements, x: Expr) -> bool:
+def is_vectorizable(body: Statements, x: Expr) -> bool:
     """Whether adjacent iterations store adjacent elements, and have no strided loads.
 
     They may also all raise one flag: a store that is idempotent.
@@ -229,7 +229,7 @@ class _Vectorizer:
 
     def _divergent_loop(self, loop: For | Forever, mask: Expr) -> Statements:
         result: Statements = []
-        looping, inner = self._let(result, mask, mutable=True), Forever(turns=loop.turns)
+        looping, inner = self._let(result, mask, mutable=True), Forever(trips=loop.trips)
         if isinstance(loop, Forever):
             inner.body.append(If(build.invert(_any(looping)), [Break()]))
             inner.body.extend(self.block(loop.body, looping, looping))

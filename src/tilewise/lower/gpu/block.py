@@ -10,26 +10,26 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.graph import Access, Image
 from tilewise.ir.kernel import Let, Statement, Store
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
 from tilewise.lower.borders import map_border, map_near_edge
 from tilewise.lower.gpu import wide_access
-from tilewise.lower.gpu.registers import read_with_border
-from tilewise.lower.gpu.tile_reduce import Cells, Flags
+from tilewise.lower.gpu.halo import read_with_border
+from tilewise.lower.gpu.threadgroup_reduce import AtomicFlags, GpuCellReducer
 from tilewise.lower.gpu.tiling import Tiling
-from tilewise.lower.shared_windows import Place
 from tilewise.schedule.cost import BRANCHING, work_of
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
 
-_BlockValues = dict[Place, Expr]
+_BlockValues = dict[BlockPosition, Expr]
 """One channel's value at each pixel of a block."""
 _MOST_BRANCHES_DEFERRED = 4
 
 
-def _partners(places: Sequence[Place]) -> list[tuple[int, int]]:
+def _partners(places: Sequence[BlockPosition]) -> list[tuple[int, int]]:
     """Pairs each pixel with the one half a block along, for two 16-bit extremes an instruction.
 
     The pairs are indices into `places`, which are whole rows. Rows of odd length have none.
@@ -50,7 +50,7 @@ def _unpack_pair(pair: Expr) -> tuple[Expr, ...]:
 
 
 @dataclass(frozen=True)
-class Site:
+class BlockSite:
     """Where a block lies, in the image and in its phase's region, and what is known of it."""
 
     y: Expr
@@ -65,14 +65,14 @@ class Site:
 
 
 class GpuBlock(BlockEvaluator):
-    def __init__(self, tiling: Tiling, phase: Phase, site: Site) -> None:
+    def __init__(self, tiling: Tiling, phase: Phase, site: BlockSite) -> None:
         super().__init__(tiling.group, phase, tiling.signature, tiling.layer, site.y, site.x)
         self.tiling, self.site = tiling, site
         self.wide = site.shape.columns % CHUNK == 0
-        self.folds_once = not tiling.schedule.wraps_often
+        self.maps_once = not tiling.schedule.wraps_often
         self.registers: dict[Image, _BlockValues] = {}
 
-    def is_needed(self, place: Place) -> Expr:
+    def is_needed(self, place: BlockPosition) -> Expr:
         tiling, signature = self.tiling, self.signature
         margin = self.group.margins[self.phase].in_elements(self.interleave)
         y, x = self.row_at(place[0]), self.element_at(place[1])
@@ -85,7 +85,7 @@ class GpuBlock(BlockEvaluator):
         ]
         return build.all_of(inside if self.phase.periodic else [*inside, *self._in_image(place)])
 
-    def _in_image(self, place: Place) -> list[Expr]:
+    def _in_image(self, place: BlockPosition) -> list[Expr]:
         return [
             build.within(self.row_at(place[0]), 0, self.signature.height),
             build.within(self.element_at(place[1]), 0, self.signature.row_length),
@@ -96,7 +96,7 @@ class GpuBlock(BlockEvaluator):
         op: Op,
         operands: Sequence[Expr],
         terms: list[list[Expr]],
-        places: Sequence[Place],
+        places: Sequence[BlockPosition],
         combine: Callable[[Expr, Expr], Expr] | None = None,
     ) -> list[Expr]:
         partners = _partners(places)
@@ -144,7 +144,7 @@ class GpuBlock(BlockEvaluator):
             loaded, inside = self._from_array(access, depth, row, element)
             value = self.padded(access, loaded_as(loaded, image.dtype, dtype), inside)
         else:
-            value = loaded = self.load_folded(access, dtype, depth, row, element)
+            value = loaded = self.load_with_border(access, dtype, depth, row, element)
         self.ranks[loaded] = rank_of(row, element)
         return value
 
@@ -167,14 +167,14 @@ class GpuBlock(BlockEvaluator):
             y, mode = self.row_at(row), self.mode_of(access)
             inside.append(build.within(y, 0, height))
             starts_inside = not (self.tiling.regions[self.phase].top or self.phase.periodic)
-            if starts_inside and self.folds_once and row.op == "const":
+            if starts_inside and self.maps_once and row.op == "const":
                 y = map_near_edge(y, height, mode, row.attr)
             else:
-                y = map_border(y, height, mode, self.folds_once)
+                y = map_border(y, height, mode, self.maps_once)
             start = alike = start_of(build.const(0), y)
         return wide_access.array_element(array, start, offset, self.wide, alike), inside
 
-    def _from_registers(self, access: Access, place: Place) -> Expr:
+    def _from_registers(self, access: Access, place: BlockPosition) -> Expr:
         plane = self.registers[access.image]
         if self.site.rows_inside or not access.border:
             return plane[place]
@@ -190,7 +190,7 @@ class GpuBlock(BlockEvaluator):
         ]
         return [dict(zip(places, each, strict=True)) for each in self.evaluate(places)]
 
-    def emit(self, cells: Cells | Flags | None = None) -> None:
+    def emit(self, cells: GpuCellReducer | AtomicFlags | None = None) -> None:
         """Appends the block's statements. `cells` takes the output of a fused reduction."""
         self.cells = cells
         for phase in self.site.inlined:
@@ -260,12 +260,12 @@ class GpuBlock(BlockEvaluator):
         return [*stores, *self._reduced(values, lambda place: build.TRUE)]
 
     def _reduced(
-        self, values: Sequence[_BlockValues], is_real: Callable[[Place], Expr]
+        self, values: Sequence[_BlockValues], is_real: Callable[[BlockPosition], Expr]
     ) -> Sequence[Statement]:
         planes = self.group.outputs[-1].planes
         return self.cells.take(values[-planes:], is_real) if self.cells else ()
 
-    def _store(self, target: Image, channel: int, place: Place, value: Expr) -> Store:
+    def _store(self, target: Image, channel: int, place: BlockPosition, value: Expr) -> Store:
         array = self.signature.arrays[target]
         start = self._array_start(target, channel, self.layer.depth, build.const(place[0]))
         index = build.add(start, build.mul(array.column, place[1]))
@@ -280,7 +280,7 @@ class GpuBlock(BlockEvaluator):
         ]
         rows, columns = self.site.shape
 
-        def is_real(place: Place) -> Expr:
+        def is_real(place: BlockPosition) -> Expr:
             down = build.lt(self.row_at(place[0]), signature.height)
             across = build.lt(self.element_at(place[1]), signature.row_length)
             return build.all_of(

@@ -25,13 +25,13 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import (
-    Array,
     Element,
     Exchange,
     LoadTile,
     Name,
     Read,
     Routine,
+    RoutineArray,
     Step,
     Update,
     Write,
@@ -52,7 +52,7 @@ _MOST_ELEMENTS = 1 << 20
 
 class Lowered(NamedTuple):
     kernel: Kernel
-    arrays: dict[Buffer, Array]
+    arrays: dict[Buffer, RoutineArray]
     tables: dict[Buffer, Table]
     """The constants that the function captured."""
 
@@ -93,7 +93,7 @@ def lower(traced: Routine, limits: GpuLimits, checked: bool, annotated: bool = F
     return Lowered(lowered, arrays, tables)
 
 
-def _buffers(traced: Routine) -> dict[Array, Buffer]:
+def _buffers(traced: Routine) -> dict[RoutineArray, Buffer]:
     steps = list(routine.steps(traced.body))
     written = routine.written(traced.body)
     atomic = {step.element.array for step in steps if isinstance(step, Update)}
@@ -211,11 +211,11 @@ class _Lowering(RoutineLowering):
             _clear_tile(builder, placed.tile, self.buffers[tile], *share)
             self._annotate(source)
 
-    def _placed(self, array: Array) -> Array:
+    def _placed(self, array: RoutineArray) -> RoutineArray:
         name = array.name or "tile"
         shape = tuple(self.name(f"${name}_extent{at}", each) for at, each in enumerate(array.shape))
         strides = tuple(map(self.value, array.strides))
-        return Array(name, array.dtype, array.space, shape, strides)
+        return RoutineArray(name, array.dtype, array.space, shape, strides)
 
     def place(self, element: Element) -> tuple[Buffer, Expr]:
         array, indices = self._placed(element.array), [*map(self.value, element.indices)]
@@ -259,7 +259,7 @@ class _Lowering(RoutineLowering):
             self.builder.add(Assign(result, found))
 
 
-def _address(array: Array, indices: Sequence[Expr]) -> Expr:
+def _address(array: RoutineArray, indices: Sequence[Expr]) -> Expr:
     terms = (
         build.mul(build.cast(index, stride.dtype), stride)
         for index, stride in zip(indices, array.strides, strict=True)
@@ -267,7 +267,9 @@ def _address(array: Array, indices: Sequence[Expr]) -> Expr:
     return functools.reduce(build.add, terms)
 
 
-def _clear_tile(builder: Builder, array: Array, tile: Buffer, thread: Expr, threads: int) -> None:
+def _clear_tile(
+    builder: Builder, array: RoutineArray, tile: Buffer, thread: Expr, threads: int
+) -> None:
     count = functools.reduce(build.mul, (build.cast(each, I32) for each in array.shape))
     with builder.loop("cell", thread, count, threads) as element:
         builder.add(Store(tile, element, build.const(0, tile.dtype)))

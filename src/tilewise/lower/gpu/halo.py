@@ -10,7 +10,7 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access
 from tilewise.ir.kernel import Barrier, Store
-from tilewise.ir.passes.reassociation import Place
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator
 from tilewise.lower.borders import border_shifts, map_border, map_element
 from tilewise.lower.gpu.tiling import Tiling
@@ -89,16 +89,16 @@ def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, maps_rows: boo
 def read_with_border(
     block: BlockEvaluator,
     access: Access,
-    position: Place,
+    position: BlockPosition,
     reach: Halo,
-    value_at: Callable[[Place], Expr | None],
+    value_at: Callable[[BlockPosition], Expr | None],
 ) -> Expr:
     """Reads a plane that is held in registers, applying the border by selecting a neighbour.
 
     The block starts inside the image, and reads up to `reach` pixels away. `value_at` gives None
     where the plane holds nothing. Under `wrap` it holds the wrapped pixels.
     """
-    border, signature, once = access.border, block.signature, block.folds_once
+    border, signature, once = access.border, block.signature, block.maps_once
     value = value_at(position)
     assert value is not None
     if border is None or border.mode == "wrap":
@@ -130,3 +130,6 @@ def _choose(
         if (other := value_at(offset + shift)) is not None:
             value = build.select(build.eq(moved, shift), other, value)
     return value
+
+
+# FORWARD

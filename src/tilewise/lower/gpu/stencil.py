@@ -15,9 +15,9 @@ from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Barrier, Buffer, Parameter
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import simd, wide_access
-from tilewise.lower.gpu.block import GpuBlock, Site
+from tilewise.lower.gpu.block import BlockSite, GpuBlock
 from tilewise.lower.gpu.halo import fill_border
-from tilewise.lower.gpu.threadgroup_reduce import Cells, Flags
+from tilewise.lower.gpu.threadgroup_reduce import AtomicFlags, GpuCellReducer
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.lower.signature import ArrayParameter, Signature
 from tilewise.schedule.geometry import CHUNK
@@ -38,7 +38,7 @@ def lower(
         builder.comment(_describe(tiling, phase))
         if group.reduction and phase is group.phases[-1]:
             if group.reduction.is_atomic:
-                flags = Flags(tiling)
+                flags = AtomicFlags(tiling)
                 flags.begin()
                 _compute(tiling, phase, build.const(0), flags)
                 replaced = flags.end()
@@ -56,7 +56,7 @@ def lower(
 def _reduce(tiling: Tiling, phase: Phase) -> tuple[Buffer, ...]:
     """Emits the last phase of a group with a fused reduction, and returns the buffers it adds."""
     builder, region, threads = tiling.builder, tiling.regions[phase], tiling.schedule.threads
-    cells, block = Cells(tiling), tiling.thread
+    cells, block = GpuCellReducer(tiling), tiling.thread
     with contextlib.ExitStack() as loops:
         if region.blocks > threads:  # threads with no block still take part in the exchanges
             first = loops.enter_context(builder.loop("first", 0, region.blocks, threads))
@@ -82,7 +82,9 @@ def _describe(tiling: Tiling, phase: Phase) -> str:
     return f"{verb} the tile and its halo into threadgroup memory: {size}, {share}."
 
 
-def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | None = None) -> None:
+def _compute(
+    tiling: Tiling, phase: Phase, block: Expr, cells: GpuCellReducer | AtomicFlags | None = None
+) -> None:
     builder, region = tiling.builder, tiling.regions[phase]
     inlined = tiling.inlined if phase is tiling.group.phases[len(tiling.inlined)] else ()
     rows, columns = region.block
@@ -98,7 +100,7 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
     column = builder.let("column", build.mul(across, columns))
     y = builder.let("y", in_image(tiling.top, row, region.top))
     x = builder.let("x", in_image(tiling.left, column, region.left))
-    site = Site(y, x, row, column, region.block, inlined)
+    site = BlockSite(y, x, row, column, region.block, inlined)
     rows_wanted, columns_wanted = _wanted(tiling, phase, site)
     wanted = build.bit_and(rows_wanted, columns_wanted)
     if not any(each.array_reads for each in (*inlined, phase)):
@@ -125,12 +127,14 @@ def _compute(tiling: Tiling, phase: Phase, block: Expr, cells: Cells | Flags | N
             return
         with builder.loop("i", 0, columns) as each:
             x = builder.let("x", build.add(x, build.cast(each, x.dtype)))
-            narrow = Site(y, x, row, build.add(column, each), Block(rows, 1))
+            narrow = BlockSite(y, x, row, build.add(column, each), Block(rows, 1))
             with builder.when(_wanted(tiling, phase, narrow)[1]):
                 GpuBlock(tiling, phase, narrow).emit()
 
 
-def _may_overrun(tiling: Tiling, phase: Phase, site: Site, arrays: list[ArrayParameter]) -> Expr:
+def _may_overrun(
+    tiling: Tiling, phase: Phase, site: BlockSite, arrays: list[ArrayParameter]
+) -> Expr:
     """Whether words that run past the end of the block's rows still lie within the arrays."""
     below = build.add(site.y, site.shape.rows + phase.halo.bottom)
     between_others = build.lt(phase.halo.top, site.y), build.lt(below, tiling.signature.height)
@@ -138,7 +142,7 @@ def _may_overrun(tiling: Tiling, phase: Phase, site: Site, arrays: list[ArrayPar
     return build.all_of((*between_others, *far_apart))
 
 
-def _wanted(tiling: Tiling, phase: Phase, site: Site) -> tuple[Expr, Expr]:
+def _wanted(tiling: Tiling, phase: Phase, site: BlockSite) -> tuple[Expr, Expr]:
     """On each axis, whether the block is needed. Only a periodic phase runs past the edge."""
     signature, region, (rows, columns) = tiling.signature, tiling.regions[phase], site.shape
     margin = (
@@ -152,7 +156,7 @@ def _wanted(tiling: Tiling, phase: Phase, site: Site) -> tuple[Expr, Expr]:
     return build.all_of(down), build.all_of(across)
 
 
-def _is_inside(tiling: Tiling, phase: Phase, site: Site) -> tuple[Expr, Expr]:
+def _is_inside(tiling: Tiling, phase: Phase, site: BlockSite) -> tuple[Expr, Expr]:
     """On each axis, whether all that the block loads from arrays lies within the image."""
     signature, (rows, columns) = tiling.signature, site.shape
     reads = [read for each in (*site.inlined, phase) for read in each.array_reads]

@@ -9,19 +9,19 @@ from tilewise.dtypes import I32, U32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Atomic, Barrier, Buffer, Parameter, Store
-from tilewise.ir.monoids import Element, Monoid
-from tilewise.ir.passes.reassociation import Place
+from tilewise.ir.monoids import Monoid, MonoidElement
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.builder import Builder
 from tilewise.lower.gpu.tiling import Tiling, distributed
-from tilewise.lower.reduce import Results, Totals, entering, named, real_pixels
+from tilewise.lower.reduce import ReductionTarget, Totals, let_elements, real_pixels, to_element
 from tilewise.schedule.reductions import pitch_of, reduction_tree
 from tilewise.schedule.schedules import Block
 
-CellWriter = Callable[[Expr, Expr, Element], None]
+CellWriter = Callable[[Expr, Expr, MonoidElement], None]
 """A callback that stores the total of the cell at a row and an element of the threadgroup."""
 
 
-def divided(number: Expr, each: int) -> tuple[Expr, Expr]:
+def thread_divmod(number: Expr, each: int) -> tuple[Expr, Expr]:
     """`divmod` of a thread's number, which is often known to be less than `each`."""
     if number.bounds[1] < each:
         return build.const(0, number.dtype), number
@@ -63,7 +63,7 @@ class Partials:
         self,
         row: Expr,
         across: Expr,
-        values: Mapping[Place, Element],
+        values: Mapping[BlockPosition, MonoidElement],
         takes_part: Expr = build.TRUE,
     ) -> None:
         """Contributes the values, from `row` on, of the `across`th thread along that row."""
@@ -78,14 +78,14 @@ class Partials:
                 )
                 for mine in elements
             ]
-            elements = named(builder, list(map(self.monoid, elements, theirs)))
-        group, lane = divided(across, self.lanes)
+            elements = let_elements(builder, list(map(self.monoid, elements, theirs)))
+        group, lane = thread_divmod(across, self.lanes)
         start = build.mul(group, 1 + max(element for _, element in values))
         with builder.when(build.bit_and(takes_part, build.eq(lane, 0))):
             for (down, along), element in zip(values, elements, strict=True):
                 self._pass_on(0, build.add(row, down), build.add(start, along), element)
 
-    def _pass_on(self, stage: int, row: Expr, element: Expr, value: Element) -> None:
+    def _pass_on(self, stage: int, row: Expr, element: Expr, value: MonoidElement) -> None:
         if stage == len(self.stages):
             self.write(row, element, value)
             return
@@ -104,28 +104,28 @@ class Partials:
     def _combine(self, stage: int, left: Block, number: Expr) -> None:
         builder, (held, taken) = self.builder, self.stages[stage]
         if taken.rows == 1 and stage + 1 < len(self.stages):  # avoids bank conflicts
-            element, row = divided(number, left.rows)
+            element, row = thread_divmod(number, left.rows)
         else:
-            row, element = divided(number, left.columns)
+            row, element = thread_divmod(number, left.columns)
         row, element = builder.let("row", row), builder.let("column", element)
-        pixel, channel = divided(element, self.channels)
+        pixel, channel = thread_divmod(element, self.channels)
         start = build.add(build.mul(pixel, taken.columns * self.channels), channel)
         start = builder.let("first", build.add(build.mul(row, taken.rows * pitch_of(held)), start))
 
-        def at(down: int, along: int) -> Element:
+        def at(down: int, along: int) -> MonoidElement:
             index = build.add(start, down * pitch_of(held) + along * self.channels)
             return tuple(kernel.load(each, index) for each in self.buffers[stage])
 
         tree = self.monoid.tree
         total = tree([tree([at(r, c) for c in range(taken.columns)]) for r in range(taken.rows)])
-        self._pass_on(stage + 1, row, element, named(builder, [total])[0])
+        self._pass_on(stage + 1, row, element, let_elements(builder, [total])[0])
 
 
-class Cells:
+class GpuCellReducer:
     """A stencil kernel's fused reduction: from each thread's block to one value for each cell."""
 
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.results = tiling, Results(tiling.group, tiling.signature)
+        self.tiling, self.results = tiling, ReductionTarget(tiling.group, tiling.signature)
         self.reduction = reduction = self.results.reduction
         block = tiling.schedule.blocks[-1]
         self.grain, lanes, stages = reduction_tree(reduction, tiling.schedule.tile, block)
@@ -147,16 +147,18 @@ class Cells:
         self.totals = Totals(self.tiling.builder, self.reduction.monoid, len(self.positions))
 
     def take(
-        self, planes: Sequence[Mapping[Place, Expr]], is_real: Callable[[Place], Expr]
+        self,
+        planes: Sequence[Mapping[BlockPosition, Expr]],
+        is_real: Callable[[BlockPosition], Expr],
     ) -> list[Assign]:
         monoid, (rows, pixels) = self.reduction.monoid, self.grain
 
-        def total(row: int, element: int) -> Element:
+        def total(row: int, element: int) -> MonoidElement:
             pixel, channel = divmod(element, self.channels)
             columns = [(pixel * pixels + each) * self.channels + channel for each in range(pixels)]
             lines = [[(row * rows + down, each) for each in columns] for down in range(rows)]
             grain = [
-                [entering(monoid, [p[at] for p in planes], is_real(at)) for at in line]
+                [to_element(monoid, [p[at] for p in planes], is_real(at)) for at in line]
                 for line in lines
             ]
             return monoid.tree([*map(monoid.tree, grain)])
@@ -169,7 +171,7 @@ class Cells:
         values = dict(zip(self.positions, self.totals.elements, strict=True))
         self.partials.put(row, across, values, takes_part)
 
-    def _write(self, row: Expr, element: Expr, totals: Element) -> None:
+    def _write(self, row: Expr, element: Expr, totals: MonoidElement) -> None:
         tiling, reduction, results = self.tiling, self.reduction, self.results
         builder, signature, tile = tiling.builder, tiling.signature, tiling.schedule.tile
         row, element = (
@@ -199,19 +201,21 @@ class Cells:
             )
 
 
-class Flags:
+class AtomicFlags:
     """A fused OR reduction by atomics, for a threadgroup of one pixel, as a fragment is."""
 
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.results = tiling, Results(tiling.group, tiling.signature)
+        self.tiling, self.results = tiling, ReductionTarget(tiling.group, tiling.signature)
 
     def begin(self) -> None:
         self.totals = Totals(self.tiling.builder, self.results.reduction.monoid, 1)
 
     def take(
-        self, planes: Sequence[Mapping[Place, Expr]], is_real: Callable[[Place], Expr]
+        self,
+        planes: Sequence[Mapping[BlockPosition, Expr]],
+        is_real: Callable[[BlockPosition], Expr],
     ) -> list[Assign]:
-        return self.totals.assignments([entering(self.totals.monoid, [p[0, 0] for p in planes])])
+        return self.totals.assignments([to_element(self.totals.monoid, [p[0, 0] for p in planes])])
 
     def end(self) -> dict[Parameter, Parameter]:
         """Emits the atomics, and returns the buffer of words that replaces the target's."""
@@ -232,3 +236,11 @@ class Flags:
             with builder.when(build.ne(bits, 0)), builder.when(build.ne(missing, 0)):
                 builder.add(Atomic("or", words, word, bits))
         return {target: words}
+
+
+# FORWARD
+# FORWARD
+
+
+# FORWARD
+# FORWARD

@@ -15,7 +15,7 @@ from tilewise.media.chunked import Chunked
 from tilewise.media.effects import sidecars
 from tilewise.media.effects.depth import DEPTHS, DepthConverter
 from tilewise.media.effects.filtering import Filter, ImageEffect
-from tilewise.media.effects.pages import ProgressCallback, filter_pages
+from tilewise.media.effects.pages import PageProgress, filter_pages
 from tilewise.media.files import FileError, errors_about, is_same_file, real_path
 from tilewise.media.formats import Format, image_files
 from tilewise.media.output import Losses
@@ -34,7 +34,7 @@ def filter_file(
     is_input: Callable[[Path], bool],
     source: Path,
     target: Path,
-    report: ProgressCallback,
+    report: PageProgress,
     losses: Losses,
 ) -> None:
     """Reads `source`, applies the effect, and writes `target`.
@@ -105,7 +105,7 @@ def _whole_set(
 
 
 def _filter_video(
-    effect: ImageEffect, source: Path, target: Path, report: ProgressCallback, losses: Losses
+    effect: ImageEffect, source: Path, target: Path, report: PageProgress, losses: Losses
 ) -> None:
     with errors_about(source):
         require_pyav()

@@ -16,7 +16,7 @@ from tilewise.media.output import Encoding
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
 
 if TYPE_CHECKING:
-    from tilewise.call.streaming import Halo
+    from tilewise.call.streaming import BlockHalo
 
 _BOOL_NODATA = 127.0
 """Between false and true."""
@@ -55,10 +55,10 @@ class Filter:
         self.effect, self.converter, self._marks_nodata = effect, converter, marks_nodata
         self.treatment = effect.transparency
         self._declared: np.dtype[Any] | None = None
-        self.halos: list[Halo | None] | None = None
+        self.halos: list[BlockHalo | None] | None = None
         """If this is a list, each call of the function appends its halo."""
         self._narrower_types: dict[Hashable, np.dtype[Any]] = {}
-        self._known_halos: dict[Hashable, Halo | None] = {}
+        self._known_halos: dict[Hashable, BlockHalo | None] = {}
 
     def layout_of(self, page: Picture) -> str | None:
         is_spectral = page.has_bands and page.channels > 4
@@ -146,7 +146,7 @@ class Filter:
             result = apply(dtype=np.float32)
         return np.asarray(result) if isinstance(pixels, np.ndarray) else result
 
-    def _halo(self, pixels: Any, keywords: dict[str, Any]) -> "Halo | None":
+    def _halo(self, pixels: Any, keywords: dict[str, Any]) -> "BlockHalo | None":
         from tilewise.call.streaming import halo_of
 
         call = functools.partial(self.effect.apply, pixels, **keywords)  # flattens nested partials

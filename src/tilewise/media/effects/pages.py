@@ -19,7 +19,7 @@ from tilewise.media.files import FileError, errors_about
 from tilewise.media.formats import Format, image_files
 from tilewise.media.picture import Picture, Pixels, stacked
 
-ProgressCallback = Callable[[float], object]
+PageProgress = Callable[[float], object]
 ErrorScope = Callable[[], AbstractContextManager[None]]
 
 _WRITING_SHARE = 0.25
@@ -45,7 +45,7 @@ def filter_pages(
     converter: DepthConverter,
     kind: Format,
     source: Path,
-    report: ProgressCallback,
+    report: PageProgress,
 ) -> None:
     """Replaces each page by its result, to free its memory. Large pages are filtered lazily."""
     pages[:] = [_prepared(page, effect, kind) for page in pages]

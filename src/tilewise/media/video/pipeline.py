@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import av
 
-from tilewise.call.streaming import Ferry, as_a_task, overlap
+from tilewise.call.streaming import PinnedCopier, as_a_task, run_pipeline
 from tilewise.media.files import FileError, errors_about, replacing
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import MAX_PIXELS, Pixels
@@ -73,7 +73,7 @@ def transcode(
         with errors_about(source):
             unpacker = FrameUnpacker(reader, purpose, encoding.depth, losses)
             device = _quickest_device(unpacker, make_step) if device == "auto" else device
-            step, ferry = make_step(device), Ferry(device)
+            step, ferry = make_step(device), PinnedCopier(device)
         writer = target and VideoWriter(draft, target.suffix.lower(), unpacker, encoding, losses)
         if writer:
             stack.callback(writer.close)
@@ -119,7 +119,9 @@ def transcode(
         # The first frame goes alone: it settles how the rest are written, and much of what is lost.
         for items in ([reader.first], reader.rest):
             timed = (_timed(each, reader) for each in items)
-            overlap(timed, [send, compute, fetch, show, write], _IN_FLIGHT, note, [send, fetch])
+            run_pipeline(
+                timed, [send, compute, fetch, show, write], _IN_FLIGHT, note, [send, fetch]
+            )
             losses.spare_input()
         approve()
         if writer:

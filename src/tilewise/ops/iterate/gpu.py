@@ -11,13 +11,13 @@ from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Access, Image
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Let
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as
 from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import simd, wide_access
-from tilewise.lower.gpu.registers import read_with_border
+from tilewise.lower.gpu.halo import read_with_border
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
-from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import Signature
 from tilewise.ops.iterate.schedule import ImageChannel, ResidentSchedule, ResidentStep, type_of
 from tilewise.schedule.geometry import CHUNK
@@ -62,7 +62,7 @@ class _Tile:
         self.builder = builder = Builder()
         (rows, columns), index = schedule.block, signature.index
         self.offsets = [(row, column) for row in range(rows) for column in range(columns)]
-        self.registers: dict[ImageChannel, dict[Place, Expr]] = {}
+        self.registers: dict[ImageChannel, dict[BlockPosition, Expr]] = {}
         self.lengths = schedule.lengths(step)
         self.edges = {
             dtype: Buffer("edges", dtype, "threadgroup", length * schedule.copies)
@@ -189,9 +189,9 @@ class _Block(BlockEvaluator):
     def __init__(self, tile: _Tile, phase: Phase, copy: Expr, has_border: bool) -> None:
         super().__init__(tile.step.group, phase, tile.signature, tile.layer, tile.y, tile.x)
         self.tile, self.copy, self.has_border = tile, copy, has_border
-        self._shuffled: dict[tuple[ImageChannel, Place], Expr] = {}
+        self._shuffled: dict[tuple[ImageChannel, BlockPosition], Expr] = {}
 
-    def is_needed(self, offset: Place) -> Expr:
+    def is_needed(self, offset: BlockPosition) -> Expr:
         return build.TRUE  # a resident step has no loops
 
     def _period(self, image: Image) -> int:
@@ -213,7 +213,7 @@ class _Block(BlockEvaluator):
         plane, offset = (access.image, access.channel), (row.attr, element.attr)
         halo, (rows, columns) = self.tile.step.halos.get(plane, Halo()), self.tile.schedule.block
 
-        def value_at(offset: Place) -> Expr | None:
+        def value_at(offset: BlockPosition) -> Expr | None:
             row, column = offset
             if (
                 -halo.top <= row < rows + halo.bottom
@@ -227,7 +227,7 @@ class _Block(BlockEvaluator):
         reach = halo._replace(left=halo.left // self.interleave)
         return read_with_border(self, access, offset, reach, value_at)
 
-    def _value(self, plane: ImageChannel, offset: Place) -> Expr:
+    def _value(self, plane: ImageChannel, offset: BlockPosition) -> Expr:
         tile, schedule = self.tile, self.tile.schedule
         (down, row), (across, column) = map(divmod, offset, schedule.block)
         value = tile.registers[plane][row, column]

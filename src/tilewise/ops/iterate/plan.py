@@ -22,10 +22,10 @@ from tilewise.ops.iterate.schedule import Overlap, ResidentSchedule, ResidentSte
 from tilewise.plan.planner import Planner
 from tilewise.plan.stencil import partition_of
 from tilewise.schedule.bindings import argument_of
+from tilewise.schedule.dependency_graph import results_read_by
 from tilewise.schedule.gpu import size_class
-from tilewise.schedule.gpu_model import Size
+from tilewise.schedule.gpu_model import SizeClass
 from tilewise.schedule.groups import Group
-from tilewise.schedule.needs import results_read_by
 from tilewise.targets.limits import GpuLimits
 
 FIRST_ITERATION = new_counter("first_turn")
@@ -44,7 +44,7 @@ class TimeTile(NamedTuple):
 
 
 def plan_iteration(planner: Planner, operation: Iteration) -> None:
-    count = operation.turns(planner.shapes)
+    count = operation.trip_count(planner.shapes)
     for result in operation.results:
         planner.shapes(result)  # refuses a step that changes a shape, even if nothing reads it
     if count == 0:
@@ -79,7 +79,7 @@ def time_tile_of(planner: Planner, operation: Iteration, count: int) -> TimeTile
     step = planner.subgraph(operation.updates, grid)
     step = dataclasses.replace(step, name=operation.name)
     end = planner.add_uniform(new_counter("turns"), count)
-    counter = _value(operation.turn)
+    counter = _value(operation.counter)
 
     def as_one(graph: Graph) -> Group | None:
         *earlier, last = partition_of(graph, planner.limits, planner.interleave, fused).groups
@@ -119,7 +119,7 @@ def _is_on_one_grid(planner: Planner, operation: Iteration, grid: Shape) -> bool
         return False
     parts = planner.materialized.remaining(operation.updates, grid)
     for read in (argument_of(each) for each in parts if isinstance(each, Expr)):
-        if isinstance(read, Table) and read.image and not read.image.maker:
+        if isinstance(read, Table) and read.image and not read.image.producer:
             return False
         is_stage = isinstance(read, Image) and planner.materialized.get(read).values
         if is_stage and not planner.materialized.is_on_grid(read, grid):  # type: ignore[arg-type]
@@ -146,7 +146,7 @@ def _resident(
     fixed = [each for each in group.inputs if each not in operation.state]
     shape = planner.geometry(fixed, grid)
     step = ResidentStep.of(group, operation.state, shape.interleave)
-    size = Size(int(shape.layers), int(shape.height), int(shape.row_length))
+    size = SizeClass(int(shape.layers), int(shape.height), int(shape.row_length))
     forced = planner.request == "staged"
     usual = size_class(dataclasses.replace(shape, batch=(size.layers,), depth=1))
     if step is None:
@@ -178,7 +178,7 @@ def _resident(
         signature = Signature(group, variant)
         down, across = resident.tiles(margin, geometry.height, geometry.row_length)
         arguments = signature.arguments(geometry)
-        arguments.update(zip(gpu.COUNTERS, (operation.turn, FIRST_ITERATION), strict=True))
+        arguments.update(zip(gpu.COUNTERS, (operation.counter, FIRST_ITERATION), strict=True))
         arguments.update(zip(gpu.SIZES, (steps, count, *margin), strict=True))
         lowering = functools.partial(gpu.lower, step, resident, signature, limits)
         groups = across, down, geometry.layers
@@ -200,7 +200,7 @@ class _Loop:
         self.done = 0
         """The number of launches so far."""
         self.reads_in_place = all(map(self._is_usable, self.current, operation.state))
-        self._is_callers = [not each.values and not each.maker for each in operation.initial]
+        self._is_callers = [not each.values and not each.producer for each in operation.initial]
 
     def _is_usable(self, first: Image, state: Image) -> bool:
         planner, shape = self.planner, self.planner.shapes(state)
@@ -226,7 +226,7 @@ class _Loop:
 
     def once(self, targets: Sequence[Image]) -> None:
         body = self.planner.nested()
-        body.bind_uniform(self.operation.turn, 0)
+        body.bind_uniform(self.operation.counter, 0)
         self._launch(body, targets)
         self.current, self.done = targets, self.done + 1
 
@@ -235,7 +235,7 @@ class _Loop:
             return
         spare = self.new_buffers("next")
         swaps = tuple(zip(self.current, spare, strict=True))
-        with self.planner.host_loop(launches, self.operation.turn, swaps) as (body, _):
+        with self.planner.host_loop(launches, self.operation.counter, swaps) as (body, _):
             self._launch(body, spare)
         self.done += launches
 
@@ -261,4 +261,4 @@ def _earlier_results(operation: Iteration) -> list[Image]:
     """Returns the outer results that the step reads, so that they are computed only once."""
     inside = (image for each in operation.inner for image in each.operands)
     read = results_read_by((*operation.updates, *inside))
-    return [each for each in read if each.maker not in operation.inner]
+    return [each for each in read if each.producer not in operation.inner]

@@ -22,11 +22,11 @@ from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import AXES, COLUMN, ROW, Access, Border, Graph, Image
 from tilewise.ir.int_math import ceiling, round_up
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.traverse import renamed, rewrite, rewrite_stages, walk
-from tilewise.lower.shared_windows import Place
 from tilewise.schedule.cost import covered, work_of
 from tilewise.schedule.geometry import CHUNK
-from tilewise.schedule.gpu_model import Size
+from tilewise.schedule.gpu_model import SizeClass
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, leaves_plane, reads_in, stages_behind, union
 from tilewise.schedule.regions import tile_type
@@ -42,7 +42,7 @@ _FEWEST_STEPS = 3
 _FEWEST_PIXELS = 1 << 14
 """With fewer steps or pixels, a chain saves too little to repay its compilation."""
 ImageChannel = tuple[Image, int]
-EdgeRun = tuple[Place, ...]
+EdgeRun = tuple[BlockPosition, ...]
 """The offsets in a block whose values cross threadgroup memory in one access."""
 
 
@@ -304,7 +304,7 @@ COSTS = ResidentCosts()
 
 
 def choose(
-    step: ResidentStep, size: Size, limits: GpuLimits, forced: bool
+    step: ResidentStep, size: SizeClass, limits: GpuLimits, forced: bool
 ) -> ResidentSchedule | None:
     """Returns the quickest shape. Unless `forced`, None if one step to a launch is as quick."""
     count = COSTS.usual_steps
@@ -336,7 +336,7 @@ def overlaps_for(
     step: ResidentStep,
     schedule: ResidentSchedule,
     count: int,
-    size: Size,
+    size: SizeClass,
     limits: GpuLimits,
     exact: bool,
 ) -> list[Overlap]:
@@ -352,7 +352,7 @@ def overlaps_for(
 
 
 def alternatives(
-    step: ResidentStep, count: int, size: Size, limits: GpuLimits
+    step: ResidentStep, count: int, size: SizeClass, limits: GpuLimits
 ) -> list[tuple[ResidentSchedule, Overlap]]:
     """Returns schedules to tune, in the model's order, but each shape before further overlaps."""
     scores = {
@@ -397,7 +397,7 @@ def _bytes(step: ResidentStep) -> int:
     return sum(each.dtype.size * each.planes for each in (*step.group.inputs, *step.group.targets))
 
 
-def _single_step_cycles(step: ResidentStep, size: Size, limits: GpuLimits) -> float:
+def _single_step_cycles(step: ResidentStep, size: SizeClass, limits: GpuLimits) -> float:
     block = Block(4, 4)
     issue = _instructions(step, block) / math.prod(block) * COSTS.instruction / limits.simd_width
     each = max(_bytes(step) * COSTS.memory_byte, issue)
@@ -409,7 +409,7 @@ def _cycles(
     schedule: ResidentSchedule,
     overlap: Overlap,
     count: int,
-    size: Size,
+    size: SizeClass,
     limits: GpuLimits,
 ) -> float:
     full, rest = divmod(count, overlap.steps)
@@ -420,7 +420,11 @@ def _cycles(
 
 
 def _launch_cycles(
-    step: ResidentStep, schedule: ResidentSchedule, overlap: Overlap, size: Size, limits: GpuLimits
+    step: ResidentStep,
+    schedule: ResidentSchedule,
+    overlap: Overlap,
+    size: SizeClass,
+    limits: GpuLimits,
 ) -> float:
     tiles = size.layers * math.prod(schedule.tiles(overlap.margin, size.height, size.row_length))
     waves = ceiling(tiles, limits.cores)

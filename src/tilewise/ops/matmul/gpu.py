@@ -15,14 +15,14 @@ from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Barrier, Buffer, For, Store
-from tilewise.ir.monoids import Element, built_in
+from tilewise.ir.monoids import MonoidElement, built_in
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import Layer, enter_layer
 from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import wide_access
-from tilewise.lower.gpu.partials import Partials, divided
+from tilewise.lower.gpu.threadgroup_reduce import Partials, thread_divmod
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import Given, GpuSinglePhase
+from tilewise.lower.pointwise import GpuSinglePhase, VariableValues
 from tilewise.lower.signature import Signature
 from tilewise.ops.matmul.schedule import SUMMING_THREADS, MatmulTiling, pitch
 from tilewise.schedule.geometry import CHUNK
@@ -71,7 +71,7 @@ class Epilogue(NamedTuple):
     signature: Signature
     variable: Expr
 
-    def bindings(self, sums: Sequence[Expr]) -> Given:
+    def bindings(self, sums: Sequence[Expr]) -> VariableValues:
         return {self.variable: [build.cast(each, self.variable.dtype) for each in sums]}
 
     def block(self, layer: Layer, y: Expr, x: Expr, shape: Block) -> GpuSinglePhase:
@@ -138,7 +138,7 @@ class _Loader:
             inner, outer = build.floor_divmod(number, self.extent // self.width)
             return inner, build.mul(outer, self.width)
         rest, near = build.floor_divmod(number, _NEIGHBOURS // self.width)
-        far, outer = divided(rest, self.extent)
+        far, outer = thread_divmod(rest, self.extent)
         return build.add(build.mul(far, _NEIGHBOURS), build.mul(near, self.width)), outer
 
     def locate(self, thread: Expr, layer: Expr, first: Expr) -> None:
@@ -312,7 +312,7 @@ def lower_dots(
         )
         builder.add(*map(Assign, sums, map(multiply_add, a, b, sums)))
 
-    def write(row: Expr, column: Expr, total: Element) -> None:
+    def write(row: Expr, column: Expr, total: MonoidElement) -> None:
         epilogue.store_one(builder, layer, y, x, total[0])
 
     monoid, row = built_in("sum", dtype, 1), Block(1, threads // _DOTS_SIDE)

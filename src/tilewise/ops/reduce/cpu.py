@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Prefetch
-from tilewise.ir.monoids import Element
+from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
-from tilewise.lower.cpu.tile_reduce import Cells
+from tilewise.lower.cpu.tile_reduce import CpuCellReducer
 from tilewise.lower.pointwise import CpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.schedule.cost import work_of
@@ -44,7 +44,7 @@ def lower(
         for size, bound in zip(cell, (reduction.rows, reduction.columns), strict=True)
     )
     widest = max(CPU_LINE, reduction.elements)
-    cells = Cells(
+    cells = CpuCellReducer(
         builder,
         group,
         signature,
@@ -56,7 +56,7 @@ def lower(
         work_of(group.phases[0]),
     )
 
-    def prologue(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[Element]:
+    def prologue(y: Expr, x: Expr, count: int, lanes: int, inside: bool) -> list[MonoidElement]:
         block = CpuSinglePhase(group, signature, layer, y, x, Block(1, count), lanes)
         builder.add(*_prefetches(block, cells.rows_at_once if reduction.rows > 1 else None))
         return list(zip(*(block.known_inside() if inside else block).values(), strict=True))

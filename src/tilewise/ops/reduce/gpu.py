@@ -9,14 +9,14 @@ from typing import NamedTuple
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Store
-from tilewise.ir.monoids import Element
+from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.blocks import Layer, enter_layer
 from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import simd
-from tilewise.lower.gpu.partials import Partials, divided
+from tilewise.lower.gpu.threadgroup_reduce import Partials, thread_divmod
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
-from tilewise.lower.reduce import Results, Totals, entering, real_pixels
+from tilewise.lower.reduce import ReductionTarget, Totals, real_pixels, to_element
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import Shares, stages_for
@@ -55,7 +55,7 @@ class _Lowering:
         sizes: CellParameters,
     ) -> None:
         self.group, self.signature, self.shares, self.limits = group, signature, shares, limits
-        self.sizes, self.results, self.builder = sizes, Results(group, signature), Builder()
+        self.sizes, self.results, self.builder = sizes, ReductionTarget(group, signature), Builder()
         self.monoid = self.results.reduction.monoid
         self.extent = signature.height if shares.downwards else signature.width
         self.channels = shares.width if shares.downwards else signature.variant.interleave
@@ -80,8 +80,8 @@ class _Lowering:
 
     def kernel(self) -> KernelBody:
         builder, shares = self.builder, self.shares
-        line, beside = divided(self.thread, shares.beside)
-        local_cell, along = divided(line, shares.along)
+        line, beside = thread_divmod(self.thread, shares.beside)
+        local_cell, along = thread_divmod(line, shares.along)
         cell = builder.let("cell", build.add(self.first_cell, self._index(local_cell)))
         x = builder.let("x", build.add(self.left, self._index(build.mul(beside, shares.width))))
         totals = Totals(builder, self.monoid, self.channels)
@@ -123,7 +123,7 @@ class _Lowering:
             shape = Block(1, shares.width)
             return GpuSinglePhase(self.group, self.signature, layer, y, left, shape)
 
-        def pixels_at(at: Expr, inside: bool) -> list[list[Element]]:
+        def pixels_at(at: Expr, inside: bool) -> list[list[MonoidElement]]:
             block, elements = block_at(at), []
             values = (block.known_inside() if inside else block).values()
             for element, pixel in enumerate(zip(*values, strict=True)):
@@ -131,11 +131,11 @@ class _Lowering:
                 is_real = (
                     build.lt(build.add(at, ahead), stop) if ahead and not inside else build.TRUE
                 )
-                elements.append(entering(monoid, pixel, is_real))
+                elements.append(to_element(monoid, pixel, is_real))
             starts = range(0, len(elements), self.channels)
             return [elements[at : at + self.channels] for at in starts]
 
-        def add(totals: Totals, pixels: list[list[Element]]) -> None:
+        def add(totals: Totals, pixels: list[list[MonoidElement]]) -> None:
             totals.add([monoid.tree(channel) for channel in zip(*pixels, strict=True)])
 
         def is_whole(at: Expr) -> Expr:
@@ -160,7 +160,7 @@ class _Lowering:
             with builder.inside(otherwise), builder.loop("at", at, end, apart) as each:
                 add_one(running, each)
 
-    def _write(self, row: Expr, element: Expr, totals: Element) -> None:
+    def _write(self, row: Expr, element: Expr, totals: MonoidElement) -> None:
         builder, results, signature = self.builder, self.results, self.signature
         cell = builder.let("cell", build.add(self.first_cell, self._index(row)))
         element = builder.let("x", build.add(self.left, self._index(element)))

@@ -97,7 +97,9 @@ class _Passes:
         """Returns a fused reduction without an epilogue, which stores its raw totals."""
         limits, count = self.limits, _bound(math.prod(cell))
         reach = bounds.hull(*(each.bounds for each in image.values))
-        monoid = reductions.accumulating(self.operation.monoid, image.dtype, reach, count, limits)
+        monoid = reductions.accumulator_for(
+            self.operation.monoid, image.dtype, reach, count, limits
+        )
         totals = tuple(build.variable("total", monoid.dtype) for _ in monoid.identity)
         return FusedReduction(
             monoid,

@@ -5,12 +5,10 @@ from typing import Any, Literal
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.ir.graph import AXES
 from tilewise.ir.operations import Reframing
-from tilewise.language.context import NeedsAnyShapes, current
-from tilewise.language.extents import array_axes
-from tilewise.language.images import image_of, value_of
-from tilewise.language.operations import record
-from tilewise.language.sizes import size_of
-from tilewise.language.values import result_type, stating, values_in
+from tilewise.language.core.axes import array_axes, size_of
+from tilewise.language.core.context import NeedsAnyShapes, current
+from tilewise.language.core.images import image_of, record, value_of
+from tilewise.language.core.values import result_type, stating, values_in
 from tilewise.schedule.fusion import storage_type
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Buffer, Let
-from tilewise.ir.monoids import Element, Monoid
+from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.lower.blocks import Layer, enter_layer
 from tilewise.lower.builder import Builder
-from tilewise.lower.pointwise import Given, Planes
+from tilewise.lower.pointwise import Planes, VariableValues
 from tilewise.lower.signature import Signature
 from tilewise.ops.scan.schedule import Division, ScanSchedule
 from tilewise.schedule.groups import Group
@@ -114,7 +114,7 @@ class ScanLowering:
         row = build.add(build.mul(self.across, plane), band)
         return build.add(build.mul(row, above.band_stride), build.mul(layer, above.layer_stride))
 
-    def combine(self, left: Element, right: Element) -> Element:
+    def combine(self, left: MonoidElement, right: MonoidElement) -> MonoidElement:
         starts = range(0, len(left), self.planes)
         pairs = ((left[at : at + self.planes], right[at : at + self.planes]) for at in starts)
         return tuple(itertools.chain.from_iterable(itertools.starmap(self.monoid, pairs)))
@@ -122,23 +122,25 @@ class ScanLowering:
     def converted(self, planes: Planes) -> Planes:
         return [[build.cast(each, self.monoid.dtype) for each in plane] for plane in planes]
 
-    def bindings(self, planes: Planes) -> Given:
+    def bindings(self, planes: Planes) -> VariableValues:
         pairs = zip(self.scan.variables, planes, strict=True)
         return {name: [build.cast(each, name.dtype) for each in plane] for name, plane in pairs}
 
 
-def held(builder: Builder, name: str, element: Sequence[Expr], mutable: bool = False) -> Element:
+def held(
+    builder: Builder, name: str, element: Sequence[Expr], mutable: bool = False
+) -> MonoidElement:
     """Binds `element` to new variables, so that it is all computed at this point."""
     variables = tuple(build.variable(name, each.dtype, each.lanes) for each in element)
     builder.add(*(Let(*pair, mutable) for pair in zip(variables, element, strict=True)))
     return variables
 
 
-def assign(builder: Builder, variables: Element, element: Element) -> None:
+def assign(builder: Builder, variables: MonoidElement, element: MonoidElement) -> None:
     """Assigns in parallel: the new values may read any of the old."""
     new = held(builder, "t", element) if element[1:] else element
     builder.add(*map(Assign, variables, new))
 
 
-def chosen(condition: Expr, if_true: Element, if_false: Element) -> Element:
+def chosen(condition: Expr, if_true: MonoidElement, if_false: MonoidElement) -> MonoidElement:
     return tuple(build.select(condition, *pair) for pair in zip(if_true, if_false, strict=True))

@@ -11,7 +11,7 @@ from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
-from tilewise.ir.monoids import Element
+from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import KernelBody, task_position
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, ramp, shuffle
@@ -48,7 +48,7 @@ class _Lowering(ScanLowering):
     def lanes(self) -> int:
         return self.schedule.breadth if self.schedule.down else self.schedule.steps
 
-    def spread(self, element: Element) -> Element:
+    def spread(self, element: MonoidElement) -> MonoidElement:
         return tuple(node("splat", each.dtype, (each,), lanes=self.lanes) for each in element)
 
     def blocks(
@@ -141,7 +141,7 @@ class _DownColumns(_Lowering):
 
 class _AlongRows(_Lowering):
     @property
-    def identity(self) -> Element:
+    def identity(self) -> MonoidElement:
         return self.spread(self.monoid.identity * self.interleave)
 
     def walk(self, piece: Expr, chain: Expr) -> None:
@@ -212,19 +212,23 @@ class _AlongRows(_Lowering):
         return {each: self.builder.let("reaches", build.le(each, before)) for each in distances}
 
     def _scanned(
-        self, element: Element, carry: Element, masks: dict[int, Expr], offsets: Expr | None
-    ) -> Element:
+        self,
+        element: MonoidElement,
+        carry: MonoidElement,
+        masks: dict[int, Expr],
+        offsets: Expr | None,
+    ) -> MonoidElement:
         """Returns the running totals in each lane, and updates `carry`."""
         builder, lanes = self.builder, self.lanes
 
-        def shifted(filler: Element, element: Element, distance: int) -> Element:
+        def shifted(filler: MonoidElement, element: MonoidElement, distance: int) -> MonoidElement:
             picks = range(lanes - distance, 2 * lanes - distance)
             return tuple(shuffle(pair, picks) for pair in zip(filler, element, strict=True))
 
-        def last_of(element: Element) -> Element:
+        def last_of(element: MonoidElement) -> MonoidElement:
             return tuple(shuffle([each], [lanes - 1] * lanes) for each in element)
 
-        def after(earlier: Element, reaches: Expr, element: Element) -> Element:
+        def after(earlier: MonoidElement, reaches: Expr, element: MonoidElement) -> MonoidElement:
             earlier = chosen(reaches, earlier, self.identity)
             return held(builder, "total", self.combine(earlier, element))
 

@@ -11,7 +11,7 @@ from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Let
-from tilewise.ir.monoids import Element
+from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.tiling import group_position, thread_number
@@ -80,7 +80,7 @@ class _Lowering(ScanLowering):
         assert self.parameters.links is not None
         return self.parameters.links
 
-    def combine(self, left: Element, right: Element) -> Element:
+    def combine(self, left: MonoidElement, right: MonoidElement) -> MonoidElement:
         if not self.schedule.segmented:
             return super().combine(left, right)
         joined = super().combine(left[:-1], right[:-1])
@@ -112,7 +112,7 @@ class _Lowering(ScanLowering):
                     totals = carry[plane :: self.planes]
                     builder.add(*wide_access.stores(self.links, first, totals, wide))
 
-    def _tile(self, tile: Expr, carry: Element | None) -> None:
+    def _tile(self, tile: Expr, carry: MonoidElement | None) -> None:
         builder, schedule, thread_scan = self.builder, self.schedule, self.thread_scan
         first = build.add(tile, self.in_index(build.mul(thread_scan.position, schedule.steps)))
         first = self._named("first", first)
@@ -217,14 +217,14 @@ class _Lowering(ScanLowering):
             summed.append(list(held(self.builder, "column", sums[columns:])))
         return summed
 
-    def _elements(self, planes: Planes, start: Expr) -> list[Element]:
+    def _elements(self, planes: Planes, start: Expr) -> list[MonoidElement]:
         elements = [
             tuple(plane[at] for at in indices for plane in planes) for indices in self.indices
         ]
         if not self.schedule.segmented:
             return elements
         offset = self.builder.let("offset", build.rem(start, self.segment))
-        flagged: list[Element] = []
+        flagged: list[MonoidElement] = []
         for element in elements:
             if flagged:
                 offset = build.add(offset, 1)
@@ -233,7 +233,9 @@ class _Lowering(ScanLowering):
             flagged.append((*element, build.cast(build.eq(offset, 0), I32)))
         return flagged
 
-    def _totals(self, before: Element, elements: list[Element], run: list[Element]) -> Planes:
+    def _totals(
+        self, before: MonoidElement, elements: list[MonoidElement], run: list[MonoidElement]
+    ) -> Planes:
         totals = [self.combine(before, each) for each in run]
         if self.scan.exclusive:
             totals = [before, *totals[:-1]]

@@ -23,13 +23,13 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Assign, Atomic, Barrier, Break, Buffer, If, Store
-from tilewise.ir.monoids import Element
+from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.builder import Builder
-from tilewise.lower.gpu.partials import divided
+from tilewise.lower.gpu.threadgroup_reduce import thread_divmod
 from tilewise.ops.scan.common import assign, chosen, held
 from tilewise.ops.scan.schedule import ScanSchedule, scratch_shape
 
-Combine = Callable[[Element, Element], Element]
+Combine = Callable[[MonoidElement, MonoidElement], MonoidElement]
 
 _RADIX = 4
 """How many times further each level of the scan reaches. Each level costs a barrier."""
@@ -48,13 +48,13 @@ class ThreadScan:
         schedule: ScanSchedule,
         thread: Expr,
         combine: Combine,
-        identity: Element,
+        identity: MonoidElement,
     ) -> None:
         self.builder, self.thread, self.combine, self.identity = builder, thread, combine, identity
         self.along, self.runs = schedule.along, schedule.runs
         self.lag = schedule.side if schedule.down else 1
         """The distance between the numbers of a chain's consecutive threads."""
-        major, minor = divided(thread, schedule.side if schedule.down else self.along)
+        major, minor = thread_divmod(thread, schedule.side if schedule.down else self.along)
         self.position = builder.let("position", major if schedule.down else minor)
         self.chain = minor if schedule.down else major
         """The chain's number within the threadgroup."""
@@ -74,11 +74,11 @@ class ThreadScan:
         """Returns the scratch buffer of this type, which is free for other uses between scans."""
         return next(each for each in self.scratch if each.dtype is dtype)
 
-    def _put(self, slot: Expr, element: Element) -> None:
+    def _put(self, slot: Expr, element: MonoidElement) -> None:
         pairs = zip(self._buffers, element, strict=True)
         self.builder.add(*(Store(b, build.add(slot, start), value) for (b, start), value in pairs))
 
-    def _get(self, slot: Expr) -> Element:
+    def _get(self, slot: Expr) -> MonoidElement:
         return tuple(kernel.load(buffer, build.add(slot, start)) for buffer, start in self._buffers)
 
     def _slot(self, row: Expr | int, position: Expr | int) -> Expr:
@@ -86,7 +86,7 @@ class ThreadScan:
         column = build.add(first, build.mul(position, self.lag))
         return build.add(column, build.mul(row, self.pitch))
 
-    def of_threads(self, element: Element) -> tuple[Element, Element]:
+    def of_threads(self, element: MonoidElement) -> tuple[MonoidElement, MonoidElement]:
         """Returns the total of the chain's threads before this one, and that of them all."""
         builder, before, total = self.builder, None, element
         reach, row = 1, 0
@@ -112,7 +112,9 @@ class ThreadScan:
             reach, row = _RADIX * reach, 1 - row
         return before or self.identity, total
 
-    def of_runs(self, elements: Sequence[Element]) -> tuple[list[Element], Element]:
+    def of_runs(
+        self, elements: Sequence[MonoidElement]
+    ) -> tuple[list[MonoidElement], MonoidElement]:
         """Like `of_threads`, for several elements a thread. All first ones precede any second."""
         builder = self.builder
         if self.along == 1 or self.runs == 1:
@@ -136,7 +138,7 @@ class ThreadScan:
         builder.add(Barrier())
         return [held(builder, "before", self._get(slot)) for slot in slots], total
 
-    def running(self, elements: Sequence[Element]) -> list[Element]:
+    def running(self, elements: Sequence[MonoidElement]) -> list[MonoidElement]:
         running = [held(self.builder, "running", elements[0])]
         for element in elements[1:]:
             running.append(held(self.builder, "running", self.combine(running[-1], element)))
@@ -179,11 +181,11 @@ def _from_words(words: list[Expr], like: Expr) -> Expr:
 def look_back(
     thread_scan: ThreadScan,
     mailboxes: Buffer,
-    total: Element,
+    total: MonoidElement,
     piece: tuple[Expr, Expr],
     chain: tuple[Expr, Expr],
     is_real: Expr,
-) -> Element:
+) -> MonoidElement:
     """Returns the total of the earlier pieces. `piece` and `chain` are a number and a count."""
     builder, along, index = thread_scan.builder, thread_scan.along, piece[0].dtype
     builder.comment("Post this piece's total, and collect those of the pieces before it.")
@@ -221,7 +223,7 @@ def look_back(
     return carry
 
 
-def _collect(builder: Builder, mailboxes: Buffer, start: Expr, element: Element) -> None:
+def _collect(builder: Builder, mailboxes: Buffer, start: Expr, element: MonoidElement) -> None:
     """Waits until all of a mailbox's words are marked."""
     by_value = [[build.variable("word", U32) for _ in _to_words(each)] for each in element]
     words = [word for each in by_value for word in each]

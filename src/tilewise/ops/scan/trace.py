@@ -89,7 +89,7 @@ def integral(img: Any) -> Any:
 
 def _result(operation: Scan | Integral, dtype: DType) -> Any:
     operand: Image = operation.operands[0]
-    return value_of(operation.add_result(operation.form, dtype, operand.channels, operand.dropped))
+    return value_of(operation.add_result(operation.kind, dtype, operand.channels, operand.dropped))
 
 
 def _element_type(x: Any) -> DType:

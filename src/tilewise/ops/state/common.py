@@ -6,6 +6,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.operations import StateUpdate
+from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import Element
 from tilewise.ir.statements import Statements
@@ -13,7 +14,6 @@ from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import BlockEvaluator, Layer
 from tilewise.lower.borders import map_border
 from tilewise.lower.routines import RoutineLowering
-from tilewise.lower.shared_windows import Place
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
 
@@ -32,7 +32,7 @@ class _Pixel(BlockEvaluator):
         if access.border is None:
             return self.load_element(access, dtype, self.layer.depth, self.y, self.x)
         if element.bounds != (0, 0):
-            return self.load_folded(access, dtype, depth, row, element)
+            return self.load_with_border(access, dtype, depth, row, element)
         z, inside = self.depth_at(access, depth)
         y, height = self.row_at(row), self.signature.height
         value = self.load_element(
@@ -40,7 +40,7 @@ class _Pixel(BlockEvaluator):
         )
         return self.padded(access, value, [*inside, build.within(y, 0, height)])
 
-    def is_needed(self, place: Place) -> Expr:
+    def is_needed(self, place: BlockPosition) -> Expr:
         return build.TRUE
 
     def value_of(self, expr: Expr) -> Expr:

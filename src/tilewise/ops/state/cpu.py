@@ -6,7 +6,7 @@ from tilewise.ir.operations import StateUpdate
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.shuffles import ramp
-from tilewise.lower.cpu.vectorize import in_lanes
+from tilewise.lower.cpu.vectorize import vectorized
 from tilewise.lower.signature import Signature
 from tilewise.ops.state.common import pixel
 from tilewise.schedule.groups import Group
@@ -42,6 +42,6 @@ def lower(update: StateUpdate, group: Group, signature: Signature, lanes: int) -
         if lanes > 1:
             done = build.cast(build.sub(start, x), I32)
             active = builder.let("active", build.le(done, ramp(lanes)))
-            body = in_lanes(body, x, active, buffers, ahead)
+            body = vectorized(body, x, active, buffers, ahead)
         builder.body += body
     return KernelBody(builder.body)

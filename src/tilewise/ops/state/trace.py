@@ -10,7 +10,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
 from tilewise.ir.operations import StateUpdate
-from tilewise.ir.routine import Array, Element, Name, Step, Write
+from tilewise.ir.routine import Element, Name, RoutineArray, Step, Write
 from tilewise.language.core import hooks
 from tilewise.language.core.axes import like_of
 from tilewise.language.core.context import current
@@ -30,9 +30,9 @@ class _StateView(ArrayView):
         return index
 
 
-def _array(name: str, dtype: DType, shape: tuple[int, ...]) -> Array:
+def _array(name: str, dtype: DType, shape: tuple[int, ...]) -> RoutineArray:
     strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Array(
+    return RoutineArray(
         name, dtype, "device", tuple(map(build.const, shape)), tuple(map(build.const, strides))
     )
 
@@ -68,7 +68,7 @@ class StateUpdateTracer:
             wholes.append(stating(value_of(self._arrays[array]), result_type(result)))
         return wholes
 
-    def _store(self, result: Any) -> Array:
+    def _store(self, result: Any) -> RoutineArray:
         exprs, dtype = [each.expr for each in unified(result)], result_type(result)
         if dtype.is_float or not all(e.dtype.is_integer and dtype.holds(e.bounds) for e in exprs):
             dtype = exprs[0].dtype  # an intermediate stays unrounded

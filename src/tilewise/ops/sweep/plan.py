@@ -47,9 +47,9 @@ def plan_sweep(planner: Planner, sweep: Sweep) -> None:
     budget = planner.budget.less(usage_of_arrays(written=len(results) + len(edges)))
     group = planner.fuse(images, grid, budget=budget, single_phase=True)
     group = dataclasses.replace(group, name=sweep.name, targets=(*results, *edges))
-    recurrence = Recurrence(group, sweep.carries, sweep.above, sweep.course.reverse)
+    recurrence = Recurrence(group, sweep.carries, sweep.previous_row, sweep.direction.reverse)
     recurrence = _with_feeds_materialized(planner, recurrence, grid)
-    along, across = sweep.course.along, _across(sweep, recurrence, grid)
+    along, across = sweep.direction.along, _across(sweep, recurrence, grid)
     recurrence, stand_ins = _in_rows(planner, recurrence, along, across)
     permutation = AxisPermutation(planner, grid, along, across)
     group = permutation.group(recurrence.group)
@@ -67,7 +67,7 @@ def _in_rows(
         shape, strides, _ = planner.placement(array)
         is_large = min(shape[along], shape[across]) >= SHORTEST_SIDE
         if is_large and abs(strides[along]) < abs(strides[across]):
-            grid = shape if planner.graph.alike else changed(shape, {CHANNEL: 1})
+            grid = shape if planner.graph.channels_alike else changed(shape, {CHANNEL: 1})
             planner.shapes.note(array, shape)
             stand_ins[array] = row_major_temporary(planner, array, grid, along, across)
             if array in group.inputs:
@@ -77,7 +77,7 @@ def _in_rows(
 
 def _edge_for(planner: Planner, sweep: Sweep, last_row: Image) -> Image:
     """Allocates the two rows through which a band hands on to the next. `last_row` is the first."""
-    grid, (along, across, _) = planner.shapes.grid(last_row), sweep.course
+    grid, (along, across, _) = planner.shapes.grid(last_row), sweep.direction
     edge = row_major_temporary(planner, last_row, changed(grid, {along: 2}), along, across)
     planner.view(last_row, edge, planner.placement(edge).cut_to(planner.shapes(last_row)))
     return edge
@@ -87,7 +87,7 @@ def _across(sweep: Sweep, recurrence: Recurrence, grid: Shape) -> int:
     """Returns the axis that runs across the sweep. For a batch of signals, it is the batch."""
     gathers = any(read.op == "read_at" for read in recurrence.group.phases[0].reads)
     is_signal = recurrence.group.rank == 1 and not recurrence.reach.columns and not gathers
-    return len(grid) - 1 if is_signal and len(grid) > BATCH else sweep.course.across
+    return len(grid) - 1 if is_signal and len(grid) > BATCH else sweep.direction.across
 
 
 def _feeds(recurrence: Recurrence) -> list[Expr]:
@@ -123,7 +123,7 @@ def _with_feeds_materialized(planner: Planner, recurrence: Recurrence, grid: Sha
     work = work_of(recurrence.part(images).phases[0])
     if not schedule.is_worth_storing(work, recurrence.reach, isinstance(planner.limits, GpuLimits)):
         return recurrence
-    channels = 1 if planner.graph.alike and recurrence.edges[0].channels else None
+    channels = 1 if planner.graph.channels_alike and recurrence.edges[0].channels else None
     arrays = [planner.temporary("feed", each.dtype, channels, grid) for each in images]
     feeding = dataclasses.replace(recurrence.part(images, arrays), name=f"{group.name}_feed")
     planner.launch_group(feeding, grid)
@@ -176,7 +176,7 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
     path, grid = planner.allocate(operation.results[0]), planner.shapes.grid(steps)
     if 0 in grid:
         return
-    along, across, reverse = operation.course
+    along, across, reverse = operation.direction
     permutation, limits = AxisPermutation(planner, grid, along, across), planner.limits
     height, width = grid[along], grid[across]
     rows = schedule.hop_rows(height)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewise.ir.int_math import ceiling, round_up
 from tilewise.ir.symbolic_int import Formula, most
-from tilewise.schedule.cost import Work
+from tilewise.schedule.cost import PhaseWork
 from tilewise.schedule.geometry import CHUNK, Geometry
 from tilewise.schedule.halos import Halo
 from tilewise.targets.limits import CpuLimits, GpuLimits
@@ -60,7 +60,7 @@ class GpuSweep(NamedTuple):
     rows_ahead: int
 
 
-def is_worth_storing(feed: Work, reach: Halo, on_a_gpu: bool) -> bool:
+def is_worth_storing(feed: PhaseWork, reach: Halo, on_a_gpu: bool) -> bool:
     """Whether work that needs nothing from the row before should have a launch of its own.
 
     That launch has the whole device, and blocks of pixels that share their loads.
@@ -71,7 +71,7 @@ def is_worth_storing(feed: Work, reach: Halo, on_a_gpu: bool) -> bool:
     return feed.operations > most_fused or reads > 2 * most_fused
 
 
-def cpu_lanes(geometry: Geometry, reach: Halo, work: Work, limits: CpuLimits) -> int:
+def cpu_lanes(geometry: Geometry, reach: Halo, work: PhaseWork, limits: CpuLimits) -> int:
     """Two registers of 32-bit values, so that 16-bit arithmetic fills one; fewer in short rows."""
     lanes = limits.vector_bytes // (4 if work.irregular else 2)
     if geometry.row_length >= 2 * lanes:
@@ -79,7 +79,7 @@ def cpu_lanes(geometry: Geometry, reach: Halo, work: Work, limits: CpuLimits) ->
     return 1 if geometry.row_length < 4 and not reach.columns else 4
 
 
-def on_the_cpu(geometry: Geometry, reach: Halo, work: Work, threads: int) -> tuple[Bands, int]:
+def on_the_cpu(geometry: Geometry, reach: Halo, work: PhaseWork, threads: int) -> tuple[Bands, int]:
     """Returns the bands, and how many threads are worth waking. `reach` is in elements."""
     length, layers = geometry.row_length, geometry.layers
     launch = _CPU_LAUNCH_COST * 32 // max(work.operations, 32)

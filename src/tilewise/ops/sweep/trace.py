@@ -12,7 +12,7 @@ from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import AXES, Image
-from tilewise.ir.operations import Backtrack, Course, Neighbour, Sweep
+from tilewise.ir.operations import Backtrack, Neighbour, Sweep, SweepDirection
 from tilewise.ir.traverse import walk
 from tilewise.language import intrinsics
 from tilewise.language.core.arithmetic import Scalar
@@ -168,11 +168,11 @@ class SweepDefinition(Definition):
         images = {n: v for n, v in inputs.items() if self.role(n) == "any" and _is_image(v)}
         if not images:
             raise ArgumentError(f"{self.name} needs an image to sweep over")
-        course = course_of(self.name, max(images.values(), key=_rank), axis, reverse)
+        direction = course_of(self.name, max(images.values(), key=_rank), axis, reverse)
         if row is not None:
             if row.ndim != 1:
                 raise ArgumentError(f"{self.name}: a table for first= must have one axis")
-            first = row[spatial_value("position", course.across, PIXEL, frozenset())]
+            first = row[spatial_value("position", direction.across, PIXEL, frozenset())]
         inputs |= {name: window_on(name, image, current().border) for name, image in images.items()}
 
         def body(above: PreviousRow) -> Any:
@@ -181,7 +181,7 @@ class SweepDefinition(Definition):
                 return self._body.call({self._above: above, **inputs})
 
         recurrence = _Recurrence(self.name, body, first, outside, list(images.values()))
-        return recurrence.record(course, () if row is None else (len(row),))
+        return recurrence.record(direction, () if row is None else (len(row),))
 
 
 def _is_image(value: Any) -> bool:
@@ -192,7 +192,7 @@ def _rank(image: Any) -> int:
     return len(array_axes(image))
 
 
-def course_of(name: str, image: Any, axis: Any, reverse: Any) -> Course:
+def course_of(name: str, image: Any, axis: Any, reverse: Any) -> SweepDirection:
     spatial = AXES[-current().rank :]
     along = spatial[0] if axis is None else axis_number(name, image, axis)
     if along not in spatial:
@@ -201,7 +201,7 @@ def course_of(name: str, image: Any, axis: Any, reverse: Any) -> Course:
         )
     if not isinstance(reverse, bool | np.bool_):
         raise ArgumentTypeError(f"{name}: reverse must be True or False, not {reverse!r}")
-    return Course(along, max(each for each in AXES if each != along), bool(reverse))
+    return SweepDirection(along, max(each for each in AXES if each != along), bool(reverse))
 
 
 class _Recurrence:
@@ -339,7 +339,7 @@ class _Recurrence:
                     "whole images; use a helper without a decorator"
                 )
 
-    def record(self, course: Course, first_lengths: tuple[int, ...]) -> Any:
+    def record(self, direction: SweepDirection, first_lengths: tuple[int, ...]) -> Any:
         outputs = [
             each if (asked := self._dtype_asked(index)) is None else intrinsics.cast(each, asked)
             for index, each in enumerate(self.outputs)
@@ -361,7 +361,9 @@ class _Recurrence:
             for value, carried in zip(values, self.carried, strict=False)
         ]
         above = {variable: where for where, variable in self.above.variables.items()}
-        sweep = Sweep((*stored, *rows), self.name, course, len(self.carried), above, first_lengths)
+        sweep = Sweep(
+            (*stored, *rows), self.name, direction, len(self.carried), above, first_lengths
+        )
         for each in (*stored, *rows[: len(self.carried)]):
             sweep.add_result(each.name, each.dtype, each.channels, each.dropped)
         results = [
@@ -391,19 +393,19 @@ def backtrack(step: Any, costs: Sequence[Any], axis: Any, reverse: Any) -> Any:
         raise ArgumentError("backtrack needs two spatial axes: one to go along, one to choose on")
     if step.dtype.kind not in "iu":
         raise ArgumentTypeError(f"backtrack: step must hold integers, not {step.dtype}")
-    course = course_of("backtrack", step, axis, concrete(reverse, ""))
+    direction = course_of("backtrack", step, axis, concrete(reverse, ""))
     steps = image_of("step", step)
-    ends = [_last_row(image_of("cost", each), course) for each in costs]
-    operation = record(Backtrack((steps, *ends), course))
+    ends = [_last_row(image_of("cost", each), direction) for each in costs]
+    operation = record(Backtrack((steps, *ends), direction))
     return value_of(operation.add_result("path", I32, None, steps.dropped))
 
 
-def _last_row(cost: Image, course: Course) -> Image:
+def _last_row(cost: Image, direction: SweepDirection) -> Image:
     """The sweep's last row in place of `cost`, if possible, so that other rows need no storing."""
-    sweep = cost.maker
+    sweep = cost.producer
     if (
         isinstance(sweep, Sweep)
-        and sweep.course == course
+        and sweep.direction == direction
         and cost in sweep.outputs[: sweep.carries]
     ):
         index = sweep.outputs.index(cost)

@@ -11,7 +11,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, Image
 from tilewise.ir.kernel import Store
 from tilewise.ir.operations import TileMap
-from tilewise.ir.routine import Array, Element, Parallel, Step, flat_array
+from tilewise.ir.routine import Element, Parallel, RoutineArray, Step, flat_array
 from tilewise.lower.blocks import enter_layer, loaded_as, look_up
 from tilewise.lower.borders import map_border
 from tilewise.lower.routines import RoutineLowering
@@ -78,7 +78,7 @@ class TileLowering(RoutineLowering):
         self._store(corner, layer.starts[self._target])
 
     def _loops(
-        self, array: Array, extents: Sequence[int], corner: Sequence[Expr]
+        self, array: RoutineArray, extents: Sequence[int], corner: Sequence[Expr]
     ) -> Iterator[tuple[list[Expr], list[Expr], Element, bool]]:
         """Yields, in each loop over a tile: indices, positions, element, and if rows are inside."""
         left, width = corner[COLUMN], self.signature.width
@@ -107,8 +107,8 @@ class TileLowering(RoutineLowering):
             with self._parallel_scope([index]):
                 mapped = map_border(_moved(corner[axis], index), self._extents[axis], mode)
                 self.write(Element(origins, (index,)), mapped)
-        dtype, buffer = operation.given.dtype.arithmetic, self.signature.arrays[self._source].buffer
-        loops = self._loops(operation.given, operation.padded, corner)
+        dtype, buffer = operation.input.dtype.arithmetic, self.signature.arrays[self._source].buffer
+        loops = self._loops(operation.input, operation.padded, corner)
         for indices, wanted, element, whole in loops:
             found, inside = list(wanted), []
             for axis, origins in self._origins.items():

@@ -15,7 +15,7 @@ from tilewise.ir.routine import Element, Step, Update
 from tilewise.ir.statements import Statements
 from tilewise.lower.builder import KernelBody, task_position
 from tilewise.lower.cpu.shuffles import ramp
-from tilewise.lower.cpu.vectorize import in_lanes, suits_lanes
+from tilewise.lower.cpu.vectorize import is_vectorizable, vectorized
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.ops.tile_map.common import TileLowering
 
@@ -70,7 +70,7 @@ class _Lowering(TileLowering):
     def _along(self, index: Expr, body: Statements) -> Statements:
         extent = index.bounds[1] + 1
         lanes = min(self._lanes, power_below(extent))
-        if lanes < _FEWEST_LANES or not suits_lanes(body, index):
+        if lanes < _FEWEST_LANES or not is_vectorizable(body, index):
             return _serial(index, body)
         start = build.variable("next", I32, bounds=index.bounds)
         # The last vector moves back to fit, and the lanes that were done already stay idle.
@@ -79,7 +79,7 @@ class _Lowering(TileLowering):
         done = build.sub(start, index) if extent % lanes else build.const(0)
         vectors = [Let(index, first), Let(active, build.le(done, ramp(lanes)))]
         ends = build.const(0), build.const(extent), build.const(lanes)
-        body = in_lanes(body, index, active, own=self.buffers.values())
+        body = vectorized(body, index, active, own=self.buffers.values())
         return [For(start, *ends, [*vectors, *body])]
 
 

@@ -13,7 +13,7 @@ from tilewise.ir.graph import Image
 from tilewise.ir.kernel import Atomic, Barrier, Buffer, Let, Store
 from tilewise.ir.operations import TileMap
 from tilewise.ir.passes.tidy import tidy
-from tilewise.ir.routine import Array, Element, Step, Update
+from tilewise.ir.routine import Element, RoutineArray, Step, Update
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.signature import Signature, stored_type
@@ -49,7 +49,7 @@ class GpuTileLowering(TileLowering):
         self.counts = launch, tiles, groups
         """The parameters: the launch's number, the tiles in all, and the tiles in each launch."""
         self._slots: dict[DType, Buffer] = {}
-        self._starts: dict[Array, Expr] = {}
+        self._starts: dict[RoutineArray, Expr] = {}
         self._is_parallel = False
 
     @functools.cached_property
@@ -78,7 +78,7 @@ class GpuTileLowering(TileLowering):
         if not self._is_parallel:
             word = self._broadcast(word)
         dtype = element.array.dtype
-        if dtype.is_integer and element.array is not self.operation.given:
+        if dtype.is_integer and element.array is not self.operation.input:
             word = build.cast(word, dtype)  # an unset word is out of the range that indices trust
         return _viewed(word, _widened(dtype))
 

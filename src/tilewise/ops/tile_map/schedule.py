@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilewise.dtypes import I32, DType
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.routine import Array
+from tilewise.ir.routine import RoutineArray
 from tilewise.ir.symbolic_int import least
 from tilewise.targets.limits import GpuLimits
 
@@ -29,7 +29,7 @@ class ScratchPool(NamedTuple):
 class ScratchLayout(NamedTuple):
     """The pool and offset of each array, and the length of each pool."""
 
-    offsets: dict[Array, tuple[ScratchPool, int]]
+    offsets: dict[RoutineArray, tuple[ScratchPool, int]]
     lengths: dict[ScratchPool, int]
 
     def bytes_in(self, spilled: bool) -> int:
@@ -37,7 +37,7 @@ class ScratchLayout(NamedTuple):
 
 
 def layout_of(
-    lifetimes: Mapping[Array, range], atomic: set[Array], limits: GpuLimits
+    lifetimes: Mapping[RoutineArray, range], atomic: set[RoutineArray], limits: GpuLimits
 ) -> ScratchLayout:
     """Gives threadgroup memory to the smallest arrays, and spills the rest. Elements take words."""
     layout = ScratchLayout({}, {})

@@ -9,8 +9,8 @@ from tilewise.errors import LimitError
 from tilewise.ir.kernel import Buffer
 from tilewise.runtime import cache
 from tilewise.runtime.device import Device, Dispatch, Generate, Launch, Program, Stream
-from tilewise.targets.metal import APPLE, length_macro
-from tilewise.targets.packing import packing
+from tilewise.targets.abi import length_macro, packing
+from tilewise.targets.limits import APPLE
 
 Triple = tuple[int, int, int]
 Run = Callable[[bytes, list[Any], Triple, Triple], None]

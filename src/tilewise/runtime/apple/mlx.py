@@ -13,7 +13,7 @@ from tilewise.ir.kernel import Buffer
 from tilewise.runtime.apple.metal import MetalDevice, Run, Triple
 from tilewise.runtime.array import Array
 from tilewise.runtime.device import HostArray, Memory, Stream
-from tilewise.targets.metal import MLX_BODY, MLX_PARAMETERS, mlx_array_name
+from tilewise.targets.abi import MLX_BODY, MLX_PARAMETERS, mlx_array_name
 
 _LEAST_IN_DEVICE_SPACE = 8
 """MLX passes a shorter input in the constant address space."""

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewise.ir.loop_limits import SHOULD_STOP
 from tilewise.runtime import cache
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cpu.memory import Scratch, aligned, zeroed
@@ -25,8 +24,8 @@ from tilewise.runtime.device import (
     Source,
     Stream,
 )
+from tilewise.targets.abi import SHOULD_STOP, packing
 from tilewise.targets.limits import CpuLimits
-from tilewise.targets.packing import packing
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(
     ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
@@ -53,7 +52,7 @@ if hasattr(os, "register_at_fork"):  # the child may have another main thread
 
 
 class _Program(Program):
-    def __init__(self, stored: bytes, target: llvm.Target, entry: str) -> None:
+    def __init__(self, stored: bytes, target: llvm.Machine, entry: str) -> None:
         self.scratch_bytes, self.may_run_long = _HEADER.unpack_from(stored)
         self.address, self._engine = llvm.load_object(stored[_HEADER.size :], target, entry)
         self.run = _ENTRY_TYPE(self.address)
@@ -117,12 +116,12 @@ class _Program(Program):
 class CpuDevice(Device):
     name, language = "cpu", "llvm"
 
-    def __init__(self, target: llvm.Target | None = None) -> None:
+    def __init__(self, target: llvm.Machine | None = None) -> None:
         """`target` is the host's by default; a narrower instruction set also runs."""
         self._target = target
 
     @property
-    def target(self) -> llvm.Target:
+    def target(self) -> llvm.Machine:
         return self._target or llvm.host()
 
     @property

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 from tilewise.targets import limits
 
 
-class Target(NamedTuple):
+class Machine(NamedTuple):
     triple: str
     cpu: str
     features: str
     limits: limits.CpuLimits
 
 
-AVX512 = Target("x86_64-unknown-linux-gnu", "x86-64-v4", "", limits.AVX512)
-AVX2 = Target("x86_64-unknown-linux-gnu", "x86-64-v3", "", limits.AVX2)
-NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", limits.NEON)
+AVX512 = Machine("x86_64-unknown-linux-gnu", "x86-64-v4", "", limits.AVX512)
+AVX2 = Machine("x86_64-unknown-linux-gnu", "x86-64-v3", "", limits.AVX2)
+NEON = Machine("aarch64-unknown-linux-gnu", "generic", "+neon", limits.NEON)
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def version() -> str:
 
 
 @functools.cache
-def host() -> Target:
+def host() -> Machine:
     llvm = _binding()
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if not triple.startswith("x86"):
@@ -43,10 +43,10 @@ def host() -> Target:
         vectors = limits.AVX2 if features.get("avx2") else limits.SSE
     if "windows" in triple:
         triple += "-elf"  # the only format that the JIT loads there
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), vectors)
+    return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), vectors)
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Machine) -> Any:
     return (
         _binding()
         .Target.from_triple(target.triple)
@@ -54,7 +54,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def compile_object(text: str, target: Target, assembly: bool = False) -> bytes:
+def compile_object(text: str, target: Machine, assembly: bool = False) -> bytes:
     llvm, machine = _binding(), _machine(target)
     # A context of its own, so that its types and constants are freed with it.
     module = llvm.parse_assembly(text, llvm.create_context())
@@ -71,7 +71,7 @@ def compile_object(text: str, target: Target, assembly: bool = False) -> bytes:
     return code
 
 
-def load_object(code: bytes, target: Target, entry: str) -> tuple[int, object]:
+def load_object(code: bytes, target: Machine, entry: str) -> tuple[int, object]:
     """The address of `entry`, and what keeps it there."""
     llvm = _binding()
     empty = llvm.parse_assembly("")

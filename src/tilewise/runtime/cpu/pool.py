@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tilewise.ir.loop_limits import overrun_error
 from tilewise.runtime import cache
 from tilewise.runtime.cpu import llvm
 from tilewise.runtime.cpu.memory import Scratch
@@ -18,6 +17,7 @@ from tilewise.runtime.cpu.pool_state import (
     LaunchState,
     PoolState,
 )
+from tilewise.targets.abi import overrun_error
 
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 _JOIN_TIMEOUT, _FOR_EVER = 20_000, -1

@@ -28,8 +28,8 @@ from tilewise.runtime.device import (
     Program,
     Stream,
 )
+from tilewise.targets.abi import packing
 from tilewise.targets.limits import H100
-from tilewise.targets.packing import packing
 
 _LARGE_PARAMETERS = 12010
 """The first driver version that takes more than 4 KiB of parameters."""

@@ -25,13 +25,14 @@ from tilewise.ir.kernel import (
     Store,
     Subscript,
 )
-from tilewise.ir.loop_limits import enforced, limit_of, overrun_error
+from tilewise.ir.statements import enforced, limit_of
 from tilewise.runtime.simulator import operations
 from tilewise.runtime.simulator import operations as collectives
 from tilewise.runtime.simulator.grid import Batch, Running
 from tilewise.runtime.simulator.memory import Region
 from tilewise.runtime.simulator.operations import Numbers, ThreadValues
-from tilewise.runtime.simulator.reporter import Reporter, Site
+from tilewise.runtime.simulator.reporter import Reporter, SourceSite
+from tilewise.targets.abi import overrun_error
 
 _CLEAN = np.int64(0)
 
@@ -105,7 +106,7 @@ class Execution:
             case Barrier():
                 self._barrier(running)
             case Line():
-                self.reporter.site, self.in_range = Site(statement, ""), None
+                self.reporter.site, self.in_range = SourceSite(statement, ""), None
             case Subscript():
                 self._subscript(statement, running)
             case LaunchShape():

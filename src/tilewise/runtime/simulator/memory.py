@@ -11,7 +11,7 @@ from tilewise.runtime.simulator import operations
 from tilewise.runtime.simulator.grid import Batch, Running
 from tilewise.runtime.simulator.operations import Numbers, ThreadValues, bytes_of, word_of
 from tilewise.runtime.simulator.races import Accesses, Action, Log
-from tilewise.runtime.simulator.reporter import Reporter, Site
+from tilewise.runtime.simulator.reporter import Reporter, SourceSite
 
 _NEVER_SET = -1
 _POISON = 0x7B
@@ -55,7 +55,7 @@ class Region:
         """The accesses since each threadgroup's last barrier."""
         self.earlier = Log(len(self.shadow), reporter.grid.group_size)
         """The earlier accesses to device memory: barriers put no order between threadgroups."""
-        self.conflicts: dict[Site, int] | None = None
+        self.conflicts: dict[SourceSite, int] | None = None
         """If bank conflicts are wanted, the worst at each site."""
 
     @classmethod

@@ -12,7 +12,7 @@ from tilewise.runtime.simulator.operations import BYTES, Numbers
 _INDEX_SHIFT, _READ_SHIFT = 8, 48
 
 
-class Site(NamedTuple):
+class SourceSite(NamedTuple):
     line: Line | None
     phase: str
     """In generated code, which has no lines, the last comment at the top level."""
@@ -22,11 +22,11 @@ class Reporter:
     def __init__(self, name: str, grid: Grid, line: Line | None) -> None:
         """`line` stands for code that has none of its own."""
         self.name, self.grid, self._line = name, grid, line
-        self.site = Site(None, "")
+        self.site = SourceSite(None, "")
         self.findings: dict[Hashable, Finding] = {}
         self.extents: dict[Buffer, dict[int, int]] = {}
         """What subscripts have shown of each buffer's shape."""
-        self._unset_reads: dict[tuple[Site, Buffer], int] = {}
+        self._unset_reads: dict[tuple[SourceSite, Buffer], int] = {}
 
     def report(
         self,

@@ -26,7 +26,8 @@ from tilewise.runtime.device import (
 )
 from tilewise.runtime.webgpu.memory import PagedBuffer
 from tilewise.runtime.webgpu.queue import Pipeline, Queue
-from tilewise.targets.wgsl import CUT_SHORT, WgslLimits, uniform_format
+from tilewise.targets.abi import CUT_SHORT, uniform_format
+from tilewise.targets.limits import WgslLimits
 
 _FEATURES = frozenset(("shader-f64", "shader-int64", "subgroup", "timestamp-query"))
 _BACK_ENDS = ("Metal", "Vulkan", "D3D12")

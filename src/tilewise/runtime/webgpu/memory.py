@@ -7,7 +7,7 @@ import wgpu  # type: ignore[import-untyped]
 
 from tilewise.errors import OutOfMemoryError
 from tilewise.ir.int_math import power_below, round_up
-from tilewise.targets.wgsl import VECTOR_BYTES
+from tilewise.targets.abi import VECTOR_BYTES
 
 _KEPT_IN_POOL = 1 << 29
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST

@@ -16,10 +16,9 @@ import wgpu  # type: ignore[import-untyped]
 
 from tilewise.errors import ArgumentError, DeviceError, OutOfMemoryError
 from tilewise.ir.int_math import round_up
-from tilewise.ir.loop_limits import overrun_error
 from tilewise.runtime.device import HostArray, Memory
 from tilewise.runtime.webgpu.memory import BufferPool, PagedBuffer
-from tilewise.targets.wgsl import OVERRAN
+from tilewise.targets.abi import OVERRAN, overrun_error
 
 _UNIFORM_BYTES = 1 << 20
 _UNIFORM_ALIGNMENT = 256

@@ -6,9 +6,9 @@ rewritten (`exporters`). All are printed as one file (`collect`) that says how t
 
 from typing import Any
 
-from tilewise.api.methods import unwrap
 from tilewise.call.function import Function
 from tilewise.call.kernels import KernelFunction, Launcher
+from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.tools.export.collect import LIMITS
 from tilewise.tools.export.exporters import export_function, export_kernel

@@ -23,8 +23,8 @@ from tilewise.ir.passes.tidy import without_unused_variables
 from tilewise.ir.shapes import COMPARISONS, evaluate
 from tilewise.ir.symbolic_int import formula_of
 from tilewise.ir.traverse import rewrite, walk
-from tilewise.language.context import UNROLL_BUDGET
-from tilewise.language.explicit.tracing import extent_name
+from tilewise.language.core.context import UNROLL_BUDGET
+from tilewise.language.kernel_tracing import extent_name
 from tilewise.plan.stencil import StencilLaunch
 from tilewise.plan.steps import HostLoop, KernelLaunch
 from tilewise.plan.target import Target, not_a_fragment, not_a_tile_or
@@ -63,7 +63,7 @@ def _specialize(
             else _example_view(view, layout, textures)
             for name, view in operands.views.items()
         }
-        arguments = {name: operands.named[name] for name in operands.given}
+        arguments = {name: operands.named[name] for name in operands.arguments}
         return function.specialize_for(arguments, views, operands.keywords, limits, budget)
 
     layout = with_layout(operands.keywords.layout, UNROLL_BUDGET).arrangement.layout
@@ -124,7 +124,7 @@ class _Exporter:
             raise not_a_fragment(graph.name)
         for image in example.views:
             self._array(image)
-        for name in sorted(example.pinned & operands.given.keys()):
+        for name in sorted(example.pinned & operands.arguments.keys()):
             self.builder.notes.append(
                 f"The value of {name} shapes the code, and so is compiled in."
             )
@@ -247,7 +247,7 @@ class _Exporter:
         if isinstance(size := self.plan.numbers.get(uniform, uniform), int):
             return formula_of(size)
         if uniform in sources:
-            example = self.operands.given[sources[uniform]]
+            example = self.operands.arguments[sources[uniform]]
         else:  # a long table's extent, or a loop's counter
             extents = (
                 self.operands.views[name].shape[axis]

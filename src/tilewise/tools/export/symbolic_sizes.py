@@ -10,7 +10,7 @@ from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image
 from tilewise.ir.operations import Reduction
 from tilewise.ir.shapes import ShapeMismatch
 from tilewise.ir.symbolic_int import Formula
-from tilewise.language.dependencies import SHAPE
+from tilewise.language.core.context import SHAPE
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.interop.frameworks import View
 from tilewise.tools.export.collect import ExportBuilder
@@ -25,7 +25,7 @@ class SymbolicSizes:
         arrangement, graph = example.arrangement, example.traced.graph
         if any(0 in view.shape for view in example.views.values()):
             raise ArgumentError("the example arrays cannot be empty")
-        if textures and graph.alike and 1 < arrangement.shape[CHANNEL] <= TEXEL_CHANNELS:
+        if textures and graph.channels_alike and 1 < arrangement.shape[CHANNEL] <= TEXEL_CHANNELS:
             raise ArgumentError("for textures, give an example that is more than one pixel wide")
         if SHAPE in example.pinned:
             size = " x ".join(map(str, reversed(arrangement.spatial)))
@@ -113,4 +113,4 @@ class SymbolicSizes:
 
 def is_reduced(image: Image) -> bool:
     """Whether `image` has the size of a reduction's result, and so is a buffer, not a texture."""
-    return bool(image.like) and all(isinstance(each.maker, Reduction) for each in image.like)
+    return bool(image.like) and all(isinstance(each.producer, Reduction) for each in image.like)

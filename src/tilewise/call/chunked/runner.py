@@ -1,8 +1,13 @@
-"""Running a call, traced for whole images, on one chunk of them, perhaps in another process."""
+"""Running a call that was traced for whole images on one chunk of them.
+
+The trace is pickled, so that Dask's workers need neither the function nor its source.
+"""
 
 import dataclasses
 import functools
+import io
 import numbers
+import pickle
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,25 +15,23 @@ from typing import Any
 import numpy as np
 
 from tilewise.call.arguments import Keywords, parse_keywords
-from tilewise.call.chunked import shipping
 from tilewise.call.chunked.halo_check import out_of_halo_flags
-from tilewise.call.chunked.reach import Reach, reach_of
+from tilewise.call.chunked.reach import ChunkSpan, Reach, reach_of
 from tilewise.call.chunked.relocate import Relocation, placement
-from tilewise.call.chunked.spans import Span
 from tilewise.call.function import Function
 from tilewise.call.guards import Guard
 from tilewise.call.layouts import Arrangement
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization
-from tilewise.dtypes import I32, I64
+from tilewise.dtypes import I32, I64, DType, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, Axis, Graph, Image, Table
 from tilewise.ir.traverse import walk
 from tilewise.language.definition import KEYWORDS
 from tilewise.language.tracing import Traced
+from tilewise.runtime.cache import Compiling
 from tilewise.runtime.device import Device
-from tilewise.runtime.memo import Compiling
 from tilewise.schedule.halos import stages_behind
 from tilewise.targets.limits import Limits
 
@@ -71,12 +74,10 @@ class ChunkRunner:
         sources.update((each, name) for name, each in moved.uniforms.items())
         traced = dataclasses.replace(traced, graph=moved.graph, sources=sources, several=True)
         promised = halo if flags else None
-        return cls(
-            shipping.pack(traced), arrangement.layout, extents, reaches, graph_axes, promised
-        )
+        return cls(pickle_trace(traced), arrangement.layout, extents, reaches, graph_axes, promised)
 
-    def spans(self, chunks: Sequence[range]) -> list[Span]:
-        return [*map(Span.around, chunks, self.extents, self.reaches)]
+    def spans(self, chunks: Sequence[range]) -> list[ChunkSpan]:
+        return [*map(ChunkSpan.around, chunks, self.extents, self.reaches)]
 
     def axes_of(self, rank: int) -> list[int | None]:
         """The number of each axis of an image of this rank; None for its channels."""
@@ -88,7 +89,7 @@ class ChunkRunner:
                 return axes
         return [axis for _, axis in full]  # a result with channels that the inputs lacked
 
-    def cut(self, image: Any, spans: Sequence[Span], origins: Sequence[int]) -> Any:
+    def cut(self, image: Any, spans: Sequence[ChunkSpan], origins: Sequence[int]) -> Any:
         """Takes what a chunk needs from `image`, which starts at `origins` in the whole one."""
         for dimension, axis in enumerate(self.axes_of(image.ndim)):
             if axis is not None and image.shape[dimension] > 1:  # a batch of one broadcasts
@@ -96,10 +97,10 @@ class ChunkRunner:
         return image
 
     def run(
-        self, arguments: Mapping[str, Any], spans: Sequence[Span], **keywords: Any
+        self, arguments: Mapping[str, Any], spans: Sequence[ChunkSpan], **keywords: Any
     ) -> list[Any]:
         """Returns the chunk of each result. The images in `arguments` come from `cut`."""
-        function, uniforms = shipped_function(self.packed, self.layout), {}
+        function, uniforms = unpickled_function(self.packed, self.layout), {}
         for axis, number in self.graph_axes.items():
             uniforms.update(placement(number, spans[axis], self.extents[axis]))
         if self.promised_halo is not None:
@@ -167,6 +168,26 @@ class _TracedFunction(Function):
 
 
 @functools.lru_cache(maxsize=64)
-def shipped_function(packed: bytes, layout: str) -> _TracedFunction:
+def unpickled_function(packed: bytes, layout: str) -> _TracedFunction:
     with Compiling.lock:  # expressions are interned in one table
-        return _TracedFunction(shipping.unpack(packed), layout)
+        return _TracedFunction(pickle.loads(packed)[1], layout)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """Rebuilds types and expressions by their constructors, as they compare by identity."""
+        if isinstance(thing, DType):
+            return as_dtype, (thing.name,)
+        if isinstance(thing, Expr):
+            return node, (thing.op, thing.dtype, thing.args, thing.attr, thing.lanes)
+        return NotImplemented
+
+
+def pickle_trace(traced: Traced) -> bytes:
+    # Operands go first, or a long sum would be too deep for pickle's recursion.
+    in_order = walk(
+        value for stage in stages_behind(traced.graph.outputs) for value in stage.values
+    )
+    packed = io.BytesIO()
+    _Pickler(packed).dump((in_order, traced))
+    return packed.getvalue()

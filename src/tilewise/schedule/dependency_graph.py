@@ -8,7 +8,7 @@ from tilewise.ir.graph import Image, Operation
 from tilewise.ir.operations import Iteration
 from tilewise.ir.traverse import in_post_order, walk
 
-Part = Expr | Image | Operation
+GraphPart = Expr | Image | Operation
 
 
 def _image_read_by(expr: Expr) -> Image | None:
@@ -17,62 +17,64 @@ def _image_read_by(expr: Expr) -> Image | None:
     return image
 
 
-def operands_of(part: Part) -> Sequence[Part]:
+def operands_of(part: GraphPart) -> Sequence[GraphPart]:
     if isinstance(part, Expr):
         image = _image_read_by(part)
         return (*part.args, image) if image else part.args
     if isinstance(part, Image):
-        return (part.maker,) if part.maker else part.values
+        return (part.producer,) if part.producer else part.values
     return part.operands
 
 
-def needs_of(image: Image) -> list[Image]:
+def images_needed_by(image: Image) -> list[Image]:
     """The images that `image` is directly computed from."""
-    if image.maker:
-        return list(image.maker.operands)
+    if image.producer:
+        return list(image.producer.operands)
     return list(dict.fromkeys(filter(None, map(_image_read_by, walk(image.values)))))
 
 
-def results_read_by(images: Iterable[Part]) -> list[Image]:
+def results_read_by(images: Iterable[GraphPart]) -> list[Image]:
     """The operations' results that `images` read, directly or through other stages."""
     parts = in_post_order(images, lambda p: () if isinstance(p, Operation) else operands_of(p))
-    return [each for each in parts if isinstance(each, Image) and each.maker]
+    return [each for each in parts if isinstance(each, Image) and each.producer]
 
 
-def outside_loops(parts: Sequence[Part]) -> list[Part]:
+def outside_loops(parts: Sequence[GraphPart]) -> list[GraphPart]:
     """`parts` without the operations inside the step of any iteration among them."""
     inner = {each for part in parts if isinstance(part, Iteration) for each in part.inner}
     return [each for each in parts if each not in inner]
 
 
-class Needs:
+class DependencyGraph:
     """Everything that some images and operations are computed from, and each node's users."""
 
-    def __init__(self, roots: Sequence[Part] = ()) -> None:
-        self._users: dict[Part, list[Part]] = defaultdict(list)
+    def __init__(self, roots: Sequence[GraphPart] = ()) -> None:
+        self._users: dict[GraphPart, list[GraphPart]] = defaultdict(list)
         self._bits: dict[Image, int] = {}
         """A bit for each result of an operation."""
-        self._results: dict[Part, int] = {}
+        self._results: dict[GraphPart, int] = {}
         """The bits of all the results that each node depends on."""
         for part in in_post_order(roots, operands_of):
             results = 0
             for operand in operands_of(part):
                 self._users[operand].append(part)
                 results |= self._results[operand]
-            if isinstance(part, Image) and part.maker:
+            if isinstance(part, Image) and part.producer:
                 results |= self._bits.setdefault(part, 1 << len(self._bits))
             self._results[part] = results
 
-    def __contains__(self, part: Part) -> bool:
+    def __contains__(self, part: GraphPart) -> bool:
         return part in self._results
 
-    def is_used(self, part: Part) -> bool:
+    def is_used(self, part: GraphPart) -> bool:
         return bool(self._users.get(part))
 
     def waits_for(self, image: Image, results: Iterable[Image]) -> bool:
         return any(self._results[image] & self._bits.get(each, 0) for each in results)
 
-    def after(self, parts: Sequence[Part], skip: Container[Part] = ()) -> Iterator[Part]:
+    def after(
+        self, parts: Sequence[GraphPart], skip: Container[GraphPart] = ()
+    ) -> Iterator[GraphPart]:
         """The users of `parts`, breadth first, as far as the next operations."""
         found, seen = list(parts), set(parts)
         for part in found:

@@ -9,9 +9,9 @@ from tilewise.errors import LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Border
-from tilewise.ir.routine import Array, Element, Positions, Routine, Step
+from tilewise.ir.routine import Element, Positions, Routine, RoutineArray, Step
 from tilewise.language.core import arithmetic
-from tilewise.language.core.context import KernelLaunch, Trace
+from tilewise.language.core.context import LaunchContext, Trace
 from tilewise.language.core.values import Value, as_value
 from tilewise.language.definition import Definition
 from tilewise.language.explicit.arrays import ArrayView
@@ -35,7 +35,7 @@ class SameAs(NamedTuple):
     name: str
 
 
-Kind = ArrayKind | SameAs | NumberKind | Known
+KernelArgumentKind = ArrayKind | SameAs | NumberKind | Known
 
 
 class LaunchKind(NamedTuple):
@@ -60,7 +60,10 @@ def groups_name(axis: int) -> str:
 
 
 def trace(
-    definition: Definition, kinds: Mapping[str, Kind], launch: LaunchKind, pinned: Mapping[str, Any]
+    definition: Definition,
+    kinds: Mapping[str, KernelArgumentKind],
+    launch: LaunchKind,
+    pinned: Mapping[str, Any],
 ) -> Routine:
     """Traces a kernel with the `pinned` numbers compiled in. `NeedsValues` asks for more."""
     wide = any(isinstance(kind, ArrayKind) and kind.dtype.size == 8 for kind in kinds.values())
@@ -86,9 +89,11 @@ class _Tracer:
         self.state, self.pinned = state, pinned
         self.numbers: dict[Expr, str] = {}
         self.sizes: dict[Expr, str] = {}
-        self.arrays: list[Array] = []
+        self.arrays: list[RoutineArray] = []
 
-    def run(self, definition: Definition, kinds: Mapping[str, Kind], kind: LaunchKind) -> Routine:
+    def run(
+        self, definition: Definition, kinds: Mapping[str, KernelArgumentKind], kind: LaunchKind
+    ) -> Routine:
         arguments: dict[str, Any] = {}
         for name, each in kinds.items():
             if isinstance(each, Known):
@@ -132,10 +137,10 @@ class _Tracer:
             strides[axis] = build.variable(f"{name}_stride{axis}", index)
             self.sizes[strides[axis]] = stride_name(name, axis)
         extents = tuple(as_value(extent).expr for extent in shape)
-        self.arrays.append(Array(name, kind.dtype, "device", extents, tuple(strides)))
+        self.arrays.append(RoutineArray(name, kind.dtype, "device", extents, tuple(strides)))
         return ArrayView(Element(self.arrays[-1]), shape)
 
-    def _launch(self, kind: LaunchKind, threads: tuple[int, ...]) -> KernelLaunch:
+    def _launch(self, kind: LaunchKind, threads: tuple[int, ...]) -> LaunchContext:
         axes = kind.group_axes or 1
         rank, last = max(axes, len(threads)), math.prod(threads) - 1
         most = [kind.longest_axis // size for size in (1,) * (rank - len(threads)) + threads]
@@ -154,4 +159,4 @@ class _Tracer:
             build.variable("simd_width", I32, bounds=(1, max(WIDEST_SIMD, 2 * last))),
         )
         groups = tuple(counts) if kind.group_axes else counts[0]
-        return KernelLaunch(positions, groups, kind.threads)
+        return LaunchContext(positions, groups, kind.threads)

@@ -65,12 +65,12 @@ def name_of(function: Any) -> str:
     return f"{str(module).lstrip('_')}.{getattr(function, '__qualname__', function.__name__)}"
 
 
-def reads_the_world(function: Any) -> bool:
+def is_impure(function: Any) -> bool:
     """Whether a library's function or class reads outside state. The user's code is traced."""
     return _is_opaque(function) and _has_impure_name(name_of(function))
 
 
-def draws(function: Any) -> bool:
+def draws_random_numbers(function: Any) -> bool:
     """Whether `function` draws random numbers from a library's global generator, unless seeded."""
     return _is_opaque(function) and bool(_RANDOM.fullmatch(name_of(function)))
 

@@ -1,1 +1,0 @@
-from tilewise.call.wrappers import unwrap as unwrap  # FORWARD

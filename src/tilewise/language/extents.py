@@ -1,1 +1,0 @@
-from tilewise.language.core.axes import array_axes as array_axes  # FORWARD

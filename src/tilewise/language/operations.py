@@ -1,1 +1,0 @@
-from tilewise.language.core.images import record as record  # FORWARD

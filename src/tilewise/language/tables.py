@@ -1,1 +1,0 @@
-from tilewise.language.core.tables import static_shape as static_shape  # FORWARD

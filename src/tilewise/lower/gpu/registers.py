@@ -1,1 +1,0 @@
-from tilewise.lower.gpu.halo import read_with_border as read_with_border  # FORWARD
