@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise import compiler
+from tilewise import ops
 from tilewise.call.arguments import (
     Keywords,
     as_known,
@@ -95,7 +95,7 @@ class Specialization:
 
     def plan(self, limits: Limits, request: Request = None) -> Plan:
         graph = self.traced.graph
-        return compiler.plan(graph, self.placements, self.shapes(), Target(limits), request)
+        return ops.plan_graph(graph, self.placements, self.shapes(), Target(limits), request)
 
     def shapes(self) -> Shapes:
         arrangement, sources = self.arrangement, self.traced.sources

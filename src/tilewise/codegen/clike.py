@@ -1,6 +1,6 @@
 """The printer that every GPU language shares. A dialect subclasses it and fills in the tables.
 
-A printer takes kernels that have been through `passes.run_passes`.
+A printer takes kernels that have been through `legalize`.
 """
 
 import abc
@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, cast
 
+from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import Names, comment, entry_name
-from tilewise.codegen.passes import run_passes
 from tilewise.codegen.rewrites import Rewriter
 from tilewise.codegen.terms import Term, TermFunction
 from tilewise.dtypes import BOOL, I32, DType
@@ -290,7 +290,7 @@ class Printer(abc.ABC):
             value = formula(*map(Term, parameters)).expr
             result = Let(build.variable("result", value.dtype), value)
             function = Rewriter().rewrite(Kernel(name, (), (), (1, 1, 1), [result]))
-            *body, last = run_passes(function, self.language, self.limits, is_helper=True).body
+            *body, last = legalize(function, self.language, self.limits, is_helper=True).body
             assert isinstance(last, Let)
             with self.function_scope() as lines:
                 self.line(f"{self.helper_heading(name, parameters, value)} {{")

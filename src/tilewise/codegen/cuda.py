@@ -8,7 +8,6 @@ import numpy as np
 
 from tilewise.codegen.clike import Printer
 from tilewise.codegen.names import CPP_KEYWORDS
-from tilewise.codegen.passes import run_passes
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
@@ -319,4 +318,4 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return CudaPrinter(limits, run_passes(kernel, "cuda", limits)).source()
+    return CudaPrinter(limits, kernel).source()

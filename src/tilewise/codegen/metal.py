@@ -6,8 +6,8 @@ Buffer 0 is a struct of the numbers and small tables, laid out as in C. The arra
 import math
 
 from tilewise.codegen import maths
+from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import CPP_KEYWORDS
-from tilewise.codegen.passes import run_passes
 from tilewise.codegen.shader import ShaderPrinter, Texture, vertex_entry
 from tilewise.codegen.terms import TermFunction
 from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
@@ -230,4 +230,4 @@ using namespace metal;
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return MetalPrinter(limits, run_passes(kernel, "metal", limits)).source()
+    return MetalPrinter(limits, legalize(kernel, "metal", limits)).source()

@@ -1,7 +1,7 @@
 """Metal for `mx.fast.metal_kernel`, which takes a header and a body, and writes the signature."""
 
+from tilewise.codegen.legalize import legalize
 from tilewise.codegen.metal import ATTRIBUTES, MetalPrinter
-from tilewise.codegen.passes import run_passes
 from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -50,4 +50,4 @@ class _MlxPrinter(MetalPrinter):
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return _MlxPrinter(limits, run_passes(kernel, "mlx", limits)).source().removesuffix("}\n")
+    return _MlxPrinter(limits, legalize(kernel, "mlx", limits)).source().removesuffix("}\n")

@@ -10,7 +10,8 @@ from tilewise.dtypes import BOOL, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.graph import Image
-from tilewise.ir.traverse import describe, loop_result, rewrite, walk
+from tilewise.ir.printer import describe
+from tilewise.ir.traverse import loop_result, rewrite, walk
 
 MonoidElement = tuple[Expr, ...]
 """A value of a monoid: one expression for each of its channels."""

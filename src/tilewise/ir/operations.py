@@ -17,10 +17,10 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import CHANNEL, COLUMN, DEPTH, ROW, Border, Image, Operation, Shape, Uniform
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.monoids import Monoid
+from tilewise.ir.printer import describe
 from tilewise.ir.routine import RoutineArray, Step, expressions, outline, steps
 from tilewise.ir.shapes import ShapeMismatch, Shapes, changed, evaluate, permuted
 from tilewise.ir.symbolic_int import Formula, least, most
-from tilewise.ir.traverse import describe
 
 TileSizes = Mapping[int, int | None]
 """For each axis that is reduced, how many pixels along it are combined; None for all of them."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, Loop, StageOnly, Variable, node
-from tilewise.ir.graph import Access, Axis, Image, Table, Uniform
+from tilewise.ir.expr import Expr, StageOnly, node
+from tilewise.ir.graph import Image
 
 Member = TypeVar("Member")
 
@@ -141,40 +141,3 @@ def needed(roots: Iterable[Expr]) -> set[Expr]:
 def loop_result(loop: Expr, which: int) -> Expr:
     carried = loop.attr.carried[which]
     return node("result", carried.dtype, (loop,), which, carried.lanes)
-
-
-def describe(images: Sequence[Image]) -> str:
-    """`images` as text, for people and cache keys: equal texts compute the same, in any process."""
-    numbers: dict[object, int] = {}
-    lines: list[str] = []
-
-    def number(thing: object) -> int:
-        return numbers.setdefault(thing, len(numbers))
-
-    def label(attr: Any) -> str:
-        match attr:
-            case Access(image, channel, border):
-                return f"{label(image)}[{channel}] {border}"
-            case Image(name, dtype, channels):
-                return f"{name}#{number(attr)}:{dtype}x{channels}"
-            case Table(name, dtype, shape, by_value):
-                geometry = " ".join(label(each.attr) for each in shape)
-                return f"{name}#{number(attr)}:{dtype}({geometry}) {by_value}"
-            case Uniform(name) | Variable(name):
-                return f"{name}#{number(attr)} {attr.bounds}"
-            case Axis(axis, bounds):
-                return f"{axis} {bounds}"
-            case Loop(index, carried, endless, limit):
-                variables = " ".join(label(each.attr) for each in (index, *carried))
-                return f"{variables} {endless} {limit}"
-        return "" if attr is None else repr(attr)
-
-    def operands(exprs: Sequence[Expr]) -> str:
-        return " ".join(f"%{numbers[each]}" for each in exprs)
-
-    for image in images:
-        for expr in walk(image.values, numbers):
-            parts = expr.op, expr.dtype.name, label(expr.attr), operands(expr.args)
-            lines.append(f"%{number(expr)} = {' '.join(filter(None, parts))}")
-        lines.append(f"{label(image)} = {operands(image.values)}")
-    return "\n".join(lines)

@@ -10,6 +10,8 @@ from tilewise.dtypes import F64, I32, I64, DType, Interval
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Border, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.operations import Reduction
+from tilewise.ir.passes import Pass
+from tilewise.ir.printer import describe_graph
 from tilewise.ir.shapes import Shapes, holds
 from tilewise.language import intrinsics
 from tilewise.language.core import arithmetic
@@ -110,6 +112,7 @@ def _shapes_of(
     return Shapes(dict(zip(images, shapes[1:], strict=True)), shapes[0], layout, alike)
 
 
+@Pass.TRACE(lambda traced: describe_graph(traced.graph))
 def trace(
     definition: Definition,
     kinds: Mapping[str, ArgumentKind],

@@ -7,13 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import (
-    along,
-    check_window,
-    per_axis,
-    spatial_axes,
-    whole_per_axis,
-)
+from tilewise.library.common import along, check_window, per_axis, spatial_axes, whole_per_axis
 from tilewise.library.precision import as_integer_average, exact_average, needs_fixed_point, settled
 from tilewise.library.windows import FilterWindow, reduce_along, roundings_in_sum, window_of
 

@@ -10,16 +10,21 @@
 A long file has a second part, such as `scan/gpu_totals.py`. No operation imports another.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from tilewise.ir import operations
-from tilewise.ir.graph import Operation
+from tilewise.ir.graph import Graph, Image, Operation
+from tilewise.ir.shapes import Shapes
+from tilewise.plan import choices
+from tilewise.plan.placements import Placement
+from tilewise.plan.planner import Planner
+from tilewise.plan.steps import Plan
+from tilewise.plan.target import Target
+from tilewise.plan.transpose import straighten_inputs
+from tilewise.schedule.schedules import Request
 
-if TYPE_CHECKING:
-    from tilewise.plan.planner import Planner
 
-
-def plan_operation(planner: "Planner", operation: Operation) -> None:
+def _plan_operation(planner: Planner, operation: Operation) -> None:
     """Adds an operation's launches. Its code is imported here, since most programs use few."""
     match operation:
         case operations.Reduction():
@@ -64,3 +69,22 @@ def plan_operation(planner: "Planner", operation: Operation) -> None:
             plan_reframing(planner, operation)
         case _:
             raise NotImplementedError(f"{type(operation).__name__} has no plan")
+
+
+def plan_graph(
+    graph: Graph,
+    arrays: Mapping[Image, Placement],
+    shapes: Shapes,
+    target: Target,
+    request: Request,
+) -> Plan:
+    """Plans a call. Unless a schedule is requested, it takes any that `tw.tune` has saved."""
+
+    def with_schedule(wanted: Request) -> Plan:
+        planner = Planner(graph, arrays, shapes.copy(), target, wanted, _plan_operation)
+        straighten_inputs(planner)
+        return planner.plan()
+
+    planned = with_schedule(request)
+    tuned = choices.tuned(planned.key) if request is None and not target.is_export else None
+    return with_schedule(tuned) if tuned else planned

@@ -16,6 +16,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Graph, Image, Operation, Shape, Uniform, copy_of
 from tilewise.ir.kernel import Parameter
 from tilewise.ir.operations import new_counter
+from tilewise.ir.passes import Pass
 from tilewise.ir.shapes import Shapes
 from tilewise.ir.traverse import in_post_order, rewrite
 from tilewise.lower.builder import KernelBody
@@ -82,6 +83,7 @@ class Planner(Buffers):
             pinned = Schedule(*stencils, fused=pinned.fused)
         self.choices: Final = Choices(pinned)
 
+    @Pass.PLAN(str)
     def plan(self) -> Plan:
         effects = [each for each in self.graph.operations if each.has_effects]
         self.compute_outputs(self.graph.outputs, effects)

@@ -10,6 +10,7 @@ from tilewise.errors import LimitError
 from tilewise.ir import build
 from tilewise.ir.graph import Graph
 from tilewise.ir.int_math import ceiling
+from tilewise.ir.passes import Pass
 from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import stencil as gpu_stencil
 from tilewise.lower.signature import Signature
@@ -73,6 +74,7 @@ def partition_of(
     return fuse(graph, FusionLimits(widest, fits, budget, last_budget), outputs)
 
 
+@Pass.SCHEDULE(lambda launch: f"{launch.schedule}\n{launch.signature.variant}\n{launch.group.text}")
 def stencil_launch(
     group: Group, geometry: Geometry, target: Target, wanted: KernelSchedule | str | None
 ) -> StencilLaunch:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from tilewise.codegen.names import entry_name
 from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
+from tilewise.ir.passes import Pass
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu.tiling import FIRST_GROUP
 from tilewise.lower.signature import LaunchArgument
@@ -28,8 +29,9 @@ _MOST_PROGRAMS = 2048
 _programs: dict[tuple[Device, str], Program] = {}
 
 
+@Pass.PRINT(lambda source: source.text)
 def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
-    """A language is a module of `codegen`, imported only when something must be compiled."""
+    """Prints a kernel. Each language's module of `codegen` is imported only when it is needed."""
     printer = importlib.import_module(f"tilewise.codegen.{language}")
     scratch = scratch_offsets(kernel.scratch)[-1] if isinstance(limits, CpuLimits) else 0
     return Source(
@@ -39,19 +41,16 @@ def source_of(kernel: Kernel, language: str, limits: Limits) -> Source:
 
 @dataclass(frozen=True, eq=False)
 class KernelLaunch:
-    """One kernel launch."""
-
     name: str
-    """The kernel's."""
     key: str
-    """Equal for steps that lower to the same kernel under the same limits."""
+    """Equal for launches that lower to the same kernel under the same limits."""
     lower: Callable[[], Kernel]
     sources: tuple[LaunchSource, ...]
     """What each of the leading parameters is given. `dispatch.fixed` holds the others."""
     dispatch: Dispatch
     limits: Limits
     facts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    """What `tw.explain` says of how it works."""
+    """What `tw.explain` says of how the kernel works."""
 
     @classmethod
     def of(
@@ -74,6 +73,7 @@ class KernelLaunch:
         on_a_gpu = isinstance(limits, GpuLimits)
         parameters = (*sources, *fixed, *(FIRST_GROUP if on_a_gpu else ()))
 
+        @Pass.LOWER()
         def lower() -> Kernel:
             body, scratch, resident, loads_ahead, replaced = lowering()
             declared = tuple(replaced.get(each, each) for each in parameters)
@@ -111,13 +111,13 @@ class HostLoop:
     counter: Uniform
     steps: tuple["KernelLaunch | HostLoop", ...]
     swaps: Swaps = ()
-    """Temporaries, laid out alike, that trade their memory after each turn, and keep it after."""
+    """Pairs of like temporaries that trade their memory after each iteration, and keep it."""
 
 
 def launches(
     steps: Sequence[KernelLaunch | HostLoop], times: int = 1
 ) -> Iterator[tuple[KernelLaunch, int]]:
-    """Each step, with how often it runs."""
+    """Yields each launch, with how often it runs."""
     for step in steps:
         if isinstance(step, HostLoop):
             yield from launches(step.steps, times * step.count)
@@ -129,14 +129,22 @@ def launches(
 class Plan:
     steps: tuple[KernelLaunch | HostLoop, ...]
     temporaries: dict[Image, int]
-    """With the elements that each takes."""
+    """The length of each, in elements."""
     numbers: dict[Uniform, int]
     """The uniforms whose values follow from the arrays' shapes."""
     schedule: Schedule
     choices: tuple[Choice, ...]
-    """One for each part of `schedule`."""
+    """The choice behind each part of `schedule`."""
     key: str
     """Equal for the calls that one tuned schedule serves."""
+
+    def __str__(self) -> str:
+        lines = (
+            f"{times} x {each.name}{[source.name for source in each.sources]}: "
+            f"{each.dispatch.groups} groups, {each.dispatch.threads} threads {dict(each.facts)}"
+            for each, times in launches(self.steps)
+        )
+        return "\n".join((*lines, f"temporaries {self.temporaries}", repr(self.schedule)))
 
     @property
     def kernels(self) -> list[KernelLaunch]:

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tilewise.ir.passes import dump_folder
+
 MOST_BYTES = 512 << 20
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
@@ -64,7 +66,7 @@ def write(key: str, contents: bytes) -> None:
 
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
-    contents = read(key)
+    contents = None if dump_folder() else read(key)  # a hit would skip the passes
     if contents is None:
         write(key, contents := make())
     return contents

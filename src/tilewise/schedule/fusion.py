@@ -15,6 +15,7 @@ from tilewise.dtypes import DType, narrowest
 from tilewise.ir import graph as stages
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Access, Graph, Image
+from tilewise.ir.passes import Pass
 from tilewise.ir.traverse import rewrite, walk_stages
 from tilewise.schedule.bindings import Argument, BindingBudget, Usage, usage_of_arrays
 from tilewise.schedule.dataflow import Dataflow, InlinedGraph, Task, TaskInputs
@@ -47,6 +48,7 @@ class Partition(NamedTuple):
     """For each of the graph's outputs, the array that one of the groups writes it to."""
 
 
+@Pass.FUSE(lambda fused: "\n\n".join(f"{[*g.targets]} = {g.text}" for g in fused.groups))
 def fuse(graph: Graph, bounds: FusionLimits, last: int = 0) -> Partition:
     """Partitions `graph`. Its `last` outputs stay in the last group, and take no `last_budget`."""
     return _Partitioner(graph, bounds, last).partition()

@@ -9,7 +9,8 @@ from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import DEPTH, Border, Image, Table, Uniform
 from tilewise.ir.monoids import Monoid, MonoidElement
-from tilewise.ir.traverse import describe, walk
+from tilewise.ir.printer import describe
+from tilewise.ir.traverse import walk
 from tilewise.schedule.halos import Halo, halo_of, reads_in, stages_behind, union, uses_axes
 
 

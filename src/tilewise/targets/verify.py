@@ -21,6 +21,7 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
+from tilewise.ir.passes import Pass
 from tilewise.ir.statements import blocks, expressions, variable_declared
 from tilewise.ir.traverse import walk
 from tilewise.targets.limits import GpuLimits
@@ -61,6 +62,7 @@ def check_limits(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int
         )
 
 
+@Pass.CHECK_LIMITS()
 def check_shader(kernel: Kernel, limits: GpuLimits) -> Kernel:
     """Returns `kernel`, unless it needs float64, threads or memory that the target lacks."""
     parts = (*kernel.parameters, *kernel.scratch, *expressions(kernel.body))

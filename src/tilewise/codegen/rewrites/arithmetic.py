@@ -8,6 +8,7 @@ from tilewise.dtypes import F32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Kernel, Let, Statement, operands
+from tilewise.ir.passes import Pass
 from tilewise.ir.statements import expressions, replaced
 from tilewise.targets.limits import GpuLimits, WgslLimits
 
@@ -62,6 +63,7 @@ class _Extremes(Rewriter):
             self.emit(replaced(statement, **patched))
 
 
+@Pass.PROPAGATE_NAN()
 def propagate_nan(kernel: Kernel, limits: GpuLimits) -> Kernel:
     """Builds `min` and `max` that propagate NaN from ones that may drop it.
 
@@ -97,6 +99,7 @@ class _Rounding(Rewriter):
         return expr
 
 
+@Pass.ROUND_AS_WRITTEN()
 def round_as_written(kernel: Kernel, limits: WgslLimits) -> Kernel:
     """Stops a WGSL compiler from folding constants, and from contracting multiply-adds."""
     return _Rounding(keep_products=not limits.native_maths).rewrite(kernel)

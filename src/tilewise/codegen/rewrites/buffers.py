@@ -22,6 +22,7 @@ from tilewise.ir.kernel import (
     statements,
     vector,
 )
+from tilewise.ir.passes import Pass
 from tilewise.ir.statements import widths_of
 from tilewise.ir.traverse import walk
 from tilewise.targets.abi import VECTOR_BYTES
@@ -160,6 +161,7 @@ def _patch(words: Buffer, index: Expr, kept: Expr, bits: Expr) -> list[Statement
     return [Store(words, index, build.bit_or(build.bit_and(load(words, index), kept), bits))]
 
 
+@Pass.USE_WORDS()
 def use_words(kernel: Kernel, limits: WgslLimits) -> Kernel:
     """Turns buffers of 8- and 16-bit elements into buffers of 32-bit words."""
     rewriter = _Words(kernel)
@@ -221,6 +223,7 @@ class _Vectors(Rewriter):
             self.emit(Store(buffer, index, lane(value, which)))
 
 
+@Pass.USE_VECTORS()
 def use_vectors(kernel: Kernel, limits: WgslLimits) -> Kernel:
     """Gives each buffer one element type.
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.codegen import maths
-from tilewise.codegen.passes import run_passes
+from tilewise.codegen.legalize import legalize
 from tilewise.codegen.rewrites.buffers import Vectors
 from tilewise.codegen.shader import ShaderPrinter, Texture, from_expansion, vertex_entry
 from tilewise.codegen.terms import ZERO, TermFunction
@@ -381,4 +381,4 @@ class WgslPrinter(ShaderPrinter):
 
 
 def source(kernel: Kernel, limits: WgslLimits) -> str:
-    return WgslPrinter(limits, run_passes(kernel, "wgsl", limits)).source()
+    return WgslPrinter(limits, legalize(kernel, "wgsl", limits)).source()

@@ -6,6 +6,7 @@ from collections import Counter
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Atomic, Break, For, If, Kernel, Let, Statement, statements
+from tilewise.ir.passes import Pass
 from tilewise.ir.passes.liveness import is_temporary, with_copies_merged, without_dead_code
 from tilewise.ir.statements import (
     Statements,
@@ -23,6 +24,7 @@ from tilewise.ir.statements import (
 _DEEPEST_INLINED = 6
 
 
+@Pass.TIDY()
 def tidy(body: Statements) -> Statements:
     body = with_wide_scopes(body)
     body = with_copies_merged(without_dead_code(body))
@@ -155,6 +157,7 @@ def _without_empty_then(statement: Statement) -> Statements:
     return [statement]
 
 
+@Pass.DROP_UNUSED()
 def without_unused_variables(kernel: Kernel) -> Kernel:
     """Drops the immutable variables that nothing reads. Unlike `without_dead_code`, only those."""
 

@@ -22,6 +22,7 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
+from tilewise.ir.passes import Pass
 from tilewise.ir.statements import Statements, buffers_accessed, replaced
 from tilewise.ir.traverse import walk
 from tilewise.lower.cpu.shuffles import load_spaced, ramp, shuffle
@@ -31,6 +32,7 @@ _WORTH_SKIPPING = 12
 """The operations that cost as much as testing whether any lane needs them."""
 
 
+@Pass.VECTORIZE()
 def vectorized(
     body: Statements,
     x: Expr,

@@ -23,7 +23,9 @@ from tilewise.ir.kernel import (
     Subscript,
     statements,
 )
+from tilewise.ir.passes import Pass
 from tilewise.ir.passes.tidy import tidy
+from tilewise.ir.printer import describe_code
 from tilewise.ir.routine import (
     Element,
     Exchange,
@@ -57,6 +59,7 @@ class Lowered(NamedTuple):
     """The constants that the function captured."""
 
 
+@Pass.LOWER(lambda lowered: describe_code(lowered.kernel))
 def lower(traced: Routine, limits: GpuLimits, checked: bool, annotated: bool = False) -> Lowered:
     """Lowers a routine. If `checked`, an access outside an array changes nothing, and gives zero.
 

@@ -11,6 +11,8 @@ from tilewise.dtypes import F64, I32, U32, U64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Op, node
 from tilewise.ir.kernel import Assign, Barrier, Buffer, If, Let, Statement, Store, statements
+from tilewise.ir.passes import Pass
+from tilewise.ir.printer import describe_code
 from tilewise.ir.statements import Statements, blocks, map_statements, replaced
 from tilewise.ir.traverse import rewrite
 from tilewise.lower.builder import Builder
@@ -20,6 +22,7 @@ _SUMMED_BITS = 22
 _COMBINE: dict[str, Op] = {"sum": "add", "prefix_sum": "add"}
 
 
+@Pass.EXPAND_SIMD(lambda expanded: describe_code(expanded[0]))
 def for_device(
     body: Statements, threads: int, limits: GpuLimits
 ) -> tuple[Statements, tuple[Buffer, ...]]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from tilewise.codegen.clike import EmbeddedTable, Printer
 from tilewise.codegen.cuda import CudaPrinter
+from tilewise.codegen.legalize import legalize
 from tilewise.codegen.metal import MetalPrinter
 from tilewise.codegen.names import Names
-from tilewise.codegen.passes import run_passes
 from tilewise.codegen.shader import entry_of
 from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.dtypes import I32, DType
@@ -18,6 +18,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer as KernelBuffer
 from tilewise.ir.kernel import Kernel, Parameter, statements
+from tilewise.ir.passes import Pass
 from tilewise.ir.passes.tidy import without_unused_variables
 from tilewise.ir.statements import buffers_accessed, limit_of, variables_read
 from tilewise.ir.symbolic_int import Formula, formula_of
@@ -130,12 +131,13 @@ class ExportBuilder:
         offsets = (" + ".join(sizes[:count]) or "0" for count in range(len(sizes)))
         return dataclasses.replace(launch, arguments=(*launch.arguments, *offsets))
 
+    @Pass.PRINT(str)
     def finish(self, launches: Iterable[Launch | Loop]) -> Export:
         launches, kernels, target = tuple(launches), self.kernels, self.target
         uniforms = [p for p in self.parameters if any(p in each.parameters for each in kernels)]
         if target != "cuda":  # shaders share one struct
             kernels = [dataclasses.replace(k, parameters=(*k.arrays, *uniforms)) for k in kernels]
-        kernels = [run_passes(each, target, self.limits) for each in kernels]
+        kernels = [legalize(each, target, self.limits) for each in kernels]
         source = _PRINTERS[target](self.limits, *kernels, is_export=True).source()
         layout = uniform_format(uniforms) if target == "wgsl" else f"{packing(uniforms)[0]}0q"
         exported = Export(

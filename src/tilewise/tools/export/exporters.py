@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewise import compiler
+from tilewise import ops
 from tilewise.call.function import Function
 from tilewise.call.kernels import Launcher
 from tilewise.call.operands import Operands
@@ -112,7 +112,7 @@ class _Exporter:
         self.sizes = SymbolicSizes(example, self.builder, textures)
         self.symbolic = self.sizes.specialization
         request = operands.keywords.schedule
-        self.plan = compiler.plan(
+        self.plan = ops.plan_graph(
             graph,
             self.symbolic.placements,
             self.symbolic.shapes(),

@@ -22,6 +22,7 @@ from tilewise.ir.kernel import (
     Store,
     operands,
 )
+from tilewise.ir.passes import Pass
 from tilewise.ir.passes.tidy import count_uses, inlinable
 from tilewise.ir.statements import map_statements, replaced, substituted
 from tilewise.ir.traverse import walk
@@ -87,6 +88,7 @@ class _Substitution(_Propagation):
         self.emit(statement)
 
 
+@Pass.SUBSTITUTE()
 def substitute(
     kernel: Kernel, values: Mapping[Expr, Expr], buffers: Mapping[Buffer, Buffer]
 ) -> Kernel:
@@ -130,6 +132,7 @@ class _BorderMaps(Rewriter):
         return expr
 
 
+@Pass.OUTLINE_BORDERS()
 def outline_border_maps(kernel: Kernel, extents: list[Expr]) -> Kernel:
     """Replaces the arithmetic that maps a position into one of `extents` by a helper's call."""
     return _BorderMaps(extents).rewrite(kernel)
@@ -202,6 +205,7 @@ class _Simplification(_Propagation):
         self.append(statement)
 
 
+@Pass.SIMPLIFY()
 def simplify(kernel: Kernel, is_fragment: bool) -> Kernel:
     """Drops the tests and clamps that an enclosing `if`, or a value's range, makes needless."""
     rewriter = _Simplification(is_fragment)
@@ -258,6 +262,7 @@ class _Inlining(Rewriter):
         self.append(Let(renamed, value))
 
 
+@Pass.INLINE()
 def inline_temporaries(kernel: Kernel) -> Kernel:
     """Inlines short unnamed values, and names the rest for what they are."""
     return _Inlining(kernel).rewrite(kernel)
@@ -273,6 +278,7 @@ def _without_needless_else(statement: If) -> If:
     return statement
 
 
+@Pass.REWORD_COMMENTS()
 def reword_comments(kernel: Kernel, is_fragment: bool) -> Kernel:
     """Drops what the comments say of register blocks and, in a fragment shader, of tiles."""
 

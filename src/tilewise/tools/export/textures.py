@@ -16,6 +16,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
 from tilewise.ir.kernel import Assign, Buffer, Kernel, Let, Statement, Store, lane, load, vector
+from tilewise.ir.passes import Pass
 from tilewise.ir.statements import blocks
 from tilewise.ir.traverse import walk
 
@@ -137,6 +138,7 @@ class _Textures(Rewriter):
             self.emit(Store(texture, position, vector(*channels, *others)))
 
 
+@Pass.USE_TEXTURES()
 def use_textures(kernel: Kernel, addressing: Mapping[Buffer, Addressing]) -> Kernel:
     """Turns the loads and stores of the buffers in `addressing` into texture accesses."""
     if not addressing:

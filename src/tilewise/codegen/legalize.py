@@ -1,0 +1,22 @@
+"""Rewrites a kernel for what its shading language lacks. CUDA and LLVM IR lack nothing."""
+
+from typing import Any
+
+from tilewise.codegen.rewrites.arithmetic import propagate_nan, round_as_written
+from tilewise.codegen.rewrites.buffers import use_vectors, use_words
+from tilewise.ir.kernel import Kernel
+from tilewise.targets.verify import check_shader
+
+_FOR_KERNELS = {
+    "metal": (check_shader, propagate_nan),
+    "mlx": (check_shader, propagate_nan),
+    "wgsl": (check_shader, propagate_nan, use_words, use_vectors, round_as_written),
+}
+_FOR_HELPERS = {"wgsl": (use_vectors, round_as_written)}
+"""For the functions that a printer generates, which touch no buffer of the kernel's."""
+
+
+def legalize(kernel: Kernel, language: str, limits: Any, is_helper: bool = False) -> Kernel:
+    for rewrite in (_FOR_HELPERS if is_helper else _FOR_KERNELS).get(language, ()):
+        kernel = rewrite(kernel, limits)
+    return kernel
