@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples_in(page):
@@ -38,3 +38,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_files_named_exist(page):
+    named = re.findall(r"`([a-z_]+/[a-z_/.]*)`", (ROOT / page).read_text("utf-8"))
+    files = [*ROOT.glob("src/**/*"), *ROOT.glob("tests/*"), *ROOT.glob("tests/*/*")]
+    files += [*ROOT.glob("docs/*"), *ROOT.glob("benchmarks/*")]
+    paths = [each.as_posix() for each in files]
+    assert named
+    assert [name for name in named if not any(f"/{name}" in f"{each}/" for each in paths)] == []
