@@ -92,21 +92,17 @@ def _nodes_run(
     while pending:
         if (image := pending.pop()) not in images and image not in done:
             images[image], producer = None, image.producer
-            pending += (
-                _before(producer) if isinstance(producer, Iteration) else images_needed_by(image)
-            )
+            if isinstance(producer, Iteration):
+                pending += *producer.initial, *producer.fixed
+            else:
+                pending += images_needed_by(image)
     yield from ((each, 1) for each in images if each.values)
-    for operation in dict.fromkeys(
-        [*effects, *(each.producer for each in images if each.producer)]
-    ):
+    producers = (each.producer for each in images if each.producer)
+    for operation in dict.fromkeys([*effects, *producers]):
         yield operation, 1
         if isinstance(operation, Iteration):
             step = _nodes_run(operation.updates, operation.inner, shapes, {*done, *images})
             yield from ((node, times * operation.trip_count(shapes)) for node, times in step)
-
-
-def _before(iteration: Iteration) -> tuple[Image, ...]:
-    return *iteration.initial, *iteration.fixed
 
 
 def _expressions_in(node: GraphNode) -> list[Expr]:

@@ -112,9 +112,8 @@ class Operands(BaseOperands):
         return tuple(dtypes)
 
     def move_to(self, device: Device, copy: Copy) -> None:
-        refuse_copies_in_capture(
-            device, [a for n, a in self.arrays.items() if n not in self.tables]
-        )
+        images = [array for name, array in self.arrays.items() if name not in self.tables]
+        refuse_copies_in_capture(device, images)
         for name, array in self.arrays.items():
             view = view_of(array)
             if name in self.outs:
@@ -220,15 +219,14 @@ class KernelOperands(BaseOperands):
 
     def check_written(self, written: Collection[str]) -> None:
         for name in written:
-            original, array = self.arguments[name], self.imported[name].array
+            original, imported = self.arguments[name], self.imported[name]
             if not exposes_memory(original):
                 raise ArgumentTypeError(
                     f"{self.name} writes {name} in place, so it must be an array, "
                     f"not a {type(original).__name__}"
                 )
-            transfers.check_writable(
-                original, self.imported[name], f"{self.name} writes {name}, which"
-            )
+            transfers.check_writable(original, imported, f"{self.name} writes {name}, which")
+            array = imported.array
             for other, each in self.imported.items():
                 if self.same_as.get(other, other) != name and share_memory(array, each.array):
                     raise ArgumentError(

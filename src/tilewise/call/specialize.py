@@ -20,7 +20,7 @@ from tilewise.call.arguments import (
 from tilewise.call.caches import TraceCache
 from tilewise.call.guards import Guard
 from tilewise.call.layouts import Arrangement, implied_layout, spelled_out
-from tilewise.call.transfers import on_host
+from tilewise.call.transfers import host_view, on_host
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.graph import CHANNEL, Border, Graph, Image, Shape
@@ -40,7 +40,6 @@ from tilewise.ops.matmul.trace import NeedsMatrices
 from tilewise.plan.placements import Placement
 from tilewise.plan.steps import Plan
 from tilewise.plan.target import Target
-from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.halos import stages_behind, uses_axes
@@ -87,7 +86,7 @@ class Specialization:
             shape, out = shapes.in_order(output), views.get(out_name(index))
             if out is not None and out.shape != shape:
                 raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
-            placed[output] = out or View(CPU, shape, c_strides(shape), output.dtype, 0)
+            placed[output] = out or host_view(shape, output.dtype)
             for name, image_shape in arrangement.shapes.items():
                 if image_shape[CHANNEL] == 0 and 0 not in shape and not traced.graph.channels_alike:
                     raise ArgumentError(f"{name} has no channels: its shape is {views[name].shape}")
@@ -140,7 +139,7 @@ class Specializer:
         limits: Limits | None = None,
         unroll_budget: int | None = None,
     ) -> Specialization:
-        """`views` describes those of the `arguments` arguments that are arrays, and any outputs.
+        """`views` describes those of the `arguments` that are arrays, and any outputs.
 
         Only an export has an `unroll_budget`, and an export must serve whatever its tables hold.
         """
@@ -168,10 +167,8 @@ class Specializer:
                 if arrangement.mismatch and definition.is_stencil:
                     raise arrangement.mismatch
                 arrays = (name for name in arguments if name in images or name in states)
-                shapes = (
-                    arrangement.shape,
-                    *(arrangement.shapes.get(n, arrangement.shape) for n in arrays),
-                )
+                of_arrays = (arrangement.shapes.get(name, arrangement.shape) for name in arrays)
+                shapes = arrangement.shape, *of_arrays
                 longest = max(extent for shape in shapes for extent in shape[:CHANNEL])
                 if longest > _AXIS_BOUNDS[-1]:
                     raise LimitError(f"an axis has at most {_AXIS_BOUNDS[-1]:,} elements")
@@ -223,9 +220,8 @@ class Specializer:
             if name not in views:
                 kinds[name] = kind_of_scalar(value, role)
             elif role == "state":
-                kinds[name] = StateKind(
-                    views[name].dtype, arrangement.state_shape(name, views[name])
-                )
+                shape = arrangement.state_shape(name, views[name])
+                kinds[name] = StateKind(views[name].dtype, shape)
             elif role == "table":
                 kinds[name] = kind_of_table(name, views[name])
             else:

@@ -20,7 +20,6 @@ from tilewise.call import transfers
 from tilewise.call.function import Function
 from tilewise.call.operands import Operands
 from tilewise.ir.graph import AXES
-from tilewise.ir.traverse import walk
 from tilewise.language.core.context import SHAPE
 from tilewise.runtime.array import Array
 from tilewise.runtime.cpu.device import CPU
@@ -30,7 +29,6 @@ from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.runtime.cuda.driver import Handle
 from tilewise.runtime.device import Device, HostArray
 from tilewise.runtime.devices import find_device
-from tilewise.schedule.halos import stages_behind
 
 __all__ = ["BlockHalo", "PinnedCopier", "as_a_task", "halo_of", "run_pipeline"]
 
@@ -54,18 +52,16 @@ def halo_of(
 
     It returns None if a pixel's result depends on where it is, or on pixels at any distance.
     """
-    from tilewise.call.chunked.reach import is_local, reach_of
+    from tilewise.call.chunked.reach import expressions_in, is_local, reach_of
 
     arguments, keywords = function.bind(args, options)
     spec = function.specialize(Operands(function.definition, arguments, keywords))
     graph = spec.traced.graph
     if SHAPE in spec.pinned or not is_local(graph):
         return None
-    values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
-    if any(each.op in ("position", "extent", "read_at") for each in walk(values)):
+    if any(each.op in ("position", "extent", "read_at") for each in expressions_in(graph)):
         return None
-    rank = sum(letter in "DHW" for letter in spec.arrangement.layout)
-    reaches = [reach_of(graph, axis, {}) for axis in AXES[-rank:]]
+    reaches = [reach_of(graph, axis, {}) for axis in AXES[-graph.rank :]]
     return BlockHalo(
         tuple(each.distance for each in reaches),
         math.lcm(*(each.multiple for each in reaches)),

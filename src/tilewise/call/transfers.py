@@ -36,6 +36,11 @@ def view_of(array: Any) -> View:
     return FRAMEWORKS[type(array)].view(array)
 
 
+def host_view(shape: tuple[int, ...], dtype: DType) -> View:
+    """The view of a contiguous host array that does not exist yet."""
+    return View(CPU, shape, c_strides(shape), dtype, 0)
+
+
 def has_strides(view: View, strides: tuple[int, ...]) -> bool:
     axes = zip(view.shape, view.strides, strides, strict=True)
     return all(extent == 1 or stride == wanted for extent, stride, wanted in axes)
@@ -82,9 +87,7 @@ def check_writable(original: Any, imported: ImportedArray, subject: str) -> None
     if not (original.flags.writeable if isinstance(original, np.ndarray) else view.writable):
         raise ArgumentError(f"{subject} is read-only")
     span = 1
-    for stride, extent in sorted(
-        (abs(s), e) for s, e in zip(view.strides, view.shape, strict=True)
-    ):
+    for stride, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if extent > 1 and stride < span and 0 not in view.shape:
             raise ArgumentError(f"{subject} has elements that share memory, as in a broadcast")
         span += stride * (extent - 1)

@@ -82,12 +82,8 @@ def _new_iterated(function: Callable[..., Any], images: int, several: bool) -> F
     body: Any = functools.partial(_trace_loop, step, images, several)
     body.__name__, body.__wrapped__ = definition.name, definition.function
     body.__globals__ = getattr(definition.function, "__globals__", {})
-    body.__signature__ = inspect.Signature(
-        [
-            inspect.Parameter(count, inspect.Parameter.POSITIONAL_ONLY),
-            *definition.signature.parameters.values(),
-        ]
-    )
+    first = inspect.Parameter(count, inspect.Parameter.POSITIONAL_ONLY)
+    body.__signature__ = inspect.Signature([first, *definition.signature.parameters.values()])
     defaults = {name: value for name, value in step.defaults.items() if name != "dtype"}
     return Function(body, False, defaults)
 

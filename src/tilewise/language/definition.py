@@ -92,7 +92,8 @@ class Definition:
             bound = self.signature.bind(*args, **options)
         except TypeError as error:
             raise ArgumentTypeError(f"{self.name}(): {error}") from None
-        bound.arguments = self._defaults() | bound.arguments
+        # The defaults may have been replaced since the signature was taken.
+        bound.arguments = defaults_of(inspect.unwrap(self.function)) | bound.arguments
         bound.apply_defaults()
         flat = {}
         for name, value in bound.arguments.items():
@@ -101,10 +102,6 @@ class Definition:
             else:
                 flat[name] = value
         return flat
-
-    def _defaults(self) -> dict[str, Any]:
-        """The current defaults, which may have been replaced since the signature was taken."""
-        return defaults_of(inspect.unwrap(self.function))
 
     def names_of_positional(self, count: int) -> list[str]:
         """What `bind` calls the first `count` arguments."""

@@ -242,6 +242,5 @@ def _symbolic_argument(
         return table, TableView(table, name)
     dtype = state.working if kind.bounds is None else arithmetic.exact_type(kind.bounds) or F64
     uniform = Uniform(name, dtype, kind.bounds)
-    return uniform, Value(
-        arithmetic.Scalar(node("uniform", dtype, attr=uniform)), frozenset([name])
-    )
+    scalar = arithmetic.Scalar(node("uniform", dtype, attr=uniform))
+    return uniform, Value(scalar, frozenset([name]))

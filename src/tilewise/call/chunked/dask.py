@@ -14,15 +14,13 @@ from dask.array.utils import meta_from_array
 from tilewise.call import transfers
 from tilewise.call.arguments import Keywords, as_scalar, holds_pixels
 from tilewise.call.chunked.reach import is_local
-from tilewise.call.chunked.reductions import InStages
+from tilewise.call.chunked.reductions import StagedCall
 from tilewise.call.chunked.runner import ChunkRunner
 from tilewise.call.function import Function
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir.operations import Reduction, TileMap
-from tilewise.runtime.array import c_strides
-from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.runtime.interop.frameworks import View
 from tilewise.runtime.interop.importing import import_array
@@ -55,7 +53,7 @@ def call_lazily(
     if is_local(spec.traced.graph):
         results = run(spec, images)
     else:
-        results = InStages(spec, images, run, worker_keywords).outputs()
+        results = StagedCall(spec, images, run, worker_keywords).outputs()
     return tuple(results) if spec.traced.several else results[0]
 
 
@@ -79,7 +77,7 @@ def _sort_arguments(
             if np.isnan(image.shape).any():
                 raise ArgumentError(f"the size of {name} is unknown; call compute_chunk_sizes()")
             images[name] = _without_empty_chunks(image)
-            views[name] = View(CPU, image.shape, c_strides(image.shape), as_dtype(image.dtype), 0)
+            views[name] = transfers.host_view(image.shape, as_dtype(image.dtype))
     return images, others, views
 
 

@@ -11,6 +11,7 @@ from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Graph, Image
 from tilewise.ir.operations import TileMap
+from tilewise.ir.traverse import walk
 from tilewise.schedule.halos import stages_behind
 
 
@@ -28,6 +29,11 @@ def is_local(graph: Graph) -> bool:
         isinstance(each, TileMap) and not (each.operands[0].values or each.operands[0].producer)
         for each in graph.operations
     )
+
+
+def expressions_in(graph: Graph) -> list[Expr]:
+    """The nodes of the stages behind the graph's outputs, operands first."""
+    return walk(value for stage in stages_behind(graph.outputs) for value in stage.values)
 
 
 def gathers_along(read: Expr, axis: int) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from tilewise.call.chunked.runner import pickle_trace, unpickled_function
 from tilewise.call.layouts import Arrangement
 from tilewise.call.specialize import Specialization
+from tilewise.call.transfers import host_view
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir import build
@@ -21,26 +22,23 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import Reduction, TileMap, TileSizes
 from tilewise.ir.shapes import axes_of
 from tilewise.ir.traverse import redirected, rewrite
-from tilewise.runtime.array import c_strides
-from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.threads import as_a_task
-from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.fusion import storage_type
 
 
-class InStages:
-    """Here an image is a Dask array with all of the call's axes, but perhaps for the channels."""
+class StagedCall:
+    """Computes a graph's images as Dask arrays, with all the call's batch and spatial axes."""
 
     def __init__(
         self,
-        made: Specialization,
+        spec: Specialization,
         images: Mapping[str, Any],
         run: Callable[[Specialization, Mapping[str, Any]], list[Any]],
         keywords: Mapping[str, Any],
     ) -> None:
         """`run` maps a call that `is_local` over chunks."""
-        self.made, self.graph, self.shapes = made, made.traced.graph, made.shapes()
-        self.run, self.keywords, self.layout = run, keywords, made.arrangement.layout
+        self.spec, self.graph, self.shapes = spec, spec.traced.graph, spec.shapes()
+        self.run, self.keywords, self.layout = run, keywords, spec.arrangement.layout
         if self.graph.tables:
             raise ArgumentError(
                 f"{self.graph.name} cannot be run in chunks, because it makes a tw.Table of a "
@@ -48,7 +46,7 @@ class InStages:
             )
         self.arrays = {
             image: images[name].reshape(self._shape(image))
-            for image, name in made.traced.sources.items()
+            for image, name in spec.traced.sources.items()
             if isinstance(image, Image)
         }
 
@@ -68,17 +66,17 @@ class InStages:
 
     def _array(self, image: Image) -> Any:
         if image not in self.arrays:
-            of_maker = self._tiled if isinstance(image.producer, TileMap) else self._reduced
-            self.arrays[image] = of_maker(image) if image.producer else self._mapped(image)
+            of_operation = self._tiled if isinstance(image.producer, TileMap) else self._reduced
+            self.arrays[image] = of_operation(image) if image.producer else self._mapped(image)
         return self.arrays[image]
 
     def _mapped(self, image: Image) -> Any:
-        """What it reads of another size is computed first, and broadcast."""
+        """Maps a stage over chunks. Operands of another size are computed first, and broadcast."""
         size = self.shapes(image)
         inputs: dict[Image, Image] = {}
 
         @functools.cache
-        def twin(stage: Image) -> Image:
+        def rebuilt(stage: Image) -> Image:
             if stage.values and self.shapes(stage)[:CHANNEL] == size[:CHANNEL]:
                 values = rewrite(stage.values, rule)
                 return Image(stage.name, stage.dtype, stage.channels, values)
@@ -89,43 +87,40 @@ class InStages:
         def rule(expr: Expr) -> Expr:
             if expr.op == "extent" and expr.attr.like:
                 return build.const(self.shapes.like(expr.attr.like)[expr.attr.number], expr.dtype)
-            return redirected(expr, twin(expr.attr.image)) if expr.is_read else expr
+            return redirected(expr, rebuilt(expr.attr.image)) if expr.is_read else expr
 
-        output = twin(image)
+        output = rebuilt(image)
         for each in image.like:  # which give it its size, though it may not read them
-            twin(each)
+            rebuilt(each)
         if image not in self.graph.outputs:
             output = dataclasses.replace(output, dtype=storage_type(image.dtype, image.values))
         arrays = {}
-        for stage, own in inputs.items():
+        for stage, argument in inputs.items():
             pairs = zip(self._axes(stage), self._shape(stage), strict=True)
             shape = [extent if axis == CHANNEL else size[axis] for axis, extent in pairs]
-            arrays[own.name] = da.broadcast_to(self._array(stage), shape)
+            arrays[argument.name] = da.broadcast_to(self._array(stage), shape)
         return self._run(self._traced(output, [*inputs.values()], ()), arrays)
 
     def _tiled(self, result: Image) -> Any:
         assert isinstance(result.producer, TileMap)
         operand, *captured = result.producer.operands
         array = self._array(operand)
-        given = Image("pixels", as_dtype(array.dtype), operand.channels)
-        captured = [dataclasses.replace(each, like=frozenset([given])) for each in captured]
-        operation = dataclasses.replace(result.producer, operands=(given, *captured))
+        source = Image("pixels", as_dtype(array.dtype), operand.channels)
+        captured = [dataclasses.replace(each, like=frozenset([source])) for each in captured]
+        operation = dataclasses.replace(result.producer, operands=(source, *captured))
         output = copy_of(operation.add_result(result.name, result.dtype, result.channels))
-        return self._run(self._traced(output, [given], (operation,)), {given.name: array})
+        return self._run(self._traced(output, [source], (operation,)), {source.name: array})
 
     def _run(self, traced: Any, arrays: Mapping[str, Any]) -> Any:
-        views = {
-            name: View(CPU, each.shape, c_strides(each.shape), as_dtype(each.dtype), 0)
-            for name, each in arrays.items()
-        }
+        views = {name: host_view(each.shape, as_dtype(each.dtype)) for name, each in arrays.items()}
         arrangement = Arrangement.of(views, self.layout)
-        made = Specialization.of(traced, self.made.guard, frozenset(), arrangement, views)
-        return self.run(made, arrays)[0]
+        spec = Specialization.of(traced, self.spec.guard, frozenset(), arrangement, views)
+        return self.run(spec, arrays)[0]
 
     def _traced(
         self, output: Image, inputs: Sequence[Image], operations: tuple[Operation, ...]
     ) -> Any:
-        traced = self.made.traced
+        traced = self.spec.traced
         reduces = any(isinstance(each, Reduction) for each in operations)
         others: dict[Any, str] = {
             s: n for s, n in traced.sources.items() if not (isinstance(s, Image) or reduces)
@@ -137,11 +132,11 @@ class InStages:
     def _task(
         self, model: Reduction, tiles: TileSizes, types: tuple[DType, DType], mean: int
     ) -> "_Task":
-        """Like `model`, on one chunk of the first type, giving the second."""
-        given = Image("values", types[0], model.operands[0].channels)
-        operation = Reduction((given,), model.monoid, tiles, mean)
-        output = copy_of(operation.add_result("reduced", types[1], given.channels))
-        packed = pickle_trace(self._traced(output, [given], (operation,)))
+        """Builds a task that reduces a chunk with `model`'s monoid, from and to these `types`."""
+        source = Image("values", types[0], model.operands[0].channels)
+        operation = Reduction((source,), model.monoid, tiles, mean)
+        output = copy_of(operation.add_result("reduced", types[1], source.channels))
+        packed = pickle_trace(self._traced(output, [source], (operation,)))
         return _Task(packed, self.layout, self.keywords)
 
     def _reduced(self, result: Image) -> Any:
@@ -149,14 +144,14 @@ class InStages:
         assert isinstance(operation, Reduction)
         (operand,), tiles = operation.operands, operation.tiles
         array, axes = self._array(operand), self._axes(operand)
-        places = {axes.index(axis): tile for axis, tile in tiles.items()}
-        if any(places.values()) or 0 in array.shape:
+        sides = {axes.index(axis): tile for axis, tile in tiles.items()}
+        if any(sides.values()) or 0 in array.shape:
             array = array.rechunk(
-                {p: _in_whole_tiles(array.chunks[p], tile) for p, tile in places.items()}
+                {p: _in_whole_tiles(array.chunks[p], tile) for p, tile in sides.items()}
             )
             chunks = [
-                tuple(ceiling(n, tile) if (tile := places.get(place, 1)) else 1 for n in sizes)
-                for place, sizes in enumerate(array.chunks)
+                tuple(ceiling(n, tile) if (tile := sides.get(dim, 1)) else 1 for n in sizes)
+                for dim, sizes in enumerate(array.chunks)
             ]
             types = as_dtype(array.dtype), result.dtype
             task = self._task(operation, tiles, types, operation.averages)
@@ -168,23 +163,20 @@ class InStages:
         ]
 
     def _whole(self, operation: Reduction, array: Any, axes: Sequence[int]) -> Any:
-        """One axis at a time, from the last, so that values are combined in the array's order."""
-        result, count = (
-            operation.results[0],
-            math.prod(array.shape[axes.index(a)] for a in operation.tiles),
-        )
+        """Reduces whole axes one at a time, last first, so that values combine in array order."""
+        result = operation.results[0]
+        count = math.prod(array.shape[axes.index(a)] for a in operation.tiles)
         held = operation.monoid.dtype if operation.averages else result.dtype
         for axis in reversed([*operation.tiles]):
             first, later = (
                 self._task(operation, {axis: None}, (dtype, held), 0)
                 for dtype in (as_dtype(array.dtype), held)
             )
-            place, meta = axes.index(axis), _meta(array, held)
-            array = da.reduction(array, first, later, place, True, held.numpy, meta=meta)
+            dim, meta = axes.index(axis), _meta(array, held)
+            array = da.reduction(array, first, later, dim, True, held.numpy, meta=meta)
         if operation.averages:
-            array = (array.astype(np.float64) / (count * operation.averages)).astype(
-                result.dtype.numpy
-            )
+            mean = array.astype(np.float64) / (count * operation.averages)
+            return mean.astype(result.dtype.numpy)
         return array
 
 
@@ -193,7 +185,7 @@ def _meta(array: Any, dtype: DType) -> Any:
 
 
 def _in_whole_tiles(chunks: tuple[int, ...], tile: int | None) -> tuple[int, ...]:
-    """Each boundary moves back to a tile's."""
+    """Moves each boundary between chunks back to a boundary between tiles."""
     cuts = {int(each) // tile * tile for each in np.cumsum(chunks[:-1])} if tile else set()
     return tuple(map(int, np.diff([0, *sorted(cuts - {0}), sum(chunks)])))
 

@@ -1,4 +1,4 @@
-"""Rewriting a graph so that a piece of an image sees the whole image's positions and size."""
+"""Rewriting a graph so that a chunk of an image sees the whole image's positions and size."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from tilewise.ir.traverse import redirected, renamed, walk
 from tilewise.schedule.halos import stages_behind
 
 
-def placement(axis: int, span: ChunkSpan, extent: int) -> dict[str, int]:
+def span_uniforms(axis: int, span: ChunkSpan, extent: int) -> dict[str, int]:
     """The values of the uniforms that `Relocation` adds. No parameter can have these names."""
     numbers = {"origin": span.first.start, "seam": len(span.first), "gap": span.gap, "size": extent}
     return {f"#{name}{axis}": number for name, number in numbers.items()}
@@ -25,7 +25,7 @@ class Relocation:
         """`positions` has the position along each axis that is cut."""
         self._positions, self._halos = positions, halos
         self.uniforms: dict[str, Uniform] = {}
-        """By their names in `placement`."""
+        """By their names in `span_uniforms`."""
         self._stages: dict[Image, Image] = {}
         became: dict[Expr, Expr] = {}
         for stage in stages_behind(graph.outputs):
@@ -48,7 +48,7 @@ class Relocation:
         indices = list(args)
         for axis, position in self._positions.items() if expr.op == "read_at" else ():
             is_free = gathers_along(expr, axis)
-            indices[axis] = self._in_piece(args[axis], axis) if is_free else position
+            indices[axis] = self._in_chunk(args[axis], axis) if is_free else position
         moved = node(expr.op, expr.dtype, tuple(indices), expr.attr)
         return redirected(moved, self._stages.get(expr.attr.image, expr.attr.image))
 
@@ -64,6 +64,6 @@ class Relocation:
         moved = build.add(build.add(position, self._number("origin", axis)), skipped)
         return build.minimum(moved, position.bounds[1])  # the range that types were chosen for
 
-    def _in_piece(self, index: Expr, axis: int) -> Expr:
+    def _in_chunk(self, index: Expr, axis: int) -> Expr:
         offset, _ = offset_within(index, self._in_whole(axis), self._halos[axis])
         return build.add(self._positions[axis], offset)

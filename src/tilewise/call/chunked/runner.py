@@ -16,8 +16,8 @@ import numpy as np
 
 from tilewise.call.arguments import Keywords, parse_keywords
 from tilewise.call.chunked.halo_check import out_of_halo_flags
-from tilewise.call.chunked.reach import ChunkSpan, Reach, reach_of
-from tilewise.call.chunked.relocate import Relocation, placement
+from tilewise.call.chunked.reach import ChunkSpan, Reach, expressions_in, reach_of
+from tilewise.call.chunked.relocate import Relocation, span_uniforms
 from tilewise.call.function import Function
 from tilewise.call.guards import Guard
 from tilewise.call.layouts import Arrangement
@@ -27,12 +27,10 @@ from tilewise.dtypes import I32, I64, DType, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, Axis, Graph, Image, Table
-from tilewise.ir.traverse import walk
 from tilewise.language.definition import KEYWORDS
 from tilewise.language.tracing import Traced
 from tilewise.runtime.cache import Compiling
 from tilewise.runtime.device import Device
-from tilewise.schedule.halos import stages_behind
 from tilewise.targets.limits import Limits
 
 SPATIAL = "DHW"
@@ -102,7 +100,7 @@ class ChunkRunner:
         """Returns the chunk of each result. The images in `arguments` come from `cut`."""
         function, uniforms = unpickled_function(self.packed, self.layout), {}
         for axis, number in self.graph_axes.items():
-            uniforms.update(placement(number, spans[axis], self.extents[axis]))
+            uniforms.update(span_uniforms(number, spans[axis], self.extents[axis]))
         if self.promised_halo is not None:
             keywords["schedule"] = None  # a tuned one does not know of the flags
         results = [
@@ -135,8 +133,7 @@ def _halos(halo: Any, axes: list[int]) -> dict[int, int]:
 
 def _position(graph: Graph, axis: int, extent: int) -> Expr:
     """Returns the node for the position along `axis`, typed as the graph's own positions are."""
-    values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
-    like = [each for each in walk(values) if each.op in ("position", "extent")]
+    like = [each for each in expressions_in(graph) if each.op in ("position", "extent")]
     longest = like[0].bounds[1] if like else max(extent, 1 << 20)
     dtype = like[0].dtype if like else I32 if longest < 1 << 30 else I64
     return node("position", dtype, attr=Axis(axis, (0, longest)))
@@ -184,10 +181,7 @@ class _Pickler(pickle.Pickler):
 
 
 def pickle_trace(traced: Traced) -> bytes:
-    # Operands go first, or a long sum would be too deep for pickle's recursion.
-    in_order = walk(
-        value for stage in stages_behind(traced.graph.outputs) for value in stage.values
-    )
     packed = io.BytesIO()
-    _Pickler(packed).dump((in_order, traced))
+    # Operands go first, or a long sum would be too deep for pickle's recursion.
+    _Pickler(packed).dump((expressions_in(traced.graph), traced))
     return packed.getvalue()

@@ -1,4 +1,4 @@
-"""Streaming host arrays through a device that has no room for them whole."""
+"""Streaming host arrays through a device that cannot hold them whole."""
 
 import functools
 import math
@@ -23,13 +23,6 @@ _STRIP_BYTES = 1 << 28
 
 
 def call_in_strips(spec: Specialization, operands: Operands, device: Device, halo: Any) -> Any:
-    results = _run(spec, operands, device, halo)
-    return operands.hand_back(results if spec.traced.several else results[0], spec.layouts, copy)
-
-
-def _run(
-    spec: Specialization, operands: Operands, device: Device, halo: Any
-) -> tuple[HostArray, ...]:
     sources = spec.traced.sources
     arguments = {name: operands.named[name] for name in sources.values()}
     images = {
@@ -40,7 +33,7 @@ def _run(
     results = _results(spec, operands, [*images.values()])
     whole = [range(extent) for extent in spec.arrangement.shape_of_result(None)]
     pixel_bytes = sum(each.nbytes for each in (*images.values(), *results)) / _size(whole)
-    plan = functools.cache(lambda cut: ChunkRunner.of(spec, cut, halo))
+    runner_for = functools.cache(lambda cut: ChunkRunner.of(spec, cut, halo))
 
     def cut_axes(chunk: Sequence[range]) -> frozenset[int]:
         return frozenset(axis for axis, each in enumerate(chunk) if each != whole[axis])
@@ -48,13 +41,14 @@ def _run(
     def halves(chunk: list[range]) -> list[list[range]]:
         """Splits along the outermost axis where that saves much, so strips are contiguous."""
         for axis, each in enumerate(chunk):
-            if len(each) > 1 and len(each) > plan(cut_axes(chunk) | {axis}).reaches[axis].distance:
+            cut = cut_axes(chunk) | {axis}
+            if len(each) > 1 and len(each) > runner_for(cut).reaches[axis].distance:
                 parts = each[len(each) // 2 :], each[: len(each) // 2]
                 return [[*chunk[:axis], part, *chunk[axis + 1 :]] for part in parts]
         return []
 
     def run(chunk: list[range]) -> None:
-        runner = plan(cut_axes(chunk))
+        runner = runner_for(cut_axes(chunk))
         spans = runner.spans(chunk)
         cut = {name: runner.cut(each, spans, [0] * len(spans)) for name, each in images.items()}
         parts = runner.run(
@@ -81,7 +75,8 @@ def _run(
                 too_large = _size(chunk)
     except ArgumentError as error:
         raise OutOfMemoryError(f"{device} has no room for the whole image, and {error}") from None
-    return results
+    returned = results if spec.traced.several else results[0]
+    return operands.hand_back(returned, spec.layouts, copy)
 
 
 def _size(chunk: Sequence[range]) -> int:

@@ -423,9 +423,6 @@ def _is_part_of_a_library(thing: Any) -> bool:
 
 def _is_from_a_package(owner: Any) -> bool:
     """Whether this module, class or object belongs to something installed."""
-    module = (
-        owner
-        if issubclass(type(owner), type(sys))
-        else sys.modules.get(getattr(owner, "__module__", ""))
-    )
+    is_module = issubclass(type(owner), ModuleType)
+    module = owner if is_module else sys.modules.get(getattr(owner, "__module__", ""))
     return is_installed(str(vars(module or sys).get("__file__")))

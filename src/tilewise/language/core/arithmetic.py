@@ -87,8 +87,7 @@ def fits_float(expr: Expr) -> bool:
 
 
 def exact_type(*intervals: Interval) -> DType | None:
-    whole = bounds.hull(*intervals)
-    return I32 if I32.holds(whole) else I64 if I64.holds(whole) else None
+    return type_for((), *intervals)
 
 
 def type_for(operands: tuple[Expr, ...], *results: Interval) -> DType | None:

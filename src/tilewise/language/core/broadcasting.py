@@ -152,10 +152,8 @@ def call_ufunc(
         raise LanguageError(f"np.{name} cannot be compiled with {keyword}=; {advice}")
     if out is not None:
         return _into(out[0] if isinstance(out, tuple) else out, call_ufunc(name, *operands))
-    if name == "matmul" and is_whole(operands):
-        return hooks.product(*operands)
     if name == "matmul":
-        return dot(*operands)
+        return hooks.product(*operands) if is_whole(operands) else dot(*operands)
     if name == "divmod":
         return call_ufunc("floor_divide", *operands), call_ufunc("remainder", *operands)
     if name not in UFUNCS:

@@ -1,6 +1,5 @@
 """NumPy arrays created inside a stencil or kernel, whose elements are run-time values."""
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -62,23 +61,6 @@ def refuse_masks(indices: Iterable[Any], kind: type[Symbolic]) -> None:
         )
 
 
-def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Vector, Any], Any]:
-    def update(array: Vector, other: Any) -> Any:
-        if isinstance(array, SelectedRow) and not all(isinstance(r, _Live) for r in array.storage):
-            return combine(array, other)  # a pixel is a value, whether or not it has channels
-        result = combine(array, other)
-        has_floats = any(arithmetic.is_fractional(as_number(each)) for each in leaves(result))
-        if getattr(array, "holds_integers", False) and has_floats:
-            raise LanguageError(
-                "as in NumPy, an array of integers cannot take a float result in place; "
-                "make it with dtype=float, or write a = a / b"
-            )
-        array[...] = result
-        return array
-
-    return update
-
-
 def _viewing(name: str) -> Callable[..., "SmallArray"]:
     return lambda array, *args, **options: array._at(getattr(array.offsets, name)(*args, **options))
 
@@ -88,11 +70,19 @@ class _Live(Vector):
 
     alike = False
 
-    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
-    __itruediv__, __ifloordiv__ = map(_in_place, (operator.truediv, operator.floordiv))
-    __imod__, __ipow__ = map(_in_place, (operator.mod, operator.pow))
-    __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
-    __ilshift__, __irshift__ = map(_in_place, (operator.lshift, operator.rshift))
+    def _in_place(self, result: Any) -> Any:
+        has_floats = any(arithmetic.is_fractional(as_number(each)) for each in leaves(result))
+        if getattr(self, "holds_integers", False) and has_floats:
+            raise LanguageError(
+                "as in NumPy, an array of integers cannot take a float result in place; "
+                "make it with dtype=float, or write a = a / b"
+            )
+        self[...] = result
+        return self
+
+    def __imatmul__(self, other: Any) -> Any:
+        """Gives a new vector, since a product may have another shape."""
+        return super()._in_place(self @ other)
 
 
 class SmallArray(_Live):
@@ -223,6 +213,11 @@ class SelectedRow(_Live):
     def __len__(self) -> int:
         return len(self._rows[0])
 
+    def _in_place(self, result: Any) -> Any:
+        # A pixel is a value, whether or not it has channels.
+        are_live = all(isinstance(row, _Live) for row in self._rows)
+        return super()._in_place(result) if are_live else result
+
     def __getitem__(self, index: Any) -> Any:
         return index_list([_item(row, index) for row in self._rows], self._index)
 
@@ -239,9 +234,8 @@ class SelectedRow(_Live):
 def _item(row: Any, index: Any) -> Any:
     if index is ...:
         return row
-    return (
-        index_list(row, index) if isinstance(row, list) and isinstance(index, Value) else row[index]
-    )
+    is_selected = isinstance(row, list) and isinstance(index, Value)
+    return index_list(row, index) if is_selected else row[index]
 
 
 def _detached(value: Any) -> Any:

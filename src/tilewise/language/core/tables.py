@@ -126,10 +126,6 @@ class TableView(Vector, WholeArray):
         return len(self.table.shape) - len(self._indices)
 
     @property
-    def size(self) -> Any:
-        return math.prod(self.shape)
-
-    @property
     def dtype(self) -> np.dtype[Any]:
         return self.table.dtype.numpy
 

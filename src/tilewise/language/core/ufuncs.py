@@ -17,10 +17,6 @@ def _fabs(x: Number) -> Scalar:
     return rules.absolute(rules.to_float(x))
 
 
-def _not(x: Number) -> Scalar:
-    return rules.invert(rules.truth(x))
-
-
 def _signbit(x: Number) -> Scalar:
     value = rules.to_float(x).expr
     return Scalar(build.lt(build.bitcast(value, I32 if value.dtype is F32 else I64), 0))
@@ -110,7 +106,7 @@ UFUNCS: dict[str, Callable[..., Scalar]] = {
     "logical_and": _logical(rules.bitwise_and),
     "logical_or": _logical(rules.bitwise_or),
     "logical_xor": _logical(rules.bitwise_xor),
-    "logical_not": _not,
+    "logical_not": lambda x: rules.invert(rules.truth(x)),
     "isnan": _isnan,
     "isinf": lambda x: rules.equal(_fabs(x), math.inf),
     "isfinite": lambda x: rules.less(_fabs(x), math.inf),

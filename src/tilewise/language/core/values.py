@@ -39,7 +39,7 @@ class Symbolic(Operators, ArrayMethods):
     """The type in which a result is stored, if that is not the type of its arithmetic."""
 
     def _apply(self, ufunc: str, *operands: Any) -> Any:
-        return elementwise(UFUNCS[ufunc], *_lined_up(*operands))
+        return elementwise(UFUNCS[ufunc], *hooks.lined_up(*operands))
 
     def _in_place(self, result: Any) -> Any:
         return hooks.in_place(self, result) if self.is_whole else result
@@ -57,7 +57,7 @@ class Symbolic(Operators, ArrayMethods):
         if isinstance(other, list | tuple) and _is_count(self):
             count: Any = self
             return other * operator.index(count)  # as in [0] * size
-        return elementwise(arithmetic.multiply, *_lined_up(self, other))
+        return elementwise(arithmetic.multiply, *hooks.lined_up(self, other))
 
     __rmul__ = __mul__
 
@@ -334,10 +334,6 @@ def is_whole(operand: Any) -> bool:
     return in_fused and any(each.varies for each in values_in(operand))
 
 
-def _lined_up(*operands: Any) -> Iterable[Any]:
-    return hooks.lined_up(*operands) if is_whole(operands) else operands
-
-
 def items_of(operand: Any) -> list[Any]:
     """The items of a sequence, or the channels of a whole image, whichever axis holds them."""
     return operand.items if type(operand) is Vector else list(operand)
@@ -479,7 +475,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 def power(base: Any, exponent: Any) -> Any:
-    base, exponent = _lined_up(base, exponent)
+    base, exponent = hooks.lined_up(base, exponent)
 
     def rule(*numbers: arithmetic.Number) -> Scalar:
         result = arithmetic.power(*numbers)
@@ -543,6 +539,14 @@ def result_type(operand: Any) -> DType:
     stated = {getattr(each, "stated", None) for each in leaves(operand)}
     overall: DType | None = getattr(operand, "stated", None)
     return overall or (stated.pop() if len(stated) == 1 else None) or unified(operand)[0].expr.dtype
+
+
+def lossless_type(operand: Any) -> DType:
+    """The result type if that is an integer which holds the values, or else their own type."""
+    stated, exprs = result_type(operand), [each.expr for each in unified(operand)]
+    if exprs[0].dtype.is_float or stated.is_float:
+        return exprs[0].dtype
+    return stated if all(stated.holds(each.bounds) for each in exprs) else exprs[0].dtype
 
 
 Objects = np.ndarray[Any, Any]

@@ -52,14 +52,6 @@ class ArrayView(MemoryRef):
         return self._shape
 
     @property
-    def ndim(self) -> int:
-        return len(self._shape)
-
-    @property
-    def size(self) -> Any:
-        return math.prod(self._shape)
-
-    @property
     def dtype(self) -> np.dtype[Any]:
         return self.element.array.dtype.numpy
 
@@ -221,11 +213,8 @@ def _atomic(operation: str, summary: str) -> Callable[[Any, Any, Any], Any]:
                 f"tw.{name} takes a device or threadgroup array, an index and a value, "
                 f"as in tw.{name}(counts, i, 1)"
             )
-        part, dtype, number = (
-            array.writable_part(index),
-            array.element.array.dtype,
-            arithmetic.as_stored(as_number(value)),
-        )
+        part, dtype = array.writable_part(index), array.element.array.dtype
+        number = arithmetic.as_stored(as_number(value))
         if part.ndim:
             raise LanguageError(f"tw.{name} needs an index for each axis of {array.name}")
         if dtype not in (I32, U32):
@@ -235,9 +224,8 @@ def _atomic(operation: str, summary: str) -> Callable[[Any, Any, Any], Any]:
         if arithmetic.is_fractional(number):
             raise LanguageError(f"tw.{name} takes an integer; use int(...) or round(...)")
         # Sums and bits wrap, so that adding -1 to a uint32 counts down. The rest store as usual.
-        narrowed = (arithmetic.convert if operation in _COMPARING else arithmetic.astype)(
-            number, dtype
-        )
+        narrow = arithmetic.convert if operation in _COMPARING else arithmetic.astype
+        narrowed = narrow(number, dtype)
         old = build.variable("$old", dtype)
         current().record(Update(old, operation, part.element, narrowed.expr))
         return per_thread(old)

@@ -126,9 +126,8 @@ def _reducing(reduce: Overload) -> Overload:
             if axis not in (None, 0, -1, "C"):
                 raise LanguageError(f"a pixel has one axis, its channels, and so no axis {axis}")
         elif axis is not None:
-            items, axis = (
-                _with_axes_joined(items, axis) if isinstance(axis, tuple) else (items, axis)
-            )
+            if isinstance(axis, tuple):
+                items, axis = _with_axes_joined(items, axis), 0
             return _along(
                 items, axis, lambda line: broadcast(lambda *xs: reduce([*xs], **options), *line)
             )
@@ -137,10 +136,10 @@ def _reducing(reduce: Overload) -> Overload:
     return reduction
 
 
-def _with_axes_joined(items: Any, axes: tuple[int, ...]) -> tuple[Any, int]:
-    """An array in which `axes` have become one, and that axis."""
+def _with_axes_joined(items: Any, axes: tuple[int, ...]) -> Any:
+    """An array in which `axes` have become one, which comes first."""
     moved = np.moveaxis(as_objects(items), axes, range(len(axes)))
-    return from_objects(moved.reshape(-1, *moved.shape[len(axes) :])), 0
+    return from_objects(moved.reshape(-1, *moved.shape[len(axes) :]))
 
 
 def _combined(name: str) -> Overload:
@@ -280,10 +279,7 @@ def _unravel_index(index: Any, shape: Any) -> tuple[Any, ...]:
 
 
 def _polyval(terms: Any, x: Any) -> Any:
-    total = 0
-    for term in terms:
-        total = total * x + term
-    return total
+    return functools.reduce(lambda total, term: total * x + term, terms, 0)
 
 
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:

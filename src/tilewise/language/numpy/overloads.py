@@ -167,9 +167,14 @@ _FOR_SYMBOLIC_ARGUMENTS = _FOR_NUMBERS | on_pixels.ON_SYMBOLIC_ARGUMENTS | on_pi
 def overload_of(function: Any) -> Overload | None:
     """What to call in place of `function` while tracing, if not itself."""
     try:
-        return _FOR_ANY_ARGUMENTS.get(function) or _dispatching(function)
+        if overload := _FOR_ANY_ARGUMENTS.get(function):
+            return overload
     except TypeError:  # unhashable
         return None
+    has_overload = function in _FOR_SYMBOLIC_ARGUMENTS or function in on_images.ON_WHOLE_IMAGES
+    if has_overload or type(function) is type(np.sum):
+        return lambda *args, **options: _dispatch(function, *args, **options)
+    return None
 
 
 def call_numpy(function: Any, args: Any, options: Any) -> Any:
@@ -179,13 +184,6 @@ def call_numpy(function: Any, args: Any, options: Any) -> Any:
     complaint = str(on_pixels.refusal(function))
     named = {name: concrete(value, complaint) for name, value in options.items()}
     return function(*concrete(args, complaint), **named)
-
-
-def _dispatching(function: Any) -> Overload | None:
-    has_overload = function in _FOR_SYMBOLIC_ARGUMENTS or function in on_images.ON_WHOLE_IMAGES
-    if has_overload or type(function) is type(np.sum):
-        return lambda *args, **options: _dispatch(function, *args, **options)
-    return None
 
 
 def _dispatch(function: Any, /, *args: Any, **options: Any) -> Any:

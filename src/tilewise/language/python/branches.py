@@ -54,23 +54,36 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
 
 def _merge_slot(condition: Value, before: Snapshot, slot: SlotId, *states: dict[int, Any]) -> Any:
     values = [snapshots.read(each, slot) for each in states]
-    frame = before.frames.get(slot.container)
+    frame, name = before.frames.get(slot.container), slot.key
     if frame is None:
         if any(value is ABSENT for value in values):
-            raise LanguageError(f"{slot.key!r} is set on only one side of a run-time branch")
+            raise LanguageError(f"{name!r} is set on only one side of a run-time branch")
         return _merge_sides(condition, before, values, *states)
-    if slot.key not in EXITS:
+    if name not in EXITS:
         for value, other, contents in zip(values, values[::-1], states, strict=True):
             variables = contents[slot.container]
             exited = any(variables[flag] is not False for flag in EXITS)
-            local = slot.key != RESULT and slot.key not in frame.shared
-            if (value is ABSENT and (exited or slot.key == RESULT)) or (
+            local = name != RESULT and name not in frame.shared
+            if (value is ABSENT and (exited or name == RESULT)) or (
                 local and variables[RETURNED] is True
             ):
                 return other
-    return _merge_variable(
-        condition, frame, slot.key, values, lambda: _merge_sides(condition, before, values, *states)
+    if any(value is ABSENT for value in values):
+        reason = "is set on only one side of a run-time branch; give it a value before the `if`"
+    else:
+        try:
+            merged = _merge_sides(condition, before, values, *states)
+        except ShapesDiffer as error:
+            if name == RESULT:
+                raise LanguageError(f"the `return` statements disagree: {error}") from None
+            reason = f"differs between the sides of a run-time branch: {error}"
+        else:
+            return truth(merged) if name in EXITS else merged
+    # Only using it is a mistake.
+    frame.missing[name] = (
+        LanguageError(f"{name} {reason}") if condition.varies else _needs_values(condition)
     )
+    return ABSENT
 
 
 def _merge_sides(
@@ -95,27 +108,6 @@ def _require_same_axes(a: Any, b: Any) -> None:
     images = [each for each in (a, b) if isinstance(each, Symbolic) and each.is_whole]
     if len({(array_axes(each), len(values_in(each))) for each in images}) > 1:
         raise ShapesDiffer("cannot choose at run time between images of different shapes")
-
-
-def _merge_variable(
-    condition: Value, frame: Frame, name: str, values: list[Any], merge_values: Callable[[], Any]
-) -> Any:
-    if any(value is ABSENT for value in values):
-        reason = "is set on only one side of a run-time branch; give it a value before the `if`"
-    else:
-        try:
-            merged = merge_values()
-        except ShapesDiffer as error:
-            if name == RESULT:
-                raise LanguageError(f"the `return` statements disagree: {error}") from None
-            reason = f"differs between the sides of a run-time branch: {error}"
-        else:
-            return truth(merged) if name in EXITS else merged
-    # Only using it is a mistake.
-    frame.missing[name] = (
-        LanguageError(f"{name} {reason}") if condition.varies else _needs_values(condition)
-    )
-    return ABSENT
 
 
 def _needs_values(condition: Value) -> Any:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from types import CodeType
 
+from tilewise.language.python.user_code import nested_code
+
 SourceSpan = tuple[int, ...]
 """The first and last line, and the first and last column."""
 Mark = tuple[str, str, SourceSpan]
@@ -136,20 +138,15 @@ def _span_of(step: dis.Instruction) -> SourceSpan:
     return tuple(each or 0 for each in step.positions or dis.Positions())
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _within(constant)
-
-
 def _marks(code: CodeType) -> dict[Mark, SourceSpan]:
-    return {mark: _span_of(step) for each in _within(code) for step, mark in _steps(each) if mark}
+    return {
+        mark: _span_of(step) for each in nested_code(code) for step, mark in _steps(each) if mark
+    }
 
 
 def _edges(outermost: CodeType, kept: set[Mark]) -> Iterator[Edge]:
     """How control passes among the marks that are `kept`."""
-    for code in _within(outermost):
+    for code in nested_code(outermost):
         steps = [*_steps(code)]
         index_of = {step.offset: index for index, (step, _) in reversed([*enumerate(steps)])}
         origins = [

@@ -265,13 +265,8 @@ class _Evaluator:
                 loops.run_for(self.frame, node, self.evaluate(items), iteration, otherwise)
             case ast.While(test, body, orelse):
                 otherwise = (lambda: self.block(orelse)) if orelse else None
-                loops.run_while(
-                    self.frame,
-                    node,
-                    lambda: self.evaluate(test),
-                    lambda: self.block(body),
-                    otherwise,
-                )
+                holds = functools.partial(self.evaluate, test)
+                loops.run_while(self.frame, node, holds, lambda: self.block(body), otherwise)
             case ast.Match() if ifs := syntax.as_ifs(node):
                 self.block(ifs)
             case ast.With(managers, body):

@@ -1,4 +1,4 @@
-"""Turning a loop's body into a `loop` expression.
+"""Tracing a loop's body to a `loop` expression.
 
 The body is traced until the types and ranges of its loop-carried values reach a fixed point.
 """

@@ -193,11 +193,8 @@ def _run_runtime_range(frame: Frame, site: Hashable, items: RuntimeRange, body: 
     def iteration(index: Value) -> None:
         if count.varies:
             _finish_where(frame, index >= count)
-        _iterate(
-            frame,
-            body,
-            items.start + Value(index.scalar, index.deps | count.deps) * items.step,
-        )
+        item = items.start + Value(index.scalar, index.deps | count.deps) * items.step
+        _iterate(frame, body, item)
 
     if count.varies:
         _skip_inactive_pixels(frame)

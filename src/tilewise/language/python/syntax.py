@@ -268,9 +268,6 @@ class _Rewriter(ast.NodeTransformer):
         return whole
 
 
-_SUBJECT = "$subject"
-
-
 def _test(pattern: ast.pattern, subject: ast.expr, bound: list[ast.stmt]) -> ast.expr | None:
     """The condition for `pattern`, if it looks only at numbers. Captures are added to `bound`."""
     match pattern:
@@ -306,7 +303,7 @@ def _joined(operator: ast.boolop, tests: list[ast.expr | None]) -> ast.expr | No
 @functools.lru_cache(maxsize=1024)
 def as_ifs(statement: ast.Match) -> list[ast.stmt] | None:
     """The equivalent `if` statements. None if a pattern takes classes, mappings or `*rest`."""
-    name = f"{_SUBJECT} {statement.lineno}"
+    name = f"$subject {statement.lineno}"
     rest: list[ast.stmt] = []
     for case in reversed(statement.cases):
         bound: list[ast.stmt] = []

@@ -56,18 +56,19 @@ def attributes(thing: Any) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    """The global and attribute names that `code`, or a function inside it, uses."""
-    yield from code.co_names
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of every function inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from nested_code(constant)
 
 
 def captured_variables(function: FunctionType) -> dict[str, Any]:
     code, scope = function.__code__, function.__globals__
     local = {*code.co_varnames, *code.co_cellvars}
-    found = {name: scope[name] for name in _names(code) if name in scope and name not in local}
+    names = (name for each in nested_code(code) for name in each.co_names)
+    found = {name: scope[name] for name in names if name in scope and name not in local}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             found[name] = cell.cell_contents

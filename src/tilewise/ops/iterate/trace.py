@@ -55,11 +55,8 @@ def trace_iteration(
             if first.values or first.dtype is not dtype:
                 first = image_of(name, intrinsics.cast(value, dtype))
             initial.append(first)
-            state.append(
-                Image(
-                    name.replace(" ", "_"), dtype, first.channels, (), like_of(value), first.dropped
-                )
-            )
+            label = name.replace(" ", "_")
+            state.append(Image(label, dtype, first.channels, (), like_of(value), first.dropped))
             inputs[name] = value_of(state[-1])
         elif is_image and (image := image_of(name, value)).values:  # computed once, beforehand
             fixed.append(image)

@@ -20,6 +20,7 @@ from tilewise.language.core.values import (
     Vector,
     deps_of,
     is_sequence,
+    lossless_type,
     result_type,
     stating,
     unified,
@@ -68,7 +69,7 @@ def integral(img: Any) -> Any:
     require_image("integral", img)
     window_on("img", img, current().border)  # refuses what lacks a spatial axis
     img = operand_for("sum", img)
-    image, pixel, asked = image_of("img", img), _element_type(img), current().asked[0]
+    image, pixel, asked = image_of("img", img), lossless_type(img), current().asked[0]
     held = default = F64 if pixel.is_float else _wide_type(pixel)
     guarded = None
     if asked is not None and not asked.is_float and asked is not default:
@@ -92,21 +93,13 @@ def _result(operation: Scan | Integral, dtype: DType) -> Any:
     return value_of(operation.add_result(operation.kind, dtype, operand.channels, operand.dropped))
 
 
-def _element_type(x: Any) -> DType:
-    """The stated type, unless the values are unrounded and do not fit it."""
-    stated, exprs = result_type(x), [each.expr for each in unified(x)]
-    if exprs[0].dtype.is_float or stated.is_float:
-        return exprs[0].dtype
-    return stated if all(stated.holds(each.bounds) for each in exprs) else exprs[0].dtype
-
-
 def _wide_type(pixel: DType) -> DType:
     return U64 if pixel.kind == "u" else I64
 
 
 def _types(x: Any, op: Any, identity: Any, channels: int | None) -> tuple[DType, DType]:
     """The type to compute in, and the type to store in."""
-    pixel, stated, asked = _element_type(x), result_type(x), current().asked[0]
+    pixel, stated, asked = lossless_type(x), result_type(x), current().asked[0]
     is_sum = isinstance(op, str) and op == "sum"
     if not (is_sum or callable(op)):
         return pixel, stated

@@ -159,16 +159,13 @@ class SweepDefinition(Definition):
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
         inputs = dict(arguments)
-        row, first, outside = (
-            inputs.pop(_FIRST_ROW, None),
-            inputs.pop("first", 0),
-            inputs.pop("outside"),
-        )
-        axis, reverse = inputs.pop("axis"), inputs.pop("reverse")
+        row, first = inputs.pop(_FIRST_ROW, None), inputs.pop("first", 0)
+        outside, axis, reverse = map(inputs.pop, ("outside", "axis", "reverse"))
         images = {n: v for n, v in inputs.items() if self.role(n) == "any" and _is_image(v)}
         if not images:
             raise ArgumentError(f"{self.name} needs an image to sweep over")
-        direction = course_of(self.name, max(images.values(), key=_rank), axis, reverse)
+        lead = max(images.values(), key=lambda image: len(array_axes(image)))
+        direction = _direction_of(self.name, lead, axis, reverse)
         if row is not None:
             if row.ndim != 1:
                 raise ArgumentError(f"{self.name}: a table for first= must have one axis")
@@ -188,11 +185,7 @@ def _is_image(value: Any) -> bool:
     return any(each.varies for each in values_in(value)) and bool(array_axes(value))
 
 
-def _rank(image: Any) -> int:
-    return len(array_axes(image))
-
-
-def course_of(name: str, image: Any, axis: Any, reverse: Any) -> SweepDirection:
+def _direction_of(name: str, image: Any, axis: Any, reverse: Any) -> SweepDirection:
     spatial = AXES[-current().rank :]
     along = spatial[0] if axis is None else axis_number(name, image, axis)
     if along not in spatial:
@@ -215,9 +208,6 @@ class _Recurrence:
         )
         self._check_edges()
         self.like = like_of([*images, *self.firsts])
-        asked = current().asked
-        self._asked = list(asked) if len(asked) > 1 else None
-        self._all_asked = asked[0] if len(asked) == 1 else None
         self.carried = [self._start(*each) for each in enumerate(self.firsts)]
         try:
             self._find_fixed_point()
@@ -246,11 +236,8 @@ class _Recurrence:
         if any(each.varies for each in values_in(self.outsides)):
             raise ArgumentError(f"{self.name}: outside= is a number, not an image")
 
-    def _dtype_asked(self, index: int) -> DType | None:
-        return [*self._asked, *[None] * index][index] if self._asked else self._all_asked
-
     def _start(self, index: int, first: Any) -> Carried:
-        dtype, asked = unified(first)[0].expr.dtype, self._dtype_asked(index)
+        dtype, asked = unified(first)[0].expr.dtype, _dtype_asked(index)
         wide = asked is not None and asked.size == 8 and not dtype.is_float
         return Carried(asked if asked and wide else dtype, channels_of(first))
 
@@ -341,7 +328,7 @@ class _Recurrence:
 
     def record(self, direction: SweepDirection, first_lengths: tuple[int, ...]) -> Any:
         outputs = [
-            each if (asked := self._dtype_asked(index)) is None else intrinsics.cast(each, asked)
+            each if (asked := _dtype_asked(index)) is None else intrinsics.cast(each, asked)
             for index, each in enumerate(self.outputs)
         ]
         if current().alike and len({is_sequence(each) for each in outputs}) > 1:
@@ -351,13 +338,10 @@ class _Recurrence:
             for index, each in enumerate(outputs)
         ]
         outsides = self.outsides if self.above.reads_sideways else [0] * len(self.carried)
+        named = {"row": self.outputs, "first": self.firsts, "outside": outsides}
         rows = [
             self._stage(name, value, carried.held_as, carried.channels)
-            for name, values in (
-                ("row", self.outputs),
-                ("first", self.firsts),
-                ("outside", outsides),
-            )
+            for name, values in named.items()
             for value, carried in zip(values, self.carried, strict=False)
         ]
         above = {variable: where for where, variable in self.above.variables.items()}
@@ -371,6 +355,14 @@ class _Recurrence:
             for result, each in zip(record(sweep).outputs, outputs, strict=True)
         ]
         return tuple(results) if self.returns_several else results[0]
+
+
+def _dtype_asked(index: int) -> DType | None:
+    """The `dtype=` for the output at `index`. A single type stands for every output."""
+    asked = current().asked
+    if len(asked) == 1:
+        return asked[0]
+    return asked[index] if index < len(asked) else None
 
 
 def _magnitude(value: Any) -> int:
@@ -393,7 +385,7 @@ def backtrack(step: Any, costs: Sequence[Any], axis: Any, reverse: Any) -> Any:
         raise ArgumentError("backtrack needs two spatial axes: one to go along, one to choose on")
     if step.dtype.kind not in "iu":
         raise ArgumentTypeError(f"backtrack: step must hold integers, not {step.dtype}")
-    direction = course_of("backtrack", step, axis, concrete(reverse, ""))
+    direction = _direction_of("backtrack", step, axis, concrete(reverse, ""))
     steps = image_of("step", step)
     ends = [_last_row(image_of("cost", each), direction) for each in costs]
     operation = record(Backtrack((steps, *ends), direction))

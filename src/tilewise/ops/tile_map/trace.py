@@ -29,7 +29,7 @@ from tilewise.language.core.values import (
     as_stored,
     concrete,
     is_sequence,
-    result_type,
+    lossless_type,
     stating,
     unified,
 )
@@ -92,12 +92,9 @@ def map_tiles(function: Callable[..., Any], image: Any, tile: Any, halo: Any) ->
 
 def _narrowest(image: Any) -> DType:
     """The image's stated type, unless it is an intermediate that has not been rounded to that."""
-    stated, exprs = result_type(image), [each.expr for each in unified(image)]
-    if exprs[0].dtype.is_float:
-        is_stored = all(e.op == "read" and not e.attr.image.values for e in exprs)
-        return exprs[0].attr.image.dtype if is_stored and len(exprs) == 1 else exprs[0].dtype
-    fits = not stated.is_float and all(stated.holds(each.bounds) for each in exprs)
-    return stated if fits else exprs[0].dtype
+    first, *others = (each.expr for each in unified(image))
+    is_stored = first.op == "read" and not first.attr.image.values and not others
+    return first.attr.image.dtype if first.dtype.is_float and is_stored else lossless_type(image)
 
 
 def _per_axis(name: str, value: Any, count: int) -> list[Any]:
