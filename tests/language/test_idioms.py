@@ -346,3 +346,18 @@ def test_numbas_helpers_and_types(rng):
     result = tw.stencil(lambda a: halved(larger(a[0, 0], numba.int32(a[0, 1] / 2))))(img)
     half = np.maximum(img, np.pad(img, ((0, 0), (0, 1)), "edge")[:, 1:] // 2)
     np.testing.assert_array_equal(result, np.where(half > 9, half // 2, half))
+
+
+def test_a_product_in_place_reaches_aliases_and_keeps_the_shape(rng):
+    def mixed(img, other):
+        pair = np.zeros(2)
+        pair[0], pair[1] = img[0, 0], img[0, 1]
+        same = pair
+        pair @= np.array(other)
+        return same[0] - 2 * same[1]
+
+    img, matrix = random_image(rng, (4, 9), "u1"), [[1.0, 2.0], [3.0, -4.0]]
+    result = tw.stencil(lambda img: mixed(img, matrix))(img)
+    np.testing.assert_allclose(result, in_python(lambda img: mixed(img, matrix), img))
+    with pytest.raises(tw.LanguageError, match="write a = a @ b"):
+        tw.stencil(lambda img: mixed(img, matrix[0]))(img)

@@ -81,8 +81,10 @@ class _Live(Vector):
         return self
 
     def __imatmul__(self, other: Any) -> Any:
-        """Gives a new vector, since a product may have another shape."""
-        return super()._in_place(self @ other)
+        product = self @ other
+        if not isinstance(product, Vector) or product.shape != self.shape:
+            raise LanguageError("as in NumPy, `@=` cannot change an array's shape; write a = a @ b")
+        return self._in_place(product)
 
 
 class SmallArray(_Live):
