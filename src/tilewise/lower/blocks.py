@@ -21,6 +21,8 @@ from tilewise.lower.linearize import Rank
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
 
+Planes = list[list[Expr]]
+"""For each of several expressions, its value at each of a block's positions, row by row."""
 _MOST_SELECTED = 4
 """Choosing each lane among this many values is quicker than a gather."""
 
@@ -93,7 +95,7 @@ class BlockEvaluator(abc.ABC):
 
     def evaluate(
         self, places: Sequence[BlockPosition], given: Mapping[Expr, list[Expr]] | None = None
-    ) -> list[list[Expr]]:
+    ) -> Planes:
         """Each of the phase's values at each of `places`. `given` has some nodes' values."""
         nodes = walk(self.phase.values)
         at = dict(given or {})
@@ -123,23 +125,15 @@ class BlockEvaluator(abc.ABC):
         return [at[value] for value in self.phase.values]
 
     def combine(
-        self,
-        op: Op,
-        operands: Sequence[Expr],
-        terms: list[list[Expr]],
-        places: Sequence[BlockPosition],
-        combine: Callable[[Expr, Expr], Expr] | None = None,
+        self, op: Op, operands: Sequence[Expr], terms: Planes, places: Sequence[BlockPosition]
     ) -> list[Expr]:
-        """`op` over `operands`, whose values at each place are `terms`."""
-        combine = combine or functools.partial(build.operation, op)
-        if len(terms) == 2:
-            return list(map(combine, *terms))
-        return shared_chains(list(zip(*terms, strict=True)), places, combine)
+        """`op` over `operands`, whose values at each position are `terms`."""
+        return combined(terms, places, functools.partial(build.operation, op))
 
     def _instances(
         self,
         expr: Expr,
-        args: list[list[Expr]],
+        args: Planes,
         places: Sequence[BlockPosition],
         at: dict[Expr, list[Expr]],
     ) -> list[Expr]:
@@ -149,7 +143,7 @@ class BlockEvaluator(abc.ABC):
             case "uniform":
                 return [self.signature.numbers[expr.attr]] * count
             case "extent":
-                return [build.cast(self._extents[expr.attr.number], expr.dtype)] * count
+                return [build.cast(self.signature.extents[expr.attr.number], expr.dtype)] * count
             case "position":
                 return [build.cast(self._position(expr.attr.number, p), expr.dtype) for p in places]
             case "read" if self._period(expr.attr.image):
@@ -192,16 +186,12 @@ class BlockEvaluator(abc.ABC):
         attr = replace(loop.attr, carried=carried)
         return node("loop", BOOL, (at[count][0], condition, *values), attr, lanes=1)
 
-    @property
-    def _extents(self) -> tuple[Expr, Expr, Expr]:
-        return self.signature.depth, self.signature.height, self.signature.width
-
     def _position(self, axis: int, place: BlockPosition) -> Expr:
         if axis == DEPTH:
             return self.layer.depth
         position = self.row_at(place[0]) if axis == ROW else self._pixel(place)[0]
         if self.phase.periodic:
-            return map_border(position, self._extents[axis], "wrap", self.maps_once)
+            return map_border(position, self.signature.extents[axis], "wrap", self.maps_once)
         return position
 
     def _pixel(self, place: BlockPosition) -> tuple[Expr, Expr]:
@@ -236,7 +226,7 @@ class BlockEvaluator(abc.ABC):
         assert access.border is not None
         mapped, inside = [], []
         for axis in range(3 - self.signature.rank, 3):
-            position, extent = positions[axis], self._extents[axis]
+            position, extent = positions[axis], self.signature.extents[axis]
             if position.dtype is not extent.dtype:
                 position, extent = build.cast(position, I64), build.cast(extent, I64)
             inside.append(build.within(position, 0, extent))
@@ -297,6 +287,14 @@ class BlockEvaluator(abc.ABC):
         return build.select(
             build.all_of(inside), value, build.const(access.border.cval, value.dtype)
         )
+
+
+def combined(
+    terms: Planes, places: Sequence[BlockPosition], combine: Callable[[Expr, Expr], Expr]
+) -> list[Expr]:
+    if len(terms) == 2:
+        return list(map(combine, *terms))
+    return shared_chains(list(zip(*terms, strict=True)), places, combine)
 
 
 def look_up(signature: Signature, table: Table, dtype: DType, indices: Sequence[Expr]) -> Expr:

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewise.dtypes import DType
+from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.build import Operand
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Buffer, Comment, For, Forever, If, Let, Parameter, Statement
+from tilewise.ir.kernel import Assign, Buffer, Comment, For, Forever, If, Let, Parameter, Statement
 from tilewise.lower.linearize import Rank, linearize
 
 
@@ -49,12 +49,6 @@ class Builder:
         self.add(Let(variable, value))
         return variable
 
-    def let_all(self, name: str, values: Sequence[Expr]) -> list[Expr]:
-        """New variables for `values`, whose common subexpressions are computed once."""
-        variables = [build.variable(name, v.dtype, v.lanes, v.bounds) for v in values]
-        self.add(*map(Let, variables, values))
-        return variables
-
     def mutable(self, name: str, value: Expr) -> Expr:
         variable = build.variable(name, value.dtype, value.lanes)
         self.add(Let(variable, value, mutable=True))
@@ -82,7 +76,7 @@ class Builder:
     def loop(
         self, name: str, start: Operand, stop: Operand, step: int = 1, unrolled: bool = False
     ) -> Iterator[Expr]:
-        dtype = _type_of((start, stop))
+        dtype = next((each.dtype for each in (start, stop) if isinstance(each, Expr)), I32)
         first, end = build.as_expr(start, dtype), build.as_expr(stop, dtype)
         reach = first.bounds[0], max(first.bounds[0], end.bounds[1] - 1)
         index = build.variable(name, dtype, bounds=reach)
@@ -100,8 +94,11 @@ class Builder:
             yield
 
 
-def _type_of(operands: Sequence[Operand]) -> DType:
-    return next((each for each in operands if isinstance(each, Expr)), build.const(0)).dtype
+def assignments(
+    variables: Sequence[Sequence[Expr]], values: Sequence[Sequence[Expr]]
+) -> list[Assign]:
+    pairs = zip(variables, values, strict=True)
+    return [Assign(*each) for pair in pairs for each in zip(*pair, strict=True)]
 
 
 def task_position(index: DType) -> list[Expr]:

@@ -13,10 +13,10 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image
 from tilewise.ir.int_math import round_up
-from tilewise.ir.kernel import Assign, Statement, Store
+from tilewise.ir.kernel import Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
-from tilewise.lower.blocks import BlockEvaluator, Layer, loaded_as
-from tilewise.lower.builder import Builder
+from tilewise.lower.blocks import BlockEvaluator, Layer, Planes, loaded_as
+from tilewise.lower.builder import Builder, assignments
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.signature import Signature
@@ -25,8 +25,6 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
 
-Planes = list[list[Expr]]
-"""For each channel of each output, its value at each of a block's positions, row by row."""
 VariableValues = Mapping[Expr, list[Expr]]
 """The values of an epilogue's variables, at each of a block's positions."""
 
@@ -96,8 +94,8 @@ class SinglePhaseBlock(BlockEvaluator):
             for plane in self.evaluate(self.places, given)
         ]
 
-    def load(self, builder: Builder, padding: Sequence[Expr] | None = None) -> Planes:
-        """Variables that hold `values`; outside the image, each plane's `padding` if given."""
+    def load(self, builder: Builder) -> Planes:
+        """Computes `values` into new mutable variables, and returns those."""
         names = [image.name for image in self.phase.images for _ in image.values]
         held = [
             [
@@ -107,13 +105,7 @@ class SinglePhaseBlock(BlockEvaluator):
             for name, v in zip(names, self.phase.values, strict=True)
         ]
         for block in self.versions(builder):
-            assignments = []
-            for plane, values in enumerate(block.values()):
-                for variable, value, position in zip(held[plane], values, self.places, strict=True):
-                    if padding:
-                        value = build.select(block.is_needed(position), value, padding[plane])
-                    assignments.append(Assign(variable, value))
-            builder.add(*assignments, names=self.names)
+            builder.add(*assignments(held, block.values()), names=self.names)
         return held
 
     def store(self, builder: Builder, given: VariableValues | None = None) -> None:

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Assign
+from tilewise.ir.kernel import Let, Store
 from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.traverse import rewrite
 from tilewise.lower.blocks import Layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, assignments
 from tilewise.lower.signature import ArrayParameter, Signature
 from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.reductions import ITERATIONS_A_SUM
@@ -31,15 +32,11 @@ class Totals:
             for _ in range(count)
         ]
 
-    def assignments(self, elements: Sequence[MonoidElement]) -> list[Assign]:
-        pairs = zip(self.elements, elements, strict=True)
-        return [Assign(*each) for pair in pairs for each in zip(*pair, strict=True)]
-
     def add(self, elements: Sequence[MonoidElement]) -> None:
         combined = list(map(self.monoid, self.elements, elements))
         if len(self.monoid.identity) > 1:  # a channel's new total may need another's old one
             combined = let_elements(self.builder, combined)
-        self.builder.add(*self.assignments(combined))
+        self.builder.add(*assignments(self.elements, combined))
 
     @contextlib.contextmanager
     def loop(
@@ -61,8 +58,9 @@ class Totals:
 
 def let_elements(builder: Builder, elements: Sequence[MonoidElement]) -> list[MonoidElement]:
     """Binds `elements` to variables in one step, so that they share common subexpressions."""
-    values = iter(builder.let_all("part", [value for each in elements for value in each]))
-    return [tuple(next(values) for _ in each) for each in elements]
+    parts = [tuple(build.variable("part", v.dtype, v.lanes, v.bounds) for v in e) for e in elements]
+    builder.add(*map(Let, chain(*parts), chain(*elements)))
+    return parts
 
 
 class ReductionTarget:
@@ -86,12 +84,12 @@ class ReductionTarget:
         return [build.cast(each, self.array.buffer.dtype) for each in values]
 
     def index(self, layer: Layer, row: Expr, element: Expr, channel: int) -> Expr:
-        array = self.array
-        steps = (layer.depth, array.depth), (row, array.row), (element, array.column)
-        index = build.add(layer.starts[self.target], build.mul(array.channel, channel))
-        for position, stride in steps:
-            index = build.add(index, build.mul(position, stride))
-        return index
+        start = build.add(layer.starts[self.target], build.mul(self.array.channel, channel))
+        return self.array.index(start, layer.depth, row, element)
+
+    def stores(self, layer: Layer, row: Expr, element: Expr, values: Sequence[Expr]) -> list[Store]:
+        indices = (self.index(layer, row, element, channel) for channel in range(len(values)))
+        return [Store(self.array.buffer, *each) for each in zip(indices, values, strict=True)]
 
 
 def real_pixels(cell: Expr, size: Expr | int, extent: Expr) -> Expr:

@@ -1,6 +1,5 @@
 """A kernel's parameters, and addressing through them."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,6 +26,11 @@ class ArrayParameter:
     skew: Expr
     """How many elements into a 32-bit word the array begins."""
 
+    def index(self, start: Expr, depth: Expr, row: Expr, column: Expr) -> Expr:
+        start = build.add(start, build.mul(depth, self.depth))
+        start = build.add(start, build.mul(row, self.row))
+        return build.add(start, build.mul(column, self.column))
+
 
 def stored_type(dtype: DType) -> DType:
     return U8 if dtype is BOOL else dtype
@@ -50,14 +54,12 @@ class Signature:
         self.sizes: dict[Expr, Callable[[Geometry], int]] = {}
         """The parameters that follow from the geometry alone."""
         self.rank = group.rank
-        self.batch = tuple(
-            self._size("batch", 1, functools.partial(_batch_extent, axis))
-            for axis in range(1, variant.batch_rank)
-        )
+        self.batch = tuple(map(self._batch_extent, range(1, variant.batch_rank)))
         one = build.const(1, self.index)
         self.depth = self._size("depth", 1, lambda g: g.depth) if group.rank == 3 else one
         self.height = self._size("height", 1, lambda g: g.height) if group.rank > 1 else one
         self.width = self._size("width", 1, lambda g: g.width)
+        self.extents = self.depth, self.height, self.width
         self.row_length = build.mul(self.width, variant.interleave)
         self.arrays = {
             image: self._array(image, pattern, image in group.targets)
@@ -76,6 +78,9 @@ class Signature:
         variable = build.variable(name, self.index, bounds=bounds)
         self.sizes[variable] = value
         return variable
+
+    def _batch_extent(self, axis: int) -> Expr:
+        return self._size("batch", 1, lambda g: g.batch[axis])
 
     def _array(self, image: Image, pattern: AccessPattern, writable: bool) -> ArrayParameter:
         zero, one = build.const(0, self.index), build.const(1, self.index)
@@ -107,6 +112,11 @@ class Signature:
             else zero,
         )
 
+    def counts(self, *names: str) -> list[Expr]:
+        """Variables for an operation's further parameters, which are positive sizes."""
+        bounds = 1, self.index.limits[1] // 2
+        return [build.variable(name, self.index, bounds=bounds) for name in names]
+
     def arguments(self, geometry: Geometry) -> dict[Parameter, LaunchArgument]:
         """Each parameter, in order, and what a launch gives it."""
         tables = self.tables.items()
@@ -117,7 +127,3 @@ class Signature:
             **{buffer: table for table, buffer in tables if table.by_value},
             **{variable: value(geometry) for variable, value in self.sizes.items()},
         }
-
-
-def _batch_extent(axis: int, geometry: Geometry) -> int:
-    return geometry.batch[axis]

@@ -82,10 +82,8 @@ class JointAxis(NamedTuple):
         return self.strides == tuple(stride * inner.extent for stride in inner.strides)
 
 
-def axes_in(grid: Sequence[int], strides: Iterable[Sequence[int]]) -> list[JointAxis]:
-    """Returns the axes of `grid`, given the strides of each array."""
-    arrays = [*strides]
-    return [JointAxis(n, tuple(each[axis] for each in arrays)) for axis, n in enumerate(grid)]
+def axes_in(grid: Sequence[int], arrays: Collection[Placement]) -> list[JointAxis]:
+    return [JointAxis(n, tuple(a.strides[axis] for a in arrays)) for axis, n in enumerate(grid)]
 
 
 def runs_of(axes: Sequence[JointAxis], order: Iterable[int]) -> list[list[int]]:
@@ -143,7 +141,7 @@ def geometry_of(
     centred: Collection[Image] = (),
 ) -> Geometry:
     """Builds a geometry without permuting axes. Channels flatten into rows, or join the batch."""
-    axes = axes_in(grid, (each.strides for each in arrays.values()))
+    axes = axes_in(grid, arrays.values())
     repeated = [i for i in centred if arrays[i].strides[COLUMN] == 0 and grid[COLUMN] != 1]
     flat = (
         each.strides[CHANNEL] in (0, 1) if image in repeated else each.flattens(grid)
@@ -173,7 +171,7 @@ def _in_order(axes: Sequence[JointAxis]) -> list[JointAxis]:
 
 def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement], limits: Limits) -> Arranged:
     """Arranges axes for a scan along `axis`, in the memory order of the last of `arrays`."""
-    axes = axes_in(grid, (each.strides for each in arrays.values()))
+    axes = axes_in(grid, arrays.values())
     scanned, unit = axes.pop(axis), JointAxis(1, (0,) * len(arrays))
     others, geometry = _in_order(axes), functools.partial(geometry_from, arrays)
     inner = None
@@ -192,7 +190,7 @@ def arrange(grid: Shape, axis: int, arrays: Mapping[Image, Placement], limits: L
 def in_long_rows(grid: Shape, arrays: Mapping[Image, Placement], limits: Limits) -> Geometry:
     """Merges axes for pointwise work, in the memory order of the last of `arrays`."""
     unit = JointAxis(1, (0,) * len(arrays))
-    axes = _in_order(axes_in(grid, (each.strides for each in arrays.values())))
+    axes = _in_order(axes_in(grid, arrays.values()))
     first, second, third, *_ = *axes, unit, unit, unit
     if _interleaves(first, second, limits):
         return geometry_from(arrays, second, first, third, *axes[3:])
@@ -209,7 +207,7 @@ def for_vectors(
     limits: Limits,
 ) -> list[int]:
     """Returns `order`, outermost first, with a last axis too short for vectors moved outwards."""
-    axes = axes_in(grid, (each.strides for each in arrays.values()))
+    axes = axes_in(grid, arrays.values())
     runs, sizes = runs_of(axes, order), merged(axes, order)
     if len(runs) < 2:
         return [*order]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tilewise.dtypes import DType, narrowest
 from tilewise.ir import graph as stages
+from tilewise.ir.bounds import hull
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Access, Graph, Image
 from tilewise.ir.passes import Pass
@@ -30,8 +31,6 @@ _MOST_STAGES_READ = 2 * _MOST_STAGES
 
 
 class FusionLimits(NamedTuple):
-    """The limits on what is fused into one kernel."""
-
     widest: Halo
     """The widest margin of a staged image."""
     fits: Callable[[Group, bool], bool]
@@ -58,7 +57,7 @@ def storage_type(dtype: DType, values: Sequence[Expr]) -> DType:
     """The type in which to store a stage: narrower than `dtype` if its range allows."""
     if dtype.kind != "i":
         return dtype
-    narrow = narrowest((min(v.bounds[0] for v in values), max(v.bounds[1] for v in values)))
+    narrow = narrowest(hull(*(each.bounds for each in values)))
     return narrow if narrow.size < min(dtype.size, 4) else dtype
 
 

@@ -55,7 +55,6 @@ class Geometry:
         return math.prod(self.batch) * self.depth
 
     def with_depth_as_rows(self) -> "Geometry":
-        """The geometry with depth and rows swapped."""
         strides = {
             i: each._replace(depth=each.row, row=each.depth) for i, each in self.strides.items()
         }

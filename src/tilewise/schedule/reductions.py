@@ -65,7 +65,7 @@ def accumulator_for(
     """`monoid` in the best accumulator type, never bool, for `count` values of `dtype`."""
     on_cpu, planes = isinstance(limits, CpuLimits), len(monoid.identity)
     if monoid.name == "custom":
-        return _on_integers(monoid) if monoid.dtype is BOOL else monoid
+        return on_integers(monoid) if monoid.dtype is BOOL else monoid
     if monoid.dtype.is_float:
         # Memory hides the cost of doubles, which round a float32 sum only once.
         widens = on_cpu and monoid.name == "sum" and monoid.dtype is F32
@@ -79,7 +79,8 @@ def accumulator_for(
     return built_in(monoid.name, dtype if on_cpu else dtype.arithmetic, planes)
 
 
-def _on_integers(monoid: Monoid) -> Monoid:
+def on_integers(monoid: Monoid) -> Monoid:
+    """A monoid of booleans as one of integers, since memory cannot hold booleans."""
     left, right = (tuple(build.variable("side", I32) for _ in monoid.left) for _ in range(2))
     combined = monoid(*([build.ne(each, 0) for each in side] for side in (left, right)))
     as_integers = (tuple(build.cast(v, I32) for v in each) for each in (combined, monoid.identity))

@@ -51,11 +51,6 @@ def rewritten(
     return dataclasses.replace(group, outputs=outputs, targets=targets, names=names)
 
 
-def stage_values(group: Group, values: Collection[Expr]) -> Group:
-    """Computes `values` into tiles, from which their users then read them."""
-    return rewritten(group, staged=values)
-
-
 def _convert_on_reading(expr: Expr) -> Expr:
     """Merges a conversion into its read, so that a tile holds pixels that are converted once."""
     if expr.op == "cast" and expr.dtype.is_float and expr.dtype.size >= 4:
@@ -146,15 +141,9 @@ def stage_common_subexpressions(group: Group, fits: Callable[[Group], bool]) -> 
     A stencil's result that is only used pointwise is no stage, and so is inlined in each phase.
     """
     while len(group.phases) > 1:
-        tried = (stage_values(group, values) for values in _common_values(group))
-        better = next(
-            (
-                each
-                for each in tried
-                if _total_operations(each) < _total_operations(group) and fits(each)
-            ),
-            None,
-        )
+        tried = (rewritten(group, staged=values) for values in _common_values(group))
+        cheaper = (each for each in tried if _total_operations(each) < _total_operations(group))
+        better = next(filter(fits, cheaper), None)
         if better is None:
             break
         group = better
@@ -188,9 +177,6 @@ def _common_values(group: Group) -> Iterator[set[Expr]]:
         if can_stage and len(common[expr]) > 1:
             values[common[expr]].add(expr)
     for each in values.values():
-        if work_of(_phase_for(each)).operations > _COST_OF_A_TILE * len(each):
+        images = tuple(Image("shared", value.dtype, None, (value,)) for value in each)
+        if work_of(Phase(images, False)).operations > _COST_OF_A_TILE * len(each):
             yield each
-
-
-def _phase_for(values: set[Expr]) -> Phase:
-    return Phase(tuple(Image("shared", each.dtype, None, (each,)) for each in values), False)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from tilewise.dtypes import BOOL
 from tilewise.ir import build, kernel
+from tilewise.ir.bounds import hull
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Image
 from tilewise.ir.int_math import ceiling, power_below
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Store
 from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.lower.blocks import Layer
-from tilewise.lower.builder import Builder
+from tilewise.lower.builder import Builder, assignments
 from tilewise.lower.cpu.shuffles import interleave, ramp, shuffle
 from tilewise.lower.reduce import ReductionTarget, Totals, let_elements, real_pixels, to_element
 from tilewise.lower.signature import Signature, stored_type
@@ -114,7 +115,7 @@ class CpuCellReducer:
         self.rows, self.columns = cell or constants
         self.channels = reduction.channels
         operand = group.outputs[-1]
-        reach = min(v.bounds[0] for v in operand.values), max(v.bounds[1] for v in operand.values)
+        reach = hull(*(each.bounds for each in operand.values))
         self.for_count = functools.partial(
             accumulator_for, reduction.monoid, operand.dtype, reach, limits=limits
         )
@@ -239,7 +240,7 @@ class CpuCellReducer:
                     is_new = build.le(piece.begin, build.add(piece.x, ramp(lanes, piece.x.dtype)))
                     is_old = build.invert(build.bit_and(is_new, is_first))
                     so_far = [to_element(monoid, each, is_old) for each in so_far]
-                builder.add(*totals.assignments(so_far))
+                builder.add(*assignments(totals.elements, so_far))
             with builder.loop("y", first, stop) as y:
                 totals.add(self._fetch(source, monoid, y, piece))
             builder.add(

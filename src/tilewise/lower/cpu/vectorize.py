@@ -154,8 +154,6 @@ class _Divergence:
 
 
 class _Vectorizer:
-    """Rewrites statements with vectors and masks."""
-
     def __init__(
         self,
         divergence: _Divergence,
@@ -238,9 +236,7 @@ class _Vectorizer:
             return [*result, inner]
         start, stop, step = (self.vector(e, mask) for e in (loop.start, loop.stop, loop.step))
         variable = self.vector(loop.variable, mask)
-        counter = self._let(
-            result, self._spread(start) if variable.lanes > 1 else start, mutable=True
-        )
+        counter = self._let(result, build.spread(start, variable.lanes), mutable=True)
         stop, step = self._let(result, stop), self._let(result, step)
         inner.body.extend(
             [
@@ -252,9 +248,6 @@ class _Vectorizer:
             ]
         )
         return [*result, inner]
-
-    def _spread(self, value: Expr) -> Expr:
-        return value if value.lanes > 1 else node("splat", value.dtype, (value,), lanes=self.lanes)
 
     def vector(self, expr: Expr, mask: Expr) -> Expr:
         """The value of `expr` in each lane; still a scalar if it is uniform."""
@@ -269,14 +262,6 @@ class _Vectorizer:
             return self._load(expr, mask)
         return build.with_args(expr, tuple(self.vector(arg, mask) for arg in expr.args))
 
-    def _runs(self, index: Expr) -> tuple[list[Expr], int] | None:
-        """The starts of the vectors that hold a strided `index`, and its channel in them."""
-        step = self.divergence.step(index)
-        if step is None:
-            return None
-        channel = build.split_constant(index)[1] % step
-        return [build.add(index, n * self.lanes - channel) for n in range(step)], channel
-
     def _load(self, load: Expr, mask: Expr) -> Expr:
         buffer, index = load.attr, load.args[0]
         if step := self.divergence.step(index):
@@ -286,19 +271,20 @@ class _Vectorizer:
     def _store(self, store: Store, mask: Expr) -> Statements:
         result: Statements = []
         buffer, lanes = store.buffer, self.lanes
-        value = self._let(result, self._spread(self.vector(store.value, mask)))
-        if not (found := self._runs(store.index)):
-            return [
-                *result,
-                Store(buffer, self._spread(self.vector(store.index, mask)), value, mask),
-            ]
-        starts, channel = found
+        value = self._let(result, build.spread(self.vector(store.value, mask), lanes))
+        step = self.divergence.step(store.index)
+        if step is None:
+            indices = build.spread(self.vector(store.index, mask), lanes)
+            return [*result, Store(buffer, indices, value, mask)]
+        # A strided store covers `step` vectors of memory, and fills one channel of them.
+        channel = build.split_constant(store.index)[1] % step
+        starts = [build.add(store.index, run * lanes - channel) for run in range(step)]
         # Not every CPU can store under a mask, so idle lanes write back what they find, if it is
         # the task's. That is so wherever the task has just done this same store.
-        writes_back = buffer in self.own or (mask is self.active and len(starts) == 1)
-        idle = self._spread(build.FALSE)
+        writes_back = buffer in self.own or (mask is self.active and step == 1)
+        idle = build.spread(build.FALSE, lanes)
         for run, start in enumerate(starts):
-            elements = [divmod(run * lanes + lane, len(starts)) for lane in range(lanes)]
+            elements = [divmod(run * lanes + lane, step) for lane in range(lanes)]
             picks = [lane if lane_channel == channel else lanes for lane, lane_channel in elements]
             taken, new = shuffle([mask, idle], picks), shuffle([value, value], picks)
             blend = build.select(taken, new, kernel.load(buffer, start, lanes))

@@ -12,7 +12,7 @@ from tilewise.ir.graph import Access, Image
 from tilewise.ir.kernel import Let, Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.traverse import walk
-from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
+from tilewise.lower.blocks import BlockEvaluator, Planes, combined, loaded_as, rank_of
 from tilewise.lower.borders import map_border, map_near_edge
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.halo import read_with_border
@@ -92,21 +92,14 @@ class GpuBlock(BlockEvaluator):
         ]
 
     def combine(
-        self,
-        op: Op,
-        operands: Sequence[Expr],
-        terms: list[list[Expr]],
-        places: Sequence[BlockPosition],
-        combine: Callable[[Expr, Expr], Expr] | None = None,
+        self, op: Op, operands: Sequence[Expr], terms: Planes, places: Sequence[BlockPosition]
     ) -> list[Expr]:
         partners = _partners(places)
         narrow = all(each.dtype is I32 and U16.holds(each.bounds) for each in operands)
         pays = self.tiling.limits.has_paired_extremes and work_of(self.phase).pairs
         if not (pays and narrow and partners and op != "add"):
             return super().combine(op, operands, terms, places)
-        paired = super().combine(
-            op,
-            operands,
+        paired = combined(
             [[_pack_pair(term[low], term[high]) for low, high in partners] for term in terms],
             [places[low] for low, _ in partners],
             lambda a, b: node("paired", U32, (a, b), op),

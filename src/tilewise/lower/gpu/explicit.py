@@ -128,9 +128,6 @@ class _Lowering(RoutineLowering):
         self.threads = math.prod(traced.threads)
         self.buffers = _buffers(traced)
         self.tables: dict[Table, Buffer] = {}
-        self._begin(traced)
-
-    def _begin(self, traced: Routine) -> None:
         positions, add = self.positions, self.builder.add
         groups = [each for each in reversed(positions.group) if each.op == "var"]
         if self.annotated:
@@ -205,13 +202,15 @@ class _Lowering(RoutineLowering):
             mode,
             self.value(cval),
         )
-        builder, share = self.builder, (self.positions.thread, self.threads)
+        builder, buffer, thread = self.builder, self.buffers[tile], self.positions.thread
         is_guarded = self.checked or self.annotated
         is_there = self.value(self._is_inside(source)) if is_guarded else build.TRUE
         with builder.when(is_there) as otherwise:
-            _copy_tile(builder, placed, self.buffers[tile], self.buffers[source.array], *share)
+            _copy_tile(builder, placed, buffer, self.buffers[source.array], thread, self.threads)
         with builder.inside(builder.body if is_there is build.FALSE else otherwise):
-            _clear_tile(builder, placed.tile, self.buffers[tile], *share)
+            count = functools.reduce(build.mul, (build.cast(n, I32) for n in placed.tile.shape))
+            with builder.loop("cell", thread, count, self.threads) as element:
+                builder.add(Store(buffer, element, build.const(0, buffer.dtype)))
             self._annotate(source)
 
     def _placed(self, array: RoutineArray) -> RoutineArray:
@@ -268,14 +267,6 @@ def _address(array: RoutineArray, indices: Sequence[Expr]) -> Expr:
         for index, stride in zip(indices, array.strides, strict=True)
     )
     return functools.reduce(build.add, terms)
-
-
-def _clear_tile(
-    builder: Builder, array: RoutineArray, tile: Buffer, thread: Expr, threads: int
-) -> None:
-    count = functools.reduce(build.mul, (build.cast(each, I32) for each in array.shape))
-    with builder.loop("cell", thread, count, threads) as element:
-        builder.add(Store(tile, element, build.const(0, tile.dtype)))
 
 
 def _copy_tile(

@@ -130,6 +130,3 @@ def _choose(
         if (other := value_at(offset + shift)) is not None:
             value = build.select(build.eq(moved, shift), other, value)
     return value
-
-
-# FORWARD

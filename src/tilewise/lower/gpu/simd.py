@@ -75,8 +75,6 @@ def _in_words(statement: Statement) -> Statements:
 
 
 class _Emulation:
-    """Emulates SIMD-group operations in threadgroup memory."""
-
     def __init__(self, threads: int) -> None:
         self.threads, self.levels = threads, (threads - 1).bit_length()
         self.thread = node("builtin", I32, attr=("thread", 0))

@@ -39,7 +39,6 @@ def lower(
         if group.reduction and phase is group.phases[-1]:
             if group.reduction.is_atomic:
                 flags = AtomicFlags(tiling)
-                flags.begin()
                 _compute(tiling, phase, build.const(0), flags)
                 replaced = flags.end()
             else:

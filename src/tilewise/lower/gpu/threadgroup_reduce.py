@@ -11,21 +11,14 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Atomic, Barrier, Buffer, Parameter, Store
 from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.passes.reassociation import BlockPosition
-from tilewise.lower.builder import Builder
-from tilewise.lower.gpu.tiling import Tiling, distributed
+from tilewise.lower.builder import Builder, assignments
+from tilewise.lower.gpu.tiling import Tiling, distributed, thread_divmod
 from tilewise.lower.reduce import ReductionTarget, Totals, let_elements, real_pixels, to_element
 from tilewise.schedule.reductions import pitch_of, reduction_tree
 from tilewise.schedule.schedules import Block
 
 CellWriter = Callable[[Expr, Expr, MonoidElement], None]
 """A callback that stores the total of the cell at a row and an element of the threadgroup."""
-
-
-def thread_divmod(number: Expr, each: int) -> tuple[Expr, Expr]:
-    """`divmod` of a thread's number, which is often known to be less than `each`."""
-    if number.bounds[1] < each:
-        return build.const(0, number.dtype), number
-    return build.floor_divmod(number, each)
 
 
 class Partials:
@@ -54,10 +47,7 @@ class Partials:
             ]
             for held, _ in stages
         ]
-
-    @property
-    def scratch(self) -> tuple[Buffer, ...]:
-        return tuple(each for planes in self.buffers for each in planes)
+        self.scratch = tuple(each for planes in self.buffers for each in planes)
 
     def put(
         self,
@@ -163,7 +153,7 @@ class GpuCellReducer:
             ]
             return monoid.tree([*map(monoid.tree, grain)])
 
-        return self.totals.assignments(list(itertools.starmap(total, self.positions)))
+        return assignments(self.totals.elements, [total(*each) for each in self.positions])
 
     def end(self, down: Expr, across: Expr, takes_part: Expr) -> None:
         """Contributes the partial results of the block at this position among the tile's blocks."""
@@ -193,12 +183,8 @@ class GpuCellReducer:
             real_pixels(column, reduction.columns, signature.width),
         )
         with builder.when(build.all_of(inside)):
-            builder.add(
-                *(
-                    Store(results.array.buffer, results.index(tiling.layer, row, element, c), value)
-                    for c, value in enumerate(results.finished(totals, count))
-                )
-            )
+            values = results.finished(totals, count)
+            builder.add(*results.stores(tiling.layer, row, element, values))
 
 
 class AtomicFlags:
@@ -206,16 +192,15 @@ class AtomicFlags:
 
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, self.results = tiling, ReductionTarget(tiling.group, tiling.signature)
-
-    def begin(self) -> None:
-        self.totals = Totals(self.tiling.builder, self.results.reduction.monoid, 1)
+        self.totals = Totals(tiling.builder, self.results.reduction.monoid, 1)
 
     def take(
         self,
         planes: Sequence[Mapping[BlockPosition, Expr]],
         is_real: Callable[[BlockPosition], Expr],
     ) -> list[Assign]:
-        return self.totals.assignments([to_element(self.totals.monoid, [p[0, 0] for p in planes])])
+        element = to_element(self.totals.monoid, [plane[0, 0] for plane in planes])
+        return assignments(self.totals.elements, [element])
 
     def end(self) -> dict[Parameter, Parameter]:
         """Emits the atomics, and returns the buffer of words that replaces the target's."""
@@ -236,11 +221,3 @@ class AtomicFlags:
             with builder.when(build.ne(bits, 0)), builder.when(build.ne(missing, 0)):
                 builder.add(Atomic("or", words, word, bits))
         return {target: words}
-
-
-# FORWARD
-# FORWARD
-
-
-# FORWARD
-# FORWARD

@@ -30,6 +30,13 @@ def thread_number(builder: Builder, threads: int) -> Expr:
     return thread
 
 
+def thread_divmod(number: Expr, each: int) -> tuple[Expr, Expr]:
+    """`divmod` of a thread's number, which is often known to be less than `each`."""
+    if number.bounds[1] < each:
+        return build.const(0, number.dtype), number
+    return build.floor_divmod(number, each)
+
+
 @contextlib.contextmanager
 def distributed(builder: Builder, name: str, thread: Expr, count: int) -> Iterator[Expr]:
     """Runs the enclosed code `count` times, spread over the threads that `thread` ranges over."""

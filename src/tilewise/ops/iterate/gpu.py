@@ -21,7 +21,7 @@ from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.iterate.schedule import ImageChannel, ResidentSchedule, ResidentStep, type_of
 from tilewise.schedule.geometry import CHUNK
-from tilewise.schedule.groups import Group, Phase
+from tilewise.schedule.groups import Phase
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.regions import tile_type
 from tilewise.targets.limits import GpuLimits
@@ -102,8 +102,7 @@ class _Tile:
         self.is_inside = build.TRUE if step.periodic else build.all_of(matters)
 
     def _single_phase(self, outputs: list[Image]) -> GpuSinglePhase:
-        whole = self.step.group
-        group = Group(whole.name, whole.rank, tuple(outputs), whole.targets, whole.names)
+        group = dataclasses.replace(self.step.group, outputs=tuple(outputs))
         return GpuSinglePhase(
             group, self.signature, self.layer, self.y, self.x, self.schedule.block
         )

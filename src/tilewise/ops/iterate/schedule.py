@@ -48,13 +48,12 @@ EdgeRun = tuple[BlockPosition, ...]
 
 def steps_on_the_cpu(step: Group, count: int, pixels: int, forced: bool) -> int:
     """How many steps to a launch it takes for arithmetic to outweigh the memory traffic."""
-    moved = sum(each.dtype.size * each.planes for each in (*step.inputs, *step.targets))
     operations = sum(work_of(phase).operations + len(phase.values) for phase in step.phases)
     if not _can_chain(step):
         return 1
     if not forced and (count < _FEWEST_STEPS or pixels < _FEWEST_PIXELS):
         return 1
-    wanted = _OPERATIONS_PER_BYTE * moved / operations
+    wanted = _OPERATIONS_PER_BYTE * _bytes(step) / operations
     return max(int(min(wanted, _MOST_STEPS, _MOST_PHASES / len(step.phases))), 1 + forced)
 
 
@@ -257,7 +256,7 @@ class ResidentSchedule:
         return Block(*map(ceiling, (height, row_length), pitches))
 
 
-def candidates(step: ResidentStep, limits: GpuLimits) -> Iterator[ResidentSchedule]:
+def _candidates(step: ResidentStep, limits: GpuLimits) -> Iterator[ResidentSchedule]:
     is_line = step.group.rank == 1
     blocks = [Block(1, 8), Block(1, 4)] if is_line else [Block(r, CHUNK) for r in (8, 4, 2)]
     for size, block in itertools.product((256, 512), blocks):
@@ -265,7 +264,9 @@ def candidates(step: ResidentStep, limits: GpuLimits) -> Iterator[ResidentSchedu
             threads = Block(size // across, across)
             schedule = ResidentSchedule(threads, block, limits.sure_lanes % across == 0, 1)
             needed = sum(dtype.size * length for dtype, length in schedule.lengths(step).items())
-            if size <= limits.threads and needed <= limits.threadgroup_bytes:
+            fits = size <= limits.threads and needed <= limits.threadgroup_bytes
+            fits = fits and _registers(step, schedule) <= COSTS.most_registers
+            if fits and _instructions(step, block) <= COSTS.most_code:
                 copies = 1 + (2 * needed <= limits.threadgroup_bytes)
                 yield dataclasses.replace(schedule, copies=copies)
 
@@ -309,27 +310,13 @@ def choose(
     """Returns the quickest shape. Unless `forced`, None if one step to a launch is as quick."""
     count = COSTS.usual_steps
     times = {
-        schedule: min(
-            (
-                _cycles(step, schedule, each, count, size, limits)
-                for each in _overlaps(step, schedule, count)
-            ),
-            default=math.inf,
-        )
-        for schedule in _feasible(step, limits)
+        schedule: min(_cycles(step, schedule, each, count, size, limits) for each in overlaps)
+        for schedule in _candidates(step, limits)
+        if (overlaps := [*_overlaps(step, schedule, count)])
     }
     to_beat = math.inf if forced else count * _single_step_cycles(step, size, limits)
     best = min(times, key=times.__getitem__, default=None)
     return best if best and times[best] < to_beat else None
-
-
-def _feasible(step: ResidentStep, limits: GpuLimits) -> Iterator[ResidentSchedule]:
-    return (
-        schedule
-        for schedule in candidates(step, limits)
-        if _registers(step, schedule) <= COSTS.most_registers
-        and _instructions(step, schedule.block) <= COSTS.most_code
-    )
 
 
 def overlaps_for(
@@ -357,7 +344,7 @@ def alternatives(
     """Returns schedules to tune, in the model's order, but each shape before further overlaps."""
     scores = {
         (schedule, overlap): _cycles(step, schedule, overlap, count, size, limits) * 1.2**rank
-        for schedule in _feasible(step, limits)
+        for schedule in _candidates(step, limits)
         for rank, overlap in enumerate(overlaps_for(step, schedule, count, size, limits, True))
     }
     return sorted(scores, key=scores.__getitem__)
@@ -392,15 +379,15 @@ def _registers(step: ResidentStep, schedule: ResidentSchedule) -> int:
     return words * math.prod(schedule.block) + COSTS.spare_registers
 
 
-def _bytes(step: ResidentStep) -> int:
+def _bytes(step: Group) -> int:
     """The bytes that a step reads and writes for each pixel."""
-    return sum(each.dtype.size * each.planes for each in (*step.group.inputs, *step.group.targets))
+    return sum(each.dtype.size * each.planes for each in (*step.inputs, *step.targets))
 
 
 def _single_step_cycles(step: ResidentStep, size: SizeClass, limits: GpuLimits) -> float:
     block = Block(4, 4)
     issue = _instructions(step, block) / math.prod(block) * COSTS.instruction / limits.simd_width
-    each = max(_bytes(step) * COSTS.memory_byte, issue)
+    each = max(_bytes(step.group) * COSTS.memory_byte, issue)
     return COSTS.launch + each * math.prod(size) / limits.cores
 
 
@@ -446,7 +433,7 @@ def _launch_cycles(
     stepping *= overlap.steps * waves
     from_memory = math.prod(size) / limits.cores * COSTS.memory_byte
     from_cache = waves * math.prod(schedule.tile) * COSTS.cache_byte
-    loading = _bytes(step) * max(from_memory, from_cache)
+    loading = _bytes(step.group) * max(from_memory, from_cache)
     hidden = COSTS.overlap * min(loading, stepping) * is_shared
     crowding = 1 + COSTS.crowd * schedule.size / 256
     return COSTS.launch + (loading + stepping - hidden) * crowding

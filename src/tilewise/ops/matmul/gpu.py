@@ -20,8 +20,8 @@ from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import Layer, enter_layer
 from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import wide_access
-from tilewise.lower.gpu.threadgroup_reduce import Partials, thread_divmod
-from tilewise.lower.gpu.tiling import group_position, thread_number
+from tilewise.lower.gpu.threadgroup_reduce import Partials
+from tilewise.lower.gpu.tiling import group_position, thread_divmod, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase, VariableValues
 from tilewise.lower.signature import Signature
 from tilewise.ops.matmul.schedule import SUMMING_THREADS, MatmulTiling, pitch

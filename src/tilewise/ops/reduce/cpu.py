@@ -20,15 +20,13 @@ from tilewise.targets.limits import CACHE_LINE, CpuLimits
 _BYTES_AHEAD = 8192
 
 
-def sizes(signature: Signature) -> tuple[Expr, ...]:
+def sizes(signature: Signature) -> list[Expr]:
     """The last parameters: a task's rows and elements, and a cell's rows and pixels."""
-    names = "task_rows", "task_elements", "cell_rows", "cell_columns"
-    bounds = 1, signature.index.limits[1] // 2
-    return tuple(build.variable(name, signature.index, bounds=bounds) for name in names)
+    return signature.counts("task_rows", "task_elements", "cell_rows", "cell_columns")
 
 
 def lower(
-    group: Group, signature: Signature, limits: CpuLimits, parameters: tuple[Expr, ...]
+    group: Group, signature: Signature, limits: CpuLimits, parameters: list[Expr]
 ) -> KernelBody:
     builder, reduction = Builder(), group.reduction
     assert reduction is not None

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Store
 from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.blocks import Layer, enter_layer
 from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import simd
-from tilewise.lower.gpu.threadgroup_reduce import Partials, thread_divmod
-from tilewise.lower.gpu.tiling import group_position, thread_number
+from tilewise.lower.gpu.threadgroup_reduce import Partials
+from tilewise.lower.gpu.tiling import group_position, thread_divmod, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.reduce import ReductionTarget, Totals, real_pixels, to_element
 from tilewise.lower.signature import Signature
@@ -34,9 +33,7 @@ class CellParameters(NamedTuple):
 
     @classmethod
     def of(cls, signature: Signature) -> "CellParameters":
-        bounds = 1, signature.index.limits[1] // 2
-        names = "cell_length", "cells_in_a_layer", "cells"
-        return cls(*(build.variable(name, signature.index, bounds=bounds) for name in names))
+        return cls(*signature.counts("cell_length", "cells_in_a_layer", "cells"))
 
 
 def lower(
@@ -170,9 +167,4 @@ class _Lowering:
             values = results.finished(totals, real_pixels(row, self.sizes.length, self.extent))
             if not self.shares.downwards:
                 row, element = self.left, build.add(build.mul(row, self.channels), element)
-            builder.add(
-                *(
-                    Store(results.array.buffer, results.index(layer, row, element, c), value)
-                    for c, value in enumerate(values)
-                )
-            )
+            builder.add(*results.stores(layer, row, element, values))

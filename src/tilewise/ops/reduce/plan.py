@@ -20,6 +20,7 @@ from tilewise.ir.shapes import changed
 from tilewise.ir.symbolic_int import Formula
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.ops.reduce.plan_pass import Pass, launch_on_the_cpu, with_cell
+from tilewise.plan.materialize import variables_for
 from tilewise.plan.placements import for_vectors, geometry_of
 from tilewise.plan.planner import Planner
 from tilewise.plan.transpose import SHORTEST_SIDE, copy_transposed, row_major_temporary
@@ -242,12 +243,7 @@ class _Epilogue:
     def __init__(self, planner: Planner, operation: Reduction) -> None:
         self.planner, self.operation, self.result = planner, operation, operation.results[0]
         self.extents = planner.shapes.grid(operation.operands[0])
-        dtype = self.result.dtype
-        reach = None if dtype.is_float else dtype.limits
-        self.variables = [
-            build.variable(self.result.name, dtype.arithmetic, bounds=reach)
-            for _ in range(self.result.planes)
-        ]
+        self.variables = variables_for(self.result)
         self.is_written = False
         self.transposed_axes: tuple[int, int] | None = None
 

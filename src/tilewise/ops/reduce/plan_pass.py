@@ -69,7 +69,7 @@ def _shares(
         wide = wide and length >= CHUNK and not (is_cut and length % CHUNK)
     beside, typical = geometry.row_length if downwards else None, int(length)
     is_small = False
-    if not _has_symbolic_sizes(geometry):
+    if not any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents)):
         is_small = geometry.layers * geometry.height * geometry.row_length <= reductions.GPU_SMALL
     else:
         is_alone = not isinstance(geometry.layers * (beside or 1), Formula)
@@ -80,10 +80,6 @@ def _shares(
     )
     is_long = shares.is_long or isinstance(length, Formula)
     return dataclasses.replace(shares, is_long=is_long, is_cut=is_cut)
-
-
-def _has_symbolic_sizes(geometry: Geometry) -> bool:
-    return any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents))
 
 
 def _launch_on_a_gpu(
@@ -132,7 +128,7 @@ class Pass:
     ) -> None:
         """`order` has the axes as they lie in memory; `kept_order`, as they must be combined."""
         self.grid, self.arrays, self.limits = grid, arrays, limits
-        self._axes = axes_in(grid, (each.strides for each in arrays.values()))
+        self._axes = axes_in(grid, arrays.values())
         axes = [axis for axis in order if grid[axis] != 1]
         runs: list[_AxisNumbers] = []
         for axis in (each for each in axes if each in tiles):
@@ -161,7 +157,7 @@ class Pass:
         return math.prod(self.grid[axis] for axis in axes)
 
     def _last_joined(self, order: _AxisNumbers, target: Placement) -> _AxisNumbers:
-        axes = axes_in(self.grid, (each.strides for each in (*self.arrays.values(), target)))
+        axes = axes_in(self.grid, (*self.arrays.values(), target))
         return runs_of(axes, order)[-1] if order else []
 
     def _channels(self) -> int:

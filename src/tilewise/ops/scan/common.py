@@ -10,9 +10,9 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Buffer, Let
 from tilewise.ir.monoids import Monoid, MonoidElement
-from tilewise.lower.blocks import Layer, enter_layer
+from tilewise.lower.blocks import Layer, Planes, enter_layer
 from tilewise.lower.builder import Builder
-from tilewise.lower.pointwise import Planes, VariableValues
+from tilewise.lower.pointwise import VariableValues
 from tilewise.lower.signature import Signature
 from tilewise.ops.scan.schedule import Division, ScanSchedule
 from tilewise.schedule.groups import Group
@@ -61,13 +61,9 @@ class ScanParameters(NamedTuple):
 
     @classmethod
     def of(cls, signature: Signature, links: Buffer | None, above: Buffer | None) -> Self:
-        def size(name: str) -> Any:
-            index = signature.index
-            return build.variable(name, index, bounds=(1, index.limits[1] // 2))
-
-        division = Division(*map(size, Division._fields))
-        sums = BandSums(above, size("band_stride"), size("layer_stride")) if above else None
-        return cls(signature, division, links, sums)
+        sizes: list[Any] = signature.counts(*Division._fields)
+        sums = BandSums(above, *signature.counts("band_stride", "layer_stride")) if above else None
+        return cls(signature, Division(*sizes), links, sums)
 
 
 class ScanLowering:

@@ -12,10 +12,10 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
 from tilewise.ir.monoids import MonoidElement
-from tilewise.lower.blocks import Layer
+from tilewise.lower.blocks import Layer, Planes
 from tilewise.lower.builder import KernelBody, task_position
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, ramp, shuffle
-from tilewise.lower.pointwise import CpuSinglePhase, Planes
+from tilewise.lower.pointwise import CpuSinglePhase
 from tilewise.lower.signature import ArrayParameter
 from tilewise.ops.scan.common import FusedScan, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.ops.scan.schedule import WIDEST_STRIP, ScanSchedule

@@ -12,10 +12,11 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Let
 from tilewise.ir.monoids import MonoidElement
-from tilewise.lower.builder import KernelBody
+from tilewise.lower.blocks import Planes
+from tilewise.lower.builder import KernelBody, assignments
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import GpuSinglePhase, Planes
+from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.ops.scan.common import FusedScan, ScanLowering, ScanParameters, assign, chosen, held
 from tilewise.ops.scan.gpu_totals import ThreadScan, look_back, take_ticket
 from tilewise.ops.scan.schedule import ScanSchedule
@@ -192,12 +193,11 @@ class _Lowering(ScanLowering):
             for _ in blocks
         ]
         for version in blocks[-1].versions(builder):
-            assignments: list[Assign] = []
+            loads: list[Assign] = []
             for block, planes in zip(blocks, runs, strict=True):
                 values = (block.known_inside() if version.inside else block).values()
-                for variables, plane in zip(planes, self.converted(values), strict=True):
-                    assignments += map(Assign, variables, plane)
-            builder.add(*assignments)
+                loads += assignments(planes, self.converted(values))
+            builder.add(*loads)
         return [*map(self._summed_down, runs, starts)] if self.parameters.above else runs
 
     def _summed_down(self, planes: Planes, start: Expr) -> Planes:

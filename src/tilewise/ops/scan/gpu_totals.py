@@ -25,7 +25,7 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Assign, Atomic, Barrier, Break, Buffer, If, Store
 from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.builder import Builder
-from tilewise.lower.gpu.threadgroup_reduce import thread_divmod
+from tilewise.lower.gpu.tiling import thread_divmod
 from tilewise.ops.scan.common import assign, chosen, held
 from tilewise.ops.scan.schedule import ScanSchedule, scratch_shape
 

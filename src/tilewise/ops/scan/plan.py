@@ -15,7 +15,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32
+from tilewise.dtypes import BOOL, F32, F64, I64, U32
 from tilewise.errors import DeviceError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -41,6 +41,7 @@ from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
+from tilewise.schedule.reductions import on_integers
 from tilewise.targets.limits import CpuLimits, GpuLimits
 
 _LINKS = {
@@ -98,13 +99,8 @@ def _fused_scan(
 def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: int) -> Monoid:
     """Returns a monoid that is as exact as `monoid` for up to `count` of `values`, but quicker."""
     planes, is_cpu = len(monoid.identity), isinstance(planner.limits, CpuLimits)
-    if monoid.dtype is BOOL:  # memory cannot hold booleans
-        left, right = (tuple(build.variable(n, I32) for _ in values) for n in ("left", "right"))
-        combined = monoid(*([build.cast(each, BOOL) for each in side] for side in (left, right)))
-        as_numbers = (
-            tuple(build.cast(e, I32) for e in each) for each in (combined, monoid.identity)
-        )
-        return Monoid(monoid.name, left, right, *as_numbers)
+    if monoid.dtype is BOOL:
+        return on_integers(monoid)
     if monoid.name == "sum" and monoid.dtype is F32 and is_cpu:  # memory is slower than float64
         return built_in("sum", F64, planes)
     if monoid.name == "sum" and monoid.dtype.is_integer and not planner.target.is_export:

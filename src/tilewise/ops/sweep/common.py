@@ -1,7 +1,7 @@
 """What the CPU's and the GPU's sweeps and backtracking share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewise.dtypes import I32, I64, DType
@@ -11,9 +11,8 @@ from tilewise.ir.graph import Access, Image
 from tilewise.ir.kernel import Assign, Let, Store
 from tilewise.ir.operations import Neighbour
 from tilewise.ir.traverse import walk
-from tilewise.lower.blocks import enter_layer
+from tilewise.lower.blocks import Planes, enter_layer
 from tilewise.lower.builder import Builder
-from tilewise.lower.pointwise import Planes
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
@@ -50,8 +49,7 @@ class Recurrence:
         return self.group.targets[self.stored :]
 
     def part(self, outputs: Sequence[Image], targets: Sequence[Image] = ()) -> Group:
-        group = self.group
-        return Group(group.name, group.rank, tuple(outputs), tuple(targets), group.names)
+        return replace(self.group, outputs=tuple(outputs), targets=tuple(targets))
 
     @cached_property
     def body(self) -> Group:

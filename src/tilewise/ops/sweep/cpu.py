@@ -14,9 +14,10 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import ROW, Access, Image, Mode
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Store
+from tilewise.lower.blocks import Planes
 from tilewise.lower.borders import map_border, map_if_outside
 from tilewise.lower.builder import Builder, KernelBody, task_position
-from tilewise.lower.pointwise import CpuSinglePhase, GpuSinglePhase, Planes, SinglePhaseBlock
+from tilewise.lower.pointwise import CpuSinglePhase, GpuSinglePhase, SinglePhaseBlock
 from tilewise.lower.signature import Signature
 from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, settled
 from tilewise.ops.sweep.schedule import CPU_SPAN

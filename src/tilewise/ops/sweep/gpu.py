@@ -18,9 +18,10 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Store
-from tilewise.lower.builder import Builder, KernelBody
+from tilewise.lower.blocks import Planes
+from tilewise.lower.builder import Builder, KernelBody, assignments
 from tilewise.lower.gpu.tiling import group_position, thread_number
-from tilewise.lower.pointwise import GpuSinglePhase, Planes
+from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, settled
 from tilewise.ops.sweep.schedule import GPU_WALK_THREADS as THREADS
@@ -116,7 +117,7 @@ class _Lowering:
             computed = [self._take_row(held, row, half, loads, coming[0])]
             self._store(recurrence.body.targets, computed)
             for variables, values in itertools.pairwise(coming):
-                self._assign(variables, values)
+                builder.add(*assignments(variables, values))
         builder.comment("Hand the last row on to the next band.")
         self._store(recurrence.edges, [(band.writes, held)])
         return KernelBody(builder.body, tuple(self.shared.values()))
@@ -151,18 +152,14 @@ class _Lowering:
         fits += [blocks[end].is_inside for end in (0, -1)] if reach.rows else []
         with builder.when(build.all_of(fits)) as otherwise:
             for block, variables in zip(blocks, rows, strict=True):
-                self._assign(variables, block.known_inside().values())
+                builder.add(*assignments(variables, block.known_inside().values()))
         if len(self.columns) > 1 or any(reach):
             with (
                 builder.inside(otherwise),
                 builder.when(build.within(self.x, 0, signature.row_length)),
             ):
                 for block, variables in zip(blocks, rows, strict=True):
-                    self._assign(variables, block.values())
-
-    def _assign(self, variables: Planes, values: Planes) -> None:
-        pairs = (zip(*planes, strict=True) for planes in zip(variables, values, strict=True))
-        self.builder.add(*(Assign(*pair) for plane in pairs for pair in plane))
+                    builder.add(*assignments(variables, block.values()))
 
     def _hold(self, held: Planes, values: Planes) -> None:
         if self.shared:
@@ -174,7 +171,7 @@ class _Lowering:
                 [*map(build.select, inside, plane, outside)]
                 for plane, outside in zip(values, self.outside, strict=True)
             ]
-        self._assign(held, values)
+        self.builder.add(*assignments(held, values))
 
     def _fill_ends(self) -> None:
         """Fills the padding beside the first and last threads, which only a row's ends use."""

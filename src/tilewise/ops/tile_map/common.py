@@ -28,7 +28,6 @@ class TileLowering(RoutineLowering):
         super().__init__(operation.body)
         self.operation, self.signature = operation, signature
         self._source, self._target = source, operation.results[0]
-        self._extents = signature.depth, signature.height, signature.width
         self._origins = {
             axis: flat_array(f"from_{'zyx'[axis]}", signature.index, operation.padded[axis])
             for axis in range(3 - signature.rank, 3)
@@ -64,7 +63,9 @@ class TileLowering(RoutineLowering):
     def tile(self, number: Expr) -> None:
         """Emits tile `number`. Tiles are counted along rows first, and through the batch last."""
         builder, corner = self.builder, list[Expr]()
-        axes = zip(("front", "top", "left"), self.operation.tile, self._extents, strict=True)
+        axes = zip(
+            ("front", "top", "left"), self.operation.tile, self.signature.extents, strict=True
+        )
         for name, size, extent in reversed([*axes]):
             count = builder.let("tiles", build.quot(build.add(extent, size - 1), size))
             corner.insert(0, builder.let(name, build.mul(build.rem(number, count), size)))
@@ -92,12 +93,6 @@ class TileLowering(RoutineLowering):
             with self.builder.when(condition), self._parallel_scope(indices):
                 yield indices, [*map(_moved, corner, indices)], Element(array, (flat,)), whole
 
-    def _address(self, image: Image, start: Expr, position: Sequence[Expr]) -> Expr:
-        array = self.signature.arrays[image]
-        for along, stride in zip(position, (array.depth, array.row, array.column), strict=True):
-            start = build.add(start, build.mul(along, stride))
-        return start
-
     def _load(self, corner: Sequence[Expr], start: Expr) -> None:
         operation = self.operation
         mode, cval = operation.border.mode, operation.border.cval
@@ -105,9 +100,9 @@ class TileLowering(RoutineLowering):
         for axis, origins in self._origins.items():
             index = _index("i", origins.length)
             with self._parallel_scope([index]):
-                mapped = map_border(_moved(corner[axis], index), self._extents[axis], mode)
+                mapped = map_border(_moved(corner[axis], index), self.signature.extents[axis], mode)
                 self.write(Element(origins, (index,)), mapped)
-        dtype, buffer = operation.input.dtype.arithmetic, self.signature.arrays[self._source].buffer
+        dtype, array = operation.input.dtype.arithmetic, self.signature.arrays[self._source]
         loops = self._loops(operation.input, operation.padded, corner)
         for indices, wanted, element, whole in loops:
             found, inside = list(wanted), []
@@ -116,20 +111,20 @@ class TileLowering(RoutineLowering):
                     origin = self.read(Element(origins, (indices[axis],)))
                     found[axis] = self.builder.let(origins.name, origin)
                     inside.append(build.eq(found[axis], wanted[axis]))
-            value = kernel.load(buffer, self._address(self._source, start, found))
+            value = kernel.load(array.buffer, array.index(start, *found))
             value = loaded_as(value, self._source.dtype, dtype)
             if mode == "constant":
                 value = build.select(build.all_of(inside), value, build.const(cval, dtype))
             self.write(element, value)
 
     def _store(self, corner: Sequence[Expr], start: Expr) -> None:
-        operation, buffer = self.operation, self.signature.arrays[self._target].buffer
+        operation, array = self.operation, self.signature.arrays[self._target]
         for _, position, element, whole in self._loops(operation.returned, operation.tile, corner):
             axes = (a for a in self._origins if not (whole and a == COLUMN))
-            inside = (build.lt(position[a], self._extents[a]) for a in axes)
+            inside = (build.lt(position[a], self.signature.extents[a]) for a in axes)
             with self.builder.when(build.all_of(inside)):
-                index = self._address(self._target, start, position)
-                self.builder.add(Store(buffer, index, build.cast(self.read(element), buffer.dtype)))
+                value = build.cast(self.read(element), array.buffer.dtype)
+                self.builder.add(Store(array.buffer, array.index(start, *position), value))
 
 
 def _index(name: str, extent: int) -> Expr:

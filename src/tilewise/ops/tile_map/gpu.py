@@ -15,7 +15,7 @@ from tilewise.ir.operations import TileMap
 from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import Element, RoutineArray, Step, Update
 from tilewise.lower.builder import KernelBody
-from tilewise.lower.gpu.tiling import group_position, thread_number
+from tilewise.lower.gpu.tiling import group_position, thread_divmod, thread_number
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.ops.tile_map.common import TileLowering
 from tilewise.ops.tile_map.schedule import layout_of
@@ -111,11 +111,7 @@ class GpuTileLowering(TileLowering):
         count, self._is_parallel = math.prod(extents), True
         with builder.loop("item", self._thread, count, self.threads) as rest:
             for index, extent in zip(indices[::-1], extents[::-1], strict=True):
-                rest, position = (
-                    (build.const(0), rest)
-                    if rest.bounds[1] < extent
-                    else build.floor_divmod(rest, extent)
-                )
+                rest, position = thread_divmod(rest, extent)
                 if index.op == "var":
                     builder.add(Let(index, position))
             yield
