@@ -83,8 +83,8 @@ def test_inside_a_fused_function_and_inside_itself(place):
 
     img = noise(10, 21)
     p = img * 2
-    for turn in range(3):
-        p = one_by_one(jacobi, 3, p, tw.laplace(img)) + turn * 0.5
+    for number in range(3):
+        p = one_by_one(jacobi, 3, p, tw.laplace(img)) + number * 0.5
     close(solve(img, 0.5, device=place), tw.laplace(p))
 
 
@@ -180,8 +180,8 @@ def test_a_volume(place):
 def test_the_number_of_the_turn(schedule, place):
     p, rhs = noise(30, 140), noise(30, 140, seed=1)
     expected, colours = p, np.indices(p.shape).sum(axis=0)
-    for turn in range(35):
-        expected = np.where((colours + turn) % 2, expected, jacobi(expected, rhs))
+    for number in range(35):
+        expected = np.where((colours + number) % 2, expected, jacobi(expected, rhs))
     same(tw.iterate(red_black, 35, p, rhs, schedule=schedule, device=place), expected)
 
 

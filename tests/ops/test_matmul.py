@@ -213,8 +213,8 @@ def test_an_export_serves_other_sizes(rng, language):
     for m, k, n in ((1, 1, 1), (35, 19, 33)):
         x, weights, bias = matrices(rng, (m, k), (k, n), (n,))
         sizes = {"x_height": m, "x_width": k, "bias_width": n}
-        given = {"x": x, "weights": weights, "bias": bias}
-        result = getattr(hosts, f"run_{language}")(exported, given, **sizes)["result"]
+        arguments = {"x": x, "weights": weights, "bias": bias}
+        result = getattr(hosts, f"run_{language}")(exported, arguments, **sizes)["result"]
         assert_same(result, np.maximum((x - 1) @ weights * 2 + bias, 0))
 
 

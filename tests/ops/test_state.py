@@ -136,8 +136,8 @@ def test_the_tools_take_state(rng):
     exported = tw.export(
         TANGLED, frame[:2, :3], tw.state(frame[:2, :3], (3, 2), "i4"), 1, target="wgsl"
     )
-    given = {"img": frame, "memory": np.zeros((6, *frame.shape), np.int32)}
-    replayed = hosts.run_wgsl(exported, given, width=19, height=6, level=200)
+    arguments = {"img": frame, "memory": np.zeros((6, *frame.shape), np.int32)}
+    replayed = hosts.run_wgsl(exported, arguments, width=19, height=6, level=200)
     report = tw.check(TANGLED, frame, state, 200)
     assert report.ok
     assert (replayed["result"] == report.result).all()
@@ -190,12 +190,12 @@ def test_planes_with_gaps_between_them(device, rng):
 
     frame = rng.integers(0, 6, (8, 64), np.uint8)
     expected = frame == np.arange(6).reshape(2, 3, 1, 1)
-    made, roomy = tw.state(frame, (2, 3)), np.zeros((2, 3, 9, 64), np.float32)
-    assert made.strides[1] > frame.size
-    for counts in made, roomy[:, :, :8]:
+    padded, larger = tw.state(frame, (2, 3)), np.zeros((2, 3, 9, 64), np.float32)
+    assert padded.strides[1] > frame.size
+    for counts in padded, larger[:, :, :8]:
         tw.explain(count, frame, counts)
         count(frame, counts, device=device)
         assert (np.asarray(counts) == expected).all()
-    assert not roomy[:, :, 8].any()
+    assert not larger[:, :, 8].any()
     with pytest.raises(tw.Error, match="must be contiguous"):
         count(frame, np.zeros((2, 4, 8, 64), np.float32)[:, :3])

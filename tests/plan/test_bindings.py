@@ -200,8 +200,8 @@ def test_exports_keep_within_the_limits(name):
 def test_a_split_export_runs():
     exported = tw.export(looked_up, FIRST, *SMALL_TABLES, target="metal")
     names = [each.name for each in exported.buffers if each.role == "input"]
-    given = {name: SMALL_TABLES[int(name.removeprefix("tables_"))] for name in names[1:]}
-    results = hosts.run_metal(exported, {"img": FIRST, **given})
+    tables = {name: SMALL_TABLES[int(name.removeprefix("tables_"))] for name in names[1:]}
+    results = hosts.run_metal(exported, {"img": FIRST, **tables})
     assert_array_equal(results["result"], CASES["small tables"][2])
 
 

@@ -80,7 +80,7 @@ class BlockEvaluator(abc.ABC):
         """The value at offsets from the block's first pixel."""
 
     @abc.abstractmethod
-    def is_needed(self, place: BlockPosition) -> Expr:
+    def is_needed(self, position: BlockPosition) -> Expr:
         """Whether the pixel's inputs are real, so that a loop on them can be trusted to end."""
 
     def tabulated(self, formula: Expr, count: int, entry: Expr) -> Expr:
@@ -94,11 +94,11 @@ class BlockEvaluator(abc.ABC):
         return build.add(self.y, build.cast(build.as_expr(offset), self.signature.index))
 
     def evaluate(
-        self, places: Sequence[BlockPosition], given: Mapping[Expr, list[Expr]] | None = None
+        self, positions: Sequence[BlockPosition], bindings: Mapping[Expr, list[Expr]] | None = None
     ) -> Planes:
-        """Each of the phase's values at each of `places`. `given` has some nodes' values."""
+        """The phase's values at each of `positions`. `bindings` supplies some nodes' values."""
         nodes = walk(self.phase.values)
-        at = dict(given or {})
+        at = dict(bindings or {})
         loops = [expr for expr in nodes if expr.op == "loop"]
         if loops:
             used = needed(self.phase.values)
@@ -107,37 +107,38 @@ class BlockEvaluator(abc.ABC):
             for each in filter(used.__contains__, loop.attr.carried):
                 name, scope = each.attr.name, each.attr.scope
                 at[each] = [
-                    build.variable(name, each.dtype, self.lanes, scope=scope) for _ in places
+                    build.variable(name, each.dtype, self.lanes, scope=scope) for _ in positions
                 ]
         chains, partial = find_chains(nodes, self.phase.values)
         for expr in nodes:
             if expr in at or expr in partial:
                 continue
             if expr.op == "loop":
-                at[expr] = [self._unroll_and_jam(expr, places, at)] * len(places)
+                at[expr] = [self._unroll_and_jam(expr, positions, at)] * len(positions)
             elif expr in chains or expr.op in ("min", "max"):
                 operands = chains.get(expr, expr.args)
-                at[expr] = self.combine(expr.op, operands, [at[each] for each in operands], places)
+                terms = [at[each] for each in operands]
+                at[expr] = self.combine(expr.op, operands, terms, positions)
             else:
-                at[expr] = self._instances(expr, [at[arg] for arg in expr.args], places, at)
+                at[expr] = self._instances(expr, [at[arg] for arg in expr.args], positions, at)
             if expr in self.group.names and expr.op not in ("read", "table"):
                 self.names.update(dict.fromkeys(at[expr], self.group.names[expr]))
         return [at[value] for value in self.phase.values]
 
     def combine(
-        self, op: Op, operands: Sequence[Expr], terms: Planes, places: Sequence[BlockPosition]
+        self, op: Op, operands: Sequence[Expr], terms: Planes, positions: Sequence[BlockPosition]
     ) -> list[Expr]:
         """`op` over `operands`, whose values at each position are `terms`."""
-        return combined(terms, places, functools.partial(build.operation, op))
+        return combined(terms, positions, functools.partial(build.operation, op))
 
     def _instances(
         self,
         expr: Expr,
         args: Planes,
-        places: Sequence[BlockPosition],
+        positions: Sequence[BlockPosition],
         at: dict[Expr, list[Expr]],
     ) -> list[Expr]:
-        count = len(places)
+        count = len(positions)
         columns = list(zip(*args, strict=True))
         match expr.op:
             case "uniform":
@@ -145,18 +146,20 @@ class BlockEvaluator(abc.ABC):
             case "extent":
                 return [build.cast(self.signature.extents[expr.attr.number], expr.dtype)] * count
             case "position":
-                return [build.cast(self._position(expr.attr.number, p), expr.dtype) for p in places]
+                return [
+                    build.cast(self._position(expr.attr.number, p), expr.dtype) for p in positions
+                ]
             case "read" if self._period(expr.attr.image):
-                return [self._repeated(expr, place) for place in places]
+                return [self._repeated(expr, position) for position in positions]
             case "read":
                 depth, row, column = expr.args
                 first = build.mul(column, self.interleave)
                 return [
                     self.read(expr.attr, expr.dtype, depth, build.add(row, r), build.add(first, c))
-                    for r, c in places
+                    for r, c in positions
                 ]
             case "read_at":
-                return [self._gather(expr, *pair) for pair in zip(columns, places, strict=True)]
+                return [self._gather(expr, *pair) for pair in zip(columns, positions, strict=True)]
             case "table":
                 found = {
                     each: look_up(self.signature, expr.attr, expr.dtype, each)
@@ -174,43 +177,44 @@ class BlockEvaluator(abc.ABC):
         return [build.rebuild(expr, each) for each in columns]
 
     def _unroll_and_jam(
-        self, loop: Expr, places: Sequence[BlockPosition], at: dict[Expr, list[Expr]]
+        self, loop: Expr, positions: Sequence[BlockPosition], at: dict[Expr, list[Expr]]
     ) -> Expr:
         """Joins the loops of all of the block's pixels into one."""
         count, condition, initials, updates = loop_parts(loop)
         if condition is not build.TRUE:
-            condition = build.any_of(map(build.bit_and, at[condition], map(self.is_needed, places)))
+            are_needed = map(self.is_needed, positions)
+            condition = build.any_of(map(build.bit_and, at[condition], are_needed))
         kept = [slot for slot, variable in enumerate(loop.attr.carried) if at.get(variable)]
         carried = tuple(each for slot in kept for each in at[loop.attr.carried[slot]])
         values = [each for part in (initials, updates) for p in kept for each in at[part[p]]]
         attr = replace(loop.attr, carried=carried)
         return node("loop", BOOL, (at[count][0], condition, *values), attr, lanes=1)
 
-    def _position(self, axis: int, place: BlockPosition) -> Expr:
+    def _position(self, axis: int, position: BlockPosition) -> Expr:
         if axis == DEPTH:
             return self.layer.depth
-        position = self.row_at(place[0]) if axis == ROW else self._pixel(place)[0]
+        coordinate = self.row_at(position[0]) if axis == ROW else self._pixel(position)[0]
         if self.phase.periodic:
-            return map_border(position, self.signature.extents[axis], "wrap", self.maps_once)
-        return position
+            return map_border(coordinate, self.signature.extents[axis], "wrap", self.maps_once)
+        return coordinate
 
-    def _pixel(self, place: BlockPosition) -> tuple[Expr, Expr]:
-        """The column at `place` and, in a flattened row, the channel."""
-        return build.floor_divmod(self.element_at(place[1]), self.interleave)
+    def _pixel(self, position: BlockPosition) -> tuple[Expr, Expr]:
+        """The column at `position` and, in a flattened row, the channel."""
+        return build.floor_divmod(self.element_at(position[1]), self.interleave)
 
     def _period(self, image: Image) -> int:
         array = self.signature.arrays.get(image)  # None for a tile
         return array.pattern.period if array else 0
 
-    def _repeated(self, read: Expr, place: BlockPosition) -> Expr:
+    def _repeated(self, read: Expr, position: BlockPosition) -> Expr:
         """Reads an array whose rows each hold one pixel, which all of a block's columns share."""
         access: Access = read.attr
         array, period = self.signature.arrays[access.image], self._period(access.image)
-        row = map_border(self.row_at(place[0]), self.signature.height, self.mode_of(access))
+        row = map_border(self.row_at(position[0]), self.signature.height, self.mode_of(access))
         start = self.plane_start(access.image, access.channel, self.layer.depth)
         start = build.add(start, build.mul(row, array.row))
         channel = (
-            self._pixel((0, place[1] % period))[1] if period > 1 else build.const(0, row.dtype)
+            self._pixel((0, position[1] % period))[1] if period > 1 else build.const(0, row.dtype)
         )
         if channel.lanes == 1 or period > _MOST_SELECTED:
             value = kernel.load(array.buffer, build.add(start, channel))
@@ -221,19 +225,19 @@ class BlockEvaluator(abc.ABC):
                 value = build.select(build.eq(channel, each), other, value)
         return loaded_as(value, access.image.dtype, read.dtype)
 
-    def _gather(self, read: Expr, positions: Sequence[Expr], place: BlockPosition) -> Expr:
+    def _gather(self, read: Expr, coordinates: Sequence[Expr], position: BlockPosition) -> Expr:
         access: Access = read.attr
         assert access.border is not None
         mapped, inside = [], []
         for axis in range(3 - self.signature.rank, 3):
-            position, extent = positions[axis], self.signature.extents[axis]
-            if position.dtype is not extent.dtype:
-                position, extent = build.cast(position, I64), build.cast(extent, I64)
-            inside.append(build.within(position, 0, extent))
-            position = self._map_gathered(position, extent, access.border.mode)
-            mapped.append(build.cast(position, self.signature.index))
+            coordinate, extent = coordinates[axis], self.signature.extents[axis]
+            if coordinate.dtype is not extent.dtype:
+                coordinate, extent = build.cast(coordinate, I64), build.cast(extent, I64)
+            inside.append(build.within(coordinate, 0, extent))
+            coordinate = self._map_gathered(coordinate, extent, access.border.mode)
+            mapped.append(build.cast(coordinate, self.signature.index))
         depth, row, column = (*[build.const(0, self.signature.index)] * 2, *mapped)[-3:]
-        element = build.add(build.mul(column, self.interleave), self._pixel(place)[1])
+        element = build.add(build.mul(column, self.interleave), self._pixel(position)[1])
         value = self.load_element(access, read.dtype, depth, row, element)
         return self.padded(access, value, inside)
 
@@ -290,11 +294,11 @@ class BlockEvaluator(abc.ABC):
 
 
 def combined(
-    terms: Planes, places: Sequence[BlockPosition], combine: Callable[[Expr, Expr], Expr]
+    terms: Planes, positions: Sequence[BlockPosition], combine: Callable[[Expr, Expr], Expr]
 ) -> list[Expr]:
     if len(terms) == 2:
         return list(map(combine, *terms))
-    return shared_chains(list(zip(*terms, strict=True)), places, combine)
+    return shared_chains(list(zip(*terms, strict=True)), positions, combine)
 
 
 def look_up(signature: Signature, table: Table, dtype: DType, indices: Sequence[Expr]) -> Expr:

@@ -43,7 +43,9 @@ class SinglePhaseBlock(BlockEvaluator):
         self.shape, self.inside = shape, False
         self.row_starts: Mapping[Expr, Expr] = {}
         """The variables for loop-invariant row addresses, hoisted out of a loop along the row."""
-        self.places = [(r, c * self.lanes) for r in range(shape.rows) for c in range(shape.columns)]
+        self.positions = [
+            (r, c * self.lanes) for r in range(shape.rows) for c in range(shape.columns)
+        ]
 
     @property
     def reach(self) -> Halo:
@@ -87,11 +89,11 @@ class SinglePhaseBlock(BlockEvaluator):
         with builder.inside(otherwise):
             yield self
 
-    def values(self, given: VariableValues | None = None) -> Planes:
+    def values(self, bindings: VariableValues | None = None) -> Planes:
         """The outputs as expressions, whose loads happen in the statements that use them."""
         return [
             [build.spread(v, self.lanes) for v in plane]
-            for plane in self.evaluate(self.places, given)
+            for plane in self.evaluate(self.positions, bindings)
         ]
 
     def load(self, builder: Builder) -> Planes:
@@ -100,7 +102,7 @@ class SinglePhaseBlock(BlockEvaluator):
         held = [
             [
                 builder.mutable(name, build.spread(build.const(0, v.dtype), self.lanes))
-                for _ in self.places
+                for _ in self.positions
             ]
             for name, v in zip(names, self.phase.values, strict=True)
         ]
@@ -108,10 +110,10 @@ class SinglePhaseBlock(BlockEvaluator):
             builder.add(*assignments(held, block.values()), names=self.names)
         return held
 
-    def store(self, builder: Builder, given: VariableValues | None = None) -> None:
+    def store(self, builder: Builder, bindings: VariableValues | None = None) -> None:
         """Computes the outputs into the group's targets."""
         for block in self.versions(builder):
-            builder.add(*block.stores(block.values(given)), names=self.names)
+            builder.add(*block.stores(block.values(bindings)), names=self.names)
 
     def stores(self, values: Planes) -> list[Statement]:
         remaining, columns = iter(values), self.shape.columns

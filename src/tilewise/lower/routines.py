@@ -67,13 +67,13 @@ class RoutineLowering(abc.ABC):
         }
 
     @abc.abstractmethod
-    def place(self, element: Element) -> tuple[Buffer, Expr]: ...
+    def locate(self, element: Element) -> tuple[Buffer, Expr]: ...
 
     def read(self, element: Element) -> Expr:
-        return kernel.load(*self.place(element))
+        return kernel.load(*self.locate(element))
 
     def write(self, element: Element, value: Expr) -> None:
-        buffer, index = self.place(element)
+        buffer, index = self.locate(element)
         self.builder.add(Store(buffer, index, build.cast(value, buffer.dtype)))
 
     def value(self, expr: Expr) -> Expr:

@@ -20,7 +20,7 @@ from tilewise.plan.placements import Placement
 from tilewise.plan.planner import Planner
 from tilewise.plan.steps import Plan
 from tilewise.plan.target import Target
-from tilewise.plan.transpose import straighten_inputs
+from tilewise.plan.transpose import make_inputs_row_major
 from tilewise.schedule.schedules import Request
 
 
@@ -82,7 +82,7 @@ def plan_graph(
 
     def with_schedule(wanted: Request) -> Plan:
         planner = Planner(graph, arrays, shapes.copy(), target, wanted, _plan_operation)
-        straighten_inputs(planner)
+        make_inputs_row_major(planner)
         return planner.plan()
 
     planned = with_schedule(request)

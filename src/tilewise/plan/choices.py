@@ -55,7 +55,7 @@ class Choices:
         kind: str,
         default: Option,
         others: Callable[[], Iterable[Option]],
-        describe: Callable[[Option], str] = str,
+        describe: Callable[[Option], str],
     ) -> Option:
         """Returns `default`, unless one of `others` is pinned. All must give the same bits."""
 

@@ -117,8 +117,8 @@ def _most_readable(group: Group, geometry: Geometry, target: Target, staged: boo
     group = gpu.prepare(group, staged, False)
     variant = target.variant(group, geometry)
     patterns = (
-        AccessPattern(None if target.textures else f.step, False, f.period)
-        for f in variant.patterns
+        AccessPattern(None if target.textures else each.step, False, each.period)
+        for each in variant.patterns
     )
     variant = variant._replace(patterns=tuple(patterns))
     blocks = (Block(1, 1),) * len(group.phases)

@@ -102,7 +102,7 @@ def copy_transposed(
     planner.launch(group.name, lowering, arguments, (*tasks, geometry.layers), threads)
 
 
-def straighten_inputs(planner: Planner) -> None:
+def make_inputs_row_major(planner: Planner) -> None:
     """Copies transposed inputs into rows, which on the CPU is quicker than gathering from them."""
     wants_rows = all(isinstance(each, _WANT_ROWS) for each in planner.graph.operations)
     if not (isinstance(planner.limits, CpuLimits) and wants_rows):
@@ -112,6 +112,6 @@ def straighten_inputs(planner: Planner) -> None:
         has_long_steps = abs(placement.strides[COLUMN]) >= SHORTEST_SIDE
         is_transposed = has_long_steps and _suits_shuffles(placement, ROW, COLUMN)
         if is_transposed and placement.shape[CHANNEL] <= _MOST_CHANNELS:
-            straight = row_major_temporary(planner, image, planner.shapes.grid(image), ROW, COLUMN)
-            copy_transposed(planner, image, straight, ROW, COLUMN)
-            planner.alias(image, straight)
+            copy = row_major_temporary(planner, image, planner.shapes.grid(image), ROW, COLUMN)
+            copy_transposed(planner, image, copy, ROW, COLUMN)
+            planner.alias(image, copy)

@@ -1,4 +1,4 @@
-"""The tasks that fusion assigns to kernels, and an order for them that keeps few values live."""
+"""The units that fusion assigns to kernels, and an order for them that keeps few values live."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from tilewise.schedule.cost import weight_of
 from tilewise.schedule.halos import Halo, halo_of, union
 from tilewise.schedule.staging import FREE_TO_REPEAT
 
-Task = Image | Expr
+Unit = Image | Expr
 """An output, a stage that is read at other pixels, or a value too expensive to compute twice."""
 
 _MOST_REPEATED = 16
@@ -30,12 +30,12 @@ _MOST_SOURCES = 2
 """The most images and tables behind such a value. Any operation on three must fit every device."""
 
 
-class TaskInputs(NamedTuple):
-    """What a task reads, directly or through values that are not tasks."""
+class UnitInputs(NamedTuple):
+    """What a unit reads, directly or through values that are not units."""
 
-    tasks: dict[Task, Halo]
+    units: dict[Unit, Halo]
     neighbours_of: set[Image]
-    """The stages that the task reads at other pixels than the one being computed."""
+    """The stages that the unit reads at other pixels than the one being computed."""
     arguments: set[Argument]
     work: int
 
@@ -124,19 +124,19 @@ def is_kernel_variable(expr: Expr) -> bool:
 
 
 class Dataflow:
-    """The dependencies between tasks."""
+    """The dependencies between units."""
 
     def __init__(self, outputs: Sequence[Image], last: Sequence[Image]) -> None:
         """`last` are the outputs that only the last kernel can compute."""
-        self.needs: dict[Task, TaskInputs] = {}
-        self.users: dict[Task, list[Task]] = defaultdict(list)
+        self.needs: dict[Unit, UnitInputs] = {}
+        self.users: dict[Unit, list[Unit]] = defaultdict(list)
         self.reads: dict[Image, list[Expr]] = defaultdict(list)
         """The reads of each stage."""
-        self.pinned: set[Task] = set(last)
-        """The tasks that only the last kernel can do."""
+        self.pinned: set[Unit] = set(last)
+        """The units that only the last kernel can do."""
         self._cheap: dict[Expr, tuple[frozenset[Argument], int]] = {}
         """Values that may be recomputed, each with its images and tables, and its operations."""
-        self._loops: dict[Expr, tuple[TaskInputs, bool]] = {}
+        self._loops: dict[Expr, tuple[UnitInputs, bool]] = {}
         for part in walk_stages(outputs):
             if isinstance(part, Image):
                 self._add(part, *self._needs_of(part.values))
@@ -152,7 +152,7 @@ class Dataflow:
             elif not (part.scopes or self._is_cheap(part)) and part.dtype is part.dtype.arithmetic:
                 self._add(part, *self._needs_of([part]))
         self.order = sorted(self._ordered(outputs), key=self.pinned.__contains__)
-        """The tasks, producers first."""
+        """The units, producers first."""
 
     def _is_cheap(self, expr: Expr) -> bool:
         if not all(arg in self._cheap for arg in expr.args):
@@ -170,61 +170,61 @@ class Dataflow:
         self._cheap[expr] = sources, work
         return True
 
-    def _needs_of(self, values: Sequence[Expr]) -> tuple[TaskInputs, bool]:
+    def _needs_of(self, values: Sequence[Expr]) -> tuple[UnitInputs, bool]:
         """The inputs of `values`, and whether they depend on what only the last kernel knows."""
         nodes = walk(values, self.needs)
         used = (*values, *(arg for each in nodes for arg in each.args))
-        tasks: dict[Task, Halo] = {each: Halo() for each in used if each in self.needs}
+        units: dict[Unit, Halo] = {each: Halo() for each in used if each in self.needs}
         reads = [each for each in nodes if each.is_read and each.attr.image.values]
         for read in reads:
             halo = Halo() if read.op == "read_at" else halo_of(read)
-            tasks[read.attr.image] = union((halo, tasks.get(read.attr.image, halo)))
-        needs = TaskInputs(
-            tasks,
+            units[read.attr.image] = union((halo, units.get(read.attr.image, halo)))
+        needs = UnitInputs(
+            units,
             {read.attr.image for read in reads if read.attr.border},
-            arguments_in(nodes).difference(tasks),
+            arguments_in(nodes).difference(units),
             sum(max(weight_of(each), 1) for each in nodes),
         )
-        return needs, any(map(is_kernel_variable, nodes)) or not self.pinned.isdisjoint(tasks)
+        return needs, any(map(is_kernel_variable, nodes)) or not self.pinned.isdisjoint(units)
 
-    def _add(self, task: Task, needs: TaskInputs, is_pinned: bool) -> None:
-        self.needs[task] = needs
-        for each in needs.tasks:
-            self.users[each].append(task)
+    def _add(self, unit: Unit, needs: UnitInputs, is_pinned: bool) -> None:
+        self.needs[unit] = needs
+        for each in needs.units:
+            self.users[each].append(unit)
         if is_pinned:
-            self.pinned.add(task)
+            self.pinned.add(unit)
 
-    def _ordered(self, outputs: Sequence[Image]) -> list[Task]:
-        """Lists tasks by critical path, except that the last user of a value goes at once.
+    def _ordered(self, outputs: Sequence[Image]) -> list[Unit]:
+        """Lists units by critical path, except that the last user of a value goes at once.
 
         So a running total takes each term as it is computed, and the terms do not pile up.
         """
-        depths: dict[Task, int] = {}
-        for task, needs in self.needs.items():
-            depths[task] = 1 + max(map(depths.__getitem__, needs.tasks), default=0)
-        waits_for = {task: len(needs.tasks) for task, needs in self.needs.items()}
-        users_left = {task: len(self.users[task]) for task in self.needs}
-        frees: set[Task] = set()
-        done: dict[Task, None] = {}
-        pending: list[Task] = sorted(outputs, key=depths.__getitem__)
+        depths: dict[Unit, int] = {}
+        for unit, needs in self.needs.items():
+            depths[unit] = 1 + max(map(depths.__getitem__, needs.units), default=0)
+        waits_for = {unit: len(needs.units) for unit, needs in self.needs.items()}
+        users_left = {unit: len(self.users[unit]) for unit in self.needs}
+        frees: set[Unit] = set()
+        done: dict[Unit, None] = {}
+        pending: list[Unit] = sorted(outputs, key=depths.__getitem__)
         while pending:
-            task = pending[-1]
-            if task in done:
+            unit = pending[-1]
+            if unit in done:
                 pending.pop()
-            elif waits_for[task]:
-                pending += sorted(self.needs[task].tasks, key=depths.__getitem__)
+            elif waits_for[unit]:
+                pending += sorted(self.needs[unit].units, key=depths.__getitem__)
             else:
                 done[pending.pop()] = None
                 last_users = []
-                for each in self.needs[task].tasks:
+                for each in self.needs[unit].units:
                     users_left[each] -= 1
                     if users_left[each] == 1:
                         last_users += [user for user in self.users[each] if user not in done]
-                if users_left[task] == 1:
-                    last_users += self.users[task]
+                if users_left[unit] == 1:
+                    last_users += self.users[unit]
                 frees.update(last_users)
-                for user in self.users[task]:
+                for user in self.users[unit]:
                     waits_for[user] -= 1
-                ready = (each for each in (*last_users, *self.users[task]) if not waits_for[each])
+                ready = (each for each in (*last_users, *self.users[unit]) if not waits_for[each])
                 pending += [each for each in ready if each in frees]
         return list(done)

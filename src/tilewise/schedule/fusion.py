@@ -1,9 +1,9 @@
 """Kernel fusion: partitions a stage graph so that each stage and expensive value is computed once.
 
 Fusion saves round trips through memory, at the price of recomputing halos. Kernels are formed
-greedily from the outputs backwards. A kernel takes every task whose readers are all assigned, for
-as long as tiles can hold the stages. It is then cut back to where it does the most work for each
-array that an earlier kernel must store.
+greedily from the outputs backwards. A kernel takes every unit (see `dataflow.py`) whose readers are
+all assigned, for as long as tiles can hold the stages. It is then cut back to where it does the
+most work for each array that an earlier kernel must store.
 """
 
 import heapq
@@ -19,7 +19,7 @@ from tilewise.ir.graph import Access, Graph, Image
 from tilewise.ir.passes import Pass
 from tilewise.ir.traverse import rewrite, walk_stages
 from tilewise.schedule.bindings import Argument, BindingBudget, Usage, usage_of_arrays
-from tilewise.schedule.dataflow import Dataflow, InlinedGraph, Task, TaskInputs
+from tilewise.schedule.dataflow import Dataflow, InlinedGraph, Unit, UnitInputs
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo, halo_of, leaves_plane, reads_in, runs_along_depth, union
 from tilewise.schedule.staging import stage_common_subexpressions
@@ -62,7 +62,7 @@ def storage_type(dtype: DType, values: Sequence[Expr]) -> DType:
 
 
 class _Cut(NamedTuple):
-    """A point at which a kernel could stop taking tasks."""
+    """A point at which a kernel could stop taking units."""
 
     length: int
     usage: Usage
@@ -73,28 +73,28 @@ class _Cut(NamedTuple):
 class _Draft:
     """A kernel as it grows, from its results towards what they are computed from."""
 
-    def __init__(self, budget: BindingBudget, is_avoidable: Callable[[Task], bool]) -> None:
-        self.tasks: list[Task] = []
-        self.margins: dict[Task, Halo] = {}
-        """How far past the kernel's tile each task is needed, whether or not it has been taken."""
+    def __init__(self, budget: BindingBudget, is_avoidable: Callable[[Unit], bool]) -> None:
+        self.units: list[Unit] = []
+        self.margins: dict[Unit, Halo] = {}
+        """How far past the kernel's tile each unit is needed, whether or not it has been taken."""
         self.reached: set[Image] = set()
         """The stages that need a tile if they are taken."""
         self.tiles = 0
         self._budget, self._is_avoidable = budget, is_avoidable
         self._arguments: set[Argument] = set()
         self._usage = Usage()
-        """The usage without the tasks that are needed and not taken, as those may yet be."""
+        """The usage without the units that are needed and not taken, as those may yet be."""
         self._left = self._avoidable = self._stages = self._work = 0
 
-    def take(self, task: Task, needs: TaskInputs, is_written: bool) -> None:
-        self.tasks.append(task)
-        self.tiles += task in self.reached
+    def take(self, unit: Unit, needs: UnitInputs, is_written: bool) -> None:
+        self.units.append(unit)
+        self.tiles += unit in self.reached
         self.reached |= needs.neighbours_of
-        if task in self.margins:
+        if unit in self.margins:
             self._left -= 1
-            self._avoidable -= self._is_avoidable(task)
-        margin = self.margins.get(task, Halo())
-        for each, halo in needs.tasks.items():
+            self._avoidable -= self._is_avoidable(unit)
+        margin = self.margins.get(unit, Halo())
+        for each, halo in needs.units.items():
             if each not in self.margins:
                 self._left += 1
                 self._avoidable += self._is_avoidable(each)
@@ -112,7 +112,7 @@ class _Draft:
     @property
     def cut(self) -> _Cut:
         usage = self._usage + usage_of_arrays(read=self._left)
-        return _Cut(len(self.tasks), usage, (1 + self._avoidable) / max(self._work, 1))
+        return _Cut(len(self.units), usage, (1 + self._avoidable) / max(self._work, 1))
 
 
 class _Partitioner:
@@ -123,12 +123,12 @@ class _Partitioner:
         self.budgeted = set(self.outputs[len(self.outputs) - last :])
         """The outputs whose bindings the caller has already budgeted for."""
         self.flow = flow = Dataflow(self.outputs, [*self.budgeted])
-        self.position = {task: index for index, task in enumerate(flow.order)}
-        self.users_left = {task: len(flow.users[task]) for task in flow.order}
-        self.ready: set[Task] = set(self.outputs)
-        """The unassigned tasks whose users are all assigned to kernels."""
-        self.arrays: dict[Task, Image] = {}
-        self.stored: set[Task] = set(self.outputs)
+        self.position = {unit: index for index, unit in enumerate(flow.order)}
+        self.users_left = {unit: len(flow.users[unit]) for unit in flow.order}
+        self.ready: set[Unit] = set(self.outputs)
+        """The unassigned units whose users are all assigned to kernels."""
+        self.arrays: dict[Unit, Image] = {}
+        self.stored: set[Unit] = set(self.outputs)
         # A pass along the depth runs best alone, with axes permuted so that a block shares loads.
         self.alone = {each for each in flow.reads if self._runs_along_depth(each)} | inlined.bundles
         self.untiled = self.alone | self._unfit_for_tiles()
@@ -162,115 +162,115 @@ class _Partitioner:
     def partition(self) -> Partition:
         groups: list[Group] = []
         while self.ready:
-            tasks, next_groups = self._next()
+            units, next_groups = self._next()
             groups += (stage_common_subexpressions(each, self._fits) for each in next_groups)
-            self._settle(tasks)
+            self._settle(units)
             self.budget = self.bounds.budget
         return Partition(tuple(reversed(groups)), tuple(map(self._array, self.outputs)))
 
-    def _next(self) -> tuple[list[Task], list[Group]]:
-        """The latest tasks that are left, and their groups. Halving the tiles evens kernels out."""
+    def _next(self) -> tuple[list[Unit], list[Group]]:
+        """The latest units that are left, and their groups. Halving the tiles evens kernels out."""
         most_tiles, repeats = _MOST_STAGES, False
         while True:
-            tasks, cuts = self._grown(most_tiles, repeats)
+            units, cuts = self._grown(most_tiles, repeats)
             possible = [each for each in cuts if self.budget.holds(each.usage)]
             if possible:
-                tasks = tasks[: min(possible, key=lambda each: each.cost).length]
+                units = units[: min(possible, key=lambda each: each.cost).length]
             elif repeats:  # no cut will do, and the device will say so
-                tasks = tasks[: min(cuts, key=lambda each: each.usage.bindings).length]
+                units = units[: min(cuts, key=lambda each: each.usage.bindings).length]
             if possible or repeats:
-                groups = [self._group(part) for part in self._connected(tasks)]
+                groups = [self._group(part) for part in self._connected(units)]
                 if all(len(each.phases) == 1 or self._fits(each) for each in groups):
-                    return tasks, groups
-            tiles = len(self._tiled(tasks))
+                    return units, groups
+            tiles = len(self._tiled(units))
             most_tiles, repeats = tiles // 2, not tiles
 
-    def _grown(self, most_tiles: int, repeats: bool) -> tuple[list[Task], list[_Cut]]:
-        """The tasks that a kernel can take, latest first, and where it could stop.
+    def _grown(self, most_tiles: int, repeats: bool) -> tuple[list[Unit], list[_Cut]]:
+        """The units that a kernel can take, latest first, and where it could stop.
 
         With `repeats` the kernel also takes values that earlier kernels need, and will recompute.
         """
         flow, draft, cuts = self.flow, _Draft(self.budget, self._is_avoidable), list[_Cut]()
         queue = sorted(-self.position[each] for each in self.ready)
-        users_left = ChainMap[Task, int]({}, self.users_left)
+        users_left = ChainMap[Unit, int]({}, self.users_left)
         while queue and not (cuts and draft.is_full):
-            task = flow.order[-heapq.heappop(queue)]
-            if not self._can_join(task, draft, most_tiles):
+            unit = flow.order[-heapq.heappop(queue)]
+            if not self._can_join(unit, draft, most_tiles):
                 continue
-            is_last_use, needs = not users_left[task], flow.needs[task]
-            for each in needs.tasks:
+            is_last_use, needs = not users_left[unit], flow.needs[unit]
+            for each in needs.units:
                 users_left[each] -= is_last_use
                 may_repeat = repeats and isinstance(each, Expr)
                 if each not in draft.margins if may_repeat else not users_left[each]:
                     heapq.heappush(queue, -self.position[each])
-            is_written = is_last_use and task in self.stored and task not in self.budgeted
-            draft.take(task, needs, is_written)
+            is_written = is_last_use and unit in self.stored and unit not in self.budgeted
+            draft.take(unit, needs, is_written)
             if not (queue and flow.order[-queue[0]] in flow.pinned):
                 cuts.append(draft.cut)
-        return draft.tasks, cuts or [draft.cut]
+        return draft.units, cuts or [draft.cut]
 
-    def _can_join(self, task: Task, draft: _Draft, most_tiles: int) -> bool:
-        if task not in draft.reached:
-            return task not in self.alone or task not in draft.margins
-        is_too_wide = self._is_too_wide(draft.margins[task])
-        return draft.tiles < most_tiles and task not in self.untiled and not is_too_wide
+    def _can_join(self, unit: Unit, draft: _Draft, most_tiles: int) -> bool:
+        if unit not in draft.reached:
+            return unit not in self.alone or unit not in draft.margins
+        is_too_wide = self._is_too_wide(draft.margins[unit])
+        return draft.tiles < most_tiles and unit not in self.untiled and not is_too_wide
 
-    def _is_avoidable(self, task: Task) -> bool:
-        """Whether `task` need be stored only if the current kernel leaves it to an earlier one."""
-        return task not in self.stored and task not in self.untiled
+    def _is_avoidable(self, unit: Unit) -> bool:
+        """Whether `unit` need be stored only if the current kernel leaves it to an earlier one."""
+        return unit not in self.stored and unit not in self.untiled
 
-    def _settle(self, tasks: Sequence[Task]) -> None:
-        taken = set(tasks)
-        for task in tasks:
-            needed = self.flow.needs[task].tasks
+    def _settle(self, units: Sequence[Unit]) -> None:
+        taken = set(units)
+        for unit in units:
+            needed = self.flow.needs[unit].units
             self.stored.update(each for each in needed if each not in taken)
-            if task in self.ready:
-                self.ready.remove(task)
+            if unit in self.ready:
+                self.ready.remove(unit)
                 for each in needed:
                     self.users_left[each] -= 1
                 self.ready.update(each for each in needed if not self.users_left[each])
 
-    def _tiled(self, tasks: Collection[Task]) -> set[Image]:
-        reached = {each for task in tasks for each in self.flow.needs[task].neighbours_of}
-        return reached.intersection(tasks)
+    def _tiled(self, units: Collection[Unit]) -> set[Image]:
+        reached = {each for unit in units for each in self.flow.needs[unit].neighbours_of}
+        return reached.intersection(units)
 
-    def _connected(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
-        """Splits `tasks` into connected components, as only outputs gain from joining them."""
-        left = dict.fromkeys(tasks)
-        starts: list[list[Task]] = [[*self.outputs], *([each] for each in tasks)]
+    def _connected(self, units: Sequence[Unit]) -> Iterator[list[Unit]]:
+        """Splits `units` into connected components, as only outputs gain from joining them."""
+        left = dict.fromkeys(units)
+        starts: list[list[Unit]] = [[*self.outputs], *([each] for each in units)]
         for seeds in starts:
             part = [each for each in seeds if each in left]
             for each in part:
                 del left[each]
-            for task in part:
-                for each in (*self.flow.needs[task].tasks, *self.flow.users[task]):
+            for unit in part:
+                for each in (*self.flow.needs[unit].units, *self.flow.users[unit]):
                     if each in left:
                         del left[each]
                         part.append(each)
             if part:
                 yield sorted(part, key=self.position.__getitem__)
 
-    def _array(self, task: Task) -> Image:
-        if task not in self.arrays:
-            if isinstance(task, Expr):
-                array = Image(self.names.get(task, "part"), storage_type(task.dtype, [task]), None)
+    def _array(self, unit: Unit) -> Image:
+        if unit not in self.arrays:
+            if isinstance(unit, Expr):
+                array = Image(self.names.get(unit, "part"), storage_type(unit.dtype, [unit]), None)
             else:
-                is_output = not self.flow.users[task]
-                dtype = task.dtype if is_output else storage_type(task.dtype, task.values)
-                array = Image(task.name, dtype, task.channels)
-            self.arrays[task] = array
-        return self.arrays[task]
+                is_output = not self.flow.users[unit]
+                dtype = unit.dtype if is_output else storage_type(unit.dtype, unit.values)
+                array = Image(unit.name, dtype, unit.channels)
+            self.arrays[unit] = array
+        return self.arrays[unit]
 
-    def _group(self, tasks: Sequence[Task]) -> Group:
-        """The group that computes `tasks`, which come producers first."""
-        members, tiled = set(tasks), self._tiled(tasks)
+    def _group(self, units: Sequence[Unit]) -> Group:
+        """The group that computes `units`, which come producers first."""
+        members, tiled = set(units), self._tiled(units)
         became = {
             each: stages.read(Access(self._array(each), 0, None), each.dtype)
-            for task in tasks
-            for each in self.flow.needs[task].tasks
+            for unit in units
+            for each in self.flow.needs[unit].units
             if isinstance(each, Expr) and each not in members
         }
-        computed: dict[Task, tuple[Expr, ...]] = {}
+        computed: dict[Unit, tuple[Expr, ...]] = {}
         """Each channel of a stage, at its own pixel."""
 
         def redirect(expr: Expr) -> Expr:
@@ -286,29 +286,29 @@ class _Partitioner:
                 return computed[image][channel]
             return node(expr.op, expr.dtype, expr.args, access)
 
-        for task in tasks:
-            if isinstance(task, Image):
-                values = rewrite(task.values, redirect, became)
-                if task in tiled:
-                    planes = (Image(task.name, each.dtype, None, (each,)) for each in values)
+        for unit in units:
+            if isinstance(unit, Image):
+                values = rewrite(unit.values, redirect, became)
+                if unit in tiled:
+                    planes = (Image(unit.name, each.dtype, None, (each,)) for each in values)
                     values = tuple(stages.read(Access(p, 0, None), p.dtype) for p in planes)
-                computed[task] = values
+                computed[unit] = values
         results = [each for each in self.outputs if each in members]
-        written = [*(each for each in self._finished(tasks) if self.flow.users[each]), *results]
+        written = [*(each for each in self._finished(units) if self.flow.users[each]), *results]
         outputs = []
-        for task, array in zip(written, map(self._array, written), strict=True):
-            values = rewrite([task], redirect, became) if isinstance(task, Expr) else computed[task]
+        for unit, array in zip(written, map(self._array, written), strict=True):
+            values = rewrite([unit], redirect, became) if isinstance(unit, Expr) else computed[unit]
             outputs.append(Image(array.name, array.dtype, array.channels, values))
         name = self.graph.name if results else f"{self.graph.name}_{outputs[-1].name}"
         names = {new: self.names[old] for old, new in became.items() if old in self.names}
         targets = tuple(map(self._array, written))
         return Group(name, self.graph.rank, tuple(outputs), targets, names)
 
-    def _finished(self, tasks: Sequence[Task]) -> list[Task]:
-        """The tasks that a later kernel reads, and that no earlier one will compute."""
-        users_left = {each: self.users_left[each] for each in tasks}
-        for task in reversed(tasks):
-            for each in self.flow.needs[task].tasks if not users_left[task] else ():
+    def _finished(self, units: Sequence[Unit]) -> list[Unit]:
+        """The units that a later kernel reads, and that no earlier one will compute."""
+        users_left = {each: self.users_left[each] for each in units}
+        for unit in reversed(units):
+            for each in self.flow.needs[unit].units if not users_left[unit] else ():
                 if each in users_left:
                     users_left[each] -= 1
-        return [each for each in tasks if each in self.stored and not users_left[each]]
+        return [each for each in units if each in self.stored and not users_left[each]]

@@ -79,7 +79,7 @@ def _one_pixel(monoid: Monoid, vectors: list[MonoidElement], channels: int) -> l
     return [tuple(_picked(plane, [channel]) for plane in planes) for channel in range(channels)]
 
 
-class _Piece(NamedTuple):
+class _VectorRun(NamedTuple):
     """A run of vectors from element `x` on. Lanes outside `begin` to `end` are the identity."""
 
     x: Expr
@@ -138,9 +138,9 @@ class CpuCellReducer:
         return self.limits.vector_bytes // min(max(monoid.dtype.size, self.narrowest), 4)
 
     def _fetch(
-        self, source: RowSource, monoid: Monoid, row: Expr, piece: _Piece
+        self, source: RowSource, monoid: Monoid, row: Expr, run: _VectorRun
     ) -> list[MonoidElement]:
-        x, count, lanes, begin, end = piece
+        x, count, lanes, begin, end = run
         vectors = []
         for number, pixel in enumerate(source(row, x, count, lanes, end is None)):
             first, numbers = build.add(x, number * lanes), ramp(lanes, x.dtype)
@@ -152,22 +152,22 @@ class CpuCellReducer:
 
     def _remainder(
         self, start: Expr, rest: Expr, stop: Expr, count: int, lanes: int, may_repeat: bool
-    ) -> Iterator[_Piece]:
-        """Yields the loop's remainder from `rest` to `stop`, with the builder in each piece's code.
+    ) -> Iterator[_VectorRun]:
+        """Yields the loop's remainder from `rest` to `stop`, with the builder in each run's code.
 
-        Masked loads are slow, so the last piece shifts inwards if it then still follows `start`.
+        Masked loads are slow, so the last run shifts inwards if it then still follows `start`.
         """
         builder, width = self.builder, count * lanes
         if may_repeat:
             first, rest = rest, self._whole_steps(rest, stop, width)
             with builder.loop("x", first, rest, width) as x:
-                yield _Piece(x, count, lanes)
+                yield _VectorRun(x, count, lanes)
         with builder.when(build.lt(rest, stop)):
             back = builder.let("x", build.sub(stop, width))
             with builder.when(build.le(start, back)) as otherwise:
-                yield _Piece(back, count, lanes, begin=rest)
+                yield _VectorRun(back, count, lanes, begin=rest)
             with builder.inside(otherwise):
-                yield _Piece(rest, count, lanes, end=stop)
+                yield _VectorRun(rest, count, lanes, end=stop)
 
     def _whole_steps(self, start: Expr, stop: Expr, step: int) -> Expr:
         """Where the last whole step from `start` towards `stop` ends."""
@@ -230,22 +230,22 @@ class CpuCellReducer:
         builder, monoid = self.builder, self.downwards
         lanes = self._lanes(monoid)
 
-        def add(piece: _Piece) -> None:
-            totals = Totals(builder, monoid, piece.vectors, lanes)
+        def add(run: _VectorRun) -> None:
+            totals = Totals(builder, monoid, run.vectors, lanes)
             with builder.when(
-                build.bit_or(build.invert(is_first), build.const(bool(piece.begin), BOOL))
+                build.bit_or(build.invert(is_first), build.const(bool(run.begin), BOOL))
             ):
-                so_far = self._from_line(first, piece.x, piece.vectors, lanes, True)
-                if piece.begin:  # the lanes before it have had these rows already
-                    is_new = build.le(piece.begin, build.add(piece.x, ramp(lanes, piece.x.dtype)))
+                so_far = self._from_line(first, run.x, run.vectors, lanes, True)
+                if run.begin:  # the lanes before it have had these rows already
+                    is_new = build.le(run.begin, build.add(run.x, ramp(lanes, run.x.dtype)))
                     is_old = build.invert(build.bit_and(is_new, is_first))
                     so_far = [to_element(monoid, each, is_old) for each in so_far]
                 builder.add(*assignments(totals.elements, so_far))
             with builder.loop("y", first, stop) as y:
-                totals.add(self._fetch(source, monoid, y, piece))
+                totals.add(self._fetch(source, monoid, y, run))
             builder.add(
                 *(
-                    Store(line, build.add(build.sub(piece.x, self.left), number * lanes), value)
+                    Store(line, build.add(build.sub(run.x, self.left), number * lanes), value)
                     for number, element in enumerate(totals.elements)
                     for line, value in zip(self.lines, element, strict=True)
                 )
@@ -253,9 +253,9 @@ class CpuCellReducer:
 
         rest = self._whole_steps(self.left, self.right, self.at_once * lanes)
         with builder.loop("x", self.left, rest, self.at_once * lanes) as x:
-            add(_Piece(x, self.at_once, lanes))
-        for piece in self._remainder(self.left, rest, self.right, 1, lanes, self.at_once > 1):
-            add(piece)
+            add(_VectorRun(x, self.at_once, lanes))
+        for run in self._remainder(self.left, rest, self.right, 1, lanes, self.at_once > 1):
+            add(run)
 
     def _along(self, source: RowSource, band: Expr, height: Expr) -> None:
         reduction = self.reduction
@@ -275,7 +275,7 @@ class CpuCellReducer:
         for start, end in ((self.left, rest), (rest, self.right)):
             with builder.loop("x", start, end, count * lanes) as x:
                 limit = self.right if start is rest else None
-                vectors = self._fetch(source, monoid, band, _Piece(x, count, lanes, end=limit))
+                vectors = self._fetch(source, monoid, band, _VectorRun(x, count, lanes, end=limit))
                 for factor in factors:
                     vectors = _combine_neighbours(monoid, vectors, factor, channels)
                 first = builder.let("cell", build.quot(x, pixels))
@@ -306,7 +306,7 @@ class CpuCellReducer:
         if lanes > 1 and step and step > 1:
             masks: Sequence[Expr | None] = interleave([mask] * step) if mask else [None] * step
             start = results.index(self.layer, band, element, 0)
-            indices = [build.add(start, run * lanes) for run in range(step)]
+            indices = [build.add(start, number * lanes) for number in range(step)]
             values = interleave(values)
         else:
             if lanes > 1 and not step:
@@ -328,10 +328,10 @@ class CpuCellReducer:
         cell = builder.mutable("cell", self.first_cell)
         start = builder.mutable("start", self.left)
 
-        def add(totals: Totals, piece: _Piece) -> None:
+        def add(totals: Totals, run: _VectorRun) -> None:
             # Narrow sums are widened afterwards.
             first = self.for_count(self.reduction.rows * together)
-            vectors = self._fetch(source, first, band, piece)
+            vectors = self._fetch(source, first, band, run)
             if monoid.commutes:
                 sums = (first.tree(vectors[each::channels]) for each in range(channels))
                 totals.add([to_element(monoid, each) for each in sums])
@@ -344,9 +344,9 @@ class CpuCellReducer:
             totals = Totals(builder, monoid, channels, lanes if monoid.commutes else 1)
             rest = self._whole_steps(start, stop, step)
             with totals.loop(start, rest, step, is_long) as (x, running):
-                add(running, _Piece(x, together * channels, lanes))
-            for piece in self._remainder(start, rest, stop, channels, lanes, together > 1):
-                add(totals, piece)
+                add(running, _VectorRun(x, together * channels, lanes))
+            for run in self._remainder(start, rest, stop, channels, lanes, together > 1):
+                add(totals, run)
             width = builder.let("width", build.quot(build.sub(stop, start), channels))
             pixel = let_elements(builder, _one_pixel(monoid, totals.elements, channels))
             for channel, element in enumerate(pixel):

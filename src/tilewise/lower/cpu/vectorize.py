@@ -37,16 +37,16 @@ def vectorized(
     body: Statements,
     x: Expr,
     active: Expr,
-    own: Container[Buffer],
+    owned: Container[Buffer],
     ahead: Mapping[Buffer, Expr] | None = None,
 ) -> Statements:
     """`body` for the lanes `x`, `x + 1` and so on, all in this task, wherever `active` holds.
 
-    In the `own` buffers, even a store that a lane skips names one of this task's elements, with no
-    gaps between lanes but the pixels' other channels. `ahead` gives each buffer's prefetch
+    In the `owned` buffers, even a store that a lane skips names one of this task's elements, with
+    no gaps between lanes but the pixels' other channels. `ahead` gives each buffer's prefetch
     distance: to pixels that will soon run, and are likely to take the same branches.
     """
-    return _Vectorizer(_Divergence(body, x), active, own, ahead or {}).block(body, active, None)
+    return _Vectorizer(_Divergence(body, x), active, owned, ahead or {}).block(body, active, None)
 
 
 def is_vectorizable(body: Statements, x: Expr) -> bool:
@@ -158,10 +158,10 @@ class _Vectorizer:
         self,
         divergence: _Divergence,
         active: Expr,
-        own: Container[Buffer],
+        owned: Container[Buffer],
         ahead: Mapping[Buffer, Expr],
     ) -> None:
-        self.divergence, self.active, self.own, self.ahead = divergence, active, own, ahead
+        self.divergence, self.active, self.owned, self.ahead = divergence, active, owned, ahead
         self.lanes = active.lanes
         self._vectors: dict[Expr, Expr] = {}
 
@@ -281,7 +281,7 @@ class _Vectorizer:
         starts = [build.add(store.index, run * lanes - channel) for run in range(step)]
         # Not every CPU can store under a mask, so idle lanes write back what they find, if it is
         # the task's. That is so wherever the task has just done this same store.
-        writes_back = buffer in self.own or (mask is self.active and step == 1)
+        writes_back = buffer in self.owned or (mask is self.active and step == 1)
         idle = build.spread(build.FALSE, lanes)
         for run, start in enumerate(starts):
             elements = [divmod(run * lanes + lane, step) for lane in range(lanes)]

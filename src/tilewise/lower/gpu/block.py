@@ -29,13 +29,15 @@ _BlockValues = dict[BlockPosition, Expr]
 _MOST_BRANCHES_DEFERRED = 4
 
 
-def _partners(places: Sequence[BlockPosition]) -> list[tuple[int, int]]:
+def _partners(positions: Sequence[BlockPosition]) -> list[tuple[int, int]]:
     """Pairs each pixel with the one half a block along, for two 16-bit extremes an instruction.
 
-    The pairs are indices into `places`, which are whole rows. Rows of odd length have none.
+    The pairs are indices into `positions`, which are whole rows. Rows of odd length have none.
     """
-    half, odd = divmod(len({column for _, column in places}), 2)
-    return [] if odd else [(at, at + half) for at in range(len(places)) if at % (2 * half) < half]
+    half, odd = divmod(len({column for _, column in positions}), 2)
+    return (
+        [] if odd else [(at, at + half) for at in range(len(positions)) if at % (2 * half) < half]
+    )
 
 
 def _pack_pair(low: Expr, high: Expr) -> Expr:
@@ -72,10 +74,10 @@ class GpuBlock(BlockEvaluator):
         self.maps_once = not tiling.schedule.wraps_often
         self.registers: dict[Image, _BlockValues] = {}
 
-    def is_needed(self, place: BlockPosition) -> Expr:
+    def is_needed(self, position: BlockPosition) -> Expr:
         tiling, signature = self.tiling, self.signature
         margin = self.group.margins[self.phase].in_elements(self.interleave)
-        y, x = self.row_at(place[0]), self.element_at(place[1])
+        y, x = self.row_at(position[0]), self.element_at(position[1])
         rows, columns = tiling.schedule.tile
         bottom = build.minimum(build.add(tiling.top, rows), signature.height)
         right = build.minimum(build.add(tiling.left, columns), signature.row_length)
@@ -83,31 +85,31 @@ class GpuBlock(BlockEvaluator):
             build.lt(y, build.add(bottom, margin.bottom)),
             build.within(x, build.sub(tiling.left, margin.left), build.add(right, margin.right)),
         ]
-        return build.all_of(inside if self.phase.periodic else [*inside, *self._in_image(place)])
+        return build.all_of(inside if self.phase.periodic else [*inside, *self._in_image(position)])
 
-    def _in_image(self, place: BlockPosition) -> list[Expr]:
+    def _in_image(self, position: BlockPosition) -> list[Expr]:
         return [
-            build.within(self.row_at(place[0]), 0, self.signature.height),
-            build.within(self.element_at(place[1]), 0, self.signature.row_length),
+            build.within(self.row_at(position[0]), 0, self.signature.height),
+            build.within(self.element_at(position[1]), 0, self.signature.row_length),
         ]
 
     def combine(
-        self, op: Op, operands: Sequence[Expr], terms: Planes, places: Sequence[BlockPosition]
+        self, op: Op, operands: Sequence[Expr], terms: Planes, positions: Sequence[BlockPosition]
     ) -> list[Expr]:
-        partners = _partners(places)
+        partners = _partners(positions)
         narrow = all(each.dtype is I32 and U16.holds(each.bounds) for each in operands)
         pays = self.tiling.limits.has_paired_extremes and work_of(self.phase).pairs
         if not (pays and narrow and partners and op != "add"):
-            return super().combine(op, operands, terms, places)
+            return super().combine(op, operands, terms, positions)
         paired = combined(
             [[_pack_pair(term[low], term[high]) for low, high in partners] for term in terms],
-            [places[low] for low, _ in partners],
+            [positions[low] for low, _ in partners],
             lambda a, b: node("paired", U32, (a, b), op),
         )
         halves: dict[int, Expr] = {}
         for both, pair in zip(partners, paired, strict=True):
             halves.update(zip(both, _unpack_pair(pair), strict=True))
-        return [halves[at] for at in range(len(places))]
+        return [halves[at] for at in range(len(positions))]
 
     def _tile_start(self, phase: Phase, row: Expr) -> Expr:
         """Where in `phase`'s tile the block's first column lies, `row` rows down."""
@@ -167,21 +169,21 @@ class GpuBlock(BlockEvaluator):
             start = alike = start_of(build.const(0), y)
         return wide_access.array_element(array, start, offset, self.wide, alike), inside
 
-    def _from_registers(self, access: Access, place: BlockPosition) -> Expr:
+    def _from_registers(self, access: Access, position: BlockPosition) -> Expr:
         plane = self.registers[access.image]
         if self.site.rows_inside or not access.border:
-            return plane[place]
+            return plane[position]
         reach = self.group.margins[self.group.phase_of[access.image]]
-        return read_with_border(self, access, place, reach, plane.get)
+        return read_with_border(self, access, position, reach, plane.get)
 
     def _planes(self, margin: Halo) -> list[_BlockValues]:
         rows, columns = self.site.shape
-        places = [
+        positions = [
             (row, column)
             for row in range(-margin.top, rows + margin.bottom)
             for column in range(-margin.left, columns + margin.right)
         ]
-        return [dict(zip(places, each, strict=True)) for each in self.evaluate(places)]
+        return [dict(zip(positions, each, strict=True)) for each in self.evaluate(positions)]
 
     def emit(self, cells: GpuCellReducer | AtomicFlags | None = None) -> None:
         """Appends the block's statements. `cells` takes the output of a fused reduction."""
@@ -250,7 +252,7 @@ class GpuBlock(BlockEvaluator):
                     start = self._array_start(target, channel, self.layer.depth, build.const(row))
                     run = [plane[row, column] for column in range(columns) for plane in together]
                     stores += wide_access.array_stores(array, start, run, self.wide)
-        return [*stores, *self._reduced(values, lambda place: build.TRUE)]
+        return [*stores, *self._reduced(values, lambda position: build.TRUE)]
 
     def _reduced(
         self, values: Sequence[_BlockValues], is_real: Callable[[BlockPosition], Expr]
@@ -258,10 +260,10 @@ class GpuBlock(BlockEvaluator):
         planes = self.group.outputs[-1].planes
         return self.cells.take(values[-planes:], is_real) if self.cells else ()
 
-    def _store(self, target: Image, channel: int, place: BlockPosition, value: Expr) -> Store:
+    def _store(self, target: Image, channel: int, position: BlockPosition, value: Expr) -> Store:
         array = self.signature.arrays[target]
-        start = self._array_start(target, channel, self.layer.depth, build.const(place[0]))
-        index = build.add(start, build.mul(array.column, place[1]))
+        start = self._array_start(target, channel, self.layer.depth, build.const(position[0]))
+        index = build.add(start, build.mul(array.column, position[1]))
         return Store(array.buffer, index, build.cast(value, array.buffer.dtype))
 
     def _guarded_stores(self, values: Sequence[_BlockValues]) -> None:
@@ -273,11 +275,11 @@ class GpuBlock(BlockEvaluator):
         ]
         rows, columns = self.site.shape
 
-        def is_real(place: BlockPosition) -> Expr:
-            down = build.lt(self.row_at(place[0]), signature.height)
-            across = build.lt(self.element_at(place[1]), signature.row_length)
+        def is_real(position: BlockPosition) -> Expr:
+            down = build.lt(self.row_at(position[0]), signature.height)
+            across = build.lt(self.element_at(position[1]), signature.row_length)
             return build.all_of(
-                each for each, far in zip((down, across), place, strict=True) if far
+                each for each, far in zip((down, across), position, strict=True) if far
             )
 
         builder.add(*self._reduced(values, is_real))
@@ -285,8 +287,11 @@ class GpuBlock(BlockEvaluator):
             with builder.when(build.lt(self.row_at(row), signature.height) if row else build.TRUE):
                 for column in range(columns):
                     inside = build.lt(self.element_at(column), signature.row_length)
-                    place = row, column
+                    position = row, column
                     with builder.when(inside if column else build.TRUE):
                         builder.add(
-                            *(self._store(t, c, place, plane[place]) for t, c, plane in planes)
+                            *(
+                                self._store(t, c, position, plane[position])
+                                for t, c, plane in planes
+                            )
                         )

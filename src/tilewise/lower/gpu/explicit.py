@@ -173,12 +173,12 @@ class _Lowering(RoutineLowering):
                 with self._guarded(element, variable) as result:
                     add(Let(result, loaded))
             case Write(element, value):
-                buffer, index = self.place(element)
+                buffer, index = self.locate(element)
                 stored = build.cast(self.value(value), buffer.dtype)
                 with self.builder.when(self._guard(element)):
                     add(Store(buffer, index, stored))
             case Update(variable, operation, element, value):
-                operands = *self.place(element), self.value(value)
+                operands = *self.locate(element), self.value(value)
                 with self._guarded(element, variable) as result:
                     add(Atomic(operation, *operands, result))
             case Exchange(variable, operation, arguments):
@@ -219,7 +219,7 @@ class _Lowering(RoutineLowering):
         strides = tuple(map(self.value, array.strides))
         return RoutineArray(name, array.dtype, array.space, shape, strides)
 
-    def place(self, element: Element) -> tuple[Buffer, Expr]:
+    def locate(self, element: Element) -> tuple[Buffer, Expr]:
         array, indices = self._placed(element.array), [*map(self.value, element.indices)]
         self._annotate(element)
         return self.buffers[element.array], _address(array, indices)

@@ -31,12 +31,12 @@ def for_device(
     divisible = all(e.dtype is not F64 or e.attr == "shuffle" for e in values if e.op == "simd")
     # Some hardware reads garbage from lanes that have no thread.
     if limits.has_simd_operations and divisible and threads % limits.simd_width == 0:
-        return map_statements(body, _in_words), ()
+        return map_statements(body, _split_64_bits), ()
     emulation = _Emulation(threads)
     return emulation.block(body), tuple(emulation.buffers.values())
 
 
-def _in_words(statement: Statement) -> Statements:
+def _split_64_bits(statement: Statement) -> Statements:
     """Splits a 64-bit SIMD-group operation, as hardware exchanges 32 bits at a time."""
     if not (isinstance(statement, Let) and statement.value.op == "simd"):
         return [statement]
@@ -55,7 +55,7 @@ def _in_words(statement: Statement) -> Statements:
     def word_at(shift: int) -> Expr:
         return build.cast(build.shr(bits, shift), U32)
 
-    if operation.endswith("sum"):  # in pieces that leave room for the carries
+    if operation.endswith("sum"):  # in fields that leave spare bits for the carries
         shifts = range(0, 64, _SUMMED_BITS)
         parts = {
             at: exchanged(build.bit_and(word_at(at), (1 << _SUMMED_BITS) - 1)) for at in shifts

@@ -16,7 +16,7 @@ from tilewise.schedule.schedules import GpuSchedule
 from tilewise.targets.limits import GpuLimits
 
 FIRST_GROUP = tuple(build.variable(f"first_group_{axis}", I32) for axis in "xyz")
-"""The last parameters of every GPU kernel. A grid past the device's limit runs in pieces."""
+"""The last parameters of every GPU kernel. A grid past the device's limit is split up."""
 
 
 def group_position(index: DType) -> list[Expr]:

@@ -29,7 +29,7 @@ from tilewise.targets.limits import GpuLimits
 ITERATION = build.variable("turn", I32, bounds=(0, I32.limits[1] // 2))
 """Stands for `tw.iteration()` in the step."""
 COUNTERS = _LAUNCH, _FIRST = [build.variable(name, I32) for name in ("launch", "first_turn")]
-"""The parameters after the signature's sources. A launch begins at `first + launch * steps`."""
+"""The parameters before the signature's sizes. A launch begins at `first + launch * steps`."""
 SIZES = _STEPS, _COUNT, _MARGIN_ROWS, _MARGIN_COLUMNS = [
     build.variable(name, I32) for name in ("steps", "turns", "margin_rows", "margin_columns")
 ]

@@ -104,7 +104,7 @@ def time_tile_of(planner: Planner, operation: Iteration, count: int) -> TimeTile
         steps = planner.choices.choose("iterate", steps, others, "steps {}".format)
         while steps > 1:
             if group := chained(steps):
-                return TimeTile(steps, group.targets, functools.partial(_chained, group, grid))
+                return TimeTile(steps, group.targets, functools.partial(_launch_chain, group, grid))
             steps //= 2
     return TimeTile(1, single.targets, lambda planner, _: planner.launch_group(single, grid))
 
@@ -127,7 +127,7 @@ def _is_on_one_grid(planner: Planner, operation: Iteration, grid: Shape) -> bool
     return all(planner.materialized.is_on_grid(each, grid) for each in operation.updates)
 
 
-def _chained(group: Group, grid: Shape, planner: Planner, steps: int) -> None:
+def _launch_chain(group: Group, grid: Shape, planner: Planner, steps: int) -> None:
     planner.launch_group(group, grid, facts={"steps": f"{steps} a launch, through line buffers"})
 
 

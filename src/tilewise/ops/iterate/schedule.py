@@ -138,8 +138,8 @@ class ResidentStep:
         nodes = walk(values)
         for expr in nodes:
             image = expr.attr.image if expr.op == "read" else None
-            is_remade = image is not None and (image.values or image in self.state)
-            if is_remade or expr.op == "var" or not changing.isdisjoint(expr.args):
+            is_recomputed = image is not None and (image.values or image in self.state)
+            if is_recomputed or expr.op == "var" or not changing.isdisjoint(expr.args):
                 changing.add(expr)
             elif expr.op == "position":
                 axes[expr] = {expr.attr.number}

@@ -284,7 +284,7 @@ def lower_tiles(
         for c, beyond in enumerate(offsets[1]):
             at = build.add(y, below), build.add(x, beyond)
             block = epilogue.block(entered, *at, Block(CHUNK, CHUNK))
-            values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
+            values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.positions]
             block.store(builder, epilogue.bindings(values))
     scratch = tuple(loader.buffer for loader in loaders)
     return KernelBody(builder.body, scratch, tiles.resident(dtype.size), loads_ahead=True)

@@ -159,7 +159,7 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
             signature,
             side.geometry.is_transposed == (side is a),
             side.geometry.width % CHUNK == 0
-            and all(f.aligned or f.period for f in signature.variant.patterns),
+            and all(each.aligned or each.period for each in signature.variant.patterns),
         )
         for side, signature in zip((a, b), signatures, strict=False)
     ]

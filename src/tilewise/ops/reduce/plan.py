@@ -19,7 +19,7 @@ from tilewise.ir.operations import Reduction, TileSizes, reduced
 from tilewise.ir.shapes import changed
 from tilewise.ir.symbolic_int import Formula
 from tilewise.ir.traverse import rewrite, walk
-from tilewise.ops.reduce.plan_pass import Pass, launch_on_the_cpu, with_cell
+from tilewise.ops.reduce.plan_pass import ReductionPass, launch_on_the_cpu, with_cell
 from tilewise.plan.materialize import variables_for
 from tilewise.plan.placements import for_vectors, geometry_of
 from tilewise.plan.planner import Planner
@@ -152,7 +152,8 @@ class _Passes:
         planner = self.planner
         arrays = planner.placements(group.inputs)
         order = for_vectors(self.grid, self._memory_order(group), self.tiles, arrays, self.limits)
-        step = Pass(self.grid, self.tiles, arrays, order, self._order_to_keep(), self.limits)
+        kept_order = self._order_to_keep()
+        step = ReductionPass(self.grid, self.tiles, arrays, order, kept_order, self.limits)
         may_choose = planner.choices if self.operation.monoid.is_exact else None
         step.cut(may_choose, may_grow=self.is_first)
         # The first of its axes stands for them all.

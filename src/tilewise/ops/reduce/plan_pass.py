@@ -62,7 +62,7 @@ def _shares(
     assert group.reduction is not None
     is_cut = length != (geometry.height if downwards else geometry.width)
     inputs = zip(group.inputs, variant_of(group, geometry, True).patterns, strict=False)
-    wide = all(f.aligned or f.period or (f.step and each.dtype.size < 4) for each, f in inputs)
+    wide = all(p.aligned or p.period or (p.step and each.dtype.size < 4) for each, p in inputs)
     if downwards:
         wide = wide and geometry.row_length >= CHUNK
     else:
@@ -110,7 +110,7 @@ def _launch_on_a_gpu(
     planner.launch(group.name, lowering, arguments, grid, shares.threads, facts)
 
 
-class Pass:
+class ReductionPass:
     """A pass that combines `length` values at a time along `run`, a run of contiguous axes.
 
     If no axis lies inside the run, or only a few channels, the kernel sees it as a row's pixels.

@@ -187,7 +187,7 @@ class _Lowering(ScanLowering):
         last = builder.let("last", build.mul(build.quot(build.sub(self.end, 1), steps), steps))
         starts = [builder.let("at", build.minimum(start, last)) for start in starts]
         blocks = [self._block(self.scan.prologue, start) for start in starts]
-        zeros = (build.const(0, self.monoid.dtype),) * len(blocks[0].places)
+        zeros = (build.const(0, self.monoid.dtype),) * len(blocks[0].positions)
         runs = [
             [list(held(builder, "value", zeros, mutable=True)) for _ in range(self.planes)]
             for _ in blocks

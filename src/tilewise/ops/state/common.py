@@ -40,7 +40,7 @@ class _Pixel(BlockEvaluator):
         )
         return self.padded(access, value, [*inside, build.within(y, 0, height)])
 
-    def is_needed(self, place: BlockPosition) -> Expr:
+    def is_needed(self, position: BlockPosition) -> Expr:
         return build.TRUE
 
     def value_of(self, expr: Expr) -> Expr:
@@ -70,7 +70,7 @@ class _Lowering(RoutineLowering):
                 self.placed[leaf] = self._at.value_of(source)
         return super().value(expr)
 
-    def place(self, element: Element) -> tuple[Buffer, Expr]:
+    def locate(self, element: Element) -> tuple[Buffer, Expr]:
         image = self._update.arrays[element.array]
         flat = build.const(0)
         for index, stride in zip(element.indices, element.array.strides, strict=True):

@@ -94,7 +94,7 @@ class Recurrence:
         return f"{self.carries} {self.reverse} {[*self.neighbours.values()]}\n{self.group.text}"
 
 
-def settled(builder: Builder, values: Planes, names: Mapping[Expr, str]) -> Planes:
+def let_planes(builder: Builder, values: Planes, names: Mapping[Expr, str]) -> Planes:
     """Binds `values` to variables, computing them together so that they share their work."""
     held = {
         value: build.variable(names.get(value, "value"), value.dtype, value.lanes, value.bounds)

@@ -19,7 +19,7 @@ from tilewise.lower.borders import map_border, map_if_outside
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.pointwise import CpuSinglePhase, GpuSinglePhase, SinglePhaseBlock
 from tilewise.lower.signature import Signature
-from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, settled
+from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, let_planes
 from tilewise.ops.sweep.schedule import CPU_SPAN
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
@@ -175,7 +175,7 @@ class _Lowering:
                 ]
                 for variable, (plane, offset) in recurrence.neighbours.items()
             }
-            values = settled(builder, block.values(bindings), block.names)
+            values = let_planes(builder, block.values(bindings), block.names)
             builder.add(*self._keep(here, block.x, values[-len(self.lines) :]))
             builder.add(*self._prefetches(block))
             # A vector that straddles two tiles is stored by both, with the same values.
@@ -207,7 +207,7 @@ class _Lowering:
             with builder.loop("row", 0, band.rows) as row:
                 y = builder.let("y", band.row(row))
                 block = self._single(recurrence.body, y, x)
-                values = settled(builder, block.values(bindings), block.names)
+                values = let_planes(builder, block.values(bindings), block.names)
                 builder.add(*block.known_inside().stores(values))
                 for variable, (value,) in zip(held, values[-len(held) :], strict=True):
                     builder.add(Assign(variable, build.cast(value, variable.dtype)))

@@ -23,7 +23,7 @@ from tilewise.lower.builder import Builder, KernelBody, assignments
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
-from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, settled
+from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, let_planes
 from tilewise.ops.sweep.schedule import GPU_WALK_THREADS as THREADS
 from tilewise.ops.sweep.schedule import GpuSweep
 from tilewise.schedule.groups import Group
@@ -105,7 +105,7 @@ class _Lowering:
         whole = builder.let("whole_rows", build.sub(band.rows, build.rem(band.rows, ahead)))
         with builder.loop("row", 0, whole, ahead) as row:
             builder.comment(f"Take the inputs of {ahead} rows, and ask for those of the next.")
-            inputs = [settled(builder, each, {}) for each in coming]
+            inputs = [let_planes(builder, each, {}) for each in coming]
             self._load(loads, coming, build.add(row, ahead))
             computed = [
                 self._take_row(held, build.add(row, r), build.const(r % 2), loads, values)
@@ -128,7 +128,7 @@ class _Lowering:
         builder = self.builder
         bindings = dict(zip(loads, inputs, strict=True)) | self._receive(held, half)
         block = self._block(self.recurrence.body, builder.let("y", self.band.row(row)))
-        results = settled(builder, block.values(bindings), block.names)
+        results = let_planes(builder, block.values(bindings), block.names)
         self._hold(held, results[-len(held) :])
         self._pass_on(held, build.bit_xor(half, 1))
         return block.y, results

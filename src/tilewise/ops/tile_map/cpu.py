@@ -40,7 +40,7 @@ class _Lowering(TileLowering):
             for each in self.lifetimes
         }
 
-    def place(self, element: Element) -> tuple[Buffer, Expr]:
+    def locate(self, element: Element) -> tuple[Buffer, Expr]:
         return self.buffers[element.array], self.value(element.indices[0])
 
     def step(self, step: Step) -> None:
@@ -79,7 +79,7 @@ class _Lowering(TileLowering):
         done = build.sub(start, index) if extent % lanes else build.const(0)
         vectors = [Let(index, first), Let(active, build.le(done, ramp(lanes)))]
         ends = build.const(0), build.const(extent), build.const(lanes)
-        body = vectorized(body, index, active, own=self.buffers.values())
+        body = vectorized(body, index, active, owned=self.buffers.values())
         return [For(start, *ends, [*vectors, *body])]
 
 

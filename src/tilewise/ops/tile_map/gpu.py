@@ -69,12 +69,12 @@ class GpuTileLowering(TileLowering):
         shared = (each for pool, each in self.buffers.items() if not pool.is_spilled)
         return KernelBody(tidy(builder.body), (*shared, *self._slots.values()))
 
-    def place(self, element: Element) -> tuple[Buffer, Expr]:
+    def locate(self, element: Element) -> tuple[Buffer, Expr]:
         buffer = self.buffers[self.layout.offsets[element.array][0]]
         return buffer, build.add(self._starts[element.array], self.value(element.indices[0]))
 
     def read(self, element: Element) -> Expr:
-        word = kernel.load(*self.place(element))
+        word = kernel.load(*self.locate(element))
         if not self._is_parallel:
             word = self._broadcast(word)
         dtype = element.array.dtype
@@ -83,7 +83,7 @@ class GpuTileLowering(TileLowering):
         return _viewed(word, _widened(dtype))
 
     def write(self, element: Element, value: Expr) -> None:
-        (buffer, index), dtype = self.place(element), element.array.dtype
+        (buffer, index), dtype = self.locate(element), element.array.dtype
         value = build.cast(build.cast(value, stored_type(dtype)), _widened(dtype))
         self.builder.add(Store(buffer, index, _viewed(value, buffer.dtype)))
 
@@ -100,7 +100,7 @@ class GpuTileLowering(TileLowering):
 
     def step(self, step: Step) -> None:
         if isinstance(step, Update):
-            address, value = self.place(step.element), self.value(step.value)
+            address, value = self.locate(step.element), self.value(step.value)
             self.builder.add(Atomic(step.operation, *address, value, self.result(step.variable)))
         else:
             super().step(step)
