@@ -13,10 +13,10 @@ from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Image
 from tilewise.ir.int_math import round_up
-from tilewise.ir.kernel import Assign, Statement, Store
+from tilewise.ir.kernel import Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
-from tilewise.lower.blocks import BlockEvaluator, Layer, loaded_as
-from tilewise.lower.builder import Builder
+from tilewise.lower.blocks import BlockEvaluator, Layer, Planes, loaded_as
+from tilewise.lower.builder import Builder, assignments
 from tilewise.lower.cpu.shuffles import deinterleave, interleave, load_spaced, ramp
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.signature import Signature
@@ -25,8 +25,6 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.schedules import Block
 
-Planes = list[list[Expr]]
-"""For each channel of each output, its value at each of a block's positions, row by row."""
 VariableValues = Mapping[Expr, list[Expr]]
 """The values of an epilogue's variables, at each of a block's positions."""
 
@@ -45,7 +43,9 @@ class SinglePhaseBlock(BlockEvaluator):
         self.shape, self.inside = shape, False
         self.row_starts: Mapping[Expr, Expr] = {}
         """The variables for loop-invariant row addresses, hoisted out of a loop along the row."""
-        self.places = [(r, c * self.lanes) for r in range(shape.rows) for c in range(shape.columns)]
+        self.positions = [
+            (r, c * self.lanes) for r in range(shape.rows) for c in range(shape.columns)
+        ]
 
     @property
     def reach(self) -> Halo:
@@ -89,37 +89,31 @@ class SinglePhaseBlock(BlockEvaluator):
         with builder.inside(otherwise):
             yield self
 
-    def values(self, given: VariableValues | None = None) -> Planes:
+    def values(self, bindings: VariableValues | None = None) -> Planes:
         """The outputs as expressions, whose loads happen in the statements that use them."""
         return [
             [build.spread(v, self.lanes) for v in plane]
-            for plane in self.evaluate(self.places, given)
+            for plane in self.evaluate(self.positions, bindings)
         ]
 
-    def load(self, builder: Builder, padding: Sequence[Expr] | None = None) -> Planes:
-        """Variables that hold `values`; outside the image, each plane's `padding` if given."""
+    def load(self, builder: Builder) -> Planes:
+        """Computes `values` into new mutable variables, and returns those."""
         names = [image.name for image in self.phase.images for _ in image.values]
         held = [
             [
                 builder.mutable(name, build.spread(build.const(0, v.dtype), self.lanes))
-                for _ in self.places
+                for _ in self.positions
             ]
             for name, v in zip(names, self.phase.values, strict=True)
         ]
         for block in self.versions(builder):
-            assignments = []
-            for plane, values in enumerate(block.values()):
-                for variable, value, position in zip(held[plane], values, self.places, strict=True):
-                    if padding:
-                        value = build.select(block.is_needed(position), value, padding[plane])
-                    assignments.append(Assign(variable, value))
-            builder.add(*assignments, names=self.names)
+            builder.add(*assignments(held, block.values()), names=self.names)
         return held
 
-    def store(self, builder: Builder, given: VariableValues | None = None) -> None:
+    def store(self, builder: Builder, bindings: VariableValues | None = None) -> None:
         """Computes the outputs into the group's targets."""
         for block in self.versions(builder):
-            builder.add(*block.stores(block.values(given)), names=self.names)
+            builder.add(*block.stores(block.values(bindings)), names=self.names)
 
     def stores(self, values: Planes) -> list[Statement]:
         remaining, columns = iter(values), self.shape.columns

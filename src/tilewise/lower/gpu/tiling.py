@@ -16,7 +16,7 @@ from tilewise.schedule.schedules import GpuSchedule
 from tilewise.targets.limits import GpuLimits
 
 FIRST_GROUP = tuple(build.variable(f"first_group_{axis}", I32) for axis in "xyz")
-"""The last parameters of every GPU kernel. A grid past the device's limit runs in pieces."""
+"""The last parameters of every GPU kernel. A grid past the device's limit is split up."""
 
 
 def group_position(index: DType) -> list[Expr]:
@@ -28,6 +28,13 @@ def thread_number(builder: Builder, threads: int) -> Expr:
     thread = build.variable("thread", I32, bounds=(0, threads - 1))
     builder.add(Let(thread, node("builtin", I32, attr=("thread", 0))))
     return thread
+
+
+def thread_divmod(number: Expr, each: int) -> tuple[Expr, Expr]:
+    """`divmod` of a thread's number, which is often known to be less than `each`."""
+    if number.bounds[1] < each:
+        return build.const(0, number.dtype), number
+    return build.floor_divmod(number, each)
 
 
 @contextlib.contextmanager

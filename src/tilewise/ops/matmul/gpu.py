@@ -20,8 +20,8 @@ from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import Layer, enter_layer
 from tilewise.lower.builder import Builder, KernelBody
 from tilewise.lower.gpu import wide_access
-from tilewise.lower.gpu.threadgroup_reduce import Partials, thread_divmod
-from tilewise.lower.gpu.tiling import group_position, thread_number
+from tilewise.lower.gpu.threadgroup_reduce import Partials
+from tilewise.lower.gpu.tiling import group_position, thread_divmod, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase, VariableValues
 from tilewise.lower.signature import Signature
 from tilewise.ops.matmul.schedule import SUMMING_THREADS, MatmulTiling, pitch
@@ -284,7 +284,7 @@ def lower_tiles(
         for c, beyond in enumerate(offsets[1]):
             at = build.add(y, below), build.add(x, beyond)
             block = epilogue.block(entered, *at, Block(CHUNK, CHUNK))
-            values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.places]
+            values = [sums[r * CHUNK + row][c * CHUNK + column] for row, column in block.positions]
             block.store(builder, epilogue.bindings(values))
     scratch = tuple(loader.buffer for loader in loaders)
     return KernelBody(builder.body, scratch, tiles.resident(dtype.size), loads_ahead=True)

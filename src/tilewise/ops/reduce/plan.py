@@ -19,7 +19,8 @@ from tilewise.ir.operations import Reduction, TileSizes, reduced
 from tilewise.ir.shapes import changed
 from tilewise.ir.symbolic_int import Formula
 from tilewise.ir.traverse import rewrite, walk
-from tilewise.ops.reduce.plan_pass import Pass, launch_on_the_cpu, with_cell
+from tilewise.ops.reduce.plan_pass import ReductionPass, launch_on_the_cpu, with_cell
+from tilewise.plan.materialize import variables_for
 from tilewise.plan.placements import for_vectors, geometry_of
 from tilewise.plan.planner import Planner
 from tilewise.plan.transpose import SHORTEST_SIDE, copy_transposed, row_major_temporary
@@ -151,7 +152,8 @@ class _Passes:
         planner = self.planner
         arrays = planner.placements(group.inputs)
         order = for_vectors(self.grid, self._memory_order(group), self.tiles, arrays, self.limits)
-        step = Pass(self.grid, self.tiles, arrays, order, self._order_to_keep(), self.limits)
+        kept_order = self._order_to_keep()
+        step = ReductionPass(self.grid, self.tiles, arrays, order, kept_order, self.limits)
         may_choose = planner.choices if self.operation.monoid.is_exact else None
         step.cut(may_choose, may_grow=self.is_first)
         # The first of its axes stands for them all.
@@ -242,12 +244,7 @@ class _Epilogue:
     def __init__(self, planner: Planner, operation: Reduction) -> None:
         self.planner, self.operation, self.result = planner, operation, operation.results[0]
         self.extents = planner.shapes.grid(operation.operands[0])
-        dtype = self.result.dtype
-        reach = None if dtype.is_float else dtype.limits
-        self.variables = [
-            build.variable(self.result.name, dtype.arithmetic, bounds=reach)
-            for _ in range(self.result.planes)
-        ]
+        self.variables = variables_for(self.result)
         self.is_written = False
         self.transposed_axes: tuple[int, int] | None = None
 

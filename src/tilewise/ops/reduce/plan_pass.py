@@ -62,14 +62,14 @@ def _shares(
     assert group.reduction is not None
     is_cut = length != (geometry.height if downwards else geometry.width)
     inputs = zip(group.inputs, variant_of(group, geometry, True).patterns, strict=False)
-    wide = all(f.aligned or f.period or (f.step and each.dtype.size < 4) for each, f in inputs)
+    wide = all(p.aligned or p.period or (p.step and each.dtype.size < 4) for each, p in inputs)
     if downwards:
         wide = wide and geometry.row_length >= CHUNK
     else:
         wide = wide and length >= CHUNK and not (is_cut and length % CHUNK)
     beside, typical = geometry.row_length if downwards else None, int(length)
     is_small = False
-    if not _has_symbolic_sizes(geometry):
+    if not any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents)):
         is_small = geometry.layers * geometry.height * geometry.row_length <= reductions.GPU_SMALL
     else:
         is_alone = not isinstance(geometry.layers * (beside or 1), Formula)
@@ -80,10 +80,6 @@ def _shares(
     )
     is_long = shares.is_long or isinstance(length, Formula)
     return dataclasses.replace(shares, is_long=is_long, is_cut=is_cut)
-
-
-def _has_symbolic_sizes(geometry: Geometry) -> bool:
-    return any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents))
 
 
 def _launch_on_a_gpu(
@@ -114,7 +110,7 @@ def _launch_on_a_gpu(
     planner.launch(group.name, lowering, arguments, grid, shares.threads, facts)
 
 
-class Pass:
+class ReductionPass:
     """A pass that combines `length` values at a time along `run`, a run of contiguous axes.
 
     If no axis lies inside the run, or only a few channels, the kernel sees it as a row's pixels.
@@ -132,7 +128,7 @@ class Pass:
     ) -> None:
         """`order` has the axes as they lie in memory; `kept_order`, as they must be combined."""
         self.grid, self.arrays, self.limits = grid, arrays, limits
-        self._axes = axes_in(grid, (each.strides for each in arrays.values()))
+        self._axes = axes_in(grid, arrays.values())
         axes = [axis for axis in order if grid[axis] != 1]
         runs: list[_AxisNumbers] = []
         for axis in (each for each in axes if each in tiles):
@@ -161,7 +157,7 @@ class Pass:
         return math.prod(self.grid[axis] for axis in axes)
 
     def _last_joined(self, order: _AxisNumbers, target: Placement) -> _AxisNumbers:
-        axes = axes_in(self.grid, (each.strides for each in (*self.arrays.values(), target)))
+        axes = axes_in(self.grid, (*self.arrays.values(), target))
         return runs_of(axes, order)[-1] if order else []
 
     def _channels(self) -> int:
