@@ -281,9 +281,9 @@ def test_state_a_host_table_and_a_long_scan_can_be_captured(torch):
     total = tw.state(signal, 1, np.int32)
     with torch.cuda.graph(graph):
         result = running(signal, total, np.arange(5000, dtype=np.int32))
-    for turn in (1, 2):
+    for times in (1, 2):
         graph.replay()
-        assert torch.equal(result, signal.cumsum(0) * turn)
+        assert torch.equal(result, signal.cumsum(0) * times)
 
 
 def test_a_call_works_after_memory_ran_out(torch):

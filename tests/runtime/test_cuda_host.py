@@ -85,8 +85,8 @@ def test_a_scan_that_looks_back_can_be_replayed(cupy):
 def test_state_and_a_host_table_on_a_stream_and_in_a_graph(cupy):
     img, gains = cupy.asarray(IMAGE), np.arange(300, dtype=np.int32)
     total = tw.state(img, 1, np.int32)
-    for turn in (1, 2):
-        assert_array_equal(counted(total, img, gains).get(), IMAGE * turn)
+    for times in (1, 2):
+        assert_array_equal(counted(total, img, gains).get(), IMAGE * times)
     with cupy.cuda.get_current_stream(0).capture() as launches:
         result = counted(total, img, gains)
     gains[:] = 0

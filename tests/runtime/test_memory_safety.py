@@ -181,10 +181,12 @@ def test_state_that_pixels_index_with_anything(guarded):
 def run_four_tasks(statement, step=1):
     """`statement` is a function of an array of four elements, and of the task's number."""
     values = Buffer("values", I32, "device", writable=True)
-    made = Kernel("faulty", (values,), (), (1, 1, 1), [statement(values, task_position(I32)[0])])
-    program = NATIVE.load("", "faulty_kernel", lambda: source_of(made, "simulator", NATIVE.limits))
+    kernel = Kernel("faulty", (values,), (), (1, 1, 1), [statement(values, task_position(I32)[0])])
+    program = NATIVE.load(
+        "", "faulty_kernel", lambda: source_of(kernel, "simulator", NATIVE.limits)
+    )
     array = NATIVE.holding(np.zeros(4 * step, np.int32)[::step])
-    program.bind(Dispatch(made.parameters, (), (4, 1, 1), 1))(0, [array.memory.address])
+    program.bind(Dispatch(kernel.parameters, (), (4, 1, 1), 1))(0, [array.memory.address])
 
 
 def writes_back(values, task):

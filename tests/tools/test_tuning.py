@@ -101,7 +101,7 @@ def flipped(tile):
     return result
 
 
-FORMS = {
+OPERATIONS = {
     "matmul": lambda make: (tw.matmul, make((37, 64)), make((64, 45))),
     "reduce": lambda make: (tw.reduce, make((9, 500)), "sum", 1),
     "cut": lambda make: (tw.reduce, make((40_003,), "u1"), "sum"),
@@ -117,14 +117,14 @@ FORMS = {
 @pytest.mark.parametrize(
     "anywhere", [*(each for each in DEVICES if each in ("cpu", "cuda")), "simulator"], indirect=True
 )
-@pytest.mark.parametrize("form", FORMS)
-def test_other_forms_have_alternatives_with_the_same_bits(anywhere, rng, form):
-    function, *args = FORMS[form](functools.partial(random_image, rng))
+@pytest.mark.parametrize("kind", OPERATIONS)
+def test_other_forms_have_alternatives_with_the_same_bits(anywhere, rng, kind):
+    function, *args = OPERATIONS[kind](functools.partial(random_image, rng))
     bench = Bench(function, args, {"device": anywhere})
     plan = bench.plan(tw.Schedule())
-    own = [choice for choice in plan.choices if choice.subject == form]
-    assert own or (anywhere == "cpu" and form not in ("sweep", "iterate", "state"))
-    for choice in own[:1]:
+    choices = [choice for choice in plan.choices if choice.subject == kind]
+    assert choices or (anywhere == "cpu" and kind not in ("sweep", "iterate", "state"))
+    for choice in choices[:1]:
         other = next(each for each in choice.alternatives() if each != choice.taken)
         pinned = eval(repr(tw.Schedule(other)))
         assert other in bench.plan(pinned).schedule.kernels

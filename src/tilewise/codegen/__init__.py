@@ -1,1 +1,1 @@
-"""From kernels to source text: the passes in `passes`, then one module for each language."""
+"""From kernels to source text: `legalize` runs the `rewrites`, and each language has a printer."""

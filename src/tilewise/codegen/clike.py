@@ -36,7 +36,7 @@ from tilewise.ir.kernel import (
     Statement,
     Store,
 )
-from tilewise.ir.statements import enforced, expressions, limit_of
+from tilewise.ir.statements import enforced, expressions, limit_of, orders_device_memory
 from tilewise.targets.limits import GpuLimits
 
 # Each operator with how tightly it binds. Bitwise operands are always bracketed, as WGSL requires.
@@ -94,6 +94,10 @@ class Printer(abc.ABC):
     reserved: ClassVar[frozenset[str]]
     reserved_in_exports: ClassVar[frozenset[str]] = frozenset()
     barrier: ClassVar[str]
+    device_barrier: ClassVar[str]
+    """The barrier that orders accesses to device memory too."""
+    memory_order: ClassVar[tuple[str, ...]] = ()
+    """The last arguments of every atomic function."""
     unroll: ClassVar[str] = ""
     """The line that asks for the next loop to be unrolled."""
     overrun = ""
@@ -154,10 +158,10 @@ class Printer(abc.ABC):
         """A SIMD-group operation, as a call."""
         return self.call(self.functions[f"simd_{expr.attr}"], *expr.args)
 
-    def atomic(self, statement: Atomic) -> str:
+    def atomic(self, operation: str, buffer: Buffer, index: Expr, value: Expr) -> str:
         """A call that makes the update and returns the old value."""
-        element = f"&{self.name(statement.buffer)}[{self.text(statement.index)}]"
-        return self.call(self.functions[f"atomic_{statement.operation}"], element, statement.value)
+        element = f"&{self.name(buffer)}[{self.text(index)}]"
+        return self.call(self.functions[f"atomic_{operation}"], element, value, *self.memory_order)
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
         self.line(f"{self.element(buffer, index, value.dtype, value.lanes)} = {self.text(value)};")
@@ -166,7 +170,7 @@ class Printer(abc.ABC):
         self.declarations()
         parts = ["\n".join(self.lines).strip()]
         for kernel in self.kernels:
-            self.kernel = kernel
+            self.kernel, self.orders_device_memory = kernel, orders_device_memory(kernel)
             with self.function_scope() as lines:
                 self.heading()
                 self.block(self.kernel.body)
@@ -224,9 +228,9 @@ class Printer(abc.ABC):
                 self.line(f"{self.name(variable)} = {self.text(value)};")
             case Store(buffer, index, value):
                 self.store(buffer, index, value)
-            case Atomic(variable=old):
+            case Atomic(operation, buffer, index, value, old):
                 kept = f"{self.declaration(old, False)} = " if old else ""
-                self.line(f"{kept}{self.atomic(statement)};")
+                self.line(f"{kept}{self.atomic(operation, buffer, index, value)};")
             case If():
                 opening = "if"
                 while True:
@@ -255,17 +259,15 @@ class Printer(abc.ABC):
             case Break():
                 self.line("break;")
             case Barrier():
-                self.line(f"{self.barrier};")
+                self.line(f"{self.device_barrier if self.orders_device_memory else self.barrier};")
             case Comment(text):
                 if self.depth == 1 and not self.lines[-1].endswith("{"):
                     self.line("")
                 self.line(f"// {comment(text)}")
 
     def increment(self, variable: Expr, step: Expr) -> str:
-        name = self.name(variable)
-        return (
-            f"{name}++" if step.op == "const" and step.attr == 1 else f"{name} += {self.text(step)}"
-        )
+        is_one = step.op == "const" and step.attr == 1
+        return self.name(variable) + ("++" if is_one else f" += {self.text(step)}")
 
     def shift_count(self, count: Expr) -> Expr:
         return count

@@ -1,6 +1,5 @@
 """The CUDA dialect. Its output needs no headers."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
-from tilewise.ir.statements import differing_between_threads, orders_device_memory
+from tilewise.ir.statements import differing_between_threads
 from tilewise.targets.limits import GpuLimits, starts_early
 
 _TYPES = {
@@ -85,12 +84,11 @@ def _at_least(expr: Expr, least: float) -> bool:
     return expr.op == "max" and any(arg.op == "const" and arg.attr >= least for arg in expr.args)
 
 
-def _is_unpacked(dtype: DType, expr: Expr) -> bool:
-    return expr.op == "cast" and expr.args[0].op == "unpack" and expr.args[0].dtype is dtype
-
-
-_is_unpacked_byte = functools.partial(_is_unpacked, U8)
-_is_unpacked_half = functools.partial(_is_unpacked, U16)
+def _are_unpacked(values: Sequence[Expr], dtype: DType) -> bool:
+    return all(
+        each.op == "cast" and each.args[0].op == "unpack" and each.args[0].dtype is dtype
+        for each in values
+    )
 
 
 class CudaPrinter(Printer):
@@ -113,7 +111,7 @@ class CudaPrinter(Printer):
         "simd_group": "threadIdx.x / 32",
         "simd_width": "32",
     }
-    barrier = "__syncthreads()"
+    barrier = device_barrier = "__syncthreads()"
     unroll = "#pragma unroll"
     overrun = "__trap()"
     helpers = {  # noqa: RUF012
@@ -200,8 +198,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             for buffer in self.kernel.sized_at_launch
         }
         parameters = (*self.kernel.parameters, *offsets.values())
-        is_ordered = orders_device_memory(self.kernel)
-        listed = (f"    {self._parameter(each, is_ordered)}" for each in parameters)
+        listed = (f"    {self._parameter(each)}" for each in parameters)
         self.line(",\n".join(listed) + ") {")
         self.depth = 1
         if offsets:
@@ -218,7 +215,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         if self.starts_early:
             self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
 
-    def _parameter(self, parameter: Parameter, is_ordered: bool) -> str:
+    def _parameter(self, parameter: Parameter) -> str:
         kind, name = self.type(parameter.dtype), self.name(parameter)
         if not isinstance(parameter, Buffer):
             return f"const {kind} {name}"
@@ -226,7 +223,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             return f"const __grid_constant__ Table<{kind}, {parameter.length}> {name}"
         pointer = f"{'' if parameter.writable else 'const '}{kind}*"
         # `__restrict__` lets accesses move ahead of the wait, or across barriers.
-        if self.starts_early or (parameter.writable and is_ordered):
+        if self.starts_early or (parameter.writable and self.orders_device_memory):
             return f"{pointer} {name}"
         return f"{pointer} __restrict__ {name}"
 
@@ -268,9 +265,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
                 bits = self.call(f"__{names[0]}_as_{names[1]}", *args)
                 return self.call(self.type(dtype), bits) if dtype is U64 else bits
             case "popcount":
-                return self.call(
-                    self.type(dtype), self.call("__popcll" if dtype.size == 8 else "__popc", *args)
-                )
+                count = self.call("__popcll" if dtype.size == 8 else "__popc", *args)
+                return self.call(self.type(dtype), count)
             case "exp2" if dtype is F32 and _at_least(args[0], -126):
                 return self.call("normal_exp2", *args)
             case "paired":
@@ -278,14 +274,14 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
                     if (inner.op, inner.attr) == ("paired", expr.attr):
                         return self.call(f"__vi{expr.attr}3_u16x2", *inner.args, other)
                 return self.call(f"__v{expr.attr}u2", *args)
-            case "pack" if len(args) == 2 and all(map(_is_unpacked_byte, args)):
+            case "pack" if len(args) == 2 and _are_unpacked(args, U8):
                 (low, a), (high, b) = (
                     (each.args[0].args[0], each.args[0].attr[1]) for each in args
                 )
                 if low is high:
                     return self.call("__byte_perm", low, "0", f"{0x4040 | a | b << 8:#06x}")
                 return self.call("pair_bytes", low, high, f"{a | b + 4 << 8:#06x}")
-            case "pack" if len(args) == 4 and all(map(_is_unpacked_half, args)):
+            case "pack" if len(args) == 4 and _are_unpacked(args, U16):
                 words = list(dict.fromkeys(each.args[0].args[0] for each in args))
                 if len(words) > 2:
                     return self.call("pack_bytes", *args)

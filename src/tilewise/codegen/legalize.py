@@ -9,7 +9,6 @@ from tilewise.targets.verify import check_shader
 
 _FOR_KERNELS = {
     "metal": (check_shader, propagate_nan),
-    "mlx": (check_shader, propagate_nan),
     "wgsl": (check_shader, propagate_nan, use_words, use_vectors, round_as_written),
 }
 _FOR_HELPERS = {"wgsl": (use_vectors, round_as_written)}

@@ -13,7 +13,7 @@ from tilewise.codegen.terms import TermFunction
 from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.errors import LimitError
 from tilewise.ir.expr import MATHS, Expr
-from tilewise.ir.kernel import Atomic, Buffer, Kernel
+from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.statements import widths_of
 from tilewise.targets.abi import length_macro
 from tilewise.targets.limits import MOST_BUFFERS, GpuLimits
@@ -51,6 +51,7 @@ class MetalPrinter(ShaderPrinter):
         },
         "simd_prefix_sum": "simd_prefix_exclusive_sum",
         "simd_shuffle": "simd_shuffle",
+        "atomic_store": "atomic_store_explicit",
         "atomic_exchange": "atomic_exchange_explicit",
     }
     builtins = {name: parts[0] for name, parts in ATTRIBUTES.items()}  # noqa: RUF012
@@ -61,13 +62,10 @@ class MetalPrinter(ShaderPrinter):
         | {*_KEYWORDS, *builtins.values()}
         | {f"{name}{lanes}" for name in (*_TYPES.values(), "double") for lanes in ("", 2, 3, 4)}
     )
-
+    barrier = "threadgroup_barrier(mem_flags::mem_threadgroup)"
+    device_barrier = "threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device)"
+    memory_order = ("memory_order_relaxed",)
     unroll = "#pragma unroll"
-
-    @property
-    def barrier(self) -> str:  # type: ignore[override]
-        device = " | mem_flags::mem_device" * self.orders_device_memory
-        return f"threadgroup_barrier(mem_flags::mem_threadgroup{device})"
 
     def preamble(self) -> str:
         return """#include <metal_stdlib>
@@ -84,7 +82,7 @@ using namespace metal;
             self.line("struct Parameters {")
             for each in self.members:
                 length = f"[{each.length}]" if isinstance(each, Buffer) else ""
-                self.line(f"  {self.type(each.dtype)} {self.member_name(each)}{length};")
+                self.line(f"  {self.type(each.dtype)} {self.member_names[each]}{length};")
             self.line("};")
         for table in self.embedded_tables():
             array = f"{self.type(table.dtype)} {self.name(table)}[{table.length}]"
@@ -127,7 +125,7 @@ using namespace metal;
         if self.attachments:
             self._fragment_heading()
             return
-        parts = (ATTRIBUTES[name] for name in self.builtins_of(self.kernel))
+        parts = (ATTRIBUTES[name] for name in self.used_builtins())
         listed = [*self.resources(), *(f"{kind} {name} [[{what}]]" for name, what, kind in parts)]
         self.line(f"[[max_total_threads_per_threadgroup({self.kernel.threads[0]})]]")
         self.line(f"kernel void {self.entry}(")
@@ -163,9 +161,6 @@ using namespace metal;
         """A macro: unlike an export's host, PyTorch and MLX cannot set a length at launch."""
         return None if self.is_export else length_macro(self.kernel.sized_at_launch.index(buffer))
 
-    def _subscript(self, buffer: Buffer, index: Expr) -> str:
-        return f"{self.name(buffer)}[{self.text(index)}]"
-
     def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
         x, y, *layer = index.args
         at = self.call("uint2", x, y), *(self.call("uint", each) for each in layer)
@@ -174,7 +169,7 @@ using namespace metal;
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
         if isinstance(buffer, Texture):
             return self.texel(buffer, index)
-        element = self._subscript(buffer, index)
+        element = f"{self.name(buffer)}[{self.text(index)}]"
         if lanes > 1 or dtype is not buffer.dtype:
             return f"(*({self.pointer_type(buffer, self.type(dtype, lanes))})&{element})"
         return (
@@ -185,18 +180,9 @@ using namespace metal;
         if isinstance(buffer, Texture):
             self.write_texel(buffer, index, value)
         elif buffer.atomic and value.lanes == 1:
-            self.line(f"{self._atomically('atomic_store_explicit', buffer, index, value)};")
+            self.line(f"{self.atomic('store', buffer, index, value)};")
         else:
             super().store(buffer, index, value)
-
-    def _atomically(self, function: str, buffer: Buffer, index: Expr, value: Expr) -> str:
-        return self.call(
-            function, f"&{self._subscript(buffer, index)}", value, "memory_order_relaxed"
-        )
-
-    def atomic(self, statement: Atomic) -> str:
-        function = self.functions[f"atomic_{statement.operation}"]
-        return self._atomically(function, statement.buffer, statement.index, statement.value)
 
     def simd(self, expr: Expr) -> str:
         value, *lane = expr.args

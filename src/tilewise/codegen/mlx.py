@@ -19,13 +19,12 @@ _ADDED_WHEN_NAMED = """dispatch_quadgroups_per_threadgroup dispatch_simdgroups_p
 
 
 class _MlxPrinter(MetalPrinter):
-    language = "mlx"
     reserved = MetalPrinter.reserved | set(_ADDED_WHEN_NAMED)
 
     def heading(self) -> None:
         self.line(MLX_BODY)
         self.depth = 1
-        for name, attribute, kind in (ATTRIBUTES[each] for each in self.builtins_of(self.kernel)):
+        for name, attribute, kind in (ATTRIBUTES[each] for each in self.used_builtins()):
             self.line(f"const {kind} {name} = {attribute};")
         self.line(f"const device Parameters& params = *(const device Parameters*){MLX_PARAMETERS};")
         for number, buffer in enumerate(self.kernel.arrays):
@@ -50,4 +49,4 @@ class _MlxPrinter(MetalPrinter):
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return _MlxPrinter(limits, legalize(kernel, "mlx", limits)).source().removesuffix("}\n")
+    return _MlxPrinter(limits, legalize(kernel, "metal", limits)).source().removesuffix("}\n")

@@ -12,7 +12,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
 from tilewise.ir.passes import expansions
-from tilewise.ir.statements import expressions, orders_device_memory
+from tilewise.ir.statements import expressions
 from tilewise.targets.limits import GpuLimits
 
 
@@ -62,20 +62,15 @@ class ShaderPrinter(Printer):
     def __init__(self, limits: GpuLimits, *kernels: Kernel, is_export: bool = False) -> None:
         super().__init__(limits, *kernels, is_export=is_export)
         self.attachments = attachments(self.kernel)
-        self._orders_device_memory = {id(each): orders_device_memory(each) for each in kernels}
         self.members = _members(self.kernel)
-        self._in_struct: dict[Parameter, str] = {}
+        self.member_names: dict[Parameter, str] = {}
         for kernel in kernels:
             names = map(super().name, self.members)
-            self._in_struct.update(zip(_members(kernel), names, strict=True))
+            self.member_names.update(zip(_members(kernel), names, strict=True))
 
     @property
     def entry(self) -> str:
         return entry_of(self.kernel)
-
-    @property
-    def orders_device_memory(self) -> bool:
-        return self._orders_device_memory[id(self.kernel)]
 
     @abc.abstractmethod
     def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
@@ -112,12 +107,9 @@ class ShaderPrinter(Printer):
         return self.call_helper(Helper(name, formula), expr.args)
 
     def name(self, thing: Buffer | Expr) -> str:
-        member = self._in_struct.get(thing)
+        member = self.member_names.get(thing)
         return f"params.{member}" if member else super().name(thing)
 
-    def member_name(self, member: Parameter) -> str:
-        return self._in_struct[member]
-
-    def builtins_of(self, kernel: Kernel) -> list[str]:
-        used = {each.attr[0] for each in expressions(kernel.body) if each.op == "builtin"}
+    def used_builtins(self) -> list[str]:
+        used = {each.attr[0] for each in expressions(self.kernel.body) if each.op == "builtin"}
         return [name for name in self.builtins if name in used]

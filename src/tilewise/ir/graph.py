@@ -1,6 +1,5 @@
 """The stage graph: what a traced function computes, with nothing said about how."""
 
-import abc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
@@ -65,7 +64,7 @@ class Image:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation(abc.ABC):
+class Operation:
     """Work on whole images that no stencil can do. Its results are arrays."""
 
     kind: ClassVar[str]
@@ -90,9 +89,9 @@ class Operation(abc.ABC):
         """A sentence on the size limit that `shape_of` checks, and an export's host must keep."""
         return None
 
-    @abc.abstractmethod
     def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
         """The shape of `result`. Raises `ArgumentError` if the operands' shapes do not suit."""
+        return shapes(self.operands[0])
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from tilewise.ir.expr import Expr, node
 Space = Literal[
     "device",  # an array, passed by address
     "constant",  # a small table, passed by value
-    "threadgroup",  # shared by a GPU's threadgroup; on the CPU, a worker's own memory
-    "thread",  # one thread's own, and unset at first
+    "threadgroup",  # shared by a GPU's threadgroup; on the CPU, a worker's private memory
+    "thread",  # private to a thread, and unset at first
 ]
 
 

@@ -57,9 +57,6 @@ class Scan(Operation):
     axis: int
     exclusive: bool
 
-    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
-        return shapes(self.operands[0])
-
 
 @dataclass(frozen=True, eq=False)
 class Integral(Operation):
@@ -278,9 +275,6 @@ class StateUpdate(Operation):
     arrays: dict[RoutineArray, Image]
     """The states and results. Each routine array is one pixel's channels."""
 
-    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
-        return shapes(self.operands[0])
-
     @cached_property
     def text(self) -> str:
         """The routine as a cache key: equal texts mean equal routines, in any process."""
@@ -316,9 +310,6 @@ class TileMap(Operation):
     body: list[Step]
     leaves: dict[Expr, Expr]
     """As for `StateUpdate`: the numbers and tables that the function captured."""
-
-    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
-        return shapes(self.operands[0])
 
     @property
     def padded(self) -> Extents:

@@ -84,7 +84,7 @@ class LoadTile(NamedTuple):
     tile: RoutineArray
     source: Element
     corner: tuple[Expr, ...]
-    """Where in `source` the tile's first cell lies, on each axis that has a border."""
+    """Where in `source` the tile's first element lies, on each axis that has a border."""
     mode: Mode
     cval: Expr
 

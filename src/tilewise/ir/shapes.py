@@ -52,12 +52,8 @@ class Shapes:
         self, known: Mapping[Image, Shape], call: Shape, layout: str, channels_alike: bool
     ) -> None:
         """`call` is the shape of any image that depends on no array."""
-        self._known, self.call, self.layout, self.channels_alike = (
-            dict(known),
-            call,
-            layout,
-            channels_alike,
-        )
+        self._known, self.call = dict(known), call
+        self.layout, self.channels_alike = layout, channels_alike
 
     def __call__(self, image: Image) -> Shape:
         if image not in self._known:

@@ -1,4 +1,4 @@
-"""Walking, rewriting and printing expressions. Nothing recurses: sums can be very deep."""
+"""Walking and rewriting expressions. Nothing recurses: sums can be very deep."""
 
 import dataclasses
 import operator

@@ -1,6 +1,6 @@
 """Finding host arrays that share memory though their addresses differ: two mappings of one file.
 
-Shared memory is such a file too. Most arrays are cleared by who allocated them, at no cost.
+Shared memory is such a file too. Most arrays are ruled out by their allocator, at no cost.
 """
 
 import contextlib

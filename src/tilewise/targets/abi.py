@@ -14,7 +14,7 @@ from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.targets.limits import CACHE_LINE
 
 SHOULD_STOP = "%should.stop"
-"""A CPU kernel that may run long has this name in its source, and is launched with a `Progress`."""
+"""A CPU kernel that may run long has this name in its source, and needs a `stoppable_state`."""
 
 MLX_BODY = "// The kernel's body."
 """The line that separates an MLX kernel's header from its body."""

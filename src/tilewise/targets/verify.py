@@ -77,8 +77,8 @@ def check_shader(kernel: Kernel, limits: GpuLimits) -> Kernel:
     return kernel
 
 
-def verify(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int] = ()) -> None:
-    check_limits(kernel, limits, launch_lengths)
+def verify(kernel: Kernel, limits: GpuLimits) -> None:
+    check_limits(kernel, limits)
     _Verifier(kernel, limits).block(kernel.body, in_loop=False)
 
 

@@ -1,1 +1,1 @@
-"""Tools that look inside a function: check, explain, export and tune."""
+"""Tools that look inside a function: check, explain, export and tune; and the self-test."""

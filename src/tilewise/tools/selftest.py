@@ -31,7 +31,7 @@ _ARGUMENTS: dict[str, Any] = {
         np.random.default_rng(0).random((4, 4, 4, 3)), np.linspace(1, [0, 0.1, 0.2], 5)
     ),
 }
-"""What a library function is given beside its image, by the parameter's name."""
+"""A library function's arguments beside its image, by the parameter's name."""
 _IMAGES = (("float32", (70, 264), "reflect"), ("uint8", (37, 91, 3), "mirror"))
 _TOLERANCE = 2e-5
 _HISTORY = 7
@@ -317,7 +317,7 @@ CASES: dict[str, list[Case]] = {
     ),
     "matmul": [
         Case(
-            "37x52 by 52x45, with a tail",
+            "37x52 by 52x45, with an epilogue",
             lambda device: _layer(*_factors(), device=device),
             _exact_layer,
         )

@@ -1,12 +1,13 @@
 """`tw.tune`: measures schedules, and keeps the quickest whose results are the default's."""
 
+import contextlib
 import functools
 import itertools
 import math
 import numbers
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewise.errors import ArgumentError
@@ -42,7 +43,7 @@ def tune(
     untuned = bench.plan(Schedule())
     default, expected = untuned.schedule, bench.results(untuned.schedule)
     times = {default: bench.seconds(default)}
-    with _Progress(bench.function.definition.name, float(seconds), progress) as shown:
+    with _progress_bar(bench.function.definition.name, float(seconds), progress) as show:
         slowest_trial, seen = 0.0, {default}
         for schedule in _trials(bench, times):
             began = time.monotonic()
@@ -52,12 +53,12 @@ def tune(
                 times[schedule] = bench.seconds(schedule)
             seen.add(schedule)
             slowest_trial = max(slowest_trial, time.monotonic() - began)
-            shown.update(time.monotonic() - start, len(times), times[default], min(times.values()))
+            show(time.monotonic() - start, len(times), times[default], min(times.values()))
         # The least of many noisy times flatters its schedule, so the best few run again.
         finalists = dict.fromkeys([default, *sorted(times, key=times.__getitem__)[:_FINALISTS]])
         finals = {each: bench.seconds(each, rounds=7) for each in finalists}
         best = min(finals, key=lambda each: finals[each] * (_WORTHWHILE if each == default else 1))
-        shown.update(float(seconds), len(times), finals[default], finals[best])
+        show(float(seconds), len(times), finals[default], finals[best])
     choices.save_tuned(untuned.key, best)
     bench.function.forget_calls()
     return best
@@ -93,30 +94,21 @@ def _trials(bench: Bench, times: dict[Schedule, float]) -> Iterator[Schedule]:
     return filter(None, itertools.chain.from_iterable(pairs))
 
 
-class _Progress:
-    def __init__(self, name: str, seconds: float, wanted: bool | None) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
+@contextlib.contextmanager
+def _progress_bar(name: str, seconds: float, wanted: bool | None) -> Iterator[Callable[..., None]]:
+    """Yields the function that updates the bar."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
 
-        console = Console(stderr=True)
-        watched = console.is_jupyter or (sys.stderr is not None and console.is_terminal)
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TextColumn("{task.fields[note]}"),
-        )
-        self._bar = Progress(
-            *columns, console=console, disable=not (watched if wanted is None else wanted)
-        )
-        self._task = self._bar.add_task(f"tuning {name}", total=seconds, note="")
-
-    def __enter__(self) -> "_Progress":
-        self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.stop()
-
-    def update(self, elapsed: float, tried: int, default: float, best: float) -> None:
+    def update(elapsed: float, tried: int, default: float, best: float) -> None:
         note = f"{tried} tried; default {duration(default)}, best {duration(best)}"
-        self._bar.update(self._task, completed=elapsed, note=note)
+        bar.update(task, completed=elapsed, note=note)
+
+    console = Console(stderr=True)
+    watched = console.is_jupyter or (sys.stderr is not None and console.is_terminal)
+    title = TextColumn("{task.description}", markup=False)
+    columns = title, BarColumn(), TextColumn("{task.fields[note]}")
+    bar = Progress(*columns, console=console, disable=not (watched if wanted is None else wanted))
+    task = bar.add_task(f"tuning {name}", total=seconds, note="")
+    with bar:
+        yield update

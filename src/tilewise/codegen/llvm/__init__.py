@@ -41,7 +41,7 @@ _GRID = tuple(build.variable(f"tasks_{axis}", I64) for axis in "xyz")
 _BUDGET = build.variable("budget", I64)
 _RUNS_BITS = 10
 """Tasks are taken in about 2 ** this runs at most, or threads would queue for the counter."""
-_LONGEST_BLOCK, _PIECE = 4096, 256
+_LONGEST_BLOCK, _CUT_BLOCK = 4096, 256
 """Lengths in statements. LLVM's time is quadratic in a basic block, so a longer one is cut up."""
 _ENTRY_PARAMETERS = "ptr %parameters, ptr %scratch, ptr %counter, i64 %most"
 
@@ -75,9 +75,8 @@ class _Statements(Expressions):
             elif parameter.space == "device":
                 value = self.emit(f"load ptr, ptr {value}, align 1")
             self.named[parameter] = value
-        for buffer, offset in zip(
-            self.kernel.scratch, scratch_offsets(self.kernel.scratch), strict=False
-        ):
+        scratch = self.kernel.scratch
+        for buffer, offset in zip(scratch, scratch_offsets(scratch), strict=False):
             self.named[buffer] = self.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
         across, down, layers = (self.named[each] for each in _GRID)
         tasks = self.emit(f"mul i64 {self.emit(f'mul i64 {across}, {down}')}, {layers}")
@@ -115,10 +114,10 @@ class _Statements(Expressions):
 
     def block(self, body: Sequence[Statement]) -> None:
         for number, statement in enumerate(body, 1):
-            if len(body) > _LONGEST_BLOCK and number % _PIECE == 0:
-                # Always true, but LLVM would join the pieces again if it knew.
-                (piece,) = self.labels("piece")
-                self.branch(self.emit("icmp ne ptr %counter, null"), piece, "done")
+            if len(body) > _LONGEST_BLOCK and number % _CUT_BLOCK == 0:
+                # Always true, but LLVM would join the blocks again if it knew.
+                (rest,) = self.labels("piece")
+                self.branch(self.emit("icmp ne ptr %counter, null"), rest, "done")
             self.values = {}
             self.statement(statement)
 
@@ -211,6 +210,6 @@ class _Statements(Expressions):
             value = f"volatile {value}" if is_blend else value
             self.lines.append(f"  store {value}, ptr {address}, align {buffer.dtype.size}")
             return
-        suffix, address, lanes = self.masked(buffer, store.index, store.value.lanes, store.mask)
+        suffix, *operands = self.masked(buffer, store.index, store.value.lanes, store.mask)
         name = f"llvm.masked.{'store' if store.index.lanes == 1 else 'scatter'}.{suffix}"
-        self.call(name, "void", value, *address.split(", "), lanes)
+        self.call(name, "void", value, *operands)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewise.codegen.rewrites import Rewriter
@@ -92,14 +92,6 @@ def _word_store(body: Sequence[Statement]) -> _WordStore | None:
     return _WordStore(first.buffer, first.index, node("pack", U32, values, first.value.dtype))
 
 
-def _with_word_stores(body: Sequence[Statement]) -> Iterator[Statement]:
-    at = 0
-    while at < len(body):
-        merged = _word_store(body[at : at + 4])
-        yield merged or body[at]
-        at += len(merged.value.args) if merged else 1
-
-
 class _Words(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
@@ -130,7 +122,12 @@ class _Words(Rewriter):
         return _from_bits(build.shr(words, _bit_offset(buffer, index)), expr.dtype)
 
     def block(self, body: Sequence[Statement]) -> list[Statement]:
-        return super().block(list(_with_word_stores(body)))
+        merged, at = [], 0
+        while at < len(body):
+            store = _word_store(body[at : at + 4])
+            merged.append(store or body[at])
+            at += len(store.value.args) if store else 1
+        return super().block(merged)
 
     def statement(self, statement: Statement) -> None:
         if not isinstance(statement, Store) or statement.buffer not in self.buffers:

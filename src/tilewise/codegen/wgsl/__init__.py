@@ -27,7 +27,7 @@ from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr, node
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.kernel import Atomic, Buffer, Kernel, statements
+from tilewise.ir.kernel import Buffer, Kernel, statements
 from tilewise.ir.passes import expansions
 from tilewise.ir.statements import limit_of
 from tilewise.targets.limits import WgslLimits
@@ -62,6 +62,7 @@ class WgslPrinter(ShaderPrinter):
     builtins = {name: parts[0] for name, parts in _BUILTINS.items()}  # noqa: RUF012
     helpers = HELPERS
     reserved = RESERVED | MATHS | set(builtins.values())
+    barrier, device_barrier = "workgroupBarrier()", "storageBarrier(); workgroupBarrier()"
     needs_zero = True
 
     def __init__(self, limits: WgslLimits, *kernels: Kernel, is_export: bool = False) -> None:
@@ -74,10 +75,6 @@ class WgslPrinter(ShaderPrinter):
             trial = WgslPrinter(self.limits, *self.kernels, is_export=True)
             self.needs_zero = "params.zero" in ShaderPrinter.source(trial)
         return super().source()
-
-    @property
-    def barrier(self) -> str:  # type: ignore[override]
-        return "storageBarrier(); " * self.orders_device_memory + "workgroupBarrier()"
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if self.limits.is_pair(dtype):
@@ -106,10 +103,10 @@ class WgslPrinter(ShaderPrinter):
         self.line("struct Parameters {")
         for each in self.members:
             if isinstance(each, Buffer):
-                kind = f"@align(16) {self.member_name(each)}: {self._array_type(each)}"
+                kind = f"@align(16) {self.member_names[each]}: {self._array_type(each)}"
             else:
                 held = self.type(U32 if each.dtype is BOOL else each.dtype)
-                kind = f"{self.member_name(each)}: {held}"
+                kind = f"{self.member_names[each]}: {held}"
             self.line(f"  {kind},")
         if self.needs_zero:
             self.line("  zero: u32,  // always 0; it keeps the compiler from folding constants")
@@ -164,7 +161,7 @@ class WgslPrinter(ShaderPrinter):
         if self.attachments:
             self._fragment_heading()
             return
-        parts = (_BUILTINS[name] for name in self.builtins_of(self.kernel))
+        parts = (_BUILTINS[name] for name in self.used_builtins())
         listed = ",".join(f"\n    @builtin({what}) {name}: {kind}" for name, what, kind in parts)
         self.line(f"@compute @workgroup_size({self.kernel.threads[0]})")
         self.line(f"fn {self.entry}({listed}) {{")
@@ -209,10 +206,10 @@ class WgslPrinter(ShaderPrinter):
     def _access(self, buffer: Buffer, index: Expr, action: str, *value: Expr) -> str:
         """Accesses an element. `action` is "load", "store", or the name of an atomic function."""
         position, *lane = index.args if index.op == "vector" else (index,)
-        if position.dtype.size == 8 and self.limits.pages_of(self.kernel, buffer) == 1:
-            position = build.cast(position, U32)
         if self.limits.pages_of(self.kernel, buffer) > 1:
             return self.call(self._paged(buffer, action), build.cast(position, U32), *value)
+        if position.dtype.size == 8:
+            position = build.cast(position, U32)
         element = f"{self.name(buffer)}[{self.text(position)}]"
         if lane and self.limits.is_pair(buffer.dtype):
             return f"select({element}.zw, {element}.xy, {self.text(build.eq(lane[0], 0))})"
@@ -264,8 +261,8 @@ class WgslPrinter(ShaderPrinter):
         else:
             self.line(f"{self._access(buffer, index, 'store', value)};")
 
-    def atomic(self, statement: Atomic) -> str:
-        return self._access(statement.buffer, statement.index, statement.operation, statement.value)
+    def atomic(self, operation: str, buffer: Buffer, index: Expr, value: Expr) -> str:
+        return self._access(buffer, index, operation, value)
 
     # Expressions
 
@@ -287,12 +284,8 @@ class WgslPrinter(ShaderPrinter):
             return f"{np.float16(value).view(np.uint16):#06x}u"
         if self.limits.is_pair(dtype):
             return int64.literal(int(value))
-        if dtype is I64 and value < 0:  # what follows a minus sign must fit by itself
-            return (
-                f"bitcast<i64>({int(value) % (1 << 64):#x}lu)"
-                if value == I64.limits[0]
-                else f"{value}li"
-            )
+        if dtype is I64 and value == I64.limits[0]:  # what follows a minus sign must fit by itself
+            return f"bitcast<i64>({1 << 63:#x}lu)"
         if dtype is F32 and abs(value) == np.finfo(np.float32).max:
             return f"{value}f"  # its shortest spelling lies just past the range
         return super().literal(value, dtype)

@@ -157,7 +157,7 @@ fn uint64FromFloat(x: f32) -> vec2<u32> {
 
 
 # Mesa's software driver counts the iterations of all of a thread's loops together. Once the count
-# is used up, every loop ends after one. So a last loop of two tells whether the others were whole.
+# is used up, every loop ends after one. So a last loop of two tells whether any was cut short.
 CUT_SHORT_DECLARATION = f"@group(1) @binding(0) var<storage, read_write> {CUT_SHORT}: u32;"
 OVERRUN = f"{CUT_SHORT} = {OVERRAN}u"
 LOOP_CHECK = f"""\

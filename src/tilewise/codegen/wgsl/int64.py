@@ -15,12 +15,9 @@ def _signed_quotient(x: Term, y: Term) -> Term:
     return where((x ^ y) < 0, -size, size)
 
 
-def _through_unsigned(target: DType) -> TermFunction:
-    def convert(x: Term) -> Term:
-        size = abs(x).to(U64).to(target)
-        return where(x < 0, -size, size)
-
-    return convert
+def _through_unsigned(target: DType, x: Term) -> Term:
+    size = abs(x).to(U64).to(target)
+    return where(x < 0, -size, size)
 
 
 _FORMULAS: dict[str, TermFunction] = {
@@ -36,7 +33,7 @@ _FORMULAS: dict[str, TermFunction] = {
 
 def formula(expr: Expr) -> TermFunction | None:
     if expr.op == "cast" and {expr.dtype, expr.args[0].dtype} == {I64, F32}:
-        return _through_unsigned(expr.dtype)
+        return lambda x: _through_unsigned(expr.dtype, x)
     if expr.op == "quot" and expr.dtype is I64:
         return _signed_quotient
     return _FORMULAS.get(expr.op) if expr.dtype in WIDE else None

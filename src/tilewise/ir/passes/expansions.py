@@ -97,6 +97,3 @@ def low_word(value: Expr) -> Expr:
         else:
             words[expr] = build.operation(expr.op, *(words[arg] for arg in expr.args))
     return words[value]
-
-
-# FORWARD

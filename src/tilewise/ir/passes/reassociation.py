@@ -14,6 +14,7 @@ from tilewise.ir.expr import Expr
 
 BlockPosition = tuple[int, int]
 """A row and an element within a register block."""
+_Cut = tuple[list[BlockPosition], list[BlockPosition]]
 _Term = tuple[Expr, int]
 _FEWEST_TERMS = 4
 
@@ -87,32 +88,22 @@ def _numbered(terms: Sequence[Expr]) -> list[_Term]:
     return numbered
 
 
-def _cuts(positions: list[BlockPosition]) -> list[tuple[list[BlockPosition], list[BlockPosition]]]:
+def _cuts(positions: list[BlockPosition]) -> list[_Cut]:
     """The ways to split a block: upper and lower, left and right, or every nth column apart."""
     cuts = []
     for axis in (0, 1):
         lines = sorted({position[axis] for position in positions})
         for chosen in (lines[: len(lines) // 2], *(lines[::step] for step in (2, 3, 4) if axis)):
             inside = [position for position in positions if position[axis] in chosen]
-            if 0 < len(inside) < len(positions):
-                cuts.append(
-                    (inside, [position for position in positions if position[axis] not in chosen])
-                )
+            outside = [position for position in positions if position[axis] not in chosen]
+            if inside and outside:
+                cuts.append((inside, outside))
     return cuts
 
 
-def _overlap(
-    cut: tuple[list[BlockPosition], list[BlockPosition]], terms: dict[BlockPosition, list[_Term]]
-) -> int:
+def _overlap(cut: _Cut, terms: dict[BlockPosition, list[_Term]]) -> int:
     """The operations saved by combining, just once, what each side has in common."""
     return sum(
         (len(side) - 1) * len(set.intersection(*(set(terms[position]) for position in side)))
         for side in cut
     )
-
-
-# FORWARD
-
-
-# FORWARD
-# FORWARD

@@ -5,6 +5,7 @@ on. Those steps are the same one row down, so neighbouring pixels share them.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -21,10 +22,7 @@ _FEWEST_FOR_KEYS = 6
 
 def expand_ranks(roots: Sequence[Expr], became: dict[Expr, Expr] | None = None) -> tuple[Expr, ...]:
     """`roots` without `rank` nodes. `became` is as `rewrite`'s `replacements`."""
-    wanted: dict[tuple[Expr, ...], int] = {}
-    for expr in walk(roots):
-        if expr.op == "rank":
-            wanted[expr.args] = wanted.get(expr.args, 0) + 1
+    wanted = Counter(expr.args for expr in walk(roots) if expr.op == "rank")
     few = max(wanted.values(), default=0) <= _FEW_RANKS
     selector = functools.cache(functools.partial(_selector, few=few))
     return rewrite(roots, lambda e: selector(e.args)(e.attr) if e.op == "rank" else e, became)

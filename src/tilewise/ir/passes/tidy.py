@@ -35,7 +35,7 @@ def tidy(body: Statements) -> Statements:
 
 
 def with_wide_scopes(body: Statements) -> Statements:
-    """In Python a variable outlives the branch that set it, so declare such a one beforehand."""
+    """In Python a variable outlives the branch that set it, so it is declared before that."""
     return map_blocks(body, _with_wide_scopes)
 
 

@@ -6,7 +6,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilewise.runtime import cache
@@ -17,11 +17,11 @@ from tilewise.runtime.cpu.pool_state import LaunchState
 from tilewise.runtime.device import (
     Device,
     Dispatch,
+    Generate,
     HostArray,
     Launch,
     Memory,
     Program,
-    Source,
     Stream,
 )
 from tilewise.targets.abi import SHOULD_STOP, packing
@@ -132,7 +132,7 @@ class CpuDevice(Device):
     def model(self) -> str:  # type: ignore[override]
         return f"{self.target.cpu}, {8 * self.limits.vector_bytes}-bit vectors"
 
-    def load(self, key: str, entry: str, generate: Callable[[], Source]) -> Program:
+    def load(self, key: str, entry: str, generate: Generate) -> Program:
         def compile_it() -> bytes:
             source = generate()
             header = _HEADER.pack(source.scratch_bytes, SHOULD_STOP in source.text)

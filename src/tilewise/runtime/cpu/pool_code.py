@@ -51,7 +51,7 @@ class _Function:
 
     @contextlib.contextmanager
     def loop(self) -> Iterator[Any]:
-        """Gives the block to branch to in order to leave it."""
+        """Builds an endless loop. Yields its exit block."""
         start, end = self.code.append_basic_block(), self.code.append_basic_block()
         self.code.branch(start)
         self.code.position_at_end(start)

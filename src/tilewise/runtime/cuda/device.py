@@ -172,7 +172,7 @@ class CudaDevice(Device):
         return Handle(driver.fetch("cuDevicePrimaryCtxRetain", self._handle))
 
     def _enter(self) -> Handle | None:
-        """Makes our context current. Gives the one to put back, if there is any to."""
+        """Makes our context current. Returns the context to restore, if any."""
         before = driver.fetch("cuCtxGetCurrent")
         if before == self._context.value:
             return None

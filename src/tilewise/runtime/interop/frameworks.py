@@ -37,12 +37,12 @@ class View(NamedTuple):
     """In elements."""
     dtype: DType
     skew: int
-    """How many bytes past a 16-byte boundary it starts."""
+    """How many bytes past a 16-byte boundary the array starts."""
     writable: bool = True
 
     @property
     def byte_range(self) -> tuple[int, int]:
-        """Where its memory starts and ends, from its address."""
+        """Where the array's memory starts and ends, relative to its address."""
         start, stop = reach(self.shape, self.strides)
         return start * self.dtype.size, stop * self.dtype.size
 

@@ -27,7 +27,6 @@ from tilewise.ir.kernel import (
 )
 from tilewise.ir.statements import enforced, limit_of
 from tilewise.runtime.simulator import operations
-from tilewise.runtime.simulator import operations as collectives
 from tilewise.runtime.simulator.grid import Batch, Running
 from tilewise.runtime.simulator.memory import Region
 from tilewise.runtime.simulator.operations import Numbers, ThreadValues
@@ -65,7 +64,7 @@ class Execution:
             region.synchronize(self.batch)
 
     def block(self, body: Sequence[Statement], running: Running) -> Running:
-        """Gives the threads that reach its end, rather than leaving a loop."""
+        """Runs `body`. Returns the threads that reach its end, rather than leaving a loop."""
         for statement in body:
             if not running.count:
                 break
@@ -214,8 +213,8 @@ class Execution:
         if lane is None:
             spreading = "prefix_max" if operation == "prefix_sum" else "max"
             return ThreadValues(
-                collectives.across_lanes(operation, data, groups),
-                None if taint is None else collectives.across_lanes(spreading, taint, groups),
+                operations.across_lanes(operation, data, groups),
+                None if taint is None else operations.across_lanes(spreading, taint, groups),
             )
         self.reporter.used(lane.taint, running, "chooses a lane")
         sources = np.arange(batch.size) - batch.index_of % batch.simd_width + lane.data

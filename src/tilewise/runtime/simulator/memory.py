@@ -1,6 +1,6 @@
 """Buffers as running threads see them, with every access checked."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -142,10 +142,8 @@ class Region:
                 self.reporter.used(taint, running, f"reaches {name}")
                 taint = None
             for at in range(per_lane):
-                part_taint = 0 if taint is None else bytes_of(taint, at * self.size, self.size)
-                self.shadow[first + at] = (
-                    part_taint if taint is None else running.select(part_taint)
-                )
+                part = None if taint is None else bytes_of(taint, at * self.size, self.size)
+                self.shadow[first + at] = 0 if part is None else running.select(part)
 
     def update(
         self, operation: str, index: ThreadValues, value: ThreadValues, running: Running
@@ -200,18 +198,12 @@ class Region:
             )
 
 
-class _BankConflict(NamedTuple):
-    ways: int
-    """How many cycles the worst request takes, where one would do."""
-    accesses: Numbers
-    """The indices of the accesses that take those cycles."""
-
-
 def _worst_conflict(
     offsets: Numbers, size: int, groups: Numbers, threads: Numbers
-) -> _BankConflict:
+) -> tuple[int, Numbers]:
     """Finds the worst bank conflict among accesses of `size` bytes at byte `offsets`.
 
+    Returns how many cycles that request takes, where one would do, and the accesses that take them.
     It assumes 32 banks of 4 bytes, as NVIDIA documents them. Apple documents none.
     """
     # Wide accesses are served a half or a quarter of the threads at a time.
@@ -223,4 +215,4 @@ def _worst_conflict(
     distinct = np.unique(requests * (int(words.max()) + 1) + words, return_index=True)[1]
     queues = (requests * slots + words % slots)[distinct]
     lengths = np.bincount(queues)
-    return _BankConflict(int(lengths.max()), distinct[queues == lengths.argmax()])
+    return int(lengths.max()), distinct[queues == lengths.argmax()]

@@ -36,7 +36,7 @@ class Race(NamedTuple):
 
 
 class Log:
-    """Accesses of which those by one actor are in order. An actor is `together` threads."""
+    """A log of accesses. Those by one actor, a run of `together` threads, cannot race."""
 
     def __init__(self, addresses: int, together: int) -> None:
         self.addresses, self.together = addresses, together

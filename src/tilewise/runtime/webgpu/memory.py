@@ -10,7 +10,7 @@ from tilewise.ir.int_math import power_below, round_up
 from tilewise.targets.abi import VECTOR_BYTES
 
 _KEPT_IN_POOL = 1 << 29
-_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+STORAGE_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _MOST_BYTES = 1 << 34
 """Kernels number an array's words with 32 bits."""
 
@@ -53,7 +53,7 @@ class BufferPool:
         try:
             sizes = (min(page, size - start) for start in range(0, size, page))
             return PagedBuffer(
-                tuple(self.gpu.create_buffer(size=n, usage=_USAGE) for n in sizes), size
+                tuple(self.gpu.create_buffer(size=n, usage=STORAGE_USAGE) for n in sizes), size
             )
         except wgpu.GPUError:
             raise OutOfMemoryError(f"the device has no room for {size:,} more bytes") from None

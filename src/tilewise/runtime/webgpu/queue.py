@@ -17,7 +17,7 @@ import wgpu  # type: ignore[import-untyped]
 from tilewise.errors import ArgumentError, DeviceError, OutOfMemoryError
 from tilewise.ir.int_math import round_up
 from tilewise.runtime.device import HostArray, Memory
-from tilewise.runtime.webgpu.memory import BufferPool, PagedBuffer
+from tilewise.runtime.webgpu.memory import STORAGE_USAGE, BufferPool, PagedBuffer
 from tilewise.targets.abi import OVERRAN, overrun_error
 
 _UNIFORM_BYTES = 1 << 20
@@ -40,8 +40,7 @@ class _LoopWatch:
     """The word in which a kernel says that its loops were cut short."""
 
     def __init__(self, gpu: Any) -> None:
-        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-        self._queue, self._word = gpu.queue, gpu.create_buffer(size=4, usage=usage)
+        self._queue, self._word = gpu.queue, gpu.create_buffer(size=4, usage=STORAGE_USAGE)
         kind = {"binding": 0, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": "storage"}}
         self.layout = gpu.create_bind_group_layout(entries=[kind])
         entry = {"binding": 0, "resource": {"buffer": self._word}}
@@ -60,12 +59,12 @@ class _LoopWatch:
 
 
 class _Owner:
-    """Gives its storage back to the pool when it is dropped."""
+    """Gives its buffer back to the pool when it is dropped."""
 
 
 class Queue:
     def __init__(self, gpu: Any, cuts_loops: bool) -> None:
-        """Unless the driver cuts loops, nothing waits just to learn whether they were whole."""
+        """Unless the driver `cuts_loops` short, no launch waits just to check its loops."""
         self.gpu, self.pool, self.cuts_loops = gpu, BufferPool(gpu), cuts_loops
         self._needs_loop_check = False
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST

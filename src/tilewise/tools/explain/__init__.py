@@ -10,7 +10,7 @@ from tilewise.schedule.cost import work_of
 from tilewise.schedule.schedules import GpuSchedule
 from tilewise.targets.limits import GpuLimits
 from tilewise.tools.bench import Bench, amount, duration
-from tilewise.tools.explain.explanation import Explanation, Figure, Section
+from tilewise.tools.explain.explanation import Explanation, Figure, Section, counted
 from tilewise.tools.explain.figures import describe
 
 __all__ = ["Explanation", "explain"]
@@ -80,13 +80,11 @@ def _whole_call_figures(bench: Bench, plan: Plan, seconds: float, floor: float) 
         else times
         for step, times in launches(plan.steps)
     )
-    yield Figure(
-        "launches", f"{_launch_count(plan)}, fused from {max(stages, 1)} stage(s)", "counted"
-    )
+    yield counted("launches", f"{_launch_count(plan)}, fused from {max(stages, 1)} stage(s)")
     stored = (
         f", and {amount(2 * _temporary_bytes(plan))} between launches" if plan.temporaries else ""
     )
-    yield Figure("bytes moved", f"{amount(bench.bytes_moved)} in and out{stored}", "counted")
+    yield counted("bytes moved", f"{amount(bench.bytes_moved)} in and out{stored}")
     yield Figure("time", f"{duration(seconds)}, {seconds / floor:.2f} times the floor", "measured")
     yield Figure("copy floor", f"{duration(floor)} to copy as many bytes", "measured")
     if not isinstance(bench.device.limits, GpuLimits):

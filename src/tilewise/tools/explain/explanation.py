@@ -19,6 +19,10 @@ class Figure(NamedTuple):
     """Counted from the code, modelled by rule, or measured on the device."""
 
 
+def counted(name: str, value: str) -> Figure:
+    return Figure(name, value, "counted")
+
+
 class TileDiagram(NamedTuple):
     tile: Block
     halo: Halo

@@ -15,12 +15,12 @@ from tilewise.targets import verify
 from tilewise.targets.abi import scratch_offsets
 from tilewise.targets.limits import GpuLimits
 from tilewise.tools.bench import amount
-from tilewise.tools.explain.explanation import Figure, Section, TileDiagram
+from tilewise.tools.explain.explanation import Figure, Section, TileDiagram, counted
 
 
 def describe(number: int, step: KernelLaunch, times: int, device: Device) -> Section:
     title = f"Launch {number}: {step.name}" + f", {times:,} times" * (times > 1)
-    facts = tuple(Figure(label, text, "counted") for label, text in step.facts.items())
+    facts = tuple(counted(label, text) for label, text in step.facts.items())
     if not isinstance(step, StencilLaunch):
         return Section(title, (*facts, *_of_any_operation(step, device)))
     schedule, interleave = step.schedule, step.signature.variant.interleave
@@ -38,8 +38,8 @@ def describe(number: int, step: KernelLaunch, times: int, device: Device) -> Sec
         reach += "; it also reads anywhere, straight from memory"
     unit = f"values ({interleave} to a pixel)" if interleave > 1 else "pixels"
     shape = (
-        Figure("tile", f"{tile.rows} x {tile.columns} {unit}", "counted"),
-        Figure("halo", reach, "counted"),
+        counted("tile", f"{tile.rows} x {tile.columns} {unit}"),
+        counted("halo", reach),
     )
     return Section(title, (*shape, *facts, *figures), TileDiagram(tile, halo))
 
@@ -50,16 +50,14 @@ def _of_any_operation(step: KernelLaunch, device: Device) -> Iterator[Figure]:
         yield from _registers(step, device)
     else:
         tasks = math.prod(step.dispatch.groups)
-        yield Figure("threads", f"{step.dispatch.threads} on {tasks:,} task(s)", "counted")
+        yield counted("threads", f"{step.dispatch.threads} on {tasks:,} task(s)")
 
 
 def _threadgroups(step: KernelLaunch, held: int) -> Iterator[Figure]:
     assert isinstance(step.limits, GpuLimits)
     threads, groups = step.dispatch.threads, math.prod(step.dispatch.groups)
-    yield Figure("threads", f"{threads} in each of {groups:,} threadgroups", "counted")
-    yield Figure(
-        "threadgroup memory", f"{held:,} bytes of {step.limits.threadgroup_bytes:,}", "counted"
-    )
+    yield counted("threads", f"{threads} in each of {groups:,} threadgroups")
+    yield counted("threadgroup memory", f"{held:,} bytes of {step.limits.threadgroup_bytes:,}")
 
 
 def _registers(step: KernelLaunch, device: Device) -> Iterator[Figure]:
@@ -79,18 +77,14 @@ def _phase(step: StencilLaunch, phase: Phase, block: Block | None, storage: str)
     ends = ["stored"] * bool(group.stored) + ["reduced"] * bool(group.reduction)
     where = " and ".join(ends) if phase is group.phases[-1] else f"kept in {storage}"
     share = f", {block.rows} x {block.columns} at a time" if block else ""
-    return Figure(
-        f"phase {step.group.phases.index(phase) + 1}", f"{names}: {what} {where}{share}", "counted"
-    )
+    return counted(f"phase {group.phases.index(phase) + 1}", f"{names}: {what} {where}{share}")
 
 
 def _redundancy(step: StencilLaunch, tile: Block, areas: dict[Phase, float]) -> Figure:
     weights = {phase: work_of(phase).operations + len(phase.values) for phase in step.group.phases}
     done = sum(weights[phase] * area for phase, area in areas.items())
     excess = done / (sum(weights.values()) * math.prod(tile)) - 1
-    return Figure(
-        "redundant work", f"{excess:.0%}, in halos that neighbours also compute", "counted"
-    )
+    return counted("redundant work", f"{excess:.0%}, in halos that neighbours also compute")
 
 
 def _with_margin(step: StencilLaunch, phase: Phase, inner: Block) -> int:
@@ -102,12 +96,8 @@ def _on_the_cpu(step: StencilLaunch, schedule: CpuSchedule, tile: Block) -> Iter
     for phase, block in zip(step.group.phases, schedule.blocks, strict=True):
         yield _phase(step, phase, Block(block.rows, block.columns * schedule.lanes), "line buffers")
     tasks, threads = math.prod(step.dispatch.groups), step.dispatch.threads
-    yield Figure(
-        "threads", f"{threads} on {tasks:,} tile(s), {schedule.lanes} lanes a vector", "counted"
-    )
-    yield Figure(
-        "line buffers", f"{amount(scratch_offsets(step.lower().scratch)[-1])} a thread", "counted"
-    )
+    yield counted("threads", f"{threads} on {tasks:,} tile(s), {schedule.lanes} lanes a vector")
+    yield counted("line buffers", f"{amount(scratch_offsets(step.lower().scratch)[-1])} a thread")
     yield _redundancy(step, tile, {p: _with_margin(step, p, tile) for p in step.group.phases})
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from tilewise.call.function import Function
 from tilewise.call.kernels import KernelFunction, Launcher
+from tilewise.call.operands import Operands
 from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.tools.export.collect import LIMITS
-from tilewise.tools.export.exporters import export_function, export_kernel
+from tilewise.tools.export.exporters import FunctionExporter, export_kernel
 from tilewise.tools.export.result import Buffer, Export, Launch, Loop, Size
 
 __all__ = ["Buffer", "Export", "Launch", "Loop", "Size", "export"]
@@ -47,7 +48,8 @@ def export(
         raise ArgumentError('textures and fragment shaders are for the targets "metal" and "wgsl"')
     function, arguments, keywords, _ = unwrap(function, args, options)
     if isinstance(function, Function):
-        return export_function(function, arguments, keywords, target, textures, stage == "fragment")
+        operands = Operands(function.definition, *function.bind(arguments, keywords))
+        return FunctionExporter(function, operands, target, textures, stage == "fragment").export()
     if not isinstance(function, Launcher):
         hint = "; give it as kernel[groups, threads]" * isinstance(function, KernelFunction)
         raise ArgumentTypeError(

@@ -21,7 +21,7 @@ from tilewise.ir.kernel import Kernel, Parameter, statements
 from tilewise.ir.passes import Pass
 from tilewise.ir.passes.tidy import without_unused_variables
 from tilewise.ir.statements import buffers_accessed, limit_of, variables_read
-from tilewise.ir.symbolic_int import Formula, formula_of
+from tilewise.ir.symbolic_int import formula_of
 from tilewise.targets.abi import packing, uniform_format
 from tilewise.targets.limits import APPLE, BASELINE, H100, GpuLimits
 from tilewise.targets.verify import threadgroup_bytes
@@ -42,7 +42,7 @@ _MOST_EMBEDDED = 4096
 
 
 class ExportBuilder:
-    """An export in the making. Its names are safe in every language."""
+    """Collects the parts of an export, under names that are safe in every language."""
 
     def __init__(self, name: str, target: str) -> None:
         self.name, self.target, self.limits = name, target, LIMITS[target]
@@ -69,9 +69,6 @@ class ExportBuilder:
 
     def size(self, name: str, example: int) -> Expr:
         return self.parameter(("size", name), name, example, bounds=(1, I32.limits[1] // 2))
-
-    def symbolic_size(self, name: str, example: int) -> int:
-        return Formula.of(self.size(name, example), example)
 
     def forget_size(self, size: int) -> bool:
         """Removes `size` from the parameters, and returns whether it was one."""

@@ -82,55 +82,37 @@ def _target(limits: GpuLimits, textures: bool, fragment: bool) -> Target:
     return Target(limits, True, textures, fragment)
 
 
-def export_function(
-    function: Function,
-    args: Sequence[Any],
-    options: Mapping[str, Any],
-    target: str,
-    textures: bool,
-    fragment: bool,
-) -> Export:
-    operands = Operands(function.definition, *function.bind(args, options))
-    example = _specialize(function, operands, LIMITS[target], textures)
-    example = _with_render_target(example) if fragment else example
-    exporter = _Exporter(example, operands, target, textures, fragment)
-    return exporter.builder.finish(exporter.launches(exporter.plan.steps))
-
-
-class _Exporter:
+class FunctionExporter:
     def __init__(
-        self,
-        example: Specialization,
-        operands: Operands,
-        target: str,
-        textures: bool,
-        fragment: bool,
+        self, function: Function, operands: Operands, target: str, textures: bool, fragment: bool
     ) -> None:
+        example = _specialize(function, operands, LIMITS[target], textures)
+        example = _with_render_target(example) if fragment else example
         self.operands, self.fragment = operands, fragment
         graph = example.traced.graph
         self.builder = ExportBuilder(graph.name, target)
         self.sizes = SymbolicSizes(example, self.builder, textures)
         self.symbolic = self.sizes.specialization
-        request = operands.keywords.schedule
         self.plan = ops.plan_graph(
             graph,
             self.symbolic.placements,
             self.symbolic.shapes(),
             _target(self.builder.limits, textures, fragment),
-            request,
+            operands.keywords.schedule,
         )
         self.numbers = {step: number for number, step in enumerate(self.plan.kernels, 1)}
         if fragment and len(self.numbers) > 1:
             raise not_a_fragment(graph.name)
         for image in example.views:
             self._array(image)
+        notes = self.builder.notes
         for name in sorted(example.pinned & operands.arguments.keys()):
-            self.builder.notes.append(
-                f"The value of {name} shapes the code, and so is compiled in."
-            )
-        for comparison, outcome in example.traced.decisions.items():
-            self.builder.notes.append(self._decision(comparison, outcome))
-        self.builder.notes += filter(None, (each.size_limit for each in graph.operations))
+            notes.append(f"The value of {name} shapes the code, and so is compiled in.")
+        notes += (self._decision(*each) for each in example.traced.decisions.items())
+        notes += filter(None, (each.size_limit for each in graph.operations))
+
+    def export(self) -> Export:
+        return self.builder.finish(self._launches(self.plan.steps))
 
     def _decision(self, comparison: Expr, outcome: bool) -> str:
         sizes = (evaluate(each, self.symbolic.shapes().like) for each in comparison.args)
@@ -138,7 +120,7 @@ class _Exporter:
         condition = f"{left} {COMPARISONS[comparison.op]} {right}"
         return f"It is for sizes at which {condition} is {str(outcome).lower()}."
 
-    def launches(self, steps: Sequence[KernelLaunch | HostLoop]) -> Iterator[Launch | Loop]:
+    def _launches(self, steps: Sequence[KernelLaunch | HostLoop]) -> Iterator[Launch | Loop]:
         for step in steps:
             if isinstance(step, KernelLaunch):
                 groups = () if self.fragment else map(formula_of, step.dispatch.groups)
@@ -148,7 +130,7 @@ class _Exporter:
             counter = self.builder.parameter(index, index.name, 0, index.dtype, index.bounds)
             swaps = tuple((self._array(a), self._array(b)) for a, b in step.swaps)
             count = Size(formula_of(step.count))
-            yield Loop(count, counter.attr.name, tuple(self.launches(step.steps)), swaps)
+            yield Loop(count, counter.attr.name, tuple(self._launches(step.steps)), swaps)
 
     def _kernel(self, step: KernelLaunch) -> Kernel:
         """Lowers a launch's kernel, and runs the passes that only exports need."""

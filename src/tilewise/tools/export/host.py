@@ -8,7 +8,7 @@ import numpy as np
 from tilewise.codegen.names import comment, identifier
 from tilewise.codegen.shader import vertex_entry
 from tilewise.targets.limits import BASELINE
-from tilewise.tools.export.result import Buffer, Export, Launch, Loop
+from tilewise.tools.export.result import Buffer, Export, Launch, Loop, flattened
 
 SWIFT_RESERVED = frozenset(
     """associatedtype deinit extension fileprivate func import in init inout internal is let nil
@@ -26,12 +26,14 @@ def _describe_buffer(buffer: Buffer) -> str:
     return f"{buffer.role}, {held} {shape}{filled}"
 
 
+def _describe_all(exported: Export, launches: Sequence[Launch | Loop]) -> list[str]:
+    return [f"  {line}" for each in launches for line in _describe_launch(exported, each)]
+
+
 def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     if isinstance(launch, Loop):
         yield f"{launch.count} times, with {launch.counter} = 0, 1, ...:"
-        yield from (
-            f"  {line}" for each in launch.launches for line in _describe_launch(exported, each)
-        )
+        yield from _describe_all(exported, launch.launches)
         yield from (f"  swap the buffers {a} and {b}" for a, b in launch.swaps)
         return
     grid = ", ".join(map(str, launch.groups))
@@ -83,15 +85,8 @@ def with_instructions(exported: Export, notes: Sequence[str]) -> str:
         lines.append("  Up to 4 channels share a texel; any other axis counts slices.")
     examples = ", ".join(f"{name} = {value}" for name, value in exported.parameters.items())
     lines += ["", f"Parameters, as in the example: {examples}"] * bool(examples)
-    lines += [
-        "",
-        "Launch in this order (/ rounds down):"
-        if exported.kernels[1:]
-        else "Launch (/ rounds down):",
-    ]
-    lines += [
-        f"  {line}" for launch in exported.launches for line in _describe_launch(exported, launch)
-    ]
+    order = " in this order" if exported.kernels[1:] else ""
+    lines += ["", f"Launch{order} (/ rounds down):", *_describe_all(exported, exported.launches)]
     lines = [
         part
         for line in lines
@@ -105,13 +100,6 @@ def with_instructions(exported: Export, notes: Sequence[str]) -> str:
 def _swift_type(dtype: np.dtype[np.generic]) -> str:
     spelt = dtype.name.capitalize().replace("Ui", "UI")
     return "Float" if spelt == "Float32" else spelt
-
-
-def _loops(launches: Sequence[Launch | Loop]) -> Iterator[Loop]:
-    for each in launches:
-        if isinstance(each, Loop):
-            yield each
-            yield from _loops(each.launches)
 
 
 def _encode_launches(exported: Export, launches: Sequence[Launch | Loop]) -> Iterator[str]:
@@ -149,7 +137,8 @@ def _encode_launch(exported: Export, number: int, launch: Launch) -> Iterator[st
 
 
 def swift_function(exported: Export) -> str:
-    computes, loops = bool(exported.kernels[0].groups), [*_loops(exported.launches)]
+    computes = bool(exported.kernels[0].groups)
+    loops = [each for each in flattened(exported.launches) if isinstance(each, Loop)]
     counters = {each.counter for each in loops}
     kind = "Compute" if computes else "Render"
     bound = (

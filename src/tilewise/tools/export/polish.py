@@ -154,10 +154,8 @@ class _Simplification(_Propagation):
     def nested(self, owner: Statement, field: str, body: list[Statement]) -> list[Statement]:
         outer = self.facts
         if isinstance(owner, If) and field == "body":
-            known = [
-                owner.condition,
-                *_conjuncts(self.definitions.get(owner.condition, owner.condition)),
-            ]
+            condition = owner.condition
+            known = condition, *_conjuncts(self.definitions.get(condition, condition))
             self.facts |= {each for each in known if self.is_invariant(each)}
         rewritten, self.facts = self.block(body), outer
         return rewritten
@@ -271,10 +269,10 @@ def inline_temporaries(kernel: Kernel) -> Kernel:
 def _without_needless_else(statement: If) -> If:
     """Merges the branches for the interior and the edge where they are alike, as in a copy."""
     match statement.otherwise:
-        case [If(condition, body, [])] if [
-            each for each in body if not isinstance(each, Comment)
-        ] == statement.body and set(_conjuncts(condition)) <= set(_conjuncts(statement.condition)):
-            return If(condition, statement.body)
+        case [If(condition, body, [])]:
+            is_alike = [each for each in body if not isinstance(each, Comment)] == statement.body
+            if is_alike and set(_conjuncts(condition)) <= set(_conjuncts(statement.condition)):
+                return If(condition, statement.body)
     return statement
 
 

@@ -109,9 +109,11 @@ class Loop:
     """Pairs of temporaries that trade names after each iteration, and stay traded at the end."""
 
 
-def _kernels(launches: Iterable[Launch | Loop]) -> Iterator[Launch]:
+def flattened(launches: Iterable[Launch | Loop]) -> Iterator[Launch | Loop]:
+    """Every launch and loop, nested ones too."""
     for each in launches:
-        yield from _kernels(each.launches) if isinstance(each, Loop) else [each]
+        yield each
+        yield from flattened(each.launches) if isinstance(each, Loop) else ()
 
 
 def _unrolled(
@@ -156,7 +158,7 @@ class Export:
     @property
     def kernels(self) -> list[Launch]:
         """Each launch once, those in loops too."""
-        return [*_kernels(self.launches)]
+        return [each for each in flattened(self.launches) if isinstance(each, Launch)]
 
     def in_order(self, /, **values: Any) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
         """Every launch with the loops and their swaps played out, and the parameters for it."""

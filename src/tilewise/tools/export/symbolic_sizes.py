@@ -75,7 +75,7 @@ class SymbolicSizes:
         for axis in (each for each in varied if each in extents and SHAPE not in example.pinned):
             name = f"{image.name}_" * self._sized_separately + _NAMES[min(axis, BATCH)]
             name += str(axis - BATCH + 1) * (axis > BATCH)
-            size = self._builder.symbolic_size(name, extents[axis])
+            size = Formula.of(self._builder.size(name, extents[axis]), extents[axis])
             extents[axis] = self._same.get(size, size)
         return tuple(extents.values())
 
