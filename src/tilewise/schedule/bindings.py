@@ -47,14 +47,14 @@ class BindingBudget:
     """The bindings and parameter bytes that one kernel may still take."""
 
     most: Usage = Usage(sys.maxsize, sys.maxsize, sys.maxsize)
-    binds_given_tables: bool = False
+    binds_table_arguments: bool = False
 
     @classmethod
     def of(cls, limits: Limits) -> "BindingBudget":
         if not isinstance(limits, GpuLimits):
             return cls()
         most = Usage(limits.bindings, limits.parameter_bytes - _RESERVED_BYTES, limits.targets)
-        return cls(most, limits.binds_given_tables)
+        return cls(most, limits.binds_table_arguments)
 
     def less(self, taken: Usage) -> "BindingBudget":
         pairs = zip(dataclasses.astuple(self.most), dataclasses.astuple(taken), strict=True)
@@ -83,7 +83,7 @@ class BindingBudget:
             return Usage(0, _WORD)
         if isinstance(argument, Image) or not argument.by_value:
             return usage_of_arrays(read=1)
-        if self.binds_given_tables and argument.data is None:
+        if self.binds_table_arguments and argument.data is None:
             return usage_of_arrays(read=1)
         size = argument.length * argument.dtype.size
         return Usage(0, round_up(size, _TABLE_ALIGNMENT) + _TABLE_ALIGNMENT)

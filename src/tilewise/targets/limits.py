@@ -49,7 +49,7 @@ class GpuLimits:
     """The most arrays that one kernel may write."""
     parameter_bytes: int = 32764
     """The most bytes of addresses, numbers and small tables that one kernel may take."""
-    binds_given_tables: bool = False
+    binds_table_arguments: bool = False
     """Whether even a small table takes a binding, if it is an argument of the call."""
     most_interleaved: ClassVar[int] = 4
 

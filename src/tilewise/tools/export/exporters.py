@@ -74,7 +74,7 @@ def _specialize(
 
 
 def _target(limits: GpuLimits, textures: bool, fragment: bool) -> Target:
-    limits = dataclasses.replace(limits, binds_given_tables=True)
+    limits = dataclasses.replace(limits, binds_table_arguments=True)
     if fragment:  # one draw cannot be split, so its host must ask for larger limits
         limits = dataclasses.replace(limits, bindings=NO_LIMIT)
     elif textures and isinstance(limits, WgslLimits):
