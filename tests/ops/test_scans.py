@@ -13,7 +13,8 @@ from tests.conftest import usable
 from tests.support import hosts
 from tests.support.compiling import plan_for
 from tests.support.reference import random_image
-from tilewise.ops.scan import plan, schedule
+from tilewise.ops.scan import plan as planning
+from tilewise.ops.scan import schedule as schedules
 from tilewise.runtime.simulator.device import Simulator
 from tilewise.targets.limits import H100
 
@@ -72,8 +73,8 @@ def test_rows_and_columns(target, rng, axis):
 @pytest.mark.parametrize("where", ["cpu", WAITING, NEVER_WAITING], ids=["cpu", "waits", "two"])
 @given(data=st.data())
 def test_any_axis_of_any_shape(monkeypatch, rng, where, data):
-    monkeypatch.setattr(schedule, "_BYTES_A_THREAD", 256)
-    monkeypatch.setattr(plan, "thread_count", lambda: 3)
+    monkeypatch.setattr(schedules, "_BYTES_A_THREAD", 256)
+    monkeypatch.setattr(planning, "thread_count", lambda: 3)
     short = st.lists(st.sampled_from([1, 3, 4, 5, 32]), max_size=2)
     long = st.sampled_from(around(2, 64, 128, 512, 1024, 4096))
     shape = data.draw(st.permutations([*data.draw(short), data.draw(long)]))
@@ -96,8 +97,8 @@ def test_a_function_need_not_commute(target, rng):
 @pytest.mark.parametrize("where", ["cpu", WAITING, NEVER_WAITING], ids=["cpu", "waits", "two"])
 @pytest.mark.parametrize(("shape", "axis"), [((2, 20_000), 1), ((4000, 8), 0), ((900, 7), 1)])
 def test_pieces_are_joined_in_order(monkeypatch, rng, where, shape, axis):
-    monkeypatch.setattr(schedule, "_BYTES_A_THREAD", 256)
-    monkeypatch.setattr(plan, "thread_count", lambda: 3)
+    monkeypatch.setattr(schedules, "_BYTES_A_THREAD", 256)
+    monkeypatch.setattr(planning, "thread_count", lambda: 3)
     check_compositions(rng, shape, axis, True, where)
 
 
@@ -268,8 +269,8 @@ def test_integrals_around_a_band_and_a_tile(target, rng):
 @pytest.mark.parametrize("where", ["cpu", WAITING, NEVER_WAITING], ids=["cpu", "waits", "two"])
 @pytest.mark.parametrize("shape", [(130, 512), (65, 1025), (3, 9000), (3001, 3), (33, 130, 3)])
 def test_large_integrals(monkeypatch, rng, where, shape):
-    monkeypatch.setattr(schedule, "_BYTES_A_THREAD", 256)
-    monkeypatch.setattr(plan, "thread_count", lambda: 3)
+    monkeypatch.setattr(schedules, "_BYTES_A_THREAD", 256)
+    monkeypatch.setattr(planning, "thread_count", lambda: 3)
     img = random_image(rng, shape, "u1")
     wanted = img.cumsum(0, np.int32).cumsum(1, np.int32)
     assert_same(tw.integral(img, dtype=np.int32, device=where), wanted)
