@@ -54,8 +54,8 @@ fn zoom_kernel(@builtin(global_invocation_id) id: vec3<u32>) {{
 
 def default_schedule(function, *args):
     """The register blocks that a call would use, within WebGPU's default limits."""
-    made = function.specialize(Operands(function.definition, *function.bind(args, {})))
-    return made.plan(BASELINE).schedule
+    spec = function.specialize(Operands(function.definition, *function.bind(args, {})))
+    return spec.plan(BASELINE).schedule
 
 
 def questions(gpu, img):

@@ -16,7 +16,6 @@ from common import WEIGHTS
 
 import tilewise as tw
 from tilewise.call.operands import Operands
-from tilewise.call.specialize import Specialization
 from tilewise.runtime.cuda import device as cuda
 from tilewise.tools.bench import Bench
 
@@ -74,11 +73,10 @@ def compile_ahead(job):
     name, size, limits, gpu = job
     function, dtype, channels, *args = FUNCTIONS[name]
     given = function.bind((np.zeros(size + channels, dtype), *args), {})
-    made = function.specialize(Operands(function.definition, *given))
-    problem = made, limits
-    (first, *_) = Specialization.plan(*problem).steps
+    spec = function.specialize(Operands(function.definition, *given))
+    (first, *_) = spec.plan(limits).steps
     for schedule in [None, tw.Schedule(fused=False), *first.alternatives()[:COMPILED_AHEAD]]:
-        for step in Specialization.plan(*problem, schedule).steps:
+        for step in spec.plan(limits, schedule).steps:
             cuda.compiled(step.identity, *gpu, lambda step=step: step.source("cuda"))
 
 

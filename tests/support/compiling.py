@@ -11,8 +11,8 @@ from tilewise.call.operands import Operands
 
 def plan_for(limits, function, args, options):
     operands = Operands(function.definition, *function.bind(args, options))
-    made = function.specialize(operands)
-    return made.plan(limits, operands.keywords.schedule)
+    spec = function.specialize(operands)
+    return spec.plan(limits, operands.keywords.schedule)
 
 
 def awkward_names(float, threadIdx, größe: tw.Table, 速度):
