@@ -77,8 +77,12 @@ def describe_code(code: Kernel | Sequence[Statement]) -> str:
     def lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
         for statement in body:
             nested = blocks(statement)
-            fields = (v for k, v in vars(statement).items() if v and k not in nested)
-            yield f"{indent}{type(statement).__name__} {', '.join(map(shown, fields))}".rstrip()
+            fields = (
+                f"{k}={shown(v)}"
+                for k, v in vars(statement).items()
+                if v is not None and k not in nested
+            )
+            yield f"{indent}{type(statement).__name__} {', '.join(fields)}".rstrip()
             for name, inner in nested.items():
                 yield from [f"{indent}{name}"] * bool(inner and name != "body")
                 yield from lines(inner, indent + "  ")

@@ -21,7 +21,7 @@ class KernelBody(NamedTuple):
     loads_ahead: bool = False
     """Hints, as in `Kernel`."""
     replaced: Mapping[Parameter, Parameter] = {}
-    """The parameters that the body redeclares, such as a target that it writes atomically."""
+    """The parameters that the body redeclares, such as a destination that it writes atomically."""
 
 
 class Builder:

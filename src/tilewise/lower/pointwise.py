@@ -111,22 +111,24 @@ class SinglePhaseBlock(BlockEvaluator):
         return held
 
     def store(self, builder: Builder, bindings: VariableValues | None = None) -> None:
-        """Computes the outputs into the group's targets."""
+        """Computes the outputs into the group's destinations."""
         for block in self.versions(builder):
             builder.add(*block.stores(block.values(bindings)), names=self.names)
 
     def stores(self, values: Planes) -> list[Statement]:
         remaining, columns = iter(values), self.shape.columns
         statements: list[Statement] = []
-        for target in self.group.targets:
-            dtype = self.signature.arrays[target].buffer.dtype
-            planes = [[build.cast(v, dtype) for v in next(remaining)] for _ in range(target.planes)]
-            is_interleaved = (self.signature.arrays[target].pattern.step or 1) > 1
+        for destination in self.group.destinations:
+            dtype = self.signature.arrays[destination].buffer.dtype
+            planes = [
+                [build.cast(v, dtype) for v in next(remaining)] for _ in range(destination.planes)
+            ]
+            is_interleaved = (self.signature.arrays[destination].pattern.step or 1) > 1
             for row in range(self.shape.rows):
                 runs = [plane[row * columns :][:columns] for plane in planes]
                 for channel, together in enumerate([runs] if is_interleaved else zip(runs)):
-                    start = self.start_of(target, channel, self.layer.depth, self.row_at(row))
-                    statements += self._row_stores(target, start, row, together)
+                    start = self.start_of(destination, channel, self.layer.depth, self.row_at(row))
+                    statements += self._row_stores(destination, start, row, together)
         return statements
 
     def row_start(self, image: Image, channel: int, depth: Expr, y: Expr) -> Expr:
@@ -141,7 +143,7 @@ class SinglePhaseBlock(BlockEvaluator):
 
     @abc.abstractmethod
     def _row_stores(
-        self, target: Image, start: Expr, row: int, planes: Sequence[list[Expr]]
+        self, destination: Image, start: Expr, row: int, planes: Sequence[list[Expr]]
     ) -> Sequence[Statement]:
         """The stores of one row of one plane, or of all the planes that are interleaved."""
 
@@ -174,9 +176,9 @@ class GpuSinglePhase(SinglePhaseBlock):
         return self.padded(access, loaded_as(loaded, access.image.dtype, dtype), deep_inside)
 
     def _row_stores(
-        self, target: Image, start: Expr, row: int, planes: Sequence[list[Expr]]
+        self, destination: Image, start: Expr, row: int, planes: Sequence[list[Expr]]
     ) -> Sequence[Statement]:
-        array = self.signature.arrays[target]
+        array = self.signature.arrays[destination]
         pixels = list(zip(*planes, strict=True))
         if self.inside and array.pattern.step:
             return wide_access.array_stores(array, start, [v for p in pixels for v in p], self.wide)
@@ -246,9 +248,9 @@ class CpuSinglePhase(SinglePhaseBlock):
         return self.padded(access, loaded_as(loaded, image.dtype, dtype), deep_inside)
 
     def _row_stores(
-        self, target: Image, start: Expr, row: int, planes: Sequence[list[Expr]]
+        self, destination: Image, start: Expr, row: int, planes: Sequence[list[Expr]]
     ) -> Sequence[Statement]:
-        array, step = self.signature.arrays[target], len(planes)
+        array, step = self.signature.arrays[destination], len(planes)
         runs = [run for pixel in zip(*planes, strict=True) for run in interleave(pixel)]
         stores = []
         for number, run in enumerate(runs):

@@ -63,14 +63,14 @@ def let_elements(builder: Builder, elements: Sequence[MonoidElement]) -> list[Mo
     return parts
 
 
-class ReductionTarget:
+class ReductionDestination:
     """The array that a group's fused reduction fills."""
 
     def __init__(self, group: Group, signature: Signature) -> None:
         assert group.reduction is not None
         self.reduction: FusedReduction = group.reduction
-        self.signature, self.target = signature, group.targets[-1]
-        self.array: ArrayParameter = signature.arrays[self.target]
+        self.signature, self.destination = signature, group.destinations[-1]
+        self.array: ArrayParameter = signature.arrays[self.destination]
 
     def finished(self, totals: MonoidElement, count: Expr) -> list[Expr]:
         """The channels to store for a cell of `count` pixels."""
@@ -84,7 +84,7 @@ class ReductionTarget:
         return [build.cast(each, self.array.buffer.dtype) for each in values]
 
     def index(self, layer: Layer, row: Expr, element: Expr, channel: int) -> Expr:
-        start = build.add(layer.starts[self.target], build.mul(self.array.channel, channel))
+        start = build.add(layer.starts[self.destination], build.mul(self.array.channel, channel))
         return self.array.index(start, layer.depth, row, element)
 
     def stores(self, layer: Layer, row: Expr, element: Expr, values: Sequence[Expr]) -> list[Store]:

@@ -62,9 +62,9 @@ class Signature:
         self.extents = self.depth, self.height, self.width
         self.row_length = build.mul(self.width, variant.interleave)
         self.arrays = {
-            image: self._array(image, pattern, image in group.targets)
+            image: self._array(image, pattern, image in group.destinations)
             for image, pattern in zip(
-                (*group.inputs, *group.targets), variant.patterns, strict=True
+                (*group.inputs, *group.destinations), variant.patterns, strict=True
             )
         }
         self.tables = {table: buffer_for(table) for table in group.tables}

@@ -26,7 +26,7 @@ def key_of(lowering: functools.partial[Any]) -> str:
 
     def spelt(part: Any) -> str:
         match part:
-            case None | bool() | int() | str() | DType():
+            case None | bool() | int() | float() | str() | DType():
                 return repr(part)
             case Expr(op="var"):
                 return f"{part.dtype} {part.bounds}"
@@ -37,7 +37,7 @@ def key_of(lowering: functools.partial[Any]) -> str:
                 return "array"
             case Signature():
                 arrays.extend(part.arrays)
-                types = [(each.dtype, each.planes) for each in part.group.targets]
+                types = [(each.dtype, each.planes) for each in part.group.destinations]
                 return f"{part.variant} {types} {spelt(part.group)}"
             case object(text=str()):
                 operands.extend(part.operands if isinstance(part, Operation) else ())
@@ -46,9 +46,11 @@ def key_of(lowering: functools.partial[Any]) -> str:
                 return f"({', '.join(map(spelt, part))})"
         if isinstance(part, Limits):
             return "limits"
+        assert dataclasses.is_dataclass(part), f"a {type(part).__name__} cannot be part of a key"
         return spelt([getattr(part, each.name) for each in dataclasses.fields(part)])
 
-    spelling = spelt(lowering.args)
+    assert not lowering.func.__closure__, "what a lowering captures cannot be part of its key"
+    spelling = spelt([lowering.args, sorted(lowering.keywords.items())])
     # An array matters only by which parameter it is.
     positions = [arrays.index(each) if each in arrays else None for each in operands]
     function = f"{lowering.func.__module__}.{lowering.func.__qualname__}"

@@ -178,7 +178,7 @@ class Planner(Buffers):
         geometry: Geometry | None = None,
         facts: Mapping[str, str] | None = None,
     ) -> None:
-        """Schedules and launches a group of stencils, whose targets already have buffers."""
+        """Schedules and launches a group of stencils, whose destinations already have buffers."""
         if 0 in grid:
             return
         if geometry is None:
@@ -198,7 +198,7 @@ class Planner(Buffers):
 
     def _laid_out(self, group: Group, grid: Shape) -> tuple[Group, Geometry]:
         """Chooses a geometry: merges short rows, and stacks a batch of signals as rows."""
-        arrays = *group.inputs, *group.targets
+        arrays = *group.inputs, *group.destinations
         usual = self.geometry(arrays, grid, group.centred)
         if self.target.is_export:
             return group, usual
@@ -287,9 +287,9 @@ class Planner(Buffers):
         """Fuses `images` into groups, launches all but the last, and returns the last.
 
         The leading images are stored `into` those arrays, by any of the groups. The rest are the
-        final outputs of the returned group, and their targets have no buffers yet. That group's
-        other arguments fit in `budget`, and it leaves space for `reduction`. With `single_phase` it
-        reads only arrays, so an operation can evaluate it as a prologue.
+        final outputs of the returned group, and their destinations have no buffers yet. That
+        group's other arguments fit in `budget`, and it leaves space for `reduction`. With
+        `single_phase` it reads only arrays, so an operation can evaluate it as a prologue.
         """
         graph = self.graph
         asked, outputs = ([(i.values, i.dtype) for i in each] for each in (images, graph.outputs))
@@ -298,13 +298,13 @@ class Planner(Buffers):
             graph = self.subgraph(images, grid)
         fused = self.choices.pinned.fused and not single_phase
         last = LastKernel(len(images) - len(into), budget or self.budget, reduction)
-        groups, targets = partition_of(graph, self.limits, self.interleave, fused, last)
-        destinations = dict(zip(targets, into, strict=False))
-        for target, array in destinations.items():
-            self.alias(target, array)
+        groups, destinations = partition_of(graph, self.limits, self.interleave, fused, last)
+        arrays = dict(zip(destinations, into, strict=False))
+        for destination, array in arrays.items():
+            self.alias(destination, array)
         for group in groups[:-1]:
-            for target in (each for each in group.targets if each not in destinations):
-                self.alias(target, self.temporary(target.name, target.dtype, target.channels, grid))
+            for each in (each for each in group.destinations if each not in arrays):
+                self.alias(each, self.temporary(each.name, each.dtype, each.channels, grid))
             self.launch_group(group, grid)
         return groups[-1]
 
@@ -362,10 +362,10 @@ class Planner(Buffers):
     ) -> Group:
         """Fuses the pointwise consumers of `result` as its epilogue. Use it or `allocate`.
 
-        Returns a single-phase group whose targets have buffers, and in which `variables` stand for
-        the channels of one pixel of `result`. The group computes the call's outputs if only they
-        need the result, only pointwise, if each `can_fuse`, and if they fit in `budget`. Otherwise
-        it only stores the result.
+        Returns a single-phase group whose destinations have buffers, and in which `variables` stand
+        for the channels of one pixel of `result`. The group computes the call's outputs if only
+        they need the result, only pointwise, if each `can_fuse`, and if they fit in `budget`.
+        Otherwise it only stores the result.
         """
         budget = budget or self.budget.less(usage_of_arrays(read=1))
         if arrays := self._epilogue_outputs(result, can_fuse, budget):
@@ -387,8 +387,8 @@ class Planner(Buffers):
         stages = [dataclasses.replace(each, values=known[each]) for each in stages]
         budget = budget.less(usage_of_arrays(written=len(arrays)))
         group = self.fuse(stages, self.shapes.grid(result), budget=budget, single_phase=True)
-        for target, array in zip(group.targets, arrays, strict=True):
-            self.alias(target, array)
+        for destination, array in zip(group.destinations, arrays, strict=True):
+            self.alias(destination, array)
         return group
 
     def _epilogue_outputs(

@@ -146,7 +146,7 @@ def _can_stage(group: Group, geometry: Geometry, limits: GpuLimits) -> bool:
 
 def _check_tile_or(group: Group) -> None:
     """Anything after a fragment shader's OR but a change of type would wait for the whole tile."""
-    reduction, dtype = group.reduction, group.targets[-1].dtype
+    reduction, dtype = group.reduction, group.destinations[-1].dtype
     assert reduction is not None
     held = (build.cast(build.cast(each, dtype), dtype.arithmetic) for each in reduction.totals)
     is_plain = reduction.finished in (reduction.totals, tuple(held))

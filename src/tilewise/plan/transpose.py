@@ -44,7 +44,7 @@ class AxisPermutation:
     def signature(self, group: Group, may_flatten: bool = True) -> tuple[Signature, Geometry]:
         """Returns the signature and geometry of a permuted group whose arrays have buffers."""
         planner = self._planner
-        arrays = *group.inputs, *group.targets
+        arrays = *group.inputs, *group.destinations
         placed = {each: planner.placement(each).permuted(self._order) for each in arrays}
         may_flatten &= planner.interleave > 1
         geometry = geometry_of(self.grid, placed, may_flatten)
@@ -70,30 +70,33 @@ def _suits_shuffles(placement: Placement, along: int, across: int) -> bool:
 
 
 def copy_transposed(
-    planner: Planner, source: Image, target: Image, along: int, across: int
+    planner: Planner, source: Image, destination: Image, along: int, across: int
 ) -> None:
-    """Copies `source`, which is contiguous `along`, to `target`, which is contiguous `across`."""
-    limits, layouts = planner.limits, (planner.placement(source), planner.placement(target))
+    """Copies `source`, contiguous `along`, to `destination`, contiguous `across`."""
+    limits, layouts = planner.limits, (planner.placement(source), planner.placement(destination))
     shape = layouts[1].shape
     steps = layouts[0].strides[along], layouts[1].strides[across]
     channels = max(steps)
     if not (
         isinstance(limits, CpuLimits)
-        and (layouts[0].shape, source.dtype) == (shape, target.dtype)
+        and (layouts[0].shape, source.dtype) == (shape, destination.dtype)
         and _suits_shuffles(layouts[0], along, across)
         and _suits_shuffles(layouts[1], across, along)
     ):
-        planner.compute_into([source], [target])
+        planner.compute_into([source], [destination])
         return
     # Interleaved channels go together, even where the graph treats them alike.
-    read, written = Image("source", source.dtype, channels), Image("target", target.dtype, channels)
+    read, written = (
+        Image("source", source.dtype, channels),
+        Image("target", destination.dtype, channels),
+    )
     planner.alias(read, source)
-    planner.alias(written, target)
+    planner.alias(written, destination)
     group = Group("transpose", 3, (copy_of(read),), (written,), {})
     grid = changed(shape, {CHANNEL: shape[CHANNEL] // channels})
     permutation = AxisPermutation(planner, grid, along, across)
     signature, geometry = permutation.signature(group, may_flatten=False)
-    side = min(SHORTEST_SIDE, limits.vector_bytes // target.dtype.size)
+    side = min(SHORTEST_SIDE, limits.vector_bytes // destination.dtype.size)
     tasks = ceiling(geometry.width, transpose.TILE), ceiling(geometry.height, transpose.TILE)
     pixels = geometry.width * geometry.height * geometry.layers
     threads = min(thread_count(), 1 + pixels // _PIXELS_WORTH_A_THREAD)

@@ -27,14 +27,14 @@ class Usage:
 
     bindings: int = 0
     parameter_bytes: int = 0
-    targets: int = 0
+    destinations: int = 0
     """The number of arrays that are written."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
             self.bindings + other.bindings,
             self.parameter_bytes + other.parameter_bytes,
-            self.targets + other.targets,
+            self.destinations + other.destinations,
         )
 
 
@@ -53,7 +53,7 @@ class BindingBudget:
     def of(cls, limits: Limits) -> "BindingBudget":
         if not isinstance(limits, GpuLimits):
             return cls()
-        most = Usage(limits.bindings, limits.parameter_bytes - _RESERVED_BYTES, limits.targets)
+        most = Usage(limits.bindings, limits.parameter_bytes - _RESERVED_BYTES, limits.destinations)
         return cls(most, limits.binds_table_arguments)
 
     def less(self, taken: Usage) -> "BindingBudget":
@@ -64,7 +64,7 @@ class BindingBudget:
         return (
             usage.bindings <= self.most.bindings
             and usage.parameter_bytes <= self.most.parameter_bytes
-            and usage.targets <= self.most.targets
+            and usage.destinations <= self.most.destinations
         )
 
     def usage_of(self, arguments: Iterable[Argument]) -> Usage:

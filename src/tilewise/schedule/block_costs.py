@@ -41,7 +41,7 @@ def block_cost(
     limits: GpuLimits,
 ) -> BlockCost:
     interleave, wide = variant.interleave, block.columns % CHUNK == 0
-    patterns = dict(zip((*group.inputs, *group.targets), variant.patterns, strict=True))
+    patterns = dict(zip((*group.inputs, *group.destinations), variant.patterns, strict=True))
     instructions, lines, registers, array_loads = float(_BLOCK_OVERHEAD), 0.0, 28.0, 0.0
     array_lines = 0.0
     for each in (*inlined, phase):

@@ -43,11 +43,11 @@ class FusionLimits(NamedTuple):
 class Partition(NamedTuple):
     groups: tuple[Group, ...]
     """The groups, in the order to run them."""
-    targets: tuple[Image, ...]
+    destinations: tuple[Image, ...]
     """For each of the graph's outputs, the array that one of the groups writes it to."""
 
 
-@Pass.FUSE(lambda fused: "\n\n".join(f"{[*g.targets]} = {g.text}" for g in fused.groups))
+@Pass.FUSE(lambda fused: "\n\n".join(f"{[*g.destinations]} = {g.text}" for g in fused.groups))
 def fuse(graph: Graph, bounds: FusionLimits, last: int = 0) -> Partition:
     """Partitions `graph`. Its `last` outputs stay in the last group, and take no `last_budget`."""
     return _Partitioner(graph, bounds, last).partition()
@@ -157,7 +157,7 @@ class _Partitioner:
         return margin.rows > self.bounds.widest.rows or margin.columns > self.bounds.widest.columns
 
     def _fits(self, group: Group) -> bool:
-        return self.bounds.fits(group, group.targets[-1] is self._array(self.outputs[-1]))
+        return self.bounds.fits(group, group.destinations[-1] is self._array(self.outputs[-1]))
 
     def partition(self) -> Partition:
         groups: list[Group] = []
@@ -301,8 +301,8 @@ class _Partitioner:
             outputs.append(Image(array.name, array.dtype, array.channels, values))
         name = self.graph.name if results else f"{self.graph.name}_{outputs[-1].name}"
         names = {new: self.names[old] for old, new in became.items() if old in self.names}
-        targets = tuple(map(self._array, written))
-        return Group(name, self.graph.rank, tuple(outputs), targets, names)
+        destinations = tuple(map(self._array, written))
+        return Group(name, self.graph.rank, tuple(outputs), destinations, names)
 
     def _finished(self, units: Sequence[Unit]) -> list[Unit]:
         """The units that a later kernel reads, and that no earlier one will compute."""

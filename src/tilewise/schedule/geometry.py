@@ -101,13 +101,13 @@ class Variant(NamedTuple):
     batch_rank: int
     index_type: DType
     patterns: tuple[AccessPattern, ...]
-    """The patterns of the group's inputs, then of its targets."""
+    """The patterns of the group's inputs, then of its destinations."""
     moves_words: bool
     """Whether narrow elements are loaded and stored as aligned words, as on a GPU."""
 
 
 def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Variant:
-    arrays = (*group.inputs, *group.targets)
+    arrays = (*group.inputs, *group.destinations)
     spans = (geometry.row_length, geometry.height, geometry.layers, *map(geometry.span, arrays))
     patterns = tuple(_pattern_of(each, geometry.strides[each], wants_alignment) for each in arrays)
     # All or none, which halves the kernels. A fused reduction stores one element at a time.
@@ -125,9 +125,9 @@ def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Varia
 
 def restaged(variant: Variant, group: Group, staged: Group) -> Variant:
     """`variant` for the group `staged`, whose inputs may come in another order than `group`'s."""
-    patterns = dict(zip((*group.inputs, *group.targets), variant.patterns, strict=True))
+    patterns = dict(zip((*group.inputs, *group.destinations), variant.patterns, strict=True))
     return variant._replace(
-        patterns=tuple(patterns[each] for each in (*staged.inputs, *staged.targets))
+        patterns=tuple(patterns[each] for each in (*staged.inputs, *staged.destinations))
     )
 
 

@@ -134,10 +134,12 @@ def candidates(
     blocks_kept: int = _BLOCKS_KEPT,
 ) -> list[tuple[GpuSchedule, Estimate]]:
     """The schedules with their estimates, the quickest first."""
-    targets = zip(group.stored, variant.patterns[len(group.inputs) :], strict=False)
+    destinations = zip(group.stored, variant.patterns[len(group.inputs) :], strict=False)
     # Through WebGPU, only pixels that share a word repay a tile for the output.
     widest = 2 if isinstance(limits, WgslLimits) else 8
-    ragged = any(not pattern.aligned and each.dtype.size <= widest for each, pattern in targets)
+    ragged = any(
+        not pattern.aligned and each.dtype.size <= widest for each, pattern in destinations
+    )
     ragged &= sum(work_of(phase).operations for phase in group.phases) <= _MOST_WORK_TO_RESTAGE
     reaches = any(any(halo_of(read)) for phase in group.phases for read in phase.array_reads)
     found: list[tuple[GpuSchedule, Estimate]] = []

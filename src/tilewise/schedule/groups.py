@@ -55,7 +55,7 @@ class Phase:
 
 @dataclass(frozen=True, eq=False)
 class FusedReduction:
-    """A reduction of a group's last output: each cell of it gives one pixel of the last target.
+    """A reduction of a group's last output: each cell gives one pixel of the last destination.
 
     The order in which a cell's pixels are combined follows from the cell, never from a schedule.
     """
@@ -75,7 +75,7 @@ class FusedReduction:
     is_sized_at_launch: bool = False
     """Whether the cell is a run-time value. `rows` and `columns` are then bounds, or 0 for none."""
     is_atomic: bool = False
-    """Whether each pixel ORs itself into the target, which starts as zeros."""
+    """Whether each pixel ORs itself into the destination, which starts as zeros."""
 
     @property
     def elements(self) -> int:
@@ -106,16 +106,16 @@ class Group:
     name: str
     rank: int
     outputs: tuple[Image, ...]
-    targets: tuple[Image, ...]
+    destinations: tuple[Image, ...]
     """The array that each output is stored in."""
     names: dict[Expr, str]
     reduction: FusedReduction | None = None
-    """If there is one, the last output is not stored but reduced into the last target."""
+    """If there is one, the last output is not stored but reduced into the last destination."""
 
     @property
     def stored(self) -> tuple[Image, ...]:
-        """The targets that have a pixel for each of the group's."""
-        return self.targets[:-1] if self.reduction else self.targets
+        """The destinations that have a pixel for each of the group's."""
+        return self.destinations[:-1] if self.reduction else self.destinations
 
     @cached_property
     def stages(self) -> dict[Image, list[Expr]]:
@@ -222,5 +222,5 @@ class Group:
         if not self.reduction:
             return f"{self.name}, rank {self.rank}\n{describe(images)}"
         finish = (*self.reduction.totals, *self.reduction.finished)
-        images.append(dataclasses.replace(self.targets[-1], values=finish))
+        images.append(dataclasses.replace(self.destinations[-1], values=finish))
         return f"{self.name}, rank {self.rank}\n{describe(images)}\n{self.reduction.text}"

@@ -36,7 +36,7 @@ def rewritten(
     stage.
     """
     copies, became = dict(arrays or {}), dict(replacements or {})
-    targets = tuple(copies.get(each, each) for each in group.targets)
+    destinations = tuple(copies.get(each, each) for each in group.destinations)
     in_new_stages: dict[Expr, Expr] = {}
     for image in group.stages:
         for value in walk(image.values, became) if staged else ():
@@ -48,7 +48,7 @@ def rewritten(
         copies[image] = dataclasses.replace(image, values=then(copies[image].values))
     outputs = tuple(copies[each] for each in group.outputs)
     names = renamed(group.names, became | in_new_stages)
-    return dataclasses.replace(group, outputs=outputs, targets=targets, names=names)
+    return dataclasses.replace(group, outputs=outputs, destinations=destinations, names=names)
 
 
 def _convert_on_reading(expr: Expr) -> Expr:

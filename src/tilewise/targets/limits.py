@@ -45,7 +45,7 @@ class GpuLimits:
     """Programmatic dependent launch: a kernel may start before the last ends, and wait for it."""
     bindings: int = NO_LIMIT
     """The most arrays, and tables in device memory, that one kernel may take."""
-    targets: int = NO_LIMIT
+    destinations: int = NO_LIMIT
     """The most arrays that one kernel may write."""
     parameter_bytes: int = 32764
     """The most bytes of addresses, numbers and small tables that one kernel may take."""

@@ -18,8 +18,6 @@ from tilewise.ir.printer import describe_code
 Inputs = ParamSpec("Inputs")
 Output = TypeVar("Output")
 
-_numbers = itertools.count(1)
-
 
 def dump_folder() -> str:
     return os.path.expanduser(os.environ.get("TILEWISE_DUMP", ""))
@@ -27,14 +25,14 @@ def dump_folder() -> str:
 
 class Pass(enum.Enum):
     # From a function to a plan. The planner fuses and schedules as each operation asks it to.
-    TRACE = "Runs the function on symbolic values, and records a graph of stages and operations."
+    TRACE = "Runs a stencil or fused function on symbolic values, and records its graph."
     FUSE = "Partitions the stages into groups, each of which is one kernel."
     SCHEDULE = "Stages and narrows a group's values, and picks its tiles and register blocks."
     PLAN = "Orders the launches, and gives every array a buffer."
     # From each launch to statements. A lowering runs those of the first three that it needs.
+    EXPAND_SIMD = "Builds SIMD-group operations from what the GPU has."
     TIDY = "Removes the dead code and copies that tracing a routine leaves."
     VECTORIZE = "Runs one pixel's branches and loops on a CPU vector, under masks."
-    EXPAND_SIMD = "Builds SIMD-group operations from what the GPU has."
     LOWER = "Evaluates a schedule into the statements of a kernel."
     # Only in exports, which are for people to read.
     SUBSTITUTE = "Replaces strides by formulas in the image's size."
@@ -62,7 +60,7 @@ class Pass(enum.Enum):
             def run(*args: Inputs.args, **options: Inputs.kwargs) -> Output:
                 result = function(*args, **options)
                 if folder := dump_folder():
-                    self._write(folder, show(result))
+                    self._write(folder, f"// {self.value}\n{show(result)}")
                 return result
 
             return run
@@ -72,7 +70,7 @@ class Pass(enum.Enum):
     def _write(self, folder: str, text: str) -> None:
         try:
             os.makedirs(folder, exist_ok=True)
-            for number in _numbers:  # past the files of other runs
+            for number in itertools.count(len(os.listdir(folder)) + 1):  # after earlier runs' files
                 path = os.path.join(folder, f"{number:04}-{self.name.lower()}.txt")
                 with contextlib.suppress(FileExistsError), open(path, "xb") as file:
                     file.write(f"{text}\n".encode(errors="backslashreplace"))

@@ -215,13 +215,13 @@ class Strip:
                     border, lines = self.group.borders[image], self.lines[image]
                     source = map_element(outside, signature.width, self.interleave, border.mode)
                     source = line_index("source", build.clamp(source, start, build.sub(stop, 1)))
-                    target = line_index("target", outside)
+                    destination = line_index("target", outside)
                     with builder.loop("row", 0, self.schedule.step) as row:
                         base = builder.let("base", tables.offset(phase, None, row))
                         value = kernel.load(lines, build.add(base, source))
                         if border.mode == "constant":
                             value = build.const(border.cval, lines.dtype)
-                        builder.add(Store(lines, build.add(base, target), value))
+                        builder.add(Store(lines, build.add(base, destination), value))
 
     def _prefetches(self, at: CpuBlock, block: Block, y: Expr) -> list[Prefetch]:
         """Prefetches the next step's share of each array while this step's arithmetic runs."""

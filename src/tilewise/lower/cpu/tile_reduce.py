@@ -16,7 +16,13 @@ from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.lower.blocks import Layer
 from tilewise.lower.builder import Builder, assignments
 from tilewise.lower.cpu.shuffles import interleave, ramp, shuffle
-from tilewise.lower.reduce import ReductionTarget, Totals, let_elements, real_pixels, to_element
+from tilewise.lower.reduce import (
+    ReductionDestination,
+    Totals,
+    let_elements,
+    real_pixels,
+    to_element,
+)
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.cost import PhaseWork
 from tilewise.schedule.groups import Group
@@ -106,7 +112,7 @@ class CpuCellReducer:
     ) -> None:
         """`cell` is the rows and columns, if they are run-time values; `work` is the source's."""
         self.builder, self.signature, self.layer = builder, signature, layer
-        self.results = ReductionTarget(group, signature)
+        self.results = ReductionDestination(group, signature)
         self.reduction = reduction = self.results.reduction
         self.left, self.right = span
         constants = (

@@ -14,13 +14,13 @@ TILE = 128
 
 
 def lower(
-    signature: Signature, source: Image, target: Image, steps: tuple[int, int], side: int
+    signature: Signature, source: Image, destination: Image, steps: tuple[int, int], side: int
 ) -> KernelBody:
     """`steps` are from pixel to pixel within each array's runs. No axis is shorter than `side`."""
     builder, planes = Builder(), source.planes
     across, down, number = task_position(signature.index)
     layer = enter_layer(builder, signature, number)
-    read, written = signature.arrays[source], signature.arrays[target]
+    read, written = signature.arrays[source], signature.arrays[destination]
 
     def starts(array: ArrayParameter, first: Expr, step: int) -> list[Expr]:
         apart = array.channel if step == 1 else build.const(side, first.dtype)
@@ -38,7 +38,7 @@ def lower(
                 build.add(layer.starts[image], build.mul(layer.depth, array.depth)),
                 build.add(build.mul(y, array.row), build.mul(x, array.column)),
             )
-            for image, array in ((source, read), (target, written))
+            for image, array in ((source, read), (destination, written))
         )
         columns = []
         for _ in range(side):

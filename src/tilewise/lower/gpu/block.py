@@ -237,11 +237,11 @@ class GpuBlock(BlockEvaluator):
     def _array_stores(self, values: Sequence[_BlockValues]) -> Sequence[Statement]:
         rows, columns = self.site.shape
         stores: list[Statement] = []
-        for target, planes in self._by_target(values).items():
-            array = self.signature.arrays[target]
+        for destination, planes in self._by_target(values).items():
+            array = self.signature.arrays[destination]
             if array.pattern.step is None:
                 stores += [
-                    self._store(target, c, p, plane[p])
+                    self._store(destination, c, p, plane[p])
                     for c, plane in enumerate(planes)
                     for p in plane
                 ]
@@ -249,7 +249,9 @@ class GpuBlock(BlockEvaluator):
             runs = [planes] if array.pattern.step > 1 else [[plane] for plane in planes]
             for row in range(rows):
                 for channel, together in enumerate(runs):
-                    start = self._array_start(target, channel, self.layer.depth, build.const(row))
+                    start = self._array_start(
+                        destination, channel, self.layer.depth, build.const(row)
+                    )
                     run = [plane[row, column] for column in range(columns) for plane in together]
                     stores += wide_access.array_stores(array, start, run, self.wide)
         return [*stores, *self._reduced(values, lambda position: build.TRUE)]
@@ -260,9 +262,11 @@ class GpuBlock(BlockEvaluator):
         planes = self.group.outputs[-1].planes
         return self.cells.take(values[-planes:], is_real) if self.cells else ()
 
-    def _store(self, target: Image, channel: int, position: BlockPosition, value: Expr) -> Store:
-        array = self.signature.arrays[target]
-        start = self._array_start(target, channel, self.layer.depth, build.const(position[0]))
+    def _store(
+        self, destination: Image, channel: int, position: BlockPosition, value: Expr
+    ) -> Store:
+        array = self.signature.arrays[destination]
+        start = self._array_start(destination, channel, self.layer.depth, build.const(position[0]))
         index = build.add(start, build.mul(array.column, position[1]))
         return Store(array.buffer, index, build.cast(value, array.buffer.dtype))
 

@@ -69,11 +69,11 @@ def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, maps_rows: boo
     def index(row: Expr, column: Expr) -> Expr:
         return build.add(build.mul(row, region.pitch), column)
 
-    target = index(*in_tile(y, x))
+    destination = index(*in_tile(y, x))
     for image in (each for each in phase.images if each in tiling.group.borders):
         border, tile = tiling.group.borders[image], tiling.tiles[image]
         if border.mode == "constant":
-            tiling.builder.add(Store(tile, target, build.const(border.cval, tile.dtype)))
+            tiling.builder.add(Store(tile, destination, build.const(border.cval, tile.dtype)))
             continue
         source_y = map_border(y, signature.height, border.mode, once) if maps_rows else y
         source_x = map_element(x, signature.width, tiling.interleave, border.mode, once)
@@ -83,7 +83,7 @@ def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, maps_rows: boo
             build.within(row, 0, region.height), build.within(column, 0, region.width)
         )
         with tiling.builder.when(held):
-            tiling.builder.add(Store(tile, target, kernel.load(tile, index(row, column))))
+            tiling.builder.add(Store(tile, destination, kernel.load(tile, index(row, column))))
 
 
 def read_with_border(

@@ -13,7 +13,13 @@ from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.builder import Builder, assignments
 from tilewise.lower.gpu.tiling import Tiling, distributed, thread_divmod
-from tilewise.lower.reduce import ReductionTarget, Totals, let_elements, real_pixels, to_element
+from tilewise.lower.reduce import (
+    ReductionDestination,
+    Totals,
+    let_elements,
+    real_pixels,
+    to_element,
+)
 from tilewise.schedule.reductions import pitch_of, reduction_tree
 from tilewise.schedule.schedules import Block
 
@@ -115,7 +121,7 @@ class GpuCellReducer:
     """A stencil kernel's fused reduction: from each thread's block to one value for each cell."""
 
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.results = tiling, ReductionTarget(tiling.group, tiling.signature)
+        self.tiling, self.results = tiling, ReductionDestination(tiling.group, tiling.signature)
         self.reduction = reduction = self.results.reduction
         block = tiling.schedule.blocks[-1]
         self.grain, lanes, stages = reduction_tree(reduction, tiling.schedule.tile, block)
@@ -191,7 +197,7 @@ class AtomicFlags:
     """A fused OR reduction by atomics, for a threadgroup of one pixel, as a fragment is."""
 
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.results = tiling, ReductionTarget(tiling.group, tiling.signature)
+        self.tiling, self.results = tiling, ReductionDestination(tiling.group, tiling.signature)
         self.totals = Totals(tiling.builder, self.results.reduction.monoid, 1)
 
     def take(
@@ -205,19 +211,19 @@ class AtomicFlags:
     def end(self) -> dict[Parameter, Parameter]:
         """Emits the atomics, and returns the buffer of words that replaces the target's."""
         tiling, results, builder = self.tiling, self.results, self.tiling.builder
-        target = results.array.buffer
-        words = dataclasses.replace(target, dtype=U32, atomic=True)
+        destination = results.array.buffer
+        words = dataclasses.replace(destination, dtype=U32, atomic=True)
         row = build.floor_divmod(tiling.top, results.reduction.rows)[0]
         column = build.floor_divmod(tiling.left, results.reduction.columns)[0]
         builder.comment("OR the pixel into its tile. Once the bits are set, no atomic is needed.")
         for channel, value in enumerate(self.totals.elements[0]):
             index = builder.let("flag", results.index(tiling.layer, row, column, channel))
-            word, slot = build.floor_divmod(index, 4 // target.dtype.size)
-            bits = build.bit_and(build.cast(value, U32), target.dtype.unsigned.limits[1])
+            word, slot = build.floor_divmod(index, 4 // destination.dtype.size)
+            bits = build.bit_and(build.cast(value, U32), destination.dtype.unsigned.limits[1])
             bits = builder.let(
-                "bits", build.shl(bits, build.cast(build.mul(slot, target.dtype.bits), U32))
+                "bits", build.shl(bits, build.cast(build.mul(slot, destination.dtype.bits), U32))
             )
             missing = build.bit_and(bits, build.invert(kernel.load(words, word)))
             with builder.when(build.ne(bits, 0)), builder.when(build.ne(missing, 0)):
                 builder.add(Atomic("or", words, word, bits))
-        return {target: words}
+        return {destination: words}

@@ -38,9 +38,9 @@ class TimeTile(NamedTuple):
 
     steps: int
     """How many there are in each launch but the last."""
-    targets: tuple[Image, ...]
+    destinations: tuple[Image, ...]
     launch: Callable[[Planner, int], None]
-    """Takes a planner in which the state and the targets have buffers, and a number of steps."""
+    """Takes a planner in which the state and destinations have buffers, and a number of steps."""
 
 
 def plan_iteration(planner: Planner, operation: Iteration) -> None:
@@ -104,9 +104,11 @@ def time_tile_of(planner: Planner, operation: Iteration, count: int) -> TimeTile
         steps = planner.choices.choose("iterate", steps, others, "steps {}".format)
         while steps > 1:
             if group := chained(steps):
-                return TimeTile(steps, group.targets, functools.partial(_launch_chain, group, grid))
+                return TimeTile(
+                    steps, group.destinations, functools.partial(_launch_chain, group, grid)
+                )
             steps //= 2
-    return TimeTile(1, single.targets, lambda planner, _: planner.launch_group(single, grid))
+    return TimeTile(1, single.destinations, lambda planner, _: planner.launch_group(single, grid))
 
 
 def _value(uniform: Uniform) -> Expr:
@@ -169,7 +171,7 @@ def _resident(
             "tile": f"{resident.tile} values, {resident.block} for each thread",
             "margin": f"{margin.rows} rows and {margin.columns} columns on each side",
         }
-        geometry = planner.geometry((*group.inputs, *group.targets), grid)
+        geometry = planner.geometry((*group.inputs, *group.destinations), grid)
         assert geometry.interleave == step.interleave
         variant = planner.target.variant(group, geometry)
         if planner.target.is_export:
@@ -184,7 +186,7 @@ def _resident(
         groups = across, down, geometry.layers
         planner.launch(group.name, lowering, arguments, groups, resident.size, facts)
 
-    return TimeTile(overlap.steps, group.targets, launch)
+    return TimeTile(overlap.steps, group.destinations, launch)
 
 
 class _Loop:
@@ -224,11 +226,11 @@ class _Loop:
         self.current = self.new_buffers("current")
         self.planner.compute_all_into(self.operation.initial, self.current)
 
-    def once(self, targets: Sequence[Image]) -> None:
+    def once(self, destinations: Sequence[Image]) -> None:
         body = self.planner.nested()
         body.bind_uniform(self.operation.counter, 0)
-        self._launch(body, targets)
-        self.current, self.done = targets, self.done + 1
+        self._launch(body, destinations)
+        self.current, self.done = destinations, self.done + 1
 
     def repeat(self, launches: int) -> None:
         if launches == 0:
@@ -239,13 +241,13 @@ class _Loop:
             self._launch(body, spare)
         self.done += launches
 
-    def _launch(self, body: Planner, targets: Sequence[Image]) -> None:
+    def _launch(self, body: Planner, destinations: Sequence[Image]) -> None:
         _alias_all(body, self.operation.state, self.current)
         if self.time_tile is None:
-            _alias_all(body, self.operation.updates, targets)
+            _alias_all(body, self.operation.updates, destinations)
             body.compute_outputs(self.operation.updates)
         else:
-            _alias_all(body, self.time_tile.targets, targets)
+            _alias_all(body, self.time_tile.destinations, destinations)
             steps, first = self.time_tile.steps, self.done * self.time_tile.steps
             body.bind_uniform(FIRST_ITERATION, first)
             steps = steps if body.target.is_export else min(steps, self.count - first)

@@ -381,7 +381,7 @@ def _registers(step: ResidentStep, schedule: ResidentSchedule) -> int:
 
 def _bytes(step: Group) -> int:
     """The bytes that a step reads and writes for each pixel."""
-    return sum(each.dtype.size * each.planes for each in (*step.inputs, *step.targets))
+    return sum(each.dtype.size * each.planes for each in (*step.inputs, *step.destinations))
 
 
 def _single_step_cycles(step: ResidentStep, size: SizeClass, limits: GpuLimits) -> float:

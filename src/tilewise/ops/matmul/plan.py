@@ -67,14 +67,14 @@ def _prologue(planner: Planner, operand: Image, budget: BindingBudget) -> Group:
     joins = is_pointwise(left) and work <= _MOST_REPEATED
     image = operand if joins else planner.materialize(operand)
     group = planner.fuse([image], planner.shapes.grid(operand), budget=budget, single_phase=True)
-    return dataclasses.replace(group, targets=())
+    return dataclasses.replace(group, destinations=())
 
 
 def _axes(
     planner: Planner, group: Group, image: Image, matrices: Matrices, rank: int
 ) -> list[JointAxis]:
     """Returns `rank` batch axes, then the rows and the columns."""
-    placements = [planner.placement(each) for each in (*group.inputs, *group.targets)]
+    placements = [planner.placement(each) for each in (*group.inputs, *group.destinations)]
     numbers = *[None] * (rank - len(matrices.batch)), *matrices.batch, *matrices[1:]
     return [
         JointAxis(1, (0,) * len(placements))
@@ -104,7 +104,7 @@ def _sides(planner: Planner, product: Product, groups: Sequence[Group]) -> list[
             del a[axis], b[axis], c[axis]
     sides = []
     for group, (*batch, rows, columns) in zip(groups, (a, b, c), strict=True):
-        arrays = planner.placements((*group.inputs, *group.targets))
+        arrays = planner.placements((*group.inputs, *group.destinations))
         is_transposed = group is not groups[2] and _reads_better(rows, columns)
         rows, columns = (columns, rows) if is_transposed else (rows, columns)
         geometry = geometry_from(arrays, columns, None, rows, *batch[::-1])

@@ -15,7 +15,7 @@ from tilewise.lower.gpu import simd
 from tilewise.lower.gpu.threadgroup_reduce import Partials
 from tilewise.lower.gpu.tiling import group_position, thread_divmod, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
-from tilewise.lower.reduce import ReductionTarget, Totals, real_pixels, to_element
+from tilewise.lower.reduce import ReductionDestination, Totals, real_pixels, to_element
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group
 from tilewise.schedule.reductions import Shares, stages_for
@@ -52,7 +52,11 @@ class _Lowering:
         sizes: CellParameters,
     ) -> None:
         self.group, self.signature, self.shares, self.limits = group, signature, shares, limits
-        self.sizes, self.results, self.builder = sizes, ReductionTarget(group, signature), Builder()
+        self.sizes, self.results, self.builder = (
+            sizes,
+            ReductionDestination(group, signature),
+            Builder(),
+        )
         self.monoid = self.results.reduction.monoid
         self.extent = signature.height if shares.downwards else signature.width
         self.channels = shares.width if shares.downwards else signature.variant.interleave

@@ -115,7 +115,7 @@ class _Passes:
     def _advance(
         self, group: Group, reduction: FusedReduction, cells: TileSizes, order: Sequence[int]
     ) -> Group:
-        """Accounts for a pass over `cells`. Returns `group` with its reduction and its target."""
+        """Accounts for a pass over `cells`. Returns `group` with its reduction and destination."""
         self.grid, left = reduced(self.grid, cells), dict(self.tiles)
         for axis, cell in cells.items():
             tile = left[axis]
@@ -123,21 +123,23 @@ class _Passes:
         self.tiles = self._needed(left)
         is_only, self.is_first, self.is_done = self.is_first, False, not self.tiles
         if self.is_done and (last := self.epilogue.fuse_into(reduction, is_only, order)):
-            target, reduction = last
+            destination, reduction = last
         else:
             name, channels = f"{self.operation.results[0].name}_parts", group.outputs[-1].channels
-            target = self.planner.temporary(
+            destination = self.planner.temporary(
                 name, reduction.monoid.dtype, channels, self.grid, order
             )
-        targets = *group.targets[:-1], target
-        return dataclasses.replace(group, targets=targets, reduction=reduction)
+        destinations = *group.destinations[:-1], destination
+        return dataclasses.replace(group, destinations=destinations, reduction=reduction)
 
     def _reading_totals(self, group: Group) -> Group:
         """Returns the group that reads the totals of `group`. Runs the epilogue after the last."""
-        graph, target = self.planner.graph, group.targets[-1]
+        graph, destination = self.planner.graph, group.destinations[-1]
         if self.is_done:
-            self.epilogue.finish(target)
-        return Group(f"{graph.name}_totals", graph.rank, (copy_of(target),), (target,), {})
+            self.epilogue.finish(destination)
+        return Group(
+            f"{graph.name}_totals", graph.rank, (copy_of(destination),), (destination,), {}
+        )
 
     def _memory_order(self, group: Group) -> list[int]:
         """Returns the grid's axes, outermost first in the largest array that `group` reads."""
@@ -223,11 +225,11 @@ class _Passes:
         order.insert(len(order) if planner.interleave > 1 else -3, CHANNEL)
         tiles = self.tiles if planner.target.fragment else cells
         group = self._advance(group, reduction, tiles, order)
-        placed = planner.placements((*group.inputs, *group.targets))
-        target = placed[group.targets[-1]]
-        if target.shape[COLUMN] == 1:  # one column of results still lies as flattened rows do
-            strides = changed(target.strides, {COLUMN: grid[CHANNEL]})
-            placed[group.targets[-1]] = target._replace(strides=strides)
+        placed = planner.placements((*group.inputs, *group.destinations))
+        destination = placed[group.destinations[-1]]
+        if destination.shape[COLUMN] == 1:  # one column of results still lies as flattened rows do
+            strides = changed(destination.strides, {COLUMN: grid[CHANNEL]})
+            placed[group.destinations[-1]] = destination._replace(strides=strides)
         centred = () if planner.target.textures else group.centred
         geometry = geometry_of(grid, placed, planner.interleave > 1, centred)
         group = with_cell(group, cell, geometry)
@@ -301,7 +303,7 @@ class _Epilogue:
 
     def _axes_to_transpose(self, order: Sequence[int]) -> tuple[int, int] | None:
         """Returns the innermost axis of `order` and of the outputs, if a CPU should transpose."""
-        placement = self.planner.placement(self.group.targets[0])
+        placement = self.planner.placement(self.group.destinations[0])
         is_small = math.prod(placement.shape) < _WORTH_TRANSPOSING
         if is_small or isinstance(self.planner.limits, GpuLimits):
             return None
@@ -313,7 +315,7 @@ class _Epilogue:
     def fuse_into(
         self, reduction: FusedReduction, is_only: bool, order: Sequence[int]
     ) -> tuple[Image, FusedReduction] | None:
-        """Fuses the epilogue into the last pass if possible, returning its target and reduction.
+        """Fuses the epilogue into the last pass if it can. Returns its destination and reduction.
 
         The pass takes the axes in `order`, outermost first.
         """
@@ -321,14 +323,14 @@ class _Epilogue:
         group, is_tiled = self.group, any(self.operation.tiles.values())
         plain = not any(each.op in _NEEDS_A_GRID for each in walk(group.phases[0].values))
         counts_later = self.operation.averages and is_tiled and not is_only
-        if len(group.targets) > 1 or not plain or counts_later or self.transposed_axes:
+        if len(group.destinations) > 1 or not plain or counts_later or self.transposed_axes:
             return None
         variable = build.variable("count", I32 if math.prod(self.extents) <= I32.limits[1] else I64)
         count = self._count_by_position() if self.operation.averages and not is_only else variable
         self.is_written = True
         (output,) = self._outputs(reduction.totals, count)
         finished = dataclasses.replace(reduction, count=variable, finished=output.values)
-        return group.targets[0], finished
+        return group.destinations[0], finished
 
     def finish(self, totals: Image) -> None:
         """Launches the epilogue by itself, unless it was fused into the last pass."""

@@ -156,8 +156,8 @@ class ReductionPass:
     def _size(self, axes: _AxisNumbers) -> int:
         return math.prod(self.grid[axis] for axis in axes)
 
-    def _last_joined(self, order: _AxisNumbers, target: Placement) -> _AxisNumbers:
-        axes = axes_in(self.grid, (*self.arrays.values(), target))
+    def _last_joined(self, order: _AxisNumbers, destination: Placement) -> _AxisNumbers:
+        axes = axes_in(self.grid, (*self.arrays.values(), destination))
         return runs_of(axes, order)[-1] if order else []
 
     def _channels(self) -> int:
@@ -192,17 +192,20 @@ class ReductionPass:
 
     def launch(self, planner: Planner, group: Group) -> None:
         limits, channels, inner, extent = self.limits, self.channels, self.inner, self.extent
-        target, on_a_gpu = planner.placement(group.targets[-1]), isinstance(limits, GpuLimits)
-        apart = target.strides[self.run[0]] if self.is_cut else None
-        if channels > 1 and (target.strides[inner[0]] != 1 or apart not in (None, channels)):
+        destination, on_a_gpu = (
+            planner.placement(group.destinations[-1]),
+            isinstance(limits, GpuLimits),
+        )
+        apart = destination.strides[self.run[0]] if self.is_cut else None
+        if channels > 1 and (destination.strides[inner[0]] != 1 or apart not in (None, channels)):
             # The channels are not stored together. A CPU's lanes are then better along the run.
             channels, inner = (0, inner) if on_a_gpu or self.length < SHORT_ROW else (1, [])
-        beside = inner if channels else self._last_joined(inner, target)
+        beside = inner if channels else self._last_joined(inner, destination)
         outer = [axis for axis in self.kept if axis not in beside]
-        lines = self._last_joined(outer, target)
-        is_tiled = self._lie_end_to_end(lines, channels, target, planner.target.is_export)
+        lines = self._last_joined(outer, destination)
+        is_tiled = self._lie_end_to_end(lines, channels, destination, planner.target.is_export)
         if is_tiled:
-            outer, apart = outer[: -len(lines)], target.strides[lines[-1]]
+            outer, apart = outer[: -len(lines)], destination.strides[lines[-1]]
             extent = extent * self._size(lines)
         # A GPU thread finds its own index in the batch. The CPU is better off with a loop.
         lines = lines if channels and not (is_tiled or on_a_gpu) else []
@@ -225,9 +228,9 @@ class ReductionPass:
             return Placement(shape, (0, *steps, *(array.strides[a] for a in batch)), array.skew)
 
         placed = {image: seen(each) for image, each in self.arrays.items()}
-        (result,) = group.targets
-        pixel = max(channels, result.planes if target.strides[CHANNEL] == 1 else 1)
-        placed[result] = seen(target, pixel if apart is None else apart)
+        (result,) = group.destinations
+        pixel = max(channels, result.planes if destination.strides[CHANNEL] == 1 else 1)
+        placed[result] = seen(destination, pixel if apart is None else apart)
         geometry = geometry_of(shape, placed, channels > 1, group.inputs)
         cell = Block(1, self.length) if channels else Block(self.length, 1)
         group = dataclasses.replace(group, rank=1 if on_a_gpu and channels else 2)
@@ -239,7 +242,7 @@ class ReductionPass:
             _launch_on_a_gpu(planner, group, geometry, cell, not channels)
 
     def _lie_end_to_end(
-        self, lines: _AxisNumbers, channels: int, target: Placement, is_export: bool
+        self, lines: _AxisNumbers, channels: int, destination: Placement, is_export: bool
     ) -> bool:
         """Whether the cells of `lines` are short and contiguous, like tiles of one long axis."""
         if not (lines and self.run) or self.is_cut or is_export:
@@ -252,4 +255,4 @@ class ReductionPass:
             is_short = not channels or factors is not None
         line, run = lines[-1], self.run[-1]
         in_a_row = self._axes[line].continues(self._axes[run]._replace(extent=self.extent))
-        return is_short and in_a_row and (channels <= 1 or target.strides[line] == channels)
+        return is_short and in_a_row and (channels <= 1 or destination.strides[line] == channels)

@@ -33,8 +33,8 @@ class FusedScan:
     def whole(self) -> Group:
         """The prologue and the epilogue as one group, which lists the kernel's arguments."""
         prologue, epilogue = self.prologue, self.epilogue
-        outputs, targets = (epilogue.outputs, epilogue.targets) if epilogue else ((), ())
-        return Group(prologue.name, prologue.rank, (*prologue.outputs, *outputs), targets, {})
+        outputs, destinations = (epilogue.outputs, epilogue.destinations) if epilogue else ((), ())
+        return Group(prologue.name, prologue.rank, (*prologue.outputs, *outputs), destinations, {})
 
     @property
     def text(self) -> str:

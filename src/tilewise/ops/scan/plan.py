@@ -110,7 +110,7 @@ def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: i
 
 
 def _scan_axis(planner: Planner, scan: FusedScan, grid: Shape, axis: int) -> None:
-    arrays = (*scan.whole.inputs, *scan.whole.targets)
+    arrays = (*scan.whole.inputs, *scan.whole.destinations)
     if uses_positions(scan.whole.outputs):
         arranged = Arranged(planner.geometry(arrays, grid, scan.whole.inputs), axis == ROW)
         _scan_arranged(planner, scan, arranged)
@@ -131,7 +131,7 @@ def _problem_of(planner: Planner, scan: FusedScan, arranged: Arranged) -> ScanPr
     variant = planner.target.portable_variant(scan.whole, arranged.geometry)
     planes, size = len(scan.monoid.identity), scan.monoid.dtype.size
     aligned = all(pattern.aligned for pattern in variant.patterns[len(scan.whole.inputs) :])
-    stored = max(each.dtype.size for each in scan.whole.targets)
+    stored = max(each.dtype.size for each in scan.whole.destinations)
     geometry, down, joined = arranged
     return ScanProblem(geometry, down, planes, size, aligned, joined, stored_size=stored)
 
@@ -282,7 +282,9 @@ def plan_integral(planner: Planner, integral: Integral) -> None:
 
 
 def _in_bands(planner: Planner, scan: FusedScan, grid: Shape) -> None:
-    geometry = planner.geometry((*scan.whole.inputs, *scan.whole.targets), grid, scan.whole.inputs)
+    geometry = planner.geometry(
+        (*scan.whole.inputs, *scan.whole.destinations), grid, scan.whole.inputs
+    )
     problem = _problem_of(planner, scan, Arranged(geometry, False))._replace(is_integral=True)
     main = _choose(planner, scan, problem)
     first = schedule.band_totals(problem, main, planner.limits, planner.target.is_export)

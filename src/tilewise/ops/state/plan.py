@@ -28,16 +28,18 @@ def plan_state_update(planner: Planner, update: StateUpdate) -> None:
     inputs, *states = update.operands
     grid, limits = planner.shapes.grid(inputs), planner.limits
     written = routine.written(update.body)
-    targets = tuple(image for array, image in update.arrays.items() if array in written)
+    destinations = tuple(image for array, image in update.arrays.items() if array in written)
     for result in update.results:
         planner.allocate(result)
     if 0 in grid:
         return
-    budget = planner.budget.less(usage_of_arrays(len(update.arrays) - len(targets), len(targets)))
+    budget = planner.budget.less(
+        usage_of_arrays(len(update.arrays) - len(destinations), len(destinations))
+    )
     group = planner.fuse([inputs], grid, budget=budget, single_phase=True)
-    outputs = (*group.outputs, *(copy_of(each) for each in states if each not in targets))
-    group = dataclasses.replace(group, outputs=outputs, targets=targets)
-    geometry = planner.geometry((*group.inputs, *targets), grid)
+    outputs = (*group.outputs, *(copy_of(each) for each in states if each not in destinations))
+    group = dataclasses.replace(group, outputs=outputs, destinations=destinations)
+    geometry = planner.geometry((*group.inputs, *destinations), grid)
     signature = Signature(group, planner.target.variant(group, geometry))
     arguments, width, height = signature.arguments(geometry), geometry.width, geometry.height
     if isinstance(limits, GpuLimits):

@@ -30,9 +30,9 @@ class Recurrence:
     """A sweep down the rows of a single-phase group.
 
     The group's outputs are those to store, and then three runs of `carries`: the rows that are
-    carried, those before the first, and what lies outside them. Its targets go with the first two.
-    A carried row's target is two rows high: a band reads one and writes the other, and the last
-    band writes row 0.
+    carried, those before the first, and what lies outside them. Its destinations go with the first
+    two. A carried row's destination is two rows high: a band reads one and writes the other, and
+    the last band writes row 0.
     """
 
     group: Group
@@ -42,20 +42,22 @@ class Recurrence:
 
     @property
     def stored(self) -> int:
-        return len(self.group.targets) - self.carries
+        return len(self.group.destinations) - self.carries
 
     @property
     def edges(self) -> tuple[Image, ...]:
-        return self.group.targets[self.stored :]
+        return self.group.destinations[self.stored :]
 
-    def part(self, outputs: Sequence[Image], targets: Sequence[Image] = ()) -> Group:
-        return replace(self.group, outputs=tuple(outputs), targets=tuple(targets))
+    def part(self, outputs: Sequence[Image], destinations: Sequence[Image] = ()) -> Group:
+        return replace(self.group, outputs=tuple(outputs), destinations=tuple(destinations))
 
     @cached_property
     def body(self) -> Group:
         """The group that computes a row: the values to store, and then those to carry."""
         group = self.group
-        return self.part(group.outputs[: len(group.targets)], group.targets[: self.stored])
+        return self.part(
+            group.outputs[: len(group.destinations)], group.destinations[: self.stored]
+        )
 
     @cached_property
     def firsts(self) -> Group:
@@ -70,9 +72,11 @@ class Recurrence:
         """The group that reads the last row of the band before."""
         return self.part([self._with(edge, graph.read) for edge in self.edges])
 
-    def storing(self, targets: Sequence[Image]) -> Group:
+    def storing(self, destinations: Sequence[Image]) -> Group:
         """Returns a group whose only use is `SinglePhaseBlock.stores`."""
-        return self.part([self._with(t, lambda _, dtype: build.const(0)) for t in targets], targets)
+        return self.part(
+            [self._with(t, lambda _, dtype: build.const(0)) for t in destinations], destinations
+        )
 
     @staticmethod
     def _with(array: Image, value: Callable[[Access, DType], Expr]) -> Image:

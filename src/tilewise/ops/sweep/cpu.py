@@ -187,7 +187,7 @@ class _Lowering:
         """Prefetches later rows. A tile's rows are too short to train the hardware prefetcher."""
         body, halo = self.recurrence.body, block.phase.halo
         ahead = -_ROWS_AHEAD - halo.top if self.recurrence.reverse else _ROWS_AHEAD + halo.bottom
-        for image in (*body.inputs, *body.targets) if block.lanes > 1 else ():
+        for image in (*body.inputs, *body.destinations) if block.lanes > 1 else ():
             array = self.signature.arrays[image]
             start = block.start_of(image, 0, block.layer.depth, block.row_at(ahead))
             for offset in range(0, block.lanes * (array.pattern.step or 0), 64 // image.dtype.size):

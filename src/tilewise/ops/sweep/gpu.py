@@ -111,11 +111,11 @@ class _Lowering:
                 self._take_row(held, build.add(row, r), build.const(r % 2), loads, values)
                 for r, values in enumerate(inputs)
             ]
-            self._store(recurrence.body.targets, computed)
+            self._store(recurrence.body.destinations, computed)
         with builder.loop("row", whole, band.rows) as row:
             half = build.cast(build.bit_and(row, 1), I32)
             computed = [self._take_row(held, row, half, loads, coming[0])]
-            self._store(recurrence.body.targets, computed)
+            self._store(recurrence.body.destinations, computed)
             for variables, values in itertools.pairwise(coming):
                 builder.add(*assignments(variables, values))
         builder.comment("Hand the last row on to the next band.")
@@ -202,10 +202,10 @@ class _Lowering:
             for variable, origins in self.sources.items()
         }
 
-    def _store(self, targets: tuple[Image, ...], rows: list[_Row]) -> None:
-        if not targets:
+    def _store(self, destinations: tuple[Image, ...], rows: list[_Row]) -> None:
+        if not destinations:
             return
-        builder, group = self.builder, self.recurrence.storing(targets)
+        builder, group = self.builder, self.recurrence.storing(destinations)
         blocks = [(self._block(group, y), values) for y, values in rows]
         with builder.when(self.owns_all) as otherwise:
             for block, values in blocks:

@@ -46,7 +46,7 @@ def plan_sweep(planner: Planner, sweep: Sweep) -> None:
     images = [*(sweep.operands[number] for number in wanted), *sweep.operands[count:]]
     budget = planner.budget.less(usage_of_arrays(written=len(results) + len(edges)))
     group = planner.fuse(images, grid, budget=budget, single_phase=True)
-    group = dataclasses.replace(group, name=sweep.name, targets=(*results, *edges))
+    group = dataclasses.replace(group, name=sweep.name, destinations=(*results, *edges))
     recurrence = Recurrence(group, sweep.carries, sweep.previous_row, sweep.direction.reverse)
     recurrence = _with_feeds_materialized(planner, recurrence, grid)
     along, across = sweep.direction.along, _across(sweep, recurrence, grid)
@@ -63,7 +63,7 @@ def _in_rows(
 ) -> tuple[Recurrence, dict[Image, Image]]:
     """Replaces transposed arrays with row-major stand-ins, and fills those of the inputs."""
     group, stand_ins = recurrence.group, {}
-    for array in (*group.inputs, *recurrence.body.targets):
+    for array in (*group.inputs, *recurrence.body.destinations):
         shape, strides, _ = planner.placement(array)
         is_large = min(shape[along], shape[across]) >= SHORTEST_SIDE
         if is_large and abs(strides[along]) < abs(strides[across]):
@@ -116,7 +116,7 @@ def _feeds(recurrence: Recurrence) -> list[Expr]:
 
 def _with_feeds_materialized(planner: Planner, recurrence: Recurrence, grid: Shape) -> Recurrence:
     feeds, group = _feeds(recurrence), recurrence.group
-    added = usage_of_arrays(written=len(feeds) + len(group.targets))
+    added = usage_of_arrays(written=len(feeds) + len(group.destinations))
     if not (0 < len(feeds) <= _MOST_FEEDS and planner.budget.after(group).holds(added)):
         return recurrence
     images = [Image("feed", storage_type(each.dtype, [each]), None, (each,)) for each in feeds]
@@ -151,7 +151,7 @@ def _launch(planner: Planner, recurrence: Recurrence, permutation: AxisPermutati
         lower = functools.partial(cpu.lower, recurrence, signature, lanes)
         method = f"{lanes} values at a time"
     else:
-        narrow = any(each.dtype.size < 4 for each in recurrence.group.targets)
+        narrow = any(each.dtype.size < 4 for each in recurrence.group.destinations)
         layout = schedule.for_a_gpu(reach, len(gpu.loads_of(recurrence)), narrow)
         carried = sum(max(each.dtype.size, 4) * each.planes for each in recurrence.edges)
         layout, bands = planner.choices.choose(
@@ -185,10 +185,12 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
         name: str,
         lower: Callable[..., KernelBody],
         inputs: Sequence[Image],
-        target: Image,
+        destination: Image,
         groups: tuple[int, int],
     ) -> None:
-        group = Group(name, max(planner.graph.rank, 2), tuple(map(copy_of, inputs)), (target,), {})
+        group = Group(
+            name, max(planner.graph.rank, 2), tuple(map(copy_of, inputs)), (destination,), {}
+        )
         signature, geometry = permutation.signature(group)
         arguments, threads = signature.arguments(geometry), schedule.GPU_WALK_THREADS
         if isinstance(limits, CpuLimits):
@@ -196,7 +198,7 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
             threads = min(worth, thread_count())
         else:
             arguments[gpu.HOP_ROWS] = rows
-        lowering = functools.partial(lower, signature, inputs, target, reverse)
+        lowering = functools.partial(lower, signature, inputs, destination, reverse)
         planner.launch(name, lowering, arguments, (*groups, geometry.layers), threads)
 
     if isinstance(limits, CpuLimits):

@@ -40,7 +40,7 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
     # The function reads its tables itself, so no earlier kernel can take any of them over.
     images = [copy_of(source), *captured]
     group = planner.fuse(images, grid, budget=BindingBudget(), single_phase=True)
-    group = dataclasses.replace(group, targets=(result,))
+    group = dataclasses.replace(group, destinations=(result,))
     # Channels join the batch: each has tiles of its own.
     geometry = geometry_of(grid, planner.placements((source, result)), False)
     signature = Signature(group, planner.target.variant(group, geometry))

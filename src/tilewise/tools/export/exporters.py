@@ -78,7 +78,7 @@ def _target(limits: GpuLimits, textures: bool, fragment: bool) -> Target:
     if fragment:  # one draw cannot be split, so its host must ask for larger limits
         limits = dataclasses.replace(limits, bindings=NO_LIMIT)
     elif textures and isinstance(limits, WgslLimits):
-        limits = dataclasses.replace(limits, targets=STORAGE_TEXTURES)
+        limits = dataclasses.replace(limits, destinations=STORAGE_TEXTURES)
     return Target(limits, True, textures, fragment)
 
 
