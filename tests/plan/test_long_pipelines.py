@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tilewise as tw
 from tests.support.compiling import plan_for
 from tests.support.reference import assert_close, random_image
-from tilewise.codegen import shader
+from tilewise.codegen import clike
 from tilewise.ir.traverse import walk
 from tilewise.lower import pointwise
 from tilewise.plan.buffers import lay_out
@@ -125,7 +125,7 @@ def counted(monkeypatch, module, name):
 
 
 def test_an_export_looks_through_a_kernel_once_for_all_its_barriers(monkeypatch):
-    calls = counted(monkeypatch, shader, "orders_device_memory")
+    calls = counted(monkeypatch, clike, "orders_device_memory")
     exported = tw.export(spectrum, np.zeros((8, 8, 256), "f4"), target="metal", layout="HWC")
     assert str(exported).count("threadgroup_barrier(") > 100
     assert len(calls) == len(exported.kernels)

@@ -54,7 +54,7 @@ EXPORTS = {
 
 _plan = specialize.Specialization.plan
 _plan_kernel = kernel_plans.KernelPlanner.plan
-_planned, _launched, _exported, _tuned, _filled = [], [], [], [], set()
+_planned, _launched, _exported, _tuned, _threaded, _filled = [], [], [], [], [], set()
 
 
 def digest(text):
@@ -94,6 +94,11 @@ def wrap(owner, name):
     return replace
 
 
+def note_thread():
+    if threading.current_thread() is not threading.main_thread():
+        _threaded.append(True)
+
+
 def call_in_progress():
     """The function and its arguments. A wrapper round `__call__` would be traced as user's code."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -125,6 +130,7 @@ def pytest_configure():
     def note_plan(original, made, limits, request=None):
         stack = traceback.walk_stack(sys._getframe())
         _tuned.extend(frame.f_code for frame, _ in stack if frame.f_code is tw.tune.__code__)
+        note_thread()
         _planned.append((made, limits, request, call_in_progress()))
         return original(made, limits, request)
 
@@ -145,7 +151,7 @@ def pytest_runtest_setup():
         for table in vars(_filled.pop()).values():
             if isinstance(table, dict):
                 table.clear()
-    for calls in (_planned, _launched, _exported, _tuned):
+    for calls in (_threaded, _planned, _launched, _exported, _tuned):
         calls.clear()
 
 
@@ -160,6 +166,8 @@ def pytest_runtest_call(item):
                 f"doctest::{item.name.rpartition('.')[2]} {digest(item.dtest.examples[-1].source)}"
             )
         entries = [] if _tuned else sorted(set(entries_of(test)))  # tuning follows the clock
+        if _threaded:  # a race decides which call is the example, so only kernels are compared
+            entries = [each for each in entries if ": " in each[0]]
         if entries or _tuned:
             (RECORD / f"{digest(test)}.json").write_text(json.dumps([test, entries]))
 
