@@ -177,7 +177,7 @@ def test_a_volume(place):
 
 
 @pytest.mark.parametrize("schedule", ["direct", "staged"])
-def test_the_number_of_the_turn(schedule, place):
+def test_the_iteration_number(schedule, place):
     p, rhs = noise(30, 140), noise(30, 140, seed=1)
     expected, colours = p, np.indices(p.shape).sum(axis=0)
     for number in range(35):
@@ -185,7 +185,7 @@ def test_the_number_of_the_turn(schedule, place):
     same(tw.iterate(red_black, 35, p, rhs, schedule=schedule, device=place), expected)
 
 
-def test_the_turn_as_an_offset(place):
+def test_the_iteration_number_as_an_offset(place):
     doubling = tw.stencil(lambda a: a[0] + a[-(1 << min(tw.iteration(), 9))], mode="constant")
     values = np.arange(50, dtype=np.int32)
     same(tw.iterate(doubling, 6, values, device=place), values.cumsum(dtype=np.int32))

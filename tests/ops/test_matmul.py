@@ -98,7 +98,7 @@ def test_vectors_batches_and_empty_arrays(rng, where, shapes):
 
 
 @pytest.mark.parametrize("shapes", [((20_000,), (20_000,)), ((2, 5, 4099), (2, 4099, 7))], ids=str)
-def test_a_long_inner_axis_is_shared_out(device, rng, shapes):
+def test_a_long_inner_axis_takes_split_k(device, rng, shapes):
     a, b = matrices(rng, *shapes)
     assert len(plan_for(H100, tw.matmul, (a, b), {}).steps) == 2
     assert_same(tw.matmul(a, b, device=device), np.asarray(a @ b))

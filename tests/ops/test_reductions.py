@@ -96,7 +96,7 @@ def test_any_axes_of_any_view(data):
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
 @pytest.mark.parametrize("step", [1, -1])
-def test_each_axis_of_a_turned_or_reversed_colour_image(rng, order, step):
+def test_each_axis_of_a_permuted_or_reversed_colour_image(rng, order, step):
     x = rng.integers(0, 256, (190, 301, 3), np.uint8)[..., ::step].transpose(order)
     for axis in range(3):
         assert_same(tw.reduce(x, "sum", axis), x.sum(axis, np.uint64))
@@ -263,7 +263,7 @@ def test_many_channels_are_reduced_alike_without_being_unrolled(rng):
     assert Bench(function, (img,), {}).plan(None).kernels[0].geometry.interleave == 300
 
 
-def test_a_dear_image_is_computed_once(rng):
+def test_an_expensive_image_is_computed_once(rng):
     function = tw.fuse(lambda img: (smooth := tw.median(img, 3)) - smooth.min())
     img = random_image(rng, (20, 70), "u1")
     assert_same(function(img), (lambda m: m - m.min())(tw.median(img, 3).astype("i4")))

@@ -102,14 +102,14 @@ def test_pieces_are_joined_in_order(monkeypatch, rng, where, shape, axis):
     check_compositions(rng, shape, axis, True, where)
 
 
-def test_looking_back_through_several_levels(rng):
+def test_decoupled_look_back_through_several_levels(rng):
     x = rng.integers(0, 1 << 40, (34_000, 32))
     (_, step) = plan_for(SMALL, tw.scan, (x,), {"axis": 0}).steps
     assert step.facts["pieces"].startswith("266 ")  # with 16 to a node
     assert_same(tw.scan(x, axis=0, device=WAITING), x.cumsum(0))
 
 
-def test_looking_back_on_a_full_gpu(cuda, rng):
+def test_decoupled_look_back_on_a_full_gpu(cuda, rng):
     check_sums(integers(rng, (1 << 25) + 3), 0, False, cuda)
     check_sums(integers(rng, (100_001, 64)), 0, True, cuda)
     check_compositions(rng, (1 << 21,), 0, False, cuda)

@@ -195,7 +195,7 @@ def path_of(step, *costs):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (100, 300), (9000, 3)])
-def test_the_walk_back(device, rng, shape):
+def test_backtracking(device, rng, shape):
     step = rng.integers(-2, 3, shape, np.int32)
     step[0], step[len(step) // 2] = 2**31 - 1, -(2**31)
     first, second = rng.integers(0, 2, shape).astype("f4"), rng.integers(0, 9, shape, np.uint8)

@@ -167,7 +167,7 @@ def test_a_loop_ends_even_where_a_tile_overhangs(target, mode):
 
 
 @pytest.mark.parametrize("mode", ["reflect", "wrap", "constant"])
-def test_dear_work_that_two_phases_need_is_done_once(device, rng, mode):
+def test_expensive_work_that_two_phases_need_is_done_once(device, rng, mode):
     @tw.stencil
     def dear(img):
         return sum(abs(img[dy, dx] - img[0, 0]) for dy in range(-2, 3) for dx in range(-20, 21))
