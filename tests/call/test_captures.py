@@ -767,7 +767,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_sees_a_change(form):
+def test_every_kind_of_function_sees_a_change(form):
     settings = Settings()
     call = FORMS[form](lambda: settings.gain)
     assert [np.max(call()) for _ in range(2)] == [2, 2]
@@ -776,7 +776,7 @@ def test_every_form_sees_a_change(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_refuses_the_clock(form):
+def test_every_kind_of_function_refuses_the_clock(form):
     class Clock:
         @property
         def now(self):

@@ -121,7 +121,7 @@ def nested(img, count):
 
 @posix
 @pytest.mark.parametrize("count", [30_000, 2_000_000_000])
-def test_ctrl_c_stops_a_for_of_billions_of_turns(ctrl_c, fours, count):
+def test_ctrl_c_stops_a_for_of_billions_of_iterations(ctrl_c, fours, count):
     nested(fours, -count)
     ctrl_c(0.05)
     with pytest.raises(KeyboardInterrupt):

@@ -109,7 +109,7 @@ CALLS = (
 
 
 @pytest.mark.parametrize("layout", ["HW", "HWC", "CHW"])
-def test_every_twin_along_every_axis(layout):
+def test_every_overload_along_every_axis(layout):
     known = {*on_pixels.ON_SYMBOLIC_ARGUMENTS, *on_images.ON_WHOLE_IMAGES} - {np.empty_like}
     names = sorted("np.linalg.norm" if f is np.linalg.norm else f"np.{f.__name__}" for f in known)
     axes = ["", *(f", axis={each}" for each in range(-1, len(layout) - 1))]

@@ -98,7 +98,7 @@ def test_a_large_median_with_a_border_outside_the_type(device, rng):
 
 @settings(max_examples=settings().max_examples // 2)
 @given(cases(), st.data())
-def test_footprints_of_long_chords(device, case, data):
+def test_footprints_of_long_row_runs(device, case, data):
     img, options, rng = case
     size = [*_size(data, img, options, 3)[:-1], data.draw(st.integers(12, 64))]
     ends = rng.integers(0, size[-1] // 2 + 4, (2, *size[:-1], 1))
@@ -148,7 +148,7 @@ def test_a_large_box_and_erosion(device, rng, size, dtype):
 
 
 @pytest.mark.parametrize("mode", ["reflect", "mirror", "wrap", "nearest", "constant"])
-def test_a_window_folded_in_runs_keeps_every_border(rng, mode):
+def test_a_window_combined_in_runs_keeps_every_border(rng, mode):
     for length in (1, 7, 300):
         signal = random_image(rng, (length,), "u2")
         values = stacked(signal, (134,), mode=mode)

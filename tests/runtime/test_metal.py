@@ -193,7 +193,7 @@ def _blend(img):
     ],
     ids=["tile_reduce", "scan", "iterate", "carve", "median"],
 )
-def test_other_forms_take_those_arrays_too(library, rng, webgpu, monkeypatch, call):
+def test_operations_take_those_arrays_too(library, rng, webgpu, monkeypatch, call):
     there, back, _ = library
     monkeypatch.setitem(devices._BACK_ENDS, "metal", lambda: [webgpu])
     img = rng.integers(0, 256, (20, 35)).astype("f4")

@@ -176,7 +176,7 @@ def _dear_state(img, total: tw.State):
         (tw.fuse(lambda img: tw.iterate(lambda x: x - x.mean(), 500, img)), [], True),
     ],
 )
-def test_auto_takes_long_work_of_any_form_to_a_gpu(webgpu, monkeypatch, function, args, long):
+def test_auto_takes_long_work_of_any_kind_to_a_gpu(webgpu, monkeypatch, function, args, long):
     monkeypatch.setattr(auto_device, "each_device", lambda: [webgpu])
     monkeypatch.setattr(auto_device, "thread_count", lambda: 1)
     monkeypatch.setattr(webgpu, "is_software", False)

@@ -118,7 +118,7 @@ OPERATIONS = {
     "anywhere", [*(each for each in DEVICES if each in ("cpu", "cuda")), "simulator"], indirect=True
 )
 @pytest.mark.parametrize("kind", OPERATIONS)
-def test_other_forms_have_alternatives_with_the_same_bits(anywhere, rng, kind):
+def test_operations_have_alternatives_with_the_same_bits(anywhere, rng, kind):
     function, *args = OPERATIONS[kind](functools.partial(random_image, rng))
     bench = Bench(function, args, {"device": anywhere})
     plan = bench.plan(tw.Schedule())
@@ -138,7 +138,7 @@ def test_float_sums_keep_their_order_under_every_alternative(rng):
         assert len({bench.results(tw.Schedule(each))[0] for each in choice.alternatives()}) == 1
 
 
-def test_tune_varies_other_forms_and_keeps_the_winner_for_that_function_alone(monkeypatch):
+def test_tune_varies_operations_and_keeps_the_winner_for_that_function_alone(monkeypatch):
     img = np.ones((4, 300), np.float32)
     default = Bench(cheapest, (img,), {}).plan(None).schedule
     monkeypatch.setattr(Bench, "seconds", lambda _, schedule, rounds=0: 1 + (schedule == default))
