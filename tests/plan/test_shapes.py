@@ -94,3 +94,13 @@ def test_many_short_rows(device, rng, length):
     rows = rng.integers(0, 256, (41, 101, length), "u1")
     assert_array_equal(tw.reduce(rows, "max", 2, device=device), rows.max(2))
     assert_array_equal(tw.reduce(rows[:, 1:], "sum", 2, device=device), rows[:, 1:].sum(2))
+
+
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_a_scan_of_pixels_that_overlap_in_memory(device, rng, width):
+    def down_the_rows(img):
+        return np.cumsum(img[..., 0] + 2 * img[..., 1] + 3 * img[..., 2], axis=0)
+
+    line = rng.integers(0, 99, 50 * width + 2, "i4")
+    windows = np.lib.stride_tricks.sliding_window_view(line, 3).reshape(50, width, 3)
+    assert_array_equal(tw.fuse(down_the_rows)(windows, device=device), down_the_rows(windows))

@@ -112,11 +112,13 @@ def geometry_from(
     *batch: JointAxis,
     depth: JointAxis | None = None,
     centred: Collection[Image] | None = None,
+    steps_by_pixel: bool = False,
 ) -> Geometry:
     """Builds a geometry from axes, innermost first. `inner` is interleaved with `column`.
 
     The arrays in `centred`, by default all, are read only at the pixel being computed, and so may
-    broadcast cheaply.
+    broadcast cheaply. A row that is interleaved, or one column wide, steps by one element, or with
+    `steps_by_pixel` over all of a pixel's adjacent planes.
     """
     unit, interleave = JointAxis(1, (0,) * len(arrays)), inner.extent if inner else 1
     depth, batch = depth or unit, batch[::-1] or (unit,)  # at least one, to share kernels
@@ -127,7 +129,7 @@ def geometry_from(
         if step == 0 and column.extent != 1 and (centred is None or image in centred):
             period = interleave if inner and inner.strides[number] else 1
         elif column.extent == 1 or inner:
-            step = image.planes if channel == 1 else 1
+            step = image.planes if steps_by_pixel and channel == 1 else 1
         outer = tuple(each.strides[number] for each in batch), depth.strides[number]
         strides[image] = Strides(*outer, row.strides[number], step, channel, placement.skew, period)
     extents = tuple(each.extent for each in batch)
@@ -150,7 +152,14 @@ def geometry_of(
     inner = axes[CHANNEL] if grid[CHANNEL] != 1 and may_flatten and all(flat) else None
     batch = merged(axes, [*range(BATCH, len(grid)), *([] if inner else [CHANNEL])])[::-1]
     return geometry_from(
-        arrays, axes[COLUMN], inner, axes[ROW], *batch, depth=axes[DEPTH], centred=centred
+        arrays,
+        axes[COLUMN],
+        inner,
+        axes[ROW],
+        *batch,
+        depth=axes[DEPTH],
+        centred=centred,
+        steps_by_pixel=True,
     )
 
 
