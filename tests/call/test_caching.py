@@ -162,3 +162,16 @@ def test_the_cache_is_bounded_and_removes_only_its_own_files(folder, monkeypatch
         cache.fetch(str(key), lambda: bytes(1000))
     assert len(list(folder.iterdir())) < 200
     assert (folder / "notes.txt").exists()
+
+
+def test_only_source_files_are_in_the_compilers_digest(tmp_path, monkeypatch):
+    (tmp_path / "runtime").mkdir()
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "cache.py"))
+    digest, source = cache._compiler_digest.__wrapped__, tmp_path / "runtime" / "any.py"
+    source.write_text("one")
+    before = digest()
+    for name in (".DS_Store", "any.py~", ".#any.py"):  # as Finder and editors leave them
+        (tmp_path / name).write_text("litter")
+    assert digest() == before
+    source.write_text("two")
+    assert digest() != before

@@ -34,7 +34,7 @@ def _compiler_digest() -> bytes:
     digest = hashlib.sha256()
     for folder, folders, files in os.walk(Path(__file__).parents[1]):
         folders[:] = sorted({*folders} - {"__pycache__"})
-        for name in sorted(files):
+        for name in sorted(n for n in files if n.endswith(".py") and not n.startswith(".")):
             with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 digest.update(file.read())
     return digest.digest()
