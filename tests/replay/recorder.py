@@ -160,7 +160,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     finally:
-        test = f"{item.path.name}::{item.nodeid.partition('::')[2].removeprefix('tilewise.')}"
+        test = f"{item.path.name}::{item.nodeid.partition('::')[2]}"
         if isinstance(item, pytest.DoctestItem):  # functions move between modules
             test = (
                 f"doctest::{item.name.rpartition('.')[2]} {digest(item.dtest.examples[-1].source)}"

@@ -109,7 +109,7 @@ def _is_recording(path: Path, max_pixels: int) -> bool:
             first = video.first.to_ndarray(format="rgb24").astype(np.int16)
     except tw.Error:
         return False
-    is_marked = (abs(first - _SHADOW) <= _CODEC_ERROR) | (first >= 255 - _CODEC_ERROR)
+    is_marked = (abs(first - _SHADOW) <= _CODEC_ERROR) | (first >= _FOREGROUND - _CODEC_ERROR)
     return bool(is_marked.mean() < 0.9)
 
 

@@ -146,6 +146,8 @@ class Printer(abc.ABC):
         """How the dialect writes `expr`, as a call, if not in the common way."""
 
     def embedded_tables(self) -> list[EmbeddedTable]:
+        if not self.is_export:  # only exports have any
+            return []
         attrs = (each.attr for kernel in self.kernels for each in expressions(kernel.body))
         return list(dict.fromkeys(each for each in attrs if isinstance(each, EmbeddedTable)))
 

@@ -181,7 +181,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         return f"__device__ {super().helper_heading(name, parameters, result)}"
 
     def declarations(self) -> None:
-        for table in self.embedded_tables() if self.is_export else ():
+        for table in self.embedded_tables():
             kind = f"Table<{self.type(table.dtype)}, {table.length}>"
             self.line(f"__constant__ {kind} {self.name(table)} = {{{{\n{self.listed(table)}}}}};")
 

@@ -81,10 +81,7 @@ class FilterWindow(NamedTuple):
 
 
 def window_of(img: Any, size: Any, footprint: Any = None) -> FilterWindow:
-    """Makes the window of a size or a footprint, anchored at `size
-
-    2`.
-    """
+    """Makes the window of a size or a footprint, anchored at `size // 2`."""
     if (size is None) == (footprint is None):
         raise tw.ArgumentError("give the window as either a size or a footprint=")
     if footprint is None:

@@ -39,9 +39,9 @@ def key_of(lowering: functools.partial[Any]) -> str:
                 arrays.extend(part.arrays)
                 types = [(each.dtype, each.planes) for each in part.group.destinations]
                 return f"{part.variant} {types} {spelt(part.group)}"
-            case object(text=str()):
+            case object(text=str(text)):
                 operands.extend(part.operands if isinstance(part, Operation) else ())
-                return numbered(part.text)
+                return numbered(text)
             case tuple() | list():
                 return f"({', '.join(map(spelt, part))})"
         if isinstance(part, Limits):

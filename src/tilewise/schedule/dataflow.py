@@ -9,7 +9,7 @@ from tilewise.ir import graph as stages
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Access, Graph, Image, Uniform
 from tilewise.ir.passes.sorting_networks import expand_ranks
-from tilewise.ir.traverse import redirected, rewrite, walk, walk_stages
+from tilewise.ir.traverse import redirected, renamed, rewrite, walk, walk_stages
 from tilewise.schedule.bindings import (
     Argument,
     BindingBudget,
@@ -80,7 +80,7 @@ class InlinedGraph:
                     self.names[became[value]] = graph.names[value]
                 if value.op not in FREE_TO_REPEAT:
                     became[value] = stages.read(Access(copy, channel, None), value.dtype)
-        self.names.update({became[e]: name for e, name in graph.names.items() if e in became})
+        self.names.update(renamed(graph.names, became))
         self.outputs = tuple(copies[each] for each in graph.outputs)
 
     def _bundled(

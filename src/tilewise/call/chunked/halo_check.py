@@ -49,7 +49,7 @@ def out_of_halo_flags(
 
     for stage in stages_behind(graph.outputs):
         for expr in walk(stage.values, tainted):
-            from_read = of_read(expr) if expr.op in ("read", "read_at") else []
+            from_read = of_read(expr) if expr.is_read else []
             tainted[expr] = build.any_of([*from_read, _inherited(expr, tainted)])
         if stage_flags := flags_of([stage]):
             flags[stage] = stage_flags

@@ -32,7 +32,7 @@ def like_of(operand: Any) -> frozenset[Image]:
     likes = current().likes
     for expr in walk((value.expr for value in values), likes):
         parts = [likes[arg] for arg in expr.args]
-        if expr.op in ("read", "read_at"):
+        if expr.is_read:
             parts.append(expr.attr.image.like or frozenset([expr.attr.image]))
         likes[expr] = union_of(parts)
     return union_of([like, *(likes[value.expr] for value in values)])

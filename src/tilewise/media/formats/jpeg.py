@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image, JpegImagePlugin
 
 from tilewise.media.formats import JPEG, metadata, only_page, pillow
-from tilewise.media.formats import metadata as exif
 from tilewise.media.picture import QUALITY, SIDEWAYS, Picture, check_size, cmyk_to_rgb
 
 Segment = tuple[str, bytes]
@@ -73,7 +72,7 @@ def _sampling(image: Any) -> int:
     if len(chroma) != 2:
         return -1
     across, down = across // chroma[0][1], down // chroma[0][2]
-    if exif.orientation_of(image) in SIDEWAYS:
+    if metadata.orientation_of(image) in SIDEWAYS:
         across, down = down, across
     return 0 if across < 2 else 1 if down < 2 else 2
 
@@ -99,7 +98,9 @@ def _holds_media(data: bytes) -> bool:
     return any(mark in data for marks in (_JPEGS, *_ATTACHMENTS.values()) for mark in marks)
 
 
-def _split_notes(segments: list[Segment], every: list[Segment]) -> list[list[Segment]]:
+def _split_notes(
+    segments: list[Segment], every: list[Segment]
+) -> tuple[list[Segment], list[Segment]]:
     """Separates makers' and editors' notes that neither show nor sign the old pixels."""
     with_media = {
         marker
@@ -111,7 +112,7 @@ def _split_notes(segments: list[Segment], every: list[Segment]) -> list[list[Seg
     for marker, data in segments:
         is_note = (marker in _MAKERS or data.startswith(_MORE_XMP)) and marker not in with_media
         (notes if is_note else others).append((marker, data))
-    return [notes, others]
+    return notes, others
 
 
 def _names(image: Any, trailer: bytes, segments: list[Segment]) -> Iterator[str]:

@@ -7,7 +7,6 @@ import av
 from av.codec.context import Flags
 
 from tilewise.media.video import readback, side_data
-from tilewise.media.video import side_data as fields
 from tilewise.media.video.codecs import EncoderChoice
 from tilewise.media.video.containers import CONTAINERS, QUICKTIME
 from tilewise.media.video.reader import VideoReader
@@ -83,10 +82,10 @@ class Encoder:
             stream.set_display_matrix(source.matrix)
         elif source.is_sideways:
             aspect = 1 / aspect
-        context.sample_aspect_ratio, context.field_order = aspect, fields.PROGRESSIVE
+        context.sample_aspect_ratio, context.field_order = aspect, side_data.PROGRESSIVE
         if choice.wanted.is_interlaced:
             _, context.field_order = (
-                fields.TOP_FIRST if source.is_top_first else fields.BOTTOM_FIRST
+                side_data.TOP_FIRST if source.is_top_first else side_data.BOTTOM_FIRST
             )
             if choice.codec not in ("mjpeg", "wmv2", "mpeg1video"):  # which have no such mode
                 context.flags |= Flags.interlaced_dct | Flags.interlaced_me

@@ -13,7 +13,6 @@ from av.stream import Disposition
 from tilewise.media.files import FileError, errors_about
 from tilewise.media.picture import check_size
 from tilewise.media.video import side_data
-from tilewise.media.video import side_data as fields
 from tilewise.media.video.codecs import Fidelity, fidelity_of
 from tilewise.media.video.containers import open_container
 
@@ -143,13 +142,13 @@ class VideoReader:
         )
         # Some codecs have no flag for it, and leave that to the container.
         self.has_unflagged_fields = (
-            self._field_order > fields.PROGRESSIVE and not item.interlaced_frame
+            self._field_order > side_data.PROGRESSIVE and not item.interlaced_frame
         )
         self.is_interlaced = item.interlaced_frame or self.has_unflagged_fields
         self.is_top_first = (
-            fields.is_top_first(item)
+            side_data.is_top_first(item)
             if item.interlaced_frame
-            else self._field_order not in fields.BOTTOM_FIRST
+            else self._field_order not in side_data.BOTTOM_FIRST
         )
 
     def note_damage(self) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Barrier, Buffer, For, Store
 from tilewise.ir.monoids import MonoidElement, built_in
 from tilewise.ir.traverse import rewrite, walk
@@ -107,8 +107,7 @@ def multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
 
 
 def _zero_like(value: Expr) -> Expr:
-    zero, lanes = build.const(0, value.dtype), value.lanes
-    return node("vector", value.dtype, (zero,) * lanes, lanes=lanes) if lanes > 1 else zero
+    return kernel.vector(*[build.const(0, value.dtype)] * value.lanes)
 
 
 class _Loader:

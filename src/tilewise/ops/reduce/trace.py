@@ -192,7 +192,6 @@ def _across_pixels(function: Any, image: Any, axis: Any, keepdims: bool, **optio
         )
 
     def over(value: Any, op: str, keep: bool = keepdims) -> Any:
-
         return reduce(value, op, axis, keep, None)
 
     return _STATISTICS[function](image, over, **options)

@@ -320,7 +320,7 @@ class _Recurrence:
     def _check_reads(self, exprs: Sequence[Expr]) -> None:
         variables = set(self.above.variables.values())
         for each in walk(exprs):
-            if each.op in ("read", "read_at") and variables & {*walk(each.attr.image.values)}:
+            if each.is_read and variables & {*walk(each.attr.image.values)}:
                 raise LanguageError(
                     f"{self.name} passes a value from the row before to a stencil, which needs "
                     "whole images; use a helper without a decorator"

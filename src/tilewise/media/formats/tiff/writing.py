@@ -15,7 +15,6 @@ from tifffile import COMPRESSION, EXTRASAMPLE
 
 from tilewise.media.chunked import Chunked, read_ahead
 from tilewise.media.formats import metadata
-from tilewise.media.formats import metadata as exif
 from tilewise.media.formats.tiff import stacks, tags
 from tilewise.media.picture import Picture
 
@@ -60,9 +59,11 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     with tifffile.TiffWriter(proxy, bigtiff=is_big, byteorder="<", ome=False) as tiff:
         index = 0
         for page in pages:
-            camera, unreadable = exif.parsed_exif(page.exif) if page.exif else ({}, [])
+            camera, unreadable = metadata.parsed_exif(page.exif) if page.exif else ({}, [])
             lost += unreadable
-            linked = {int(code): camera[code] for code in exif.EXIF_SECTIONS if camera.get(code)}
+            linked = {
+                int(code): camera[code] for code in metadata.EXIF_SECTIONS if camera.get(code)
+            }
             sections |= {index: linked} if linked else {}
             # tifffile will not write these links, so each stands in under the code before its own.
             links = [(code - 1, _LONG8 if is_big else _LONG, 1, 0, False) for code in linked]
@@ -197,7 +198,7 @@ def _append_sections(file: BinaryIO, sections: dict[int, dict[int, Any]]) -> Non
                 link = tiff.pages[index].aspage().tags[code - 1]
                 ifh = header if tiff.is_bigtiff else header[:8]
                 section = TiffImagePlugin.ImageFileDirectory_v2(ifh, group=code)
-                if code == exif.EXIF_SECTIONS[0]:  # Pillow would take these for numbers
+                if code == metadata.EXIF_SECTIONS[0]:  # Pillow would take these for numbers
                     texts = (tag for tag, value in values.items() if isinstance(value, bytes))
                     section.tagtype.update(dict.fromkeys(texts, _UNDEFINED))
                 section.update(values)
