@@ -32,7 +32,7 @@ from tilewise.errors import (
     OutOfMemoryError,
 )
 from tilewise.language.core.axes import decide
-from tilewise.language.definition import Const, State, Table
+from tilewise.language.definition import Const, Shape, State, Table
 from tilewise.language.explicit.arrays import (
     atomic_add,
     atomic_and,
@@ -126,6 +126,7 @@ __all__ = [
     "LanguageError",
     "LimitError",
     "OutOfMemoryError",
+    "Shape",
     "State",
     "Table",
     "abs",

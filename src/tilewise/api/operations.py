@@ -7,10 +7,12 @@ from typing import Any
 from tilewise.api.decorators import fuse, method
 from tilewise.call.wrappers import AxisFunction, MethodBody, iterated
 from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.language.definition import Const
+from tilewise.ir.graph import Border
+from tilewise.language.core import movement
+from tilewise.language.definition import Const, Shape
+from tilewise.language.intrinsics import maximum, minimum
 from tilewise.ops.matmul import trace as products
 from tilewise.ops.reduce import trace as reductions
-from tilewise.ops.reshape import trace as reshapes
 from tilewise.ops.scan import trace as scans
 from tilewise.ops.sweep import trace as sweeps
 from tilewise.ops.tile_map import trace as tile_maps
@@ -172,7 +174,7 @@ def map_tiles(function: Const, img: Any, tile: Const, halo: Const = 0) -> Any:
 
 
 @fuse
-def crop(img: Any, shape: Any) -> Any:
+def crop(img: Any, shape: Shape) -> Any:
     """The top left of `img`, at most `shape` in size. None leaves an axis as it is.
 
     >>> import numpy as np, tilewise as tw
@@ -180,18 +182,18 @@ def crop(img: Any, shape: Any) -> Any:
     array([[0, 1],
            [3, 4]], dtype=uint8)
     """
-    return reshapes.reframe("crop", img, shape)
+    return movement.reframed("crop", img, shape, minimum, None)
 
 
 @fuse
-def extend(img: Any, shape: Any) -> Any:
+def extend(img: Any, shape: Shape) -> Any:
     """`img` with zeros below and to its right, until it is at least `shape` in size.
 
     >>> import numpy as np, tilewise as tw
     >>> tw.extend(np.ones((1, 2), np.uint8), (None, 4))
     array([[1, 1, 0, 0]], dtype=uint8)
     """
-    return reshapes.reframe("extend", img, shape)
+    return movement.reframed("extend", img, shape, maximum, Border("constant"))
 
 
 @fuse
@@ -202,4 +204,4 @@ def transpose(img: Any) -> Any:
     >>> tw.transpose(np.zeros((4, 6, 3))).shape
     (6, 4, 3)
     """
-    return reshapes.transpose(img)
+    return movement.transposed(img)

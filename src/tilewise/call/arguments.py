@@ -130,7 +130,9 @@ def as_scalar(value: Any) -> Any:
 
 def holds_pixels(value: Any, role: ParameterRole) -> bool:
     """Whether an argument is passed to kernels as an array."""
-    return role != "const" and (is_array(value) or (role == "table" and isinstance(value, tuple)))
+    return role not in ("const", "shape") and (
+        is_array(value) or (role == "table" and isinstance(value, tuple))
+    )
 
 
 def is_chunked(value: Any) -> bool:
@@ -154,6 +156,16 @@ def kind_of_scalar(value: Any, role: ParameterRole) -> NumberKind | Known:
     if role == "any" and type(value) is int and integer_size(value) < len(INTEGER_SIZES):
         return NumberKind(INTEGER_SIZES[integer_size(value)])
     return as_known(value)
+
+
+def sizes_in(name: str, shape: Any) -> tuple[int | None, ...]:
+    """Checks the argument of a `tw.Shape`. One integer is a tuple of one."""
+    sizes = tuple(shape) if np.iterable(shape) else (shape,)
+    if any(isinstance(n, bool) or not isinstance(n, numbers.Integral | None) for n in sizes):
+        raise ArgumentTypeError(f"{name} must be a tuple of integers, not {shape!r}")
+    if any(each is not None and each < 0 for each in sizes):
+        raise ArgumentError(f"{name}: a size cannot be negative, as in {shape!r}")
+    return tuple(each if each is None else int(each) for each in sizes)
 
 
 def kind_of_table(name: str, view: View) -> TableKind:

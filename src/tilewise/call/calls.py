@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewise.call.arguments import out_name
 from tilewise.call.launching import (
     Streams,
@@ -23,6 +25,7 @@ from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.language.intrinsics import require_finite
 from tilewise.plan.buffers import lay_out
 from tilewise.plan.steps import HostLoop, KernelLaunch
+from tilewise.runtime.array import Array
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import contiguous, lease
 from tilewise.runtime.device import Device
@@ -67,12 +70,15 @@ class Call:
         outs = {o: at for o, at in zip(graph.outputs, self._outs, strict=True) if at is not None}
         self._states = [indices[name] for name in traced.states]
         arrays = {each: p for each, p in (inputs | outs).items() if not isinstance(each, Uniform)}
-        images = (index for each, index in arrays.items() if isinstance(each, Image))
-        first = min(images, key=self._states.__contains__)
-        lead, framework = passed[first], FRAMEWORKS[type(passed[first])]
-        views = {index: view_of(passed[index]) for index in (first, *arrays.values())}
+        images = [index for each, index in arrays.items() if isinstance(each, Image)]
+        self.has_images = bool(images)
+        first = sorted(images, key=self._states.__contains__)[:1]
+        views = {index: view_of(passed[index]) for index in (*first, *arrays.values())}
         here = {index: view for index, view in views.items() if view.device is device}
-        libraries = {FRAMEWORKS[type(passed[index])]: passed[index] for index in here}
+        models = [passed[index] for index in here] or [_any_array_on(device)]
+        lead = passed[first[0]] if first else models[0]
+        framework = FRAMEWORKS[type(lead)]
+        libraries = {FRAMEWORKS[type(each)]: each for each in models}
         self._streams = Streams(device, libraries)
         self._stream, self._is_mixed = self._streams.current, bool(self._streams.others)
         owner = self._streams.framework
@@ -220,6 +226,10 @@ class Call:
         if others:
             self._streams.leave(stream, others)
         return self._pick_results((*passed, *arrays))
+
+
+def _any_array_on(device: Device) -> Any:
+    return np.empty(1) if device is CPU else Array.empty(device, (1,), U8)
 
 
 def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Any]:

@@ -44,15 +44,16 @@ class Function(Picklable):
     def __init__(
         self, function: Callable[..., Any], is_stencil: bool, defaults: Mapping[str, Any]
     ) -> None:
-        if unknown := sorted(defaults.keys() - ({*KEYWORDS, "halo"} - {"out"})):
+        if unknown := sorted(defaults.keys() - ({*KEYWORDS, "halo", "shape"} - {"out"})):
             raise ArgumentTypeError(
                 f"{unknown[0]} cannot be given to the decorator; it takes mode, cval, layout, "
-                "dtype, schedule, device and halo"
+                "dtype, schedule, device, halo and shape"
             )
         parse_keywords(defaults)
         self.definition, self.defaults = Definition(function, is_stencil), dict(defaults)
         self._keywords: tuple[str, ...] = (
-            KEYWORDS if "halo" in self.definition.roles else (*KEYWORDS, "halo")
+            *KEYWORDS,
+            *(each for each in ("halo", "shape") if each not in self.definition.roles),
         )
         functools.update_wrapper(self, function, updated=())
         self._specializer = Specializer(self.definition)
@@ -80,7 +81,7 @@ class Function(Picklable):
             ]
         key, values = _probe(spelling, passed, by_value)
         call = self._calls.find(key, passed)
-        if call is not None:
+        if call is not None and (call.has_images or not ACTIVE.get()):
             try:
                 return call(passed, values)
             except OutputOverlaps:
@@ -98,14 +99,18 @@ class Function(Picklable):
         return [*self.definition.names_of_positional(len(args)), *named]
 
     def _is_constant(self, name: str) -> bool:
-        return name in self._keywords or self.definition.role(name) == "const"
+        return name in self._keywords or self.definition.role(name) in ("const", "shape")
 
     def bind(
         self, args: Sequence[Any], options: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Keywords]:
         named = {name: value for name, value in options.items() if name not in self._keywords}
         stated = {n: value for n, value in options.items() if n in KEYWORDS and value is not None}
-        return self.definition.bind(tuple(args), named), parse_keywords({**self.defaults, **stated})
+        arguments = self.definition.bind(tuple(args), named)
+        shape = options.get("shape", self.defaults.get("shape"))
+        if self.definition.takes_shape and shape is not None:
+            arguments["shape"] = shape
+        return arguments, parse_keywords({**self.defaults, **stated})
 
     def specialize(self, operands: Operands, limits: Limits | None = None) -> Specialization:
         arguments = {name: operands.named[name] for name in operands.arguments}
@@ -148,7 +153,8 @@ class Function(Picklable):
         self, args: Sequence[Any], options: Mapping[str, Any], key: Hashable, values: list[Any]
     ) -> Any:
         arguments, keywords = self.bind(args, options)
-        if ACTIVE.get() and any(map(_is_traced, arguments.values())):
+        is_a_stage = "shape" in arguments and not self._has_images(arguments)
+        if ACTIVE.get() and (is_a_stage or any(map(_is_traced, arguments.values()))):
             if keywords.out is not None:
                 raise ArgumentError("out= has no meaning inside a fused function; return the value")
             return self.definition.apply(arguments, *keywords[:4])
@@ -172,6 +178,10 @@ class Function(Picklable):
 
         operands = Operands(self.definition, arguments, keywords)  # frees the copies that did fit
         return call_in_strips(self.specialize(operands, device.limits), operands, device, halo)
+
+    def _has_images(self, arguments: Mapping[str, Any]) -> bool:
+        role = self.definition.role
+        return any(role(name) == "any" and is_array(value) for name, value in arguments.items())
 
     def _can_stream(self, operands: Operands, device: Device) -> bool:
         from tilewise.call.chunked.reach import is_local
@@ -225,7 +235,8 @@ class Function(Picklable):
             spec = self.specialize(operands, device.limits)
             request, names = operands.keywords.schedule, spec.pinned
             call = Call(spec, device, request, in_order, indices, defaults)
-            pinned = [at for name, at in indices.items() if name in names]
+            sized = {name for name, _ in spec.traced.sizes.values()} - operands.tables
+            pinned = [at for name, at in indices.items() if name in names or name in sized]
             pinned += [~at for name, at in indices.items() if zeros_of(name) in names]
             self._calls.add(key, in_order, pinned, call)
         return call

@@ -76,15 +76,17 @@ class Arrangement:
     axes: dict[str, tuple[int, ...]]
     """The numbers of each image's axes."""
     shapes: dict[str, Shape]
-    mismatch: ArgumentError | None
-    """The error to raise unless the function takes images of different sizes."""
+    misfit: ArgumentError | None
+    """The error to raise unless the function takes arrays that do not fit the layout."""
+    differ: bool
+    """Whether the images differ in size, by more than a batch of one."""
 
     @classmethod
     def of(cls, views: Mapping[str, View], layout: str) -> "Arrangement":
         everything = axes_of(layout, "C" in layout)
         ones = (1,) * (BATCH + layout.count("N"))
         first = max(views, key=lambda name: len(views[name].shape))
-        mismatches, axes, shapes = [], {}, {}
+        misfits, axes, shapes = [], {}, {}
         for name in dict.fromkeys((first, *views)):
             extents = views[name].shape
             fitting = _axes_for(len(extents), layout)
@@ -95,21 +97,18 @@ class Arrangement:
             ):
                 raise ArgumentError(misfit)
             shapes[name] = changed(ones, dict(zip(axes[name], extents, strict=True)))
-            mismatches += [misfit] * (fitting is None)
-        shape = shapes[first]
-        for name, sizes in shapes.items():
+            misfits += [misfit] * (fitting is None)
+        shape, differ = shapes[first], False
+        for sizes in shapes.values():
             batches = list(zip(sizes[BATCH:], shape[BATCH:], strict=True))
-            if sizes[:CHANNEL] != shape[:CHANNEL] or any(1 != a != b != 1 for a, b in batches):
-                mismatches.append(
-                    f"images in one call share their size, but with layout {layout}, {first} has "
-                    f"shape {views[first].shape} and {name} has {views[name].shape}; if one of "
-                    "them is weights or a lookup table, annotate its parameter as tw.Table"
-                )
+            differ |= sizes[:CHANNEL] != shape[:CHANNEL] or any(
+                1 != a != b != 1 for a, b in batches
+            )
             shape = (*shape[:BATCH], *(b if a == 1 else a for a, b in batches))
         channels = [shapes[name][CHANNEL] for name in views if CHANNEL in axes[name]]
         shape = changed(shape, {CHANNEL: max(channels, default=1)})
-        mismatch = ArgumentError(mismatches[0]) if mismatches else None
-        return cls(layout, shape, axes, {name: shapes[name] for name in views}, mismatch)
+        error = ArgumentError(misfits[0]) if misfits else None
+        return cls(layout, shape, axes, {name: shapes[name] for name in views}, error, differ)
 
     def state_shape(self, name: str, view: View) -> tuple[int, ...]:
         """The shape of the values that a state holds for each pixel."""
@@ -156,9 +155,10 @@ class Arrangement:
         shape = changed(self.shape, {CHANNEL: channels or 0})
         return tuple(shape[axis] for axis in axes_of(self.layout, channels is not None))
 
-    def placement(self, view: View, axes: Sequence[int]) -> Placement:
-        shape = changed((1,) * len(self.shape), dict(zip(axes, view.shape, strict=True)))
-        strides = changed((0,) * len(self.shape), dict(zip(axes, view.strides, strict=True)))
+    def placement(self, view: View, axes: Sequence[int], spare_axes: int = 0) -> Placement:
+        count = len(self.shape) + spare_axes
+        shape = changed((1,) * count, dict(zip(axes, view.shape, strict=True)))
+        strides = changed((0,) * count, dict(zip(axes, view.strides, strict=True)))
         return Placement.of(shape, strides, view.skew // view.dtype.size)
 
     def suits_alike(self, views: Mapping[str, View]) -> bool:

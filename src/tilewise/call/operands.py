@@ -79,14 +79,17 @@ class Operands(BaseOperands):
         super().__init__(definition, arguments, self.outs)
         self.tables = {n for n in arguments if n in self.arrays and definition.role(n) == "table"}
         images = [name for name in self.arrays if name not in self.tables]
-        if not images:
+        self._has_images = bool(images)
+        if not images and arguments.get("shape") is None:
             is_path = isinstance(next(iter(arguments.values()), None), str | os.PathLike)
             raise ArgumentError(
-                f"{definition.name} needs an image, or out=, to give it a size"
+                f"{definition.name} needs an image, shape= or out= to give it a size"
                 + "; tw.imread(path) reads one from a file" * is_path
             )
-        self.lead = self.imported[min(images, key=self.states.__contains__)]
-        """The first image. Results are its kind of array, on its device."""
+        images = images or [*self.arrays]
+        first = min(images, key=self.states.__contains__, default=None)
+        self.lead = import_array(np.empty(0)) if first is None else self.imported[first]
+        """The first image, or else table. Results are its kind of array, on its device."""
         if self.outs or self.states:
             self._refuse_traced()
         self._return = transfers.result_converter(self.lead, self.imported.values())
@@ -146,6 +149,8 @@ class Operands(BaseOperands):
 
     def are_as_passed(self, passed: Mapping[str, Any], by_value: Callable[[str], bool]) -> bool:
         """Whether no argument needed converting, so that the next such call can be warm."""
+        if not self._has_images and self.keywords.device is not None:
+            return False  # the result may have to be brought back
         arrays = (n for n, v in passed.items() if type(v) in FRAMEWORKS and not by_value(n))
         return all(self.arrays.get(name) is passed.get(name) for name in (*self.arrays, *arrays))
 

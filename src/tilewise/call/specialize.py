@@ -1,7 +1,7 @@
 """Specializing a function: settling the layout, and finding or making the trace that fits."""
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from tilewise.call.arguments import (
     kind_of_scalar,
     kind_of_table,
     out_name,
+    sizes_in,
 )
 from tilewise.call.caches import TraceCache
 from tilewise.call.guards import Guard
@@ -23,14 +24,16 @@ from tilewise.call.layouts import Arrangement, implied_layout, spelled_out
 from tilewise.call.transfers import host_view, on_host
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error, LimitError
-from tilewise.ir.graph import CHANNEL, Border, Graph, Image, Shape
-from tilewise.ir.shapes import Shapes, axes_of
+from tilewise.ir.graph import CHANNEL, SPARE_AXES, Border, Graph, Image, Uniform
+from tilewise.ir.shapes import AxisTooLong, Shapes, axes_of, widened
 from tilewise.language.core.context import SHAPE, UNROLL_BUDGET, NeedsLayout, zeros_of
 from tilewise.language.definition import Definition
 from tilewise.language.tracing import (
     ArgumentKind,
+    CallSizes,
     ImageKind,
     Known,
+    ShapeKind,
     StateKind,
     Traced,
     TraceSettings,
@@ -60,6 +63,8 @@ class Specialization:
     arrangement: Arrangement
     views: dict[Image, View]
     """The views of the graph's inputs and outputs."""
+    numbers: Mapping[Uniform, int]
+    """The values of the trace's `sizes`."""
 
     @classmethod
     def of(
@@ -69,10 +74,11 @@ class Specialization:
         pinned: frozenset[str],
         arrangement: Arrangement,
         views: Mapping[str, View],
+        numbers: Mapping[Uniform, int] | None = None,
     ) -> "Specialization":
         """`views` describes the images passed in, and any outputs."""
-        if arrangement.mismatch and not any(op.takes_any_shapes for op in traced.graph.operations):
-            raise arrangement.mismatch
+        if arrangement.misfit and not any(op.takes_any_shapes for op in traced.graph.operations):
+            raise arrangement.misfit
         placed = {
             each: views[name] for each, name in traced.sources.items() if isinstance(each, Image)
         }
@@ -80,8 +86,10 @@ class Specialization:
             if (name := traced.sources[image]) in traced.states:
                 placed[image] = arrangement.in_planes(name, view)
                 arrangement = arrangement.with_state(name, placed[image])
-        spec = cls(traced, guard, pinned, arrangement, placed)
+        spec = cls(traced, guard, pinned, arrangement, placed, numbers or {})
         shapes = spec.shapes()
+        for domain in traced.graph.domains:
+            shapes(domain)  # which checks its sizes
         for index, output in enumerate(traced.graph.outputs):
             shape, out = shapes.in_order(output), views.get(out_name(index))
             if out is not None and out.shape != shape:
@@ -101,19 +109,30 @@ class Specialization:
         inputs = {
             i: arrangement.shapes[name] for i, name in sources.items() if isinstance(i, Image)
         }
-        return Shapes(
-            inputs, arrangement.shape, arrangement.layout, self.traced.graph.channels_alike
-        )
+        call = widened(arrangement.shape, len(arrangement.shape) + self._spare_axes)
+        alike = self.traced.graph.channels_alike
+        return Shapes(inputs, call, arrangement.layout, alike, self.numbers)
+
+    @property
+    def _spare_axes(self) -> int:
+        count = len(self.arrangement.shape)
+        orders = (each.order for each in self.traced.graph.domains)
+        return SPARE_AXES if any(axis >= count for order in orders for axis in order) else 0
 
     def axes_of(self, array: Image) -> tuple[int, ...]:
         if array in self.traced.sources:
             return self.arrangement.axes[self.traced.sources[array]]
-        return axes_of(self.arrangement.layout, array.channels is not None, array.dropped)
+        return axes_of(
+            self.arrangement.layout, array.channels is not None, array.dropped, array.order
+        )
 
     @property
     def placements(self) -> dict[Image, Placement]:
         placement = self.arrangement.placement
-        return {array: placement(view, self.axes_of(array)) for array, view in self.views.items()}
+        return {
+            array: placement(view, self.axes_of(array), self._spare_axes)
+            for array, view in self.views.items()
+        }
 
     @property
     def layouts(self) -> list[str]:
@@ -121,7 +140,9 @@ class Specialization:
         layout = self.arrangement.layout
         letters = dict(zip(axes_of(layout, True), layout + "C", strict=False))
         return [
-            "...HW" if each.dropped else "".join(map(letters.__getitem__, self.axes_of(each)))
+            "...HW"
+            if each.dropped or each.order
+            else "".join(map(letters.__getitem__, self.axes_of(each)))
             for each in self.traced.graph.outputs
         ]
 
@@ -150,6 +171,12 @@ class Specializer:
         tables = (name for name in arguments if name in views and definition.role(name) == "table")
         on_the_host = [name for name in tables if views[name].device is CPU]
         sized = images or dict(list(outs.items())[:1]) or pixels_of(states, keywords.layout)
+        numbers = _numbers_in(definition, arguments, views)
+        if not sized:  # only `shape=` gives a size
+            sizes = tuple(numbers["shape"])
+            spatial = (keywords.layout or "DHW"[-len(sizes) :]).lstrip(".")
+            keywords = keywords._replace(layout=spatial)
+            sized = {"shape": host_view((1,) * len(spatial), F32)}
         layout, doubt = implied_layout(view.shape for view in sized.values())
         if keywords.layout is None and doubt and definition.is_stencil:
             raise doubt
@@ -160,16 +187,23 @@ class Specializer:
         dtypes = keywords.dtype if isinstance(keywords.dtype, tuple) else (keywords.dtype,)
         wide = any(view.dtype.size == 8 for view in (images | states).values()) or F64 in dtypes
         as_matrices = False
+        shapes_given = (
+            n
+            for name in arguments
+            if definition.role(name) == "shape"
+            for n in numbers.get(name, ())
+        )
+        longest = max(shapes_given, default=0)
         while True:
             doubt = None if confirmed else doubt
             try:
                 arrangement = Arrangement.of(sized, layout)
-                if arrangement.mismatch and definition.is_stencil:
-                    raise arrangement.mismatch
+                if arrangement.misfit and definition.is_stencil:
+                    raise arrangement.misfit
                 arrays = (name for name in arguments if name in images or name in states)
                 of_arrays = (arrangement.shapes.get(name, arrangement.shape) for name in arrays)
                 shapes = arrangement.shape, *of_arrays
-                longest = max(extent for shape in shapes for extent in shape[:CHANNEL])
+                longest = max(longest, *(extent for shape in shapes for extent in shape[:CHANNEL]))
                 if longest > _AXIS_BOUNDS[-1]:
                     raise LimitError(f"an axis has at most {_AXIS_BOUNDS[-1]:,} elements")
                 settings = TraceSettings(
@@ -181,15 +215,20 @@ class Specializer:
                     next(each for each in _AXIS_BOUNDS if each >= longest),
                     # How the arrays lie in memory has no say in whether a layout is needed.
                     arrangement.suits_alike({} if doubt else images),
+                    arrangement.differ,
                     unroll_budget=UNROLL_BUDGET if unroll_budget is None else unroll_budget,
                     zeros=tuple((name, None) for name in on_the_host if unroll_budget is None),
                     has_float64=getattr(limits, "has_float64", True),
                 )
                 kinds = self._kinds(arguments, views, arrangement, doubt is not None)
-                traced, guard, pinned = self._trace(arguments, kinds, settings, shapes)
+                call = CallSizes(shapes, numbers)
+                traced, guard, pinned = self._trace(arguments, kinds, settings, call)
             except NeedsLayout as signal:
                 as_matrices = isinstance(signal, NeedsMatrices) and not doubt
                 layout, confirmed = signal.layout, not as_matrices
+                continue
+            except AxisTooLong as signal:
+                longest = signal.extent
                 continue
             except Error:
                 if doubt:
@@ -202,7 +241,12 @@ class Specializer:
                     f'the matrix as tw.Table, or else say layout="{layout}"'
                 )
             if not doubt:
-                return Specialization.of(traced, guard, pinned, arrangement, views)
+                try:
+                    known = traced.numbers(call)
+                    return Specialization.of(traced, guard, pinned, arrangement, views, known)
+                except AxisTooLong as signal:
+                    longest = signal.extent
+                    continue
             if not (traced.layout_confirmed or _is_elementwise(traced.graph, pinned)):
                 raise doubt
             confirmed = True
@@ -217,7 +261,9 @@ class Specializer:
         kinds: dict[str, ArgumentKind] = {}
         for name, value in arguments.items():
             role = self.definition.role(name)
-            if name not in views:
+            if role == "shape" and value is not None:
+                kinds[name] = ShapeKind(tuple(each is not None for each in sizes_in(name, value)))
+            elif name not in views:
                 kinds[name] = kind_of_scalar(value, role)
             elif role == "state":
                 shape = arrangement.state_shape(name, views[name])
@@ -237,22 +283,41 @@ class Specializer:
         arguments: Mapping[str, Any],
         kinds: dict[str, ArgumentKind],
         settings: TraceSettings,
-        shapes: tuple[Shape, ...],
+        call: CallSizes,
     ) -> tuple[Traced, Guard, frozenset[str]]:
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], Traced]]:
             values = {n: _snapshot(arguments[n]) for n in sorted(pinned & arguments.keys())}
+            for name, kind in kinds.items() if SHAPE in pinned else ():
+                if isinstance(kind, ShapeKind):
+                    values[name] = as_known(sizes_in(name, arguments[name]))
             zeros = tuple(
                 (name, holds_zero(arguments[name]) if zeros_of(name) in pinned else None)
                 for name, _ in settings.zeros
             )
-            exact = settings._replace(shapes=shapes if SHAPE in pinned else None, zeros=zeros)
-            key = (*values.values(), exact.shapes, zeros)
-            return key, lambda: trace(self.definition, {**kinds, **values}, exact, shapes)
+            exact = settings._replace(pins_sizes=SHAPE in pinned, zeros=zeros)
+            key = (*values.values(), exact.pins_sizes and call.shapes, zeros)
+            return key, lambda: trace(self.definition, {**kinds, **values}, exact, call)
 
         settings_key = settings, key_of(settings.border.cval)
         return self._traces.fetch(
-            kinds, settings_key, pin, lambda traced: traced.suits(settings.layout, shapes)
+            kinds, settings_key, pin, lambda traced: traced.suits(settings.layout, call)
         )
+
+
+def _numbers_in(
+    definition: Definition, arguments: Mapping[str, Any], views: Mapping[str, View]
+) -> dict[str, Sequence[int]]:
+    """The `numbers` of a call's `CallSizes`."""
+    found: dict[str, Sequence[int]] = {}
+    for name, value in arguments.items():
+        role = definition.role(name)
+        if role == "shape" and value is not None:
+            found[name] = [each or 0 for each in sizes_in(name, value)]
+        elif role == "table" and name in views:
+            found[name] = views[name].shape
+        elif role == "any" and type(value) is int:
+            found[name] = [value]
+    return found
 
 
 def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]:
@@ -267,12 +332,7 @@ def pixels_of(states: Mapping[str, View], layout: str | None) -> dict[str, View]
 def _is_elementwise(graph: Graph, pinned: frozenset[str]) -> bool:
     """Whether every layout would give the same result."""
     values = (value for stage in stages_behind(graph.outputs) for value in stage.values)
-    return (
-        graph.channels_alike
-        and not graph.operations
-        and SHAPE not in pinned
-        and not uses_axes(values)
-    )
+    return graph.channels_alike and graph.is_plain and SHAPE not in pinned and not uses_axes(values)
 
 
 def _reads_neighbours(graph: Graph) -> bool:

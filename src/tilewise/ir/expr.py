@@ -40,7 +40,8 @@ StageOnly = Literal[
     "position",  # attr: Axis
     "extent",  # attr: Axis
     "read",  # attr: Access; args: three offsets that depend on loop indices at most
-    "read_at",  # attr: Access; args: three absolute positions
+    "read_at",  # attr: Access; args: an absolute position on each of its axes
+    "border",  # attr: Mode; args: a position and an extent. The position inside that stands for it.
     "rank",  # attr: which of the args, in rising order, counting from 0; NaN if any is
     "table",  # attr: Table; args: an index for each axis, clamped
     "tabulated",  # attr: how many entries; args: a uint8 entry, and a formula in a variable for it
@@ -173,6 +174,8 @@ def _bounds(expr: Expr) -> Interval:
             found = expr.args[0].attr.carried[expr.attr].bounds
         case "rank":
             found = bounds.hull(*(arg.bounds for arg in expr.args))
+        case "border":
+            found = 0, max(expr.args[1].bounds[1] - 1, 0)
         case "tabulated":
             found = expr.args[1].bounds
         case "unpack":

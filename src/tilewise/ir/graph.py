@@ -1,6 +1,6 @@
 """The stage graph: what a traced function computes, with nothing said about how."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
@@ -17,6 +17,8 @@ DEPTH, ROW, COLUMN = AXES = (0, 1, 2)
 """Every image has all three spatial axes; one of lower rank is 1 long on the first ones."""
 CHANNEL, BATCH = 3, 4
 """The numbers of the other axes. A second batch axis is `BATCH + 1`."""
+SPARE_AXES = 2
+"""How many batch axes, beyond those of the call's layout, a function may give to its images."""
 Shape = tuple[int, ...]
 """An extent for each axis, by its number. An axis that an image lacks is 1 long."""
 
@@ -36,10 +38,27 @@ class Border:
     mode: Mode = "reflect"
     cval: float = 0
 
+    def along(self, axis: int) -> Mode:
+        return self.mode
+
+
+class Domain(NamedTuple):
+    """A shape that no array has: that of some images, with other extents on some axes."""
+
+    like: frozenset["Image"]
+    """Without any, the other axes are 1 long."""
+    extents: Mapping[int, Expr]
+    """Size expressions, by axis."""
+    longest: int
+    """The bound on positions that the trace assumes."""
+
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """An array in memory, or a stage: one expression for each channel of a pixel."""
+    """An array in memory, or a stage: one expression for each channel of a pixel.
+
+    An image with a `domain` is neither. It has no pixels, and only gives stages their shape.
+    """
 
     name: str
     dtype: DType
@@ -54,6 +73,13 @@ class Image:
     """The batch and spatial axes of the call that this image lacks."""
     producer: "Operation | None" = None
     """The operation that has this array as a result."""
+    domain: Domain | None = None
+    order: tuple[int, ...] = ()
+    """All the axes in the array's order, before any are dropped, unless the layout gives that."""
+
+    def __post_init__(self) -> None:
+        if not self.order:
+            object.__setattr__(self, "order", order_of(self.like))
 
     @property
     def planes(self) -> int:
@@ -61,6 +87,11 @@ class Image:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def order_of(like: Iterable[Image]) -> tuple[int, ...]:
+    """The `order` of an image with the broadcast shape of `like`."""
+    return max((each.order for each in like), key=lambda order: (len(order), order), default=())
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +103,7 @@ class Operation:
     has_effects: ClassVar[bool] = False
     """Whether the operation must run, in the order traced, even if nothing reads its results."""
     takes_any_shapes: ClassVar[bool] = False
-    """Whether a call with this operation may be given images of different sizes."""
+    """Whether a call with this operation may be given arrays that do not fit its layout."""
 
     operands: tuple[Image, ...]
     """Every image that the operation evaluates."""
@@ -81,7 +112,10 @@ class Operation:
     def add_result(
         self, name: str, dtype: DType, channels: int | None, dropped: Iterable[int] = ()
     ) -> Image:
-        self.results.append(Image(name, dtype, channels, dropped=frozenset(dropped), producer=self))
+        lacked, order = frozenset(dropped), order_of(self.operands)
+        self.results.append(
+            Image(name, dtype, channels, dropped=lacked, producer=self, order=order)
+        )
         return self.results[-1]
 
     @property
@@ -94,6 +128,14 @@ class Operation:
         return shapes(self.operands[0])
 
 
+Indexing = Literal[
+    "grid",  # in a graph of one size, where only an operation's result can have another
+    "own",  # the image has extents of its own
+    "inside",  # as "own", and no pixel of the reader looks past them
+    "mapped",  # planned: the positions hold their border mapping. A fourth is an element offset.
+]
+
+
 @dataclass(frozen=True)
 class Access:
     """Which channel of which image is read, and what lies past its edge."""
@@ -101,7 +143,17 @@ class Access:
     image: Image
     channel: int
     border: Border | None
-    """None where the read cannot leave the image."""
+    """None for a read of the pixel being computed."""
+    indexing: Indexing = "grid"
+    """What a `read_at` knows of its positions."""
+    batch: tuple[int, ...] = ()
+    """The batch axes whose positions follow the three spatial ones. On the others, each sample
+    reads its own."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The axis of each position of a `read_at`."""
+        return *AXES, *self.batch
 
     @property
     def bounds(self) -> Interval:
@@ -162,9 +214,19 @@ class Graph:
     names: dict[Expr, str] = field(default_factory=dict)
     """The user's variable names for expressions."""
     operations: tuple[Operation, ...] = ()
-    """The graph's operations. Without any, every image has the call's spatial size."""
     tables: tuple[Table, ...] = ()
     """The tables that launches compute."""
+    domains: tuple[Image, ...] = ()
+    any_shapes: bool = False
+    """Whether the arguments, and the stages computed from them, may differ in size."""
+    has_samples: bool = False
+    """Whether a stage uses its position in the batch."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the graph is only stencils, on images that have the call's spatial size."""
+        sized = self.domains or self.any_shapes
+        return not (self.operations or self.tables or sized or self.has_samples)
 
 
 CENTRE = (build.const(0),) * 3

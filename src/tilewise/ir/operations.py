@@ -9,18 +9,18 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, I32, Interval
 from tilewise.errors import ArgumentError, LimitError
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import CHANNEL, COLUMN, DEPTH, ROW, Border, Image, Operation, Shape, Uniform
+from tilewise.ir.graph import CHANNEL, Border, Image, Operation, Shape, Uniform
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.monoids import Monoid
 from tilewise.ir.printer import describe
 from tilewise.ir.routine import RoutineArray, Step, expressions, outline, steps
-from tilewise.ir.shapes import ShapeMismatch, Shapes, changed, evaluate, permuted
-from tilewise.ir.symbolic_int import Formula, least, most
+from tilewise.ir.shapes import ShapeMismatch, Shapes, changed
+from tilewise.ir.symbolic_int import Formula, most
 
 TileSizes = Mapping[int, int | None]
 """For each axis that is reduced, how many pixels along it are combined; None for all of them."""
@@ -236,7 +236,7 @@ class Iteration(Operation):
     """The operations inside the step."""
 
     def trip_count(self, shapes: Shapes) -> int:
-        count = evaluate(self.count, shapes.like)
+        count = shapes.size(self.count)
         if count < 0:
             raise ArgumentError(f"n counts steps, and cannot be {count}")
         if count > MOST_ITERATIONS:
@@ -336,32 +336,3 @@ class TileMap(Operation):
         heading = f"{self.tile} {self.halo} {self.border} {labels[self.returned]}"
         body = outline([self.input, self.body], labels)
         return f"{heading}\n{body}\n{describe([Image(self.name, BOOL, None, values)])}"
-
-
-TRANSPOSED = DEPTH, COLUMN, ROW
-
-
-@dataclass(frozen=True, eq=False)
-class Reframing(Operation):
-    """Crops, extends or transposes an image."""
-
-    kind = "frame"
-
-    how: Literal["crop", "extend", "transpose"]
-    sizes: Mapping[int, Expr]
-    """The requested size of each axis that has one."""
-    longest: int
-    """The bound on positions that the trace assumes."""
-
-    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
-        assert isinstance(shapes, Shapes)
-        shape = shapes(self.operands[0])
-        if self.how == "transpose":
-            return permuted(shape, TRANSPOSED)
-        sizes = {axis: evaluate(size, shapes.like) for axis, size in self.sizes.items()}
-        if any(size < 0 for size in sizes.values()):
-            raise ArgumentError(f"{self.how}: a size cannot be {min(sizes.values())}")
-        if self.how == "extend" and any(size > self.longest for size in sizes.values()):
-            raise LimitError(f"an image can be extended to {self.longest:,} pixels on an axis")
-        choose = least if self.how == "crop" else most
-        return changed(shape, {axis: choose(shape[axis], size) for axis, size in sizes.items()})

@@ -20,8 +20,9 @@ def describe(images: Sequence[Image]) -> str:
 
     def label(attr: Any) -> str:
         match attr:
-            case Access(image, channel, border):
-                return f"{label(image)}[{channel}] {border}"
+            case Access(image, channel, border, indexing, batch):
+                how = "" if indexing == "grid" else f" {indexing}{[*batch] or ''}"
+                return f"{label(image)}[{channel}] {border}{how}"
             case Image(name, dtype, channels):
                 return f"{name}#{number(attr)}:{dtype}x{channels}"
             case Table(name, dtype, shape, by_value):

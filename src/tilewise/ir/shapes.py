@@ -2,11 +2,11 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
-from tilewise.errors import ArgumentError
+from tilewise.errors import ArgumentError, LimitError
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import AXES, BATCH, CHANNEL, Image, Shape
+from tilewise.ir.graph import AXES, BATCH, CHANNEL, Domain, Image, Shape, Uniform
 from tilewise.ir.symbolic_int import least, most
 from tilewise.ir.traverse import in_post_order, walk
 
@@ -19,17 +19,32 @@ class ShapeMismatch(ArgumentError):
         self.extents = extents
 
 
-def axes_of(layout: str, has_channels: bool, dropped: Collection[int] = ()) -> tuple[int, ...]:
-    """The numbers of an image's axes, in the array's order."""
+class AxisTooLong(LimitError):
+    """A domain is longer than the trace assumed any axis to be."""
+
+    def __init__(self, extent: int, longest: int) -> None:
+        super().__init__(f"an axis has at most {longest:,} elements, not {extent:,}")
+        self.extent = extent
+
+
+def axes_of(
+    layout: str, has_channels: bool, dropped: Collection[int] = (), order: Sequence[int] = ()
+) -> tuple[int, ...]:
+    """The numbers of an image's axes, in the array's order. The last two are as in `Image`."""
     spatial = iter(AXES[-sum(letter in "DHW" for letter in layout) :])
     numbers = {"N": itertools.count(BATCH), "C": itertools.repeat(CHANNEL)}
     letters = layout if "C" in layout else layout + "C"
-    axes = (next(numbers.get(letter, spatial)) for letter in letters)
+    axes = order or (next(numbers.get(letter, spatial)) for letter in letters)
     return tuple(a for a in axes if a not in dropped and (has_channels or a != CHANNEL))
 
 
 def changed(shape: Shape, extents: Mapping[int, int]) -> Shape:
     return tuple(extents.get(axis, extent) for axis, extent in enumerate(shape))
+
+
+def widened(by_axis: Sequence[int], count: int, fill: int = 1) -> Shape:
+    """Extents or strides, with `fill` for further axes up to `count`."""
+    return (*by_axis, *[fill] * (count - len(by_axis)))
 
 
 def permuted(by_axis: Sequence[int], order: Sequence[int]) -> Shape:
@@ -42,6 +57,9 @@ def _by_name(images: Iterable[Image]) -> list[Image]:
 
 
 def _sized_by(image: Image) -> Sequence[Image]:
+    if image.domain:
+        extents = (each for each in walk(image.domain.extents.values()) if each.op == "extent")
+        return _by_name(image.domain.like.union(*(each.attr.like for each in extents)))
     return image.producer.operands if image.producer else _by_name(image.like)
 
 
@@ -49,31 +67,70 @@ class Shapes:
     """Infers and caches shapes: called with an image, it gives that image's shape."""
 
     def __init__(
-        self, known: Mapping[Image, Shape], call: Shape, layout: str, channels_alike: bool
+        self,
+        known: Mapping[Image, Shape],
+        call: Shape,
+        layout: str,
+        channels_alike: bool,
+        numbers: Mapping[Uniform, int] | None = None,
     ) -> None:
-        """`call` is the shape of any image that depends on no array."""
-        self._known, self.call = dict(known), call
+        """`call` is the shape of any image that depends on no array.
+
+        `numbers` are the values of the uniforms that sizes depend on.
+        """
+        self._known = {image: widened(shape, len(call)) for image, shape in known.items()}
+        self.call, self.numbers = call, numbers or {}
         self.layout, self.channels_alike = layout, channels_alike
 
     def __call__(self, image: Image) -> Shape:
         if image not in self._known:
             for each in in_post_order([image], _sized_by, self._known):  # a chain can be long
-                shape = (
-                    each.producer.shape_of(each, self) if each.producer else self.like(each.like)
-                )
+                if each.domain:
+                    shape = self._of_domain(each.name, each.domain)
+                elif each.producer:
+                    shape = each.producer.shape_of(each, self)
+                else:
+                    shape = self.like(each.like)
                 if not (self.channels_alike and each.channels):
                     shape = changed(shape, {CHANNEL: each.planes})
                 self._known[each] = shape
         return self._known[image]
 
+    def _of_domain(self, name: str, domain: Domain) -> Shape:
+        extents = {axis: self.size(each) for axis, each in domain.extents.items()}
+        for extent in extents.values():
+            if extent < 0:
+                raise ArgumentError(f"{name}: a size cannot be {int(extent)}")
+            if extent > domain.longest:
+                raise AxisTooLong(extent, domain.longest)
+        return changed(self.like(domain.like) if domain.like else (1,) * len(self.call), extents)
+
+    def size(self, size: Expr) -> int:
+        """The value of a size expression: a `Formula` if the extents are."""
+        values: dict[Expr, int] = {}
+        for each in walk([size]):
+            if each.op == "const":
+                values[each] = each.attr
+            elif each.op == "uniform":
+                values[each] = self.numbers[each.attr]
+            elif each.op == "extent":
+                values[each] = self.like(each.attr.like)[each.attr.number]
+            else:
+                values[each] = _OPERATIONS[each.op](*(values[arg] for arg in each.args))
+        return values[size]
+
+    def holds(self, comparison: Expr) -> bool:
+        """Whether a comparison of two sizes is true."""
+        return bool(getattr(operator, comparison.op)(*map(self.size, comparison.args)))
+
     def copy(self) -> "Shapes":
-        return Shapes(self._known, self.call, self.layout, self.channels_alike)
+        return Shapes(self._known, self.call, self.layout, self.channels_alike, self.numbers)
 
     def note(self, array: Image, shape: Shape) -> None:
         self._known[array] = shape
 
     def axes_of(self, image: Image) -> tuple[int, ...]:
-        return axes_of(self.layout, image.channels is not None, image.dropped)
+        return axes_of(self.layout, image.channels is not None, image.dropped, image.order)
 
     def in_order(self, image: Image) -> tuple[int, ...]:
         """The image's shape as NumPy would give it."""
@@ -97,7 +154,7 @@ class Shapes:
                 raise ShapeMismatch(
                     f"{first} has shape {self.in_order(first)} and {other} has "
                     f"{self.in_order(other)}, so they cannot be combined pixel by pixel; a stencil "
-                    "can take one of them as a tw.Table",
+                    "can read one of them with .at or .sample alone, or take it as a tw.Table",
                     extent,
                     other_extent,
                 )
@@ -119,32 +176,15 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
 COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
-def is_size(expr: Expr) -> bool:
-    """Whether `expr` is a function of extents that `evaluate` supports."""
+def is_size(expr: Expr, numbers: Container[Uniform] = ()) -> bool:
+    """Whether `expr` is a function of extents and `numbers` that `Shapes.size` supports."""
 
     def is_followed(each: Expr) -> bool:
         if each.op in ("quot", "shr"):
             dividend, divisor = each.args
             return divisor.op == "const" and (each.op == "shr" or dividend.bounds[0] >= 0)
+        if each.op == "uniform":
+            return each.attr in numbers
         return each.op in (*_OPERATIONS, "const", "extent")
 
     return all(each.dtype.is_integer and is_followed(each) for each in walk([expr]))
-
-
-def evaluate(size: Expr, shape_like: Callable[[Iterable[Image]], Shape]) -> int:
-    """The value of `size`: a `Formula` if the extents are. `shape_like` is `Shapes.like`."""
-    values: dict[Expr, int] = {}
-    for each in walk([size]):
-        if each.op == "const":
-            values[each] = each.attr
-        elif each.op == "extent":
-            values[each] = shape_like(each.attr.like)[each.attr.number]
-        else:
-            values[each] = _OPERATIONS[each.op](*(values[arg] for arg in each.args))
-    return values[size]
-
-
-def holds(comparison: Expr, shape_like: Callable[[Iterable[Image]], Shape]) -> bool:
-    """Whether a comparison of two sizes is true."""
-    left, right = (evaluate(each, shape_like) for each in comparison.args)
-    return bool(getattr(operator, comparison.op)(left, right))

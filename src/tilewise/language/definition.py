@@ -2,20 +2,21 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
-from tilewise.ir.graph import CHANNEL, Border, Image, Mode
+from tilewise.ir.graph import AXES, CHANNEL, Border, Image, Mode
 from tilewise.ir.kernel import Line
 from tilewise.language import intrinsics
 from tilewise.language.core import hooks, limits
 from tilewise.language.core.axes import array_axes, has_own_size, like_of
 from tilewise.language.core.context import PIXEL, NeedsLayout, current
-from tilewise.language.core.images import WholeState, Window, channels_of, window_on
+from tilewise.language.core.domains import extent_like, is_true_of_sizes, samples_like, shaped_like
+from tilewise.language.core.images import WholeState, Window, channels_of, source_of, window_on
 from tilewise.language.core.tables import TableView, computed_table, fixed_table
 from tilewise.language.core.values import (
     Value,
@@ -33,7 +34,7 @@ from tilewise.language.core.values import (
 from tilewise.language.python.evaluator import traceable
 from tilewise.language.python.user_code import defaults_of
 
-ParameterRole = Literal["const", "table", "state", "any"]
+ParameterRole = Literal["const", "table", "state", "shape", "any"]
 
 Const = Annotated[Any, "const"]
 """Annotates a parameter whose value is known while compiling."""
@@ -41,7 +42,9 @@ Table = Annotated[Any, "table"]
 """Annotates an array that is read by absolute index, clamped to its bounds."""
 State = Annotated[Any, "state"]
 """Annotates values that each pixel keeps from call to call. `tw.state` allocates them."""
-_ROLES: dict[ParameterRole, Any] = {"const": Const, "table": Table, "state": State}
+Shape = Annotated[Any, "shape"]
+"""Annotates a tuple of sizes. Like an image's own, they are not compiled in."""
+_ROLES: dict[ParameterRole, Any] = {"const": Const, "table": Table, "state": State, "shape": Shape}
 
 KEYWORDS = ("mode", "cval", "layout", "dtype", "out", "schedule", "device")
 
@@ -80,6 +83,8 @@ class Definition:
                     "give yours another name"
                 )
             self.roles[name] = _role(parameter.annotation, scope)
+        self.takes_shape = "shape" not in self.roles
+        """Whether `shape=` is the result's size. It is then passed as one more argument."""
 
     @property
     def line(self) -> Line:
@@ -112,7 +117,7 @@ class Definition:
         return (names + ["?"] * count)[:count]
 
     def role(self, name: str) -> ParameterRole:
-        return self.roles.get(name.partition(" ")[0], "any")
+        return self.roles.get(name.partition(" ")[0], "shape" if name == "shape" else "any")
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
         """Traces the function itself, on arguments named as `bind` names them."""
@@ -144,6 +149,9 @@ class Definition:
                 f"{self.name} works on whole images, and cannot be called inside a kernel; "
                 "call it before the launch, or use a helper without a decorator"
             )
+        arguments = dict(arguments)
+        shape = arguments.pop("shape", None) if self.takes_shape else None
+        no_batch = () if shape is None else (shaped_like(self.name, frozenset(), [1] * trace.rank),)
         trace.applied += self.is_stencil
         limits.STENCILS.check(trace.applied)
         if layout is not None:
@@ -154,6 +162,7 @@ class Definition:
         inputs = {
             name: self._prepare(name, value, border, working) for name, value in arguments.items()
         }
+        windows = [each for each in inputs.values() if type(each) is Window]
         states = {name: each for name, each in inputs.items() if isinstance(each, WholeState)}
         state_tracer = hooks.state_tracer(self.name, states) if states and self.is_stencil else None
         # A stage is computed for every pixel, whatever branch the call stands in.
@@ -162,6 +171,7 @@ class Definition:
             working=working,
             in_stencil=self.is_stencil,
             stencil_depth=trace.stencil_depth + self.is_stencil,
+            batch_like=tuple(each.like for each in windows) or no_batch or trace.batch_like,
             conditions=(),
             asked=asked,
             effects=state_tracer is not None,
@@ -174,7 +184,7 @@ class Definition:
                 raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
             several = isinstance(result, tuple)
             limits.OUTPUTS.check(len(result) if several else 1)
-            like = frozenset[Image]().union(*(w.like for w in inputs.values() if type(w) is Window))
+            like = self._result_like(windows, shape, result)
             results = [self._whole_image(each, like) for each in (result if several else [result])]
             if isinstance(dtypes, tuple) and len(dtypes) != len(results):
                 raise ArgumentError(
@@ -186,13 +196,39 @@ class Definition:
                 results[index] = intrinsics.cast(out, dtype) if dtype else intrinsics.as_stage(out)
             if has_own_size(like) and not state_tracer:
                 # Its offsets and positions must not be taken for its reader's.
-                results = [window_on(self.name, each, border).whole() for each in results]
+                results = [source_of(self.name, each, border).whole() for each in results]
         if state_tracer:
             results = state_tracer.finish(results, like)
         if isinstance(first := next(iter(arguments.values()), None), list) and is_whole(first):
             for each in results:
                 each.listed = is_sequence(each)
         return tuple(results) if several else results[0]
+
+    def _result_like(self, windows: Sequence[Window], shape: Any, result: Any) -> frozenset[Image]:
+        """What sizes a result: `shape`, or the images that are not only sampled, or the first."""
+        every = frozenset[Image]().union(*(each.like for each in windows))
+        if not (current().any_shapes or any(each.producer or each.domain for each in every)):
+            return every
+        if shape is None:
+            sizing = [each.like for each in windows if not each.is_sampled]
+            sizing = sizing or [each.like for each in windows[:1]]
+        else:
+            sizing = [shaped_like(self.name, windows[0].like if windows else every, shape)]
+            by_offset = (each.like for each in windows if each.is_read_by_offset)
+            for image in like_of(result).union(*by_offset):
+                self._check_size(image, sizing[0])
+        sampled = (samples_like(each.like) for each in windows if each.like not in sizing)
+        return frozenset[Image]().union(*sizing, *sampled)
+
+    def _check_size(self, image: Image, asked: frozenset[Image]) -> None:
+        for axis in AXES[-current().rank :]:
+            own, wanted = extent_like(frozenset([image]), axis), extent_like(asked, axis)
+            if not (is_true_of_sizes(own == 1) or is_true_of_sizes(own == wanted)):
+                raise ArgumentError(
+                    f"{self.name} combines {image.name} with its result pixel by pixel, so shape= "
+                    "must be that image's size; a stencil reads an image of another size only "
+                    "with .at or .sample"
+                )
 
     def _prepare(self, name: str, value: Any, border: Border, working: DType) -> Any:
         role = self.role(name)
@@ -206,12 +242,12 @@ class Definition:
             )
         if role == "const" or (narrowed and as_value(leaves(value)[0]).expr.dtype is F32):
             value = concrete(value, f"{name} is a tw.Const, and cannot depend on a pixel")
-        if role == "table" and varies and any(image.producer for image in like_of(value)):
+        if role == "table" and varies and not current().in_stencil:
             return computed_table(name, value)
         if role == "table" and value is not None and not isinstance(value, TableView):
             complaint = (
-                f"{name} is a tw.Table, not an image; annotate the caller's parameter too, or "
-                "compute it before this call, unless it comes from a reduction or a scan"
+                f"{name} is a tw.Table, and cannot be made of one pixel's values; pass a whole "
+                "image to it from a @tw.fuse function"
             )
             with current().having(working=working):
                 return fixed_table(name, concrete(value, complaint))

@@ -13,6 +13,7 @@ from tilewise.language.core import arithmetic, metadata
 from tilewise.language.core.arithmetic import Number, Scalar
 from tilewise.language.core.axes import pixel_position
 from tilewise.language.core.context import current, working_float
+from tilewise.language.core.domains import sample_number
 from tilewise.language.core.values import Value, converted, result_type, stating, unified, unwrapped
 from tilewise.language.explicit.threads import grid_position
 from tilewise.language.numpy.overloads import overload_of
@@ -124,9 +125,14 @@ def float_type() -> np.dtype[Any]:
     return working_float().numpy
 
 
-def position() -> Any:
+def position(axis: str | None = None) -> Any:
     """This pixel's position: one integer for each spatial axis, y before x.
 
-    In a kernel, this thread's position among all threads of the launch.
+    `position("N")` is the sample's number in the batch, and 0 without one. In a kernel,
+    `position()` is this thread's position among all threads of the launch.
     """
+    if axis is not None:
+        if not isinstance(axis, str) or axis != "N":
+            raise ArgumentError(f'tw.position takes "N", for the batch, or nothing; not {axis!r}')
+        return sample_number()
     return grid_position() if current().launch else pixel_position()

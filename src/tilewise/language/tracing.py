@@ -8,16 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilewise.dtypes import F64, I32, I64, DType, Interval
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import Border, Graph, Image, Shape, Table, Uniform
+from tilewise.ir.graph import SPARE_AXES, Border, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.operations import Reduction
 from tilewise.ir.passes import Pass
 from tilewise.ir.printer import describe_graph
-from tilewise.ir.shapes import Shapes, holds
+from tilewise.ir.shapes import Shapes, widened
 from tilewise.language import intrinsics
 from tilewise.language.core import arithmetic
 from tilewise.language.core.axes import like_of
 from tilewise.language.core.context import (
     ACTIVE,
+    SHAPE,
     UNROLL_BUDGET,
     ChannelsMix,
     NeedsAnyShapes,
@@ -56,6 +57,11 @@ class TableKind(NamedTuple):
     long: bool
 
 
+class ShapeKind(NamedTuple):
+    given: tuple[bool, ...]
+    """Which of the sizes are not None."""
+
+
 @dataclass(frozen=True)
 class Known:
     """A value that is compiled in. `key` stands for it in comparisons."""
@@ -64,8 +70,17 @@ class Known:
     value: Any = dataclasses.field(compare=False)
 
 
-ArgumentKind = ImageKind | StateKind | NumberKind | TableKind | Known
+ArgumentKind = ImageKind | StateKind | NumberKind | TableKind | ShapeKind | Known
 INTEGER_SIZES: tuple[Interval, ...] = ((-(1 << 15), (1 << 15) - 1), I32.limits, I64.limits)
+
+
+class CallSizes(NamedTuple):
+    """All that the shapes of a call's images can follow from."""
+
+    shapes: tuple[Shape, ...]
+    """The call's shape, and then each image's."""
+    numbers: Mapping[str, Sequence[int]]
+    """By argument: an integer alone, a table's shape, or the sizes of a `tw.Shape`."""
 
 
 class TraceSettings(NamedTuple):
@@ -77,8 +92,9 @@ class TraceSettings(NamedTuple):
     longest_axis: int
     alike: bool
     """Whether to try one expression for all channels."""
-    shapes: tuple[Shape, ...] | None = None
-    """The call's shape and then each image's, if they are pinned."""
+    any_shapes: bool = False
+    """Whether the images differ in size."""
+    pins_sizes: bool = False
     unroll_budget: int = UNROLL_BUDGET
     zeros: tuple[tuple[str, bool | None], ...] = ()
     """The items of `Trace.zeros`."""
@@ -98,18 +114,30 @@ class Traced:
     finite: frozenset[Uniform] = frozenset()
     """The numbers for which NaN and infinity are refused."""
     decisions: Mapping[Expr, bool] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[Uniform, tuple[str, int]] = dataclasses.field(default_factory=dict)
+    """The uniforms that only a plan can give values to, by their place in `CallSizes.numbers`."""
 
-    def suits(self, layout: str, shapes: Sequence[Shape]) -> bool:
-        """Whether `tw.decide` would say the same of a call with these shapes."""
-        sizes = _shapes_of(self.sources, shapes, layout, self.graph.channels_alike)
-        return all(holds(each, sizes.like) == was for each, was in self.decisions.items())
+    def numbers(self, call: CallSizes) -> dict[Uniform, int]:
+        return {each: call.numbers[name][index] for each, (name, index) in self.sizes.items()}
+
+    def suits(self, layout: str, call: CallSizes) -> bool:
+        """Whether `tw.decide` would say the same of a call with these sizes."""
+        shapes = _shapes_of(self.sources, call, layout, self.graph.channels_alike, self.sizes)
+        return all(shapes.holds(each) == was for each, was in self.decisions.items())
 
 
 def _shapes_of(
-    sources: Iterable[object], shapes: Sequence[Shape], layout: str, alike: bool
+    sources: Iterable[object],
+    call: CallSizes,
+    layout: str,
+    alike: bool,
+    sizes: Mapping[Uniform, tuple[str, int]],
 ) -> Shapes:
     images = (each for each in sources if isinstance(each, Image))
-    return Shapes(dict(zip(images, shapes[1:], strict=True)), shapes[0], layout, alike)
+    first, *shapes = call.shapes
+    numbers = {each: call.numbers[name][index] for each, (name, index) in sizes.items()}
+    known = dict(zip(images, shapes, strict=True))
+    return Shapes(known, widened(first, len(first) + SPARE_AXES), layout, alike, numbers)
 
 
 @Pass.TRACE(lambda traced: describe_graph(traced.graph))
@@ -117,15 +145,12 @@ def trace(
     definition: Definition,
     kinds: Mapping[str, ArgumentKind],
     settings: TraceSettings,
-    shapes: Sequence[Shape],
+    call: CallSizes,
 ) -> Traced:
-    """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known.
-
-    `shapes` are the call's, then each image's.
-    """
+    """Raises `NeedsValues` or `NeedsLayout` for the caller to try again with more known."""
     states = any(isinstance(kind, StateKind) for kind in kinds.values())
     has_channels = any(isinstance(kind, ImageKind) and kind.channels for kind in kinds.values())
-    alike, any_shapes = settings.alike and has_channels and not states, False
+    alike, any_shapes = settings.alike and has_channels and not states, settings.any_shapes
 
     def begin(unrolled: frozenset[Hashable]) -> Trace:
         return Trace(
@@ -145,7 +170,7 @@ def trace(
     while True:
         try:
             return attempt(
-                begin, lambda state: _trace_once(definition, kinds, settings, shapes, state)
+                begin, lambda state: _trace_once(definition, kinds, settings, call, state)
             )
         except ChannelsMix:
             alike = False
@@ -177,19 +202,31 @@ def _trace_once(
     definition: Definition,
     kinds: Mapping[str, ArgumentKind],
     settings: TraceSettings,
-    shapes: Sequence[Shape],
+    call: CallSizes,
     state: Trace,
 ) -> Traced:
     sources: dict[Image | Table | Uniform, str] = {}
     arguments: dict[str, Any] = {}
+    sizes: dict[Uniform, tuple[str, int]] = {}
     for name, kind in kinds.items():
+        numbers: Sequence[Expr | None] = ()
         if isinstance(kind, Known):
             arguments[name] = kind.value
+        elif isinstance(kind, ShapeKind):
+            arguments[name] = _symbolic_shape(name, kind, state)
+            numbers = [each if each is None else each.expr for each in arguments[name]]
+            state.sizes.update(each.attr for each in numbers if each)
         else:
             source, arguments[name] = _symbolic_argument(name, kind, state)
             sources[source] = name
-    state.example = _shapes_of(sources, shapes, state.layout, state.alike)
-    state.shapes = state.example if settings.shapes else None
+            if isinstance(source, Table):
+                numbers = source.shape
+            elif name in call.numbers:
+                numbers = [arguments[name].expr]
+        pairs = enumerate(numbers)
+        sizes.update({each.attr: (name, at) for at, each in pairs if each and each.op == "uniform"})
+    state.example = _shapes_of(sources, call, state.layout, state.alike, sizes)
+    state.shapes = state.example if settings.pins_sizes else None
     result = definition.apply(arguments, dtypes=settings.dtypes)
     several = isinstance(result, tuple)
     outputs = []
@@ -213,6 +250,9 @@ def _trace_once(
         state.names,
         tuple(state.operations),
         tables,
+        tuple(state.domains),
+        state.any_shapes,
+        state.has_samples,
     )
     states = frozenset(name for name, kind in kinds.items() if isinstance(kind, StateKind))
     return Traced(
@@ -223,7 +263,18 @@ def _trace_once(
         states,
         frozenset(state.finite),
         state.decisions,
+        {each: place for each, place in sizes.items() if each in state.sizes},
     )
+
+
+def _symbolic_shape(name: str, kind: ShapeKind, state: Trace) -> tuple[Value | None, ...]:
+    bounds = 0, state.longest_axis
+    dtype = arithmetic.exact_type(bounds)
+    assert dtype is not None
+    uniforms = (Uniform(f"{name}{axis}", dtype, bounds) for axis in range(len(kind.given)))
+    scalars = (arithmetic.Scalar(node("uniform", dtype, attr=each)) for each in uniforms)
+    pairs = zip(scalars, kind.given, strict=True)
+    return tuple(Value(each, frozenset([SHAPE])) if given else None for each, given in pairs)
 
 
 def _symbolic_argument(

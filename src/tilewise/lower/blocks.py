@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Op, node
-from tilewise.ir.graph import DEPTH, ROW, Access, Image, Mode, Table
+from tilewise.ir.graph import BATCH, DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.passes.reassociation import BlockPosition, find_chains, shared_chains
 from tilewise.ir.traverse import loop_parts, loop_result, needed, walk
@@ -34,23 +34,24 @@ class Layer:
     depth: Expr
     starts: dict[Image, Expr]
     """Where each array's batch item starts."""
+    item: Expr
 
 
 def enter_layer(builder: Builder, signature: Signature, number: Expr) -> Layer:
     number = builder.let("layer", number)
     depth = builder.let("z", build.rem(number, signature.depth))
-    item = builder.let("item", build.quot(number, signature.depth))
+    item = first = builder.let("item", build.quot(number, signature.depth))
     coordinates = []
     for extent in reversed(signature.batch):
         coordinates.append(builder.let("item", build.rem(item, extent)))
         item = builder.let("item", build.quot(item, extent))
     starts = {}
     for image, array in signature.arrays.items():
-        start = build.const(0, signature.index)
+        start = array.start
         for coordinate, stride in zip((item, *reversed(coordinates)), array.batch, strict=True):
             start = build.add(start, build.mul(coordinate, stride))
         starts[image] = builder.let(f"{image.name}_start", start)
-    return Layer(depth, starts)
+    return Layer(depth, starts, first)
 
 
 def loaded_as(element: Expr, stored: DType, dtype: DType) -> Expr:
@@ -160,6 +161,8 @@ class BlockEvaluator(abc.ABC):
                 ]
             case "read_at":
                 return [self._gather(expr, *pair) for pair in zip(columns, positions, strict=True)]
+            case "border":
+                return [self._map_gathered(*each, expr.attr) for each in columns]
             case "table":
                 found = {
                     each: look_up(self.signature, expr.attr, expr.dtype, each)
@@ -193,6 +196,8 @@ class BlockEvaluator(abc.ABC):
     def _position(self, axis: int, position: BlockPosition) -> Expr:
         if axis == DEPTH:
             return self.layer.depth
+        if axis == BATCH:
+            return build.quot(self.layer.item, self.signature.planes)
         coordinate = self.row_at(position[0]) if axis == ROW else self._pixel(position)[0]
         if self.phase.periodic:
             return map_border(coordinate, self.signature.extents[axis], "wrap", self.maps_once)
@@ -229,6 +234,8 @@ class BlockEvaluator(abc.ABC):
         access: Access = read.attr
         assert access.border is not None
         mapped, inside = [], []
+        if access.indexing == "mapped":
+            return self._load_mapped(read, coordinates, position)
         for axis in range(3 - self.signature.rank, 3):
             coordinate, extent = coordinates[axis], self.signature.extents[axis]
             if coordinate.dtype is not extent.dtype:
@@ -241,12 +248,25 @@ class BlockEvaluator(abc.ABC):
         value = self.load_element(access, read.dtype, depth, row, element)
         return self.padded(access, value, inside)
 
-    def load_element(
-        self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr
+    def _load_mapped(
+        self, read: Expr, coordinates: Sequence[Expr], position: BlockPosition
     ) -> Expr:
-        """Loads from a position inside an array."""
+        depth, row, column, offset = (build.cast(e, self.signature.index) for e in coordinates)
+        element = build.add(build.mul(column, self.interleave), self._pixel(position)[1])
+        return self.load_element(read.attr, read.dtype, depth, row, element, offset)
+
+    def load_element(
+        self,
+        access: Access,
+        dtype: DType,
+        depth: Expr,
+        row: Expr,
+        element: Expr,
+        offset: Expr | int = 0,
+    ) -> Expr:
+        """Loads from a position inside an array, in the sample that starts `offset` further on."""
         array = self.signature.arrays[access.image]
-        start = self.plane_start(access.image, access.channel, depth)
+        start = build.add(self.plane_start(access.image, access.channel, depth), offset)
         index = build.add(
             build.add(start, build.mul(row, array.row)), build.mul(element, array.column)
         )

@@ -24,7 +24,9 @@ class ArrayParameter:
     column: Expr
     channel: Expr
     skew: Expr
-    """How many elements into a 32-bit word the array begins."""
+    """How many elements into a 32-bit word the buffer begins."""
+    start: Expr
+    """The index of the first element."""
 
     def index(self, start: Expr, depth: Expr, row: Expr, column: Expr) -> Expr:
         start = build.add(start, build.mul(depth, self.depth))
@@ -61,6 +63,7 @@ class Signature:
         self.width = self._size("width", 1, lambda g: g.width)
         self.extents = self.depth, self.height, self.width
         self.row_length = build.mul(self.width, variant.interleave)
+        self.planes = self._size("planes", 1, lambda g: g.planes) if group.has_samples else one
         self.arrays = {
             image: self._array(image, pattern, image in group.destinations)
             for image, pattern in zip(
@@ -86,7 +89,7 @@ class Signature:
         zero, one = build.const(0, self.index), build.const(1, self.index)
 
         def stride(axis: str) -> Expr:
-            name = f"{image.name}_{axis}_stride"
+            name = f"{image.name}_{axis}" + "_stride" * (axis != "start")
             return self._size(name, None, lambda g: getattr(g.strides[image], axis))
 
         def batch_stride(axis: int) -> Expr:
@@ -110,6 +113,7 @@ class Signature:
             self._size(f"{image.name}_skew", 0, lambda g: g.strides[image].skew % per_word)
             if is_skewed
             else zero,
+            stride("start") if pattern.has_start else zero,
         )
 
     def counts(self, *names: str) -> list[Expr]:

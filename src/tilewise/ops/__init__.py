@@ -63,10 +63,6 @@ def _plan_operation(planner: Planner, operation: Operation) -> None:
             from tilewise.ops.tile_map.plan import plan_tile_map
 
             plan_tile_map(planner, operation)
-        case operations.Reframing():
-            from tilewise.ops.reshape.plan import plan_reframing
-
-            plan_reframing(planner, operation)
         case _:
             raise NotImplementedError(f"{type(operation).__name__} has no plan")
 

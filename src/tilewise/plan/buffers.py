@@ -39,6 +39,7 @@ class Buffers:
             for extent, axis in zip(table.shape, table.axes, strict=True)
             if table.image and extent.op == "uniform"
         }
+        self._uniforms.update(shapes.numbers)
         self._bound: dict[Uniform, Uniform] = {}
         channels = {CHANNEL: shapes.call[CHANNEL]}
         # An output whose channels have been reduced has no say in how the others are seen.

@@ -5,14 +5,11 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from tilewise.errors import ArgumentError
 from tilewise.ir import build, graph
-from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import CHANNEL, Access, Graph, Image, Shape, Table, Uniform, copy_of
+from tilewise.ir.expr import Expr
+from tilewise.ir.graph import CHANNEL, Access, Image, Shape, copy_of
 from tilewise.ir.shapes import Shapes
 from tilewise.ir.traverse import in_post_order, redirected, rewrite_stages, walk
-from tilewise.plan.buffers import Buffers
-from tilewise.plan.placements import packed
 from tilewise.schedule.bindings import argument_of, arguments_in
 from tilewise.schedule.cost import weight_of
 from tilewise.schedule.groups import Group
@@ -61,13 +58,17 @@ class MaterializedStages:
         """Whether `image` has the pixels of `grid`, so that a kernel on `grid` can compute it."""
         return self._shapes(image)[:CHANNEL] == grid[:CHANNEL]
 
+    def can_fuse(self, read: Expr, grid: Shape) -> bool:
+        """Whether a stencil kernel on `grid` can compute the image that `read` reads."""
+        return read.attr.indexing == "grid" and self.is_on_grid(read.attr.image, grid)
+
     def _operands(self, part: _Work, grid: Shape) -> Sequence[_Work]:
         if isinstance(part, Image):
             return part.values
         if (grid, part) in self._reads:
             return ()
         image = argument_of(part)
-        if isinstance(image, Image) and self.get(image).values and self.is_on_grid(image, grid):
+        if isinstance(image, Image) and self.get(image).values and self.can_fuse(part, grid):
             return (*part.args, image)
         return part.args
 
@@ -93,7 +94,8 @@ class MaterializedStages:
             if not expr.is_read:
                 return rule(expr)
             image = expr.attr.image
-            return expr if image in copies else rule(redirected(expr, self.get(image)))
+            is_fused = image in copies and self.can_fuse(expr, grid)
+            return expr if is_fused else rule(redirected(expr, self.get(image)))
 
         for part in self.remaining(images, grid):
             if isinstance(part, Image):
@@ -136,81 +138,6 @@ class MaterializedStages:
             return image if image in again else None
         is_free = part.op in (*FREE_TO_REPEAT, "table", "loop") or (grid, part) in self._reads
         return None if is_free or part.scopes else part
-
-
-class ReadResolver:
-    """Rewrites stages of one grid to read from memory what is there, or is on another grid."""
-
-    def __init__(
-        self,
-        buffers: Buffers,
-        materialized: MaterializedStages,
-        grid: Shape,
-        materialize: Callable[[Image], Image],
-        compute_into: Callable[[Sequence[Image], Sequence[Image]], None],
-    ) -> None:
-        self._buffers, self._shapes, self._grid = buffers, buffers.shapes, grid
-        self._materialized = materialized
-        self._materialize, self._compute_into = materialize, compute_into
-        self._pixel_tables: dict[Image, Table] = {}
-
-    def graph_of(self, images: Sequence[Image]) -> Graph:
-        graph, became = self._buffers.graph, dict[Expr, Expr]()
-        stages = [each if each.values else copy_of(each) for each in images]
-        outputs = self._materialized.rewritten(stages, self._grid, self._rule, became)
-        names = {new: graph.names[old] for old, new in became.items() if old in graph.names}
-        return dataclasses.replace(graph, outputs=outputs, names=names)
-
-    def _rule(self, expr: Expr) -> Expr:
-        if expr.is_read:
-            return self._read(expr)
-        if expr.op == "table" and expr.attr.image:
-            self._fill(expr.attr)
-        elif expr.op == "extent":
-            axis = expr.attr.number
-            extent = self._shapes.like(expr.attr.like)[axis]
-            if extent != self._grid[axis]:
-                return self._buffers.add_uniform(Uniform("extent", expr.dtype, expr.bounds), extent)
-        return expr
-
-    def _read(self, read: Expr) -> Expr:
-        access = read.attr
-        source = self._materialize(access.image)
-        is_one_pixel = all(extent == 1 for extent in self._shapes.grid(source))
-        is_on_grid = self._materialized.is_on_grid(source, self._grid)
-        if is_one_pixel and not is_on_grid and not access.border and self._is_packed(source):
-            return node("table", read.dtype, (build.const(access.channel),), self._as_table(source))
-        return redirected(read, source)
-
-    def _is_packed(self, array: Image, axes: Sequence[int] = (CHANNEL,)) -> bool:
-        placement = self._buffers.placement(array)
-        return placement[:2] == packed(placement.shape, axes)[0][:2]
-
-    def _as_table(self, array: Image) -> Table:
-        """Returns a one-pixel array as a table, whose elements are the same for all lanes."""
-        if array not in self._pixel_tables:
-            table = Table(array.name, array.dtype, (build.const(array.planes),), by_value=False)
-            self._pixel_tables[array] = table
-            self._buffers.alias_table(table, array)
-        return self._pixel_tables[array]
-
-    def _fill(self, table: Table) -> None:
-        """Gives a computed table a packed buffer that holds its image."""
-        buffers, image = self._buffers, table.image
-        assert image is not None
-        if buffers.has_buffer(table):
-            return
-        if 0 in self._shapes(image):
-            raise ArgumentError(
-                f"the table {table.name} is empty: its shape is {self._shapes.in_order(image)}"
-            )
-        array = self._materialized.get(image)
-        is_usable = buffers.has_buffer(array) and array.dtype is table.dtype
-        if not (is_usable and self._is_packed(array, table.axes)):
-            grid = self._shapes.grid(image)
-            array = buffers.temporary(table.name, table.dtype, image.channels, grid, table.axes)
-            self._compute_into([image], [array])
-        buffers.alias_table(table, array)
 
 
 def uses_positions(images: Iterable[Image]) -> bool:

@@ -4,6 +4,7 @@ Pointwise work does not care which axis is which, so axes are sorted by stride, 
 they are contiguous in every array.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -31,6 +32,8 @@ class Placement(NamedTuple):
     """In elements, by axis number."""
     skew: int = 0
     """How many elements past a 16-byte boundary the array starts."""
+    start: int = 0
+    """For a view, the index of its first element. `skew` is then that of the buffer."""
 
     @classmethod
     def of(cls, shape: Shape, strides: Sequence[int], skew: int = 0) -> "Placement":
@@ -40,16 +43,24 @@ class Placement(NamedTuple):
         )
 
     def cut_to(self, shape: Shape) -> "Placement":
-        return Placement.of(shape, self.strides, self.skew)
+        return Placement.of(shape, self.strides, self.skew)._replace(start=self.start)
 
     def permuted(self, order: Sequence[int]) -> "Placement":
-        return Placement(permuted(self.shape, order), permuted(self.strides, order), self.skew)
+        return self._replace(
+            shape=permuted(self.shape, order), strides=permuted(self.strides, order)
+        )
 
     def flattens(self, grid: Shape) -> bool:
         """Whether each row holds all the grid's columns and channels contiguously."""
         return self.strides[CHANNEL] == 1 and (
-            self.strides[COLUMN] == grid[CHANNEL] or grid[COLUMN] == 1
+            self.strides[COLUMN] == grid[CHANNEL] or grid[COLUMN] == 1 == self.shape[COLUMN]
         )
+
+    @property
+    def span(self) -> int:
+        """A bound on the indices of the elements."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return abs(int(self.start)) + sum((int(n) - 1) * abs(int(stride)) for n, stride in steps)
 
 
 def packed(shape: Shape, axes: Sequence[int], padded: int | None = None) -> tuple[Placement, int]:
@@ -128,10 +139,19 @@ def geometry_from(
         step, period = column.strides[number], 0
         if step == 0 and column.extent != 1 and (centred is None or image in centred):
             period = interleave if inner and inner.strides[number] else 1
-        elif column.extent == 1 or inner:
+        elif inner or (column.extent == 1 and not (steps_by_pixel and step)):
             step = image.planes if steps_by_pixel and channel == 1 else 1
         outer = tuple(each.strides[number] for each in batch), depth.strides[number]
-        strides[image] = Strides(*outer, row.strides[number], step, channel, placement.skew, period)
+        strides[image] = Strides(
+            *outer,
+            row.strides[number],
+            step,
+            channel,
+            placement.skew,
+            period,
+            placement.start,
+            placement.span,
+        )
     extents = tuple(each.extent for each in batch)
     return Geometry(extents, depth.extent, row.extent, column.extent, interleave, strides)
 
@@ -151,7 +171,7 @@ def geometry_of(
     )
     inner = axes[CHANNEL] if grid[CHANNEL] != 1 and may_flatten and all(flat) else None
     batch = merged(axes, [*range(BATCH, len(grid)), *([] if inner else [CHANNEL])])[::-1]
-    return geometry_from(
+    geometry = geometry_from(
         arrays,
         axes[COLUMN],
         inner,
@@ -161,6 +181,7 @@ def geometry_of(
         centred=centred,
         steps_by_pixel=True,
     )
+    return geometry if inner else dataclasses.replace(geometry, planes=grid[CHANNEL])
 
 
 class Arranged(NamedTuple):

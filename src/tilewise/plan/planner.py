@@ -21,10 +21,10 @@ from tilewise.ir.shapes import Shapes
 from tilewise.ir.traverse import in_post_order, rewrite
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.signature import LaunchArgument
-from tilewise.plan.buffers import Buffers
 from tilewise.plan.choices import Choice, Choices
-from tilewise.plan.materialize import MaterializedStages, ReadResolver
+from tilewise.plan.materialize import MaterializedStages
 from tilewise.plan.placements import SHORT_ROW, Placement, in_long_rows
+from tilewise.plan.reads import Producer, ReadResolver
 from tilewise.plan.stencil import LastKernel, StencilLaunch, partition_of, stencil_launch
 from tilewise.plan.steps import HostLoop, KernelLaunch, Plan, Swaps, launches
 from tilewise.plan.target import Target, not_a_fragment
@@ -44,7 +44,7 @@ from tilewise.schedule.staging import with_depth_as_rows
 from tilewise.targets.limits import CpuLimits, GpuLimits
 
 
-class Planner(Buffers):
+class Planner(Producer):
     """Builds the plan of one call. Its public methods, and those of `Buffers`, serve `ops/`.
 
     An operation gets an operand as an array (`materialize`) or as a prologue (`fuse`). It gives its
@@ -210,7 +210,8 @@ class Planner(Buffers):
                 return dataclasses.replace(group, rank=1 if joined.height == 1 else 2), joined
         is_batch_of_signals = group.rank == 1 and usual.height == 1 < usual.batch[-1]
         reads = (read for reads in group.stages.values() for read in reads)
-        if is_batch_of_signals and not any(read.op == "read_at" for read in reads):
+        gathers = any(read.op == "read_at" for read in reads)
+        if is_batch_of_signals and not (gathers or group.has_samples):
             return dataclasses.replace(group, rank=2), usual.stacked()
         return group, usual
 
@@ -269,10 +270,12 @@ class Planner(Buffers):
         stage = image if image.values else copy_of(image)
         return self.materialized.rewritten([stage], self.shapes.grid(image))[0]
 
-    def subgraph(self, images: Sequence[Image], grid: Shape) -> Graph:
-        """Returns a graph for `images` on `grid`, materializing what it reads from other grids."""
-        resolver = ReadResolver(self, self.materialized, grid, self.materialize, self.compute_into)
-        return resolver.graph_of(images)
+    def subgraph(self, images: Sequence[Image], grid: Shape, is_stencil: bool = False) -> Graph:
+        """Returns a graph for `images` on `grid`, materializing what it reads from other grids.
+
+        With `is_stencil`, its kernels keep the grid's axes as they are.
+        """
+        return ReadResolver(self, grid, is_stencil).graph_of(images)
 
     def fuse(
         self,
@@ -293,9 +296,11 @@ class Planner(Buffers):
         """
         graph = self.graph
         asked, outputs = ([(i.values, i.dtype) for i in each] for each in (images, graph.outputs))
-        if graph.operations or asked != outputs:  # the graph itself has its groups cached
+        if not graph.is_plain or asked != outputs:  # the graph itself has its groups cached
             self.plan_producers(images)
-            graph = self.subgraph(images, grid)
+            graph = self.subgraph(
+                images, grid, is_stencil=len(into) == len(images) and not single_phase
+            )
         fused = self.choices.pinned.fused and not single_phase
         last = LastKernel(len(images) - len(into), budget or self.budget, reduction)
         groups, destinations = partition_of(graph, self.limits, self.interleave, fused, last)

@@ -117,7 +117,9 @@ def _most_readable(group: Group, geometry: Geometry, target: Target, staged: boo
     group = gpu.prepare(group, staged, False)
     variant = target.variant(group, geometry)
     patterns = (
-        AccessPattern(None if target.textures else each.step, False, each.period)
+        AccessPattern(
+            None if target.textures else each.step, False, each.period, has_start=each.has_start
+        )
         for each in variant.patterns
     )
     variant = variant._replace(patterns=tuple(patterns))

@@ -29,6 +29,7 @@ _EXPENSIVE = {
     "rem": 12,
     "fmod": 20,
     "read_at": 10,
+    "border": 4,
     "exp": 6,
     "exp2": 4,
     "tabulated": 8,

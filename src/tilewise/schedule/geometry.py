@@ -1,5 +1,6 @@
 """A call's extents and strides, and the facts about them that a kernel is specialized for."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ class Strides(NamedTuple):
     """How many elements past a 16-byte boundary the array starts."""
     period: int = 0
     """If each row is one pixel broadcast, that pixel's elements."""
+    start: int = 0
+    span: int = 0
+    """These two are as in `Placement`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Geometry:
     """Above 1 where channels that do not mix are flattened into rows of `width * interleave`."""
     strides: Mapping[Image, Strides]
     is_transposed: bool = False
+    planes: int = 1
+    """How many channels have joined the batch, as its last axis."""
 
     @property
     def row_length(self) -> int:
@@ -58,8 +64,8 @@ class Geometry:
         strides = {
             i: each._replace(depth=each.row, row=each.depth) for i, each in self.strides.items()
         }
-        return Geometry(
-            self.batch, self.height, self.depth, self.width, self.interleave, strides, True
+        return dataclasses.replace(
+            self, depth=self.height, height=self.depth, strides=strides, is_transposed=True
         )
 
     def stacked(self) -> "Geometry":
@@ -76,7 +82,8 @@ class Geometry:
         strides = self.strides[array]
         extents = (*self.batch, self.depth, self.height, self.row_length, array.planes)
         steps = (*strides.batch, strides.depth, strides.row, strides.column, strides.channel)
-        return sum((extent - 1) * abs(step) for extent, step in zip(extents, steps, strict=True))
+        pairs = zip(extents, steps, strict=True)
+        return max(sum((extent - 1) * abs(step) for extent, step in pairs), strides.span)
 
 
 class AccessPattern(NamedTuple):
@@ -92,6 +99,8 @@ class AccessPattern(NamedTuple):
     """An input's column stride that is no `step` but is short enough to compile in."""
     is_transposed: bool = False
     """On a GPU, whether the array's rows lie close together and its columns far apart."""
+    has_start: bool = False
+    """Whether the array is a view that may begin anywhere in its buffer."""
 
 
 class Variant(NamedTuple):
@@ -134,10 +143,11 @@ def restaged(variant: Variant, group: Group, staged: Group) -> Variant:
 def _pattern_of(array: Image, strides: Strides, wants_alignment: bool) -> AccessPattern:
     interleaved = array.planes > 1 and (strides.column, strides.channel) == (array.planes, 1)
     step = strides.column if interleaved or strides.column == 1 else None
-    starts = (*strides.batch, strides.depth, strides.row, strides.skew)
+    starts = (*strides.batch, strides.depth, strides.row, strides.skew, strides.start)
     starts += () if interleaved else (strides.channel,)
     aligned = wants_alignment and step is not None and all(each % CHUNK == 0 for each in starts)
     is_short = not step and abs(strides.column) <= _WIDEST_SPACING
     is_transposed = wants_alignment and 0 < abs(strides.row) <= _WIDEST_SPACING and not step
     spacing = strides.column if is_short else 0
-    return AccessPattern(step, aligned, strides.period, spacing, is_transposed and not is_short)
+    is_transposed &= not is_short
+    return AccessPattern(step, aligned, strides.period, spacing, is_transposed, bool(strides.start))

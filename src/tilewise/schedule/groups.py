@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import DEPTH, Border, Image, Table, Uniform
+from tilewise.ir.graph import BATCH, DEPTH, Border, Image, Table, Uniform
 from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.printer import describe
 from tilewise.ir.traverse import walk
@@ -206,6 +206,11 @@ class Group:
         reads = (read.attr for reads in self.stages.values() for read in reads)
         reached = {access.image for access in reads if access.border}
         return tuple(image for image in self.inputs if image not in reached)
+
+    @cached_property
+    def has_samples(self) -> bool:
+        """Whether a stage uses its position in the batch."""
+        return any(each.op == "position" and each.attr.number == BATCH for each in self._nodes)
 
     @cached_property
     def tables(self) -> tuple[Table, ...]:

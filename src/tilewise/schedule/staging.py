@@ -104,8 +104,8 @@ def permute_axes(group: Group, order: Sequence[int]) -> Group:
     def rule(expr: Expr) -> Expr:
         if expr.is_read:  # a batch axis stands in for rows that it lacks
             args = tuple(expr.args[axis if axis in AXES else ROW] for axis in spatial)
-            return node(expr.op, expr.dtype, args, expr.attr)
-        if expr.op in ("position", "extent"):
+            return node(expr.op, expr.dtype, (*args, *expr.args[CHANNEL:]), expr.attr)
+        if expr.op in ("position", "extent") and expr.attr.number in AXES:
             number = spatial.index(expr.attr.number) if expr.attr.number in spatial else 0
             return node(expr.op, expr.dtype, attr=expr.attr._replace(number=number))
         return expr

@@ -6,7 +6,7 @@ image is read here, so that none is taken for the channels by mistake.
 """
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from tilewise.dtypes import I64
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import AXES, CHANNEL, Axis, Image
-from tilewise.ir.shapes import COMPARISONS, axes_of, holds, is_size
+from tilewise.ir.graph import AXES, CHANNEL, Axis, Image, order_of
+from tilewise.ir.shapes import COMPARISONS, axes_of, is_size
 from tilewise.ir.traverse import union_of, walk
 from tilewise.language.core import arithmetic, hooks
 from tilewise.language.core.arithmetic import Scalar
@@ -32,7 +32,7 @@ def like_of(operand: Any) -> frozenset[Image]:
     likes = current().likes
     for expr in walk((value.expr for value in values), likes):
         parts = [likes[arg] for arg in expr.args]
-        if expr.is_read:
+        if expr.op == "read":  # an image that is sampled gives no size
             parts.append(expr.attr.image.like or frozenset([expr.attr.image]))
         likes[expr] = union_of(parts)
     return union_of([like, *(likes[value.expr] for value in values)])
@@ -44,20 +44,26 @@ def dropped_by(like: Iterable[Image]) -> frozenset[int]:
     return frozenset.intersection(*lacking) if lacking else frozenset()
 
 
+def axes_like(like: Collection[Image], has_channels: bool) -> tuple[int, ...]:
+    """The numbers of the axes of an image with the broadcast shape of `like`, in its order."""
+    return axes_of(current().layout, has_channels, dropped_by(like), order_of(like))
+
+
 def array_axes(operand: Any) -> tuple[int, ...]:
     """The numbers of a whole image's axes, in the array's order."""
-    return axes_of(current().layout, is_sequence(operand), dropped_by(like_of(operand)))
+    return axes_like(like_of(operand), is_sequence(operand))
 
 
 def layout_of(operand: Any) -> str:
     layout = current().layout
     letters = dict(zip(axes_of(layout, True), layout + "C", strict=False))
-    return "".join(letters[axis] for axis in array_axes(operand))
+    return "".join(letters.get(axis, "N") for axis in array_axes(operand))
 
 
 def has_own_size(like: Iterable[Image]) -> bool:
     """Whether an image with the broadcast shape of `like` may differ in size from the call's."""
-    return bool(like) and (current().any_shapes or all(image.producer for image in like))
+    are_new = all(image.producer or image.domain for image in like)
+    return bool(like) and (current().any_shapes or are_new)
 
 
 def spatial_value(op: Any, axis: int, dep: object, like: frozenset[Image]) -> Value:
@@ -94,6 +100,10 @@ def size_of(name: str, value: Any) -> Expr:
     return build.const(int(number), I64)
 
 
+def note_sizes(expr: Expr) -> None:
+    current().sizes.update(each.attr for each in walk([expr]) if each.op == "uniform")
+
+
 def _pin_numbers(value: Value) -> None:
     if others := value.deps - {SHAPE}:
         Value(value.scalar, others).concrete("")
@@ -117,8 +127,13 @@ def decide(condition: Any) -> bool:
         trace, expr = current(), condition.expr
         if expr.op == "const":
             return bool(expr.attr)
-        if trace.example and expr.op in COMPARISONS and all(map(is_size, expr.args)):
-            return trace.decisions.setdefault(expr, holds(expr, trace.example.like))
+        if (
+            trace.example
+            and expr.op in COMPARISONS
+            and all(is_size(e, trace.example.numbers) for e in expr.args)
+        ):
+            note_sizes(expr)
+            return trace.decisions.setdefault(expr, trace.example.holds(expr))
     return bool(concrete(condition, "tw.decide compares sizes, not pixels; use `if` or tw.where"))
 
 
@@ -180,7 +195,7 @@ def _named_by(caller: str, image: Any, axis: Any) -> list[int]:
 
 def axes_with_channels(image: Any) -> tuple[int, ...]:
     """The axes that `image` has if it is given channels."""
-    return axes_of(current().layout, True, dropped_by(like_of(image)))
+    return axes_like(like_of(image), True)
 
 
 def is_channel_position(image: Any, axis: Any) -> bool:

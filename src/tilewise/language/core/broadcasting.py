@@ -13,13 +13,12 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.ir.graph import CHANNEL
-from tilewise.ir.shapes import axes_of
 from tilewise.language.core import hooks
 from tilewise.language.core.axes import (
     array_axes,
+    axes_like,
     decide,
     describe,
-    dropped_by,
     like_of,
     spatial_value,
     spelled_for_channels,
@@ -44,7 +43,7 @@ def lined_up(*operands: Any) -> Sequence[Any]:
         return operands
     images = [each for each in operands if is_whole(each)]
     has_channels = any(map(is_sequence, images))
-    axes = axes_of(current().layout, has_channels, dropped_by(like_of(images)))
+    axes = axes_like(like_of(images), has_channels)
     _check_images(images, axes)
     are_alike = any(getattr(each, "alike", False) for each in images)
 

@@ -37,7 +37,7 @@ class ChannelsMix(Retrace):
 
 
 class NeedsAnyShapes(Retrace):
-    """An operation takes images of different sizes, or may return a larger image than it takes."""
+    """The function takes images of different sizes, or gives one of a new size."""
 
 
 class NeedsUnrolling(Retrace):
@@ -100,6 +100,15 @@ class Trace:
     """Whether the device has float64."""
     any_shapes: bool = False
     """Whether the arguments, and the images computed from them, may differ in size."""
+    domains: list[Image] = field(default_factory=list)
+    sizes: set[Uniform] = field(default_factory=set)
+    """The uniforms that shapes depend on. Each value of theirs takes a plan, but not a trace."""
+    table_extents: dict[Expr, Expr] = field(default_factory=dict)
+    """For the uniform that is a computed table's extent, the `extent` node of its image."""
+    batch_like: tuple[frozenset[Image], ...] = ()
+    """The `like` of each image of the innermost stencil."""
+    has_samples: bool = False
+    """Whether a stencil has asked for its position in the batch."""
     likes: dict[Expr, frozenset[Image]] = field(default_factory=dict)
     """The arrays whose shapes broadcast to those of the images that an expression reads."""
     operations: list[Operation] = field(default_factory=list)

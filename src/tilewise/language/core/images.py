@@ -1,7 +1,7 @@
 """Images as a stencil sees them, and adding stages and operations to the graph."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,14 +9,12 @@ from tilewise.dtypes import I32, I64, DType
 from tilewise.errors import ArgumentTypeError, LanguageError
 from tilewise.ir import bounds, build, graph, routine
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import AXES, CENTRE, Access, Border, Image, Operation
+from tilewise.ir.graph import AXES, BATCH, CENTRE, Access, Border, Image, Indexing, Operation
 from tilewise.ir.routine import Step
-from tilewise.ir.shapes import axes_of
 from tilewise.ir.traverse import walk
 from tilewise.language.core import arithmetic, limits, metadata
 from tilewise.language.core.arithmetic import Scalar
-from tilewise.language.core.axes import dropped_by, extents_like, like_of, pixel_position
-from tilewise.language.core.broadcasting import call_ufunc
+from tilewise.language.core.axes import axes_like, dropped_by, extents_like, like_of, pixel_position
 from tilewise.language.core.context import (
     ITERATION,
     PIXEL,
@@ -26,6 +24,7 @@ from tilewise.language.core.context import (
     current,
 )
 from tilewise.language.core.protocols import Operators
+from tilewise.language.core.sampling import interpolate
 from tilewise.language.core.small_arrays import from_objects
 from tilewise.language.core.values import (
     Symbolic,
@@ -34,13 +33,11 @@ from tilewise.language.core.values import (
     as_index,
     as_objects,
     concrete,
-    elementwise,
     is_sequence,
     items_of,
     result_type,
     stating,
     unified,
-    where,
 )
 
 WIDEST_HALO = 4096
@@ -60,6 +57,7 @@ class Window(Operators):
         self.like = image.like or frozenset([] if image.values else [image])
         self._pixel_type = image.values[0].dtype if image.values else image.dtype.arithmetic
         self._border, self._padded_type = self._fit(border)
+        self._uses: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<image {self._name}>"
@@ -114,11 +112,22 @@ class Window(Operators):
     def dtype(self) -> Any:
         return self._dtype.numpy
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the image has been read only by `at` and `sample`, and so may have any size."""
+        return self._uses == {"at"}
+
+    @property
+    def is_read_by_offset(self) -> bool:
+        return "offset" in self._uses
+
     def whole(self) -> Any:
         """The image as one value, which is how a fused function holds it."""
+        self._uses.add("offset")
         return stating(self._read("read", CENTRE, None), self._dtype)
 
     def __getitem__(self, offsets: Any) -> Any:
+        self._uses.add("offset")
         offsets = offsets if isinstance(offsets, tuple) else (offsets,)
         if any(isinstance(each, slice) for each in offsets):
             return from_objects(as_objects(self._pixels(offsets)))
@@ -155,9 +164,18 @@ class Window(Operators):
 
     def at(self, *where: Any) -> Any:
         """The pixel at an absolute position."""
-        exprs = [each.expr for each in self._integers(where, ".at({})")]
-        exprs = [build.convert(each, self._position_type(each)) for each in exprs]
-        return self._read("read_at", _on_three_axes(exprs), self._border)
+        positions = self._integers(where, ".at({})")
+        return self.gather(dict(zip(AXES[-len(where) :], positions, strict=True)))
+
+    def gather(self, positions: Mapping[int, Any], is_inside: bool = False) -> Any:
+        """The pixel at positions by axis: 0 on other spatial axes, and this sample on the rest."""
+        self._uses.add("at")
+        exprs = {axis: as_index(each).expr for axis, each in positions.items()}
+        exprs = {axis: build.convert(e, self._position_type(e)) for axis, e in exprs.items()}
+        batch = tuple(sorted(axis for axis in exprs if axis >= BATCH))
+        indexing: Indexing = "inside" if is_inside else "own" if current().any_shapes else "grid"
+        args = tuple(exprs.get(axis, CENTRE[0]) for axis in (*AXES, *batch))
+        return self._read("read_at", args, self._border, indexing, batch)
 
     def _position_type(self, position: Expr) -> DType:
         """The type for a position: 32 bits wherever saturating to them loses nothing."""
@@ -167,22 +185,10 @@ class Window(Operators):
         is_short = I32.holds((0, current().longest_axis))
         return I32 if is_short and (not is_periodic or _has_saturated(position)) else I64
 
-    def sample(self, *where_at: Any) -> Any:
+    def sample(self, *position: Any) -> Any:
         """The linear interpolation at a position, with pixel centres at integers."""
-        self._check_rank(where_at, ".sample({})")
-        cells = [elementwise(arithmetic.to_integer("floor"), each) for each in where_at]
-        fractions = [each - call_ufunc("floor", each) for each in where_at]
-
-        def blend(corner: tuple[Any, ...]) -> Any:
-            axis = len(corner)
-            if axis == len(cells):
-                return self.at(*corner) * 1.0
-            near, far = blend((*corner, cells[axis])), blend((*corner, cells[axis] + 1))
-            weight = fractions[axis]
-            # A NaN or infinity with no weight must not spread.
-            return where(weight == 0, near, near * (1 - weight) + far * weight)
-
-        return blend(())
+        self._check_rank(position, ".sample({})")
+        return interpolate(self.at, position)
 
     def _check_rank(self, indices: tuple[Any, ...], template: str) -> None:
         trace = current()
@@ -209,7 +215,14 @@ class Window(Operators):
             )
         return values
 
-    def _read(self, op: Any, indices: tuple[Expr, ...], border: Border | None) -> Any:
+    def _read(
+        self,
+        op: Any,
+        indices: tuple[Expr, ...],
+        border: Border | None,
+        indexing: Indexing = "grid",
+        batch: tuple[int, ...] = (),
+    ) -> Any:
         image, trace = self._image, current()
         dtype = self._pixel_type if border is None else self._padded_type
         limits.CHANNELS.check(image.planes)
@@ -217,9 +230,10 @@ class Window(Operators):
         if pixel.rounded and border and border.mode == "constant":
             cval = int(border.cval) if float(border.cval).is_integer() else border.cval
             pixel = metadata.join(pixel, cval)
+        deps = frozenset[object]([PIXEL, *(self.like if op == "read" else ())])
         for channel in range(image.planes):
-            expr = node(op, dtype, indices, Access(image, channel, border))
-            channels.append(Value(metadata.like(pixel, expr), self.like | {PIXEL}))
+            expr = node(op, dtype, indices, Access(image, channel, border, indexing, batch))
+            channels.append(Value(metadata.like(pixel, expr), deps))
         trace.count_nodes(len(channels))
         return channels[0] if image.channels is None else Vector(channels, trace.alike)
 
@@ -276,7 +290,7 @@ def image_of(name: str, operand: Any) -> Image:
 def dropped_together(like: frozenset[Image]) -> frozenset[int]:
     """The axes that all of `like` lack. Refuses images that NumPy would line up otherwise."""
     dropped = dropped_by(like)
-    axes = axes_of(current().layout, False, dropped)
+    axes = axes_like(like, False)
     for image in like:
         kept = tuple(axis for axis in axes if axis not in image.dropped)
         if image.producer and kept != axes[len(axes) - len(kept) :]:
@@ -288,13 +302,17 @@ def dropped_together(like: frozenset[Image]) -> frozenset[int]:
 
 
 def window_on(name: str, operand: Any, border: Border) -> Window:
-    image = image_of(name, operand)
-    if image.dropped & set(AXES):
+    if dropped_by(like_of(operand)) & set(AXES):
         raise LanguageError(
             f"{name} lacks a spatial axis of the call, and so is not an image here; reduce with "
             "keepdims=True, or annotate the parameter as tw.Table"
         )
-    pixel = unified(operand)[0].scalar
+    return source_of(name, operand, border)
+
+
+def source_of(name: str, operand: Any, border: Border) -> Window:
+    """A window on a whole image that may lack spatial axes, to gather from."""
+    image, pixel = image_of(name, operand), unified(operand)[0].scalar
     pixel = pixel._replace(wraps=pixel.wraps and pixel.expr.dtype.size == 8)  # as if stored
     return Window(name, image, border, result_type(operand), pixel)
 

@@ -1,6 +1,6 @@
 """Tables: arrays that a stencil reads by absolute index.
 
-A table is an argument, a constant, or a whole image such as a reduction's result, of which each
+A table is an argument, a constant, or any whole image, of which each
 sample of a batch reads its own part.
 """
 
@@ -15,11 +15,9 @@ from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import BATCH, CHANNEL, Image, Table, Uniform
-from tilewise.ir.monoids import built_in
-from tilewise.ir.operations import Reduction, Scan
 from tilewise.language.core import arithmetic
 from tilewise.language.core.arithmetic import Scalar
-from tilewise.language.core.axes import array_axes
+from tilewise.language.core.axes import array_axes, spatial_value
 from tilewise.language.core.context import (
     PIXEL,
     SHAPE,
@@ -29,7 +27,8 @@ from tilewise.language.core.context import (
     need_symbolic_arrays,
     zeros_of,
 )
-from tilewise.language.core.images import image_of, record, value_of
+from tilewise.language.core.domains import position_on, samples_like
+from tilewise.language.core.images import image_of
 from tilewise.language.core.small_arrays import SmallArray, refuse_masks
 from tilewise.language.core.values import (
     Value,
@@ -248,7 +247,12 @@ def computed_table(name: str, operand: Any) -> TableView | Value:
         known = dict(enumerate(trace.shapes(image))) if trace.shapes else {CHANNEL: image.planes}
         table = make_table(name, image.dtype, tuple(map(known.get, axes)), on_host=False)
         trace.memo[image, axes] = dataclasses.replace(table, image=image, axes=axes)
-    sample = tuple(_sample_number(image, order, axis) for axis in axes if axis >= BATCH)
+        like = image.like or frozenset([image])
+        for axis, extent in zip(axes, table.shape, strict=True):
+            if extent.op == "uniform":
+                own = spatial_value("extent", axis, SHAPE, like).expr
+                trace.table_extents[extent] = build.cast(own, extent.dtype)
+    sample = tuple(_own_sample(image, axis) for axis in axes if axis >= BATCH)
     view = _SampleTable(trace.memo[image, axes], sample, order)
     if not view.ndim:
         entry = view[()]
@@ -256,17 +260,8 @@ def computed_table(name: str, operand: Any) -> TableView | Value:
     return view
 
 
-def _sample_number(image: Image, axes: tuple[int, ...], batch: int) -> Value:
-    """Each sample's index along a batch axis, as an exclusive scan of ones."""
-    memo = current().memo
-    if (key := ("samples", image, batch)) not in memo:
-        counting = built_in("sum", I32, 1)
-        ones = Image("ones", I32, None, (build.const(1),), image.like or frozenset([image]))
-        # Only its shape is used, so it never runs.
-        others = {axis: None for axis in axes if axis not in (batch, CHANNEL)}
-        line = record(Reduction((ones,), counting, others, 0)).add_result("line", I32, None)
-        ones = dataclasses.replace(ones, like=frozenset([line]))
-        scan = record(Scan((ones,), counting, batch, True))
-        memo[key] = value_of(scan.add_result("samples", I32, None))
-    number: Value = memo[key]
-    return number
+def _own_sample(image: Image, axis: int) -> Value:
+    """The position on a batch axis, which gives whatever depends on it the batch of `image`."""
+    current().has_samples = True
+    like = samples_like(image.like or frozenset([image]))
+    return Value(position_on(axis).scalar, like | {PIXEL})

@@ -120,6 +120,9 @@ def _is_on_one_grid(planner: Planner, operation: Iteration, grid: Shape) -> bool
     if operation.inner or any(planner.shapes.grid(each) != grid for each in operation.state):
         return False
     parts = planner.materialized.remaining(operation.updates, grid)
+    reads = (each for each in parts if isinstance(each, Expr) and each.op == "read_at")
+    if planner.graph.has_samples or not all(planner.materialized.can_fuse(e, grid) for e in reads):
+        return False
     for read in (argument_of(each) for each in parts if isinstance(each, Expr)):
         if isinstance(read, Table) and read.image and not read.image.producer:
             return False

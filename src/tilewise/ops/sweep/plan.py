@@ -64,7 +64,7 @@ def _in_rows(
     """Replaces transposed arrays with row-major stand-ins, and fills those of the inputs."""
     group, stand_ins = recurrence.group, {}
     for array in (*group.inputs, *recurrence.body.destinations):
-        shape, strides, _ = planner.placement(array)
+        shape, strides, *_ = planner.placement(array)
         is_large = min(shape[along], shape[across]) >= SHORTEST_SIDE
         if is_large and abs(strides[along]) < abs(strides[across]):
             grid = shape if planner.graph.channels_alike else changed(shape, {CHANNEL: 1})

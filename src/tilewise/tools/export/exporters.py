@@ -20,7 +20,7 @@ from tilewise.ir.graph import CHANNEL, COLUMN, ROW, Image, Table, copy_of
 from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.operations import Reduction
 from tilewise.ir.passes.tidy import without_unused_variables
-from tilewise.ir.shapes import COMPARISONS, evaluate
+from tilewise.ir.shapes import COMPARISONS
 from tilewise.ir.symbolic_int import formula_of
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.language.core.context import UNROLL_BUDGET
@@ -115,7 +115,7 @@ class FunctionExporter:
         return self.builder.finish(self._launches(self.plan.steps))
 
     def _decision(self, comparison: Expr, outcome: bool) -> str:
-        sizes = (evaluate(each, self.symbolic.shapes().like) for each in comparison.args)
+        sizes = map(self.symbolic.shapes().size, comparison.args)
         left, right = (Size(formula_of(each)) for each in sizes)
         condition = f"{left} {COMPARISONS[comparison.op]} {right}"
         return f"It is for sizes at which {condition} is {str(outcome).lower()}."
@@ -264,7 +264,9 @@ def _with_render_target(example: Specialization) -> Specialization:
     sources = example.traced.sources
     views = {sources[image]: view for image, view in example.views.items() if image in sources}
     traced = dataclasses.replace(example.traced, graph=graph)
-    return Specialization.of(traced, example.guard, example.pinned, example.arrangement, views)
+    return Specialization.of(
+        traced, example.guard, example.pinned, example.arrangement, views, example.numbers
+    )
 
 
 def export_kernel(

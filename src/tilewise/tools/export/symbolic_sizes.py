@@ -32,7 +32,9 @@ class SymbolicSizes:
             builder.notes.append(
                 f"The function uses the image's size in Python, so it is fixed at {size}."
             )
-        self._sized_separately = any(each.takes_any_shapes for each in graph.operations)
+        self._sized_separately = arrangement.differ or any(
+            each.takes_any_shapes for each in graph.operations
+        )
         self._same: dict[int, int] = {}
         """Sizes that the function needs to equal others."""
         while True:
@@ -59,7 +61,13 @@ class SymbolicSizes:
         images = {name: view for name, view in views.items() if name not in traced.states}
         layout = example.arrangement.layout
         arrangement = Arrangement.of(images or pixels_of(views, layout), layout)
-        symbolic = Specialization.of(traced, example.guard, example.pinned, arrangement, views)
+        numbers = {
+            each: Formula.of(self._builder.size(each.name, n), n)
+            for each, n in example.numbers.items()
+        }
+        symbolic = Specialization.of(
+            traced, example.guard, example.pinned, arrangement, views, numbers
+        )
         symbolic.views.update({e: self._view(e, symbolic.views[e].shape) for e in outputs})
         return symbolic
 

@@ -1,0 +1,79 @@
+"""Moving a whole image's pixels. Each movement is a stage that reads through index maps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir.graph import AXES, BATCH, COLUMN, ROW, Border, Image
+from tilewise.language.core.axes import array_axes, like_of
+from tilewise.language.core.context import PIXEL, current
+from tilewise.language.core.domains import domain_like, extent_like, position_on, require_any_shapes
+from tilewise.language.core.images import source_of
+from tilewise.language.core.values import (
+    Value,
+    as_value,
+    broadcast,
+    is_sequence,
+    result_type,
+    stating,
+    values_in,
+)
+
+
+def pixel_of(image: Any, positions: Mapping[int, Any], border: Border | None = None) -> Any:
+    """The pixel of a whole image at `positions` by axis, and at its own position on the others.
+
+    Without a `border`, the positions must lie inside the image.
+    """
+    require_any_shapes()
+    if current().stencil_depth:
+        raise LanguageError("a stencil sees one pixel; move whole images in a @tw.fuse function")
+    own = {axis: position_on(axis) for axis in array_axes(image) if axis in AXES}
+    current().has_samples |= any(axis >= BATCH for axis in positions)
+    source = source_of("img", image, border or Border("nearest"))
+    return source.gather({**own, **positions}, is_inside=border is None)
+
+
+def as_image(name: str, pixel: Any, like: frozenset[Image]) -> Any:
+    """The whole image, with the shape of `like`, whose pixels are `pixel`."""
+    sized = broadcast(lambda each: Value(as_value(each).scalar, like | {PIXEL}), pixel)
+    return source_of(name, stating(sized, result_type(pixel)), Border()).whole()
+
+
+def moved(
+    name: str,
+    image: Any,
+    extents: Mapping[int, Any],
+    positions: Mapping[int, Any],
+    border: Border | None = None,
+) -> Any:
+    """`image` with new `extents` on some axes, each pixel being `pixel_of` it at `positions`."""
+    pixel = stating(pixel_of(image, positions, border), result_type(image))
+    return as_image(name, pixel, domain_like(name, like_of(image), extents))
+
+
+def _spatial_extents(name: str, image: Any) -> dict[int, Any]:
+    axes = AXES[-current().rank :]
+    if not any(each.varies for each in values_in(image)) or not set(axes) <= set(array_axes(image)):
+        raise ArgumentTypeError(f"{name} takes an image with all the call's spatial axes")
+    return {axis: extent_like(like_of(image), axis) for axis in axes}
+
+
+def reframed(name: str, image: Any, shape: Any, choose: Any, border: Border | None) -> Any:
+    """The top left of `image`, with the sizes that `choose` picks from its own and `shape`'s."""
+    own = _spatial_extents(name, image)
+    if not is_sequence(shape) or len(shape) != len(own):
+        raise ArgumentError(
+            f"{name} takes a tuple with a size, or None, for each of the {len(own)} spatial axes"
+        )
+    asked = {axis: size for axis, size in zip(own, shape, strict=True) if size is not None}
+    domain_like(name, like_of(image), asked)  # which checks the sizes
+    return moved(name, image, {axis: choose(own[axis], n) for axis, n in asked.items()}, {}, border)
+
+
+def transposed(image: Any) -> Any:
+    if current().rank < 2:
+        raise ArgumentError("transpose needs two spatial axes")
+    extents, swaps = _spatial_extents("transpose", image), {ROW: COLUMN, COLUMN: ROW}
+    positions = {axis: position_on(other) for axis, other in swaps.items()}
+    return moved("transpose", image, {a: extents[other] for a, other in swaps.items()}, positions)

@@ -1,1 +1,0 @@
-"""`tw.crop`, `tw.extend` and `tw.transpose`."""
