@@ -185,10 +185,13 @@ class Window(Operators):
         is_short = I32.holds((0, current().longest_axis))
         return I32 if is_short and (not is_periodic or _has_saturated(position)) else I64
 
-    def sample(self, *position: Any) -> Any:
-        """The linear interpolation at a position, with pixel centres at integers."""
+    def sample(self, *position: Any, method: str = "linear") -> Any:
+        """The value at a position, with pixel centres at integers.
+
+        `method` is "nearest", "linear", "cubic" (Keys, a = -0.5) or "lanczos" (3 lobes).
+        """
         self._check_rank(position, ".sample({})")
-        return interpolate(self.at, position)
+        return interpolate(self.at, position, method)
 
     def _check_rank(self, indices: tuple[Any, ...], template: str) -> None:
         trace = current()

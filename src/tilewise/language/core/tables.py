@@ -29,6 +29,7 @@ from tilewise.language.core.context import (
 )
 from tilewise.language.core.domains import position_on, samples_like
 from tilewise.language.core.images import image_of
+from tilewise.language.core.sampling import interpolate
 from tilewise.language.core.small_arrays import SmallArray, refuse_masks
 from tilewise.language.core.values import (
     Value,
@@ -174,6 +175,25 @@ class TableView(Vector, WholeArray):
         refuse_masks(indices, SmallArray)  # a pixel's bools are 0 and 1 in each channel
         return broadcast(self._element, *indices)
 
+    def sample(self, *position: Any, method: str = "linear") -> Any:
+        """The value between elements, by a `method` of `img.sample`. Taps are clamped.
+
+        As in indexing, fewer positions than axes give a vector of the rest.
+        """
+        if not 0 < len(position) <= self.ndim:
+            raise LanguageError(
+                f"the table {self.table.name} has {self.ndim} axes, and .sample takes a position "
+                f"on each, or on the first few; not {len(position)}"
+            )
+
+        def between(*scalars: Any) -> Any:
+            with current().having(in_stencil=True):
+                return interpolate(lambda *indices: self[indices], scalars, method)
+
+        if is_whole(position):
+            return look_up(between, self.ndim, position)
+        return broadcast(between, *position)
+
     def _element(self, *more: Any) -> Any:
         indices = (*self._indices, *map(as_index, more))
         if any(each.expr.dtype.is_float for each in indices):
@@ -197,6 +217,9 @@ class _OneEntry(Value):
 
     def __getitem__(self, index: Any) -> Value:
         return Value(self.scalar, self.deps)
+
+    def sample(self, *position: Any, method: str = "linear") -> Any:
+        return interpolate(lambda *indices: self[indices], [0] * len(position), method)
 
 
 class _SampleTable(TableView):
