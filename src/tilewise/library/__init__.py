@@ -6,8 +6,11 @@ from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.fluid import Fluid
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
+from tilewise.library.pyramids import pyr_down, pyr_up
 from tilewise.library.rank import dilate, erode, median
+from tilewise.library.resizing import resize
 from tilewise.library.smoothing import bilateral, box
+from tilewise.library.warping import warp
 
 __all__ = [
     "MOG2",
@@ -26,7 +29,11 @@ __all__ = [
     "laplace",
     "lookup",
     "median",
+    "pyr_down",
+    "pyr_up",
+    "resize",
     "separable",
     "sobel",
     "unsharp",
+    "warp",
 ]
