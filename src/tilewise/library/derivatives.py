@@ -12,6 +12,7 @@ from tilewise.library.common import (
 )
 from tilewise.library.linear import filter_axes
 from tilewise.library.precision import linear_in
+from tilewise.library.windows import spans_of
 
 
 def _sobel_at(img: Any, axis: int, offset: tuple[int, ...] = ()) -> Any:
@@ -84,14 +85,16 @@ def laplace(img: Any) -> Any:
 
 
 @tw.stencil
-def _window_sum(img: Any, size: tw.Const) -> Any:
-    rows, columns = (range(-(each // 2), each - each // 2) for each in size)
+def _window_sum(img: Any, spans: tw.Const) -> Any:
+    rows, columns = spans
     return sum(sum(img[dy, dx] for dx in columns) for dy in rows)
 
 
 @tw.fuse
-def harris(img: Any, k: Any = 0.04, size: tw.Const = 3) -> Any:
+def harris(img: Any, k: Any = 0.04, size: tw.Const = 3, origin: tw.Const = 0) -> Any:
     """The Harris corner measure: `det - k * trace**2` of the Sobel products summed over a window.
+
+    The window is anchored at `size // 2 + origin`, as `correlate`'s is.
 
     >>> square = [[0] * 8] * 3 + [[0] * 3 + [1] * 5] * 5
     >>> divmod(int(harris(square).argmax()), 8)
@@ -103,6 +106,7 @@ def harris(img: Any, k: Any = 0.04, size: tw.Const = 3) -> Any:
         )
     window = whole_per_axis("size", size, img, least=1)
     check_window(window)
+    spans = spans_of(img, window, origin)
     (gy, _), (gx, _) = linear_in(img, _gradient)
-    xx, xy, yy = (_window_sum(product, window) for product in (gx * gx, gx * gy, gy * gy))
+    xx, xy, yy = (_window_sum(product, spans) for product in (gx * gx, gx * gy, gy * gy))
     return xx * yy - xy * xy - tw.finite("k", k) * (xx + yy) ** 2

@@ -69,13 +69,17 @@ def _median_by_bisection(img: Any, window: tw.Const) -> Any:
 
 
 @tw.fuse
-def median(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> Any:
+def median(
+    img: Any, size: tw.Const = None, *, footprint: tw.Const = None, origin: tw.Const = 0
+) -> Any:
     """The middle value of each window; of an even count, the upper of the two.
+
+    The window is anchored at `size // 2 + origin`, as `correlate`'s is.
 
     >>> median(np.array([1, 90, 3, 4, 5], np.uint8), 3)
     array([1, 3, 4, 4, 5], dtype=uint8)
     """
-    return _picked(_median, img, window_of(img, size, footprint))
+    return _picked(_median, img, window_of(img, size, footprint, origin))
 
 
 def _picked(pick: Any, img: Any, window: FilterWindow) -> Any:
@@ -117,23 +121,32 @@ def _extreme(extreme: Any, img: Any, window: FilterWindow) -> Any:
 
 
 @tw.fuse
-def erode(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> Any:
-    """The least value of each window.
+def erode(
+    img: Any, size: tw.Const = None, *, footprint: tw.Const = None, origin: tw.Const = 0
+) -> Any:
+    """The least value of each window, anchored at `size // 2 + origin`.
 
     >>> erode(np.array([5, 5, 1, 5, 5], np.uint8), 3)
     array([5, 1, 1, 1, 5], dtype=uint8)
+    >>> erode(np.array([5, 5, 1, 5, 5], np.uint8), 3, origin=1)
+    array([5, 5, 1, 1, 1], dtype=uint8)
     """
-    return _picked(functools.partial(_extreme, min), img, window_of(img, size, footprint))
+    return _picked(functools.partial(_extreme, min), img, window_of(img, size, footprint, origin))
 
 
 @tw.fuse
-def dilate(img: Any, size: tw.Const = None, *, footprint: tw.Const = None) -> Any:
+def dilate(
+    img: Any, size: tw.Const = None, *, footprint: tw.Const = None, origin: tw.Const = 0
+) -> Any:
     """The greatest value of each window, mirrored so that `dilate(erode(img))` is an opening.
+
+    That holds for any `origin` that the two share.
 
     >>> dilate([False, False, True, False, False], 3)
     array([False,  True,  True,  True, False])
     """
-    return _picked(functools.partial(_extreme, max), img, window_of(img, size, footprint).flipped())
+    window = window_of(img, size, footprint, origin).flipped()
+    return _picked(functools.partial(_extreme, max), img, window)
 
 
 def _cover(others: tuple[int, ...], span: range, longest: int) -> Cover:

@@ -9,7 +9,13 @@ import numpy as np
 from tilewise import api as tw
 from tilewise.library.common import along, check_window, per_axis, spatial_axes, whole_per_axis
 from tilewise.library.precision import as_integer_average, exact_average, needs_fixed_point, settled
-from tilewise.library.windows import FilterWindow, reduce_along, roundings_in_sum, window_of
+from tilewise.library.windows import (
+    FilterWindow,
+    reduce_along,
+    roundings_in_sum,
+    spans_of,
+    window_of,
+)
 
 
 @tw.stencil
@@ -32,13 +38,15 @@ def _total(img: Any, spans: Sequence[range]) -> Any:
 
 
 @tw.fuse
-def box(img: Any, size: tw.Const) -> Any:
+def box(img: Any, size: tw.Const, origin: tw.Const = 0) -> Any:
     """The mean of each window, in the input's type. `size` is a number, or one for each axis.
+
+    The window is anchored at `size // 2 + origin`, as `correlate`'s is.
 
     >>> box(np.array([0, 0, 90, 0, 0], np.uint8), 3)
     array([ 0, 30, 30, 30,  0], dtype=uint8)
     """
-    spans = window_of(img, size).spans
+    spans = window_of(img, size, origin=origin).spans
     if img.dtype.kind == "f":
         return tw.stored_as(_mean(img, spans), img.dtype)
     count = math.prod(map(len, spans))
@@ -61,13 +69,19 @@ def box(img: Any, size: tw.Const) -> Any:
 
 
 @tw.stencil
-def _bilateral(img: Any, ball: tw.Const, falloff: tw.Table) -> Any:
-    """The bilateral average less the pixel, which is exactly 0 if the neighbours equal it."""
-    centre = img[along(img, 0, 0)]
+def _shifted(img: Any, offset: tw.Const) -> Any:
+    return img[offset]
+
+
+@tw.stencil
+def _bilateral(img: Any, ball: tw.Const, middle: tw.Const, falloff: tw.Table) -> Any:
+    """The bilateral average less the middle pixel, which is exactly 0 if the others equal it."""
+    centre = img[middle]
     exactly = 1.0 if tw.fits_float(centre) else 1
 
     def add_neighbour(sums: Any, offset: Any) -> Any:
-        step = (img[offset] * exactly - centre * exactly) * 1.0
+        neighbour = img[tuple(each + start for each, start in zip(offset, middle, strict=True))]
+        step = (neighbour * exactly - centre * exactly) * 1.0
         difference = abs(step).sum()
         distance = sum(each * each for each in offset)
         # A weight that cannot be subnormal is quicker to compute.
@@ -79,10 +93,13 @@ def _bilateral(img: Any, ball: tw.Const, falloff: tw.Table) -> Any:
 
 
 @tw.fuse
-def bilateral(img: Any, radius: tw.Const, sigma_color: tw.Const, sigma_space: tw.Const) -> Any:
+def bilateral(
+    img: Any, radius: tw.Const, sigma_color: tw.Const, sigma_space: tw.Const, origin: tw.Const = 0
+) -> Any:
     """A blur that keeps edges: neighbours within `radius` count less the more they differ.
 
-    As in OpenCV, colours differ by the sum of their channels' absolute differences.
+    As in OpenCV, colours differ by the sum of their channels' absolute differences. `origin`
+    shifts the window as for `correlate`, and with it the middle pixel that others are compared to.
 
     >>> bilateral(np.array([10, 14, 10, 200, 200], np.uint8), 1, 20, 5)
     array([ 11,  11,  12, 200, 200], dtype=uint8)
@@ -98,10 +115,12 @@ def bilateral(img: Any, radius: tw.Const, sigma_color: tw.Const, sigma_space: tw
         raise tw.ArgumentError(f"sigma_color and sigma_space must be positive, not {sigmas}")
     spans = (range(-radius, radius + 1),) * len(spatial_axes(img))
     check_window([len(span) for span in spans])
+    middle = tuple(span[radius] for span in spans_of(img, [len(span) for span in spans], origin))
     distances = sum(np.square(each) for each in np.ix_(*spans))
     ball = FilterWindow(spans, (distances > 0) & (distances <= radius**2))
     # Bounded, so that a tiny sigma times a difference of 0 is not NaN.
     falloff = [-0.5 * math.log2(math.e) / min(max(sigma, 1e-18), 1e18) ** 2 for sigma in sigmas]
-    change = _bilateral(img, ball, falloff)
-    rounded = None if tw.fits_float(img) else img + tw.cast(change, np.int64)
-    return tw.stored_as(img + change, img.dtype, rounded)
+    change = _bilateral(img, ball, middle, falloff)
+    centre = _shifted(img, middle) if any(middle) else img
+    rounded = None if tw.fits_float(centre) else centre + tw.cast(change, np.int64)
+    return tw.stored_as(centre + change, img.dtype, rounded)

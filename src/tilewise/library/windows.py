@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,8 +80,20 @@ class FilterWindow(NamedTuple):
         return tuple(each - span.start for each, span in zip(offset, self.spans, strict=True))
 
 
-def window_of(img: Any, size: Any, footprint: Any = None) -> FilterWindow:
-    """Makes the window of a size or a footprint, anchored at `size // 2`."""
+def spans_of(img: Any, sizes: Sequence[int], origin: Any) -> tuple[range, ...]:
+    """The offsets on each axis of a window that is anchored at `size // 2 + origin`."""
+    axes = zip(sizes, whole_per_axis("origin", origin, img), strict=True)
+    spans = tuple(range(-(size // 2) - shift, size - size // 2 - shift) for size, shift in axes)
+    if not all(0 in span for span in spans):
+        allowed = " and ".join(f"{-(size // 2)} to {(size - 1) // 2}" for size in sizes)
+        raise tw.ArgumentError(
+            f"origin {origin} lies outside a window of shape {tuple(sizes)}, which takes {allowed}"
+        )
+    return spans
+
+
+def window_of(img: Any, size: Any, footprint: Any = None, origin: Any = 0) -> FilterWindow:
+    """Makes the window of a size or a footprint."""
     if (size is None) == (footprint is None):
         raise tw.ArgumentError("give the window as either a size or a footprint=")
     if footprint is None:
@@ -95,7 +107,7 @@ def window_of(img: Any, size: Any, footprint: Any = None) -> FilterWindow:
             )
         check_radius("the footprint", max(footprint.shape) // 2)
         sizes, footprint = list(footprint.shape), None if footprint.all() else footprint
-    return FilterWindow(tuple(range(-(each // 2), each - each // 2) for each in sizes), footprint)
+    return FilterWindow(spans_of(img, sizes, origin), footprint)
 
 
 @tw.stencil
@@ -114,11 +126,18 @@ def _fold_over(img: Any, combine: tw.Const, span: tw.Const, axis: tw.Const) -> A
     return total
 
 
+def _run_length(span: range) -> int:
+    return min(range(3, len(span), 2), key=lambda n: (n + len(span) % n) / 2 + len(span) // n)
+
+
 def _is_in_runs(combine: Any, span: range) -> bool:
+    if len(span) < _SHORTEST_IN_RUNS:
+        return False
     mode = tw.border()[0]
     # Past the edge, a centred run's total must be that of the run which the border leads to.
-    can_share = mode in ("reflect", "mirror", "wrap") or (mode == "nearest" and combine is not sum)
-    return can_share and len(span) >= _SHORTEST_IN_RUNS
+    if mode == "nearest":  # that is the run at the edge, which the edge's own window must hold
+        return combine is not sum and min(-span[0], span[-1]) >= _run_length(span) // 2
+    return mode in ("reflect", "mirror", "wrap")
 
 
 def roundings_in_sum(span: range) -> float:
@@ -130,7 +149,7 @@ def reduce_along(img: Any, combine: Any, span: range, axis: int, **border: Any) 
     """Takes the `sum`, `min` or `max` over offsets along one spatial axis."""
     if not _is_in_runs(combine, span):
         return _fold_over(img, combine, span, axis, **border)
-    length = min(range(3, len(span), 2), key=lambda n: (n + len(span) % n) / 2 + len(span) // n)
+    length = _run_length(span)
     runs, count = (
         _fold_over(img, combine, range(-(length // 2), length // 2 + 1), axis),
         len(span) // length,
