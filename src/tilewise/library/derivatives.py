@@ -32,7 +32,7 @@ def _slopes(img: Any) -> Any:
 
 def _gradient(img: Any) -> Any:
     mode, cval = tw.border()
-    if mode != "constant" or cval == 0:
+    if "constant" not in mode or cval == 0:
         return _slopes(img)
     # SciPy pads the derivative with `cval` again before smoothing it; only here does that show.
     axes = range(len(spatial_axes(img)))

@@ -45,7 +45,7 @@ def _type_of_values(img: Any, window: FilterWindow) -> Any:
     mode, cval = tw.border()
     if "f" in (computed.kind, stored.kind):
         return computed
-    fits = mode != "constant" or np.iinfo(stored).min <= cval <= np.iinfo(stored).max
+    fits = "constant" not in mode or np.iinfo(stored).min <= cval <= np.iinfo(stored).max
     return stored if fits else computed
 
 
@@ -85,7 +85,7 @@ def median(
 def _picked(pick: Any, img: Any, window: FilterWindow) -> Any:
     """Applies `pick`. If a float would lose the pixels' bits, the border is cast to their type."""
     mode, cval = tw.border()
-    if mode != "constant" or tw.fits_float(img) or math.isnan(cval):
+    if "constant" not in mode or tw.fits_float(img) or math.isnan(cval):
         return pick(img, window)
     limits = np.iinfo(img.dtype)
     stored = round(min(max(cval, limits.min), limits.max))
@@ -158,14 +158,14 @@ def _cover(others: tuple[int, ...], span: range, longest: int) -> Cover:
     at the pixel itself.
     """
     mode, level = tw.border()[0], 0
-    if mode in ("nearest", "constant"):
+    if "nearest" in mode or "constant" in mode:
         longest = min(longest, 2 * min(-span[0], span[-1]) + 1)
     while 3 ** (level + 1) <= longest:
         level += 1
     half = 3**level // 2
     first, last = span[0] + half, span[-1] - half
     centres = {*range(first, last, 3**level), last}
-    if mode == "constant" and level:
+    if "constant" in mode and level:
         centres = {*range(0, first, -half - 1), *range(0, last, half + 1), first, last}
     return tuple((level, (*others, centre)) for centre in sorted(centres))
 

@@ -131,13 +131,13 @@ def _run_length(span: range) -> int:
 
 
 def _is_in_runs(combine: Any, span: range) -> bool:
-    if len(span) < _SHORTEST_IN_RUNS:
-        return False
     mode = tw.border()[0]
+    if len(span) < _SHORTEST_IN_RUNS or "constant" in mode:
+        return False
     # Past the edge, a centred run's total must be that of the run which the border leads to.
-    if mode == "nearest":  # that is the run at the edge, which the edge's own window must hold
+    if "nearest" in mode:  # that is the run at the edge, which the edge's own window must hold
         return combine is not sum and min(-span[0], span[-1]) >= _run_length(span) // 2
-    return mode in ("reflect", "mirror", "wrap")
+    return True
 
 
 def roundings_in_sum(span: range) -> float:
