@@ -19,7 +19,7 @@ from tilewise.call.launching import (
 )
 from tilewise.call.progress import LoopReporter, loop_reporters
 from tilewise.call.specialize import Specialization
-from tilewise.call.transfers import view_of
+from tilewise.call.transfers import host_view, view_of
 from tilewise.dtypes import F32, U8
 from tilewise.ir.graph import Image, Table, Uniform
 from tilewise.language.intrinsics import require_finite
@@ -29,7 +29,7 @@ from tilewise.runtime.array import Array
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.memory import contiguous, lease
 from tilewise.runtime.device import Device
-from tilewise.runtime.interop.frameworks import FRAMEWORKS, NUMPY, Allocator
+from tilewise.runtime.interop.frameworks import FRAMEWORKS, NUMPY, Allocator, allocator_of
 from tilewise.schedule.schedules import Request
 
 _Bound = tuple[Callable[[int, Any], None], Callable[[list[Any]], Sequence[Any]]]
@@ -77,7 +77,6 @@ class Call:
         here = {index: view for index, view in views.items() if view.device is device}
         models = [passed[index] for index in here] or [_any_array_on(device)]
         lead = passed[first[0]] if first else models[0]
-        framework = FRAMEWORKS[type(lead)]
         libraries = {FRAMEWORKS[type(each)]: each for each in models}
         self._streams = Streams(device, libraries)
         self._stream, self._is_mixed = self._streams.current, bool(self._streams.others)
@@ -105,13 +104,13 @@ class Call:
         plan = spec.plan(device.limits, request)
         if device.language == "mlx" and plan.writes_again:
             raise NeedsMutableArrays
-        wanted = {o: (spec.views[o].shape, o.dtype) for o in graph.outputs if o not in outs}
+        wanted = {o: spec.views[o] for o in graph.outputs if o not in outs}
         has_addresses = device.language in ("llvm", "cuda")
         for temporary, size in () if has_addresses else plan.temporaries.items():
-            wanted[temporary] = (max(size, 1) * temporary.dtype.size,), U8
-        for image, (shape, dtype) in wanted.items():
+            wanted[temporary] = host_view((max(size, 1) * temporary.dtype.size,), U8)
+        for image, view in wanted.items():
             slots[image] = count + len(self._allocators)
-            self._allocators.append(framework.allocator(lead, shape, dtype))
+            self._allocators.append(allocator_of(view, lead))
         allocated_at = itertools.count(count)
         results = [next(allocated_at) if index is None else index for index in self._outs]
         self._pick_results = _picker(results) if self.several else operator.itemgetter(*results)

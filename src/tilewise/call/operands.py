@@ -164,7 +164,7 @@ class Operands(BaseOperands):
                 self._deliver(name, result, layouts[index], copy)
                 finished.append(self.outs[name])
             else:
-                alike = transfers.like(result, self.lead.array)
+                alike = transfers.like(result, self.lead.array, layouts[index])
                 copies += [result] * (alike is not result)
                 finished.append(self._return(alike))
         transfers.release(self.imported.values(), [*self.arrays.values(), *copies])

@@ -21,7 +21,7 @@ from tilewise.call.arguments import (
 from tilewise.call.caches import TraceCache
 from tilewise.call.guards import Guard
 from tilewise.call.layouts import Arrangement, implied_layout, spelled_out
-from tilewise.call.transfers import host_view, on_host
+from tilewise.call.transfers import host_view, on_host, result_view
 from tilewise.dtypes import F32, F64
 from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.graph import CHANNEL, SPARE_AXES, Border, Graph, Image, Uniform
@@ -90,11 +90,15 @@ class Specialization:
         shapes = spec.shapes()
         for domain in traced.graph.domains:
             shapes(domain)  # which checks its sizes
+        images = (
+            view for each, view in placed.items() if traced.sources[each] not in traced.states
+        )
+        lead, layouts = next(images, None), spec.layouts
         for index, output in enumerate(traced.graph.outputs):
             shape, out = shapes.in_order(output), views.get(out_name(index))
             if out is not None and out.shape != shape:
                 raise ArgumentError(f"the result has shape {shape}, but out= has shape {out.shape}")
-            placed[output] = out or host_view(shape, output.dtype)
+            placed[output] = out or result_view(shape, output.dtype, layouts[index], lead)
             for name, image_shape in arrangement.shapes.items():
                 if image_shape[CHANNEL] == 0 and 0 not in shape and not traced.graph.channels_alike:
                     raise ArgumentError(f"{name} has no channels: its shape is {views[name].shape}")

@@ -1,5 +1,6 @@
 """Moving arrays between devices and libraries."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -19,6 +20,7 @@ from tilewise.runtime.devices import find_device
 from tilewise.runtime.interop.frameworks import (
     FRAMEWORKS,
     View,
+    allocator_of,
     exposes_memory,
     require_plain,
     tied_to,
@@ -39,6 +41,26 @@ def view_of(array: Any) -> View:
 def host_view(shape: tuple[int, ...], dtype: DType) -> View:
     """The view of a contiguous host array that does not exist yet."""
     return View(CPU, shape, c_strides(shape), dtype, 0)
+
+
+def result_view(shape: tuple[int, ...], dtype: DType, layout: str, lead: View | None) -> View:
+    """The view of a new result: channels-last if the `lead` image is and their axes agree."""
+    view = host_view(shape, dtype)
+    if not (lead and len(shape) == len(lead.shape) and _is_channels_last(lead)):
+        return view
+    if layout.startswith("...") or (layout[1] != "C" and shape != lead.shape):
+        return view
+    batch, *spatial, channel = c_strides((shape[0], *shape[2:], shape[1]))
+    return view._replace(strides=(batch, channel, *spatial), has_format=True)
+
+
+def _is_channels_last(view: View) -> bool:
+    """Goes by the order of the strides, as PyTorch does, so that a crop keeps its format."""
+    shape, strides = view.shape, view.strides
+    if not (view.has_format and len(shape) in (4, 5) and 0 < strides[1] < strides[2]):
+        return False
+    outwards = [1, *(axis for axis in (*range(len(shape) - 1, 1, -1), 0) if shape[axis] > 1)]
+    return all(strides[a] * shape[a] <= strides[b] for a, b in itertools.pairwise(outwards))
 
 
 def has_strides(view: View, strides: tuple[int, ...]) -> bool:
@@ -123,20 +145,21 @@ def to_device(array: Any, device: Device) -> Any:
     return to_host(array) if device is CPU else Array.from_host(device, to_host(array))
 
 
-def like(result: Any, model: Any) -> Any:
-    """Converts `result` to the same kind of array as `model`, on its device."""
+def like(result: Any, model: Any, layout: str = "...W") -> Any:
+    """Converts `result`, which has `layout`, to the kind of array of `model`, on its device."""
     framework, view, device = FRAMEWORKS[type(model)], view_of(result), view_of(model).device
     if FRAMEWORKS[type(result)] is framework and view.device is device:
         return result
     if isinstance(model, np.ndarray):
         return to_host(result)
-    array = framework.allocator(model, view.shape, view.dtype)()[0]
-    write(result, array)
+    view = result_view(view.shape, view.dtype, layout, view_of(model))
+    array = allocator_of(view, model)()[0]
+    write(np.moveaxis(to_host(result), 1, -1) if view.has_format else result, array)
     return array
 
 
 def write(source: Any, target: Any) -> None:
-    """Copies `source` into the contiguous array `target`, by way of the host."""
+    """Copies `source` in C order into the dense memory of `target`, by way of the host."""
     framework, device = FRAMEWORKS[type(target)], view_of(target).device
     contents, stream = contiguous(to_host(source)), framework.stream_getter(device)()
     device.write(address_of(target), contents, stream)

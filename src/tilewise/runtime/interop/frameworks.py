@@ -39,6 +39,8 @@ class View(NamedTuple):
     skew: int
     """How many bytes past a 16-byte boundary the array starts."""
     writable: bool = True
+    has_format: bool = False
+    """Whether results keep the array's memory format, as a tensor's do in PyTorch."""
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -111,8 +113,11 @@ class _Tilewise(Framework):
         skew = address & 15 if isinstance(address, int) else 0
         return View(array.device, array.shape, array.strides, array.element, skew, array.writable)
 
-    def allocator(self, like: Array, shape: tuple[int, ...], dtype: DType) -> Allocator:
-        device, strides, size = like.device, c_strides(shape), math.prod(shape) * dtype.size
+    def allocator(
+        self, like: Array, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] = ()
+    ) -> Allocator:
+        device, size = like.device, math.prod(shape) * dtype.size
+        strides = strides or c_strides(shape)
         key = _key_of(device, shape, strides, dtype)
 
         def allocate() -> tuple[Any, Any]:
@@ -174,13 +179,17 @@ class _PyTorch(Framework):
         # `import_array` has probed it, so it has storage and is not being traced.
         skew = (_mps().Address(array) if array.is_mps else array.data_ptr()) & 15
         device = _mps().mps_device() if array.is_mps else find_device(array.device)
-        return View(device, tuple(array.shape), array.stride(), as_dtype(array.dtype), skew)
+        shape, strides, dtype = tuple(array.shape), array.stride(), as_dtype(array.dtype)
+        return View(device, shape, strides, dtype, skew, has_format=True)
 
-    def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
+    def allocator(
+        self, like: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] = ()
+    ) -> Allocator:
         torch = self.torch
         # Taking the type and device from a tensor is quicker than parsing them.
         pattern = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
-        empty, sizes = pattern.new_empty, shape or [()]
+        empty = pattern.new_empty_strided if strides else pattern.new_empty
+        sizes: Sequence[Any] = (shape, strides) if strides else shape or [()]
         address_of = _mps().Address if like.is_mps else torch.Tensor.data_ptr
 
         def allocate() -> tuple[Any, Any]:
@@ -260,6 +269,15 @@ class _CuPy(Framework):
 NUMPY, TILEWISE = _NumPy(), _Tilewise()
 FRAMEWORKS: dict[type, Framework] = {np.ndarray: NUMPY, Array: TILEWISE}
 """The framework for each exact type of array. It grows as other types are met."""
+
+
+def allocator_of(view: View, like: Any) -> Allocator:
+    """Returns an allocator of results, of the same kind as `like` and on its device."""
+    framework = FRAMEWORKS[type(like)]
+    if view.has_format:
+        assert isinstance(framework, _PyTorch | _Tilewise)
+        return framework.allocator(like, view.shape, view.dtype, view.strides)
+    return framework.allocator(like, view.shape, view.dtype)
 
 
 def is_instance(thing: Any, module: str, name: str) -> bool:

@@ -50,7 +50,8 @@ def _example_view(view: View, layout: str | None, textures: bool) -> View:
     if textures and view.shape[axis] <= TEXEL_CHANNELS:
         strides = [2 * TEXEL_CHANNELS] * len(view.shape)
         strides[axis] = 2
-    return view._replace(strides=tuple(strides) if textures else c_strides(view.shape), skew=0)
+    in_memory = tuple(strides) if textures else c_strides(view.shape)
+    return view._replace(strides=in_memory, skew=0, has_format=False)
 
 
 def _specialize(
