@@ -15,7 +15,7 @@ from tilewise.call.layouts import check_layout
 from tilewise.call.transfers import on_host
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.ir.graph import MODES, Mode
+from tilewise.language.core.borders import parse_modes
 from tilewise.language.core.tables import static_shape
 from tilewise.language.core.values import concrete
 from tilewise.language.definition import ParameterRole
@@ -29,10 +29,6 @@ _PLAIN = frozenset({str, bool, int, type(None), range, bytes})
 _SINGLETONS = (type, np.dtype, types.FunctionType, enum.Enum)
 _CONTAINERS = (tuple, list, dict, frozenset)
 _LONGEST_32_BIT_TABLE = 1 << 31
-_OTHER_SPELLINGS = {
-    "edge": "nearest", "replicate": "nearest", "clamp": "nearest", "symmetric": "reflect",
-    "periodic": "wrap", "circular": "wrap", "zeros": "constant", "reflect_101": "mirror",
-}  # fmt: skip
 
 
 class _Identity:
@@ -192,7 +188,7 @@ def holds_arrays(value: Any) -> bool:
 class Keywords(NamedTuple):
     """The keywords that every call takes. None stands for one that was not given."""
 
-    mode: Mode | None
+    mode: Any
     cval: float | None
     layout: str | None
     dtype: tuple[DType | None, ...] | DType | None
@@ -203,12 +199,7 @@ class Keywords(NamedTuple):
 
 def parse_keywords(options: Mapping[str, Any]) -> Keywords:
     mode, cval, layout, dtype, out, schedule, device = map(options.get, Keywords._fields)
-    if mode is not None and (not isinstance(mode, str) or mode not in MODES):
-        meant = _OTHER_SPELLINGS.get(str(mode).lower())
-        raise ArgumentError(
-            f"mode must be one of {', '.join(MODES)}, not {mode!r}"
-            + (f"; that border is called {meant!r} here" if meant else "")
-        )
+    mode = None if mode is None else parse_modes(mode)
     cval = concrete(cval, "cval is one number for the whole image")
     cval = cval.item() if isinstance(cval, np.generic) else cval
     if cval is not None and not isinstance(cval, numbers.Real):

@@ -1,17 +1,20 @@
 """The stage graph: what a traced function computes, with nothing said about how."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from tilewise.dtypes import DType, Interval
+from tilewise.errors import ArgumentError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, node
 
 Mode = Literal["reflect", "mirror", "nearest", "wrap", "constant"]
 MODES: tuple[Mode, ...] = get_args(Mode)
+Modes = Mode | tuple[Mode, ...]
+"""One mode for every axis, or one for each of the last spatial axes."""
 
 DEPTH, ROW, COLUMN = AXES = (0, 1, 2)
 """Every image has all three spatial axes; one of lower rank is 1 long on the first ones."""
@@ -35,11 +38,46 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Border:
-    mode: Mode = "reflect"
-    cval: float = 0
+    mode: Modes = "reflect"
+    cval: Any = 0
+    """A number, or the `Uniform` that holds it."""
 
     def along(self, axis: int) -> Mode:
-        return self.mode
+        """An axis that has no mode of its own, such as a batch axis, is `nearest`."""
+        if isinstance(self.mode, str):
+            return self.mode
+        return self.mode[axis - len(AXES)] if axis in AXES[-len(self.mode) :] else "nearest"
+
+    @property
+    def has_constant(self) -> bool:
+        return any(self.along(axis) == "constant" for axis in AXES)
+
+    @property
+    def periodic(self) -> frozenset[int]:
+        """The axes of the plane that wrap."""
+        return frozenset(axis for axis in (ROW, COLUMN) if self.along(axis) == "wrap")
+
+    def value(self, dtype: DType) -> Expr:
+        """What lies past a constant edge."""
+        if isinstance(self.cval, Uniform):
+            return build.cast(node("uniform", self.cval.dtype, attr=self.cval), dtype)
+        return build.const(self.cval, dtype)
+
+    def for_rank(self, rank: int) -> "Border":
+        """The border of an image with `rank` spatial axes, with one mode if they are all alike."""
+        if isinstance(self.mode, str):
+            return self
+        if len(self.mode) != rank:
+            raise ArgumentError(
+                f"mode must be one name, or one for each of the {rank} spatial axes, not "
+                f"{self.mode}; channels and batches have none, and layout= says which axes are "
+                "spatial"
+            )
+        return Border(self.mode[0], self.cval) if len(set(self.mode)) == 1 else self
+
+    def permuted(self, order: Sequence[int]) -> "Border":
+        """The border with axis `order[n]` as its axis `n`."""
+        return Border(tuple(map(self.along, order)), self.cval).for_rank(len(order))
 
 
 class Domain(NamedTuple):
@@ -159,9 +197,10 @@ class Access:
     def bounds(self) -> Interval:
         values = self.image.values
         inside = values[self.channel].bounds if values else self.image.dtype.limits
-        if self.border and self.border.mode == "constant" and isinstance(self.border.cval, int):
-            return bounds.hull(inside, (self.border.cval, self.border.cval))
-        return inside
+        cval = self.border.cval if self.border and self.border.has_constant else None
+        if isinstance(cval, Uniform):
+            return bounds.hull(inside, cval.bounds or inside)
+        return bounds.hull(inside, (cval, cval)) if isinstance(cval, int) else inside
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tilewise.ir.expr import Expr, Loop, Variable
-from tilewise.ir.graph import Access, Axis, Graph, Image, Table, Uniform
+from tilewise.ir.graph import Access, Axis, Border, Graph, Image, Table, Uniform
 from tilewise.ir.kernel import Kernel, Statement
 from tilewise.ir.statements import blocks
 from tilewise.ir.traverse import walk, walk_stages
@@ -22,7 +22,9 @@ def describe(images: Sequence[Image]) -> str:
         match attr:
             case Access(image, channel, border, indexing, batch):
                 how = "" if indexing == "grid" else f" {indexing}{[*batch] or ''}"
-                return f"{label(image)}[{channel}] {border}{how}"
+                return f"{label(image)}[{channel}] {label(border) or None}{how}"
+            case Border(mode, Uniform() as cval):
+                return f"{mode} {label(cval)}:{cval.dtype}"
             case Image(name, dtype, channels):
                 return f"{name}#{number(attr)}:{dtype}x{channels}"
             case Table(name, dtype, shape, by_value):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tilewise.dtypes import DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Mode
+from tilewise.ir.graph import Modes
 from tilewise.ir.kernel import Barrier, Line, Space
 
 
@@ -85,7 +85,7 @@ class LoadTile(NamedTuple):
     source: Element
     corner: tuple[Expr, ...]
     """Where in `source` the tile's first element lies, on each axis that has a border."""
-    mode: Mode
+    mode: Modes
     cval: Expr
 
 

@@ -115,9 +115,13 @@ def require_finite(name: str, number: Any) -> None:
         raise ArgumentError(f"{name} must be finite, not {number}")
 
 
-def border() -> tuple[str, float]:
-    """The `mode` and `cval` in force in the function being compiled."""
-    return current().border.mode, current().border.cval
+def border() -> tuple[str | tuple[str, ...], Any]:
+    """The `mode` and `cval` in force in the function being compiled.
+
+    Where the axes differ, `mode` is a tuple with one for each. `"constant" in mode` suits both.
+    """
+    in_force = current().border.for_rank(current().rank)
+    return in_force.mode, in_force.cval
 
 
 def float_type() -> np.dtype[Any]:

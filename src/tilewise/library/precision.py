@@ -79,7 +79,7 @@ def exact_average(
 ) -> tuple[Any, Any]:
     """An average as its nearest integer and the rest. A non-integer border is added apart."""
     mode, cval = tw.border()
-    if mode != "constant" or (float(cval).is_integer() and abs(cval) <= 1 << 32):
+    if "constant" not in mode or (float(cval).is_integer() and abs(cval) <= 1 << 32):
         whole, rest = in_integers(img)
         return whole, rest
     whole, rest = tw.fuse(in_integers)(img, cval=0)
@@ -102,7 +102,7 @@ def fixed_point_average(img: Any, weights: list[Any]) -> tuple[Any, Any]:
     """Averages along each axis that has weights. Returns the nearest integer and the rest."""
     one, unit = 1 << _FRACTION_BITS, 1 << _WEIGHT_BITS
     mode, cval = tw.border()
-    scaled, cval = img.astype(np.int64) * one, round(cval * one) if mode == "constant" else 0
+    scaled, cval = img.astype(np.int64) * one, round(cval * one) if "constant" in mode else 0
     for axis, taps in enumerate(weights):
         if taps is not None:
             taps = taps / taps.sum()

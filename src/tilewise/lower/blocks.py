@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tilewise.dtypes import BOOL, I64, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, Op, node
-from tilewise.ir.graph import BATCH, DEPTH, ROW, Access, Image, Mode, Table
+from tilewise.ir.graph import BATCH, COLUMN, DEPTH, ROW, Access, Image, Mode, Table
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.passes.reassociation import BlockPosition, find_chains, shared_chains
 from tilewise.ir.traverse import loop_parts, loop_result, needed, walk
@@ -23,6 +23,8 @@ from tilewise.schedule.groups import Group, Phase
 
 Planes = list[list[Expr]]
 """For each of several expressions, its value at each of a block's positions, row by row."""
+Inside = dict[int, Expr]
+"""For each axis on which a read may leave the image, the condition that it does not."""
 _MOST_SELECTED = 4
 """Choosing each lane among this many values is quicker than a gather."""
 
@@ -199,7 +201,7 @@ class BlockEvaluator(abc.ABC):
         if axis == BATCH:
             return build.quot(self.layer.item, self.signature.planes)
         coordinate = self.row_at(position[0]) if axis == ROW else self._pixel(position)[0]
-        if self.phase.periodic:
+        if axis in self.phase.periodic:
             return map_border(coordinate, self.signature.extents[axis], "wrap", self.maps_once)
         return coordinate
 
@@ -215,7 +217,7 @@ class BlockEvaluator(abc.ABC):
         """Reads an array whose rows each hold one pixel, which all of a block's columns share."""
         access: Access = read.attr
         array, period = self.signature.arrays[access.image], self._period(access.image)
-        row = map_border(self.row_at(position[0]), self.signature.height, self.mode_of(access))
+        row = map_border(self.row_at(position[0]), self.signature.height, self.mode_of(access, ROW))
         start = self.plane_start(access.image, access.channel, self.layer.depth)
         start = build.add(start, build.mul(row, array.row))
         channel = (
@@ -233,15 +235,15 @@ class BlockEvaluator(abc.ABC):
     def _gather(self, read: Expr, coordinates: Sequence[Expr], position: BlockPosition) -> Expr:
         access: Access = read.attr
         assert access.border is not None
-        mapped, inside = [], []
+        mapped, inside = [], {}
         if access.indexing == "mapped":
             return self._load_mapped(read, coordinates, position)
         for axis in range(3 - self.signature.rank, 3):
             coordinate, extent = coordinates[axis], self.signature.extents[axis]
             if coordinate.dtype is not extent.dtype:
                 coordinate, extent = build.cast(coordinate, I64), build.cast(extent, I64)
-            inside.append(build.within(coordinate, 0, extent))
-            coordinate = self._map_gathered(coordinate, extent, access.border.mode)
+            inside[axis] = build.within(coordinate, 0, extent)
+            coordinate = self._map_gathered(coordinate, extent, access.border.along(axis))
             mapped.append(build.cast(coordinate, self.signature.index))
         depth, row, column = (*[build.const(0, self.signature.index)] * 2, *mapped)[-3:]
         element = build.add(build.mul(column, self.interleave), self._pixel(position)[1])
@@ -276,41 +278,44 @@ class BlockEvaluator(abc.ABC):
         self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr
     ) -> Expr:
         """Loads from offsets that may lead past the array's edge, and so applies the border."""
-        signature, mode = self.signature, self.mode_of(access)
+        signature, once = self.signature, self.maps_once
         z, inside = self.depth_at(access, depth)
         y, x = self.row_at(row), self.element_at(element)
-        inside += [build.within(y, 0, signature.height), build.within(x, 0, signature.row_length)]
-        y = map_border(y, signature.height, mode, self.maps_once)
-        x = map_element(x, signature.width, self.interleave, mode, self.maps_once)
+        inside |= self.in_plane(y, x)
+        y = map_border(y, signature.height, self.mode_of(access, ROW), once)
+        x = map_element(x, signature.width, self.interleave, self.mode_of(access, COLUMN), once)
         return self.padded(access, self.load_element(access, dtype, z, y, x), inside)
 
-    def mode_of(self, access: Access) -> Mode:
-        """The border in the plane. Even a centre read has one, as blocks overhang the image."""
-        if self.phase.periodic:
-            return "wrap"
-        return access.border.mode if access.border else "nearest"
+    def in_plane(self, y: Expr, x: Expr) -> Inside:
+        height, length = self.signature.height, self.signature.row_length
+        return {ROW: build.within(y, 0, height), COLUMN: build.within(x, 0, length)}
 
-    def depth_at(self, access: Access, offset: Expr) -> tuple[Expr, list[Expr]]:
-        """The depth at `offset` under the border, and the conditions for its lying inside."""
+    def mode_of(self, access: Access, axis: int) -> Mode:
+        """The border in the plane. Even a centre read has one, as blocks overhang the image."""
+        if axis in self.phase.periodic:
+            return "wrap"
+        return access.border.along(axis) if access.border else "nearest"
+
+    def depth_at(self, access: Access, offset: Expr) -> tuple[Expr, Inside]:
+        """The depth at `offset` under the border, and the condition for its lying inside."""
         if access.border is None or offset.bounds == (0, 0):
-            return self.layer.depth, []
+            return self.layer.depth, {}
         z = build.add(self.layer.depth, build.cast(offset, self.signature.index))
         extent = self.signature.depth
-        mapped = map_border(z, extent, access.border.mode, self.maps_once)
-        return mapped, [build.within(z, 0, extent)]
+        mapped = map_border(z, extent, access.border.along(DEPTH), self.maps_once)
+        return mapped, {DEPTH: build.within(z, 0, extent)}
 
     def plane_start(self, image: Image, channel: int, depth: Expr) -> Expr:
         array = self.signature.arrays[image]
         start = build.add(self.layer.starts[image], build.mul(depth, array.depth))
         return build.add(start, build.mul(array.channel, channel))
 
-    @staticmethod
-    def padded(access: Access, value: Expr, inside: Sequence[Expr]) -> Expr:
-        if access.border is None or access.border.mode != "constant":
+    def padded(self, access: Access, value: Expr, inside: Inside) -> Expr:
+        """`value`, or the border's own past a constant edge."""
+        if (border := access.border) is None or not border.has_constant:
             return value
-        return build.select(
-            build.all_of(inside), value, build.const(access.border.cval, value.dtype)
-        )
+        held = build.all_of(inside[axis] for axis in inside if border.along(axis) == "constant")
+        return build.select(held, value, self.signature.border_value(border, value.dtype))
 
 
 def combined(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilewise.dtypes import BOOL, U8, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Image, Table, Uniform
+from tilewise.ir.graph import Border, Image, Table, Uniform
 from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.schedule.geometry import AccessPattern, Geometry, Variant
 from tilewise.schedule.groups import Group
@@ -115,6 +115,12 @@ class Signature:
             else zero,
             stride("start") if pattern.has_start else zero,
         )
+
+    def border_value(self, border: Border, dtype: DType) -> Expr:
+        """`Border.value`, in terms of the parameters."""
+        if isinstance(border.cval, Uniform):
+            return build.cast(self.numbers[border.cval], dtype)
+        return border.value(dtype)
 
     def counts(self, *names: str) -> list[Expr]:
         """Variables for an operation's further parameters, which are positive sizes."""

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 
+from tilewise.ir.graph import COLUMN
 from tilewise.ir.int_math import ceiling, power_below, round_up
 from tilewise.ir.traverse import loop_parts, walk
 from tilewise.schedule.cost import work_of
@@ -62,7 +63,7 @@ def reads_in_place(phase: Phase) -> bool:
     reads = phase.sideways_reads
     return (
         bool(reads)
-        and not (phase.periodic or phase.reads_tiles)
+        and not (COLUMN in phase.periodic or phase.reads_tiles)
         and all(offset.op == "const" for read in reads for offset in read.args)
         and phase.halo.symmetric().left <= _WIDEST_IN_PLACE
     )

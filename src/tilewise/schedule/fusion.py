@@ -142,7 +142,7 @@ class _Partitioner:
         if not reads:
             return set()
         every = (each for each in walk_stages(self.outputs) if isinstance(each, Expr))
-        wraps = {e.attr.border.mode == "wrap" for e in every if e.op == "read" and e.attr.border}
+        wraps = {e.attr.border.periodic for e in every if e.op == "read" and e.attr.border}
         return {
             stage
             for stage, stage_reads in reads.items()

@@ -4,10 +4,11 @@ import dataclasses
 import operator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import BATCH, DEPTH, Border, Image, Table, Uniform
+from tilewise.ir.graph import BATCH, COLUMN, DEPTH, ROW, Border, Image, Table, Uniform
 from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.printer import describe
 from tilewise.ir.traverse import walk
@@ -19,8 +20,8 @@ class Phase:
     """Images computed side by side: the group's outputs, or one-channel staged images."""
 
     images: tuple[Image, ...]
-    periodic: bool
-    """Whether pixels past the edge are computed, by wrapping, or else copied from inside."""
+    periodic: frozenset[int] | Any = frozenset()
+    """The axes on which pixels past the edge are computed, by wrapping, rather than copied."""
 
     @cached_property
     def values(self) -> list[Expr]:
@@ -136,17 +137,17 @@ class Group:
     def phases(self) -> tuple[Phase, ...]:
         """The phases in order. Each image goes as late as it can, so that siblings share work."""
         depth = dict.fromkeys(self.stages, 0)
-        periodic = {image for image, border in self.borders.items() if border.mode == "wrap"}
+        periodic = dict.fromkeys(self.stages, frozenset[int]())
+        periodic |= {image: border.periodic for image, border in self.borders.items()}
         for image, reads in reversed(self.stages.items()):
             for producer in {read.attr.image for read in reads if read.attr.image.values}:
                 depth[producer] = max(depth[producer], depth[image] + 1)
-                if image in periodic:
-                    periodic.add(producer)
-        together: dict[tuple[int, bool], list[Image]] = {}
+                periodic[producer] |= periodic[image]
+        together: dict[tuple[int, ...], list[Image]] = {}
         for image in self.stages:
-            together.setdefault((-depth[image], image in periodic), []).append(image)
-        together[0, False] = list(self.outputs)
-        return tuple(Phase(tuple(together[key]), key[1]) for key in sorted(together))
+            together.setdefault((-depth[image], *sorted(periodic[image])), []).append(image)
+        together[0,] = list(self.outputs)
+        return tuple(Phase(tuple(together[key]), frozenset(key[1:])) for key in sorted(together))
 
     @property
     def is_pointwise(self) -> bool:
@@ -165,7 +166,7 @@ class Group:
             for read in consumer.reads:
                 if read.attr.image.values:
                     producer, halo = self.phase_of[read.attr.image], halo_of(read)
-                    halo = halo if producer.periodic else halo.symmetric()
+                    halo = union((halo, halo.symmetric().on({ROW, COLUMN} - producer.periodic)))
                     found[producer][consumer] = union((halo, found[producer].get(consumer, halo)))
         return found
 
@@ -219,7 +220,9 @@ class Group:
     @cached_property
     def uniforms(self) -> tuple[Uniform, ...]:
         exprs = [*self._nodes, *(extent for table in self.tables for extent in table.shape)]
-        return tuple(dict.fromkeys(expr.attr for expr in exprs if expr.op == "uniform"))
+        found = [expr.attr for expr in exprs if expr.op == "uniform"]
+        found += [expr.attr.border.cval for expr in exprs if expr.is_read and expr.attr.border]
+        return tuple(dict.fromkeys(each for each in found if isinstance(each, Uniform)))
 
     @cached_property
     def text(self) -> str:

@@ -1,6 +1,6 @@
 """Halos: how far expressions read from the pixel that they compute."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from tilewise.ir.bounds import magnitude
@@ -30,6 +30,11 @@ class Halo(NamedTuple):
         """The halo widened so that a neighbour past the image's edge reflects to within it."""
         rows, columns = max(self.top, self.bottom), max(self.left, self.right)
         return Halo(rows, rows, columns, columns)
+
+    def on(self, axes: Container[int]) -> "Halo":
+        """The halo on `axes` alone."""
+        sides = zip(self, (ROW, ROW, COLUMN, COLUMN), strict=True)
+        return Halo(*(side * (axis in axes) for side, axis in sides))
 
     def in_elements(self, interleave: int) -> "Halo":
         return Halo(self.top, self.bottom, self.left * interleave, self.right * interleave)

@@ -36,7 +36,7 @@ def narrowed(group: Group) -> Group:
         dtype = image.dtype
         if image not in group.outputs and dtype is I32:
             border = group.borders.get(image)
-            edge = [build.const(border.cval)] if border and border.mode == "constant" else []
+            edge = [border.value(I32)] if border and border.has_constant else []
             dtype = _narrow_type(image.values[0], *edge)
             values = [build.cast(values[0], dtype)]
         images[image] = Image(image.name, dtype, image.channels, tuple(values))

@@ -76,10 +76,8 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
             access, depth = read.attr, read.args[DEPTH]
             if access.border and depth.op == "const" and wanted(read):
                 source = dataclasses.replace(access, border=access.border if depth.attr else None)
-                is_half = (
-                    access.image.dtype is F16
-                    and build.const(access.border.cval, F16).attr == access.border.cval
-                )
+                edge = access.border.value(F16)
+                is_half = access.image.dtype is F16 and edge.attr == access.border.cval
                 dtype = F16 if keep_halves and is_half else read.dtype
                 value = graph.read(source, dtype, (depth, *CENTRE[1:]))
                 copy = Image(access.image.name, dtype, None, (value,))
@@ -104,7 +102,9 @@ def permute_axes(group: Group, order: Sequence[int]) -> Group:
     def rule(expr: Expr) -> Expr:
         if expr.is_read:  # a batch axis stands in for rows that it lacks
             args = tuple(expr.args[axis if axis in AXES else ROW] for axis in spatial)
-            return node(expr.op, expr.dtype, (*args, *expr.args[CHANNEL:]), expr.attr)
+            border = expr.attr.border and expr.attr.border.permuted(spatial)
+            access = dataclasses.replace(expr.attr, border=border)
+            return node(expr.op, expr.dtype, (*args, *expr.args[CHANNEL:]), access)
         if expr.op in ("position", "extent") and expr.attr.number in AXES:
             number = spatial.index(expr.attr.number) if expr.attr.number in spatial else 0
             return node(expr.op, expr.dtype, attr=expr.attr._replace(number=number))
@@ -178,5 +178,5 @@ def _common_values(group: Group) -> Iterator[set[Expr]]:
             values[common[expr]].add(expr)
     for each in values.values():
         images = tuple(Image("shared", value.dtype, None, (value,)) for value in each)
-        if work_of(Phase(images, False)).operations > _COST_OF_A_TILE * len(each):
+        if work_of(Phase(images)).operations > _COST_OF_A_TILE * len(each):
             yield each

@@ -64,18 +64,19 @@ class Window(Operators):
 
     def _fit(self, border: Border) -> tuple[Border, DType]:
         """The border in canonical form, and a type that holds both its value and the pixels."""
-        pixel_type, cval = self._pixel_type, float(border.cval)
-        if border.mode != "constant":
-            return Border(border.mode), pixel_type
+        pixel_type, mode = self._pixel_type, border.for_rank(current().rank).mode
+        cval: Any = border.cval
+        if not border.has_constant:
+            return Border(mode), pixel_type
         if pixel_type.is_float:
-            return Border("constant", cval), pixel_type
-        if cval.is_integer():
-            whole = int(border.cval)
+            return Border(mode, float(cval)), pixel_type
+        if float(cval).is_integer():
+            whole = int(cval)
             both = bounds.hull(Access(self._image, 0, None).bounds, (whole, whole))
             for dtype in (pixel_type, I32, I64):
                 if dtype.holds(both):
-                    return Border("constant", whole), dtype
-        return Border("constant", cval), current().working
+                    return Border(mode, whole), dtype
+        return Border(mode, float(cval)), current().working
 
     @property
     def hint_for_arithmetic(self) -> str:
@@ -171,17 +172,17 @@ class Window(Operators):
         """The pixel at positions by axis: 0 on other spatial axes, and this sample on the rest."""
         self._uses.add("at")
         exprs = {axis: as_index(each).expr for axis, each in positions.items()}
-        exprs = {axis: build.convert(e, self._position_type(e)) for axis, e in exprs.items()}
+        exprs = {axis: build.convert(e, self._position_type(e, axis)) for axis, e in exprs.items()}
         batch = tuple(sorted(axis for axis in exprs if axis >= BATCH))
         indexing: Indexing = "inside" if is_inside else "own" if current().any_shapes else "grid"
         args = tuple(exprs.get(axis, CENTRE[0]) for axis in (*AXES, *batch))
         return self._read("read_at", args, self._border, indexing, batch)
 
-    def _position_type(self, position: Expr) -> DType:
+    def _position_type(self, position: Expr, axis: int) -> DType:
         """The type for a position: 32 bits wherever saturating to them loses nothing."""
         if I32.holds(position.bounds):
             return I32
-        is_periodic = self._border.mode not in ("nearest", "constant")
+        is_periodic = self._border.along(axis) not in ("nearest", "constant")
         is_short = I32.holds((0, current().longest_axis))
         return I32 if is_short and (not is_periodic or _has_saturated(position)) else I64
 
@@ -230,9 +231,9 @@ class Window(Operators):
         dtype = self._pixel_type if border is None else self._padded_type
         limits.CHANNELS.check(image.planes)
         channels, pixel = [], self._pixel
-        if pixel.rounded and border and border.mode == "constant":
-            cval = int(border.cval) if float(border.cval).is_integer() else border.cval
-            pixel = metadata.join(pixel, cval)
+        if pixel.rounded and border and border.has_constant:
+            cval: Any = border.cval
+            pixel = metadata.join(pixel, int(cval) if float(cval).is_integer() else cval)
         deps = frozenset[object]([PIXEL, *(self.like if op == "read" else ())])
         for channel in range(image.planes):
             expr = node(op, dtype, indices, Access(image, channel, border, indexing, batch))

@@ -1,13 +1,14 @@
 """`tw.load_tile`: a tile and its halo, copied into threadgroup memory by the whole threadgroup."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import LanguageError
 from tilewise.ir import build
-from tilewise.ir.graph import MODES, Mode
 from tilewise.ir.routine import LoadTile
 from tilewise.language.core import arithmetic
+from tilewise.language.core.borders import parse_modes
 from tilewise.language.core.context import current, launch
 from tilewise.language.core.values import Value, as_number, as_value
 from tilewise.language.explicit.arrays import ArrayView, allocate
@@ -44,7 +45,7 @@ def load_tile(
     *,
     shape: Any = None,
     origin: Any = None,
-    mode: Mode = "reflect",
+    mode: str | Sequence[str] = "reflect",
     cval: Any = 0,
     dtype: Any = None,
 ) -> Any:
@@ -58,8 +59,7 @@ def load_tile(
     launch()
     if not isinstance(array, ArrayView) or array.element.array.space != "device":
         raise LanguageError(f"tw.load_tile takes an array passed to the kernel, not {array!r}")
-    if mode not in MODES:
-        raise LanguageError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+    modes = parse_modes(mode, LanguageError)
     sizes = _as_tuple(group_shape() if shape is None else shape)
     rank, groups = len(sizes), _as_tuple(group_position())
     if rank > array.ndim:
@@ -74,11 +74,13 @@ def load_tile(
     corner = [as_value(start - before) for start, (before, _) in zip(starts, halos, strict=True)]
     if any(each.expr.dtype.is_float for each in corner):
         raise LanguageError("origin and halo are made of integers; use int(...) or //")
-    cval = cval if mode == "constant" else 0
+    if isinstance(modes, tuple) and len(modes) != rank:
+        raise LanguageError(f"mode must be one name, or one for each of the tile's {rank} axes")
+    cval = cval if "constant" in modes else 0
     element = type_holding(as_dtype(array.dtype), cval) if dtype is None else dtype
     padded = [size + before + after for size, (before, after) in zip(sizes, halos, strict=True)]
     tile = allocate((*padded, *map(int, array.shape[rank:])), element, "threadgroup")
     filler = arithmetic.convert(as_number(cval), tile.element.array.dtype).expr
     exprs = tuple(each.expr for each in corner)
-    current().record(LoadTile(tile.element.array, array.element, exprs, mode, filler))
+    current().record(LoadTile(tile.element.array, array.element, exprs, modes, filler))
     return tile

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tilewise.dtypes import DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Access, Image, Mode
+from tilewise.ir.graph import COLUMN, ROW, Access, Image, Mode
 from tilewise.ir.kernel import Assign, Buffer, Prefetch, Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator, loaded_as, rank_of
@@ -99,7 +99,7 @@ class CpuBlock(BlockEvaluator):
             build.within(column, -margin.left, width),
             build.lt(x, self.signature.row_length),
         ]
-        if not self.phase.periodic:
+        if ROW not in self.phase.periodic:
             inside.append(build.within(y, 0, self.signature.height))
         return build.all_of(inside)
 
@@ -133,22 +133,22 @@ class CpuBlock(BlockEvaluator):
         return build.add(start, self.tables.offset(image, mode, build.add(self.row, row)))
 
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
-        image, mode = access.image, self.mode_of(access)
-        inside = [build.within(self.row_at(row), 0, self.signature.height)]
+        image, mode = access.image, self.mode_of(access, ROW)
+        inside = {ROW: build.within(self.row_at(row), 0, self.signature.height)}
         if image.values:
             source = self.group.phase_of[image]
-            index = self._line_index(source, None if source.periodic else mode, row, element)
+            index = self._line_index(source, None if ROW in source.periodic else mode, row, element)
             loaded = kernel.load(self.owner.lines[image], index, self.lanes)
         elif access in self.gathered:
             return self.load_with_border(access, dtype, depth, row, element)
         else:
             array = self.signature.arrays[image]
             z, deep_inside = self.depth_at(access, depth)
-            inside += deep_inside
+            inside |= deep_inside
             step, column = array.pattern.step, element.attr % self.stride
             if self.side and self.side * element.attr > 0:
                 loaded = self._past_the_end(access, z, row, element.attr)
-                inside.append(build.within(self.element_at(element), 0, self.signature.row_length))
+                inside |= self.in_plane(self.row_at(row), self.element_at(element))
             elif array.pattern.spacing and self.stride == 1 and not self.owner.schedule.masked:
                 index = self._array_index(image, access.channel, mode, z, row, element, True)
                 loaded = load_spaced(array.buffer, index, array.pattern.spacing, self.lanes)
@@ -176,18 +176,19 @@ class CpuBlock(BlockEvaluator):
 
         Each lane's element lies in the vector at this end, or under `wrap` at the other.
         """
-        lanes, mode, image = self.lanes, self.mode_of(access), access.image
+        lanes, image = self.lanes, access.image
+        down, along = self.mode_of(access, ROW), self.mode_of(access, COLUMN)
         width = build.const(2 * lanes)  # the border maps any long row alike
         last = width.attr * self.interleave - lanes
         near, far = (0, last)[:: -self.side]
         elements = (build.const(near + offset + lane) for lane in range(lanes))
-        mapped = [map_element(each, width, self.interleave, mode).attr for each in elements]
+        mapped = [map_element(each, width, self.interleave, along).attr for each in elements]
         picks = [at - near if 0 <= at - near < lanes else lanes + at - far for at in mapped]
         across = build.mul(build.sub(self.signature.row_length, lanes), -self.side)
         buffer = self.signature.arrays[image].buffer
         ends = [
             kernel.load(
-                buffer, self._array_index(image, access.channel, mode, depth, row, at), lanes
+                buffer, self._array_index(image, access.channel, down, depth, row, at), lanes
             )
             for at in (build.const(0), across)[: 1 + (max(picks) >= lanes)]
         ]

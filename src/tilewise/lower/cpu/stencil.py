@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Image
+from tilewise.ir.graph import COLUMN, ROW, Image
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Assign, Break, Buffer, If, Prefetch, Statement, Store
 from tilewise.lower.blocks import enter_layer
@@ -132,7 +132,7 @@ class Strip:
                 first = builder.let("first", build.add(y, margin.bottom))
                 end = build.add(first, step)
                 wanted = [build.lt(build.sub(self.top, margin.top), end)]
-                if not phase.periodic:
+                if ROW not in phase.periodic:
                     wanted += [build.lt(0, end), build.lt(first, self.signature.height)]
                 with builder.when(build.all_of(wanted)):
                     self._step(phase, block, first, y)
@@ -170,7 +170,7 @@ class Strip:
                         Block(block.rows, 1), []
                     )
 
-            if phase.periodic:
+            if COLUMN in phase.periodic:
                 virtual = builder.mutable("virtual", start)
                 with builder.forever():
                     builder.add(If(build.le(stop, virtual), [Break()]))
@@ -188,7 +188,7 @@ class Strip:
                 if rim:
                     vector_at_end(1, inner_end, build.lt(inner_end, stop))
         with builder.inside(loops):
-            if phase in self.rings and not phase.periodic:
+            if phase in self.rings and COLUMN not in phase.periodic:
                 self._fill_border(phase, tables)
         builder.body.extend(preamble + loops)
 
@@ -213,14 +213,15 @@ class Strip:
             with builder.loop("outside", begin, end) as outside:
                 for image in (each for each in phase.images if each in self.group.borders):
                     border, lines = self.group.borders[image], self.lines[image]
-                    source = map_element(outside, signature.width, self.interleave, border.mode)
+                    mode = border.along(COLUMN)
+                    source = map_element(outside, signature.width, self.interleave, mode)
                     source = line_index("source", build.clamp(source, start, build.sub(stop, 1)))
                     destination = line_index("target", outside)
                     with builder.loop("row", 0, self.schedule.step) as row:
                         base = builder.let("base", tables.offset(phase, None, row))
                         value = kernel.load(lines, build.add(base, source))
-                        if border.mode == "constant":
-                            value = build.const(border.cval, lines.dtype)
+                        if mode == "constant":
+                            value = signature.border_value(border, lines.dtype)
                         builder.add(Store(lines, build.add(base, destination), value))
 
     def _prefetches(self, at: CpuBlock, block: Block, y: Expr) -> list[Prefetch]:

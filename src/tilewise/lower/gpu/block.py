@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from tilewise.dtypes import I32, U16, U32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
-from tilewise.ir.graph import Access, Image
+from tilewise.ir.graph import ROW, Access, Image
 from tilewise.ir.kernel import Let, Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.traverse import walk
-from tilewise.lower.blocks import BlockEvaluator, Planes, combined, loaded_as, rank_of
+from tilewise.lower.blocks import BlockEvaluator, Inside, Planes, combined, loaded_as, rank_of
 from tilewise.lower.borders import map_border, map_near_edge
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.halo import read_with_border
@@ -85,13 +85,9 @@ class GpuBlock(BlockEvaluator):
             build.lt(y, build.add(bottom, margin.bottom)),
             build.within(x, build.sub(tiling.left, margin.left), build.add(right, margin.right)),
         ]
-        return build.all_of(inside if self.phase.periodic else [*inside, *self._in_image(position)])
-
-    def _in_image(self, position: BlockPosition) -> list[Expr]:
-        return [
-            build.within(self.row_at(position[0]), 0, self.signature.height),
-            build.within(self.element_at(position[1]), 0, self.signature.row_length),
-        ]
+        in_image = self.in_plane(y, x)
+        inside += [in_image[axis] for axis in in_image if axis not in self.phase.periodic]
+        return build.all_of(inside)
 
     def combine(
         self, op: Op, operands: Sequence[Expr], terms: Planes, positions: Sequence[BlockPosition]
@@ -145,7 +141,7 @@ class GpuBlock(BlockEvaluator):
 
     def _from_array(
         self, access: Access, depth: Expr, row: Expr, element: Expr
-    ) -> tuple[Expr, list[Expr]]:
+    ) -> tuple[Expr, Inside]:
         array, height = self.signature.arrays[access.image], self.signature.height
         z, inside = self.depth_at(access, depth)
         interleaved = (array.pattern.step or 1) > 1
@@ -159,9 +155,9 @@ class GpuBlock(BlockEvaluator):
             start = start_of(row)
             alike = start_of(build.const(row.attr % 4) if row.op == "const" else row)
         else:
-            y, mode = self.row_at(row), self.mode_of(access)
-            inside.append(build.within(y, 0, height))
-            starts_inside = not (self.tiling.regions[self.phase].top or self.phase.periodic)
+            y, mode = self.row_at(row), self.mode_of(access, ROW)
+            inside[ROW] = build.within(y, 0, height)
+            starts_inside = not (self.tiling.regions[self.phase].top or ROW in self.phase.periodic)
             if starts_inside and self.maps_once and row.op == "const":
                 y = map_near_edge(y, height, mode, row.attr)
             else:
@@ -215,7 +211,9 @@ class GpuBlock(BlockEvaluator):
         if len(results[0]) == 1 or (reads_arrays and not self.site.columns_inside):
             self._guarded_stores(results)
             return
-        with builder.when(build.all_of(self._in_image(max(results[0])))) as otherwise:
+        row, column = max(results[0])
+        last_inside = self.in_plane(self.row_at(row), self.element_at(column))
+        with builder.when(build.all_of(last_inside.values())) as otherwise:
             builder.add(*self._array_stores(results))
         with builder.inside(otherwise):
             self._guarded_stores(results)

@@ -297,9 +297,10 @@ def _copy_tile(
             position = builder.mutable(name, build.add(corner, index))
             inside.append(build.within(position, 0, extent))
             positions.append(position)
-            if load.mode != "constant":
+            mode = load.mode if isinstance(load.mode, str) else load.mode[axis]
+            if mode != "constant":
                 with builder.when(build.invert(inside.pop())):
-                    builder.add(Assign(position, map_border(position, extent, load.mode)))
+                    builder.add(Assign(position, map_border(position, extent, mode)))
         loaded = kernel.load(source, _address(array, (*leading, *positions, *indices[rank:])))
         if load.tile.dtype is not array.dtype:
             value = loaded_as(loaded, array.dtype, array.dtype.arithmetic)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Access
+from tilewise.ir.graph import COLUMN, ROW, Access, Mode
 from tilewise.ir.kernel import Barrier, Store
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator
@@ -22,8 +22,11 @@ def fill_border(tiling: Tiling, phase: Phase) -> None:
     """Fills the part of a phase's tiles that lies past the image's edge."""
     builder, signature, region = tiling.builder, tiling.signature, tiling.regions[phase]
     halo = union(tiling.group.consumers[phase].values()).in_elements(tiling.interleave)
-    if phase.periodic or not any(halo):
+    halo = halo.on({ROW, COLUMN} - phase.periodic)
+    if not any(halo):
         return
+    computed = tiling.group.margins[phase].in_elements(tiling.interleave).on(phase.periodic)
+    filled = halo.plus(computed)
     index, height, length = signature.index, signature.height, signature.row_length
     top, left = build.sub(tiling.top, region.top), build.sub(tiling.left, region.left)
     bottom, right = build.add(top, region.height), build.add(left, region.width)
@@ -44,16 +47,15 @@ def fill_border(tiling: Tiling, phase: Phase) -> None:
                 row, number = build.floor_divmod(element, halo.columns)
                 y = builder.let("y", build.add(top, build.cast(row, index)))
                 x = builder.let("x", outside(number, halo.left, length))
-                with builder.when(
-                    build.bit_and(build.within(x, left, right), build.within(y, 0, height))
-                ):
+                near = build.within(y, -computed.top, build.add(height, computed.bottom))
+                with builder.when(build.bit_and(build.within(x, left, right), near)):
                     _copy_inwards(tiling, phase, y, x, maps_rows=False)
         if count := region.width * halo.rows:
             with builder.when(at_end), tiling.distributed("cell", count) as element:
                 number, column = build.floor_divmod(element, region.width)
                 y = builder.let("y", outside(number, halo.top, height))
                 x = builder.let("x", build.add(left, build.cast(column, index)))
-                near = build.within(x, -halo.left, build.add(length, halo.right))
+                near = build.within(x, -filled.left, build.add(length, filled.right))
                 with builder.when(build.bit_and(build.within(y, top, bottom), near)):
                     _copy_inwards(tiling, phase, y, x, maps_rows=True)
 
@@ -72,18 +74,25 @@ def _copy_inwards(tiling: Tiling, phase: Phase, y: Expr, x: Expr, maps_rows: boo
     destination = index(*in_tile(y, x))
     for image in (each for each in phase.images if each in tiling.group.borders):
         border, tile = tiling.group.borders[image], tiling.tiles[image]
-        if border.mode == "constant":
-            tiling.builder.add(Store(tile, destination, build.const(border.cval, tile.dtype)))
+        down, along = border.along(ROW), border.along(COLUMN)
+        cval = signature.border_value(border, tile.dtype)
+        if (down if maps_rows else along) == "constant":
+            tiling.builder.add(Store(tile, destination, cval))
             continue
-        source_y = map_border(y, signature.height, border.mode, once) if maps_rows else y
-        source_x = map_element(x, signature.width, tiling.interleave, border.mode, once)
+        source_y = map_border(y, signature.height, down, once) if maps_rows else y
+        source_x = x
+        if COLUMN not in phase.periodic:
+            source_x = map_element(x, signature.width, tiling.interleave, along, once)
         row, column = in_tile(source_y, source_x)
         # An element whose source lies outside the tile is one that no pixel reads.
         held = build.bit_and(
             build.within(row, 0, region.height), build.within(column, 0, region.width)
         )
         with tiling.builder.when(held):
-            tiling.builder.add(Store(tile, destination, kernel.load(tile, index(row, column))))
+            value = kernel.load(tile, index(row, column))
+            if along == "constant":
+                value = build.select(build.within(x, 0, signature.row_length), value, cval)
+            tiling.builder.add(Store(tile, destination, value))
 
 
 def read_with_border(
@@ -101,22 +110,24 @@ def read_with_border(
     border, signature, once = access.border, block.signature, block.maps_once
     value = value_at(position)
     assert value is not None
-    if border is None or border.mode == "wrap":
+    if border is None:
         return value
     y, x = block.row_at(position[0]), block.element_at(position[1])
-    if border.mode == "constant":
-        inside = build.within(y, 0, signature.height), build.within(x, 0, signature.row_length)
-        return block.padded(access, value, inside)
-    down = build.sub(map_border(y, signature.height, border.mode, once), y)
-    along = build.sub(map_element(x, signature.width, block.interleave, border.mode, once), x)
+    down = build.sub(map_border(y, signature.height, border.along(ROW), once), y)
+    along = map_element(x, signature.width, block.interleave, border.along(COLUMN), once)
+    along = build.sub(along, x)
+
+    def shifts(mode: Mode, radius: int) -> list[int]:
+        return [] if mode in ("wrap", "constant") else border_shifts(mode, radius, once)
+
+    sideways = [each * block.interleave for each in shifts(border.along(COLUMN), reach.left)]
 
     def in_row(row: int) -> Expr | None:
-        shifts = [each * block.interleave for each in border_shifts(border.mode, reach.left, once)]
-        return _choose(position[1], along, shifts, lambda column: value_at((row, column)))
+        return _choose(position[1], along, sideways, lambda column: value_at((row, column)))
 
-    chosen = _choose(position[0], down, border_shifts(border.mode, reach.top, once), in_row)
+    chosen = _choose(position[0], down, shifts(border.along(ROW), reach.top), in_row)
     assert chosen is not None
-    return chosen
+    return block.padded(access, chosen, block.in_plane(y, x))
 
 
 def _choose(

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import COLUMN, ROW
 from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Barrier, Buffer, Parameter
 from tilewise.lower.builder import KernelBody
@@ -22,7 +23,7 @@ from tilewise.lower.gpu.tiling import Tiling
 from tilewise.lower.signature import ArrayParameter, Signature
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.halos import Halo, halo_of, union
+from tilewise.schedule.halos import halo_of, union
 from tilewise.schedule.regions import is_column_major, is_long_column
 from tilewise.schedule.schedules import Block, GpuSchedule
 from tilewise.targets.limits import GpuLimits
@@ -144,13 +145,12 @@ def _may_overrun(
 def _wanted(tiling: Tiling, phase: Phase, site: BlockSite) -> tuple[Expr, Expr]:
     """On each axis, whether the block is needed. Only a periodic phase runs past the edge."""
     signature, region, (rows, columns) = tiling.signature, tiling.regions[phase], site.shape
-    margin = (
-        tiling.group.margins[phase].in_elements(tiling.interleave) if phase.periodic else Halo()
-    )
+    margin = tiling.group.margins[phase].in_elements(tiling.interleave).on(phase.periodic)
     down = [build.lt(site.y, build.add(signature.height, margin.bottom))]
     across = [build.lt(site.x, build.add(signature.row_length, margin.right))]
-    if not phase.periodic:
+    if ROW not in phase.periodic:
         down += [build.lt(-rows, site.y)] * (region.top >= rows)
+    if COLUMN not in phase.periodic:
         across += [build.lt(-columns, site.x)] * (region.left >= columns)
     return build.all_of(down), build.all_of(across)
 

@@ -9,7 +9,7 @@ import dataclasses
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import Access, Image
+from tilewise.ir.graph import COLUMN, ROW, Access, Image
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Let
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator, enter_layer, loaded_as
@@ -98,8 +98,11 @@ class _Tile:
             inside.append(build.bit_and(build.lt(0, start), build.lt(end, extent)))
         self.y, self.x = origin
         self.is_kept = build.all_of(kept)
-        matters = (each for each, reach in zip(inside, step.reach, strict=True) if reach)
-        self.is_inside = build.TRUE if step.periodic else build.all_of(matters)
+        self.is_inside = build.all_of(
+            each
+            for axis, each, reach in zip((ROW, COLUMN), inside, step.reach, strict=True)
+            if reach and axis not in step.periodic
+        )
 
     def _single_phase(self, outputs: list[Image]) -> GpuSinglePhase:
         group = dataclasses.replace(self.step.group, outputs=tuple(outputs))

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from tilewise.dtypes import DType
 from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import AXES, COLUMN, ROW, Access, Border, Graph, Image
+from tilewise.ir.graph import AXES, COLUMN, ROW, Access, Border, Graph, Image, Mode
 from tilewise.ir.int_math import ceiling, round_up
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.traverse import renamed, rewrite, rewrite_stages, walk
@@ -77,8 +77,9 @@ def unrolled(
     """
     order = [*stages_behind(step.outputs)]
     borders = {read.attr.image: read.attr.border for read in reads_in(order) if read.attr.border}
-    wraps = any(border.mode == "wrap" for border in borders.values())
-    usual = Border("wrap" if wraps else "nearest") if borders else None
+    periodic = {axis for border in borders.values() for axis in border.periodic}
+    modes: list[Mode] = ["wrap" if axis in periodic else "nearest" for axis in (ROW, COLUMN)]
+    usual = Border(tuple(modes)).for_rank(2) if borders else None
     before: dict[Image, Image] = {}
     names: dict[Expr, str] = {}
     for iteration in iterations:
@@ -115,19 +116,23 @@ class ResidentStep:
     state: tuple[Image, ...]
     """The array that each of the group's outputs replaces."""
     interleave: int
-    periodic: bool
 
     @classmethod
     def of(cls, group: Group, state: tuple[Image, ...], interleave: int) -> "ResidentStep | None":
         """Returns None for a step whose reads registers cannot serve."""
         reads = reads_in(group.stages)
-        wraps = {read.attr.border.mode == "wrap" for read in reads if read.attr.border}
+        wraps = {read.attr.border.periodic for read in reads if read.attr.border}
         works = map(work_of, group.phases)
         if len(wraps) > 1 or any(work.has_loops or work.irregular for work in works):
             return None
         if any(leaves_plane(read) for read in reads if read.attr.image in state):
             return None
-        return cls(group, state, interleave, True in wraps)
+        return cls(group, state, interleave)
+
+    @functools.cached_property
+    def periodic(self) -> frozenset[int]:
+        borders = (read.attr.border for read in reads_in(self.group.stages))
+        return frozenset(axis for border in borders if border for axis in border.periodic)
 
     @functools.cached_property
     def invariants(self) -> dict[Expr, Image]:
@@ -332,7 +337,8 @@ def overlaps_for(
     With `exact`, they need suit no other size: a tile that spans an axis needs no margin on it.
     """
     spans = [
-        exact and not step.periodic and a <= b for a, b in zip(size[1:], schedule.tile, strict=True)
+        exact and axis not in step.periodic and size[axis] <= length
+        for axis, length in zip((ROW, COLUMN), schedule.tile, strict=True)
     ]
     choices = _overlaps(step, schedule, count, *spans)
     return sorted(choices, key=lambda each: _cycles(step, schedule, each, count, size, limits))

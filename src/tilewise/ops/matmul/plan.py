@@ -63,7 +63,7 @@ def plan_product(planner: Planner, product: Product) -> None:
 def _prologue(planner: Planner, operand: Image, budget: BindingBudget) -> Group:
     """Returns an operand's prologue. Work that is expensive or not pointwise is materialized."""
     left = planner.remaining_work(operand)
-    work = work_of(Phase(tuple(stages_behind([left])), False)).operations
+    work = work_of(Phase(tuple(stages_behind([left])))).operations
     joins = is_pointwise(left) and work <= _MOST_REPEATED
     image = operand if joins else planner.materialize(operand)
     group = planner.fuse([image], planner.shapes.grid(operand), budget=budget, single_phase=True)

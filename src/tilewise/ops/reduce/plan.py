@@ -61,7 +61,7 @@ def _bound(count: int) -> int:
 def _is_expensive(stage: Image) -> bool:
     stages = stages_behind([stage])
     sorts = any(each.op == "rank" for each in walk(v for image in stages for v in image.values))
-    work = sum(work_of(Phase((each,), False)).operations / each.planes for each in stages)
+    work = sum(work_of(Phase((each,))).operations / each.planes for each in stages)
     return sorts or work > _MOST_RECOMPUTED
 
 

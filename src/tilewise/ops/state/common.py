@@ -3,7 +3,7 @@
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Access, Image
+from tilewise.ir.graph import ROW, Access, Image
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.operations import StateUpdate
 from tilewise.ir.passes.reassociation import BlockPosition
@@ -36,15 +36,15 @@ class _Pixel(BlockEvaluator):
         z, inside = self.depth_at(access, depth)
         y, height = self.row_at(row), self.signature.height
         value = self.load_element(
-            access, dtype, z, map_border(y, height, access.border.mode), self.x
+            access, dtype, z, map_border(y, height, access.border.along(ROW)), self.x
         )
-        return self.padded(access, value, [*inside, build.within(y, 0, height)])
+        return self.padded(access, value, {**inside, ROW: build.within(y, 0, height)})
 
     def is_needed(self, position: BlockPosition) -> Expr:
         return build.TRUE
 
     def value_of(self, expr: Expr) -> Expr:
-        self.phase = Phase((Image("", expr.dtype, None, (expr,)),), periodic=False)
+        self.phase = Phase((Image("", expr.dtype, None, (expr,)),))
         return self.evaluate([(0, 0)])[0][0]
 
 

@@ -37,11 +37,11 @@ class _Vector(CpuSinglePhase):
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
         if row.bounds == (0, 0):
             return super().read(access, dtype, depth, row, element)
-        y, height, mode = self.row_at(row), self.signature.height, self.mode_of(access)
+        y, height, mode = self.row_at(row), self.signature.height, self.mode_of(access, ROW)
         there = copy.copy(self)
         there.y = self.rows.get((row, mode)) or map_border(y, height, mode)
         value = there.read(access, dtype, depth, build.const(0), element)
-        return self.padded(access, value, [build.within(y, 0, height)])
+        return self.padded(access, value, {ROW: build.within(y, 0, height)})
 
 
 def lower(recurrence: Recurrence, signature: Signature, lanes: int) -> KernelBody:
@@ -121,9 +121,10 @@ class _Lowering:
         rows: _Rows = {}
         for read in group.phases[0].array_reads:
             offset, border = read.args[ROW], read.attr.border
-            if offset.op == "const" and offset.attr and (offset, border.mode) not in rows:
-                there = map_if_outside(build.add(y, offset.attr), signature.height, border.mode)
-                rows[offset, border.mode] = builder.let("row", there)
+            if offset.op == "const" and offset.attr and (offset, border.along(ROW)) not in rows:
+                mode = border.along(ROW)
+                there = map_if_outside(build.add(y, offset.attr), signature.height, mode)
+                rows[offset, mode] = builder.let("row", there)
         # The first and last vectors overlap their neighbours, so that the others are aligned.
         with builder.loop("x", build.bit_and(begin, -lanes), end, lanes) as x:
             x = builder.let("x", build.clamp(x, begin, build.sub(end, lanes)))

@@ -94,11 +94,10 @@ class TileLowering(RoutineLowering):
                 yield indices, [*map(_moved, corner, indices)], Element(array, (flat,)), whole
 
     def _load(self, corner: Sequence[Expr], start: Expr) -> None:
-        operation = self.operation
-        mode, cval = operation.border.mode, operation.border.cval
+        operation, border = self.operation, self.operation.border
         corner = [build.sub(c, halo[0]) for c, halo in zip(corner, operation.halo, strict=True)]
         for axis, origins in self._origins.items():
-            index = _index("i", origins.length)
+            index, mode = _index("i", origins.length), border.along(axis)
             with self._parallel_scope([index]):
                 mapped = map_border(_moved(corner[axis], index), self.signature.extents[axis], mode)
                 self.write(Element(origins, (index,)), mapped)
@@ -110,11 +109,13 @@ class TileLowering(RoutineLowering):
                 if not (whole and axis == COLUMN):
                     origin = self.read(Element(origins, (indices[axis],)))
                     found[axis] = self.builder.let(origins.name, origin)
-                    inside.append(build.eq(found[axis], wanted[axis]))
+                    if border.along(axis) == "constant":
+                        inside.append(build.eq(found[axis], wanted[axis]))
             value = kernel.load(array.buffer, array.index(start, *found))
             value = loaded_as(value, self._source.dtype, dtype)
-            if mode == "constant":
-                value = build.select(build.all_of(inside), value, build.const(cval, dtype))
+            if border.has_constant:
+                cval = self.signature.border_value(border, dtype)
+                value = build.select(build.all_of(inside), value, cval)
             self.write(element, value)
 
     def _store(self, corner: Sequence[Expr], start: Expr) -> None:

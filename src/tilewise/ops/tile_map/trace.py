@@ -51,8 +51,8 @@ def map_tiles(function: Callable[..., Any], image: Any, tile: Any, halo: Any) ->
     sizes = tuple(_whole("tile", each, 1) for each in _per_axis("tile", tile, trace.rank))
     pairs = (_per_axis("a halo", each, 2) for each in _per_axis("halo", halo, trace.rank))
     halos = tuple((_whole("halo", a, 0), _whole("halo", b, 0)) for a, b in pairs)
-    mode = trace.border.mode
-    border = Border(mode, trace.border.cval if mode == "constant" else 0)
+    border = trace.border.for_rank(trace.rank)
+    border = border if border.has_constant else Border(border.mode)
     dtype = type_holding(_narrowest(image), border.cval)
     window_on("map_tiles' image", image, border)  # refuses one that lacks an axis
 
