@@ -1,9 +1,10 @@
 """The element types. Each exists once, so they compare by identity."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
+from tilewise import bfloat16
 from tilewise.errors import ArgumentTypeError
 
 Interval = tuple[int, int]
@@ -32,6 +33,12 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The type as traced code sees it."""
+        return np.dtype(self.name)
+
+    @property
+    def host(self) -> np.dtype[Any]:
+        """The type of a NumPy array of these elements."""
         return np.dtype(self.name)
 
     @property
@@ -53,6 +60,19 @@ class DType:
         return (value - self.limits[0]) % (1 << self.bits) + self.limits[0]
 
 
+class _BFloat16(DType):
+    __slots__ = ()
+    _described = cast("np.dtype[Any]", bfloat16.Description())
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return self._described
+
+    @property
+    def host(self) -> np.dtype[Any]:
+        return bfloat16.host_type()
+
+
 BOOL = DType("bool", "b", 1, "?")
 I8 = DType("int8", "i", 1, "b")
 I16 = DType("int16", "i", 2, "h")
@@ -63,10 +83,12 @@ U16 = DType("uint16", "u", 2, "H")
 U32 = DType("uint32", "u", 4, "I")
 U64 = DType("uint64", "u", 8, "Q")
 F16 = DType("float16", "f", 2, "e")
+BF16 = _BFloat16(bfloat16.NAME, "f", 2, "H")
 F32 = DType("float32", "f", 4, "f")
 F64 = DType("float64", "f", 8, "d")
 
 ALL = (BOOL, U8, I8, U16, I16, I32, U32, I64, U64, F16, F32, F64)
+"""The types that NumPy has of its own."""
 _BY_KIND_AND_SIZE: dict[tuple[str, int], DType] = {(each.kind, each.size): each for each in ALL}
 
 
@@ -80,9 +102,11 @@ def as_dtype(given: Any) -> DType:
         described = np.dtype(given)
         return _BY_KIND_AND_SIZE[described.kind, described.itemsize]
     except (KeyError, TypeError, ValueError):
+        if bfloat16.is_meant_by(given):
+            return BF16
         raise ArgumentTypeError(
             f"{given} is not a supported type; use bool, an integer type, "
-            "float16, float32 or float64"
+            "float16, bfloat16, float32 or float64"
         ) from None
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.codegen.clike import Printer
+from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import CPP_KEYWORDS
-from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from tilewise.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel, Parameter
@@ -17,6 +18,7 @@ from tilewise.targets.limits import GpuLimits, starts_early
 _TYPES = {
     BOOL: "bool", U8: "uchar", I8: "schar", U16: "ushort", I16: "short", I32: "int", U32: "uint",
     I64: "longlong", U64: "ulonglong", F16: "half_bits", F32: "float", F64: "double",
+    BF16: "ushort",
 }  # fmt: skip
 _INLINE = "__device__ __forceinline__"
 
@@ -134,6 +136,17 @@ template <class T> {_INLINE} const T* in_memory(const T* table) {{
         "from_half": _conversion("from_half", "cvt.f32.f16", F32, F16),
         "float32_to_half": _conversion("float32_to_half", "cvt.rn.f16.f32", F16, F32),
         "float64_to_half": _conversion("float64_to_half", "cvt.rn.f16.f64", F16, F64),
+        "to_bfloat16": f"""
+{_INLINE} ushort to_bfloat16(float value) {{
+#if __CUDA_ARCH__ >= 800
+  ushort result;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result) : "f"(value));
+  return result;
+#else
+  const uint word = __float_as_uint(value);
+  return value != value ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+#endif
+}}""",
         "normal_exp2": _conversion("normal_exp2", "ex2.approx.ftz.f32", F32, F32),
         **_saturations(),
         **{f"simd_{op}": _simd_reduction(op, how) for op, how in _SIMD_COMBINATIONS.items()},
@@ -260,6 +273,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
                 return self.call(f"round_{args[0].dtype}_to_{dtype}", *args)
             case "cast":
                 return self._cast(args[0], dtype)
+            case "bitcast" if args[0].dtype is BF16:
+                return self.atom(args[0])
             case "bitcast":
                 names = [self.type(I64 if each is U64 else each) for each in (args[0].dtype, dtype)]
                 bits = self.call(f"__{names[0]}_as_{names[1]}", *args)
@@ -304,6 +319,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         if value.dtype is F16:
             single = self.call("from_half", value)
             return single if target is F32 else self.call(self.type(target), single)
+        if target is BF16:
+            return self.call("to_bfloat16", value)
         if target is F16:
             return self.call(f"{F64 if value.dtype is F64 else F32}_to_half", value)
         if target is F32 and value.dtype in (U8, U16):
@@ -314,4 +331,4 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
 
 
 def source(kernel: Kernel, limits: GpuLimits) -> str:
-    return CudaPrinter(limits, kernel).source()
+    return CudaPrinter(limits, legalize(kernel, "cuda", limits)).source()

@@ -1,15 +1,21 @@
-"""Rewrites a kernel for what its shading language lacks. CUDA and LLVM IR lack nothing."""
+"""Rewrites a kernel for what its target's language lacks."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from tilewise.codegen.rewrites.arithmetic import propagate_nan, round_as_written
+from tilewise.codegen.rewrites.bfloat16 import lower_bfloat16
 from tilewise.codegen.rewrites.buffers import use_vectors, use_words
 from tilewise.ir.kernel import Kernel
 from tilewise.targets.verify import check_shader
 
-_FOR_KERNELS = {
-    "metal": (check_shader, propagate_nan),
-    "wgsl": (check_shader, propagate_nan, use_words, use_vectors, round_as_written),
+_FOR_KERNELS: dict[str, tuple[Callable[[Kernel, Any], Kernel], ...]] = {
+    "llvm": (lower_bfloat16,),
+    "simulator": (lower_bfloat16,),
+    "cuda": (functools.partial(lower_bfloat16, has_conversion=True),),
+    "metal": (lower_bfloat16, check_shader, propagate_nan),
+    "wgsl": (lower_bfloat16, check_shader, propagate_nan, use_words, use_vectors, round_as_written),
 }
 _FOR_HELPERS = {"wgsl": (use_vectors, round_as_written)}
 """For the functions that a printer generates, which touch no buffer of the kernel's."""

@@ -63,7 +63,7 @@ def _word(count: Any) -> Any:
 
 def _key(value: Any, kind: np.dtype[Any]) -> Any:
     """An unsigned integer that sorts as `value` does. NaNs lie at both ends."""
-    kind = np.dtype(np.float32) if kind == np.float16 else kind
+    kind = np.dtype(np.float32) if kind.kind == "f" and kind.itemsize == 2 else kind
     unsigned, sign = np.dtype(f"u{kind.itemsize}"), 1 << (8 * kind.itemsize - 1)
     if kind.kind == "f":
         bits = value.astype(kind).view(unsigned)
@@ -115,7 +115,7 @@ def _sorted(values: Any) -> Any:
         sort_by_digit(order[0], order[1])
         return order[1]
     side = 0
-    for turn in range(4 if kind == np.float16 else kind.itemsize):
+    for turn in range(max(kind.itemsize, 4) if kind.kind == "f" else kind.itemsize):
         items, usual = order[side], digit_at(0, turn)
         for i in tw.parallel(1):
             differ[i] = turn == 0

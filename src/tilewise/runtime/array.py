@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import DType, as_dtype
+from tilewise import bfloat16
+from tilewise.dtypes import BF16, DType, as_dtype
 from tilewise.errors import ArgumentError, error_like
 from tilewise.runtime import dlpack
 from tilewise.runtime.cpu.device import CPU, CpuDevice
@@ -72,12 +73,13 @@ class Array:
     @classmethod
     def from_host(cls, device: Device, source: HostArray, stream: Stream = 0) -> "Array":
         element = as_dtype(source.dtype)
-        memory = device.copy_of(contiguous(source, element.numpy), stream)
+        memory = device.copy_of(contiguous(source, element.host), stream)
         return cls(device, memory, source.shape, element)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.element.numpy
+        host = self.element.host
+        return self.element.numpy if host is bfloat16.OPAQUE else host
 
     @property
     def ndim(self) -> int:
@@ -102,19 +104,19 @@ class Array:
         """Copies the array into a new NumPy array."""
         size = self.element.size
         start, stop = reach(self.shape, self.strides)
-        spanned = host_empty((stop - start,), self.dtype)
+        spanned = host_empty((stop - start,), self.element.host)
         address = self.memory.address + start * size if start else self.memory.address
         self.device.read(address, spanned, stream)
         if self.strides == c_strides(self.shape) or not spanned.size:
             return spanned.reshape(self.shape)
         strides = [each * size for each in self.strides]
-        return np.ndarray(self.shape, self.dtype, spanned, -start * size, strides).copy()
+        return np.ndarray(self.shape, spanned.dtype, spanned, -start * size, strides).copy()
 
     def item(self) -> Any:
         """Its one value, such as a reduction's, as a Python number. It waits for the device."""
         if self.size != 1:
             raise ArgumentError(f"an array of shape {self.shape} is not one number")
-        return self.to_host().item()
+        return bfloat16.as_numbers(self.to_host()).item()
 
     def __float__(self) -> float:
         return float(self.item())
@@ -125,12 +127,17 @@ class Array:
     def __bool__(self) -> bool:
         return bool(self.item())
 
+    def on_host(self, stream: Stream = 0) -> HostArray:
+        """A NumPy array of the contents, which shares the memory if that is the host's."""
+        is_here = isinstance(self.device, CpuDevice)
+        return dlpack.view(self._contents, self) if is_here else self.to_host(stream)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        if isinstance(self.device, CpuDevice):
-            return np.array(dlpack.view(self._contents, self), dtype, copy=copy)
-        if copy is False:
+        is_here = isinstance(self.device, CpuDevice)
+        if copy is False and not is_here:
             raise ArgumentError(f"an array on {self.device} cannot be read without a copy")
-        return np.asarray(self.to_host(), dtype)
+        contents = self.on_host() if dtype is None else bfloat16.as_numbers(self.on_host())
+        return np.array(contents, dtype, copy=copy if is_here else None)
 
     @property
     def _contents(self) -> dlpack.Contents:
@@ -170,6 +177,8 @@ class Array:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not isinstance(self.device, CudaDevice):
             raise AttributeError(f"an array on {self.device} has no __cuda_array_interface__")
+        if self.element is BF16:
+            raise AttributeError("__cuda_array_interface__ cannot spell bfloat16; use DLPack")
         self.device.wait()  # rather than name our stream, which some consumers ignore
         self._note_shared()
         return dlpack.interface(self._contents._replace(address=self.size and self.memory.address))

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.dtypes import DType, as_dtype
+from tilewise.dtypes import BF16, U16, DType, as_dtype
 from tilewise.errors import ArgumentTypeError
 
 HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1
 """How DLPack spells CUDA's default stream."""
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_BFLOAT, _BOOL = 4, 6
 VERSION = (1, 0)
 _READ_ONLY, _IS_COPIED = 1, 2
 
@@ -112,6 +112,8 @@ def interface(held: Contents) -> dict[str, Any]:
 
 def view(held: Contents, owner: object) -> np.ndarray[Any, Any]:
     """A NumPy array at that address, which may be read only if it is the host's."""
+    if held.dtype is BF16:  # which the interface cannot spell
+        return view(held._replace(dtype=U16), owner).view(BF16.host)
     return np.asarray(Described(interface(held), owner))
 
 
@@ -121,8 +123,11 @@ def capsule(
     """Makes a capsule through NumPy, whose deleter is C, and safe at any time on any thread."""
     if not max_version or max_version < VERSION:  # such a consumer cannot be told
         held = held._replace(writable=True)
-    result = view(held, owner).__dlpack__(max_version=max_version)
+    known = held._replace(dtype=U16) if held.dtype is BF16 else held
+    result = view(known, owner).__dlpack__(max_version=max_version)
     header, tensor = _opened(result)
+    if held.dtype is BF16:
+        tensor.code = _BFLOAT
     header.flags |= _IS_COPIED * is_copy
     tensor.device_type, tensor.device_id = device
     return result

@@ -10,6 +10,7 @@ counter. It calls that now and then, and returns at once unless the answer is 0.
 
 from collections.abc import Sequence
 
+from tilewise.codegen.legalize import legalize
 from tilewise.codegen.llvm import polling
 from tilewise.codegen.llvm.expressions import Expressions
 from tilewise.codegen.llvm.writer import type_of
@@ -47,7 +48,7 @@ _ENTRY_PARAMETERS = "ptr %parameters, ptr %scratch, ptr %counter, i64 %most"
 
 
 def source(kernel: Kernel, limits: CpuLimits) -> str:
-    return _Statements(kernel, limits).module()
+    return _Statements(legalize(kernel, "llvm", limits), limits).module()
 
 
 class _Statements(Expressions):

@@ -42,7 +42,8 @@ class Pass(enum.Enum):
     DROP_UNUSED = "Removes the variables that nothing reads."
     INLINE = "Writes short temporaries where they are used."
     REWORD_COMMENTS = "Suits the comments to the export's form."
-    # Only for Metal and WGSL: see `codegen/legalize.py`.
+    # For what a target lacks: see `codegen/legalize.py`. All but the first are for Metal and WGSL.
+    LOWER_BFLOAT16 = "Holds each bfloat16 as a 16-bit integer, and converts it by shifts."
     CHECK_LIMITS = "Refuses what a shader compiler would, and says what to change."
     PROPAGATE_NAN = "Makes `min` and `max` pass NaN on, as NumPy's do."
     USE_WORDS = "Packs 8- and 16-bit elements into the 32-bit words that WGSL has."

@@ -42,13 +42,31 @@ def saturate(expr: Expr) -> Expr:
 
 def double_to_half(expr: Expr) -> Expr:
     """Converts through a float32 rounded to odd, so that rounding twice equals rounding once."""
-    value = expr.args[0]
+    return build.cast(double_to_odd_single(expr.args[0]), F16)
+
+
+def double_to_odd_single(value: Expr) -> Expr:
+    """A float64 as a float32 whose last bit is set if any were lost."""
     single = build.cast(value, F32)
     back = node("cast", value.dtype, (single,))
     overshot = build.lt(build.absolute(value), build.absolute(back))
     bits = build.sub(build.bitcast(single, U32), build.cast(overshot, U32))
     odd = build.bit_or(bits, build.cast(build.ne(back, value), U32))
-    return build.cast(build.bitcast(odd, F32), F16)
+    return build.bitcast(odd, F32)
+
+
+def integer_to_odd_single(value: Expr) -> Expr:
+    """An integer as a float32, rounded to odd at no fewer than 11 bits, where 24 are too few."""
+    whole = value
+    for dropped in (14, 28, 42):
+        if bounds.magnitude(value.bounds) > (least := 1 << (dropped + 10)):
+            is_large = build.le(least, value)
+            if value.bounds[0] < 0:
+                is_large = build.bit_or(is_large, build.le(value, -least))
+            mask = (1 << dropped) - 1
+            lost = build.add(build.bit_and(whole, mask), mask)  # carries if any bit is set
+            whole = build.select(is_large, build.bit_and(build.bit_or(whole, lost), ~mask), whole)
+    return build.cast(whole, F32)
 
 
 def float_extreme(expr: Expr) -> Expr:

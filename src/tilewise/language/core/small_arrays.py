@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import as_dtype
+from tilewise import bfloat16
+from tilewise.dtypes import BF16, as_dtype
 from tilewise.errors import LanguageError
 from tilewise.language.core import arithmetic, hooks
 from tilewise.language.core.selection import assign_item, select_item
@@ -34,7 +35,10 @@ def from_objects(objects: Any, dtype: Any = None) -> Any:
         return type(objects)(map(from_objects, objects))
     if not isinstance(objects, np.ndarray):
         return objects
-    element = None if dtype is None else np.dtype(dtype)
+    if bfloat16.is_meant_by(dtype):
+        element: np.dtype[Any] | None = BF16.numpy
+    else:
+        element = None if dtype is None else np.dtype(dtype)
     items = [_converted(each, element) for each in objects.flat]
     offsets = np.arange(objects.size).reshape(objects.shape)
     return SmallArray(items, offsets, element) if objects.ndim else items[0]
@@ -45,7 +49,7 @@ def _converted(value: Any, dtype: np.dtype[Any] | None) -> Any:
     if dtype is None:
         return value
     if not isinstance(value, Value):
-        return np.array(value).astype(dtype).item()
+        return (dtype.type(value) if dtype is BF16.numpy else np.array(value).astype(dtype)).item()
     if dtype == np.float64:
         return elementwise(arithmetic.to_float, value)
     if dtype == np.int64:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import DType, as_dtype
+from tilewise.dtypes import BF16, U16, DType, as_dtype
 from tilewise.errors import DeviceError
 from tilewise.ir.kernel import Buffer
 from tilewise.runtime.apple.metal import MetalDevice, Run, Triple
@@ -17,6 +17,11 @@ from tilewise.targets.abi import MLX_BODY, MLX_PARAMETERS, mlx_array_name
 
 _LEAST_IN_DEVICE_SPACE = 8
 """MLX passes a shorter input in the constant address space."""
+
+
+def _as_bits(dtype: DType) -> DType:
+    """Neither a kernel's source nor the buffer protocol has bfloat16."""
+    return U16 if dtype is BF16 else dtype
 
 
 class Slot:
@@ -43,8 +48,8 @@ class MlxDevice(MetalDevice):
 
     def compile(self, text: str, entry: str, arrays: list[Buffer]) -> Run:
         header, _, body = text.partition(MLX_BODY)
-        inputs = {n: each.dtype for n, each in enumerate(arrays) if not each.writable}
-        outputs = {n: each.dtype for n, each in enumerate(arrays) if each.writable}
+        inputs = {n: _as_bits(each.dtype) for n, each in enumerate(arrays) if not each.writable}
+        outputs = {n: _as_bits(each.dtype) for n, each in enumerate(arrays) if each.writable}
         kernel = self.mx.fast.metal_kernel(
             name=f"{entry}_{zlib.crc32(text.encode()):08x}",  # MLX caches by name
             input_names=[MLX_PARAMETERS, *map(mlx_array_name, inputs)],
@@ -84,8 +89,9 @@ class MlxDevice(MetalDevice):
 
     def read(self, address: Slot, target: HostArray, stream: Stream = 0) -> None:
         if target.size:
-            held = self.contents(address, as_dtype(target.dtype))
-            target.reshape(-1)[:] = np.asarray(held).reshape(-1)
+            dtype = _as_bits(as_dtype(target.dtype))
+            held = np.asarray(self.contents(address, dtype))
+            target.reshape(-1).view(dtype.host)[:] = held.reshape(-1)
 
     def wrap(self, array: Any) -> Array:
         """Wraps an MLX array as a C-ordered `tw.Array`: MLX copies an input that is not."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import as_dtype
+from tilewise.dtypes import BF16, as_dtype
 from tilewise.errors import OutOfMemoryError
 from tilewise.ir.int_math import round_up
 from tilewise.runtime import dlpack
@@ -96,10 +96,14 @@ def zeroed(size: int) -> Memory:
     return _aligned(size, np.zeros)
 
 
+def _held_as(dtype: Any) -> Any:
+    return BF16.host if dtype is BF16.numpy else dtype
+
+
 def host_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     size = math.prod(shape) * dtype.itemsize
     if not _MAPPED_AFRESH <= size <= _Pool.LARGEST:
-        return _allocate(np.empty, shape, dtype)
+        return _allocate(np.empty, shape, _held_as(dtype))
     memory = aligned(size)
     return dlpack.view(dlpack.Contents(memory.address, shape, None, as_dtype(dtype)), memory)
 
@@ -122,7 +126,7 @@ def host_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[],
 def contiguous(array: HostArray, dtype: Any = None) -> HostArray:
     """`array` itself, if it is in C order and of that type already."""
     try:
-        return np.ascontiguousarray(array, dtype)
+        return np.ascontiguousarray(array, _held_as(dtype))
     except MemoryError as error:
         raise OutOfMemoryError(str(error)) from None
 

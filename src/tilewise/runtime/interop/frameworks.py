@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tilewise import bfloat16
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from tilewise.runtime.array import Array, c_strides, reach
@@ -93,7 +94,9 @@ class _NumPy(Framework):
         return View(CPU, array.shape, _in_elements(array), dtype, 0, array.flags.writeable)
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Allocator:
-        return host_allocator(shape, dtype.numpy)
+        if like.dtype != bfloat16.OPAQUE:  # which stands in for another library's array
+            bfloat16.require_in_numpy(dtype.host)
+        return host_allocator(shape, dtype.host)
 
 
 def _key_of(device: Device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.dtypes import F64, as_dtype
+from tilewise.dtypes import BF16, F64, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError, DeviceError
 from tilewise.runtime import dlpack
 from tilewise.runtime.array import Array
@@ -78,7 +78,7 @@ def _as_numpy(thing: Any) -> Any:
     except (TypeError, RuntimeError) as error:  # a list of arrays on a GPU, say
         raise ArgumentTypeError(f"this cannot be read as one array: {error}") from None
     require_plain(thing)
-    dtype = as_dtype(array.dtype).numpy
+    dtype = as_dtype(array.dtype).host
     whole_steps = all(stride % array.itemsize == 0 for stride in array.strides)
     if array.dtype.isnative and array.flags.aligned and whole_steps:
         return array
@@ -130,6 +130,8 @@ def _from_mlx(thing: Any) -> ImportedArray:
         return ImportedArray(mlx_device().wrap(thing), mlx_device().hand_back, False, assign, thing)
 
     def hand_back(result: Any) -> Any:
+        if as_dtype(result.dtype) is BF16:
+            return mx.array(result.view(np.uint16)).view(mx.bfloat16)
         # Without the type, MLX would narrow float64.
         return mx.array(result, mx.float64) if result.dtype == np.float64 else mx.array(result)
 
@@ -137,7 +139,10 @@ def _from_mlx(thing: Any) -> ImportedArray:
         mx.eval(thing)
     except ValueError:  # it stands for any array, and has no values
         refuse_mlx()
-    on_host = np.asarray(thing)
+    if thing.dtype == mx.bfloat16:  # which the buffer protocol cannot spell
+        on_host = np.asarray(thing.view(mx.uint16)).view(BF16.host)
+    else:
+        on_host = np.asarray(thing)
     on_host.flags.writeable = False
     return ImportedArray(on_host, hand_back, False, assign, thing)
 

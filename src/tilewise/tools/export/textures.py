@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewise.codegen.rewrites import Rewriter
 from tilewise.codegen.shader import Texture
 from tilewise.codegen.terms import Term, apply
-from tilewise.dtypes import BOOL, F16, F32, I32, U8, U32, DType
+from tilewise.dtypes import BF16, BOOL, F16, F32, I32, U8, U32, DType
 from tilewise.errors import ArgumentTypeError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -29,7 +29,7 @@ Sum = dict[Expr | None, Expr]
 
 def texture_for(image: Image, components: int) -> Texture:
     dtype = image.dtype
-    if dtype.size == 8:
+    if dtype.size == 8 or dtype is BF16:
         raise ArgumentTypeError(f"no texture holds {dtype}, as {image.name} does; ask for 32 bits")
     kind = "unorm" if dtype in _NORMALISED else {"f": "float", "i": "sint", "u": "uint"}[dtype.kind]
     # Every WebGPU device can write these formats.
