@@ -107,6 +107,7 @@ from tilewise.language.intrinsics import (
     trunc,
     where,
 )
+from tilewise.language.randomness import normal, random
 from tilewise.ops.iterate.trace import iteration
 from tilewise.ops.tile_map.trace import parallel
 from tilewise.runtime.array import Array
@@ -184,10 +185,12 @@ __all__ = [
     "maximum",
     "method",
     "minimum",
+    "normal",
     "parallel",
     "position",
     "power",
     "progress",
+    "random",
     "reduce",
     "rint",
     "scan",

@@ -21,7 +21,15 @@ from tilewise.language.core.selection import negation
 from tilewise.language.core.values import Value, Vector, is_symbolic, values_in
 from tilewise.language.explicit.arrays import ArrayView
 from tilewise.language.numpy.overloads import overload_of
-from tilewise.language.python import branches, comprehensions, containers, loops, purity, syntax
+from tilewise.language.python import (
+    branches,
+    comprehensions,
+    containers,
+    loops,
+    places,
+    purity,
+    syntax,
+)
 from tilewise.language.python.branches import BROKE, CONTINUED, EXITS, RESULT, RETURNED
 from tilewise.language.python.containers import assignable, indexable
 from tilewise.language.python.error_lines import locate
@@ -101,11 +109,10 @@ def _sort_in_place(items: Any, **options: Any) -> None:
 
 
 def call(function: FunctionType, /, *args: Any, **options: Any) -> Any:
-    definition = syntax.definition_of(function)
+    definition, code = syntax.definition_of(function), function.__code__
     if definition is None:
-        with _entered(Frame({})):
+        with _entered(Frame({})), places.Call(code, code.co_filename):
             return with_overloads(function, traceable)(*args, **options)
-    code = function.__code__
     simple = not options and len(args) == code.co_argcount and not code.co_kwonlyargcount
     if simple and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
         arguments = dict(zip(code.co_varnames, args, strict=False))
@@ -160,7 +167,7 @@ def _entered(frame: Frame) -> Iterator[None]:
 
 
 def _run(definition: syntax.FunctionSyntax, filename: str, frame: Frame) -> Any:
-    with _entered(frame):
+    with _entered(frame), places.Call(definition, filename):
         evaluator = _Evaluator(frame, filename)
         if isinstance(definition, ast.Lambda):
             return evaluator.evaluate(definition.body)
@@ -376,7 +383,7 @@ _BUILTINS = {
     "$assignable": assignable,
     "$settable": settable,
     "$accumulate": _accumulate,
-    "$counted": loops.counted,
+    "$counted": places.counted,
     "$each": loops.run_for,
     "$add term": comprehensions.add_term,
 }

@@ -6,10 +6,10 @@ it is a `Repeat` step, which each thread really leaves.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from tilewise.dtypes import I32, I64
+from tilewise.dtypes import I32, I64, U32
 from tilewise.errors import LanguageError, LimitError
 from tilewise.ir import bounds, build
 from tilewise.ir.int_math import ceiling
@@ -21,6 +21,7 @@ from tilewise.language.core.context import Frame, LoopIndex, NeedsUnrolling, cur
 from tilewise.language.core.iterators import RuntimeRange
 from tilewise.language.core.selection import negation, truth
 from tilewise.language.core.values import MemoryRef, Value, as_value, deps_of
+from tilewise.language.python import places
 from tilewise.language.python.branches import (
     BROKE,
     CONTINUED,
@@ -38,6 +39,8 @@ from tilewise.language.python.widening import upper_bounds_in
 
 _LONGEST_UNROLLED_WHILE = 32
 """The most iterations of a kernel's `while` to unroll: enough for a stride that doubles."""
+_COUNTED = "counted"
+"""With a `while` in `Trace.unrolled`, asks that its iterations be counted."""
 
 Body = Callable[[Any], None]
 
@@ -67,12 +70,35 @@ def _iterate(frame: Frame, body: Body, item: Any) -> None:
     unless_exited(frame, iteration)
 
 
-def counted(items: Iterable[Any]) -> Iterator[Any]:
-    """Counts a comprehension's iterations against the limits, since Python runs it itself."""
-    trace = current()
-    for item in items:
-        trace.count_statement()
-        yield item
+def _placed(items: Any, body: Body) -> Body:
+    """`body`, with each iteration a place of its own. A range's items number them in any form."""
+    is_range, count = isinstance(items, range | RuntimeRange), itertools.count()
+    loop: dict[Any, int] = {}
+
+    def placed(item: Any) -> None:
+        with places.Iteration(loop, item if is_range else next(count)):
+            body(item)
+
+    return placed
+
+
+def _placed_while(
+    frame: Frame, site: Any, test: Callable[[], Any], body: Callable[[], None]
+) -> tuple[Callable[[], Any], Callable[[], None]]:
+    """The same for a `while`, which carries a counter only once a place has asked for one."""
+    name, request = f"$turn{site.lineno}", (_COUNTED, site)
+    is_counted, loop = request in current().unrolled, dict[Any, int]()
+    if is_counted:
+        frame.variables[name] = Value(arithmetic.astype(0, U32))
+
+    def placed(action: Callable[[], Any], step: int) -> Any:
+        if is_counted:
+            frame.variables[name] += step
+        number = frame.variables[name] if is_counted else NeedsUnrolling(request)
+        with places.Iteration(loop, number):
+            return action()
+
+    return lambda: placed(test, 1), lambda: placed(body, 0)
 
 
 def _unroll(frame: Frame, items: Any, body: Body) -> None:
@@ -95,7 +121,7 @@ def run_for(
         positions = RuntimeRange(0, length, 1) if isinstance(length, Value) else range(length)
         run_for(frame, site, positions, lambda position: body(items[position]), orelse)
         return
-    may_keep = trace.in_stencil and site not in trace.unrolled
+    may_keep, body = trace.in_stencil and site not in trace.unrolled, _placed(items, body)
     with _loop(frame, orelse):
         if isinstance(items, RuntimeRange) and (
             may_keep or any(each.varies for each in items.ends)
@@ -210,6 +236,7 @@ def run_while(
     orelse: Callable[[], None] | None = None,
 ) -> None:
     trace, always = current(), True
+    test, body = _placed_while(frame, site, test, body)
 
     def check() -> None:
         nonlocal always

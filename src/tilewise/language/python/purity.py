@@ -149,7 +149,7 @@ def random_overload_of(function: Any) -> Callable[..., Any] | None:
         if trace.loop_depth or trace.memo.get(generator) != trace.restores:
             raise LanguageError(
                 "a random number would be drawn once, while compiling, for all pixels and calls; "
-                "make an array of noise and pass it as an argument, or hash tw.position()"
+                "use tw.random(seed) or tw.normal(seed), or pass an array of noise as an argument"
             )
         return function(*args, **options)
 
