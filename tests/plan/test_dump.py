@@ -44,7 +44,8 @@ def test_every_listed_pass_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWISE_DUMP", str(tmp_path))
     tw.export(tw.fuse(lambda img: tw.box(img, 3)), img, target="wgsl", textures=True)
     in_order = list(dict.fromkeys(each for each, _ in dumps_in(tmp_path)))
-    assert in_order[-13:] == [*Pass][-13:]
+    assert in_order[-13:] == [each for each in Pass if each is not Pass.LOWER_BFLOAT16][-13:]
+    tw.export(tw.box, img, 3, target="metal", dtype="bfloat16")
     dumped_peak(img, tw.state(img, 1, np.uint8))
     tw.export(tw.reduce, img, "sum", target="cuda")
     assert {each for each, _ in dumps_in(tmp_path)} == {*Pass}
