@@ -117,3 +117,12 @@ def test_an_origin_outside_the_window_is_refused(function, origin):
 def test_a_bad_origin_is_refused(origin, message):
     with pytest.raises(tw.ArgumentError, match=message):
         tw.bilateral(noise(9, 9), 1, 10, 1, origin)
+
+
+@pytest.mark.parametrize("mode", [("wrap", "nearest"), ("constant", "mirror")])
+def test_each_axis_has_its_own_mode_and_origin(mode):
+    img, options = noise(9, 150, dtype=np.float32), {"origin": (1, -69), "mode": mode, "cval": 9}
+    wanted = ndimage.minimum_filter(img, (3, 140), **options)
+    np.testing.assert_array_equal(tw.erode(img, (3, 140), **options), wanted)
+    wanted = ndimage.uniform_filter(img, (3, 140), **options)
+    np.testing.assert_allclose(tw.box(img, (3, 140), **options), wanted, 1e-5)
