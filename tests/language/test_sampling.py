@@ -176,6 +176,17 @@ def test_fewer_positions_give_a_vector_and_channels_sample_apart(method):
         np.testing.assert_allclose(function(xs, table), expected(table, [xs], method), atol=3e-4)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_captured_array_is_a_table(method):
+    curve, (xs,) = noise(9), scattered([9], (5, 6))
+    sourceless = eval("lambda xs: curve.sample(xs[0, 0], method=method)", dict(locals()))
+    for body in sourceless, lambda xs: curve.sample(xs[0, 0], method=method):
+        sampled, curve[4] = tw.stencil(body), 1
+        np.testing.assert_allclose(sampled(xs), expected(curve, [xs], method), atol=3e-4)
+        curve[4] = np.nan
+        np.testing.assert_array_equal(sampled(np.arange(9, dtype=np.float32)[None])[0], curve)
+
+
 def test_a_table_of_four_axes():
     @tw.stencil
     def looked_up(img, table: tw.Table):

@@ -9,6 +9,7 @@ import numpy as np
 from tilewise.dtypes import F64, I32, I64
 from tilewise.errors import ArgumentError
 from tilewise.ir.expr import Expr
+from tilewise.ir.graph import Table
 from tilewise.language.core import arithmetic
 from tilewise.language.core.broadcasting import call_ufunc
 from tilewise.language.core.context import current
@@ -21,7 +22,9 @@ Weights = dict[int, Any]
 """The weight of each tap on one axis, by its offset from the cell."""
 
 
-def interpolate(element_at: ElementAt, position: Sequence[Any], method: str) -> Any:
+def interpolate(
+    element_at: ElementAt, position: Sequence[Any], method: str, is_table: bool = False
+) -> Any:
     """The value at `position`. `element_at` takes an integer for each axis."""
     if not isinstance(method, str) or method not in METHODS:
         raise ArgumentError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
@@ -29,7 +32,7 @@ def interpolate(element_at: ElementAt, position: Sequence[Any], method: str) -> 
     if method == "nearest":
         return element_at(*map(_nearest, position))
     if method == "linear":
-        return _linear(element_at, position)
+        return _linear(element_at, position, is_lean=is_table or current().any_shapes)
     return _convolved(element_at, position, _cubic if method == "cubic" else _lanczos)
 
 
@@ -70,9 +73,10 @@ def _as_integer(whole: arithmetic.Number) -> arithmetic.Scalar:
     return arithmetic.convert(whole, I64 if arithmetic.as_floats(whole)[0].dtype is F64 else I32)
 
 
-def _linear(element_at: ElementAt, position: Sequence[Any]) -> Any:
+def _linear(element_at: ElementAt, position: Sequence[Any], is_lean: bool) -> Any:
+    """The lean form has the same bits, with 32-bit taps and no needless guard for NaN."""
     cells, fractions = list(map(_cell, position)), list(map(_fraction, position))
-    is_lean, is_finite = current().any_shapes, True
+    is_finite = is_lean
     if is_lean:
         pairs = zip(cells, position, strict=True)
         cells = [_with_room(cell, (0, 1)) if _is_float(each) else cell for cell, each in pairs]
@@ -82,7 +86,7 @@ def _linear(element_at: ElementAt, position: Sequence[Any]) -> Any:
         axis = len(corner)
         if axis == len(cells):
             element = element_at(*corner)
-            is_finite = is_finite and is_lean and _is_finite(element)
+            is_finite = is_finite and _is_finite(element)
             return element * 1.0
         near, far = blend((*corner, cells[axis])), blend((*corner, cells[axis] + 1))
         weight = fractions[axis]
@@ -173,6 +177,16 @@ def _is_finite(element: Any) -> bool:
 def _reads_finite(read: Expr) -> bool:
     if not read.dtype.is_float:
         return True
+    if read.op == "table":
+        return read.attr.data is not None and _is_all_finite(read.attr)
     if read.op != "read_at" or read.attr.image.dtype.is_float:
         return False
-    return bool(abs(read.attr.border.cval) <= np.finfo(np.float32).max)
+    outside = read.attr.border.value(read.dtype)
+    return outside.op == "const" and math.isfinite(outside.attr)
+
+
+def _is_all_finite(table: Table) -> bool:
+    memo, key = current().memo, (_is_all_finite, table)
+    if key not in memo:
+        memo[key] = np.isfinite(np.asarray(table.data)).all()
+    return bool(memo[key])

@@ -188,7 +188,7 @@ class TableView(Vector, WholeArray):
 
         def between(*scalars: Any) -> Any:
             with current().having(in_stencil=True):
-                return interpolate(lambda *indices: self[indices], scalars, method)
+                return interpolate(lambda *indices: self[indices], scalars, method, is_table=True)
 
         if is_whole(position):
             return look_up(between, self.ndim, position)
@@ -210,6 +210,11 @@ class TableView(Vector, WholeArray):
 
 def _positive(extent: Expr) -> Scalar:
     return arithmetic.stored(build.maximum(extent, 1), extent.dtype)
+
+
+def samplable(owner: Any) -> Any:
+    """`owner`, or the table of its contents if it is a NumPy array, which has no `.sample`."""
+    return fixed_table(INDEXED, owner) if isinstance(owner, np.ndarray) else owner
 
 
 class _OneEntry(Value):

@@ -18,6 +18,7 @@ from tilewise.ir.routine import Name
 from tilewise.language.core import limits
 from tilewise.language.core.context import Frame, current
 from tilewise.language.core.selection import negation
+from tilewise.language.core.tables import samplable
 from tilewise.language.core.values import Value, Vector, is_symbolic, values_in
 from tilewise.language.explicit.arrays import ArrayView
 from tilewise.language.numpy.overloads import overload_of
@@ -381,6 +382,7 @@ _BUILTINS = {
     "$callable": traceable,
     "$indexable": indexable,
     "$assignable": assignable,
+    "$samplable": samplable,
     "$settable": settable,
     "$accumulate": _accumulate,
     "$counted": places.counted,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.language.core.tables import samplable
 from tilewise.language.python.containers import indexable
 from tilewise.language.python.user_code import captured_variables, is_users
 
@@ -62,6 +63,9 @@ class _Array(np.ndarray[Any, Any]):
 
     def __getitem__(self, index: Any) -> Any:
         return indexable(self.view(np.ndarray))[index]
+
+    def sample(self, *position: Any, method: str = "linear") -> Any:
+        return samplable(self.view(np.ndarray)).sample(*position, method=method)
 
 
 def _substitute(thing: Any, adapt: Adapter) -> Any:

@@ -221,6 +221,8 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Store):
             node.value = _helper("settable", node, node.value)
+        elif node.attr == "sample":
+            node.value = _helper("samplable", node, node.value)
         return node
 
     def visit_ListComp(self, node: _Comprehension) -> ast.expr:
