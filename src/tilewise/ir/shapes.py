@@ -79,7 +79,7 @@ class Shapes:
         `numbers` are the values of the uniforms that sizes depend on.
         """
         self._known = {image: widened(shape, len(call)) for image, shape in known.items()}
-        self.call, self.numbers = call, numbers or {}
+        self.call, self.numbers = call, dict(numbers or {})
         self.layout, self.channels_alike = layout, channels_alike
 
     def __call__(self, image: Image) -> Shape:

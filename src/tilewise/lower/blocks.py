@@ -253,7 +253,7 @@ class BlockEvaluator(abc.ABC):
     def _load_mapped(
         self, read: Expr, coordinates: Sequence[Expr], position: BlockPosition
     ) -> Expr:
-        depth, row, column, offset = (build.cast(e, self.signature.index) for e in coordinates)
+        depth, row, column, offset, *_ = (build.cast(e, self.signature.index) for e in coordinates)
         element = build.add(build.mul(column, self.interleave), self._pixel(position)[1])
         return self.load_element(read.attr, read.dtype, depth, row, element, offset)
 

@@ -67,6 +67,14 @@ def _plan_operation(planner: Planner, operation: Operation) -> None:
             raise NotImplementedError(f"{type(operation).__name__} has no plan")
 
 
+def _planner_of(graph: Graph) -> type[Planner]:
+    if not graph.domains and not graph.any_shapes:
+        return Planner
+    from tilewise.plan.sizes import SizePlanner
+
+    return SizePlanner
+
+
 def plan_graph(
     graph: Graph,
     arrays: Mapping[Image, Placement],
@@ -77,7 +85,7 @@ def plan_graph(
     """Plans a call. Unless a schedule is requested, it takes any that `tw.tune` has saved."""
 
     def with_schedule(wanted: Request) -> Plan:
-        planner = Planner(graph, arrays, shapes.copy(), target, wanted, _plan_operation)
+        planner = _planner_of(graph)(graph, arrays, shapes.copy(), target, wanted, _plan_operation)
         make_inputs_row_major(planner)
         return planner.plan()
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
-from tilewise.dtypes import DType
+from tilewise.dtypes import DType, Interval
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import CHANNEL, COLUMN, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.int_math import ceiling
@@ -99,6 +99,12 @@ class Buffers:
         """Registers a uniform whose value follows from the arrays' shapes, and returns its node."""
         self._uniforms[uniform] = value
         return node("uniform", uniform.dtype, attr=uniform)
+
+    def add_size(self, name: str, value: int, dtype: DType, bounds: Interval | None) -> Expr:
+        """Like `add_uniform`, for a new uniform that size expressions may use too."""
+        uniform = Uniform(name, dtype, bounds)
+        self.shapes.numbers[uniform] = value
+        return self.add_uniform(uniform, value)
 
     def bind_uniform(self, uniform: Uniform, value: int) -> None:
         """Passes `value` for `uniform` to the launches that are added from here on."""

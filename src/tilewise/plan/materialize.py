@@ -62,7 +62,10 @@ class MaterializedStages:
         """Whether a stencil kernel on `grid` can compute the image that `read` reads."""
         return read.attr.indexing == "grid" and self.is_on_grid(read.attr.image, grid)
 
-    def _operands(self, part: _Work, grid: Shape) -> Sequence[_Work]:
+    def holds(self, value: Expr, grid: Shape) -> bool:
+        return (grid, value) in self._reads
+
+    def operands(self, part: _Work, grid: Shape) -> Sequence[_Work]:
         if isinstance(part, Image):
             return part.values
         if (grid, part) in self._reads:
@@ -74,7 +77,7 @@ class MaterializedStages:
 
     def remaining(self, images: Sequence[Image], grid: Shape) -> list[_Work]:
         """The nodes and stages that a kernel on `grid` has still to compute, operands first."""
-        return in_post_order(images, lambda part: self._operands(part, grid))
+        return in_post_order(images, lambda part: self.operands(part, grid))
 
     def rewritten(
         self,
@@ -115,7 +118,7 @@ class MaterializedStages:
         self._times.update((grid, each) for each in parts)
         if not often:
             return []
-        used = (each for part in parts if part not in again for each in self._operands(part, grid))
+        used = (each for part in parts if part not in again for each in self.operands(part, grid))
         last = (self._candidate(each, again, grid) for each in used if each in again)
         worth = [*dict.fromkeys(filter(None, last))]
         return worth if self._cost(often, grid) > _MOST_REPEATED * len(worth) else []

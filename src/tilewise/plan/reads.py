@@ -17,19 +17,20 @@ from tilewise.ir.graph import (
     Border,
     Graph,
     Image,
+    Mode,
     Shape,
     Table,
     Uniform,
     copy_of,
 )
-from tilewise.ir.shapes import changed
+from tilewise.ir.shapes import Shapes, changed
 from tilewise.ir.traverse import redirected
 from tilewise.plan.buffers import Buffers
 from tilewise.plan.materialize import MaterializedStages
 from tilewise.plan.placements import packed
 
-_LONGEST_32_BIT_AXIS = 1 << 30
-_EXTENTS = ("depth", "height", "width", "channels", "batch")
+LONGEST_32_BIT_AXIS = 1 << 30
+EXTENT_NAMES = ("depth", "height", "width", "channels", "batch")
 
 
 class Producer(Buffers):
@@ -40,8 +41,30 @@ class Producer(Buffers):
     def materialize(self, image: Image) -> Image:
         raise NotImplementedError
 
+    def in_memory(self, image: Image) -> Image:
+        """Like `materialize`, but the array may be a view that starts anywhere in its buffer."""
+        return self.materialize(image)
+
     def compute_into(self, images: Sequence[Image], arrays: Sequence[Image]) -> None:
         raise NotImplementedError
+
+
+def in_border(position: Expr, extent: Expr, mode: Mode) -> tuple[Expr, Expr]:
+    """The position inside `extent` that stands for `position`, and whether that is no constant."""
+    if position.dtype is not extent.dtype:
+        position, extent = build.cast(position, I64), build.cast(extent, I64)
+    mapped = node("border", position.dtype, (position, extent), mode)
+    return mapped, build.eq(mapped, position) if mode == "constant" else build.TRUE
+
+
+def of_empty_image(read: Expr, shapes: Shapes) -> Expr:
+    """The value of a read of an image without pixels: that of a constant border."""
+    image, border = read.attr.image, read.attr.border
+    empty = (axis for axis, extent in enumerate(shapes(image)) if extent == 0)
+    if border and all(border.along(axis) == "constant" for axis in empty):
+        value: Expr = border.value(read.dtype)
+        return value
+    raise ArgumentError(f"{image.name} has no pixel to read: its shape is {shapes.in_order(image)}")
 
 
 class ReadResolver:
@@ -58,11 +81,11 @@ class ReadResolver:
     def graph_of(self, images: Sequence[Image]) -> Graph:
         graph, became = self._buffers.graph, dict[Expr, Expr]()
         stages = [each if each.values else copy_of(each) for each in images]
-        outputs = self._materialized.rewritten(stages, self._grid, self._rule, became)
+        outputs = self._materialized.rewritten(stages, self._grid, self.rule, became)
         names = {new: graph.names[old] for old, new in became.items() if old in graph.names}
         return dataclasses.replace(graph, outputs=outputs, names=names)
 
-    def _rule(self, expr: Expr) -> Expr:
+    def rule(self, expr: Expr) -> Expr:
         if expr.is_read:
             return self._read(expr)
         if expr.op == "table" and expr.attr.image:
@@ -78,7 +101,7 @@ class ReadResolver:
 
     def _read(self, read: Expr) -> Expr:
         access = read.attr
-        source = self._buffers.materialize(access.image)
+        source = self._buffers.in_memory(access.image)
         if read.op == "read_at" and not self._materialized.can_fuse(read, self._grid):
             return self._gather(read, source)
         is_one_pixel = all(extent == 1 for extent in self._shapes.grid(source))
@@ -121,40 +144,37 @@ class ReadResolver:
         shape, border = self._shapes(access.image), access.border
         assert border is not None
         if 0 in shape:
-            if all(border.along(axis) == "constant" for axis in access.axes if shape[axis] == 0):
-                return build.const(border.cval, read.dtype)
-            raise ArgumentError(
-                f"{access.image.name} has no pixel to read: its shape is "
-                f"{self._shapes.in_order(access.image)}"
-            )
-        mapped, inside = {}, []
-        for axis, position in zip(access.axes, read.args, strict=True):
-            mapped[axis] = position
-            if position.bounds == (0, 0):
-                continue
-            position = build.cast(
-                position, I64 if shape[axis] >= _LONGEST_32_BIT_AXIS else position.dtype
-            )
-            name = f"{source.name}_{_EXTENTS[min(axis, BATCH)]}"
-            extent = self._size(name, (source, axis), shape[axis], position.dtype)
-            mapped[axis] = node("border", position.dtype, (position, extent), border.along(axis))
-            if border.along(axis) == "constant":
-                inside.append(build.eq(mapped[axis], position))
-        offset = build.const(0)
+            return of_empty_image(read, self._shapes)
+        mapped, inside = list(read.args), []
+        for number, axis in enumerate(access.axes):
+            if mapped[number].bounds != (0, 0):
+                dtype = I32 if shape[axis] < LONGEST_32_BIT_AXIS else I64
+                name = f"{source.name}_{EXTENT_NAMES[min(axis, BATCH)]}"
+                extent = self._size(name, (source, axis), shape[axis], dtype)
+                mapped[number], is_own = in_border(mapped[number], extent, border.along(axis))
+                inside.append(is_own)
+        value = self.mapped(build.with_args(read, tuple(mapped)), source)
+        is_real = build.all_of(inside)
+        return (
+            value
+            if is_real is build.TRUE
+            else build.select(is_real, value, border.value(read.dtype))
+        )
+
+    def mapped(self, read: Expr, source: Image) -> Expr:
+        """A "mapped" read of the array `source`, from one whose positions lie inside it."""
+        access, offset = read.attr, build.const(0)
         if access.batch:
             placement = self._buffers.placement(source)
-            dtype = I32 if placement.span < _LONGEST_32_BIT_AXIS else I64
+            dtype = I32 if placement.span < LONGEST_32_BIT_AXIS else I64
             offset = build.const(0, dtype)
-            for axis in access.batch:
+            for axis, position in zip(access.batch, read.args[CHANNEL:], strict=True):
                 name, stride = f"{source.name}_sample_stride", placement.strides[axis]
                 step = self._size(name, (source, axis), stride, dtype, None)
-                offset = build.add(offset, build.mul(build.cast(mapped[axis], dtype), step))
+                offset = build.add(offset, build.mul(build.cast(position, dtype), step))
             source = self._first_sample(source, access.batch)
-        args = *(mapped[axis] for axis in AXES), offset
-        value = node(
-            "read_at", read.dtype, args, Access(source, access.channel, Border("nearest"), "mapped")
-        )
-        return build.select(build.all_of(inside), value, build.const(border.cval, read.dtype))
+        planned = Access(source, access.channel, Border("nearest"), "mapped")
+        return node("read_at", read.dtype, (*read.args[:CHANNEL], offset), planned)
 
     def _first_sample(self, array: Image, axes: tuple[int, ...]) -> Image:
         """A view of `array` that does not move along the batch `axes`."""
@@ -167,7 +187,7 @@ class ReadResolver:
 
     def _is_packed(self, array: Image, axes: Sequence[int] = (CHANNEL,)) -> bool:
         placement = self._buffers.placement(array)
-        return placement[:2] == packed(placement.shape, axes)[0][:2]
+        return not placement.start and placement[:2] == packed(placement.shape, axes)[0][:2]
 
     def _as_table(self, array: Image) -> Table:
         """Returns a one-pixel array as a table, whose elements are the same for all lanes."""

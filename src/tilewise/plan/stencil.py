@@ -21,7 +21,7 @@ from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule import cpu, gpu
 from tilewise.schedule.bindings import BindingBudget
 from tilewise.schedule.fusion import FusionLimits, Partition, fuse
-from tilewise.schedule.geometry import CHUNK, AccessPattern, Geometry, Variant, variant_of
+from tilewise.schedule.geometry import CHUNK, Geometry, Variant, variant_of
 from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.halos import Halo
 from tilewise.schedule.reductions import cell_facts, fallback_tiling
@@ -35,16 +35,22 @@ _EXPORT_TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
 
 
 @dataclass(frozen=True, eq=False)
-class StencilLaunch(KernelLaunch):
-    schedule: KernelSchedule
+class GroupLaunch(KernelLaunch):
+    """The launch of a kernel that computes each pixel of a group's outputs."""
+
     signature: Signature
     geometry: Geometry
-    alternatives: Callable[[], Sequence[KernelSchedule]] = tuple
-    """Returns the other schedules worth trying, the most promising first."""
 
     @property
     def group(self) -> Group:
         return self.signature.group
+
+
+@dataclass(frozen=True, eq=False)
+class StencilLaunch(GroupLaunch):
+    schedule: KernelSchedule
+    alternatives: Callable[[], Sequence[KernelSchedule]] = tuple
+    """Returns the other schedules worth trying, the most promising first."""
 
 
 class LastKernel(NamedTuple):
@@ -115,14 +121,7 @@ def _most_readable(group: Group, geometry: Geometry, target: Target, staged: boo
     assert isinstance(limits, GpuLimits)
     staged = staged and not target.fragment and _can_stage(group, geometry, limits)
     group = gpu.prepare(group, staged, False)
-    variant = target.variant(group, geometry)
-    patterns = (
-        AccessPattern(
-            None if target.textures else each.step, False, each.period, has_start=each.has_start
-        )
-        for each in variant.patterns
-    )
-    variant = variant._replace(patterns=tuple(patterns))
+    variant = target.plain_variant(group, geometry)
     blocks = (Block(1, 1),) * len(group.phases)
     tiles = (Block(1, _EXPORT_THREADS),) * (group.rank == 1) + _EXPORT_TILES
     if group.reduction and not target.fragment:

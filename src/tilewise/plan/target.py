@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewise.dtypes import I32
 from tilewise.errors import ArgumentError
-from tilewise.schedule.geometry import Geometry, Variant, variant_of
+from tilewise.schedule.geometry import AccessPattern, Geometry, Variant, variant_of
 from tilewise.schedule.groups import Group
 from tilewise.targets.limits import GpuLimits, Limits
 
@@ -27,6 +27,17 @@ class Target:
     def portable_variant(self, group: Group, geometry: Geometry) -> Variant:
         """Like `variant`, but an exported kernel does not assume that its rows are aligned."""
         return self.variant(group, geometry, may_align=not self.is_export)
+
+    def plain_variant(self, group: Group, geometry: Geometry) -> Variant:
+        """The variant of an exported kernel that moves one element at a time."""
+        variant = self.variant(group, geometry)
+        patterns = (
+            AccessPattern(
+                None if self.textures else each.step, False, each.period, has_start=each.has_start
+            )
+            for each in variant.patterns
+        )
+        return variant._replace(patterns=tuple(patterns))
 
 
 def not_a_fragment(name: str) -> ArgumentError:

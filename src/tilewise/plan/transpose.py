@@ -105,16 +105,22 @@ def copy_transposed(
     planner.launch(group.name, lowering, arguments, (*tasks, geometry.layers), threads)
 
 
+def is_worth_transposing(planner: Planner, placement: Placement) -> bool:
+    """Whether a CPU copies an array into rows sooner than it gathers from its columns."""
+    is_transposed = abs(placement.strides[COLUMN]) >= SHORTEST_SIDE and _suits_shuffles(
+        placement, ROW, COLUMN
+    )
+    is_cpu = isinstance(planner.limits, CpuLimits)
+    return is_cpu and is_transposed and placement.shape[CHANNEL] <= _MOST_CHANNELS
+
+
 def make_inputs_row_major(planner: Planner) -> None:
     """Copies transposed inputs into rows, which on the CPU is quicker than gathering from them."""
     wants_rows = all(isinstance(each, _WANT_ROWS) for each in planner.graph.operations)
-    if not (isinstance(planner.limits, CpuLimits) and wants_rows):
+    if not wants_rows:
         return  # other operations choose their own order
     for image in planner.inputs:
-        placement = planner.placement(image)
-        has_long_steps = abs(placement.strides[COLUMN]) >= SHORTEST_SIDE
-        is_transposed = has_long_steps and _suits_shuffles(placement, ROW, COLUMN)
-        if is_transposed and placement.shape[CHANNEL] <= _MOST_CHANNELS:
+        if is_worth_transposing(planner, planner.placement(image)):
             copy = row_major_temporary(planner, image, planner.shapes.grid(image), ROW, COLUMN)
             copy_transposed(planner, image, copy, ROW, COLUMN)
             planner.alias(image, copy)

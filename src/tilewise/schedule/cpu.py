@@ -198,7 +198,7 @@ def _may_run_long(phase: Phase) -> bool:
     return any(count.op != "const" or going.op != "const" for count, going, _, _ in loops)
 
 
-def _tasks_and_threads(
+def tasks_and_threads(
     group: Group, geometry: Geometry, lanes: int, threads: int
 ) -> tuple[int, int]:
     per_pixel = sum(work_of(phase).operations + 4 * len(phase.values) for phase in group.phases)
@@ -216,7 +216,7 @@ def split_cells(
 ) -> tuple[Block, tuple[int, int, int], int]:
     """For a reduction: a task's rows and elements, the tasks on each axis, and the threads."""
     lanes = limits.vector_bytes // work_of(group.phases[0]).element_size
-    tasks, threads = _tasks_and_threads(group, geometry, lanes, threads)
+    tasks, threads = tasks_and_threads(group, geometry, lanes, threads)
     height, length = geometry.height, geometry.row_length
     wanted = ceiling(tasks, geometry.layers)
     rows = round_up(ceiling(height, wanted), cell.rows)
@@ -234,7 +234,7 @@ def split_work(
     group: Group, schedule: CpuSchedule, geometry: Geometry, threads: int
 ) -> tuple[int, tuple[int, int, int], int]:
     """The rows in a strip, the tasks on each axis, and how many threads are worth waking."""
-    tasks, threads = _tasks_and_threads(group, geometry, schedule.lanes, threads)
+    tasks, threads = tasks_and_threads(group, geometry, schedule.lanes, threads)
     across = ceiling(geometry.row_length, schedule.tile_width)
     rows = ceiling(geometry.height, ceiling(tasks, across * geometry.layers))
     recomputed = max(margin.rows for margin in group.margins.values())

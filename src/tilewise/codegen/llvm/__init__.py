@@ -211,6 +211,6 @@ class _Statements(Expressions):
             value = f"volatile {value}" if is_blend else value
             self.lines.append(f"  store {value}, ptr {address}, align {buffer.dtype.size}")
             return
-        suffix, *operands = self.masked(buffer, store.index, store.value.lanes, store.mask)
+        suffix, *operands = self.masked(buffer, store.index, store.value, store.mask)
         name = f"llvm.masked.{'store' if store.index.lanes == 1 else 'scatter'}.{suffix}"
         self.call(name, "void", value, *operands)

@@ -197,12 +197,13 @@ class Expressions(ModuleWriter):
             address = self.emit(f"getelementptr {type_of(buffer.dtype)}, ptr {address}, {term}")
         return address
 
-    def masked(self, buffer: Buffer, index: Expr, lanes: int, mask: Expr | None) -> list[str]:
+    def masked(self, buffer: Buffer, index: Expr, value: Expr, mask: Expr | None) -> list[str]:
         """A masked access's, gather's or scatter's suffix, address, alignment and mask."""
+        lanes = value.lanes
         pointer, suffix = ("ptr", "p0") if index.lanes == 1 else (f"<{lanes} x ptr>", f"v{lanes}p0")
         address = f"{pointer} {self.address(buffer, index)}"
         operands = address, f"i32 {buffer.dtype.size}", self.typed(mask or build.TRUE, lanes)
-        return [f"{suffix_of(buffer.dtype, lanes)}.{suffix}", *operands]
+        return [f"{suffix_of(value.dtype, lanes)}.{suffix}", *operands]
 
     def load(self, expr: Expr) -> str:
         buffer, (index, *mask) = expr.attr, expr.args
@@ -210,6 +211,6 @@ class Expressions(ModuleWriter):
         if index.lanes == 1 and not mask:
             address = self.address(buffer, index)
             return self.emit(f"load {kind}, ptr {address}, align {buffer.dtype.size}")
-        suffix, *operands = self.masked(buffer, index, expr.lanes, mask[0] if mask else None)
+        suffix, *operands = self.masked(buffer, index, expr, mask[0] if mask else None)
         name = f"llvm.masked.{'load' if index.lanes == 1 else 'gather'}.{suffix}"
         return self.call(name, kind, *operands, f"{kind} zeroinitializer")

@@ -55,8 +55,13 @@ def array_element(
     found = _locate(buffer, start, offset) if wide and is_skewed(array) else None
     if found is None:
         return element(buffer, start, offset, wide and array.pattern.aligned)
-    # Two aligned words hold the one wanted, and neighbouring chunks share them.
-    per_word, slot = 4 // buffer.dtype.size, found[1]
+    return shifted_element(array, start, offset, alike)
+
+
+def shifted_element(array: ArrayParameter, start: Expr, offset: Expr, alike: Expr) -> Expr:
+    """A narrow element, from two aligned words that its neighbours share. See `array_element`."""
+    buffer = array.buffer
+    per_word, slot = 4 // buffer.dtype.size, build.split_constant(offset)[1]
     excess = build.bit_and(build.add(alike, array.skew), per_word - 1)
     index = build.add(build.sub(start, excess), build.sub(offset, slot % per_word))
     low, high = (

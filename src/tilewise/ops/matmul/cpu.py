@@ -94,7 +94,7 @@ def _suits_blas(placement: Placement, matrices: Matrices) -> bool:
 def _operand(planner: Planner, operand: Image, dtype: DType, matrices: Matrices) -> Image:
     planner.plan_producers([operand])
     array = planner.materialized.get(operand)
-    is_ready = not array.values and array.dtype is dtype
+    is_ready = not array.values and array.dtype is dtype and not planner.placement(array).start
     if is_ready and _suits_blas(planner.placement(array), matrices):
         return array
     grid = planner.shapes.grid(operand)

@@ -225,7 +225,9 @@ class ReductionPass:
                 if channels
                 else (along, sideways, planes)
             )
-            return Placement(shape, (0, *steps, *(array.strides[a] for a in batch)), array.skew)
+            return array._replace(
+                shape=shape, strides=(0, *steps, *(array.strides[a] for a in batch))
+            )
 
         placed = {image: seen(each) for image, each in self.arrays.items()}
         (result,) = group.destinations

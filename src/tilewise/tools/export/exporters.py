@@ -25,7 +25,7 @@ from tilewise.ir.symbolic_int import formula_of
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.language.core.context import UNROLL_BUDGET
 from tilewise.language.kernel_tracing import extent_name
-from tilewise.plan.stencil import StencilLaunch
+from tilewise.plan.stencil import GroupLaunch
 from tilewise.plan.steps import HostLoop, KernelLaunch
 from tilewise.plan.target import Target, not_a_fragment, not_a_tile_or
 from tilewise.runtime.array import c_strides
@@ -200,9 +200,9 @@ class FunctionExporter:
     def _addressing(
         self, step: KernelLaunch, parameter: Buffer, named: Buffer, image: Image
     ) -> Addressing:
-        arrays = step.signature.arrays.values() if isinstance(step, StencilLaunch) else ()
+        arrays = step.signature.arrays.values() if isinstance(step, GroupLaunch) else ()
         array = next((each for each in arrays if each.buffer is parameter), None)
-        if array is None or not isinstance(step, StencilLaunch):
+        if array is None or not isinstance(step, GroupLaunch):
             raise ArgumentError(
                 f"{self.builder.name} reads or writes {named.name} other than as a stencil does, "
                 "so that cannot be a texture; export it with buffers"
