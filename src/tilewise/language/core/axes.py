@@ -9,8 +9,6 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
-
 from tilewise.dtypes import I64
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import build
@@ -40,8 +38,18 @@ def like_of(operand: Any) -> frozenset[Image]:
 
 def dropped_by(like: Iterable[Image]) -> frozenset[int]:
     """The axes that all the images in `like` lack."""
-    lacking = [image.dropped for image in like]
+    images = list(like)
+    lacking = [image.dropped for image in images]
+    if order := order_of(images):  # an image also lacks the spare axes that are not in its order
+        spare = set(order).difference(axes_of(current().layout, True))
+        lacking = [image.dropped | spare.difference(image.order) for image in images]
     return frozenset.intersection(*lacking) if lacking else frozenset()
+
+
+def is_in_order(axes: Iterable[int], order: Iterable[int]) -> bool:
+    """Whether `axes` are some of `order`, in that order."""
+    remaining = iter(order)
+    return all(axis in remaining for axis in axes)
 
 
 def axes_like(like: Collection[Image], has_channels: bool) -> tuple[int, ...]:
@@ -213,47 +221,6 @@ def spelled_for_channels(image: Any, part: str, others: str = ":") -> str:
         return f"[{', '.join([part, *[others] * (len(axes) - position - 1)])}]"
     before = ["..."] if 0 < position == len(axes) - 1 else [others] * position
     return f"[{', '.join([*before, part])}]"
-
-
-def channel_index(image: Any, index: Any) -> Any:
-    """What `index` does to the channel axis: `...` for nothing, and None if it adds that axis.
-
-    The index must leave every other axis whole.
-    """
-    axes, parts = array_axes(image), list(index) if isinstance(index, tuple) else [index]
-    named = sum(part is not None and part is not ... for part in parts)
-    gaps = [position for position, part in enumerate(parts) if part is ...]
-    if named > len(axes) or gaps[1:]:
-        raise LanguageError(f"these are too many indices for {describe(image)}")
-    gap = gaps[0] if gaps else len(parts)
-    parts[gap : gap + 1] = [slice(None)] * (len(axes) - named)
-    changes = [(position, part) for position, part in enumerate(parts) if not _is_full(part)]
-    if not changes:
-        return ...
-    (position, part), *others = changes
-    if any(each is None for each in parts):
-        if others or not is_channel_position(image, position):
-            raise LanguageError(
-                f"None can only add channels to an image without any, as in "
-                f"grey{spelled_for_channels(image, 'None')}; a reduction keeps its axes with "
-                "keepdims=True"
-            )
-    elif others or axes[position] != CHANNEL or isinstance(part, bool | np.bool_):
-        example = spelled_for_channels(image, "0")
-        raise LanguageError(
-            f"{describe(image)} "
-            + (f"can be indexed only by channel, as in img{example}" if CHANNEL in axes else
-               "has no channels to index")
-            + "; take other slices before the call, and read neighbours in a @tw.stencil"
-        )  # fmt: skip
-    return part
-
-
-def _is_full(part: Any) -> bool:
-    if not isinstance(part, slice):
-        return False
-    ends = (part.start, 0), (part.stop, None), (part.step, 1)
-    return all(end is None or (type(end) is int and end == usual) for end, usual in ends)
 
 
 def require_channels_first(image: Any) -> None:

@@ -1,7 +1,8 @@
 """Lining up the operands of arithmetic on whole images, and calling ufuncs on them.
 
 NumPy lines axes up from the last. Here they line up by name, so that a grey image goes with each
-channel of a colour one. Where the two differ, the shapes must be ones that NumPy refuses.
+channel of a colour one. Where the two differ, the shapes must be ones that NumPy refuses. Images
+that have lost, gained or moved axes are first renumbered, so that names and positions agree.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import LanguageError
-from tilewise.ir.graph import CHANNEL
+from tilewise.ir.graph import AXES, CHANNEL, Image
 from tilewise.language.core import hooks
 from tilewise.language.core.axes import (
     array_axes,
@@ -41,6 +42,9 @@ def lined_up(*operands: Any) -> Sequence[Any]:
     """Broadcasts `operands`, so that each is one value or has a value for each channel."""
     if not is_whole(operands):
         return operands
+    if goes_by_position(operands):
+        plain = [hooks.in_usual_order(each) if _is_image(each) else each for each in operands]
+        operands = (*hooks.by_position(plain),) if goes_by_position(plain) else (*plain,)
     images = [each for each in operands if is_whole(each)]
     has_channels = any(map(is_sequence, images))
     axes = axes_like(like_of(images), has_channels)
@@ -56,6 +60,29 @@ def lined_up(*operands: Any) -> Sequence[Any]:
         return items_of(operand)[0] if is_one and are_alike else operand  # so that they stay so
 
     return [*map(lined, operands)]
+
+
+def _is_image(operand: Any) -> bool:
+    return isinstance(operand, Symbolic) and operand.is_whole
+
+
+def goes_by_position(operands: Sequence[Any]) -> bool:
+    """Whether the images among `operands` must be renumbered to line up as in NumPy."""
+    listed = (each if isinstance(each, list | tuple) else [each] for each in operands)
+    images = [each for items in listed for each in items if _is_image(each)]
+    likes = [*map(like_of, images)] if len(images) > 1 else []
+    every = frozenset[Image]().union(*likes)
+    if not any(each.order or (each.dropped and (each.producer or each.domain)) for each in every):
+        return False
+
+    def are_last_axes(has_channels: Sequence[bool]) -> bool:
+        axes, own = axes_like(every, any(has_channels)), [*map(axes_like, likes, has_channels)]
+        return axes in own and all(each == axes[len(axes) - len(each) :] for each in own)
+
+    if are_last_axes([*map(is_sequence, images)]):
+        return False
+    is_moved = any(each.order or (each.domain and each.dropped & set(AXES)) for each in every)
+    return is_moved or not are_last_axes([False] * len(images))
 
 
 def axes_in_numpy(image: Any) -> tuple[int, ...] | None:

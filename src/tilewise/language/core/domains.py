@@ -67,6 +67,7 @@ def extent_like(like: frozenset[Image], axis: int) -> Any:
 
 def position_on(axis: int) -> Value:
     """The position of the pixel being computed, on a spatial or batch axis."""
+    current().has_samples |= axis >= BATCH
     return spatial_value("position", axis, PIXEL, frozenset())
 
 

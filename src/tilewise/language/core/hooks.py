@@ -20,6 +20,10 @@ spatial_shape: Callable[[Any], tuple[Any, ...]]
 lined_up: Callable[..., Sequence[Any]]
 call_ufunc: Callable[..., Any]
 
+# core/rearranging.py
+by_position: Callable[[Sequence[Any]], list[Any]]
+in_usual_order: Callable[[Any], Any]
+
 # core/selection.py
 select_item: Callable[[Sequence[Any], Any], Any]
 assign_item: Callable[[list[Any], Any, Any], None]

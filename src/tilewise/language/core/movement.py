@@ -1,21 +1,24 @@
 """Moving a whole image's pixels. Each movement is a stage that reads through index maps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.graph import AXES, BATCH, COLUMN, ROW, Border, Image
-from tilewise.language.core.axes import array_axes, like_of
+from tilewise.language.core.axes import array_axes, dropped_by, like_of
 from tilewise.language.core.context import PIXEL, current
 from tilewise.language.core.domains import domain_like, extent_like, position_on, require_any_shapes
-from tilewise.language.core.images import source_of
+from tilewise.language.core.images import Window, channels_of, source_of
 from tilewise.language.core.values import (
     Value,
+    as_stored,
     as_value,
     broadcast,
     is_sequence,
     result_type,
+    stated_type,
     stating,
+    unified,
     values_in,
 )
 
@@ -30,14 +33,53 @@ def pixel_of(image: Any, positions: Mapping[int, Any], border: Border | None = N
         raise LanguageError("a stencil sees one pixel; move whole images in a @tw.fuse function")
     own = {axis: position_on(axis) for axis in array_axes(image) if axis in AXES}
     current().has_samples |= any(axis >= BATCH for axis in positions)
-    source = source_of("img", image, border or Border("nearest"))
-    return source.gather({**own, **positions}, is_inside=border is None)
+
+    def gathered(each: Any) -> Any:
+        source = source_of("img", each, border or Border("nearest"))
+        return source.gather({**own, **positions}, is_inside=border is None)
+
+    return _keeping_type(gathered, image)
 
 
 def as_image(name: str, pixel: Any, like: frozenset[Image]) -> Any:
     """The whole image, with the shape of `like`, whose pixels are `pixel`."""
-    sized = broadcast(lambda each: Value(as_value(each).scalar, like | {PIXEL}), pixel)
-    return source_of(name, stating(sized, result_type(pixel)), Border()).whole()
+
+    def staged(each: Any) -> Any:
+        sized = broadcast(lambda value: Value(as_value(value).scalar, like | {PIXEL}), each)
+        return _centre(source_of(name, sized, Border()))
+
+    return _keeping_type(staged, pixel)
+
+
+def relaid(name: str, image: Any, like: frozenset[Image]) -> Any:
+    """`image` with the order and dropped axes of `like`, which has the same extents."""
+    require_any_shapes()
+
+    def staged(each: Any) -> Any:
+        values = unified(_centre(source_of(name, each, Border())))
+        exprs, channels = tuple(value.expr for value in values), channels_of(each)
+        stage = Image(name, exprs[0].dtype, channels, exprs, like, dropped_by(like))
+        stage = current().memo.setdefault((exprs, channels, like), stage)
+        return _centre(Window(name, stage, Border(), result_type(each), values[0].scalar))
+
+    return _keeping_type(staged, image)
+
+
+def _centre(window: Window) -> Any:
+    return window[(0,) * current().rank]
+
+
+def _keeping_type(move: Callable[[Any], Any], image: Any) -> Any:
+    """`move(image)`, of the same type. The integers beside any fractions are moved as well."""
+
+    def paired(value: Value, whole: Value) -> Value:
+        rounded = None if whole.expr.dtype.is_float else whole.scalar
+        return Value(value.scalar._replace(rounded=rounded), value.deps)
+
+    result = move(image)
+    if unified(image)[0].scalar.rounded:
+        result = broadcast(paired, result, move(as_stored(image)))
+    return stating(result, stated_type(image))
 
 
 def moved(
@@ -48,7 +90,7 @@ def moved(
     border: Border | None = None,
 ) -> Any:
     """`image` with new `extents` on some axes, each pixel being `pixel_of` it at `positions`."""
-    pixel = stating(pixel_of(image, positions, border), result_type(image))
+    pixel = pixel_of(image, positions, border)
     return as_image(name, pixel, domain_like(name, like_of(image), extents))
 
 

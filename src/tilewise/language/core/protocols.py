@@ -74,7 +74,7 @@ class Operators:
 
 
 _METHODS_OF_IMAGES = (
-    "argmax argmin argsort copy cumprod cumsum dot prod repeat squeeze take".split()
+    "argmax argmin argsort copy cumprod cumsum dot prod repeat squeeze swapaxes take".split()
 )
 
 
@@ -85,8 +85,12 @@ class _Missing(LanguageError, AttributeError):
 def refusal(name: str, kind: type[LanguageError] = LanguageError) -> LanguageError:
     return kind(
         f"{name} cannot be compiled for a whole image; apply it before or after the call, or "
-        "write it with arithmetic, reductions, tw.transpose and stencils"
+        "write it with arithmetic, slices, reductions and stencils"
     )
+
+
+def _transpose(image: Any, *axes: Any) -> Any:
+    return np.transpose(image, axes[0] if len(axes) == 1 else axes or None)
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -109,6 +113,10 @@ class ArrayMethods:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name in _METHODS_OF_IMAGES:
             return functools.partial(getattr(np, name), self)
+        if name in ("T", "mT"):
+            return (np.transpose if name == "T" else np.matrix_transpose)(self)
+        if name == "transpose":
+            return functools.partial(_transpose, self)
         raise refusal("this function") if name == "__array__" else refusal(f".{name}", _Missing)
 
     def __matmul__(self, other: Any) -> Any:

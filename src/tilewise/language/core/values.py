@@ -535,10 +535,15 @@ def unified(operand: Any) -> list[Value]:
     ]
 
 
-def result_type(operand: Any) -> DType:
+def stated_type(operand: Any) -> DType | None:
+    """The type that `operand`, or each of its channels, states."""
     stated = {getattr(each, "stated", None) for each in leaves(operand)}
     overall: DType | None = getattr(operand, "stated", None)
-    return overall or (stated.pop() if len(stated) == 1 else None) or unified(operand)[0].expr.dtype
+    return overall or (stated.pop() if len(stated) == 1 else None)
+
+
+def result_type(operand: Any) -> DType:
+    return stated_type(operand) or unified(operand)[0].expr.dtype
 
 
 def lossless_type(operand: Any) -> DType:

@@ -1,27 +1,41 @@
 """Indexing a whole image and changing it in place, with NumPy's views and copies.
 
-A view holds the very `Value`s of its image, and a change in place rewrites those. So whatever is
-not a view must have separate values, which `copy_of` gives.
+A view of channels holds the very `Value`s of its image, and a change in place rewrites those. So
+whatever is not a view must have separate values, which `copy_of` gives. `views.py` has the rest.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewise.errors import LanguageError
+from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir.graph import CHANNEL
 from tilewise.language.core import hooks
 from tilewise.language.core.axes import (
     array_axes,
     axes_with_channels,
-    channel_index,
     describe,
     require_channels_first,
 )
-from tilewise.language.core.broadcasting import lined_up
+from tilewise.language.core.broadcasting import goes_by_position, lined_up
 from tilewise.language.core.context import current
+from tilewise.language.core.indexing import parse_index
+from tilewise.language.core.lengths import (
+    are_equal,
+    is_exactly,
+    length_of,
+    require,
+    shape_in_this_call,
+)
+from tilewise.language.core.rearranging import (
+    Arrangement,
+    Run,
+    rearranged,
+    renumbered,
+    written_back,
+)
 from tilewise.language.core.selection import forget_aliases_of, is_per_pixel, merge, select_item
 from tilewise.language.core.values import (
     Symbolic,
@@ -29,7 +43,6 @@ from tilewise.language.core.values import (
     Vector,
     as_value,
     broadcast,
-    concrete,
     deps_of,
     depth_of,
     is_sequence,
@@ -38,6 +51,7 @@ from tilewise.language.core.values import (
     values_in,
     where,
 )
+from tilewise.language.core.views import is_linked, new_view, pass_on_change, require_changeable
 
 
 def copy_of(image: Any, *models: Any) -> Any:
@@ -91,6 +105,10 @@ def view_of(image: Any, indices: Any) -> Any:
 def first_axis(image: Any) -> list[Any]:
     """What iterating over `image` gives."""
     if not getattr(image, "listed", False):
+        axes, trace = array_axes(image), current()
+        is_moved = axes and axes[0] != CHANNEL and trace.any_shapes and not trace.shapes
+        if is_moved and isinstance(count := length_of(image, axes[0]), int):  # as after np.stack
+            return [get_item(image, each) for each in range(count)]
         require_channels_first(image)
     return [each if array_axes(each) else copy_of(each) for each in channels(image)]
 
@@ -98,31 +116,35 @@ def first_axis(image: Any) -> list[Any]:
 def get_item(image: Any, index: Any) -> Any:
     if getattr(image, "listed", False) and isinstance(index, int):
         return first_axis(image)[index]
-    part = _part_of_channels(image, index)
-    if isinstance(part, Value):
-        return copy_of(select_item(channels(image), part))
-    view = _view(image, part)
-    return view if array_axes(view) and not is_sequence(part) else copy_of(view)
-
-
-def _part_of_channels(image: Any, index: Any) -> Any:
-    parts = index if isinstance(index, tuple) else (index,)
-    if any(is_whole(each) and array_axes(each) for each in parts):
-        raise LanguageError(
-            "an image cannot be indexed by another; write np.where(mask, img, 0) for a mask, "
-            'np.unstack(img, axis="C")[index] to pick channels, or img.at(y, x) in a @tw.stencil'
-        )
-    part = channel_index(image, index)
-    if isinstance(part, Value) and not all(isinstance(each, str) for each in part.deps):
-        return part
-    return concrete(part, "a list of channels cannot depend on the pixels")
+    part, runs, fixed = parse_index(image, index)
+    taken = select_item(channels(image), part) if isinstance(part, Value) else _view(image, part)
+    view = viewed("sliced", taken, runs, fixed)
+    is_copy = isinstance(part, Value) or is_sequence(part) or not array_axes(view)
+    return copy_of(view) if is_copy else view
 
 
 def _view(image: Any, part: Any) -> Any:
-    if part is ...:
-        return image
-    count = len(channels(image))
-    return view_of(image, [0] if part is None else np.arange(count)[part])
+    return image if part is ... else view_of(image, np.arange(len(channels(image)))[part])
+
+
+def viewed(
+    name: str, image: Any, runs: Sequence[Run], fixed: Mapping[int, Any] | None = None
+) -> Any:
+    """A view of `image` with `runs` as its axes, at `fixed` positions on the others."""
+    arrangement = Arrangement.of(image, runs, fixed)
+    if not arrangement.moves_pixels:
+        if tuple(arrangement.runs) == array_axes(image):
+            return image
+        if tuple(arrangement.runs) == axes_with_channels(image):
+            return view_of(image, [0])
+
+    def write(base: Any, part: Any) -> Any:
+        return written_back("assigned", base, arrangement, _stored_in(base, part))
+
+    repeats = any(not run.step or (run.source is None and not run.is_whole) for run in runs)
+    return new_view(
+        image, lambda base: rearranged(name, base, arrangement), None if repeats else write
+    )
 
 
 def look_up(lookup: Callable[..., Any], rank: int, indices: Sequence[Any]) -> Any:
@@ -147,13 +169,16 @@ def set_item(image: Any, index: Any, value: Any) -> None:
         value = copy_of(value)  # after `img[..., 0] += 1` it is a view, whose type is its own
     if is_whole(index) and not isinstance(index, list | tuple) and index.dtype == np.bool_:
         _set_where(image, index, value)
-    elif isinstance(part := _part_of_channels(image, index), Value):
-        count = len(channels(image))
-        for position, channel in enumerate(channels(image)):
-            chosen = (part == position) | (part == position - count)
-            assign(channel, where(chosen, _stored_in(channel, value), channel))
     else:
-        assign(_view(image, part), value)
+        part, runs, fixed = parse_index(image, index)
+        if not isinstance(part, Value):
+            assign(viewed("sliced", _view(image, part), runs, fixed), value)
+        else:
+            count = len(channels(image))
+            for position, channel in enumerate(channels(image)):
+                chosen = (part == position) | (part == position - count)
+                view = viewed("sliced", channel, runs, fixed)
+                assign(view, where(chosen, *lined_up(_stored_in(view, value), view)))
     forget_aliases_of(image)
 
 
@@ -172,12 +197,39 @@ def _set_where(image: Any, mask: Any, value: Any) -> None:
 
 def assign(target: Any, value: Any) -> None:
     """`target[...] = value`."""
-    value = lined_up(target, value)[1]
-    if not _fits(target, value):
+    value = _on_axes_of(target, value)
+    fits = not goes_by_position([target, value])
+    if not (fits and _fits(target, value := lined_up(target, value)[1])):
         raise LanguageError(
             f"this has more axes or channels than what it is assigned to, {describe(target)}"
         )
+    _require_lengths(target, value)
     _rewrite(target, value, target.dtype)
+
+
+def _on_axes_of(target: Any, value: Any) -> Any:
+    """`value`, with the numbers of the axes of `target` that NumPy lines its own up with."""
+    if not (isinstance(value, Symbolic) and goes_by_position([target, value])):
+        return value
+    axes = array_axes(target)
+    return renumbered(value, axes) if len(array_axes(value)) <= len(axes) else value
+
+
+def _require_lengths(target: Any, value: Any) -> None:
+    """Refuses a `value` that would make `target` grow, or does not broadcast to it."""
+    if not (current().any_shapes and is_whole(value)):
+        return
+    for axis in sorted(set(array_axes(value)) - {CHANNEL}):
+        given = length_of(value, axis)
+        require(
+            is_exactly(given, 1)
+            or are_equal(given, length_of(target, axis))
+            or are_equal(given, 1),
+            lambda: ArgumentError(
+                f"could not broadcast input array from shape {shape_in_this_call(value)} into "
+                f"shape {shape_in_this_call(target)}"
+            ),
+        )
 
 
 def _stored_in(target: Any, value: Any) -> Any:
@@ -200,10 +252,17 @@ def in_place(target: Any, result: Any) -> Any:
     """
     trace = current()
     per_pixel = trace.loop_depth or any(map(is_per_pixel, trace.conditions))
-    if per_pixel or not array_axes(target) or array_axes(target) != array_axes(result):
+    if is_linked(target):
+        require_changeable(target)
+        per_pixel = per_pixel and not trace.loop_depth
+    if per_pixel or not array_axes(target):
         return result
-    if not _fits(target, result):
+    if len(array_axes(target)) == len(array_axes(result)):
+        result = _on_axes_of(target, result)
+    if array_axes(target) != array_axes(result) or not _fits(target, result):
         return result
+    if is_linked(target):
+        _require_lengths(target, result)
     _rewrite(target, result)
     forget_aliases_of(target)
     return target
@@ -214,6 +273,7 @@ def _rewrite(target: Any, value: Any, dtype: Any = None) -> None:
     trace = current()
     if trace.loop_depth:
         raise LanguageError("an image cannot change in a run-time loop; make a new one instead")
+    require_changeable(target)
 
     def updated(old: Value, new: Any) -> Any:
         new = copy_of(new if dtype is None else _stored_in(target, new), old)
@@ -226,6 +286,7 @@ def _rewrite(target: Any, value: Any, dtype: Any = None) -> None:
         old.__dict__ = vars(new)
     if dtype is None and isinstance(target, Vector):
         target.stated = None
+    pass_on_change(target)
 
 
 hooks.get_item, hooks.set_item, hooks.first_axis = get_item, set_item, first_axis

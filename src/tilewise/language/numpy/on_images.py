@@ -5,22 +5,17 @@ Work along the channels uses the overload in `on_pixels.py`, run as it is in a s
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.errors import LanguageError
 from tilewise.ir.graph import AXES, CHANNEL
-from tilewise.language.core.axes import (
-    array_axes,
-    axis_numbers,
-    describe,
-    dropped_by,
-    is_channel_position,
-    like_of,
-)
+from tilewise.language.core.axes import array_axes, describe, dropped_by, like_of
 from tilewise.language.core.broadcasting import lined_up
+from tilewise.language.core.lengths import length_of
 from tilewise.language.core.protocols import refusal
 from tilewise.language.core.values import (
     Symbolic,
@@ -31,15 +26,10 @@ from tilewise.language.core.values import (
     items_of,
 )
 from tilewise.language.core.whole_images import channels, copy_of, on_pixels, view_of
+from tilewise.language.numpy.axis_arguments import axes_named
+from tilewise.language.numpy.joining import JOINING, stack
 from tilewise.language.numpy.on_pixels import ON_SYMBOLIC_ARGUMENTS as ON_PIXELS
 from tilewise.language.numpy.on_pixels import Overload
-
-
-def axes_named(function: Any, image: Any, axis: Any) -> tuple[int, ...]:
-    try:
-        return axis_numbers(f"np.{function.__name__}", image, axis)
-    except (ArgumentError, ArgumentTypeError) as error:  # here it is the code that is at fault
-        raise LanguageError(str(error)) from None
 
 
 def _require_channels(function: Any, image: Any, axis: Any) -> None:
@@ -73,15 +63,7 @@ def taking_axis(overload: Overload) -> Callable[[Any], Overload]:
 
 def as_image(image: Any, axis: Any = None) -> Any:
     """Stacks a list of images as NumPy would, with its items on the first axis."""
-    if isinstance(image, Symbolic):
-        return image
-    if axis != "C" and not all(is_channel_position(e, 0) for e in image if is_whole(e)):
-        raise LanguageError(
-            "NumPy would put the images of this list on a new first axis, which cannot be "
-            "compiled; to combine them pixel by pixel, give a reduction the list itself and "
-            'axis=0, and to make them channels, write np.stack(images, axis="C")'
-        )
-    return _stack(image, "C")
+    return image if isinstance(image, Symbolic) else stack(image, "C" if axis == "C" else 0)
 
 
 @taking_axis
@@ -125,7 +107,7 @@ def _with_axes_of(image: Any, result: Any) -> Any:
 
 
 @taking_axis
-def _moving_channels(function: Any, image: Any, axis: Any, **options: Any) -> Any:
+def moving_channels(function: Any, image: Any, axis: Any, **options: Any) -> Any:
     """Runs `function` on the channels' indices, which also shows whether it returns a view."""
     image = as_image(image, axis)
     _require_channels(function, image, axis)
@@ -139,51 +121,6 @@ def _moving_channels(function: Any, image: Any, axis: Any, **options: Any) -> An
 
     moved = function(numbers, axis=0, **known)
     return type(moved)(map(taken, moved)) if isinstance(moved, list | tuple) else taken(moved)
-
-
-def _squeeze(a: Any, axis: Any = None) -> Any:
-    image = as_image(a, axis)
-    if axis is None:
-        raise LanguageError('np.squeeze can drop only the channel axis; write axis="C"')
-    _require_channels(np.squeeze, image, axis)
-    only, *others = channels(image)
-    if others:
-        raise LanguageError(f"np.squeeze cannot drop an axis of {1 + len(others)} channels")
-    return only
-
-
-def _require_channel_position(name: str, image: Any, axis: Any) -> None:
-    if not is_channel_position(image, axis):
-        raise LanguageError(
-            f"np.{name} can only give channels to images without any, where the layout has them: "
-            f'with axis="C", not at axis {axis} of {describe(image)}'
-        )
-
-
-def _expand_dims(a: Any, axis: Any) -> Any:
-    _require_channel_position("expand_dims", a, axis)
-    return view_of(a, [0])
-
-
-def _stack(arrays: Any, axis: Any = 0) -> Any:
-    images = list(arrays)
-    for each in images:
-        if is_sequence(each) or is_whole(each):
-            _require_channel_position("stack", each, axis)
-    return copy_of(list(lined_up(*images)))
-
-
-def _concatenate(arrays: Any, /, axis: Any = 0) -> Any:
-    images = list(arrays)
-    for each in images:
-        if not (is_whole(each) and isinstance(each, Symbolic)):
-            raise refusal("np.concatenate with a list or a constant")
-        _require_channels(np.concatenate, each, axis)
-    return _stack([channel for each in images for channel in channels(each)], "C")
-
-
-def _dstack(tup: Any) -> Any:
-    return _concatenate([e if np.ndim(e) > 2 else _stack([e], 2) for e in tup], 2)
 
 
 def _array(object: Any, dtype: Any = None) -> Any:
@@ -202,11 +139,11 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
     return ON_PIXELS[np.full_like](*lined_up(as_image(a), fill_value), dtype)
 
 
-def _size(a: Any, axis: Any = None) -> int:
+def _size(a: Any, axis: Any = None) -> Any:
     if axis is None:
         raise LanguageError("np.size cannot take a whole image; use img.shape or img.layout")
-    _require_channels(np.size, image := as_image(a, axis), axis)
-    return len(channels(image))
+    axes = axes_named(np.size, image := as_image(a, axis), axis)
+    return math.prod(len(channels(image)) if n == CHANNEL else length_of(image, n) for n in axes)
 
 
 def _elementwise(function: Any) -> Overload:
@@ -247,12 +184,11 @@ _REDUCTIONS = (
     np.prod, np.median, np.quantile, np.percentile, np.argmin, np.argmax, np.nanmin, np.nanmax,
     np.nansum, np.nanmean,
 )  # fmt: skip
-_MOVING = np.flip, np.roll, np.take, np.repeat, np.delete, np.split, np.array_split, np.unstack
 
 ON_WHOLE_IMAGES: dict[Any, Overload] = {
     **{each: _reducing(each) for each in _REDUCTIONS},
-    **{each: along_channels(each) for each in (np.sort, np.argsort, np.diff, np.cumprod)},
-    **{each: _moving_channels(each) for each in _MOVING},
+    **{each: along_channels(each) for each in (np.sort, np.argsort, np.cumprod)},
+    np.delete: moving_channels(np.delete),
     **{each: _elementwise(each) for each in (np.where, np.clip, np.isclose)},
     **{each: _of_one_image(each) for each in (np.round, np.around, np.nan_to_num)},
     **{each: _of_one_image(each) for each in (np.zeros_like, np.ones_like, np.empty_like)},
@@ -265,11 +201,7 @@ ON_WHOLE_IMAGES: dict[Any, Overload] = {
     np.array: _array,
     np.copy: lambda a: _array(a),
     **dict.fromkeys((np.asarray, np.asanyarray), _asarray),
-    np.stack: _stack,
-    np.concatenate: _concatenate,
-    np.dstack: _dstack,
-    np.expand_dims: _expand_dims,
-    np.squeeze: _squeeze,
+    **JOINING,
     np.ndim: lambda a: len(array_axes(as_image(a))),
     np.size: _size,
 }

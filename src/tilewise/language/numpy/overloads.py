@@ -29,7 +29,7 @@ from tilewise.language.core.values import (
     is_whole,
     values_in,
 )
-from tilewise.language.numpy import on_images, on_pixels, sorting
+from tilewise.language.numpy import moving, on_images, on_pixels, sorting
 from tilewise.language.numpy.on_pixels import Overload
 
 
@@ -221,4 +221,5 @@ def _overload_for(function: Any, arguments: list[Any]) -> Overload | None:
     return None
 
 
+on_images.ON_WHOLE_IMAGES.update(moving.MOVING)
 hooks.call_numpy = call_numpy

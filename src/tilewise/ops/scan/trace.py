@@ -27,13 +27,8 @@ from tilewise.language.core.values import (
 )
 from tilewise.language.definition import require_layout
 from tilewise.language.monoid_tracing import closed_type, monoid_of, operand_for
-from tilewise.language.numpy.on_images import (
-    ON_WHOLE_IMAGES,
-    along_channels,
-    as_image,
-    axes_named,
-    taking_axis,
-)
+from tilewise.language.numpy.axis_arguments import axes_named
+from tilewise.language.numpy.on_images import ON_WHOLE_IMAGES, along_channels, as_image, taking_axis
 
 
 def scan(x: Any, op: Any, axis: Any, exclusive: Any, identity: Any) -> Any:
