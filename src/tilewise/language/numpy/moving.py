@@ -327,7 +327,9 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any =
         ends = [[] if each is None else [_end(image, number, each)] for each in (prepend, append)]
         image = concatenate([*ends[0], image, *ends[1]], axis)
     if number == CHANNEL:
-        return along_channels(np.diff)(image, order, axis="C")
+        for _ in range(order):
+            image = along_channels(np.diff)(image, axis="C")
+        return image
     for _ in range(order):
         later, earlier = (_along(image, number, each) for each in (slice(1, None), slice(-1)))
         image = later != earlier if image.dtype == np.bool_ else later - earlier
@@ -356,12 +358,14 @@ def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> Any:
 
 
 def _split(function: Any, ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+    """The parts are a tuple, since a function that returned a list would make them channels."""
     image = _image(function, ary, axis)
     if (number := axis_named(function, image, axis)) == CHANNEL:
         return moving_channels(function)(image, indices_or_sections, axis="C")
     if is_sequence(indices_or_sections):
         cuts = list(indices_or_sections)
-        return [_along(image, number, each) for each in map(slice, [None, *cuts], [*cuts, None])]
+        spans = map(slice, [None, *cuts], [*cuts, None])
+        return tuple(_along(image, number, each) for each in spans)
     name, length = f"np.{function.__name__}", length_of(image, number)
     if (count := _known(f"{name}: the number of sections", indices_or_sections)) < 1:
         raise ArgumentError(f"{name}: the number of sections must be larger than 0")
@@ -382,7 +386,7 @@ def _split(function: Any, ary: Any, indices_or_sections: Any, axis: Any = 0) -> 
         run = Run(number, size + (after - before), size * index + before)
         return viewed("split", image, [run if n == number else Run(n) for n in array_axes(image)])
 
-    return [*map(section, range(count))]
+    return tuple(map(section, range(count)))
 
 
 def _unstack(x: Any, /, *, axis: Any = 0) -> Any:
