@@ -114,7 +114,7 @@ def _expressions_in(node: GraphNode) -> list[Expr]:
 def _operations_in(node: GraphNode, shapes: Shapes) -> float:
     """Estimates the work in 32-bit operations. An operation's prologue counts as stages."""
     if isinstance(node, Image):
-        work = work_of(Phase((node,), False))
+        work = work_of(Phase((node,)))
         sorted_values = {each.args for each in walk(node.values) if each.op == "rank"}
         sorting = sum(len(each) * math.log2(len(each)) / 2 for each in sorted_values)
         return math.prod(shapes.grid(node)) * (work.operations + sorting) * work.element_size / 4

@@ -50,14 +50,15 @@ def halo_of(
 ) -> BlockHalo | None:
     """Returns the halo with which a call can run on blocks, each as an image of its own.
 
-    It returns None if a pixel's result depends on where it is, or on pixels at any distance.
+    It returns None if a pixel's result depends on where it is, on pixels at any distance, or on
+    images of other sizes.
     """
-    from tilewise.call.chunked.reach import expressions_in, is_local, reach_of
+    from tilewise.call.chunked.reach import expressions_in, has_one_size, is_local, reach_of
 
     arguments, keywords = function.bind(args, options)
     spec = function.specialize(Operands(function.definition, arguments, keywords))
     graph = spec.traced.graph
-    if SHAPE in spec.pinned or not is_local(graph):
+    if SHAPE in spec.pinned or not (has_one_size(graph) and is_local(graph)):
         return None
     if any(each.op in ("position", "extent", "read_at") for each in expressions_in(graph)):
         return None

@@ -1,5 +1,6 @@
 """Calls on Dask arrays. Dask supplies each chunk with its overlap, and does the scheduling."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -13,19 +14,20 @@ from dask.array.utils import meta_from_array
 
 from tilewise.call import transfers
 from tilewise.call.arguments import Keywords, as_scalar, holds_pixels
-from tilewise.call.chunked.reach import is_local
-from tilewise.call.chunked.reductions import StagedCall
+from tilewise.call.chunked.chunk_sizes import Chunks
+from tilewise.call.chunked.reach import UnknownReach, has_one_size, is_local
+from tilewise.call.chunked.reductions import StagedCall, StagedRegions
 from tilewise.call.chunked.runner import ChunkRunner
 from tilewise.call.function import Function
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
+from tilewise.ir.graph import CHANNEL
 from tilewise.ir.operations import Reduction, TileMap
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.runtime.interop.frameworks import View
 from tilewise.runtime.interop.importing import import_array
-
-Chunks = tuple[int, ...]
+from tilewise.schedule.halos import stages_behind
 
 
 def call_lazily(
@@ -50,11 +52,25 @@ def call_lazily(
         "schedule": keywords.schedule,
     }
     run = functools.partial(_map, others=used, keywords=worker_keywords, halo=halo)
-    if is_local(spec.traced.graph):
-        results = run(spec, images)
-    else:
-        results = StagedCall(spec, images, run, worker_keywords).outputs()
+    results = None
+    if _is_cut_alike(spec):
+        with contextlib.suppress(UnknownReach):  # which regions may yet bound
+            staged = StagedCall(spec, images, run, worker_keywords)
+            results = run(spec, images) if is_local(spec.traced.graph) else staged.outputs()
+    if results is None:
+        results = StagedRegions(spec, images, run, worker_keywords, used, halo).outputs()
     return tuple(results) if spec.traced.several else results[0]
+
+
+def _is_cut_alike(spec: Specialization) -> bool:
+    """Whether every stage reads only images that have its own size, or broadcast to it."""
+    graph, shapes = spec.traced.graph, spec.shapes()
+    roots = [*graph.outputs, *(each for op in graph.operations for each in op.operands)]
+    return has_one_size(graph) and all(
+        read.op == "read" or shapes(read.attr.image)[:CHANNEL] == shapes(stage)[:CHANNEL]
+        for stage, reads in stages_behind(roots).items()
+        for read in reads
+    )
 
 
 def _sort_arguments(
@@ -99,7 +115,7 @@ def _map(
 ) -> list[Any]:
     outputs = [spec.views[each] for each in spec.traced.graph.outputs]
     if any(0 in view.shape for view in outputs):
-        return [da.empty(view.shape, dtype=view.dtype.numpy) for view in outputs]
+        return [da.empty(view.shape, dtype=view.dtype.host) for view in outputs]
     lead = max(images.values(), key=lambda image: (image.npartitions, image.ndim))
     runner = ChunkRunner.of(spec, (), None)
     asked = [(extent,) for extent in runner.extents]
@@ -127,7 +143,7 @@ def _map(
     for index, view in enumerate(outputs):
         axes = runner.axes_of(len(view.shape))
         channels = view.shape[axes.index(None)] if None in axes else 1
-        meta = meta_from_array(lead, len(grid) + 1, view.dtype.numpy)
+        meta = meta_from_array(lead, len(grid) + 1, view.dtype.host)
         result = together.map_blocks(
             operator.getitem, index, chunks=(*grid, (channels,)), meta=meta, token=f"{name}-result"
         )

@@ -1,15 +1,40 @@
 """Detecting out-of-halo reads, which go further than `halo=` promised, so that they raise."""
 
 import dataclasses
-from collections.abc import Mapping
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from tilewise.call.chunked.reach import gathers_along
 from tilewise.dtypes import BOOL
+from tilewise.errors import ArgumentError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import Access, Border, Graph, Image
+from tilewise.ir.graph import Border, Graph, Image
 from tilewise.ir.traverse import loop_parts, loop_result, walk
 from tilewise.schedule.halos import stages_behind
+
+
+def halos_of(halo: Any, axes: Sequence[int]) -> dict[int, int]:
+    if halo is None:
+        return {}
+    values = list(halo) if np.iterable(halo) else [halo] * len(axes)
+    if len(values) != len(axes) or not all(
+        isinstance(each, numbers.Integral) and 0 <= int(each) < 1 << 30 for each in values
+    ):
+        raise ArgumentError(
+            f"halo takes a number of pixels, or one for each of the {len(axes)} spatial axes, "
+            f"not {halo!r}"
+        )
+    return dict(zip(axes, map(int, values), strict=True))
+
+
+def out_of_halo(function: str, halo: Any) -> ArgumentError:
+    return ArgumentError(
+        f"{function} read further from its pixel than halo={halo!r}; give a larger one"
+    )
 
 
 def offset_within(index: Expr, position: Expr, halo: int) -> tuple[Expr, Expr]:
@@ -22,7 +47,10 @@ def offset_within(index: Expr, position: Expr, halo: int) -> tuple[Expr, Expr]:
 
 
 def out_of_halo_flags(
-    graph: Graph, positions: Mapping[int, Expr], halos: Mapping[int, int]
+    graph: Graph,
+    positions: Mapping[int, Expr],
+    halos: Mapping[int, int],
+    is_promised: Callable[[Expr, int], bool] = gathers_along,
 ) -> Image | None:
     """Builds an output that is true where a result depends on an out-of-halo read, if any can."""
     tainted: dict[Expr, Expr] = {}
@@ -30,21 +58,21 @@ def out_of_halo_flags(
 
     def flags_of(stages: list[Image]) -> Image | None:
         flag = build.any_of(tainted[value] for stage in stages for value in stage.values)
-        return (
-            None
-            if flag is build.FALSE
-            else Image("strayed", BOOL, 1 if graph.channels_alike else None, (flag,))
-        )
+        if flag is build.FALSE:
+            return None
+        like = frozenset[Image]().union(*(each.like for each in stages if graph.any_shapes))
+        return Image("strayed", BOOL, 1 if graph.channels_alike else None, (flag,), like)
 
     def of_read(read: Expr) -> list[Expr]:
         found = [
             offset_within(read.args[axis], position, halos[axis])[1]
             for axis, position in positions.items()
-            if gathers_along(read, axis)
+            if is_promised(read, axis)
         ]
         if image := flags.get(read.attr.image):
             border = read.attr.border and Border(read.attr.border.mode)
-            found.append(node(read.op, BOOL, read.args, Access(image, 0, border)))
+            access = dataclasses.replace(read.attr, image=image, channel=0, border=border)
+            found.append(node(read.op, BOOL, read.args, access))
         return found
 
     for stage in stages_behind(graph.outputs):

@@ -1,5 +1,6 @@
 """How far from a pixel its value can depend on the inputs, and so which pixels a chunk needs."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -23,8 +24,28 @@ class Reach(NamedTuple):
     """Tiles lie at multiples of this, and so must a chunk. `distance` allows for the rounding."""
 
 
+class UnknownReach(ArgumentError):
+    """A read by position could need any pixel of an image that is cut into chunks."""
+
+    @classmethod
+    def of(cls, function: str, image: str, takes_halo: bool = True) -> "UnknownReach":
+        return cls(
+            f"{function} cannot be run in chunks, because it reads {image} at a computed position, "
+            "which could be anywhere; "
+            + "say how many pixels away it can be with halo=, or " * takes_halo
+            + "keep each image that it reads so in one chunk"
+        )
+
+
+def has_one_size(graph: Graph) -> bool:
+    """Whether every stage can be cut as the call's images are, and does not know its sample."""
+    return dataclasses.replace(graph, operations=()).is_plain
+
+
 def is_local(graph: Graph) -> bool:
-    """Whether `reach_of` knows all that a pixel depends on."""
+    """Whether a chunk of a result can be computed from chunks of the arguments in one step."""
+    if not has_one_size(graph):
+        return not graph.operations
     return all(
         isinstance(each, TileMap) and not (each.operands[0].values or each.operands[0].producer)
         for each in graph.operations
@@ -47,7 +68,7 @@ def reach_of(graph: Graph, axis: int, halos: Mapping[int, int]) -> Reach:
     wraps, multiple = False, 1
     for each in (each for each in graph.operations if isinstance(each, TileMap)):
         distance = distances[each.results[0]] = each.tile[axis] - 1 + max(each.halo[axis])
-        wraps |= bool(distance) and each.border.mode == "wrap"
+        wraps |= bool(distance) and each.border.along(axis) == "wrap"
         multiple = math.lcm(multiple, each.tile[axis])
     for stage, reads in stages_behind(graph.outputs).items():
         distances[stage] = 0
@@ -59,13 +80,9 @@ def reach_of(graph: Graph, axis: int, halos: Mapping[int, int]) -> Reach:
             elif axis in halos:
                 step = halos[axis]
             else:
-                raise ArgumentError(
-                    f"{graph.name} cannot be run in chunks, because it reads "
-                    f"{read.attr.image.name} at a computed position, which could be anywhere; "
-                    "say how many pixels away it can be with halo=, or keep each image in one chunk"
-                )
+                raise UnknownReach.of(graph.name, read.attr.image.name)
             distances[stage] = max(distances[stage], step + distances.get(read.attr.image, 0))
-            wraps |= bool(step and read.attr.border and read.attr.border.mode == "wrap")
+            wraps |= bool(step and read.attr.border and read.attr.border.along(axis) == "wrap")
     furthest = max(distances[output] for output in graph.outputs)
     return Reach(furthest + multiple - 1, wraps, multiple)
 

@@ -9,6 +9,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from tilewise.call.chunked.dask_regions import LazyArray, map_regions
+from tilewise.call.chunked.frames import is_gather
+from tilewise.call.chunked.regions import grouped_by_shape
 from tilewise.call.chunked.runner import pickle_trace, unpickled_function
 from tilewise.call.layouts import Arrangement
 from tilewise.call.specialize import Specialization
@@ -17,11 +20,11 @@ from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import CHANNEL, Image, Operation, copy_of
+from tilewise.ir.graph import BATCH, CHANNEL, Graph, Image, Operation, copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import Reduction, TileMap, TileSizes
 from tilewise.ir.shapes import axes_of
-from tilewise.ir.traverse import redirected, rewrite
+from tilewise.ir.traverse import redirected, rewrite, walk
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.schedule.fusion import storage_type
 
@@ -39,16 +42,9 @@ class StagedCall:
         """`run` maps a call that `is_local` over chunks."""
         self.spec, self.graph, self.shapes = spec, spec.traced.graph, spec.shapes()
         self.run, self.keywords, self.layout = run, keywords, spec.arrangement.layout
-        if self.graph.tables:
-            raise ArgumentError(
-                f"{self.graph.name} cannot be run in chunks, because it makes a tw.Table of a "
-                "reduction; compute that first, and pass it in"
-            )
-        self.arrays = {
-            image: images[name].reshape(self._shape(image))
-            for image, name in spec.traced.sources.items()
-            if isinstance(image, Image)
-        }
+        sources = spec.traced.sources.items()
+        self.arguments = {each: images[name] for each, name in sources if isinstance(each, Image)}
+        self.arrays: dict[Image, Any] = {}
 
     def _axes(self, image: Image) -> tuple[int, ...]:
         return axes_of(self.layout, image.channels is not None)
@@ -65,6 +61,8 @@ class StagedCall:
         ]
 
     def _array(self, image: Image) -> Any:
+        if image in self.arguments:
+            return self.arguments[image].reshape(self._shape(image))
         if image not in self.arrays:
             of_operation = self._tiled if isinstance(image.producer, TileMap) else self._reduced
             self.arrays[image] = of_operation(image) if image.producer else self._mapped(image)
@@ -107,6 +105,11 @@ class StagedCall:
         array = self._array(operand)
         source = Image("pixels", as_dtype(array.dtype), operand.channels)
         captured = [dataclasses.replace(each, like=frozenset([source])) for each in captured]
+        if any(map(_needs_other_images, walk(v for each in captured for v in each.values))):
+            raise ArgumentError(
+                f"{self.graph.name} cannot be run in chunks, because the function of its "
+                "tw.map_tiles captures another image or its size; call tw.map_tiles on its own"
+            )
         operation = dataclasses.replace(result.producer, operands=(source, *captured))
         output = copy_of(operation.add_result(result.name, result.dtype, result.channels))
         return self._run(self._traced(output, [source], (operation,)), {source.name: array})
@@ -114,7 +117,9 @@ class StagedCall:
     def _run(self, traced: Any, arrays: Mapping[str, Any]) -> Any:
         views = {name: host_view(each.shape, as_dtype(each.dtype)) for name, each in arrays.items()}
         arrangement = Arrangement.of(views, self.layout)
-        spec = Specialization.of(traced, self.spec.guard, frozenset(), arrangement, views)
+        spec = Specialization.of(
+            traced, self.spec.guard, frozenset(), arrangement, views, self.spec.numbers
+        )
         return self.run(spec, arrays)[0]
 
     def _traced(
@@ -125,7 +130,9 @@ class StagedCall:
         others: dict[Any, str] = {
             s: n for s, n in traced.sources.items() if not (isinstance(s, Image) or reduces)
         }
-        graph = dataclasses.replace(self.graph, outputs=(output,), operations=operations, names={})
+        graph = Graph(
+            self.graph.name, self.graph.rank, (output,), self.graph.channels_alike, {}, operations
+        )
         sources = others | {each: each.name for each in inputs}
         return dataclasses.replace(traced, graph=graph, sources=sources, several=False)
 
@@ -136,7 +143,7 @@ class StagedCall:
         source = Image("values", types[0], model.operands[0].channels)
         operation = Reduction((source,), model.monoid, tiles, mean)
         output = copy_of(operation.add_result("reduced", types[1], source.channels))
-        packed = pickle_trace(self._traced(output, [source], (operation,)))
+        packed = pickle_trace(self._traced(output, [source], (operation,)), {})
         return _Task(packed, self.layout, self.keywords)
 
     def _reduced(self, result: Image) -> Any:
@@ -173,15 +180,55 @@ class StagedCall:
                 for dtype in (as_dtype(array.dtype), held)
             )
             dim, meta = axes.index(axis), _meta(array, held)
-            array = da.reduction(array, first, later, dim, True, held.numpy, meta=meta)
+            array = da.reduction(array, first, later, dim, True, held.host, meta=meta)
         if operation.averages:
             mean = array.astype(np.float64) / (count * operation.averages)
-            return mean.astype(result.dtype.numpy)
+            return mean.astype(result.dtype.host)
         return array
 
 
+class StagedRegions(StagedCall):
+    """The same for images that differ in size. Only operands and results have every axis."""
+
+    def __init__(
+        self,
+        spec: Specialization,
+        images: Mapping[str, Any],
+        run: Callable[[Specialization, Mapping[str, Any]], list[Any]],
+        keywords: Mapping[str, Any],
+        others: Mapping[str, Any],
+        halo: Any,
+    ) -> None:
+        super().__init__(spec, images, run, keywords)
+        spare_axes = len(self.shapes.call) - BATCH - self.layout.count("N")
+        self.layout += "C" * ("C" not in self.layout) + "N" * spare_axes
+        self._map = functools.partial(
+            map_regions, spec, array_of=self._with_axes, others=others, keywords=keywords, halo=halo
+        )
+
+    def outputs(self) -> list[Any]:
+        results: dict[Image, Any] = {}
+        for outputs in grouped_by_shape(self.spec):
+            results.update(zip(outputs, self._map(outputs), strict=True))
+        return [results[each] for each in self.graph.outputs]
+
+    def _with_axes(self, array: Image) -> LazyArray:
+        if array in self.arguments:
+            return self.arguments[array], self.spec.axes_of(array)
+        return self._array(array), self._axes(array)
+
+    def _mapped(self, image: Image) -> Any:
+        dtype, order = storage_type(image.dtype, image.values), axes_of(self.layout, True)
+        stored = dataclasses.replace(image, dtype=dtype, dropped=frozenset(), order=order)
+        return self._map([stored])[0]
+
+
+def _needs_other_images(expr: Expr) -> bool:
+    return is_gather(expr) or (expr.op == "extent" and bool(expr.attr.like))
+
+
 def _meta(array: Any, dtype: DType) -> Any:
-    return da.utils.meta_from_array(array, dtype=dtype.numpy)
+    return da.utils.meta_from_array(array, dtype=dtype.host)
 
 
 def _in_whole_tiles(chunks: tuple[int, ...], tile: int | None) -> tuple[int, ...]:

@@ -6,16 +6,13 @@ The trace is pickled, so that Dask's workers need neither the function nor its s
 import dataclasses
 import functools
 import io
-import numbers
 import pickle
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tilewise.call.arguments import Keywords, parse_keywords
-from tilewise.call.chunked.halo_check import out_of_halo_flags
+from tilewise.call.chunked.halo_check import halos_of, out_of_halo, out_of_halo_flags
 from tilewise.call.chunked.reach import ChunkSpan, Reach, expressions_in, reach_of
 from tilewise.call.chunked.relocate import Relocation, span_uniforms
 from tilewise.call.function import Function
@@ -24,16 +21,20 @@ from tilewise.call.layouts import Arrangement
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import I32, I64, DType, as_dtype
-from tilewise.errors import ArgumentError
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import AXES, Axis, Graph, Image, Table
+from tilewise.ir.graph import AXES, Axis, Graph, Image, Table, Uniform
+from tilewise.ir.shapes import changed
+from tilewise.ir.traverse import walk
 from tilewise.language.definition import KEYWORDS
 from tilewise.language.tracing import Traced
 from tilewise.runtime.cache import Compiling
 from tilewise.runtime.device import Device
+from tilewise.schedule.halos import stages_behind
 from tilewise.targets.limits import Limits
 
 SPATIAL = "DHW"
+SIZES = "#sizes"
+"""The argument with the sizes that differ between chunks. No parameter can have this name."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class ChunkRunner:
         spatial = [axis for axis, letter in enumerate(letters) if letter in SPATIAL]
         in_graph = dict(zip(spatial, AXES[-len(spatial) :], strict=True))
         graph_axes = {axis: in_graph[axis] for axis in cut if axis in in_graph}
-        halos = _halos(halo, [*in_graph.values()])
+        halos = halos_of(halo, [*in_graph.values()])
         reaches = tuple(
             reach_of(graph, in_graph[axis], halos) if axis in graph_axes else Reach()
             for axis in range(len(letters))
@@ -71,8 +72,8 @@ class ChunkRunner:
         sources = traced.sources.copy()
         sources.update((each, name) for name, each in moved.uniforms.items())
         traced = dataclasses.replace(traced, graph=moved.graph, sources=sources, several=True)
-        promised = halo if flags else None
-        return cls(pickle_trace(traced), arrangement.layout, extents, reaches, graph_axes, promised)
+        packed, promised = pickle_trace(traced, spec.numbers), halo if flags else None
+        return cls(packed, arrangement.layout, extents, reaches, graph_axes, promised)
 
     def spans(self, chunks: Sequence[range]) -> list[ChunkSpan]:
         return [*map(ChunkSpan.around, chunks, self.extents, self.reaches)]
@@ -110,25 +111,8 @@ class ChunkRunner:
             for whole in function(**arguments, **uniforms, **keywords)
         ]
         if self.promised_halo is not None and results.pop().any():
-            raise ArgumentError(
-                f"{function.traced.graph.name} read further from its pixel than "
-                f"halo={self.promised_halo!r}; give a larger one"
-            )
+            raise out_of_halo(function.traced.graph.name, self.promised_halo)
         return results
-
-
-def _halos(halo: Any, axes: list[int]) -> dict[int, int]:
-    if halo is None:
-        return {}
-    values = list(halo) if np.iterable(halo) else [halo] * len(axes)
-    if len(values) != len(axes) or not all(
-        isinstance(each, numbers.Integral) and 0 <= int(each) < 1 << 30 for each in values
-    ):
-        raise ArgumentError(
-            f"halo takes a number of pixels, or one for each of the {len(axes)} spatial axes, "
-            f"not {halo!r}"
-        )
-    return dict(zip(axes, map(int, values), strict=True))
 
 
 def _position(graph: Graph, axis: int, extent: int) -> Expr:
@@ -142,23 +126,44 @@ def _position(graph: Graph, axis: int, extent: int) -> Expr:
 class _TracedFunction(Function):
     """A function that is already traced. It takes its arguments by name."""
 
-    def __init__(self, traced: Traced, layout: str) -> None:
+    def __init__(
+        self,
+        layout: str,
+        traced: Traced,
+        sizes: Mapping[Uniform, int],
+        arrangement: Arrangement | None,
+    ) -> None:
         super().__init__(lambda: None, False, {})
         self.traced, self._layout, self._keywords = traced, layout, KEYWORDS
         tables = (name for source, name in traced.sources.items() if isinstance(source, Table))
         self.definition.roles = {name.partition(" ")[0]: "table" for name in tables}
+        self.definition.roles[SIZES] = "shape"
+        self._sizes, self._arrangement = sizes, arrangement
 
     def bind(
         self, args: Sequence[Any], options: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Keywords]:
         arguments = {name: options[name] for name in self.traced.sources.values()}
+        if SIZES in options:
+            arguments[SIZES] = options[SIZES]
+            arguments.setdefault("shape", ())  # the trace has its sizes, even with no image
         return arguments, parse_keywords(options)
 
     def specialize(self, operands: Operands, limits: Limits | None = None) -> Specialization:
         views, sources = operands.views, self.traced.sources
         images = {name: views[name] for each, name in sources.items() if isinstance(each, Image)}
-        arrangement = Arrangement.of(images, self._layout)
-        return Specialization.of(self.traced, Guard(), frozenset(), arrangement, views)
+        if (arrangement := self._arrangement) is None:
+            arrangement = Arrangement.of(images, self._layout)
+        else:
+            ones, axes = (1,) * len(arrangement.shape), arrangement.axes
+            by_axis = {n: dict(zip(axes[n], images[n].shape, strict=True)) for n in images}
+            shapes = {name: changed(ones, extents) for name, extents in by_axis.items()}
+            arrangement = dataclasses.replace(arrangement, shapes=shapes)
+        sizes = dict(self._sizes)
+        for each, (name, at) in self.traced.sizes.items():
+            if name == SIZES:
+                sizes[each] = operands.named[SIZES][at]
+        return Specialization.of(self.traced, Guard(), frozenset(), arrangement, views, sizes)
 
     def _can_stream(self, operands: Operands, device: Device) -> bool:
         return False  # a chunk that does not fit is its caller's to divide
@@ -167,7 +172,7 @@ class _TracedFunction(Function):
 @functools.lru_cache(maxsize=64)
 def unpickled_function(packed: bytes, layout: str) -> _TracedFunction:
     with Compiling.lock:  # expressions are interned in one table
-        return _TracedFunction(pickle.loads(packed)[1], layout)
+        return _TracedFunction(layout, *pickle.loads(packed)[1:])
 
 
 class _Pickler(pickle.Pickler):
@@ -180,8 +185,13 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def pickle_trace(traced: Traced) -> bytes:
-    packed = io.BytesIO()
+def pickle_trace(
+    traced: Traced, sizes: Mapping[Uniform, int], arrangement: Arrangement | None = None
+) -> bytes:
+    """`sizes` are the same for every chunk. An `arrangement` gives the arguments' axes."""
+    packed, graph = io.BytesIO(), traced.graph
+    roots = [*(table.image for table in graph.tables if table.image), *graph.outputs]
+    nodes = walk(value for stage in stages_behind(roots) for value in stage.values)
     # Operands go first, or a long sum would be too deep for pickle's recursion.
-    _Pickler(packed).dump((expressions_in(traced.graph), traced))
+    _Pickler(packed).dump((nodes, traced, dict(sizes), arrangement))
     return packed.getvalue()
