@@ -14,7 +14,7 @@ import numpy as np
 import tilewise as tw
 
 STEPS = 256
-"""The entries of the detail curve between one intensity and the next."""
+"""The steps of the detail curve between one intensity and the next."""
 
 
 @tw.stencil
@@ -62,20 +62,19 @@ def luminance(img):
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
-@tw.stencil
-def detail_curve(alpha, reach: tw.Const):
-    """What to add to a pixel, by how far it lies from the intensity in question."""
-    distance = (tw.position()[1] - reach) / STEPS
-    return alpha * distance * tw.exp(-0.5 * distance**2)
+def detail(steps, alpha):
+    """What to add to a pixel, by how many steps it lies from the intensity in question."""
+    distance = steps / STEPS
+    return alpha * distance * tw.exp(-0.5 * distance * distance)
 
 
 @tw.stencil
-def remap(grey, curve: tw.Table, beta, levels: tw.Const):
+def remap(grey, alpha, beta, levels: tw.Const):
     """A channel for each intensity: detail near it grows, and edges far from it scale by beta."""
     value, reach = grey[0, 0], STEPS * (levels - 1)
-    step = tw.clip(int(value * reach), 0, reach)
+    step = tw.clip(tw.floor(value * reach), 0, reach)
     return [
-        tw.lerp(k / (levels - 1), value, beta) + curve[0, reach + step - STEPS * k]
+        tw.lerp(k / (levels - 1), value, beta) + detail(step - STEPS * k, alpha)
         for k in range(levels)
     ]
 
@@ -97,10 +96,9 @@ def recolour(img, before, after):
 @tw.fuse(mode="nearest")
 def local_laplacian(img, alpha, beta, levels: tw.Const = 8, depth: tw.Const = 8):
     """Filters uint16 RGB. `alpha` above 0 adds detail, and `beta` below 1 compresses tone."""
-    grey, reach = luminance(img), STEPS * (levels - 1)
-    curve = detail_curve(alpha, reach, shape=(1, 2 * reach + 1))
+    grey = luminance(img)
     guides = gaussian_pyramid(grey, depth)
-    remapped = gaussian_pyramid(remap(grey, curve, beta, levels), depth)
+    remapped = gaussian_pyramid(remap(grey, alpha, beta, levels), depth)
 
     result = at_own_intensity(remapped[-1], guides[-1])
     for j in reversed(range(depth - 1)):

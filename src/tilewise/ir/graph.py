@@ -229,6 +229,8 @@ class Table:
     """The contents, if an earlier launch computes them."""
     axes: tuple[int, ...] = ()
     """The axes of `image`, in the table's order."""
+    is_by_position: bool = False
+    """Whether the table has a row for each position on an axis of the stage that reads it."""
 
     @property
     def bounds(self) -> Interval:

@@ -29,7 +29,8 @@ def describe(images: Sequence[Image]) -> str:
                 return f"{name}#{number(attr)}:{dtype}x{channels}"
             case Table(name, dtype, shape, by_value):
                 geometry = " ".join(label(each.attr) for each in shape)
-                return f"{name}#{number(attr)}:{dtype}({geometry}) {by_value}"
+                marked = " by position" * attr.is_by_position
+                return f"{name}#{number(attr)}:{dtype}({geometry}) {by_value}{marked}"
             case Uniform(name) | Variable(name):
                 return f"{name}#{number(attr)} {attr.bounds}"
             case Axis(axis, bounds):

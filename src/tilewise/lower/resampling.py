@@ -38,6 +38,13 @@ class Row(NamedTuple):
     array: ArrayParameter | None
 
 
+def counted(builder: Builder, name: str, value: Expr) -> Expr:
+    """A variable for `value`, which is a position in the outputs, and so divides cheaply."""
+    variable = build.variable(name, value.dtype, bounds=(0, value.dtype.limits[1] // 2))
+    builder.add(Let(variable, value))
+    return variable
+
+
 class Tile:
     """One task's or threadgroup's part of the outputs, and the staged columns that it reads."""
 
@@ -53,7 +60,7 @@ class Tile:
         self.builder, self.signature, self.layer, self.pitch = builder, signature, layer, pitch
         self.group = signature.group
         width = build.cast(TILE_WIDTH, signature.index)
-        self.left = builder.let("left", build.mul(across, width))
+        self.left = counted(builder, "left", build.mul(across, width))
         self.right = builder.let(
             "right", build.minimum(build.add(self.left, width), signature.row_length)
         )
@@ -111,6 +118,25 @@ class MappedBlock(BlockEvaluator):
         self.phase = dataclasses.replace(self.phase, images=(Image("", I32, None, tuple(exprs)),))
         return self.evaluate(positions)
 
+    def _instances(
+        self,
+        expr: Expr,
+        args: Planes,
+        positions: Sequence[BlockPosition],
+        at: dict[Expr, list[Expr]],
+    ) -> list[Expr]:
+        if expr.op != "table" or not expr.attr.is_by_position:
+            return super()._instances(expr, args, positions, at)
+        # No block here overhangs its image, so the indices need no clamping.
+        length = expr.attr.shape[1]
+        length = self.signature.numbers[length.attr] if length.op == "uniform" else length
+        buffer = self.signature.tables[expr.attr]
+        pairs = zip(*args, strict=True)
+        return [self.load_entry(buffer, build.add(build.mul(row, length), n)) for row, n in pairs]
+
+    def load_entry(self, table: Buffer, index: Expr) -> Expr:
+        return kernel.load(table, index)
+
     def _pixel(self, position: BlockPosition) -> tuple[Expr, Expr]:
         if self.periods is None or self.lanes > 1:
             return super()._pixel(position)
@@ -122,10 +148,10 @@ class MappedBlock(BlockEvaluator):
     def _gather(self, read: Expr, coordinates: Sequence[Expr], position: BlockPosition) -> Expr:
         at = [build.cast(each, self.signature.index) for each in coordinates]
         row, interleave = self._row(read.attr, at, position), self.interleave
-        origin = build.const(0, at[0].dtype) if row.array else self.tile.origin
+        shift = 0 if row.array else build.neg(self.tile.origin)
         if len(at) > SCALE:
             base, picks = self._strided(at, position[1])
-            loaded = self.load_picks(row, build.sub(base, origin), picks)
+            loaded = self.load_picks(row, build.add(base, shift), picks)
         elif read in self.runs and interleave == 1 and row.step.op == "const" and row.step.attr > 0:
             run, step = self.runs[read], row.step.attr
             first = build.add(row.start, build.mul(build.add(at[COLUMN], run.start), step))
@@ -133,7 +159,7 @@ class MappedBlock(BlockEvaluator):
                 row, first, -run.start * step + row.channel, len(run) * step
             )
         else:
-            pixel = build.sub(build.mul(at[COLUMN], interleave), origin)
+            pixel = build.add(build.mul(at[COLUMN], interleave), shift)
             loaded = self.load_looked_up(row, pixel, self._pixel(position)[1])
         return loaded_as(loaded, read.attr.image.dtype, read.dtype)
 

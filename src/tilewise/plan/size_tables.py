@@ -15,11 +15,13 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, Axis, Shape, Table, Uniform
 from tilewise.ir.index_maps import SIZE, Dependencies, index_map
+from tilewise.ir.int_math import round_up
 from tilewise.ir.traverse import loop_parts, rewrite, walk
 from tilewise.lower.borders import map_border
 from tilewise.plan.buffers import Buffers
 from tilewise.runtime.simulator.operations import ThreadValues, apply
 from tilewise.schedule.cost import weight_of
+from tilewise.schedule.geometry import CHUNK
 
 _MOST_UNROLLED, _MOST_UNROLLED_NODES = 16, 2000
 _LARGEST_TABLE = 1 << 22
@@ -186,14 +188,17 @@ def _tabulated(
         slots[expr] = (dtype, index), slot, added and build.add(added, shift)
     tables = {}
     for (dtype, index), members in columns.items():
-        data = np.stack(members, axis=1).reshape(-1, members[0].shape[1]).astype(dtype.numpy)
+        data = np.stack(members, axis=1).reshape(-1, members[0].shape[1]).T.astype(dtype.numpy)
         name = f"{'weights' if dtype.is_float else 'first'}_{'zyx'[axis]}"
-        shape = tuple(buffers.add_size(f"{name}_extent", each, I32, None) for each in data.shape)
-        tables[dtype, index] = Table(name, dtype, shape, by_value=False, data=data)
+        count = data.shape[1] if data.shape[1] < 3 else round_up(data.shape[1], CHUNK)
+        data = np.pad(np.ascontiguousarray(data), [(0, 0), (0, count - data.shape[1])])
+        length, row = (buffers.add_size(f"{name}_extent", n, I32, None) for n in data.shape)
+        shape = length, build.const(count) if len(members[0]) <= _MOST_UNROLLED else row
+        tables[dtype, index] = Table(name, dtype, shape, False, data, is_by_position=True)
     found = {}
     for expr, ((dtype, index), slot, added) in slots.items():
         first = build.mul(build.cast(index, I32), len(columns[dtype, index])) if index else 0
-        args = build.add(first, slot), build.cast(position, I32)
+        args = build.cast(position, I32), build.add(first, slot)
         entry = node("table", dtype, args, tables[dtype, index])
         found[expr] = build.cast(build.add(entry, added) if added else entry, expr.dtype)
     return found

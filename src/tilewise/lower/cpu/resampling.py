@@ -192,7 +192,8 @@ class _RowWalk:
     def emit(self, y: Expr, step: list[Statement]) -> None:
         """Appends the code of one step to `step`, and to the task's start what that loads."""
         builder, index = self.tile.builder, self.tile.signature.index
-        count, block = build.variable("place", index), build.variable("block", index)
+        bounds = (0, index.limits[1] // 2 // self.period) if self.is_last else None
+        count, block = build.variable("place", index, bounds=bounds), build.variable("block", index)
         rows = self.schedule.tile.rows
         positions = [(r, c) for r in range(rows) for c in range(0, self.width, self.lanes)]
         speculation = self.reads.speculated()

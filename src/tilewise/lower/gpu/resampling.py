@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, ROW
-from tilewise.ir.kernel import Assign, Barrier, Statement, Store
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import Planes, enter_layer
 from tilewise.lower.borders import map_border
@@ -24,6 +24,7 @@ from tilewise.lower.resampling import (
     Row,
     Tile,
     before_test,
+    counted,
     depending_on,
     hoisted,
     in_variables,
@@ -46,7 +47,7 @@ def lower(
     across, down, layer = group_position(index)
     thread = thread_number(builder, schedule.threads)
     tile = Tile(builder, signature, enter_layer(builder, signature, layer), across, rows, columns)
-    top = builder.let("top", build.mul(down, rows))
+    top = counted(builder, "top", build.mul(down, rows))
     *staged, last = (
         _Blocks(
             tile,
@@ -76,9 +77,10 @@ def lower(
     ):
         block = thread if is_once else found
         assert isinstance(block, Expr)
-        down, along = (build.cast(each, index) for each in build.floor_divmod(block, in_row))
+        parts = (build.const(0), block) if rows == height else build.floor_divmod(block, in_row)
+        down, along = (build.cast(each, index) for each in parts)
         row = builder.let("row", build.mul(down, height))
-        number = builder.let("number", build.add(build.quot(tile.left, width), along))
+        number = counted(builder, "number", build.add(build.quot(tile.left, width), along))
         is_wanted = (
             build.lt(build.add(top, row), signature.height),
             build.lt(build.mul(number, width), tile.right),
@@ -135,6 +137,9 @@ class _WideBlock(MappedBlock):
                 array, row.start, build.add(start, pick), True, row.start
             )
         return super().load_picks(row, base, picks)
+
+    def load_entry(self, table: Buffer, index: Expr) -> Expr:
+        return wide_access.element(table, build.const(0, index.dtype), index, not index.scopes)
 
     def load_from_run(self, row: Row, first: Expr, offset: int, count: int) -> Expr:
         if count < _FEWEST_IN_WORDS or not (row.array and row.array.pattern.step):
