@@ -272,7 +272,7 @@ def test_fusion_changes_no_number(device, mode):
 
 def test_chunks_change_no_number():
     batch = np.zeros((3, 20, 30), np.float32)
-    chunked = uniform(dask.array.from_array(batch, (3, 7, 16)), 1, layout="NHW")
+    chunked = uniform(dask.array.from_array(batch, (2, 7, 16)), 1, layout="NHW")
     assert np.array_equal(chunked.compute(), uniform(batch, 1, layout="NHW"))
 
 

@@ -208,3 +208,14 @@ def test_mistakes_are_named():
 
     with pytest.raises(tw.Error, match="has 1 axes"):
         too_many(img, noise(4))
+
+
+def test_stacked_curves_are_indexed_as_in_numpy():
+    @tw.stencil
+    def second(xs, curves: tw.Table):
+        return curves[1].sample(xs[0])
+
+    stacked = tw.fuse(lambda xs, a, b: second(xs, np.stack([a, b])))
+    curve, (xs,) = noise(9), scattered([9], 20)
+    found = stacked(xs, curve + 1, curve)
+    np.testing.assert_allclose(found, expected(curve, [xs], "linear"), atol=3e-4)

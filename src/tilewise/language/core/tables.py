@@ -256,7 +256,8 @@ class _SampleTable(TableView):
             by_axis = dict(zip(self._order, indices, strict=True))
             return TableView(self.table, SHAPE)[tuple(by_axis[each] for each in self.table.axes)]
         is_position = len(indices) == len(self._axes) - 1 and not any(map(is_sequence, indices))
-        if is_position and CHANNEL in self._axes[:-1]:  # a pixel, wherever its channels lie
+        is_rearranged = self.table.image and self.table.image.order  # it indexes as in NumPy
+        if is_position and not is_rearranged and CHANNEL in self._axes[:-1]:  # a planar pixel
             at, pixel = self._axes.index(CHANNEL), super().__getitem__
             channels = range(super().shape[at])
             self._use("position")
