@@ -20,6 +20,7 @@ from tilewise.api.operations import (
     tile_reduce,
     transpose,
 )
+from tilewise.api.precomputing import precompute
 from tilewise.call.function import Function
 from tilewise.call.kernels import KernelFunction
 from tilewise.errors import (
@@ -189,6 +190,7 @@ __all__ = [
     "parallel",
     "position",
     "power",
+    "precompute",
     "progress",
     "random",
     "reduce",

@@ -6,15 +6,16 @@ trace cache may still spare the tracing, since it is keyed only by the kinds of 
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from tilewise.call.arguments import holds_zero, key_of
 from tilewise.call.guards import Guard, guarded
 from tilewise.language.core.context import NeedsValues
+from tilewise.language.core.recipes import Results
 from tilewise.language.definition import Definition
 from tilewise.runtime.cache import remember
 
-_MOST_CALLS, _MOST_TRACES = 1024, 256
+_MOST_CALLS, _MOST_TRACES, _MOST_REFILLED = 1024, 256, 256
 
 
 class _Guarded(Protocol):
@@ -26,6 +27,37 @@ CachedCall = TypeVar("CachedCall", bound=_Guarded)
 CachedTrace = TypeVar("CachedTrace")
 
 
+class _Refillable(_Guarded, Protocol):
+    def results_for(self, passed: Sequence[Any]) -> Results: ...
+
+    def refilled(self, results: Results) -> Self | None: ...
+
+
+class _Family:
+    """The calls that differ only in what the host precomputes from the numbers at `indices`."""
+
+    def __init__(self, indices: list[int], models: list[_Refillable]) -> None:
+        self.indices, self.models = indices, models
+        """A call for each kind of results that has been met, the newest first."""
+        self._by_numbers: dict[Hashable, _Refillable] = {}
+
+    def find(self, passed: Sequence[Any]) -> _Refillable | None:
+        key: Hashable = None
+        for index in self.indices:
+            number = passed[index]
+            key = key, number if type(number) is float and number else key_of(number)
+        if call := self._by_numbers.get(key):
+            return call
+        results = self.models[0].results_for(passed)
+        for model in self.models:
+            if (model.guard is None or model.guard.holds()) and (call := model.refilled(results)):
+                if len(self._by_numbers) >= _MOST_REFILLED:
+                    self._by_numbers.clear()  # which, unlike evicting one, needs no lock
+                self._by_numbers[key] = call
+                return call
+        return None
+
+
 class CallCache(Generic[CachedCall]):
     def __init__(self) -> None:
         self._entries: dict[Hashable, Any] = {}
@@ -35,21 +67,35 @@ class CallCache(Generic[CachedCall]):
         call = self._entries.get(key)
         if type(call) is list:
             call = self._entries.get(_with_values(key, passed, call))
+        if type(call) is _Family:
+            call = call.find(passed)
         if call is not None and (call.guard is None or call.guard.holds()):
             return call  # type: ignore[no-any-return]
         return None
 
     def add(
-        self, key: Hashable, passed: Sequence[Any], pinned: list[int], call: CachedCall
+        self,
+        key: Hashable,
+        passed: Sequence[Any],
+        pinned: list[int],
+        call: CachedCall,
+        precomputed: Sequence[int] = (),
     ) -> None:
         """Stores a call that was compiled for the values of the arguments at indices `pinned`.
 
-        `~index` stands for a table of which only the presence of zeros matters.
+        `~index` stands for a table of which only the presence of zeros matters. The call can
+        be refilled for other numbers at the indices `precomputed`.
         """
         if pinned:
             remember(self._entries, key, pinned, _MOST_CALLS)
             key = _with_values(key, passed, pinned)
-        remember(self._entries, key, call, _MOST_CALLS)
+        entry: Any = call
+        if precomputed:
+            family = self._entries.get(key)
+            family = family if type(family) is _Family else _Family([], [])
+            indices = sorted({*precomputed, *family.indices})
+            entry = _Family(indices, [entry, *family.models][:_MOST_TRACES])
+        remember(self._entries, key, entry, _MOST_CALLS)
 
     def clear(self) -> None:
         self._entries.clear()
@@ -80,8 +126,8 @@ class TraceCache(Generic[CachedTrace]):
         `pin` takes such names. It returns a key for their values, and what traces with them.
         """
         family = (*kinds.items(), settings)
+        pinned = self._pinned.get(family, frozenset())
         while True:
-            pinned = self._pinned.get(family, frozenset())
             values, trace = pin(pinned)
             for variant in itertools.count():  # one for each way that `tw.decide` has gone
                 key = family, values, variant
@@ -94,7 +140,9 @@ class TraceCache(Generic[CachedTrace]):
                 found = guarded(trace, self._definition, kinds)
             except NeedsValues as signal:
                 assert not signal.names <= pinned
-                remember(self._pinned, family, pinned | signal.names, _MOST_TRACES)
+                pinned |= signal.names
                 continue
+            if pinned != self._pinned.get(family, frozenset()):  # a failed trace pins nothing
+                remember(self._pinned, family, pinned, _MOST_TRACES)
             remember(self._traces, key, found, _MOST_TRACES)
             return *found, pinned

@@ -1,15 +1,16 @@
 """The warm call of a stencil or fused function: allocate, pack the arguments, and launch."""
 
+import copy
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from tilewise.call.arguments import out_name
+from tilewise.call.arguments import as_scalar, out_name
 from tilewise.call.launching import (
     Streams,
     any_overlap,
@@ -22,6 +23,7 @@ from tilewise.call.specialize import Specialization
 from tilewise.call.transfers import host_view, view_of
 from tilewise.dtypes import F32, U8
 from tilewise.ir.graph import Image, Table, Uniform
+from tilewise.language.core.recipes import Recipe, Results
 from tilewise.language.intrinsics import require_finite
 from tilewise.plan.buffers import lay_out
 from tilewise.plan.steps import HostLoop, KernelLaunch
@@ -120,13 +122,25 @@ class Call:
         }
         used = dict.fromkeys(source for step in plan.kernels for source in step.sources)
         for table in (each for each in used if isinstance(each, Table)):
-            self._add_table(table, passed, slots.get(table), known, allocator_of_bytes)
+            if table in traced.recipes:
+                known[table] = None
+            else:
+                self._add_table(table, passed, slots.get(table), known, allocator_of_bytes)
 
         def slot_for(value: Any) -> int:
             self._constants.append(value)
             return count + len(self._allocators) + len(self._constants) - 1
 
         slots.update({each: slot_for(value) for each, value in (known | plan.numbers).items()})
+
+        self._kinds, self._indices, self._defaults = traced.kinds, indices, defaults
+        self._recipes: list[tuple[int, Table, Recipe]] = [
+            (slots[table] - count - len(self._allocators), table, recipe)
+            for table, recipe in traced.recipes.items()
+            if table in known
+        ]
+        self._numbers = [name for each, name in traced.sources.items() if isinstance(each, Uniform)]
+        self._fill(self.results_for(passed))
 
         starts, size = lay_out(plan) if has_addresses else ({}, 0)
         slots.update({each: slot_for(None) for each in starts})
@@ -148,6 +162,30 @@ class Call:
 
         self._launches = [*map(bound, plan.steps)]
 
+    def results_for(self, passed: Sequence[Any]) -> Results:
+        indices, numbers = self._indices, {}
+        for name in self._numbers:
+            number = passed[indices[name]] if name in indices else self._defaults[name]
+            numbers[name] = as_scalar(number)
+        return Results(numbers)
+
+    def refilled(self, results: Results) -> Self | None:
+        """A copy with other precomputed tables, or None if their kinds need another trace."""
+        if not results.have(self._kinds):
+            return None
+        other = copy.copy(self)
+        other._constants = self._constants.copy()
+        other._fill(results)
+        return other
+
+    def _fill(self, results: Results) -> None:
+        self._filled = []
+        for index, table, recipe in self._recipes:
+            owner, self._constants[index] = _lasting(
+                table, np.atleast_1d(results[recipe]), self.device
+            )
+            self._filled.append(owner)
+
     def _add_table(
         self,
         table: Table,
@@ -159,16 +197,12 @@ class Call:
         device, dtype = self.device, table.dtype.numpy
         allocate_table: Allocator | None = None
 
-        def convert(contents: Any, stream: int | None = None) -> tuple[Any, Any]:
-            """Returns a table's owner and value. Without a stream, they serve every call."""
+        def convert(contents: Any, stream: int) -> tuple[Any, Any]:
+            """Returns a table's owner and value for one call."""
+            if table.by_value or device is CPU or device.is_capturing(stream):
+                return _lasting(table, contents, device)
             array = contiguous(contents, dtype)
-            if table.by_value:
-                return None, array.tobytes()
-            if device is CPU:
-                return array, array.ctypes.data
-            if stream is None or device.is_capturing(stream):
-                address, owner = device.constant(array)
-            elif stream and allocate_table:
+            if stream and allocate_table:
                 owner, address = allocate_table()
                 device.write(address, array, stream)
             else:
@@ -176,7 +210,7 @@ class Call:
             return owner, address
 
         if index is None:
-            owner, known[table] = convert(table.data)
+            owner, known[table] = _lasting(table, table.data, device)
             self._kept.append(owner)
             return
         view = view_of(passed[index])
@@ -195,7 +229,7 @@ class Call:
         ):
             raise OutputOverlaps
         for name, index in self._finite:
-            require_finite(name, values[index])
+            require_finite(name, passed[index])
         stream = self._stream()
         arrays = []
         for allocate in self._allocators:
@@ -225,6 +259,17 @@ class Call:
         if others:
             self._streams.leave(stream, others)
         return self._pick_results((*passed, *arrays))
+
+
+def _lasting(table: Table, contents: Any, device: Device) -> tuple[Any, Any]:
+    """Returns an owner and a value for a table, which serve every call."""
+    array = contiguous(contents, table.dtype.numpy)
+    if table.by_value:
+        return None, array.tobytes()
+    if device is CPU:
+        return array, array.ctypes.data
+    address, owner = device.constant(array)
+    return owner, address
 
 
 def _any_array_on(device: Device) -> Any:

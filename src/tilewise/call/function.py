@@ -9,6 +9,7 @@ import numpy as np
 from tilewise.call import transfers
 from tilewise.call.arguments import (
     Keywords,
+    as_known,
     holds_arrays,
     is_chunked,
     key_of,
@@ -25,8 +26,11 @@ from tilewise.call.specialize import Specialization, Specializer
 from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from tilewise.language.core.context import ACTIVE, zeros_of
 from tilewise.language.core.images import Window
+from tilewise.language.core.recipes import names_in
 from tilewise.language.core.values import is_symbolic
 from tilewise.language.definition import KEYWORDS, Definition
+from tilewise.language.numbers_or_tables import FunctionDefinition, takes_numbers
+from tilewise.language.tracing import Known
 from tilewise.runtime.cache import Compiling
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.device import Device
@@ -50,7 +54,8 @@ class Function(Picklable):
                 "dtype, schedule, device, halo and shape"
             )
         parse_keywords(defaults)
-        self.definition, self.defaults = Definition(function, is_stencil), dict(defaults)
+        self.definition: Definition = FunctionDefinition(function, is_stencil)
+        self.defaults = dict(defaults)
         self._keywords: tuple[str, ...] = (
             *KEYWORDS,
             *(each for each in ("halo", "shape") if each not in self.definition.roles),
@@ -58,7 +63,7 @@ class Function(Picklable):
         functools.update_wrapper(self, function, updated=())
         self._specializer = Specializer(self.definition)
         self._calls: CallCache[Call] = CallCache()
-        self._by_value: dict[Hashable, list[bool]] = {}
+        self._by_value: dict[Hashable, list[bool | None]] = {}
 
     def __repr__(self) -> str:
         kind = "stencil" if self.definition.is_stencil else "function"
@@ -77,7 +82,8 @@ class Function(Picklable):
         by_value = self._by_value.get(spelling)
         if by_value is None:
             by_value = self._by_value[spelling] = [
-                *map(self._is_constant, self._names(args, options))
+                None if takes_numbers(self.definition, name) else self._is_constant(name)
+                for name in self._names(args, options)
             ]
         key, values = _probe(spelling, passed, by_value)
         call = self._calls.find(key, passed)
@@ -107,14 +113,21 @@ class Function(Picklable):
         named = {name: value for name, value in options.items() if name not in self._keywords}
         stated = {n: value for n, value in options.items() if n in KEYWORDS and value is not None}
         arguments = self.definition.bind(tuple(args), named)
+        for name, value in arguments.items():
+            is_listed = takes_numbers(self.definition, name) and isinstance(value, list | tuple)
+            if is_listed and not is_symbolic(value):
+                arguments[name] = as_known(value)  # or it would be taken for a table
         shape = options.get("shape", self.defaults.get("shape"))
         if self.definition.takes_shape and shape is not None:
             arguments["shape"] = shape
         return arguments, parse_keywords({**self.defaults, **stated})
 
     def specialize(self, operands: Operands, limits: Limits | None = None) -> Specialization:
-        arguments = {name: operands.named[name] for name in operands.arguments}
-        return self.specialize_for(arguments, operands.views, operands.keywords, limits)
+        """Specializes for a `Call`, which fills the precomputed tables."""
+        with Compiling.lock:
+            return self._specializer.specialize(
+                operands.inputs, operands.views, operands.keywords, limits, precomputes=True
+            )
 
     def specialize_for(
         self,
@@ -124,6 +137,7 @@ class Function(Picklable):
         limits: Limits | None = None,
         unroll_budget: int | None = None,
     ) -> Specialization:
+        """Specializes with the contents of precomputed tables in the graph."""
         with Compiling.lock:
             return self._specializer.specialize(arguments, views, keywords, limits, unroll_budget)
 
@@ -154,10 +168,12 @@ class Function(Picklable):
     ) -> Any:
         arguments, keywords = self.bind(args, options)
         is_a_stage = "shape" in arguments and not self._has_images(arguments)
-        if ACTIVE.get() and (is_a_stage or any(map(_is_traced, arguments.values()))):
+        if (trace := ACTIVE.get()) and (is_a_stage or any(map(_is_traced, arguments.values()))):
             if keywords.out is not None:
                 raise ArgumentError("out= has no meaning inside a fused function; return the value")
-            return self.definition.apply(arguments, *keywords[:4])
+            trace.note_branches()
+            plain = {n: v.value if isinstance(v, Known) else v for n, v in arguments.items()}
+            return self.definition.apply(plain, *keywords[:4])
         halo = ({} if "halo" in arguments else options).get("halo", self.defaults.get("halo"))
         if any(is_chunked(v) and self.definition.role(n) == "any" for n, v in arguments.items()):
             from tilewise.call.chunked.dask import call_lazily
@@ -177,7 +193,10 @@ class Function(Picklable):
         from tilewise.call.chunked.strips import call_in_strips
 
         operands = Operands(self.definition, arguments, keywords)  # frees the copies that did fit
-        return call_in_strips(self.specialize(operands, device.limits), operands, device, halo)
+        spec = self.specialize_for(
+            operands.inputs, operands.views, operands.keywords, device.limits
+        )
+        return call_in_strips(spec, operands, device, halo)
 
     def _has_images(self, arguments: Mapping[str, Any]) -> bool:
         role = self.definition.role
@@ -238,7 +257,8 @@ class Function(Picklable):
             sized = {name for name, _ in spec.traced.sizes.values()} - operands.tables
             pinned = [at for name, at in indices.items() if name in names or name in sized]
             pinned += [~at for name, at in indices.items() if zeros_of(name) in names]
-            self._calls.add(key, in_order, pinned, call)
+            precomputed = [indices[name] for name in names_in(spec.traced.kinds) & indices.keys()]
+            self._calls.add(key, in_order, pinned, call, precomputed)
         return call
 
 
@@ -251,9 +271,14 @@ def _import_inputs(
     """
     if "out" in options or ACTIVE.get() or any(map(is_chunked, (*args, *options.values()))):
         return None
-    roles = map(definition.role, definition.names_of_positional(len(args)))
+    names = definition.names_of_positional(len(args))
     imported, images = {}, []
-    for index, (role, each) in enumerate(zip(roles, args, strict=True)):
+    for index, (name, each) in enumerate(zip(names, args, strict=True)):
+        role = (
+            "const"
+            if isinstance(each, list) and takes_numbers(definition, name)
+            else definition.role(name)
+        )
         if role in ("any", "table") and getattr(each, "shape", None) != () and is_array(each):
             images += [index] * (role == "any")
             if type(each) not in FRAMEWORKS:
@@ -268,9 +293,12 @@ def _is_traced(value: Any) -> bool:
 
 
 def _probe(
-    spelling: Hashable, passed: Sequence[Any], by_value: list[bool]
+    spelling: Hashable, passed: Sequence[Any], by_value: Sequence[bool | None]
 ) -> tuple[Hashable, list[Any]]:
-    """Returns the key, or None if an argument needs converting; and addresses and numbers."""
+    """Returns the key, or None if an argument needs converting; and addresses and numbers.
+
+    `by_value` is None for an argument that counts by its value only if it is a list or a tuple.
+    """
     key: list[Any] = [spelling]
     values: list[Any] = []
     for value, constant in zip(passed, by_value):  # noqa: B905
@@ -286,7 +314,7 @@ def _probe(
             key.append(key_of_scalar(value))
         elif _is_traced(value):
             return None, values
-        elif constant:
+        elif constant or (constant is None and isinstance(value, list | tuple)):
             key.append(key_of(value))
         else:
             value = value.item() if isinstance(value, np.generic) else value

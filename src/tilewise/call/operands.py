@@ -42,6 +42,11 @@ class BaseOperands:
         return {**self.arguments, **self.arrays}
 
     @property
+    def inputs(self) -> dict[str, Any]:
+        """`named`, without the outputs."""
+        return {name: self.arrays.get(name, value) for name, value in self.arguments.items()}
+
+    @property
     def views(self) -> dict[str, View]:
         return {name: view_of(array) for name, array in self.arrays.items()}
 

@@ -27,7 +27,9 @@ from tilewise.errors import ArgumentError, Error, LimitError
 from tilewise.ir.graph import CHANNEL, SPARE_AXES, Border, Graph, Image, Uniform
 from tilewise.ir.shapes import AxisTooLong, Shapes, axes_of, widened
 from tilewise.language.core.context import SHAPE, UNROLL_BUDGET, NeedsLayout, zeros_of
+from tilewise.language.core.recipes import Results
 from tilewise.language.definition import Definition
+from tilewise.language.numbers_or_tables import takes_numbers
 from tilewise.language.tracing import (
     ArgumentKind,
     CallSizes,
@@ -163,10 +165,12 @@ class Specializer:
         keywords: Keywords,
         limits: Limits | None = None,
         unroll_budget: int | None = None,
+        precomputes: bool = False,
     ) -> Specialization:
         """`views` describes those of the `arguments` that are arrays, and any outputs.
 
         Only an export has an `unroll_budget`, and an export must serve whatever its tables hold.
+        Unless the caller `precomputes` tables by their recipes, their contents are compiled in.
         """
         definition = self.definition
         images = {n: views[n] for n in arguments if n in views and definition.role(n) == "any"}
@@ -176,6 +180,7 @@ class Specializer:
         on_the_host = [name for name in tables if views[name].device is CPU]
         sized = images or dict(list(outs.items())[:1]) or pixels_of(states, keywords.layout)
         numbers = _numbers_in(definition, arguments, views)
+        results = Results(arguments) if precomputes else None
         if not sized:  # only `shape=` gives a size
             sizes = tuple(numbers["shape"])
             spatial = (keywords.layout or "DHW"[-len(sizes) :]).lstrip(".")
@@ -224,8 +229,8 @@ class Specializer:
                     zeros=tuple((name, None) for name in on_the_host if unroll_budget is None),
                     has_float64=getattr(limits, "has_float64", True),
                 )
-                kinds = self._kinds(arguments, views, arrangement, doubt is not None)
-                call = CallSizes(shapes, numbers)
+                kinds = self._kinds(arguments, views, arrangement, doubt is not None, precomputes)
+                call = CallSizes(shapes, numbers, results)
                 traced, guard, pinned = self._trace(arguments, kinds, settings, call)
             except NeedsLayout as signal:
                 as_matrices = isinstance(signal, NeedsMatrices) and not doubt
@@ -261,12 +266,18 @@ class Specializer:
         views: Mapping[str, View],
         arrangement: Arrangement,
         doubtful: bool,
+        precomputes: bool,
     ) -> dict[str, ArgumentKind]:
         kinds: dict[str, ArgumentKind] = {}
         for name, value in arguments.items():
             role = self.definition.role(name)
             if role == "shape" and value is not None:
                 kinds[name] = ShapeKind(tuple(each is not None for each in sizes_in(name, value)))
+            elif name not in views and takes_numbers(self.definition, name):
+                is_known = isinstance(value, Known)
+                kinds[name] = (
+                    value if is_known else kind_of_scalar(value, "any" if precomputes else "const")
+                )
             elif name not in views:
                 kinds[name] = kind_of_scalar(value, role)
             elif role == "state":
@@ -302,7 +313,7 @@ class Specializer:
             key = (*values.values(), exact.pins_sizes and call.shapes, zeros)
             return key, lambda: trace(self.definition, {**kinds, **values}, exact, call)
 
-        settings_key = settings, key_of(settings.border.cval)
+        settings_key = settings, key_of(settings.border.cval), call.results is None
         return self._traces.fetch(
             kinds, settings_key, pin, lambda traced: traced.suits(settings.layout, call)
         )

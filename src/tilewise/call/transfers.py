@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise import bfloat16
 from tilewise.dtypes import DType
 from tilewise.errors import ArgumentError
 from tilewise.runtime import dlpack, mapped_files
@@ -128,7 +129,7 @@ def to_host(array: Any) -> HostArray:
     if isinstance(array, np.ndarray):
         return array
     alias, stream = _alias(array)
-    return np.asarray(alias) if alias.device is CPU else alias.to_host(stream)
+    return alias.on_host(stream)
 
 
 def on_host(thing: Any) -> Any:
@@ -136,7 +137,7 @@ def on_host(thing: Any) -> Any:
     if not isinstance(thing, list | tuple):
         require_plain(thing)
     is_foreign = exposes_memory(thing) and not isinstance(thing, np.ndarray)
-    return to_host(import_array(thing).array) if is_foreign else thing
+    return bfloat16.as_numbers(to_host(import_array(thing).array)) if is_foreign else thing
 
 
 def to_device(array: Any, device: Device) -> Any:
@@ -151,6 +152,8 @@ def like(result: Any, model: Any, layout: str = "...W") -> Any:
     if FRAMEWORKS[type(result)] is framework and view.device is device:
         return result
     if isinstance(model, np.ndarray):
+        if view_of(model).dtype is not view.dtype:
+            bfloat16.require_in_numpy(view.dtype.host)
         return to_host(result)
     view = result_view(view.shape, view.dtype, layout, view_of(model))
     array = allocator_of(view, model)()[0]

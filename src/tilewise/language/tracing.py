@@ -23,9 +23,11 @@ from tilewise.language.core.context import (
     ChannelsMix,
     NeedsAnyShapes,
     NeedsUnrolling,
+    NeedsValues,
     Trace,
 )
 from tilewise.language.core.images import WholeState, channels_of, dropped_together, value_of
+from tilewise.language.core.recipes import Recipe, Results, names_in
 from tilewise.language.core.tables import TableView, host_type, make_table
 from tilewise.language.core.values import Value, result_type, unified
 from tilewise.language.definition import Definition
@@ -81,6 +83,8 @@ class CallSizes(NamedTuple):
     """The call's shape, and then each image's."""
     numbers: Mapping[str, Sequence[int]]
     """By argument: an integer alone, a table's shape, or the sizes of a `tw.Shape`."""
+    results: Results | None = None
+    """The results of recipes for the call, unless they must be compiled in."""
 
 
 class TraceSettings(NamedTuple):
@@ -116,12 +120,18 @@ class Traced:
     decisions: Mapping[Expr, bool] = dataclasses.field(default_factory=dict)
     sizes: Mapping[Uniform, tuple[str, int]] = dataclasses.field(default_factory=dict)
     """The uniforms that only a plan can give values to, by their place in `CallSizes.numbers`."""
+    kinds: Mapping[Recipe, Hashable] = dataclasses.field(default_factory=dict)
+    """The kinds of result that the trace is for."""
+    recipes: Mapping[Table, Recipe] = dataclasses.field(default_factory=dict)
+    """What the host fills each precomputed table with."""
 
     def numbers(self, call: CallSizes) -> dict[Uniform, int]:
         return {each: call.numbers[name][index] for each, (name, index) in self.sizes.items()}
 
     def suits(self, layout: str, call: CallSizes) -> bool:
-        """Whether `tw.decide` would say the same of a call with these sizes."""
+        """Whether `tw.decide` would say the same of a call with these sizes, and recipes too."""
+        if call.results and not call.results.have(self.kinds):
+            return False
         shapes = _shapes_of(self.sources, call, layout, self.graph.channels_alike, self.sizes)
         return all(shapes.holds(each) == was for each, was in self.decisions.items())
 
@@ -165,6 +175,7 @@ def trace(
             zeros=dict(settings.zeros),
             has_float64=settings.has_float64,
             any_shapes=any_shapes,
+            results=call.results,
         )
 
     while True:
@@ -219,6 +230,8 @@ def _trace_once(
         else:
             source, arguments[name] = _symbolic_argument(name, kind, state)
             sources[source] = name
+            if isinstance(source, Uniform):
+                state.numbers[arguments[name].expr] = name
             if isinstance(source, Table):
                 numbers = source.shape
             elif name in call.numbers:
@@ -227,7 +240,7 @@ def _trace_once(
         sizes.update({each.attr: (name, at) for at, each in pairs if each and each.op == "uniform"})
     state.example = _shapes_of(sources, call, state.layout, state.alike, sizes)
     state.shapes = state.example if settings.pins_sizes else None
-    result = definition.apply(arguments, dtypes=settings.dtypes)
+    result = _apply(definition, arguments, settings, state)
     several = isinstance(result, tuple)
     outputs = []
     for index, each in enumerate(result if several else [result]):
@@ -264,7 +277,24 @@ def _trace_once(
         frozenset(state.finite),
         state.decisions,
         {each: place for each, place in sizes.items() if each in state.sizes},
+        state.kinds,
+        state.recipes,
     )
+
+
+def _apply(
+    definition: Definition, arguments: Mapping[str, Any], settings: TraceSettings, state: Trace
+) -> Any:
+    """Traces the call. A recipe's numbers are compiled in to settle a branch or an error."""
+    try:
+        result = definition.apply(arguments, dtypes=settings.dtypes)
+    except Exception:
+        if names := names_in(state.kinds):
+            raise NeedsValues(names) from None
+        raise
+    if names := names_in(state.kinds) & state.branched_on:
+        raise NeedsValues(names)
+    return result
 
 
 def _symbolic_shape(name: str, kind: ShapeKind, state: Trace) -> tuple[Value | None, ...]:

@@ -24,19 +24,31 @@ def spatial_axes(img: Any) -> list[int]:
     return [axis for axis, letter in enumerate(img.layout) if letter in "DHW"]
 
 
-def per_axis(name: str, value: Any, img: Any) -> list[Any]:
-    """Expands a number, or checks a sequence, to one finite number for each spatial axis."""
+def one_for_each_axis(name: str, value: Any, img: Any) -> list[Any]:
+    """Repeats one value for each spatial axis, or checks that a sequence has one for each."""
     rank = len(spatial_axes(img))
-    values = list(value) if np.iterable(value) and not isinstance(value, str) else [value] * rank
+    is_one = getattr(value, "ndim", None) == 0 or isinstance(value, str) or not np.iterable(value)
+    values = [value] * rank if is_one else list(value)
     if len(values) != rank:
         raise tw.ArgumentError(
             f"{name} takes a number, or one for each of the {rank} spatial axes of layout "
             f"{img.layout}, not {value!r}"
         )
+    return values
+
+
+def check_numbers(name: str, values: Sequence[Any], value: Any) -> None:
+    """Requires finite `values`, which come from the argument `value`."""
     if not all(isinstance(each, numbers.Real) for each in values):
         raise tw.ArgumentTypeError(f"{name} must be a number, not {value!r}")
     if not all(map(math.isfinite, values)):
         raise tw.ArgumentError(f"{name} must be finite, not {value!r}")
+
+
+def per_axis(name: str, value: Any, img: Any) -> list[Any]:
+    """Expands a number, or checks a sequence, to one finite number for each spatial axis."""
+    values = one_for_each_axis(name, value, img)
+    check_numbers(name, values, value)
     return values
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.bells import bells_of, is_per_sample, sample_bells
 from tilewise.library.common import (
     along,
     as_weighted_sum_of,
     check_radius,
     check_tables,
     check_window,
-    per_axis,
     spatial_axes,
     whole_per_axis,
 )
@@ -26,6 +26,7 @@ from tilewise.library.precision import (
     settled,
     summing_to_one,
 )
+from tilewise.library.windows import spans_of
 
 
 def _add_tap(total: Any, weights: Any, taps: Any, pixel: Any) -> Any:
@@ -36,16 +37,17 @@ def _add_tap(total: Any, weights: Any, taps: Any, pixel: Any) -> Any:
     return total + weight * pixel
 
 
-def _sum_along(img: Any, weights: Any, axis: int) -> Any:
-    total = 0.0
-    for tap in range(len(weights)):
-        total = _add_tap(total, weights, tap, img[along(img, axis, tap - len(weights) // 2)])
+def _sum_along(img: Any, weights: Any, axis: int, span: range) -> Any:
+    """`weights` has one axis, or is an image with one row."""
+    total, row, anchor = 0.0, (0,) * (weights.ndim - 1), -span.start
+    for tap in range(len(span)):
+        total = _add_tap(total, weights, (*row, tap), img[along(img, axis, tap - anchor)])
     return total
 
 
 @tw.stencil
-def _correlate_along(img: Any, weights: tw.Table, axis: tw.Const) -> Any:
-    return _sum_along(img, weights, axis)
+def _correlate_along(img: Any, weights: tw.Table, axis: tw.Const, span: tw.Const) -> Any:
+    return _sum_along(img, weights, axis, span)
 
 
 def _roundings(taps: int) -> float:
@@ -54,9 +56,9 @@ def _roundings(taps: int) -> float:
 
 
 @tw.stencil
-def _blur_along(img: Any, weights: tw.Table, axis: tw.Const) -> Any:
-    mean = _sum_along(img, weights, axis)
-    return settled(mean, img[along(img, axis, 0)], _roundings(len(weights)))
+def _blur_along(img: Any, weights: tw.Table, axis: tw.Const, span: tw.Const) -> Any:
+    mean = _sum_along(img, weights, axis, span)
+    return settled(mean, img[along(img, axis, span[len(span) // 2])], _roundings(len(span)))
 
 
 def _add_window(total: Any, img: Any, weights: Any, anchor: Any, flip: bool, taps: Any) -> Any:
@@ -119,17 +121,20 @@ def convolve(img: Any, weights: tw.Table, origin: tw.Const = 0) -> Any:
     return as_weighted_sum_of(img, *sums)
 
 
-def filter_axes(img: Any, weights: Sequence[Any]) -> Any:
+def filter_axes(img: Any, weights: Sequence[Any], spans: Sequence[range] = ()) -> Any:
     """Correlates along each axis that has weights, rows last: only that pass needs a tile."""
+    spans = spans or _spans(img, weights, 0)
     for axis, taps in enumerate(weights):
         if taps is not None:
-            img = _correlate_along(img, taps, axis)
+            img = _correlate_along(img, taps, axis, spans[axis])
     return img
 
 
 @tw.fuse
-def separable(img: Any, column: tw.Table, row: tw.Table) -> Any:
+def separable(img: Any, column: tw.Table, row: tw.Table, origin: tw.Const = 0) -> Any:
     """Correlates down each column with `column`, then along each row with `row`.
+
+    `origin` shifts the window as for `correlate`: it is a number, or one for each of the two.
 
     >>> separable([[0, 0, 0], [0, 1, 0]], [1], [1, 2, 1])
     array([[0., 0., 0.],
@@ -143,67 +148,108 @@ def separable(img: Any, column: tw.Table, row: tw.Table) -> Any:
             f"layout {img.layout} and weights of shapes {column.shape} and {row.shape}"
         )
     check_radius("the weights' length", max(len(column), len(row)) // 2)
-    (sums,) = linear_in(img, lambda part: filter_axes(part, [None] * (rank - 2) + [column, row]))
+    shifts = [*origin] if np.iterable(origin) else [origin] * 2
+    weights = [None] * (rank - 2) + [column, row]
+    spans = _spans(img, weights, [0] * (rank - 2) + shifts if len(shifts) == 2 else origin)
+    (sums,) = linear_in(img, lambda part: filter_axes(part, weights, spans))
     return as_weighted_sum_of(img, *sums)
 
 
-def _bell(sigma: float, truncate: float) -> Any:
-    if sigma < 0 or truncate < 0:
-        raise tw.ArgumentError(f"sigma and truncate cannot be negative; got {sigma} and {truncate}")
-    check_radius(f"sigma {sigma}", truncate * sigma - 0.5)
-    radius = int(truncate * sigma + 0.5)
-    if radius == 0:
-        return None
-    with np.errstate(over="ignore"):
-        return np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+def _spans(img: Any, weights: Sequence[Any], origin: Any) -> tuple[range, ...]:
+    return spans_of(img, [1 if each is None else len(each) for each in weights], origin)
 
 
-def _bells(img: Any, sigma: Any, truncate: Any) -> list[Any]:
-    axes = zip(per_axis("sigma", sigma, img), per_axis("truncate", truncate, img), strict=True)
-    return [_bell(float(s), float(t)) for s, t in axes]
+def _normalized(bells: list[Any]) -> list[Any]:
+    return [
+        each if each is None else tw.precompute(summing_to_one, each, name="weights")
+        for each in bells
+    ]
 
 
-def _blur(img: Any, bells: list[Any]) -> Any:
-    return filter_axes(img, [each if each is None else summing_to_one(each) for each in bells])
+def _blur(img: Any, weights: Sequence[Any], spans: Sequence[range]) -> Any:
+    """Like `filter_axes`, but settles each pass, as that has its pixel at hand."""
+    blurred = img
+    for axis, taps in enumerate(weights):
+        blurred = blurred if taps is None else _blur_along(blurred, taps, axis, spans[axis])
+    return blurred
 
 
-def _exact_blur(img: Any, bells: list[Any]) -> tuple[Any, Any]:
+def _centred(bell: Any, span: range) -> Any:
+    """Pads weights with zeros, so that the anchor is in their middle."""
+    reach = max(-span[0], span[-1])
+    return np.pad(bell, (reach + span[0], reach - span[-1]))
+
+
+def _exact_blur(img: Any, bells: list[Any], spans: Sequence[range]) -> tuple[Any, Any]:
+    centred = [
+        bell if span[0] == -span[-1] else tw.precompute(_centred, bell, span)
+        for bell, span in zip(bells, spans, strict=True)
+    ]
     return exact_average(
-        img, lambda part: fixed_point_average(part, bells), lambda part: _blur(part, bells)
+        img,
+        lambda part: fixed_point_average(part, centred),
+        lambda part: filter_axes(part, _normalized(bells), spans),
     )
 
 
 @tw.fuse
-def gaussian(img: Any, sigma: tw.Const, truncate: tw.Const = 4.0) -> Any:
-    """A Gaussian blur of radius `int(truncate * sigma + 0.5)`, in the input's type.
+def gaussian(
+    img: Any,
+    sigma: float | tw.Table,
+    truncate: tw.Const = 4.0,
+    order: tw.Const = 0,
+    radius: tw.Const = None,
+    origin: tw.Const = 0,
+) -> Any:
+    """A Gaussian blur in the input's type, or its derivative of some `order`, in floats.
 
-    `sigma` is a number, or one for each spatial axis; 0 skips an axis.
+    The `radius` is `int(truncate * sigma + 0.5)` unless given, and `origin` shifts the window as
+    for `correlate`. Each is a number, or one for each spatial axis. A sigma of 0 skips an axis.
+
+    With `radius` and a batch, an array of sigmas has one for each sample, and a tuple or a list
+    still has one for each axis. A sample whose sigma is 0 or less is left as it is.
 
     >>> gaussian(np.array([0, 0, 100, 0, 0], np.uint8), 1)
     array([ 6, 24, 40, 24,  6], dtype=uint8)
+    >>> gaussian(np.array([[0, 90, 0]] * 2, np.uint8), np.array([0, 99]), radius=1, layout="NW")
+    array([[ 0, 90,  0],
+           [30, 30, 30]], dtype=uint8)
     """
-    bells = _bells(img, sigma, truncate)
-    if not (taps := sum(len(each) for each in bells if each is not None)):
+    orders = whole_per_axis("order", order, img, least=0)
+    if per_sample := is_per_sample(img, sigma, radius):
+        weights, sizes = sample_bells(img, sigma, radius, orders)
+        spans = spans_of(img, sizes, origin)
+    else:
+        bells = bells_of(img, sigma, truncate, radius, orders, origin)
+        spans = _spans(img, bells, origin)
+        weights = [
+            bell if n else _normalized([bell])[0] for bell, n in zip(bells, orders, strict=True)
+        ]
+    if any(orders):
+        (sums,) = linear_in(img, lambda part: filter_axes(part, weights, spans))
+        return as_weighted_sum_of(img, *sums)
+    if not (taps := sum(len(s) for s, w in zip(spans, weights, strict=True) if w is not None)):
         return tw.stored_as(img, img.dtype)
-    if img.dtype.kind == "f":  # pass by pass, as each has its pixel at hand
-        blurred = img
-        for axis, bell in enumerate(bells):
-            blurred = blurred if bell is None else _blur_along(blurred, summing_to_one(bell), axis)
-        return tw.stored_as(blurred, img.dtype)
-    rounded = _exact_blur(img, bells)[0] if needs_fixed_point(img) else None
-    return as_integer_average(_blur(img, bells), img, _roundings(taps), rounded)
+    if img.dtype.kind == "f":
+        return tw.stored_as(_blur(img, weights, spans), img.dtype)
+    if per_sample and needs_fixed_point(img):  # whose weights only the host can split
+        ((mean, rounded),) = linear_in(img, lambda part: _blur(part, weights, spans))
+        return tw.stored_as(mean, img.dtype, rounded)
+    rounded = _exact_blur(img, bells, spans)[0] if needs_fixed_point(img) else None
+    return as_integer_average(filter_axes(img, weights, spans), img, _roundings(taps), rounded)
 
 
 @tw.fuse
-def unsharp(img: Any, sigma: tw.Const, amount: Any = 1.0) -> Any:
-    """Sharpens: `img + amount * (img - gaussian(img, sigma))`, in the input's type.
+def unsharp(img: Any, sigma: float | tw.Table, amount: Any = 1.0, origin: tw.Const = 0) -> Any:
+    """Sharpens: `img + amount * (img - gaussian(img, sigma, origin=origin))`, in its type.
 
     >>> unsharp(np.array([50, 50, 200, 200], np.uint8), 1)
     array([ 41,   5, 245, 209], dtype=uint8)
     """
-    bells, amount = _bells(img, sigma, 4.0), tw.finite("amount", amount)
-    rounded = None
+    bells = bells_of(img, sigma, 4.0, None, [0] * len(spatial_axes(img)), origin)
+    spans, amount, rounded = _spans(img, bells, origin), tw.finite("amount", amount), None
     if needs_fixed_point(img):
-        whole, fraction = _exact_blur(img, bells)
+        whole, fraction = _exact_blur(img, bells, spans)
         rounded = img + tw.cast(amount * (img - whole - fraction), np.int64)
-    return tw.stored_as(img + amount * (img - _blur(img, bells)), img.dtype, rounded)
+    blurred = filter_axes(img, _normalized(bells), spans)
+    return tw.stored_as(img + amount * (img - blurred), img.dtype, rounded)

@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import LanguageError
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Border, Image, Operation, Uniform
+from tilewise.ir.graph import Border, Image, Operation, Table, Uniform
 from tilewise.ir.kernel import Line
 from tilewise.ir.routine import Name, Positions, Step
 from tilewise.ir.shapes import Shapes
 from tilewise.language.core import limits
+from tilewise.language.core.recipes import HOST_FLOAT, Recipe, Results
 
 UNROLL_BUDGET = 400
 """A loop whose iterations add up to more IR nodes than this stays a loop."""
@@ -134,6 +135,16 @@ class Trace:
     """How many stencils have been called so far."""
     finite: set[Uniform] = field(default_factory=set)
     """The uniforms that each call must check for NaN and infinity."""
+    results: Results | None = None
+    """The results of recipes for the call being traced, unless they must be compiled in."""
+    numbers: dict[Expr, str] = field(default_factory=dict)
+    """The names of the arguments that are run-time numbers."""
+    kinds: dict[Recipe, Hashable] = field(default_factory=dict)
+    """The kinds of result that the trace depends on."""
+    recipes: dict[Table, Recipe] = field(default_factory=dict)
+    """What the host fills each precomputed table with."""
+    branched_on: set[object] = field(default_factory=set)
+    """What the run-time branches round stages and recipes depend on."""
     frames: list[Frame] = field(default_factory=list)
     names: dict[Expr, str] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
@@ -156,6 +167,9 @@ class Trace:
     def record(self, step: Step) -> None:
         self.steps.extend([step] if isinstance(step, Name) else [self.line, step])
         self.count_nodes(not isinstance(step, Name))
+
+    def note_branches(self) -> None:
+        self.branched_on.update(*(each.deps for each in self.conditions))
 
     def count_nodes(self, count: int = 1) -> None:
         self.node_count += count
@@ -217,7 +231,7 @@ def widest_float() -> DType:
 
 def working_float() -> DType:
     trace = ACTIVE.get()
-    return F32 if trace is None else trace.working
+    return HOST_FLOAT.get() if trace is None else trace.working
 
 
 # What a value can depend on, beside arguments by name and the arrays that give it a size.
