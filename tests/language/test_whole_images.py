@@ -118,7 +118,7 @@ def test_every_overload_along_every_axis(layout):
     outcomes = [
         compiles_rightly(f"x * 0 + {each}" if each.startswith(counts) else each, layout)
         for each in sorted(sources)
-        if not each.startswith(("np.split", "np.array_split"))  # a list is returned as channels
+        if not each.partition("(")[0].endswith("split")  # a list is returned as channels
         and not each.startswith("np.searchsorted(w")  # unsorted, so NumPy promises nothing
     ]
     assert outcomes.count(True) > 50
@@ -148,16 +148,13 @@ def test_these_compile(device, layout, source):
 @pytest.mark.parametrize(
     ("layout", "source", "advice"),
     [
-        ("HWC", "x[::-1]", "img[..., 0]"),
-        ("HWC", "x[1:]", "img[..., 0]"),
-        ("HWC", "x[0]", "img[..., 0]"),
-        ("NCHW", "x[..., 0]", "img[:, 0]"),
+        ("HWC", "x[[0, 2]]", "np.concatenate"),
         ("HWC", "len(x)", 'np.unstack(img, axis="C")'),
         ("HWC", "sum(x)", 'np.unstack(img, axis="C")'),
         ("HWC", "max(x)", 'np.unstack(img, axis="C")'),
         ("HWC", "sorted(x)", 'np.unstack(img, axis="C")'),
         ("W", "any(x)", "img.sum()"),
-        ("HWC", "np.diff(x, axis=0)", "before the call"),
+        ("HWC", "np.sort(x, axis=0)", "before the call"),
         ("HW", "np.percentile(x, 99)", "before the call"),
         ("HW", "x.max(axis=2)", 'axis="C"'),
         ("HW", "x.sum('D')", "no axis 'D'"),
@@ -165,11 +162,9 @@ def test_these_compile(device, layout, source):
         ("CHW", "x * w", "[:, None, None]"),
         ("HWC", "x * x[..., 0]", "grey[..., None]"),
         ("CHW", "x - x.mean((1, 2))", "keepdims=True"),
-        ("HW", "np.array([x, x])", 'np.stack(images, axis="C")'),
         ("HW", "np.sqrt([x, x])", 'np.stack(images, axis="C")'),
         ("HWC", "x @ x", '(a * b).sum(axis="C")'),
         ("HWC", "x[x > 0]", "np.where"),
-        ("HW", "x.T", "tw.transpose"),
         ("HW", "np.ascontiguousarray(x)", "whole image"),
     ],
 )
@@ -251,9 +246,9 @@ def test_tables_indexed_by_images():
         return palette[index][..., 1], palette[index] * WEIGHTS
 
     assert_same(tw.fuse(green)(index, palette), green(index, palette))
-    for mistake in (lambda i: palette[i][1], lambda i: WEIGHTS[i > 0]):
-        with pytest.raises(tw.LanguageError):
-            tw.fuse(mistake)(index)
+    assert_same(tw.fuse(lambda i: palette[i][1])(index), palette[index][1])
+    with pytest.raises(tw.LanguageError):
+        tw.fuse(lambda i: WEIGHTS[i > 0])(index)
     with pytest.raises(tw.LanguageError, match="last axes"):
         tw.fuse(lambda i: palette[i])(index, layout="CHW")
 

@@ -9,14 +9,17 @@ import numpy as np
 
 from tilewise.dtypes import F32, F64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
-from tilewise.ir.graph import AXES, CHANNEL, Border, Image, Mode
+from tilewise.ir.graph import AXES, CHANNEL, Border, Image, Modes
 from tilewise.ir.kernel import Line
 from tilewise.language import intrinsics
 from tilewise.language.core import hooks, limits
 from tilewise.language.core.axes import array_axes, has_own_size, like_of
+from tilewise.language.core.broadcasting import goes_by_position, lined_up
 from tilewise.language.core.context import PIXEL, NeedsLayout, current
 from tilewise.language.core.domains import extent_like, is_true_of_sizes, samples_like, shaped_like
-from tilewise.language.core.images import WholeState, Window, channels_of, source_of, window_on
+from tilewise.language.core.images import WholeState, Window, channels_of, window_on
+from tilewise.language.core.movement import staged
+from tilewise.language.core.stage_axes import for_stencil, for_table, has_moved_axes, under_layout
 from tilewise.language.core.tables import TableView, computed_table, fixed_table
 from tilewise.language.core.values import (
     Value,
@@ -132,7 +135,7 @@ class Definition:
     def apply(
         self,
         arguments: Mapping[str, Any],
-        mode: Mode | None = None,
+        mode: Modes | None = None,
         cval: float | None = None,
         layout: str | None = None,
         dtypes: tuple[DType | None, ...] | DType | None = None,
@@ -149,7 +152,17 @@ class Definition:
                 f"{self.name} works on whole images, and cannot be called inside a kernel; "
                 "call it before the launch, or use a helper without a decorator"
             )
-        arguments = dict(arguments)
+        images = {
+            name: value
+            for name, value in arguments.items()
+            if trace.any_shapes and self.role(name) == "any" and _has_pixels(value)
+        }
+        if any(map(has_moved_axes, images.values())):
+            if layout is not None and not layout.startswith("..."):
+                with under_layout(self.name, images, layout) as fitted:
+                    return self.apply({**arguments, **fitted}, mode, cval, None, dtypes)
+            images = for_stencil(self.name, images) if self.is_stencil else images
+        arguments = {**arguments, **images}
         shape = arguments.pop("shape", None) if self.takes_shape else None
         no_batch = () if shape is None else (shaped_like(self.name, frozenset(), [1] * trace.rank),)
         trace.applied += self.is_stencil
@@ -196,7 +209,7 @@ class Definition:
                 results[index] = intrinsics.cast(out, dtype) if dtype else intrinsics.as_stage(out)
             if has_own_size(like) and not state_tracer:
                 # Its offsets and positions must not be taken for its reader's.
-                results = [source_of(self.name, each, border).whole() for each in results]
+                results = [staged(self.name, each) for each in results]
         if state_tracer:
             results = state_tracer.finish(results, like)
         if isinstance(first := next(iter(arguments.values()), None), list) and is_whole(first):
@@ -243,7 +256,7 @@ class Definition:
         if role == "const" or (narrowed and as_value(leaves(value)[0]).expr.dtype is F32):
             value = concrete(value, f"{name} is a tw.Const, and cannot depend on a pixel")
         if role == "table" and varies and not current().in_stencil:
-            return computed_table(name, value)
+            return computed_table(name, for_table(name, value))
         if role == "table" and value is not None and not isinstance(value, TableView):
             complaint = (
                 f"{name} is a tw.Table, and cannot be made of one pixel's values; pass a whole "
@@ -269,6 +282,8 @@ class Definition:
             marked: Value = stating(Value(value.scalar, value.deps | like | {PIXEL}), value.stated)
             return marked
 
+        if isinstance(result, list) and goes_by_position(result):
+            result = [*lined_up(*result)]
         channels_of(result)
         return stating(broadcast(varying, result), getattr(result, "stated", None))
 
@@ -282,6 +297,10 @@ def _as_numpy_types_it(image: Any) -> Any:
     dtype = whole[0].nominal
     fits = dtype and all(dtype.holds(each.expr.bounds) for each in whole)
     return stating(image, dtype) if fits else image
+
+
+def _has_pixels(value: Any) -> bool:
+    return is_whole(value) and bool(set(array_axes(value)) - {CHANNEL})
 
 
 def _varies(value: Any) -> bool:

@@ -48,7 +48,10 @@ def lined_up(*operands: Any) -> Sequence[Any]:
     images = [each for each in operands if is_whole(each)]
     has_channels = any(map(is_sequence, images))
     axes = axes_like(like_of(images), has_channels)
-    _check_images(images, axes)
+    if error := _ambiguity(images, axes):
+        if not _only_gained_an_axis(images, axes):
+            raise error
+        return lined_up(*hooks.by_position(operands))
     are_alike = any(getattr(each, "alike", False) for each in images)
 
     def lined(operand: Any) -> Any:
@@ -105,10 +108,11 @@ def extent_of(image: Any, axis: int) -> Any:
     return spatial_value("extent", axis, SHAPE, like_of(image))
 
 
-def _check_images(images: Sequence[Any], axes: tuple[int, ...]) -> None:
+def _ambiguity(images: Sequence[Any], axes: tuple[int, ...]) -> LanguageError | None:
+    """The error for images that NumPy would accept, but line up otherwise than by name."""
     views = [(each, seen) for each in images if (seen := axes_in_numpy(each)) is not None]
     if len(views) < len(images):
-        return
+        return None
     misplaced = [
         (image, axis)
         for image, seen in views
@@ -116,17 +120,28 @@ def _check_images(images: Sequence[Any], axes: tuple[int, ...]) -> None:
         if axis != proper
     ]
     if not misplaced:
-        return
+        return None
     shapes = [[extent_of(image, axis) for axis in seen[::-1]] for image, seen in views]
     meeting = (
         pair for two in itertools.combinations(shapes, 2) for pair in zip(*two, strict=False)
     )
     if any(decide(a != b) and decide(a != 1) and decide(b != 1) for a, b in meeting):
-        return
+        return None
     if max(map(len, shapes)) == len(axes) and all(decide(extent_of(*e) == 1) for e in misplaced):
-        return
+        return None
     lists = [image for image, _ in misplaced if not isinstance(image, Symbolic)]
-    raise _misplaced([*lists, misplaced[0][0]][0], CHANNEL in axes)
+    return _misplaced([*lists, misplaced[0][0]][0], CHANNEL in axes)
+
+
+def _only_gained_an_axis(images: Sequence[Any], axes: tuple[int, ...]) -> bool:
+    """Whether the only channels are the `None` of `row[:, None]`, and not a colour image's."""
+    if not all(map(_is_image, images)):
+        return False
+    return all(
+        not each.alike and len(each.held) == 1 and len(array_axes(each)) < max(len(axes), 3)
+        for each in images
+        if is_sequence(each)
+    ) and any(map(is_sequence, images))
 
 
 def _misplaced(image: Any, wants_channels: bool) -> LanguageError:

@@ -44,25 +44,32 @@ def pixel_of(image: Any, positions: Mapping[int, Any], border: Border | None = N
 def as_image(name: str, pixel: Any, like: frozenset[Image]) -> Any:
     """The whole image, with the shape of `like`, whose pixels are `pixel`."""
 
-    def staged(each: Any) -> Any:
+    def stage_of(each: Any) -> Any:
         sized = broadcast(lambda value: Value(as_value(value).scalar, like | {PIXEL}), each)
         return _centre(source_of(name, sized, Border()))
 
-    return _keeping_type(staged, pixel)
+    return _keeping_type(stage_of, pixel)
+
+
+def staged(name: str, image: Any) -> Any:
+    """`image` as a stage of its own size, in the type that it would be stored in."""
+    if current().any_shapes and unified(image)[0].scalar.rounded:
+        return stating(as_image(name, image, like_of(image)), result_type(image))
+    return source_of(name, image, Border()).whole()
 
 
 def relaid(name: str, image: Any, like: frozenset[Image]) -> Any:
     """`image` with the order and dropped axes of `like`, which has the same extents."""
     require_any_shapes()
 
-    def staged(each: Any) -> Any:
+    def stage_of(each: Any) -> Any:
         values = unified(_centre(source_of(name, each, Border())))
         exprs, channels = tuple(value.expr for value in values), channels_of(each)
         stage = Image(name, exprs[0].dtype, channels, exprs, like, dropped_by(like))
         stage = current().memo.setdefault((exprs, channels, like), stage)
         return _centre(Window(name, stage, Border(), result_type(each), values[0].scalar))
 
-    return _keeping_type(staged, image)
+    return _keeping_type(stage_of, image)
 
 
 def _centre(window: Window) -> Any:

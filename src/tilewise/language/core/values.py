@@ -39,7 +39,7 @@ class Symbolic(Operators, ArrayMethods):
     """The type in which a result is stored, if that is not the type of its arithmetic."""
 
     def _apply(self, ufunc: str, *operands: Any) -> Any:
-        return elementwise(UFUNCS[ufunc], *hooks.lined_up(*operands))
+        return _noting(ufunc, operands, elementwise(UFUNCS[ufunc], *hooks.lined_up(*operands)))
 
     def _in_place(self, result: Any) -> Any:
         return hooks.in_place(self, result) if self.is_whole else result
@@ -57,7 +57,8 @@ class Symbolic(Operators, ArrayMethods):
         if isinstance(other, list | tuple) and _is_count(self):
             count: Any = self
             return other * operator.index(count)  # as in [0] * size
-        return elementwise(arithmetic.multiply, *hooks.lined_up(self, other))
+        product = elementwise(arithmetic.multiply, *hooks.lined_up(self, other))
+        return _noting("multiply", (self, other), product)
 
     __rmul__ = __mul__
 
@@ -94,6 +95,9 @@ class Symbolic(Operators, ArrayMethods):
 
 class Value(Symbolic):
     """One number."""
+
+    origin: tuple[str, tuple[Any, ...]] | None = None
+    """The operator and operands that gave a number which is the same for every pixel."""
 
     def __init__(self, scalar: Scalar, deps: frozenset[object] = frozenset()) -> None:
         self.scalar = scalar
@@ -484,7 +488,13 @@ def power(base: Any, exponent: Any) -> Any:
             exponent.concrete("")  # with that known, the power of an integer is exact
         return result
 
-    return elementwise(rule, base, exponent)
+    return _noting("power", (base, exponent), elementwise(rule, base, exponent))
+
+
+def _noting(ufunc: str, operands: tuple[Any, ...], result: Any) -> Any:
+    if isinstance(result, Value) and not result.varies:
+        result.origin = ufunc, operands
+    return result
 
 
 def stating(operand: Any, dtype: DType | None) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise import bfloat16
 from tilewise.errors import LanguageError
 from tilewise.language.core import arithmetic
 from tilewise.language.core.broadcasting import call_ufunc, dot
@@ -296,7 +297,8 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
         each = as_value(each)
         if each.dtype.kind != "f":
             return each
-        most = float(np.finfo(each.dtype).max)
+        is_bfloat16 = bfloat16.is_meant_by(each.dtype)
+        most = bfloat16.LARGEST if is_bfloat16 else float(np.finfo(each.dtype).max)
         bounded = where(each == math.inf, most if posinf is None else posinf, each)
         bounded = where(each == -math.inf, -most if neginf is None else neginf, bounded)
         return where(call_ufunc("isnan", each), nan, bounded)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise import dtypes
+from tilewise import bfloat16, dtypes
 from tilewise.errors import LanguageError
 from tilewise.language.core import arithmetic, hooks
 from tilewise.language.core.broadcasting import call_ufunc, lined_up
@@ -101,6 +101,12 @@ def _isinstance(thing: Any, kinds: Any) -> bool:
     return any(isinstance(each, kinds) for each in (thing, *examples))
 
 
+def _issubdtype(arg1: Any, arg2: Any) -> bool:
+    if arg1 is dtypes.BF16.numpy:
+        return bool(arg1 == arg2 or np.issubdtype(np.floating, arg2))
+    return np.issubdtype(arg1, arg2)
+
+
 def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
     slack = _max(rel_tol * _max(abs(a), abs(b)), abs_tol)
     return (a == b) | ((abs(a - b) <= slack) & call_ufunc("isfinite", a - b))
@@ -137,6 +143,7 @@ _FOR_ANY_ARGUMENTS: dict[Any, Overload] = {
     all: _quantifier(all, "logical_and"),
     next: _next,
     isinstance: _isinstance,
+    np.issubdtype: _issubdtype,
     math.fsum: lambda items: (
         sum(items, 0.0) if is_symbolic(items := list(items)) else math.fsum(items)
     ),
@@ -171,6 +178,8 @@ def overload_of(function: Any) -> Overload | None:
             return overload
     except TypeError:  # unhashable
         return None
+    if isinstance(function, type) and bfloat16.is_meant_by(function):
+        return lambda x: _conversion(dtypes.BF16)(x) if is_symbolic(x) else function(x)
     has_overload = function in _FOR_SYMBOLIC_ARGUMENTS or function in on_images.ON_WHOLE_IMAGES
     if has_overload or type(function) is type(np.sum):
         return lambda *args, **options: _dispatch(function, *args, **options)

@@ -1,5 +1,6 @@
 """Tracing `tw.iterate`: the step runs once, on arrays that stand for the state."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from tilewise.ir.graph import Image
 from tilewise.ir.operations import Iteration, new_counter
 from tilewise.language import intrinsics
 from tilewise.language.core.arithmetic import Scalar
-from tilewise.language.core.axes import like_of, size_of
+from tilewise.language.core.axes import axes_like, like_of, size_of
 from tilewise.language.core.context import ITERATION, current
 from tilewise.language.core.images import channels_of, dropped_together, image_of, record, value_of
 from tilewise.language.core.values import Value, result_type, stating, unified, values_in
@@ -87,10 +88,9 @@ def trace_iteration(
         tuple(trace.operations[earlier:]),
     )
     record(operation)
-    return tuple(
-        value_of(operation.add_result(each.name, each.dtype, each.channels, each.dropped))
-        for each in state
-    )
+    for each in state:  # each keeps its own order, whatever the other operands have
+        operation.results.append(dataclasses.replace(each, like=frozenset(), producer=operation))
+    return tuple(map(value_of, operation.results))
 
 
 def _is_image(value: Any) -> bool:
@@ -99,10 +99,11 @@ def _is_image(value: Any) -> bool:
 
 def _update(step: str, state: Image, result: Any) -> Image:
     channels, like = channels_of(result), like_of(result) or state.like
-    if channels != state.channels or dropped_together(like) != state.dropped:
+    same_axes = axes_like(like, bool(channels)) == axes_like(state.like, bool(channels))
+    if channels != state.channels or not same_axes:
         raise LanguageError(
             f"{step} must give {state.name} back with the same axes and channels, since its "
             "result is the next step's state"
         )
     values = tuple(each.expr for each in unified(intrinsics.cast(result, state.dtype)))
-    return Image(f"next_{state.name}", state.dtype, channels, values, like, state.dropped)
+    return Image(f"next_{state.name}", state.dtype, channels, values, like, dropped_together(like))

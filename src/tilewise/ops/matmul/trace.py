@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import BOOL, F16, I64, U32, U64, DType
+from tilewise.dtypes import BF16, BOOL, F16, I64, U32, U64, DType
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir.bounds import magnitude
-from tilewise.ir.graph import CHANNEL
+from tilewise.ir.graph import CHANNEL, order_of
 from tilewise.ir.operations import Matrices, Product
 from tilewise.ir.shapes import axes_of
 from tilewise.language.core import arithmetic, hooks
-from tilewise.language.core.axes import array_axes, decide
+from tilewise.language.core.axes import array_axes, decide, like_of
 from tilewise.language.core.broadcasting import (
     axes_in_numpy,
     call_ufunc,
@@ -21,6 +21,7 @@ from tilewise.language.core.broadcasting import (
 )
 from tilewise.language.core.context import NeedsLayout, current
 from tilewise.language.core.images import image_of, record, require_image, value_of
+from tilewise.language.core.rearranging import renumbered
 from tilewise.language.core.values import (
     Symbolic,
     depth_of,
@@ -73,8 +74,21 @@ def _is_product_of_channels(a: Any, b: Any) -> bool:
     return decide(inner(a, left, 1) != inner(b, right, 2))
 
 
+def _as_matrices(operand: Any) -> Any:
+    """An image whose axes were added or moved, on the call's last axes as a product will be."""
+    if not (is_whole(operand) and order_of(like_of(operand))):
+        return operand
+    axes = axes_of(current().layout, False)
+    if len(array_axes(operand)) > len(axes):
+        raise LanguageError(
+            "matmul takes no more axes than its call's arguments have; multiply first, and stack "
+            "the products"
+        )
+    return renumbered(operand, axes)
+
+
 def matmul(a: Any, b: Any) -> Any:
-    trace = current()
+    trace, a, b = current(), _as_matrices(a), _as_matrices(b)
     for operand in (a, b):
         require_image("matmul", operand)
         if is_sequence(operand):
@@ -100,7 +114,7 @@ def matmul(a: Any, b: Any) -> Any:
     stated = {result_type(a), result_type(b)}
     if stated == {BOOL}:
         return value != 0
-    return stating(value, F16) if stated == {F16} else value
+    return stating(value, *stated) if stated in ({F16}, {BF16}) else value
 
 
 def _type_of(a: Any, b: Any) -> DType:
