@@ -197,6 +197,7 @@ def test_axes_line_up_by_position(name, shape):
 
 def test_arguments_of_different_sizes():
     check(lambda a, b: (np.vstack([a, b]), a[:2] + b), noise(6, 7), noise(2, 7))
+    check(lambda a, b: a[:, None] * b, noise(5), noise(4))
     check(lambda a, b: np.moveaxis(a, -1, 0) * b, noise(6, 7, 3), noise(3, 6, 1))
 
 
@@ -316,6 +317,20 @@ def test_views_under_run_time_conditions(count):
         return x, x[:1] if count > 1 else x
 
     check(chosen, noise(6, 7), count)
+
+
+def test_a_run_time_choice_between_sizes():
+    def halved(x, level):
+        while x.shape[0] > 3:
+            x = x[::2]
+        return [x[:1], x, x.T][level] + 1
+
+    for level in range(3):
+        check(halved, noise(6, 7), level)
+
+
+def test_an_index_into_an_axis_longer_than_any_argument():
+    check(lambda x: np.repeat(x, 1024)[-1] + x, noise(1100))
 
 
 @tw.stencil

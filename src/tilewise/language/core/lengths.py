@@ -96,6 +96,12 @@ def are_equal(a: Any, b: Any) -> bool:
     return is_one_expression or is_true_of_sizes(a == b)
 
 
+def have_same_shape(a: Any, b: Any) -> bool:
+    axes = array_axes(a)
+    sized = axes if current().any_shapes else ()
+    return axes == array_axes(b) and all(are_equal(length_of(a, n), length_of(b, n)) for n in sized)
+
+
 def require(condition: Any, error: Callable[[], Error]) -> None:
     """Raises `error()` in every call whose sizes fail `condition`."""
     if not is_true_of_sizes(condition):

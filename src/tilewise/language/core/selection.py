@@ -10,6 +10,7 @@ from tilewise.language.core import arithmetic, hooks
 from tilewise.language.core.axes import array_axes
 from tilewise.language.core.broadcasting import call_ufunc
 from tilewise.language.core.context import LoopIndex, current
+from tilewise.language.core.lengths import have_same_shape
 from tilewise.language.core.values import (
     MemoryRef,
     Symbolic,
@@ -123,6 +124,10 @@ def select_item(items: Sequence[Any], index: Value) -> Any:
     _unroll_for(index)
     if any(isinstance(item, MemoryRef) for item in items):
         raise LanguageError("an array cannot be picked from a list at run time; use one more axis")
+    images = [each for each in items if isinstance(each, Symbolic) and each.is_whole]
+    is_one_choice = current().any_shapes and not is_per_pixel(index)
+    if is_one_choice and not all(have_same_shape(images[0], each) for each in images[1:]):
+        index.concrete("cannot choose by the pixels between images of different shapes")
     index = normalize_index(index, len(items))
     chosen = items[0]
     for position, item in enumerate(items[1:], 1):

@@ -11,10 +11,9 @@ import numpy as np
 
 from tilewise.errors import LanguageError
 from tilewise.ir.routine import Branch, Name
-from tilewise.language.core.axes import array_axes
 from tilewise.language.core.broadcasting import call_ufunc
 from tilewise.language.core.context import Frame, current
-from tilewise.language.core.lengths import are_equal, length_of
+from tilewise.language.core.lengths import have_same_shape
 from tilewise.language.core.selection import ShapesDiffer, is_per_pixel, merge, note_choice, truth
 from tilewise.language.core.values import Symbolic, Value, is_whole, values_in
 from tilewise.language.python import snapshots
@@ -107,15 +106,8 @@ def _require_same_axes(a: Any, b: Any) -> None:
         for pair in zip(a, b, strict=False):
             _require_same_axes(*pair)
     images = [each for each in (a, b) if isinstance(each, Symbolic) and each.is_whole]
-    if len({(array_axes(each), len(values_in(each))) for each in images}) > 1 or (
-        len(images) == 2 and _differ_in_size(*images)
-    ):
+    if len(images) == 2 and not (have_same_shape(a, b) and len(values_in(a)) == len(values_in(b))):
         raise ShapesDiffer("cannot choose at run time between images of different shapes")
-
-
-def _differ_in_size(a: Any, b: Any) -> bool:
-    axes = array_axes(a) if current().any_shapes else ()
-    return not all(are_equal(length_of(a, axis), length_of(b, axis)) for axis in axes)
 
 
 def _needs_values(condition: Value) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewise import errors
 from tilewise.errors import Error, LanguageError, LimitError, error_like
+from tilewise.ir.shapes import AxisTooLong
 from tilewise.language.python.user_code import is_users
 
 _WHERE = "__tilewise_line__"
@@ -76,7 +77,7 @@ def for_user(error: Exception) -> Exception:
         error = LimitError("calls or run-time branches nest too deeply; use a loop")
     kind: Any = type(error)
     if isinstance(error, Error):
-        if not isinstance(error, LanguageError | LimitError):
+        if isinstance(error, AxisTooLong) or not isinstance(error, LanguageError | LimitError):
             return error  # about an argument, not about the code
     elif kind.__module__ == "builtins" and not isinstance(error, UnicodeError | ExceptionGroup):
         kind = error_like(kind)
