@@ -10,7 +10,7 @@ from tilewise.library.pyramids import pyr_down, pyr_up
 from tilewise.library.rank import dilate, erode, median
 from tilewise.library.resizing import resize
 from tilewise.library.smoothing import bilateral, box
-from tilewise.library.warping import warp
+from tilewise.library.warping import remap, warp
 
 __all__ = [
     "MOG2",
@@ -31,6 +31,7 @@ __all__ = [
     "median",
     "pyr_down",
     "pyr_up",
+    "remap",
     "resize",
     "separable",
     "sobel",

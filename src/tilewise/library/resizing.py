@@ -5,58 +5,39 @@ result pixel `2 * n`. Every centre is then at an integer, so the weights are as 
 of a long axis as at its start.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import spatial_axes
-from tilewise.library.precision import as_integer_average, settled
+from tilewise.library.precision import as_integer_average, needs_fixed_point, settled
+from tilewise.library.resampling import (
+    LOBES,
+    ROUNDINGS,
+    as_narrow_integer,
+    as_wide_integer,
+    check_method,
+    checked_shape,
+    filter_weight,
+    replaced,
+)
 
-LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
-METHODS = ("nearest", *LOBES, "area", "overlap")
-ROUNDINGS = 16
-"""The error of an interpolation between equal values."""
-
-
-def check_method(method: Any, methods: tuple[str, ...]) -> None:
-    if not isinstance(method, str) or method not in methods:
-        raise tw.ArgumentError(
-            f"method must be one of {', '.join(map(repr, methods))}, not {method!r}"
-        )
-
-
-def checked_shape(img: Any, shape: Any) -> tuple[Any, ...]:
-    rank = len(spatial_axes(img))
-    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    if shape is None or len(sizes) != rank:
-        raise tw.ArgumentError(
-            f"shape takes a size for each of the {rank} spatial axes of layout {img.layout}, and "
-            f"none for channels or a batch; got {'None' if shape is None else len(sizes)}"
-        )
-    return sizes
+_METHODS = ("nearest", *LOBES, "area", "overlap")
+_PLAIN_TAPS = 64
+"""A sum of more taps makes up for its rounding, which would otherwise add up to whole levels."""
 
 
-def replaced(items: Any, axis: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
-
-
-def filter_weight(method: str, distance: Any, unit: Any) -> Any:
-    """A filter of `LOBES` at `distance / unit`. It is exactly 0 at the other whole numbers."""
-    distance = abs(distance)
-    x, to_one = distance / unit, (unit - distance) / unit
-    if method == "linear":
-        weight = to_one
-    elif method == "cubic":
-        weight = to_one * tw.where(distance < unit, 1 + x - 1.5 * x * x, 0.5 * (2 - x) * (2 - x))
-    else:
-        angle = math.pi * x
-        weight = 3 * (tw.sin(angle) / angle) * (tw.sin(angle / 3) / angle)
-        weight = tw.where((distance == unit) | (distance == 2 * unit), 0.0, weight)
-        weight = tw.where(x < 1e-9, 1.0, weight)
-    return tw.where(distance < LOBES[method] * unit, weight, 0.0)
+def _sum(taps: Any, add: Callable[[Any, Any], Any]) -> Any:
+    """The total that `add(total, tap)` builds."""
+    total, excess = 0.0, 0.0
+    for tap in range(tw.minimum(taps, _PLAIN_TAPS)):
+        total = add(total, tap)
+    for tap in range(tw.maximum(taps - _PLAIN_TAPS, 0)):  # Kahan's summation
+        term = add(-excess, _PLAIN_TAPS + tap)
+        before, total = total, total + term
+        excess = tw.where(tw.isfinite(total), (total - before) - term, 0.0)
+    return total
 
 
 def _nearest(at: Any, n: Any, m: Any) -> Any:
@@ -64,15 +45,26 @@ def _nearest(at: Any, n: Any, m: Any) -> Any:
     return (2 * at + 1) * n // (2 * m)
 
 
-def _footprint(at: Any, n: Any, m: Any, method: str, antialias: bool) -> tuple[Any, Any, Any]:
-    """The first source pixel that pixel `at` may need, their count, and each one's weight."""
-    unit = 2 * (tw.maximum(n, m) if antialias or method == "area" else m)
-    if method in LOBES:
-        reach = LOBES[method] * unit
-    else:
-        reach = tw.maximum(n, m) if method == "area" else n + m
-    centre = (2 * at + 1) * n
-    first, taps = (centre - reach + m) // (2 * m), (reach + m - 1) // m
+def _support(n: Any, m: Any, method: str, antialias: bool) -> tuple[Any, Any, Any]:
+    """The filter's unit of length, how far it reaches, and the most source pixels that it spans."""
+    unit = 2 * (tw.maximum(n, m) if antialias else m)
+    reach = {"area": tw.maximum(n, m), "overlap": n + m}.get(method, LOBES.get(method, 0) * unit)
+    return unit, reach, (reach + m - 1) // m
+
+
+def _roundings(taps: Any) -> Any:
+    """The error of one pass over equal values. Equal weights make errors that do not cancel."""
+    return 4 + tw.minimum(taps, _PLAIN_TAPS) * 0.75
+
+
+def _footprint(
+    img: Any, sizes: Any, axis: int, method: str, antialias: bool
+) -> tuple[Any, Callable[[Any], tuple[Any, Any]], tuple[Any, ...]]:
+    """This pixel's count of taps, each tap's weight and position, and the nearest position."""
+    here, n, m = tw.position(), img.shape[axis], tw.maximum(sizes[axis], 1)
+    unit, reach, taps = _support(n, m, method, antialias)
+    centre = (2 * here[axis] + 1) * n
+    first = (centre - reach + m) // (2 * m)
 
     def unscaled(tap: Any) -> Any:
         source = first + tap
@@ -85,15 +77,11 @@ def _footprint(at: Any, n: Any, m: Any, method: str, antialias: bool) -> tuple[A
             weight = filter_weight(method, distance, unit)
         return tw.where((source >= 0) & (source < n), weight, 0.0)
 
+    def weighted(tap: Any) -> tuple[Any, Any]:
+        return unscaled(tap) / total, replaced(here, axis, first + tap)
+
     total = _sum(taps, lambda total, tap: total + unscaled(tap))
-    return first, taps, lambda tap: unscaled(tap) / total
-
-
-def _sum(taps: Any, add: Callable[[Any, Any], Any]) -> Any:
-    total = 0.0
-    for tap in range(taps):
-        total = add(total, tap)
-    return total
+    return taps, weighted, replaced(here, axis, _nearest(here[axis], n, m))
 
 
 @tw.stencil(mode="nearest")
@@ -103,37 +91,36 @@ def _pick(img: Any, sizes: tw.Shape) -> Any:
 
 
 @tw.stencil(mode="nearest")
-def _resize_along(
-    img: Any,
-    sizes: tw.Shape,
-    axis: tw.Const,
-    method: tw.Const,
-    antialias: tw.Const,
-    floats: tw.Const,
-) -> Any:
-    here, n, m = tw.position(), img.shape[axis], tw.maximum(sizes[axis], 1)
-    first, taps, weight_of = _footprint(here[axis], n, m, method, antialias)
+def _resize_along(img: Any, sizes: tw.Shape, axis: tw.Const, how: tw.Const, like: tw.Const) -> Any:
+    """`like` is the type of the image before the first pass."""
+    taps, weighted, nearest = _footprint(img, sizes, axis, *how)
 
     def add(total: Any, tap: Any) -> Any:
-        weight, pixel = weight_of(tap), img.at(*replaced(here, axis, first + tap))
-        if floats:  # a NaN with no weight must not spread
-            return tw.where(weight != 0, total + weight * pixel, total)
-        return total + weight * pixel
+        weight, position = weighted(tap)
+        added = total + weight * img.at(*position)
+        # A NaN or infinity with no weight must not spread.
+        return tw.where(weight != 0, added, total) if like.kind == "f" else added
 
     mean = _sum(taps, add)
-    if not floats:
+    if like.kind != "f" and like.itemsize < 8:
         return mean
-    return settled(mean, img.at(*replaced(here, axis, _nearest(here[axis], n, m))), ROUNDINGS)
+    return settled(mean, img.at(*nearest), _roundings(taps))
 
 
-def as_interpolated(img: Any, mean: Any, nearest: Callable[[], Any]) -> Any:
-    """Stores an interpolation in the type of `img`. `nearest` gives the nearest pixels."""
-    if img.dtype.kind == "f":
-        return tw.stored_as(mean, img.dtype)
-    if img.dtype.itemsize == 8:
-        return as_integer_average(mean, nearest(), ROUNDINGS)
-    rounded = None if img.dtype == np.bool_ else tw.cast(mean, img.dtype)
-    return tw.stored_as(settled(mean, tw.rint(mean), ROUNDINGS), img.dtype, rounded)
+@tw.stencil(mode="nearest")
+def _resize_wide_along(
+    whole: Any, rest: Any, sizes: tw.Shape, axis: tw.Const, how: tw.Const
+) -> Any:
+    """Resizes `whole + rest`. Only the differences from the nearest integer pixel are rounded."""
+    taps, weighted, nearest = _footprint(whole, sizes, axis, *how)
+    base = whole.at(*nearest)
+
+    def add(total: Any, tap: Any) -> Any:
+        weight, position = weighted(tap)
+        difference = whole.at(*position) - base
+        return total + weight * (difference if rest is None else difference + rest.at(*position))
+
+    return base, _sum(taps, add)
 
 
 @tw.fuse
@@ -142,19 +129,38 @@ def resize(
 ) -> Any:
     """Resamples to the spatial size `shape`, in the input's type, as Pillow does with floats.
 
+    Pixels have their centres at half steps, and weights are cut at the edge and normalised, so
+    `mode` has no effect. `method` is "nearest", "linear", "cubic", "lanczos", or one of two plain
+    means: "area" of the pixels whose centres lie in the new one (Pillow's box), and "overlap" of
+    all that it covers, each by its share (OpenCV's area). `antialias` widens the linear, cubic and
+    Lanczos filters to the new pixel's size, where that is the larger. A size of None keeps an axis.
+
     >>> resize([0.0, 1.0, 2.0, 3.0], (2,), antialias=False)
     array([0.5, 2.5])
+    >>> resize(np.array([[0, 100]], np.uint8), (2, 4))
+    array([[  0,  25,  75, 100],
+           [  0,  25,  75, 100]], dtype=uint8)
     """
-    check_method(method, METHODS)
     sizes = checked_shape(img, shape)
-
-    def nearest() -> Any:
+    check_method(method, _METHODS)
+    if not isinstance(antialias, bool | np.bool_):
+        raise tw.ArgumentTypeError(f"antialias must be True or False, not {antialias!r}")
+    asked = shape if isinstance(shape, tuple | list) else [shape]
+    axes = [axis for axis, size in enumerate(asked) if size is not None]
+    if method == "nearest" or not axes:
         return tw.stored_as(_pick(img, sizes, shape=sizes), img.dtype)
-
-    if method == "nearest":
-        return nearest()
-    mean, floats = img, img.dtype.kind == "f"
-    for axis, size in enumerate(sizes):
-        step = replaced(mean.shape, axis, size)
-        mean = _resize_along(mean, sizes, axis, method, antialias, floats, shape=step)
-    return as_interpolated(img, mean, nearest)
+    steps = {axis: (*sizes[: axis + 1], *img.shape[axis + 1 :]) for axis in axes}
+    mean, how = img, (method, antialias)
+    if needs_fixed_point(img):
+        whole, rest = img, None
+        for axis, step in steps.items():
+            whole, rest = _resize_wide_along(whole, rest, sizes, axis, how, shape=step)
+        return as_wide_integer(whole, rest, img.dtype)
+    for axis, step in steps.items():
+        mean = _resize_along(mean, sizes, axis, how, img.dtype, shape=step)
+    if img.dtype.kind == "f":
+        return tw.stored_as(mean, img.dtype)
+    if img.dtype.itemsize == 8:
+        return as_integer_average(mean, resize(img, sizes, "nearest"), ROUNDINGS)
+    taps = (_support(img.shape[axis], tw.maximum(sizes[axis], 1), *how)[2] for axis in axes)
+    return as_narrow_integer(mean, img.dtype, sum(map(_roundings, taps)))

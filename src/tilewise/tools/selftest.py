@@ -15,7 +15,7 @@ from tilewise.runtime.apple.mlx import mlx_device
 from tilewise.runtime.apple.mps import mps_device
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
-from tilewise.tools import reference
+from tilewise.tools import reference, resampling_reference
 
 _ARGUMENTS: dict[str, Any] = {
     "sigma": 1.5,
@@ -27,6 +27,8 @@ _ARGUMENTS: dict[str, Any] = {
     "column": np.array([0.25, 0.5, 0.25], np.float32),
     "row": np.array([0.1, 0.2, 0.3, 0.4], np.float32),
     "table": np.sqrt(np.arange(256, dtype=np.float32)),
+    "matrix": np.array([[0.96, -0.29, 7.3], [0.29, 0.96, -4.6]], np.float32),
+    "coordinates": np.random.default_rng(0).uniform(-4, 40, (13, 17, 2)).astype(np.float32),
     "cube": tw.Cube(
         np.random.default_rng(0).random((4, 4, 4, 3)), np.linspace(1, [0, 0.1, 0.2], 5)
     ),
@@ -95,7 +97,7 @@ LIBRARY_ARGUMENTS = {
     name: {n: _ARGUMENTS[n] for n in function.definition.signature.parameters if n in _ARGUMENTS}
     for name in library.__all__
     if isinstance(function := getattr(library, name), tw.Function)
-}
+} | {"resize": {"shape": (23, 101)}}
 
 
 @tw.stencil
@@ -265,6 +267,7 @@ def _square(statistic: Any) -> Any:
 
 _GREY, _COLOUR, _FLOAT = _IMAGES[:1], _IMAGES[1:], "float32"
 _BORDERS = [("float32", (5, 9), mode) for mode in ("nearest", "wrap", "constant")]
+_PYRAMID = [("float32", (35, 67), "wrap"), *_COLOUR]
 _TYPES = [(dtype, (21, 35), "reflect") for dtype in ("int16", "uint16", "int32", "float16")]
 CASES: dict[str, list[Case]] = {
     "bilateral": _filter("bilateral", reference.bilateral),
@@ -285,9 +288,14 @@ CASES: dict[str, list[Case]] = {
     "laplace": _filter("laplace", reference.laplace, _FLOAT),
     "lookup": _filter("lookup", lambda img, table, mode: np.interp(img, range(256), table), _FLOAT),
     "median": _filter("median", _square(np.median)),
+    "pyr_down": _filter("pyr_down", resampling_reference.pyr_down),
+    "pyr_up": _filter("pyr_up", resampling_reference.pyr_up, images=_PYRAMID),
+    "remap": _filter("remap", resampling_reference.remap),
+    "resize": _filter("resize", resampling_reference.resize),
     "separable": _filter("separable", reference.separable, _FLOAT),
     "sobel": _filter("sobel", reference.sobel, _FLOAT),
     "unsharp": _filter("unsharp", reference.unsharp),
+    "warp": _filter("warp", resampling_reference.warp),
     "large medians": _filter("median", _square(np.median), images=_GREY, size=35),
     "sweeps": _on_images(
         _cheapest,
