@@ -52,7 +52,8 @@ def test_every_library_function(language, rng, name):
     exported = tw.export(function, target=language, **{image: COLOUR}, **options)
     for shape in ((37, 45, 3), (2, 1, 3)):
         img = random_image(rng, shape, "u1")
-        result = RUN[language](exported, {image: img, **options}, **sized(img))["result"]
+        inputs = {image: img, "matrix1": options.get("matrix"), **options}  # a reserved word
+        result = RUN[language](exported, inputs, **sized(img))["result"]
         exact = function(**{image: img}, **options)
         assert result.dtype == exact.dtype
         np.testing.assert_allclose(

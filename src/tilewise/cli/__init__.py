@@ -10,7 +10,7 @@ import warnings
 import typer
 
 import tilewise as tw
-from tilewise.cli import carve, demo, diagnostics, filters, fluid, motion, user_functions
+from tilewise.cli import carve, demo, diagnostics, filters, fluid, motion, resize, user_functions
 from tilewise.cli.terminal import complain
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ for command in (
     filters.denoise,
     filters.edges,
     filters.grade,
+    resize.resize,
     carve.carve,
     motion.motion,
     fluid.fluid,

@@ -102,7 +102,7 @@ def on_files(make_effect: Callable[..., ImageEffect]) -> Callable[..., None]:
             encoding=encoding,
             max_pixels=max_pixels,
         )
-        run_on(effect, sources, target, overwrite)
+        run_on(effect.resizing_with(max_pixels=max_pixels), sources, target, overwrite)
 
     *shared, _ = inspect.signature(command).parameters.values()
     parameters = [*inspect.signature(make_effect).parameters.values(), *shared]

@@ -150,7 +150,7 @@ def resize(
     if method == "nearest" or not axes:
         return tw.stored_as(_pick(img, sizes, shape=sizes), img.dtype)
     steps = {axis: (*sizes[: axis + 1], *img.shape[axis + 1 :]) for axis in axes}
-    mean, how = img, (method, antialias)
+    mean, how = img, (method, bool(antialias))
     if needs_fixed_point(img):
         whole, rest = img, None
         for axis, step in steps.items():

@@ -21,6 +21,8 @@ LINEAR = "the mark that its values are linear light"
 ORIENTATION = 274
 """The tag's number, in EXIF and in TIFF."""
 SIDEWAYS = (5, 6, 7, 8)
+USUAL_DPI = (0, 1, 72, 96)
+"""Programs write these when they know of no resolution."""
 
 _COLOUR_SPACES = {b"GRAY": 1, b"RGB ": 3}
 _SRGB = {(1, 13), (2, 2), (1, 2), (2, 13)}
@@ -55,6 +57,8 @@ class Picture:
     xmp: bytes | None = None
     iptc: bytes | None = None
     dpi: tuple[float, float] | None = None
+    scale: tuple[float, float] | None = None
+    """The factors, across and down, by which the whole picture was scaled since it was read."""
     milliseconds: float | None = None
     """How long a frame of an animation shows."""
     plays: int = 0

@@ -16,6 +16,7 @@ from tilewise.media.effects import sidecars
 from tilewise.media.effects.depth import DEPTHS, DepthConverter
 from tilewise.media.effects.filtering import Filter, ImageEffect
 from tilewise.media.effects.pages import PageProgress, filter_pages
+from tilewise.media.effects.resizing import with_scaled_metadata
 from tilewise.media.files import FileError, errors_about, is_same_file, real_path
 from tilewise.media.formats import Format, image_files
 from tilewise.media.output import Losses
@@ -61,7 +62,8 @@ def filter_file(
                 pages = _whole_set(pages, source, files, effect.max_pixels)
                 losses.add(*["its place in a set of files"] * is_in_place)
         pages[0] = sidecars.with_holes(pages[0], source, files, effect.max_pixels)
-        size, nodata = pages[0].pixels.shape[:2], str(pages[0].nodata)  # as text, for NaN
+        sizes = [page.pixels.shape[:2] for page in pages]
+        nodata = str(pages[0].nodata)  # as text, for NaN
         if not is_in_place:
             losses.add(*sidecars.left_behind(source))
         elif pages[0].format != kind.name and kind in _LOSSY:
@@ -70,8 +72,10 @@ def filter_file(
         losses.spare_input()
         converter = DepthConverter(kind.dtypes, effect.encoding.depth, effect.span)
         filter_pages(pages, effect, converter, kind, source, report)
+        if effect.resizing:
+            pages[:] = map(with_scaled_metadata, pages, sizes)
         if is_in_place:
-            is_resized = size != pages[0].pixels.shape[:2]
+            is_resized = sizes[0] != pages[0].pixels.shape[:2]
             losses.add(*sidecars.outdated(source, is_resized, nodata != str(pages[0].nodata)))
         converter.check(is_finished=not any(isinstance(page.pixels, Chunked) for page in pages))
         losses.add(*image_files.write_pages(draft, kind, pages, effect.encoding.quality))
@@ -111,6 +115,7 @@ def _filter_video(
         require_pyav()
     from tilewise.media.video.pipeline import FrameStep, transcode
 
+    effect = effect.resizing_with(multiple=2)  # most players need even sides
     converters: dict[np.dtype[Any], DepthConverter] = {}
 
     def make_step(device: str) -> FrameStep:

@@ -1,5 +1,6 @@
 """Applying a function to pictures, with care for their depth, transparency and nodata."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from tilewise.media import alpha
 from tilewise.media.chunked import Slices
 from tilewise.media.effects import nodata
 from tilewise.media.effects.depth import DepthConverter, Levels
+from tilewise.media.effects.resizing import Resizing
 from tilewise.media.output import Encoding
-from tilewise.media.picture import MAX_PIXELS, Picture, Pixels
+from tilewise.media.picture import MAX_PIXELS, Picture, Pixels, full_scale
 
 if TYPE_CHECKING:
     from tilewise.call.streaming import BlockHalo
@@ -44,6 +46,17 @@ class ImageEffect:
     device: str = "auto"
     encoding: Encoding = field(default_factory=Encoding)
     max_pixels: int = MAX_PIXELS
+
+    @property
+    def resizing(self) -> Resizing | None:
+        """The function, if it is known to scale the whole picture."""
+        return self.apply if isinstance(self.apply, Resizing) else None
+
+    def resizing_with(self, **changes: Any) -> "ImageEffect":
+        if not self.resizing:
+            return self
+        changed = dataclasses.replace(self.resizing, **changes)
+        return dataclasses.replace(self, apply=changed, masked_apply=changed.around_holes)
 
 
 class Filter:
@@ -125,6 +138,10 @@ class Filter:
     ) -> alpha.Split:
         if not has_alpha:
             return apply(pixels), None
+        if is_opaque and self.effect.resizing:
+            colours = apply(alpha.colours_of(pixels))
+            size = colours.shape[: pixels.ndim - 1]
+            return colours, np.full(size, full_scale(pixels.dtype), pixels.dtype)
         if is_opaque:
             return alpha.opaque(apply, pixels)
         self.treatment = self.treatment or alpha.suited_to(call, pixels)

@@ -69,7 +69,7 @@ def filled(pixels: Pixels, holes: Pixels, axes: Sequence[int]) -> Pixels:
     return np.where(distance < unreached, pixels, pixels.dtype.type(0))
 
 
-def _floats(pixels: Pixels) -> Pixels:
+def floats(pixels: Pixels) -> Pixels:
     return pixels.astype(np.promote_types(pixels.dtype, np.float32))
 
 
@@ -77,7 +77,7 @@ def unsharp(
     pixels: Pixels, holes: Pixels, sigma: float, amount: float, **keywords: Any
 ) -> tuple[Pixels, Pixels]:
     """An unsharp mask by normalized convolution. An `amount` of -1 gives the blur itself."""
-    values, is_constant = _floats(pixels), keywords.get("mode") == "constant"
+    values, is_constant = floats(pixels), keywords.get("mode") == "constant"
     # Heights above the lowest round less, and flat ground stays exactly flat.
     base = 0 if is_constant else np.nan_to_num(min(max(0, values.min()), values.max()))
     beyond = {"cval": 1} if is_constant else {}
@@ -89,7 +89,7 @@ def unsharp(
 
 def bilateral(pixels: Pixels, holes: Pixels, **arguments: Any) -> tuple[Pixels, Pixels]:
     """A bilateral filter that sets holes so far from other values that they get no weight."""
-    result = np.asarray(tw.bilateral(np.where(holes, _FAR, _floats(pixels)), **arguments))
+    result = np.asarray(tw.bilateral(np.where(holes, _FAR, floats(pixels)), **arguments))
     return cast(np.where(holes, pixels, result), pixels.dtype), holes
 
 

@@ -49,6 +49,8 @@ def filter_pages(
 ) -> None:
     """Replaces each page by its result, to free its memory. Large pages are filtered lazily."""
     pages[:] = [_prepared(page, effect, kind) for page in pages]
+    if effect.resizing and any(page.palette is not None for page in pages):
+        effect = effect.resizing_with(method=effect.resizing.method or "nearest")
     apply = Filter(effect, converter, kind.can_carry("nodata"))
     reading = functools.partial(image_files.decoding, source, pages[0].format)
     total, done = sum(math.prod(page.pixels.shape) for page in pages) or 1, 0
@@ -68,7 +70,7 @@ def filter_pages(
         _filter_volumes(pages, groups, apply, reading, source)
         return
     for index, page in enumerate(pages):
-        if isinstance(page.pixels, Chunked):
+        if isinstance(page.pixels, Chunked) and not effect.resizing:
             trial_converter = DepthConverter(kind.dtypes, effect.encoding.depth, effect.span)
             trial = Filter(effect, trial_converter, kind.can_carry("nodata"))
             if lazy := _filtered_by_blocks(

@@ -11,10 +11,8 @@ from typing import Any, BinaryIO, Protocol, cast
 import numpy as np
 
 from tilewise.media.files import FileError
-from tilewise.media.picture import Picture
+from tilewise.media.picture import USUAL_DPI, Picture
 
-_USUAL_DPI = (0, 1, 72, 96)
-"""Programs write these when they know of no resolution."""
 _ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -68,7 +66,7 @@ class Format:
             "exif": page.exif and "EXIF",
             "xmp": page.xmp and "XMP",
             "iptc": page.iptc and "IPTC",
-            "dpi": page.dpi and np.rint(page.dpi[0]) not in _USUAL_DPI and "the resolution",
+            "dpi": page.dpi and np.rint(page.dpi[0]) not in USUAL_DPI and "the resolution",
             "milliseconds": page.milliseconds and "the frames' times",
             "palette": page.palette is not None and "the palette",
             "nodata": page.nodata is not None and "the nodata value",

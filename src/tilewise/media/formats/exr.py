@@ -64,6 +64,8 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     if shape[:2] != pixels.shape[:2]:
         header = {name: value for name, value in header.items() if name not in _WINDOWS}
         lost, others = _named(others), {}
+    if page.scale and "xDensity" in header:
+        header["xDensity"] *= page.scale[0]
     types = native.get("types", {})
     names = [*(types if len(types) == page.channels else _NAMES.get(page.channels, ""))]
     names = names or [f"band{index:04}" for index in range(page.channels)]

@@ -141,6 +141,8 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
             del options[name]
             lost.append(f"{name.upper()}, which is too long for JPEG")
     resources = page.native.get("resources") or (page.iptc and metadata.iptc_resource(page.iptc))
+    if resources and page.scale:
+        resources = metadata.without_resolution(resources)
     segments = [*page.native.get("notes", ()), *_photoshop_segments(resources or b"")]
     pillow.save(
         file,

@@ -19,7 +19,7 @@ EXIF_PREFIX = b"Exif\0\0"
 MAKER_NOTE = "the maker note"
 EXIF_SECTIONS = (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo)
 
-_BROKEN = (
+BROKEN = (
     SyntaxError,
     ValueError,
     TypeError,
@@ -39,13 +39,14 @@ _STALE_XMP = (
 )
 _XML_ATTRIBUTE = rb"""\s(?:%s)\s*=\s*(?:"[^"]*"|'[^']*')"""
 _XML_ELEMENT = rb"(?s)<(%s)(?:\s[^<>]*)?(?:/>|>.*?</\1>)"
+_PHOTOSHOP_RESOLUTION = rb"(?s)8BIM\x03\xed(?:\0\0|\x0aResolution\0)\0\0\0\x10.{16}"
 _PHOTOSHOP_THUMBNAIL = rb"(?s)8BIM\x04[\x09\x0c](?:\0\0|\x09Thumbnail)(....)"
 
 
 def orientation_of(image: Image.Image) -> object:
     try:
         return Image.Image.getexif(image).get(ORIENTATION)  # PNG's own would decode the image
-    except _BROKEN:
+    except BROKEN:
         return None
 
 
@@ -55,33 +56,36 @@ def bare_exif(data: bytes | None) -> bytes | None:
     return next((data[start:] for start in starts if data and start >= 0), None)
 
 
+def entries(data: bytes, start: int) -> range:
+    """Where each entry lies, of the table of tags at `start`."""
+    (count,) = struct.unpack_from("<H" if data.startswith(b"II") else ">H", data, start)
+    return range(start + 2, start + 2 + count * _ENTRY_BYTES, _ENTRY_BYTES)
+
+
 def updated_exif(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = True) -> bytes:
     """Edits EXIF to describe upright pixels of this shape, and removes the old thumbnail."""
     edited, order = bytearray(data), "<" if data.startswith(b"II") else ">"
     tags = Image.Exif()
 
-    def entries(start: int) -> range:
-        (count,) = struct.unpack_from(f"{order}H", data, start)
-        return range(start + 2, start + 2 + count * _ENTRY_BYTES, _ENTRY_BYTES)
-
     def offsets(start: int, tag: int) -> list[int]:
-        return [at for at in entries(start) if data.startswith(struct.pack(f"{order}H", tag), at)]
+        code = struct.pack(f"{order}H", tag)
+        return [at for at in entries(data, start) if data.startswith(code, at)]
 
-    with contextlib.suppress(*_BROKEN):
+    with contextlib.suppress(*BROKEN):
         tags.load(data)
         for tag, size in ((_HEIGHT, shape[0]), (_WIDTH, shape[1])):
             if tags.get_ifd(ExifTags.IFD.Exif).get(tag, size) != size:
                 for at in offsets(tags[ExifTags.IFD.Exif], tag):
                     struct.pack_into(f"{order}HII", edited, at + 2, _LONG, 1, size)
-    with contextlib.suppress(*_BROKEN):
+    with contextlib.suppress(*BROKEN):
         thumbnail = tags.get_ifd(ExifTags.IFD.IFD1)
         for spans in ([thumbnail.get(tag, ()) for tag in each] for each in _THUMBNAIL_SPANS):
             for start, size in zip(*([n] if isinstance(n, int) else n for n in spans), strict=True):
                 is_last = start + size >= len(edited) - 1
                 edited[start : start + size] = b"" if is_last else bytes(size)
-    with contextlib.suppress(*_BROKEN):
+    with contextlib.suppress(*BROKEN):
         (first,) = struct.unpack_from(f"{order}I", data, 4)
-        table = entries(first)
+        table = entries(data, first)
         edited[table.stop : table.stop + 4] = bytes(4)  # the link to the thumbnail's tags
         for at in offsets(first, ORIENTATION)[:1]:
             struct.pack_into(f"{order}HIH2x", edited, at + 2, _SHORT, 1, 1)
@@ -94,7 +98,7 @@ def updated_exif(data: bytes, shape: tuple[int, ...], keeps_orientation: bool = 
 def parsed_exif(data: bytes) -> tuple[dict[int, Any], list[str]]:
     """The tags that can be encoded again, with the sections as dicts; and names for the rest."""
     tags = Image.Exif()
-    with contextlib.suppress(*_BROKEN):
+    with contextlib.suppress(*BROKEN):
         tags.load(data)
     return _encodable(tags, [*tags])
 
@@ -110,7 +114,7 @@ def exif_of_tiff(
     try:
         tags.load_from_fp(file, page)
         kept, lost = _encodable(tags, [tag for tag in wanted if tag in tags])
-    except _BROKEN:
+    except BROKEN:
         return None, ["EXIF that cannot be read"]
     return bare_exif(_to_bytes(kept)) if kept else None, lost
 
@@ -133,7 +137,7 @@ def _encodable(exif: Image.Exif, wanted: list[int]) -> tuple[dict[int, Any], lis
                     alone = {outer: alone}
                 _to_bytes(alone)
                 kept[tag] = value
-            except _BROKEN:
+            except BROKEN:
                 lost.append("malformed EXIF tags")
         return kept
 
@@ -149,7 +153,16 @@ def _to_bytes(tags: Mapping[int, Any]) -> bytes:
 def current_xmp(xmp: bytes, is_extended: bool) -> bytes:
     """Removes the orientation, thumbnails, and pointers to data that followed the picture."""
     stale = _STALE_XMP if is_extended else _STALE_XMP + b"|xmpNote:HasExtendedXMP"
-    return re.sub(_XML_ATTRIBUTE % stale, b"", re.sub(_XML_ELEMENT % stale, b"", xmp))
+    return without_properties(xmp, stale)
+
+
+def without_properties(xmp: bytes, names: bytes) -> bytes:
+    """Removes the properties whose names match a pattern."""
+    return re.sub(_XML_ATTRIBUTE % names, b"", re.sub(_XML_ELEMENT % names, b"", xmp))
+
+
+def without_resolution(resources: bytes) -> bytes:
+    return re.sub(_PHOTOSHOP_RESOLUTION, b"", resources)
 
 
 def without_thumbnail(resources: bytes) -> bytes:

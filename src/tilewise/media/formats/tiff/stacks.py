@@ -69,10 +69,14 @@ def companions(description: bytes, this_file: str) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys(names) if name != this_file)
 
 
+def states_pixel_size(description: bytes) -> bool:
+    return is_structured(description) and bool(re.search(_PIXEL_SIZE, description))
+
+
 def without_pixel_size(pages: Sequence[Picture]) -> list[Picture] | None:
-    """Removes a stated pixel size from cropped or scaled pages; None if there is none to remove."""
+    """Removes a stated pixel size from pages that a function gave a new size; None if none is."""
     descriptions = [page.native.get("description", b"") for page in pages]
-    stated = any(is_structured(each) and re.search(_PIXEL_SIZE, each) for each in descriptions)
+    stated = any(map(states_pixel_size, descriptions)) and not any(page.scale for page in pages)
     if not stated or all(page.native["read"][0][:2] == page.pixels.shape[:2] for page in pages):
         return None
 

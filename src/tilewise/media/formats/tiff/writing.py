@@ -15,7 +15,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE
 
 from tilewise.media.chunked import Chunked, read_ahead
 from tilewise.media.formats import metadata
-from tilewise.media.formats.tiff import stacks, tags
+from tilewise.media.formats.tiff import scaling, stacks, tags
 from tilewise.media.picture import Picture
 
 _MOST_CLASSIC_BYTES = 2**32 - 2**28
@@ -54,6 +54,8 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     is_big, lost = size > _MOST_CLASSIC_BYTES, list[str]()
     if unscaled := stacks.without_pixel_size(pages):
         pages, lost = unscaled, ["the size of a pixel, since the picture's changed"]
+    if any(page.scale for page in pages):
+        pages, lost = scaling.with_pixel_size(pages)
     sections: dict[int, dict[int, Any]] = {}
     proxy: Any = _FileProxy(file)
     with tifffile.TiffWriter(proxy, bigtiff=is_big, byteorder="<", ome=False) as tiff:
@@ -81,8 +83,12 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
 def _tags(page: Picture, camera: dict[int, Any], lost: list[str]) -> Iterator[tags.Tag]:
     shape, dtype = page.native.get("read", ((), None)) if page.format == "TIFF" else ((), None)
     for code, kind, data in page.native.get("tags", ()):
-        if code in tags.GEOLOCATION and shape[:2] != page.pixels.shape[:2]:
+        if scaling.is_corrected(page, code, kind, data):
+            yield code, kind, scaling.geolocation(page, code, data)
+        elif code in tags.GEOLOCATION and shape[:2] != page.pixels.shape[:2]:
             lost.append("the place on the map, since the size changed")
+        elif code == tags.PHOTOSHOP and page.scale:
+            yield code, kind, metadata.without_resolution(metadata.without_thumbnail(data))
         elif code == tags.GDAL:
             yield code, kind, re.sub(_STATISTICS, b"", data)
         else:
