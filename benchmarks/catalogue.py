@@ -1,6 +1,7 @@
 """Each public function of one image, with what does the same in OpenCV, and in NumPy or CuPy."""
 
 import functools
+import sys
 from typing import NamedTuple
 
 import common
@@ -12,6 +13,7 @@ WEIGHTS = common.RNG.random((5, 5), np.float32)
 TAPS = common.RNG.random(9, np.float32)
 CURVE = common.RNG.random(256, np.float32)
 TILE = 4
+TURN = np.array([[0.9563, -0.2924, 0], [0.2924, 0.9563, 0]], np.float32)
 
 
 class Arrays:
@@ -51,6 +53,25 @@ class Arrays:
             img = functools.reduce(self.xp.maximum, parts)
         return img
 
+    def halve(self, img):
+        blurred = self.separable(img, *[np.array([1, 4, 6, 4, 1]) / 16] * 2)
+        return blurred[tuple(slice(None, None, 1 + (a in self.axes)) for a in range(img.ndim))]
+
+    def zoom(self, img, factor):
+        wide = img.astype("f4") if img.dtype == "f2" else img
+        factors = [factor if axis in self.axes else 1 for axis in range(img.ndim)]
+        return self.ndimage.zoom(wide, factors, order=1, mode="nearest", grid_mode=True)
+
+    def turn(self, img):
+        wide, matrix = img.astype("f4") if img.dtype == "f2" else img, np.eye(img.ndim)
+        matrix[np.ix_(self.axes, self.axes)] = TURN[:, :2]
+        return self.ndimage.affine_transform(wide, self.xp.asarray(matrix), order=1, mode=self.mode)
+
+    def remap(self, img):
+        wide = img.astype("f4") if img.dtype == "f2" else img
+        where = _every_coordinate(img.shape, tuple(self.axes), self.xp)
+        return self.ndimage.map_coordinates(wide, where, order=1, mode=self.mode)
+
     def diffuse(self, img):
         for _ in range(8):
             img = self.filter("correlate", img, self.xp.asarray(_CROSS))
@@ -85,6 +106,14 @@ class OpenCV:
         planes = self.cv2.split(img) if img.ndim == 3 else [img]
         return [self.cornerHarris(each, 3, 3, 0.04) for each in planes]
 
+    def turn(self, img):
+        flags, matrix = self.cv2.INTER_LINEAR | self.cv2.WARP_INVERSE_MAP, TURN[::-1, [1, 0, 2]]
+        return self.cv2.warpAffine(img, matrix, img.shape[1::-1], None, flags, self.border)
+
+    def remap(self, img):
+        where = _ripple(img.shape[:2], np, (1, 0))
+        return self.cv2.remap(img, where, None, self.cv2.INTER_LINEAR, None, self.border)
+
     def diffuse(self, img):
         for _ in range(8):
             img = self.filter2D(img, -1, _CROSS)
@@ -98,6 +127,37 @@ _SQUARE = np.ones((5, 5), np.uint8)
 @tw.stencil
 def _diffuse(img):
     return 0.25 * (img[-1, 0] + img[0, -1] + img[0, 1] + img[1, 0])
+
+
+@functools.lru_cache(maxsize=2)
+def _ripple(size, xp, order=(0, 1)):
+    y, x = np.indices(size, np.float32)
+    moved = y + 3 * np.sin(x / 20), x + 3 * np.sin(y / 20)
+    return xp.asarray(np.stack([moved[axis] for axis in order], -1))
+
+
+@functools.lru_cache(maxsize=1)
+def _every_coordinate(shape, axes, xp):
+    """The ripple as SciPy takes it: a position on every axis, for every element."""
+    where, ripple = xp.indices(shape, "f4"), _ripple(tuple(shape[axis] for axis in axes), xp)
+    for index, axis in enumerate(axes):
+        where[axis] = ripple[..., index].reshape(
+            [n if a in axes else 1 for a, n in enumerate(shape)]
+        )
+    return where
+
+
+def _size(img, layout):
+    return tuple(n for n, letter in zip(img.shape, layout, strict=True) if letter in "HW")
+
+
+def _enlarge(img, layout, mode):
+    return tw.resize(img, tuple(n * 5 // 4 for n in _size(img, layout)), layout=layout)
+
+
+def _remap(img, layout, mode):
+    xp = sys.modules[type(img).__module__]
+    return tw.remap(img, _ripple(_size(img, layout), xp), layout=layout, mode=mode)
 
 
 class Work(NamedTuple):
@@ -162,6 +222,15 @@ CATALOGUE = {
         lambda on, img: on.cv2.addWeighted(img, 2, on.GaussianBlur(img, (13, 13), 1.5), -1, 0),
     ),
     "harris": Work(tw.harris, Arrays.harris, OpenCV.harris),
+    "resize": Work(
+        _enlarge,
+        lambda on, img: on.zoom(img, 1.25),
+        lambda on, img: on.cv2.resize(img, [n * 5 // 4 for n in img.shape[1::-1]]),
+    ),
+    "warp": Work(_with(tw.warp, TURN), Arrays.turn, OpenCV.turn),
+    "remap": Work(_remap, Arrays.remap, OpenCV.remap),
+    "pyr_down": Work(tw.pyr_down, Arrays.halve, lambda on, img: on.pyrDown(img)),
+    "pyr_up": Work(tw.pyr_up, lambda on, img: on.zoom(img, 2), lambda on, img: on.cv2.pyrUp(img)),
     "iterate": Work(functools.partial(tw.iterate, _diffuse, 8), Arrays.diffuse, OpenCV.diffuse),
     "tile_reduce": Work(_with(tw.tile_reduce, TILE, "max"), Arrays.tile_max),
     "reduce": Work(_along(tw.reduce, "max", "W"), lambda on, img: img.max(on.axes[1])),

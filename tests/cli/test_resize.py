@@ -183,7 +183,7 @@ def test_video_keeps_even_sides(order):
     frames = [films.interlaced(each, order) if order else each for each in films.smooth()]
     films.make("a.mkv", "ffv1", frames)
     succeeds("resize", "a.mkv", "b.mkv", "--width", 44)
-    result = films.as_rgb("b.mkv")
-    assert films.decoded("b.mkv")[0].format.name == "yuv420p"
-    exact = [reference.resize(each, (34, 44), "cubic") for each in films.as_rgb("a.mkv")]
-    assert difference(result, exact).mean() < 2.5
+    for before, after in zip(frames, films.decoded("b.mkv"), strict=True):
+        assert (after.format.name, after.interlaced_frame) == ("yuv420p", bool(order))
+        exact = reference.resize(films.planes(before)[0], (34, 44), "cubic")
+        assert difference(films.planes(after)[0], exact).max() < 2

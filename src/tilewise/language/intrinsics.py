@@ -14,6 +14,7 @@ from tilewise.language.core.arithmetic import Number, Scalar
 from tilewise.language.core.axes import pixel_position
 from tilewise.language.core.context import current, working_float
 from tilewise.language.core.domains import sample_number
+from tilewise.language.core.tables import TableView
 from tilewise.language.core.values import Value, converted, result_type, stating, unified, unwrapped
 from tilewise.language.explicit.threads import grid_position
 from tilewise.language.numpy.overloads import overload_of
@@ -102,16 +103,29 @@ def fits_float(value: Any) -> bool:
 
 
 def finite(name: str, number: Any) -> Any:
-    """Returns `number`. A call that passes NaN or infinity is refused; others do not recompile."""
+    """Returns `number`. A call that passes NaN or infinity is refused; others do not recompile.
+
+    It may be a table, which is checked if it is a list or a NumPy array.
+    """
     if isinstance(number, Value) and number.expr.op == "uniform":
         current().finite.add(number.expr.attr)
+    elif isinstance(number, TableView):
+        table: Any = number.table
+        current().finite.add(table)
+        require_finite(name, table.data)
     elif isinstance(number, float | np.floating):
         require_finite(name, number)
     return number
 
 
 def require_finite(name: str, number: Any) -> None:
-    if not math.isfinite(number):
+    if isinstance(number, np.ndarray | list | tuple):
+        values = np.ravel(number)
+        # Python is the quicker for a few values.
+        if not (values.size <= 32 and math.isfinite(sum(values.tolist()))):
+            for each in values[~np.isfinite(values)][:1]:
+                raise ArgumentError(f"{name} must be finite, and cannot hold {each}")
+    elif isinstance(number, float | np.floating) and not math.isfinite(number):
         raise ArgumentError(f"{name} must be finite, not {number}")
 
 

@@ -1,6 +1,5 @@
 """Resampling at the positions that a matrix or an array gives."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from tilewise.library.resampling import (
 )
 
 _METHODS = ("nearest", *LOBES)
+_BATCH: Any = "N"
 _FAR = 2.0**30
 """Stands for the infinite position of a point on the horizon."""
 
@@ -107,10 +107,10 @@ def _shape_of(table: Any) -> tuple[int, ...]:
 
 def _check_batch(name: str, table: Any, rank: int, img: Any) -> None:
     """Checks that a table of more than `rank` axes has a part for each sample, or one for all."""
-    if table.ndim == rank or "N" in img.layout:
+    if table.ndim == rank:
         return
     count = table.shape[0]
-    samples = math.prod(np.size(img, at) for at, axis in enumerate(img.layout) if axis == "N")
+    samples = np.size(img, _BATCH)
     if not (tw.decide(count == samples) or tw.decide(count == 1)):
         raise tw.ArgumentError(
             f"{name} is for a batch of {int(count)}, but the image has {int(samples)} sample(s) in "
