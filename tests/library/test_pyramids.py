@@ -34,7 +34,9 @@ def test_the_sizes_round_twice_the_size(rng):
 
 @pytest.mark.parametrize("shape", [(8, 12), (10, 14), (6, 5)])
 def test_another_size_is_refused(shape):
-    with pytest.raises(tw.ArgumentError, match="within 1 of twice the size"):
+    with pytest.raises(
+        tw.ArgumentError, match=r"within 1 of twice the size, and [56] pixels cannot become \d"
+    ):
         tw.pyr_up(np.ones((5, 6), np.float32), shape)
 
 

@@ -123,6 +123,7 @@ IMG = np.ones((3, 5, 6, 3), np.float32)
         (lambda: tw.warp(IMG, [1, 0, 0]), r"not of shape \(3,\)"),
         (lambda: tw.warp(IMG, [[1, 0, np.nan], [0, 1, 0]]), "matrix must be finite"),
         (lambda: tw.fuse(lambda a: tw.warp(a, TURN * np.inf))(IMG), "matrix must be finite"),
+        (lambda: tw.warp(IMG, TURN * np.nan), "matrix must be finite"),
         (lambda: tw.warp(IMG, None), "must be an array"),
         (lambda: tw.warp(IMG, [TURN] * 2), "batch of 2, but the image has 3"),
         (lambda: tw.warp(IMG[0], [TURN] * 2), "batch of 2, but the image has 1"),

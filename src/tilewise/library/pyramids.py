@@ -5,6 +5,7 @@ Each sum adds parts that are equal where the image is flat, and so is exact ther
 
 import math
 from collections.abc import Callable
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -111,8 +112,8 @@ def pyr_up(img: Any, shape: tw.Shape = None) -> Any:
     for n, size in () if shape is None else zip(img.shape, sizes, strict=True):
         if tw.decide(size < 2 * n - 1) or tw.decide(size > 2 * n + 1):
             raise tw.ArgumentError(
-                f"pyr_up's shape must be within 1 of twice the size, and {int(n)} pixels cannot "
-                f"become {int(size)}; tw.resize gives any size"
+                f"pyr_up's shape must be within 1 of twice the size, and {index(n)} pixels "
+                f"cannot become {index(size)}; tw.resize gives any size"
             )
 
     def one_pass(part: Any, axis: int, scale: float, **keywords: Any) -> Any:

@@ -1,6 +1,7 @@
 """Resampling at the positions that a matrix or an array gives."""
 
 from collections.abc import Callable, Sequence
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ def _resampled(
 
 def _shape_of(table: Any) -> tuple[int, ...]:
     """A table's shape for a message. Reading it so compiles it in."""
-    return tuple(map(int, getattr(table, "shape", ())))
+    return tuple(map(index, getattr(table, "shape", ())))
 
 
 def _check_batch(name: str, table: Any, rank: int, img: Any) -> None:
@@ -113,8 +114,8 @@ def _check_batch(name: str, table: Any, rank: int, img: Any) -> None:
     samples = np.size(img, _BATCH)
     if not (tw.decide(count == samples) or tw.decide(count == 1)):
         raise tw.ArgumentError(
-            f"{name} is for a batch of {int(count)}, but the image has {int(samples)} sample(s) in "
-            f"layout {img.layout}; give one for each sample, or say with layout= which is the batch"
+            f"{name} is for a batch of {index(count)}, but the image has {index(samples)} "
+            f"sample(s) in layout {img.layout}; give one for each, or name the batch with layout="
         )
 
 
