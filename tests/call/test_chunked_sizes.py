@@ -1,7 +1,9 @@
 """Dask arrays and strips where images differ in size: each equals the call on the whole."""
 
 import collections
+import os
 import pickle
+from random import Random
 
 import dask
 import dask.array as da
@@ -10,8 +12,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilewise as tw
-from tests.call.test_chunks import SmallDevice, lopsided, placed, warp
+from tests.call.test_chunks import SmallDevice, lopsided, march, placed, warp
 from tests.support.samples import noise
+from tilewise.call.specialize import Specialization
 from tilewise.call.streaming import halo_of
 from tilewise.ir.graph import MODES
 
@@ -255,3 +258,166 @@ def test_the_automatic_device_weighs_images_of_any_size():
     assert_array_equal(tw.resize(IMAGE, (9, 50), device="auto"), tw.resize(IMAGE, (9, 50)))
     ramp = tw.stencil(lambda: tw.position()[0])
     assert_array_equal(ramp(shape=(4,), device="auto"), np.arange(4))
+
+
+PADS = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
+
+
+@tw.stencil
+def neighbours(img):
+    y, x = tw.position()
+    return (img[-2, 1] + 3 * img[1, 0] + 5 * y + x * img.shape[0] + 7 * tw.position("N")) % 251
+
+
+def neighbours_in_numpy(img, mode):
+    padded = np.pad(img, [(0, 0), (2, 2), (2, 2), (0, 0)], PADS.get(mode, mode))
+    n, y, x, _ = np.indices(img.shape, np.int32)
+    total = padded[:, :-4, 3:-1] + 3 * padded[:, 3:-1, 2:-2]
+    return (total + 5 * y + x * img.shape[1] + 7 * n) % 251
+
+
+def random_step(random, shape):
+    """A step on an image of layout NHWC and this shape. It takes the stencil to use, too."""
+    axis, other = random.sample(range(3), 2)
+    extent, mode = shape[axis], random.choice(MODES)
+
+    def along(part):
+        return (slice(None),) * axis + (part,)
+
+    low = random.randrange(extent)
+    high, step = random.randint(low + 1, extent), random.choice([1, 2, 3, -1, -2])
+    part = slice(low, high, step) if step > 0 else slice(high - 1, low - 1 if low else None, step)
+    widths = [
+        (random.randint(0, 2 * extent), random.randint(0, 3)) if a == axis else (0, 0)
+        for a in range(4)
+    ]
+    shift = random.randint(-extent, extent)
+    return random.choice(
+        [
+            lambda img, stencil: stencil(img, mode=mode),
+            lambda img, stencil: stencil(img, mode=mode) - img,
+            lambda img, _: img[along(part)],
+            lambda img, _: np.pad(img, widths, PADS.get(mode, mode)),
+            lambda img, _: img - np.flip(img, axis),
+            lambda img, _: np.roll(img, shift, axis),
+            lambda img, _: np.repeat(img, 2, axis),
+            lambda img, _: np.concatenate([img[along(part)] + 1, img], axis),
+            lambda img, _: np.swapaxes(np.swapaxes(img, axis, other)[::-1] + 1, axis, other),
+            lambda img, _: img - img[along(slice(low, low + 1))],
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TILEWISE_TEST_EXAMPLES", "12"))))
+def test_random_pipelines_under_random_chunks(seed):
+    random = Random(seed)
+    image = noise((random.randint(1, 4), random.randint(5, 24), random.randint(5, 24), 2))
+    expected, steps = image.astype(np.int32), []
+    for _ in range(random.randint(2, 4)):
+        steps.append(random_step(random, expected.shape))
+        expected = steps[-1](expected, neighbours_in_numpy)
+
+    @tw.fuse
+    def pipeline(img):
+        for step in steps:
+            img = step(img, neighbours)
+        return img
+
+    def cuts(extent):
+        inner = random.sample(range(1, extent), random.randint(0, min(extent - 1, 2)))
+        return tuple(np.diff([0, *sorted(inner), extent]).tolist())
+
+    chunked = lazy(image.astype(np.int32), tuple(map(cuts, image.shape)))
+    assert_array_equal(check(pipeline, chunked).compute(scheduler="sync"), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda img: tw.gaussian(img, 1.0)[:, ::2, ::2],
+        lambda img: img[2, 5:],
+        lambda img: img[1, 2, 3, 0],
+        lambda img: img[None, :, None, 3],
+        lambda img: np.moveaxis(img, -1, 1)[..., ::-1],
+        lambda img: np.transpose(img, (2, 0, 3, 1)),
+        lambda img: np.stack([img, img[::-1]]),
+        lambda img: np.stack([img[:, 1:], img[:, :-1]], 2).max(axis=(0, 1)),
+        lambda img: np.diff(img, axis=0),
+        lambda img: np.transpose(img).sum(axis=1),
+        lambda img: np.concatenate([img, img[..., :1]], -1)[:, 4:],
+    ],
+)
+def test_slices_and_axis_moves(function):
+    check(tw.fuse(function), lazy(noise((3, 12, 10, 2)), (2, 7, 4, 1)))
+
+
+def test_a_join_reads_only_the_side_that_a_chunk_is_on():
+    (first, first_reads), (second, second_reads) = counted(IMAGE, 10), counted(IMAGE[::-1], 10)
+    joined = tw.fuse(lambda a, b: np.roll(np.concatenate([a[:30], b]), 10, 1))(first, second)
+    assert joined.chunksize == (10, 10)
+    assert_array_equal(joined.blocks[4, 1].compute(), IMAGE[::-1][10:20, :10])
+    assert (first_reads, second_reads) == ({}, {(1, 0): 1})
+
+
+def test_a_loop_is_not_run_on_made_up_pixels():
+    @tw.stencil
+    def halvings(img):
+        value, count = img[0, 0], 0
+        while value % 2 == 0:
+            value, count = value // 2, count + 1
+        return count
+
+    check(tw.fuse(lambda a, b: np.concatenate([halvings(a), b])), lazy(IMAGE | 8), IMAGE)
+
+
+def test_functions_of_a_position_have_the_bits_of_the_whole():
+    @tw.stencil
+    def rippled(img, k):
+        y, x = tw.position()
+        return img.sample(y + 3 * tw.sin(x * k), x) * tw.cos(y * 0.37) + tw.exp(x * 0.01)
+
+    check(rippled, lazy(FLOATS), 0.3)
+    check(rippled, lazy(FLOATS), 0.3, shape=(40, 30))
+    column = tw.fuse(lambda img, row: img + rippled(row, 0.3))
+    check(column, lazy(FLOATS), FLOATS[:1])
+
+
+def test_chunks_share_their_kernels_and_inner_ones_their_plan(monkeypatch):
+    plans, plan = [], Specialization.plan
+    monkeypatch.setattr(
+        Specialization, "plan", lambda *args: plans.append(plan(*args)) or plans[-1]
+    )
+    tw.pyr_down(lazy(noise((240, 240), "i2"), 40)).compute(scheduler="sync")
+    assert len(plans) <= 9
+    assert len({tuple(kernel.key for kernel in each.kernels) for each in plans}) == 1
+
+
+def test_bfloat16():
+    image = FLOATS.astype(pytest.importorskip("ml_dtypes").bfloat16)
+    check(lopsided, lazy(image))
+    check(tw.pyr_down, lazy(image))
+
+
+def test_axes_longer_than_32_bits():
+    length, size = 1 << 33, 1 << 10
+    signal = da.arange(length, chunks=((length - 2 * size, size, size),))
+    last = tw.fuse(lambda signal: signal[-size:][::-2])(signal)
+    assert_array_equal(last.compute(), np.arange(length - 1, length - size, -2))
+
+
+def test_a_halo_bounds_a_loop_and_checks_every_channel():
+    check(tw.fuse(lambda img: march(img[::2])[:, ::2]), lazy(), halo=int(march(IMAGE).max()))
+    colour, flow = noise((2, 20, 18, 3)), noise((20, 18))
+    fused = tw.fuse(lambda img, flow: displaced(img, flow)[::-1].max(axis=1))
+    check(fused, lazy(colour, (1, 7, 9, 3)), flow, halo=3)
+    with pytest.raises(tw.ArgumentError, match="further from its pixel"):
+        fused(lazy(colour, (1, 7, 9, 3)), flow, halo=(3, 1)).compute()
+
+
+def test_numbers_that_differ_between_calls():
+    for sigma, cval in (1.0, 3), (1.1, 4), (1.05, 5.5):
+        blurred = tw.fuse(lambda img, s: tw.gaussian(img, s, radius=3)[::2, 1:])
+        check(blurred, lazy(FLOATS), sigma, mode="constant", cval=cval)
+        check(tw.gaussian, lazy(FLOATS), sigma, mode="constant", cval=cval)
+    sigmas = np.array([0.5, 1.0, 2.0])
+    check(tw.gaussian, lazy(noise((3, 12, 10)), (2, 7, 4)), sigmas, radius=3, layout="NHW")

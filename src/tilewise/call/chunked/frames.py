@@ -16,6 +16,7 @@ from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, BATCH, CHANNEL, Axis, Image, Mode, Shape
 from tilewise.ir.traverse import in_post_order, walk
+from tilewise.plan.inlining import positions_of
 from tilewise.schedule.dependency_graph import images_needed_by
 
 Conditions = frozenset[tuple[Expr, bool]]
@@ -67,10 +68,6 @@ class Frame:
 
 def is_gather(expr: Expr) -> bool:
     return expr.op == "read_at" or (expr.op == "table" and expr.attr.image is not None)
-
-
-def positions_of(gather: Expr) -> dict[int, Expr]:
-    return dict(zip(gather.attr.axes, gather.args, strict=True))
 
 
 def mode_of(gather: Expr, axis: int) -> Mode:

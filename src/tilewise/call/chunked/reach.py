@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewise.call.chunked.spans import Span
 from tilewise.errors import ArgumentError
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
@@ -95,33 +96,30 @@ class ChunkSpan(NamedTuple):
     """
 
     chunk: range
-    first: range
-    second: range = range(0)
+    pixels: Span
 
     @classmethod
     def around(cls, chunk: range, extent: int, reach: Reach) -> "ChunkSpan":
         start, stop = chunk.start - reach.distance, chunk.stop + reach.distance
         if not reach.wraps or (start >= 0 and stop <= extent):
-            return cls(chunk, range(max(start + -start % reach.multiple, 0), min(stop, extent)))
+            return cls(
+                chunk, Span(range(max(start + -start % reach.multiple, 0), min(stop, extent)))
+            )
         if stop - start >= extent:
-            return cls(chunk, range(extent))
+            return cls(chunk, Span(range(extent)))
         start, stop = start % extent, stop % extent
-        return cls(chunk, range(stop), range(start + (stop - start) % reach.multiple, extent))
-
-    @property
-    def gap(self) -> int:
-        return self.second.start - self.first.stop if self.second else 0
+        return cls(chunk, Span(range(stop), range(start + (stop - start) % reach.multiple, extent)))
 
     @property
     def core(self) -> slice:
         """Where the chunk itself lies among the span's pixels."""
-        shift = self.first.start + (self.gap if self.chunk.start >= self.first.stop else 0)
-        return slice(self.chunk.start - shift, self.chunk.stop - shift)
+        return self.pixels.place_of(self.chunk)
 
     def taken_from(self, array: Any, axis: int, origin: int, extent: int) -> Any:
         """Takes the span from `array`, which starts at `origin` and wraps past the edges."""
-        start, stop = self.first.start - origin, self.first.stop - origin
-        if not self.second and start >= 0 and stop <= array.shape[axis]:
+        first, second = self.pixels
+        start, stop = first.start - origin, first.stop - origin
+        if not second and start >= 0 and stop <= array.shape[axis]:
             return array[(slice(None),) * axis + (slice(start, stop),)]
-        pixels = np.concatenate([np.arange(each.start, each.stop) for each in self[1:]])
+        pixels = np.concatenate([np.arange(each.start, each.stop) for each in self.pixels])
         return array.take((pixels - origin) % extent, axis)

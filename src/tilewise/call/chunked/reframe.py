@@ -1,30 +1,27 @@
 """Rewriting a graph so that each frame holds only a region, and still sees the whole's positions.
 
-Origins and lengths are sizes, which a plan knows and a kernel does not, so chunks share kernels.
-Adding and subtracting them keeps a position an index map.
+Origins and lengths are uniforms, so chunks share kernels, and adding and subtracting them keeps a
+position an index map. A plan knows the lengths. It knows the origins only if it has tables to
+make, since chunks can otherwise share plans too.
 """
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from tilewise.call.chunked.footprints import Form, Region, Span
-from tilewise.call.chunked.frames import (
-    Frame,
-    Frames,
-    is_gather,
-    mode_of,
-    position_on,
-    positions_of,
-)
+from tilewise.call.chunked.footprints import Form, Region
+from tilewise.call.chunked.frames import Frame, Frames, is_gather, mode_of, position_on
+from tilewise.call.chunked.spans import Span
 from tilewise.dtypes import BOOL, I32, I64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, CHANNEL, Domain, Graph, Image, Table, Uniform
-from tilewise.ir.traverse import redirected, renamed, walk
+from tilewise.ir.index_maps import instance_of
+from tilewise.ir.traverse import redirected, renamed
 from tilewise.lower.borders import map_border
+from tilewise.plan.inlining import positions_of
 
-Quantity = Literal["origin", "length", "seam", "gap", "extent"]
+Quantity = Literal["origin", "length", "seam", "gap", "extent", "zero"]
 
 
 class Measure(NamedTuple):
@@ -35,12 +32,13 @@ class Measure(NamedTuple):
     axis: int
 
     def value(self, regions: Mapping[Frame, Region]) -> int:
-        span = regions[self.frame][self.axis] if self.frame in regions else Span(range(1))
+        span = regions.get(self.frame, {}).get(self.axis, Span(range(1)))
         return {
             "origin": span.first.start,
             "length": span.length,
             "seam": len(span.first),
             "gap": span.gap,
+            "zero": 0,
             "extent": self.frame.shape[self.axis],
         }[self.quantity]
 
@@ -48,7 +46,13 @@ class Measure(NamedTuple):
 class Reframing:
     def __init__(self, graph: Graph, frames: Frames, form: Form) -> None:
         self._frames, self._form, self._shapes = frames, form, frames.knowns.shapes
-        self.measures: dict[Uniform, Measure] = {}
+        self.planned: dict[Uniform, Measure] = {}
+        self.passed: dict[Uniform, Measure] = {}
+        """The numbers that differ between chunks: those that a plan knows, and the others."""
+        has_formulas = any(map(self._is_formula, frames.expressions))
+        self._tabulates = has_formulas and bool(graph.domains or graph.any_shapes)
+        # The host rounds a sine its own way, so it may compute only what it does for the whole.
+        self._hides_positions = has_formulas and not self._tabulates
         self.sizes = dict(frames.knowns.sizes)
         """The sizes that are the same for every chunk."""
         self.copies: dict[tuple[Frame, Image], Image] = {}
@@ -74,34 +78,20 @@ class Reframing:
             any_shapes=True,
         )
 
+    def _is_formula(self, expr: Expr) -> bool:
+        """Whether `expr` follows from one position, by more than an index map."""
+        divides = expr.op in ("quot", "rem") and expr.args[1].op != "const"
+        axes = self._frames.knowns.axes_of(expr) if expr.dtype.is_float or divides else None
+        return axes is not None and len(axes.intersection(AXES)) == 1
+
     def _copy(
         self, image: Image, frame: Frame, broadcast: frozenset[int], became: dict[Expr, Expr]
     ) -> Image:
         if not image.values:
             return dataclasses.replace(image, producer=None, like=frozenset())
-        for expr in walk(image.values, became):
-            args = tuple(became[each] for each in expr.args)
-            if expr.op == "loop":
-                variables = (
-                    self._variable(e, became) for e in (expr.attr.index, *expr.attr.carried)
-                )
-                index, *carried = variables
-                loop = dataclasses.replace(expr.attr, index=index, carried=tuple(carried))
-                became[expr] = node("loop", expr.dtype, args, loop, expr.lanes)
-            elif expr.op == "var":
-                self._variable(expr, became)
-            else:
-                became[expr] = self._moved(expr, args, frame, broadcast)
-        values = tuple(became[each] for each in image.values)
+        values = instance_of(image.values, lambda e: self._moved(e, frame, broadcast), became)
         like = frozenset([self._domain(image, frame, broadcast)])
         return dataclasses.replace(image, values=values, like=like)
-
-    def _variable(self, old: Expr, became: dict[Expr, Expr]) -> Expr:
-        """Each copy of a loop has variables of its own, since one kernel may hold several."""
-        if old not in became:
-            name, scope = old.attr.name, (old.attr.scope, id(became))
-            became[old] = build.variable(name, old.dtype, old.lanes, old.attr.bounds, scope)
-        return became[old]
 
     def _domain(self, stage: Image, frame: Frame, broadcast: frozenset[int]) -> Image:
         grid = self._shapes.grid(stage)
@@ -116,9 +106,7 @@ class Reframing:
             )
         return self._domains[key]
 
-    def _moved(
-        self, expr: Expr, args: tuple[Expr, ...], frame: Frame, broadcast: frozenset[int]
-    ) -> Expr:
+    def _moved(self, expr: Expr, frame: Frame, broadcast: frozenset[int]) -> Expr:
         if expr.op == "position":
             return self._in_whole(expr, frame, broadcast)
         if expr.op == "extent":
@@ -128,11 +116,11 @@ class Reframing:
                 self._uniforms[expr] = node("uniform", expr.dtype, attr=whole)
             return self._uniforms[expr]
         if expr.op == "read":
-            return redirected(build.with_args(expr, args), self.copies[frame, expr.attr.image])
+            return redirected(expr, self.copies[frame, expr.attr.image])
         if not is_gather(expr):
-            return build.rebuild(expr, args)
+            return expr
         source = self._frames.sources[expr.attr.image]
-        positions = positions_of(build.with_args(expr, args))
+        positions = positions_of(expr)
         for axis in source.axes:
             if axis not in positions and (source, axis) in self._form.unaligned:
                 own = position_on(axis, frame.shape[axis])
@@ -167,15 +155,18 @@ class Reframing:
             like = position_on(axis, frame.shape[axis])
             bounds = int(quantity in ("length", "extent")), like.bounds[1]
             uniform = Uniform(f"{quantity}{axis}", like.dtype, bounds)
-            self.measures[uniform] = measure
+            is_planned = quantity == "length" or self._tabulates
+            (self.planned if is_planned else self.passed)[uniform] = measure
             self._uniforms[measure] = node("uniform", like.dtype, attr=uniform)
         return build.cast(self._uniforms[measure], dtype)
 
     def _in_whole(self, position: Expr, frame: Frame, broadcast: frozenset[int]) -> Expr:
         axis, dtype = position.attr.number, position.dtype
-        if axis in broadcast or frame.shape[axis] == 1:
+        if axis not in AXES and (axis in broadcast or frame.shape[axis] == 1):
             return build.const(0, dtype)
-        if (frame, axis) not in self._form.cut:
+        if axis in broadcast or (frame, axis) not in self._form.cut:
+            if self._hides_positions:
+                return build.add(position, self._measure("zero", frame, axis, dtype))
             return position
         moved = build.add(position, self._measure("origin", frame, axis, dtype))
         if (frame, axis) not in self._form.mapped:

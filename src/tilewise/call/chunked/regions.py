@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewise.call.chunked.footprints import Footprint, Footprints, Form, Span
+from tilewise.call.chunked.footprints import Footprint, Footprints, Form
 from tilewise.call.chunked.frames import Frame, Frames, Index, is_gather, position_on
 from tilewise.call.chunked.halo_check import halos_of, out_of_halo, out_of_halo_flags
 from tilewise.call.chunked.intervals import Knowns
 from tilewise.call.chunked.reach import UnknownReach
 from tilewise.call.chunked.reframe import Reframing
 from tilewise.call.chunked.runner import SIZES, pickle_trace, unpickled_function
+from tilewise.call.chunked.spans import Span
 from tilewise.call.specialize import Specialization
 from tilewise.ir.graph import AXES, Image
 from tilewise.ir.traverse import walk_stages
@@ -36,7 +37,7 @@ class RegionTask:
 
     packed: bytes
     layout: str
-    sizes: tuple[int, ...]
+    numbers: Mapping[str, Any]
     cores: tuple[tuple[slice, ...], ...]
     """Where the chunk lies in what is computed of each output."""
     promised_halo: Any
@@ -48,7 +49,7 @@ class RegionTask:
         function = unpickled_function(self.packed, self.layout)
         arrays = {_name_of_part(index): part for index, part in enumerate(parts)}
         keywords["schedule"] = _portable(keywords.get("schedule"))
-        wholes = function(**arrays, **others, **{SIZES: self.sizes}, **keywords)
+        wholes = function(**arrays, **others, **self.numbers, **keywords)
         results = [whole[(*core, ...)] for whole, core in zip(wholes, self.cores, strict=True)]
         if self.promised_halo is not None and results.pop().any():
             raise out_of_halo(function.traced.graph.name, self.promised_halo)
@@ -57,6 +58,10 @@ class RegionTask:
 
 def _name_of_part(index: int) -> str:
     return f"#part{index}"
+
+
+def _name_of_number(index: int) -> str:
+    return f"#number{index}"
 
 
 def _portable(schedule: Any) -> str | None:
@@ -138,7 +143,11 @@ class RegionRunner:
             reframing = Reframing(self._spec.traced.graph, self.frames, footprint.form)
             self._forms[footprint.form] = self._packed(reframing), reframing
         packed, reframing = self._forms[footprint.form]
-        sizes = tuple(each.value(footprint.regions) for each in reframing.measures.values())
+        numbers: dict[str, Any] = {
+            _name_of_number(index): each.value(footprint.regions)
+            for index, each in enumerate(reframing.passed.values())
+        }
+        numbers[SIZES] = tuple(each.value(footprint.regions) for each in reframing.planned.values())
         region = footprint.regions[self.frames.result]
         cores = tuple(
             tuple(
@@ -147,11 +156,12 @@ class RegionRunner:
             )
             for output in self.frames.result.roots
         )
-        return RegionTask(packed, self.shapes.layout, sizes, cores, self._promised_halo)
+        return RegionTask(packed, self.shapes.layout, numbers, cores, self._promised_halo)
 
     def _packed(self, reframing: Reframing) -> bytes:
         traced = self._spec.traced
         sources = {each: n for each, n in traced.sources.items() if not isinstance(each, Image)}
+        sources |= {each: _name_of_number(n) for n, each in enumerate(reframing.passed)}
         parts = {reframing.copies[each]: _name_of_part(n) for n, each in enumerate(self._arrays)}
         traced = dataclasses.replace(
             traced,
@@ -159,7 +169,7 @@ class RegionRunner:
             sources=parts | sources,
             several=True,
             decisions={},
-            sizes={each: (SIZES, at) for at, each in enumerate(reframing.measures)},
+            sizes={each: (SIZES, at) for at, each in enumerate(reframing.planned)},
         )
         axes = {_name_of_part(n): self._axes_of(each) for n, (_, each) in enumerate(self._arrays)}
         arrangement = dataclasses.replace(

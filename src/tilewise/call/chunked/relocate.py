@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 
 from tilewise.call.chunked.halo_check import offset_within
-from tilewise.call.chunked.reach import ChunkSpan, gathers_along
+from tilewise.call.chunked.reach import gathers_along
+from tilewise.call.chunked.spans import Span
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Graph, Image, Uniform
@@ -12,7 +13,7 @@ from tilewise.ir.traverse import redirected, renamed, walk
 from tilewise.schedule.halos import stages_behind
 
 
-def span_uniforms(axis: int, span: ChunkSpan, extent: int) -> dict[str, int]:
+def span_uniforms(axis: int, span: Span, extent: int) -> dict[str, int]:
     """The values of the uniforms that `Relocation` adds. No parameter can have these names."""
     numbers = {"origin": span.first.start, "seam": len(span.first), "gap": span.gap, "size": extent}
     return {f"#{name}{axis}": number for name, number in numbers.items()}

@@ -101,7 +101,7 @@ class ChunkRunner:
         """Returns the chunk of each result. The images in `arguments` come from `cut`."""
         function, uniforms = unpickled_function(self.packed, self.layout), {}
         for axis, number in self.graph_axes.items():
-            uniforms.update(span_uniforms(number, spans[axis], self.extents[axis]))
+            uniforms.update(span_uniforms(number, spans[axis].pixels, self.extents[axis]))
         if self.promised_halo is not None:
             keywords["schedule"] = None  # a tuned one does not know of the flags
         results = [
