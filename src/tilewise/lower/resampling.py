@@ -8,7 +8,6 @@ from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, Access, Image
-from tilewise.ir.index_maps import Dependencies
 from tilewise.ir.kernel import Buffer, Let
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.traverse import walk
@@ -18,7 +17,6 @@ from tilewise.lower.signature import ArrayParameter, Signature
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.interior import DIVISOR, OFFSET, SCALE, WIDTH
 from tilewise.schedule.regions import tile_type
-from tilewise.schedule.resampling import anchor_of
 
 TILE_WIDTH = build.variable("tile_width", I32, bounds=(1, 1 << 20))
 """The elements of the outputs in a row of a tile. Like the next two, it is a parameter."""
@@ -79,8 +77,7 @@ class Tile:
             self.group.phases[-1],
             self.signature.variant.interleave,
         )
-        first = next(each for each in last.reads if each.attr.image.values)
-        anchor = anchor_of(first.args[COLUMN], Dependencies(last.values))
+        anchor = next(each for each in last.reads if each.attr.image.values).args[WIDTH]
         ends = [self.value_of(anchor, x) for x in (self.left, build.sub(self.right, 1))]
         a, b = (builder.let("anchor", each) for each in ends)
         low = build.sub(build.minimum(a, b), build.cast(BEFORE, a.dtype))

@@ -62,7 +62,7 @@ def launch(planner: Planner, group: Group, grid: Shape, footprint: Footprint | N
         lowering = functools.partial(cpu.lower, group, schedule, signature, limits)
     else:
         rows, threads = schedule.tile.rows, schedule.threads
-        lowering = functools.partial(gpu.lower, group, schedule, signature, target.is_export)
+        lowering = functools.partial(gpu.lower, group, schedule, signature)
     groups = across, ceiling(geometry.height, rows), geometry.layers
     facts = {"resampling": schedules.in_words(problem, schedule)}
     step = group.name, lowering, arguments, groups, threads, limits

@@ -22,7 +22,7 @@ from tilewise.plan.inlining import Inliner, own_positions, positions_of
 from tilewise.plan.reads import Producer, in_border
 from tilewise.plan.size_tables import HostEvaluator
 from tilewise.schedule.cost import weight_of
-from tilewise.schedule.resampling import Footprint, anchor_of
+from tilewise.schedule.resampling import Footprint
 
 # Costs are in operations on one value.
 _LOAD, _GATHER, _TILE = 2, 10, 4
@@ -32,6 +32,7 @@ _CHEAP = 16
 """The work for each channel up to which several kernels may each compute a pointwise stage."""
 _TRIPS_WHEN_UNKNOWN = 16
 _MOST_NODES = 2500
+_NEAR = 8
 _FURTHEST_LOOK = 8
 """How many stages back the model follows the consequences of inlining one."""
 
@@ -50,6 +51,8 @@ class _Work(NamedTuple):
 class Staged(NamedTuple):
     """The phase before a kernel's outputs."""
 
+    anchor: Expr
+    """For each column of the outputs, one of the staged columns that it reads."""
     footprint: Footprint
     columns: range
     """The columns that it computes, some of which may lie past the edge of its stages."""
@@ -170,14 +173,19 @@ class SizeFusion:
         borders = {(each.attr, each.args[1]) for each in columns if each.op == "border"}
         if len(borders) > 1 or any(build.cast(e, width.dtype) is not width for _, e in borders):
             return None
-        held = [
-            each.args[COLUMN]
-            for plane in self.planes
-            for each in self._reads_of(plane, self.outputs)
-        ]
-        staged = self._footprint([*held, *map(_unmapped, columns)], depends)
+        indices = [*dict.fromkeys(map(_unmapped, columns))]
+        staged = self._footprint(indices, depends)
+        is_reused = len(indices) > 1 or indices[0].scopes or (staged and staged.footprint.slope < 1)
+        if not (staged and is_reused):
+            return None
+        if self.staged:  # the stages share the tile's columns, and so must move at one pace
+            held = [r.args[COLUMN] for e in self.planes for r in self._reads_of(e, self.outputs)]
+            apart = staged.footprint.reach + self.staged.footprint.reach
+            staged = self._footprint([*held, *indices], depends)
+            if not staged or staged.footprint.reach > apart + _NEAR:
+                return None
         size = sum(each.dtype.size for each in (*self.planes.values(), *stage.values))
-        return staged if staged and self._can_stage(staged.footprint, size) else None
+        return staged if self._can_stage(staged.footprint, size) else None
 
     def _footprint(self, indices: Sequence[Expr], depends: Dependencies) -> Staged | None:
         """How the columns `indices` lie round the `anchor_of` the first of them."""
@@ -194,12 +202,13 @@ class SizeFusion:
             ends = (0, int(width) - 1) if maps[0].base.op == "const" else ()
             reached = [(scale * end + offset) // divisor for end in ends for offset in (low, high)]
             columns = range(min(reached, default=0), max(reached, default=-1) + 1)
-            return Staged(footprint, columns) if scale else None
+            return Staged(anchor_of(indices[0], depends), footprint, columns) if scale else None
         is_known = all(host.can_evaluate(each, [COLUMN]) for each in indices)
         if self._planner.target.is_export or width < 2 or not is_known:
             return None
         positions = np.arange(width)
-        anchor, *found = host.over([anchor_of(indices[0], depends), *indices], positions)
+        first = anchor_of(indices[0], depends)
+        anchor, *found = host.over([first, *indices], positions)
         anchor, every = anchor[0].astype(np.int64), np.concatenate(found).astype(np.int64)
         steps, slope = np.diff(anchor), (anchor[-1] - anchor[0]) / (width - 1)
         if (
@@ -211,7 +220,7 @@ class SizeFusion:
         wobble = float(np.ptp(anchor - slope * positions))
         before, after = int((anchor - every).max()), int((every - anchor).max())
         footprint = Footprint(abs(float(slope)), wobble, before, after, False)
-        return Staged(footprint, range(int(every.min()), int(every.max()) + 1))
+        return Staged(first, footprint, range(int(every.min()), int(every.max()) + 1))
 
     def _stage(self, stage: Image, reads: Sequence[Expr]) -> None:
         modes = (each.args[COLUMN].attr for each in reads if each.args[COLUMN].op == "border")
@@ -286,7 +295,11 @@ class SizeFusion:
         ]
         work = self._work(stage)
         is_copy = work.operations <= _LOAD * stage.planes
-        if not is_copy and len(walk(self.values)) + len(counts) * work.nodes > _MOST_NODES:
+        if (
+            len(counts) > 1
+            and not is_copy
+            and len(walk(self.values)) + len(counts) * work.nodes > _MOST_NODES
+        ):
             return math.inf
         is_regular = all(
             depends.follows_only(read.args[axis], axis)
@@ -344,6 +357,12 @@ class SizeFusion:
                 low, high = min(e.min() for e in reached), max(e.max() for e in reached)
                 found[axis] = range(int(low), int(high) + 1)
         return found
+
+
+def anchor_of(index: Expr, depends: Dependencies) -> Expr:
+    """`index` in the first iteration of the loops round it."""
+    outer = (each for each in depends.loops if each.scopes <= index.scopes)
+    return rewrite([index], replacements={each: build.const(0, each.dtype) for each in outer})[0]
 
 
 def _unmapped(index: Expr) -> Expr:

@@ -252,9 +252,8 @@ class SizePlanner(Planner):
                 return resolver.rule(expr)
             image = expr.attr.image
             if image in tiles:
-                return build.with_args(
-                    redirected(expr, tiles[image]), (*expr.args, *[build.const(0)] * 2)
-                )
+                args = *expr.args, build.const(0), anchor
+                return build.with_args(redirected(expr, tiles[image]), args)
             image, origins = regions.get(image, (image, {}))
             moved = (
                 _from_origin(
@@ -274,6 +273,7 @@ class SizePlanner(Planner):
             values = rewrite(values, rule, became)
             return expand_ranks(values) if any(e.op == "rank" for e in walk(values)) else values
 
+        (anchor,) = finished([fusion.staged.anchor if fusion.staged else build.const(0)])
         for plane, value in zip(fusion.planes, finished([*fusion.planes.values()]), strict=True):
             tiles[plane] = dataclasses.replace(plane, values=(value,))
         values = iter(finished(fusion.outputs))

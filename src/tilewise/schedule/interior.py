@@ -9,14 +9,15 @@ from typing import NamedTuple
 from tilewise.dtypes import I32, I64
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import COLUMN, ROW
+from tilewise.ir.graph import COLUMN, ROW, Image
 from tilewise.ir.index_maps import Dependencies, index_map
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.schedule.groups import Phase
 
 OFFSET, WIDTH, SCALE, DIVISOR = range(3, 7)
 """The further operands of a read in a resampling kernel: the offset of its sample, and its array's
-width. A strided read also has the scale and divisor of its index map, and its offset as column."""
+width or else the tile's anchor. A strided read also has the scale and divisor of its index map, and
+its offset in place of its column."""
 _FAR = 1 << 30
 _WIDEST_STRIDE, _LARGEST_DIVISOR = 16, 8
 _OVERREAD = 8
@@ -78,6 +79,18 @@ class Reads:
         return any(
             len(each.args) <= SCALE and not self.is_gather(each) for each in self.phase.reads
         )
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether two rows of pixels read some of the same rows of an array."""
+        offsets: dict[tuple[Image, int], list[int]] = {}
+        for read in self.interior(ROW).reads.phase.reads:
+            found = index_map(read.args[ROW], ROW, self.depends)
+            if found and found.divisor == 1 and not read.attr.image.values:
+                offsets.setdefault((read.attr.image, abs(found.scale)), []).extend(
+                    found.local.bounds
+                )
+        return any(max(each) - min(each) >= scale > 0 for (_, scale), each in offsets.items())
 
     @property
     def period(self) -> int:

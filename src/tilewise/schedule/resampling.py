@@ -6,12 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewise.ir import build
-from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN
-from tilewise.ir.index_maps import Dependencies
-from tilewise.ir.int_math import ceiling, power_below, round_up
-from tilewise.ir.traverse import rewrite
+from tilewise.ir.int_math import ceiling, power_above, power_below, round_up
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.cpu import tasks_and_threads
 from tilewise.schedule.geometry import CHUNK, Geometry
@@ -26,7 +22,15 @@ WIDEST_CPU_TILE = 4096
 _WIDEST_WINDOW = 16
 _MANY_ROWS = 256
 _LONGEST_PERIOD = 48
-_GPU_WIDTHS = (128, 256, 512, 1024, 2048)
+_WIDEST_GPU_TILE = 2048
+_SECTOR, _LEAST_FILL = 32, 0.8
+"""A GPU's tiles start on a multiple of the first, if that keeps this share of their width."""
+_MOST_CODE = 2500
+_SMALL, _LARGE = 1 << 17, 1 << 21
+"""In values. A small launch takes as long as one thread does, so each thread gets the least."""
+_BYTES_A_THREAD, _CROWDING, _START_UP = 64, 1000, 1.0
+"""Fitted to an H100: the threadgroup memory that costs no occupancy, the bytes beyond that which
+would double the time, and the cost of starting a thread, in values."""
 _FEWEST_COLUMNS = 16
 """The fewest columns of the outputs that a tile must serve."""
 
@@ -43,19 +47,17 @@ class Footprint(NamedTuple):
     is_mapped: bool
     """Whether the anchor is an index map, and so all this holds at every size."""
 
+    @property
+    def reach(self) -> int:
+        return self.before + self.after
+
     def span(self, columns: int) -> int:
         """The most staged columns that so many of the outputs' need."""
-        return int(self.slope * (columns - 1) + self.wobble + 1e-6) + self.before + self.after + 1
+        return int(self.slope * (columns - 1) + self.wobble + 1e-6) + self.reach + 1
 
     def columns(self, span: int) -> int:
         """The most of the outputs' columns that so many staged ones serve."""
-        return math.floor((span - self.before - self.after - 1 - self.wobble) / self.slope) + 1
-
-
-def anchor_of(index: Expr, depends: Dependencies) -> Expr:
-    """`index` in the first iteration of its loops."""
-    firsts = {each: build.const(0, each.dtype) for each in depends.loops}
-    return rewrite([index], replacements=firsts)[0]
+        return math.floor((span - self.reach - 1 - self.wobble) / self.slope) + 1
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,14 @@ class ResamplingSchedule:
     """The register block of each phase. The CPU works out its columns for itself."""
     has_interior: bool = True
     """Whether the last phase has a version for columns at which no index map leaves its image."""
+    is_plain: bool = False
+    """On a GPU, whether there is only the version with borders. It is the least code."""
     window: int = 0
     """On the CPU, from how many vectors of the tile a permutation picks each of the outputs'."""
 
     def __str__(self) -> str:
-        return f"{self.threads} wide, tile {self.tile}, blocks {' '.join(map(str, self.blocks))}"
+        blocks = "plain" if self.is_plain else f"blocks {' '.join(map(str, self.blocks))}"
+        return f"{self.threads} wide, tile {self.tile}, {blocks}"
 
 
 class Problem(NamedTuple):
@@ -114,7 +119,7 @@ def period_of(reads: Reads, interleave: int) -> int:
 def can_stage(footprint: Footprint, column_bytes: int, interleave: int, limits: Limits) -> bool:
     """Whether a tile of one row can serve enough columns, even with each channel apart."""
     most = limits.threadgroup_bytes // 2 if isinstance(limits, GpuLimits) else _CPU_TILE_BYTES
-    elements = min(power_below(most // max(column_bytes * CHUNK, 4 * CHUNK)), _GPU_WIDTHS[-1])
+    elements = min(power_below(most // max(column_bytes * CHUNK, 4 * CHUNK)), _WIDEST_GPU_TILE)
     return footprint.span(_FEWEST_COLUMNS) * interleave + _LONGEST_PERIOD <= elements
 
 
@@ -137,21 +142,26 @@ def alternatives(problem: Problem) -> list[ResamplingSchedule]:
 
 def tile_width(problem: Problem, schedule: ResamplingSchedule) -> int:
     """The elements of the outputs in a tile's row."""
-    interleave, footprint = problem.geometry.interleave, problem.footprint
+    interleave, footprint, most = (
+        problem.geometry.interleave,
+        problem.footprint,
+        schedule.tile.columns,
+    )
     is_cpu = isinstance(problem.limits, CpuLimits)
-    period = period_of(problem.reads(problem.group.phases[-1]), interleave)
-    unit = math.lcm(interleave, period if is_cpu else schedule.blocks[-1].columns)
     if footprint:
         spare = 0 if is_cpu else schedule.blocks[0].columns - 1
-        most = footprint.columns((schedule.tile.columns - spare) // interleave) * interleave
-        most = min(most, WIDEST_CPU_TILE) // unit * unit
-    elif is_cpu:
-        most = schedule.tile.columns // unit * unit or unit
-    else:
-        return schedule.tile.columns
-    length = problem.geometry.row_length
-    # Tiles of one width leave no sliver at the end.
-    return round_up(ceiling(length, ceiling(length, most)), unit) if is_cpu and most > 0 else most
+        most = min(footprint.columns((most - spare) // interleave) * interleave, WIDEST_CPU_TILE)
+    if is_cpu:  # tiles of one width leave no sliver at the end
+        unit = math.lcm(interleave, period_of(problem.reads(problem.group.phases[-1]), interleave))
+        length = problem.geometry.row_length
+        return round_up(ceiling(length, ceiling(length, most // unit * unit)), unit)
+    if not footprint:
+        return most
+    unit = math.lcm(interleave, schedule.blocks[-1].columns)
+    aligned = most // math.lcm(unit, _SECTOR) * math.lcm(unit, _SECTOR)
+    return (
+        aligned if aligned >= _LEAST_FILL * most and not schedule.is_plain else most // unit * unit
+    )
 
 
 def in_words(problem: Problem, schedule: ResamplingSchedule) -> str:
@@ -192,7 +202,9 @@ def _on_the_cpu(problem: Problem, limits: CpuLimits, rows: int = 0) -> Resamplin
         window = round_up(ceiling(span, lanes), 2)
     window = window if window <= _WIDEST_WINDOW and reads[-1].looks_up_columns else 0
     blocks = (Block(rows, 1),) * len(reads)
-    return ResamplingSchedule(lanes, Block(rows, columns), blocks, problem.has_interior, window)
+    return ResamplingSchedule(
+        lanes, Block(rows, columns), blocks, problem.has_interior, False, window
+    )
 
 
 def split_rows(
@@ -208,71 +220,110 @@ def split_rows(
 # GPUs.
 
 
-def _blocks_of(reads: Reads, interleave: int, is_staged: bool, height: int) -> list[Block]:
+def _blocks_of(reads: Reads, interleave: int, is_staged: bool, is_large: bool) -> list[Block]:
     """The register blocks worth trying, the likeliest first."""
     period, code = period_of(reads, interleave), work_of(reads.phase).code
     wide = math.lcm(CHUNK, period)
     if reads.gathers:
-        blocks = [Block(1, 1), Block(2, 1), Block(1, wide)]
+        blocks = [Block(2, 1), Block(1, wide), Block(1, 1)]
     elif reads.looks_up_columns and not is_staged:
-        blocks = [Block(rows, 1) for rows in (8, 4, 2, 1) if rows * code <= 1500 or rows == 1]
+        blocks = [Block(rows, 1) for rows in (8, 4, 2, 1)]
     else:
+        shares = is_large and reads.shares_rows
         blocks = [
-            Block(1, wide),
-            Block(2, wide),
+            Block(1 + shares, wide),
+            Block(2 - shares, wide),
             Block(1, 2 * wide),
-            Block(4, wide),
             Block(1, period),
         ]
-        blocks = [each for each in blocks if math.prod(each) * code <= 2500] or blocks[-1:]
-    fitting = [e for e in blocks if e.rows <= height and e.columns % period == 0]
-    return fitting or [Block(1, period)]
+    return [each for each in blocks if math.prod(each) * code <= _MOST_CODE] or blocks[-1:]
 
 
 def _on_a_gpu(problem: Problem, limits: GpuLimits) -> Iterator[ResamplingSchedule]:
     """The schedules that fit, the likeliest first."""
     group, geometry, footprint = problem[:3]
+    values = geometry.layers * geometry.height * geometry.row_length
+    values = int(values * max(footprint.slope, 1)) if footprint else values
+    if values < _SMALL:
+        yield _plain(problem, 128, Block(2, 64))
     reads = [problem.reads(phase) for phase in group.phases]
-    height = 1 if geometry.height == 1 else 8
-    options = [_blocks_of(e, geometry.interleave, e is not reads[-1], height) for e in reads]
-    for threads, blocks in itertools.product((256, 128), itertools.product(*options)):
-        last = blocks[-1]
-        if not footprint:
-            spans = [threads] if height == 1 else [8, 32, 16] if reads[0].gathers else [32, 64, 16]
-            for across in spans:
-                tile = Block(threads // across * last.rows, across * last.columns)
-                yield ResamplingSchedule(threads, tile, blocks, problem.has_interior)
-            continue
-        for rows, columns in itertools.product(
-            (8, 4, 16, 2, 1) if height > 1 else (1,), (512, 256, 1024, 128, 2048)
-        ):
-            tile = Block(rows, round_up(columns, blocks[0].columns))
+    options = (
+        _blocks_of(e, geometry.interleave, e is not reads[-1], values >= _LARGE) for e in reads
+    )
+    for threads, blocks in itertools.product((128, 256), itertools.product(*options)):
+        if footprint:
+            tiles = _staging_tiles(problem, footprint, threads, blocks, values >= _LARGE)
+        else:
+            spans = (
+                [threads]
+                if geometry.height == 1
+                else [16, 8, 32]
+                if reads[0].gathers
+                else [32, 64, 16]
+            )
+            tiles = [Block(threads // n * blocks[0].rows, n * blocks[0].columns) for n in spans]
+        for tile in tiles:
             schedule = ResamplingSchedule(threads, tile, blocks, problem.has_interior)
             fits = math.prod(tile) * problem.column_bytes <= limits.threadgroup_bytes
-            serves = tile_width(problem, schedule) >= _FEWEST_COLUMNS // 2 * geometry.interleave
-            if fits and serves and not any(rows % each.rows for each in blocks):
+            serves = tile_width(problem, schedule) >= _FEWEST_COLUMNS * geometry.interleave
+            is_whole = not any(tile.rows % each.rows for each in blocks)
+            if fits and serves and is_whole and (geometry.height > 1 or tile.rows == 1):
                 yield schedule
-    if footprint:
-        blocks = (Block(1, 1),) * len(reads)
-        yield ResamplingSchedule(128, Block(1, _row_for(problem, limits)), blocks, False)
+    yield _plain(problem, 128, Block(4, 32))
 
 
-def _row_for(problem: Problem, limits: GpuLimits) -> int:
-    return min(limits.threadgroup_bytes // problem.column_bytes, _GPU_WIDTHS[-1])
+def _staging_tiles(
+    problem: Problem, footprint: Footprint, threads: int, blocks: tuple[Block, ...], is_large: bool
+) -> list[Block]:
+    """The tiles worth trying, the likeliest first."""
+    first, last = blocks
+    interleave, reach = problem.geometry.interleave, footprint.reach
+
+    def columns_for(rows: int, trips: int) -> int:
+        """The columns with which each thread takes `trips` blocks of the phase that has more."""
+        staged = trips * threads * math.prod(first) // rows
+        if footprint.slope >= 1 or not footprint.is_mapped:
+            return staged
+        served = trips * threads * math.prod(last) // rows
+        return round_up(
+            footprint.span(ceiling(served, interleave)) * interleave + first.columns - 1,
+            first.columns,
+        )
+
+    def cost(tile: Block) -> float:
+        """Grows with the halo's share of the tile, and with the tile's share of a core's memory."""
+        halo = (reach * interleave + first.columns) / tile.columns
+        bytes_each = math.prod(tile) * problem.column_bytes / threads
+        wanted = _BYTES_A_THREAD if is_large else 0
+        return (
+            halo
+            + max(bytes_each - wanted, 0) / _CROWDING
+            + _START_UP / (math.prod(tile) / threads) * is_large
+        )
+
+    heights = (1,) if problem.geometry.height == 1 else (8, 4, 16, 2)
+    tiles = (
+        Block(rows, columns_for(rows, trips)) for rows in heights for trips in (1, 2, 4, 8, 16)
+    )
+    return sorted((each for each in tiles if each.columns % first.columns == 0), key=cost)
+
+
+def _plain(problem: Problem, threads: int, tile: Block) -> ResamplingSchedule:
+    """A value to a thread, for about `tile` of the outputs or of the staged phase."""
+    assert isinstance(problem.limits, GpuLimits)
+    rows, columns = (1, math.prod(tile)) if problem.geometry.height == 1 else tile
+    if footprint := problem.footprint:
+        served = max(
+            int(columns / max(footprint.slope, 1)) - 2 * (footprint.slope > 1), _FEWEST_COLUMNS
+        )
+        columns = footprint.span(served) * problem.geometry.interleave
+        columns = columns if footprint.is_mapped else power_above(columns)
+        most = problem.limits.threadgroup_bytes // problem.column_bytes
+        columns = min(columns, most)
+        rows = min(rows, power_below(most // columns))
+    blocks = (Block(1, 1),) * len(problem.group.phases)
+    return ResamplingSchedule(threads, Block(rows, columns), blocks, False, True)
 
 
 def for_export(problem: Problem, is_fragment: bool) -> ResamplingSchedule:
-    """A value to a thread."""
-    blocks = (Block(1, 1),) * len(problem.group.phases)
-    assert isinstance(problem.limits, GpuLimits)
-    if is_fragment:
-        return ResamplingSchedule(CHUNK, Block(1, 1), blocks, False)
-    rows, columns = (1, 256) if problem.group.rank == 1 else (8, 32)
-    if problem.footprint:
-        interleave = problem.geometry.interleave
-        columns = problem.footprint.span(columns) * interleave
-        columns = min(columns, _row_for(problem, problem.limits))
-        rows = min(
-            rows, power_below(problem.limits.threadgroup_bytes // (columns * problem.column_bytes))
-        )
-    return ResamplingSchedule(256, Block(rows, columns), blocks, False)
+    return _plain(problem, *((CHUNK, Block(1, 1)) if is_fragment else (256, Block(8, 32))))

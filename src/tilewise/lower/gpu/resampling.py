@@ -39,10 +39,7 @@ from tilewise.schedule.schedules import Block
 _FEWEST_IN_WORDS = 4
 
 
-def lower(
-    group: Group, schedule: ResamplingSchedule, signature: Signature, is_plain: bool
-) -> KernelBody:
-    """With `is_plain`, for people to read, there is only the version that has borders."""
+def lower(group: Group, schedule: ResamplingSchedule, signature: Signature) -> KernelBody:
     builder, (rows, columns), index = Builder(), schedule.tile, signature.index
     across, down, layer = group_position(index)
     thread = thread_number(builder, schedule.threads)
@@ -55,7 +52,7 @@ def lower(
             shape,
             top,
             schedule.has_interior or phase is not group.phases[-1],
-            is_plain,
+            schedule.is_plain,
         )
         for phase, shape in zip(group.phases, schedule.blocks, strict=True)
     )
