@@ -81,6 +81,8 @@ class Shapes:
         self._known = {image: widened(shape, len(call)) for image, shape in known.items()}
         self.call, self.numbers = call, dict(numbers or {})
         self.layout, self.channels_alike = layout, channels_alike
+        self.same: Mapping[int, int] = {}
+        """In an export, what stands for each formula that is required to equal it."""
 
     def __call__(self, image: Image) -> Shape:
         if image not in self._known:
@@ -93,7 +95,9 @@ class Shapes:
                     shape = self.like(each.like)
                 if not (self.channels_alike and each.channels):
                     shape = changed(shape, {CHANNEL: each.planes})
-                self._known[each] = shape
+                self._known[each] = (
+                    tuple(self.same.get(n, n) for n in shape) if self.same else shape
+                )
         return self._known[image]
 
     def _of_domain(self, name: str, domain: Domain) -> Shape:
@@ -124,7 +128,9 @@ class Shapes:
         return bool(getattr(operator, comparison.op)(*map(self.size, comparison.args)))
 
     def copy(self) -> "Shapes":
-        return Shapes(self._known, self.call, self.layout, self.channels_alike, self.numbers)
+        other = Shapes(self._known, self.call, self.layout, self.channels_alike, self.numbers)
+        other.same = self.same
+        return other
 
     def note(self, array: Image, shape: Shape) -> None:
         self._known[array] = shape

@@ -9,7 +9,8 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tilewise.ir import build
+from tilewise.dtypes import Interval
+from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr
 from tilewise.ir.traverse import walk
 
@@ -102,8 +103,7 @@ def _quotient(dividend: int, divisor: int) -> int:
     if all(coefficient < 0 for coefficient in terms.values()):  # as in -(-a // b)
         return -((divisor - 1 - dividend) // divisor)
     top, bottom = formula_of(dividend), formula_of(divisor)
-    grows = all(coefficient > 0 for factors, coefficient in terms.items() if factors)
-    if grows and sum(terms.values()) >= 0:  # its value where every size is 1
+    if range_of(top)[0] >= 0:
         return Formula.of(build.quot(top, bottom), example)
     return Formula.of(build.floor_divmod(top, bottom)[0], example)
 
@@ -112,6 +112,15 @@ def formula_of(number: int) -> Expr:
     terms = sorted(_terms(number).items(), key=lambda term: not term[0])
     products = (functools.reduce(build.mul, (*f, build.const(n))) for f, n in terms)
     return functools.reduce(build.add, products)
+
+
+def range_of(formula: Expr, ranges: Mapping[Expr, Interval] | None = None) -> Interval:
+    """The values that a formula can have, given that no size overflows, and any `ranges`."""
+    found = dict(ranges or {})
+    for each in walk([formula], found):
+        operands = [found[arg] for arg in each.args]
+        found[each] = (bounds.of(each.op, operands) if operands else None) or each.bounds
+    return found[formula]
 
 
 def least(a: int, b: int) -> int:

@@ -13,9 +13,9 @@ from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.tools.export.collect import LIMITS
 from tilewise.tools.export.exporters import FunctionExporter, export_kernel
-from tilewise.tools.export.result import Buffer, Export, Launch, Loop, Size
+from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
 
-__all__ = ["Buffer", "Export", "Launch", "Loop", "Size", "export"]
+__all__ = ["Buffer", "Condition", "Export", "Launch", "Loop", "Size", "export"]
 
 
 def export(

@@ -26,7 +26,7 @@ from tilewise.targets.abi import packing, uniform_format
 from tilewise.targets.limits import APPLE, BASELINE, H100, GpuLimits
 from tilewise.targets.verify import threadgroup_bytes
 from tilewise.tools.export.host import SWIFT_RESERVED, swift_function, with_instructions
-from tilewise.tools.export.result import Buffer, Export, Launch, Loop, Size
+from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
 
 LIMITS: dict[str, GpuLimits] = {
     "metal": APPLE,
@@ -39,6 +39,7 @@ _PRINTERS: dict[str, type[Printer]] = {
     "wgsl": WgslPrinter,
 }
 _MOST_EMBEDDED = 4096
+ANY_SIZE = 1, I32.limits[1] // 2
 
 
 class ExportBuilder:
@@ -51,6 +52,7 @@ class ExportBuilder:
         self.parameters: dict[Expr, Any] = {}
         """The variables that the host sets, with their values in the example."""
         self.notes: list[str] = []
+        self.conditions: list[Condition] = []
         taken = (name for each in _PRINTERS.values() for name in (*each.reserved, *each.helpers))
         self._names = Names({*taken, *SWIFT_RESERVED, "zero"})
         self._variables: dict[object, Expr] = {}
@@ -68,11 +70,16 @@ class ExportBuilder:
         return self._variables[key]
 
     def size(self, name: str, example: int) -> Expr:
-        return self.parameter(("size", name), name, example, bounds=(1, I32.limits[1] // 2))
+        return self.parameter(("size", name), name, example, bounds=ANY_SIZE)
 
-    def forget_size(self, size: int) -> bool:
-        """Removes `size` from the parameters, and returns whether it was one."""
-        return self.parameters.pop(formula_of(size), None) is not None
+    def forget_parameters(self) -> None:
+        """Drops the parameters and the notes. Each keeps its name if it is asked for again."""
+        self.parameters, self._variables, self.notes = {}, {}, []
+
+    def require(self, condition: Condition) -> None:
+        if all(str(each) != str(condition) for each in self.conditions):
+            self.conditions.append(condition)
+            self.notes.append(f"It is for sizes at which {condition}.")
 
     def array(
         self,
@@ -146,6 +153,7 @@ class ExportBuilder:
             {each.attr.name: example for each, example in self.parameters.items()},
             {each.attr.name: each.dtype for each in uniforms},
             layout if uniforms or "params.zero" in source else "",
+            conditions=tuple(self.conditions),
         )
         if target == "metal":
             exported = dataclasses.replace(exported, swift=swift_function(exported))

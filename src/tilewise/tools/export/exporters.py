@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewise import ops
+from tilewise.call.arguments import sizes_in
 from tilewise.call.function import Function
 from tilewise.call.kernels import Launcher
 from tilewise.call.operands import Operands
@@ -20,11 +20,11 @@ from tilewise.ir.graph import CHANNEL, COLUMN, ROW, Image, Table, copy_of
 from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.operations import Reduction
 from tilewise.ir.passes.tidy import without_unused_variables
-from tilewise.ir.shapes import COMPARISONS
 from tilewise.ir.symbolic_int import formula_of
 from tilewise.ir.traverse import rewrite, walk
 from tilewise.language.core.context import UNROLL_BUDGET
 from tilewise.language.kernel_tracing import extent_name
+from tilewise.plan.reads import EXTENT_NAMES
 from tilewise.plan.stencil import GroupLaunch
 from tilewise.plan.steps import HostLoop, KernelLaunch
 from tilewise.plan.target import Target, not_a_fragment, not_a_tile_or
@@ -74,6 +74,21 @@ def _specialize(
     return with_layout(layout, UNROLL_BUDGET)
 
 
+def _shape_names(function: Function, operands: Operands) -> dict[str, Sequence[str]]:
+    """For each `tw.Shape` argument, what its sizes measure."""
+    counts = {
+        name: len(sizes_in(name, value))
+        for name, value in operands.arguments.items()
+        if function.definition.role(name) == "shape" and value is not None
+    }
+    return {
+        name: EXTENT_NAMES[CHANNEL - count : CHANNEL]
+        if count <= CHANNEL
+        else [*map(str, range(count))]
+        for name, count in counts.items()
+    }
+
+
 def _target(limits: GpuLimits, textures: bool, fragment: bool) -> Target:
     limits = dataclasses.replace(limits, binds_table_arguments=True)
     if fragment:  # one draw cannot be split, so its host must ask for larger limits
@@ -92,34 +107,25 @@ class FunctionExporter:
         self.operands, self.fragment = operands, fragment
         graph = example.traced.graph
         self.builder = ExportBuilder(graph.name, target)
-        self.sizes = SymbolicSizes(example, self.builder, textures)
-        self.symbolic = self.sizes.specialization
-        self.plan = ops.plan_graph(
-            graph,
-            self.symbolic.placements,
-            self.symbolic.shapes(),
-            _target(self.builder.limits, textures, fragment),
-            operands.keywords.schedule,
+        self.sizes = SymbolicSizes(
+            example, self.builder, textures, _shape_names(function, operands)
         )
+        form = _target(self.builder.limits, textures, fragment)
+        self.symbolic, self.plan = self.sizes.planned(form, operands.keywords.schedule)
         self.numbers = {step: number for number, step in enumerate(self.plan.kernels, 1)}
         if fragment and len(self.numbers) > 1:
-            raise not_a_fragment(graph.name)
+            raise _not_one_draw(graph.name) if self.sizes.are_many else not_a_fragment(graph.name)
         for image in example.views:
             self._array(image)
         notes = self.builder.notes
         for name in sorted(example.pinned & operands.arguments.keys()):
             notes.append(f"The value of {name} shapes the code, and so is compiled in.")
-        notes += (self._decision(*each) for each in example.traced.decisions.items())
+        for condition in self.sizes.conditions():
+            self.builder.require(condition)
         notes += filter(None, (each.size_limit for each in graph.operations))
 
     def export(self) -> Export:
         return self.builder.finish(self._launches(self.plan.steps))
-
-    def _decision(self, comparison: Expr, outcome: bool) -> str:
-        sizes = map(self.symbolic.shapes().size, comparison.args)
-        left, right = (Size(formula_of(each)) for each in sizes)
-        condition = f"{left} {COMPARISONS[comparison.op]} {right}"
-        return f"It is for sizes at which {condition} is {str(outcome).lower()}."
 
     def _launches(self, steps: Sequence[KernelLaunch | HostLoop]) -> Iterator[Launch | Loop]:
         for step in steps:
@@ -139,10 +145,12 @@ class FunctionExporter:
         kernel = dataclasses.replace(step.lower(), name=name)
         values, buffers, addressing = self._bind(step, kernel)
         extents = [*map(formula_of, self.symbolic.arrangement.shape[:CHANNEL])]
+        sampled = [each for each in values.values() if self.sizes.are_many and each.dtype is I32]
+        resamples = "resampling" in step.facts
         kernel = polish.substitute(kernel, values, buffers)
         kernel = use_textures(kernel, addressing)
-        kernel = polish.outline_border_maps(kernel, extents)
-        kernel = polish.simplify(kernel, self.fragment)
+        kernel = polish.outline_border_maps(kernel, extents, [*dict.fromkeys(sampled)])
+        kernel = polish.simplify(kernel, self.fragment, resamples)
         kernel = without_unused_variables(kernel)
         kernel = polish.inline_temporaries(kernel)
         return polish.reword_comments(kernel, self.fragment)
@@ -218,7 +226,12 @@ class FunctionExporter:
             raise ArgumentError("a fragment shader draws one image of up to 4 channels")
         row = array.depth if step.geometry.is_transposed else array.row
         channel = array.channel if texture.components > 1 else None
-        return Addressing(texture, image.dtype, array.column, row, channel)
+        shape = self.symbolic.placements[image].shape
+        x, y = (
+            None if self.sizes.are_many and shape[axis] == 1 else stride  # it may broadcast
+            for axis, stride in ((COLUMN, array.column), (ROW, row))
+        )
+        return Addressing(texture, image.dtype, x, y, channel)
 
     def _table(self, table: Table, buffer: Buffer) -> Buffer:
         shape = [each if each.op == "const" else self._number(each.attr) for each in table.shape]
@@ -241,6 +254,13 @@ class FunctionExporter:
             )
             example = next(extents, 0)
         return self.builder.parameter(uniform, uniform.name, example, uniform.dtype, uniform.bounds)
+
+
+def _not_one_draw(name: str) -> ArgumentError:
+    return ArgumentError(
+        f"{name} has results of different sizes, or must store one image before it computes "
+        'another, and a fragment shader is one draw; export each step, or use stage="compute"'
+    )
 
 
 def _with_render_target(example: Specialization) -> Specialization:

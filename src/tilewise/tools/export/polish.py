@@ -1,7 +1,7 @@
 """Passes that bind an exported kernel to its host's parameters, and make it easy to read."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tilewise.codegen.clike import HELPER_CALL, Helper
 from tilewise.codegen.rewrites import Rewriter
@@ -15,6 +15,7 @@ from tilewise.ir.kernel import (
     Atomic,
     Buffer,
     Comment,
+    For,
     If,
     Kernel,
     Let,
@@ -25,7 +26,7 @@ from tilewise.ir.kernel import (
 from tilewise.ir.passes import Pass
 from tilewise.ir.passes.tidy import count_uses, inlinable
 from tilewise.ir.statements import map_statements, replaced, substituted
-from tilewise.ir.traverse import walk
+from tilewise.ir.traverse import in_post_order, rewrite, walk
 from tilewise.lower.borders import map_border
 from tilewise.lower.gpu.tiling import FIRST_GROUP
 
@@ -107,6 +108,10 @@ class _BorderMaps(Rewriter):
         self.extents = extents
         self.expanded: dict[Expr, Expr] = {}
 
+    @staticmethod
+    def _joined(expr: Expr, args: tuple[Expr, ...]) -> Expr:
+        return build.with_args(expr, args)
+
     def _expand(self, expr: Expr) -> Expr:
         for each in walk([expr], self.expanded):
             value = self.definitions.get(each)
@@ -114,8 +119,12 @@ class _BorderMaps(Rewriter):
                 self.expanded[each] = self._expand(value)
             else:
                 args = tuple(self.expanded[arg] for arg in each.args)
-                self.expanded[each] = build.with_args(each, args) if args else each
+                self.expanded[each] = self._joined(each, args) if args else each
         return self.expanded[expr]
+
+    def _as_written(self, position: Expr, expr: Expr) -> Expr | None:
+        """A `position` from the expansion of `expr`, in the form to give a helper."""
+        return None if any(each.op == "load" for each in walk([position])) else position
 
     def rule(self, expr: Expr) -> Expr:
         if expr.op not in ("max", "select") or not expr.dtype.is_integer:
@@ -126,16 +135,39 @@ class _BorderMaps(Rewriter):
             for position in (dividend, *dividend.args[:1]):
                 for extent in (each for each in self.extents if each.dtype is position.dtype):
                     for mode, helper in _BORDER_HELPERS.items():
-                        is_plain = not any(each.op == "load" for each in walk([position]))
-                        if is_plain and map_border(position, extent, mode) is whole:
-                            return node(HELPER_CALL, expr.dtype, (position, extent), helper)
+                        is_same = map_border(position, extent, mode) is whole
+                        if is_same and (written := self._as_written(position, expr)):
+                            return node(HELPER_CALL, expr.dtype, (written, extent), helper)
         return expr
 
 
+class _SampledBorderMaps(_BorderMaps):
+    """For arrays with extents of their own, which may be read where other pixels say."""
+
+    @staticmethod
+    def _joined(expr: Expr, args: tuple[Expr, ...]) -> Expr:
+        """Simplifies, as more is known of an extent's range than when the kernel was lowered."""
+        is_clamp = expr.op in ("min", "max") and expr.dtype.is_integer
+        return build.rebuild(expr, args) if is_clamp else build.with_args(expr, args)
+
+    def _as_written(self, position: Expr, expr: Expr) -> Expr | None:
+        def parts(each: Expr) -> Sequence[Expr]:
+            is_expanded = each in self.definitions and self.expanded[each] is not each
+            return [self.definitions[each]] if is_expanded else each.args
+
+        held = (each for each in in_post_order([expr], parts) if each.op == "var")
+        (written,) = rewrite([position], replacements={self.expanded[each]: each for each in held})
+        return super()._as_written(written, expr)
+
+
 @Pass.OUTLINE_BORDERS()
-def outline_border_maps(kernel: Kernel, extents: list[Expr]) -> Kernel:
-    """Replaces the arithmetic that maps a position into one of `extents` by a helper's call."""
-    return _BorderMaps(extents).rewrite(kernel)
+def outline_border_maps(kernel: Kernel, extents: list[Expr], sampled: Sequence[Expr]) -> Kernel:
+    """Replaces the arithmetic that maps a position into an extent by a helper's call.
+
+    `extents` are the call's. If its images differ in size, `sampled` has any others.
+    """
+    finder = _SampledBorderMaps([*extents, *sampled]) if sampled else _BorderMaps(extents)
+    return finder.rewrite(kernel)
 
 
 def _conjuncts(condition: Expr) -> list[Expr]:
@@ -203,10 +235,43 @@ class _Simplification(_Propagation):
         self.append(statement)
 
 
+def _is_once_a_thread(start: Expr, stop: Expr, step: Expr) -> bool:
+    is_thread = start.op == "var" and start.attr.name == "thread_index"
+    return is_thread and stop.bounds == step.bounds == (start.bounds[1] + 1,) * 2
+
+
+class _ResamplingSimplification(_Simplification):
+    """In an export a block is one value, and a tile's width is a constant."""
+
+    def __init__(self, is_fragment: bool) -> None:
+        super().__init__(is_fragment)
+        self.renamed |= {"top": "y", "left": "x"} if is_fragment else {"number": "column"}
+
+    def _simplified(self, expr: Expr, a: Expr, b: Expr) -> Expr:
+        if expr.op == "add" and (value := self.definitions.get(b, b)).op == "neg":
+            return build.sub(a, value.args[0]) if self.is_invariant(value) else expr
+        if expr.op == "lt" and (end := self.definitions.get(b, b)).op == "min":
+            start, width = build.split_constant(end.args[0])
+            if start is a and width > 0:  # the tile's first column lies in the tile
+                return build.lt(a, end.args[1])
+        return super()._simplified(expr, a, b)
+
+    def keep(self, statement: Statement) -> None:
+        match statement:
+            case For(variable, start, stop, step, body) if _is_once_a_thread(start, stop, step):
+                self.body += map_statements(body, lambda e: [substituted(e, {variable: start})])
+            case For(variable, body=body) if variable.attr.name == "number":
+                column = build.variable("column", variable.dtype, bounds=variable.bounds)
+                body = map_statements(body, lambda e: [substituted(e, {variable: column})])
+                self.append(replaced(statement, variable=column, body=body))
+            case _:
+                super().keep(statement)
+
+
 @Pass.SIMPLIFY()
-def simplify(kernel: Kernel, is_fragment: bool) -> Kernel:
+def simplify(kernel: Kernel, is_fragment: bool, resamples: bool) -> Kernel:
     """Drops the tests and clamps that an enclosing `if`, or a value's range, makes needless."""
-    rewriter = _Simplification(is_fragment)
+    rewriter = (_ResamplingSimplification if resamples else _Simplification)(is_fragment)
     kernel = rewriter.rewrite(kernel)
     builtins = {variable: builtin for builtin, variable in rewriter.groups.items()}
     body = map_statements(kernel.body, lambda each: [substituted(each, builtins)])

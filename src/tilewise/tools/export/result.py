@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import operator
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ _SYMBOLS = {
     "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 
+_RELATIONS = {
+    "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">=": operator.ge
+}  # fmt: skip
+
 
 def _text(expr: Expr, inside: str = "") -> str:
     """`expr` as text that reads the same in C, Swift and JavaScript, but for integer division."""
@@ -29,6 +34,10 @@ def _text(expr: Expr, inside: str = "") -> str:
         return _text(expr.args[0], inside)
     if expr.op in ("min", "max", "abs"):
         return f"{expr.op}({', '.join(map(_text, expr.args))})"
+    if expr.op == "add" and (last := expr.args[1]).op == "mul" and last.args[1].bounds == (-1, -1):
+        return _text(build.sub(expr.args[0], last.args[0]), inside)
+    if expr.op == "mul" and expr.args[1].bounds == (-1, -1):
+        return _text(build.neg(expr.args[0]), inside)
     parts = [_text(arg, expr.op) for arg in expr.args]
     if expr.op in _SYMBOLS:
         text = f" {_SYMBOLS[expr.op]} ".join(parts).replace("+ -", "- ")
@@ -60,6 +69,23 @@ class Size:
                 raise ArgumentError(f"{name} is a whole number, not {values[name]!r}")
         known = {each: build.const(values[each.attr.name], each.dtype) for each in self.parameters}
         return int(rewrite([build.cast(self.formula, I64)], replacements=known)[0].attr)
+
+
+@dataclass(frozen=True, repr=False)
+class Condition:
+    """A comparison of sizes that must have `outcome`. Called, it says whether it has."""
+
+    left: Size
+    relation: str
+    right: Size
+    outcome: bool = True
+
+    def __repr__(self) -> str:
+        return f"{self.left} {self.relation} {self.right} is {str(self.outcome).lower()}"
+
+    def __call__(self, /, **values: Any) -> bool:
+        holds = _RELATIONS[self.relation](self.left(**values), self.right(**values))
+        return bool(holds) == self.outcome
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +174,8 @@ class Export:
     """The `struct` format of the uniforms. Empty if nothing is bound at 0."""
     swift: str | None = None
     """For Metal, a function that encodes the launches."""
+    conditions: tuple[Condition, ...] = ()
+    """What the sizes must satisfy. `in_order` and `pack` refuse any that do not."""
 
     def __str__(self) -> str:
         return self.source
@@ -177,4 +205,8 @@ class Export:
             raise ArgumentError(
                 f"{self.name} has no parameter {min(unknown)}; it has {', '.join(self.parameters)}"
             )
-        return {**self.parameters, **values}
+        known = {**self.parameters, **values}
+        for each in self.conditions:
+            if not each(**known):
+                raise ArgumentError(f"{self.name} was exported for sizes at which {each}")
+        return known

@@ -1,90 +1,165 @@
 """An example call with symbolic sizes: its arrays' extents become formulas in the parameters."""
 
 import math
+from collections.abc import Iterator, Mapping, Sequence
 
+from tilewise import ops
 from tilewise.call.arguments import out_name
 from tilewise.call.layouts import Arrangement
 from tilewise.call.specialize import Specialization, pixels_of
 from tilewise.errors import ArgumentError
-from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image
+from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image, Uniform
 from tilewise.ir.operations import Reduction
-from tilewise.ir.shapes import ShapeMismatch
-from tilewise.ir.symbolic_int import Formula
+from tilewise.ir.shapes import COMPARISONS, ShapeMismatch, Shapes
+from tilewise.ir.symbolic_int import Formula, formula_of
 from tilewise.language.core.context import SHAPE
+from tilewise.plan.reads import EXTENT_NAMES
+from tilewise.plan.steps import Plan
+from tilewise.plan.target import Target
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.interop.frameworks import View
-from tilewise.tools.export.collect import ExportBuilder
+from tilewise.schedule.schedules import Request
+from tilewise.tools.export.collect import ANY_SIZE, ExportBuilder
+from tilewise.tools.export.free_sizes import FreeSizes, is_settled, span_of
+from tilewise.tools.export.result import Condition, Size
 
-_NAMES = ("depth", "height", "width", "channels", "batch")
 TEXEL_CHANNELS = 4
 
 
 class SymbolicSizes:
-    def __init__(self, example: Specialization, builder: ExportBuilder, textures: bool) -> None:
+    def __init__(
+        self,
+        example: Specialization,
+        builder: ExportBuilder,
+        textures: bool,
+        shape_names: Mapping[str, Sequence[str]],
+    ) -> None:
+        """`shape_names` says what each size of each `tw.Shape` argument measures."""
         self._example, self._builder, self._textures = example, builder, textures
+        self._shape_names, self._free = shape_names, FreeSizes(builder)
         arrangement, graph = example.arrangement, example.traced.graph
         if any(0 in view.shape for view in example.views.values()):
-            raise ArgumentError("the example arrays cannot be empty")
+            raise ArgumentError("the example arrays, and their results, cannot be empty")
         if textures and graph.channels_alike and 1 < arrangement.shape[CHANNEL] <= TEXEL_CHANNELS:
             raise ArgumentError("for textures, give an example that is more than one pixel wide")
-        if SHAPE in example.pinned:
-            size = " x ".join(map(str, reversed(arrangement.spatial)))
-            builder.notes.append(
-                f"The function uses the image's size in Python, so it is fixed at {size}."
-            )
-        self._sized_separately = arrangement.differ or any(
-            each.takes_any_shapes for each in graph.operations
-        )
-        self._same: dict[int, int] = {}
-        """Sizes that the function needs to equal others."""
+        self.are_many = graph.any_shapes or bool(graph.domains)
+        """Whether the images may differ in size."""
+        self._has_no_lead = any(each.takes_any_shapes for each in graph.operations)
+        """Whether every size is named after its array. Otherwise the first image's are not."""
+        self._symbolic = example
+
+    def planned(self, target: Target, request: Request) -> tuple[Specialization, Plan]:
+        """The call and its plan, with as many sizes left free as the function allows."""
+        graph = self._example.traced.graph
         while True:
             try:
-                self.specialization = self._symbolic()
-                break
+                symbolic = self._symbolic = self._specialized()
+                if not self._narrowed():
+                    shapes = symbolic.shapes()
+                    plan = ops.plan_graph(graph, symbolic.placements, shapes, target, request)
+                    break
             except ShapeMismatch as mismatch:
-                kept, tied = sorted(mismatch.extents, key=lambda n: isinstance(n, Formula))
-                if int(kept) != int(tied):  # in the example, the one that is 1 long broadcasts
-                    kept, tied = 1, tied if int(tied) == 1 else kept
-                if not builder.forget_size(tied):
+                a, b = mismatch.extents
+                if int(a) != int(b):  # in the example, the one that is 1 long broadcasts
+                    a, b = 1, b if int(b) == 1 else a
+                if not self._free.equate(a, b):
                     raise ArgumentError(
                         f"{graph.name} cannot be exported: its images match only at some sizes"
                     ) from None
-                self._same = {size: kept if to == tied else to for size, to in self._same.items()}
-                self._same[tied] = kept
+        if SHAPE in self._example.pinned:
+            size = " x ".join(map(str, reversed(self._example.arrangement.spatial)))
+            note = f"The function uses the image's size in Python, so it is fixed at {size}."
+            self._builder.notes.insert(0, note)
+        return symbolic, plan
 
-    def _symbolic(self) -> Specialization:
-        example = self._example
-        traced, outputs = example.traced, example.traced.graph.outputs
-        names = {image: name for image, name in traced.sources.items() if isinstance(image, Image)}
-        sized = names or {outputs[0]: out_name(0)}
-        views = {name: self._view(image, self._shape(image)) for image, name in sized.items()}
-        images = {name: view for name, view in views.items() if name not in traced.states}
-        layout = example.arrangement.layout
-        arrangement = Arrangement.of(images or pixels_of(views, layout), layout)
-        numbers = {
-            each: Formula.of(self._builder.size(each.name, n), n)
-            for each, n in example.numbers.items()
-        }
-        symbolic = Specialization.of(
-            traced, example.guard, example.pinned, arrangement, views, numbers
+    def _narrowed(self) -> bool:
+        """Makes the parameters meet one more need of the function's, if there is one."""
+        free = self._free
+        for a, relation, b, outcome in self._decisions() if self.are_many else ():
+            if (relation, outcome) in (("==", True), ("!=", False)) and free.tie(a, b):
+                return True
+        return any(
+            free.narrow(each) if int(each) else free.equate(0, each) for each in self._maybe_empty()
         )
+
+    def _maybe_empty(self) -> list[int]:
+        """The extents that might be 0. The plan takes each to be as empty as in the example."""
+        shapes = self._symbolic.shapes()
+        extents = (n for each in self._example.traced.graph.domains for n in shapes(each))
+        formulas = dict.fromkeys(each for each in extents if isinstance(each, Formula))
+        return [each for each in formulas if span_of(each)[0] < 1]
+
+    def _decisions(self) -> Iterator[tuple[int, str, int, bool]]:
+        shapes = self._symbolic.shapes()
+        for comparison, outcome in self._example.traced.decisions.items():
+            a, b = map(shapes.size, comparison.args)
+            yield a, COMPARISONS[comparison.op], b, outcome
+
+    def conditions(self) -> Iterator[Condition]:
+        """All that the plan assumes of the parameters."""
+        extents = {each for view in self._symbolic.views.values() for each in view.shape}
+        for a, relation, b in self._free.conditions:
+            if not (a in extents and (relation, b) == (">=", 1)):  # as for any array
+                yield Condition(Size(formula_of(a)), relation, Size(formula_of(b)))
+        for extent in self._maybe_empty():
+            yield Condition(Size(formula_of(extent)), ">=", Size(formula_of(1)))
+        for a, relation, b, outcome in self._decisions():
+            if not (self.are_many and is_settled(a, relation, b)):
+                yield Condition(Size(formula_of(a)), relation, Size(formula_of(b)), outcome)
+
+    def _specialized(self) -> Specialization:
+        example, same = self._example, self._free.same
+        traced, outputs = example.traced, example.traced.graph.outputs
+
+        class Equated(Specialization):
+            def shapes(self) -> Shapes:
+                shapes = super().shapes()
+                shapes.same = same
+                return shapes
+
+        names = {image: name for image, name in traced.sources.items() if isinstance(image, Image)}
+        arrangement = example.arrangement
+        is_sized_by_out = not names and "shape" not in self._shape_names
+        sized = {outputs[0]: out_name(0)} if is_sized_by_out else names
+        views = {name: self._view(i, self._shape(i, name)) for i, name in sized.items()}
+        if views:
+            images = {name: view for name, view in views.items() if name not in traced.states}
+            layout = arrangement.layout
+            arrangement = Arrangement.of(images or pixels_of(views, layout), layout)
+        numbers = {each: self._number(each, value) for each, value in example.numbers.items()}
+        symbolic = Equated.of(traced, example.guard, example.pinned, arrangement, views, numbers)
         symbolic.views.update({e: self._view(e, symbolic.views[e].shape) for e in outputs})
         return symbolic
 
-    def _shape(self, image: Image) -> tuple[int, ...]:
-        example = self._example
+    def _number(self, uniform: Uniform, value: int) -> int:
+        """The formula for an integer argument, a table's extent or one size of a `tw.Shape`."""
+        example, name = self._example, uniform.name
+        argument, index = example.traced.sizes[uniform]
+        if argument in self._shape_names:
+            measures, shapes = self._shape_names[argument], example.shapes()
+            results = (shapes(each)[:CHANNEL] for each in example.traced.graph.outputs)
+            is_result = argument == "shape" and all(
+                shape[index - len(measures)] == value for shape in results
+            )
+            name = f"{'result' if is_result else argument}_{measures[index]}"
+        return self._free.number(uniform, name, value, uniform.bounds or ANY_SIZE)
+
+    def _shape(self, image: Image, name: str) -> tuple[int, ...]:
+        example, arrangement = self._example, self._example.arrangement
         extents = dict(zip(example.axes_of(image), example.views[image].shape, strict=True))
-        batches = {shape[BATCH:] for shape in example.arrangement.shapes.values()}
+        batches = {shape[BATCH:] for shape in arrangement.shapes.values()}
         varied = [*AXES[::-1]]
-        if self._sized_separately:
+        if self._has_no_lead:
             varied = [axis for axis, extent in extents.items() if axis != CHANNEL and extent > 1]
-        elif len(example.arrangement.batch) == 1 and (len(batches) == 1 or extents.get(BATCH) != 1):
+        elif len(arrangement.batch) == 1 and (len(batches) == 1 or extents.get(BATCH) != 1):
             varied.append(BATCH)
+        # A state has the pixels of the image that comes first in the arrangement.
+        is_lead = name in (next(iter(arrangement.axes)), out_name(0), *example.traced.states)
+        is_secondary = self.are_many and not is_lead and not self._has_no_lead
         for axis in (each for each in varied if each in extents and SHAPE not in example.pinned):
-            name = f"{image.name}_" * self._sized_separately + _NAMES[min(axis, BATCH)]
-            name += str(axis - BATCH + 1) * (axis > BATCH)
-            size = Formula.of(self._builder.size(name, extents[axis]), extents[axis])
-            extents[axis] = self._same.get(size, size)
+            label = f"{image.name}_" * (is_secondary or self._has_no_lead)
+            label += EXTENT_NAMES[min(axis, BATCH)] + str(axis - BATCH + 1) * (axis > BATCH)
+            extents[axis] = self._free.size(label, extents[axis], is_secondary)
         return tuple(extents.values())
 
     def _view(self, image: Image, shape: tuple[int, ...]) -> View:
@@ -111,11 +186,11 @@ class SymbolicSizes:
         ]
 
     def shape(self, image: Image) -> list[int]:
-        shape = self.specialization.views[image].shape
+        shape = self._symbolic.views[image].shape
         if not self.is_texture(image):
             return [*shape]
         slices = [shape[axis] for axis in self._slice_axes(image, shape)]
-        extents = self.specialization.placements[image].shape
+        extents = self._symbolic.placements[image].shape
         return [math.prod(slices)] * bool(slices) + [extents[ROW], extents[COLUMN]]
 
 

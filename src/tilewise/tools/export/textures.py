@@ -46,9 +46,10 @@ class Addressing(NamedTuple):
     texture: Texture
     dtype: DType
     """The type of the image's pixels."""
-    column: Expr
-    row: Expr
+    column: Expr | None
+    row: Expr | None
     channel: Expr | None
+    """Each is None if the image has only one of them."""
 
 
 class _Textures(Rewriter):
@@ -84,9 +85,8 @@ class _Textures(Rewriter):
     def _locate(self, array: Addressing, index: Expr) -> tuple[Expr, int]:
         """The texel's coordinates, and the component."""
         parts, zero = self._sum(index), build.const(0)
-        x, y, layer = (parts.get(key, zero) for key in (array.column, array.row, None))
-        component = parts.get(array.channel, zero) if array.channel else zero
-        return vector(x, y, *[layer] * array.texture.layered), component.attr
+        x, y, component = (parts.get(key, zero) if key else zero for key in array[2:])
+        return vector(x, y, *[parts.get(None, zero)] * array.texture.layered), component.attr
 
     def rule(self, expr: Expr) -> Expr:
         if expr.op == "cast" and expr.args[0] in self.widened:
