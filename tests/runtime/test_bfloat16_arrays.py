@@ -47,6 +47,13 @@ def test_pytorch(device, either_way):
     assert torch.equal(tw.correlate(x, weights, device=device), out)
 
 
+def test_a_tensor_that_is_read_on_the_host(either_way):
+    torch = pytest.importorskip("torch")
+    x, footprint = torch.tensor(VALUES).bfloat16(), torch.tensor([[1, -0.0, 1]]).bfloat16()
+    wanted = tw.erode(VALUES, footprint=[[1, 0, 1]])
+    np.testing.assert_array_equal(tw.erode(x, footprint=footprint).float(), wanted)
+
+
 def test_a_tilewise_array(device, either_way):
     torch = pytest.importorskip("torch")
     found = fresh()(tw.asarray(torch.tensor(VALUES).bfloat16(), device))
@@ -82,11 +89,13 @@ def test_mlx(monkeypatch, either_way, has_metal):
 
 
 @pytest.mark.parametrize("either_way", ["without ml_dtypes"], indirect=True)
-def test_a_numpy_result_needs_ml_dtypes(either_way):
+def test_a_numpy_result_needs_ml_dtypes(device, either_way):
     function = fresh()
+    with pytest.raises(tw.ArgumentTypeError, match="pip install ml_dtypes"):
+        np.asarray(function(tw.asarray(VALUES, device), dtype="bfloat16"))
     for _ in range(2):
         with pytest.raises(tw.ArgumentTypeError, match="pip install ml_dtypes"):
-            function(VALUES, dtype="bfloat16")
+            function(VALUES, dtype="bfloat16", device=device)
 
 
 def test_only_bfloat16_imports_ml_dtypes():

@@ -137,6 +137,7 @@ class Array:
         if copy is False and not is_here:
             raise ArgumentError(f"an array on {self.device} cannot be read without a copy")
         contents = self.on_host() if dtype is None else bfloat16.as_numbers(self.on_host())
+        bfloat16.require_in_numpy(contents.dtype)
         return np.array(contents, dtype, copy=copy if is_here else None)
 
     @property
