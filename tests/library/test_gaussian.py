@@ -33,7 +33,7 @@ def band(img, sigma):
     return tw.gaussian(img, sigma) - tw.gaussian(img, (1.6 * sigma, sigma / 2))
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.float32, np.float64])
 @pytest.mark.parametrize("function", [tw.gaussian, tw.unsharp, detail])
 def test_a_new_sigma_gives_the_bits_of_a_constant_one(function, dtype, slow_paths):  # noqa: F811
     img, sigmas = noise(9, 11, dtype=dtype), [1.0, 0.93, 1.07, 1.0]

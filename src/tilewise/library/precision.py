@@ -98,15 +98,23 @@ def _average_along(img: Any, coarse: tw.Table, fine: tw.Table, axis: tw.Const) -
     return whole + round(rest + tw.cast(fraction, np.int32) / (1 << _WEIGHT_BITS))
 
 
+def _coarse(weights: Any) -> Any:
+    return np.rint(weights / weights.sum() * (1 << _WEIGHT_BITS)).astype(np.int32)
+
+
+def _fine(weights: Any) -> Any:
+    return weights / weights.sum() - _coarse(weights) / (1 << _WEIGHT_BITS)
+
+
 def fixed_point_average(img: Any, weights: list[Any]) -> tuple[Any, Any]:
     """Averages along each axis that has weights. Returns the nearest integer and the rest."""
-    one, unit = 1 << _FRACTION_BITS, 1 << _WEIGHT_BITS
+    one = 1 << _FRACTION_BITS
     mode, cval = tw.border()
     scaled, cval = img.astype(np.int64) * one, round(cval * one) if "constant" in mode else 0
     for axis, taps in enumerate(weights):
         if taps is not None:
-            taps = taps / taps.sum()
-            coarse = np.rint(taps * unit).astype(np.int32)
-            scaled = _average_along(scaled, coarse, taps - coarse / unit, axis, cval=cval)
+            coarse = tw.precompute(_coarse, taps, name="coarse")
+            fine = tw.precompute(_fine, taps, name="fine")
+            scaled = _average_along(scaled, coarse, fine, axis, cval=cval)
     whole = (scaled + one // 2) >> _FRACTION_BITS
     return whole, (scaled - whole * one).astype(np.int32) / one
