@@ -110,6 +110,13 @@ def as_dtype(given: Any) -> DType:
         ) from None
 
 
+def promoted(*types: DType) -> DType:
+    """NumPy's result type. bfloat16 promotes as float16 does, and with that to float32."""
+    half = F32 if F16 in types else F16
+    common = as_dtype(np.result_type(*((half if each is BF16 else each).numpy for each in types)))
+    return BF16 if common is F16 and BF16 in types else common
+
+
 def narrowest(interval: Interval) -> DType:
     """The smallest integer type that holds `interval`."""
     return next(each for each in ALL if each.is_integer and each.holds(interval))

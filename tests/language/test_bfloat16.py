@@ -9,7 +9,7 @@ import tilewise as tw
 from tests.support import hosts, installed
 from tests.support.compiling import plan_for
 from tilewise.codegen import cuda
-from tilewise.dtypes import BF16
+from tilewise.dtypes import BF16, as_dtype, promoted
 from tilewise.ir import build
 from tilewise.runtime.cuda import nvrtc
 from tilewise.targets.limits import H100
@@ -84,6 +84,14 @@ def test_wide_integers_round_once(device, dtype):
     ] + [(limits.max, limits.max + 1), (limits.min, limits.min), (3, 3)]
     x = np.array([given for given, _ in pairs], dtype)
     assert_same(same(x, dtype=bfloat16, device=device), [float(each) for _, each in pairs])
+
+
+@pytest.mark.parametrize(
+    ("other", "wanted"),
+    [("bfloat16", "bfloat16"), ("u1", "bfloat16"), ("f2", "f4"), ("i2", "f4"), ("i4", "f8")],
+)
+def test_it_promotes_to_a_type_that_holds_both(other, wanted):
+    assert promoted(BF16, as_dtype(other)) is as_dtype(wanted)
 
 
 def test_conversions_inside_a_function(device):

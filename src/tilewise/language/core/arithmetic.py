@@ -10,9 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType, Interval, as_dtype
+from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType, Interval, promoted
 from tilewise.errors import LanguageError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, Op, node
@@ -128,7 +126,7 @@ def _wrapping_type(*operands: Scalar) -> DType | None:
     if not wide:
         return None
     others = [each.expr.dtype for each in operands if not wide[0].holds(each.expr.bounds)]
-    return as_dtype(np.result_type(*(each.numpy for each in wide + others)))
+    return promoted(*wide, *others)
 
 
 def _common(left: Number, right: Number) -> tuple[Expr, Expr, bool]:

@@ -7,9 +7,7 @@ computed beside it. So is the type that NumPy would give. Metadata that nothing 
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from tilewise.dtypes import BOOL, F64, I64, DType, as_dtype, narrowest
+from tilewise.dtypes import BOOL, F64, I64, DType, narrowest, promoted
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.language.core import arithmetic, overflow
@@ -55,8 +53,8 @@ def join(a: Number, b: Number) -> Scalar:
 def _promoted(types: frozenset[DType]) -> DType | None:
     if not types:
         return None
-    promoted = as_dtype(np.result_type(*(each.numpy for each in types)))
-    return promoted if promoted.is_integer else I64
+    common = promoted(*types)
+    return common if common.is_integer else I64
 
 
 def like(model: Scalar, expr: Expr) -> Scalar:
