@@ -220,9 +220,8 @@ def test_a_whole_image_median_is_refused_rather_than_misread():
         tw.fuse(lambda img: img - np.median(img))(np.ones((4, 4)))
 
 
-def test_a_list_of_images_is_not_averaged_without_an_axis():
-    with pytest.raises(tw.LanguageError, match="axis=0"):
-        tw.fuse(lambda img: np.mean([img, img * 2]))(np.ones((4, 4)))
+def test_a_list_of_images_is_averaged_whole_without_an_axis():
+    assert tw.fuse(lambda img: np.mean([img, img * 2]))(np.ones((4, 4))).tolist() == 1.5
 
 
 def test_a_captured_list_gathers_nothing_and_is_left_as_it_was():

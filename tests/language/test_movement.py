@@ -201,6 +201,25 @@ def test_arguments_of_different_sizes():
     check(lambda a, b: np.moveaxis(a, -1, 0) * b, noise(6, 7, 3), noise(3, 6, 1))
 
 
+def test_a_1d_argument_goes_with_the_last_axis(device):
+    grey, colour = noise(6, 7), noise(6, 7, 3)
+    check(lambda x, row: (x * row, np.vstack([x, row])), grey, noise(7), device=device)
+    check(lambda x, column: x * column[:, None], grey, noise(6), device=device)
+    check(lambda x, gains: x * gains, colour, noise(3), device=device)
+    check(lambda x, gains: x * gains[:, None, None], colour, noise(6), device=device)
+    with pytest.raises(tw.Error, match="cannot be combined"):
+        tw.fuse(lambda x, row: x * row)(grey, noise(6))
+
+
+def test_a_cached_trace_still_checks_what_lines_up():
+    added = tw.fuse(lambda x: x + x.T)
+    for shape in (3, 3, 3), (3, 5, 3), (1, 5, 3):
+        image = noise(*shape)
+        np.testing.assert_array_equal(added(image), image + image.T, strict=True)
+    with pytest.raises(tw.Error, match="could not be broadcast"):
+        added(noise(4, 5, 3))
+
+
 def test_layout_letters_name_axes():
     image = noise(2, 6, 7, 3)
     lettered = tw.fuse(

@@ -222,7 +222,7 @@ def test_a_function_may_loop_and_sets_the_type(rng):
         (lambda x: tw.tile_reduce(x, 2.5, "sum"), TypeError, "integers"),
         (lambda x: tw.tile_reduce(x, (2, 2, 2), "sum"), ValueError, "each of the 2 spatial"),
         (tw.fuse(lambda x: x - tw.tile_reduce(x, 2, "max")), ValueError, "as a tw.Table"),
-        (tw.fuse(lambda x: x - x.max(1)), tw.LanguageError, "keepdims=True"),
+        (tw.fuse(lambda x: x[1:] - x[1:].max(1)), ValueError, "keepdims=True"),
         (tw.stencil(lambda x: tw.reduce(x, "sum")), tw.LanguageError, "inside a stencil"),
         (lambda x: tw.fuse(lambda x: x.sum(2))(x[..., None][..., :0]), ValueError, "no channels"),
     ],

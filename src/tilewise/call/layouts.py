@@ -82,7 +82,8 @@ class Arrangement:
     """Whether the images differ in size, by more than a batch of one."""
 
     @classmethod
-    def of(cls, views: Mapping[str, View], layout: str) -> "Arrangement":
+    def of(cls, views: Mapping[str, View], layout: str, broadcasts: bool = False) -> "Arrangement":
+        """With `broadcasts`, a 1-D array beside larger ones lies along their last axis."""
         everything = axes_of(layout, "C" in layout)
         ones = (1,) * (BATCH + layout.count("N"))
         first = max(views, key=lambda name: len(views[name].shape))
@@ -97,7 +98,8 @@ class Arrangement:
             ):
                 raise ArgumentError(misfit)
             shapes[name] = changed(ones, dict(zip(axes[name], extents, strict=True)))
-            misfits += [misfit] * (fitting is None)
+            is_row = broadcasts and len(extents) == 1 < len(views[first].shape)
+            misfits += [misfit] * (fitting is None and not is_row)
         shape, differ = shapes[first], False
         for sizes in shapes.values():
             batches = list(zip(sizes[BATCH:], shape[BATCH:], strict=True))

@@ -206,7 +206,7 @@ class Specializer:
         while True:
             doubt = None if confirmed else doubt
             try:
-                arrangement = Arrangement.of(sized, layout)
+                arrangement = Arrangement.of(sized, layout, not definition.is_stencil)
                 if arrangement.misfit and definition.is_stencil:
                     raise arrangement.misfit
                 arrays = (name for name in arguments if name in images or name in states)

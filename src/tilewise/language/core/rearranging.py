@@ -18,14 +18,7 @@ from tilewise.language.core import hooks, limits
 from tilewise.language.core.axes import array_axes, is_in_order, like_of
 from tilewise.language.core.context import ChannelsMix, current
 from tilewise.language.core.domains import domain_like, is_true_of_sizes, position_on
-from tilewise.language.core.lengths import (
-    are_equal,
-    compiled_in,
-    is_exactly,
-    length_of,
-    require,
-    shape_in_this_call,
-)
+from tilewise.language.core.lengths import compiled_in, is_exactly, length_of, shape_in_this_call
 from tilewise.language.core.movement import as_image, pixel_of, relaid
 from tilewise.language.core.selection import select_item
 from tilewise.language.core.values import (
@@ -257,17 +250,12 @@ def by_position(operands: Sequence[Any]) -> list[Any]:
     if any(isinstance(each, list | tuple) for each in images):
         raise LanguageError("make this list of images an array first, with np.stack")
     axes = shared_axes(images)
-    if CHANNEL in axes:
-        place = axes.index(CHANNEL) - len(axes)
-        pairs = ((each, array_axes(each)) for each in images)
-        lengths = [length_of(each, own[place]) for each, own in pairs if len(own) >= -place]
-        for a, b in itertools.combinations(lengths, 2):
-            require(
-                are_equal(a, 1) or are_equal(b, 1) or are_equal(a, b),
-                lambda: ArgumentError(
-                    "operands could not be broadcast together with shapes "
-                    + " ".join(str(shape_in_this_call(each)) for each in images)
-                ),
+    shapes = [*map(shape_in_this_call, images)]
+    for place in range(-len(axes), 0):
+        if len({each[place] for each in shapes if len(each) >= -place} - {1}) > 1:
+            raise ArgumentError(  # shape inference finds it in a call that reuses a trace
+                f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}"
+                "; they line up by their last axes, so add one with None, or use keepdims=True"
             )
     return [renumbered(each, axes) if is_whole(each) else each for each in operands]
 
