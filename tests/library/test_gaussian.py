@@ -56,10 +56,13 @@ def test_sigmas_of_every_kind_in_turn(device):
         assert_close(tw.gaussian(img, sigma, device=device), scipys(img, sigma))
 
 
-def test_arithmetic_on_sigma_gives_the_bits_of_a_constant_one():
+def test_arithmetic_on_sigma_gives_the_bits_of_a_constant_one(slow_paths):  # noqa: F811
     img = noise(9, 11)
     for sigma in 1.0, 0.97:
-        assert np.array_equal(band(img, sigma), constant(img, band, sigma))
+        expected = constant(img, band, sigma)
+        slow_paths.clear()
+        assert np.array_equal(band(img, sigma), expected)
+    assert not slow_paths
 
 
 def test_chunks_exports_and_checks_use_the_sigma_of_their_call():

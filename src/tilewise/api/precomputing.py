@@ -88,7 +88,7 @@ def _operand(value: Any) -> Recipe | Argument | Known:
         return _recipe(_as_list if isinstance(value, list) else _as_tuple, *value)
     if isinstance(value, Value) and not value.varies:
         # The host repeats the arithmetic itself, since the traced one rounds to float32.
-        ufunc, operands = getattr(value, "origin", None) or ("", ())
+        ufunc, operands = value.origin or ("", ())
         if ufunc in _OPERATORS:
             return _recipe(_OPERATORS[ufunc], *operands)
         if value.expr in current().numbers:
