@@ -230,7 +230,7 @@ CATALOGUE = {
     "warp": Work(_with(tw.warp, TURN), Arrays.turn, OpenCV.turn),
     "remap": Work(_remap, Arrays.remap, OpenCV.remap),
     "pyr_down": Work(tw.pyr_down, Arrays.halve, lambda on, img: on.pyrDown(img)),
-    "pyr_up": Work(tw.pyr_up, lambda on, img: on.zoom(img, 2), lambda on, img: on.cv2.pyrUp(img)),
+    "pyr_up": Work(tw.pyr_up, by_opencv=lambda on, img: on.cv2.pyrUp(img)),
     "iterate": Work(functools.partial(tw.iterate, _diffuse, 8), Arrays.diffuse, OpenCV.diffuse),
     "tile_reduce": Work(_with(tw.tile_reduce, TILE, "max"), Arrays.tile_max),
     "reduce": Work(_along(tw.reduce, "max", "W"), lambda on, img: img.max(on.axes[1])),

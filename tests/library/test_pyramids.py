@@ -96,3 +96,11 @@ def test_stages_mirror_and_keep_their_fraction(device, rng):
         img = rng.integers(0, 256, (height, width), np.uint8)
         exact = img - reference.pyr_up(reference.pyr_down(img * 1.0))[:height, :width]
         np.testing.assert_allclose(detail(img, device=device), exact, atol=1e-4)
+
+
+@pytest.mark.parametrize("function", [tw.pyr_down, tw.pyr_up])
+def test_a_border_for_each_axis(rng, function):
+    column, row = rng.integers(0, 200, 7), rng.integers(0, 200, 6)
+    expected = np.outer(function(column * 1.0, mode="wrap"), function(row * 1.0))
+    result = function(np.outer(column, row).astype(np.uint16), mode=("wrap", "mirror"))
+    assert np.array_equal(result, np.floor(expected + 0.5))
