@@ -250,6 +250,15 @@ def test_types_are_kept(dtype):
     check(moved, (noise(6, 7) % 3).astype(dtype))
 
 
+def test_bfloat16_is_padded_and_joined():
+    def joined(x):
+        padded = np.pad(x.astype("bfloat16"), 1, constant_values=257)
+        return np.vstack([padded, padded.astype(np.float16)])
+
+    padded = np.pad(image := noise(6, 7), 1, constant_values=256)
+    np.testing.assert_array_equal(tw.fuse(joined)(image), np.vstack([padded, padded]), strict=True)
+
+
 def test_joins_promote_and_pads_convert():
     a, b = noise(6, 7, dtype=np.uint8), -noise(6, 7, dtype=np.int8)
     check(lambda a, b: np.hstack([a, b]), a, b)

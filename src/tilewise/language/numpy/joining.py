@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import DType, as_dtype
+from tilewise.dtypes import DType, promoted
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir.graph import CHANNEL, Border
 from tilewise.language.core.axes import array_axes, like_of
@@ -63,10 +63,10 @@ def _require_same_shape(name: str, images: Sequence[Any], but: int | None = None
 def _common_type(images: Sequence[Any]) -> DType | None:
     """NumPy's type for a join, unless that is wider than the type of the arithmetic."""
     stated = {stated_type(each) for each in images}
-    types = [each.numpy for each in stated if each]
+    types = [each for each in stated if each]
     if len(stated) == 1 or len(types) < len(stated):
         return stated.pop() if len(stated) == 1 else None
-    common = as_dtype(np.result_type(*types))
+    common = promoted(*types)
     return common if common.is_integer or common in stated else None
 
 

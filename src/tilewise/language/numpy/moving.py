@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise import bfloat16
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir.graph import CHANNEL, Border, Mode
 from tilewise.language.core import limits
@@ -293,6 +294,8 @@ def _fill_for(image: Any, value: Any) -> Any:
     """`value` as an array of `image`'s type would hold it."""
     if isinstance(value, Symbolic):
         return value.astype(image.dtype)
+    if bfloat16.is_meant_by(image.dtype):
+        return bfloat16.nearest(float(value))
     number = np.asarray(value).astype(image.dtype).item()
     return int(number) if isinstance(number, bool) else number
 
