@@ -23,11 +23,14 @@ from tilewise.plan.reads import Producer, in_border
 from tilewise.plan.size_tables import HostEvaluator
 from tilewise.schedule.cost import weight_of
 from tilewise.schedule.resampling import Footprint
+from tilewise.targets.limits import GpuLimits
 
 # Costs are in operations on one value.
 _LOAD, _GATHER, _TILE = 2, 10, 4
 _STORED_BYTE = 16
 """The cost of writing a byte to memory and reading it back."""
+_LAUNCH = 1 << 21
+"""The cost of a GPU's launch: less than it could do meanwhile, as inlining lengthens threads."""
 _CHEAP = 16
 """The work for each channel up to which several kernels may each compute a pointwise stage."""
 _TRIPS_WHEN_UNKNOWN = 16
@@ -83,6 +86,8 @@ class SizeFusion:
         self.stored: list[Image] = []
         """The stages that the kernel reads from memory, the latest first."""
         self._members: set[Image] = set()
+        is_tuned = isinstance(planner.target.limits, GpuLimits) and not planner.target.is_export
+        self._launch = _LAUNCH * is_tuned
         self._work = functools.cache(self._work_of)
         self._storing = functools.cache(self._cost_of_storing)
 
@@ -335,7 +340,9 @@ class SizeFusion:
 
     def _cost_of_storing(self, stage: Image, depth: int) -> float:
         pixels = self._pixels(self._shapes.grid(stage))
-        traffic = _STORED_BYTE * sum(each.dtype.size for each in stage.values) * pixels
+        traffic = (
+            self._launch + _STORED_BYTE * sum(each.dtype.size for each in stage.values) * pixels
+        )
         return traffic + (
             self._cost(stage, pixels, _LOAD, depth, True) if depth < _FURTHEST_LOOK else 0
         )

@@ -31,6 +31,7 @@ _SMALL, _LARGE = 1 << 17, 1 << 21
 _BYTES_A_THREAD, _CROWDING, _START_UP = 64, 1000, 1.0
 """Fitted to an H100: the threadgroup memory that costs no occupancy, the bytes beyond that which
 would double the time, and the cost of starting a thread, in values."""
+_ROW, _SPLIT = 0.4, 0.05
 _FEWEST_COLUMNS = 16
 """The fewest columns of the outputs that a tile must serve."""
 
@@ -257,7 +258,7 @@ def _on_a_gpu(problem: Problem, limits: GpuLimits) -> Iterator[ResamplingSchedul
             spans = (
                 [threads]
                 if geometry.height == 1
-                else [16, 8, 32]
+                else [32, 16, 8]
                 if reads[0].gathers
                 else [32, 64, 16]
             )
@@ -293,12 +294,12 @@ def _staging_tiles(
     def cost(tile: Block) -> float:
         """Grows with the halo's share of the tile, and with the tile's share of a core's memory."""
         halo = (reach * interleave + first.columns) / tile.columns
-        bytes_each = math.prod(tile) * problem.column_bytes / threads
-        wanted = _BYTES_A_THREAD if is_large else 0
+        values = math.prod(tile) / threads
+        crowding = max(values * problem.column_bytes - _BYTES_A_THREAD * is_large, 0) / _CROWDING
+        # Rows share what they read through the cache, and a SIMD group had best keep to one.
+        is_split = threads * first.rows < 32 * tile.rows
         return (
-            halo
-            + max(bytes_each - wanted, 0) / _CROWDING
-            + _START_UP / (math.prod(tile) / threads) * is_large
+            halo + crowding + (_START_UP / values + _ROW / tile.rows + _SPLIT * is_split) * is_large
         )
 
     heights = (1,) if problem.geometry.height == 1 else (8, 4, 16, 2)

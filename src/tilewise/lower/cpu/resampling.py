@@ -107,7 +107,7 @@ class _VectorBlock(MappedBlock):
         count = (
             self.window if row.array is None else _ARRAY_WINDOW * self.permutes * (0 < step <= 4)
         )
-        is_one_row = row.start.lanes == 1 and pixel.lanes > 1
+        is_one_row = row.start.lanes == 1 and pixel.lanes > 1 and not (row.array and pixel.scopes)
         if not (count and is_one_row and row.buffer.dtype.size <= 4):
             return super().load_looked_up(row, pixel, channel)
         # Taps that are a constant apart share their permutation.

@@ -7,12 +7,15 @@ move their strided reads as wide accesses; the others have a second version.
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, ROW
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Statement, Store
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Let, Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
+from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import Planes, enter_layer
 from tilewise.lower.borders import map_border
 from tilewise.lower.builder import Builder, KernelBody
@@ -37,6 +40,8 @@ from tilewise.schedule.resampling import ResamplingSchedule, period_of, strided
 from tilewise.schedule.schedules import Block
 
 _FEWEST_IN_WORDS = 4
+_MOST_UNROLLED = 4000
+"""In nodes."""
 
 
 def lower(group: Group, schedule: ResamplingSchedule, signature: Signature) -> KernelBody:
@@ -97,11 +102,19 @@ def _stage(blocks: "_Blocks", thread: Expr, rows: int) -> None:
     with builder.when(build.lt(build.add(blocks.top, row), tile.signature.height)):
         first = builder.let("first", build.add(build.floor_divmod(tile.origin, width)[0], along))
         stop = build.floor_divmod(build.add(tile.end, width - 1), width)[0]
-        before: list[Statement] = []
-        loop: list[Statement] = []
-        with builder.inside(loop), builder.loop("number", first, stop, in_row) as number:
-            blocks.emit(row, number, before)
-        builder.body += before + loop
+        stop = builder.let("stop", stop)
+        blocks.emit_row(row, first, stop, in_row, ceiling(tile.pitch, in_row * width))
+
+
+class _Interior(NamedTuple):
+    """The version of a block that has no borders."""
+
+    block: "_WideBlock"
+    is_inside: Expr
+    """Whether the block's index maps stay inside. That holds for one run of a row's blocks."""
+    holds: Expr
+    """Whether its gathers do too. It can be asked only if `is_inside`."""
+    values: Planes
 
 
 class _WideBlock(MappedBlock):
@@ -146,20 +159,21 @@ class _WideBlock(MappedBlock):
         )
 
 
-class _EdgeBlock(_WideBlock):
-    """A block that may overhang the image. Its pixels there repeat the last ones."""
-
-    overhangs = Block(0, 0)
+class _StagedEdgeBlock(_WideBlock):
+    """A block whose rows may overhang the image. They then repeat its last row."""
 
     def row_at(self, offset: Expr | int) -> Expr:
         row = super().row_at(offset)
         return build.minimum(row, build.sub(self.signature.height, 1)) if offset else row
 
+
+class _EdgeBlock(_StagedEdgeBlock):
+    """A block of the outputs, whose columns may overhang too."""
+
     def _pixel(self, position: BlockPosition) -> tuple[Expr, Expr]:
         pixel, channel = super()._pixel(position)
-        if self.overhangs.columns and position[1]:
-            pixel = build.minimum(pixel, build.sub(self.signature.width, 1))
-        return pixel, channel
+        last = build.sub(self.signature.width, 1)
+        return build.minimum(pixel, last) if position[1] else pixel, channel
 
 
 class _Blocks:
@@ -173,34 +187,82 @@ class _Blocks:
         self.is_last = phase is tile.group.phases[-1]
         self.positions = [(r, c) for r in range(shape.rows) for c in range(shape.columns)]
 
-    def _block(
-        self, kind: type[_WideBlock], phase: Phase, row: Expr, y: Expr, number: Expr
-    ) -> _WideBlock:
+    def _block(self, kind: type[_WideBlock], phase: Phase, row: Expr, number: Expr) -> _WideBlock:
         columns = self.shape.columns
-        block = kind(self.tile, phase, y, build.mul(number, columns), row)
+        block = kind(self.tile, phase, build.add(self.top, row), build.mul(number, columns), row)
         block.periods = (number, columns) if columns % block.interleave == 0 else None
         return block
 
-    def emit(self, row: Expr, number: Expr, before: list[Statement] | None = None) -> None:
-        """Appends block `number` of a row. `before` takes what all the row's blocks share."""
-        builder, y = self.tile.builder, build.add(self.top, row)
-        is_left = build.TRUE
-        if not self.is_plain:
-            is_left = self._interior(row, y, number, before)
+    def emit(self, row: Expr, number: Expr, interior: _Interior | None = None) -> None:
+        """Appends block `number` of a row."""
+        builder = self.tile.builder
+        if self.is_plain:
+            self._edge(row, number)
+            return
+        block, is_inside, holds, values = interior or self._interior(row, number)
+        if holds is build.TRUE:
+            with builder.when(is_inside) as otherwise:
+                self._store(block, values, is_whole=True)
+            with builder.inside(otherwise):
+                self._edge(row, number)
+            return
+        is_left = builder.mutable("is_left", build.TRUE)
+        with builder.when(is_inside):
+            holds, values = before_test(builder, holds, values)
+            with builder.when(holds):
+                self._store(block, values, is_whole=True)
+                builder.add(Assign(is_left, build.FALSE))
         with builder.when(is_left):
-            edge = self._block(_EdgeBlock, self.phase, row, y, number)
-            assert isinstance(edge, _EdgeBlock)
-            edge.overhangs = Block(1, int(self.is_last))
-            self._store(edge, edge.evaluate(self.positions), is_whole=not self.is_last)
+            self._edge(row, number)
 
-    def _interior(self, row: Expr, y: Expr, number: Expr, before: list[Statement] | None) -> Expr:
-        """Appends the version without borders. Returns whether the block is still to do."""
-        tile, (rows, columns) = self.tile, self.shape
-        builder, signature, interleave = (
-            tile.builder,
-            tile.signature,
-            tile.signature.variant.interleave,
+    def emit_row(self, row: Expr, first: Expr, stop: Expr, step: int, trips: int) -> None:
+        """Appends a thread's blocks of a row, which are at most `trips`."""
+        builder, tables = self.tile.builder, self.tile.signature.tables.values()
+        if self.is_plain:
+            with builder.loop("number", first, stop, step) as number:
+                self._edge(row, number)
+            return
+        number = build.variable("number", first.dtype)
+        block, is_inside, holds, values = self._interior(row, number)
+        planes = [[is_inside, holds], *values]
+        varying = depending_on(
+            planes, lambda e: e is number or (e.op == "load" and e.attr not in tables)
         )
+        (is_inside, holds), *values = hoisted(
+            planes, lambda e: e not in varying, lambda v: in_variables(builder, v)
+        )
+        is_short = trips * len(walk(each for plane in values for each in plane)) <= _MOST_UNROLLED
+        if holds is not build.TRUE or not is_short:
+            with builder.loop("each", first, stop, step) as each:
+                builder.add(Let(number, each))
+                self.emit(row, number, _Interior(block, is_inside, holds, values))
+            return
+
+        def is_inside_at(other: Expr) -> Expr:
+            return rewrite([is_inside], replacements={number: other})[0]
+
+        # Unrolled, the blocks' addresses differ by constants.
+        with builder.loop("trip", build.const(0, first.dtype), trips, unrolled=True) as trip:
+            builder.add(Let(number, build.add(first, build.mul(trip, step))))
+            with builder.when(build.bit_and(build.lt(number, stop), is_inside)):
+                self._store(block, values, is_whole=True)
+        are_inside = build.bit_and(is_inside_at(first), is_inside_at(build.sub(stop, 1)))
+        with (
+            builder.when(build.invert(are_inside)),
+            builder.loop("number", first, stop, step) as each,
+            builder.when(build.invert(is_inside_at(each))),
+        ):
+            self._edge(row, each)
+
+    def _edge(self, row: Expr, number: Expr) -> None:
+        edge = self._block(
+            _EdgeBlock if self.is_last else _StagedEdgeBlock, self.phase, row, number
+        )
+        self._store(edge, edge.evaluate(self.positions), is_whole=not self.is_last)
+
+    def _interior(self, row: Expr, number: Expr) -> _Interior:
+        tile, (rows, columns) = self.tile, self.shape
+        signature, interleave = tile.signature, tile.signature.variant.interleave
         reads = strided(self.phase, self.has_interior, interleave)
         if columns % period_of(reads, interleave):
             reads = (
@@ -209,7 +271,8 @@ class _Blocks:
         reads, down = reads.interior(ROW)
         along = Reads(self.phase).interior(COLUMN).ends if self.has_interior else ()
         speculation = reads.speculated()
-        block = self._block(_WideBlock, reads.phase, row, y, number)
+        block = self._block(_WideBlock, reads.phase, row, number)
+        y = block.y
         block.is_wide, block.runs = columns % CHUNK == 0, speculation.runs
         *values, holds = block.values(
             self.positions, [*speculation.reads.phase.values, speculation.holds]
@@ -227,27 +290,7 @@ class _Blocks:
             build.lt(build.add(start, last), length)
             for (length, start), last in block.reached.items()
         )
-        planes = [[build.all_of(tests), build.all_of(dict.fromkeys(holds))], *values]
-        if before is not None:
-            tables = signature.tables.values()
-            varying = depending_on(
-                planes, lambda e: e is number or (e.op == "load" and e.attr not in tables)
-            )
-            with builder.inside(before):
-                planes = hoisted(
-                    planes, lambda e: e not in varying, lambda v: in_variables(builder, v)
-                )
-        (is_inside, holds_all), *values = planes
-        if is_inside is holds_all is build.TRUE:
-            self._store(block, values, is_whole=True)
-            return build.FALSE
-        is_left = builder.mutable("is_left", build.TRUE)
-        with builder.when(is_inside):
-            holds_all, values = before_test(builder, holds_all, values)
-            with builder.when(holds_all):
-                self._store(block, values, is_whole=True)
-                builder.add(Assign(is_left, build.FALSE))
-        return is_left
+        return _Interior(block, build.all_of(tests), build.all_of(dict.fromkeys(holds)), values)
 
     def _store(self, block: _WideBlock, values: Planes, is_whole: bool) -> None:
         """Stores a block's values: all of them, or those that lie in the image."""
