@@ -7,6 +7,7 @@ import pytest
 from scipy import ndimage
 
 import tilewise as tw
+from tests.support import hosts
 
 NUMPY_MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
 PAIRS = [*itertools.permutations([*NUMPY_MODES, "constant"], 2)]
@@ -236,3 +237,22 @@ def test_load_tile():
     img, out = noise((4, 8)), np.zeros((4, 8), np.int32)
     corner[(1, 1), (4, 8)](img, out)
     np.testing.assert_array_equal(out, shifted(img, ("constant", "wrap"), -2, 2))
+
+
+@pytest.mark.parametrize("modes", [("nearest", "wrap"), ("wrap", "constant")], ids="-".join)
+@pytest.mark.parametrize("form", [{}, {"textures": True}, {"stage": "fragment"}], ids=str)
+def test_exports(modes, form):
+    options = {"mode": modes, "cval": CVAL, "target": "wgsl", **form}
+    exported = tw.export(lopsided, noise((480, 640), np.float32), 2, **options)
+    for shape in ((3, 70), (41, 4)):
+        img = noise(shape, np.float32)
+        result = hosts.run_wgsl(exported, {"img": img}, height=shape[0], width=shape[1])["result"]
+        np.testing.assert_array_equal(result.reshape(shape), exact_lopsided(img, modes, 2))
+
+
+@each_kind
+def test_chunks(modes):
+    img = noise((30, 40))
+    chunked = pytest.importorskip("dask.array").from_array(img, chunks=(11, 16))
+    result = lopsided(chunked, 2, mode=modes, cval=CVAL).compute()
+    np.testing.assert_array_equal(result, exact_lopsided(img, modes, 2))

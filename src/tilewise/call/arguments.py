@@ -189,7 +189,7 @@ class Keywords(NamedTuple):
     """The keywords that every call takes. None stands for one that was not given."""
 
     mode: Any
-    cval: float | None
+    cval: Any
     layout: str | None
     dtype: tuple[DType | None, ...] | DType | None
     out: Any
@@ -215,4 +215,4 @@ def parse_keywords(options: Mapping[str, Any]) -> Keywords:
         raise ArgumentError(
             f'schedule must be "direct", "staged" or what tw.tune gave, not {schedule!r}'
         )
-    return Keywords(mode, cval, layout, dtype, out, schedule, device)  # type: ignore[arg-type]
+    return Keywords(mode, cval, layout, dtype, out, schedule, device)

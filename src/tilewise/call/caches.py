@@ -97,6 +97,12 @@ class CallCache(Generic[CachedCall]):
             entry = _Family(indices, [entry, *family.models][:_MOST_TRACES])
         remember(self._entries, key, entry, _MOST_CALLS)
 
+    def is_first(self, family: Hashable, value: Hashable) -> bool:
+        """Whether `value` is the first that this has been asked about for `family`."""
+        if (family,) not in self._entries:
+            remember(self._entries, (family,), value, _MOST_CALLS)
+        return bool(self._entries.get((family,)) == value)
+
     def clear(self) -> None:
         self._entries.clear()
 

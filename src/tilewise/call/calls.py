@@ -1,6 +1,5 @@
 """The warm call of a stencil or fused function: allocate, pack the arguments, and launch."""
 
-import copy
 import functools
 import itertools
 import math
@@ -127,12 +126,20 @@ class Call:
             else:
                 self._add_table(table, passed, slots.get(table), known, allocator_of_bytes)
 
+        self._cval = traced.cval
+        cvals = (
+            [each for each in traced.cval.uniforms.values() if each in used] if traced.cval else []
+        )
+        known |= dict.fromkeys(cvals)
+
         def slot_for(value: Any) -> int:
             self._constants.append(value)
             return count + len(self._allocators) + len(self._constants) - 1
 
         slots.update({each: slot_for(value) for each, value in (known | plan.numbers).items()})
 
+        self._cvals = [(slots[each] - count - len(self._allocators), each) for each in cvals]
+        self._floats += [slots[each] for each in cvals if each.dtype is F32]
         self._kinds, self._indices, self._defaults = traced.kinds, indices, defaults
         self._recipes: list[tuple[int, Table, Recipe]] = [
             (slots[table] - count - len(self._allocators), table, recipe)
@@ -173,9 +180,23 @@ class Call:
         """A copy with other precomputed tables, or None if their kinds need another trace."""
         if not results.have(self._kinds):
             return None
-        other = copy.copy(self)
-        other._constants = self._constants.copy()
+        other = self._copy()
         other._fill(results)
+        return other
+
+    def with_cval(self, cval: Any) -> Self | None:
+        """For a call that takes `cval` at run time, a copy with this one, if it serves that."""
+        assert self._cval is not None
+        if not self._cval.serves(cval):
+            return None
+        other, values = self._copy(), self._cval.values(cval)
+        for index, uniform in self._cvals:
+            other._constants[index] = values[uniform]
+        return other
+
+    def _copy(self) -> Self:
+        other = object.__new__(type(self))  # several times quicker than `copy.copy`
+        other.__dict__ = {**self.__dict__, "_constants": self._constants.copy()}
         return other
 
     def _fill(self, results: Results) -> None:

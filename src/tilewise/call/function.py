@@ -1,12 +1,14 @@
 """Calling a stencil or fused function: the cache lookup, and the slow path behind it."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewise.call import transfers
+from tilewise.call import any_cval, transfers
 from tilewise.call.arguments import (
     Keywords,
     as_known,
@@ -25,6 +27,7 @@ from tilewise.call.pickling import Picklable
 from tilewise.call.specialize import Specialization, Specializer
 from tilewise.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from tilewise.language.core.context import ACTIVE, zeros_of
+from tilewise.language.core.cvals import NeedsCval
 from tilewise.language.core.images import Window
 from tilewise.language.core.recipes import names_in
 from tilewise.language.core.values import is_symbolic
@@ -87,6 +90,9 @@ class Function(Picklable):
             ]
         key, values = _probe(spelling, passed, by_value)
         call = self._calls.find(key, passed)
+        if call is None and key is not None and "cval" in options:
+            index, cval = len(args) + [*options].index("cval"), options["cval"]
+            call = self._find_in(any_cval.family_of(key, index, cval), passed, cval)[1]
         if call is not None and (call.has_images or not ACTIVE.get()):
             try:
                 return call(passed, values)
@@ -220,7 +226,10 @@ class Function(Picklable):
         operands.move_to(device, copy)
         try:
             if key is not None and operands.are_as_passed(passed, self._is_constant):
-                call = self._call_for(key, passed, operands, device)
+                family = None
+                if "cval" in passed:
+                    family = any_cval.family_of(key, [*passed].index("cval"), passed["cval"])
+                call = self._call_for(key, family, passed, operands, device)
                 results = call([*passed.values()], values)
             else:
                 call, results = self._run_converted(operands, device)
@@ -235,23 +244,70 @@ class Function(Picklable):
     def _run_converted(self, operands: Operands, device: Device) -> tuple[Call, Any]:
         named = operands.named
         passed = [*named.values()]
-        keywords = key_of(operands.keywords._replace(out=None, device=device))
+        keywords = key_of(operands.keywords._replace(cval=None, out=None, device=device))
         by_value = [self._is_constant(n) or isinstance(v, tuple) for n, v in named.items()]
         key, values = _probe((keywords, *named), passed, by_value)
-        call = self._call_for(key, named, operands, device)
+        cval = operands.keywords.cval
+        family = key, key_of(type(cval))
+        call = self._call_for((key, key_of(cval)), family, named, operands, device)
         return call, call(passed, values)
 
     def _call_for(
-        self, key: Hashable, passed: Mapping[str, Any], operands: Operands, device: Device
+        self,
+        key: Hashable,
+        family: Hashable,
+        passed: Mapping[str, Any],
+        operands: Operands,
+        device: Device,
     ) -> Call:
-        in_order = [*passed.values()]
+        """`family` is what the key shares with those of calls that differ only in `cval`."""
+        in_order, cval = [*passed.values()], operands.keywords.cval
         if call := self._calls.find(key, in_order):
             return call
+        if family and type(cval) in (int, float) and not self._calls.is_first(family, key_of(cval)):
+            shared, call = self._find_in(family, in_order, cval)
+            if call is None:
+                with contextlib.suppress(NeedsCval):
+                    call = self._new_call_for_any_cval(shared, passed, operands, device)
+        if call is None:
+            spec = self.specialize(operands, device.limits)
+            call = self._new_call(key, spec, passed, operands, device)
+        return call
+
+    def _find_in(
+        self, family: Hashable, passed: Sequence[Any], cval: Any
+    ) -> tuple[Hashable, Call | None]:
+        """The family's call that serves `cval`, or else None; and the key that it has or takes."""
+        for variant in itertools.count():  # one for each way that questions about `cval` have gone
+            call = self._calls.find((family, variant), passed)
+            if call is None or (call := call.with_cval(any_cval.plain(cval))):
+                break
+        return (family, variant), call
+
+    def _new_call_for_any_cval(
+        self, key: Hashable, passed: Mapping[str, Any], operands: Operands, device: Device
+    ) -> Call | None:
+        cval = any_cval.plain(operands.keywords.cval)
+        keywords = operands.keywords._replace(cval=any_cval.AnyCval(cval))
+        with Compiling.lock:
+            spec = self._specializer.specialize(
+                operands.inputs, operands.views, keywords, device.limits, precomputes=True
+            )
+        return self._new_call(key, spec, passed, operands, device).with_cval(cval)
+
+    def _new_call(
+        self,
+        key: Hashable,
+        spec: Specialization,
+        passed: Mapping[str, Any],
+        operands: Operands,
+        device: Device,
+    ) -> Call:
+        in_order = [*passed.values()]
         named = operands.named  # without an `out=None`
         indices = {name: index for index, name in enumerate(passed) if name in named}
         defaults = {n: value for n, value in operands.arguments.items() if n not in indices}
         with Compiling.lock:
-            spec = self.specialize(operands, device.limits)
             request, names = operands.keywords.schedule, spec.pinned
             call = Call(spec, device, request, in_order, indices, defaults)
             sized = {name for name, _ in spec.traced.sizes.values()} - operands.tables

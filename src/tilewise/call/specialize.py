@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import ops
+from tilewise.call.any_cval import AnyCval
 from tilewise.call.arguments import (
     Keywords,
     as_known,
@@ -300,6 +301,9 @@ class Specializer:
         settings: TraceSettings,
         call: CallSizes,
     ) -> tuple[Traced, Guard, frozenset[str]]:
+        mode, cval = settings.border.mode, settings.border.cval
+        is_open = isinstance(cval, AnyCval)
+
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], Traced]]:
             values = {n: _snapshot(arguments[n]) for n in sorted(pinned & arguments.keys())}
             for name, kind in kinds.items() if SHAPE in pinned else ():
@@ -311,12 +315,20 @@ class Specializer:
             )
             exact = settings._replace(pins_sizes=SHAPE in pinned, zeros=zeros)
             key = (*values.values(), exact.pins_sizes and call.shapes, zeros)
-            return key, lambda: trace(self.definition, {**kinds, **values}, exact, call)
 
-        settings_key = settings, key_of(settings.border.cval), call.results is None
-        return self._traces.fetch(
-            kinds, settings_key, pin, lambda traced: traced.suits(settings.layout, call)
-        )
+            def trace_with(cval: Any) -> Traced:
+                stated = exact._replace(border=Border(mode, cval))
+                return trace(self.definition, {**kinds, **values}, stated, call)
+
+            return key, lambda: cval.trace(trace_with) if is_open else trace_with(cval)
+
+        def suits(traced: Traced) -> bool:
+            serves = traced.cval is None or traced.cval.serves(cval.example)
+            return serves and traced.suits(settings.layout, call)
+
+        of_cval = key_of(type(cval.example) if is_open else cval)
+        settings_key = settings._replace(border=Border(mode)), of_cval, call.results is None
+        return self._traces.fetch(kinds, settings_key, pin, suits)
 
 
 def _numbers_in(

@@ -26,6 +26,7 @@ from tilewise.language.core.context import (
     NeedsValues,
     Trace,
 )
+from tilewise.language.core.cvals import CvalUses
 from tilewise.language.core.images import WholeState, channels_of, dropped_together, value_of
 from tilewise.language.core.recipes import Recipe, Results, names_in
 from tilewise.language.core.tables import TableView, host_type, make_table
@@ -124,6 +125,8 @@ class Traced:
     """The kinds of result that the trace is for."""
     recipes: Mapping[Table, Recipe] = dataclasses.field(default_factory=dict)
     """What the host fills each precomputed table with."""
+    cval: CvalUses | None = None
+    """None if `cval` is compiled in."""
 
     def numbers(self, call: CallSizes) -> dict[Uniform, int]:
         return {each: call.numbers[name][index] for each, (name, index) in self.sizes.items()}

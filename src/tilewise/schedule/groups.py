@@ -4,7 +4,6 @@ import dataclasses
 import operator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr
@@ -20,7 +19,7 @@ class Phase:
     """Images computed side by side: the group's outputs, or one-channel staged images."""
 
     images: tuple[Image, ...]
-    periodic: frozenset[int] | Any = frozenset()
+    periodic: frozenset[int] = frozenset()
     """The axes on which pixels past the edge are computed, by wrapping, rather than copied."""
 
     @cached_property

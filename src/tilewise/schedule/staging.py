@@ -8,7 +8,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from tilewise.dtypes import F16, DType
+from tilewise.dtypes import BF16, F16, DType
 from tilewise.ir import build, graph
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, CENTRE, CHANNEL, COLUMN, DEPTH, ROW, Access, Border, Image
@@ -56,7 +56,12 @@ def _convert_on_reading(expr: Expr) -> Expr:
     if expr.op == "cast" and expr.dtype.is_float and expr.dtype.size >= 4:
         read = expr.args[0]
         if read.op == "read" and not read.attr.image.values and read.dtype.size <= expr.dtype.size:
-            return node("read", expr.dtype, read.args, read.attr)
+            access, border = read.attr, read.attr.border
+            widens = read.dtype.is_float and read.dtype is not expr.dtype
+            if widens and border and isinstance(border.cval, float):  # it was rounded when read
+                border = Border(border.mode, border.value(read.dtype).attr)
+                access = dataclasses.replace(access, border=border)
+            return node("read", expr.dtype, read.args, access)
     return expr
 
 
@@ -76,9 +81,9 @@ def stage_inputs(group: Group, wanted: Callable[[Expr], bool], keep_halves: bool
             access, depth = read.attr, read.args[DEPTH]
             if access.border and depth.op == "const" and wanted(read):
                 source = dataclasses.replace(access, border=access.border if depth.attr else None)
-                edge = access.border.value(F16)
-                is_half = access.image.dtype is F16 and edge.attr == access.border.cval
-                dtype = F16 if keep_halves and is_half else read.dtype
+                half, border = access.image.dtype, access.border
+                is_half = half in (F16, BF16) and border.value(half).attr == border.cval
+                dtype = half if keep_halves and is_half else read.dtype
                 value = graph.read(source, dtype, (depth, *CENTRE[1:]))
                 copy = Image(access.image.name, dtype, None, (value,))
                 copies.setdefault(key(read), {}).setdefault(access.border, copy)

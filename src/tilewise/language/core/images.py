@@ -1,5 +1,6 @@
 """Images as a stencil sees them, and adding stages and operations to the graph."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, BATCH, CENTRE, Access, Border, Image, Indexing, Operation
 from tilewise.ir.routine import Step
 from tilewise.ir.traverse import walk
-from tilewise.language.core import arithmetic, limits, metadata
+from tilewise.language.core import arithmetic, cvals, limits, metadata
 from tilewise.language.core.arithmetic import Scalar
 from tilewise.language.core.axes import axes_like, dropped_by, extents_like, like_of, pixel_position
 from tilewise.language.core.context import (
@@ -43,6 +44,7 @@ from tilewise.language.core.values import (
 WIDEST_HALO = 4096
 """A neighbour further away than this is read from device memory, as `at` is."""
 
+_ANY_FRACTION = 0.5
 _EXAMPLES = {1: "0", 2: "0, 0", 3: "0, 0, 0"}
 
 
@@ -57,6 +59,7 @@ class Window(Operators):
         self.like = image.like or frozenset([] if image.values else [image])
         self._pixel_type = image.values[0].dtype if image.values else image.dtype.arithmetic
         self._border, self._padded_type = self._fit(border)
+        self._cval = border.cval
         self._uses: set[str] = set()
 
     def __repr__(self) -> str:
@@ -65,18 +68,19 @@ class Window(Operators):
     def _fit(self, border: Border) -> tuple[Border, DType]:
         """The border in canonical form, and a type that holds both its value and the pixels."""
         pixel_type, mode = self._pixel_type, border.for_rank(current().rank).mode
-        cval: Any = border.cval
+        cval = border.cval
         if not border.has_constant:
             return Border(mode), pixel_type
         if pixel_type.is_float:
-            return Border(mode, float(cval)), pixel_type
-        if float(cval).is_integer():
-            whole = int(cval)
-            both = bounds.hull(Access(self._image, 0, None).bounds, (whole, whole))
+            return Border(mode, cvals.held(cval, pixel_type)), pixel_type
+        pixels = Access(self._image, 0, None).bounds
+        if whole := cvals.range_of(cval, pixels):
+            both = bounds.hull(pixels, whole)
             for dtype in (pixel_type, I32, I64):
                 if dtype.holds(both):
-                    return Border(mode, whole), dtype
-        return Border(mode, float(cval)), current().working
+                    return Border(mode, cvals.held(cval, dtype, whole)), dtype
+        working = current().working
+        return Border(mode, cvals.held(cval, working)), working
 
     @property
     def hint_for_arithmetic(self) -> str:
@@ -232,8 +236,8 @@ class Window(Operators):
         limits.CHANNELS.check(image.planes)
         channels, pixel = [], self._pixel
         if pixel.rounded and border and border.has_constant:
-            cval: Any = border.cval
-            pixel = metadata.join(pixel, int(cval) if float(cval).is_integer() else cval)
+            ends = cvals.range_of(self._cval, pixel.rounded.expr.bounds) or [_ANY_FRACTION]
+            pixel = functools.reduce(metadata.join, ends, pixel)
         deps = frozenset[object]([PIXEL, *(self.like if op == "read" else ())])
         for channel in range(image.planes):
             expr = node(op, dtype, indices, Access(image, channel, border, indexing, batch))

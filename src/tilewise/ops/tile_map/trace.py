@@ -14,8 +14,10 @@ from tilewise.ir import build
 from tilewise.ir.graph import AXES, Border, Image
 from tilewise.ir.operations import TileMap
 from tilewise.ir.routine import Element, Name, Parallel, Step, flat_array, written
+from tilewise.ir.traverse import walk
 from tilewise.language.core import hooks, limits
 from tilewise.language.core.context import Frame, current
+from tilewise.language.core.cvals import OpenCval
 from tilewise.language.core.images import (
     image_of,
     record,
@@ -53,8 +55,12 @@ def map_tiles(function: Callable[..., Any], image: Any, tile: Any, halo: Any) ->
     halos = tuple((_whole("halo", a, 0), _whole("halo", b, 0)) for a, b in pairs)
     border = trace.border.for_rank(trace.rank)
     border = border if border.has_constant else Border(border.mode)
-    dtype = type_holding(_narrowest(image), border.cval)
     window_on("map_tiles' image", image, border)  # refuses one that lacks an axis
+    dtype = _narrowest(image)
+    if isinstance(border.cval, OpenCval):
+        border = Border(border.mode, border.cval.stored_in(dtype))
+    else:
+        dtype = type_holding(dtype, border.cval)
 
     name = getattr(function, "__name__", "tiles").strip("<>_") or "tiles"
     padded = TileArray.new([n + sum(h) for n, h in zip(sizes, halos, strict=True)], dtype, "tile")
@@ -74,6 +80,8 @@ def map_tiles(function: Callable[..., Any], image: Any, tile: Any, halo: Any) ->
     leaves = stage_inputs(body)
     if any(each.op not in ("uniform", "table") for each in leaves):
         raise LanguageError(f"{name} sees only its tile, numbers and tables: no image or position")
+    if (cval := border.value(dtype.arithmetic)).op != "const":
+        leaves |= {each: each for each in walk([cval]) if each.op == "uniform"}
     values, absent = tuple(leaves.values()), len(AXES) - trace.rank
     arrays = padded.element.array, returned.element.array
 
