@@ -421,3 +421,12 @@ def test_numbers_that_differ_between_calls():
         check(tw.gaussian, lazy(FLOATS), sigma, mode="constant", cval=cval)
     sigmas = np.array([0.5, 1.0, 2.0])
     check(tw.gaussian, lazy(noise((3, 12, 10)), (2, 7, 4)), sigmas, radius=3, layout="NHW")
+    check(tw.gaussian, lazy(FLOATS), (1.0, 0.5), order=(0, 1))
+
+
+def test_remap():
+    coordinates = (np.dstack(np.indices(IMAGE.shape)) + noise((37, 29, 2)) / 128 - 1).astype("f4")
+    check(tw.remap, lazy(FLOATS), lazy(coordinates, 9), halo=2)
+    check(tw.remap, FLOATS, lazy(coordinates[::2], 9))
+    with pytest.raises(tw.ArgumentError, match="halo="):
+        tw.remap(lazy(FLOATS), coordinates)

@@ -15,19 +15,17 @@ from dask.array.utils import meta_from_array
 from tilewise.call import transfers
 from tilewise.call.arguments import Keywords, as_scalar, holds_pixels
 from tilewise.call.chunked.chunk_sizes import Chunks
-from tilewise.call.chunked.reach import UnknownReach, has_one_size, is_local
+from tilewise.call.chunked.reach import UnknownReach, is_local
 from tilewise.call.chunked.reductions import StagedCall, StagedRegions
-from tilewise.call.chunked.runner import ChunkRunner
+from tilewise.call.chunked.runner import ChunkRunner, is_cut_alike
 from tilewise.call.function import Function
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
-from tilewise.ir.graph import CHANNEL
 from tilewise.ir.operations import Reduction, TileMap
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.runtime.interop.frameworks import View
 from tilewise.runtime.interop.importing import import_array
-from tilewise.schedule.halos import stages_behind
 
 
 def call_lazily(
@@ -53,24 +51,13 @@ def call_lazily(
     }
     run = functools.partial(_map, others=used, keywords=worker_keywords, halo=halo)
     results = None
-    if _is_cut_alike(spec):
+    if is_cut_alike(spec):
         with contextlib.suppress(UnknownReach):  # which regions may yet bound
             staged = StagedCall(spec, images, run, worker_keywords)
             results = run(spec, images) if is_local(spec.traced.graph) else staged.outputs()
     if results is None:
         results = StagedRegions(spec, images, run, worker_keywords, used, halo).outputs()
     return tuple(results) if spec.traced.several else results[0]
-
-
-def _is_cut_alike(spec: Specialization) -> bool:
-    """Whether every stage reads only images that have its own size, or broadcast to it."""
-    graph, shapes = spec.traced.graph, spec.shapes()
-    roots = [*graph.outputs, *(each for op in graph.operations for each in op.operands)]
-    return has_one_size(graph) and all(
-        read.op == "read" or shapes(read.attr.image)[:CHANNEL] == shapes(stage)[:CHANNEL]
-        for stage, reads in stages_behind(roots).items()
-        for read in reads
-    )
 
 
 def _sort_arguments(

@@ -13,7 +13,7 @@ from typing import Any
 
 from tilewise.call.arguments import Keywords, parse_keywords
 from tilewise.call.chunked.halo_check import halos_of, out_of_halo, out_of_halo_flags
-from tilewise.call.chunked.reach import ChunkSpan, Reach, expressions_in, reach_of
+from tilewise.call.chunked.reach import ChunkSpan, Reach, expressions_in, has_one_size, reach_of
 from tilewise.call.chunked.relocate import Relocation, span_uniforms
 from tilewise.call.function import Function
 from tilewise.call.guards import Guard
@@ -22,7 +22,7 @@ from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import I32, I64, DType, as_dtype
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import AXES, Axis, Graph, Image, Table, Uniform
+from tilewise.ir.graph import AXES, CHANNEL, Axis, Graph, Image, Table, Uniform
 from tilewise.ir.shapes import changed
 from tilewise.ir.traverse import walk
 from tilewise.language.definition import KEYWORDS
@@ -35,6 +35,18 @@ from tilewise.targets.limits import Limits
 SPATIAL = "DHW"
 SIZES = "#sizes"
 """The argument with the sizes that differ between chunks. No parameter can have this name."""
+
+
+def is_cut_alike(spec: Specialization) -> bool:
+    """Whether every stage reads only images that have its own size, or broadcast to it."""
+    graph, shapes = spec.traced.graph, spec.shapes()
+    roots = [*graph.outputs, *(each for op in graph.operations for each in op.operands)]
+    fits = has_one_size(graph) and not spec.arrangement.misfit
+    return fits and all(
+        read.op == "read" or shapes(read.attr.image)[:CHANNEL] == shapes(stage)[:CHANNEL]
+        for stage, reads in stages_behind(roots).items()
+        for read in reads
+    )
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import numpy as np
 
 from tilewise.call import transfers
 from tilewise.call.arguments import out_name
-from tilewise.call.chunked.reach import UnknownReach, has_one_size
+from tilewise.call.chunked.reach import UnknownReach
 from tilewise.call.chunked.regions import Part, RegionRunner, grouped_by_shape
-from tilewise.call.chunked.runner import ChunkRunner
+from tilewise.call.chunked.runner import ChunkRunner, is_cut_alike
 from tilewise.call.function import copy
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization
@@ -51,7 +51,7 @@ class _Strips:
         self.results = dict(zip(spec.traced.graph.outputs, results, strict=True))
 
     def fill(self) -> None:
-        if has_one_size(self._spec.traced.graph):
+        if is_cut_alike(self._spec):
             try:
                 self._fill_alike()
                 return
