@@ -426,7 +426,7 @@ def test_numbers_that_differ_between_calls():
 
 def test_remap():
     coordinates = (np.dstack(np.indices(IMAGE.shape)) + noise((37, 29, 2)) / 128 - 1).astype("f4")
-    check(tw.remap, lazy(FLOATS), lazy(coordinates, 9), halo=2)
-    check(tw.remap, FLOATS, lazy(coordinates[::2], 9))
-    with pytest.raises(tw.ArgumentError, match="halo="):
-        tw.remap(lazy(FLOATS), coordinates)
+    check(tw.remap, lazy(FLOATS), lazy(coordinates[::-2], 9))
+    source, reads = counted(FLOATS, 10)
+    tw.remap(source, coordinates).blocks[0, 0].compute()
+    assert sorted(reads) == [(0, 0), (0, 1), (1, 0), (1, 1)]

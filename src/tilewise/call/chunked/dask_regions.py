@@ -15,7 +15,7 @@ from dask.array.core import concatenate3
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.utils import parse_bytes
 
 from tilewise.call.chunked.chunk_sizes import Chunks, result_chunks
@@ -63,10 +63,12 @@ def map_regions(
     token = tokenize(traces, names, grid, dict(others), dict(keywords), halo)
     name, layer = f"{spec.traced.graph.name}-{token}", dict[Any, Any]()
     pieces = _Pieces(f"{spec.traced.graph.name}-part-{token}", arrays, layer)
-    run = functools.partial(_run, others, keywords)
+    shared = f"{spec.traced.graph.name}-tables-{token}"  # so that a worker is sent them once
+    layer[shared] = DataNode(shared, dict(others))
+    run = functools.partial(_run, keywords)
     for number, (task, footprint) in enumerate(zip(tasks, footprints, strict=True)):
         parts = map(pieces.joined, runner.parts(footprint))
-        layer[name, number] = Task((name, number), run, task, *parts)
+        layer[name, number] = Task((name, number), run, task, TaskRef(shared), *parts)
     graph = HighLevelGraph.from_collections(name, layer, [*arrays.values()])
     lead = max(arrays.values(), key=lambda each: each.npartitions, default=np.empty(0))
     results = []
@@ -99,7 +101,7 @@ def _edges(chunks: Chunks) -> list[int]:
 
 
 def _run(
-    others: Mapping[str, Any], keywords: Mapping[str, Any], task: RegionTask, *parts: Any
+    keywords: Mapping[str, Any], task: RegionTask, others: Mapping[str, Any], *parts: Any
 ) -> list[Any]:
     with as_a_task():
         return task(parts, others, **keywords)
