@@ -104,7 +104,8 @@ def test_sampled_images_of_other_sizes_lazy_or_not(device):
 @pytest.mark.parametrize("method", ["nearest", "linear", "cubic", "lanczos", "area"])
 def test_resize(method):
     for shape in (11, 13), (80, 41):
-        check(tw.resize, lazy(FLOATS), shape, method)
+        check(tw.resize, lazy(FLOATS, (20, 12)), shape, method)
+    check(tw.resize, lazy(noise((900,), "f4"), 300), (6,), method)
 
 
 def test_resize_of_batches_and_volumes(device):
@@ -127,8 +128,10 @@ def test_warp(method, mode):
 
 
 def test_warp_past_a_horizon_and_by_a_matrix_for_each_sample():
-    for last in [0.01, 0.005, 1], [0.1, 0, -1], [np.nan, 0, 1]:
+    for last in [0.01, 0.005, 1], [0.1, 0, -1]:
         check(tw.warp, lazy(FLOATS), np.vstack([turn(10), last]), (30, 31))
+    with pytest.raises(tw.ArgumentError, match="must be finite"):
+        tw.warp(lazy(FLOATS), turn(0, (np.nan, 0)))
     matrices = np.stack([turn(40 * n, (n, 9)) for n in range(5)])
     check(tw.warp, lazy(noise((5, 20, 22, 3)), (2, 8, 9, 3)), matrices)
 
@@ -427,6 +430,7 @@ def test_numbers_that_differ_between_calls():
 def test_remap():
     coordinates = (np.dstack(np.indices(IMAGE.shape)) + noise((37, 29, 2)) / 128 - 1).astype("f4")
     check(tw.remap, lazy(FLOATS), lazy(coordinates[::-2], 9))
+    check(tw.remap, lazy(FLOATS), np.where(IMAGE[..., None] > 250, np.nan, coordinates))
     source, reads = counted(FLOATS, 10)
     tw.remap(source, coordinates).blocks[0, 0].compute()
     assert sorted(reads) == [(0, 0), (0, 1), (1, 0), (1, 1)]

@@ -23,6 +23,7 @@ from tilewise.call.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir.operations import Reduction, TileMap
+from tilewise.language.intrinsics import require_finite
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.runtime.interop.frameworks import View
 from tilewise.runtime.interop.importing import import_array
@@ -45,6 +46,10 @@ def call_lazily(
             "cannot be split by a halo; call it on the whole array, as .compute() gives it"
         )
     used = {name: others[name] for name in spec.traced.sources.values() if name in others}
+    for source in spec.traced.finite & spec.traced.sources.keys():
+        require_finite(
+            source.name, used[spec.traced.sources[source]]
+        )  # here, rather than in a task
     worker_keywords = {
         "device": keywords.device and str(keywords.device),
         "schedule": keywords.schedule,

@@ -137,13 +137,21 @@ class Frames:
             return dict.fromkeys(gathers, frozenset())
         needed: dict[Expr, Conditions] = dict.fromkeys(stage.values, frozenset())
         for expr in reversed(self._nodes[stage]):
-            axes = self.knowns.axes_of(expr.args[0]) if expr.op == "select" else None
             for at, arg in enumerate(expr.args):
-                under = needed[expr]
-                if at and axes is not None and len(axes) <= 1:
-                    under |= {(expr.args[0], at == 1)}
+                under = needed[expr] | self._conditions_of(expr, at)
                 needed[arg] = needed.get(arg, under) & under
         return {each: needed[each] for each in gathers}
+
+    def _conditions_of(self, expr: Expr, at: int) -> Conditions:
+        """The known conditions under which `expr` uses its operand `at`."""
+        if expr.op == "select" and at:
+            condition, outcome = expr.args[0], at == 1
+        elif expr.op == "loop" and at >= len(expr.args) - len(expr.attr.carried):
+            condition, outcome = build.lt(0, expr.args[0]), True
+        else:
+            return frozenset()
+        axes = self.knowns.axes_of(condition)
+        return frozenset([] if axes is None or len(axes) > 1 else [(condition, outcome)])
 
     def unbounded(self) -> dict[tuple[Frame, int], set[tuple[Image, Index]]]:
         """The axes that a chunk may need all of, each with the reads by pixel that cause it."""
