@@ -15,6 +15,7 @@ from tilewise.call.layouts import check_layout
 from tilewise.call.transfers import on_host
 from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.ir.graph import Modes
 from tilewise.language.core.borders import parse_modes
 from tilewise.language.core.tables import static_shape
 from tilewise.language.core.values import concrete
@@ -188,7 +189,7 @@ def holds_arrays(value: Any) -> bool:
 class Keywords(NamedTuple):
     """The keywords that every call takes. None stands for one that was not given."""
 
-    mode: Any
+    mode: Modes | None
     cval: Any
     layout: str | None
     dtype: tuple[DType | None, ...] | DType | None
