@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilewise.dtypes import I32, I64, DType
 from tilewise.ir.graph import Image
+from tilewise.ir.symbolic_int import Formula
 from tilewise.schedule.groups import Group
 
 CHUNK = 4
@@ -146,7 +147,8 @@ def _pattern_of(array: Image, strides: Strides, wants_alignment: bool) -> Access
     starts = (*strides.batch, strides.depth, strides.row, strides.skew, strides.start)
     starts += () if interleaved else (strides.channel,)
     aligned = wants_alignment and step is not None and all(each % CHUNK == 0 for each in starts)
-    is_short = not step and abs(strides.column) <= _WIDEST_SPACING
+    is_fixed = not isinstance(strides.column, Formula)  # or an export would keep its example's
+    is_short = not step and is_fixed and abs(strides.column) <= _WIDEST_SPACING
     is_transposed = wants_alignment and 0 < abs(strides.row) <= _WIDEST_SPACING and not step
     spacing = strides.column if is_short else 0
     is_transposed &= not is_short
