@@ -434,3 +434,10 @@ def test_remap():
     source, reads = counted(FLOATS, 10)
     tw.remap(source, coordinates).blocks[0, 0].compute()
     assert sorted(reads) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def test_a_line_broadcasts_along_the_last_axis():
+    added = tw.fuse(lambda img, line: img + line)
+    for image in IMAGE, IMAGE[:1], noise((9, 8, 3)), noise((2, 1, 1, 3)):
+        check(added, lazy(image, 5), lazy(noise(image.shape[-1:]), 2))
+    check(tw.fuse(lambda img, line: (img + line).max(axis=0)), lazy(), IMAGE[0])

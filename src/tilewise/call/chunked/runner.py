@@ -41,7 +41,8 @@ def is_cut_alike(spec: Specialization) -> bool:
     """Whether every stage reads only images that have its own size, or broadcast to it."""
     graph, shapes = spec.traced.graph, spec.shapes()
     roots = [*graph.outputs, *(each for op in graph.operations for each in op.operands)]
-    fits = has_one_size(graph) and not spec.arrangement.misfit
+    spatial = set(AXES[-graph.rank :])
+    fits = has_one_size(graph) and all(map(spatial.issubset, spec.arrangement.axes.values()))
     return fits and all(
         read.op == "read" or shapes(read.attr.image)[:CHANNEL] == shapes(stage)[:CHANNEL]
         for stage, reads in stages_behind(roots).items()
