@@ -25,6 +25,8 @@ from tilewise.schedule.geometry import CHUNK
 
 _MOST_UNROLLED, _MOST_UNROLLED_NODES = 16, 2000
 _LARGEST_TABLE = 1 << 22
+_MOST_TRIPS = 2048
+"""The longest loop to run on the host, where each trip takes microseconds."""
 _WORTH_A_TABLE = 8
 """In operations."""
 
@@ -102,8 +104,16 @@ class HostEvaluator:
         count, _, initials, updates = loop_parts(loop)
         index, values = loop.attr.index, [known[each] for each in initials]
         outside = {e: v for e, v in known.items() if loop.attr.scope not in e.scopes}
-        for turn in range(int(np.max(known[count]))):
+        trips = int(np.max(known[count]))
+        # What no iteration hands to the next is found for all of them at once.
+        body = [each for each in walk(updates, outside) if each.scopes == {loop.attr.scope}]
+        free = [each for each in body if self._depends.carried.isdisjoint(self._depends(each))]
+        together = {**outside, index: np.arange(trips, dtype=index.dtype.numpy)[:, None, None]}
+        is_flat = all(each.op != "loop" for each in body)
+        found = {each: self.value(each, together) for each in free if is_flat}
+        for turn in range(trips):
             inner = {**outside, index: index.dtype.numpy.type(turn)}
+            inner.update((expr, each[turn]) for expr, each in found.items())
             inner.update(zip(loop.attr.carried, values, strict=True))
             values = [self.value(each, inner) for each in updates]
         return values
@@ -159,7 +169,11 @@ def _worth_tabulating(
         is_mapped = expr.dtype.is_integer and index_map(expr, axis, depends)
         work = sum(weight_of(each) for each in walk([expr]) if axis in depends(each))
         is_small = extent * host.trip_count(expr) <= _LARGEST_TABLE
-        if work >= _WORTH_A_TABLE and is_small and not is_mapped:
+        loops = (each for each in walk([expr]) if each.op == "loop")
+        is_quick = all(
+            host.trip_count(each.attr.index) <= _MOST_TRIPS for each in loops if not each.scopes
+        )
+        if work >= _WORTH_A_TABLE and is_small and is_quick and not is_mapped:
             yield expr
 
 

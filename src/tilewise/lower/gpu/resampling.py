@@ -12,10 +12,8 @@ from typing import NamedTuple
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, ROW
-from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Let, Statement, Store
 from tilewise.ir.passes.reassociation import BlockPosition
-from tilewise.ir.traverse import rewrite, walk
 from tilewise.lower.blocks import Planes, enter_layer
 from tilewise.lower.borders import map_border
 from tilewise.lower.builder import Builder, KernelBody
@@ -40,8 +38,6 @@ from tilewise.schedule.resampling import ResamplingSchedule, period_of, strided
 from tilewise.schedule.schedules import Block
 
 _FEWEST_IN_WORDS = 4
-_MOST_UNROLLED = 4000
-"""In nodes."""
 
 
 def lower(group: Group, schedule: ResamplingSchedule, signature: Signature) -> KernelBody:
@@ -103,7 +99,7 @@ def _stage(blocks: "_Blocks", thread: Expr, rows: int) -> None:
         first = builder.let("first", build.add(build.floor_divmod(tile.origin, width)[0], along))
         stop = build.floor_divmod(build.add(tile.end, width - 1), width)[0]
         stop = builder.let("stop", stop)
-        blocks.emit_row(row, first, stop, in_row, ceiling(tile.pitch, in_row * width))
+        blocks.emit_row(row, first, stop, in_row)
 
 
 class _Interior(NamedTuple):
@@ -215,8 +211,8 @@ class _Blocks:
         with builder.when(is_left):
             self._edge(row, number)
 
-    def emit_row(self, row: Expr, first: Expr, stop: Expr, step: int, trips: int) -> None:
-        """Appends a thread's blocks of a row, which are at most `trips`."""
+    def emit_row(self, row: Expr, first: Expr, stop: Expr, step: int) -> None:
+        """Appends a thread's blocks of a row."""
         builder, tables = self.tile.builder, self.tile.signature.tables.values()
         if self.is_plain:
             with builder.loop("number", first, stop, step) as number:
@@ -231,28 +227,9 @@ class _Blocks:
         (is_inside, holds), *values = hoisted(
             planes, lambda e: e not in varying, lambda v: in_variables(builder, v)
         )
-        is_short = trips * len(walk(each for plane in values for each in plane)) <= _MOST_UNROLLED
-        if holds is not build.TRUE or not is_short:
-            with builder.loop("each", first, stop, step) as each:
-                builder.add(Let(number, each))
-                self.emit(row, number, _Interior(block, is_inside, holds, values))
-            return
-
-        def is_inside_at(other: Expr) -> Expr:
-            return rewrite([is_inside], replacements={number: other})[0]
-
-        # Unrolled, the blocks' addresses differ by constants.
-        with builder.loop("trip", build.const(0, first.dtype), trips, unrolled=True) as trip:
-            builder.add(Let(number, build.add(first, build.mul(trip, step))))
-            with builder.when(build.bit_and(build.lt(number, stop), is_inside)):
-                self._store(block, values, is_whole=True)
-        are_inside = build.bit_and(is_inside_at(first), is_inside_at(build.sub(stop, 1)))
-        with (
-            builder.when(build.invert(are_inside)),
-            builder.loop("number", first, stop, step) as each,
-            builder.when(build.invert(is_inside_at(each))),
-        ):
-            self._edge(row, each)
+        with builder.loop("each", first, stop, step) as each:
+            builder.add(Let(number, each))
+            self.emit(row, number, _Interior(block, is_inside, holds, values))
 
     def _edge(self, row: Expr, number: Expr) -> None:
         edge = self._block(
