@@ -239,3 +239,26 @@ def test_exports(language, run):
 def test_textures_refuse_it():
     with pytest.raises(tw.ArgumentTypeError, match="no texture holds bfloat16"):
         tw.export(tw.gaussian, noise(9, 21), 1, target="wgsl", textures=True)
+
+
+def test_a_product_keeps_the_type():
+    assert tw.matmul(noise(3, 4), noise(4, 2)).dtype == bfloat16
+
+
+def test_numpys_functions_take_it_for_a_float():
+    @tw.fuse
+    def finite(img, wide):
+        assert np.issubdtype(img.dtype, np.floating)
+        return np.nan_to_num(img).astype(img.dtype), bfloat16(wide)
+
+    img, wide = np.array([np.inf, np.nan, 2], bfloat16), np.array([0.1, 0.2, 0.3], np.float32)
+    bounded, narrowed = finite(img, wide)
+    assert_same(bounded, [EVERY[0x7F7F], 0, 2])
+    assert_same(narrowed, wide)
+
+
+def test_slices_pads_and_joins(device):
+    def moved(img):
+        return np.concatenate([np.pad(img[::2], 1, constant_values=0.3).T] * 2)
+
+    assert_same(tw.fuse(moved)(noise(9, 14), device=device), moved(noise(9, 14)))
