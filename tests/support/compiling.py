@@ -5,6 +5,7 @@ import numpy as np
 import tilewise as tw
 from tests.language import test_language, test_types
 from tests.ops import test_state
+from tests.plan import test_resampling
 from tests.support import reduction_examples
 from tilewise.call.operands import Operands
 
@@ -23,6 +24,35 @@ def awkward_names(float, threadIdx, größe: tw.Table, 速度):
 
 GREY, COLOUR = np.zeros((1080, 1920), "f4"), np.zeros((1081, 1921, 3), "u1")
 _BYTES = np.zeros((64, 64), "u1")
+_TURN = np.array([[0.9, 0.1, 3], [-0.1, 0.9, 2]], "f4")
+
+
+@tw.fuse
+def halved(img):
+    return tw.gaussian(img, 1)[::2, ::2]
+
+
+@tw.fuse
+def halved_signal(signal):
+    return tw.pyr_down(signal)[::-3]
+
+
+@tw.fuse
+def joined(img):
+    return np.concatenate([np.pad(img, 3, "reflect")[:, ::-1], np.pad(img[::2], 3)])
+
+
+RESAMPLING = {
+    "strided resampling": (halved, (GREY,), {}),
+    "strided odd bytes": (tw.pyr_down, (COLOUR,), {}),
+    "doubled halves": (tw.pyr_up, (GREY.astype("f2"),), {}),
+    "looked-up columns": (tw.resize, (COLOUR, (50, 277), "cubic"), {}),
+    "resized float64": (tw.resize, (GREY.astype("f8"), (10, 20)), {}),
+    "gathers in words": (tw.warp, (COLOUR, _TURN, (70, 300)), {}),
+    "gathered halves": (test_resampling.sheared, (GREY.astype("f2"), 0.5), {"shape": (70, 300)}),
+    "joined": (joined, (GREY,), {}),
+    "64-bit positions": (halved_signal, (np.zeros(3 << 20, "u1"),), {}),
+}
 SAMPLES = {
     "gaussian": (tw.gaussian, (GREY, 2), {}),
     "gaussian of odd bytes": (tw.gaussian, (COLOUR, 2), {"mode": "wrap"}),
@@ -42,5 +72,6 @@ SAMPLES = {
     "tile sums": (reduction_examples.with_tiles, (GREY, 32, "sum"), {}),
     "channel means": (tw.reduce, (COLOUR, "mean", (0, 1)), {}),
     "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),
+    **RESAMPLING,
     **{body.__name__: (tw.stencil(body), (_BYTES,), {}) for body in test_language.BODIES},
 }

@@ -128,7 +128,7 @@ class WgslHost:
         )
 
     def _bindings(self, launch, packed):
-        if self.exported.packing:
+        if self.exported.packing and launch.reads_parameters:
             uniforms = self.gpu.create_buffer_with_data(data=packed, usage="UNIFORM")
             yield {"binding": 0, "resource": {"buffer": uniforms}}
         drawn = [] if launch.groups else [each.name for each in _drawn(self.exported)]

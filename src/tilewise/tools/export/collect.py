@@ -128,6 +128,10 @@ class ExportBuilder:
             threadgroup_bytes(kernel),
             tuple(zip(map(Size, lengths), types, strict=True)),
         )
+        if self.target == "wgsl" and len(kernel.parameters) == len(kernel.arrays):
+            legal = legalize(kernel, "wgsl", self.limits)
+            alone = _PRINTERS["wgsl"](self.limits, legal, is_export=True)
+            return dataclasses.replace(launch, reads_parameters="params.zero" in alone.source())
         if self.target != "cuda":
             return launch
         # Last come the offsets of those arrays into one block of memory.

@@ -53,7 +53,7 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
         bound = [name for name in bound if name not in drawn]
         yield f"{vertex_entry(launch.entry)} and {launch.entry}: draw 3 vertices"
         yield f"  to: {', '.join(drawn)}"
-    parameters = ["0 params"] * bool(exported.packing)
+    parameters = ["0 params"] * (bool(exported.packing) and launch.reads_parameters)
     yield "  bindings: " + ", ".join(
         (*parameters, *(f"{n} {each}" for n, each in enumerate(bound, 1)))
     )

@@ -79,6 +79,8 @@ class Condition:
     relation: str
     right: Size
     outcome: bool = True
+    is_decision: bool = False
+    """Whether it chose a branch while tracing. The branch taken may serve other sizes too."""
 
     def __repr__(self) -> str:
         return f"{self.left} {self.relation} {self.right} is {str(self.outcome).lower()}"
@@ -116,6 +118,8 @@ class Launch:
     threadgroup_bytes: int
     threadgroup_lengths: tuple[tuple[Size, np.dtype[Any]], ...] = ()
     """The lengths and types of the threadgroup arrays that are sized at launch."""
+    reads_parameters: bool = True
+    """If not, WebGPU's automatic layout has no binding 0."""
 
     @property
     def threadgroup_sizes(self) -> list[Size]:
@@ -175,7 +179,7 @@ class Export:
     swift: str | None = None
     """For Metal, a function that encodes the launches."""
     conditions: tuple[Condition, ...] = ()
-    """What the sizes must satisfy. `in_order` and `pack` refuse any that do not."""
+    """What the sizes must satisfy. `in_order` and `pack` check all but the decisions."""
 
     def __str__(self) -> str:
         return self.source
@@ -207,6 +211,6 @@ class Export:
             )
         known = {**self.parameters, **values}
         for each in self.conditions:
-            if not each(**known):
+            if not (each.is_decision or each(**known)):
                 raise ArgumentError(f"{self.name} was exported for sizes at which {each}")
         return known

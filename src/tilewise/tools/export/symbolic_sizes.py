@@ -105,7 +105,8 @@ class SymbolicSizes:
             yield Condition(Size(formula_of(extent)), ">=", Size(formula_of(1)))
         for a, relation, b, outcome in self._decisions():
             if not (self.are_many and is_settled(a, relation, b)):
-                yield Condition(Size(formula_of(a)), relation, Size(formula_of(b)), outcome)
+                left, right = Size(formula_of(a)), Size(formula_of(b))
+                yield Condition(left, relation, right, outcome, is_decision=True)
 
     def _specialized(self) -> Specialization:
         example, same = self._example, self._free.same
@@ -125,7 +126,9 @@ class SymbolicSizes:
         if views:
             images = {name: view for name, view in views.items() if name not in traced.states}
             layout = arrangement.layout
-            arrangement = Arrangement.of(images or pixels_of(views, layout), layout)
+            arrangement = Arrangement.of(
+                images or pixels_of(views, layout), layout, broadcasts=True
+            )
         numbers = {each: self._number(each, value) for each, value in example.numbers.items()}
         symbolic = Equated.of(traced, example.guard, example.pinned, arrangement, views, numbers)
         symbolic.views.update({e: self._view(e, symbolic.views[e].shape) for e in outputs})
