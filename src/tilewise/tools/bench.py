@@ -14,7 +14,9 @@ from tilewise.call.function import Function, copy
 from tilewise.call.operands import Operands
 from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
+from tilewise.ir.graph import Image
 from tilewise.ir.int_math import ceiling
+from tilewise.plan.stencil import GroupLaunch
 from tilewise.plan.steps import Plan
 from tilewise.runtime.array import Array
 from tilewise.runtime.cache import Compiling
@@ -22,6 +24,7 @@ from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cuda.device import CudaDevice
 from tilewise.runtime.interop.frameworks import FRAMEWORKS
 from tilewise.schedule.schedules import Request
+from tilewise.targets.limits import CACHE_LINE
 
 _CACHE_BYTES = 150 << 20
 """Enough data in rotation that a GPU's cache cannot hold it."""
@@ -50,8 +53,8 @@ class Bench:
         views = self.specialization.views.values()
         if any(0 in view.shape for view in views):
             raise ArgumentError("the image is empty, so there is nothing to time")
-        self.bytes_moved = sum(math.prod(view.shape) * view.dtype.size for view in views)
-        """The least memory traffic: each input read once, and each output written once."""
+        self.bytes_moved = self._least_traffic(operands)
+        """The least memory traffic: what it needs of each input, and each output, moved once."""
         self._copies = (
             1 if self.device is CPU else min(ceiling(_CACHE_BYTES, self.bytes_moved), _MOST_COPIES)
         )
@@ -64,6 +67,17 @@ class Bench:
             ]
             for fresh in range(self._copies)
         ]
+
+    def _least_traffic(self, operands: Operands) -> int:
+        views = self.specialization.views
+        counts = {image: math.prod(view.shape) for image, view in views.items()}
+        tables = []
+        if self.specialization.traced.graph.any_shapes:
+            plan = self.plan(self.request)
+            counts = {image: min(n, _most_moved(plan, image) or n) for image, n in counts.items()}
+            tables = [operands.views[name] for name in operands.tables]  # such as coordinates
+        sizes = (count * views[image].dtype.size for image, count in counts.items())
+        return sum(sizes) + sum(math.prod(each.shape) * each.dtype.size for each in tables)
 
     def _scratch(self, array: Any, fresh: int) -> Any:
         """A `tw.Array` laid out like `array`, so that the call runs on the device's own stream."""
@@ -129,9 +143,29 @@ class Bench:
 
         first = timed(1)
         if first > 100 * _ROUND_SECONDS:
-            return first
+            return min(first, timed(1))  # a driver may compile at the first launch
         calls = max(1, min(int(_ROUND_SECONDS / timed(len(held))), _MOST_CALLS))
         return min(timed(calls) for _ in range(rounds))
+
+
+def _most_moved(plan: Plan, buffer: Image) -> int | None:
+    """A bound on the elements that are read of an input, as in a crop, if one is known."""
+    total = 0
+    for step in (each for each in plan.kernels if buffer in each.sources):
+        if not isinstance(step, GroupLaunch):
+            return None
+        geometry, phases = step.geometry, step.group.phases
+        values = geometry.layers * geometry.height * geometry.row_length
+        for array, source in zip(step.signature.arrays, step.sources, strict=False):
+            reads = [each for phase in phases for each in phase.reads if each.attr.image is array]
+            gathers = [each for each in reads if each.op == "read_at"]
+            if source is not buffer:
+                continue
+            if not reads or (gathers and (phases[1:] or any(each.scopes for each in gathers))):
+                return None
+            step_size = min(abs(geometry.strides[array].column), CACHE_LINE // array.dtype.size)
+            total += values * max(len(gathers), array.planes, step_size)
+    return total
 
 
 def duration(seconds: float) -> str:

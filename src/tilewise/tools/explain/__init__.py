@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tilewise.plan.stencil import StencilLaunch
+from tilewise.ir.graph import CHANNEL
+from tilewise.plan.stencil import GroupLaunch, StencilLaunch
 from tilewise.plan.steps import Plan, launches
 from tilewise.schedule import gpu
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.schedules import GpuSchedule
 from tilewise.targets.limits import GpuLimits
 from tilewise.tools.bench import Bench, amount, duration
+from tilewise.tools.explain import resampling
 from tilewise.tools.explain.explanation import Explanation, Figure, Section, counted
 from tilewise.tools.explain.figures import describe
 
@@ -31,6 +33,10 @@ _VERDICTS = {
     "array contiguous.",
     "irregular": "Gathers, or loops that differ from pixel to pixel, limit it: neighbours cannot "
     "share their work.",
+    "gathers": "Gathers limit it: neighbours read from different rows, so each tap is a load of "
+    "its own. Take fewer taps, or resample an axis at a time where the map allows.",
+    "taps": "Reading its taps limits it: at another size, neighbours share few of their loads. A "
+    "shorter filter, or a whole ratio between the sizes, helps.",
     "instructions": "Arithmetic limits it. Do less for each pixel, for instance in separable "
     "passes.",
     "cache": "Reads of threadgroup memory and the nearest cache limit it: each value loaded feeds "
@@ -56,13 +62,26 @@ def explain(function: Any, /, *args: Any, **options: Any) -> Explanation:
     sections.append(
         Section("The whole call", tuple(_whole_call_figures(bench, plan, seconds, floor)))
     )
-    arrangement = bench.specialization.arrangement
-    size = " x ".join(map(str, (*arrangement.batch, *arrangement.spatial)))
+    layout = bench.specialization.arrangement.layout
     device = f"{bench.device} ({bench.device.model})"
-    title = f"{bench.function.definition.name} of {size} pixels ({arrangement.layout}) on {device}"
+    title = f"{bench.function.definition.name} of {_sizes(bench)} pixels ({layout}) on {device}"
     verdict = _VERDICTS[_bottleneck(bench, plan, seconds / floor)]
     verdict += " [measured]" if seconds < _NEAR_THE_FLOOR * floor else " [modelled]"
     return Explanation(title, tuple(sections), verdict, _launch_count(plan), seconds, floor)
+
+
+def _sizes(bench: Bench) -> str:
+    """The call's size, and after it any other that its images and results are given."""
+    call = bench.specialization
+    graph, arrangement = call.traced.graph, call.arrangement
+    sizes = [(*arrangement.batch, *arrangement.spatial)]
+    if graph.any_shapes:
+        shapes = call.shapes()
+        sizes = [
+            tuple(shapes(image)[axis] for axis in call.axes_of(image) if axis != CHANNEL)
+            for image in call.views
+        ]
+    return " and ".join(" x ".join(map(str, each)) for each in dict.fromkeys(sizes) if each)
 
 
 def _launch_count(plan: Plan) -> int:
@@ -80,14 +99,20 @@ def _whole_call_figures(bench: Bench, plan: Plan, seconds: float, floor: float) 
         else times
         for step, times in launches(plan.steps)
     )
-    yield counted("launches", f"{_launch_count(plan)}, fused from {max(stages, 1)} stage(s)")
+    graph = bench.specialization.traced.graph
+    stages = max(stages, len(resampling.stages_of(graph)) * graph.any_shapes, 1)
+    yield counted("launches", f"{_launch_count(plan)}, fused from {stages} stage(s)")
+    if graph.any_shapes and (names := resampling.inlined(graph, plan)):
+        yield counted("inlined", f"{names}, wherever read")
     stored = (
         f", and {amount(2 * _temporary_bytes(plan))} between launches" if plan.temporaries else ""
     )
     yield counted("bytes moved", f"{amount(bench.bytes_moved)} in and out{stored}")
     yield Figure("time", f"{duration(seconds)}, {seconds / floor:.2f} times the floor", "measured")
     yield Figure("copy floor", f"{duration(floor)} to copy as many bytes", "measured")
-    if not isinstance(bench.device.limits, GpuLimits):
+    if all(map(resampling.resamples, plan.kernels)):
+        yield Figure("direct or staged", "a choice for stencils; resampling makes its own")
+    elif not isinstance(bench.device.limits, GpuLimits):
         yield Figure("direct or staged", "a choice for GPUs; the CPU always uses line buffers")
     elif bench.plan("direct").schedule == bench.plan("staged").schedule:
         yield Figure("direct or staged", "the same: there is no halo to stage, or no room for it")
@@ -97,6 +122,11 @@ def _whole_call_figures(bench: Bench, plan: Plan, seconds: float, floor: float) 
     yield Figure("schedule", repr(plan.schedule))
 
 
+def _operations(step: GroupLaunch) -> int:
+    values = step.geometry.layers * step.geometry.height * step.geometry.row_length
+    return values * sum(work_of(phase).operations for phase in step.group.phases)
+
+
 def _bottleneck(bench: Bench, plan: Plan, over_floor: float) -> str:
     if bench.bytes_moved < _TOO_SMALL and over_floor < 2 * _NEAR_THE_FLOOR:
         return "small"
@@ -104,10 +134,12 @@ def _bottleneck(bench: Bench, plan: Plan, over_floor: float) -> str:
         return "memory"
     if 2 * _temporary_bytes(plan) > bench.bytes_moved * (over_floor / _NEAR_THE_FLOOR - 1):
         return "launches"
-    stencils = [step for step in plan.kernels if isinstance(step, StencilLaunch)]
-    if len(stencils) < len(plan.kernels):
+    steps = [e for e in plan.kernels if isinstance(e, StencilLaunch) or resampling.resamples(e)]
+    if len(steps) < len(plan.kernels):
         return "order"
-    step = max(stencils, key=lambda each: sum(work_of(p).operations for p in each.group.phases))
+    step = max(steps, key=_operations)
+    if not isinstance(step, StencilLaunch):
+        return resampling.bottleneck(step)
     if any(
         pattern.step is None and not pattern.period for pattern in step.signature.variant.patterns
     ):

@@ -15,12 +15,15 @@ from tilewise.targets import verify
 from tilewise.targets.abi import scratch_offsets
 from tilewise.targets.limits import GpuLimits
 from tilewise.tools.bench import amount
+from tilewise.tools.explain import resampling
 from tilewise.tools.explain.explanation import Figure, Section, TileDiagram, counted
 
 
 def describe(number: int, step: KernelLaunch, times: int, device: Device) -> Section:
     title = f"Launch {number}: {step.name}" + f", {times:,} times" * (times > 1)
     facts = tuple(counted(label, text) for label, text in step.facts.items())
+    if resampling.resamples(step):
+        facts = *resampling.figures_of(step), *facts
     if not isinstance(step, StencilLaunch):
         return Section(title, (*facts, *_of_any_operation(step, device)))
     schedule, interleave = step.schedule, step.signature.variant.interleave
