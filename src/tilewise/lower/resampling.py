@@ -67,8 +67,8 @@ class Tile:
             for phase in self.group.phases[:-1]
             for image in phase.images
         }
-        self.origin = self.end = build.const(0, signature.index)
-        """The range of the staged elements."""
+        self.origin = self.end = self.first = build.const(0, signature.index)
+        """The range of the staged elements, and `origin` in units of its alignment."""
 
     def find_footprint(self, alignment: int) -> None:
         """Sets `origin`, as a multiple of `alignment`, and `end`."""
@@ -82,8 +82,9 @@ class Tile:
         a, b = (builder.let("anchor", each) for each in ends)
         low = build.sub(build.minimum(a, b), build.cast(BEFORE, a.dtype))
         high = build.add(build.maximum(a, b), build.add(build.cast(AFTER, a.dtype), 1))
-        start = builder.let("origin", build.floor_divmod(build.mul(low, interleave), alignment)[0])
-        self.origin = build.mul(start, alignment)
+        first = build.floor_divmod(build.mul(low, interleave), alignment)[0]
+        self.first = builder.let("origin", first)
+        self.origin = build.mul(self.first, alignment)
         self.end = builder.let("end", build.mul(high, interleave))
 
     def value_of(self, expr: Expr, x: Expr | None = None) -> Expr:

@@ -19,7 +19,7 @@ from tilewise.plan.size_tables import HostEvaluator
 from tilewise.plan.stencil import GroupLaunch
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule import resampling as schedules
-from tilewise.schedule.geometry import Geometry
+from tilewise.schedule.geometry import Geometry, variant_of
 from tilewise.schedule.groups import Group
 from tilewise.schedule.interior import Reads
 from tilewise.schedule.resampling import Footprint, Problem
@@ -43,7 +43,10 @@ def launch(planner: Planner, group: Group, grid: Shape, footprint: Footprint | N
             changed(grid, {CHANNEL: 1}),
         )
         geometry = laid_out()
-    variant = (target.plain_variant if target.is_export else target.variant)(group, geometry)
+    if target.is_export:
+        variant = target.plain_variant(group, geometry)
+    else:
+        variant = variant_of(group, geometry, not isinstance(limits, CpuLimits), apart=True)
     problem = Problem(group, geometry, footprint, limits, _outside(planner, group, geometry))
     if target.is_export:
         schedule = schedules.for_export(problem, target.fragment)

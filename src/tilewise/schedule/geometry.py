@@ -116,13 +116,16 @@ class Variant(NamedTuple):
     """Whether narrow elements are loaded and stored as aligned words, as on a GPU."""
 
 
-def variant_of(group: Group, geometry: Geometry, wants_alignment: bool) -> Variant:
+def variant_of(
+    group: Group, geometry: Geometry, wants_alignment: bool, apart: bool = False
+) -> Variant:
+    """With `apart`, the arrays differ in size, and so one may be aligned where another is not."""
     arrays = (*group.inputs, *group.destinations)
     spans = (geometry.row_length, geometry.height, geometry.layers, *map(geometry.span, arrays))
     patterns = tuple(_pattern_of(each, geometry.strides[each], wants_alignment) for each in arrays)
     # All or none, which halves the kernels. A fused reduction stores one element at a time.
     whole = len(group.inputs) + len(group.stored)
-    is_aligned = all(pattern.aligned for pattern in patterns[:whole] if pattern.step)
+    is_aligned = apart or all(pattern.aligned for pattern in patterns[:whole] if pattern.step)
     wide = (*group.inputs, *group.stored) if is_aligned else group.stored
     pairs = zip(arrays, patterns, strict=True)
     patterns = tuple(each._replace(aligned=each.aligned and array in wide) for array, each in pairs)

@@ -25,7 +25,7 @@ _LONGEST_PERIOD = 48
 _WIDEST_GPU_TILE = 2048
 _SECTOR, _LEAST_FILL = 32, 0.8
 """A GPU's tiles start on a multiple of the first, if that keeps this share of their width."""
-_MOST_CODE = 2500
+_MOST_CODE, _SHORT_FILTER = 2500, 64
 _SMALL, _LARGE = 1 << 17, 1 << 21
 """In values. A small launch takes as long as one thread does, so each thread gets the least."""
 _BYTES_A_THREAD, _CROWDING, _START_UP = 64, 1000, 1.0
@@ -228,7 +228,8 @@ def _blocks_of(reads: Reads, interleave: int, is_staged: bool, is_large: bool) -
     if reads.gathers:
         blocks = [Block(2, 1), Block(1, wide), Block(1, 1)]
     elif reads.looks_up_columns and not is_staged:
-        blocks = [Block(rows, 1) for rows in (8, 4, 2, 1)]
+        heights = (16, 8, 4) if is_large and code <= _SHORT_FILTER else (8, 4)
+        blocks = [Block(rows, 1) for rows in (*heights, 2, 1)]
     else:
         shares = is_large and reads.shares_rows
         blocks = [

@@ -96,7 +96,7 @@ def _stage(blocks: "_Blocks", thread: Expr, rows: int) -> None:
     down, along = (build.cast(each, index) for each in build.floor_divmod(thread, in_row))
     row = builder.let("row", build.mul(down, height))
     with builder.when(build.lt(build.add(blocks.top, row), tile.signature.height)):
-        first = builder.let("first", build.add(build.floor_divmod(tile.origin, width)[0], along))
+        first = builder.let("first", build.add(tile.first, along))
         stop = build.floor_divmod(build.add(tile.end, width - 1), width)[0]
         stop = builder.let("stop", stop)
         blocks.emit_row(row, first, stop, in_row)
@@ -117,6 +117,8 @@ class _WideBlock(MappedBlock):
     """A block whose reads need no border, and that starts on a chunk if it is whole chunks."""
 
     is_wide = False
+    number: Expr
+    """How many blocks lie before this one in its row."""
 
     def __init__(self, tile: Tile, phase: Phase, y: Expr, x: Expr, row: Expr) -> None:
         super().__init__(tile, phase, y, x, row)
@@ -186,6 +188,7 @@ class _Blocks:
     def _block(self, kind: type[_WideBlock], phase: Phase, row: Expr, number: Expr) -> _WideBlock:
         columns = self.shape.columns
         block = kind(self.tile, phase, build.add(self.top, row), build.mul(number, columns), row)
+        block.number = number
         block.periods = (number, columns) if columns % block.interleave == 0 else None
         return block
 
@@ -287,10 +290,10 @@ class _Blocks:
             for row in range(rows):
                 runs = [plane[row * columns :][:columns] for plane in planes]
                 if array is None:
-                    start = build.add(
-                        build.mul(build.add(block.row, row), tile.pitch),
-                        build.sub(block.x, tile.origin),
-                    )
+                    # As one product, which NVRTC can see to be aligned.
+                    start = build.mul(build.add(block.row, row), tile.pitch // columns)
+                    start = build.add(start, build.sub(block.number, tile.first))
+                    start = build.mul(start, columns)
                     stores += wide_access.stores(tile.buffers[image], start, runs[0], wide)
                     continue
                 y = build.add(block.y, row)
