@@ -65,10 +65,13 @@ def _footprint(
     unit, reach, taps = _support(n, m, method, antialias)
     centre = (2 * here[axis] + 1) * n
     first = (centre - reach + m) // (2 * m)
+    # Each tap's arithmetic is narrow, as it starts from numbers whose ranges are known.
+    nearest_edge = 2 * m - reach - tw.clip((centre - reach + m) % (2 * m), 0, 2 * m)
+    first = tw.clip(first, -taps, n)
 
     def unscaled(tap: Any) -> Any:
         source = first + tap
-        distance = (2 * source + 1) * m - centre
+        distance = nearest_edge + 2 * m * tap
         if method == "area":
             weight = tw.where(distance <= reach, 1.0, 0.0)
         elif method == "overlap":
