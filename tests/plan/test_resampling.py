@@ -1,4 +1,4 @@
-"""Fusion across sizes: what is launched and stored, and that each way gives NumPy's result."""
+"""Fusion across sizes: each way gives NumPy's result."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,8 @@ from scipy import ndimage
 
 import tilewise as tw
 from tests.language.test_sizes import NUMPY_MODES, noise
+from tests.support.random_sizes import inside
+from tilewise.schedule import resampling
 
 APART = tw.Schedule(fused=False)
 
@@ -104,3 +106,27 @@ def test_a_region_of_a_deep_chain_is_right_at_every_edge(device):
         for top in 0, 25, 52:
             result = cropped(img, top, mode=mode, device=device)
             assert np.array_equal(result, expected[top:, top:][:8, :8])
+
+
+@tw.stencil
+def three_taps(img, k):
+    y, x = tw.position()
+    return img.at(y, 2 * x + k) + img.at(y, 2 * x + k + 1) + img.at(y, 2 * x + k + 2)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "wrap"])
+@pytest.mark.parametrize("size", [(9, 150), (9, 150, 3)])
+def test_offsets_far_past_the_edge(device, monkeypatch, mode, size):
+    monkeypatch.setattr(resampling, "_SMALL", 0)
+    shifted, img = tw.fuse(lambda img, k: three_taps(down(img), k, shape=(9, 70))), noise(*size)
+    source = ndimage.correlate1d(img, [0, 1, 2, 0, 3], 0, mode=mode)
+    for k in 5, 10**9, 2**31 - 9, -(2**31), 2**32 // 3 + 1:
+        columns = (inside(2 * np.arange(70) + k + tap, 150, mode) for tap in range(3))
+        expected = sum(source[:, each] for each in columns)
+        assert np.array_equal(shifted(img, k, mode=mode, device=device), expected)
+
+
+def test_a_table_of_one_column_is_read_within_its_buffer():
+    squared = tw.stencil(lambda signal: signal.at(tw.position()[0] ** 2 * 3 % 37))
+    signal, index = noise(37), np.arange(17) ** 2 * 3 % 37
+    assert np.array_equal(squared(signal, shape=(17,), device="simulator"), signal[index])

@@ -88,10 +88,17 @@ class Tile:
         self.end = builder.let("end", build.mul(high, interleave))
 
     def value_of(self, expr: Expr, x: Expr | None = None) -> Expr:
-        """An integer that reads nothing and is the same down a column, at element `x`."""
+        """An integer that reads nothing and is the same down a column, at element `x`.
+
+        Without `x` it is an end of the interior, and is cut to where its elements cannot overflow.
+        """
         zero = build.const(0, self.signature.index)
         block = MappedBlock(self, self.group.phases[-1], zero, x or zero, zero)
-        return build.cast(block.values([(0, 0)], [expr])[0][0], self.signature.index)
+        value = block.values([(0, 0)], [expr])[0][0]
+        if x is None:
+            far = min(zero.dtype.limits[1], value.dtype.limits[1]) // 2 // block.interleave
+            value = build.clamp(value, -far, far)
+        return build.cast(value, zero.dtype)
 
 
 class MappedBlock(BlockEvaluator):
@@ -125,11 +132,14 @@ class MappedBlock(BlockEvaluator):
     ) -> list[Expr]:
         if expr.op != "table" or not expr.attr.is_by_position:
             return super()._instances(expr, args, positions, at)
-        # No block here overhangs its image, so the indices need no clamping.
-        length = expr.attr.shape[1]
-        length = self.signature.numbers[length.attr] if length.op == "uniform" else length
+        numbers, (rows, entries) = self.signature.numbers, args
+        count, length = (numbers[e.attr] if e.op == "uniform" else e for e in expr.attr.shape)
+        # No block overhangs its row. But what is the same along a row may be loaded before any
+        # test of whether the block lies inside.
+        if not any(e.op == "position" and e.attr.number == COLUMN for e in walk(expr.args)):
+            rows = [build.clamp(each, 0, build.sub(count, 1)) for each in rows]
         buffer = self.signature.tables[expr.attr]
-        pairs = zip(*args, strict=True)
+        pairs = zip(rows, entries, strict=True)
         return [self.load_entry(buffer, build.add(build.mul(row, length), n)) for row, n in pairs]
 
     def load_entry(self, table: Buffer, index: Expr) -> Expr:

@@ -2,20 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tilewise.dtypes import I32, I64
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, BATCH, Access, Axis, Border, Graph, Image, Shape
+from tilewise.ir.graph import read as read_of
 from tilewise.ir.index_maps import instance_of
-from tilewise.ir.traverse import in_post_order, renamed, walk
+from tilewise.ir.traverse import in_post_order, renamed, rewrite, walk
 from tilewise.plan.buffers import Buffers
 from tilewise.plan.reads import EXTENT_NAMES, LONGEST_32_BIT_AXIS, in_border, of_empty_image
 from tilewise.plan.size_tables import specialized
 from tilewise.schedule.dependency_graph import images_needed_by
+from tilewise.schedule.staging import FREE_TO_REPEAT
 
 Positions = Mapping[int, Expr]
 """A position on each spatial axis, and on the batch axes where it is not the sample's own."""
+_MANY_IMAGES = 3
 
 
 class Inliner:
@@ -28,9 +32,31 @@ class Inliner:
         self._extents: dict[tuple[int, int], Expr] = {}
         self._depths: dict[Image, int] = {}
         self.users: dict[Image, set[Image]] = defaultdict(set)
-        for image in in_post_order(_roots_of(graph), images_needed_by):
-            for each in images_needed_by(image):
+        self._holders: dict[tuple[Shape, Expr], tuple[Image, int]] = {}
+        """For a value that reads many images, the stage and channel that hold it."""
+        roots = _roots_of(graph)
+        for image in in_post_order(roots, images_needed_by):
+            needed = images_needed_by(image)
+            if image.values and len(needed) > _MANY_IMAGES:
+                needed = images_needed_by(replace(image, values=self._shortened(image)))
+                grid = self._shapes.grid(image)
+                for channel, value in enumerate(() if image in roots else image.values):
+                    if value.op not in FREE_TO_REPEAT:
+                        self._holders.setdefault((grid, value), (image, channel))
+            for each in needed:
                 self.users[each].add(image)
+
+    def _shortened(self, stage: Image) -> tuple[Expr, ...]:
+        """The stage's values, reading the earlier stages that they would compute again.
+
+        A running total, as in `x = x + f(x)`, is no stage, so each stage holds all the sums so far.
+        """
+        grid, reads = self._shapes.grid(stage), {}
+        for each in walk(stage.values) if self._holders else ():
+            holder, channel = self._holders.get((grid, each), (stage, 0))
+            if holder is not stage and self.depth(holder) < self.depth(stage):
+                reads[each] = read_of(Access(holder, channel, None), each.dtype)
+        return rewrite(stage.values, replacements=reads) if reads else stage.values
 
     def depth(self, image: Image) -> int:
         """The length of the longest chain of stages behind `image`."""
@@ -43,7 +69,7 @@ class Inliner:
     def values_of(self, stage: Image) -> tuple[Expr, ...]:
         """The stage's expressions: for this call's sizes, if it resamples and is not exported."""
         if stage not in self._values:
-            values, became = stage.values, dict[Expr, Expr]()
+            values, became = self._shortened(stage), dict[Expr, Expr]()
             resamples = any(each.op == "read_at" for each in walk(values))
             if resamples and not self._buffers.target.is_export:
                 values = specialized(self._buffers, values, self._shapes.grid(stage), became)

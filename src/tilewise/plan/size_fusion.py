@@ -6,6 +6,7 @@ Stages are settled from the outputs backwards, each in the way that a cost model
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, CHANNEL, COLUMN, ROW, Access, Axis, Border, Image, Mode, Shape
@@ -35,6 +37,8 @@ _CHEAP = 16
 """The work for each channel up to which several kernels may each compute a pointwise stage."""
 _TRIPS_WHEN_UNKNOWN = 16
 _MOST_NODES = 2500
+_DEEPEST = 24
+"""How many stages may be inlined one within another. Each rewrites all the kernel so far."""
 _NEAR = 8
 _FURTHEST_LOOK = 8
 """How many stages back the model follows the consequences of inlining one."""
@@ -97,13 +101,18 @@ class SizeFusion:
         self.outputs = tuple(
             v for each in images for v in self._inliner.at(each, self._own, self._grid)
         )
+        nesting: dict[Image, int] = {}
+        level = 0
         while stages := self._unsettled():
+            nesting |= {each: level + 1 for each in stages if each not in nesting}
             stage = max(stages, key=self._inliner.depth)
+            level = nesting[stage]
             last, first = (
                 self._reads_of(stage, each) for each in (self.outputs, self.planes.values())
             )
             is_shared = self.is_shared(stage)
-            if must != "inline" and (must or (is_shared and not self._is_cheap(stage))):
+            is_costly = level > _DEEPEST or (is_shared and not self._is_cheap(stage))
+            if must != "inline" and (must or is_costly):
                 self.stored.append(stage)
                 continue
             costs = {"inline": self._cost_of_inlining(stage, last, first)}
@@ -197,35 +206,46 @@ class SizeFusion:
         width, host = self._grid[COLUMN], HostEvaluator(self._planner, depends)
         maps = [each for index in indices if (each := index_map(index, COLUMN, depends))]
         if len(maps) == len(indices) and len({(m.scale, m.base, m.divisor) for m in maps}) == 1:
-            scale, _, local, divisor = maps[0]
+            scale, base, local, divisor = maps[0]
             own = anchor_of(local, depends).attr
             low, high = (
                 pick(m.local.bounds[end] for m in maps) for end, pick in enumerate((min, max))
             )
             before, after = (-((a - b) // divisor) for a, b in ((low, own), (own, high)))
             footprint = Footprint(abs(scale) / divisor, int(divisor > 1), before, after, True)
-            ends = (0, int(width) - 1) if maps[0].base.op == "const" else ()
-            reached = [(scale * end + offset) // divisor for end in ends for offset in (low, high)]
-            columns = range(min(reached, default=0), max(reached, default=-1) + 1)
-            return Staged(anchor_of(indices[0], depends), footprint, columns) if scale else None
-        is_known = all(host.can_evaluate(each, [COLUMN]) for each in indices)
-        if self._planner.target.is_export or width < 2 or not is_known:
+            least, most = base.bounds
+            if host.can_evaluate(base) and self._planner.target.is_export:
+                least = most = 0  # it follows from sizes, and nothing is stored by region
+            elif host.can_evaluate(base):
+                least = most = int(host.value(base, {}))
+            ends = itertools.product((0, int(width) - 1), (least + low, most + high))
+            reached = [(scale * end + offset) // divisor for end, offset in ends]
+            columns = range(min(reached), max(reached) + 1)
+            staged = Staged(anchor_of(indices[0], depends), footprint, columns)
+            return staged if scale and self._can_count(columns) else None
+        if (
+            self._planner.target.is_export
+            or width < 2
+            or not host.can_follow(indices, COLUMN, width)
+        ):
             return None
         positions = np.arange(width)
         first = anchor_of(indices[0], depends)
         anchor, *found = host.over([first, *indices], positions)
         anchor, every = anchor[0].astype(np.int64), np.concatenate(found).astype(np.int64)
         steps, slope = np.diff(anchor), (anchor[-1] - anchor[0]) / (width - 1)
-        if (
-            not slope
-            or (steps * slope < 0).any()
-            or np.abs(every).max() > self._column.bounds[1] // 2
-        ):
+        columns = range(int(every.min()), int(every.max()) + 1)
+        if not slope or (steps * slope < 0).any() or not self._can_count(columns):
             return None
         wobble = float(np.ptp(anchor - slope * positions))
         before, after = int((anchor - every).max()), int((every - anchor).max())
         footprint = Footprint(abs(float(slope)), wobble, before, after, False)
-        return Staged(first, footprint, range(int(every.min()), int(every.max()) + 1))
+        return Staged(first, footprint, columns)
+
+    def _can_count(self, columns: range) -> bool:
+        """Whether the staged phase's position, and an index of its elements, reach `columns`."""
+        furthest = min(self._column.bounds[1], I32.limits[1] // 2 // int(self._grid[CHANNEL])) // 2
+        return -furthest <= columns.start and columns.stop <= furthest
 
     def _stage(self, stage: Image, reads: Sequence[Expr]) -> None:
         modes = (each.args[COLUMN].attr for each in reads if each.args[COLUMN].op == "border")
@@ -357,11 +377,12 @@ class SizeFusion:
             for values, is_last in ((self.outputs, True), (self.planes.values(), False)):
                 span = range(self._grid[axis]) if is_last or axis != COLUMN else columns
                 indices = [*{read.args[axis] for read in self._reads_of(stage, values)}]
-                if indices and not (span and all(host.can_evaluate(e, [axis]) for e in indices)):
+                if not host.can_follow(indices, axis, len(span)):
                     break
-                reached += host.over(indices, np.arange(span.start, span.stop))
+                reached += host.over(indices, np.arange(span.start, span.stop)) if indices else []
             else:
-                low, high = min(e.min() for e in reached), max(e.max() for e in reached)
+                low = min((each.min() for each in reached), default=0)
+                high = max((each.max() for each in reached), default=0)
                 found[axis] = range(int(low), int(high) + 1)
         return found
 

@@ -52,6 +52,11 @@ class HostEvaluator:
 
         return len(expr.scopes) <= 1 and all(map(is_known, self._depends(expr)))
 
+    def can_follow(self, exprs: Sequence[Expr], axis: int, count: int) -> bool:
+        """Whether `over` can evaluate `exprs` at `count` positions on `axis`, and soon."""
+        are_known = all(self.can_evaluate(each, [axis]) for each in exprs)
+        return are_known and count * sum(map(self.trip_count, exprs)) <= _LARGEST_TABLE
+
     def trip_count(self, expr: Expr) -> int:
         """How often the loop whose index `expr` depends on runs, or 1 without one."""
         indices = (each for each in self._depends(expr) if isinstance(each, Expr))
@@ -205,7 +210,8 @@ def _tabulated(
         data = np.stack(members, axis=1).reshape(-1, members[0].shape[1]).T.astype(dtype.numpy)
         name = f"{'weights' if dtype.is_float else 'first'}_{'zyx'[axis]}"
         count = data.shape[1] if data.shape[1] < 3 else round_up(data.shape[1], CHUNK)
-        data = np.pad(np.ascontiguousarray(data), [(0, 0), (0, count - data.shape[1])])
+        spare = -len(data) % CHUNK  # a GPU loads whole chunks, even of a table with short rows
+        data = np.pad(np.ascontiguousarray(data), [(0, spare), (0, count - data.shape[1])])
         length, row = (buffers.add_size(f"{name}_extent", n, I32, None) for n in data.shape)
         shape = length, build.const(count) if len(members[0]) <= _MOST_UNROLLED else row
         tables[dtype, index] = Table(name, dtype, shape, False, data, is_by_position=True)

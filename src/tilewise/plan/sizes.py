@@ -15,7 +15,7 @@ from tilewise.ir.graph import CHANNEL, COLUMN, ROW, Image, Operation, Shape, cop
 from tilewise.ir.index_maps import Dependencies, index_map
 from tilewise.ir.passes.sorting_networks import expand_ranks
 from tilewise.ir.shapes import is_size
-from tilewise.ir.traverse import redirected, renamed, rewrite, walk
+from tilewise.ir.traverse import in_post_order, redirected, renamed, rewrite, walk
 from tilewise.plan import resampling
 from tilewise.plan.inlining import Inliner, positions_of
 from tilewise.plan.placements import Placement
@@ -31,11 +31,15 @@ from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.groups import Group
 from tilewise.schedule.resampling import can_stage
 
+_DEEPEST_NESTING = 32
+"""How many kernels may wait for one another's planning."""
+
 
 class SizePlanner(Planner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._inliner = Inliner(self)
+        self._inliner, self._nesting = Inliner(self), 0
+        self._moved = functools.cache(self._movement_of)
 
     def compute_outputs(self, outputs: Sequence[Image], effects: Sequence[Operation] = ()) -> None:
         # The deepest go first, so that an output which they need is stored on the way.
@@ -55,8 +59,28 @@ class SizePlanner(Planner):
             self._store(image)
         return self.materialized.get(image)
 
+    def _store_checkpoints(self, stage: Image) -> None:
+        """Stores a stage every so often in the chains behind `stage`, the earliest first.
+
+        A kernel has what it reads planned first, so a long chain would exhaust Python's stack.
+        """
+
+        def unstored(image: Image) -> list[Image]:
+            return [e for e in images_needed_by(image) if self.materialized.get(e).values]
+
+        def band(image: Image) -> int:
+            return self._inliner.depth(image) // _DEEPEST_NESTING
+
+        self._nesting += 1
+        for each in in_post_order([stage], unstored)[:-1]:
+            if any(band(user) > band(each) for user in self._inliner.users[each]):
+                self.in_memory(each)
+        self._nesting -= 1
+
     def _store(self, stage: Image) -> None:
         """Materializes `stage`, in the launch of any outputs that only convert it."""
+        if self._nesting == _DEEPEST_NESTING:
+            self._store_checkpoints(stage)
         grid, dtype = self.shapes.grid(stage), storage_type(stage.dtype, stage.values)
         outputs = [
             each
@@ -79,7 +103,9 @@ class SizePlanner(Planner):
             outputs.remove(copies[0])
         else:
             array = self._temporary_for(stage, dtype)
+        self._nesting += 1
         self.compute_into([stage, *outputs], [array, *outputs])
+        self._nesting -= 1
         self.materialized.add(stage, array)
 
     def compute_into(self, images: Sequence[Image], arrays: Sequence[Image]) -> None:
@@ -133,7 +159,7 @@ class SizePlanner(Planner):
 
     # Views.
 
-    def _moved(self, stage: Image) -> tuple[Image, list[tuple[int, int, int, int]]] | None:
+    def _movement_of(self, stage: Image) -> tuple[Image, list[tuple[int, int, int, int]]] | None:
         """If `stage` only moves an image's pixels, that image, and how each of its axes is read.
 
         That is the axis, the axis of `stage` that moves along it, by what step, and from where.
@@ -158,13 +184,22 @@ class SizePlanner(Planner):
 
     def _seen_as(self, stage: Image) -> tuple[Image, Placement] | None:
         """The array and placement under which `stage` needs no kernel, if there are any."""
+        chain = [stage]
+        while (moved := self._moved(chain[-1])) and self.materialized.get(moved[0]).values:
+            chain.append(moved[0])
+        for each in reversed(chain[1:]):
+            self._add_view(each, self._seen_through(each))
+        return self._seen_through(stage)
+
+    def _seen_through(self, stage: Image) -> tuple[Image, Placement] | None:
+        """Like `_seen_as`, once the stages behind it that can be views are."""
         moved = self._moved(stage)
         if moved is None or 0 in self.shapes(stage):
             return None
         source, steps = moved
         # No kernel reads down the columns of a stage that it computes.
         is_turned = any(axis != along == COLUMN for axis, along, scale, _ in steps if scale)
-        if self.materialized.get(source).values and not (self._view(source) or is_turned):
+        if self.materialized.get(source).values and not is_turned:
             return None
         array = self.in_memory(source)
         whole = self.placement(array)
@@ -181,7 +216,9 @@ class SizePlanner(Planner):
 
     def _view(self, stage: Image) -> bool:
         """Materializes `stage` as a view, if it can be one."""
-        seen = self._seen_as(stage)
+        return self._add_view(stage, self._seen_as(stage))
+
+    def _add_view(self, stage: Image, seen: tuple[Image, Placement] | None) -> bool:
         if seen:
             view = Image(stage.name, seen[0].dtype, stage.channels)
             self.view(view, *seen)
@@ -219,12 +256,7 @@ class SizePlanner(Planner):
             can_stage, interleave=max(self.interleave, min(grid[CHANNEL], 4)), limits=self.limits
         )
         for attempt in dict.fromkeys((must, must or "store")):
-            fusion = SizeFusion(
-                self,
-                self._inliner,
-                grid,
-                fits,
-            )
+            fusion = SizeFusion(self, self._inliner, grid, fits)
             fusion.fuse(stages, attempt)
             group = self._group(fusion, stages, arrays, grid)
             if self.budget.after(group).holds(usage_of_arrays(written=len(arrays))):
