@@ -19,6 +19,8 @@ from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 
 _CPU_TILE_BYTES = 96 << 10
 WIDEST_CPU_TILE = 4096
+_GATHERING_TILE = 512
+"""Narrow, so that what a slanting row gathers is still in the cache for the next."""
 _WIDEST_WINDOW = 16
 _MANY_ROWS = 256
 _LONGEST_PERIOD = 48
@@ -61,6 +63,14 @@ class Footprint(NamedTuple):
         return math.floor((span - self.reach - 1 - self.wobble) / self.slope) + 1
 
 
+class Window(NamedTuple):
+    """The run of a tile from which a CPU's permutation picks the lanes of a vector."""
+
+    vectors: int = 0
+    taps: int = 1
+    """How many consecutive taps of a filter fit in it."""
+
+
 @dataclass(frozen=True)
 class ResamplingSchedule:
     threads: int
@@ -73,8 +83,7 @@ class ResamplingSchedule:
     """Whether the last phase has a version for columns at which no index map leaves its image."""
     is_plain: bool = False
     """On a GPU, whether there is only the version with borders. It is the least code."""
-    window: int = 0
-    """On the CPU, from how many vectors of the tile a permutation picks each of the outputs'."""
+    window: Window = Window()  # noqa: RUF009
 
     def __str__(self) -> str:
         blocks = "plain" if self.is_plain else f"blocks {' '.join(map(str, self.blocks))}"
@@ -193,15 +202,17 @@ def _on_the_cpu(problem: Problem, limits: CpuLimits, rows: int = 0) -> Resamplin
             else 2
         )
         rows = rows if geometry.height >= 4 else 1
-    columns, window = WIDEST_CPU_TILE, 0
+    columns, window = _GATHERING_TILE if reads[-1].gathers else WIDEST_CPU_TILE, Window()
     if footprint:
         columns = min(power_below(_CPU_TILE_BYTES // (rows * problem.column_bytes)), columns)
         while footprint.span(_FEWEST_COLUMNS) * geometry.interleave + _LONGEST_PERIOD > columns:
             columns *= 2
         pixels = ceiling(lanes - 1, geometry.interleave) + 1
         span = footprint._replace(before=0, after=0).span(pixels) * geometry.interleave
-        window = round_up(ceiling(span, lanes), 2)
-    window = window if window <= _WIDEST_WINDOW and reads[-1].looks_up_columns else 0
+        vectors = max(ceiling(span + geometry.interleave, lanes), 2)
+        if vectors <= _WIDEST_WINDOW and reads[-1].looks_up_columns:
+            taps = (vectors * lanes - span) // geometry.interleave + 1
+            window = Window(vectors, min(power_below(taps), power_above(footprint.reach + 1)))
     blocks = (Block(rows, 1),) * len(reads)
     return ResamplingSchedule(
         lanes, Block(rows, columns), blocks, problem.has_interior, False, window

@@ -5,23 +5,24 @@ left to right: in vectors where its strided reads need no border, and singly at 
 depends only on the column, such as a filter's weights, is computed once for the whole strip.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tilewise.dtypes import BOOL, I32, U32
+from tilewise.dtypes import BOOL
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import COLUMN
 from tilewise.ir.index_maps import instance_of
-from tilewise.ir.int_math import ceiling, power_below
-from tilewise.ir.kernel import Buffer, Statement, Store
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.kernel import Buffer, Prefetch, Statement, Store
 from tilewise.lower.blocks import Planes, enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
-from tilewise.lower.cpu.shuffles import interleave, ramp, shuffle
+from tilewise.lower.cpu.resampling_loads import WORD, VectorBlock
+from tilewise.lower.cpu.shuffles import interleave
 from tilewise.lower.cpu.stencil import STRIP_ROWS
 from tilewise.lower.resampling import (
     MappedBlock,
-    Row,
     Tile,
     before_test,
     depending_on,
@@ -30,13 +31,16 @@ from tilewise.lower.resampling import (
 )
 from tilewise.lower.signature import Signature, stored_type
 from tilewise.schedule.groups import Group, Phase
-from tilewise.schedule.interior import Reads
-from tilewise.schedule.resampling import WIDEST_CPU_TILE, ResamplingSchedule, period_of, strided
-from tilewise.targets.limits import CpuLimits
+from tilewise.schedule.interior import SCALE, WIDTH, Reads
+from tilewise.schedule.resampling import (
+    WIDEST_CPU_TILE,
+    ResamplingSchedule,
+    Window,
+    period_of,
+    strided,
+)
+from tilewise.targets.limits import CACHE_LINE, CpuLimits
 
-_ARRAY_WINDOW = 4
-"""From how many vectors of an array's row a permutation may pick."""
-_WIDEST_STEP = 16
 _PERMUTED_LANES = 16
 
 
@@ -45,7 +49,9 @@ def lower(
 ) -> KernelBody:
     builder, (rows, columns), index = Builder(), schedule.tile, signature.index
     across, down, layer = task_position(index)
-    pitch = columns + (schedule.window + 1) * schedule.threads  # a window may overrun its row
+    pitch = (
+        columns + (schedule.window.vectors + 1) * schedule.threads
+    )  # a window may overrun its row
     tile = Tile(builder, signature, enter_layer(builder, signature, layer), across, rows, pitch)
     if tile.buffers:
         tile.find_footprint(1)
@@ -63,93 +69,6 @@ def lower(
         builder.body += step
     scratch = (*tile.buffers.values(), *(buffer for each in walks for buffer in each.scratch))
     return KernelBody(builder.body, scratch)
-
-
-class _VectorBlock(MappedBlock):
-    window = 0
-    """If not 0, looked-up columns of the tile are picked from so many vectors."""
-    permutes = False
-    """Whether those of arrays are picked too, on the conditions that `fits` collects."""
-
-    def __init__(self, walk_: "_RowWalk", phase: Phase, y: Expr, count: Expr) -> None:
-        x = build.mul(count, walk_.period)
-        super().__init__(walk_.tile, phase, y, x, build.const(0, x.dtype))
-        self.lanes, self.fits = walk_.lanes, list[Expr]()
-        self.periods = (count, walk_.period) if walk_.period % self.interleave == 0 else None
-
-    def element_at(self, offset: Expr | int) -> Expr:
-        return build.add(super().element_at(offset), ramp(self.lanes, self.signature.index))
-
-    def load_picks(self, row: Row, base: Expr, picks: Sequence[int]) -> Expr:
-        lanes = self.lanes
-        if row.step.op != "const" or abs(row.step.attr) > _WIDEST_STEP:
-            offsets = kernel.vector(*(build.const(each, base.dtype) for each in picks))
-            return self.load(row, build.add(base, offsets))
-        step, start = row.step.attr, build.add(row.start, build.mul(base, row.step))
-        elements = [each * step + row.channel for each in picks]
-        # Whole pixels are loaded, so that channels share them, but nothing outside those read.
-        planes = row.array.pattern.step or 1 if row.array else 1
-        low, high = min(elements) - row.channel, max(elements) - row.channel + planes
-        length = min(lanes, power_below(high - low))
-        firsts = [min(each - (each - low) % length, high - length) for each in elements]
-        used = sorted(set(firsts))
-        runs = [kernel.load(row.buffer, build.add(start, each), length) for each in used]
-        chosen = [
-            used.index(first) * length + e - first
-            for e, first in zip(elements, firsts, strict=True)
-        ]
-        if length == 1:
-            runs, chosen = [build.spread(each, 2) for each in runs], [2 * each for each in chosen]
-        return runs[0] if chosen == [*range(length)] and length == lanes else shuffle(runs, chosen)
-
-    def load_looked_up(self, row: Row, pixel: Expr, channel: Expr) -> Expr:
-        step = row.step.attr if row.step.op == "const" else 0
-        count = (
-            self.window if row.array is None else _ARRAY_WINDOW * self.permutes * (0 < step <= 4)
-        )
-        is_one_row = row.start.lanes == 1 and pixel.lanes > 1 and not (row.array and pixel.scopes)
-        if not (count and is_one_row and row.buffer.dtype.size <= 4):
-            return super().load_looked_up(row, pixel, channel)
-        # Taps that are a constant apart share their permutation.
-        varying, constant = build.split_constant(pixel)
-        assert varying is not None
-        ends = kernel.lane(varying, 0), kernel.lane(varying, self.lanes - 1)
-        lowest = build.minimum(*ends)
-        picks = build.cast(build.mul(build.add(build.sub(varying, lowest), channel), step), I32)
-        picks = build.add(picks, row.channel)
-        start = build.add(row.start, build.mul(build.add(lowest, constant), step))
-        length = None
-        if row.array:  # positions may not be in order, and nothing past the last may be touched
-            pixels = build.add(build.sub(build.maximum(*ends), lowest), self.interleave)
-            length = build.add(build.mul(build.sub(pixels, 1), step), row.array.pattern.step or 1)
-            length = build.cast(build.minimum(length, count * self.lanes), I32)
-            self.fits.append(build.within(build.sub(varying, lowest), 0, pixels))
-            self.fits.append(build.lt(build.mul(pixels, step), count * self.lanes + 1))
-        return self._permuted(row.buffer, start, picks, count, length)
-
-    def _permuted(
-        self, buffer: Buffer, start: Expr, picks: Expr, count: int, length: Expr | None
-    ) -> Expr:
-        lanes, dtype = self.lanes, buffer.dtype
-        words = []
-        for first in range(0, count * lanes, lanes):
-            mask = length and build.lt(build.add(ramp(lanes), first), length)
-            run = kernel.load(buffer, build.add(start, first), lanes, mask=mask)
-            words.append(build.cast(build.bitcast(run, dtype.unsigned), U32))
-        picked = None
-        for pair in range(0, count, 2):
-            own = node("permute", U32, (words[pair], words[pair + 1], build.bitcast(picks, U32)))
-            picked = build.select(build.lt(picks, pair * lanes), picked, own) if picked else own
-        assert picked is not None
-        return build.bitcast(build.cast(picked, dtype.unsigned), dtype)
-
-    def load_from_run(self, row: Row, first: Expr, offset: int, count: int) -> Expr:
-        dtype = row.buffer.dtype
-        word, slot = divmod(offset, 4 // dtype.size)
-        loaded = kernel.load(row.buffer, build.add(first, word * 4 // dtype.size), dtype=U32)
-        return build.bitcast(
-            build.cast(build.shr(loaded, slot * dtype.bits), dtype.unsigned), dtype
-        )
 
 
 class _RowWalk:
@@ -180,9 +99,13 @@ class _RowWalk:
         blocks = build.add(
             build.quot(build.add(build.sub(self.last, self.first), stride - 1), stride), 1
         )
-        self.blocks = builder.let(
-            "blocks", build.select(build.lt(self.last, self.first), 0, blocks)
-        )
+        too_short = [build.lt(self.last, self.first)]
+        for read in self.reads.phase.reads:
+            array = tile.signature.arrays.get(read.attr.image)
+            if array and array.pattern.step and len(read.args) <= SCALE:
+                size = interleave_ * array.pattern.step * array.buffer.dtype.size
+                too_short.append(build.lt(tile.value_of(read.args[WIDTH]), ceiling(WORD, size)))
+        self.blocks = builder.let("blocks", build.select(build.any_of(too_short), 0, blocks))
 
     def _place_of(self, block: Expr) -> Expr:
         return build.minimum(
@@ -197,29 +120,53 @@ class _RowWalk:
         rows = self.schedule.tile.rows
         positions = [(r, c) for r in range(rows) for c in range(0, self.width, self.lanes)]
         speculation = self.reads.speculated()
-        quick = _VectorBlock(self, speculation.reads.phase, y, count)
-        quick.runs, quick.window = speculation.runs, self.schedule.window * self.can_permute
+        quick = VectorBlock(
+            self.tile, speculation.reads.phase, self.schedule, y, count, self.period
+        )
+        quick.runs = speculation.runs
+        quick.window = self.schedule.window if self.can_permute else Window()
         quick.permutes = self.can_permute and not self.reads.gathers
         *values, holds = quick.values(
             positions, [*speculation.reads.phase.values, speculation.holds]
         )
         test = _in_all_lanes(build.all_of([*dict.fromkeys([*holds, *quick.fits])]))
-        planes = self._once_a_strip([[test], *values], count, block, y)
+        ahead = [*quick.ahead, *self._next_stores(quick)]
+        planes = self._once_a_strip([[test], [at for _, at in ahead], *values], count, block, y)
         with builder.inside(step):
             varying = depending_on(planes, lambda e: e in (count, block) or self._is_of_pixels(e))
-            (test,), *values = hoisted(
+            (test,), lines, *values = hoisted(
                 planes, lambda e: e not in varying, lambda v: in_variables(builder, v)
             )
             with builder.loop("n", 0, self.blocks) as number:
                 builder.add(kernel.Let(block, number), kernel.Let(count, self._place_of(number)))
+                builder.add(*(Prefetch(e[0], at) for e, at in zip(ahead, lines, strict=True)))
                 test, values = before_test(builder, test, values)
                 with builder.when(test) as otherwise:
                     builder.add(*self._stores(quick, values, positions))
                 if test is not build.TRUE:
                     with builder.inside(otherwise):
-                        careful = _VectorBlock(self, self.reads.phase, y, count)
+                        careful = VectorBlock(
+                            self.tile, self.reads.phase, self.schedule, y, count, self.period
+                        )
                         builder.add(*self._stores(careful, careful.evaluate(positions), positions))
             self._ends(y)
+
+    def _next_stores(self, at: VectorBlock) -> Iterator[tuple[Buffer, Expr]]:
+        """The cache lines of the outputs that lie one step below a block."""
+        tile, rows = self.tile, self.schedule.tile.rows
+        for image in tile.group.destinations if self.is_last else ():
+            array = tile.signature.arrays[image]
+            step = array.pattern.step or 0
+            lines = range(0, self.width * step, CACHE_LINE // image.dtype.size)
+            for channel, row, line in itertools.product(
+                range(image.planes // max(step, 1)), range(rows), lines
+            ):
+                start = at.plane_start(image, channel, tile.layer.depth)
+                zero = build.const(0, at.x.dtype)
+                yield (
+                    array.buffer,
+                    build.add(array.index(start, zero, at.row_at(rows + row), at.x), line),
+                )
 
     def _is_of_pixels(self, expr: Expr) -> bool:
         return expr.op == "load" and expr.attr not in self.tile.signature.tables.values()
