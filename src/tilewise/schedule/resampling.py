@@ -242,13 +242,11 @@ def _blocks_of(reads: Reads, interleave: int, is_staged: bool, is_large: bool) -
         heights = (16, 8, 4) if is_large and code <= _SHORT_FILTER else (8, 4)
         blocks = [Block(rows, 1) for rows in (*heights, 2, 1)]
     else:
-        shares = is_large and reads.shares_rows
-        blocks = [
-            Block(1 + shares, wide),
-            Block(2 - shares, wide),
-            Block(1, 2 * wide),
-            Block(1, period),
-        ]
+        # Two rows share loads, or an enlargement's way into the tile.
+        is_tall = is_large and (reads.shares_rows or (not is_staged and reads.period > 1))
+        rows = 1 + is_tall
+        blocks = [Block(rows, wide), Block(rows, period), Block(3 - rows, wide), Block(1, period)]
+        blocks.insert(-1, Block(1, 2 * wide))
     return [each for each in blocks if math.prod(each) * code <= _MOST_CODE] or blocks[-1:]
 
 
@@ -267,13 +265,7 @@ def _on_a_gpu(problem: Problem, limits: GpuLimits) -> Iterator[ResamplingSchedul
         if footprint:
             tiles = _staging_tiles(problem, footprint, threads, blocks, values >= _LARGE)
         else:
-            spans = (
-                [threads]
-                if geometry.height == 1
-                else [32, 16, 8]
-                if reads[0].gathers
-                else [32, 64, 16]
-            )
+            spans = [threads] if geometry.height == 1 else [32, 16, 64, 8]
             tiles = [Block(threads // n * blocks[0].rows, n * blocks[0].columns) for n in spans]
         for tile in tiles:
             schedule = ResamplingSchedule(threads, tile, blocks, problem.has_interior)

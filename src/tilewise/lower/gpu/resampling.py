@@ -9,6 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewise.dtypes import U8
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, ROW
@@ -141,9 +142,8 @@ class _WideBlock(MappedBlock):
             key = build.mul(row.length, row.step), start
             last = pick - pick % CHUNK + CHUNK * (1 + wide_access.is_skewed(array)) - 1
             self.reached[key] = max(self.reached.get(key, last), last)
-            return wide_access.array_element(
-                array, row.start, build.add(start, pick), True, row.start
-            )
+            at = build.add(start, pick)
+            return _as_word(wide_access.array_element(array, row.start, at, True, row.start))
         return super().load_picks(row, base, picks)
 
     def load_entry(self, table: Buffer, index: Expr) -> Expr:
@@ -155,6 +155,13 @@ class _WideBlock(MappedBlock):
         return wide_access.shifted_element(
             row.array, first, build.const(offset, first.dtype), first
         )
+
+
+def _as_word(element: Expr) -> Expr:
+    """Masks a byte out of its word. In a long filter that takes the fewest instructions."""
+    if element.op != "unpack" or element.dtype is not U8:
+        return element
+    return build.bit_and(build.shr(element.args[0], element.attr[1] * U8.bits), U8.limits[1])
 
 
 class _StagedEdgeBlock(_WideBlock):
