@@ -22,6 +22,7 @@ WIDEST_CPU_TILE = 4096
 _GATHERING_TILE = 512
 """Narrow, so that what a slanting row gathers is still in the cache for the next."""
 _WIDEST_WINDOW = 16
+_CPU_CODE = 1100
 _MANY_ROWS = 256
 _LONGEST_PERIOD = 48
 _WIDEST_GPU_TILE = 2048
@@ -192,16 +193,7 @@ def _on_the_cpu(problem: Problem, limits: CpuLimits, rows: int = 0) -> Resamplin
     lanes = limits.vector_bytes // max(widest, 4)
     if geometry.height * geometry.layers >= _MANY_ROWS:
         lanes = min(lanes, max(power_below(geometry.row_length // 2), 2))
-    code = max(work_of(each.phase).code for each in reads)
-    if not rows:
-        rows = (
-            1
-            if code > 600 or any(e.gathers for e in reads)
-            else 4
-            if reads[-1].looks_up_columns and code < 300
-            else 2
-        )
-        rows = rows if geometry.height >= 4 else 1
+    rows = rows or _rows_of_a_step(reads, geometry.height)
     columns, window = _GATHERING_TILE if reads[-1].gathers else WIDEST_CPU_TILE, Window()
     if footprint:
         columns = min(power_below(_CPU_TILE_BYTES // (rows * problem.column_bytes)), columns)
@@ -217,6 +209,13 @@ def _on_the_cpu(problem: Problem, limits: CpuLimits, rows: int = 0) -> Resamplin
     return ResamplingSchedule(
         lanes, Block(rows, columns), blocks, problem.has_interior, False, window
     )
+
+
+def _rows_of_a_step(reads: list[Reads], height: int) -> int:
+    """Rows share what was looked up for their columns, as far as their code stays short."""
+    code = max(work_of(each.phase).code for each in reads)
+    most = 8 if reads[-1].looks_up_columns else 2
+    return min(most, power_below(_CPU_CODE // max(code, 1))) if height >= 8 else 1
 
 
 def split_rows(
