@@ -6,7 +6,7 @@ from scipy import ndimage
 
 import tilewise as tw
 from tests.language.test_sizes import NUMPY_MODES, noise
-from tests.support.random_sizes import inside
+from tests.support.numpy_stencils import inside
 from tilewise.schedule import resampling
 
 APART = tw.Schedule(fused=False)

@@ -4,7 +4,6 @@ Each is one text that runs twice: compiled, and on NumPy arrays. Values stay sma
 every device must give exactly NumPy's result.
 """
 
-import functools
 import math
 import random
 import re
@@ -14,6 +13,7 @@ import numpy as np
 
 import tilewise as tw
 from tests.support import random_programs
+from tests.support.numpy_stencils import in_numpy, letters_of, size_of
 from tests.support.reference import MODES
 
 _TYPES = "u1 u1 u1 f4 f4 f4 bool i2 i4 f2 f8".split()
@@ -26,92 +26,6 @@ _STEPS = 1, 1, 1, 2, 2, 3, -1, -1, -2, 5, 19
 _MOST_VALUES = 30_000
 LEVEL = 3
 """The value of each function's integer argument."""
-
-
-def inside(place, extent, mode):
-    """The position that a border mode reads for `place`."""
-    if mode in ("nearest", "constant"):
-        return np.clip(place, 0, extent - 1)
-    if mode == "wrap":
-        return place % extent
-    period = 2 * extent if mode == "reflect" else max(2 * extent - 2, 1)
-    place = place % period
-    return np.where(place < extent, place, period - place - (mode == "reflect"))
-
-
-class _Window:
-    """An image of shape ([channels,] batch, *spatial), read for every pixel of `grid` at once."""
-
-    def __init__(self, array, grid, mode, cval):
-        self.array, self.grid, self.cval = array, grid, cval
-        self.shape = array.shape[-len(grid) :]
-        self.modes = (mode,) * len(grid) if type(mode) is str else mode
-
-    def at(self, *position):
-        batch = np.arange(self.array.shape[-len(self.grid) - 1])
-        index, is_own = [batch.reshape(-1, *[1] * len(self.grid))], True
-        for place, extent, mode in zip(position, self.shape, self.modes, strict=True):
-            index.append(inside(place, extent, mode))
-            is_own = is_own & ((index[-1] == place) | (mode != "constant"))
-        return np.where(is_own, self.array[..., *index], self.cval)
-
-    def __getitem__(self, offsets):
-        array = np.broadcast_to(self.array, (*self.array.shape[: -len(self.grid)], *self.grid))
-        here = np.indices(self.grid, sparse=True)
-        return _Window(array, self.grid, self.modes, self.cval).at(*map(np.add, here, offsets))
-
-
-def _letters(layout, array):
-    return layout if array.ndim == len(layout) else layout.replace("C", "")
-
-
-def _size(layout, array):
-    axes = zip(_letters(layout, array), array.shape, strict=True)
-    return tuple(extent for letter, extent in axes if letter in "DHW")
-
-
-def _in_numpy(layout, mode, cval):
-    """What the text uses, for float64 arrays."""
-    scope, size = types.SimpleNamespace(), functools.partial(_size, layout)
-    ordered = "CN" + "".join(each for each in layout if each in "DHW")
-
-    def canonical(array):
-        letters = _letters(layout, array)
-        letters, array = (letters, array) if "N" in letters else ("N" + letters, array[None])
-        return array.transpose([letters.index(each) for each in ordered if each in letters])
-
-    def laid_out(array):
-        letters = ordered[-array.ndim :]
-        if "N" not in layout:
-            letters, array = letters.replace("N", ""), array.squeeze(letters.index("N"))
-        return array.transpose([letters.index(each) for each in layout if each in letters])
-
-    def stencil(body):
-        def call(*args, mode=mode, cval=cval, shape=None):
-            given = dict(zip(body.__code__.co_varnames, args, strict=False))
-            grid = shape or size(given["u"])
-            images = {name: canonical(given[name]) for name in "uv" if name in given}
-            batch = max(each.shape[-len(grid) - 1] for each in images.values())
-            sample, *here = np.indices((batch, *grid))
-            scope.position = lambda axis=None: sample if axis else here
-            result = body(**given | {n: _Window(e, grid, mode, cval) for n, e in images.items()})
-            if type(result) is list:
-                return laid_out(np.stack([each + 0.0 * sample for each in result]))
-            return laid_out(result + 0.0 * sample)
-
-        return call
-
-    vars(scope).update(
-        Table=None,
-        stencil=stencil,
-        size=size,
-        whole=lambda value: np.asarray(value).astype(int),
-        ranked=lambda values, rank: np.sort(np.broadcast_arrays(*values), 0)[rank],
-        iterate=lambda step, count, state, *fixed: functools.reduce(
-            lambda state, _: step(state, *fixed), range(count), state
-        ),
-    )
-    return scope
 
 
 _COMPILED = types.SimpleNamespace(
@@ -133,7 +47,7 @@ class _Writer:
         self.spatial = [each for each in self.layout if each in "DHW"]
         self.axes = range(len(self.spatial))
         self.border = {"mode": self.mode(), "cval": self.pick(0, 7, -3)}
-        self.scope = {"np": np, "tw": _in_numpy(self.layout, **self.border), "level": LEVEL}
+        self.scope = {"np": np, "tw": in_numpy(self.layout, **self.border), "level": LEVEL}
         first, second = self.extents(), self.extents()
         second = self.pick(first, second) | {"C": first["C"], "N": self.pick(first["N"], 1)}
         self.inputs, rng = {}, np.random.default_rng(seed)
@@ -180,7 +94,7 @@ class _Writer:
 
     def shape(self, name):
         array = self.scope[name]
-        return dict(zip(_letters(self.layout, array), array.shape, strict=True))
+        return dict(zip(letters_of(self.layout, array), array.shape, strict=True))
 
     def partner(self, name, fits=lambda shape: True):
         """An image whose channels and batch go with those of `name`."""
@@ -363,7 +277,7 @@ class _Writer:
 
     def places(self, name, image="u"):
         """Where to read `name`, and the `shape=` for that."""
-        extents = _size(self.layout, self.scope[name])
+        extents = size_of(self.layout, self.scope[name])
         found = [self.place(axis, image, extents[axis]) for axis in self.axes]
         if self.sometimes(0.3):  # one pass of a separable filter
             along = self.pick(*self.axes)
@@ -387,7 +301,7 @@ class _Writer:
 
     def resized(self, name):
         """A pass along each of some axes, whose taps and weights follow from the sizes."""
-        sizes = [*_size(self.layout, self.scope[name])]
+        sizes = [*size_of(self.layout, self.scope[name])]
         for along in self.pick(self.axes, self.axes[::-1], [self.pick(*self.axes)]):
             sizes[along] = max(int(sizes[along] * self.pick(0.04, 0.3, 0.5, 0.8, 1.4, 2)), 1)
             at = ", ".join("first + k" if axis == along else f"p[{axis}]" for axis in self.axes)
@@ -404,10 +318,10 @@ class _Writer:
 
     def beside(self, name):
         """A stencil on the grid of `name` that samples another image, as up a pyramid."""
-        other, own = self.partner(name), _size(self.layout, self.scope[name])
+        other, own = self.partner(name), size_of(self.layout, self.scope[name])
         places = [
             self.pick(f"p[{k}] * v.shape[{k}] // u.shape[{k}]", f"p[{k}] // {-(-own[k] // n)}")
-            for k, n in enumerate(_size(self.layout, self.scope[other]))
+            for k, n in enumerate(size_of(self.layout, self.scope[other]))
         ]
         value = " - ".join([f"u[{self.taps()[0]}] * 2", *self.reads_round(places, "v")])
         return self.call(self.define("u, v", f"return {value}"), name, other)
@@ -450,6 +364,46 @@ class _Writer:
         step, count = self.define("u, v", f"return {value}"), self.pick(0, 1, 2, 5)
         return f"tw.iterate({step}, {count}, {name}.astype(np.float32), {other})"
 
+    def cycled(self, name):
+        """An iteration whose step moves its state, and takes it to another size and back."""
+        axis, extent = self.axis(name)
+        before, blurred = ":, " * axis, self.separable("state")
+        moved = self.pick(
+            f"np.flip({blurred}, {axis})",
+            f"np.repeat({blurred}[{before}::2], 2, {axis})[{before}:{extent}]",
+            self.separable(f"np.flip(state, {axis})"),
+            f"np.cumsum(state[{before}::-1], {axis})",
+            f"np.flip(state, {axis})",
+        )
+        value = self.pick(f"({moved}) % 256", f"(state + np.roll({moved}, 1, {axis})) % 256")
+        count = self.pick(1, 2, 3)
+        return f"tw.iterate(lambda state: {value}, {count}, {name}.astype(np.float32))"
+
+    def accumulated(self, name):
+        """A running total, which is no stage."""
+        total = name
+        for _ in range(self.pick(2, 5)):
+            rolled = f"np.roll({total}, {self.pick(1, -3)}, {self.axis(name)[0]})"
+            total = self.record(
+                f"({total} * 1 + {self.pick(rolled, self.separable(rolled))}) % 251"
+            )
+        return f"{total} - {name}"
+
+    def assigned(self, name):
+        runs = self.sliced(name).removeprefix(name)
+        self.stencils.append(
+            f"def changed{len(self.stencils)}(u, level):\n"
+            f"    v = u * 2\n    v{runs} -= np.flip(u{runs}, {self.axis(name)[0]})\n    return v\n"
+        )
+        random_programs.run(self.stencils[-1], f"<stencil {self.seed}>", self.scope)
+        return f"changed{len(self.stencils) - 1}({name}, level)"
+
+    def ranked(self, name):
+        """The library's filters, the largest of which are operations."""
+        size = tuple(self.pick(1, 3, 3, 5 if axis else 3) for axis in self.axes)
+        size = (*size[:-1], self.pick(size[-1], size[-1], 9, 25))
+        return f"tw.{self.pick('median', 'erode')}({name}.astype(np.float32), {size})"
+
     def multiplied(self, name):
         if [*self.shape(name)] not in (["H", "W"], ["N", "H", "W"]):
             return self.totalled(name)
@@ -460,19 +414,25 @@ class _Writer:
         while True:
             count, value = len(self.stencils), getattr(self, self.pick(*kinds))(self.recent())
             exact = eval(value, self.scope)
-            channels = dict(zip(_letters(self.layout, exact), exact.shape, strict=True)).get("C", 1)
+            channels = dict(zip(letters_of(self.layout, exact), exact.shape, strict=True)).get(
+                "C", 1
+            )
             if 0 < exact.size <= _MOST_VALUES and channels <= max(_EXTENTS["C"]):
                 break
             del self.stencils[count:]
         if np.abs(exact).max() > 256:
             stored = self.pick("", "", ".astype(np.uint8)", ".astype(np.float16)")
             value = f"(({value}) % 251){stored}" + self.pick("", " - 100")
-            exact = eval(value.replace("uint8", "int16"), self.scope)
-        self.record(value, exact)
+        self.record(value)
 
-    def record(self, value, exact):
-        self.names.append(f"stage{len(self.stages)}")
-        self.stages[self.names[-1]], self.scope[self.names[-1]] = value, exact.astype(float)
+    def record(self, value):
+        """Makes `value` a stage, and returns its name."""
+        name = f"stage{len(self.stages)}"
+        self.names.append(name)
+        self.stages[name] = value
+        # NumPy's bytes would wrap round below 0.
+        self.scope[name] = eval(value.replace("uint8", "int16"), self.scope).astype(float)
+        return name
 
     def add_last_stage(self):
         """A movement after which the axes need not be the layout's."""
@@ -485,14 +445,15 @@ class _Writer:
             f"{name}[None, ..., ::2]",
             f"{name}[{':, ' * axis}{extent // 2}, ..., None]",
         )
-        self.record(value, eval(value, self.scope))
+        self.record(value)
 
     def write(self):
         moves = "sliced sliced sliced cropped indexed padded along_an_axis along_an_axis joined "
         moves += "combined turned"
         filters = "filtered filtered separable"
         samplers = "resampled resampled resampled resized resized beside beside warped looked_up"
-        anything = f"{moves} {filters} {filters} {samplers} totalled totalled iterated multiplied"
+        operations = "totalled totalled iterated cycled multiplied ranked"
+        anything = f"{moves} {filters} {filters} {samplers} {operations} assigned accumulated"
         recipe = self.pick(
             *([anything] * count for count in (1, 2, 3, 3, 4, 5, 7)),
             [filters, samplers],
