@@ -291,7 +291,7 @@ class SizeFusion:
         trips = {
             scopes: self._trips(e, depends) for scopes, e in {e.scopes: e for e in nodes}.items()
         }
-        operations = 0.0
+        operations, tabulates = 0.0, not self._planner.target.is_export
         sites: dict[Image, dict[object, float]] = defaultdict(dict)
         rows: dict[Image, set[object]] = defaultdict(set)
         for each in nodes:
@@ -301,7 +301,7 @@ class SizeFusion:
                 is_one_row = is_regular and not each.args[ROW].scopes
                 rows[each.attr.image] |= {each.args[:COLUMN]} if is_one_row else {0, 1}
                 operations += trips[each.scopes] * (_LOAD if is_regular else _GATHER)
-            elif DATA in depends(each) or {ROW, COLUMN} <= depends(each):
+            elif DATA in depends(each) or len({ROW, COLUMN} & depends(each)) > tabulates:
                 operations += trips[each.scopes] * weight_of(each)
         reads = {image: sum(found.values()) for image, found in sites.items()}
         return _Work(operations, len(nodes), reads, frozenset(i for i in rows if len(rows[i]) == 1))
