@@ -31,8 +31,9 @@ class Dependencies:
         self._found: dict[Expr, frozenset[object]] = {}
 
     def __call__(self, expr: Expr) -> frozenset[object]:
-        for each in walk([expr], self._found):
-            self._found[each] = self._of(each)
+        if expr not in self._found:
+            for each in walk([expr], self._found):
+                self._found[each] = self._of(each)
         return self._found[expr]
 
     def _of(self, expr: Expr) -> frozenset[object]:

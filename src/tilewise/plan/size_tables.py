@@ -169,12 +169,14 @@ def _worth_tabulating(
         and each.dtype is each.dtype.arithmetic
         and host.can_evaluate(each, [axis], tables=False)
     }
+    if not known:
+        return
     used = (*values, *(arg for each in walk(values, known) for arg in each.args))
     for expr in dict.fromkeys(each for each in used if each in known):
-        is_mapped = expr.dtype.is_integer and index_map(expr, axis, depends)
-        work = sum(weight_of(each) for each in walk([expr]) if axis in depends(each))
+        is_mapped, nodes = expr.dtype.is_integer and index_map(expr, axis, depends), walk([expr])
+        work = sum(weight_of(each) for each in nodes if axis in depends(each))
         is_small = extent * host.trip_count(expr) <= _LARGEST_TABLE
-        loops = (each for each in walk([expr]) if each.op == "loop")
+        loops = (each for each in nodes if each.op == "loop")
         is_quick = all(
             host.trip_count(each.attr.index) <= _MOST_TRIPS for each in loops if not each.scopes
         )

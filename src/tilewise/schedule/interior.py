@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from tilewise.dtypes import I32, I64
 from tilewise.ir import build
@@ -29,6 +30,10 @@ class Interior(NamedTuple):
     """The phase without the border mapping."""
     ends: tuple[Expr, ...]
     """The first and last position at which that is right, unless it is everywhere."""
+
+
+_interiors: WeakKeyDictionary[Phase, dict[int, Interior]] = WeakKeyDictionary()
+"""Each phase's, by axis. Scheduling and lowering ask for them again and again."""
 
 
 class Speculation(NamedTuple):
@@ -101,6 +106,12 @@ class Reads:
 
     def interior(self, axis: int) -> Interior:
         """Drops the borders of the index maps along `axis`."""
+        known = _interiors.setdefault(self.phase, {})
+        if axis not in known:
+            known[axis] = self._interior(axis)
+        return known[axis]
+
+    def _interior(self, axis: int) -> Interior:
         firsts: list[Expr] = []
         lasts: list[Expr] = []
         ranges: dict[tuple[int, Expr, int, Expr], list[int]] = {}
@@ -131,7 +142,10 @@ class Reads:
 
     def strided(self) -> "Reads":
         """Marks the reads whose columns have a constant pattern, and so are loads."""
+        return self._strided
 
+    @functools.cached_property
+    def _strided(self) -> "Reads":
         def rule(expr: Expr) -> Expr:
             if expr.op != "read_at" or self.is_gather(expr):
                 return expr
