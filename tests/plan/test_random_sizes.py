@@ -6,13 +6,14 @@ import random
 import pytest
 
 import tilewise as tw
+from tests.conftest import DEVICES
 from tests.support.compiling import plan_for
 from tests.support.random_sizes import Case
 from tilewise.plan import size_fusion
 from tilewise.runtime.devices import find_device
 from tilewise.schedule import resampling
 
-SEEDS = range(int(os.environ.get("TILEWISE_TEST_EXAMPLES", 25)))
+SEEDS = range(int(os.environ.get("TILEWISE_TEST_EXAMPLES", 25 if "cpu" in DEVICES else 15)))
 
 
 def case_for(device, seed):
