@@ -214,7 +214,7 @@ def _on_the_cpu(problem: Problem, limits: CpuLimits, rows: int = 0) -> Resamplin
 def _rows_of_a_step(reads: list[Reads], height: int) -> int:
     """Rows share what was looked up for their columns, as far as their code stays short."""
     code = max(work_of(each.phase).code for each in reads)
-    most = 8 if reads[-1].looks_up_columns else 2
+    most = 2 if not reads[-1].looks_up_columns else 4 if code > _SHORT_FILTER else 8
     return min(most, power_below(_CPU_CODE // max(code, 1))) if height >= 8 else 1
 
 
