@@ -151,3 +151,45 @@ def test_operations_sample_images_of_other_sizes(device):
 def test_bad_sizes_are_named(call, message):
     with pytest.raises(tw.Error, match=message):
         call()
+
+
+def test_a_fused_functions_shape_goes_to_the_stages_that_only_sample(device):
+    @tw.fuse
+    def chain(img):
+        return strided(img + 1) * 2
+
+    img = noise(9, 11)
+    for size in (5, 4), (20, 30):
+        y, x = np.ogrid[: size[0], : size[1]]
+        wanted = (img + 1)[(2 * y - 3) % 9, (3 * x - 4) % 11] * 2
+        np.testing.assert_array_equal(chain(img, shape=size, mode="wrap", device=device), wanted)
+
+
+def test_deciding_on_a_tables_length_does_not_compile_its_contents_in():
+    traces = []
+
+    @tw.stencil
+    def first(img, table: tw.Table):
+        return img[0, 0] + table[0]
+
+    @tw.fuse
+    def plus_first(img, table: tw.Table):
+        traces.append(None)
+        return first(img, table) * (1 if tw.decide(table.shape[0] > img.shape[0]) else 2)
+
+    for height, factor in (3, 1), (4, 1), (6000, 2), (7000, 2):
+        img, table = noise(height, 2), noise(5000)
+        np.testing.assert_array_equal(plus_first(img, table), (img + table[0]) * factor)
+    assert len(traces) == 2
+
+
+def test_a_view_of_channels_widens_with_its_image():
+    @tw.fuse
+    def brighter(img):
+        img = img.copy()
+        view = img[..., :2]
+        img += 300
+        return view
+
+    img = noise(4, 5, 3, dtype=np.uint8)
+    np.testing.assert_array_equal(brighter(img), img[..., :2].astype(int) + 300)

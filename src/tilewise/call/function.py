@@ -32,7 +32,6 @@ from tilewise.language.core.images import Window
 from tilewise.language.core.recipes import names_in
 from tilewise.language.core.values import is_symbolic
 from tilewise.language.definition import KEYWORDS, Definition
-from tilewise.language.numbers_or_tables import FunctionDefinition, takes_numbers
 from tilewise.language.tracing import Known
 from tilewise.runtime.cache import Compiling
 from tilewise.runtime.cpu.device import CPU
@@ -57,7 +56,7 @@ class Function(Picklable):
                 "dtype, schedule, device, halo and shape"
             )
         parse_keywords(defaults)
-        self.definition: Definition = FunctionDefinition(function, is_stencil)
+        self.definition = Definition(function, is_stencil)
         self.defaults = dict(defaults)
         self._keywords: tuple[str, ...] = (
             *KEYWORDS,
@@ -85,7 +84,7 @@ class Function(Picklable):
         by_value = self._by_value.get(spelling)
         if by_value is None:
             by_value = self._by_value[spelling] = [
-                None if takes_numbers(self.definition, name) else self._is_constant(name)
+                None if name in self.definition.numeric else self._is_constant(name)
                 for name in self._names(args, options)
             ]
         key, values = _probe(spelling, passed, by_value)
@@ -120,7 +119,7 @@ class Function(Picklable):
         stated = {n: value for n, value in options.items() if n in KEYWORDS and value is not None}
         arguments = self.definition.bind(tuple(args), named)
         for name, value in arguments.items():
-            is_listed = takes_numbers(self.definition, name) and isinstance(value, list | tuple)
+            is_listed = name in self.definition.numeric and isinstance(value, list | tuple)
             if is_listed and not is_symbolic(value):
                 arguments[name] = as_known(value)  # or it would be taken for a table
         shape = options.get("shape", self.defaults.get("shape"))
@@ -332,7 +331,7 @@ def _import_inputs(
     for index, (name, each) in enumerate(zip(names, args, strict=True)):
         role = (
             "const"
-            if isinstance(each, list) and takes_numbers(definition, name)
+            if isinstance(each, list) and name in definition.numeric
             else definition.role(name)
         )
         if role in ("any", "table") and getattr(each, "shape", None) != () and is_array(each):

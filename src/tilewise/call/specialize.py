@@ -30,7 +30,6 @@ from tilewise.ir.shapes import AxisTooLong, Shapes, axes_of, widened
 from tilewise.language.core.context import SHAPE, UNROLL_BUDGET, NeedsLayout, zeros_of
 from tilewise.language.core.recipes import Results
 from tilewise.language.definition import Definition
-from tilewise.language.numbers_or_tables import takes_numbers
 from tilewise.language.tracing import (
     ArgumentKind,
     CallSizes,
@@ -274,7 +273,7 @@ class Specializer:
             role = self.definition.role(name)
             if role == "shape" and value is not None:
                 kinds[name] = ShapeKind(tuple(each is not None for each in sizes_in(name, value)))
-            elif name not in views and takes_numbers(self.definition, name):
+            elif name not in views and name in self.definition.numeric:
                 is_known = isinstance(value, Known)
                 kinds[name] = (
                     value if is_known else kind_of_scalar(value, "any" if precomputes else "const")

@@ -13,10 +13,10 @@ from tilewise.ir.graph import AXES, CHANNEL, Border, Image, Modes
 from tilewise.ir.kernel import Line
 from tilewise.language import intrinsics
 from tilewise.language.core import hooks, limits
-from tilewise.language.core.axes import array_axes, has_own_size, like_of
+from tilewise.language.core.axes import array_axes, has_own_size, is_true_of_sizes, like_of
 from tilewise.language.core.broadcasting import goes_by_position, lined_up
 from tilewise.language.core.context import PIXEL, NeedsLayout, current
-from tilewise.language.core.domains import extent_like, is_true_of_sizes, samples_like, shaped_like
+from tilewise.language.core.domains import extent_like, samples_like, shaped_like
 from tilewise.language.core.images import WholeState, Window, channels_of, window_on
 from tilewise.language.core.movement import staged
 from tilewise.language.core.stage_axes import for_stencil, for_table, has_moved_axes, under_layout
@@ -62,6 +62,12 @@ def _role(annotation: Any, scope: Mapping[str, Any]) -> ParameterRole:
     return next(roles, "any")
 
 
+def _allows_float(annotation: Any) -> bool:
+    if isinstance(annotation, str):
+        return "float" in re.split(r"\s*\|\s*", annotation)
+    return float in get_args(annotation)
+
+
 class Definition:
     def __init__(
         self, function: Callable[..., Any], is_stencil: bool, keywords: tuple[str, ...] = KEYWORDS
@@ -86,6 +92,13 @@ class Definition:
                     "give yours another name"
                 )
             self.roles[name] = _role(parameter.annotation, scope)
+        self.numeric = frozenset(
+            name
+            for name, parameter in self.signature.parameters.items()
+            if self.roles[name] == "table" and _allows_float(parameter.annotation)
+        )
+        """The parameters annotated `float | tw.Table`. A number there is a run-time value, an array
+        is a table, and a tuple or a list is compiled in."""
         self.takes_shape = "shape" not in self.roles
         """Whether `shape=` is the result's size. It is then passed as one more argument."""
 
@@ -164,6 +177,7 @@ class Definition:
             images = for_stencil(self.name, images) if self.is_stencil else images
         arguments = {**arguments, **images}
         shape = arguments.pop("shape", None) if self.takes_shape else None
+        inherited = trace.asked_shape if shape is None and self.takes_shape else shape
         no_batch = () if shape is None else (shaped_like(self.name, frozenset(), [1] * trace.rank),)
         trace.applied += self.is_stencil
         limits.STENCILS.check(trace.applied)
@@ -187,6 +201,7 @@ class Definition:
             batch_like=tuple(each.like for each in windows) or no_batch or trace.batch_like,
             conditions=(),
             asked=asked,
+            asked_shape=None if self.is_stencil else shape,
             effects=state_tracer is not None,
             steps=state_tracer.body if state_tracer else [],
         ):
@@ -197,6 +212,8 @@ class Definition:
                 raise LanguageError(f"{self.name} returns nothing; end it with `return value`")
             several = isinstance(result, tuple)
             limits.OUTPUTS.check(len(result) if several else 1)
+            if self.is_stencil and windows and all(each.is_sampled for each in windows):
+                shape = inherited
             like = self._result_like(windows, shape, result)
             results = [self._whole_image(each, like) for each in (result if several else [result])]
             if isinstance(dtypes, tuple) and len(dtypes) != len(results):
@@ -244,6 +261,10 @@ class Definition:
                 )
 
     def _prepare(self, name: str, value: Any, border: Border, working: DType) -> Any:
+        if name in self.numeric and not isinstance(value, Window):
+            is_array = is_whole(value) or (isinstance(value, np.ndarray) and value.ndim > 0)
+            if not (is_array and self.is_stencil):
+                return value
         role = self.role(name)
         value = value.whole() if isinstance(value, Window) else value
         varies = is_symbolic(value) and not isinstance(value, TableView) and _varies(value)

@@ -15,7 +15,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import AXES, CHANNEL, Axis, Image, order_of
 from tilewise.ir.shapes import COMPARISONS, axes_of, is_size
-from tilewise.ir.traverse import union_of, walk
+from tilewise.ir.traverse import rewrite, union_of, walk
 from tilewise.language.core import arithmetic, hooks
 from tilewise.language.core.arithmetic import Scalar
 from tilewise.language.core.context import PIXEL, SHAPE, current
@@ -108,8 +108,17 @@ def size_of(name: str, value: Any) -> Expr:
     return build.const(int(number), I64)
 
 
-def note_sizes(expr: Expr) -> None:
-    current().sizes.update(each.attr for each in walk([expr]) if each.op == "uniform")
+def in_sizes(value: Any) -> Expr | None:
+    """`value` in terms of extents and integer arguments, if it is a size or compares two."""
+    trace = current()
+    if not isinstance(value, Value) or value.varies or trace.shapes or not trace.example:
+        return None
+    (expr,) = rewrite([value.expr], replacements=dict(trace.table_extents))
+    parts = expr.args if expr.op in COMPARISONS else [expr]
+    if not all(is_size(each, trace.example.numbers) for each in parts):
+        return None
+    trace.sizes.update(each.attr for each in walk([expr]) if each.op == "uniform")
+    return expr
 
 
 def _pin_numbers(value: Value) -> None:
@@ -130,18 +139,21 @@ def decide(condition: Any) -> bool:
     >>> upright(np.zeros((2, 5))).shape, upright(np.zeros((4, 3))).shape
     ((5, 2), (4, 3))
     """
-    if isinstance(condition, Value) and not condition.varies:
+    is_uniform = isinstance(condition, Value) and not condition.varies
+    if is_uniform and any(each in current().numbers for each in walk([condition.expr])):
         _pin_numbers(condition)
-        trace, expr = current(), condition.expr
-        if expr.op == "const":
-            return bool(expr.attr)
-        if (
-            trace.example
-            and expr.op in COMPARISONS
-            and all(is_size(e, trace.example.numbers) for e in expr.args)
-        ):
-            note_sizes(expr)
+    return is_true_of_sizes(condition)
+
+
+def is_true_of_sizes(condition: Any) -> bool:
+    """Like `tw.decide`, but an integer argument in the comparison is not compiled in."""
+    if isinstance(condition, Value) and not condition.varies:
+        trace, expr = current(), in_sizes(condition)
+        if expr is not None and trace.example and expr.op in COMPARISONS:
             return trace.decisions.setdefault(expr, trace.example.holds(expr))
+        _pin_numbers(condition)
+        if condition.expr.op == "const":
+            return bool(condition.expr.attr)
     return bool(concrete(condition, "tw.decide compares sizes, not pixels; use `if` or tw.where"))
 
 

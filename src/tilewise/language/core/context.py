@@ -106,6 +106,8 @@ class Trace:
     """The uniforms that shapes depend on. Each value of theirs takes a plan, but not a trace."""
     table_extents: dict[Expr, Expr] = field(default_factory=dict)
     """For the uniform that is a computed table's extent, the `extent` node of its image."""
+    asked_shape: Any = None
+    """The `shape=` of the innermost fused function, for its stencils that only sample."""
     batch_like: tuple[frozenset[Image], ...] = ()
     """The `like` of each image of the innermost stencil."""
     has_samples: bool = False

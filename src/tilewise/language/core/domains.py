@@ -9,9 +9,8 @@ from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import AXES, BATCH, Domain, Image, order_of
-from tilewise.ir.shapes import COMPARISONS, axes_of, is_size
-from tilewise.ir.traverse import rewrite
-from tilewise.language.core.axes import axes_like, decide, dropped_by, note_sizes, spatial_value
+from tilewise.ir.shapes import axes_of
+from tilewise.language.core.axes import axes_like, dropped_by, in_sizes, spatial_value
 from tilewise.language.core.broadcasting import call_ufunc
 from tilewise.language.core.context import PIXEL, SHAPE, NeedsAnyShapes, current
 from tilewise.language.core.values import Value, concrete, is_sequence
@@ -25,22 +24,9 @@ def require_any_shapes() -> None:
     trace.any_shapes = True
 
 
-def _in_sizes(value: Any) -> Expr | None:
-    """`value` in terms of extents and integer arguments, if it is a size or compares two."""
-    trace = current()
-    if not isinstance(value, Value) or value.varies or trace.shapes or not trace.example:
-        return None
-    (expr,) = rewrite([value.expr], replacements=dict(trace.table_extents))
-    parts = expr.args if expr.op in COMPARISONS else [expr]
-    if not all(is_size(each, trace.example.numbers) for each in parts):
-        return None
-    note_sizes(expr)
-    return expr
-
-
 def size_expression(name: str, value: Any) -> Expr:
     """A size as an expression. The extents and integer arguments in it are not compiled in."""
-    expr = _in_sizes(value)
+    expr = in_sizes(value)
     if expr is not None and expr.dtype is not BOOL:
         return expr
     number = concrete(value, f"{name} must be known before the launch, and cannot depend on pixels")
@@ -49,14 +35,6 @@ def size_expression(name: str, value: Any) -> Expr:
     if not I64.holds((int(number), int(number))):
         raise ArgumentError(f"{name} cannot be {number}")
     return build.const(int(number), I64)
-
-
-def is_true_of_sizes(condition: Any) -> bool:
-    """Like `tw.decide`, but an integer argument in the comparison is not compiled in."""
-    trace, expr = current(), _in_sizes(condition)
-    if expr is None or not trace.example or expr.op not in COMPARISONS:
-        return decide(condition)
-    return trace.decisions.setdefault(expr, trace.example.holds(expr))
 
 
 def extent_like(like: frozenset[Image], axis: int) -> Any:

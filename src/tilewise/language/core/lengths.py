@@ -10,10 +10,10 @@ from tilewise.errors import Error
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import CHANNEL, Image
 from tilewise.language.core.arithmetic import Scalar
-from tilewise.language.core.axes import array_axes, like_of
+from tilewise.language.core.axes import array_axes, is_true_of_sizes, like_of
 from tilewise.language.core.broadcasting import call_ufunc, extent_of
 from tilewise.language.core.context import current
-from tilewise.language.core.domains import extent_like, is_true_of_sizes, size_expression
+from tilewise.language.core.domains import extent_like, size_expression
 from tilewise.language.core.values import Value
 
 

@@ -15,9 +15,9 @@ from tilewise.ir.graph import AXES, BATCH, CHANNEL, SPARE_AXES, Border, Image, o
 from tilewise.ir.shapes import axes_of
 from tilewise.ir.traverse import walk
 from tilewise.language.core import hooks, limits
-from tilewise.language.core.axes import array_axes, is_in_order, like_of
+from tilewise.language.core.axes import array_axes, is_in_order, is_true_of_sizes, like_of
 from tilewise.language.core.context import ChannelsMix, current
-from tilewise.language.core.domains import domain_like, is_true_of_sizes, position_on
+from tilewise.language.core.domains import domain_like, position_on
 from tilewise.language.core.lengths import compiled_in, is_exactly, length_of, shape_in_this_call
 from tilewise.language.core.movement import as_image, pixel_of, relaid
 from tilewise.language.core.selection import select_item

@@ -97,9 +97,7 @@ def view_of(image: Any, indices: Any) -> Any:
         return held[indices]
     if np.ndim(indices) > 1 or not len(indices):
         raise LanguageError("an image has one axis of channels, and at least one channel on it")
-    view = Vector(held[each] for each in indices)
-    view.stated = image.stated
-    return view
+    return Vector(held[each] for each in indices)
 
 
 def first_axis(image: Any) -> list[Any]:
