@@ -41,7 +41,8 @@ def run_metal(exported, inputs, **changed):
         x, y, z = (size(**values) for size in launch.groups)
         addresses = [msl.address_of(packed), *(arrays[n].ctypes.data for n in launch.arguments)]
         lengths = [size(**values) * kind.itemsize for size, kind in launch.threadgroup_lengths]
-        grid, group = (x * launch.threads, y, z), (launch.threads, 1, 1)
+        group = launch.threadgroup
+        grid = x * group[0], y * group[1], z * group[2]
         library.dispatch(launch.entry, addresses, grid, group, lengths)
     return arrays
 

@@ -9,17 +9,17 @@ import itertools
 import math
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, cast
 
 from tilewise.codegen.legalize import legalize
-from tilewise.codegen.names import Names, comment, entry_name
+from tilewise.codegen.names import Names, comment, entry_name, name_constants, with_prefix
 from tilewise.codegen.rewrites import Rewriter
 from tilewise.codegen.terms import Term, TermFunction
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
-from tilewise.ir.expr import Expr, Op, node
+from tilewise.ir.expr import MATHS, Expr, Op, node
 from tilewise.ir.kernel import (
     Assign,
     Atomic,
@@ -27,20 +27,25 @@ from tilewise.ir.kernel import (
     Break,
     Buffer,
     Comment,
+    Constant,
     For,
     Forever,
+    Grid,
     If,
     Kernel,
     Let,
     Overrun,
     Statement,
     Store,
+    lane,
+    vector,
 )
+from tilewise.ir.passes.tidy import negated
 from tilewise.ir.statements import enforced, expressions, limit_of, orders_device_memory
 from tilewise.targets.limits import GpuLimits
 
 # Each operator with how tightly it binds. Bitwise operands are always bracketed, as WGSL requires.
-_ATOM, _PREFIX, _PRODUCT, _SUM, _BITS, _COMPARISON, _LOGIC, _CHOICE = range(8, 0, -1)
+ATOM, _PREFIX, _PRODUCT, _SUM, _BITS, _COMPARISON, _LOGIC, _CHOICE = range(8, 0, -1)
 _INFIX = {
     "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "quot": ("/", _PRODUCT), "rem": ("%", _PRODUCT),
     "add": ("+", _SUM), "sub": ("-", _SUM),
@@ -50,6 +55,10 @@ _INFIX = {
     "eq": ("==", _COMPARISON), "ne": ("!=", _COMPARISON),
 }  # fmt: skip
 _LOGICAL = {"and": ("&&", _LOGIC), "or": ("||", _LOGIC), "xor": ("!=", _COMPARISON)}
+ON_VECTORS = frozenset(
+    (*_INFIX, *MATHS, *"neg not abs min max fma isnan select cast bitcast popcount".split())
+)
+_NOT_LANEWISE = frozenset("const var load lane swizzle vector".split())
 _WIDTH = 100
 _BREAK = re.compile(r"(,|&&|\|\|| [=+*?:-]) ")
 
@@ -104,9 +113,22 @@ class Printer(abc.ABC):
     """The statement that makes the launch fail. Without it, no loop counts towards its limit."""
     short_circuits = True
     """Whether bools are combined with `&&` and `||`."""
+    constant_keyword: ClassVar[str] = "const"
+    """What declares a constant at file scope."""
+    needs_braces: ClassVar[bool] = False
+    """Whether even a single statement in an `if` or a loop has braces."""
+    on_vectors: ClassVar[frozenset[str]] = ON_VECTORS
+    """The operations that take vectors. Any other becomes a function that goes lane by lane."""
+    with_scalars: ClassVar[frozenset[str]] = frozenset("add sub mul div quot rem".split())
+    """The operations in which a scalar may stand beside a vector."""
+    fixed_names: ClassVar[tuple[str, ...]] = ()
+    """What the dialect itself may declare at file scope."""
 
-    def __init__(self, limits: GpuLimits, *kernels: Kernel, is_export: bool = False) -> None:
-        self.limits, self.kernels = limits, kernels
+    def __init__(
+        self, limits: GpuLimits, *kernels: Kernel, is_export: bool = False, prefix: str = ""
+    ) -> None:
+        """With a `prefix`, every name at file scope but the kernels' own begins with it."""
+        self.limits, self.kernels, self.prefix = limits, kernels, prefix
         self.is_export = is_export
         """Whether the source is for people to read, and for another program to launch."""
         self.kernel = kernels[0]
@@ -118,6 +140,7 @@ class Printer(abc.ABC):
         """Like `helpers`, but generated while printing."""
         self.lines: list[str] = []
         self.depth = 0
+        self.constants = name_constants(kernels) if is_export else {}
 
     @property
     def entry(self) -> str:
@@ -153,7 +176,7 @@ class Printer(abc.ABC):
 
     def builtin(self, name: str, axis: int) -> str:
         """A position or size that the hardware provides, as an `int`."""
-        axes = f".{'xyz'[axis]}" if name in ("thread", "group") else ""
+        axes = f".{'xyz'[axis]}" if name in ("thread", "group", "grid") else ""
         return self.call(self.type(I32), self.builtins[name] + axes)
 
     def simd(self, expr: Expr) -> str:
@@ -162,29 +185,78 @@ class Printer(abc.ABC):
 
     def atomic(self, operation: str, buffer: Buffer, index: Expr, value: Expr) -> str:
         """A call that makes the update and returns the old value."""
-        element = f"&{self.name(buffer)}[{self.text(index)}]"
+        element = f"&{self.subscripted(buffer, index)}"
         return self.call(self.functions[f"atomic_{operation}"], element, value, *self.memory_order)
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
-        self.line(f"{self.element(buffer, index, value.dtype, value.lanes)} = {self.text(value)};")
+        self.assignment(self.element(buffer, index, value.dtype, value.lanes), value)
+
+    def assignment(self, target: str, value: Expr) -> None:
+        text = self.text(value)
+        symbol = self.operator(value)
+        if self.is_export and value.dtype is not BOOL and symbol in self.updates(value):
+            left, right = value.args
+            if text.startswith(f"{target} {symbol} ") and self.text(left) == target:
+                self.line(f"{target} {symbol}= {self.text(self.beside(right, value))};")
+                return
+        self.line(f"{target} = {text};")
+
+    def updates(self, value: Expr) -> tuple[str, ...]:
+        """The operators that an assignment of `value` can be written with, as in `+=`."""
+        return "+", "*", "|", "&", "^"
 
     def source(self) -> str:
+        self.declare_constants()
         self.declarations()
         parts = ["\n".join(self.lines).strip()]
         for kernel in self.kernels:
             self.kernel, self.orders_device_memory = kernel, orders_device_memory(kernel)
             with self.function_scope() as lines:
                 self.heading()
-                self.block(self.kernel.body)
+                self.outermost_block(self.kernel.body)
                 self.footer()
             parts.append("\n".join((*lines, "}")))
-        used = []
+        used = {}
         words = set(re.findall(r"\w+", " ".join(parts)))
         for name, definition in reversed([*self.helpers.items(), *self.generated.items()]):
-            if name in words:
-                used.append(definition.strip())
+            if name in words or name.startswith("operator"):
+                used[name] = definition.strip()
                 words.update(re.findall(r"\w+", definition))
-        return "\n\n".join(filter(None, (self.preamble(), *reversed(used), *parts))) + "\n"
+        text = "\n\n".join(filter(None, (*reversed(used.values()), *parts)))
+        text = self.prefixed(text, used) if self.prefix else text
+        return "\n\n".join(filter(None, (self.preamble(), text))) + "\n"
+
+    def prefixed(self, text: str, helpers: Iterable[str]) -> str:
+        """`text`, with names at file scope that differ from those of any other export."""
+        declared = self._global_names.given(lambda thing: isinstance(thing, Buffer))
+        names = (*helpers, *self.fixed_names, *self.constants.values(), *declared)
+        return with_prefix(text, self.prefix, names)
+
+    def declare_constants(self) -> None:
+        run: list[Expr] = []
+        for each in self.constants:
+            is_formula = each.attr.value.op != "const"
+            if run and (len(run) == 3 or is_formula != (run[0].attr.value.op != "const")):
+                self.line(self.constant_declaration(run))
+                run = []
+            run.append(each)
+        if run:
+            self.line(self.constant_declaration(run))
+            self.line("")
+
+    def constant_declaration(self, constants: Sequence[Expr]) -> str:
+        listed = (f"{self.name(each)} = {self.text(each.attr.value)}" for each in constants)
+        return f"{self.constant_keyword} {self.type(I32)} {', '.join(listed)};"
+
+    def axes(self, buffer: Buffer) -> str:
+        """What follows an array's name where it is declared."""
+        if isinstance(buffer, Grid):
+            return "".join(f"[{self.text(each)}]" for each in buffer.shape)
+        return f"[{buffer.length}]"
+
+    def subscripted(self, buffer: Buffer, index: Expr) -> str:
+        positions = index.args if index.op == "indices" else (index,)
+        return self.name(buffer) + "".join(f"[{self.text(each)}]" for each in positions)
 
     @contextlib.contextmanager
     def function_scope(self) -> Iterator[list[str]]:
@@ -202,6 +274,8 @@ class Printer(abc.ABC):
         self.lines.append(indent + text if text else "")
 
     def name(self, thing: Buffer | Expr) -> str:
+        if isinstance(thing, Expr) and isinstance(thing.attr, Constant):
+            return self.constants[thing]
         return self.names.of(thing, thing.name if isinstance(thing, Buffer) else thing.attr.name)
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
@@ -215,6 +289,32 @@ class Printer(abc.ABC):
         for statement in body:
             self.statement(statement)
 
+    def outermost_block(self, body: Sequence[Statement]) -> None:
+        """Prints a kernel's body. In an export, an `if` round all the rest becomes a `return`."""
+        last = body[-1] if body and self.is_export and self.may_return else None
+        if not isinstance(last, If) or last.otherwise or len(last.body) < 2:
+            self.block(body)
+            return
+        self.block(body[:-1])
+        leave = "{ return; }" if self.needs_braces else "return;"
+        self.line(f"if ({self.text(negated(last.condition))}) {leave}")
+        self.outermost_block(last.body)
+
+    @property
+    def may_return(self) -> bool:
+        return True
+
+    def close(self, opened_at: int) -> None:
+        """Ends the block whose opening is that line. An export puts a short one on one line."""
+        opening, *inside = self.lines[opened_at:]
+        if self.is_export and len(inside) == 1 and inside[0].endswith(";"):
+            only = inside[0].strip()
+            joined = f"{opening} {only} }}" if self.needs_braces else f"{opening[:-1]}{only}"
+            if len(joined) <= _WIDTH and not only.startswith(("if ", "for ")):
+                self.lines[opened_at:] = [joined]
+                return
+        self.line("}")
+
     def nested(self, opening: str, body: Sequence[Statement]) -> None:
         self.line(f"{opening} {{")
         self.depth += 1
@@ -227,14 +327,14 @@ class Printer(abc.ABC):
             case Let(variable, value, mutable):
                 self.line(f"{self.declaration(variable, mutable)} = {self.text(value)};")
             case Assign(variable, value):
-                self.line(f"{self.name(variable)} = {self.text(value)};")
+                self.assignment(self.name(variable), value)
             case Store(buffer, index, value):
                 self.store(buffer, index, value)
             case Atomic(operation, buffer, index, value, old):
                 kept = f"{self.declaration(old, False)} = " if old else ""
                 self.line(f"{kept}{self.atomic(operation, buffer, index, value)};")
             case If():
-                opening = "if"
+                opening, first = "if", len(self.lines)
                 while True:
                     self.nested(f"{opening} ({self.text(statement.condition)})", statement.body)
                     if len(statement.otherwise) != 1 or not isinstance(statement.otherwise[0], If):
@@ -242,7 +342,7 @@ class Printer(abc.ABC):
                     opening, statement = "} else if", statement.otherwise[0]
                 if statement.otherwise:
                     self.nested("} else", statement.otherwise)
-                self.line("}")
+                self.close(first)
             case For() | Forever() if self.overrun and limit_of(statement):
                 self.block(enforced(statement))
             case Overrun():
@@ -250,11 +350,12 @@ class Printer(abc.ABC):
             case For(variable, start, stop, step, body, unrolled):
                 if unrolled and self.unroll:
                     self.line(self.unroll)
+                first = len(self.lines)
                 with self.names.scope():
-                    first = f"{self.declaration(variable, True)} = {self.text(start)}"
+                    begin = f"{self.declaration(variable, True)} = {self.text(start)}"
                     test = self.text(node("lt", BOOL, (variable, stop)))
-                    self.nested(f"for ({first}; {test}; {self.increment(variable, step)})", body)
-                self.line("}")
+                    self.nested(f"for ({begin}; {test}; {self.increment(variable, step)})", body)
+                self.close(first)
             case Forever(body):
                 self.nested("while (true)", body)
                 self.line("}")
@@ -271,6 +372,9 @@ class Printer(abc.ABC):
         is_one = step.op == "const" and step.attr == 1
         return self.name(variable) + ("++" if is_one else f" += {self.text(step)}")
 
+    def is_logical(self, expr: Expr) -> bool:
+        return self.short_circuits
+
     def shift_count(self, count: Expr) -> Expr:
         return count
 
@@ -283,8 +387,62 @@ class Printer(abc.ABC):
         return text if binding >= at_least else f"({text})"
 
     def helper_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
-        listed = ", ".join(f"{self.type(each.dtype)} {self.name(each)}" for each in parameters)
-        return f"inline {self.type(result.dtype)} {name}({listed})"
+        listed = ", ".join(f"{self.type(e.dtype, e.lanes)} {self.name(e)}" for e in parameters)
+        return f"inline {self.type(result.dtype, result.lanes)} {name}({listed})"
+
+    # Vectors, on which only exports do arithmetic.
+
+    def takes_vectors(self, expr: Expr, scalar: Expr) -> bool:
+        """Whether the language has `expr` as it stands. `scalar` is the same on one lane."""
+        return expr.op in self.on_vectors and self.special(scalar) is None
+
+    def operator(self, expr: Expr) -> str:
+        """The symbol with which `expr` is written, if it has one."""
+        if expr.op in ("neg", "not"):
+            return "-" if expr.op == "neg" else "!" if expr.dtype is BOOL else "~"
+        return "!=" if expr.op == "xor" and expr.dtype is BOOL else _INFIX.get(expr.op, ("",))[0]
+
+    def splat(self, value: Expr, lanes: int) -> str:
+        return self.call(self.type(value.dtype, lanes), value)
+
+    def beside(self, operand: Expr, whole: Expr) -> Expr:
+        """An operand of `whole`, broadcast to its lanes unless the language does that."""
+        is_condition = whole.op == "select" and operand is whole.args[0]
+        is_bare = whole.op in self.with_scalars or is_condition
+        return operand if is_bare else build.spread(operand, whole.lanes)
+
+    def lanewise_name(self, expr: Expr) -> str:
+        """The name of the function that applies `expr`'s operation to each lane."""
+        kinds = dict.fromkeys(each.dtype for each in (*expr.args, expr))
+        name = expr.attr.name if expr.op == HELPER_CALL else expr.op
+        return name + "To".join(f"{each.name.capitalize()}x{expr.lanes}" for each in kinds)
+
+    def define_lanewise(self, name: str, expr: Expr, operands: Sequence[Expr]) -> None:
+        parameters = [
+            build.variable(letter, each.dtype, each.lanes)
+            for letter, each in zip("abcd", operands, strict=False)
+        ]
+        lanes = (
+            build.with_args(expr, tuple(lane(each, which) for each in parameters))
+            for which in range(expr.lanes)
+        )
+        with self.function_scope() as lines:
+            result = vector(*lanes)
+            self.line(f"{self.helper_heading(name, parameters, result)} {{")
+            self.depth = 1
+            self.line(f"return {self.text(result)};")
+        definition, others = "\n".join((*lines, "}")), self.generated.get(name, "")
+        if definition not in others:  # where functions overload, they share a name
+            self.generated.pop(name, None)
+            self.generated[name] = f"{others}\n{definition}"
+
+    def lanewise(self, expr: Expr) -> tuple[str, int]:
+        operands = [build.spread(each, expr.lanes) for each in expr.args]
+        self.define_lanewise(name := self.lanewise_name(expr), expr, operands)
+        return self.call(name, *operands), ATOM
+
+    def vector_select(self, condition: Expr, if_true: Expr, if_false: Expr) -> str:
+        return self.call("select", if_false, if_true, condition)
 
     def call_helper(self, helper: Helper, args: Sequence[Expr]) -> str:
         """A call of `helper`, which is defined at its first use."""
@@ -308,8 +466,11 @@ class Printer(abc.ABC):
         values = ", ".join(self.literal(each, table.dtype) for each in table.values)
         return textwrap.fill(values, 98, initial_indent="  ", subsequent_indent="  ")
 
+    def swizzle(self, whole: Expr, lanes: Sequence[int]) -> str:
+        return f"{self.atom(whole)}.{''.join('xyzw'[each] for each in lanes)}"
+
     def atom(self, expr: Expr) -> str:
-        return self.text(expr, _ATOM)
+        return self.text(expr, ATOM)
 
     def literal(self, value: float, dtype: DType) -> str:
         if dtype is BOOL:
@@ -328,50 +489,66 @@ class Printer(abc.ABC):
     def not_finite(self, value: float, dtype: DType) -> str: ...
 
     def _text(self, expr: Expr) -> tuple[str, int]:
+        if expr.op == "splat":
+            return self.splat(expr.args[0], expr.lanes), ATOM
+        if self.is_export and expr.lanes > 1 and expr.op not in _NOT_LANEWISE:
+            one = (build.variable("lane", each.dtype, bounds=each.bounds) for each in expr.args)
+            with self.function_scope():
+                is_native = self.takes_vectors(expr, build.with_args(expr, tuple(one)))
+            if not is_native:
+                return self.lanewise(expr)
+            expr = build.with_args(expr, tuple(self.beside(each, expr) for each in expr.args))
+        return self._plain_text(expr)
+
+    def _plain_text(self, expr: Expr) -> tuple[str, int]:
         op, args = expr.op, expr.args
         if op == HELPER_CALL:
-            return self.call_helper(expr.attr, args), _ATOM
+            return self.call_helper(expr.attr, args), ATOM
         if self.is_export and op == "min" and args[0].op == "max" and "clamp" in self.reserved:
             (value, low), high = args[0].args, args[1]
             if expr.dtype is I32 and low.bounds[1] <= high.bounds[0]:
-                return self.call("clamp", value, low, high), _ATOM
+                return self.call("clamp", value, low, high), ATOM
         if (special := self.special(expr)) is not None:
-            return special, _ATOM
-        if op == "add" and args[1].op == "const" and -(1 << 31) < args[1].attr < 0:
+            return special, ATOM
+        is_turned = expr.lanes == 1 or op in self.on_vectors  # or else it is defined as it is
+        if is_turned and op == "add" and args[1].op == "const" and -(1 << 31) < args[1].attr < 0:
             op, args = "sub", (args[0], build.neg(args[1]))
         if op in ("shl", "shr"):
             args = args[0], self.shift_count(args[1])
         if op in _INFIX:
-            logical = expr.dtype is BOOL and (self.short_circuits or op == "xor")
+            logical = expr.dtype is BOOL and (self.is_logical(expr) or op == "xor")
             symbol, binding = (logical and _LOGICAL.get(op)) or _INFIX[op]
             left, right = {_BITS: (_PREFIX, _PREFIX), _COMPARISON: (_SUM, _SUM)}.get(
                 binding, (binding, binding + 1)
             )
             if binding == _LOGIC:  # WGSL does not rank && above ||
                 left, right = (binding + (each.op != op) for each in args)
-            if op in ("lt", "le") and args[0].op == "const" and self.short_circuits:
+            if op in ("lt", "le") and args[0].op == "const" and self.short_circuits and is_turned:
                 symbol, args = symbol.replace("<", ">"), args[::-1]
             return f"{self.text(args[0], left)} {symbol} {self.text(args[1], right)}", binding
         match op:
             case "const":
                 text = self.literal(expr.attr, expr.dtype)
-                return text, _PREFIX if text[0] == "-" else _ATOM
+                return text, _PREFIX if text[0] == "-" else ATOM
             case "var":
-                return self.name(expr), _ATOM
+                return self.name(expr), ATOM
             case "builtin":
-                return self.builtin(*expr.attr), _ATOM
+                return self.builtin(*expr.attr[:2]), ATOM
             case "simd":
-                return self.simd(expr), _ATOM
+                return self.simd(expr), ATOM
             case "load":
-                return self.element(expr.attr, args[0], expr.dtype, expr.lanes), _ATOM
+                return self.element(expr.attr, args[0], expr.dtype, expr.lanes), ATOM
             case "lane":
-                return f"{self.text(args[0], _ATOM)}.{'xyzw'[expr.attr]}", _ATOM
+                return f"{self.text(args[0], ATOM)}.{'xyzw'[expr.attr]}", ATOM
+            case "swizzle":
+                return self.swizzle(args[0], expr.attr), ATOM
+            case "select" if args[0].lanes > 1:
+                return self.vector_select(*args), ATOM
             case "neg" | "not":
-                symbol = "-" if op == "neg" else "!" if expr.dtype is BOOL else "~"
-                return symbol + self.text(args[0], _ATOM), _PREFIX
+                return self.operator(expr) + self.text(args[0], ATOM), _PREFIX
             case "select":
                 condition, a, b = (self.text(arg, _LOGIC) for arg in args)
                 return f"{condition} ? {a} : {b}", _CHOICE
             case "cast" | "vector":
-                return self.call(self.type(expr.dtype, expr.lanes), *args), _ATOM
-        return self.call(self.functions.get(op, op), *args), _ATOM
+                return self.call(self.type(expr.dtype, expr.lanes), *args), ATOM
+        return self.call(self.functions.get(op, op), *args), ATOM

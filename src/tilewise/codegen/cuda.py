@@ -1,17 +1,17 @@
 """The CUDA dialect. Its output needs no headers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tilewise.codegen.clike import Printer
+from tilewise.codegen.clike import ATOM, HELPER_CALL, Printer
 from tilewise.codegen.legalize import legalize
-from tilewise.codegen.names import CPP_KEYWORDS
+from tilewise.codegen.names import CPP_KEYWORDS, identifier
 from tilewise.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
-from tilewise.ir.kernel import Buffer, Kernel, Parameter
+from tilewise.ir.kernel import Buffer, Kernel, Parameter, lane, vector
 from tilewise.ir.statements import differing_between_threads
 from tilewise.targets.limits import GpuLimits, starts_early
 
@@ -49,6 +49,11 @@ def _conversion(name: str, instruction: str, target: DType, source: DType) -> st
   asm("{instruction} %0, %1;" : "={out}"(result) : "{into}"(value));
   return {"value != value ? 0 : " if guarded else ""}result;
 }}"""
+
+
+def _vector_type(name: str, element: str, lanes: int, size: int) -> str:
+    alignment = f"__align__({size * lanes}) " * (lanes != 3)
+    return f"struct {alignment}{name}{lanes} {{ {element} {', '.join('xyzw'[:lanes])}; }};"
 
 
 def _saturations() -> dict[str, str]:
@@ -116,7 +121,13 @@ class CudaPrinter(Printer):
     barrier = device_barrier = "__syncthreads()"
     unroll = "#pragma unroll"
     overrun = "__trap()"
+    constant_keyword = "constexpr"
+    on_vectors = frozenset()
+    reserved_in_exports = frozenset(("select", "bool2", "bool3", "bool4"))
     helpers = {  # noqa: RUF012
+        **{f"bool{n}": _vector_type("bool", "bool", n, 1) for n in (2, 3, 4)},
+        **{f"schar{n}": f"typedef char{n} schar{n};" for n in (2, 3, 4)},
+        **{f"half_bits{n}": _vector_type("half_bits", "unsigned short", n, 2) for n in (2, 3, 4)},
         "uchar": "typedef unsigned char uchar;",
         "schar": "typedef signed char schar;",
         "ushort": "typedef unsigned short ushort;",
@@ -193,6 +204,48 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
     def helper_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
         return f"__device__ {super().helper_heading(name, parameters, result)}"
 
+    def builtin(self, name: str, axis: int) -> str:
+        """The threads of a group always lie along x, whatever shape the kernel gives them."""
+        shape = self.kernel.threads
+        if name == "grid":
+            return (
+                f"({self.builtin('group', axis)} * {shape[axis]} + {self.builtin('thread', axis)})"
+            )
+        if name != "thread" or math.prod(shape[1:]) == 1:
+            return super().builtin(name, axis)
+        before = f" / {math.prod(shape[:axis])}" * (axis > 0)
+        return f"int(threadIdx.x{before}{f' % {shape[axis]}' * (math.prod(shape[axis + 1 :]) > 1)})"
+
+    def splat(self, value: Expr, lanes: int) -> str:
+        return self.text(vector(*[value] * lanes))
+
+    def swizzle(self, whole: Expr, lanes: Sequence[int]) -> str:
+        return self.text(vector(*(lane(whole, each) for each in lanes)))
+
+    def updates(self, value: Expr) -> tuple[str, ...]:
+        return super().updates(value) if value.lanes == 1 else ()
+
+    def lanewise(self, expr: Expr) -> tuple[str, int]:
+        """CUDA's vectors have no arithmetic, so each operation that is used is overloaded."""
+        if symbol := self.operator(expr):
+            self.define_lanewise(f"operator{symbol}", expr, expr.args)
+            return self._plain_text(expr)
+        is_conversion = expr.op in ("cast", "saturate", "bitcast")
+        verb = {"cast": "to", "saturate": "round_to", "bitcast": "as"}.get(expr.op, expr.op)
+        name = f"{verb}_{self.type(expr.dtype, expr.lanes)}" if is_conversion else verb
+        name = expr.attr.name if expr.op == HELPER_CALL else name
+        self.define_lanewise(name, expr, expr.args)
+        return self.call(name, *expr.args), ATOM
+
+    def is_logical(self, expr: Expr) -> bool:
+        return expr.lanes == 1
+
+    def prefixed(self, text: str, helpers: Iterable[str]) -> str:
+        """In a namespace, as overloaded operators cannot be renamed."""
+        hidden = (each for each in helpers if each in {*MATHS, "abs", "min", "max", "fma", "isnan"})
+        opening = f"namespace {identifier(self.prefix)}_export {{"
+        return "\n".join((opening, *(f"using ::{each};" for each in hidden), "", text, "", "}"))
+
     def declarations(self) -> None:
         for table in self.embedded_tables():
             kind = f"Table<{self.type(table.dtype)}, {table.length}>"
@@ -217,19 +270,19 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         if offsets:
             self.line("extern __shared__ __align__(16) uchar launch_memory[];")
         for buffer in self.kernel.scratch:
-            kind, name = self.type(buffer.dtype), self.name(buffer)
+            kind, name = self.type(buffer.dtype, buffer.lanes), self.name(buffer)
             if buffer in offsets:
                 self.line(
                     f"{kind}* {name} = ({kind}*)&launch_memory[{self.name(offsets[buffer])}];"
                 )
             else:
                 space = "__shared__ __align__(16) " if buffer.space == "threadgroup" else ""
-                self.line(f"{space}{kind} {name}[{buffer.length}];")
+                self.line(f"{space}{kind} {name}{self.axes(buffer)};")
         if self.starts_early:
             self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
 
     def _parameter(self, parameter: Parameter) -> str:
-        kind, name = self.type(parameter.dtype), self.name(parameter)
+        kind, name = self.type(parameter.dtype, parameter.lanes), self.name(parameter)
         if not isinstance(parameter, Buffer):
             return f"const {kind} {name}"
         if parameter.space == "constant":
@@ -241,10 +294,13 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         return f"{pointer} __restrict__ {name}"
 
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
+        is_whole = (dtype, lanes) == (buffer.dtype, buffer.lanes)
+        if self.is_export and is_whole and buffer.space != "constant":
+            return self.subscripted(buffer, index)
         start = self.name(buffer)
         if buffer.space == "constant":
             start = f"in_memory({start}.at)" if index in self._scattered else f"{start}.at"
-        element = f"{start}[{self.text(index)}]"
+        element = start + self.subscripted(buffer, index).removeprefix(self.name(buffer))
         read_only = buffer.space == "device" and not buffer.writable and not self.starts_early
         if lanes == 1 and dtype is buffer.dtype:
             return f"__ldg(&{element})" if read_only else element
@@ -303,6 +359,8 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
                 picks = [4 * words.index(e.args[0].args[0]) + 2 * e.args[0].attr[1] for e in args]
                 which = sum(pick << 4 * slot for slot, pick in enumerate(picks))
                 return self.call("__byte_perm", words[0], words[-1], f"{which:#06x}")
+            case "vector" if self.is_export:
+                return f"{self.type(dtype, expr.lanes)}{{{', '.join(map(self._in_braces, args))}}}"
             case "vector":
                 return self.call(f"make_{self.type(dtype, expr.lanes)}", *args)
             case "unpack":
@@ -314,6 +372,19 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
             case "pack":
                 return self.call("__byte_perm", *args, "0x5410")
         return None
+
+    def _in_braces(self, value: Expr) -> str:
+        """Braces refuse to narrow, and C++ widens the arithmetic of narrow integers."""
+        is_widened = value.dtype.size < 4 and value.op in (
+            "min",
+            "max",
+            "select",
+            "and",
+            "or",
+            "xor",
+            "not",
+        )
+        return self.call(self.type(value.dtype), value) if is_widened else self.text(value)
 
     def _cast(self, value: Expr, target: DType) -> str | None:
         if value.dtype is F16:

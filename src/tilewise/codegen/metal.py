@@ -12,9 +12,10 @@ from tilewise.codegen.shader import ShaderPrinter, Texture, vertex_entry
 from tilewise.codegen.terms import TermFunction
 from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.errors import LimitError
+from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel
-from tilewise.ir.statements import widths_of
+from tilewise.ir.statements import expressions, widths_of
 from tilewise.targets.abi import length_macro
 from tilewise.targets.limits import MOST_BUFFERS, GpuLimits
 
@@ -25,6 +26,7 @@ _TYPES = {
 ATTRIBUTES = {
     "thread": ("local_id", "thread_position_in_threadgroup", "uint3"),
     "group": ("group_id", "threadgroup_position_in_grid", "uint3"),
+    "grid": ("global_id", "thread_position_in_grid", "uint3"),
     "simd_lane": ("simd_lane", "thread_index_in_simdgroup", "uint"),
     "simd_group": ("simd_group", "simdgroup_index_in_threadgroup", "uint"),
     "simd_width": ("simd_width", "threads_per_simdgroup", "uint"),
@@ -66,10 +68,16 @@ class MetalPrinter(ShaderPrinter):
     device_barrier = "threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device)"
     memory_order = ("memory_order_relaxed",)
     unroll = "#pragma unroll"
+    constant_keyword = "constant"
+    reserved_in_exports = ShaderPrinter.reserved_in_exports | {"select"}
+    with_scalars = ShaderPrinter.with_scalars | set("shl shr and or xor lt le eq ne".split())
 
     def preamble(self) -> str:
-        return """#include <metal_stdlib>
-using namespace metal;
+        opening = "#include <metal_stdlib>\nusing namespace metal;"
+        values = (each for kernel in self.kernels for each in expressions(kernel.body))
+        if self.is_export and not any(each.dtype.is_float for each in values):
+            return opening
+        return f"""{opening}
 
 // Keep NaN, infinity and the order of operations.
 #if __METAL_VERSION__ >= 320
@@ -89,7 +97,9 @@ using namespace metal;
             self.line(f"\nconstant {array} = {{\n{self.listed(table)}}};")
 
     def element_type(self, buffer: Buffer) -> str:
-        return "atomic_" * buffer.atomic + self.type(buffer.dtype)
+        is_packed = buffer.lanes == 3 and buffer.space == "device"
+        kind = self.type(buffer.dtype, buffer.lanes)
+        return "atomic_" * buffer.atomic + "packed_" * is_packed + kind
 
     def pointer_type(self, buffer: Buffer, element: str) -> str:
         read_only = buffer.space == "device" and not buffer.writable
@@ -127,7 +137,7 @@ using namespace metal;
             return
         parts = (ATTRIBUTES[name] for name in self.used_builtins())
         listed = [*self.resources(), *(f"{kind} {name} [[{what}]]" for name, what, kind in parts)]
-        self.line(f"[[max_total_threads_per_threadgroup({self.kernel.threads[0]})]]")
+        self.line(f"[[max_total_threads_per_threadgroup({math.prod(self.kernel.threads)})]]")
         self.line(f"kernel void {self.entry}(")
         self.line(",\n".join(f"    {each}" for each in listed) + ") {")
         self.depth = 1
@@ -153,9 +163,11 @@ using namespace metal;
         loaded, stored = widths_of(self.kernel.body)
         for buffer in self.kernel.scratch:
             if length := buffer.length or self.length_at_launch(buffer):
-                is_wide = max(loaded[buffer] | stored[buffer], default=0) > buffer.dtype.size
+                widest = max(loaded[buffer] | stored[buffer], default=0)
+                is_wide = widest > buffer.dtype.size * buffer.lanes
                 space = "alignas(16) " * is_wide + "threadgroup " * (buffer.space == "threadgroup")
-                self.line(f"{space}{self.element_type(buffer)} {self.name(buffer)}[{length}];")
+                axes = self.axes(buffer) if buffer.length else f"[{length}]"
+                self.line(f"{space}{self.element_type(buffer)} {self.name(buffer)}{axes};")
 
     def length_at_launch(self, buffer: Buffer) -> str | None:
         """A macro: unlike an export's host, PyTorch and MLX cannot set a length at launch."""
@@ -166,11 +178,16 @@ using namespace metal;
         at = self.call("uint2", x, y), *(self.call("uint", each) for each in layer)
         return self.call(f"{self.name(texture)}.{'write' if written else 'read'}", *written, *at)
 
+    def _plain_text(self, expr: Expr) -> tuple[str, int]:
+        text, binding = super()._plain_text(expr)
+        is_packed = expr.op == "load" and self.element_type(expr.attr).startswith("packed_")
+        return self.call(self.type(expr.dtype, 3), text) if is_packed else text, binding
+
     def element(self, buffer: Buffer, index: Expr, dtype: DType, lanes: int) -> str:
         if isinstance(buffer, Texture):
             return self.texel(buffer, index)
-        element = f"{self.name(buffer)}[{self.text(index)}]"
-        if lanes > 1 or dtype is not buffer.dtype:
+        element = self.subscripted(buffer, index)
+        if lanes != buffer.lanes or dtype is not buffer.dtype:
             return f"(*({self.pointer_type(buffer, self.type(dtype, lanes))})&{element})"
         return (
             f"atomic_load_explicit(&{element}, memory_order_relaxed)" if buffer.atomic else element
@@ -200,10 +217,19 @@ using namespace metal;
     def formula(self, expr: Expr) -> TermFunction | None:
         return maths.FORMULAS[expr.op] if expr.op in _MISSING else super().formula(expr)
 
+    def takes_vectors(self, expr: Expr, scalar: Expr) -> bool:
+        return expr.op == "bitcast" or super().takes_vectors(expr, scalar)
+
+    def beside(self, operand: Expr, whole: Expr) -> Expr:
+        is_first = whole.op in ("shl", "shr") and operand is whole.args[0]
+        if is_first or (operand.dtype is BOOL and whole.op != "select"):
+            return build.spread(operand, whole.lanes)
+        return super().beside(operand, whole)
+
     def special(self, expr: Expr) -> str | None:
         match expr.op:
             case "bitcast":
-                return self.call(f"as_type<{self.type(expr.dtype)}>", *expr.args)
+                return self.call(f"as_type<{self.type(expr.dtype, expr.lanes)}>", *expr.args)
             case "unpack":
                 parts = self.call(
                     f"as_type<{self.type(expr.dtype, 4 // expr.dtype.size)}>", *expr.args

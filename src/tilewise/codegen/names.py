@@ -1,9 +1,16 @@
 """Identifiers for generated source: the user's names where they are safe, and each one once."""
 
 import contextlib
+import itertools
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Constant, Grid, Kernel
+from tilewise.ir.statements import expressions
+from tilewise.ir.traverse import in_post_order
 
 CPP_KEYWORDS = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t
@@ -35,6 +42,51 @@ def comment(text: str) -> str:
     return re.sub(r"[^ -~]|\\|\?\?", "?", text)
 
 
+def _constants_in(kernel: Kernel) -> list[Expr]:
+    """The named constants, with the numbers before the formulas that use them."""
+    extents = (n for each in kernel.scratch if isinstance(each, Grid) for n in each.shape)
+    parts = in_post_order(
+        [*extents, *expressions(kernel.body)],
+        lambda each: [each.attr.value] if isinstance(each.attr, Constant) else each.args,
+    )
+    found = [each for each in parts if isinstance(each.attr, Constant)]
+    numbers = (each for each in found if each.attr.value.op == "const")
+    return [*dict.fromkeys([*sorted(numbers, key=lambda e: e.attr.name.split("_")[0]), *found])]
+
+
+def name_constants(kernels: Sequence[Kernel]) -> dict[Expr, str]:
+    """What each constant is called. Two of one name are told apart by their kernels' names."""
+    owners: dict[Expr, str] = {}
+    words = [identifier(each.name).upper().split("_") for each in kernels]
+    shared = sum(
+        1 for _ in itertools.takewhile(lambda e: len({*e}) == 1, zip(*words, strict=False))
+    )
+    for kernel, own in zip(kernels, words, strict=True):
+        for each in _constants_in(kernel):
+            owners.setdefault(each, identifier("_".join(own[shared:] or own)).upper())
+    counts = Counter(each.attr.name for each in owners)
+    names: dict[Expr, str] = {}
+    for each, owner in owners.items():
+        name = each.attr.name if counts[each.attr.name] == 1 else f"{owner}_{each.attr.name}"
+        names[each] = f"{name}_{len(names)}" if name in names.values() else name
+    return names
+
+
+def with_prefix(text: str, prefix: str, names: Iterable[str]) -> str:
+    """`text` with each of `names` prefixed in its own style, wherever it is not a member's."""
+    prefix = identifier(prefix)
+
+    def prefixed(found: re.Match[str]) -> str:
+        if found[0].isupper():
+            return f"{prefix.upper()}_{found[0]}"
+        if found[0][0].isupper():
+            return prefix.title().replace("_", "") + found[0]
+        return f"{prefix}_{found[0]}"
+
+    words = "|".join(names)
+    return re.sub(rf"(?<![.\w])(?:{words})\b", prefixed, text) if words else text
+
+
 class Names:
     def __init__(self, reserved: Collection[str]) -> None:
         self._taken = set(reserved)
@@ -54,6 +106,9 @@ class Names:
         while len(self._assigned) > before:
             self._taken.remove(self._assigned.popitem()[1])
         self._counts = counts
+
+    def given(self, is_wanted: Callable[[object], bool]) -> list[str]:
+        return [name for thing, name in self._assigned.items() if is_wanted(thing)]
 
     def of(self, thing: object, wanted: str) -> str:
         if thing not in self._assigned:

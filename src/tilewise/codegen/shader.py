@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilewise.codegen.clike import Helper, Printer
 from tilewise.codegen.names import entry_name
@@ -58,9 +59,12 @@ class ShaderPrinter(Printer):
     """Prints kernels that have the same numbers and small tables, and so share one struct."""
 
     reserved_in_exports = frozenset(("pixel", "colors"))
+    fixed_names: ClassVar[tuple[str, ...]] = ("Parameters", "Corner", "Colors")
 
-    def __init__(self, limits: GpuLimits, *kernels: Kernel, is_export: bool = False) -> None:
-        super().__init__(limits, *kernels, is_export=is_export)
+    def __init__(
+        self, limits: GpuLimits, *kernels: Kernel, is_export: bool = False, prefix: str = ""
+    ) -> None:
+        super().__init__(limits, *kernels, is_export=is_export, prefix=prefix)
         self.attachments = attachments(self.kernel)
         self.members = _members(self.kernel)
         self.member_names: dict[Parameter, str] = {}
@@ -86,6 +90,10 @@ class ShaderPrinter(Printer):
         if not self.attachments:
             return super().builtin(name, axis)
         return self.call(self.type(I32), f"pixel.{'xy'[axis]}") if axis < 2 else "0"
+
+    @property
+    def may_return(self) -> bool:
+        return not self.attachments
 
     def footer(self) -> None:
         if self.attachments:

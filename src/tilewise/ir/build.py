@@ -333,7 +333,7 @@ _SIMPLIFYING: dict[Op, Callable[..., Expr]] = {
     "and": bit_and, "or": bit_or, "xor": bit_xor, "not": invert, "shl": shl, "shr": shr,
     "min": minimum, "max": maximum, "lt": lt, "le": le, "eq": eq, "ne": ne, "select": select,
 }  # fmt: skip
-_SETS_OWN_LANES = frozenset(("load", "lane", "vector", "shuffle", "splat", "any", "loop", "result"))
+_SETS_OWN_LANES = frozenset("load lane swizzle vector shuffle splat any loop result".split())
 
 
 def operation(op: Op, *operands: Operand) -> Expr:

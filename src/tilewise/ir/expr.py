@@ -48,8 +48,8 @@ StageOnly = Literal[
 ]
 KernelOnly = Literal[
     "load",  # attr: Buffer; args: element index (a vector of them gathers), optionally a mask
-    # attr: (name, axis). "thread" (within its group) and "group" have three axes; "simd_lane",
-    # "simd_group" and "simd_width" have axis 0.
+    # attr: (name, axis), and maybe how many there are. "thread" (within its group), "group" and an
+    # export's "grid" have three axes; "simd_lane", "simd_group" and "simd_width" have axis 0.
     "builtin",
     # attr: "sum", "min", "max", "or", "and", "xor", "prefix_sum" (exclusive) or "shuffle"; args: a
     # 32-bit value, and for a shuffle the lane to take it from. Only as the whole value of a `Let`
@@ -57,6 +57,8 @@ KernelOnly = Literal[
     "simd",
     "lane",  # attr: which; args: a vector
     "vector",  # args: its lanes
+    "indices",  # args: the position on each axis of a `Grid`
+    "swizzle",  # attr: which lanes; args: a vector
     "shuffle",  # attr: lane numbers into the args laid end to end
     "splat",  # args: a scalar
     "any",  # args: a vector of bools
@@ -170,6 +172,8 @@ def _bounds(expr: Expr) -> Interval:
             found = (int(expr.attr), int(expr.attr))
         case "var" | "uniform" | "position" | "extent" | "read" | "read_at" | "table":
             found = expr.attr.bounds
+        case "builtin" if expr.attr[2:]:
+            found = 0, expr.attr[2] - 1
         case "result":
             found = expr.args[0].attr.carried[expr.attr].bounds
         case "rank":

@@ -1,11 +1,12 @@
 """Kernels: the statements that lowering produces and the code generators print."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tilewise.dtypes import DType
-from tilewise.ir.expr import Expr, node
+from tilewise.dtypes import I32, DType
+from tilewise.ir.expr import Expr, Variable, node
 
 Space = Literal[
     "device",  # an array, passed by address
@@ -29,6 +30,8 @@ class Buffer:
     """Whether all threads load the same element together, so that a barrier may depend on it."""
     packed: int = 1
     """How many narrow elements each word holds, where a pass has packed them."""
+    lanes: int = 1
+    """Above 1 if the elements are vectors, which an index then counts. `length` counts scalars."""
 
     def __repr__(self) -> str:
         return self.name
@@ -36,6 +39,31 @@ class Buffer:
     @property
     def may_change(self) -> bool:
         return self.writable or self.space in ("threadgroup", "thread")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Grid(Buffer):
+    """An export's array with axes of its own, in a thread's or a threadgroup's memory."""
+
+    shape: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Constant(Variable):
+    """A number with a name, which an export declares at the top of its file."""
+
+    value: Expr
+
+
+@functools.lru_cache(maxsize=4096)
+def constant(name: str, value: Expr) -> Expr:
+    """`value`, which is made of numbers and other constants, under a name in capitals."""
+    return node("var", value.dtype, attr=Constant(name, value.bounds, value=value))
+
+
+def indices(*positions: Expr) -> Expr:
+    """The index of a `Grid`'s element."""
+    return node("indices", I32, positions)
 
 
 @dataclass(frozen=True)

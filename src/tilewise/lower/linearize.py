@@ -44,7 +44,7 @@ def linearize(
 def _is_register_part(expr: Expr) -> bool:
     """Whether `expr` is part of a register: free to repeat, and a printer can see its origin."""
     narrow_cast = expr.op == "cast" and expr.dtype.is_integer and expr.dtype.size < 4
-    return (expr.args[0] if narrow_cast else expr).op in ("lane", "unpack")
+    return (expr.args[0] if narrow_cast else expr).op in ("lane", "unpack", "indices")
 
 
 class _Linearizer:

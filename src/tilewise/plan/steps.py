@@ -75,9 +75,9 @@ class KernelLaunch:
 
         @Pass.LOWER()
         def lower() -> Kernel:
-            body, scratch, resident, loads_ahead, replaced = lowering()
+            body, scratch, resident, loads_ahead, replaced, threadgroup = lowering()
             declared = tuple(replaced.get(each, each) for each in parameters)
-            shape = threads if on_a_gpu else 1, 1, 1
+            shape = threadgroup or (threads if on_a_gpu else 1, 1, 1)
             return Kernel(name, declared, scratch, shape, body, resident, loads_ahead)
 
         dispatch = Dispatch(parameters, tuple(fixed.values()), groups, threads)

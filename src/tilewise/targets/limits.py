@@ -52,6 +52,8 @@ class GpuLimits:
     binds_table_arguments: bool = False
     """Whether even a small table takes a binding, if it is an argument of the call."""
     most_interleaved: ClassVar[int] = 4
+    has_narrow_types: ClassVar[bool] = True
+    """Whether a variable can have 8 or 16 bits."""
 
     @property
     def sure_lanes(self) -> int:
@@ -61,6 +63,7 @@ class GpuLimits:
 
 @dataclass(frozen=True)
 class WgslLimits(GpuLimits):
+    has_narrow_types: ClassVar[bool] = False
     has_int64: bool = False
     has_lane_stores: bool = False
     """Whether two threads may store to different lanes of one vector."""

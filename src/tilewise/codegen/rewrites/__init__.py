@@ -10,7 +10,7 @@ from tilewise.ir.kernel import Buffer, Kernel, Let, Statement, operands
 from tilewise.ir.statements import blocks, replaced
 from tilewise.ir.traverse import walk
 
-_CHEAP = frozenset(("const", "var", "builtin", "lane", "vector"))
+_CHEAP = frozenset(("const", "var", "builtin", "lane", "vector", "indices"))
 _DEEPEST_TREE = 12
 
 

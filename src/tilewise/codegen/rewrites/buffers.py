@@ -13,6 +13,7 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import (
     Atomic,
     Buffer,
+    Grid,
     If,
     Kernel,
     Statement,
@@ -32,8 +33,6 @@ from tilewise.targets.limits import WgslLimits
 @dataclass(frozen=True, eq=False, repr=False)
 class Vectors(Buffer):
     """A buffer of vectors, indexed by a vector's number, or by a pair: that number and a lane."""
-
-    lanes: int = 1
 
 
 def _low_bits(index: Expr, bits: int) -> Expr:
@@ -98,7 +97,11 @@ class _Words(Rewriter):
         stores = (each for each in statements(kernel.body) if isinstance(each, Store))
         in_parts = {each.buffer for each in stores if each.value.dtype.size < 4}
         for buffer in (*kernel.parameters, *kernel.scratch):
-            if isinstance(buffer, Buffer) and buffer.dtype.size < 4:
+            if (
+                isinstance(buffer, Buffer)
+                and not isinstance(buffer, Grid)
+                and buffer.dtype.size < 4
+            ):
                 self.buffers[buffer] = dataclasses.replace(
                     buffer,
                     dtype=U32,
@@ -182,7 +185,7 @@ class _Vectors(Rewriter):
                 continue
             stores_whole = stored[buffer] <= {lanes * buffer.dtype.size}
             if lanes > 1 and (limits.has_lane_stores or stores_whole):
-                self.buffers[buffer] = Vectors(**vars(buffer), lanes=lanes)
+                self.buffers[buffer] = dataclasses.replace(Vectors(**vars(buffer)), lanes=lanes)
 
     def _indices(self, buffer: Buffer, index: Expr, lanes: int) -> tuple[Buffer, list[Expr]]:
         """One index for the whole access, or one for each of its lanes."""

@@ -10,7 +10,6 @@ import numpy as np
 
 from tilewise.codegen import maths
 from tilewise.codegen.legalize import legalize
-from tilewise.codegen.rewrites.buffers import Vectors
 from tilewise.codegen.shader import ShaderPrinter, Texture, from_expansion, vertex_entry
 from tilewise.codegen.terms import ZERO, TermFunction
 from tilewise.codegen.wgsl import int64
@@ -27,7 +26,7 @@ from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr, node
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.kernel import Buffer, Kernel, statements
+from tilewise.ir.kernel import Buffer, Grid, Kernel, statements
 from tilewise.ir.passes import expansions
 from tilewise.ir.statements import limit_of
 from tilewise.targets.limits import WgslLimits
@@ -35,6 +34,7 @@ from tilewise.targets.limits import WgslLimits
 _BUILTINS = {
     "thread": ("local_id", "local_invocation_id", "vec3<u32>"),
     "group": ("group_id", "workgroup_id", "vec3<u32>"),
+    "grid": ("global_id", "global_invocation_id", "vec3<u32>"),
     "simd_lane": ("simd_lane", "subgroup_invocation_id", "u32"),
     "simd_group": ("simd_group", "subgroup_id", "u32"),
     "simd_width": ("simd_width", "subgroup_size", "u32"),
@@ -64,9 +64,13 @@ class WgslPrinter(ShaderPrinter):
     reserved = RESERVED | MATHS | set(builtins.values())
     barrier, device_barrier = "workgroupBarrier()", "storageBarrier(); workgroupBarrier()"
     needs_zero = True
+    needs_braces = True
+    fixed_names = (*ShaderPrinter.fixed_names, "params")
 
-    def __init__(self, limits: WgslLimits, *kernels: Kernel, is_export: bool = False) -> None:
-        super().__init__(limits, *kernels, is_export=is_export)
+    def __init__(
+        self, limits: WgslLimits, *kernels: Kernel, is_export: bool = False, prefix: str = ""
+    ) -> None:
+        super().__init__(limits, *kernels, is_export=is_export, prefix=prefix)
         self.short_circuits = is_export  # they become branches, which makes for slow compiling
         self.overrun = "" if is_export else OVERRUN  # which takes one more binding
 
@@ -85,17 +89,43 @@ class WgslPrinter(ShaderPrinter):
         return f"{'var' if mutable else 'let'} {self.name(variable)}"
 
     def helper_heading(self, name: str, parameters: Sequence[Expr], result: Expr) -> str:
-        listed = ", ".join(f"{self.name(each)}: {self.type(each.dtype)}" for each in parameters)
-        return f"fn {name}({listed}) -> {self.type(result.dtype)}"
+        listed = ", ".join(
+            f"{self.name(each)}: {self.type(each.dtype, each.lanes)}" for each in parameters
+        )
+        return f"fn {name}({listed}) -> {self.type(result.dtype, result.lanes)}"
+
+    def constant_declaration(self, constants: Sequence[Expr]) -> str:
+        return "\n".join(f"const {self.name(e)} = {self.text(e.attr.value)};" for e in constants)
+
+    def is_logical(self, expr: Expr) -> bool:
+        return self.short_circuits and expr.lanes == 1
+
+    def takes_vectors(self, expr: Expr, scalar: Expr) -> bool:
+        if any(each.dtype.size == 8 for each in (expr, *expr.args)):
+            return False
+        keeps_shape = expr.op in ("select", "bitcast", "ne") or (
+            expr.op == "cast"
+            and F16 not in (expr.dtype, expr.args[0].dtype)
+            and (
+                expr.dtype.size == 4
+                or expr.args[0].dtype.is_float
+                or expr.dtype.holds(expr.args[0].bounds)
+            )
+        )
+        return keeps_shape or super().takes_vectors(expr, scalar)
 
     # Declarations
 
     def _array_type(self, buffer: Buffer, length: str = "") -> str:
-        lanes = buffer.lanes if isinstance(buffer, Vectors) else 1
+        lanes = buffer.lanes
         element = self.type(buffer.dtype, lanes)
         if buffer.space == "constant" and self.limits.is_pair(buffer.dtype):
             element = "vec4<u32>"
         element = f"atomic<{element}>" if buffer.atomic else element
+        if isinstance(buffer, Grid):
+            for extent in reversed(buffer.shape):
+                element = f"array<{element}, {self.text(extent)}>"
+            return element
         length = str(ceiling(buffer.length, lanes)) if buffer.length else length
         return f"array<{element}, {length}>" if length else f"array<{element}>"
 
@@ -151,7 +181,7 @@ class WgslPrinter(ShaderPrinter):
                 length = f"{self.name(buffer)}Length"
                 number = self.kernel.sized_at_launch.index(buffer)
                 self.line(f"@id({number}) override {length}: u32;")
-                each = buffer.packed * getattr(buffer, "lanes", 1)
+                each = buffer.packed * buffer.lanes
                 length = f"({length} + {each - 1}) / {each}" if each > 1 else length
             if buffer.space == "threadgroup":
                 kind = self._array_type(buffer, length)
@@ -163,7 +193,8 @@ class WgslPrinter(ShaderPrinter):
             return
         parts = (_BUILTINS[name] for name in self.used_builtins())
         listed = ",".join(f"\n    @builtin({what}) {name}: {kind}" for name, what, kind in parts)
-        self.line(f"@compute @workgroup_size({self.kernel.threads[0]})")
+        size = ", ".join(map(str, self.kernel.threads)).removesuffix(", 1").removesuffix(", 1")
+        self.line(f"@compute @workgroup_size({size})")
         self.line(f"fn {self.entry}({listed}) {{")
         self.depth = 1
         self._declare_thread_memory()
@@ -210,7 +241,7 @@ class WgslPrinter(ShaderPrinter):
             return self.call(self._paged(buffer, action), build.cast(position, U32), *value)
         if position.dtype.size == 8:
             position = build.cast(position, U32)
-        element = f"{self.name(buffer)}[{self.text(position)}]"
+        element = self.subscripted(buffer, position)
         if lane and self.limits.is_pair(buffer.dtype):
             return f"select({element}.zw, {element}.xy, {self.text(build.eq(lane[0], 0))})"
         if lane:
@@ -258,6 +289,8 @@ class WgslPrinter(ShaderPrinter):
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
         if isinstance(buffer, Texture):
             self.write_texel(buffer, index, value)
+        elif isinstance(buffer, Grid) and not buffer.atomic:
+            super().store(buffer, index, value)
         else:
             self.line(f"{self._access(buffer, index, 'store', value)};")
 
@@ -353,7 +386,7 @@ class WgslPrinter(ShaderPrinter):
             case "bitcast" if dtype.size < 4 and F16 in (dtype, args[0].dtype):
                 return self.atom(args[0])
             case "bitcast":
-                return self.call(f"bitcast<{self.type(dtype)}>", *args)
+                return self.call(f"bitcast<{self.type(dtype, expr.lanes)}>", *args)
         return None
 
     def _narrow_cast(self, value: Expr, target: DType) -> str | None:

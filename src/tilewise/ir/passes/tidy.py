@@ -139,10 +139,10 @@ def _with_temporaries_inlined(block: Statements, uses: Counter[Expr]) -> Stateme
     return inlined
 
 
-def _negated(condition: Expr) -> Expr:
+def negated(condition: Expr) -> Expr:
     if condition.op in ("and", "or"):
         return (build.bit_or if condition.op == "and" else build.bit_and)(
-            *map(_negated, condition.args)
+            *map(negated, condition.args)
         )
     if condition.op in ("eq", "ne"):
         return (build.ne if condition.op == "eq" else build.eq)(*condition.args)
@@ -153,7 +153,7 @@ def _negated(condition: Expr) -> Expr:
 
 def _without_empty_then(statement: Statement) -> Statements:
     if isinstance(statement, If) and not statement.body:
-        return [If(_negated(statement.condition), statement.otherwise)]
+        return [If(negated(statement.condition), statement.otherwise)]
     return [statement]
 
 

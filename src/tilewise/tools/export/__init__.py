@@ -11,8 +11,9 @@ from tilewise.call.kernels import KernelFunction, Launcher
 from tilewise.call.operands import Operands
 from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.tools.export.collect import LIMITS
+from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.exporters import FunctionExporter, export_kernel
+from tilewise.tools.export.options import Options
 from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
 
 __all__ = ["Buffer", "Condition", "Export", "Launch", "Loop", "Size", "export"]
@@ -25,6 +26,10 @@ def export(
     target: str,
     textures: bool = False,
     stage: str = "compute",
+    name: str | None = None,
+    family: str | None = None,
+    sampler: bool = False,
+    row_strides: bool = False,
     **options: Any,
 ) -> Export:
     """The source that computes `function(*args, **options)`, for images of any size.
@@ -39,24 +44,21 @@ def export(
     >>> [size(width=1920, height=1080) for size in exported.launches[0].groups]
     [60, 135, 1]
     """
-    if not isinstance(target, str) or target not in LIMITS:
+    if not isinstance(target, str) or target not in DIALECTS:
         raise ArgumentError(f'target must be "metal", "cuda" or "wgsl", not {target!r}')
     if stage not in ("compute", "fragment"):
         raise ArgumentError(f'stage must be "compute" or "fragment", not {stage!r}')
     textures = textures or stage == "fragment"
     if textures and target == "cuda":
         raise ArgumentError('textures and fragment shaders are for the targets "metal" and "wgsl"')
+    form = Options(target, textures, stage == "fragment", name, family, sampler, row_strides)
     function, arguments, keywords, _ = unwrap(function, args, options)
     if isinstance(function, Function):
         operands = Operands(function.definition, *function.bind(arguments, keywords))
-        return FunctionExporter(function, operands, target, textures, stage == "fragment").export()
+        return FunctionExporter(function, operands, form).export()
     if not isinstance(function, Launcher):
         hint = "; give it as kernel[groups, threads]" * isinstance(function, KernelFunction)
         raise ArgumentTypeError(
             f"tw.export takes a stencil, a fused function or a launch, not {function!r}{hint}"
         )
-    if textures:
-        raise ArgumentError(
-            "an explicit kernel indexes buffers; it has no texture or fragment form"
-        )
-    return export_kernel(function, arguments, keywords, target)
+    return export_kernel(function, arguments, keywords, form)

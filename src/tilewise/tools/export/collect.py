@@ -1,18 +1,16 @@
 """Collecting an export's parameters, buffers and kernels, and printing them as one file."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tilewise.codegen.clike import EmbeddedTable, Printer
-from tilewise.codegen.cuda import CudaPrinter
+from tilewise.codegen.clike import EmbeddedTable
 from tilewise.codegen.legalize import legalize
-from tilewise.codegen.metal import MetalPrinter
 from tilewise.codegen.names import Names
 from tilewise.codegen.shader import entry_of
-from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -23,37 +21,36 @@ from tilewise.ir.passes.tidy import without_unused_variables
 from tilewise.ir.statements import buffers_accessed, limit_of, variables_read
 from tilewise.ir.symbolic_int import formula_of
 from tilewise.targets.abi import packing, uniform_format
-from tilewise.targets.limits import APPLE, BASELINE, H100, GpuLimits
+from tilewise.targets.limits import GpuLimits
 from tilewise.targets.verify import threadgroup_bytes
+from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.host import SWIFT_RESERVED, swift_function, with_instructions
+from tilewise.tools.export.options import Options
 from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
 
-LIMITS: dict[str, GpuLimits] = {
-    "metal": APPLE,
-    "cuda": H100,
-    "wgsl": dataclasses.replace(BASELINE, native_maths=True),
-}
-_PRINTERS: dict[str, type[Printer]] = {
-    "metal": MetalPrinter,
-    "cuda": CudaPrinter,
-    "wgsl": WgslPrinter,
-}
 _MOST_EMBEDDED = 4096
 ANY_SIZE = 1, I32.limits[1] // 2
+
+
+def limits_of(options: Options) -> GpuLimits:
+    return DIALECTS[options.target].limits
 
 
 class ExportBuilder:
     """Collects the parts of an export, under names that are safe in every language."""
 
-    def __init__(self, name: str, target: str) -> None:
-        self.name, self.target, self.limits = name, target, LIMITS[target]
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options, self.target = options.name or name, options, options.target
+        self.limits = limits_of(options)
         self.kernels: list[Kernel] = []
         self.buffers: list[Buffer] = []
         self.parameters: dict[Expr, Any] = {}
         """The variables that the host sets, with their values in the example."""
         self.notes: list[str] = []
         self.conditions: list[Condition] = []
-        taken = (name for each in _PRINTERS.values() for name in (*each.reserved, *each.helpers))
+        taken = (
+            n for each in DIALECTS.values() for n in (*each.printer.reserved, *each.printer.helpers)
+        )
         self._names = Names({*taken, *SWIFT_RESERVED, "zero"})
         self._variables: dict[object, Expr] = {}
         self._tables: dict[object, EmbeddedTable] = {}
@@ -124,13 +121,16 @@ class ExportBuilder:
             entry_of(kernel),
             _names(kernel.parameters if self.target == "cuda" else kernel.arrays),
             tuple(map(Size, groups)),
-            kernel.threads[0],
+            math.prod(kernel.threads),
             threadgroup_bytes(kernel),
             tuple(zip(map(Size, lengths), types, strict=True)),
+            threadgroup=(math.prod(kernel.threads), 1, 1)
+            if self.target == "cuda"
+            else kernel.threads,
         )
         if self.target == "wgsl" and len(kernel.parameters) == len(kernel.arrays):
             legal = legalize(kernel, "wgsl", self.limits)
-            alone = _PRINTERS["wgsl"](self.limits, legal, is_export=True)
+            alone = DIALECTS["wgsl"].printer(self.limits, legal, is_export=True)
             return dataclasses.replace(launch, reads_parameters="params.zero" in alone.source())
         if self.target != "cuda":
             return launch
@@ -146,7 +146,8 @@ class ExportBuilder:
         if target != "cuda":  # shaders share one struct
             kernels = [dataclasses.replace(k, parameters=(*k.arrays, *uniforms)) for k in kernels]
         kernels = [legalize(each, target, self.limits) for each in kernels]
-        source = _PRINTERS[target](self.limits, *kernels, is_export=True).source()
+        printer, prefix = DIALECTS[target].printer, self.options.name or ""
+        source = printer(self.limits, *kernels, is_export=True, prefix=prefix).source()
         layout = uniform_format(uniforms) if target == "wgsl" else f"{packing(uniforms)[0]}0q"
         exported = Export(
             self.name,

@@ -34,7 +34,8 @@ from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.fusion import storage_type
 from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, GpuLimits, WgslLimits
 from tilewise.tools.export import polish
-from tilewise.tools.export.collect import LIMITS, ExportBuilder
+from tilewise.tools.export.collect import ExportBuilder, limits_of
+from tilewise.tools.export.options import Options
 from tilewise.tools.export.result import Export, Launch, Loop, Size
 from tilewise.tools.export.symbolic_sizes import TEXEL_CHANNELS, SymbolicSizes, is_reduced
 from tilewise.tools.export.textures import Addressing, texture_for, use_textures
@@ -99,14 +100,13 @@ def _target(limits: GpuLimits, textures: bool, fragment: bool) -> Target:
 
 
 class FunctionExporter:
-    def __init__(
-        self, function: Function, operands: Operands, target: str, textures: bool, fragment: bool
-    ) -> None:
-        example = _specialize(function, operands, LIMITS[target], textures)
+    def __init__(self, function: Function, operands: Operands, options: Options) -> None:
+        textures, fragment = options.textures, options.fragment
+        example = _specialize(function, operands, limits_of(options), textures)
         example = _with_render_target(example) if fragment else example
         self.operands, self.fragment = operands, fragment
         graph = example.traced.graph
-        self.builder = ExportBuilder(graph.name, target)
+        self.builder = ExportBuilder(graph.name, options)
         self.sizes = SymbolicSizes(
             example, self.builder, textures, _shape_names(function, operands)
         )
@@ -291,10 +291,14 @@ def _with_render_target(example: Specialization) -> Specialization:
 
 
 def export_kernel(
-    launcher: Launcher, args: Sequence[Any], options: Mapping[str, Any], target: str
+    launcher: Launcher, args: Sequence[Any], keywords: Mapping[str, Any], options: Options
 ) -> Export:
-    plan = launcher.plan(LIMITS[target], *args, **options)
-    builder = ExportBuilder(launcher.definition.name, target)
+    if options.textures:
+        raise ArgumentError(
+            "an explicit kernel indexes buffers; it has no texture or fragment form"
+        )
+    plan = launcher.plan(limits_of(options), *args, **keywords)
+    builder = ExportBuilder(launcher.definition.name, options)
     builder.notes += [
         f"It is compiled for {name} = {value}." for name, value in plan.pinned.items()
     ]

@@ -46,7 +46,7 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     buffers = {each.name: each for each in exported.buffers}
     bound = list(launch.arguments)
     if launch.groups:
-        yield f"{launch.entry}: {launch.threads} x 1 x 1 threads in a {group}"
+        yield f"{launch.entry}: {' x '.join(map(str, launch.threadgroup))} threads in a {group}"
         yield f"  {group}s: {grid}"
     else:
         drawn = [name for name in bound if buffers[name].role == "output" and buffers[name].format]
@@ -133,7 +133,9 @@ def _encode_launch(exported: Export, number: int, launch: Launch) -> Iterator[st
         return
     yield "encoder.dispatchThreadgroups("
     yield "    MTLSize(width: {}, height: {}, depth: {}),".format(*launch.groups)
-    yield f"    threadsPerThreadgroup: MTLSize(width: {launch.threads}, height: 1, depth: 1))"
+    yield "    threadsPerThreadgroup: MTLSize(width: {}, height: {}, depth: {}))".format(
+        *launch.threadgroup
+    )
 
 
 def swift_function(exported: Export) -> str:

@@ -105,6 +105,14 @@ class Buffer:
     """The values of a table that the function made or captured, if too long to be in the source."""
     is_zeroed: bool = False
     """Whether the host must fill it with zeros first, and round its size up to whole words."""
+    channels: int = 1
+    """How many of a texel's components hold the image."""
+    row_stride: Size | None = None
+    """The elements from one row to the next, if the host chooses that."""
+    sampler: Mapping[str, str] | None = None
+    """If the texture is sampled: WebGPU's description of the sampler that goes with it."""
+    is_state: bool = False
+    """Whether its contents must be kept from one run to the next."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,8 @@ class Launch:
     """The lengths and types of the threadgroup arrays that are sized at launch."""
     reads_parameters: bool = True
     """If not, WebGPU's automatic layout has no binding 0."""
+    threadgroup: tuple[int, int, int] = (1, 1, 1)
+    """How the `threads` lie along x, y and z."""
 
     @property
     def threadgroup_sizes(self) -> list[Size]:
