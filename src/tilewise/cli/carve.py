@@ -7,9 +7,9 @@ import typer
 
 import tilewise as tw
 from tilewise.cli.options import on_files
+from tilewise.files import errors_about
 from tilewise.media import alpha
 from tilewise.media.effects.filtering import ImageEffect
-from tilewise.media.files import errors_about
 from tilewise.media.picture import Pixels, full_scale
 
 SizeOption = Annotated[

@@ -13,7 +13,7 @@ from tilewise.cli.jobs import make_folder
 from tilewise.cli.options import OverwriteOption
 from tilewise.cli.terminal import check_overwrite
 from tilewise.cli.user_functions import load_function
-from tilewise.media.files import printable
+from tilewise.files import printable
 from tilewise.media.video import best_device
 
 _SIZE = (1080, 1920)

@@ -11,8 +11,8 @@ import tilewise as tw
 from tilewise.cli import fluid_scene
 from tilewise.cli.options import CodecOption, OverwriteOption, QualityOption
 from tilewise.cli.terminal import check_overwrite, progress
+from tilewise.files import FileError, errors_about, replacing
 from tilewise.media import formats
-from tilewise.media.files import FileError, errors_about, replacing
 from tilewise.media.output import Encoding
 from tilewise.media.picture import Picture, Pixels
 from tilewise.media.video import MUXERS, best_device, is_video, require_pyav

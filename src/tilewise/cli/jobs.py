@@ -11,9 +11,9 @@ import typer
 
 import tilewise as tw
 from tilewise.cli.terminal import UpdateBar, check_free, complain, listed, progress, replaceable
+from tilewise.files import errors_about, printable, real_path
 from tilewise.media.effects import filter_file, is_supported
 from tilewise.media.effects.filtering import ImageEffect
-from tilewise.media.files import errors_about, printable, real_path
 from tilewise.media.formats import ZARR, is_store
 from tilewise.media.output import Losses
 from tilewise.media.video import is_video

@@ -17,8 +17,8 @@ import tilewise as tw
 from tilewise.cli import options
 from tilewise.cli.jobs import run_each
 from tilewise.cli.terminal import check_overwrite
+from tilewise.files import check_replaceable, errors_about, is_same_file, printable, replacing
 from tilewise.media.effects import is_supported
-from tilewise.media.files import check_replaceable, errors_about, is_same_file, printable, replacing
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import MAX_PIXELS, Pixels, full_scale
 from tilewise.media.video import is_video, require_pyav

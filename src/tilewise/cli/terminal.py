@@ -12,7 +12,7 @@ from pathlib import Path
 
 import typer
 
-from tilewise.media.files import errors_about, printable
+from tilewise.files import errors_about, printable
 
 UpdateBar = Callable[[str, float], None]
 """Takes the name of what is being worked on, and how much of the whole job is done, 0 to 1."""

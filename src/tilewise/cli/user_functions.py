@@ -16,10 +16,10 @@ import tilewise as tw
 from tilewise.cli import options
 from tilewise.cli.options import on_files
 from tilewise.cli.terminal import check_overwrite
+from tilewise.files import errors_about, replacing
 from tilewise.media import alpha
 from tilewise.media.effects import is_supported
 from tilewise.media.effects.filtering import ImageEffect
-from tilewise.media.files import errors_about, replacing
 from tilewise.media.video import best_device
 
 FunctionArgument = Annotated[

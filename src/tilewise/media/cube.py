@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 import tilewise as tw
-from tilewise.media.files import FileError, PathLike, as_path, errors_about
+from tilewise.files import FileError, PathLike, as_path, errors_about
 
 _LONGEST = {"LUT_1D_SIZE": 65536, "LUT_3D_SIZE": 256}
 _COUNTS = {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewise.media.files import FileError, errors_about, is_same_file
+from tilewise.files import FileError, errors_about, is_same_file
 
 
 @dataclass(frozen=True)

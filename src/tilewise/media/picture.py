@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import tilewise as tw
+from tilewise.files import FileError
 from tilewise.media.chunked import mapped
-from tilewise.media.files import FileError
 
 Pixels = np.ndarray[Any, Any]
 

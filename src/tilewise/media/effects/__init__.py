@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.files import FileError, errors_about, is_same_file, real_path
 from tilewise.media import formats
 from tilewise.media.chunked import Chunked
 from tilewise.media.effects import sidecars
@@ -17,7 +18,6 @@ from tilewise.media.effects.depth import DEPTHS, DepthConverter
 from tilewise.media.effects.filtering import Filter, ImageEffect
 from tilewise.media.effects.pages import PageProgress, filter_pages
 from tilewise.media.effects.resizing import with_scaled_metadata
-from tilewise.media.files import FileError, errors_about, is_same_file, real_path
 from tilewise.media.formats import Format, image_files
 from tilewise.media.output import Losses
 from tilewise.media.picture import Picture, implies_alpha

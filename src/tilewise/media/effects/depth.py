@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilewise as tw
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.picture import full_scale
 
 _U8, _U16, _F32 = (np.dtype(name) for name in ("uint8", "uint16", "float32"))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tilewise as tw
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.picture import Picture, Pixels, cast
 
 MaskedFilter = Callable[..., tuple[Pixels, Pixels]]

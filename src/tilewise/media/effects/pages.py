@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 import tilewise as tw
+from tilewise.files import FileError, errors_about
 from tilewise.media import alpha, formats
 from tilewise.media.chunked import Chunked, Slices, blocks
 from tilewise.media.effects import nodata
 from tilewise.media.effects.depth import DepthConverter
 from tilewise.media.effects.filtering import Filter, ImageEffect
-from tilewise.media.files import FileError, errors_about
 from tilewise.media.formats import Format, image_files
 from tilewise.media.picture import Picture, Pixels, stacked
 

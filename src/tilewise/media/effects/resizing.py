@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import tilewise as tw
+from tilewise.files import FileError
 from tilewise.media.effects import nodata
-from tilewise.media.files import FileError
 from tilewise.media.picture import MAX_PIXELS, USUAL_DPI, Picture, Pixels, cast
 
 

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from xml.etree import ElementTree
 
+from tilewise.files import FileError, errors_about
 from tilewise.media.chunked import mapped
-from tilewise.media.files import FileError, errors_about
 from tilewise.media.formats import image_files
 from tilewise.media.picture import Picture
 

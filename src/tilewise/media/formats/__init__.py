@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.picture import USUAL_DPI, Picture
 
 _ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import OpenEXR
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.formats import EXR, only_page
 from tilewise.media.picture import LINEAR, Picture, check_size
 

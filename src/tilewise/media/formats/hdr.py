@@ -7,7 +7,7 @@ from typing import BinaryIO
 import imagecodecs
 import numpy as np
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.formats import HDR, only_page
 from tilewise.media.picture import LINEAR, Picture, check_size
 

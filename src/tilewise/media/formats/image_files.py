@@ -9,16 +9,9 @@ from typing import Any
 import numpy as np
 
 import tilewise as tw
+from tilewise.files import FileError, PathLike, as_path, errors_about, replacing, replacing_folder
 from tilewise.media import alpha, formats
 from tilewise.media.chunked import Chunked, mapped
-from tilewise.media.files import (
-    FileError,
-    PathLike,
-    as_path,
-    errors_about,
-    replacing,
-    replacing_folder,
-)
 from tilewise.media.formats import Format
 from tilewise.media.picture import MAX_PIXELS, Picture, Pixels, stacked
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.formats import JPEG_XL, libjxl, metadata, only_page
 from tilewise.media.formats.libjxl import Coder
 from tilewise.media.picture import Picture, Pixels, check_size

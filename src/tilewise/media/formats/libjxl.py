@@ -11,7 +11,7 @@ import os
 from ctypes import c_float, c_size_t, c_uint32, c_void_p
 from typing import Any, Literal, Self
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.picture import Pixels
 
 _TYPES = {"float32": 0, "uint8": 2, "uint16": 3, "float16": 5}

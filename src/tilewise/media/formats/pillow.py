@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageSequence
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.formats import BMP, metadata, only_page
 from tilewise.media.picture import Picture, Pixels, check_size, implies_alpha
 

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import imagecodecs
 from PIL import Image, PngImagePlugin
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.formats import pillow
 from tilewise.media.picture import Picture, check_size
 

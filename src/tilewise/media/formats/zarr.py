@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import error_like
+from tilewise.files import FileError
 from tilewise.media.chunked import ChunkCache, Chunked, read_ahead
-from tilewise.media.files import FileError
 from tilewise.media.picture import Picture, check_array, stacked
 
 try:

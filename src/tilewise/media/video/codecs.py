@@ -10,7 +10,7 @@ import av
 from av.codec.codec import UnknownCodecError
 
 import tilewise as tw
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.output import Encoding
 from tilewise.media.video import yuv
 from tilewise.media.video.containers import Container

@@ -9,8 +9,8 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 import tilewise as tw
+from tilewise.files import FileError, errors_about
 from tilewise.media import alpha
-from tilewise.media.files import FileError, errors_about
 from tilewise.media.output import Losses
 from tilewise.media.picture import Pixels, implies_alpha, oriented
 from tilewise.media.video import side_data, yuv

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import av
 
 from tilewise.call.streaming import PinnedCopier, as_a_task, run_pipeline
-from tilewise.media.files import FileError, errors_about, replacing
+from tilewise.files import FileError, errors_about, replacing
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import MAX_PIXELS, Pixels
 from tilewise.media.video import MUXERS, best_device, codecs, is_video

@@ -13,7 +13,7 @@ import av
 import numpy as np
 from av.stream import Disposition
 
-from tilewise.media.files import printable
+from tilewise.files import printable
 from tilewise.media.video import yuv
 from tilewise.media.video.containers import create, open_container
 from tilewise.media.video.reader import VideoReader, codec_of, is_cover

@@ -10,7 +10,7 @@ from typing import Any
 import av
 from av.stream import Disposition
 
-from tilewise.media.files import FileError, errors_about
+from tilewise.files import FileError, errors_about
 from tilewise.media.picture import check_size
 from tilewise.media.video import side_data
 from tilewise.media.video.codecs import Fidelity, fidelity_of

@@ -12,7 +12,7 @@ from typing import Any
 import av
 import numpy as np
 
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import Pixels
 from tilewise.media.video import MUXERS, codecs, readback, yuv

@@ -13,7 +13,7 @@ import numpy as np
 from av.video.reformatter import ColorRange
 
 import tilewise as tw
-from tilewise.media.files import FileError
+from tilewise.files import FileError
 from tilewise.media.picture import Pixels, full_scale
 
 _PLANAR_BITS = (8, 9, 10, 12, 14, 16)

@@ -10,9 +10,9 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
+from tilewise.files import FileError
 from tilewise.media import alpha, chunked
 from tilewise.media.chunked import ChunkCache, Chunked, mapped
-from tilewise.media.files import FileError
 from tilewise.media.formats import metadata
 from tilewise.media.formats.tiff import stacks, tags
 from tilewise.media.picture import ORIENTATION, Picture, Pixels, check_size, cmyk_to_rgb, full_scale

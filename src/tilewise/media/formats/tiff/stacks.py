@@ -12,8 +12,8 @@ from xml.parsers.expat import ExpatError
 import numpy as np
 import tifffile
 
+from tilewise.files import FileError
 from tilewise.media.chunked import Chunked
-from tilewise.media.files import FileError
 from tilewise.media.picture import Picture
 
 NAME = "the stack's axes and spacing"

@@ -8,19 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import tilewise as tw
-from tilewise.errors import error_like
+from tilewise.errors import ArgumentTypeError, Error, OutOfMemoryError, error_like
 
 PathLike = str | bytes | os.PathLike[str]
 
 
-class FileError(tw.Error, OSError, ValueError):
+class FileError(Error, OSError, ValueError):
     """A file is damaged or of the wrong kind, or its format cannot hold what it was given."""
 
 
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
-        raise tw.ArgumentTypeError(f"expected a file's path, not {type(path).__name__}")
+        raise ArgumentTypeError(f"expected a file's path, not {type(path).__name__}")
     return Path(os.fsdecode(path))
 
 
@@ -42,10 +41,10 @@ def errors_about(path: PathLike, fallback: str | None = None) -> Iterator[None]:
             raise
         kind: type[Exception]
         detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        if isinstance(error, tw.Error):
+        if isinstance(error, Error):
             kind = type(error)
         elif isinstance(error, MemoryError):
-            kind, detail = tw.OutOfMemoryError, "there is not enough memory for it"
+            kind, detail = OutOfMemoryError, "there is not enough memory for it"
         elif isinstance(error, OSError) and error.errno:
             builtin: Any = type(OSError(error.errno, detail))  # such as FileNotFoundError
             kind = error_like(builtin)
