@@ -5,6 +5,7 @@ Both rest on the headers in metal_headers/, which state what we believe of Metal
 
 import ctypes
 import functools
+import math
 import re
 import shutil
 import subprocess
@@ -14,43 +15,26 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import installed
+from tests.support import installed, msl_source
+from tests.support.msl_source import INDICES, POSITIONS, Rejected, lanes_of
 from tilewise.runtime.apple.metal import MetalDevice
 from tilewise.runtime.cpu.device import CPU
 
 _HEADERS = Path(__file__).parent / "metal_headers"
-_BUILT_INS = {
-    "thread_position_in_threadgroup": ("uint3", "uint3(Gpu::current, 0, 0)"),
-    "threadgroup_position_in_grid": ("uint3", "uint3(Gpu::group[0], Gpu::group[1], Gpu::group[2])"),
-    "thread_index_in_simdgroup": ("uint", "Gpu::current % Gpu::SIMD_WIDTH"),
-    "simdgroup_index_in_threadgroup": ("uint", "Gpu::current / Gpu::SIMD_WIDTH"),
-    "threads_per_simdgroup": ("uint", "Gpu::SIMD_WIDTH"),
-    "position": ("float4", None),
-    "vertex_id": ("uint", None),
+_ENCODINGS = {"unorm": "u", "uint": "u", "sint": "i", "float": "f"}
+_SHADER_TYPES = {
+    "unorm": ("float", "half"),
+    "float": ("float", "half"),
+    "uint": ("uint", "ushort"),
+    "sint": ("int", "short"),
 }
-_NUMBERED = {
-    "buffer": (r"(const )?device \w+\*|(const )?constant \w+[&*]", 31),
-    "threadgroup": (r"threadgroup \w+\*", 31),
-    "texture": (r"texture2d(_array)?<.*>", 128),
-}
-_FUNCTION = re.compile(r"^(kernel|fragment|vertex) \w+ (\w+)\((.*?)\) \{$", re.M | re.S)
-_ARGUMENT = re.compile(r"(\S.*) \w+ \[\[(\w+)(?:\((\d+)\))?\]\]")
-_SHARED_ARRAY = re.compile(r"threadgroup (\w+ (\w+)\[\w+\]);")
-_FAULTS = (None, "a vector is not aligned to its size", "threads diverged at a barrier")
+_FIRST_ATTACHMENT = 120
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Rejected(Exception):
-    pass
-
-
 def built_ins_in(body):
-    return {name: kind for name, (kind, _) in _BUILT_INS.items() if f"{name};" in body}
-
-
-def _arguments(text):
-    """For each function, its arguments' types, attributes and numbers."""
-    return {name: _ARGUMENT.findall(listed) for _, name, listed in _FUNCTION.findall(text)}
+    kinds = {**dict.fromkeys(POSITIONS, "uint3"), **dict.fromkeys(INDICES, "uint")}
+    return {name: kind for name, kind in kinds.items() if f"{name};" in body}
 
 
 def _compile(command, text):
@@ -62,69 +46,173 @@ def _compile(command, text):
 
 
 def check(text):
-    if not text.isascii():
-        raise Rejected("PyTorch takes only ASCII source")
-    for arguments in _arguments(text).values():
-        if len({each[1:] for each in arguments}) < len(arguments):
-            raise Rejected("an attribute is repeated")
-        for kind, attribute, number in arguments:
-            pattern, count = _NUMBERED.get(attribute) or (_BUILT_INS.get(attribute, [""])[0], 1)
-            if not re.fullmatch(pattern, kind) or int(number or 0) >= count:
-                raise Rejected(f"{kind} cannot be [[{attribute}]] {number}")
-    # OpenCL has no graphics stages, and restricts its kernels' arguments but not their variables.
-    text = re.sub(
-        r"^(fragment |vertex |\[\[max_total_threads_per_threadgroup.*)", "", text, flags=re.M
-    )
-    text = _FUNCTION.sub(_with_arguments_inside, text)
+    msl_source.check_rules(text)
     language = ["-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-target", "spir64"]
-    warnings = ["-Werror=double-promotion", "-Werror=return-type"]
-    _compile(["clang", *language, *warnings, "-fsyntax-only", f"-I{_HEADERS / 'check'}"], text)
+    warnings = ["-Werror=double-promotion", "-Werror=return-type", "-Wno-unknown-attributes"]
+    command = ["clang", *language, *warnings, "-fsyntax-only", "-isystem", _HEADERS / "check"]
+    _compile(command, msl_source.as_opencl(text))
 
 
-def _with_arguments_inside(function):
-    arguments = re.findall(r"(\S.*) (\w+) \[\[", function[3])
-    declared = (f"{kind} {name} = Given<{kind}>();" for kind, name in arguments)
-    return f"template <class T> T Given();\nkernel void {function[2]}() {{ {' '.join(declared)}"
+class Texture(ctypes.Structure):
+    """`shape` has any slices first. `texels` has the format's components as one more axis, and
+    starts out as `pixels`, with zeros for any components that they lack, or else as rubbish.
+    """
+
+    _fields_ = (
+        ("address", ctypes.c_void_p),
+        ("size", ctypes.c_uint * 3),
+        *((name, ctypes.c_uint) for name in ("components", "bytes", "encoding_number")),
+    )
+
+    def __init__(self, format, shape, pixels=None):
+        channels, bits, self.encoding = re.fullmatch(r"(r|rg|rgba)(\d+)(\D+)", format).groups()
+        dtype = np.dtype(f"{_ENCODINGS[self.encoding]}{int(bits) // 8}")
+        self.format, self.texels = format, np.full((*shape, len(channels)), 77, dtype)
+        if pixels is not None:
+            pixels = np.reshape(pixels, (*shape, -1))
+            self.texels[...] = 0
+            self.texels[..., : pixels.shape[-1]] = pixels
+        size, number = (*shape[::-1], 1)[:3], list(_ENCODINGS).index(self.encoding)
+        super().__init__(self.texels.ctypes.data, size, len(channels), dtype.itemsize, number)
+
+    def check_as(self, kind):
+        """Refuses a shader's type, such as `texture2d<half>` or `half4`, that does not suit."""
+        lane = re.search(r"(?:<|^(?!.*<))([a-z]+)", kind)[1]
+        is_layered = self.texels.ndim == 4
+        if lane not in _SHADER_TYPES[self.encoding] or ("_array" in kind) != is_layered:
+            raise Rejected(f"a {self.format} texture of {self.texels.shape} cannot be {kind}")
+        if "read_write" in kind and (self.components == 2 or self.format.endswith("16unorm")):
+            raise Rejected(f"{self.format} cannot be both read and written")
+        if "<" not in kind and lanes_of(kind) < self.components:
+            raise Rejected(f"{kind} has too few components for {self.format}")
+
+
+class _Dispatch(ctypes.Structure):
+    _fields_ = (
+        ("buffers", ctypes.c_void_p * 31),
+        ("shared", ctypes.c_void_p * 31),
+        ("textures", ctypes.c_void_p * 128),
+        ("lengths", ctypes.c_ulong * 31),
+        ("groups", ctypes.c_uint * 3),
+        ("shape", ctypes.c_uint * 3),
+        ("waits", ctypes.c_bool),
+        ("backwards", ctypes.c_bool),
+    )
+
+
+def _passed(argument):
+    """The C++ that gives an argument its value."""
+    kind, _, attribute, number = argument
+    if attribute in POSITIONS:
+        lanes = (f"{POSITIONS[attribute]}.{axis}" for axis in "xyz"[: lanes_of(kind)])
+        return f"{kind}({', '.join(lanes)})"
+    if attribute not in msl_source.MOST_BOUND:
+        return INDICES.get(attribute, "Position")
+    place = f"Gpu::bound[{list(msl_source.MOST_BOUND).index(attribute)}][{number}]"
+    kind = kind.removeprefix("const ")
+    if attribute == "texture":
+        return f"{kind}{{(Gpu::Texture*){place}}}"
+    return f"*({kind[:-1]}*){place}" if kind[-1] == "&" else f"({kind}){place}"
+
+
+def _member(value, result):
+    return f"{value}.{result.name}" if result.name else value
 
 
 class Library:
-    """Its kernels take addresses by buffer number. Threadgroup memory starts out as NaN."""
+    """Its functions take a list of addresses and `Texture`s, each at the number that the source's
+    attribute gives it. Threadgroup memory starts out as NaN.
+    """
 
-    def __init__(self, text):
+    def __init__(self, text, flags=("-ffp-contract=off",)):
         check(text)
-        self.text, self.kernels = text, _arguments(text)
+        self.text, self.kernels, self.flags = text, msl_source.functions(text), flags
+
+    def _thread(self, entry, vertex):
+        function = self.kernels[entry]
+        call = f"{entry}({', '.join(map(_passed, function.arguments))})"
+        if function.stage == "kernel":
+            too_many = f"Gpu::threads > ({function.most_threads or 1024})"
+            return f'if ({too_many}) Gpu::fail("too many threads in a threadgroup"); {call};'
+        (position,) = (r for r in self.kernels[vertex].results if r.attribute == "position")
+        corners = ", ".join(_member(f"{vertex}({number})", position) for number in range(3))
+        drawn = (
+            f"Gpu::attach<{each.kind.rstrip('234')}>({each.number}, {_member('Drawn', each)});"
+            for each in function.results
+        )
+        start = f"const float4 Position = Gpu::rasterize({corners}); const auto Drawn = {call};"
+        return " ".join((start, *drawn))
 
     @functools.cache  # noqa: B019
-    def _load(self, entry):
-        passed = []
-        for kind, attribute, number in self.kernels[entry]:
-            if attribute in _BUILT_INS:
-                passed.append(_BUILT_INS[attribute][1])
-                continue
-            place = f"Gpu::buffers[{int(number) + 31 * (attribute == 'threadgroup')}]"
-            passed.append(f"*({kind[:-1]}*){place}" if kind[-1] == "&" else f"({kind}){place}")
-        text = _SHARED_ARRAY.sub(r"static \1; Gpu::poison(\2, sizeof \2);", self.text)
-        text = text.replace("[[threadgroup(", "[[buffer(")  # the word is a macro here
-        text += f"\nvoid Gpu::run_thread() {{ {entry}({', '.join(passed)}); }}\n"
-        flags = ["-std=c++17", "-fsigned-char", "-ffp-contract=off", "-fno-operator-names", "-w"]
+    def _load(self, entry, vertex):
+        text = f"""{msl_source.as_cpp(self.text)}
+static void RunThread() {{ {self._thread(entry, vertex)} }}
+void Gpu::run_thread() {{ RunThread(); }}
+"""
+        flags = ["-std=c++17", "-fsigned-char", "-fno-operator-names", "-w", *self.flags]
+        flags += ["-DUSES_TEXTURES"] * bool(re.search(r"texture2d|sampler|fragment ", text))
         with tempfile.TemporaryDirectory() as folder:
             output = ["-shared", "-fPIC", "-o", path := f"{folder}/{id(self)}{entry}.so"]
             _compile(["g++", *flags, *output, f"-I{_HEADERS / 'run'}", "-x", "c++"], text)
-            return ctypes.CDLL(path).dispatch
+            run = ctypes.CDLL(path).dispatch
+        run.restype = ctypes.c_char_p
+        return run
 
-    def dispatch(self, entry, addresses, grid, group, lengths=(), backwards=False):
-        """`grid` counts threads, and `lengths` the bytes of each threadgroup argument."""
-        assert group[1:] == (1, 1)
-        assert grid[0] % group[0] == 0, "a partial threadgroup would leave a barrier short"
-        shared = [np.full(length, 0xFF, np.uint8) for length in lengths]
-        padding = [None] * (31 - len(addresses))
-        buffers = (ctypes.c_void_p * 62)(*addresses, *padding, *(a.ctypes.data for a in shared))
-        groups = (ctypes.c_uint * 3)(grid[0] // group[0], *grid[1:])
-        waits = "threadgroup_barrier" in self.text or "simd_" in self.text
+    def _bind(self, entry, bound, given, written=()):
+        seen = dict.fromkeys(map(id, written), True)
+        for kind, name, attribute, number in self.kernels[entry].arguments:
+            each = bound[number] if number < len(bound) else None
+            if attribute == "threadgroup" and not given.shared[number]:
+                raise Rejected(f"{name} was given no length")
+            if attribute == "buffer":
+                if not isinstance(each, int):
+                    raise Rejected(f"no buffer is bound for {name}, at {number}")
+                given.buffers[number] = each
+            elif attribute == "texture":
+                if not isinstance(each, Texture):
+                    raise Rejected(f"no texture is bound for {name}, at {number}")
+                each.check_as(kind)
+                if id(each) in seen and (seen[id(each)] or "write" in kind):
+                    raise Rejected(f"the texture of {name} is written, and is bound twice")
+                seen[id(each)], given.textures[number] = "write" in kind, ctypes.addressof(each)
+
+    def _run(self, entry, given, vertex=None):
         with _ONE_AT_A_TIME:
-            fault = self._load(entry)(buffers, groups, group[0], waits, backwards)
+            fault = self._load(entry, vertex)(ctypes.byref(given))
         if fault:
-            raise Rejected(_FAULTS[fault])
+            raise Rejected(fault.decode())
+
+    def dispatch(self, entry, bound, grid, group, lengths=(), backwards=False):
+        """`grid` counts threads, and `lengths` the bytes of each threadgroup argument."""
+        counts = list(zip(grid, group, strict=True))
+        assert not any(a % b for a, b in counts), (
+            "a partial threadgroup would leave a barrier short"
+        )
+        assert math.prod(group) <= 1024
+        shared = [np.empty(length + 1, np.uint8) for length in lengths]
+        given = _Dispatch(
+            shared=tuple(each.ctypes.data for each in shared),
+            lengths=tuple(lengths),
+            groups=tuple(a // b for a, b in counts),
+            shape=tuple(group),
+            waits="threadgroup_barrier" in self.text or "simd_" in self.text,
+            backwards=backwards,
+        )
+        self._bind(entry, bound, given)
+        self._run(entry, given)
+
+    def draw(self, vertex, fragment, bound, attachments):
+        """Draws three vertices, which must cover the `attachments`."""
+        colors = {each.number: each.kind for each in self.kernels[fragment].results}
+        sizes = {tuple(each.size) for each in attachments}
+        if sorted(colors) != list(range(len(attachments))) or len(colors) > 8 or len(sizes) > 1:
+            raise Rejected(f"{fragment} draws {colors}, to {len(attachments)} textures of {sizes}")
+        given = _Dispatch(groups=sizes.pop(), shape=(1, 1, 1))
+        for number, each in enumerate(attachments):
+            each.check_as(colors[number])
+            given.textures[_FIRST_ATTACHMENT + number] = ctypes.addressof(each)
+        self._bind(fragment, bound, given, attachments)
+        self._run(fragment, given, vertex)
 
 
 library = functools.cache(Library)
