@@ -34,16 +34,28 @@ def _lengths(launch, values):
 
 
 def run_metal(exported, inputs, **changed):
+    """Takes and returns textures as `WgslHost` does."""
     values, library = {**exported.parameters, **changed}, msl.library(str(exported))
-    arrays = _arrays(exported, inputs, values)
+    arrays, held = _arrays(exported, inputs, values), {}
+    for buffer in exported.buffers:
+        name, shape = buffer.name, tuple(size(**values) for size in buffer.shape)
+        held[name] = arrays[name].ctypes.data
+        if buffer.format:
+            held[name] = msl.Texture(buffer.format, shape, arrays[name])
+            arrays[name] = arrays[name] if buffer.role == "input" else held[name].texels
     for launch, now in exported.in_order(**changed):
         packed = exported.pack(**now) or b"\0"
-        x, y, z = (size(**values) for size in launch.groups)
-        addresses = [msl.address_of(packed), *(arrays[n].ctypes.data for n in launch.arguments)]
-        lengths = [size(**values) * kind.itemsize for size, kind in launch.threadgroup_lengths]
-        group = launch.threadgroup
-        grid = x * group[0], y * group[1], z * group[2]
-        library.dispatch(launch.entry, addresses, grid, group, lengths)
+        bound = [msl.address_of(packed), *(held[name] for name in launch.arguments)]
+        if launch.groups:
+            group, sizes = launch.threadgroup, launch.threadgroup_lengths
+            grid = [size(**values) * n for size, n in zip(launch.groups, group, strict=True)]
+            lengths = [size(**values) * kind.itemsize for size, kind in sizes]
+            library.dispatch(launch.entry, bound, grid, group, lengths)
+        else:
+            (vertex,) = (name for name, each in library.kernels.items() if each.stage == "vertex")
+            read = {each.number for each in library.kernels[launch.entry].arguments}
+            drawn = [each for number, each in enumerate(bound) if number not in {0, *read}]
+            library.draw(vertex, launch.entry, bound, drawn)
     return arrays
 
 
