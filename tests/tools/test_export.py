@@ -319,9 +319,9 @@ def test_users_names_break_nothing(dawn, rng):
 @pytest.mark.parametrize(
     ("function", "args", "options", "message"),
     [
-        (tw.sobel, [GREY], {"target": "glsl"}, '"metal", "cuda" or "wgsl"'),
+        (tw.sobel, [GREY], {"target": "spirv"}, '"metal", "cuda", "wgsl"'),
         (tw.sobel, [GREY], {"stage": "vertex"}, '"compute" or "fragment"'),
-        (tw.sobel, [GREY], {"target": "cuda", "textures": True}, '"metal" and "wgsl"'),
+        (tw.sobel, [GREY], {"target": "cuda", "textures": True}, 'but "cuda"'),
         (tw.sobel, [GREY.astype("f8")], {}, "float64"),
         (tw.sobel, [GREY[:0]], {}, "empty"),
         (tw.sobel, [np.zeros((2, 4, 4, 3), "u1")], {"stage": "fragment"}, "one image"),

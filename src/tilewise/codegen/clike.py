@@ -16,7 +16,7 @@ from typing import ClassVar, NamedTuple, cast
 from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import Names, comment, entry_name, name_constants, with_prefix
 from tilewise.codegen.rewrites import Rewriter
-from tilewise.codegen.terms import Term, TermFunction
+from tilewise.codegen.terms import Procedure, Term, TermFunction
 from tilewise.dtypes import BOOL, I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr, Op, node
@@ -449,9 +449,10 @@ class Printer(abc.ABC):
         name, formula, called = helper
         if name not in self.generated:
             parameters = [build.variable(n, a.dtype) for n, a in zip(called, args, strict=False)]
-            value = formula(*map(Term, parameters)).expr
+            term = formula(*map(Term, parameters))
+            value, before = term.expr, term.body if isinstance(term, Procedure) else []
             result = Let(build.variable("result", value.dtype), value)
-            function = Rewriter().rewrite(Kernel(name, (), (), (1, 1, 1), [result]))
+            function = Rewriter().rewrite(Kernel(name, (), (), (1, 1, 1), [*before, result]))
             *body, last = legalize(function, self.language, self.limits, is_helper=True).body
             assert isinstance(last, Let)
             with self.function_scope() as lines:

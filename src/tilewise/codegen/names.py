@@ -30,6 +30,7 @@ def identifier(name: str) -> str:
     """`name` in ASCII, without the capitals and underscores that macros and compilers reserve."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     plain = re.sub(r"[\W_]+", "_", plain).strip("_").lower()[:60]
+    plain = re.sub(r"^((web)?gl)_", r"\1", plain)  # GLSL keeps these prefixes
     return plain if plain[:1].isalpha() else f"value{plain}"
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from tilewise.dtypes import F32, I32, I64, U32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, Op, node
+from tilewise.ir.kernel import Let, Statement
 
 ZERO = build.variable("zero", U32)
 """A uniform that is always 0. A shader compiler cannot see through what is combined with it."""
@@ -66,6 +67,21 @@ class Term:
 
 
 TermFunction = Callable[..., Term]
+
+
+class Procedure(Term):
+    """A formula's value, with the statements that must run before it."""
+
+    def __init__(self, body: list[Statement], value: Term) -> None:
+        super().__init__(value.expr)
+        self.body = body
+
+
+def declare(body: list[Statement], name: str, value: Term, mutable: bool = False) -> Term:
+    """Appends a variable to `body`."""
+    variable = build.variable(name, value.dtype)
+    body.append(Let(variable, value.expr, mutable))
+    return Term(variable)
 
 
 def _operand(value: Term | float) -> build.Operand:

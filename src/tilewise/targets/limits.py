@@ -134,5 +134,16 @@ BASELINE = WgslLimits(
     bindings=8,
 )
 """What every WebGPU device allows."""
+OPENGL_ES = replace(BASELINE, native_maths=True, bindings=16, destinations=4)
+"""What every OpenGL ES 3.0 device allows a pixel shader."""
+DIRECT3D = replace(
+    BASELINE,
+    native_maths=True,
+    threadgroup_bytes=32 << 10,
+    threads=1024,
+    bindings=64,
+    destinations=8,
+)
+"""What Shader Model 5.0 allows."""
 STORAGE_TEXTURES = 4
 """How many textures every WebGPU device lets one kernel write."""

@@ -42,14 +42,17 @@ class Pass(enum.Enum):
     DROP_UNUSED = "Removes the variables that nothing reads."
     INLINE = "Writes short temporaries where they are used."
     REWORD_COMMENTS = "Suits the comments to the export's form."
-    # For what a target lacks: see `codegen/legalize.py`. All but the first are for Metal and WGSL.
+    # For what a target lacks: see `codegen/legalize.py`. All but the first are for shaders.
     LOWER_BFLOAT16 = "Holds each bfloat16 as a 16-bit integer, and converts it by shifts."
     CHECK_LIMITS = "Refuses what a shader compiler would, and says what to change."
     PROPAGATE_NAN = "Makes `min` and `max` pass NaN on, as NumPy's do."
     USE_WORDS = "Packs 8- and 16-bit elements into the 32-bit words that WGSL has."
     USE_VECTORS = "Gives each buffer one element type, as WGSL cannot cast a pointer."
+    USE_SCALARS = "Splits wide accesses, as a structured buffer has one stride."
     ROUND_AS_WRITTEN = "Keeps a WGSL compiler from contracting or folding float arithmetic."
-    PRINT = "Writes the kernel as LLVM IR, CUDA, Metal or WGSL."
+    EXPAND_FMA = "Writes each `fma` as a product and a sum, for GLSL ES."
+    MARK_PRECISE = "Chooses the variables that HLSL declares `precise`."
+    PRINT = "Writes the kernel as LLVM IR, CUDA, or a shading language."
 
     def __call__(
         self, show: Callable[[Any], str] = describe_code

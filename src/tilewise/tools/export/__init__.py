@@ -25,7 +25,7 @@ def export(
     *args: Any,
     target: str,
     textures: bool = False,
-    stage: str = "compute",
+    stage: str | None = None,
     name: str | None = None,
     family: str | None = None,
     sampler: bool = False,
@@ -34,8 +34,8 @@ def export(
 ) -> Export:
     """The source that computes `function(*args, **options)`, for images of any size.
 
-    `target` is "metal", "cuda" or "wgsl"; no such device is needed. The arrays are examples: their
-    types, layout and channels are compiled in. Numbers stay parameters.
+    `target` is "metal", "cuda", "wgsl", "hlsl" or "glsl"; no such device is needed. The arrays
+    are examples: their types, layout and channels are compiled in. Numbers stay parameters.
 
     >>> import numpy as np, tilewise as tw
     >>> exported = tw.export(tw.sobel, np.zeros((480, 640), np.float32), target="metal")
@@ -45,12 +45,17 @@ def export(
     [60, 135, 1]
     """
     if not isinstance(target, str) or target not in DIALECTS:
-        raise ArgumentError(f'target must be "metal", "cuda" or "wgsl", not {target!r}')
+        known = ", ".join(f'"{each}"' for each in DIALECTS)
+        raise ArgumentError(f"target must be one of {known}, not {target!r}")
+    if stage is None:
+        stage = "fragment" if target == "glsl" else "compute"
     if stage not in ("compute", "fragment"):
         raise ArgumentError(f'stage must be "compute" or "fragment", not {stage!r}')
+    if target == "glsl" and stage == "compute":
+        raise ArgumentError("OpenGL ES 3.0 has no compute shaders; leave stage= out")
     textures = textures or stage == "fragment"
     if textures and target == "cuda":
-        raise ArgumentError('textures and fragment shaders are for the targets "metal" and "wgsl"')
+        raise ArgumentError('textures and fragment shaders are for every target but "cuda"')
     form = Options(target, textures, stage == "fragment", name, family, sampler, row_strides)
     function, arguments, keywords, _ = unwrap(function, args, options)
     if isinstance(function, Function):

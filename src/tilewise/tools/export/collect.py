@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tilewise.codegen.clike import EmbeddedTable
+from tilewise.codegen.graphics import GraphicsPrinter, Slot
 from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import Names
 from tilewise.codegen.shader import entry_of
@@ -21,14 +22,14 @@ from tilewise.ir.passes.tidy import without_unused_variables
 from tilewise.ir.statements import buffers_accessed, limit_of, variables_read
 from tilewise.ir.symbolic_int import formula_of
 from tilewise.targets.abi import packing, uniform_format
-from tilewise.targets.limits import GpuLimits
+from tilewise.targets.limits import GpuLimits, WgslLimits
 from tilewise.targets.verify import threadgroup_bytes
+from tilewise.tools.export import opengl
 from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.host import SWIFT_RESERVED, swift_function, with_instructions
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
 
-_MOST_EMBEDDED = 4096
 ANY_SIZE = 1, I32.limits[1] // 2
 
 
@@ -41,16 +42,15 @@ class ExportBuilder:
 
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options, self.target = options.name or name, options, options.target
-        self.limits = limits_of(options)
+        self.limits, self.dialect = limits_of(options), DIALECTS[options.target]
         self.kernels: list[Kernel] = []
         self.buffers: list[Buffer] = []
         self.parameters: dict[Expr, Any] = {}
         """The variables that the host sets, with their values in the example."""
         self.notes: list[str] = []
         self.conditions: list[Condition] = []
-        taken = (
-            n for each in DIALECTS.values() for n in (*each.printer.reserved, *each.printer.helpers)
-        )
+        printers = (e.printer for e in DIALECTS.values() if e.shares_names or e is self.dialect)
+        taken = (name for each in printers for name in (*each.reserved, *each.helpers))
         self._names = Names({*taken, *SWIFT_RESERVED, "zero"})
         self._variables: dict[object, Expr] = {}
         self._tables: dict[object, EmbeddedTable] = {}
@@ -100,7 +100,7 @@ class ExportBuilder:
         self, key: object, buffer: KernelBuffer, shape: Iterable[Expr | int], data: Any
     ) -> KernelBuffer:
         """The replacement for a table's `buffer`. `data` is None if the host provides it."""
-        if data is None or data.size > _MOST_EMBEDDED:
+        if data is None or data.size > self.dialect.most_embedded:
             name = self.array(key, buffer.name, "input", buffer.dtype, shape, contents=data)
             return KernelBuffer(name, buffer.dtype, "device")
         dtype = buffer.dtype.arithmetic
@@ -145,17 +145,24 @@ class ExportBuilder:
         uniforms = [p for p in self.parameters if any(p in each.parameters for each in kernels)]
         if target != "cuda":  # shaders share one struct
             kernels = [dataclasses.replace(k, parameters=(*k.arrays, *uniforms)) for k in kernels]
+        buffers, examples = self.buffers, {k.attr.name: v for k, v in self.parameters.items()}
+        if target == "glsl":
+            kernels, buffers = opengl.with_tables_as_textures(kernels, buffers, examples)
         kernels = [legalize(each, target, self.limits) for each in kernels]
-        printer, prefix = DIALECTS[target].printer, self.options.name or ""
-        source = printer(self.limits, *kernels, is_export=True, prefix=prefix).source()
-        layout = uniform_format(uniforms) if target == "wgsl" else f"{packing(uniforms)[0]}0q"
+        prefix = self.options.name or ""
+        printer = self.dialect.printer(self.limits, *kernels, is_export=True, prefix=prefix)
+        source = printer.source()
+        if isinstance(printer, GraphicsPrinter):
+            launches = _with_slots(launches, printer.slots)
+        has_words = isinstance(self.limits, WgslLimits)
+        layout = uniform_format(uniforms) if has_words else f"{packing(uniforms)[0]}0q"
         exported = Export(
             self.name,
             target,
             source,
-            tuple(self.buffers),
+            tuple(buffers),
             launches,
-            {each.attr.name: example for each, example in self.parameters.items()},
+            examples,
             {each.attr.name: each.dtype for each in uniforms},
             layout if uniforms or "params.zero" in source else "",
             conditions=tuple(self.conditions),
@@ -165,7 +172,19 @@ class ExportBuilder:
         limits = {limit_of(each) for kernel in self.kernels for each in statements(kernel.body)}
         loops = (f"A loop here must take fewer than {n:,} iterations." for n in sorted(limits) if n)
         source = with_instructions(exported, [*self.notes, *loops])
-        return dataclasses.replace(exported, source=source)
+        exported = dataclasses.replace(exported, source=self.dialect.first_line + source)
+        return opengl.with_shaders(exported) if target == "glsl" else exported
+
+
+def _with_slots(
+    launches: Iterable[Launch | Loop], slots: Mapping[str, tuple[Slot, ...]]
+) -> tuple[Launch | Loop, ...]:
+    return tuple(
+        dataclasses.replace(each, slots=slots[each.entry])
+        if isinstance(each, Launch)
+        else dataclasses.replace(each, launches=_with_slots(each.launches, slots))
+        for each in launches
+    )
 
 
 def _names(parameters: Iterable[Parameter]) -> tuple[str, ...]:

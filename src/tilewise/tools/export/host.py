@@ -8,6 +8,7 @@ import numpy as np
 from tilewise.codegen.names import comment, identifier
 from tilewise.codegen.shader import vertex_entry
 from tilewise.targets.limits import BASELINE
+from tilewise.tools.export.dialects import DIALECTS, Dialect
 from tilewise.tools.export.result import Buffer, Export, Launch, Loop, flattened
 
 SWIFT_RESERVED = frozenset(
@@ -18,9 +19,12 @@ SWIFT_RESERVED = frozenset(
 _PARAMETERS = "&params, length: MemoryLayout<Parameters>.stride, index: 0"
 
 
-def _describe_buffer(buffer: Buffer) -> str:
+def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
     shape = "".join(f"[{size}]" for size in buffer.shape)
-    held = f"{buffer.format} texture" if buffer.format else str(buffer.dtype)
+    held = f"{dialect.format_name(buffer.format)} texture" if buffer.format else str(buffer.dtype)
+    if buffer.table_shape is not None:
+        own = "".join(f"[{size}]" for size in buffer.table_shape)
+        shape += f" that holds the table {buffer.dtype} {own}, row after row"
     filled = ", filled from this export's `contents`" * (buffer.contents is not None)
     filled += ", rounded up to 4 bytes and zeroed before each draw" * buffer.is_zeroed
     return f"{buffer.role}, {held} {shape}{filled}"
@@ -41,6 +45,9 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
         shared = " + ".join(map(str, launch.threadgroup_sizes))
         yield f"{launch.entry}<<<dim3({grid}), {launch.threads}{', ' * bool(shared)}{shared}>>>("
         yield f"    {', '.join(launch.arguments)});"
+        return
+    if (dialect := DIALECTS[exported.target]).launch:
+        yield from dialect.launch(exported, launch)
         return
     group = "threadgroup" if exported.target == "metal" else "workgroup"
     buffers = {each.name: each for each in exported.buffers}
@@ -66,14 +73,17 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
 
 def with_instructions(exported: Export, notes: Sequence[str]) -> str:
     """The source, between a comment that says how to run it and any Swift function."""
-    width = max(len(each.name) for each in exported.buffers)
+    width, dialect = max(len(each.name) for each in exported.buffers), DIALECTS[exported.target]
     lines = [
         f"{exported.name}, exported by tilewise.",
         *notes,
+        *dialect.notes(exported),
         "",
         "Arrays, in C order, of at most 2^20 along an axis and 2^30 values:",
     ]
-    lines += [f"  {each.name:{width}}  {_describe_buffer(each)}" for each in exported.buffers]
+    lines += [
+        f"  {each.name:{width}}  {_describe_buffer(each, dialect)}" for each in exported.buffers
+    ]
     if exported.target == "wgsl" and any(
         b.dtype.itemsize < 4 and not b.format for b in exported.buffers
     ):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tilewise.codegen.graphics import Slot
 from tilewise.dtypes import I64, DType
 from tilewise.errors import ArgumentError
 from tilewise.ir import build
@@ -113,6 +114,8 @@ class Buffer:
     """If the texture is sampled: WebGPU's description of the sampler that goes with it."""
     is_state: bool = False
     """Whether its contents must be kept from one run to the next."""
+    table_shape: tuple[Size, ...] | None = None
+    """For a table that fills a texture row after row, its own shape. The last row is padded."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,8 @@ class Launch:
     """If not, WebGPU's automatic layout has no binding 0."""
     threadgroup: tuple[int, int, int] = (1, 1, 1)
     """How the `threads` lie along x, y and z."""
+    slots: tuple[Slot, ...] = ()
+    """For GLSL and HLSL, where each of the `arguments` is bound, and its name in the source."""
 
     @property
     def threadgroup_sizes(self) -> list[Size]:
@@ -190,6 +195,8 @@ class Export:
     """For Metal, a function that encodes the launches."""
     conditions: tuple[Condition, ...] = ()
     """What the sizes must satisfy. `in_order` and `pack` check all but the decisions."""
+    shaders: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For GLSL, the complete source of "vertex" and of each launch's `entry`."""
 
     def __str__(self) -> str:
         return self.source

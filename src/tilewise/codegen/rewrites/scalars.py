@@ -1,0 +1,45 @@
+"""Makes every buffer an array of scalars, so that it has one stride whichever kernel takes it."""
+
+import dataclasses
+
+from tilewise.codegen.rewrites import Rewriter
+from tilewise.ir import build
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Buffer, Kernel, Statement, Store, lane, load, vector
+from tilewise.ir.passes import Pass
+from tilewise.targets.limits import GpuLimits
+
+
+class _Scalars(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        for each in (*kernel.arrays, *kernel.scratch):
+            if type(each) is Buffer:  # a texture or a grid keeps its vectors
+                self.buffers[each] = dataclasses.replace(each, lanes=1) if each.lanes > 1 else each
+
+    def _indices(self, buffer: Buffer, index: Expr, lanes: int) -> list[Expr]:
+        first = self.let("index", build.mul(index, buffer.lanes))
+        return [build.add(first, each) for each in range(lanes)]
+
+    def rule(self, expr: Expr) -> Expr:
+        if expr.op != "load" or expr.lanes == 1 or expr.attr not in self.buffers:
+            return expr
+        indices = self._indices(expr.attr, expr.args[0], expr.lanes)
+        return vector(*(load(self.buffers[expr.attr], each, 1) for each in indices))
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Store(buffer, index, value) if value.lanes > 1 and buffer in self.buffers:
+                indices, value = (
+                    self._indices(buffer, index, value.lanes),
+                    self.let("values", value),
+                )
+                for which, each in enumerate(indices):
+                    self.append(Store(self.buffers[buffer], each, lane(value, which)))
+            case _:
+                self.append(statement)
+
+
+@Pass.USE_SCALARS()
+def use_scalars(kernel: Kernel, limits: GpuLimits) -> Kernel:
+    return _Scalars(kernel).rewrite(kernel)
