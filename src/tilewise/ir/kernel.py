@@ -168,6 +168,9 @@ class Overrun:
 class Barrier:
     """Waits for the whole threadgroup, and orders its accesses to threadgroup memory."""
 
+    threadgroup_only: bool = False
+    """Whether no thread depends on another's accesses to device memory."""
+
 
 @dataclass(frozen=True)
 class Comment:

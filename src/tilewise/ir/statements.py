@@ -124,7 +124,7 @@ def orders_device_memory(kernel: Kernel) -> bool:
             for each in reached
             for buffer in buffers_accessed(each)
         )
-        if used and isinstance(statement, Barrier):
+        if used and isinstance(statement, Barrier) and not statement.threadgroup_only:
             return True
     return False
 

@@ -44,7 +44,7 @@ class Totals:
     ) -> Iterator[tuple[Expr, "Totals"]]:
         """Yields a loop's index, and the totals to add to. A long float sum has two levels."""
         builder = self.builder
-        if not (is_long and self.monoid.dtype.is_float and self.monoid.name not in ("min", "max")):
+        if not is_long or self.monoid.is_exact:
             with builder.loop("at", start, stop, step) as at:
                 yield at, self
             return

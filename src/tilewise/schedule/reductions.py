@@ -13,7 +13,8 @@ from tilewise.dtypes import BOOL, F32, F64, I32, U8, DType, Interval, narrowest
 from tilewise.ir import build
 from tilewise.ir.int_math import ceiling, power_above, power_below, round_up
 from tilewise.ir.monoids import Monoid, built_in
-from tilewise.schedule.geometry import CHUNK
+from tilewise.ir.symbolic_int import Formula
+from tilewise.schedule.geometry import CHUNK, Geometry
 from tilewise.schedule.groups import FusedReduction
 from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
@@ -22,6 +23,7 @@ ITERATIONS_A_SUM = 16
 """The iterations that add to one float, before that is added to a second-level total."""
 EXPORTED_LENGTH = 1 << 20
 """The length that an exported axis is planned for, when the example's is no guide."""
+_SMALL_EXAMPLE, _USUAL_EXTENT = 1 << 16, 2048
 
 CPU_CELL, CPU_WHOLE_CELL = Block(1024, 1024), Block(32, 512)
 """The largest cell in a stencil's kernel; and the one used where an axis is reduced whole."""
@@ -59,6 +61,13 @@ def divisor_of(number: int, most: int) -> int:
     return next(each for each in range(min(number, most), 0, -1) if number % each == 0)
 
 
+def usual_extent(geometry: Geometry, extent: int) -> int:
+    """What to plan for. An export's small example says nothing of the sizes to come."""
+    is_small = geometry.layers * geometry.height * geometry.row_length < _SMALL_EXAMPLE
+    is_free = is_small and isinstance(extent, Formula)
+    return max(int(extent), _USUAL_EXTENT) if is_free else int(extent)
+
+
 def accumulator_for(
     monoid: Monoid, dtype: DType, reach: Interval, count: int, limits: Limits
 ) -> Monoid:
@@ -85,6 +94,17 @@ def on_integers(monoid: Monoid) -> Monoid:
     combined = monoid(*([build.ne(each, 0) for each in side] for side in (left, right)))
     as_integers = (tuple(build.cast(v, I32) for v in each) for each in (combined, monoid.identity))
     return Monoid(monoid.name, left, right, *as_integers)
+
+
+def lanes_of(dtype: DType, count: int) -> int:
+    """The lanes of the vector in which an export holds `count` totals, or 1 if they lie apart."""
+    return count if dtype.size == 4 and count <= CHUNK else 1
+
+
+def element_bytes(monoid: Monoid, interleave: int) -> int:
+    """The threadgroup memory that an export takes for a pixel's totals."""
+    count = len(monoid.identity) * interleave
+    return (count + (lanes_of(monoid.dtype, count) == 3)) * monoid.dtype.size
 
 
 # Reductions fused into a stencil's kernel.

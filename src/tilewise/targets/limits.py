@@ -35,6 +35,8 @@ class GpuLimits:
     """How many threadgroups it takes to put every core to work."""
     has_float64: bool = True
     has_simd_operations: bool = True
+    has_simd_reductions: bool = True
+    """If not, the only SIMD-group operation is the shuffle."""
     has_paired_extremes: bool = False
     """Whether one instruction takes the minima or maxima of two pairs of 16-bit integers."""
     least_simd_width: int = 4

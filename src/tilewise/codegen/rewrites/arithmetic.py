@@ -89,7 +89,11 @@ class _Rounding(Rewriter):
         if expr.op == "rem" and min(args[0].bounds[0], args[1].bounds[0]) < 0:
             # Vulkan leaves the remainder of a negative number undefined.
             return build.sub(args[0], build.mul(build.quot(*args), args[1]))
-        if expr.op not in ("load", "vector") and args and all(a.op == "const" for a in args):
+        if (
+            expr.op not in ("load", "vector", "indices")
+            and args
+            and all(a.op == "const" for a in args)
+        ):
             # WGSL evaluates constants while compiling, and fails on an overflow or a NaN.
             first = build.variable("t", args[0].dtype)
             self.emit(Let(first, args[0]))

@@ -157,13 +157,14 @@ class _Passes:
         kept_order = self._order_to_keep()
         step = ReductionPass(self.grid, self.tiles, arrays, order, kept_order, self.limits)
         may_choose = planner.choices if self.operation.monoid.is_exact else None
-        step.cut(may_choose, may_grow=self.is_first)
+        is_first = self.is_first
+        step.cut(may_choose, may_grow=is_first)
         # The first of its axes stands for them all.
         self.grid = changed(self.grid, {a: 1 if n else step.extent for n, a in enumerate(step.run)})
         cells = dict.fromkeys(step.run[:1], step.length if step.is_cut else None)
         reduction = self._reduction(group.outputs[-1], Block(1, step.length))
         group = self._advance(group, reduction, cells, order)
-        step.launch(planner, group)
+        step.launch(planner, group, is_first)
         return self._reading_totals(group)
 
     def _first_pass(self) -> Group:

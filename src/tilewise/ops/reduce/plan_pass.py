@@ -10,10 +10,11 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import TileSizes
 from tilewise.ir.symbolic_int import Formula
 from tilewise.lower.signature import Signature
-from tilewise.ops.reduce import cpu, gpu
+from tilewise.ops.reduce import cpu, gpu, plain
 from tilewise.plan.choices import Choices
 from tilewise.plan.placements import SHORT_ROW, Placement, axes_in, geometry_of, runs_of
 from tilewise.plan.planner import Planner
+from tilewise.plan.target import Target
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule import reductions
 from tilewise.schedule.cpu import split_cells
@@ -57,9 +58,10 @@ def launch_on_the_cpu(
 
 
 def _shares(
-    group: Group, geometry: Geometry, length: int, downwards: bool, limits: GpuLimits
+    group: Group, geometry: Geometry, length: int, downwards: bool, target: Target
 ) -> reductions.Shares:
-    assert group.reduction is not None
+    limits = target.limits
+    assert group.reduction is not None and isinstance(limits, GpuLimits)
     is_cut = length != (geometry.height if downwards else geometry.width)
     inputs = zip(group.inputs, variant_of(group, geometry, True).patterns, strict=False)
     wide = all(p.aligned or p.period or (p.step and each.dtype.size < 4) for each, p in inputs)
@@ -67,14 +69,17 @@ def _shares(
         wide = wide and geometry.row_length >= CHUNK
     else:
         wide = wide and length >= CHUNK and not (is_cut and length % CHUNK)
-    beside, typical = geometry.row_length if downwards else None, int(length)
+    beside = geometry.row_length if downwards else None
+    typical = reductions.usual_extent(geometry, length)
     is_small = False
     if not any(isinstance(each, Formula) for each in (geometry.layers, *geometry.extents)):
         is_small = geometry.layers * geometry.height * geometry.row_length <= reductions.GPU_SMALL
+        wide = wide and not target.is_export
     else:
         is_alone = not isinstance(geometry.layers * (beside or 1), Formula)
         is_open = is_alone and isinstance(length, Formula)
         wide, typical = False, reductions.EXPORTED_LENGTH if is_open else typical
+    beside = beside and reductions.usual_extent(geometry, beside)
     shares = reductions.shares_for(
         group.reduction.monoid, typical, beside, geometry.interleave, wide, is_small, limits
     )
@@ -83,14 +88,17 @@ def _shares(
 
 
 def _launch_on_a_gpu(
-    planner: Planner, group: Group, geometry: Geometry, cell: Block, downwards: bool
+    planner: Planner, group: Group, geometry: Geometry, cell: Block, downwards: bool, is_first: bool
 ) -> None:
     limits = planner.limits
     assert isinstance(limits, GpuLimits)
     length, extent = (cell.rows, geometry.height) if downwards else (cell.columns, geometry.width)
     group = with_cell(group, Block(0, 0), geometry, is_bound=True)
     assert group.reduction is not None
-    usual = _shares(group, geometry, length, downwards, limits)
+    usual = _shares(group, geometry, length, downwards, planner.target)
+    if planner.target.is_export:
+        _export(planner, group, geometry, usual, length, is_first)
+        return
     others = functools.partial(
         reductions.other_shares, usual, group.reduction.monoid, geometry.interleave, limits
     )
@@ -108,6 +116,31 @@ def _launch_on_a_gpu(
     facts = {**cell_facts(cell), "sharing": sharing}
     lowering = functools.partial(gpu.lower, group, signature, shares, limits, sizes)
     planner.launch(group.name, lowering, arguments, grid, shares.threads, facts)
+
+
+def _export(
+    planner: Planner,
+    group: Group,
+    geometry: Geometry,
+    shares: reductions.Shares,
+    length: int,
+    is_first: bool,
+) -> None:
+    limits, columns = planner.limits, geometry.row_length if shares.downwards else 1
+    assert group.reduction is not None and isinstance(limits, GpuLimits)
+    extent = geometry.height if shares.downwards else geometry.width
+    count = geometry.layers * columns * (ceiling(extent, length) if shares.is_cut else 1)
+    if count == 1 or (shares.along > limits.simd_width and not shares.downwards):
+        shares = dataclasses.replace(shares, cells=1)
+    if not is_first and (count == 1 or group.reduction.monoid.is_exact):  # the totals are few
+        shares = dataclasses.replace(shares, loads=1, is_long=False)
+    signature = Signature(group, planner.target.plain_variant(group, geometry))
+    (layers,) = signature.counts("layers")
+    cells = plain.Cells(length if shares.is_cut else 0, columns != 1, geometry.layers != 1)
+    lowering = functools.partial(plain.lower, group, signature, shares, cells, limits, layers)
+    arguments = {**signature.arguments(geometry), layers: geometry.layers}
+    groups = ceiling(count, shares.cells * shares.beside), 1, 1
+    planner.launch(group.name, lowering, arguments, groups, shares.threads)
 
 
 class ReductionPass:
@@ -190,7 +223,7 @@ class ReductionPass:
             part = reductions.divisor_of(self.tile, part)
         self.length = part if part and part > 1 else self.length
 
-    def launch(self, planner: Planner, group: Group) -> None:
+    def launch(self, planner: Planner, group: Group, is_first: bool) -> None:
         limits, channels, inner, extent = self.limits, self.channels, self.inner, self.extent
         destination, on_a_gpu = (
             planner.placement(group.destinations[-1]),
@@ -241,7 +274,7 @@ class ReductionPass:
         elif is_tiled:  # a stencil's kernel gives each thread several cells
             planner.launch_group(with_cell(group, cell, geometry), shape, geometry)
         else:
-            _launch_on_a_gpu(planner, group, geometry, cell, not channels)
+            _launch_on_a_gpu(planner, group, geometry, cell, not channels, is_first)
 
     def _lie_end_to_end(
         self, lines: _AxisNumbers, channels: int, destination: Placement, is_export: bool

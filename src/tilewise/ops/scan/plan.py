@@ -7,12 +7,14 @@ starts from them.
 An integral image is cut into bands of rows, and written once. A first pass sums each band's
 columns, a small scan gives the sums above each band, and the last pass adds a band's own rows to
 those and scans along them.
+
+An export takes the same steps with the simpler kernels of `plain.py`.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import BOOL, F32, F64, I64, U32
@@ -24,9 +26,11 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer
 from tilewise.ir.monoids import Monoid, built_in
 from tilewise.ir.operations import Integral, Scan
+from tilewise.lower.builder import KernelBody
 from tilewise.lower.signature import Signature
-from tilewise.ops.scan import cpu, gpu, gpu_totals, schedule
+from tilewise.ops.scan import cpu, gpu, gpu_totals, plain, plain_schedule, schedule
 from tilewise.ops.scan.common import FusedScan, ScanParameters
+from tilewise.ops.scan.plain_schedule import PlainSchedule
 from tilewise.ops.scan.schedule import ScanConfig, ScanProblem
 from tilewise.plan.materialize import (
     epilogue_storing,
@@ -103,7 +107,9 @@ def _quickest(planner: Planner, monoid: Monoid, values: Sequence[Expr], count: i
         return on_integers(monoid)
     if monoid.name == "sum" and monoid.dtype is F32 and is_cpu:  # memory is slower than float64
         return built_in("sum", F64, planes)
-    if monoid.name == "sum" and monoid.dtype.is_integer and not planner.target.is_export:
+    if monoid.name == "sum" and monoid.dtype.is_integer:
+        if planner.target.is_export:  # any count may come, and unsigned sums wrap without casts
+            return built_in("sum", monoid.dtype.unsigned, planes)
         fits = all(U32.holds((v.bounds[0], count * v.bounds[1])) for v in values)
         return built_in("sum", U32, planes) if fits else monoid
     return monoid
@@ -128,7 +134,7 @@ def _in_a_plane(scan: FusedScan) -> FusedScan:
 
 
 def _problem_of(planner: Planner, scan: FusedScan, arranged: Arranged) -> ScanProblem:
-    variant = planner.target.portable_variant(scan.whole, arranged.geometry)
+    variant = planner.target.variant(scan.whole, arranged.geometry)
     planes, size = len(scan.monoid.identity), scan.monoid.dtype.size
     aligned = all(pattern.aligned for pattern in variant.patterns[len(scan.whole.inputs) :])
     stored = max(each.dtype.size for each in scan.whole.destinations)
@@ -142,7 +148,7 @@ def _choose(
     limits = planner.limits
     if isinstance(limits, CpuLimits):
         return schedule.on_the_cpu(problem, limits, 1 if is_small else thread_count())
-    usual = schedule.on_a_gpu(problem, limits, planner.target.is_export, is_small)
+    usual = schedule.on_a_gpu(problem, limits, is_small)
     others = functools.partial(
         schedule.gpu_alternatives, problem, usual, limits, scan.monoid.is_exact, is_small
     )
@@ -152,6 +158,9 @@ def _choose(
 def _scan_arranged(
     planner: Planner, scan: FusedScan, arranged: Arranged, is_small: bool = False
 ) -> None:
+    if planner.target.is_export:
+        _export_scan(planner, scan, arranged)
+        return
     config = _choose(planner, scan, _problem_of(planner, scan, arranged), is_small)
     joined = arranged.joined if config.schedule.segmented else None
     _launch_linked(planner, scan, joined or arranged.geometry, config)
@@ -199,15 +208,31 @@ def _carries(
     is_small: bool = False,
 ) -> Image:
     """Plans the total before each piece, for reduce-then-scan. `first` is the reducing pass."""
-    monoid, planes = scan.monoid, len(scan.monoid.identity)
-    pieces, columns = first.division.pieces, _side_by_side(geometry, first)
+    reducing = FusedScan(scan.prologue, scan.monoid)
+    size = first.division.pieces, _side_by_side(geometry, first)
+
+    def fill(totals: Image) -> None:
+        _launch(planner, reducing, geometry, first, totals, above)
+
+    return _scanned_totals(planner, reducing, size, fill, is_small)
+
+
+def _scanned_totals(
+    planner: Planner,
+    scan: FusedScan,
+    size: tuple[int, int],
+    fill: Callable[[Image], None],
+    is_small: bool = False,
+) -> Image:
+    """Has `fill` plan totals, with a row for each piece, and returns those before each piece."""
+    monoid, planes, (pieces, columns) = scan.monoid, len(scan.monoid.identity), size
     shape, placed = (1, pieces, columns, planes), {}
     for name in ("totals", "carries"):
         array = Image(name, monoid.dtype, planes if planes > 1 else None)
         planner.alias(array, planner.flat_temporary(name, monoid.dtype, math.prod(shape)))
         placed[array] = Placement.of(shape, (0, columns, 1, pieces * columns))
     totals, scanned = placed
-    _launch(planner, FusedScan(scan.prologue, monoid), geometry, first, totals, above)
+    fill(totals)
     like = dataclasses.replace(scan.prologue, name=f"{scan.prologue.name}_carries")
     prologue = prologue_reading(totals, like)
     inner = FusedScan(prologue, monoid, True, *epilogue_storing(scanned, like))
@@ -226,9 +251,9 @@ def _launch(
 ) -> None:
     kernel, division, threads = config
     is_cpu, link = isinstance(planner.limits, CpuLimits), kernel.link
-    variant = planner.target.portable_variant(scan.whole, geometry)
+    variant = planner.target.variant(scan.whole, geometry)
     arrays = [each for each in (links, above and above.array) if each]
-    if not planner.target.is_export and any(planner.length_of(a) >> 30 for a in arrays):
+    if any(planner.length_of(a) >> 30 for a in arrays):
         variant = variant._replace(index_type=I64)
     signature = Signature(scan.whole, variant)
     uses = {"writable": link != "carried", "atomic": link == "look back"}
@@ -285,9 +310,12 @@ def _in_bands(planner: Planner, scan: FusedScan, grid: Shape) -> None:
     geometry = planner.geometry(
         (*scan.whole.inputs, *scan.whole.destinations), grid, scan.whole.inputs
     )
+    if planner.target.is_export:
+        _export_integral(planner, scan, geometry)
+        return
     problem = _problem_of(planner, scan, Arranged(geometry, False))._replace(is_integral=True)
     main = _choose(planner, scan, problem)
-    first = schedule.band_totals(problem, main, planner.limits, planner.target.is_export)
+    first = schedule.band_totals(problem, main, planner.limits)
     pitch = first.division.across * first.division.breadth
     if main.division.across == 1 and not isinstance(planner.limits, GpuLimits):
         # The CPU clears the first band's sums itself.
@@ -296,3 +324,60 @@ def _in_bands(planner: Planner, scan: FusedScan, grid: Shape) -> None:
     else:
         sums = _carries(planner, scan, geometry, first)
     _launch_linked(planner, scan, geometry, main, _SumsArray(sums, pitch * geometry.layers, pitch))
+
+
+def _export_scan(planner: Planner, scan: FusedScan, arranged: Arranged) -> None:
+    geometry, down, _ = arranged
+    assert isinstance(planner.limits, GpuLimits)
+    kernel = plain_schedule.for_a_scan(geometry, down, scan.monoid, planner.limits)
+    chains, totals = plain_schedule.chains_of(geometry, down), None
+    pieces = kernel.pieces(geometry.height if down else geometry.width)
+    groups = (pieces, 1, 1) if kernel.is_alone else (ceiling(chains, kernel.side), pieces, 1)
+    if kernel.most_pieces > 1:
+        length = pieces * chains * geometry.interleave * len(scan.monoid.identity)
+        totals = planner.flat_temporary("totals", scan.monoid.dtype, length)
+        reducing = FusedScan(scan.prologue, scan.monoid)
+        _export(planner, plain.lower_totals, reducing, geometry, kernel, groups, totals)
+    _export(planner, plain.lower_scan, scan, geometry, kernel, groups, totals)
+
+
+def _export_integral(planner: Planner, scan: FusedScan, geometry: Geometry) -> None:
+    assert isinstance(planner.limits, GpuLimits)
+    first, last = plain_schedule.for_an_integral(geometry, scan.monoid, planner.limits)
+    bands, columns = first.pieces(geometry.height), plain_schedule.chains_of(geometry, True)
+    reducing, groups = (
+        FusedScan(scan.prologue, scan.monoid),
+        (ceiling(columns, first.side), bands, 1),
+    )
+    fill = functools.partial(
+        _export, planner, plain.lower_totals, reducing, geometry, first, groups
+    )
+    # Sums keep channels apart, so the totals' channels are so many more columns.
+    singly = FusedScan(scan.prologue, built_in("sum", scan.monoid.dtype, 1))
+    size = bands, columns * geometry.interleave * len(scan.monoid.identity)
+    above = _scanned_totals(planner, singly, size, fill)
+    groups = bands * geometry.layers, 1, 1
+    _export(planner, plain.lower_integral, scan, geometry, last, groups, above)
+
+
+def _export(
+    planner: Planner,
+    lower: Callable[[plain.PlainScan], KernelBody],
+    scan: FusedScan,
+    geometry: Geometry,
+    kernel: PlainSchedule,
+    groups: tuple[int, int, int],
+    totals: Image | None,
+) -> None:
+    """Launches one of an export's kernels. One without an epilogue writes the `totals`."""
+    assert isinstance(planner.limits, GpuLimits)
+    signature = Signature(scan.whole, planner.target.plain_variant(scan.whole, geometry))
+    (layers,), buffer = signature.counts("layers"), None
+    arguments = {**signature.arguments(geometry), layers: geometry.layers}
+    if totals:
+        buffer = Buffer(totals.name, totals.dtype, "device", writable=not scan.epilogue)
+        arguments[buffer] = totals
+    parameters = plain.PlainParameters(signature, layers, buffer)
+    lowering = functools.partial(lower, plain.PlainScan(scan, kernel, parameters, planner.limits))
+    name = scan.prologue.name + "_totals" * (not scan.epilogue)
+    planner.launch(name, lowering, arguments, groups, kernel.along * kernel.side)

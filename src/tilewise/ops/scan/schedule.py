@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from tilewise.ir.int_math import ceiling, power_below, round_up
-from tilewise.ir.symbolic_int import Formula, most
 from tilewise.schedule.geometry import CHUNK, Geometry
 from tilewise.targets.limits import CpuLimits, GpuLimits
 
@@ -190,49 +189,36 @@ def _element_words(schedule: ScanSchedule, problem: ScanProblem) -> int:
     return side_by_side * problem.planes * problem.size // 4
 
 
-def _segmented_on_a_gpu(
-    problem: ScanProblem, limits: GpuLimits, is_export: bool
-) -> ScanConfig | None:
+def _segmented_on_a_gpu(problem: ScanProblem, limits: GpuLimits) -> ScanConfig | None:
     """Returns a segmented scan for rows that are short or start unaligned, or else None."""
-    length = int(problem.length)
-    if not (problem.joined and (length < _SHORT_GPU_ROW or (length % CHUNK and not is_export))):
+    length = problem.length
+    if not (problem.joined and (length < _SHORT_GPU_ROW or length % CHUNK)):
         return None
-    block = _gpu_block(problem._replace(aligned=not is_export), limits)
+    block = _gpu_block(problem._replace(aligned=True), limits)
     runs, threads = max(block.runs // 2, 1), min(_THREADS, limits.threads)  # flags take the rest
     schedule = _fitted(block._replace(runs=runs, along=threads, segmented=True), problem, limits)
-    together = CHUNK // math.gcd(1 if is_export else length, CHUNK)
+    together = CHUNK // math.gcd(length, CHUNK)
     division = _segments(problem, max(schedule.tile // length // together, 1) * together)
     is_enough = length <= schedule.tile or division.chains * division.pieces >= 2 * limits.cores
     return ScanConfig(schedule, division, schedule.along) if is_enough else None
 
 
-def _is_open_ended(problem: ScanProblem, division: Division) -> bool:
-    """Whether an export's chains may grow longer, but no more in number."""
-    return isinstance(problem.length, Formula) and not isinstance(division.chains, Formula)
-
-
-def on_a_gpu(
-    problem: ScanProblem, limits: GpuLimits, is_export: bool, is_small: bool
-) -> ScanConfig:
-    """Chooses a GPU scan. An export's sizes are only examples, and it never looks back.
-
-    A scan that `is_small` at any size is never cut into pieces.
-    """
-    if joined := _segmented_on_a_gpu(problem, limits, is_export):
+def on_a_gpu(problem: ScanProblem, limits: GpuLimits, is_small: bool) -> ScanConfig:
+    """Chooses a GPU scan. One that `is_small` is never cut into pieces."""
+    if joined := _segmented_on_a_gpu(problem, limits):
         return joined
     threads = min(_INTEGRAL_THREADS if problem.is_integral else _THREADS, limits.threads)
     plenty = _GROUPS_A_CORE * limits.cores
     block = _gpu_block(problem, limits)
     division = _whole(problem, block.breadth)
-    length, chains = int(problem.length), int(division.chains)
+    length, chains = problem.length, division.chains
     narrowest = min(chains, _LINE // block.breadth) if problem.down else 1
     most_along = power_below(threads // narrowest)
     choices = [n for n in (_DOWN_COLUMNS if problem.down else _ALONG_ROWS) if n < most_along]
-    is_open_ended = _is_open_ended(problem, division)
     for along in (*choices, most_along):
         schedule = _fitted(block._replace(along=along, side=threads // along), problem, limits)
         groups = ceiling(chains, schedule.side)
-        if (schedule.tile >= length or groups >= plenty) and not is_open_ended:
+        if schedule.tile >= length or groups >= plenty:
             break
     if schedule.runs >= CHUNK and schedule.tile >= 2 * length:
         schedule = schedule._replace(runs=schedule.runs // 2)
@@ -240,25 +226,25 @@ def on_a_gpu(
         longer = schedule._replace(runs=min(2 * schedule.runs, _MOST_RUNS))
         longer = schedule._replace(steps=2 * schedule.steps) if problem.down else longer
         schedule = _fitted(longer, problem, limits)
-    return _linked(schedule, problem, limits, is_export, is_small)
+    return _linked(schedule, problem, limits, is_small)
 
 
 def _linked(
-    schedule: ScanSchedule, problem: ScanProblem, limits: GpuLimits, is_export: bool, is_small: bool
+    schedule: ScanSchedule, problem: ScanProblem, limits: GpuLimits, is_small: bool
 ) -> ScanConfig:
     """Cuts the chains into linked pieces, if they are long and few."""
     division, plenty = _whole(problem, schedule.breadth), _GROUPS_A_CORE * limits.cores
-    length, groups = int(problem.length), ceiling(int(division.chains), schedule.side)
-    is_open_ended, words = _is_open_ended(problem, division), _element_words(schedule, problem)
-    is_long = (length > _TILES_WORTH_A_LAUNCH * schedule.tile or is_open_ended) and not is_small
-    can_wait = limits.started_groups_progress and not (is_export or problem.is_integral)
+    length, groups = problem.length, ceiling(division.chains, schedule.side)
+    words = _element_words(schedule, problem)
+    is_long = length > _TILES_WORTH_A_LAUNCH * schedule.tile and not is_small
+    can_wait = limits.started_groups_progress and not problem.is_integral
     can_wait &= schedule.along > 1
     if is_long and can_wait and groups < plenty and words <= _MOST_WORDS_POSTED:
         schedule, division = schedule._replace(link="look back"), _cut(division, schedule.tile)
     elif is_long and groups < limits.cores:
         tiles = ceiling(problem.length, ceiling(2 * plenty, groups) * schedule.tile)
         schedule = schedule._replace(link="carried")
-        division = _cut(division, most(tiles, 1) * schedule.tile)
+        division = _cut(division, max(tiles, 1) * schedule.tile)
     return ScanConfig(schedule, division, schedule.along * schedule.side)
 
 
@@ -282,7 +268,7 @@ def gpu_alternatives(
             continue
         for waits in (limits.started_groups_progress, False):
             promised = dataclasses.replace(limits, started_groups_progress=waits)
-            yield _linked(schedule._replace(link="none"), problem, promised, False, is_small)
+            yield _linked(schedule._replace(link="none"), problem, promised, is_small)
 
 
 def on_the_cpu(problem: ScanProblem, limits: CpuLimits, threads: int) -> ScanConfig:
@@ -320,7 +306,7 @@ def on_the_cpu(problem: ScanProblem, limits: CpuLimits, threads: int) -> ScanCon
 
 
 def band_totals(
-    problem: ScanProblem, main: ScanConfig, limits: CpuLimits | GpuLimits, is_export: bool
+    problem: ScanProblem, main: ScanConfig, limits: CpuLimits | GpuLimits
 ) -> ScanConfig:
     """Chooses the pass that sums the columns of an integral's bands, as far as `main` reads."""
     geometry, band = problem.geometry, main.division.breadth
@@ -328,9 +314,9 @@ def band_totals(
     covered = round_up(geometry.row_length, block)
     down = problem._replace(down=True)
     if isinstance(limits, GpuLimits):
-        threads, columns = min(_THREADS, limits.threads), 1 if is_export else CHUNK
-        schedule = ScanSchedule(True, band, columns, side=threads, link="totals")
-        return ScanConfig(schedule, _cut(_whole(down, columns, covered), band), threads)
+        threads = min(_THREADS, limits.threads)
+        schedule = ScanSchedule(True, band, CHUNK, side=threads, link="totals")
+        return ScanConfig(schedule, _cut(_whole(down, CHUNK, covered), band), threads)
     lanes = main.schedule.steps
     strip = ceiling(covered, ceiling(covered, WIDEST_STRIP) * lanes) * lanes
     division = _cut(_whole(down, strip, covered), band)

@@ -1,0 +1,105 @@
+"""Exported scans and integral images, run at other sizes than the example's."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+from tests.support import hosts
+from tests.support.reduction_examples import assert_same
+
+FORMS = {
+    "wgsl": (hosts.run_wgsl, {"target": "wgsl"}),
+    "metal": (hosts.run_metal, {"target": "metal"}),
+}
+
+
+def run(form, function, example, *arguments, **keywords):
+    """Exports `function`, and returns a function that runs it on an array of any size."""
+    host, options = FORMS[form]
+    exported = tw.export(function, example, *arguments, **keywords, **options)
+    given = exported.buffers[0]
+
+    def on(array):
+        pairs = zip(map(str, given.shape), array.shape, strict=True)
+        sizes = {name: extent for name, extent in pairs if name in exported.parameters}
+        return host(exported, {given.name: array}, **sizes)["result"]
+
+    return on
+
+
+def lines_of_code(exported):
+    text = re.sub(r"(?s)/\*.*?\*/|//[^\n]*", "", str(exported))
+    return sum(bool(line.strip()) for line in text.splitlines())
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_prefix_sum_of_any_length(rng, form):
+    summed = run(form, tw.scan, np.zeros(100, "i4"), dtype="i4")
+    for length in (1, 3840, 3841, 11_111):
+        x = rng.integers(-(2**31), 2**31, length, "i4")
+        assert_same(summed(x), x.cumsum(dtype="i4"))
+
+
+def test_a_piece_of_a_long_prefix_sum_has_several_tiles(rng):
+    x = rng.integers(0, 256, 4_000_001, "u1")
+    summed = run("wgsl", tw.scan, x[:9], dtype="u4", exclusive=True)
+    assert_same(summed(x), x.cumsum(dtype="u4") - x)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("example", "axis", "sizes"),
+    [
+        ((8, 8), 1, (3, 2500)),
+        ((8, 8), 0, (300, 37)),
+        ((9000, 10), 1, (70, 29)),
+        ((40_000, 2), 1, (300, 5)),
+        ((40_000, 5), 0, (2500, 11)),
+        ((3, 40_000), 1, (2, 8000)),
+        ((8, 8, 3), 1, (2, 1400, 3)),
+        ((2, 8, 8), 1, (3, 270, 13)),
+    ],
+)
+def test_rows_and_columns(rng, form, example, axis, sizes):
+    x = rng.integers(0, 1 << 20, sizes, "i4") + np.indices(sizes, "i4")[axis] * 1000
+    highest = run(form, tw.scan, np.zeros(example, "i4"), "max", axis)
+    assert_same(highest(x), np.maximum.accumulate(x, axis))
+
+
+def then(first, second):
+    return [first[0] * second[0], second[0] * first[1] + second[1]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_operation_that_does_not_commute_keeps_its_order(rng, form):
+    maps = np.stack([rng.choice([-1, 1], 6000), rng.integers(-9, 9, 6000)], -1).astype("f4")
+    options = {"identity": (1, 0), "exclusive": True}
+    composed = run(form, tw.scan, maps[:9], then, 0, **options)
+    assert_same(composed(maps), tw.scan(maps, then, 0, **options))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("dtype", "batch", "channels"), [("i4", (), ()), ("u8", (), (3,)), ("f4", (2,), (4,))]
+)
+def test_an_integral_image(rng, form, dtype, batch, channels):
+    layout = "N" * len(batch) + "HW" + "C" * len(channels)
+    example = np.zeros((*batch, 8, 8, *channels), "f4" if dtype == "f4" else "u1")
+    table = run(form, tw.integral, example, dtype=dtype, layout=layout)
+    for size in ((1, 1), (19, 501)):
+        img = rng.integers(0, 256, (*batch, *size, *channels)).astype(example.dtype)
+        assert_same(table(img), img.cumsum(len(batch), dtype).cumsum(len(batch) + 1, dtype))
+
+
+def test_a_float_sum_is_accurate(rng):
+    x = rng.random(100_001, np.float32)
+    np.testing.assert_allclose(run("wgsl", tw.scan, x[:9])(x), x.cumsum(dtype="f8"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("language", ["metal", "wgsl", "cuda"])
+def test_a_prefix_sum_keeps_its_loops(language):
+    exported = tw.export(tw.scan, np.zeros(9, "u4"), dtype="u4", target=language)
+    assert len(exported.launches) == 2
+    assert lines_of_code(exported) < 150
