@@ -127,6 +127,8 @@ class Traced:
     """What the host fills each precomputed table with."""
     cval: CvalUses | None = None
     """None if `cval` is compiled in."""
+    checked: frozenset[Expr] = frozenset()
+    """Those of the `decisions` that an export's host must enforce."""
 
     def numbers(self, call: CallSizes) -> dict[Uniform, int]:
         return {each: call.numbers[name][index] for each, (name, index) in self.sizes.items()}
@@ -282,6 +284,7 @@ def _trace_once(
         {each: place for each, place in sizes.items() if each in state.sizes},
         state.kinds,
         state.recipes,
+        checked=frozenset(state.checked),
     )
 
 

@@ -6,6 +6,7 @@ end. The host steers only the removal of a `drop` mask, whose length the pixels 
 
 import functools
 import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,12 @@ _LUMA = (0.2125, 0.7154, 0.0721)
 
 
 class _Carve(tw.Function):
+    def bind(self, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        arguments, keywords = super().bind(args, options)
+        for name in ("width", "height"):
+            _check_size(name, arguments[name])
+        return arguments, keywords
+
     def __call__(self, /, *args: Any, progress: Any = None, **options: Any) -> Any:
         arguments, keywords = self.bind(args, options)
         is_traced = isinstance(getattr(arguments["img"], "layout", None), str)
@@ -37,8 +44,8 @@ class _Carve(tw.Function):
 @functools.partial(_Carve, is_stencil=False, defaults={})
 def carve(
     img: Any,
-    width: tw.Const = None,
-    height: tw.Const = None,
+    width: tw.Shape = None,
+    height: tw.Shape = None,
     energy: tw.Const = "backward",
     keep: Any = None,
     drop: Any = None,
@@ -57,7 +64,7 @@ def carve(
     array([[9, 0, 0, 7],
            [9, 0, 0, 7]], dtype=uint8)
     """
-    _check_arguments(img, energy, width=width, height=height)
+    _check_arguments(img, energy)
     if drop is not None:
         raise tw.ArgumentError(
             "the pixels of drop= decide how many seams it takes, so it cannot be fused or "
@@ -67,8 +74,8 @@ def carve(
 
 
 @tw.fuse
-def _start(img: Any, keep: Any, drop: Any, indexed: tw.Const, request: tw.Const) -> Any:
-    _check_arguments(img, **dict(request))
+def _start(img: Any, keep: Any, drop: Any, indexed: tw.Const, energy: tw.Const) -> Any:
+    _check_arguments(img, energy)
     return tuple(part for part in sheet_of(img, keep, drop, indexed)[1:] if part is not None)
 
 
@@ -83,14 +90,14 @@ def _survey(img: Any, marks: Any) -> Any:
 
 @tw.fuse
 def _round(
-    img: Any, marks: Any, index: Any, width: tw.Const, energy: tw.Const, turned: bool, forced: bool
+    img: Any, marks: Any, index: Any, width: tw.Shape, energy: tw.Const, turned: bool, forced: bool
 ) -> Any:
     """Removes seams that take what they can of `drop`, crossing `keep` only if `forced`."""
     sheet = Sheet(img, marks, index)
     sheet = sheet.each(tw.transpose) if turned else sheet
     heavy = tw.clip((1 << 30) // sheet.img.shape[0], 1, _HEAVIEST)
     weights = sheet.marks * tw.where((sheet.marks < 0) == forced, heavy, 1)
-    sheet = narrowed(sheet._replace(marks=tw.cast(weights, np.int16)), width, energy)
+    sheet = narrowed(sheet._replace(marks=tw.cast(weights, np.int16)), _length(width), energy)
     sheet = sheet._replace(marks=tw.cast(tw.sign(sheet.marks), np.int8))
     return tuple(p for p in (sheet.each(tw.transpose) if turned else sheet) if p is not None)
 
@@ -99,22 +106,20 @@ def _carve_away(
     shared: dict[str, Any],
     last: dict[str, Any],
     img: Any,
+    width: int | None,
+    height: int | None,
+    energy: str,
     keep: Any,
     drop: Any,
     return_index: bool,
-    **request: Any,
 ) -> Any:
     def survey(sheet: Sheet) -> list[int]:
         counts = tw.asarray(_survey(sheet.img, sheet.marks, **shared), "cpu")
         return [int(each) for each in np.asarray(counts)]
 
-    sheet = Sheet(img, *_start(img, keep, drop, return_index, (*request.items(),), **shared))
+    sheet = Sheet(img, *_start(img, keep, drop, return_index, energy, **shared))
     in_a_row, in_a_column, left, rows, columns = survey(sheet)
-    width, height, energy = (
-        request["width"] or columns,
-        request["height"] or rows,
-        request["energy"],
-    )
+    width, height = width or columns, height or rows
     done, forced = 0.0, False
     while left:
         turned = in_a_row == columns
@@ -169,7 +174,7 @@ def _columns(grey: Any, kind: tw.Const) -> Any:
 def _survivors(sheet: Sheet, count: Any, energy: str) -> Any:
     """In each row, the columns that `count` seams leave, in order."""
     grey = grey_of(sheet.img)
-    kind = np.uint16 if tw.decide(grey.shape[1] <= 1 << 16) else np.uint32
+    kind = np.uint16 if tw.decide(grey.shape[1] <= 1 << 16, checked=True) else np.uint32
     return remove_seams(count, energy, grey, sheet.marks, _columns(grey, kind))[-1]
 
 
@@ -179,7 +184,7 @@ def _taken(img: Any, columns: Any) -> Any:
 
 
 def narrowed(sheet: Sheet, width: Any, energy: str) -> Sheet:
-    count = max(sheet.img.shape[1] - width, 0)
+    count = sheet.img.shape[1] - width
     if sheet.index is None and grey_of(sheet.img) is sheet.img:
         sheet = Sheet(*remove_seams(count, energy, sheet.img, sheet.marks))
     else:
@@ -220,42 +225,58 @@ def _blended(img: Any, columns: Any, is_new: Any) -> Any:
 def _widened(sheet: Sheet, width: Any, energy: str) -> Sheet:
     """Doubles the seams that narrowing would remove."""
     before = sheet.img.shape[1]
-    survivors = tw.extend(_survivors(sheet, max(width - before, 0), energy), (None, width))
+    survivors = tw.extend(_survivors(sheet, width - before, energy), (None, width))
     columns, is_new = _origins(survivors, 2 * before - survivors.shape[1])
     img, *others = sheet.each(tw.extend, (None, width))
     return Sheet(None, *others).each(_taken, columns)._replace(img=_blended(img, columns, is_new))
 
 
-def _to_width(sheet: Sheet, width: int, energy: str) -> Sheet:
-    if tw.decide(sheet.img.shape[1] > width):
+def _to_width(sheet: Sheet, width: Any, energy: str) -> Sheet:
+    if tw.decide(width == sheet.img.shape[1]):
+        return sheet
+    if tw.decide(width <= sheet.img.shape[1], checked=True):
         return narrowed(sheet, width, energy)
-    while tw.decide((now := sheet.img.shape[1]) < width):
-        sheet = _widened(sheet, min(now + max(now // 2, 1), width), energy)
-    return sheet
+    while True:
+        most = sheet.img.shape[1] + max(sheet.img.shape[1] // 2, 1)
+        if tw.decide(width <= most, checked=True):
+            return _widened(sheet, width, energy)
+        sheet = _widened(sheet, most, energy)
 
 
-def _check_arguments(img: Any, energy: Any, **sizes: Any) -> None:
+def _length(size: Any) -> Any:
+    """The one size in a `tw.Shape`, which is a tuple where it was the argument of a whole call."""
+    (size,) = size if isinstance(size, tuple) else (size,)
+    if not tw.decide(size >= 1, checked=True):
+        raise tw.ArgumentError("carve: width and height must be at least 1")
+    return int(size) if isinstance(size, numbers.Integral) else size
+
+
+def _check_size(name: str, size: Any) -> None:
+    if size is None or not getattr(size, "varies", True):  # or it follows from a fused call's sizes
+        return
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+        raise tw.ArgumentTypeError(f"{name} must be a whole number, not {size!r}")
+    if int(size) < 1:
+        raise tw.ArgumentError(f"{name} must be at least 1, not {size}")
+
+
+def _check_arguments(img: Any, energy: Any) -> None:
     if not hasattr(img, "layout") or len(img.shape) != 2:
         raise tw.ArgumentError("carve takes an image with two spatial axes")
     if not isinstance(energy, str) or energy not in ("backward", "forward"):
         raise tw.ArgumentError(f'energy must be "backward" or "forward", not {energy!r}')
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral | None):
-            raise tw.ArgumentTypeError(f"{name} must be a whole number, not {size!r}")
-        if size is not None and int(size) < 1:
-            raise tw.ArgumentError(f"{name} must be at least 1, not {size}")
 
 
 @tw.fuse
 def resized(
-    img: Any, marks: Any, index: Any, width: tw.Const, height: tw.Const, energy: tw.Const
+    img: Any, marks: Any, index: Any, width: tw.Shape, height: tw.Shape, energy: tw.Const
 ) -> Any:
     """Carves to the width and then the height. Returns the image, and `index` if there is one."""
     sheet = Sheet(img, marks, index)
     if width is not None:
-        sheet = _to_width(sheet, int(width), energy)
+        sheet = _to_width(sheet, _length(width), energy)
     if height is not None:
-        sheet = _to_width(sheet.each(tw.transpose), int(height), energy).each(tw.transpose)
+        sheet = _to_width(sheet.each(tw.transpose), _length(height), energy).each(tw.transpose)
     return sheet.img if index is None else (sheet.img, sheet.index)
 
 

@@ -68,16 +68,21 @@ def without(img: Any, seam: Any, live: Any) -> Any:
     return tw.stored_as(tw.where(x < seam[0, 0], img[0, 0], moved), img.dtype)
 
 
-def remove_seams(count: Any, energy: str, grey: Any, marks: Any, *others: Any) -> Any:
-    """Gives `grey`, `marks` if there are any, and `others`, each without the same seams."""
-    first, state = ((0.0,), [grey]) if marks is None else ((0, 0.0), [grey, marks])
+def remove_seams(count: Any, energy: str, grey: Any, marks: Any, *columns: Any) -> Any:
+    """Gives `grey`, and `marks` and `columns` if there are any, each without the same seams."""
+    first = (0.0,) if marks is None else (0, 0.0)
     wall = _WALL[-len(first) :]
 
-    def remove_seam(*imgs: Any) -> Any:
-        grey, marked = imgs[0], None if marks is None else imgs[1]
+    def remove_marked_seam(grey: Any, marks: Any, columns: Any = None) -> Any:
         live = grey.shape[1] - tw.iteration()
-        *cost, step = cheapest(grey, marked, live, energy, first=first, outside=wall)
+        *cost, step = cheapest(grey, marks, live, energy, first=first, outside=wall)
         seam = tw.backtrack(step, *cost)
+        imgs = (each for each in (grey, marks, columns) if each is not None)
         return tuple(without(each, seam, live) for each in imgs)
 
-    return tw.iterate(remove_seam, count, (*state, *others))
+    def remove_seam(grey: Any, columns: Any = None) -> Any:
+        return remove_marked_seam(grey, None, columns)
+
+    if marks is None:
+        return tw.iterate(remove_seam, count, (grey, *columns))
+    return tw.iterate(remove_marked_seam, count, (grey, marks, *columns))

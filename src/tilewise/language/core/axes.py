@@ -100,8 +100,8 @@ def size_of(name: str, value: Any) -> Expr:
     """A size or count as an expression that may use images' extents without pinning them."""
     if isinstance(value, Value) and not value.varies:
         _pin_numbers(value)
-        if is_size(value.expr):
-            return value.expr
+        if (expr := in_sizes(value)) is not None and expr.op not in COMPARISONS:
+            return expr
     number = concrete(value, f"{name} must be known before the launch, and cannot depend on pixels")
     if isinstance(number, bool) or not isinstance(number, numbers.Integral):
         raise ArgumentTypeError(f"{name} must be an integer, not {number!r}")
@@ -126,10 +126,11 @@ def _pin_numbers(value: Value) -> None:
         Value(value.scalar, others).concrete("")
 
 
-def decide(condition: Any) -> bool:
+def decide(condition: Any, *, checked: bool = False) -> bool:
     """A comparison of sizes as a Python bool, for an `if` or `while` round whole operations.
 
-    The function is traced once for each outcome, and the sizes stay run-time values.
+    The function is traced once for each outcome, and the sizes stay run-time values. An export
+    states the example's outcome. If that is `checked`, its host also refuses the other.
 
     >>> import numpy as np, tilewise as tw
     >>> @tw.fuse
@@ -142,6 +143,8 @@ def decide(condition: Any) -> bool:
     is_uniform = isinstance(condition, Value) and not condition.varies
     if is_uniform and any(each in current().numbers for each in walk([condition.expr])):
         _pin_numbers(condition)
+    if checked and (expr := in_sizes(condition)) is not None:
+        current().checked.add(expr)
     return is_true_of_sizes(condition)
 
 

@@ -95,6 +95,8 @@ class Trace:
     """The shapes of the call being traced, which settle `decisions`."""
     decisions: dict[Expr, bool] = field(default_factory=dict)
     """The comparisons of sizes on whose outcomes the trace depends."""
+    checked: set[Expr] = field(default_factory=set)
+    """Those of the `decisions` that an export's host must enforce."""
     zeros: Mapping[str, bool | None] = field(default_factory=dict)
     """Whether each host table among the arguments holds a zero. None until a trace asks."""
     has_float64: bool = True

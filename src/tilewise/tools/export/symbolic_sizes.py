@@ -11,7 +11,7 @@ from tilewise.errors import ArgumentError
 from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image, Uniform
 from tilewise.ir.operations import Reduction
 from tilewise.ir.shapes import COMPARISONS, ShapeMismatch, Shapes
-from tilewise.ir.symbolic_int import Formula, formula_of
+from tilewise.ir.symbolic_int import Formula, formula_of, least, most
 from tilewise.language.core.context import SHAPE
 from tilewise.plan.reads import EXTENT_NAMES
 from tilewise.plan.steps import Plan
@@ -75,7 +75,7 @@ class SymbolicSizes:
     def _narrowed(self) -> bool:
         """Makes the parameters meet one more need of the function's, if there is one."""
         free = self._free
-        for a, relation, b, outcome in self._decisions() if self.are_many else ():
+        for a, relation, b, outcome, _ in self._decisions() if self.are_many else ():
             if (relation, outcome) in (("==", True), ("!=", False)) and free.tie(a, b):
                 return True
         return any(
@@ -89,11 +89,12 @@ class SymbolicSizes:
         formulas = dict.fromkeys(each for each in extents if isinstance(each, Formula))
         return [each for each in formulas if span_of(each)[0] < 1]
 
-    def _decisions(self) -> Iterator[tuple[int, str, int, bool]]:
-        shapes = self._symbolic.shapes()
-        for comparison, outcome in self._example.traced.decisions.items():
+    def _decisions(self) -> Iterator[tuple[int, str, int, bool, bool]]:
+        """Each comparison, its outcome, and whether the host enforces that."""
+        shapes, traced = self._symbolic.shapes(), self._example.traced
+        for comparison, outcome in traced.decisions.items():
             a, b = map(shapes.size, comparison.args)
-            yield a, COMPARISONS[comparison.op], b, outcome
+            yield a, COMPARISONS[comparison.op], b, outcome, comparison in traced.checked
 
     def conditions(self) -> Iterator[Condition]:
         """All that the plan assumes of the parameters."""
@@ -103,10 +104,14 @@ class SymbolicSizes:
                 yield Condition(Size(formula_of(a)), relation, Size(formula_of(b)))
         for extent in self._maybe_empty():
             yield Condition(Size(formula_of(extent)), ">=", Size(formula_of(1)))
-        for a, relation, b, outcome in self._decisions():
+        ordered = [{a, b} for a, _, b, _, is_checked in self._decisions() if is_checked]
+        for a, relation, b, outcome, is_checked in self._decisions():
+            is_shortcut = (relation, outcome) == ("==", False) and not is_checked
+            if is_shortcut and {a, b} in ordered:  # the checked one says what is served
+                continue
             if not (self.are_many and is_settled(a, relation, b)):
                 left, right = Size(formula_of(a)), Size(formula_of(b))
-                yield Condition(left, relation, right, outcome, is_decision=True)
+                yield Condition(left, relation, right, outcome, is_decision=not is_checked)
 
     def _specialized(self) -> Specialization:
         example, same = self._example, self._free.same
@@ -116,6 +121,10 @@ class SymbolicSizes:
             def shapes(self) -> Shapes:
                 shapes = super().shapes()
                 shapes.same = same
+                for each, outcome in traced.decisions.items():
+                    if each in traced.checked and each.op in ("lt", "le"):
+                        low, high = map(shapes.size, each.args if outcome else each.args[::-1])
+                        shapes.same = {**_extremes(low, high), **shapes.same}
                 return shapes
 
         names = {image: name for image, name in traced.sources.items() if isinstance(image, Image)}
@@ -145,6 +154,8 @@ class SymbolicSizes:
                 shape[index - len(measures)] == value for shape in results
             )
             name = f"{'result' if is_result else argument}_{measures[index]}"
+            if argument in EXTENT_NAMES and len(measures) == 1:  # as in `carve(img, width=...)`
+                name = f"result_{argument}"
         return self._free.number(uniform, name, value, uniform.bounds or ANY_SIZE)
 
     def _shape(self, image: Image, name: str) -> tuple[int, ...]:
@@ -195,6 +206,13 @@ class SymbolicSizes:
         slices = [shape[axis] for axis in self._slice_axes(image, shape)]
         extents = self._symbolic.placements[image].shape
         return [math.prod(slices)] * bool(slices) + [extents[ROW], extents[COLUMN]]
+
+
+def _extremes(low: int, high: int) -> dict[int, int]:
+    """What the lesser and the greater of two sizes are, given which is which."""
+    pairs = (low, high), (high, low)
+    found = {least(*each): low for each in pairs} | {most(*each): high for each in pairs}
+    return {formula: size for formula, size in found.items() if isinstance(formula, Formula)}
 
 
 def is_reduced(image: Image) -> bool:
