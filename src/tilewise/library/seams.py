@@ -37,7 +37,9 @@ def cheapest(above: Any, grey: Any, marks: Any, live: Any, energy: tw.Const) -> 
         best = best[0] + marks[0, 0].astype(np.int32), best[1]
     if tw.position()[1] >= live:
         best = _WALL[-len(best) :]
-    return *best, tw.cast(step, np.int8)
+    *crossed, cost = best
+    step = tw.cast(step, np.int8)
+    return *crossed, cost, step
 
 
 def _edges_held(grey: Any) -> Any:

@@ -14,6 +14,7 @@ from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import Planes, enter_layer
 from tilewise.lower.builder import Builder
 from tilewise.lower.signature import Signature
+from tilewise.ops.sweep.trace import LAST_ROW
 from tilewise.schedule.groups import Group
 from tilewise.schedule.halos import Halo
 
@@ -89,6 +90,15 @@ class Recurrence:
         return {e: self.above[e] for e in walk(self.body.phases[0].values) if e in self.above}
 
     @property
+    def loads(self) -> list[Expr]:
+        """The body's reads that can be loaded before their row is computed."""
+        return [read for read in self.body.phases[0].array_reads if not read.scopes]
+
+    @property
+    def carried_names(self) -> list[str]:
+        return [each.name.removesuffix(LAST_ROW) for each in self.edges]
+
+    @property
     def reach(self) -> Halo:
         offsets = [0, *(each.offset for each in self.neighbours.values())]
         return Halo(0, 0, -min(offsets), max(offsets))
@@ -114,10 +124,17 @@ class Band:
     """The position of one tile of the current band."""
 
     def __init__(
-        self, builder: Builder, signature: Signature, reverse: bool, tile: Expr, layer: Expr
+        self,
+        builder: Builder,
+        signature: Signature,
+        reverse: bool,
+        tile: Expr,
+        layer: Expr,
+        sizes: Sequence[Expr] = (BAND, *SIZES),
     ) -> None:
+        """`sizes` are the band's number, and the fields of `Bands`."""
         self._height, self._reverse = signature.height, reverse
-        band, rows, width, margin = (build.cast(e, signature.index) for e in (BAND, *SIZES))
+        band, rows, width, margin = (build.cast(e, signature.index) for e in sizes)
         self.layer = enter_layer(builder, signature, layer)
         self.left = builder.let("left", build.mul(tile, width))
         right = build.minimum(build.add(self.left, width), signature.row_length)
@@ -126,8 +143,9 @@ class Band:
         self._done = builder.let("rows_done", build.mul(band, rows))
         to_do = build.sub(signature.height, self._done)
         self.rows = builder.let("rows", build.minimum(to_do, rows))
-        self.is_first = build.eq(BAND, 0)
+        self.is_first = build.eq(sizes[0], 0)
         later = build.quot(build.sub(to_do, 1), build.maximum(rows, 1))
+        later = build.const(0, later.dtype) if rows is signature.height else later
         self.writes = builder.let("edge_row", build.bit_and(later, 1))
         self.reads = build.bit_xor(self.writes, 1)
 
@@ -165,24 +183,30 @@ class Backtracker:
         """Returns the key by which the path's end is chosen: the costs, and then the column."""
         return [*(self.load(cost, self._row(0), x) for cost in costs), x]
 
-    def keep_least(self, best: Sequence[Expr], other: Sequence[Expr]) -> None:
-        """Assigns `other` to `best` if it is less, as tuples compare, with NaN after numbers."""
-        other = [self.builder.let("other", each) for each in other]
-        is_less = build.FALSE
-        for a, b in reversed(list(zip(other, best, strict=True))):
-            is_less = build.bit_or(
-                _precedes(a, b), build.bit_and(build.invert(_precedes(b, a)), is_less)
-            )
+    def keep_least(self, best: Sequence[Expr], other: Sequence[Expr], is_later: bool) -> None:
+        """Assigns `other` to `best` if it is less, as tuples compare, with NaN after numbers.
+
+        If its column `is_later`, that need not be compared.
+        """
+        names = _key_names("other", len(other))
+        other = [*map(self.builder.let, names, other)]
+        is_less = build.FALSE if is_later else build.lt(other[-1], best[-1])
+        for a, b in reversed(list(zip(other[:-1], best[:-1], strict=True))):
+            is_tied = build.eq(a, b) if a.dtype.is_integer else build.invert(_precedes(b, a))
+            if is_less is not build.FALSE:
+                is_less = self.builder.let("wins_a_tie", build.bit_and(is_tied, is_less))
+            is_less = build.bit_or(_precedes(a, b), is_less)
         with self.builder.when(is_less):
             self.builder.add(*map(Assign, best, other))
 
-    def least(self, costs: Sequence[Image], start: Expr, stride: int) -> list[Expr]:
+    def least(self, costs: Sequence[Image], start: Expr, stride: Expr) -> list[Expr]:
         """Returns the best of every `stride`th column from `start`; if none, the last column."""
         builder, width = self.builder, self.signature.width
-        first = self.candidate(costs, build.minimum(start, build.sub(width, 1)))
-        best = [builder.mutable("best", each) for each in first]
+        first = builder.let("first_column", build.minimum(start, build.sub(width, 1)))
+        key = self.candidate(costs, first)
+        best = [*map(builder.mutable, _key_names("best", len(key)), key)]
         with builder.loop("x", build.add(start, stride), width, stride) as x:
-            self.keep_least(best, self.candidate(costs, x))
+            self.keep_least(best, self.candidate(costs, x), is_later=True)
         return best
 
     def follow(
@@ -199,6 +223,10 @@ class Backtracker:
             far = (I32 if column.dtype is I32 or step.dtype.size == 4 else I64).limits[1] // 2
             step = build.cast(build.clamp(step, max(-far, step.dtype.limits[0]), far), column.dtype)
             builder.add(Assign(column, build.clamp(build.add(column, step), 0, last)))
+
+
+def _key_names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}_cost"] * (count - 1) + [f"{prefix}_column"]
 
 
 def _precedes(a: Expr, b: Expr) -> Expr:

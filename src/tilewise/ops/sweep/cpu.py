@@ -221,5 +221,7 @@ def lower_backtrack(
     steps, *costs = inputs
     builder, zero = Builder(), build.const(0, signature.index)
     walk = Backtracker(builder, signature, task_position(signature.index)[2], reverse)
-    walk.follow(steps, walk.least(costs, zero, 1)[-1], zero, signature.height, path)
+    walk.follow(
+        steps, walk.least(costs, zero, build.add(zero, 1))[-1], zero, signature.height, path
+    )
     return KernelBody(builder.body)

@@ -1,42 +1,30 @@
-"""Sweeps and backtracking on a GPU.
+"""Sweeps on a GPU, software-pipelined.
 
 A threadgroup takes one tile of one band. Each thread holds a few neighbouring columns of the
 previous row in registers, and passes those that others need through threadgroup memory, with one
 barrier a row. Rows depend on one another, so the rest is software-pipelined: each trip of the loop
 takes several rows, whose inputs were loaded in the trip before, and stores them at its end.
-
-Serial backtracking would wait for memory once in every row. So one kernel follows every column
-through each band of rows, in parallel. The path then takes one hop a band, and the bands fill in
-their rows in parallel.
 """
 
 import itertools
-from collections.abc import Sequence
 
 from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
-from tilewise.ir.kernel import Assign, Barrier, Buffer, Store
+from tilewise.ir.kernel import Barrier, Buffer, Store
 from tilewise.lower.blocks import Planes
 from tilewise.lower.builder import Builder, KernelBody, assignments
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
-from tilewise.ops.sweep.common import Backtracker, Band, Recurrence, let_planes
-from tilewise.ops.sweep.schedule import GPU_WALK_THREADS as THREADS
+from tilewise.ops.sweep.common import Band, Recurrence, let_planes
 from tilewise.ops.sweep.schedule import GpuSweep
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
 _Row = tuple[Expr, Planes]
 """A row's position in the image, and its results."""
-HOP_ROWS = build.variable("hop_rows", I32, bounds=(1, I32.limits[1] // 2))
-
-
-def loads_of(recurrence: Recurrence) -> list[Expr]:
-    """Returns the body's reads that can be prefetched before their row is computed."""
-    return [read for read in recurrence.body.phases[0].array_reads if not read.scopes]
 
 
 def lower(recurrence: Recurrence, signature: Signature, schedule: GpuSweep) -> KernelBody:
@@ -93,7 +81,7 @@ class _Lowering:
         with builder.inside(otherwise):
             self._hold(held, self._block(recurrence.handed_on, band.reads).values())
         self._pass_on(held, build.const(0))
-        loads = loads_of(recurrence)
+        loads = recurrence.loads
         coming = [
             [
                 [builder.mutable("coming", build.const(0, e.dtype)) for _ in self.columns]
@@ -214,57 +202,3 @@ class _Lowering:
             with builder.inside(otherwise), builder.when(self.is_owner):
                 for block, values in blocks:
                     builder.add(*block.stores(values))
-
-
-def _begin(signature: Signature, reverse: bool) -> tuple[Backtracker, Expr, Expr]:
-    """Starts a backtracking kernel. Also returns the thread's local and global numbers."""
-    builder = Builder()
-    thread = thread_number(builder, THREADS)
-    group, _, layer = group_position(signature.index)
-    start = build.mul(group, THREADS)
-    number = builder.let("number", build.add(start, build.cast(thread, signature.index)))
-    return Backtracker(builder, signature, layer, reverse), thread, number
-
-
-def lower_hops(
-    signature: Signature, inputs: Sequence[Image], hops: Image, reverse: bool
-) -> KernelBody:
-    """Lowers the search for where a path leaves each band, for each column that it may enter at."""
-    (steps,) = inputs
-    walk, _, x = _begin(signature, reverse)
-    builder, rows = walk.builder, build.cast(HOP_ROWS, signature.index)
-    band = builder.let("band", group_position(signature.index)[1])
-    with builder.when(build.lt(x, signature.width)):
-        column, start = builder.mutable("column", x), builder.let("start", build.mul(band, rows))
-        walk.follow(steps, column, start, build.minimum(build.add(start, rows), signature.height))
-        walk.store(hops, band, x, column)
-    return KernelBody(builder.body)
-
-
-def lower_path(
-    signature: Signature, inputs: Sequence[Image], path: Image, reverse: bool
-) -> KernelBody:
-    """Lowers the kernel that writes the path, with a thread to a band."""
-    steps, hops, *costs = inputs
-    walk, thread, band = _begin(signature, reverse)
-    builder, rows = walk.builder, build.cast(HOP_ROWS, signature.index)
-    builder.comment("Find where the path ends.")
-    best = walk.least(costs, build.cast(thread, signature.index), THREADS)
-    shared = tuple(Buffer("least", each.dtype, "threadgroup", THREADS) for each in best)
-    builder.add(*(Store(b, thread, each) for b, each in zip(shared, best, strict=True)))
-    builder.add(Barrier())
-    with builder.loop("level", 1, THREADS.bit_length()) as level:
-        half = builder.let("half", build.shr(THREADS, level))
-        with builder.when(build.lt(thread, half)):
-            walk.keep_least(best, [kernel.load(each, build.add(thread, half)) for each in shared])
-            builder.add(*(Store(b, thread, each) for b, each in zip(shared, best, strict=True)))
-        builder.add(Barrier())
-    start = builder.let("start", build.mul(band, rows))
-    with builder.when(build.lt(start, signature.height)):
-        builder.comment("Hop to this thread's band, and then take its rows one by one.")
-        column = builder.mutable("column", kernel.load(shared[-1], build.const(0)))
-        with builder.loop("hop", 0, band) as hop:
-            builder.add(Assign(column, build.cast(walk.load(hops, hop, column), column.dtype)))
-        stop = build.minimum(build.add(start, rows), signature.height)
-        walk.follow(steps, column, start, stop, path)
-    return KernelBody(builder.body, shared)

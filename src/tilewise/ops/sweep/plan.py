@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from tilewise.dtypes import I32
 from tilewise.ir import graph
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import BATCH, CHANNEL, Access, Image, Shape, copy_of
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.operations import Backtrack, Sweep
+from tilewise.ir.operations import Backtrack, Sweep, new_counter
 from tilewise.ir.shapes import changed
 from tilewise.ir.traverse import walk
 from tilewise.lower.builder import KernelBody
-from tilewise.ops.sweep import cpu, gpu, schedule
+from tilewise.lower.signature import Signature
+from tilewise.ops.sweep import cpu, gpu, gpu_backtrack, plain, schedule
 from tilewise.ops.sweep.common import BAND, SIZES, Recurrence
+from tilewise.ops.sweep.schedule import Bands, GpuOption, PlainSweep
 from tilewise.plan.planner import Planner
 from tilewise.plan.transpose import (
     SHORTEST_SIDE,
@@ -26,6 +29,7 @@ from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.fusion import storage_type
+from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
 from tilewise.schedule.narrowing import narrowed
 from tilewise.schedule.staging import rewritten
@@ -53,7 +57,11 @@ def plan_sweep(planner: Planner, sweep: Sweep) -> None:
     recurrence, stand_ins = _in_rows(planner, recurrence, along, across)
     permutation = AxisPermutation(planner, grid, along, across)
     group = permutation.group(recurrence.group)
-    _launch(planner, dataclasses.replace(recurrence, group=group), permutation)
+    recurrence = dataclasses.replace(recurrence, group=group)
+    if planner.target.is_export:
+        _export(planner, recurrence, permutation, any(map(planner.is_live, sweep.last_rows)))
+    else:
+        _launch(planner, recurrence, permutation)
     for result in (each for each in results if each in stand_ins):
         copy_transposed(planner, stand_ins[result], result, across, along)
 
@@ -134,41 +142,94 @@ def _with_feeds_materialized(planner: Planner, recurrence: Recurrence, grid: Sha
     return dataclasses.replace(recurrence, group=rewritten(group, replacements=became))
 
 
+class _Kernel(NamedTuple):
+    lowering: functools.partial[KernelBody]
+    bands: Bands
+    threads: int
+    method: str
+    """What `tw.explain` says of it."""
+
+
 def _launch(planner: Planner, recurrence: Recurrence, permutation: AxisPermutation) -> None:
     limits = planner.limits
     if isinstance(limits, CpuLimits):
         recurrence = dataclasses.replace(recurrence, group=narrowed(recurrence.group))
     may_flatten = recurrence.reach.columns * planner.interleave <= schedule.widest_reach(limits)
     signature, geometry = permutation.signature(recurrence.group, may_flatten)
-    reach = recurrence.reach.in_elements(geometry.interleave)
-    if isinstance(limits, CpuLimits):
-        work = work_of(recurrence.body.phases[0])
-        usual = schedule.cpu_lanes(geometry, reach, work, limits)
-        lanes = planner.choices.choose(
-            "sweep", usual, lambda: [n for n in (16, 8, 4) if n < usual], "{} lanes".format
-        )
-        bands, threads = schedule.on_the_cpu(geometry, reach, work, thread_count())
-        lower = functools.partial(cpu.lower, recurrence, signature, lanes)
-        method = f"{lanes} values at a time"
-    else:
-        narrow = any(each.dtype.size < 4 for each in recurrence.group.destinations)
-        layout = schedule.for_a_gpu(reach, len(gpu.loads_of(recurrence)), narrow)
-        carried = sum(max(each.dtype.size, 4) * each.planes for each in recurrence.edges)
-        layout, bands = planner.choices.choose(
-            "sweep",
-            (layout, schedule.gpu_bands(geometry, reach, layout)),
-            functools.partial(schedule.gpu_alternatives, geometry, reach, layout, carried, limits),
-            schedule.gpu_in_words,
-        )
-        threads = layout.threads
-        lower = functools.partial(gpu.lower, recurrence, signature, layout)
-        method = f"{layout.columns} column(s) to a thread, loaded {layout.rows_ahead} rows ahead"
+    choose = _on_the_cpu if isinstance(limits, CpuLimits) else _on_a_gpu
+    lowering, bands, threads, method = choose(planner, recurrence, signature, geometry)
     tiles = ceiling(geometry.row_length, bands.tile), 1, geometry.layers
     facts = {"sweep": f"bands of up to {bands.rows:,} rows in tiles {bands.tile:,} wide; {method}"}
     with planner.host_loop(ceiling(geometry.height, bands.rows)) as (body, band):
         arguments = signature.arguments(geometry) | {BAND: band}
         arguments.update(zip(SIZES, bands, strict=True))
-        body.launch(recurrence.group.name, lower, arguments, tiles, threads, facts)
+        body.launch(recurrence.group.name, lowering, arguments, tiles, threads, facts)
+
+
+def _on_the_cpu(
+    planner: Planner, recurrence: Recurrence, signature: Signature, geometry: Geometry
+) -> _Kernel:
+    assert isinstance(planner.limits, CpuLimits)
+    reach = recurrence.reach.in_elements(geometry.interleave)
+    work = work_of(recurrence.body.phases[0])
+    usual = schedule.cpu_lanes(geometry, reach, work, planner.limits)
+    lanes = planner.choices.choose(
+        "sweep", usual, lambda: [n for n in (16, 8, 4) if n < usual], "{} lanes".format
+    )
+    bands, threads = schedule.on_the_cpu(geometry, reach, work, thread_count())
+    lowering = functools.partial(cpu.lower, recurrence, signature, lanes)
+    return _Kernel(lowering, bands, threads, f"{lanes} values at a time")
+
+
+def _on_a_gpu(
+    planner: Planner, recurrence: Recurrence, signature: Signature, geometry: Geometry
+) -> _Kernel:
+    limits, reach = planner.limits, recurrence.reach.in_elements(geometry.interleave)
+    assert isinstance(limits, GpuLimits)
+    narrow = any(each.dtype.size < 4 for each in recurrence.group.destinations)
+    usual = schedule.for_a_gpu(reach, len(recurrence.loads), narrow)
+    carried = sum(max(each.dtype.size, 4) * each.planes for each in recurrence.edges)
+
+    def others() -> Iterator[GpuOption]:
+        yield from schedule.gpu_alternatives(geometry, reach, usual, carried, limits)
+        if option := schedule.plain_for(reach, len(recurrence.loads), carried, limits):
+            yield option
+
+    default: GpuOption = usual, schedule.gpu_bands(geometry, reach, usual)
+    layout, bands = planner.choices.choose("sweep", default, others, schedule.gpu_in_words)
+    if isinstance(layout, PlainSweep):
+        form = plain.Form(is_readable=False, is_whole=False, keeps_last_row=True)
+        lowering = functools.partial(plain.lower, recurrence, signature, layout, form)
+        return _Kernel(lowering, bands, layout.threads, "a thread to a column")
+    lowering = functools.partial(gpu.lower, recurrence, signature, layout)
+    method = f"{layout.columns} column(s) to a thread, loaded {layout.rows_ahead} rows ahead"
+    return _Kernel(lowering, bands, layout.threads, method)
+
+
+def _export(
+    planner: Planner, recurrence: Recurrence, permutation: AxisPermutation, wants_last_row: bool
+) -> None:
+    """Launches the plain form. Independent columns need no bands, as an export's axes are short."""
+    assert isinstance(planner.limits, GpuLimits)
+    has_bands = bool(recurrence.reach.columns)
+    # Flattened channels would widen the halo, and so shorten the bands.
+    signature, geometry = permutation.signature(recurrence.group, may_flatten=not has_bands)
+    carried = sum(max(e.dtype.size, 4) * (e.planes + (e.planes == 3)) for e in recurrence.edges)
+    option = schedule.plain_for(recurrence.reach, len(recurrence.loads), carried, planner.limits)
+    assert option, "a threadgroup spans the widest reach that can be traced"
+    layout, bands = option
+    form = plain.Form(True, not has_bands, has_bands or wants_last_row)
+    lowering = functools.partial(plain.lower, recurrence, signature, layout, form)
+    name, arguments = recurrence.group.name, signature.arguments(geometry)
+    tiles = ceiling(geometry.row_length, bands.tile), 1, geometry.layers
+    if has_bands:
+        count = ceiling(geometry.height, bands.rows)
+        with planner.host_loop(count, new_counter("band")) as (body, band):
+            body.launch(name, lowering, arguments | {BAND: band}, tiles, layout.threads)
+        return
+    for edge in () if wants_last_row else recurrence.edges:
+        del arguments[signature.arrays[edge].buffer]
+    planner.launch(name, lowering, arguments, tiles, layout.threads)
 
 
 def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
@@ -179,7 +240,8 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
     along, across, reverse = operation.direction
     permutation, limits = AxisPermutation(planner, grid, along, across), planner.limits
     height, width = grid[along], grid[across]
-    rows = schedule.hop_rows(height)
+    is_export = planner.target.is_export
+    rows = schedule.GPU_HOP_ROWS if is_export else schedule.hop_rows(height)
 
     def launch(
         name: str,
@@ -193,12 +255,13 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
         )
         signature, geometry = permutation.signature(group)
         arguments, threads = signature.arguments(geometry), schedule.GPU_WALK_THREADS
+        lowering = functools.partial(lower, signature, inputs, destination, reverse)
         if isinstance(limits, CpuLimits):
             worth = 1 + (height + width) * (geometry.layers - 1) // _STEPS_WORTH_A_THREAD
             threads = min(worth, thread_count())
         else:
-            arguments[gpu.HOP_ROWS] = rows
-        lowering = functools.partial(lower, signature, inputs, destination, reverse)
+            arguments[gpu_backtrack.HOP_ROWS] = rows
+            lowering = functools.partial(lower, *lowering.args, is_export)
         planner.launch(name, lowering, arguments, (*groups, geometry.layers), threads)
 
     if isinstance(limits, CpuLimits):
@@ -209,5 +272,5 @@ def plan_backtrack(planner: Planner, operation: Backtrack) -> None:
     bands = ceiling(height, rows)
     hops = planner.temporary("hops", I32, None, changed(grid, {along: bands}))
     tiles, walkers = (ceiling(each, schedule.GPU_WALK_THREADS) for each in (width, bands))
-    launch("backtrack_hops", gpu.lower_hops, (steps,), hops, (tiles, bands))
-    launch("backtrack", gpu.lower_path, (steps, hops, *costs), path, (walkers, 1))
+    launch("backtrack_hops", gpu_backtrack.lower_hops, (steps,), hops, (tiles, bands))
+    launch("backtrack", gpu_backtrack.lower_path, (steps, hops, *costs), path, (walkers, 1))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewise.ir.int_math import ceiling, round_up
-from tilewise.ir.symbolic_int import Formula, most
+from tilewise.ir.symbolic_int import Formula
 from tilewise.schedule.cost import PhaseWork
 from tilewise.schedule.geometry import CHUNK, Geometry
 from tilewise.schedule.halos import Halo
@@ -26,6 +26,11 @@ GPU_ROWS_AHEAD = {1: 16, CHUNK: 8}
 """By a thread's columns, how many rows have their inputs loaded while earlier ones are computed."""
 GPU_VALUES_AHEAD = 96
 """The most registers to spend on prefetched inputs."""
+PLAIN_THREADS = 512, 256
+"""With a thread to a column, the sizes of threadgroup to use, the best first."""
+PLAIN_LEAST_TILE = 64
+"""A small threadgroup is mostly halo, as more launches cost more than repeated work."""
+PLAIN_VALUES_AHEAD = 32
 GPU_HOP_ROWS = 32
 """Backtracking crosses this many rows in one hop."""
 GPU_WALK_THREADS = 256
@@ -58,6 +63,18 @@ class GpuSweep(NamedTuple):
     columns: int
     """The columns of each thread."""
     rows_ahead: int
+
+
+class PlainSweep(NamedTuple):
+    """A thread to a column."""
+
+    threads: int
+    band_rows: int
+    batch_rows: int
+    """How many rows have their inputs loaded together."""
+
+
+GpuOption = tuple[GpuSweep | PlainSweep, Bands]
 
 
 def is_worth_storing(feed: PhaseWork, reach: Halo, on_a_gpu: bool) -> bool:
@@ -128,9 +145,28 @@ def gpu_alternatives(
             yield schedule, gpu_bands(geometry, reach, schedule, share)
 
 
-def gpu_in_words(option: tuple[GpuSweep, Bands]) -> str:
-    (threads, _, ahead), bands = option
-    return f"{threads} threads, {ahead} rows ahead, bands of {bands.rows}"
+def plain_for(
+    reach: Halo, loads: int, carried_bytes: int, limits: GpuLimits
+) -> tuple[PlainSweep, Bands] | None:
+    """The schedule with a thread to a column, if a threadgroup can span the `reach`."""
+    batch = min(GPU_ROWS_AHEAD[1], max(PLAIN_VALUES_AHEAD // max(loads, 1), 1))
+    if not reach.columns:
+        lone = PlainSweep(GPU_LONE_THREADS, _TALLEST_BAND, batch)
+        return lone, Bands(lone.band_rows, lone.threads, 0)
+    most_threads = min(limits.threads, limits.threadgroup_bytes // (2 * carried_bytes))
+    threads = next((each for each in PLAIN_THREADS if each <= most_threads), PLAIN_THREADS[-1])
+    rows = min(PLAIN_THREADS[0] // GPU_HALO_SHARE, threads - PLAIN_LEAST_TILE) // reach.columns
+    if not rows:
+        return None
+    bands = Bands(rows, threads - rows * reach.columns, rows * reach.left)
+    return PlainSweep(threads, rows, ceiling(rows, ceiling(rows, batch))), bands
+
+
+def gpu_in_words(option: GpuOption) -> str:
+    layout, bands = option
+    if isinstance(layout, PlainSweep):
+        return f"a thread to a column, batches of {layout.batch_rows}, bands of {bands.rows}"
+    return f"{layout.threads} threads, {layout.rows_ahead} rows ahead, bands of {bands.rows}"
 
 
 def gpu_bands(
@@ -146,4 +182,4 @@ def gpu_bands(
 
 def hop_rows(height: int) -> int:
     """The rows in a hop: more in a tall image, as a band's thread hops over all later bands."""
-    return most(GPU_HOP_ROWS, ceiling(height, GPU_HOP_ROWS**2))
+    return max(GPU_HOP_ROWS, ceiling(height, GPU_HOP_ROWS**2))

@@ -44,6 +44,8 @@ from tilewise.language.core.values import (
 )
 from tilewise.language.definition import KEYWORDS, Definition
 
+LAST_ROW = "_last_row"
+"""What the name of a carried output's last row ends in."""
 WIDEST_REACH = 64
 """How far along the row before a sweep may look."""
 
@@ -326,6 +328,18 @@ class _Recurrence:
                     "whole images; use a helper without a decorator"
                 )
 
+    def _names(self) -> list[str]:
+        """A lone output has the sweep's name, and one of several has its variable's, if any."""
+        if len(self.outputs) == 1:
+            return [self.name]
+        known, names = current().names, []
+        for index, output in enumerate(self.outputs):
+            expr = as_value(leaves(output)[0]).expr
+            while expr not in known and expr.op in ("cast", "saturate"):
+                expr = expr.args[0]
+            names.append(known.get(expr, f"{self.name}{index or ''}"))
+        return names
+
     def record(self, direction: SweepDirection, first_lengths: tuple[int, ...]) -> Any:
         outputs = [
             each if (asked := _dtype_asked(index)) is None else intrinsics.cast(each, asked)
@@ -334,8 +348,8 @@ class _Recurrence:
         if current().alike and len({is_sequence(each) for each in outputs}) > 1:
             raise ChannelsMix
         stored = [
-            self._stage(f"{self.name}{index or ''}", each, _exact_type(each), channels_of(each))
-            for index, each in enumerate(outputs)
+            self._stage(name, each, _exact_type(each), channels_of(each))
+            for name, each in zip(self._names(), outputs, strict=True)
         ]
         outsides = self.outsides if self.above.reads_sideways else [0] * len(self.carried)
         named = {"row": self.outputs, "first": self.firsts, "outside": outsides}
@@ -348,8 +362,10 @@ class _Recurrence:
         sweep = Sweep(
             (*stored, *rows), self.name, direction, len(self.carried), above, first_lengths
         )
-        for each in (*stored, *rows[: len(self.carried)]):
+        for each in stored:
             sweep.add_result(each.name, each.dtype, each.channels, each.dropped)
+        for output, row in zip(stored, rows[: len(self.carried)], strict=False):
+            sweep.add_result(output.name + LAST_ROW, row.dtype, row.channels, row.dropped)
         results = [
             stating(value_of(result), result_type(each))
             for result, each in zip(record(sweep).outputs, outputs, strict=True)
