@@ -218,6 +218,30 @@ def test_an_export_serves_other_sizes(rng, language):
         assert_same(result, np.maximum((x - 1) @ weights * 2 + bias, 0))
 
 
+EXPORTED = {  # the function, the shapes of its arguments for (m, k, n), and an example's sizes
+    "large tiles": (np.matmul, lambda m, k, n: [(m, k), (k, n)], (1080, 1920, 1081)),
+    "transposed": (lambda a, b: a.T @ b.T, lambda m, k, n: [(k, m), (n, k)], (4000, 50, 14)),
+    "a batch": (
+        lambda a, b: np.maximum((a * a) @ b, 1),
+        lambda m, k, n: [(3, m, k), (3, k, n)],
+        (14, 50, 4000),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EXPORTED)
+def test_an_export_keeps_its_register_block_as_loops(rng, case):
+    function, shapes, example = EXPORTED[case]
+    fused = tw.fuse(lambda a, b: function(a, b), layout="NHW" if case == "a batch" else None)
+    exported = tw.export(fused, *(np.zeros(s, "f4") for s in shapes(*example)), target="wgsl")
+    assert len(exported.launches) == 1 and str(exported).count("fma(") == 1
+    for sizes in ((2, 3, 5), (131, 37, 150)):
+        a, b = matrices(rng, *shapes(*sizes))
+        renamed = dict(zip(example, sizes, strict=True))
+        changed = {name: renamed.get(size, size) for name, size in exported.parameters.items()}
+        assert_same(hosts.run_wgsl(exported, {"a": a, "b": b}, **changed)["result"], function(a, b))
+
+
 def test_an_exported_dot_product_has_one_length(rng):
     exported = tw.export(tw.matmul, *matrices(rng, 600, 600), target="metal")
     (length,), (a, b) = exported.parameters, matrices(rng, 1025, 1025)

@@ -104,7 +104,7 @@ class Builder:
         if value.op in ("const", "var"):
             return value
         variable = build.variable(name, value.dtype, value.lanes, value.bounds)
-        self.add(Let(variable, value))
+        self.add(Let(variable, value), names={value: name} if self.is_readable else None)
         return variable
 
     def mutable(self, name: str, value: Expr) -> Expr:

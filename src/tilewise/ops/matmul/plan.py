@@ -17,6 +17,7 @@ from tilewise.ir.operations import Matrices, Product
 from tilewise.lower.signature import LaunchArgument, Signature
 from tilewise.ops.matmul import cpu, gpu, schedule
 from tilewise.ops.matmul.schedule import DOTS, MatmulProblem, MatmulTiling
+from tilewise.ops.matmul.tiles import lower_tiles
 from tilewise.plan.materialize import epilogue_storing, is_pointwise, uses_positions, variables_for
 from tilewise.plan.placements import JointAxis, geometry_from
 from tilewise.plan.planner import Planner
@@ -174,8 +175,9 @@ def _on_a_gpu(planner: Planner, limits: GpuLimits, product: Product, largest: in
     arguments: dict[Parameter, LaunchArgument] = dict(zip(counts, sizes.values(), strict=True))
     for side, signature in zip((a, b, first), signatures, strict=True):
         arguments |= signature.arguments(side.geometry)
-    lower = gpu.lower_dots if tiles == DOTS else gpu.lower_tiles
-    lowering = functools.partial(lower, operands, epilogue, dtype, tiles, split_k)
+    lower = gpu.lower_dots if tiles == DOTS else lower_tiles
+    is_plain = planner.target.is_export
+    lowering = functools.partial(lower, operands, epilogue, dtype, tiles, split_k, is_plain)
     groups = ceiling(width, tiles.tile.columns), ceiling(height, tiles.tile.rows), layers * splits
     planner.launch(name, lowering, arguments, groups, tiles.threads, facts)
     if splits > 1:
