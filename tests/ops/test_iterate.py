@@ -282,6 +282,42 @@ def test_several_steps_to_a_launch_export(language):
     close(result, tw.iterate(red_black, 19, p, rhs))
 
 
+def run_exported(step, state, *fixed, **options):
+    """Exports 11 steps for a large example, and runs them on WebGPU at the arguments' size."""
+    rank = 1 if state.ndim == 1 else 2
+    images = {"state": state, "fixed": next((each for each in fixed if np.ndim(each)), state)}
+
+    @tw.fuse(**options)
+    def steps(state, fixed_image):
+        return tw.iterate(step, 11, state, *(fixed_image if np.ndim(f) else f for f in fixed))
+
+    examples = (np.zeros((300, 301)[:rank] + e.shape[rank:], e.dtype) for e in images.values())
+    exported = tw.export(steps, *examples, target="wgsl")
+    assert "var<workgroup>" in str(exported) and len([*exported.in_order()]) < 11
+    sizes = dict(zip(("height", "width")[-rank:], state.shape, strict=False))
+    inputs = {"state": state, "fixed_image": images["fixed"]}
+    return hosts.run_wgsl(exported, inputs, **sizes)["result"], steps(*images.values())
+
+
+@pytest.mark.parametrize("mode", [*MODES, ("wrap", "constant")])
+def test_an_export_takes_several_steps_to_a_launch_under_every_border(mode):
+    step = tw.stencil(lambda a: (a[0, 2] + 2 * a[-1, -1] + a[2, 0] + tw.position()[1]) % 251)
+    for shape in ((2, 3), (70, 133)):
+        same(*run_exported(step, noise(*shape, dtype=np.uint8), mode=mode, cval=9))
+
+
+@pytest.mark.parametrize("kind", ["channels alike", "channels that mix", "a line"])
+def test_kinds_of_step_in_an_export(kind):
+    close(*run_exported(*KINDS[kind]))
+
+
+def test_an_exported_step_of_two_stages_with_their_own_borders():
+    def twice(p, rhs):
+        return jacobi(jacobi(p, rhs * 2, mode="constant"), p, mode="mirror")
+
+    close(*run_exported(twice, noise(40, 70), noise(40, 70, seed=1)))
+
+
 @tw.stencil
 def counting(img, seen: tw.State):
     seen[0] += 1

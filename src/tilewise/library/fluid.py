@@ -52,7 +52,8 @@ def _diffuse(guess: Any, velocity: Any, kept: float) -> Any:
     around = guess[0, -1] + guess[0, 1] + guess[-1, 0] + guess[1, 0]
     if tw.border()[0] != "wrap":  # each wall gave a copy of this cell, and not its opposite
         ends = zip(tw.position(), guess.shape, strict=True)
-        around += sum(-2.0 * (at == 0) - 2.0 * (at == size - 1) for at, size in ends) * guess[0, 0]
+        walls = sum(-2.0 * (at == 0) - 2.0 * (at == size - 1) for at, size in ends)
+        around += walls * guess[0, 0]
     return around * ((1 - kept) / 4) + velocity[0, 0] * kept
 
 

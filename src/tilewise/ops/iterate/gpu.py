@@ -7,7 +7,7 @@ the image run a version of the loop without border logic.
 import dataclasses
 
 from tilewise.dtypes import I32, DType
-from tilewise.ir import build, graph
+from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import COLUMN, ROW, Access, Image
 from tilewise.ir.kernel import Assign, Barrier, Buffer, Let
@@ -19,7 +19,13 @@ from tilewise.lower.gpu.halo import read_with_border
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
-from tilewise.ops.iterate.schedule import ImageChannel, ResidentSchedule, ResidentStep, type_of
+from tilewise.ops.iterate.schedule import (
+    ImageChannel,
+    ResidentSchedule,
+    ResidentStep,
+    planes_of,
+    type_of,
+)
 from tilewise.schedule.geometry import CHUNK
 from tilewise.schedule.groups import Phase
 from tilewise.schedule.halos import Halo
@@ -28,9 +34,9 @@ from tilewise.targets.limits import GpuLimits
 
 ITERATION = build.variable("turn", I32, bounds=(0, I32.limits[1] // 2))
 """Stands for `tw.iteration()` in the step."""
-COUNTERS = _LAUNCH, _FIRST = [build.variable(name, I32) for name in ("launch", "first_turn")]
+COUNTERS = LAUNCH, _FIRST = [build.variable(name, I32) for name in ("launch", "first_turn")]
 """The parameters before the signature's sizes. A launch begins at `first + launch * steps`."""
-SIZES = _STEPS, _COUNT, _MARGIN_ROWS, _MARGIN_COLUMNS = [
+SIZES = _STEPS, COUNT, _MARGIN_ROWS, _MARGIN_COLUMNS = [
     build.variable(name, I32) for name in ("steps", "turns", "margin_rows", "margin_columns")
 ]
 """The parameters after the signature's sizes."""
@@ -113,27 +119,19 @@ class _Tile:
     def load(self) -> None:
         step = self.step
         self.builder.comment("Load this thread's block of the state, and what no step changes.")
-        sources: dict[Image, tuple[Expr, ...]] = {i: (e,) for e, i in step.invariants.items()}
-        for image in step.state:
-            planes = [(image, channel) for channel in range(image.planes)]
-            sources[image] = tuple(
-                graph.read(Access(*plane, None), type_of(plane))
-                if image in step.group.inputs
-                else build.const(0, type_of(plane))
-                for plane in planes
-            )
+        sources = step.sources
         block = self._single_phase([dataclasses.replace(i, values=v) for i, v in sources.items()])
         block.phase = Phase(block.phase.images, step.periodic)
         self._hold([*sources], block.load(self.builder))
 
     def _hold(self, images: list[Image], values: list[list[Expr]]) -> None:
-        for plane, held in zip(_planes_of(images), values, strict=True):
+        for plane, held in zip(planes_of(images), values, strict=True):
             self.registers[plane] = dict(zip(self.offsets, held, strict=True))
 
     def take_steps(self, has_border: bool) -> None:
         builder, step = self.builder, self.step
-        first = builder.let("first", build.add(_FIRST, build.mul(_LAUNCH, _STEPS)))
-        end = build.minimum(build.add(first, _STEPS), _COUNT)
+        first = builder.let("first", build.add(_FIRST, build.mul(LAUNCH, _STEPS)))
+        end = build.minimum(build.add(first, _STEPS), COUNT)
         with builder.loop("turn", first, end) as iteration:
             copy = builder.let("copy", build.bit_and(iteration, self.schedule.copies - 1))
             fresh = self._publish([*step.state], copy)
@@ -144,7 +142,7 @@ class _Tile:
                 if phase is not step.phases[-1]:
                     self._hold([*original.images], values)
                     fresh = self._publish([*original.images], copy)
-            for plane, news in zip(_planes_of([*step.state]), values, strict=True):
+            for plane, news in zip(planes_of([*step.state]), values, strict=True):
                 builder.add(*map(Assign, self.registers[plane].values(), news))
             if self.edges and self.schedule.copies == 1:
                 builder.add(Barrier())
@@ -160,7 +158,7 @@ class _Tile:
     def _publish(self, images: list[Image], copy: Expr) -> bool:
         """Stores the edges of `images` for the neighbours. Returns whether there were any."""
         stores = []
-        for plane in (each for each in _planes_of(images) if each in self.starts):
+        for plane in (each for each in planes_of(images) if each in self.starts):
             for number, run in enumerate(self.schedule.runs(self.step.halos[plane])):
                 buffer, start = self.run_start(plane, number, copy, self.thread)
                 values = [self.registers[plane][offset] for offset in run]
@@ -170,19 +168,15 @@ class _Tile:
 
     def store(self) -> None:
         self.builder.comment("Store what lies within the margins.")
-        planes = _planes_of([*self.step.state])
+        planes = planes_of([*self.step.state])
         variables = {plane: build.variable(plane[0].name, type_of(plane)) for plane in planes}
         outputs = [
-            dataclasses.replace(image, values=tuple(variables[p] for p in _planes_of([image])))
+            dataclasses.replace(image, values=tuple(variables[p] for p in planes_of([image])))
             for image in self.step.state
         ]
         bindings = {variables[plane]: [*self.registers[plane].values()] for plane in planes}
         with self.builder.when(self.is_kept):
             self._single_phase(outputs).store(self.builder, bindings)
-
-
-def _planes_of(images: list[Image]) -> list[ImageChannel]:
-    return [(image, channel) for image in images for channel in range(image.planes)]
 
 
 class _Block(BlockEvaluator):

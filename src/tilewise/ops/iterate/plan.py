@@ -17,12 +17,13 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import Iteration, new_counter
 from tilewise.ir.symbolic_int import Formula
 from tilewise.lower.signature import Signature
-from tilewise.ops.iterate import gpu, schedule
+from tilewise.ops.iterate import gpu, model, schedule, windows
 from tilewise.ops.iterate.schedule import Overlap, ResidentSchedule, ResidentStep
 from tilewise.plan.planner import Planner
 from tilewise.plan.stencil import partition_of
 from tilewise.schedule.bindings import argument_of
 from tilewise.schedule.dependency_graph import results_read_by
+from tilewise.schedule.fusion import storage_type
 from tilewise.schedule.gpu import size_class
 from tilewise.schedule.gpu_model import SizeClass
 from tilewise.schedule.groups import Group
@@ -50,23 +51,47 @@ def plan_iteration(planner: Planner, operation: Iteration) -> None:
     if count == 0:
         planner.compute_all_into(operation.initial, [*map(planner.allocate, operation.results)])
         return
-    for image in (*_earlier_results(operation), *operation.fixed):
+    for image in _earlier_results(operation):
+        planner.materialize(image)
+    first = _copied_with_fixed(planner, operation) if planner.target.is_export else None
+    for image in operation.fixed:
         planner.materialize(image)
     time_tile = time_tile_of(planner, operation, count)
     loop = _Loop(planner, operation, time_tile, count)
     launches = ceiling(count, time_tile.steps) if time_tile else count
-    if time_tile is None or planner.target.is_export:  # planned, and exported, only once
-        loop.copy_in()
+    if time_tile is None or first:  # planned, and exported, only once
+        loop.current = first or loop.copied_in()
         loop.repeat(launches)
         _alias_all(planner, operation.results, loop.current)
         return
     # The first launch reads the caller's arrays and the last writes them, so nothing is copied.
     if not loop.reads_in_place:
-        loop.copy_in()
+        loop.current = loop.copied_in()
     elif launches > 1:
         loop.once(loop.new_buffers("current"))
     loop.repeat(launches - 1 - loop.done)
     loop.once([*map(planner.allocate, operation.results)])
+
+
+def _copied_with_fixed(planner: Planner, operation: Iteration) -> list[Image]:
+    """Stores the first state, and in the same launch the stages that no step changes."""
+    tables, grid_of = [each.image for each in planner.graph.tables], planner.shapes.grid
+    stages = (each for each in operation.fixed if each not in tables)
+    fixed = {
+        each: planner.temporary(
+            each.name, storage_type(each.dtype, each.values), each.channels, grid_of(each)
+        )
+        for each in dict.fromkeys(stages)
+        if each not in planner.materialized
+    }
+    first = [
+        planner.temporary(f"current_{each.name}", each.dtype, each.channels, grid_of(each))
+        for each in operation.state
+    ]
+    planner.compute_all_into([*fixed, *operation.initial], [*fixed.values(), *first])
+    for stage, array in fixed.items():
+        planner.materialized.add(stage, array)
+    return first
 
 
 def time_tile_of(planner: Planner, operation: Iteration, count: int) -> TimeTile | None:
@@ -92,8 +117,7 @@ def time_tile_of(planner: Planner, operation: Iteration, count: int) -> TimeTile
 
     if (single := chained(1)) is None:
         return None
-    # Exported source is simple unless it is asked to be quick.
-    is_wanted = fused and (request == "staged" if planner.target.is_export else request != "direct")
+    is_wanted = fused and request != "direct" and not planner.target.fragment
     if is_wanted and isinstance(planner.limits, GpuLimits):
         group = as_one(schedule.unrolled(step, operation.state, counter, [gpu.ITERATION], end))
         if group and (found := _resident(planner, operation, group, grid, count)):
@@ -156,12 +180,13 @@ def _resident(
     usual = size_class(dataclasses.replace(shape, batch=(size.layers,), depth=1))
     if step is None:
         return None
-    most = schedule.COSTS.usual_steps if isinstance(count, Formula) else count
+    most = model.COSTS.usual_steps if isinstance(count, Formula) else count
     option: _Option = None
-    if best := schedule.choose(step, usual, limits, forced):
-        exact = not planner.target.is_export
-        option = best, schedule.overlaps_for(step, best, most, size, limits, exact)[0]
-    others = functools.partial(schedule.alternatives, step, most, size, limits)
+    is_export = planner.target.is_export
+    problem = (most, size) if is_export else (model.COSTS.usual_steps, usual)
+    if best := model.choose(step, *problem, limits, forced, is_export):
+        option = best, model.overlaps_for(step, best, most, size, limits, not is_export)[0]
+    others = functools.partial(model.alternatives, step, most, size, limits)
     option = planner.choices.choose("iterate", option, lambda: [None, *others()], _in_words)
     if option is None:
         return None
@@ -176,16 +201,17 @@ def _resident(
         }
         geometry = planner.geometry((*group.inputs, *group.destinations), grid)
         assert geometry.interleave == step.interleave
-        variant = planner.target.variant(group, geometry)
-        if planner.target.is_export:
-            patterns = tuple(pattern._replace(aligned=False) for pattern in variant.patterns)
-            variant = variant._replace(patterns=patterns)
-        signature = Signature(group, variant)
+        variant_of = planner.target.plain_variant if is_export else planner.target.variant
+        signature = Signature(group, variant_of(group, geometry))
         down, across = resident.tiles(margin, geometry.height, geometry.row_length)
         arguments = signature.arguments(geometry)
         arguments.update(zip(gpu.COUNTERS, (operation.counter, FIRST_ITERATION), strict=True))
         arguments.update(zip(gpu.SIZES, (steps, count, *margin), strict=True))
-        lowering = functools.partial(gpu.lower, step, resident, signature, limits)
+        lowering = (
+            functools.partial(windows.lower, step, resident, Overlap(steps, margin), signature)
+            if is_export
+            else functools.partial(gpu.lower, step, resident, signature, limits)
+        )
         groups = across, down, geometry.layers
         planner.launch(group.name, lowering, arguments, groups, resident.size, facts)
 
@@ -204,7 +230,8 @@ class _Loop:
         """The arrays that hold the state."""
         self.done = 0
         """The number of launches so far."""
-        self.reads_in_place = all(map(self._is_usable, self.current, operation.state))
+        usable = map(self._is_usable, self.current, operation.state)
+        self.reads_in_place = not planner.target.is_export and all(usable)
         self._is_callers = [not each.values and not each.producer for each in operation.initial]
 
     def _is_usable(self, first: Image, state: Image) -> bool:
@@ -225,9 +252,10 @@ class _Loop:
             buffers.append(planner.temporary(name, state.dtype, state.channels, grid, order))
         return buffers
 
-    def copy_in(self) -> None:
-        self.current = self.new_buffers("current")
-        self.planner.compute_all_into(self.operation.initial, self.current)
+    def copied_in(self) -> list[Image]:
+        buffers = self.new_buffers("current")
+        self.planner.compute_all_into(self.operation.initial, buffers)
+        return buffers
 
     def once(self, destinations: Sequence[Image]) -> None:
         body = self.planner.nested()

@@ -5,15 +5,14 @@ On the CPU, steps are unrolled into a chain of stages, which fusion runs through
 On a GPU, tiles overlap and the state stays in registers. A threadgroup loads a tile once, a block
 to a thread, and loops over the steps. Only the blocks' edges pass between threads. Each step leaves
 more of the tile's rim stale, so tiles overlap by a margin, which is a run-time value like the
-number of steps. A small cost model picks the kernel's shape and the steps to a launch.
+number of steps.
 """
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,14 +23,12 @@ from tilewise.ir.graph import AXES, COLUMN, ROW, Access, Border, Graph, Image, M
 from tilewise.ir.int_math import ceiling, round_up
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.ir.traverse import renamed, rewrite, rewrite_stages, walk
-from tilewise.schedule.cost import covered, work_of
+from tilewise.schedule.cost import work_of
 from tilewise.schedule.geometry import CHUNK
-from tilewise.schedule.gpu_model import SizeClass
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, halo_of, leaves_plane, reads_in, stages_behind, union
 from tilewise.schedule.regions import tile_type
 from tilewise.schedule.schedules import Block
-from tilewise.targets.limits import GpuLimits
 
 _MOST_STEPS = 8
 _MOST_PHASES = 8
@@ -53,8 +50,13 @@ def steps_on_the_cpu(step: Group, count: int, pixels: int, forced: bool) -> int:
         return 1
     if not forced and (count < _FEWEST_STEPS or pixels < _FEWEST_PIXELS):
         return 1
-    wanted = _OPERATIONS_PER_BYTE * _bytes(step) / operations
+    wanted = _OPERATIONS_PER_BYTE * bytes_of(step) / operations
     return max(int(min(wanted, _MOST_STEPS, _MOST_PHASES / len(step.phases))), 1 + forced)
+
+
+def bytes_of(step: Group) -> int:
+    """The bytes that a step reads and writes for each pixel."""
+    return sum(each.dtype.size * each.planes for each in (*step.inputs, *step.destinations))
 
 
 def _can_chain(step: Group) -> bool:
@@ -155,6 +157,19 @@ class ResidentStep:
         kept = (expr for expr in used if axes.get(expr, set()) >= {ROW, COLUMN})
         return {expr: Image(self._name(expr), expr.dtype, None) for expr in kept}
 
+    @functools.cached_property
+    def sources(self) -> dict[Image, tuple[Expr, ...]]:
+        """What a thread holds in registers, with the values that it loads before the first step."""
+        found: dict[Image, tuple[Expr, ...]] = {i: (e,) for e, i in self.invariants.items()}
+        for image in self.state:
+            found[image] = tuple(
+                graph.read(Access(*plane, None), type_of(plane))
+                if image in self.group.inputs
+                else build.const(0, type_of(plane))
+                for plane in planes_of([image])
+            )
+        return found
+
     def _name(self, expr: Expr) -> str:
         return expr.attr.image.name if expr.op == "read" else self.group.names.get(expr, "fixed")
 
@@ -198,6 +213,10 @@ class ResidentStep:
                 )
         most = union(stale[each] for each in self.group.outputs)
         return Block(most.top, most.left)
+
+
+def planes_of(images: Iterable[Image]) -> list[ImageChannel]:
+    return [(image, channel) for image in images for channel in range(image.planes)]
 
 
 def type_of(plane: ImageChannel) -> DType:
@@ -261,185 +280,8 @@ class ResidentSchedule:
         return Block(*map(ceiling, (height, row_length), pitches))
 
 
-def _candidates(step: ResidentStep, limits: GpuLimits) -> Iterator[ResidentSchedule]:
-    is_line = step.group.rank == 1
-    blocks = [Block(1, 8), Block(1, 4)] if is_line else [Block(r, CHUNK) for r in (8, 4, 2)]
-    for size, block in itertools.product((256, 512), blocks):
-        for across in (size,) if is_line else (32, 16, 64):
-            threads = Block(size // across, across)
-            schedule = ResidentSchedule(threads, block, limits.sure_lanes % across == 0, 1)
-            needed = sum(dtype.size * length for dtype, length in schedule.lengths(step).items())
-            fits = size <= limits.threads and needed <= limits.threadgroup_bytes
-            fits = fits and _registers(step, schedule) <= COSTS.most_registers
-            if fits and _instructions(step, block) <= COSTS.most_code:
-                copies = 1 + (2 * needed <= limits.threadgroup_bytes)
-                yield dataclasses.replace(schedule, copies=copies)
+class WindowSchedule(ResidentSchedule):
+    """An export's: whole blocks pass through threadgroup memory, which holds one copy."""
 
-
-class ResidentCosts(NamedTuple):
-    """The cost model, in cycles of one core. Times and shares were fitted to an H100."""
-
-    launch: float = 7000
-    """The time to issue a launch, and for its first loads to arrive."""
-    instruction: float = 0.261
-    """The time to issue an instruction for a SIMD group."""
-    memory_byte: float = 0.129
-    cache_byte: float = 0.0725
-    run: float = 11.4
-    """The time for a SIMD group to store 16 bytes a thread in threadgroup memory, and load them."""
-    barrier: float = 42.1
-    """What a step waits at each barrier, unless another threadgroup can run."""
-    crowd: float = 0.0886
-    """What each 256 threads that wait for each other add to a launch, as a share."""
-    overlap: float = 0.545
-    """The share of the shorter of loading and stepping that hides behind the longer, given two
-    threadgroups to a core."""
-    core_registers: int = 65536
-    most_registers: int = 128
-    spare_registers: int = 40
-    """Registers for addresses, neighbours and partial results."""
-    most_code: int = 1500
-    """The most operations in one block's step, since compile time grows with them."""
-    most_steps: int = 256
-    """The most in a launch, so that none runs long enough to meet a display's watchdog."""
-    usual_steps: int = 48
-    """The count that the kernel's shape is chosen for, so that a new count needs no new kernel."""
-
-
-COSTS = ResidentCosts()
-
-
-def choose(
-    step: ResidentStep, size: SizeClass, limits: GpuLimits, forced: bool
-) -> ResidentSchedule | None:
-    """Returns the quickest shape. Unless `forced`, None if one step to a launch is as quick."""
-    count = COSTS.usual_steps
-    times = {
-        schedule: min(_cycles(step, schedule, each, count, size, limits) for each in overlaps)
-        for schedule in _candidates(step, limits)
-        if (overlaps := [*_overlaps(step, schedule, count)])
-    }
-    to_beat = math.inf if forced else count * _single_step_cycles(step, size, limits)
-    best = min(times, key=times.__getitem__, default=None)
-    return best if best and times[best] < to_beat else None
-
-
-def overlaps_for(
-    step: ResidentStep,
-    schedule: ResidentSchedule,
-    count: int,
-    size: SizeClass,
-    limits: GpuLimits,
-    exact: bool,
-) -> list[Overlap]:
-    """Returns the possible overlaps, the quickest first.
-
-    With `exact`, they need suit no other size: a tile that spans an axis needs no margin on it.
-    """
-    spans = [
-        exact and axis not in step.periodic and size[axis] <= length
-        for axis, length in zip((ROW, COLUMN), schedule.tile, strict=True)
-    ]
-    choices = _overlaps(step, schedule, count, *spans)
-    return sorted(choices, key=lambda each: _cycles(step, schedule, each, count, size, limits))
-
-
-def alternatives(
-    step: ResidentStep, count: int, size: SizeClass, limits: GpuLimits
-) -> list[tuple[ResidentSchedule, Overlap]]:
-    """Returns schedules to tune, in the model's order, but each shape before further overlaps."""
-    scores = {
-        (schedule, overlap): _cycles(step, schedule, overlap, count, size, limits) * 1.2**rank
-        for schedule in _candidates(step, limits)
-        for rank, overlap in enumerate(overlaps_for(step, schedule, count, size, limits, True))
-    }
-    return sorted(scores, key=scores.__getitem__)
-
-
-def _overlaps(
-    step: ResidentStep,
-    schedule: ResidentSchedule,
-    count: int,
-    tall: bool = False,
-    wide: bool = False,
-) -> Iterator[Overlap]:
-    """For each margin that leaves something of the tile, the most steps that it allows."""
-    found = {}
-    for steps in range(1, min(count, COSTS.most_steps) + 1):
-        rows, columns = schedule.overlap(step, steps).margin
-        margin = Block(0 if tall else rows, 0 if wide else columns)
-        if any(2 * each >= size for each, size in zip(margin, schedule.tile, strict=True)):
-            break
-        found[margin] = steps
-    return (Overlap(steps, margin) for margin, steps in found.items())
-
-
-def _instructions(step: ResidentStep, block: Block) -> float:
-    return sum(work_of(phase).in_block(block, step.interleave) for phase in step.phases)
-
-
-def _registers(step: ResidentStep, schedule: ResidentSchedule) -> int:
-    staged = (image for phase in step.group.phases[:-1] for image in phase.images)
-    held = (*step.state, *step.invariants.values(), *staged)
-    words = sum(max(type_of((each, 0)).size // 4, 1) * each.planes for each in held)
-    return words * math.prod(schedule.block) + COSTS.spare_registers
-
-
-def _bytes(step: Group) -> int:
-    """The bytes that a step reads and writes for each pixel."""
-    return sum(each.dtype.size * each.planes for each in (*step.inputs, *step.destinations))
-
-
-def _single_step_cycles(step: ResidentStep, size: SizeClass, limits: GpuLimits) -> float:
-    block = Block(4, 4)
-    issue = _instructions(step, block) / math.prod(block) * COSTS.instruction / limits.simd_width
-    each = max(_bytes(step.group) * COSTS.memory_byte, issue)
-    return COSTS.launch + each * math.prod(size) / limits.cores
-
-
-def _cycles(
-    step: ResidentStep,
-    schedule: ResidentSchedule,
-    overlap: Overlap,
-    count: int,
-    size: SizeClass,
-    limits: GpuLimits,
-) -> float:
-    full, rest = divmod(count, overlap.steps)
-    launches = {overlap: full, schedule.shortened(step, overlap, rest): bool(rest)}
-    return sum(
-        n * _launch_cycles(step, schedule, each, size, limits) for each, n in launches.items()
-    )
-
-
-def _launch_cycles(
-    step: ResidentStep,
-    schedule: ResidentSchedule,
-    overlap: Overlap,
-    size: SizeClass,
-    limits: GpuLimits,
-) -> float:
-    tiles = size.layers * math.prod(schedule.tiles(overlap.margin, size.height, size.row_length))
-    waves = ceiling(tiles, limits.cores)
-    at_once = COSTS.core_registers // (_registers(step, schedule) * schedule.size)
-    is_shared = min(waves, at_once) > 1
-    block = schedule.block
-    runs = sum(len(schedule.runs(halo)) for halo in step.halos.values())
-    sideways = sum(
-        covered(frozenset((0, c) for _, c in source.offsets), block, step.interleave)
-        - math.prod(block)
-        for phase in step.phases
-        for source in work_of(phase).sources
-    )
-    shuffles = sideways * schedule.shuffles
-    issue = (_instructions(step, block) + shuffles + 2 * runs) * COSTS.instruction
-    stepping = max(issue, runs * COSTS.run + shuffles) * schedule.size / limits.simd_width
-    barriers = (len(step.phases) + 2 - schedule.copies) * bool(runs)
-    stepping += barriers * COSTS.barrier * (not is_shared)
-    stepping *= overlap.steps * waves
-    from_memory = math.prod(size) / limits.cores * COSTS.memory_byte
-    from_cache = waves * math.prod(schedule.tile) * COSTS.cache_byte
-    loading = _bytes(step.group) * max(from_memory, from_cache)
-    hidden = COSTS.overlap * min(loading, stepping) * is_shared
-    crowding = 1 + COSTS.crowd * schedule.size / 256
-    return COSTS.launch + (loading + stepping - hidden) * crowding
+    def runs(self, halo: Halo) -> list[EdgeRun]:
+        return super().runs(Halo(*[max(self.block)] * 4))
