@@ -104,15 +104,15 @@ class GlslPrinter(GraphicsPrinter):
         if len(self.kernels) > 1:
             number = [each.name for each in self.kernels].index(self.kernel.name) + 1
             self.line(f"#{'elif' if number > 1 else 'if'} PASS == {number}\n")
-        self.attachments = attachments(self.kernel)
-        read = [each for each in self.kernel.arrays if each not in self.attachments]
+        drawn = attachments(self.kernel)
+        read = [each for each in self.kernel.arrays if each not in drawn]
         slots = {}
         for unit, each in enumerate(read):
             slots[each] = Slot("texture unit", unit, self.name(each))
             letter = "u" if each.dtype is BOOL else _letter(each.dtype)
             is_layered = isinstance(each, Texture) and each.layered
             self.line(f"uniform highp {letter}sampler2D{'Array' * is_layered} {self.name(each)};")
-        for number, each in enumerate(self.attachments):
+        for number, each in enumerate(drawn):
             slots[each] = Slot("render target", number, self.name(each))
             kind = self.type(each.dtype, 4)
             self.line(f"layout(location = {number}) out {kind} {self.name(each)};")

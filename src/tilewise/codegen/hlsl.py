@@ -131,7 +131,6 @@ class HlslPrinter(GraphicsPrinter):
             yield f"groupshared {self.type(each.dtype, each.lanes)} {self.name(each)}{axes};"
 
     def heading(self) -> None:
-        self.attachments = attachments(self.kernel)
         for line in self._declarations[self.entry]:
             self.line(line)
         if self.attachments:

@@ -91,8 +91,7 @@ def _quotient(x: Term, y: Term) -> Term:
 
 
 def _popcount(x: Term) -> Term:
-    low, high = _words(x)
-    return (apply("popcount", low) + apply("popcount", high)).to(x.dtype)
+    return (apply("popcount", x.to(U32)) + apply("popcount", (x >> 32).to(U32))).to(x.dtype)
 
 
 def _to_float(x: Term) -> Term:

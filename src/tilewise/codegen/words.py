@@ -15,7 +15,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.targets.limits import WgslLimits
 
-NATIVE = frozenset("sqrt exp exp2 log log2 sin cos tan asin acos atan sinh cosh".split())
+_NATIVE = frozenset("sqrt exp exp2 log log2 sin cos tan asin acos atan sinh cosh".split())
 """The functions that each such language has for float32, accurate to as few as 11 bits."""
 HELD_AS = {U8: U32, U16: U32, F16: U32, I8: I32, I16: I32}
 _BY_BITS: dict[str, TermFunction] = {"isnan": bits.is_nan, "fmod": bits.fmod}
@@ -55,7 +55,7 @@ class WordPrinter(ShaderPrinter):
             return emulated
         if op == "cast" and dtype is F16 and expr.args[0].dtype is F32:
             return bits.to_half
-        if dtype is F32 and self.limits.native_maths and op in NATIVE:
+        if dtype is F32 and self.limits.native_maths and op in _NATIVE:
             return None
         return _BY_BITS.get(op) or maths.FORMULAS.get(op) or super().formula(expr)
 

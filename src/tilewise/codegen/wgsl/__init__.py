@@ -8,23 +8,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewise.codegen import maths
+from tilewise.codegen import int64, maths
 from tilewise.codegen.legalize import legalize
 from tilewise.codegen.shader import ShaderPrinter, Texture, from_expansion, vertex_entry
 from tilewise.codegen.terms import ZERO, TermFunction
-from tilewise.codegen.wgsl import int64
 from tilewise.codegen.wgsl.helpers import (
     CUT_SHORT_DECLARATION,
-    HELPERS,
     LOOP_CHECK,
     OVERRUN,
     RESERVED,
     most_iterations,
 )
-from tilewise.codegen.wgsl.int64 import PAIR, WIDE
+from tilewise.codegen.words import WordPrinter
 from tilewise.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.ir import build
-from tilewise.ir.expr import MATHS, Expr, node
+from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer, Grid, Kernel, statements
 from tilewise.ir.passes import expansions
@@ -43,13 +41,11 @@ _SIMD = {
     "sum": "Add", "min": "Min", "max": "Max", "or": "Or", "and": "And", "xor": "Xor",
     "prefix_sum": "ExclusiveAdd", "shuffle": "Shuffle",
 }  # fmt: skip
-_NATIVE = frozenset("exp exp2 log log2 sin cos tan asin acos atan sinh cosh".split())
-"""The functions that WGSL has for float32, accurate to as few as 11 bits."""
+_PAIR = "vec2<u32>"
 
 
-class WgslPrinter(ShaderPrinter):
+class WgslPrinter(WordPrinter):
     language = "wgsl"
-    limits: WgslLimits
     types = {  # noqa: RUF012
         BOOL: "bool", U8: "u32", I8: "i32", U16: "u32", I16: "i32", I32: "i32", U32: "u32",
         I64: "i64", U64: "u64", F16: "u32", F32: "f32", F64: "f64",
@@ -60,7 +56,7 @@ class WgslPrinter(ShaderPrinter):
     }  # fmt: skip
     functions = {"rint": "round", "popcount": "countOneBits"}  # noqa: RUF012
     builtins = {name: parts[0] for name, parts in _BUILTINS.items()}  # noqa: RUF012
-    helpers = HELPERS
+    helpers = {}  # noqa: RUF012
     reserved = RESERVED | MATHS | set(builtins.values())
     barrier, device_barrier = "workgroupBarrier()", "storageBarrier(); workgroupBarrier()"
     needs_zero = True
@@ -82,7 +78,7 @@ class WgslPrinter(ShaderPrinter):
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if self.limits.is_pair(dtype):
-            return f"array<{PAIR}, {lanes}>" if lanes > 1 else PAIR
+            return f"array<{_PAIR}, {lanes}>" if lanes > 1 else _PAIR
         return f"vec{lanes}<{self.types[dtype]}>" if lanes > 1 else self.types[dtype]
 
     def declaration(self, variable: Expr, mutable: bool) -> str:
@@ -99,20 +95,6 @@ class WgslPrinter(ShaderPrinter):
 
     def is_logical(self, expr: Expr) -> bool:
         return self.short_circuits and expr.lanes == 1
-
-    def takes_vectors(self, expr: Expr, scalar: Expr) -> bool:
-        if any(each.dtype.size == 8 for each in (expr, *expr.args)):
-            return False
-        keeps_shape = expr.op in ("select", "bitcast", "ne") or (
-            expr.op == "cast"
-            and F16 not in (expr.dtype, expr.args[0].dtype)
-            and (
-                expr.dtype.size == 4
-                or expr.args[0].dtype.is_float
-                or expr.dtype.holds(expr.args[0].bounds)
-            )
-        )
-        return keeps_shape or super().takes_vectors(expr, scalar)
 
     # Declarations
 
@@ -304,23 +286,12 @@ class WgslPrinter(ShaderPrinter):
         lanes = (build.cast(each, U32) for each in lane)
         return self.call(f"subgroup{_SIMD[expr.attr]}", value, *lanes)
 
-    def increment(self, variable: Expr, step: Expr) -> str:
-        if self.limits.is_pair(variable.dtype):
-            return f"{self.name(variable)} = {self.call('add64', variable, step)}"
-        return super().increment(variable, step)
-
     def shift_count(self, count: Expr) -> Expr:
         return build.cast(count, U32)
 
     def literal(self, value: float, dtype: DType) -> str:
-        if dtype is F16:
-            return f"{np.float16(value).view(np.uint16):#06x}u"
-        if self.limits.is_pair(dtype):
-            return int64.literal(int(value))
-        if dtype is I64 and value == I64.limits[0]:  # what follows a minus sign must fit by itself
-            return f"bitcast<i64>({1 << 63:#x}lu)"
-        if dtype is F32 and abs(value) == np.finfo(np.float32).max:
-            return f"{value}f"  # its shortest spelling lies just past the range
+        if dtype is I64 and value == I64.limits[0] and self.limits.has_int64:
+            return f"bitcast<i64>({1 << 63:#x}lu)"  # what follows a minus sign must fit by itself
         return super().literal(value, dtype)
 
     def not_finite(self, value: float, dtype: DType) -> str:
@@ -329,13 +300,11 @@ class WgslPrinter(ShaderPrinter):
 
     def formula(self, expr: Expr) -> TermFunction | None:
         op, dtype, source = expr.op, expr.dtype, expr.args[0].dtype
-        if not self.limits.has_int64 and (emulated := int64.formula(expr)):
-            return emulated
         if op == "popcount" and dtype.size == 8:  # Vulkan counts the bits of 32-bit words only
             return int64.formula(expr)
         if op == "cast" and (source, dtype) == (F64, F16):
             return from_expansion(expansions.double_to_half, expr)
-        if dtype is F32 and self.limits.native_maths and op in (*_NATIVE, "sqrt"):
+        if dtype is F32 and self.limits.native_maths and op == "sqrt":
             return None
         if dtype is F64 and op == "rint":
             return maths.rint
@@ -343,7 +312,7 @@ class WgslPrinter(ShaderPrinter):
             return functools.partial(maths.sqrt, has_fma=self.limits.has_fma)
         if dtype is F32 and op == "div" and self.limits.has_fma:
             return maths.divide
-        return maths.FORMULAS.get(op) or super().formula(expr)
+        return super().formula(expr)
 
     def special(self, expr: Expr) -> str | None:
         args, dtype = expr.args, expr.dtype
@@ -351,20 +320,16 @@ class WgslPrinter(ShaderPrinter):
             return "params.zero" if expr is ZERO else f"({self.name(expr)} != 0u)"
         if not args or expr.op == "load":
             return None
-        if (call := super().special(expr)) is not None:
-            return call
-        if expr.op == "cast" and (narrow := self._narrow_cast(args[0], dtype)):
-            return narrow
-        is_pair = self.limits.is_pair(dtype) or self.limits.is_pair(args[0].dtype)
-        if is_pair and (emulated := int64.special(self, expr)):
-            return emulated
+        if any(self.limits.is_pair(each.dtype) for each in (expr, args[0])) and expr.op != "select":
+            is_lane = expr.op == "lane"  # of an array
+            return f"{self.atom(args[0])}[{expr.attr}]" if is_lane else super().special(expr)
         match expr.op:
             case "cast" if dtype is I64 and args[0].dtype is I32 and args[0].bounds[0] < 0:
                 # Mesa 22 compares a sign-extended word with a constant wrongly, so bias it instead.
                 biased = build.bit_xor(build.cast(args[0], U32), 1 << 31)
                 return self.atom(build.add(build.cast(biased, I64), -(1 << 31)))
             case "cast" if (
-                dtype in WIDE
+                dtype in int64.WIDE
                 and args[0].dtype.size < 8
                 and {dtype.kind, args[0].dtype.kind} == {"i", "u"}
             ):
@@ -375,35 +340,13 @@ class WgslPrinter(ShaderPrinter):
                 # Bare, `a < b, c > d` would be read as a template's arguments.
                 options = map(self.atom if dtype is BOOL else self.text, args[:0:-1])
                 return self.call("select", *options, args[0])
-            case "isnan":
-                return self.call(f"isNan{args[0].dtype.name.capitalize()}", *args)
-            case "fmod":
-                return self.call(f"fmod{dtype.name.capitalize()}", *args)
-            case "ne" if args[0].dtype.is_float:  # `!=` may be false for NaN
-                return self.atom(node("not", BOOL, (node("eq", BOOL, args),)))
-            case "neg" if dtype.kind == "u":
-                return self.atom(node("sub", dtype, (build.const(0, dtype), *args)))
-            case "bitcast" if dtype.size < 4 and F16 in (dtype, args[0].dtype):
-                return self.atom(args[0])
-            case "bitcast":
-                return self.call(f"bitcast<{self.type(dtype, expr.lanes)}>", *args)
-        return None
+        return super().special(expr)
 
-    def _narrow_cast(self, value: Expr, target: DType) -> str | None:
-        if value.dtype is F16:
-            single = f"{self.call('unpack2x16float', value)}.x"
-            return single if target is F32 else self.call(self.type(target), single)
-        if target is F16:
-            return self.call("toHalfBits", build.cast(value, F32))
-        held = I32 if target.kind == "i" else U32
-        if target.size < 4 and not value.dtype.is_float:
-            word = value if value.dtype is held else node("cast", held, (value,))
-            if target.holds(value.bounds):
-                return self.atom(word)
-            if target.kind == "u":
-                return f"({self.atom(word)} & {target.limits[1]:#x}u)"
-            return self.call("extractBits", word, "0u", f"{target.bits}u")
-        return self.atom(value) if self.type(target) == self.type(value.dtype) else None
+    def reinterpret(self, value: Expr, dtype: DType) -> str:
+        return self.call(f"bitcast<{self.type(dtype, value.lanes)}>", value)
+
+    def from_half(self, value: Expr) -> str:
+        return f"{self.call('unpack2x16float', value)}.x"
 
 
 def source(kernel: Kernel, limits: WgslLimits) -> str:
