@@ -144,6 +144,20 @@ def test_progress_and_stopping():
     assert_array_equal(tw.carve(PHOTO, 55, 38), expected)
 
 
+def test_one_trace_serves_every_target(capsys):
+    @tw.fuse
+    def carved(img, size: tw.Shape):
+        print("traced")
+        return tw.carve(img, *size)
+
+    carved(PHOTO, (68, 44))
+    assert "traced" in capsys.readouterr().out
+    assert_array_equal(carved(PHOTO, (60, 41)), tw.carve(PHOTO, 60, 41))
+    assert not capsys.readouterr().out
+    with pytest.raises(tw.ArgumentError, match="at least 1"):
+        carved(PHOTO, (0, 41))
+
+
 def test_memory_does_not_grow_with_seams():
     def peak(width):
         tw.carve(img, width)
@@ -166,6 +180,7 @@ def test_memory_does_not_grow_with_seams():
         ({"keep": np.ones((3, 3), bool), "width": 9}, "cannot be combined"),
         ({"drop": np.ones((3, 3), bool)}, "cannot be combined"),
         ({"keep": 1}, "a mask"),
+        ({"keep": np.ones(70, bool)}, "rows and columns"),
         ({"progress": True}, "function"),
         ({"layout": "NW"}, "two spatial axes"),
     ],

@@ -100,6 +100,16 @@ def test_one_export_carves_to_any_size(example, others):
         assert_array_equal(got, tw.carve(PHOTO, **example | sizes))
 
 
+def test_a_mask_of_one_row_stands_for_every_row():
+    keep = np.arange(50)[None] % 7 < 3
+    expected = tw.carve(PHOTO, 45, keep=keep.repeat(40, 0))
+    assert_array_equal(tw.carve(PHOTO, 45, keep=keep), expected)
+    exported = tw.export(tw.carve, PHOTO[:9, :9].copy(), 8, keep=keep[:, :9], target="wgsl")
+    assert_array_equal(
+        *results_of(exported, {"img": PHOTO, "keep": keep}, result_width=45), expected
+    )
+
+
 @pytest.mark.parametrize(
     ("width", "sizes", "words"),
     [

@@ -296,5 +296,9 @@ def sheet_of(img: Any, keep: Any, drop: Any, indexed: bool) -> Sheet:
     for name, mask in (("keep", keep), ("drop", drop)):
         if mask is not None and not getattr(mask, "varies", hasattr(mask, "layout")):
             raise tw.ArgumentTypeError(f"{name} must be a mask of the image's size, not a number")
+        if mask is not None and len(mask.shape) != 2:
+            raise tw.ArgumentError(
+                f"{name} must have rows and columns; for one value a column, give shape (1, width)"
+            )
     marks = None if keep is None and drop is None else _marks(img, keep, drop)
     return Sheet(img, marks, _index(img) if indexed else None)

@@ -32,7 +32,8 @@ def cheapest(above: Any, grey: Any, marks: Any, live: Any, energy: tw.Const) -> 
         if ways[dx] < best:
             best, step = ways[dx], dx
     if energy == "backward":
-        best = _plus(best, _edges_held(grey))
+        edges = _edges_held(grey)
+        best = _plus(best, edges)
     if marks is not None:
         best = best[0] + marks[0, 0].astype(np.int32), best[1]
     if tw.position()[1] >= live:

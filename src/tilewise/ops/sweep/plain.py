@@ -85,6 +85,8 @@ class _Lowering:
             halo = builder.constant("LEFT_HALO", build.mul(rows, reach.left))
             strip = build.sub(self.threads, build.mul(rows, reach.columns))
             sizes = BAND, rows, builder.constant("STRIP_W", strip), halo
+        else:
+            builder.comment("A thread takes one column, whose rows it computes in order.")
         if form.is_whole:
             sizes = build.const(0), signature.height, *sizes[2:]
         self.thread = thread_number(builder, schedule.threads)
@@ -270,7 +272,7 @@ class _Lowering:
         }
         lets = []
         for value in (each for each in stored if each not in held):
-            held[value] = build.variable(names.pop(value, "value"), value.dtype, 1, value.bounds)
+            held[value] = build.variable(names.get(value, "value"), value.dtype, 1, value.bounds)
             lets.append(Let(held[value], value))
         updates = [_part(kept, each) for each in carried]
         # One variable can be assigned at once; of several, each may read the others' old values.
@@ -278,7 +280,7 @@ class _Lowering:
             new = [build.variable(f"new_{n}", v.dtype, v.lanes) for n, _, v in carried]
             lets += map(Let, new, updates)
             updates = new
-        names = {value: name for value, name in names.items() if value not in kept}
+        names |= {kept[plane]: f"new_{each.name}" for each in carried for plane in each.planes}
         self.builder.add(*lets, *map(Assign, (e.variable for e in carried), updates), names=names)
         return held
 

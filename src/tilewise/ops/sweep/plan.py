@@ -18,6 +18,7 @@ from tilewise.lower.signature import Signature
 from tilewise.ops.sweep import cpu, gpu, gpu_backtrack, plain, schedule
 from tilewise.ops.sweep.common import BAND, SIZES, Recurrence
 from tilewise.ops.sweep.schedule import Bands, GpuOption, PlainSweep
+from tilewise.ops.sweep.trace import name_of
 from tilewise.plan.planner import Planner
 from tilewise.plan.transpose import (
     SHORTEST_SIDE,
@@ -127,12 +128,15 @@ def _with_feeds_materialized(planner: Planner, recurrence: Recurrence, grid: Sha
     added = usage_of_arrays(written=len(feeds) + len(group.destinations))
     if not (0 < len(feeds) <= _MOST_FEEDS and planner.budget.after(group).holds(added)):
         return recurrence
-    images = [Image("feed", storage_type(each.dtype, [each]), None, (each,)) for each in feeds]
+    images = [
+        Image(name_of(each, group.names) or "feed", storage_type(each.dtype, [each]), None, (each,))
+        for each in feeds
+    ]
     work = work_of(recurrence.part(images).phases[0])
     if not schedule.is_worth_storing(work, recurrence.reach, isinstance(planner.limits, GpuLimits)):
         return recurrence
     channels = 1 if planner.graph.channels_alike and recurrence.edges[0].channels else None
-    arrays = [planner.temporary("feed", each.dtype, channels, grid) for each in images]
+    arrays = [planner.temporary(each.name, each.dtype, channels, grid) for each in images]
     feeding = dataclasses.replace(recurrence.part(images, arrays), name=f"{group.name}_feed")
     planner.launch_group(feeding, grid)
     became = {

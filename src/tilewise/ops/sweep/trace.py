@@ -332,13 +332,11 @@ class _Recurrence:
         """A lone output has the sweep's name, and one of several has its variable's, if any."""
         if len(self.outputs) == 1:
             return [self.name]
-        known, names = current().names, []
-        for index, output in enumerate(self.outputs):
-            expr = as_value(leaves(output)[0]).expr
-            while expr not in known and expr.op in ("cast", "saturate"):
-                expr = expr.args[0]
-            names.append(known.get(expr, f"{self.name}{index or ''}"))
-        return names
+        exprs = (as_value(leaves(each)[0]).expr for each in self.outputs)
+        return [
+            name_of(each, current().names) or f"{self.name}{index or ''}"
+            for index, each in enumerate(exprs)
+        ]
 
     def record(self, direction: SweepDirection, first_lengths: tuple[int, ...]) -> Any:
         outputs = [
@@ -371,6 +369,13 @@ class _Recurrence:
             for result, each in zip(record(sweep).outputs, outputs, strict=True)
         ]
         return tuple(results) if self.returns_several else results[0]
+
+
+def name_of(value: Expr, names: Mapping[Expr, str]) -> str | None:
+    """The user's variable that holds `value`, perhaps in another type."""
+    while value not in names and value.op in ("cast", "saturate"):
+        value = value.args[0]
+    return names.get(value)
 
 
 def _dtype_asked(index: int) -> DType | None:
