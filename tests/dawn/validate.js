@@ -12,8 +12,8 @@ for await (const line of createInterface({ input: process.stdin })) {
   for (const stage of compute) {
     device.createComputePipeline({ layout: "auto", compute: { module, ...stage } });
   }
-  for (const targets of render) {
-    device.createRenderPipeline({ layout: "auto", vertex: { module }, fragment: { module, targets } });
+  for (const stage of render) {
+    device.createRenderPipeline({ layout: "auto", vertex: { module }, fragment: { module, ...stage } });
   }
   const error = await device.popErrorScope();
   console.log(JSON.stringify(error?.message ?? null));

@@ -12,20 +12,40 @@ import numpy as np
 from tests.support import installed, msl
 
 _DAWN = Path(__file__).parents[1] / "dawn"
+_GAP = 55
+"""What lies between strided rows, and must stay there."""
 _TEXEL_TYPES = {"unorm": "u", "uint": "u", "sint": "i", "float": "f"}
 
 
+def _values(exported, changed):
+    """The parameters, with those that follow from the others."""
+    return next(exported.in_order(**changed))[1]
+
+
 def _arrays(exported, inputs, values):
-    """Each buffer's contents at the start. Those that are not inputs hold rubbish."""
+    """Each buffer's contents at the start. Those that are not inputs or state hold rubbish."""
     arrays = {}
     for buffer in exported.buffers:
         shape = tuple(size(**values) for size in buffer.shape)
         given = inputs.get(buffer.name, buffer.contents)
         if given is None:
-            assert buffer.role != "input"
-            given = np.full(shape, 0 if buffer.is_zeroed else 77, buffer.dtype)
+            starts_as_zeros = buffer.is_zeroed or (buffer.is_state and not buffer.replaces)
+            assert starts_as_zeros or buffer.role != "input"
+            given = np.full(shape, 0 if starts_as_zeros else 77, buffer.dtype)
         assert buffer.format or given.shape == shape
-        arrays[buffer.name] = np.array(given, buffer.dtype, order="C")
+        arrays[buffer.name] = array = np.array(given, buffer.dtype, order="C")
+        if buffer.row_stride:
+            length, stride = buffer.row_length(**values), buffer.row_stride(**values)
+            gaps = (0, 0), (0, stride - length)
+            arrays[buffer.name] = np.pad(array.reshape(-1, length), gaps, constant_values=_GAP)
+    return arrays
+
+
+def _without_gaps(exported, arrays, values):
+    for buffer in (each for each in exported.buffers if each.row_stride):
+        rows, gaps = np.split(arrays[buffer.name], [buffer.row_length(**values)], axis=1)
+        assert (gaps == np.array(_GAP).astype(buffer.dtype)).all()
+        arrays[buffer.name] = rows.reshape([size(**values) for size in buffer.shape])
     return arrays
 
 
@@ -35,7 +55,7 @@ def _lengths(launch, values):
 
 def run_metal(exported, inputs, **changed):
     """Takes and returns textures as `WgslHost` does."""
-    values, library = {**exported.parameters, **changed}, msl.library(str(exported))
+    values, library = _values(exported, changed), msl.library(str(exported))
     arrays, held = _arrays(exported, inputs, values), {}
     for buffer in exported.buffers:
         name, shape = buffer.name, tuple(size(**values) for size in buffer.shape)
@@ -52,11 +72,9 @@ def run_metal(exported, inputs, **changed):
             lengths = [size(**values) * kind.itemsize for size, kind in sizes]
             library.dispatch(launch.entry, bound, grid, group, lengths)
         else:
-            (vertex,) = (name for name, each in library.kernels.items() if each.stage == "vertex")
-            read = {each.number for each in library.kernels[launch.entry].arguments}
-            drawn = [each for number, each in enumerate(bound) if number not in {0, *read}]
-            library.draw(vertex, launch.entry, bound, drawn)
-    return arrays
+            drawn = [held[name] for name in launch.attachments]
+            library.draw(launch.vertex, launch.entry, bound, drawn)
+    return _without_gaps(exported, arrays, values)
 
 
 def _texel_of(buffer):
@@ -65,16 +83,14 @@ def _texel_of(buffer):
     return np.dtype(f"{_TEXEL_TYPES[kind]}{int(bits) // 8}"), len(channels)
 
 
-def _texture(gpu, buffer, array, shape):
+def _texture(gpu, buffer, array, shape, is_drawn):
     *slices, height, width = shape
     size, (dtype, count) = (width, height, *(slices or [1])), _texel_of(buffer)
-    usage = (
-        "COPY_DST|TEXTURE_BINDING"
-        if buffer.role == "input"
-        else "COPY_SRC|STORAGE_BINDING|RENDER_ATTACHMENT"
-    )
+    usage = "COPY_SRC|COPY_DST|TEXTURE_BINDING"
+    if buffer.role != "input":
+        usage += "|RENDER_ATTACHMENT" if is_drawn else "|STORAGE_BINDING"
     texture = gpu.create_texture(size=size, format=buffer.format, usage=usage)
-    if buffer.role == "input":
+    if "input" in buffer.role:
         pixels, texels = array.reshape(*shape, -1), np.zeros((*shape, count), dtype)
         texels[..., : pixels.shape[-1]] = pixels
         layout = {"bytes_per_row": width * count * dtype.itemsize, "rows_per_image": height}
@@ -93,8 +109,14 @@ def _stage(launch, values):
     return {str(number): length for number, length in enumerate(_lengths(launch, values))}
 
 
-def _drawn(exported):
-    return [each for each in exported.buffers if each.role == "output" and each.format]
+def _targets(exported, launch):
+    formats = {each.name: each.format for each in exported.buffers}
+    return [{"format": formats[name]} for name in launch.attachments]
+
+
+def _sampler(gpu, description):
+    named = {re.sub("([A-Z])", r"_\1", key).lower(): each for key, each in description.items()}
+    return gpu.create_sampler(**named)
 
 
 class WgslHost:
@@ -105,7 +127,7 @@ class WgslHost:
 
     def __init__(self, gpu, exported, inputs, changed=None, code=None, more_bindings=()):
         self.gpu, self.exported = gpu, exported
-        self.values = values = {**exported.parameters, **(changed or {})}
+        self.values = values = _values(exported, changed or {})
         self.arrays, self.held, self.bound = _arrays(exported, inputs, values), {}, {}
         self.shapes = {b.name: tuple(size(**values) for size in b.shape) for b in exported.buffers}
         for buffer in exported.buffers:
@@ -117,12 +139,14 @@ class WgslHost:
             pipeline = pipeline_for(launch)
             entries = [*self._bindings(launch, exported.pack(**now)), *more_bindings]
             group = gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
-            self.passes.append((pipeline, group, [size(**values) for size in launch.groups or ()]))
+            groups = [size(**values) for size in launch.groups]
+            self.passes.append((pipeline, group, groups, launch.attachments))
 
     def _upload(self, buffer, name):
         array = self.arrays[name]
         if buffer.format:
-            self.held[name], self.bound[name] = _texture(self.gpu, buffer, array, self.shapes[name])
+            shape, is_drawn = self.shapes[name], not self.exported.kernels[0].groups
+            self.held[name], self.bound[name] = _texture(self.gpu, buffer, array, shape, is_drawn)
         else:
             data = array.tobytes() + bytes(-array.nbytes % 4)
             self.held[name] = self.gpu.create_buffer_with_data(data=data, usage="STORAGE|COPY_SRC")
@@ -133,28 +157,30 @@ class WgslHost:
             constants = _stage(launch, self.values)
             stage = {"module": module, "entry_point": launch.entry, "constants": constants}
             return self.gpu.create_compute_pipeline(layout="auto", compute=stage)
-        targets = [{"format": each.format} for each in _drawn(self.exported)]
+        targets = _targets(self.exported, launch)
         return self.gpu.create_render_pipeline(
             layout="auto",
-            vertex={"module": module},
-            fragment={"module": module, "targets": targets},
+            vertex={"module": module, "entry_point": launch.vertex},
+            fragment={"module": module, "entry_point": launch.entry, "targets": targets},
         )
 
     def _bindings(self, launch, packed):
         if self.exported.packing and launch.reads_parameters:
             uniforms = self.gpu.create_buffer_with_data(data=packed, usage="UNIFORM")
             yield {"binding": 0, "resource": {"buffer": uniforms}}
-        drawn = [] if launch.groups else [each.name for each in _drawn(self.exported)]
         for number, name in enumerate(launch.arguments, 1):
-            if name not in drawn:
+            if name not in launch.attachments:
                 yield {"binding": number, "resource": self.bound[name]}
+        samplers = {each.name: each.sampler for each in self.exported.buffers}
+        for number, name in enumerate(launch.samplers, len(launch.arguments) + 1):
+            yield {"binding": number, "resource": _sampler(self.gpu, samplers[name])}
 
     def encode(self, encoder):
-        for pipeline, group, groups in self.passes:
+        for pipeline, group, groups, drawn in self.passes:
             if groups:
                 commands = encoder.begin_compute_pass()
             else:
-                views = [self.bound[each.name] for each in _drawn(self.exported)]
+                views = [self.bound[name] for name in drawn]
                 views = [{"view": each, "load_op": "clear", "store_op": "store"} for each in views]
                 commands = encoder.begin_render_pass(color_attachments=views)
             commands.set_pipeline(pipeline)
@@ -175,8 +201,9 @@ class WgslHost:
                 arrays[name] = _read_texture(self.gpu, buffer, held, shape)
             else:
                 data = self.gpu.queue.read_buffer(held)
-                arrays[name] = np.frombuffer(data, buffer.dtype, arrays[name].size).reshape(shape)
-        return arrays
+                values = np.frombuffer(data, buffer.dtype, arrays[name].size)
+                arrays[name] = values.reshape(arrays[name].shape)
+        return _without_gaps(self.exported, arrays, self.values)
 
 
 def run_wgsl(exported, inputs, **changed):
@@ -198,7 +225,11 @@ class Dawn:
             for each in exported.kernels
             if each.groups
         ]
-        render = [] if compute else [[{"format": each.format} for each in _drawn(exported)]]
+        render = [
+            {"entryPoint": each.entry, "targets": _targets(exported, each)}
+            for each in exported.kernels
+            if not each.groups
+        ]
         request = {"code": code or str(exported), "compute": compute, "render": render}
         print(json.dumps(request), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())

@@ -325,12 +325,12 @@ def test_users_names_break_nothing(dawn, rng):
         (tw.sobel, [GREY.astype("f8")], {}, "float64"),
         (tw.sobel, [GREY[:0]], {}, "empty"),
         (tw.sobel, [np.zeros((2, 4, 4, 3), "u1")], {"stage": "fragment"}, "one image"),
-        (tw.gaussian, [GREY, 2], {"stage": "fragment"}, "each stencil by itself"),
+        (tw.scan, [GREY, "sum", 1], {"stage": "fragment"}, "shares work between pixels"),
         (tw.stencil(lambda a: a[0, 0]), [GREY.astype("i8")], {"textures": True}, "no texture"),
         (tw.sobel, [COLOUR[:, :1]], {"textures": True}, "more than one pixel wide"),
         (np.sin, [GREY], {}, "takes a stencil"),
         (rotate_and_count, [GREY], {}, r"kernel\[groups, threads\]"),
-        (rotate_and_count[1, 1], [GREY], {"textures": True}, "indexes buffers"),
+        (rotate_and_count[1, 1], [GREY], {"stage": "fragment"}, "has threadgroups"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(function, args, options, message):

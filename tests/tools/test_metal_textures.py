@@ -41,7 +41,6 @@ def test_each_pixel_type_rounds_and_saturates(rng, stage, dtype, channels):
 
 
 @STAGES
-@pytest.mark.xfail(reason="a half texture is written as floats")
 def test_halves_round_to_nearest(rng, stage):
     img = random_image(rng, (19, 37, 4), "f2")
     result = run(exported_for(sharpen, img, 0.3, stage=stage, dtype="f2"), img)["result"]

@@ -194,9 +194,3 @@ def test_each_compiler_accepts_resampled_textures(dawn, name, form):
     function, args, _ = RESAMPLING[name]
     msl.check(str(tw.export(function, *args, target="metal", **FORMS[form])))
     assert dawn.complaint(tw.export(function, *args, target="wgsl", **FORMS[form])) is None
-
-
-def test_one_draw_has_one_size():
-    levels = tw.fuse(lambda img: (img + 1, img[::2]))
-    with pytest.raises(tw.ArgumentError, match="results of different sizes"):
-        tw.export(levels, noise(4, 4), target="metal", stage="fragment")

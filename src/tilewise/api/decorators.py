@@ -1,12 +1,13 @@
 """The decorators, which say what a Python function stands for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from tilewise.call.function import Function
 from tilewise.call.kernels import KernelFunction
 from tilewise.call.wrappers import MethodBody, Result, SweepFunction, finish_method
+from tilewise.errors import ArgumentTypeError
 
 Params = ParamSpec("Params")
 Decorated = TypeVar("Decorated")
@@ -106,11 +107,19 @@ def kernel(
     return decorate if function is None else decorate(function)
 
 
-def method(body: Callable[Params, MethodBody[Result]]) -> Callable[Params, Result]:
+@overload
+def method(body: Callable[Params, MethodBody[Result]], /) -> Callable[Params, Result]: ...
+@overload
+def method(
+    *, keeps: Sequence[str]
+) -> Callable[[Callable[Params, MethodBody[Result]]], Callable[Params, Result]]: ...
+def method(body: Any = None, /, *, keeps: Sequence[str] = ()) -> Any:
     """Lets `tw.export`, `tw.explain`, `tw.tune` and `tw.check` take a method as a function.
 
     The method yields its call once, as a `functools.partial`, and is sent the result. It should
-    change its object only after that: the first three tools stop at the `yield`.
+    change its object only after that: the first three tools stop at the `yield`. If its
+    object `keeps` the results, to pass them to the next call, name those parameters in order; an
+    export then describes them as state.
 
     >>> import functools, numpy as np, tilewise as tw
     >>> class Blurring:
@@ -121,11 +130,15 @@ def method(body: Callable[Params, MethodBody[Result]]) -> Callable[Params, Resul
     >>> len(tw.export(Blurring().step, 1.0, target="cuda").launches)
     1
     """
+    if isinstance(keeps, str) or not all(isinstance(each, str) for each in keeps):
+        raise ArgumentTypeError(f"keeps= takes a tuple of parameters' names, not {keeps!r}")
+    if body is None:
+        return functools.partial(method, keeps=keeps)
 
     @functools.wraps(body)
-    def run(*args: Params.args, **options: Params.kwargs) -> Result:
+    def run(*args: Any, **options: Any) -> Any:
         steps = body(*args, **options)
         return finish_method(steps, next(steps)())
 
-    run.steps = body  # type: ignore[attr-defined]
+    vars(run).update(steps=body, keeps=tuple(keeps))
     return run

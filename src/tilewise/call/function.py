@@ -141,10 +141,13 @@ class Function(Picklable):
         keywords: Keywords,
         limits: Limits | None = None,
         unroll_budget: int | None = None,
+        has_samplers: bool = False,
     ) -> Specialization:
         """Specializes with the contents of precomputed tables in the graph."""
         with Compiling.lock:
-            return self._specializer.specialize(arguments, views, keywords, limits, unroll_budget)
+            return self._specializer.specialize(
+                arguments, views, keywords, limits, unroll_budget, has_samplers=has_samplers
+            )
 
     def choose_device(self, operands: Operands) -> Device:
         wanted = operands.keywords.device

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,10 +74,19 @@ class KernelPlanner:
         threads: Counts,
         limits: GpuLimits,
         annotated: bool = False,
+        pictures: Collection[str] = (),
     ) -> KernelPlan:
+        """The arrays among `pictures` have a variable for each stride, and their channels fixed."""
         named, views = operands.named, operands.views
         quantities = {**operands.arguments, **_sizes(views, groups)}
         kinds = {name: self._kind(name, operands, views) for name in named}
+        kinds |= {
+            name: kind._replace(dense_rows=False)
+            for name, kind in kinds.items()
+            if name in pictures and isinstance(kind, ArrayKind)
+        }
+        coloured = (name for name in pictures if len(views[name].shape) > 2)
+        settled = _empty_axes(views) | {kernel_tracing.extent_name(name, 2) for name in coloured}
         launch = LaunchKind(
             threads,
             len(groups) if isinstance(groups, tuple) else None,
@@ -86,7 +95,7 @@ class KernelPlanner:
         )
 
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], _TracedKernel]]:
-            values = {name: quantities[name] for name in sorted(pinned | _empty_axes(views))}
+            values = {name: quantities[name] for name in sorted(pinned | settled)}
             trace = functools.partial(kernel_tracing.trace, self.definition, kinds, launch, values)
             return key_of(values), lambda: _TracedKernel(trace())
 
@@ -118,7 +127,7 @@ class KernelPlanner:
             {buffer: array.shape for buffer, array in sized.items()},
             frozenset(each.name for each in written(routine.body) if each.space == "device"),
             frozenset(named.keys() & {*pinned, *(names[each] for each in needed)}),
-            {name: quantities[name] for name in sorted(pinned | _empty_axes(views))},
+            {name: quantities[name] for name in sorted(pinned | settled)},
             guard,
         )
 

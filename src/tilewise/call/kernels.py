@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,6 +96,14 @@ class Launcher:
         operands = KernelOperands(self.definition, self.definition.bind(args, named))
         with Compiling.lock:
             return self.function.planner.plan(operands, self.groups, self.threads, limits)
+
+    def readable_plan(
+        self, limits: GpuLimits, operands: KernelOperands, pictures: Collection[str]
+    ) -> "KernelPlan":
+        """Plans the launch for an export, in which `pictures` are to be textures."""
+        planner = self.function.planner
+        with Compiling.lock:
+            return planner.plan(operands, self.groups, self.threads, limits, pictures=pictures)
 
     def __call__(self, /, *args: Any, device: Any = None, **named: Any) -> None:
         if not named and len(args) == self.function.positional:

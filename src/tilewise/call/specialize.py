@@ -166,6 +166,7 @@ class Specializer:
         limits: Limits | None = None,
         unroll_budget: int | None = None,
         precomputes: bool = False,
+        has_samplers: bool = False,
     ) -> Specialization:
         """`views` describes those of the `arguments` that are arrays, and any outputs.
 
@@ -228,6 +229,7 @@ class Specializer:
                     unroll_budget=UNROLL_BUDGET if unroll_budget is None else unroll_budget,
                     zeros=tuple((name, None) for name in on_the_host if unroll_budget is None),
                     has_float64=getattr(limits, "has_float64", True),
+                    has_samplers=has_samplers,
                 )
                 kinds = self._kinds(arguments, views, arrangement, doubt is not None, precomputes)
                 call = CallSizes(shapes, numbers, results)

@@ -10,7 +10,7 @@ from tilewise.codegen.clike import ON_VECTORS
 from tilewise.codegen.graphics import GraphicsPrinter, Slot
 from tilewise.codegen.names import CPP_KEYWORDS, with_prefix
 from tilewise.codegen.rewrites.precise import Precise
-from tilewise.codegen.shader import Texture, attachments, vertex_entry
+from tilewise.codegen.shader import Texture, attachments
 from tilewise.codegen.terms import ZERO
 from tilewise.dtypes import BOOL, F32, I32, U32, DType
 from tilewise.ir import build
@@ -73,8 +73,7 @@ class HlslPrinter(GraphicsPrinter):
             self.line(
                 "\n// One triangle that covers the target. It is clockwise, so faces forward."
             )
-            name = vertex_entry(self.entry)
-            self.line(f"float4 {name}(uint corner : SV_VertexID) : SV_Position {{")
+            self.line(f"float4 {self.vertex}(uint corner : SV_VertexID) : SV_Position {{")
             self.line("  return float4(corner == 2 ? 3 : -1, corner == 1 ? 3 : -1, 0, 1);\n}")
         self._declarations = {}
         for number, kernel in enumerate(self.kernels, 1):
@@ -113,7 +112,7 @@ class HlslPrinter(GraphicsPrinter):
     def _resource_type(self, buffer: Buffer) -> str:
         access = "RW" * buffer.writable
         if not isinstance(buffer, Texture):
-            return f"{access}StructuredBuffer<{self.type(buffer.dtype)}>"
+            return f"{access}StructuredBuffer<{self.type(buffer.dtype, buffer.lanes)}>"
         normalized = "unorm " * (buffer.writable and buffer.format.endswith("unorm"))
         texel = normalized + self.type(buffer.dtype, _lanes_of(buffer))
         return f"{access}Texture2D{'Array' * buffer.layered}<{texel}>"

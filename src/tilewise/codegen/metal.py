@@ -8,7 +8,7 @@ import math
 from tilewise.codegen import maths
 from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import CPP_KEYWORDS
-from tilewise.codegen.shader import ShaderPrinter, Texture, vertex_entry
+from tilewise.codegen.shader import ShaderPrinter, Texture, sampled_textures, split_position
 from tilewise.codegen.terms import TermFunction
 from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tilewise.errors import LimitError
@@ -39,6 +39,15 @@ _KEYWORDS = """kernel vertex fragment compute mesh object tile_shader device con
     as_type mem_flags memory_order_relaxed threadgroup_barrier atomic_int atomic_uint
     atomic_load_explicit atomic_store_explicit ptrdiff_t assert offsetof
     abs clamp fma isnan max min popcount params""".split()
+_ADDRESS_MODES = {
+    "clamp-to-edge": "clamp_to_edge", "repeat": "repeat", "mirror-repeat": "mirrored_repeat"
+}  # fmt: skip
+
+
+def _counts_pixels(texture: Texture) -> bool:
+    """Whether its sampler can take positions in pixels, which Metal allows only for clamping."""
+    assert texture.sampler
+    return all(texture.sampler[f"addressMode{axis}"] == "clamp-to-edge" for axis in "UV")
 
 
 class MetalPrinter(ShaderPrinter):
@@ -68,8 +77,14 @@ class MetalPrinter(ShaderPrinter):
     device_barrier = "threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device)"
     memory_order = ("memory_order_relaxed",)
     unroll = "#pragma unroll"
+    has_samplers = True
     constant_keyword = "constant"
-    reserved_in_exports = ShaderPrinter.reserved_in_exports | {"select"}
+    reserved_in_exports = ShaderPrinter.reserved_in_exports | {
+        "select",
+        "coord",
+        "address",
+        "filter",
+    }
     with_scalars = ShaderPrinter.with_scalars | set("shl shr and or xor lt le eq ne".split())
 
     def preamble(self) -> str:
@@ -124,7 +139,7 @@ class MetalPrinter(ShaderPrinter):
 
     def resource(self, buffer: Buffer, number: int) -> str:
         if isinstance(buffer, Texture):
-            access = "write" if buffer.writable else "read"
+            access = "write" if buffer.writable else "sample" if buffer.sampler else "read"
             shape = "2d_array" if buffer.layered else "2d"
             kind = f"texture{shape}<{self.type(buffer.dtype)}, access::{access}>"
             return f"{kind} {self.name(buffer)} [[texture({number})]]"
@@ -144,22 +159,40 @@ class MetalPrinter(ShaderPrinter):
         self.declare_scratch()
 
     def _fragment_heading(self) -> None:
-        self.line("struct Corner {\n  float4 position [[position]];\n};\n\nstruct Colors {")
-        for number, each in enumerate(self.attachments):
-            self.line(f"  {self.type(each.dtype, 4)} {self.name(each)} [[color({number})]];")
-        self.line("};\n\n// One triangle that covers the target.")
-        self.line(f"vertex Corner {vertex_entry(self.entry)}(uint corner [[vertex_id]]) {{")
-        self.line(
-            "  const float x = corner == 1 ? 3.0f : -1.0f, y = corner == 2 ? 3.0f : -1.0f;\n"
-            "  return Corner{float4(x, y, 0.0f, 1.0f)};"
-        )
+        if self.kernel is self.kernels[0]:
+            self.line("struct Corner {\n  float4 position [[position]];\n};\n")
+            self.line("// One triangle that covers the target.")
+            self.line(f"vertex Corner {self.vertex}(uint corner [[vertex_id]]) {{")
+            self.line(
+                "  const float x = corner == 1 ? 3.0f : -1.0f, y = corner == 2 ? 3.0f : -1.0f;\n"
+                "  return Corner{float4(x, y, 0.0f, 1.0f)};\n}\n"
+            )
+        if self.colors:
+            self.line(f"struct {self.colors} {{")
+            for number, each in enumerate(self.attachments):
+                self.line(f"  {self.type(each.dtype, 4)} {self.name(each)} [[color({number})]];")
+            self.line("};\n")
         listed = ",\n    ".join((*self.resources(), "float4 pixel [[position]]"))
-        self.line(f"}}\n\nfragment Colors {self.entry}(\n    {listed}) {{")
+        returned = self.colors or self.type(self.attachments[0].dtype, 4)
+        self.line(f"fragment {returned} {self.entry}(\n    {listed}) {{")
         self.depth = 1
         self.declare_scratch()
-        self.line("Colors colors = {};")
+        if self.colors:
+            self.line(f"{self.colors} colors = {{}};")
+
+    def _declare_sampler(self, texture: Texture) -> None:
+        assert texture.sampler
+        across, down = (_ADDRESS_MODES[texture.sampler[f"addressMode{axis}"]] for axis in "UV")
+        address = (
+            f"address::{down}" if across == down else f"s_address::{across}, t_address::{down}"
+        )
+        units = "pixel" if _counts_pixels(texture) else "normalized"
+        settings = f"coord::{units}, {address}, filter::{texture.sampler['magFilter']}"
+        self.line(f"constexpr sampler {self.sampler_name(texture)}({settings});")
 
     def declare_scratch(self) -> None:
+        for texture in sampled_textures(self.kernel):
+            self._declare_sampler(texture)
         loaded, stored = widths_of(self.kernel.body)
         for buffer in self.kernel.scratch:
             if length := buffer.length or self.length_at_launch(buffer):
@@ -174,9 +207,15 @@ class MetalPrinter(ShaderPrinter):
         return None if self.is_export else length_macro(self.kernel.sized_at_launch.index(buffer))
 
     def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
-        x, y, *layer = index.args
-        at = self.call("uint2", x, y), *(self.call("uint", each) for each in layer)
-        return self.call(f"{self.name(texture)}.{'write' if written else 'read'}", *written, *at)
+        name, (plane, layer) = self.name(texture), split_position(index)
+        slices = [self.call("uint", layer)] if layer else []
+        if index.dtype.is_float:
+            centre = f"{self.atom(plane)} + 0.5f"
+            if not _counts_pixels(texture):
+                centre = f"({centre}) / float2({name}.get_width(), {name}.get_height())"
+            return self.call(f"{name}.sample", self.sampler_name(texture), centre, *slices)
+        at = self.call("uint2", *(plane.args if plane.op == "vector" else [plane]))
+        return self.call(f"{name}.{'write' if written else 'read'}", *written, at, *slices)
 
     def _plain_text(self, expr: Expr) -> tuple[str, int]:
         text, binding = super()._plain_text(expr)
@@ -196,6 +235,9 @@ class MetalPrinter(ShaderPrinter):
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
         if isinstance(buffer, Texture):
             self.write_texel(buffer, index, value)
+        elif (kind := self.element_type(buffer)).startswith("packed_"):
+            parts = value.args if value.op == "vector" else [value]
+            self.line(f"{self.subscripted(buffer, index)} = {self.call(kind, *parts)};")
         elif buffer.atomic and value.lanes == 1:
             self.line(f"{self.atomic('store', buffer, index, value)};")
         else:

@@ -75,8 +75,20 @@ def _fits(op: Op, left: Expr, right: Expr) -> bool:
     return interval is not None and left.dtype.holds(interval)
 
 
+def coordinates(*parts: Operand) -> Expr:
+    """An index or a stride as x, y, slice and channel. `add` and `mul` work on each."""
+    return node("coordinates", I32, tuple(map(as_expr, parts)))
+
+
+def coordinates_of(index: Expr) -> tuple[Expr, ...]:
+    """Beside coordinates, a plain number counts slices."""
+    return index.args if index.op == "coordinates" else coordinates(0, 0, index, 0).args
+
+
 def add(left: Operand, right: Operand) -> Expr:
     a, b = _pair(left, right)
+    if a.op == "coordinates" or b.op == "coordinates":
+        return coordinates(*map(add, coordinates_of(a), coordinates_of(b)))
     if a.dtype.is_float:
         return node("add", a.dtype, (a, b))
     # Constants move outwards, so that addresses a constant apart share their base.
@@ -106,8 +118,10 @@ def sub(left: Operand, right: Operand) -> Expr:
 
 def mul(left: Operand, right: Operand) -> Expr:
     a, b = _pair(left, right)
-    if a.op == "const":
+    if a.op == "const" or b.op == "coordinates":
         a, b = b, a
+    if a.op == "coordinates":
+        return coordinates(*(mul(each, b) for each in a.args))
     if b.op == "const":
         if b.attr == 1:
             return a

@@ -43,6 +43,9 @@ StageOnly = Literal[
     "read_at",  # attr: Access; args: an absolute position on each of its axes
     "border",  # attr: Mode; args: a position and an extent. The position inside that stands for it.
     "rank",  # attr: which of the args, in rising order, counting from 0; NaN if any is
+    # attr: a sampler's filter and its modes for x and y; args: an interpolated value, a pixel of
+    # its image, x and y. It is that value, or in an export what a texture's sampler makes of it.
+    "sampled",
     "table",  # attr: Table; args: an index for each axis, clamped
     "tabulated",  # attr: how many entries; args: a uint8 entry, and a formula in a variable for it
 ]
@@ -58,6 +61,7 @@ KernelOnly = Literal[
     "lane",  # attr: which; args: a vector
     "vector",  # args: its lanes
     "indices",  # args: the position on each axis of a `Grid`
+    "coordinates",  # args: an element's x, y, slice and channel, where an export keeps them apart
     "swizzle",  # attr: which lanes; args: a vector
     "shuffle",  # attr: lane numbers into the args laid end to end
     "splat",  # args: a scalar
@@ -180,6 +184,8 @@ def _bounds(expr: Expr) -> Interval:
             found = bounds.hull(*(arg.bounds for arg in expr.args))
         case "border":
             found = 0, max(expr.args[1].bounds[1] - 1, 0)
+        case "sampled":
+            found = expr.args[0].bounds
         case "tabulated":
             found = expr.args[1].bounds
         case "unpack":

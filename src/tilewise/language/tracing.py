@@ -104,6 +104,7 @@ class TraceSettings(NamedTuple):
     zeros: tuple[tuple[str, bool | None], ...] = ()
     """The items of `Trace.zeros`."""
     has_float64: bool = True
+    has_samplers: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +180,7 @@ def trace(
             settings.layout_confirmed,
             zeros=dict(settings.zeros),
             has_float64=settings.has_float64,
+            has_samplers=settings.has_samplers,
             any_shapes=any_shapes,
             results=call.results,
         )

@@ -190,7 +190,7 @@ class Fluid:
             for name, (field, amounts) in fields.items()
         )
 
-    @tw.method
+    @tw.method(keeps=("velocity", "dye"))
     def step(self, dt: float, force: Any = None) -> Generator[Any, Any, None]:
         """Advances by `dt`, however large. `force` is an acceleration, shaped like `velocity`."""
         force = None if force is None else self._field("force", force, 2)

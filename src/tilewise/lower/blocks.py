@@ -268,7 +268,7 @@ class BlockEvaluator(abc.ABC):
     ) -> Expr:
         """Loads from a position inside an array, in the sample that starts `offset` further on."""
         array = self.signature.arrays[access.image]
-        start = build.add(self.plane_start(access.image, access.channel, depth), offset)
+        start = array.moved(self.plane_start(access.image, access.channel, depth), offset)
         index = build.add(
             build.add(start, build.mul(row, array.row)), build.mul(element, array.column)
         )

@@ -180,7 +180,7 @@ class MappedBlock(BlockEvaluator):
         array = self.signature.arrays[image]
         channel = access.channel if (array.pattern.step or 1) > 1 else 0
         start = self.plane_start(image, access.channel - channel, at[0])
-        start = build.add(build.add(start, at[OFFSET]), build.mul(at[1], array.row))
+        start = build.add(array.moved(start, at[OFFSET]), build.mul(at[1], array.row))
         return Row(array.buffer, start, array.column, channel, length, array)
 
     def _strided(self, at: Sequence[Expr], first: int) -> tuple[Expr, list[int]]:

@@ -12,9 +12,13 @@ from tilewise.schedule.geometry import AccessPattern, Geometry, Variant
 from tilewise.schedule.groups import Group
 
 
+class Pixels(Buffer):
+    """An export's buffer of interleaved channels. It is indexed by coordinates, as a texture is."""
+
+
 @dataclass(frozen=True)
 class ArrayParameter:
-    """An image in device memory, as a kernel sees it. Strides are in elements."""
+    """An image in device memory, as a kernel sees it. Strides are in elements, or coordinates."""
 
     buffer: Buffer
     pattern: AccessPattern
@@ -32,6 +36,10 @@ class ArrayParameter:
         start = build.add(start, build.mul(depth, self.depth))
         start = build.add(start, build.mul(row, self.row))
         return build.add(start, build.mul(column, self.column))
+
+    def moved(self, start: Expr, elements: Expr | int) -> Expr:
+        """`start`, moved on by whole pixels that are given in elements."""
+        return build.add(start, build.quot(build.as_expr(elements, start.dtype), self.buffer.lanes))
 
 
 def stored_type(dtype: DType) -> DType:
@@ -89,21 +97,24 @@ class Signature:
         zero, one = build.const(0, self.index), build.const(1, self.index)
 
         def stride(axis: str) -> Expr:
-            name = f"{image.name}_{axis}" + "_stride" * (axis != "start")
-            return self._size(name, None, lambda g: getattr(g.strides[image], axis))
+            if axis in pattern.coordinates:
+                return build.coordinates(*(int(axis == each) for each in pattern.coordinates))
+            name = f"{image.name}_{axis.rstrip('0123456789')}" + "_stride" * (axis != "start")
+            return self._size(name, None, lambda g: g.strides[image].by_name()[axis] // pixel)
 
-        def batch_stride(axis: int) -> Expr:
-            name = f"{image.name}_batch_stride"
-            return self._size(name, None, lambda g: g.strides[image].batch[axis])
-
+        pixel, origin = (
+            pattern.pixel,
+            build.coordinates(0, 0, 0, 0) if pattern.coordinates else zero,
+        )
+        kind = Pixels if pixel > 1 else Buffer
         per_word = 4 // image.dtype.size
         is_skewed = (
             per_word > 1 and pattern.step and self.variant.moves_words and not pattern.aligned
         )
         return ArrayParameter(
-            Buffer(image.name, stored_type(image.dtype), "device", writable=writable),
+            kind(image.name, stored_type(image.dtype), "device", writable=writable, lanes=pixel),
             pattern,
-            tuple(map(batch_stride, range(self.variant.batch_rank))),
+            tuple(stride(f"batch{axis}") for axis in range(self.variant.batch_rank)),
             stride("depth") if self.rank == 3 else zero,
             stride("row") if self.rank > 1 else zero,
             build.const(known, self.index)
@@ -113,7 +124,7 @@ class Signature:
             self._size(f"{image.name}_skew", 0, lambda g: g.strides[image].skew % per_word)
             if is_skewed
             else zero,
-            stride("start") if pattern.has_start else zero,
+            build.add(origin, stride("start")) if pattern.has_start else origin,
         )
 
     def border_value(self, border: Border, dtype: DType) -> Expr:

@@ -1,17 +1,25 @@
 """A plan's memory: temporaries, aliases and views, and the arena that holds the temporaries."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from tilewise.dtypes import DType, Interval
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import CHANNEL, COLUMN, Graph, Image, Shape, Table, Uniform
+from tilewise.ir.graph import CHANNEL, COLUMN, ROW, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.shapes import Shapes, changed
-from tilewise.plan.placements import Placement, geometry_of, in_rows, packed
+from tilewise.plan.placements import Placement, geometry_of, in_rows, order_in_rows, packed
 from tilewise.plan.steps import HostLoop, KernelLaunch, LaunchSource, Plan, launches
 from tilewise.plan.target import Target
+from tilewise.plan.textures import (
+    TEXEL_CHANNELS,
+    are_steps,
+    has_format,
+    texture_shape,
+    texture_strides,
+)
 from tilewise.schedule.geometry import Geometry
 
 _ALIGNMENT = 256
@@ -33,6 +41,7 @@ class Buffers:
         self._views: dict[Image, Placement] = {}
         """The layouts of the arrays that see a buffer with their own shape and strides."""
         self._temporaries: dict[Image, int] = {}
+        self._textures: dict[Image, tuple[int, ...]] = {}
         self._uniforms: dict[Uniform, int] = {
             extent.attr: shapes(table.image)[axis]
             for table in graph.tables
@@ -54,25 +63,50 @@ class Buffers:
         channels: int | None,
         grid: Shape,
         axes: Sequence[int] | None = None,
+        is_buffer: bool = False,
     ) -> Image:
-        """Allocates an uninitialised array: in aligned rows, or packed with `axes` in C order."""
-        array = Image(name, dtype, channels)
-        shape = grid if self.graph.channels_alike else changed(grid, {CHANNEL: array.planes})
-        self._placements[array], length = (
-            in_rows(shape, self.graph.channels_alike, self.interleave > 1)
-            if axes is None
-            else packed(shape, axes)
-        )
+        """Allocates an uninitialised array: in aligned rows, or packed with `axes` in C order.
+
+        In an export it may be a texture, unless it `is_buffer`.
+        """
+        array, alike = Image(name, dtype, channels), self.graph.channels_alike
+        shape = grid if alike else changed(grid, {CHANNEL: array.planes})
+        if not is_buffer and self._suits_a_texture(array, shape, axes):
+            extents = {a: shape[a] for a in order_in_rows(shape, alike, True) if shape[a] != 1}
+            self._textures[array] = texture_shape(array, extents)
+            strides = changed((0,) * len(shape), texture_strides(array, extents))
+            placement, length = Placement(shape, strides), math.prod(shape)
+        elif axes is not None:
+            placement, length = packed(shape, axes)
+        elif self.target.whole_pixels:
+            is_interleaved = self.interleave > 1 or 1 < array.planes <= TEXEL_CHANNELS
+            placement, length = packed(shape, order_in_rows(shape, alike, is_interleaved))
+        else:
+            placement, length = in_rows(shape, alike, self.interleave > 1)
+        self._placements[array] = placement
         self._temporaries[array], self._buffers[array] = length, array
         self.shapes.note(array, shape)
         return array
+
+    def _suits_a_texture(self, array: Image, shape: Shape, axes: Sequence[int] | None) -> bool:
+        target, size = self.target, (shape[ROW], shape[COLUMN])
+        if not (target.textures and has_format(array.dtype)) or array.name in target.buffered:
+            return False
+        if axes is None or target.fragment:
+            return target.fragment or 1 not in size
+        # An operation lays out its own work too, in shapes that may be far longer than a texture.
+        pictures = (each.shape for each in self._placements.values() if are_steps(each.strides))
+        return 1 not in size and any(size == (each[ROW], each[COLUMN]) for each in pictures)
+
+    def is_texture(self, array: Image) -> bool:
+        return are_steps(self._placements[self._buffers[array]].strides)
 
     def flat_grid(self, length: int) -> Shape:
         return changed((1,) * len(self.shapes.call), {COLUMN: length})
 
     def flat_temporary(self, name: str, dtype: DType, length: int) -> Image:
         """Allocates a one-dimensional temporary, for kernels that compute their own indices."""
-        return self.temporary(name, dtype, None, self.flat_grid(length), (COLUMN,))
+        return self.temporary(name, dtype, None, self.flat_grid(length), (COLUMN,), is_buffer=True)
 
     def alias(self, array: Image, other: Image) -> None:
         """Aliases `array` to `other`'s buffer, for the launches that are added from here on."""
@@ -126,7 +160,8 @@ class Buffers:
 
     def _temporary_for(self, image: Image, dtype: DType) -> Image:
         axes = next((table.axes for table in self.graph.tables if table.image is image), None)
-        return self.temporary(image.name, dtype, image.channels, self.shapes.grid(image), axes)
+        grid = self.shapes.grid(image)
+        return self.temporary(image.name, dtype, image.channels, grid, axes, axes is not None)
 
     def _resolved(self, source: LaunchSource) -> LaunchSource:
         if isinstance(source, Uniform):

@@ -73,13 +73,17 @@ def packed(shape: Shape, axes: Sequence[int], padded: int | None = None) -> tupl
     return Placement.of(shape, strides), step
 
 
+def order_in_rows(shape: Shape, alike: bool, interleaved: bool) -> tuple[int, ...]:
+    """The axes of a materialized stage, outermost first."""
+    axes = [DEPTH, ROW, COLUMN]
+    axes.insert(3 if interleaved else 0 if alike else 1, CHANNEL)
+    return *range(BATCH, len(shape)), *axes
+
+
 def in_rows(shape: Shape, alike: bool, interleaved: bool) -> tuple[Placement, int]:
     """Lays out a materialized stage in aligned rows. Also returns the length."""
-    position = 3 if interleaved else 0 if alike else 1
-    axes = [DEPTH, ROW, COLUMN]
-    axes.insert(position, CHANNEL)
     padded = None if shape[:CHANNEL] == (1, 1, 1) else ROW
-    return packed(shape, (*range(BATCH, len(shape)), *axes), padded)
+    return packed(shape, order_in_rows(shape, alike, interleaved), padded)
 
 
 class JointAxis(NamedTuple):

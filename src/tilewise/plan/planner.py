@@ -27,7 +27,7 @@ from tilewise.plan.placements import SHORT_ROW, Placement, in_long_rows
 from tilewise.plan.reads import Producer, ReadResolver
 from tilewise.plan.stencil import LastKernel, StencilLaunch, partition_of, stencil_launch
 from tilewise.plan.steps import HostLoop, KernelLaunch, Plan, Swaps, launches
-from tilewise.plan.target import Target, not_a_fragment
+from tilewise.plan.target import Target
 from tilewise.schedule import gpu
 from tilewise.schedule.bindings import BindingBudget, arguments_in, usage_of_arrays
 from tilewise.schedule.dependency_graph import (
@@ -80,16 +80,35 @@ class Planner(Producer):
         pinned = pinned if isinstance(pinned, Schedule) else Schedule()
         if self.target.is_export:  # the operations' alternatives hold for only one size
             stencils = (each for each in pinned.kernels if isinstance(each, KernelSchedule))
-            pinned = Schedule(*stencils, fused=pinned.fused)
+            pinned = Schedule(*stencils, fused=pinned.fused and not target.fragment)
         self.choices: Final = Choices(pinned)
 
     @Pass.PLAN(str)
     def plan(self) -> Plan:
         effects = [each for each in self.graph.operations if each.has_effects]
-        self.compute_outputs(self.graph.outputs, effects)
+        with self._through_buffers():
+            self.compute_outputs(self.graph.outputs, effects)
         schedule, choices = self.choices.schedule, tuple(self.choices.recorded)
         steps, key = tuple(self._steps), self._key()
-        return Plan(steps, self._temporaries, self._uniforms, schedule, choices, key)
+        return Plan(
+            steps, self._temporaries, self._uniforms, schedule, choices, key, self._textures
+        )
+
+    @contextlib.contextmanager
+    def _through_buffers(self) -> Iterator[None]:
+        """Puts a buffer in the place of each of the call's textures that some kernel cannot use."""
+        textures = {}
+        for array in (each for each in [*self._placements] if each in self.target.buffered):
+            name, grid = f"{array.name}_buffer", self.shapes.grid(array)
+            buffer = self.temporary(name, array.dtype, array.channels, grid, is_buffer=True)
+            if array in self.inputs:
+                self.compute_into([array], [buffer])
+            else:
+                textures[buffer] = Image(array.name, array.dtype, array.channels)
+                self.view(textures[buffer], array, self.placement(array))
+            self.alias(array, buffer)
+        yield
+        self.compute_all_into([*textures], [*textures.values()])
 
     def _key(self) -> str:
         others = [
@@ -190,8 +209,7 @@ class Planner(Producer):
         schedule = pinned if isinstance(pinned, KernelSchedule | str) else None
         if permuted := with_depth_as_rows(group):
             group, geometry = permuted, geometry.with_depth_as_rows()
-        if self.target.fragment and len(group.phases) > 1:
-            raise not_a_fragment(self.graph.name)
+        assert not self.target.fragment or len(group.phases) == 1
         step = stencil_launch(group, geometry, self.target, schedule)
         self.choices.recorded.append(Choice(problem, step.schedule, step.alternatives))
         self.add_launch(dataclasses.replace(step, facts=facts) if facts else step)

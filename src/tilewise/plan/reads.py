@@ -211,6 +211,8 @@ class ReadResolver:
         is_usable = buffers.has_buffer(array) and array.dtype is table.dtype
         if not (is_usable and self._is_packed(array, table.axes)):
             grid = self._shapes.grid(image)
-            array = buffers.temporary(table.name, table.dtype, image.channels, grid, table.axes)
+            array = buffers.temporary(
+                table.name, table.dtype, image.channels, grid, table.axes, is_buffer=True
+            )
             self._buffers.compute_into([image], [array])
         buffers.alias_table(table, array)

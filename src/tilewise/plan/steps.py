@@ -137,6 +137,8 @@ class Plan:
     """The choice behind each part of `schedule`."""
     key: str
     """Equal for the calls that one tuned schedule serves."""
+    textures: Mapping[Image, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of the temporaries that are textures."""
 
     def __str__(self) -> str:
         lines = (

@@ -33,6 +33,11 @@ class Strides(NamedTuple):
     span: int = 0
     """These two are as in `Placement`."""
 
+    def by_name(self) -> dict[str, int]:
+        batch = {f"batch{axis}": each for axis, each in enumerate(self.batch)}
+        others = ("depth", "row", "column", "channel", "start")
+        return batch | {name: getattr(self, name) for name in others}
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -102,6 +107,10 @@ class AccessPattern(NamedTuple):
     """On a GPU, whether the array's rows lie close together and its columns far apart."""
     has_start: bool = False
     """Whether the array is a view that may begin anywhere in its buffer."""
+    coordinates: tuple[str, ...] = ()
+    """If an export indexes the array by coordinates, the stride that steps along each, or ""."""
+    pixel: int = 1
+    """The elements that one slice of those coordinates is worth: a buffer's are its pixels."""
 
 
 class Variant(NamedTuple):

@@ -51,7 +51,7 @@ def _shifted(index: Expr, bits: int) -> Expr:
     return build.add(build.shr(rest, bits), constant >> bits)
 
 
-def _from_bits(bits: Expr, dtype: DType) -> Expr:
+def from_bits(bits: Expr, dtype: DType) -> Expr:
     """The element in the low bits of a word."""
     if dtype in (F16, BOOL):
         whole = build.cast(bits, dtype.unsigned)
@@ -59,7 +59,7 @@ def _from_bits(bits: Expr, dtype: DType) -> Expr:
     return build.cast(bits, dtype)
 
 
-def _to_bits(element: Expr) -> Expr:
+def to_bits(element: Expr) -> Expr:
     convert = build.bitcast if element.dtype is F16 else build.cast
     return build.cast(convert(element, element.dtype.unsigned), U32)
 
@@ -112,9 +112,9 @@ class _Words(Rewriter):
 
     def rule(self, expr: Expr) -> Expr:
         if expr.op == "unpack":
-            return _from_bits(build.shr(expr.args[0], expr.attr[1] * expr.dtype.bits), expr.dtype)
+            return from_bits(build.shr(expr.args[0], expr.attr[1] * expr.dtype.bits), expr.dtype)
         if expr.op == "pack":
-            parts = (build.shl(_to_bits(a), n * expr.attr.bits) for n, a in enumerate(expr.args))
+            parts = (build.shl(to_bits(a), n * expr.attr.bits) for n, a in enumerate(expr.args))
             return functools.reduce(build.bit_or, parts)
         if expr.op != "load" or expr.attr not in self.buffers:
             return expr
@@ -122,7 +122,7 @@ class _Words(Rewriter):
         words = load(self.buffers[buffer], _word_index(buffer, index), expr.lanes)
         if expr.dtype.size == 4:
             return build.bitcast(words, expr.dtype)
-        return _from_bits(build.shr(words, _bit_offset(buffer, index)), expr.dtype)
+        return from_bits(build.shr(words, _bit_offset(buffer, index)), expr.dtype)
 
     def block(self, body: Sequence[Statement]) -> list[Statement]:
         merged, at = [], 0
@@ -145,7 +145,7 @@ class _Words(Rewriter):
         word, offset = _word_index(buffer, index), self.let("shift", _bit_offset(buffer, index))
         if not isinstance(statement, _WordStore):
             mask = build.shl(build.const(buffer.dtype.unsigned.limits[1], U32), offset)
-            self.body += _patch(words, word, build.invert(mask), build.shl(_to_bits(value), offset))
+            self.body += _patch(words, word, build.invert(mask), build.shl(to_bits(value), offset))
             return
         rest, ones = build.sub(32, offset), build.const(U32.limits[1], U32)
         straddling = [

@@ -10,7 +10,13 @@ import numpy as np
 
 from tilewise.codegen import int64, maths
 from tilewise.codegen.legalize import legalize
-from tilewise.codegen.shader import ShaderPrinter, Texture, from_expansion, vertex_entry
+from tilewise.codegen.shader import (
+    ShaderPrinter,
+    Texture,
+    from_expansion,
+    sampled_textures,
+    split_position,
+)
 from tilewise.codegen.terms import ZERO, TermFunction
 from tilewise.codegen.wgsl.helpers import (
     CUT_SHORT_DECLARATION,
@@ -60,7 +66,7 @@ class WgslPrinter(WordPrinter):
     reserved = RESERVED | MATHS | set(builtins.values())
     barrier, device_barrier = "workgroupBarrier()", "storageBarrier(); workgroupBarrier()"
     needs_zero = True
-    needs_braces = True
+    needs_braces = has_samplers = True
     fixed_names = (*ShaderPrinter.fixed_names, "params")
 
     def __init__(
@@ -141,6 +147,10 @@ class WgslPrinter(WordPrinter):
                     if buffer not in self.attachments:
                         self.line(f"@group(0) @binding({binding}) {self.resource(buffer, page)};")
                     binding += 1
+            for number, texture in enumerate(sampled_textures(kernel), binding):
+                self.line(
+                    f"@group(0) @binding({number}) var {self.sampler_name(texture)}: sampler;"
+                )
             self._declare_threadgroup_memory()
             may_overrun = self.overrun and any(map(limit_of, statements(kernel.body)))
             if self._may_be_cut_short or may_overrun:
@@ -182,22 +192,27 @@ class WgslPrinter(WordPrinter):
         self._declare_thread_memory()
 
     def _fragment_heading(self) -> None:
-        self.line("struct Colors {")
-        for number, each in enumerate(self.attachments):
-            self.line(f"  @location({number}) {self.name(each)}: {self.type(each.dtype, 4)},")
-        self.line("}\n\n// One triangle that covers the target.\n@vertex")
+        if self.kernel is self.kernels[0]:
+            self.line("// One triangle that covers the target.\n@vertex")
+            self.line(
+                f"fn {self.vertex}(@builtin(vertex_index) corner: u32) "
+                "-> @builtin(position) vec4<f32> {"
+            )
+            self.line("  let is_far = vec2(corner) == vec2(1u, 2u);")
+            self.line("  return vec4(select(vec2(-1.0), vec2(3.0), is_far), 0.0, 1.0);\n}\n")
+        if self.colors:
+            self.line(f"struct {self.colors} {{")
+            for number, each in enumerate(self.attachments):
+                self.line(f"  @location({number}) {self.name(each)}: {self.type(each.dtype, 4)},")
+            self.line("}\n")
+        returned = self.colors or f"@location(0) {self.type(self.attachments[0].dtype, 4)}"
         self.line(
-            f"fn {vertex_entry(self.entry)}(@builtin(vertex_index) corner: u32) "
-            "-> @builtin(position) vec4<f32> {"
+            f"@fragment\nfn {self.entry}(@builtin(position) pixel: vec4<f32>) -> {returned} {{"
         )
-        self.line(
-            "  return vec4(select(vec2(-1.0), vec2(3.0), vec2(corner) == vec2(1u, 2u)), 0.0, 1.0);"
-        )
-        heading = f"fn {self.entry}(@builtin(position) pixel: vec4<f32>) -> Colors {{"
-        self.line(f"}}\n\n@fragment\n{heading}")
         self.depth = 1
         self._declare_thread_memory()
-        self.line("var colors: Colors;")
+        if self.colors:
+            self.line(f"var colors: {self.colors};")
 
     @property
     def _may_be_cut_short(self) -> bool:
@@ -257,8 +272,13 @@ class WgslPrinter(WordPrinter):
         return name
 
     def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
-        x, y, *layer = index.args
-        at = self.name(texture), self.call("vec2<i32>", x, y), *map(self.text, layer)
+        name, (plane, layer) = self.name(texture), split_position(index)
+        slices = [self.call("i32", layer) if layer.dtype.is_float else layer] if layer else []
+        if index.dtype.is_float:
+            centre = f"({self.atom(plane)} + 0.5) / vec2<f32>(textureDimensions({name}))"
+            sampler = self.sampler_name(texture)
+            return self.call("textureSampleLevel", name, sampler, centre, *slices, "0.0")
+        at = name, plane, *slices
         if written:
             return self.call("textureStore", *at, *written)
         return self.call("textureLoad", *at, "0")

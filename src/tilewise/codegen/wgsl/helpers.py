@@ -29,7 +29,7 @@ RESERVED = frozenset(
     function private workgroup uniform storage read write read_write
     texture_2d texture_2d_array texture_storage_2d texture_storage_2d_array
     r32float r32sint r32uint rgba8unorm rgba8sint rgba8uint rgba16float rgba16sint rgba16uint
-    rgba32float rgba32sint rgba32uint
+    rg32float rg32sint rg32uint rgba32float rgba32sint rgba32uint
     abs all clamp fma max min round select unpack2x16float params zero""".split()
 )
 

@@ -36,7 +36,7 @@ class Pass(enum.Enum):
     LOWER = "Evaluates a schedule into the statements of a kernel."
     # Only in exports, which are for people to read.
     SUBSTITUTE = "Replaces strides by formulas in the image's size."
-    USE_TEXTURES = "Turns loads and stores of images into texture accesses."
+    USE_PIXELS = "Joins the loads and stores of channels into those of texels and whole pixels."
     OUTLINE_BORDERS = "Moves the border arithmetic into named functions."
     SIMPLIFY = "Propagates copies, and drops the tests that always hold."
     DROP_UNUSED = "Removes the variables that nothing reads."

@@ -101,6 +101,8 @@ class Trace:
     """Whether each host table among the arguments holds a zero. None until a trace asks."""
     has_float64: bool = True
     """Whether the device has float64."""
+    has_samplers: bool = False
+    """Whether `sample` should say what a texture's sampler could do in its place."""
     any_shapes: bool = False
     """Whether the arguments, and the images computed from them, may differ in size."""
     domains: list[Image] = field(default_factory=list)

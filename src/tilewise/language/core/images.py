@@ -25,7 +25,7 @@ from tilewise.language.core.context import (
     current,
 )
 from tilewise.language.core.protocols import Operators
-from tilewise.language.core.sampling import interpolate
+from tilewise.language.core.sampling import interpolate, sampled
 from tilewise.language.core.small_arrays import from_objects
 from tilewise.language.core.values import (
     Symbolic,
@@ -196,6 +196,8 @@ class Window(Operators):
         `method` is "nearest", "linear", "cubic" (Keys, a = -0.5) or "lanczos" (3 lobes).
         """
         self._check_rank(position, ".sample({})")
+        if current().has_samplers and not self._image.values:
+            return sampled(self.at, position, method, self._border)
         return interpolate(self.at, position, method)
 
     def _check_rank(self, indices: tuple[Any, ...], template: str) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.dtypes import F64, I32, I64
+from tilewise.dtypes import F32, F64, I32, I64
 from tilewise.errors import ArgumentError
-from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Table
+from tilewise.ir import build
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import COLUMN, ROW, Border, Table
 from tilewise.language.core import arithmetic
 from tilewise.language.core.broadcasting import call_ufunc
 from tilewise.language.core.context import current
@@ -34,6 +35,24 @@ def interpolate(
     if method == "linear":
         return _linear(element_at, position, is_lean=is_table or current().any_shapes)
     return _convolved(element_at, position, _cubic if method == "cubic" else _lanczos)
+
+
+def sampled(element_at: ElementAt, position: Sequence[Any], method: str, border: Border) -> Any:
+    """Like `interpolate`, but marks a value that a texture's sampler could give."""
+    value = interpolate(element_at, position, method)
+    if len(position) != 2 or method not in ("nearest", "linear") or border.has_constant:
+        return value
+    if not any(map(_is_float, position)):
+        return value
+    sampler = method, border.along(COLUMN), border.along(ROW)
+
+    def marked(*operands: arithmetic.Number) -> arithmetic.Scalar:
+        exact, tap, *where = map(arithmetic.as_scalar, operands)
+        args = exact.expr, tap.expr, *(build.cast(each.expr, F32) for each in where)
+        return exact._replace(expr=node("sampled", exact.expr.dtype, args, sampler))
+
+    y, x = position
+    return elementwise(marked, value, element_at(0, 0), x, y)
 
 
 def _with_fraction(coordinate: Any) -> Any:

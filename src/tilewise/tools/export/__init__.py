@@ -12,7 +12,8 @@ from tilewise.call.operands import Operands
 from tilewise.call.wrappers import unwrap
 from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.tools.export.dialects import DIALECTS
-from tilewise.tools.export.exporters import FunctionExporter, export_kernel
+from tilewise.tools.export.explicit import export_kernel
+from tilewise.tools.export.exporters import export_function
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
 
@@ -57,10 +58,11 @@ def export(
     if textures and target == "cuda":
         raise ArgumentError('textures and fragment shaders are for every target but "cuda"')
     form = Options(target, textures, stage == "fragment", name, family, sampler, row_strides)
+    keeps = getattr(function, "keeps", ())
     function, arguments, keywords, _ = unwrap(function, args, options)
     if isinstance(function, Function):
         operands = Operands(function.definition, *function.bind(arguments, keywords))
-        return FunctionExporter(function, operands, form).export()
+        return export_function(function, operands, form, keeps)
     if not isinstance(function, Launcher):
         hint = "; give it as kernel[groups, threads]" * isinstance(function, KernelFunction)
         raise ArgumentTypeError(

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilewise.codegen.clike import EmbeddedTable
-from tilewise.codegen.graphics import GraphicsPrinter, Slot
+from tilewise.codegen.graphics import GraphicsPrinter
 from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import Names
-from tilewise.codegen.shader import entry_of
+from tilewise.codegen.shader import ShaderPrinter, attachments, entry_of, sampled_textures
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
@@ -116,6 +116,11 @@ class ExportBuilder:
         """Adds a kernel. `lengths` are those of its threadgroup arrays that are sized at launch."""
         kernel = _without_unused_parameters(without_unused_variables(kernel), self.parameters)
         self.kernels.append(kernel)
+        samplers = {each.name: each.sampler for each in sampled_textures(kernel)}
+        self.buffers = [
+            dataclasses.replace(each, sampler=samplers.get(each.name, each.sampler))
+            for each in self.buffers
+        ]
         types = (each.dtype.numpy for each in kernel.sized_at_launch)
         launch = Launch(
             entry_of(kernel),
@@ -127,6 +132,8 @@ class ExportBuilder:
             threadgroup=(math.prod(kernel.threads), 1, 1)
             if self.target == "cuda"
             else kernel.threads,
+            attachments=_names(attachments(kernel)),
+            samplers=_names(sampled_textures(kernel)),
         )
         if self.target == "wgsl" and len(kernel.parameters) == len(kernel.arrays):
             legal = legalize(kernel, "wgsl", self.limits)
@@ -153,7 +160,9 @@ class ExportBuilder:
         printer = self.dialect.printer(self.limits, *kernels, is_export=True, prefix=prefix)
         source = printer.source()
         if isinstance(printer, GraphicsPrinter):
-            launches = _with_slots(launches, printer.slots)
+            launches = _changed(launches, "slots", printer.slots)
+        if isinstance(printer, ShaderPrinter) and printer.attachments:
+            launches = _changed(launches, "vertex", {entry_of(e): printer.vertex for e in kernels})
         has_words = isinstance(self.limits, WgslLimits)
         layout = uniform_format(uniforms) if has_words else f"{packing(uniforms)[0]}0q"
         exported = Export(
@@ -176,13 +185,13 @@ class ExportBuilder:
         return opengl.with_shaders(exported) if target == "glsl" else exported
 
 
-def _with_slots(
-    launches: Iterable[Launch | Loop], slots: Mapping[str, tuple[Slot, ...]]
+def _changed(
+    launches: Iterable[Launch | Loop], field: str, by_entry: Mapping[str, Any]
 ) -> tuple[Launch | Loop, ...]:
     return tuple(
-        dataclasses.replace(each, slots=slots[each.entry])
+        dataclasses.replace(each, **{field: by_entry[each.entry]})
         if isinstance(each, Launch)
-        else dataclasses.replace(each, launches=_with_slots(each.launches, slots))
+        else dataclasses.replace(each, launches=_changed(each.launches, field, by_entry))
         for each in launches
     )
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from tilewise.codegen.shader import vertex_entry
 from tilewise.targets.abi import length_macro
 from tilewise.targets.limits import DIRECT3D
 from tilewise.tools.export.result import Export, Launch
@@ -20,7 +19,7 @@ def describe(exported: Export, launch: Launch) -> Iterator[str]:
     if launch.groups:
         yield f"{launch.entry}: Dispatch({', '.join(map(str, launch.groups))})"
     else:
-        yield f"{vertex_entry(exported.kernels[0].entry)} and {launch.entry}: Draw(3, 0)"
+        yield f"{launch.vertex} and {launch.entry}: Draw(3, 0)"
     bound = zip(launch.slots, launch.arguments, strict=True)
     listed = (f"{_REGISTERS[slot.kind]}{slot.number} {name}" for slot, name in bound)
     yield "  bindings: " + ", ".join((*["b0 Parameters"] * bool(exported.uniforms), *listed))
@@ -35,8 +34,7 @@ def notes(exported: Export) -> Iterator[str]:
         yield "Compile the entries as vs_5_0 and ps_5_0. Draw with no input layout or blending."
     sizes = {each.dtype.itemsize for each in exported.buffers if not each.format}
     if sizes:
-        wide = " (8 for 64-bit values)" * (8 in sizes)
-        yield f"Buffers are structured, with a stride of 4 bytes{wide}."
+        yield "Buffers are structured, each with the stride of the type that it is declared with."
     if min(sizes, default=4) < 4:
         yield "Narrower values are packed: round such a buffer's size up to a multiple of 4 bytes."
     slots = (each for launch in exported.kernels for each in launch.slots)

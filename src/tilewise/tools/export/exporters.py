@@ -1,17 +1,14 @@
-"""From a function's plan, or an explicit kernel's, to the launches of an export."""
+"""From a function's plan to the launches of an export."""
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilewise.call.arguments import sizes_in
 from tilewise.call.function import Function
-from tilewise.call.kernels import Launcher
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization
-from tilewise.call.transfers import view_of
 from tilewise.dtypes import BOOL, I32
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
@@ -20,53 +17,68 @@ from tilewise.ir.graph import CHANNEL, COLUMN, ROW, Image, Table, copy_of
 from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.operations import Reduction
 from tilewise.ir.passes.tidy import without_unused_variables
+from tilewise.ir.statements import expressions
 from tilewise.ir.symbolic_int import formula_of
-from tilewise.ir.traverse import rewrite, walk
+from tilewise.ir.traverse import rewrite
 from tilewise.language.core.context import UNROLL_BUDGET
-from tilewise.language.kernel_tracing import extent_name
 from tilewise.plan.reads import EXTENT_NAMES
 from tilewise.plan.stencil import GroupLaunch
 from tilewise.plan.steps import HostLoop, KernelLaunch
 from tilewise.plan.target import Target, not_a_fragment, not_a_tile_or
+from tilewise.plan.textures import SLICE_STEP, STEPS, TEXEL_CHANNELS, texel_channels
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.fusion import storage_type
-from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, GpuLimits, WgslLimits
+from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, WgslLimits
 from tilewise.tools.export import polish
 from tilewise.tools.export.collect import ExportBuilder, limits_of
+from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.options import Options
+from tilewise.tools.export.pixels import InTexels, Unaddressable, use_pixels
 from tilewise.tools.export.result import Export, Launch, Loop, Size
-from tilewise.tools.export.symbolic_sizes import TEXEL_CHANNELS, SymbolicSizes, is_reduced
-from tilewise.tools.export.textures import Addressing, texture_for, use_textures
+from tilewise.tools.export.symbolic_sizes import SymbolicSizes, is_reduced
+from tilewise.tools.export.textures import picture_format, temporary_format, texture_for
 
-_AXIS_NAMES = {1: ("length",), 2: ("height", "width")}
 _UNROLL_BUDGETS = (4, 48)
+_MOST_ATTACHMENTS = 8
+_SAMPLER_USED = (
+    "A sampler places each sample to about 1/256 of a pixel, so a result may be off by that share "
+    "of the step between neighbouring pixels."
+)
+_NO_SAMPLER = (
+    "No sampler is used. In Metal and WGSL, one serves a linear or nearest sample of an 8-bit or "
+    'float16 picture that is passed in, under the modes "nearest", "wrap" and "reflect".'
+)
 
 
-def _example_view(view: View, layout: str | None, textures: bool) -> View:
-    """A view in C order or, for textures, with strides that keep channels from being flattened."""
+def _example_view(view: View, layout: str | None, is_apart: bool, textures: bool) -> View:
+    """A view in C order, or with strides that have a pixel's channels traced one by one."""
     axis = layout.find("C") if layout and len(layout) == len(view.shape) else -1
-    strides = [1] * len(view.shape)
-    if textures and view.shape[axis] <= TEXEL_CHANNELS:
+    strides = [*c_strides(view.shape)]
+    if is_apart and view.shape[axis] <= TEXEL_CHANNELS and (textures or strides[axis] == 1):
         strides = [2 * TEXEL_CHANNELS] * len(view.shape)
         strides[axis] = 2
-    in_memory = tuple(strides) if textures else c_strides(view.shape)
-    return view._replace(strides=in_memory, skew=0, has_format=False)
+    return view._replace(strides=tuple(strides), skew=0, has_format=False)
 
 
 def _specialize(
-    function: Function, operands: Operands, limits: GpuLimits, textures: bool
+    function: Function, operands: Operands, options: Options, whole_pixels: bool
 ) -> Specialization:
     def with_layout(layout: str | None, budget: int) -> Specialization:
+        role, limits = function.definition.role, limits_of(options)
+        states = {name for name in operands.arguments if role(name) == "state"}
         views = {
             name: view._replace(device=CPU)
             if name in operands.tables
-            else _example_view(view, layout, textures)
+            else _example_view(view, layout, whole_pixels and name not in states, options.textures)
             for name, view in operands.views.items()
         }
         arguments = {name: operands.named[name] for name in operands.arguments}
-        return function.specialize_for(arguments, views, operands.keywords, limits, budget)
+        samples = options.sampler and getattr(
+            DIALECTS[options.target].printer, "has_samplers", False
+        )
+        return function.specialize_for(arguments, views, operands.keywords, limits, budget, samples)
 
     layout = with_layout(operands.keywords.layout, UNROLL_BUDGET).arrangement.layout
     for budget in _UNROLL_BUDGETS:
@@ -90,31 +102,55 @@ def _shape_names(function: Function, operands: Operands) -> dict[str, Sequence[s
     }
 
 
-def _target(limits: GpuLimits, textures: bool, fragment: bool) -> Target:
-    limits = dataclasses.replace(limits, binds_table_arguments=True)
-    if fragment:  # one draw cannot be split, so its host must ask for larger limits
-        limits = dataclasses.replace(limits, bindings=NO_LIMIT)
-    elif textures and isinstance(limits, WgslLimits):
+def _target(options: Options, whole_pixels: bool) -> Target:
+    limits = dataclasses.replace(limits_of(options), binds_table_arguments=True)
+    if options.fragment:
+        most = min(limits.destinations, _MOST_ATTACHMENTS)
+        limits = dataclasses.replace(limits, bindings=NO_LIMIT, destinations=most)
+    elif options.textures and isinstance(limits, WgslLimits):
         limits = dataclasses.replace(limits, destinations=STORAGE_TEXTURES)
-    return Target(limits, True, textures, fragment)
+    return Target(limits, True, options.textures, options.fragment, whole_pixels)
 
 
-class FunctionExporter:
-    def __init__(self, function: Function, operands: Operands, options: Options) -> None:
-        textures, fragment = options.textures, options.fragment
-        example = _specialize(function, operands, limits_of(options), textures)
-        example = _with_render_target(example) if fragment else example
-        self.operands, self.fragment = operands, fragment
+def export_function(
+    function: Function, operands: Operands, options: Options, keeps: Sequence[str] = ()
+) -> Export:
+    """Plans again, with a buffer in its place, for each texture that some kernel cannot use.
+
+    `keeps` are the arguments that the results replace, as in `tw.method`.
+    """
+    is_tuned = not isinstance(operands.keywords.schedule, str | None)
+    target = _target(options, whole_pixels=options.textures or not is_tuned)
+    example = _specialize(function, operands, options, target.whole_pixels)
+    example = _with_render_target(example) if options.fragment else example
+    while True:
+        exporter = _FunctionExporter(function, operands, options, example, target, keeps)
+        if exported := exporter.export():
+            return exported
+        assert exporter.next_target != target, "a copy cannot address its texture"
+        target = exporter.next_target
+
+
+class _FunctionExporter:
+    def __init__(
+        self,
+        function: Function,
+        operands: Operands,
+        options: Options,
+        example: Specialization,
+        target: Target,
+        keeps: Sequence[str],
+    ) -> None:
+        self.operands, self.fragment = operands, options.fragment
+        self.next_target = target
+        """What to plan for, if this plan turns out not to serve."""
+        self.is_usable = True
         graph = example.traced.graph
         self.builder = ExportBuilder(graph.name, options)
-        self.sizes = SymbolicSizes(
-            example, self.builder, textures, _shape_names(function, operands)
-        )
-        form = _target(self.builder.limits, textures, fragment)
-        self.symbolic, self.plan = self.sizes.planned(form, operands.keywords.schedule)
+        self.sizes = SymbolicSizes(example, self.builder, _shape_names(function, operands))
+        self.symbolic, self.plan = self.sizes.planned(target, operands.keywords.schedule)
         self.numbers = {step: number for number, step in enumerate(self.plan.kernels, 1)}
-        if fragment and len(self.numbers) > 1:
-            raise _not_one_draw(graph.name) if self.sizes.are_many else not_a_fragment(graph.name)
+        self.replaced = self._replaced(keeps)
         for image in example.views:
             self._array(image)
         notes = self.builder.notes
@@ -124,61 +160,149 @@ class FunctionExporter:
             self.builder.require(condition)
         notes += filter(None, (each.size_limit for each in graph.operations))
 
-    def export(self) -> Export:
-        return self.builder.finish(self._launches(self.plan.steps))
+    def _replaced(self, keeps: Sequence[str]) -> dict[Image, Image]:
+        """For each result that is the next run's input, that input."""
+        traced, views = self.symbolic.traced, self.symbolic.views
+        inputs = {traced.sources.get(image): image for image in views}
+        replaced = dict(zip(traced.graph.outputs, (inputs.get(e) for e in keeps), strict=False))
+        pairs = {
+            new: old
+            for new, old in replaced.items()
+            if old and (new.dtype, views[new].shape) == (old.dtype, views[old].shape)
+        }
+        if len(pairs) < len(keeps):
+            raise ArgumentError(
+                f"keeps={tuple(keeps)} must name images that {traced.graph.name} takes, "
+                "each with the shape and type of the result that replaces it"
+            )
+        return pairs
+
+    def export(self) -> Export | None:
+        launches = tuple(self._launches(self.plan.steps))
+        if self.builder.options.sampler:
+            is_used = any(each.sampler for each in self.builder.buffers)
+            self.builder.notes.append(_SAMPLER_USED if is_used else _NO_SAMPLER)
+        return self.builder.finish(launches) if self.is_usable else None
+
+    def _without_textures(self, images: Iterable[Image]) -> None:
+        """Notes that `images` must be buffers, or without any, that pixels cannot move whole."""
+        target, self.is_usable = self.next_target, False
+        keys = {each.name if each in self.plan.temporaries else each for each in images}
+        if keys and self.fragment:
+            raise not_a_fragment(self.builder.name, "writes some arrays other than pixel by pixel")
+        whole_pixels = target.whole_pixels and bool(keys)
+        buffered = target.buffered | keys
+        self.next_target = dataclasses.replace(target, buffered=buffered, whole_pixels=whole_pixels)
 
     def _launches(self, steps: Sequence[KernelLaunch | HostLoop]) -> Iterator[Launch | Loop]:
         for step in steps:
             if isinstance(step, KernelLaunch):
                 groups = () if self.fragment else map(formula_of, step.dispatch.groups)
-                yield self.builder.launch(self._kernel(step), groups)
+                if kernel := self._kernel(step):
+                    yield self.builder.launch(kernel, groups)
                 continue
             index = step.counter
             counter = self.builder.parameter(index, index.name, 0, index.dtype, index.bounds)
+            for pair in step.swaps:
+                if len(textures := [each for each in pair if each in self.plan.textures]) == 1:
+                    self._without_textures(textures)
             swaps = tuple((self._array(a), self._array(b)) for a, b in step.swaps)
             count = Size(formula_of(step.count))
             yield Loop(count, counter.attr.name, tuple(self._launches(step.steps)), swaps)
 
-    def _kernel(self, step: KernelLaunch) -> Kernel:
+    def _kernel(self, step: KernelLaunch) -> Kernel | None:
         """Lowers a launch's kernel, and runs the passes that only exports need."""
         name = self.builder.name + f"_pass{self.numbers[step]}" * (len(self.numbers) > 1)
         kernel = dataclasses.replace(step.lower(), name=name)
-        values, buffers, addressing = self._bind(step, kernel)
+        values, buffers, textures = self._bind(step, kernel)
+        if self.fragment:
+            self._check_draw(step, [*buffers.values()], textures)
         extents = [*map(formula_of, self.symbolic.arrangement.shape[:CHANNEL])]
         sampled = [each for each in values.values() if self.sizes.are_many and each.dtype is I32]
         resamples = "resampling" in step.facts
         kernel = polish.substitute(kernel, values, buffers)
-        kernel = use_textures(kernel, addressing)
+        try:
+            kernel = self._with_pixels(kernel, textures)
+        except Unaddressable as error:
+            self._without_textures(textures[each] for each in error.buffers if each in textures)
+            return None
         kernel = polish.outline_border_maps(kernel, extents, [*dict.fromkeys(sampled)])
         kernel = polish.simplify(kernel, self.fragment, resamples)
         kernel = without_unused_variables(kernel)
         kernel = polish.inline_temporaries(kernel)
         return polish.reword_comments(kernel, self.fragment)
 
-    def _array(self, image: Image) -> str:
+    def _check_draw(
+        self, step: KernelLaunch, buffers: Sequence[Buffer], textures: Mapping[Buffer, Image]
+    ) -> None:
+        name, written = self.builder.name, [each for each in buffers if each.writable]
+        if not isinstance(step, GroupLaunch):
+            raise not_a_fragment(name, "shares work between pixels")
+        zeroed = {each.name for each in self.builder.buffers if each.is_zeroed}
+        others = [e for e in written if e not in textures and not (e.atomic and e.name in zeroed)]
+        if (others or textures.keys().isdisjoint(written)) and any(
+            isinstance(each, Reduction) for each in self.symbolic.traced.graph.operations
+        ):
+            raise not_a_tile_or(name)
+        if others:
+            raise not_a_fragment(name, f"stores {others[0].name} as a table, or in 64 bits")
+        if any(len(self._shape(textures[each])) > 2 for each in written if each in textures):
+            raise ArgumentError("a fragment shader draws one image of up to 4 channels")
+
+    def _with_pixels(self, kernel: Kernel, textures: Mapping[Buffer, Image]) -> Kernel:
+        written = {image for buffer, image in textures.items() if buffer.writable}
+        if both := [b for b, image in textures.items() if image in written and not b.writable]:
+            raise Unaddressable(both)
+        if any(each in STEPS for each in expressions(kernel.body)):  # a stride has become a number
+            raise Unaddressable(textures)
+        in_texels = {}
+        for buffer, image in textures.items():
+            texel = self._format(image)
+            assert texel is not None
+            layered, is_drawn = len(self._shape(image)) > 2, self.fragment and buffer.writable
+            texture = texture_for(buffer, texel, self.builder.limits, layered, is_drawn)
+            sampler = next(e.sampler for e in self.builder.buffers if e.name == buffer.name)
+            in_texels[buffer] = InTexels(texture, image.dtype, texel_channels(image), sampler)
+        return use_pixels(kernel, in_texels, self.builder.limits)
+
+    def _shape(self, image: Image) -> Sequence[int]:
         if image in self.plan.temporaries:
-            length = self.plan.temporaries[image]
-            return self.builder.array(image, image.name, "temporary", image.dtype, [length])
-        is_output = image in self.symbolic.traced.graph.outputs
-        name, role = ("result", "output") if is_output else (image.name, "input")
-        if self.symbolic.traced.sources.get(image) in self.symbolic.traced.states:
-            role = "input and output"
-        is_texture = self.sizes.is_texture(image)
-        texel = texture_for(image, self.sizes.components(image)).format if is_texture else None
-        shape = self.sizes.shape(image)
-        return self.builder.array(
-            image,
-            name,
-            role,
-            image.dtype,
-            shape,
-            format=texel,
-            is_zeroed=self.fragment and is_output and not is_texture,
+            return self.plan.textures.get(image) or [self.plan.temporaries[image]]
+        return self.sizes.shape(image)
+
+    def _format(self, image: Image) -> str | None:
+        if image in self.plan.textures:
+            writes_any = self.fragment or not isinstance(self.builder.limits, WgslLimits)
+            return temporary_format(image.dtype, texel_channels(image), writes_any)
+        is_texture = image not in self.plan.temporaries and self.sizes.is_texture(image)
+        return (
+            picture_format(image.name, image.dtype, texel_channels(image)) if is_texture else None
         )
+
+    def _array(self, image: Image) -> str:
+        sizes, texel = self.sizes, self._format(image)
+        described: dict[str, Any] = {"format": texel}
+        if image in self.plan.temporaries:
+            name, role = image.name, "temporary"
+            described["channels"] = texel_channels(image) if texel else 1
+        else:
+            is_output, is_state = image in self.symbolic.traced.graph.outputs, sizes.is_state(image)
+            name = "result" if is_output else image.name
+            role = "output" if is_output else "input and output" if is_state else "input"
+            described["is_zeroed"] = self.fragment and is_output and not texel
+            described |= {"channels": sizes.channels(image), "is_state": is_state}
+            if image in (*self.replaced, *self.replaced.values()):
+                described["is_state"] = True
+            if image in self.replaced:
+                described["replaces"] = self._array(self.replaced[image])
+        if rows := sizes.rows.get(image):
+            described["row_stride"] = Size(formula_of(rows.chosen))
+            described["row_length"] = Size(formula_of(rows.packed))
+        return self.builder.array(image, name, role, image.dtype, self._shape(image), **described)
 
     def _bind(
         self, step: KernelLaunch, lowered: Kernel
-    ) -> tuple[dict[Expr, Expr], dict[Buffer, Buffer], dict[Buffer, Addressing]]:
+    ) -> tuple[dict[Expr, Expr], dict[Buffer, Buffer], dict[Buffer, Image]]:
         """The replacements for a kernel's numbers and buffers, and the textures among those."""
         values: dict[Expr, Expr] = {}
         buffers: dict[Buffer, Buffer] = {}
@@ -186,52 +310,18 @@ class FunctionExporter:
         bound = zip(lowered.parameters, (*step.sources, *step.dispatch.fixed), strict=False)
         for parameter, source in bound:
             if isinstance(parameter, Expr):
-                values[parameter] = self._number(source)
+                in_slices = {SLICE_STEP: build.const(1)}
+                (values[parameter],) = rewrite([self._number(source)], replacements=in_slices)
             elif isinstance(source, Table):
                 buffers[parameter] = self._table(source, parameter)
             else:
                 assert isinstance(source, Image)
                 buffers[parameter] = dataclasses.replace(parameter, name=self._array(source))
-                if source in self.symbolic.views and self.sizes.is_texture(source):
-                    textures[parameter] = source
-        addressing = {
-            buffers[parameter]: self._addressing(step, parameter, buffers[parameter], image)
-            for parameter, image in textures.items()
-        }
-        for each in addressing.values():
-            for stride in filter(None, (each.column, each.row, each.channel)):
-                values.pop(stride, None)  # left as unknowns, for `use_textures`
+                if self._format(source):
+                    textures[buffers[parameter]] = source
         if self.fragment:  # each pixel is the first thread of a threadgroup of its own
             values[node("builtin", I32, attr=("thread", 0))] = build.const(0)
-        return values, buffers, addressing
-
-    def _addressing(
-        self, step: KernelLaunch, parameter: Buffer, named: Buffer, image: Image
-    ) -> Addressing:
-        arrays = step.signature.arrays.values() if isinstance(step, GroupLaunch) else ()
-        array = next((each for each in arrays if each.buffer is parameter), None)
-        if array is None or not isinstance(step, GroupLaunch):
-            raise ArgumentError(
-                f"{self.builder.name} reads or writes {named.name} other than as a stencil does, "
-                "so that cannot be a texture; export it with buffers"
-            )
-        texture = dataclasses.replace(
-            texture_for(image, self.sizes.components(image)),
-            name=named.name,
-            writable=named.writable,
-            layered=len(self.sizes.shape(image)) > 2,
-            attachment=self.fragment and named.writable,
-        )
-        if texture.attachment and texture.layered:
-            raise ArgumentError("a fragment shader draws one image of up to 4 channels")
-        row = array.depth if step.geometry.is_transposed else array.row
-        channel = array.channel if texture.components > 1 else None
-        shape = self.symbolic.placements[image].shape
-        x, y = (
-            None if self.sizes.are_many and shape[axis] == 1 else stride  # it may broadcast
-            for axis, stride in ((COLUMN, array.column), (ROW, row))
-        )
-        return Addressing(texture, image.dtype, x, y, channel)
+        return values, buffers, textures
 
     def _table(self, table: Table, buffer: Buffer) -> Buffer:
         shape = [each if each.op == "const" else self._number(each.attr) for each in table.shape]
@@ -254,13 +344,6 @@ class FunctionExporter:
             )
             example = next(extents, 0)
         return self.builder.parameter(uniform, uniform.name, example, uniform.dtype, uniform.bounds)
-
-
-def _not_one_draw(name: str) -> ArgumentError:
-    return ArgumentError(
-        f"{name} has results of different sizes, or must store one image before it computes "
-        'another, and a fragment shader is one draw; export each step, or use stage="compute"'
-    )
 
 
 def _with_render_target(example: Specialization) -> Specialization:
@@ -288,58 +371,3 @@ def _with_render_target(example: Specialization) -> Specialization:
     return Specialization.of(
         traced, example.guard, example.pinned, example.arrangement, views, example.numbers
     )
-
-
-def export_kernel(
-    launcher: Launcher, args: Sequence[Any], keywords: Mapping[str, Any], options: Options
-) -> Export:
-    if options.textures:
-        raise ArgumentError(
-            "an explicit kernel indexes buffers; it has no texture or fragment form"
-        )
-    plan = launcher.plan(limits_of(options), *args, **keywords)
-    builder = ExportBuilder(launcher.definition.name, options)
-    builder.notes += [
-        f"It is compiled for {name} = {value}." for name, value in plan.pinned.items()
-    ]
-    values: dict[Expr, Expr] = {}
-    buffers: dict[Buffer, Buffer] = {}
-    sizes: dict[str, Expr] = {}
-    for each, value in plan.values.items():
-        if not isinstance(each, Buffer):
-            values[each] = builder.parameter(each, each.attr.name, value, each.dtype, each.bounds)
-        elif each not in plan.arguments:
-            buffers[each] = builder.table(each, each, value.shape, value)
-        else:
-            name, view = plan.arguments[each], view_of(value)
-            rank = len(view.shape)
-            labels = _AXIS_NAMES.get(rank) or [f"extent{axis}" for axis in range(rank)]
-            shape = [
-                build.const(extent)
-                if extent_name(name, axis) in plan.pinned
-                else builder.size(f"{name}_{labels[axis]}", extent)
-                for axis, extent in enumerate(view.shape)
-            ]
-            for axis in range(rank):
-                sizes[f"{name}_extent{axis}"] = shape[axis]
-                sizes[f"{name}_stride{axis}"] = _product(shape[axis + 1 :])
-            role = "input and output" if each.writable else "input"
-            called = builder.array(each, name, role, view.dtype, shape)
-            buffers[each] = dataclasses.replace(each, name=called)
-    rank = len(launcher.groups) if isinstance(launcher.groups, tuple) else 1
-    for axis, (letter, count) in enumerate(zip("xyz", plan.dispatch.groups, strict=True)):
-        name = f"groups_{letter}"
-        sizes[name] = builder.size(name, count) if axis < rank else build.const(1)
-    lengths = [_product(build.cast(n, I32) for n in each) for each in plan.scratch_shapes.values()]
-    for each in walk([*(p for p in plan.kernel.parameters if isinstance(p, Expr)), *lengths]):
-        if each.op == "var" and each not in values and each.attr.name in sizes:
-            values[each] = build.cast(sizes[each.attr.name], each.dtype)
-    groups = tuple(sizes[f"groups_{letter}"] for letter in "xyz")
-    kernel = polish.substitute(plan.kernel, values, buffers)
-    launch = builder.launch(kernel, groups, rewrite(lengths, replacements=dict(values)))
-    return builder.finish([launch])
-
-
-def _product(factors: Iterable[Expr | int]) -> Expr:
-    exprs = sorted(map(build.as_expr, factors), key=lambda each: each.op == "const")
-    return functools.reduce(build.mul, exprs, build.const(1))

@@ -110,10 +110,14 @@ class Buffer:
     """How many of a texel's components hold the image."""
     row_stride: Size | None = None
     """The elements from one row to the next, if the host chooses that."""
+    row_length: Size | None = None
+    """With a `row_stride`, the elements in a row, which is that stride's least and its default."""
     sampler: Mapping[str, str] | None = None
     """If the texture is sampled: WebGPU's description of the sampler that goes with it."""
     is_state: bool = False
-    """Whether its contents must be kept from one run to the next."""
+    """Whether its contents must be kept from one run to the next. They start as zeros."""
+    replaces: str | None = None
+    """For an output that is state, the input with which it trades places after each run."""
     table_shape: tuple[Size, ...] | None = None
     """For a table that fills a texture row after row, its own shape. The last row is padded."""
 
@@ -133,8 +137,14 @@ class Launch:
     """If not, WebGPU's automatic layout has no binding 0."""
     threadgroup: tuple[int, int, int] = (1, 1, 1)
     """How the `threads` lie along x, y and z."""
+    attachments: tuple[str, ...] = ()
+    """The arguments that a fragment shader draws to, in the order of its colours."""
+    vertex: str = ""
+    """The vertex function that goes with a fragment shader."""
     slots: tuple[Slot, ...] = ()
     """For GLSL and HLSL, where each of the `arguments` is bound, and its name in the source."""
+    samplers: tuple[str, ...] = ()
+    """The buffers whose `sampler` it uses. WGSL binds those in order, after the `arguments`."""
 
     @property
     def threadgroup_sizes(self) -> list[Size]:
@@ -167,7 +177,8 @@ def _unrolled(
     for each in launches:
         if isinstance(each, Launch):
             arguments = tuple(traded.get(name, name) for name in each.arguments)
-            yield dataclasses.replace(each, arguments=arguments), values
+            drawn = tuple(traded.get(name, name) for name in each.attachments)
+            yield dataclasses.replace(each, arguments=arguments, attachments=drawn), values
             continue
         for iteration in range(each.count(**values)):
             yield from _unrolled(each.launches, {**values, each.counter: iteration}, traded)
@@ -227,6 +238,9 @@ class Export:
                 f"{self.name} has no parameter {min(unknown)}; it has {', '.join(self.parameters)}"
             )
         known = {**self.parameters, **values}
+        for buffer in self.buffers:
+            if buffer.row_length and str(buffer.row_stride) not in values:
+                known[str(buffer.row_stride)] = buffer.row_length(**known)
         for each in self.conditions:
             if not (each.is_decision or each(**known)):
                 raise ArgumentError(f"{self.name} was exported for sizes at which {each}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tilewise import ops
 from tilewise.call.arguments import out_name
@@ -16,6 +17,7 @@ from tilewise.language.core.context import SHAPE
 from tilewise.plan.reads import EXTENT_NAMES
 from tilewise.plan.steps import Plan
 from tilewise.plan.target import Target
+from tilewise.plan.textures import TEXEL_CHANNELS, texel_channels, texture_shape, texture_strides
 from tilewise.runtime.array import c_strides
 from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.schedules import Request
@@ -23,7 +25,14 @@ from tilewise.tools.export.collect import ANY_SIZE, ExportBuilder
 from tilewise.tools.export.free_sizes import FreeSizes, is_settled, span_of
 from tilewise.tools.export.result import Condition, Size
 
-TEXEL_CHANNELS = 4
+
+class _Rows(NamedTuple):
+    """The elements from one row to the next."""
+
+    chosen: int
+    used: int
+    """The same, as whole pixels if those have an alignment."""
+    packed: int
 
 
 class SymbolicSizes:
@@ -31,11 +40,10 @@ class SymbolicSizes:
         self,
         example: Specialization,
         builder: ExportBuilder,
-        textures: bool,
         shape_names: Mapping[str, Sequence[str]],
     ) -> None:
         """`shape_names` says what each size of each `tw.Shape` argument measures."""
-        self._example, self._builder, self._textures = example, builder, textures
+        self._example, self._builder, textures = example, builder, builder.options.textures
         self._shape_names, self._free = shape_names, FreeSizes(builder)
         arrangement, graph = example.arrangement, example.traced.graph
         if any(0 in view.shape for view in example.views.values()):
@@ -47,6 +55,8 @@ class SymbolicSizes:
         self._has_no_lead = any(each.takes_any_shapes for each in graph.operations)
         """Whether every size is named after its array. Otherwise the first image's are not."""
         self._symbolic = example
+        self.rows: dict[Image, _Rows] = {}
+        """The buffers whose row stride the host chooses."""
 
     def planned(self, target: Target, request: Request) -> tuple[Specialization, Plan]:
         """The call and its plan, with as many sizes left free as the function allows."""
@@ -104,6 +114,10 @@ class SymbolicSizes:
                 yield Condition(Size(formula_of(a)), relation, Size(formula_of(b)))
         for extent in self._maybe_empty():
             yield Condition(Size(formula_of(extent)), ">=", Size(formula_of(1)))
+        for chosen, used, packed in self.rows.values():
+            yield Condition(Size(formula_of(chosen)), ">=", Size(formula_of(packed)))
+            if used != chosen:
+                yield Condition(Size(formula_of(used)), "==", Size(formula_of(chosen)))
         ordered = [{a, b} for a, _, b, _, is_checked in self._decisions() if is_checked]
         for a, relation, b, outcome, is_checked in self._decisions():
             is_shortcut = (relation, outcome) == ("==", False) and not is_checked
@@ -177,35 +191,52 @@ class SymbolicSizes:
         return tuple(extents.values())
 
     def _view(self, image: Image, shape: tuple[int, ...]) -> View:
-        strides = c_strides(shape)
-        if self.is_texture(image):  # counted in slices
-            axes = self._slice_axes(image, shape)
-            steps = dict(zip(axes, c_strides(tuple(shape[axis] for axis in axes)), strict=True))
-            strides = tuple(steps.get(axis, 0) for axis in range(len(shape)))
+        extents = dict(zip(self._example.axes_of(image), shape, strict=True))
+        if self.is_texture(image):
+            strides = tuple(texture_strides(image, extents).values())
+        elif self._builder.options.row_strides and self._is_picture(image):
+            strides = self._with_row_stride(image, extents)
+        else:
+            strides = c_strides(shape)
         return self._example.views[image]._replace(shape=shape, strides=strides, skew=0)
 
+    def _with_row_stride(self, image: Image, extents: dict[int, int]) -> tuple[int, ...]:
+        axes, shape = [*extents], tuple(extents.values())
+        if ROW not in axes or COLUMN not in axes[axes.index(ROW) :]:
+            return c_strides(shape)
+        outer = axes.index(ROW) + 1
+        packed, name = math.prod(shape[outer:]), f"{self.name_of(image)}_row_stride"
+        chosen = self._free.number(("row stride", image), name, int(packed), ANY_SIZE)
+        pixel = channels if (channels := self.channels(image)) != 3 else 1
+        self.rows[image] = rows = _Rows(chosen, chosen // pixel * pixel, packed)
+        return *(each * rows.used for each in c_strides(shape[:outer])), *c_strides(shape[outer:])
+
+    def name_of(self, image: Image) -> str:
+        outputs = self._example.traced.graph.outputs
+        return f"result{outputs.index(image) or ''}" if image in outputs else image.name
+
+    def is_state(self, image: Image) -> bool:
+        traced = self._example.traced
+        return traced.sources.get(image) in traced.states
+
+    def _is_picture(self, image: Image) -> bool:
+        """A state is not, as no kernel can both read and write a texture of any format."""
+        return not (is_reduced(image) or self.is_state(image))
+
     def is_texture(self, image: Image) -> bool:
-        return self._textures and not is_reduced(image)
+        return self._builder.options.textures and self._is_picture(image)
 
-    def components(self, image: Image) -> int:
-        """The channels in one texel. An image with more has a slice for each."""
-        return image.planes if image.planes <= TEXEL_CHANNELS else 1
+    def channels(self, image: Image) -> int:
+        """How many channels share a texel, or lie side by side in a buffer, if up to 4 do."""
+        if self.is_texture(image):
+            return texel_channels(image)
+        axes, shape = self._example.axes_of(image), self._example.views[image].shape
+        return shape[-1] if axes[-1:] == (CHANNEL,) and shape[-1] <= TEXEL_CHANNELS else 1
 
-    def _slice_axes(self, image: Image, shape: tuple[int, ...]) -> list[int]:
-        return [
-            position
-            for position, axis in enumerate(self._example.axes_of(image))
-            if axis not in (ROW, COLUMN)
-            and not (axis == CHANNEL and shape[position] == self.components(image))
-        ]
-
-    def shape(self, image: Image) -> list[int]:
+    def shape(self, image: Image) -> tuple[int, ...]:
         shape = self._symbolic.views[image].shape
-        if not self.is_texture(image):
-            return [*shape]
-        slices = [shape[axis] for axis in self._slice_axes(image, shape)]
-        extents = self._symbolic.placements[image].shape
-        return [math.prod(slices)] * bool(slices) + [extents[ROW], extents[COLUMN]]
+        extents = dict(zip(self._example.axes_of(image), shape, strict=True))
+        return texture_shape(image, extents) if self.is_texture(image) else shape
 
 
 def _extremes(low: int, high: int) -> dict[int, int]:

@@ -1,149 +1,116 @@
-"""Textures in place of buffers.
+"""The formats of textures, and the conversions between a texel's components and pixels."""
 
-An index into an array is a sum of strides times coordinates. With the strides left as unknowns,
-their coefficients are the coordinates, whatever the lowering did to compute the sum.
-"""
+from collections.abc import Callable
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-from tilewise.codegen.rewrites import Rewriter
 from tilewise.codegen.shader import Texture
 from tilewise.codegen.terms import Term, apply
-from tilewise.dtypes import BF16, BOOL, F16, F32, I32, U8, U32, DType
+from tilewise.dtypes import BOOL, F16, F32, I32, U8, U32, DType
 from tilewise.errors import ArgumentTypeError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import Image
-from tilewise.ir.kernel import Assign, Buffer, Kernel, Let, Statement, Store, lane, load, vector
-from tilewise.ir.passes import Pass
-from tilewise.ir.statements import blocks
-from tilewise.ir.traverse import walk
+from tilewise.ir.kernel import Buffer
+from tilewise.plan.textures import has_format
+from tilewise.targets.limits import GpuLimits, WgslLimits
 
-_NORMALISED = (U8, BOOL)
-"""The types that are held as 0 to 1, as pictures and render targets are."""
-_CHANNEL_NAMES = ("red", "green", "blue", "alpha")
-Sum = dict[Expr | None, Expr]
-"""The coefficient of each stride, and under None, the rest."""
+_WHITE = 255
+_ADDRESS_MODES = {"nearest": "clamp-to-edge", "wrap": "repeat", "reflect": "mirror-repeat"}
 
 
-def texture_for(image: Image, components: int) -> Texture:
-    dtype = image.dtype
-    if dtype.size == 8 or dtype is BF16:
-        raise ArgumentTypeError(f"no texture holds {dtype}, as {image.name} does; ask for 32 bits")
-    kind = "unorm" if dtype in _NORMALISED else {"f": "float", "i": "sint", "u": "uint"}[dtype.kind]
-    # Every WebGPU device can write these formats.
-    channels = "r" if components == 1 and dtype.size == 4 else "rgba"
-    seen_as = {"sint": I32, "uint": U32}.get(kind, F32)
+def picture_format(name: str, dtype: DType, channels: int) -> str:
+    """The format of an input or output. Every device can write it, and show it if it has 8 bits."""
+    if not has_format(dtype):
+        raise ArgumentTypeError(f"no texture holds {dtype}, as {name} does; ask for 32 bits")
+    kind = "unorm" if dtype in (U8, BOOL) else _kind(dtype)
+    return f"{'r' if channels == 1 and dtype.size == 4 else 'rgba'}{dtype.bits}{kind}"
+
+
+def temporary_format(dtype: DType, channels: int, writes_any: bool) -> str:
+    """The smallest format that holds the values as they are.
+
+    Unless the target `writes_any`, it is one that WebGPU allows for a storage texture.
+    """
+    is_tight = channels < 3 and (writes_any or dtype.size == 4)
+    return f"{'rg'[:channels] if is_tight else 'rgba'}{dtype.bits}{_kind(dtype)}"
+
+
+def _kind(dtype: DType) -> str:
+    return "float" if dtype.is_float else "sint" if dtype.kind == "i" else "uint"
+
+
+def texture_for(
+    buffer: Buffer, format: str, limits: GpuLimits, layered: bool = False, is_drawn: bool = False
+) -> Texture:
+    seen_as = {"sint": I32, "uint": U32}.get(format[-4:], F32)
     return Texture(
-        image.name, seen_as, "device", format=f"{channels}{dtype.bits}{kind}", components=components
+        buffer.name,
+        F16 if format.endswith("16float") and limits.has_narrow_types else seen_as,
+        "device",
+        writable=buffer.writable,
+        format=format,
+        layered=layered,
+        attachment=is_drawn,
+        zeroes_nan=not isinstance(limits, WgslLimits),
     )
 
 
-class Addressing(NamedTuple):
-    """A texture, and the strides by which a lowered kernel indexes its image."""
-
-    texture: Texture
-    dtype: DType
-    """The type of the image's pixels."""
-    column: Expr | None
-    row: Expr | None
-    channel: Expr | None
-    """Each is None if the image has only one of them."""
+def is_normalised(texture: Texture) -> bool:
+    return texture.format.endswith("unorm")
 
 
-class _Textures(Rewriter):
-    def __init__(self, addressing: Mapping[Buffer, Addressing]) -> None:
-        super().__init__()
-        self.addressing = addressing
-        self.buffers = {buffer: each.texture for buffer, each in addressing.items()}
-        strides = (s for each in addressing.values() for s in each[2:] if s and s.op == "var")
-        self.sums: dict[Expr, Sum] = {stride: {stride: build.const(1)} for stride in strides}
-        self.widened: dict[Expr, Term] = {}
-        """For a narrow pixel, the same value as it came from the texture."""
-        self.texels: dict[Expr, Expr] = {}
-        self.unfinished: dict[tuple[Texture, Expr], dict[int, Expr]] = {}
-
-    def block(self, body: Sequence[Statement]) -> list[Statement]:
-        self.texels = {}
-        rewritten = super().block(body)
-        self.texels = {}
-        return rewritten
-
-    def _sum(self, expr: Expr) -> Sum:
-        if expr in self.sums:
-            return self.sums[expr]
-        if not any(each in self.sums for each in walk([expr])):
-            return {None: expr}
-        a, b = map(self._sum, expr.args)
-        if expr.op == "mul":
-            whole, factor = (a, b[None]) if b.keys() == {None} else (b, a[None])
-            return {stride: build.mul(each, factor) for stride, each in whole.items()}
-        assert expr.op in ("add", "sub"), f"an index is not linear in its strides: {expr}"
-        return {key: build.operation(expr.op, a.get(key, 0), b.get(key, 0)) for key in {**a, **b}}
-
-    def _locate(self, array: Addressing, index: Expr) -> tuple[Expr, int]:
-        """The texel's coordinates, and the component."""
-        parts, zero = self._sum(index), build.const(0)
-        x, y, component = (parts.get(key, zero) if key else zero for key in array[2:])
-        return vector(x, y, *[parts.get(None, zero)] * array.texture.layered), component.attr
-
-    def rule(self, expr: Expr) -> Expr:
-        if expr.op == "cast" and expr.args[0] in self.widened:
-            wide = self.widened[expr.args[0]]
-            return (wide if wide.dtype is expr.dtype else wide.to(expr.dtype)).expr
-        if expr.op != "load" or expr.attr not in self.addressing:
-            return expr
-        array = self.addressing[expr.attr]
-        position, component = self._locate(array, expr.args[0])
-        read = load(array.texture, position, 4)
-        if read not in self.texels:
-            self.texels[read] = self.let("texel", read)
-        value = Term(lane(self.texels[read], component))
-        value = apply("rint", value * 255) if array.dtype in _NORMALISED else value
-        if value.dtype is expr.dtype:
-            return value.expr
-        self.widened[value.to(expr.dtype).expr] = value
-        return value.to(expr.dtype).expr
-
-    def statement(self, statement: Statement) -> None:
-        if isinstance(statement, Assign) or blocks(statement):
-            self.texels = {}
-        if isinstance(statement, Let) and (parts := self._sum(statement.value)).keys() != {None}:
-            self.sums[statement.variable] = {
-                key: self._snapshot(each) for key, each in parts.items()
-            }
-        elif isinstance(statement, Store) and statement.buffer in self.addressing:
-            self._store(self.addressing[statement.buffer], statement.index, statement.value)
-        else:
-            self.emit(statement)
-
-    def _snapshot(self, value: Expr) -> Expr:
-        return self.let("t", value) if self.mutable.intersection(walk([value])) else value
-
-    def _store(self, array: Addressing, index: Expr, value: Expr) -> None:
-        texture, (position, component) = array.texture, self._locate(array, index)
-        if value.dtype is F16 and value.op == "cast":  # the texture does the rounding
-            value = value.args[0]
-        value = build.cast(value, texture.dtype)
-        value = build.call("div", value, 255) if array.dtype is U8 else value
-        known = self.unfinished.setdefault((texture, position), {})
-        known[component] = self.let(
-            _CHANNEL_NAMES[component] if texture.components > 1 else "grey", value
-        )
-        if len(known) == texture.components:
-            del self.unfinished[texture, position]
-            channels = [known[each] for each in sorted(known)] * (3 if len(known) == 1 else 1)
-            others = [build.const(each, texture.dtype) for each in (0, 0, 0, 1)][len(channels) :]
-            self.emit(Store(texture, position, vector(*channels, *others)))
+def sampler_for(texture: Texture, method: str, *modes: str) -> dict[str, str] | None:
+    """WebGPU's description of a sampler, if every device can filter the format under the border."""
+    can_filter = is_normalised(texture) or texture.format.endswith("16float")
+    if not (can_filter and all(each in _ADDRESS_MODES for each in modes)):
+        return None
+    across, down = (_ADDRESS_MODES[each] for each in modes)
+    return {"magFilter": method, "minFilter": method, "addressModeU": across, "addressModeV": down}
 
 
-@Pass.USE_TEXTURES()
-def use_textures(kernel: Kernel, addressing: Mapping[Buffer, Addressing]) -> Kernel:
-    """Turns the loads and stores of the buffers in `addressing` into texture accesses."""
-    if not addressing:
-        return kernel
-    rewriter = _Textures(addressing)
-    rewritten = rewriter.rewrite(kernel)
-    assert not rewriter.unfinished, "a texel is written in part"
-    return rewritten
+def from_component(texture: Texture, component: Expr, is_whole: bool = True) -> Expr:
+    """The pixel's value, in the component's type. It `is_whole` unless it is interpolated."""
+    if not is_normalised(texture):
+        return component
+    scaled = Term(component) * _WHITE
+    return (apply("rint", scaled) if is_whole else scaled).expr
+
+
+def to_component(
+    texture: Texture, dtype: DType, value: Expr, definition: Callable[[Expr], Expr]
+) -> Expr:
+    """What to write for a pixel of `dtype`. `definition` sees through a variable.
+
+    A normalised format clamps, so the kernel need not. But it may round a tie either way, and a
+    float16 format may round towards zero, so the kernel does its own rounding.
+    """
+    source = _before_casts(value, definition)
+    if is_normalised(texture) and dtype is U8:
+        if source.op == "saturate" and (source.dtype, source.args[0].dtype) == (U8, F32):
+            (value,) = source.args
+            if not texture.zeroes_nan:
+                value = build.select(build.lt(0, value), value, 0)
+            value = build.call("rint", value)
+        elif (unclamped := _before_clamp(source, definition)) is not source:
+            value = unclamped
+        return build.call("div", build.cast(value, F32), _WHITE)
+    if dtype is F16 and source.op == "cast" and definition(source.args[0]).op == "cast":
+        (rounded,) = definition(source.args[0]).args
+        value = rounded if rounded.dtype is F16 else value
+    return build.cast(value, texture.dtype)
+
+
+def _before_casts(value: Expr, definition: Callable[[Expr], Expr]) -> Expr:
+    """`value` without the conversions between integers that leave it as it is."""
+    while (value := definition(value)).op == "cast":
+        (inner,) = value.args
+        if inner.dtype.is_float or value.dtype.is_float or not value.dtype.holds(inner.bounds):
+            break
+        value = inner
+    return value
+
+
+def _before_clamp(value: Expr, definition: Callable[[Expr], Expr]) -> Expr:
+    for op, end in (("min", _WHITE), ("max", 0)):
+        found = definition(value)
+        if found.op == op and found.dtype is I32 and found.args[1] is build.const(end):
+            value = found.args[0]
+    return value
