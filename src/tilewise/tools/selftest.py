@@ -97,7 +97,7 @@ LIBRARY_ARGUMENTS = {
     name: {n: _ARGUMENTS[n] for n in function.definition.signature.parameters if n in _ARGUMENTS}
     for name in library.__all__
     if isinstance(function := getattr(library, name), tw.Function)
-} | {"resize": {"shape": (23, 101)}}
+} | {"gaussian": {"sigma": _ARGUMENTS["sigma"]}, "resize": {"shape": (23, 101)}}
 
 
 @tw.stencil
