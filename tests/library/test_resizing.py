@@ -1,5 +1,8 @@
 """`resize`, against Pillow, OpenCV and PyTorch's conventions."""
 
+import itertools
+import tracemalloc
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -169,3 +172,42 @@ def test_none_keeps_an_axis(rng):
     result = tw.resize(volume, (None, 9, None), layout="DHW")
     np.testing.assert_allclose(result, reference.resize(volume, (4, 9, 6)))
     assert np.array_equal(tw.resize(volume, (None, None, None), layout="DHW"), volume)
+
+
+@pytest.mark.parametrize("method", ["nearest", "cubic"])
+def test_a_long_dask_axis_is_right_and_reads_few_chunks(method):
+    da = pytest.importorskip("dask.array")
+    length, chunk, read = 3 * 2**25, 2**22, []
+
+    def sawtooth(block_id):
+        read.append(block_id)
+        return (np.arange(chunk, dtype=np.int32) % 1024).astype(np.float32)
+
+    chunks = ((chunk,) * (length // chunk),)
+    signal = da.map_blocks(sawtooth, chunks=chunks, meta=np.empty(0, np.float32))
+    end = tw.resize(signal, (2**26,), method)[-40:].compute(scheduler="synchronous")
+    assert len(read) <= 2
+    expected = tw.resize(np.arange(1024 - 90, 1024, dtype=np.float32), (60,), method)
+    np.testing.assert_allclose(end, expected[-40:], rtol=1e-6)
+
+
+def test_planning_a_long_axis_takes_less_memory_than_the_signal(rng):
+    signal = np.tile(rng.random(100, np.float32), 210_000)
+    tracemalloc.start()
+    try:
+        result = tw.resize(signal, (210_000,))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < signal.nbytes
+    np.testing.assert_allclose(result[1:-1], reference.resize(signal[:300], (3,))[1], atol=1e-5)
+
+
+def test_nearest_is_pillows_but_for_exact_ties():
+    for n, m in itertools.product(range(1, 10), repeat=2):
+        row, centres = np.arange(n, dtype=np.float32)[None], (2 * np.arange(m) + 1) * n
+        result = tw.resize(row, (1, m), "nearest")[0]
+        pillows = np.asarray(Image.fromarray(row).resize((m, 1), PILLOW["nearest"]))[0]
+        is_tie = centres % (2 * m) == 0
+        np.testing.assert_array_equal(result[~is_tie], pillows[~is_tie])
+        np.testing.assert_array_equal(result[is_tie], centres[is_tie] // (2 * m))

@@ -26,6 +26,10 @@ from tilewise.library.resampling import (
 _METHODS = ("nearest", *LOBES, "area", "overlap")
 _PLAIN_TAPS = 64
 """A sum of more taps makes up for its rounding, which would otherwise add up to whole levels."""
+_LONGEST_PLAIN_AXIS = 1 << 25
+"""Up to here, a position times a size is exact, even in the floats that bound a chunk's reads."""
+_HALF_AXIS = 1 << 20
+"""The square root of the longest axis."""
 
 
 def _sum(taps: Any, add: Callable[[Any, Any], Any]) -> Any:
@@ -40,9 +44,20 @@ def _sum(taps: Any, add: Callable[[Any, Any], Any]) -> Any:
     return total
 
 
+def _source(at: Any, n: Any, m: Any, shift: Any = 0) -> tuple[Any, Any]:
+    """The source pixel that lies `shift` steps from the centre of pixel `at`, and how far in."""
+    if tw.decide(n <= _LONGEST_PLAIN_AXIS) and tw.decide(m <= _LONGEST_PLAIN_AXIS):
+        at, n = (tw.minimum(each, _LONGEST_PLAIN_AXIS) for each in (at, n))  # narrows their ranges
+        steps = (2 * at + 1) * n + shift
+        return steps // (2 * m), steps % (2 * m)
+    high = (2 * at + 1) * (n // _HALF_AXIS)  # long division, by two digits of `n`
+    low = tw.clip(high % (2 * m), 0, 2 * m) * _HALF_AXIS + (2 * at + 1) * (n % _HALF_AXIS) + shift
+    return tw.clip(high // (2 * m), 0, _HALF_AXIS) * _HALF_AXIS + low // (2 * m), low % (2 * m)
+
+
 def _nearest(at: Any, n: Any, m: Any) -> Any:
     """The source pixel under the centre of pixel `at`: the later one, if it is between two."""
-    return (2 * at + 1) * n // (2 * m)
+    return _source(at, n, m)[0]
 
 
 def _support(n: Any, m: Any, method: str, antialias: bool) -> tuple[Any, Any, Any]:
@@ -63,10 +78,9 @@ def _footprint(
     """This pixel's count of taps, each tap's weight and position, and the nearest position."""
     here, n, m = tw.position(), img.shape[axis], tw.maximum(sizes[axis], 1)
     unit, reach, taps = _support(n, m, method, antialias)
-    centre = (2 * here[axis] + 1) * n
-    first = (centre - reach + m) // (2 * m)
+    first, within = _source(here[axis], n, m, m - reach)
     # Each tap's arithmetic is narrow, as it starts from numbers whose ranges are known.
-    nearest_edge = 2 * m - reach - tw.clip((centre - reach + m) % (2 * m), 0, 2 * m)
+    nearest_edge = 2 * m - reach - tw.clip(within, 0, 2 * m)
     first = tw.clip(first, -taps, n)
 
     def unscaled(tap: Any) -> Any:

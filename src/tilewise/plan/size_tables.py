@@ -25,6 +25,10 @@ from tilewise.schedule.geometry import CHUNK
 
 _MOST_UNROLLED, _MOST_UNROLLED_NODES = 16, 2000
 _LARGEST_TABLE = 1 << 22
+_MOST_ENTRIES = 1 << 24
+"""In all the tables of one axis of a stage."""
+_MOST_AT_ONCE = 1 << 18
+"""How many values of an expression to compute together, since its parts are all kept meanwhile."""
 _MOST_TRIPS = 2048
 """The longest loop to run on the host, where each trip takes microseconds."""
 _WORTH_A_TABLE = 8
@@ -63,8 +67,22 @@ class HostEvaluator:
         counts = (int(self.value(self._depends.loops[each].args[0], {})) for each in indices)
         return max(next(counts, 1), 1)
 
+    def longest_loop(self, exprs: Sequence[Expr]) -> int:
+        """The most trips of a whole loop within `exprs`, or 1 without one."""
+        loops = (each for each in walk(exprs) if each.op == "loop" and not each.scopes)
+        return max((self.trip_count(each.attr.index) for each in loops), default=1)
+
     def over(self, exprs: Sequence[Expr], positions: Any) -> list[Any]:
         """For each of `exprs`, a row for each iteration and a column for each of `positions`."""
+        trips = max([self.longest_loop(exprs), *map(self.trip_count, exprs)])
+        step = max(_MOST_AT_ONCE // trips, 1)
+        if len(positions) <= step:
+            return self._at_once(exprs, positions)
+        starts = range(0, len(positions), step)
+        parts = [self._at_once(exprs, positions[start : start + step]) for start in starts]
+        return [np.concatenate(each, axis=1) for each in zip(*parts, strict=True)]
+
+    def _at_once(self, exprs: Sequence[Expr], positions: Any) -> list[Any]:
         known: dict[Expr, Any] = {}
         for each in walk(exprs):
             if each.op == "position":
@@ -139,7 +157,7 @@ def specialized(
     }
     for axis in AXES:
         exprs = [*_worth_tabulating(values, axis, grid[axis], host, depends)]
-        if exprs:
+        if exprs and grid[axis] * sum(map(host.trip_count, exprs)) <= _MOST_ENTRIES:
             became.update(_tabulated(buffers, exprs, host.over(exprs, np.arange(grid[axis])), axis))
     unrolled: dict[Expr, tuple[Expr, ...]] = {}
 
@@ -176,10 +194,8 @@ def _worth_tabulating(
         is_mapped, nodes = expr.dtype.is_integer and index_map(expr, axis, depends), walk([expr])
         work = sum(weight_of(each) for each in nodes if axis in depends(each))
         is_small = extent * host.trip_count(expr) <= _LARGEST_TABLE
-        loops = (each for each in nodes if each.op == "loop")
-        is_quick = all(
-            host.trip_count(each.attr.index) <= _MOST_TRIPS for each in loops if not each.scopes
-        )
+        trips = host.longest_loop([expr])
+        is_quick = trips <= _MOST_TRIPS and extent * trips <= _LARGEST_TABLE
         if work >= _WORTH_A_TABLE and is_small and is_quick and not is_mapped:
             yield expr
 

@@ -11,7 +11,7 @@ from tilewise.call.chunked.intervals import Ends, Intervals
 from tilewise.call.chunked.spans import Span
 from tilewise.ir.graph import BATCH, Mode
 
-_BOXES_ON_A_LINE = 1 << 16
+_BOXES_ON_A_LINE = 1 << 12
 _BOXES_ON_A_SIDE = 16
 """Into how many parts an axis is divided, for a position that depends on it alone, or on several.
 
@@ -70,7 +70,7 @@ class Footprints:
 
     def __init__(self, frames: Frames) -> None:
         self._frames, self._knowns = frames, frames.knowns
-        self._intervals = functools.lru_cache(64)(self._new_intervals)
+        self._intervals = functools.lru_cache(8)(self._new_intervals)  # each can be megabytes
         self._need = functools.lru_cache(1 << 14)(self._new_need)
         self._may_hold = functools.lru_cache(1 << 14)(self._new_may_hold)
         self._joined = functools.lru_cache(1 << 14)(self._new_joined)
