@@ -82,7 +82,8 @@ def main(path="interpolate.png"):
     from skimage import data
 
     photo = data.astronaut() / np.float32(255)
-    known = np.random.default_rng(0).random(photo.shape[:2]) < 0.1
+    y, x = np.indices(photo.shape[:2])
+    known = np.hypot(y % 64 - 32, x % 64 - 32) > 14  # a round hole in every square of 64
     filled = interpolate(np.dstack([photo, known]))
     tw.imwrite(path, np.uint8(np.rint(255 * filled)))
 
