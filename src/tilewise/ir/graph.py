@@ -89,6 +89,8 @@ class Domain(NamedTuple):
     """Size expressions, by axis."""
     longest: int
     """The bound on positions that the trace assumes."""
+    line: object = None
+    """For messages: the user's code that made it, if any."""
 
 
 @dataclass(frozen=True, eq=False)

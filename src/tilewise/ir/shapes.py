@@ -157,15 +157,23 @@ class Shapes:
             extents = {grid[axis]: image for grid, image in grids.items()}
             (extent, first), *others = [e for e in extents.items() if e[0] != 1] or extents.items()
             for other_extent, other in others:
+                lines = (each.domain.line for each in (first, other) if each.domain)
                 raise ShapeMismatch(
-                    f"{first} has shape {self.in_order(first)} and {other} has "
-                    f"{self.in_order(other)}, so they cannot be combined pixel by pixel; a stencil "
-                    "can read one of them with .at or .sample alone, or take it as a tw.Table",
+                    f"{self._described(first, 'shape ')} and {self._described(other)}, so they "
+                    "cannot be combined pixel by pixel; a stencil can read one of them with .at or "
+                    ".sample alone, or take it as a tw.Table"
+                    + "".join(f"\n{line}" for line in lines if line),
                     extent,
                     other_extent,
                 )
             shape.append(extent)
         return tuple(shape)
+
+    def _described(self, image: Image, word: str = "") -> str:
+        if not image.domain:
+            return f"{image} has {word}{self.in_order(image)}"
+        sizes = tuple(self(image)[axis] for axis in self.axes_of(image) if axis != CHANNEL)
+        return f"one image ({image}) has {' x '.join(map(repr, sizes))} pixels"
 
 
 _OPERATIONS: dict[str, Callable[..., int]] = {

@@ -254,6 +254,11 @@ class Definition:
         for axis in AXES[-current().rank :]:
             own, wanted = extent_like(frozenset([image]), axis), extent_like(asked, axis)
             if not (is_true_of_sizes(own == 1) or is_true_of_sizes(own == wanted)):
+                if not self.is_stencil and image.domain:
+                    raise ArgumentError(
+                        f"{self.name} works out its result's size itself, and shape= differs from "
+                        "it; leave shape= out, and crop the result or give it to tw.resize"
+                    )
                 raise ArgumentError(
                     f"{self.name} combines {image.name} with its result pixel by pixel, so shape= "
                     "must be that image's size; a stencil reads an image of another size only "

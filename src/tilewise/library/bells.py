@@ -57,6 +57,11 @@ def bells_of(
     img: Any, sigma: Any, truncate: Any, radius: Any, orders: list[int], origin: Any
 ) -> list[Any]:
     """The weights for each axis, where the whole batch has the same."""
+    if getattr(sigma, "ndim", 0) == 1 and "N" in img.layout and len(sigma) != len(orders):
+        raise tw.ArgumentError(
+            f"sigma has {len(sigma)} entries, and layout {img.layout} has {len(orders)} spatial "
+            "axes; an array has one sigma for each sample only if radius= is given too"
+        )
     axes = zip(
         one_for_each_axis("sigma", sigma, img),
         map(float, per_axis("truncate", truncate, img)),

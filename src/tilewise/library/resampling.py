@@ -22,15 +22,26 @@ def check_method(method: Any, methods: tuple[str, ...]) -> None:
         )
 
 
+def _is_float(size: Any) -> bool:
+    return isinstance(size, float) or getattr(size, "dtype", np.dtype(int)).kind == "f"
+
+
 def checked_shape(img: Any, shape: Any) -> tuple[Any, ...]:
     """A size for each spatial axis. None stands for the image's own."""
     rank = len(spatial_axes(img))
+    if getattr(shape, "is_whole", False):
+        raise tw.ArgumentTypeError(
+            "shape takes sizes, not an image, which is what a list or an array becomes as the "
+            "argument of a fused function; pass a tuple, or annotate the parameter as tw.Shape"
+        )
     sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     if shape is None or len(sizes) != rank:
         raise tw.ArgumentError(
             f"shape takes a size for each of the {rank} spatial axes of layout {img.layout}, and "
             f"none for channels or a batch; got {'None' if shape is None else len(sizes)}"
         )
+    if any(map(_is_float, sizes)):
+        raise tw.ArgumentTypeError("shape takes integers, not floats; divide with //, or use int()")
     return tuple(n if size is None else size for n, size in zip(img.shape, sizes, strict=True))
 
 

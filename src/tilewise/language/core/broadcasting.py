@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.errors import LanguageError
-from tilewise.ir.graph import AXES, CHANNEL, Image
+from tilewise.ir.graph import AXES, BATCH, CHANNEL, Image
 from tilewise.language.core import hooks
 from tilewise.language.core.axes import (
     array_axes,
@@ -171,6 +171,12 @@ def _along_channels(constant: Any, axes: tuple[int, ...], image: Any) -> Any:
     axes = axes or (CHANNEL,)  # with a single value, it makes a pixel
     met = dict(zip(axes[::-1], shape[::-1], strict=False))
     if len(shape) > len(axes) or any(n != 1 for axis, n in met.items() if axis != CHANNEL):
+        if any(n != 1 and axis >= BATCH for axis, n in met.items()):
+            raise LanguageError(
+                f"a constant or a tw.Table of shape {shape} cannot differ from sample to sample "
+                "here; pass an array of that shape to a parameter without an annotation, or index "
+                'the table by tw.position("N") in a @tw.stencil'
+            )
         remedies = []
         if CHANNEL not in axes:
             remedies.append(f"give it channels, as in grey{spelled_for_channels(image, 'None')}")

@@ -10,6 +10,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import AXES, BATCH, Domain, Image, order_of
 from tilewise.ir.shapes import axes_of
+from tilewise.language.core import hooks
 from tilewise.language.core.axes import axes_like, dropped_by, in_sizes, spatial_value
 from tilewise.language.core.broadcasting import call_ufunc
 from tilewise.language.core.context import PIXEL, SHAPE, NeedsAnyShapes, current
@@ -31,7 +32,8 @@ def size_expression(name: str, value: Any) -> Expr:
         return expr
     number = concrete(value, f"{name} must be known before the launch, and cannot depend on pixels")
     if isinstance(number, bool) or not isinstance(number, numbers.Integral):
-        raise ArgumentTypeError(f"{name} must be an integer, not {number!r}")
+        hint = "; divide with //, or use int()" if isinstance(number, float) else ""
+        raise ArgumentTypeError(f"{name} must be an integer, not {number!r}{hint}")
     if not I64.holds((int(number), int(number))):
         raise ArgumentError(f"{name} cannot be {number}")
     return build.const(int(number), I64)
@@ -65,7 +67,7 @@ def domain_like(
     order = order_of(like) if order is None else order
     key = like, tuple(sizes.items()), lacked, order
     if key not in trace.memo:
-        domain = Domain(like, sizes, trace.longest_axis)
+        domain = Domain(like, sizes, trace.longest_axis, hooks.line_being_traced())
         trace.memo[key] = Image(name, BOOL, 1, dropped=lacked, domain=domain, order=order)
         trace.domains.append(trace.memo[key])
     return frozenset([trace.memo[key]])
@@ -81,14 +83,21 @@ def shaped_like(name: str, like: frozenset[Image], shape: Any) -> frozenset[Imag
     """The `like` of an image with the batch of `like`, and the spatial size of a `shape=`."""
     require_any_shapes()
     axes = AXES[-current().rank :]
+    if isinstance(shape, Value) and shape.varies:
+        raise ArgumentTypeError(
+            f"{name}: shape takes sizes, not an image, which is what a list or an array becomes as "
+            "the argument of a fused function; pass a tuple, or annotate the parameter as tw.Shape"
+        )
     sizes = list(shape) if is_sequence(shape) else [shape]
     if len(sizes) != len(axes):
         raise ArgumentError(
             f"{name}: shape takes a size for each of the {len(axes)} spatial axes of layout "
             f"{current().layout}, not {len(sizes)}"
         )
-    pairs = zip(axes, sizes, strict=True)
-    return domain_like(name, like, {a: n for a, n in pairs if n is not None or not like})
+    given = {a: n for a, n in zip(axes, sizes, strict=True) if n is not None or not like}
+    for size in given.values():
+        size_expression(f"{name}: a size in shape", size)
+    return domain_like(name, like, given)
 
 
 def sample_on(like: frozenset[Image], axis: int) -> Any:

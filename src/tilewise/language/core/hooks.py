@@ -42,6 +42,9 @@ look_up: Callable[[Callable[..., Any], int, Sequence[Any]], Any]
 # numpy/overloads.py
 call_numpy: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
+# python/error_lines.py
+line_being_traced: Callable[[], object]
+
 # ops/matmul/trace.py
 product: Callable[[Any, Any], Any]
 

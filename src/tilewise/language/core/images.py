@@ -195,6 +195,7 @@ class Window(Operators):
 
         `method` is "nearest", "linear", "cubic" (Keys, a = -0.5) or "lanczos" (3 lobes).
         """
+        require_named_method(position)
         self._check_rank(position, ".sample({})")
         if current().has_samplers and not self._image.values:
             return sampled(self.at, position, method, self._border)
@@ -246,6 +247,11 @@ class Window(Operators):
             channels.append(Value(metadata.like(pixel, expr), deps))
         trace.count_nodes(len(channels))
         return channels[0] if image.channels is None else Vector(channels, trace.alike)
+
+
+def require_named_method(position: tuple[Any, ...]) -> None:
+    for method in (each for each in position if isinstance(each, str)):
+        raise LanguageError(f".sample takes its method by name; write method={method!r}")
 
 
 def _has_saturated(position: Expr) -> bool:

@@ -136,7 +136,13 @@ def _span(start: Any, stop: Any, length: Any) -> tuple[Any, Any]:
 
 def _bound(name: str, value: Any) -> Any:
     """An index as a size, kept small enough that sums of such cannot overflow."""
-    size, far = as_size(name, value), 4 * current().longest_axis
+    try:
+        size, far = as_size(name, value), 4 * current().longest_axis
+    except LanguageError as error:
+        raise LanguageError(
+            f"{error} or on a table's entries; to crop each sample in its own place, read "
+            'img.at(y + tops[tw.position("N")], x) in a @tw.stencil'
+        ) from None
     low, high = range_of(size)
     size = most(size, -far) if low < -far else size
     return least(size, far) if high > far else size

@@ -15,6 +15,14 @@ import numpy as np
 from tilewise.errors import LanguageError
 from tilewise.language.core import hooks
 
+ADVICE_FOR_IMAGES = {
+    "at": "read img.at(y, x) in a @tw.stencil, or slice the image",
+    "sample": "read img.sample(y, x) in a @tw.stencil, or use tw.resize, tw.warp or tw.remap",
+    "permute": "write np.transpose(img, axes)",
+    "unsqueeze": "write np.expand_dims(img, axis)",
+}
+"""For the methods of a stencil's images, and of PyTorch's tensors."""
+
 
 def _forward(ufunc: str) -> Callable[..., Any]:
     return lambda self, *others: self._apply(ufunc, self, *others)
@@ -108,6 +116,8 @@ class ArrayMethods:
 
     def __getattr__(self, name: str) -> Any:
         """Refuses `__array__` too, or NumPy would take a whole image for one object."""
+        if name in ADVICE_FOR_IMAGES and self.is_whole:
+            raise AttributeError(f"a whole image has no .{name}; {ADVICE_FOR_IMAGES[name]}")
         is_of_arrays = name == "__array__" or (hasattr(np.ndarray, name) and name[0] != "_")
         if not (is_of_arrays and self.is_whole):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

@@ -28,7 +28,7 @@ from tilewise.language.core.context import (
     zeros_of,
 )
 from tilewise.language.core.domains import position_on, samples_like
-from tilewise.language.core.images import image_of
+from tilewise.language.core.images import image_of, require_named_method
 from tilewise.language.core.sampling import interpolate
 from tilewise.language.core.small_arrays import SmallArray, refuse_masks
 from tilewise.language.core.values import (
@@ -180,6 +180,7 @@ class TableView(Vector, WholeArray):
 
         As in indexing, fewer positions than axes give a vector of the rest.
         """
+        require_named_method(position)
         if not 0 < len(position) <= self.ndim:
             raise LanguageError(
                 f"the table {self.table.name} has {self.ndim} axes, and .sample takes a position "

@@ -26,7 +26,7 @@ from tilewise.language.core.context import (
     NeedsValues,
     current,
 )
-from tilewise.language.core.protocols import ArrayMethods, Operators
+from tilewise.language.core.protocols import ADVICE_FOR_IMAGES, ArrayMethods, Operators
 from tilewise.language.core.ufuncs import UFUNCS
 
 _METHODS_OF_ARRAYS = frozenset("argmax argmin argsort cumsum dot prod trace".split())
@@ -217,7 +217,7 @@ class Vector(Symbolic):
         return f"Vector({self.held})"
 
     def __getattr__(self, name: str) -> Any:
-        if hasattr(np.ndarray, name) and self.is_whole:
+        if (hasattr(np.ndarray, name) or name in ADVICE_FOR_IMAGES) and self.is_whole:
             return super().__getattr__(name)
         if name in _METHODS_OF_ARRAYS:
             return functools.partial(getattr(np, name), self)

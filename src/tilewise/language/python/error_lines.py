@@ -1,18 +1,23 @@
 """Showing the user's own line in an error raised while tracing."""
 
 import ast
+import itertools
 import linecache
 import os
 import re
+import sys
 import traceback
+from types import FrameType
 from typing import Any, NamedTuple
 
 from tilewise import errors
 from tilewise.errors import Error, LanguageError, LimitError, error_like
 from tilewise.ir.shapes import AxisTooLong
+from tilewise.language.core import hooks
 from tilewise.language.python.user_code import is_users
 
 _WHERE = "__tilewise_line__"
+_TRACER = "tilewise.language.tracing"
 _LIBRARY = os.path.join(os.path.dirname(errors.__file__), "library", "")
 """The library's code is traced as a user's is, but its lines would tell a user nothing."""
 _FROM_SHADERS = {
@@ -49,6 +54,26 @@ class SourceLine(NamedTuple):
         return f"{heading}\n    {text[indent:]}\n    {' ' * (start - indent)}{'^' * (stop - start)}"
 
 
+def _runs_users_code(frame: FrameType, rewritten_file: str = "") -> bool:
+    filename = frame.f_code.co_filename
+    is_rewritten = filename == rewritten_file or "$returned" in frame.f_globals
+    is_traced = is_rewritten or is_users(frame.f_globals.get("__name__"))
+    return is_traced and not filename.startswith(_LIBRARY)
+
+
+def line_being_traced() -> SourceLine | None:
+    """The innermost of the user's code within the trace. The trace outlives its caller's line."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == _TRACER:
+            break
+        if _runs_users_code(frame):
+            spans = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+            first, last, start, stop = next(spans)
+            stop = stop if first == last else None
+            return SourceLine(frame.f_code.co_filename, frame.f_lineno, start, stop)
+    return None
+
+
 def locate(
     error: Exception, filename: str = "", statement: ast.stmt | ast.expr | None = None
 ) -> Exception:
@@ -58,9 +83,7 @@ def locate(
     line = None
     summaries = traceback.extract_tb(error.__traceback__)
     for (frame, _), summary in zip(traceback.walk_tb(error.__traceback__), summaries, strict=False):
-        rewritten = summary.filename == filename or "$returned" in frame.f_globals
-        is_traced = rewritten or is_users(frame.f_globals.get("__name__"))
-        if summary.lineno and is_traced and not summary.filename.startswith(_LIBRARY):
+        if summary.lineno and _runs_users_code(frame, filename):
             stop = summary.end_colno if summary.end_lineno == summary.lineno else None
             line = SourceLine(summary.filename, summary.lineno, summary.colno, stop)
     if line is None and statement is not None and not filename.startswith(_LIBRARY):
@@ -68,6 +91,11 @@ def locate(
     if line is not None:
         setattr(error, _WHERE, line)
     return error
+
+
+def _misreads_shape(message: str, line: SourceLine) -> bool:
+    is_short = message.startswith(("not enough values to unpack", "tuple index out of range"))
+    return is_short and ".shape" in linecache.getline(line.filename, line.number)
 
 
 def for_user(error: Exception) -> Exception:
@@ -90,5 +118,13 @@ def for_user(error: Exception) -> Exception:
         message += f"; a shader's {error.name} is {_FROM_SHADERS[error.name]}"
     elif re.search(r"'(Value|Vector|SmallArray|Window)'", message):
         message += "; this is known only at run time, so use arithmetic, math and NumPy's functions"
+    elif line and _misreads_shape(message, line):
+        message += (
+            "; an image's .shape is its spatial size, without channels or a batch, and "
+            'np.size(img, axis) gives any length, as in np.size(img, "C")'
+        )
     reported: Exception = kind(f"{message}\n{line}" if line else message)
     return reported
+
+
+hooks.line_being_traced = line_being_traced

@@ -74,7 +74,10 @@ def _as_numpy(thing: Any) -> Any:
     try:
         array = np.asarray(thing)
     except ValueError as error:
-        raise ArgumentError(f"this is not a rectangular array: {error}") from None
+        are_images = isinstance(thing, list) and all(getattr(each, "ndim", 0) for each in thing)
+        advice = " Pass images of different sizes apart, as f(*images) to def f(*images)."
+        message = f"this is not a rectangular array: {error}{advice * are_images}"
+        raise ArgumentError(message) from None
     except (TypeError, RuntimeError) as error:  # a list of arrays on a GPU, say
         raise ArgumentTypeError(f"this cannot be read as one array: {error}") from None
     require_plain(thing)
