@@ -34,7 +34,7 @@ def spirv(exported, launch, values=None, entry=None):
     for slot, name in zip(launch.slots, launch.arguments, strict=True):
         if slot.kind == "UAV" and (texel := buffers[name].format):  # Vulkan wants it in the source
             short = re.sub("unorm|loat|nt|s", "", texel)
-            is_read = re.search(rf"[^ ] ?[ (]{slot.name}\[", source)
+            is_read = re.search(rf"\b{slot.name}\[(?![^=;]*\] =\s)", source)
             hints = f"[[spv::format_{short}]] " + "[[spv::nonreadable]] " * (not is_read)
             source = re.sub(rf"(?m)^(?=RWTexture.* {slot.name} :)", hints, source)
     # wgpu refuses a constant that is not finite, so it is read from a buffer of zeros.

@@ -291,11 +291,11 @@ def test_a_tuned_schedule_is_exported_as_it_is(language, rng):
 
 def test_it_reads_like_the_python():
     source = str(tw.export(edges, GREY, 2.0, target="metal"))
-    assert "const float gx = img[index + 1] - img[index - 1];" in source
+    assert re.search(r"const float gx = img\[.*x \+ 1.*\] - img\[.*x - 1.*\];", source)
     assert "struct Parameters {\n  int width;\n  int height;\n  float gain;\n};" in source
     assert "func encodeEdges(" in source
     staged = str(tw.export(tw.gaussian, GREY, 10, target="metal", schedule="staged"))
-    assert "for (int i = 0; i < 81; i++)" in staged
+    assert re.search(r"for \(int \w+ = 0; \w+ < 81; ", staged)
     assert "threadgroup float" in staged
     assert len(staged.splitlines()) < 220
     assert max(map(len, staged.splitlines())) <= 100

@@ -38,10 +38,12 @@ from tilewise.ir.kernel import (
     Statement,
     Store,
     lane,
+    statements,
     vector,
 )
 from tilewise.ir.passes.tidy import negated
 from tilewise.ir.statements import enforced, expressions, limit_of, orders_device_memory
+from tilewise.ir.traverse import walk
 from tilewise.targets.limits import GpuLimits
 
 # Each operator with how tightly it binds. Bitwise operands are always bracketed, as WGSL requires.
@@ -87,7 +89,17 @@ def _line_break(text: str, width: int) -> int:
         return 0
     depths = list(itertools.accumulate((c in "([") - (c in ")]") for c in text))
     breaks = [match.end() - 1 for match in _BREAK.finditer(text[: width + 1])]
-    return max(breaks, key=lambda at: at - 45 * depths[at], default=0)
+    return max(breaks, key=lambda at: at - 45 * depths[at] - 30 * (text[at - 1] == "*"), default=0)
+
+
+def _are_a_pair(one: Statement | None, other: Statement) -> bool:
+    """Whether two declarations go together, as x and y or a minimum and a maximum do."""
+    if not (isinstance(one, Let) and isinstance(other, Let)):
+        return False
+    names = {each.variable.attr.name.rpartition("_")[2] for each in (one, other)}
+    is_exchange = (one.value.op, other.value.op, one.value.args) == ("min", "max", other.value.args)
+    is_alike = (one.value.dtype, one.value.lanes) == (other.value.dtype, other.value.lanes)
+    return is_alike and (is_exchange or names in ({"x", "y"}, {"tx", "ty"}, {"row", "column"}))
 
 
 class Printer(abc.ABC):
@@ -115,6 +127,10 @@ class Printer(abc.ABC):
     """Whether bools are combined with `&&` and `||`."""
     constant_keyword: ClassVar[str] = "const"
     """What declares a constant at file scope."""
+    has_saturation: ClassVar[bool] = False
+    """Whether one instruction rounds a float to an integer and clamps it."""
+    has_declarator_lists: ClassVar[bool] = True
+    """Whether one declaration can have several variables."""
     needs_braces: ClassVar[bool] = False
     """Whether even a single statement in an `if` or a loop has braces."""
     on_vectors: ClassVar[frozenset[str]] = ON_VECTORS
@@ -236,7 +252,10 @@ class Printer(abc.ABC):
         run: list[Expr] = []
         for each in self.constants:
             is_formula = each.attr.value.op != "const"
-            if run and (len(run) == 3 or is_formula != (run[0].attr.value.op != "const")):
+            if run and (
+                len(self.constant_declaration([*run, each])) > _WIDTH
+                or is_formula != (run[0].attr.value.op != "const")
+            ):
                 self.line(self.constant_declaration(run))
                 run = []
             run.append(each)
@@ -286,13 +305,25 @@ class Printer(abc.ABC):
         return f"{'' if mutable else 'const '}{kind} {self.name(variable)}"
 
     def block(self, body: Sequence[Statement]) -> None:
-        for statement in body:
+        for before, statement in zip([None, *body], body, strict=False):
+            first = len(self.lines)
             self.statement(statement)
+            if self.is_export and self.has_declarator_lists and _are_a_pair(before, statement):
+                self._join_declarations(first)
+
+    def _join_declarations(self, second: int) -> None:
+        """Makes one line of the last two, if each is a whole declaration and they fit."""
+        one, other = self.lines[second - 1], self.lines[second]
+        kind = one.partition(" = ")[0].rpartition(" ")[0]
+        joined = f"{one[:-1]},{other.removeprefix(kind)}"
+        is_whole = len(self.lines) == second + 1 and "const " in kind and other.startswith(kind)
+        if is_whole and len(joined) <= _WIDTH:
+            self.lines[second - 1 :] = [joined]
 
     def outermost_block(self, body: Sequence[Statement]) -> None:
         """Prints a kernel's body. In an export, an `if` round all the rest becomes a `return`."""
         last = body[-1] if body and self.is_export and self.may_return else None
-        if not isinstance(last, If) or last.otherwise or len(last.body) < 2:
+        if not isinstance(last, If) or last.otherwise or len([*statements(last.body)]) < 2:
             self.block(body)
             return
         self.block(body[:-1])
@@ -366,11 +397,22 @@ class Printer(abc.ABC):
             case Comment(text):
                 if self.depth == 1 and not self.lines[-1].endswith("{"):
                     self.line("")
-                self.line(f"// {comment(text)}")
+                width = _WIDTH - 2 * self.depth - 3 if self.is_export else len(text) + 1
+                for part in textwrap.wrap(comment(text), width) or [""]:
+                    self.line(f"// {part}")
 
     def increment(self, variable: Expr, step: Expr) -> str:
         is_one = step.op == "const" and step.attr == 1
         return self.name(variable) + ("++" if is_one else f" += {self.text(step)}")
+
+    def _is_bound(self, left: Expr, right: Expr) -> bool:
+        """Whether a comparison reads better with `left`, the same for all threads, on the right."""
+
+        def is_fixed(side: Expr) -> bool:
+            leaves = (each for each in walk([side]) if not each.args and each.op != "const")
+            return all(isinstance(e.attr, Constant) or e in self.kernel.parameters for e in leaves)
+
+        return left.op == "const" or (self.is_export and is_fixed(left) and not is_fixed(right))
 
     def is_logical(self, expr: Expr) -> bool:
         return self.short_circuits
@@ -507,13 +549,18 @@ class Printer(abc.ABC):
             return self.call_helper(expr.attr, args), ATOM
         if self.is_export and op == "min" and args[0].op == "max" and "clamp" in self.reserved:
             (value, low), high = args[0].args, args[1]
-            if expr.dtype is I32 and low.bounds[1] <= high.bounds[0]:
-                return self.call("clamp", value, low, high), ATOM
+            most = high.args[0] if high.op == "splat" else high
+            if expr.dtype is I32 and low.bounds[1] <= most.bounds[0]:
+                spread = (build.spread(each, expr.lanes) for each in (value, low, high))
+                return self.call("clamp", *spread), ATOM
         if (special := self.special(expr)) is not None:
             return special, ATOM
         is_turned = expr.lanes == 1 or op in self.on_vectors  # or else it is defined as it is
         if is_turned and op == "add" and args[1].op == "const" and -(1 << 31) < args[1].attr < 0:
             op, args = "sub", (args[0], build.neg(args[1]))
+        is_negation = op == "sub" and expr.dtype.kind == "i" and args[0].bounds == (0, 0)
+        if self.is_export and is_negation and expr.lanes == 1:
+            return self._text(node("neg", expr.dtype, args[1:]))
         if op in ("shl", "shr"):
             args = args[0], self.shift_count(args[1])
         if op in _INFIX:
@@ -524,7 +571,7 @@ class Printer(abc.ABC):
             )
             if binding == _LOGIC:  # WGSL does not rank && above ||
                 left, right = (binding + (each.op != op) for each in args)
-            if op in ("lt", "le") and args[0].op == "const" and self.short_circuits and is_turned:
+            if op in ("lt", "le") and self._is_bound(*args) and self.short_circuits and is_turned:
                 symbol, args = symbol.replace("<", ">"), args[::-1]
             return f"{self.text(args[0], left)} {symbol} {self.text(args[1], right)}", binding
         match op:

@@ -122,6 +122,7 @@ class CudaPrinter(Printer):
     unroll = "#pragma unroll"
     overrun = "__trap()"
     constant_keyword = "constexpr"
+    has_saturation = True
     on_vectors = frozenset()
     reserved_in_exports = frozenset(("select", "bool2", "bool3", "bool4"))
     helpers = {  # noqa: RUF012

@@ -21,7 +21,7 @@ _FOR_KERNELS: dict[str, tuple[Callable[[Kernel, Any], Kernel], ...]] = {
     "metal": _FOR_SHADERS,
     "wgsl": (*_FOR_SHADERS, use_words, use_vectors, round_as_written),
     "glsl": (*_FOR_SHADERS, round_as_written, expand_fma),
-    "hlsl": (*_FOR_SHADERS, use_words, use_scalars, round_as_written, mark_precise),
+    "hlsl": (*_FOR_SHADERS, use_words, use_scalars, round_as_written),
 }
 _FOR_HELPERS = {
     "wgsl": (use_vectors, round_as_written),
@@ -29,6 +29,11 @@ _FOR_HELPERS = {
     "hlsl": (round_as_written,),
 }
 """For the functions that a printer generates, which touch no buffer of the kernel's."""
+
+
+def as_declared(kernel: Kernel, language: str, limits: Any) -> Kernel:
+    """The last rewrite of an export, once its variables are settled."""
+    return mark_precise(kernel, limits) if language == "hlsl" else kernel
 
 
 def legalize(kernel: Kernel, language: str, limits: Any, is_helper: bool = False) -> Kernel:

@@ -47,12 +47,12 @@ def _constants_in(kernel: Kernel) -> list[Expr]:
     """The named constants, with the numbers before the formulas that use them."""
     extents = (n for each in kernel.scratch if isinstance(each, Grid) for n in each.shape)
     parts = in_post_order(
-        [*extents, *expressions(kernel.body)],
+        [*expressions(kernel.body), *extents],
         lambda each: [each.attr.value] if isinstance(each.attr, Constant) else each.args,
     )
     found = [each for each in parts if isinstance(each.attr, Constant)]
     numbers = (each for each in found if each.attr.value.op == "const")
-    return [*dict.fromkeys([*sorted(numbers, key=lambda e: e.attr.name.split("_")[0]), *found])]
+    return [*dict.fromkeys([*sorted(numbers, key=lambda e: "TILE" not in e.attr.name), *found])]
 
 
 def name_constants(kernels: Sequence[Kernel]) -> dict[Expr, str]:

@@ -149,6 +149,11 @@ class For:
 
 
 @dataclass(frozen=True)
+class PixelLoop(For):
+    """A loop over a thread's own pixels, none of which depends on another."""
+
+
+@dataclass(frozen=True)
 class Forever:
     body: list["Statement"] = field(default_factory=list)
     trips: TripCount | None = None

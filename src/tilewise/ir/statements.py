@@ -108,6 +108,40 @@ def substituted(statement: Statement, replacements: Mapping[Expr, Expr]) -> Stat
     return replaced(statement, **{name: became[value] for name, value in fields.items()})
 
 
+def all_substituted(body: Statements, replacements: Mapping[Expr, Expr]) -> Statements:
+    return map_statements(body, lambda each: [substituted(each, replacements)])
+
+
+Storage = Expr | Buffer
+"""A variable or an array."""
+
+
+def storage_read(statement: Statement) -> set[Storage]:
+    """What `statement` and those inside it read."""
+    parts = expressions([statement])
+    return {e if e.op == "var" else e.attr for e in parts if e.op in ("var", "load")}
+
+
+def storage_written(statement: Statement) -> set[Storage]:
+    """What `statement` and those inside it declare, assign or store to."""
+    targets = (
+        target
+        for each in statements([statement])
+        for target in (variable_set(each), isinstance(each, Store | Atomic) and each.buffer)
+    )
+    return {each for each in targets if each}
+
+
+def is_fence(statement: Statement) -> bool:
+    """Whether nothing may move across `statement`: it waits for other threads, or may leave."""
+    if isinstance(statement, For | Forever):
+        waits = any(isinstance(each, Barrier) for each in statements(statement.body))
+        return waits or any(each.op == "simd" for each in expressions([statement]))
+    is_simd = isinstance(statement, Let) and statement.value.op == "simd"
+    inner = (each for block in blocks(statement).values() for each in block)
+    return is_simd or isinstance(statement, Barrier | Break) or any(map(is_fence, inner))
+
+
 def buffers_accessed(statement: Statement) -> set[Buffer]:
     loaded = {each.attr for each in walk(operands(statement).values()) if each.op == "load"}
     return loaded | {statement.buffer} if isinstance(statement, Store | Atomic) else loaded

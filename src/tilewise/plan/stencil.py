@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,14 +12,16 @@ from tilewise.ir import build
 from tilewise.ir.graph import Graph
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.passes import Pass
+from tilewise.lower.builder import KernelBody
 from tilewise.lower.cpu import stencil as cpu_stencil
+from tilewise.lower.gpu import plain as gpu_plain
 from tilewise.lower.gpu import stencil as gpu_stencil
 from tilewise.lower.signature import Signature
 from tilewise.plan import choices
 from tilewise.plan.steps import KernelLaunch
 from tilewise.plan.target import Target, not_a_tile_or
 from tilewise.runtime.cpu.threads import thread_count
-from tilewise.schedule import cpu, gpu
+from tilewise.schedule import cpu, gpu, plain
 from tilewise.schedule.bindings import BindingBudget
 from tilewise.schedule.fusion import FusionLimits, Partition, fuse
 from tilewise.schedule.geometry import CHUNK, Geometry, Variant, variant_of
@@ -30,8 +33,6 @@ from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 from tilewise.targets.verify import threadgroup_bytes
 
 _EXPORT_THREADS = 256
-_EXPORT_TILES = (Block(8, 32), Block(4, 32), Block(2, 32))
-"""The first has one value for each thread. The others serve if threadgroup memory is short."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +96,7 @@ def stencil_launch(
         assert isinstance(step.schedule, GpuSchedule)
         schedule = dataclasses.replace(step.schedule, wraps_often=True)
         return _on_a_gpu(step.group, geometry, target.limits, schedule, step.signature.variant)
-    return _most_readable(group, geometry, target, wanted == "staged")
+    return _most_readable(group, geometry, target, wanted)
 
 
 def _fastest(
@@ -115,25 +116,40 @@ def _fastest(
     return dataclasses.replace(step, alternatives=functools.partial(gpu.tuning_order, *problem))
 
 
-def _most_readable(group: Group, geometry: Geometry, target: Target, staged: bool) -> StencilLaunch:
-    """Schedules an export's default: a pixel to a thread, for images of any size."""
+def _most_readable(
+    group: Group, geometry: Geometry, target: Target, wanted: object
+) -> StencilLaunch:
+    """Schedules an export's default, for images of any size."""
     limits = target.limits
     assert isinstance(limits, GpuLimits)
+    staged = wanted == "staged" or (wanted is None and plain.gains_from_staging(group))
     staged = staged and not target.fragment and _can_stage(group, geometry, limits)
     group = gpu.prepare(group, staged, False)
     variant = target.plain_variant(group, geometry)
-    blocks = (Block(1, 1),) * len(group.phases)
-    tiles = (Block(1, _EXPORT_THREADS),) * (group.rank == 1) + _EXPORT_TILES
-    if group.reduction and not target.fragment:
-        tile, last = fallback_tiling(group.reduction)
-        tiles, blocks = (tile,), (*blocks[1:], last)
-    for tile in (Block(1, 1),) if target.fragment else tiles:
-        threads = CHUNK if target.fragment else _EXPORT_THREADS  # a tile is whole chunks
-        schedule = GpuSchedule(threads, tile, blocks, staged, wraps_often=True)
-        step = _on_a_gpu(group, geometry, limits, schedule, variant)
-        if threadgroup_bytes(step.lower()) <= limits.threadgroup_bytes:
+    if group.reduction:
+        return _reducing(group, geometry, target, staged, variant)
+    signature, drawn = Signature(group, variant), plain.one_to_a_thread(group, Block(1, 1))
+    for schedule in [drawn] if target.fragment else plain.candidates(group, geometry.interleave):
+        lowering = functools.partial(
+            gpu_plain.lower, group, schedule, signature, limits, target.fragment
+        )
+        threads = math.prod(schedule.threads)
+        described = GpuSchedule(threads, schedule.tile, schedule.pixels, staged)
+        step = _launch(lowering, described, signature, geometry, limits)
+        if len(group.phases) == 1 or threadgroup_bytes(step.lower()) <= limits.threadgroup_bytes:
             return step
     raise LimitError(f"{group.name} does not fit in the target's threadgroup memory")
+
+
+def _reducing(
+    group: Group, geometry: Geometry, target: Target, staged: bool, variant: Variant
+) -> StencilLaunch:
+    assert isinstance(target.limits, GpuLimits) and group.reduction
+    tile, last = (Block(1, 1),) * 2 if target.fragment else fallback_tiling(group.reduction)
+    blocks = (*[Block(1, 1)] * (len(group.phases) - 1), last)
+    threads = CHUNK if target.fragment else _EXPORT_THREADS  # a tile is whole chunks
+    schedule = GpuSchedule(threads, tile, blocks, staged, wraps_often=True)
+    return _on_a_gpu(group, geometry, target.limits, schedule, variant)
 
 
 def _can_stage(group: Group, geometry: Geometry, limits: GpuLimits) -> bool:
@@ -188,9 +204,19 @@ def _on_a_gpu(
 ) -> StencilLaunch:
     """Builds the launch of a group that has been prepared for `schedule`."""
     signature = Signature(group, variant)
-    rows, columns = schedule.tile
-    grid = ceiling(geometry.row_length, columns), ceiling(geometry.height, rows), geometry.layers
     lowering = functools.partial(gpu_stencil.lower, group, schedule, signature, limits)
+    return _launch(lowering, schedule, signature, geometry, limits)
+
+
+def _launch(
+    lowering: functools.partial[KernelBody],
+    schedule: GpuSchedule,
+    signature: Signature,
+    geometry: Geometry,
+    limits: GpuLimits,
+) -> StencilLaunch:
+    group, (rows, columns) = signature.group, schedule.tile
+    grid = ceiling(geometry.row_length, columns), ceiling(geometry.height, rows), geometry.layers
     launch = group.name, lowering, signature.arguments(geometry), grid, schedule.threads, limits
     return StencilLaunch.of(
         *launch, facts=_facts(group), schedule=schedule, signature=signature, geometry=geometry

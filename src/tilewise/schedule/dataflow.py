@@ -80,7 +80,7 @@ class InlinedGraph:
                     self.names[became[value]] = graph.names[value]
                 if value.op not in FREE_TO_REPEAT:
                     became[value] = stages.read(Access(copy, channel, None), value.dtype)
-        self.names.update(renamed(graph.names, became))
+        self.names = (written := renamed(graph.names, became)) | self.names | written
         self.outputs = tuple(copies[each] for each in graph.outputs)
 
     def _bundled(

@@ -17,7 +17,7 @@ from tilewise.ir.bounds import hull
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Access, Graph, Image
 from tilewise.ir.passes import Pass
-from tilewise.ir.traverse import rewrite, walk_stages
+from tilewise.ir.traverse import renamed, rewrite, walk_stages
 from tilewise.schedule.bindings import Argument, BindingBudget, Usage, usage_of_arrays
 from tilewise.schedule.dataflow import Dataflow, InlinedGraph, Unit, UnitInputs
 from tilewise.schedule.groups import Group
@@ -300,7 +300,7 @@ class _Partitioner:
             values = rewrite([unit], redirect, became) if isinstance(unit, Expr) else computed[unit]
             outputs.append(Image(array.name, array.dtype, array.channels, values))
         name = self.graph.name if results else f"{self.graph.name}_{outputs[-1].name}"
-        names = {new: self.names[old] for old, new in became.items() if old in self.names}
+        names = renamed(self.names, became)
         destinations = tuple(map(self._array, written))
         return Group(name, self.graph.rank, tuple(outputs), destinations, names)
 

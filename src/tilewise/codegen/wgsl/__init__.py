@@ -67,6 +67,7 @@ class WgslPrinter(WordPrinter):
     barrier, device_barrier = "workgroupBarrier()", "storageBarrier(); workgroupBarrier()"
     needs_zero = True
     needs_braces = has_samplers = True
+    has_declarator_lists = False
     fixed_names = (*ShaderPrinter.fixed_names, "params")
 
     def __init__(

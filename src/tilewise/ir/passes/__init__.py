@@ -40,7 +40,6 @@ class Pass(enum.Enum):
     OUTLINE_BORDERS = "Moves the border arithmetic into named functions."
     SIMPLIFY = "Propagates copies, and drops the tests that always hold."
     DROP_UNUSED = "Removes the variables that nothing reads."
-    INLINE = "Writes short temporaries where they are used."
     REWORD_COMMENTS = "Suits the comments to the export's form."
     # For what a target lacks: see `codegen/legalize.py`. All but the first are for shaders.
     LOWER_BFLOAT16 = "Holds each bfloat16 as a 16-bit integer, and converts it by shifts."
@@ -52,6 +51,10 @@ class Pass(enum.Enum):
     ROUND_AS_WRITTEN = "Keeps a WGSL compiler from contracting or folding float arithmetic."
     EXPAND_FMA = "Writes each `fma` as a product and a sum, for GLSL ES."
     MARK_PRECISE = "Chooses the variables that HLSL declares `precise`."
+    # The last steps of an export.
+    PACK_CHANNELS = "Turns the like work on a pixel's channels into work on vectors."
+    JAM = "Moves the loop over a thread's pixels inside the loops over their windows."
+    INLINE = "Writes temporaries where they are used, and names the rest."
     PRINT = "Writes the kernel as LLVM IR, CUDA, or a shading language."
 
     def __call__(

@@ -45,7 +45,8 @@ class _Liveness:
         new = old
         match old:
             case Let(variable) if variable not in live:
-                blank = Let(variable, build.const(0, variable.dtype), mutable=True)
+                zero = build.spread(build.const(0, variable.dtype), variable.lanes)
+                blank = Let(variable, zero, mutable=True)
                 return blank if variable in self.assigned else None
             case Assign(variable) if variable not in live:
                 return None
@@ -123,7 +124,7 @@ def with_copies_merged(body: Statements) -> Statements:
     for members in {each for each in sets.values() if len(each) > 1}:
         # Variables that copy each other have nested scopes, so the first has the widest.
         named = min(members, key=lambda each: (is_temporary(each), order[each]))
-        shared = build.variable(named.attr.name, named.dtype)
+        shared = build.variable(named.attr.name, named.dtype, named.lanes)
         merged.update(dict.fromkeys(members, shared))
         declared_by[shared] = min(members, key=order.__getitem__)
 

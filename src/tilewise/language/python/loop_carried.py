@@ -3,6 +3,7 @@
 The body is traced until the types and ranges of its loop-carried values reach a fixed point.
 """
 
+import ast
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -55,7 +56,11 @@ class _LoopTracer:
         self.count = build.const(MOST_TRIPS) if count is None else count.expr
         self.trips = self.count.bounds[1]
         self.scope = object()
-        index = build.variable("i", I32, bounds=(0, max(self.trips - 1, 0)), scope=self.scope)
+        target = site.target if isinstance(site, ast.For) else None
+        name = target.id if isinstance(target, ast.Name) else ""
+        index = build.variable(
+            name.strip("_") or "i", I32, bounds=(0, max(self.trips - 1, 0)), scope=self.scope
+        )
         self.index = Value(Scalar(index), frozenset((LoopIndex(site),)))
         self.before = Snapshot()
         self.entry: dict[SlotId, Any] = {}

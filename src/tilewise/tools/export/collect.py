@@ -29,6 +29,7 @@ from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.host import SWIFT_RESERVED, swift_function, with_instructions
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
+from tilewise.tools.export.wording import finished
 
 ANY_SIZE = 1, I32.limits[1] // 2
 
@@ -155,7 +156,7 @@ class ExportBuilder:
         buffers, examples = self.buffers, {k.attr.name: v for k, v in self.parameters.items()}
         if target == "glsl":
             kernels, buffers = opengl.with_tables_as_textures(kernels, buffers, examples)
-        kernels = [legalize(each, target, self.limits) for each in kernels]
+        kernels = [finished(each, self.dialect.printer, self.limits) for each in kernels]
         prefix = self.options.name or ""
         printer = self.dialect.printer(self.limits, *kernels, is_export=True, prefix=prefix)
         source = printer.source()

@@ -229,7 +229,6 @@ class _FunctionExporter:
         kernel = polish.outline_border_maps(kernel, extents, [*dict.fromkeys(sampled)])
         kernel = polish.simplify(kernel, self.fragment, resamples)
         kernel = without_unused_variables(kernel)
-        kernel = polish.inline_temporaries(kernel)
         return polish.reword_comments(kernel, self.fragment)
 
     def _check_draw(

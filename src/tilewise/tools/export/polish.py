@@ -6,39 +6,18 @@ from collections.abc import Mapping, Sequence
 from tilewise.codegen.clike import HELPER_CALL, Helper
 from tilewise.codegen.rewrites import Rewriter
 from tilewise.codegen.terms import Term
-from tilewise.dtypes import BOOL
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import Mode
-from tilewise.ir.kernel import (
-    Assign,
-    Atomic,
-    Buffer,
-    Comment,
-    For,
-    If,
-    Kernel,
-    Let,
-    Statement,
-    Store,
-    operands,
-)
+from tilewise.ir.kernel import Atomic, Buffer, Comment, For, If, Kernel, Let, Statement, Store
 from tilewise.ir.passes import Pass
-from tilewise.ir.passes.tidy import count_uses, inlinable
 from tilewise.ir.statements import map_statements, replaced, substituted
 from tilewise.ir.traverse import in_post_order, rewrite, walk
 from tilewise.lower.borders import map_border
 from tilewise.lower.gpu.tiling import FIRST_GROUP
 
 _MAPPING_MODES: tuple[Mode, ...] = "reflect", "mirror", "wrap"
-_UNNAMED = ("t", "result", "old")
 _MOST_GROUPS = 1 << 25
-_SHORT, _PART, _LINE = 4, 9, 22
-"""The most nodes in a value that is repeated, in one that is inlined, and in a statement."""
-
-
-def _size(expr: Expr) -> int:
-    return 1 + sum(map(_size, expr.args))
 
 
 def _border_helper(mode: Mode) -> Helper:
@@ -127,6 +106,8 @@ class _BorderMaps(Rewriter):
         return None if any(each.op == "load" for each in walk([position])) else position
 
     def rule(self, expr: Expr) -> Expr:
+        if expr.op == "border" and expr.attr in _BORDER_HELPERS:
+            return node(HELPER_CALL, expr.dtype, expr.args, _BORDER_HELPERS[expr.attr])
         if expr.op not in ("max", "select") or not expr.dtype.is_integer:
             return expr
         whole = self._expand(expr)
@@ -200,7 +181,7 @@ class _Simplification(_Propagation):
 
     def rule(self, expr: Expr) -> Expr:
         expr = self.values.get(expr, expr)
-        if expr.op == "builtin" and expr.attr[0] == "group":  # only a variable can have a range
+        if expr.op == "builtin" and expr.attr[0] == "group" and not expr.attr[2:]:
             return self.groups.setdefault(
                 expr, build.variable("group", expr.dtype, bounds=(0, _MOST_GROUPS))
             )
@@ -220,7 +201,11 @@ class _Simplification(_Propagation):
                 return a
             case "min" if self._holds(build.lt(a, build.add(b, 1))):
                 return a
-        if expr.op == HELPER_CALL and self._holds(build.le(0, a)) and self._holds(build.lt(a, b)):
+        if (
+            expr.op in (HELPER_CALL, "border")
+            and self._holds(build.le(0, a))
+            and self._holds(build.lt(a, b))
+        ):
             return a
         return expr
 
@@ -276,69 +261,6 @@ def simplify(kernel: Kernel, is_fragment: bool, resamples: bool) -> Kernel:
     builtins = {variable: builtin for builtin, variable in rewriter.groups.items()}
     body = map_statements(kernel.body, lambda each: [substituted(each, builtins)])
     return dataclasses.replace(kernel, body=body)
-
-
-class _Inlining(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__()
-        self.uses = count_uses(kernel.body)
-        self.values: dict[Expr, Expr] = {}
-        self.unnamed: set[Expr] = set()
-
-    def rule(self, expr: Expr) -> Expr:
-        return self.values.get(expr, expr)
-
-    def _with_previous(self, statement: Statement) -> Statement:
-        while last := inlinable(self.body, statement, self.uses):
-            variable = last.variable
-            only_copied = isinstance(statement, Assign) and statement.value is variable
-            size = _size(last.value) + sum(map(_size, operands(statement).values()))
-            if not only_copied and (variable not in self.unnamed or size > _LINE):
-                break
-            statement = substituted(statement, {variable: last.value})
-            self.body.pop()
-        return statement
-
-    def statement(self, statement: Statement) -> None:
-        statement = self._with_previous(statement)
-        if isinstance(statement, If):
-            statement = _without_needless_else(statement)
-        if not isinstance(statement, Let) or statement.mutable:
-            self.append(statement)
-            return
-        variable, value = statement.variable, statement.value
-        is_load = value.op == "load" and variable.attr.name != "texel"
-        if variable.attr.name not in _UNNAMED and not is_load:
-            self.append(statement)
-            return
-        is_index = value.dtype.is_integer and not any(each.op == "load" for each in walk([value]))
-        most = _PART if self.uses[variable] == 1 else _SHORT if is_index else 0
-        if self.is_invariant(value) and _size(value) <= most:
-            self.values[variable] = value
-            return
-        name = "test" if value.dtype is BOOL else "index" if is_index else variable.attr.name
-        renamed = self.values[variable] = build.variable(
-            name, value.dtype, value.lanes, variable.bounds
-        )
-        self.uses[renamed] = self.uses[variable]
-        self.unnamed.add(renamed)
-        self.append(Let(renamed, value))
-
-
-@Pass.INLINE()
-def inline_temporaries(kernel: Kernel) -> Kernel:
-    """Inlines short unnamed values, and names the rest for what they are."""
-    return _Inlining(kernel).rewrite(kernel)
-
-
-def _without_needless_else(statement: If) -> If:
-    """Merges the branches for the interior and the edge where they are alike, as in a copy."""
-    match statement.otherwise:
-        case [If(condition, body, [])]:
-            is_alike = [each for each in body if not isinstance(each, Comment)] == statement.body
-            if is_alike and set(_conjuncts(condition)) <= set(_conjuncts(statement.condition)):
-                return If(condition, statement.body)
-    return statement
 
 
 @Pass.REWORD_COMMENTS()

@@ -1,0 +1,102 @@
+"""Unroll-and-jam, but with the loops kept: a thread's pixels step through their windows together.
+
+A target's compiler unrolls only the innermost loops of a large window. With the pixels inside
+those, it can see that they load the same values.
+"""
+
+import dataclasses
+import itertools
+
+from tilewise.ir import kernel
+from tilewise.ir.expr import Expr
+from tilewise.ir.kernel import Assign, Break, For, Grid, Kernel, Let, PixelLoop, Statement, Store
+from tilewise.ir.passes import Pass
+from tilewise.ir.statements import (
+    Statements,
+    map_statements,
+    replaced,
+    storage_read,
+    storage_written,
+    substituted,
+)
+from tilewise.ir.traverse import walk
+
+
+@Pass.JAM()
+def jam_pixel_loops(code: Kernel) -> Kernel:
+    arrays: list[Grid] = []
+
+    def jammed(statement: Statement) -> Statements:
+        is_due = isinstance(statement, PixelLoop) and any(map(_is_nest, statement.body))
+        return (
+            _jammed(statement, arrays)
+            if isinstance(statement, PixelLoop) and is_due
+            else [statement]
+        )
+
+    body = map_statements(code.body, jammed)
+    return dataclasses.replace(code, body=body, scratch=(*code.scratch, *arrays))
+
+
+def _is_fixed(statement: Statement) -> bool:
+    """Whether `statement` is a loop that takes the same steps for every pixel."""
+    return (
+        isinstance(statement, For)
+        and statement.start.op == statement.stop.op == "const"
+        and not any(isinstance(each, Break) for each in kernel.statements(statement.body))
+    )
+
+
+def _is_nest(statement: Statement) -> bool:
+    return _is_fixed(statement) and any(map(_is_fixed, getattr(statement, "body", ())))
+
+
+def _jammed(pixels: PixelLoop, arrays: list[Grid]) -> Statements:
+    """Splits `pixels` round each nest of loops. A value that crosses a split goes in an array."""
+    positions, rest = [], []
+    varying: set[object] = set()
+    for statement in pixels.body:
+        is_constant = isinstance(statement, Let) and not statement.mutable
+        loads = isinstance(statement, Let) and any(e.op == "load" for e in walk([statement.value]))
+        if is_constant and not loads and varying.isdisjoint(storage_read(statement)):
+            positions.append(statement)  # cheap to compute in each part
+        else:
+            rest.append(statement)
+            varying |= storage_written(statement)
+    parts = [
+        part
+        for is_nest, run in itertools.groupby(rest, _is_nest)
+        for part in ([[each] for each in run] if is_nest else [[*run]])
+    ]
+    held: dict[Expr, Grid] = {}
+    for number, part in enumerate(parts):
+        later = [each for others in parts[number + 1 :] for each in others]
+        used = {e for each in later for e in storage_read(each) | storage_written(each)}
+        for variable in (e.variable for e in part if isinstance(e, Let) and e.variable in used):
+            length = pixels.stop.bounds[1] * variable.lanes
+            name, dtype, lanes = variable.attr.name, variable.dtype, variable.lanes
+            held[variable] = Grid(name, dtype, "thread", length, lanes=lanes, shape=(pixels.stop,))
+    arrays += held.values()
+    index = kernel.indices(pixels.variable)
+    elements = {each: kernel.load(array, index, each.lanes) for each, array in held.items()}
+
+    def in_arrays(statement: Statement) -> Statements:
+        if isinstance(statement, Let | Assign) and statement.variable in held:
+            statement = Store(held[statement.variable], index, statement.value)
+        return [substituted(statement, elements)]
+
+    def for_each_pixel(body: Statements) -> Statement:
+        if len(body) == 1 and isinstance(loop := body[0], For) and _is_fixed(loop):
+            return replaced(loop, body=[for_each_pixel(loop.body)])
+        return replaced(pixels, body=[*_needed(positions, body), *body])
+
+    return [for_each_pixel(map_statements(part, in_arrays)) for part in parts]
+
+
+def _needed(positions: Statements, body: Statements) -> Statements:
+    wanted, needed = {e for each in body for e in storage_read(each)}, []
+    for statement in reversed(positions):
+        if wanted & storage_written(statement):
+            needed.append(statement)
+            wanted |= storage_read(statement)
+    return needed[::-1]
