@@ -48,6 +48,51 @@ def test_sizes_follow_from_the_image_s(rng, language):
             assert_same(result, expected)
 
 
+@pytest.mark.parametrize("language", RUN)
+@pytest.mark.parametrize("tile", [(32, 32), (5, 15), (3, 3), (48, 64)])
+def test_a_tile_s_floats_are_added_in_a_gpu_s_order(rng, language, tile):
+    img = rng.standard_normal((50, 131), "f4")
+    exported = tw.export(tw.tile_reduce, img[:8, :8], tile, "sum", target=language)
+    result = RUN[language](exported, {"img": img}, height=50, width=131)["result"]
+    assert_same(result, tw.tile_reduce(img, tile, "sum", device="simulator"))
+
+
+@pytest.mark.parametrize("language", RUN)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_axis_of_floats_is_added_in_a_gpu_s_order(rng, language, axis):
+    x = rng.standard_normal((301, 451), "f4")
+    result = RUN[language](tw.export(tw.reduce, x, "sum", axis, target=language), {"x": x})
+    assert_same(result["result"], tw.reduce(x, "sum", axis, device="simulator"))
+
+
+def last_nonzero(a, b):
+    return tw.where(b != 0, b, a)
+
+
+@pytest.mark.parametrize("language", RUN)
+def test_an_operation_that_does_not_commute_keeps_its_order(rng, language):
+    @tw.fuse
+    def lasts(img):
+        tiles = tw.tile_reduce(img, (3, 40), last_nonzero, identity=0)
+        return tiles, tw.reduce(img, last_nonzero, 1, identity=0)
+
+    img = sparse_image(rng, (7, 701), "i4")
+    exported = tw.export(lasts, img[:4, :8], target=language)
+    arrays = RUN[language](exported, {"img": img}, height=7, width=701)
+    outputs = (arrays[each.name] for each in exported.buffers if each.role == "output")
+    for result, expected in zip(outputs, lasts(img), strict=True):
+        assert_same(result, expected)
+
+
+@pytest.mark.parametrize("language", RUN)
+def test_a_nan_makes_only_its_own_tile_s_maximum_nan(rng, language):
+    img = rng.random((40, 70), "f4")
+    img[35, 50] = np.nan
+    exported = tw.export(tw.tile_reduce, img, 32, "max", target=language)
+    result = RUN[language](exported, {"img": img})["result"]
+    assert_same(result, numpy_tiles(img, (32, 32), "max"))
+
+
 def test_an_exported_sum_spreads_over_a_large_image():
     exported = tw.export(tw.reduce, np.zeros((8, 8), "f4"), "sum", target="cuda")
     assert exported.launches[0].groups[0](width=3840, height=2160) > 100

@@ -91,6 +91,16 @@ class ReductionDestination:
         indices = (self.index(layer, row, element, channel) for channel in range(len(values)))
         return [Store(self.array.buffer, *each) for each in zip(indices, values, strict=True)]
 
+    def pixel_stores(
+        self, layer: Layer, row: Expr, element: Expr, totals: MonoidElement, count: Expr
+    ) -> list[Store]:
+        """The stores of the cells from `element` on, whose `totals` are laid end to end."""
+        planes, stores = len(self.reduction.totals), []
+        for at in range(len(totals) // planes):
+            values = self.finished(totals[at * planes :][:planes], count)
+            stores += self.stores(layer, row, build.add(element, at), values)
+        return stores
+
 
 def real_pixels(cell: Expr, size: Expr | int, extent: Expr) -> Expr:
     """How many of the image's pixels lie in cell number `cell`, along one axis."""

@@ -15,6 +15,7 @@ from tilewise.ir.passes import Pass
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.cpu import stencil as cpu_stencil
 from tilewise.lower.gpu import plain as gpu_plain
+from tilewise.lower.gpu import plain_reduce
 from tilewise.lower.gpu import stencil as gpu_stencil
 from tilewise.lower.signature import Signature
 from tilewise.plan import choices
@@ -24,10 +25,10 @@ from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule import cpu, gpu, plain
 from tilewise.schedule.bindings import BindingBudget
 from tilewise.schedule.fusion import FusionLimits, Partition, fuse
-from tilewise.schedule.geometry import CHUNK, Geometry, Variant, variant_of
+from tilewise.schedule.geometry import Geometry, Variant, variant_of
 from tilewise.schedule.groups import FusedReduction, Group
 from tilewise.schedule.halos import Halo
-from tilewise.schedule.reductions import cell_facts, fallback_tiling
+from tilewise.schedule.reductions import cell_facts, cell_teams, fallback_tiling
 from tilewise.schedule.schedules import Block, CpuSchedule, GpuSchedule, KernelSchedule
 from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 from tilewise.targets.verify import threadgroup_bytes
@@ -144,12 +145,22 @@ def _most_readable(
 def _reducing(
     group: Group, geometry: Geometry, target: Target, staged: bool, variant: Variant
 ) -> StencilLaunch:
-    assert isinstance(target.limits, GpuLimits) and group.reduction
-    tile, last = (Block(1, 1),) * 2 if target.fragment else fallback_tiling(group.reduction)
-    blocks = (*[Block(1, 1)] * (len(group.phases) - 1), last)
-    threads = CHUNK if target.fragment else _EXPORT_THREADS  # a tile is whole chunks
-    schedule = GpuSchedule(threads, tile, blocks, staged, wraps_often=True)
-    return _on_a_gpu(group, geometry, target.limits, schedule, variant)
+    limits, reduction, signature = target.limits, group.reduction, Signature(group, variant)
+    assert isinstance(limits, GpuLimits) and reduction
+    singly = (Block(1, 1),) * len(group.phases)
+    if target.fragment:
+        lowering = functools.partial(plain_reduce.lower_drawn, group, signature, limits)
+        return _launch(lowering, GpuSchedule(1, Block(1, 1), singly), signature, geometry, limits)
+    for teams in cell_teams(reduction, group.rank, limits):
+        lowering = functools.partial(plain_reduce.lower, group, teams, signature, limits)
+        described = GpuSchedule(teams.threads, teams.tile(reduction), singly, staged)
+        step = _launch(lowering, described, signature, geometry, limits)
+        if threadgroup_bytes(step.lower()) <= limits.threadgroup_bytes:
+            return step
+    # Fusion made sure that this fits: its tiles are packed more tightly.
+    tile, last = fallback_tiling(reduction)
+    schedule = GpuSchedule(_EXPORT_THREADS, tile, (*singly[1:], last), staged, wraps_often=True)
+    return _on_a_gpu(group, geometry, limits, schedule, variant)
 
 
 def _can_stage(group: Group, geometry: Geometry, limits: GpuLimits) -> bool:

@@ -52,6 +52,8 @@ GPU_LEAST_SHARE, GPU_SHARE = 4, 16
 """The loads that a thread has before it shares a cell; and in one part of a long axis."""
 GPU_GROUPS_A_CORE = 4
 """With fewer threadgroups than this, a long axis is cut into parts."""
+_EXPORTED_ROWS = 8
+"""A tile of low cells has this many rows, so that its halo stays a small part of it."""
 GPU_MOST_READ = 32
 """The most partial results that one thread takes from threadgroup memory, given a choice."""
 
@@ -206,6 +208,41 @@ def partial_bytes(reduction: FusedReduction, tile: Block, block: Block) -> int:
         held.rows * pitch_of(held) for held, _ in reduction_tree(reduction, tile, block).stages
     )
     return sum(round_up(length * size, 16) for length in lengths) * len(reduction.monoid.identity)
+
+
+def slots_of(reduction: FusedReduction) -> Block:
+    """A cell as an export's threads share it out. A pairwise order pads it to powers of two."""
+    cell = Block(reduction.rows, reduction.columns)
+    return cell if reduction.is_exact else Block(*map(power_above, cell))
+
+
+class CellTeams(NamedTuple):
+    """How an export divides a fused reduction: a team of threads for each of a tile's cells."""
+
+    size: int
+    cells: Block
+
+    @property
+    def threads(self) -> int:
+        return self.size * math.prod(self.cells)
+
+    def tile(self, reduction: FusedReduction) -> Block:
+        return Block(self.cells.rows * reduction.rows, self.cells.columns * reduction.elements)
+
+    def items(self, reduction: FusedReduction) -> int:
+        """The slots that one thread takes."""
+        return ceiling(math.prod(slots_of(reduction)), self.size)
+
+
+def cell_teams(reduction: FusedReduction, rank: int, limits: GpuLimits) -> Iterator[CellTeams]:
+    """An export's choices, the best first. Each needs less threadgroup memory than the last."""
+    slots, threads = math.prod(slots_of(reduction)), min(GPU_THREADS, limits.threads)
+    size = 1 if slots <= GPU_SHARE else min(power_below(slots // GPU_LEAST_SHARE), threads)
+    count = 1 if size > limits.simd_width else threads // size
+    while size:
+        down = power_below(min(_EXPORTED_ROWS // reduction.rows, count)) if rank > 1 else 1
+        yield CellTeams(size, Block(down, count // down))
+        size, count = (size, count // 2) if count > 1 else (size // 2, 1)
 
 
 # Reductions in a separate kernel, along one axis.

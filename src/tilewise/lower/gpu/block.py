@@ -16,7 +16,7 @@ from tilewise.lower.blocks import BlockEvaluator, Inside, Planes, combined, load
 from tilewise.lower.borders import map_border, map_near_edge
 from tilewise.lower.gpu import wide_access
 from tilewise.lower.gpu.halo import read_with_border
-from tilewise.lower.gpu.threadgroup_reduce import AtomicFlags, GpuCellReducer
+from tilewise.lower.gpu.threadgroup_reduce import GpuCellReducer
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.schedule.cost import BRANCHING, work_of
 from tilewise.schedule.geometry import CHUNK
@@ -181,7 +181,7 @@ class GpuBlock(BlockEvaluator):
         ]
         return [dict(zip(positions, each, strict=True)) for each in self.evaluate(positions)]
 
-    def emit(self, cells: GpuCellReducer | AtomicFlags | None = None) -> None:
+    def emit(self, cells: GpuCellReducer | None = None) -> None:
         """Appends the block's statements. `cells` takes the output of a fused reduction."""
         self.cells = cells
         for phase in self.site.inlined:

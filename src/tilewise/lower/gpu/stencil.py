@@ -7,18 +7,17 @@ image use wide accesses and no border logic.
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
 
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import COLUMN, ROW
 from tilewise.ir.int_math import round_up
-from tilewise.ir.kernel import Barrier, Buffer, Parameter
+from tilewise.ir.kernel import Barrier, Buffer
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu import simd, wide_access
 from tilewise.lower.gpu.block import BlockSite, GpuBlock
 from tilewise.lower.gpu.halo import fill_border
-from tilewise.lower.gpu.threadgroup_reduce import AtomicFlags, GpuCellReducer
+from tilewise.lower.gpu.threadgroup_reduce import GpuCellReducer
 from tilewise.lower.gpu.tiling import Tiling
 from tilewise.lower.signature import ArrayParameter, Signature
 from tilewise.schedule.geometry import CHUNK
@@ -34,23 +33,17 @@ def lower(
 ) -> KernelBody:
     tiling = Tiling(group, schedule, signature, limits)
     builder, scratch = tiling.builder, tuple(tiling.tiles.values())
-    replaced: Mapping[Parameter, Parameter] = {}
     for phase in group.phases[len(tiling.inlined) :]:
         builder.comment(_describe(tiling, phase))
         if group.reduction and phase is group.phases[-1]:
-            if group.reduction.is_atomic:
-                flags = AtomicFlags(tiling)
-                _compute(tiling, phase, build.const(0), flags)
-                replaced = flags.end()
-            else:
-                scratch += _reduce(tiling, phase)
+            scratch += _reduce(tiling, phase)
             continue
         with tiling.distributed("block", tiling.regions[phase].blocks) as block:
             _compute(tiling, phase, block)
         if phase is not group.phases[-1]:
             fill_border(tiling, phase)
             builder.add(Barrier())
-    return KernelBody(builder.body, scratch, replaced=replaced)
+    return KernelBody(builder.body, scratch)
 
 
 def _reduce(tiling: Tiling, phase: Phase) -> tuple[Buffer, ...]:
@@ -83,7 +76,7 @@ def _describe(tiling: Tiling, phase: Phase) -> str:
 
 
 def _compute(
-    tiling: Tiling, phase: Phase, block: Expr, cells: GpuCellReducer | AtomicFlags | None = None
+    tiling: Tiling, phase: Phase, block: Expr, cells: GpuCellReducer | None = None
 ) -> None:
     builder, region = tiling.builder, tiling.regions[phase]
     inlined = tiling.inlined if phase is tiling.group.phases[len(tiling.inlined)] else ()

@@ -123,13 +123,13 @@ class Elements:
 
 
 @contextlib.contextmanager
-def doubling(builder: Builder, count: int) -> Iterator[Expr]:
+def doubling(builder: Builder, count: int, unrolled: bool = False) -> Iterator[Expr]:
     """A loop over the distances 1, 2, 4 and so on, below `count`."""
     levels = (count - 1).bit_length()
     if levels == 1:
         yield build.const(1)
         return
-    with builder.loop("level", 0, levels) as level:
+    with builder.loop("level", 0, levels, unrolled=unrolled) as level:
         yield builder.let("distance", build.shl(1, level))
 
 

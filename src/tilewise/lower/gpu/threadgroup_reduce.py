@@ -1,14 +1,13 @@
 """Reductions within a threadgroup, and a GPU stencil kernel's fused reduction, which uses them."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from tilewise.dtypes import I32, U32
+from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Atomic, Barrier, Buffer, Parameter, Store
+from tilewise.ir.kernel import Assign, Barrier, Buffer, Store
 from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.builder import Builder, assignments
@@ -191,39 +190,3 @@ class GpuCellReducer:
         with builder.when(build.all_of(inside)):
             values = results.finished(totals, count)
             builder.add(*results.stores(tiling.layer, row, element, values))
-
-
-class AtomicFlags:
-    """A fused OR reduction by atomics, for a threadgroup of one pixel, as a fragment is."""
-
-    def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.results = tiling, ReductionDestination(tiling.group, tiling.signature)
-        self.totals = Totals(tiling.builder, self.results.reduction.monoid, 1)
-
-    def take(
-        self,
-        planes: Sequence[Mapping[BlockPosition, Expr]],
-        is_real: Callable[[BlockPosition], Expr],
-    ) -> list[Assign]:
-        element = to_element(self.totals.monoid, [plane[0, 0] for plane in planes])
-        return assignments(self.totals.elements, [element])
-
-    def end(self) -> dict[Parameter, Parameter]:
-        """Emits the atomics, and returns the buffer of words that replaces the target's."""
-        tiling, results, builder = self.tiling, self.results, self.tiling.builder
-        destination = results.array.buffer
-        words = dataclasses.replace(destination, dtype=U32, atomic=True)
-        row = build.floor_divmod(tiling.top, results.reduction.rows)[0]
-        column = build.floor_divmod(tiling.left, results.reduction.columns)[0]
-        builder.comment("OR the pixel into its tile. Once the bits are set, no atomic is needed.")
-        for channel, value in enumerate(self.totals.elements[0]):
-            index = builder.let("flag", results.index(tiling.layer, row, column, channel))
-            word, slot = build.floor_divmod(index, 4 // destination.dtype.size)
-            bits = build.bit_and(build.cast(value, U32), destination.dtype.unsigned.limits[1])
-            bits = builder.let(
-                "bits", build.shl(bits, build.cast(build.mul(slot, destination.dtype.bits), U32))
-            )
-            missing = build.bit_and(bits, build.invert(kernel.load(words, word)))
-            with builder.when(build.ne(bits, 0)), builder.when(build.ne(missing, 0)):
-                builder.add(Atomic("or", words, word, bits))
-        return {destination: words}

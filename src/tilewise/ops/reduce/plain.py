@@ -156,13 +156,7 @@ class _Lowering:
                 one_by_one(start)
 
     def _write(self, element: MonoidElement) -> None:
-        results, planes = self.results, len(element) // self.interleave
-        row, column = self.part, self.column
+        row, column, count = self.part, self.column, build.sub(self.end, self.start)
         if not self.shares.downwards:
             row, column = build.const(0), build.mul(self.part, self.interleave)
-        stores = []
-        for channel in range(self.interleave):
-            totals = element[channel * planes :][:planes]
-            values = results.finished(totals, build.sub(self.end, self.start))
-            stores += results.stores(self.layer, row, build.add(column, channel), values)
-        self.builder.add(*stores)
+        self.builder.add(*self.results.pixel_stores(self.layer, row, column, element, count))

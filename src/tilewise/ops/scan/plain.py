@@ -160,7 +160,8 @@ class _Chains:
         builder, variables = self.builder, self.scan.variables
         assert self.scan.epilogue is not None
         at = builder.let(self.place, at)
-        with builder.when(build.bit_and(self.is_real, build.lt(at, self.end))):
+        in_piece = build.lt(at, self.end) if self.schedule.tile > 1 else build.TRUE
+        with builder.when(build.bit_and(self.is_real, in_piece)):
             bindings = {
                 name: [build.cast(each, name.dtype) for each in total[plane :: len(variables)]]
                 for plane, name in enumerate(variables)

@@ -94,6 +94,8 @@ def for_a_scan(geometry: Geometry, down: bool, monoid: Monoid, limits: GpuLimits
     side = 1 if along > _LINE and not down else min(threads // along, power_above(count))
     schedule = PlainSchedule(down, along, side, items, 1, chains == 1, geometry.layers != 1)
     schedule = _fitted(schedule, size, limits)
+    if schedule.along == 1:  # a thread walks its whole chain
+        return schedule._replace(items=1)
     groups = ceiling(count, side)
     if groups < _FEW_GROUPS and length > _TILES_WORTH_A_LAUNCH * schedule.tile:
         pieces = min(power_below(_MOST_GROUPS // groups), _GATHERED * schedule.along)
