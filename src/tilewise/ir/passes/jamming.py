@@ -1,7 +1,7 @@
 """Unroll-and-jam, but with the loops kept: a thread's pixels step through their windows together.
 
-A target's compiler unrolls only the innermost loops of a large window. With the pixels inside
-those, it can see that they load the same values.
+Only the innermost loop of a large window is worth unrolling. With the pixels inside that, the
+target's compiler can see that they load the same values.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from tilewise.ir.kernel import Assign, Break, For, Grid, Kernel, Let, PixelLoop,
 from tilewise.ir.passes import Pass
 from tilewise.ir.statements import (
     Statements,
+    expressions,
     map_statements,
     replaced,
     storage_read,
@@ -21,21 +22,32 @@ from tilewise.ir.statements import (
 )
 from tilewise.ir.traverse import walk
 
+_LONGEST_ROW = 64
+
 
 @Pass.JAM()
 def jam_pixel_loops(code: Kernel) -> Kernel:
     arrays: list[Grid] = []
 
     def jammed(statement: Statement) -> Statements:
-        is_due = isinstance(statement, PixelLoop) and any(map(_is_nest, statement.body))
-        return (
-            _jammed(statement, arrays)
-            if isinstance(statement, PixelLoop) and is_due
-            else [statement]
-        )
+        if not isinstance(statement, PixelLoop):
+            return [statement]
+        has_nest = any(map(_is_nest, statement.body))
+        return map_statements(_jammed(statement, arrays) if has_nest else [statement], _unrolled)
 
     body = map_statements(code.body, jammed)
     return dataclasses.replace(code, body=body, scratch=(*code.scratch, *arrays))
+
+
+def _unrolled(statement: Statement) -> Statements:
+    """Asks to unroll the pixels and a row of the window, if they read a window."""
+    if not isinstance(statement, For):
+        return [statement]
+    reads = any(e.op == "load" and e.attr.space != "thread" for e in expressions(statement.body))
+    is_row = (
+        _is_fixed(statement) and not _is_nest(statement) and statement.stop.attr <= _LONGEST_ROW
+    )
+    return [replaced(statement, unrolled=reads and (is_row or isinstance(statement, PixelLoop)))]
 
 
 def _is_fixed(statement: Statement) -> bool:

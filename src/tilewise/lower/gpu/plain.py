@@ -342,6 +342,13 @@ def _map_along(axis: int, signature: Signature, position: Expr, mode: Mode) -> E
     return build.add(build.mul(_border(pixel, signature.width, mode), interleave), channel)
 
 
+def _narrowest(value: Expr) -> Expr:
+    """`value` before it was widened for arithmetic, which a store would only undo."""
+    if value.op != "cast" or value.args[0].dtype.arithmetic is not value.dtype:
+        return value
+    return value.args[0]
+
+
 class PlainPixel(BlockEvaluator):
     """One pixel of a phase."""
 
@@ -358,7 +365,7 @@ class PlainPixel(BlockEvaluator):
         planes = {image: [next(found)[0] for _ in image.values] for image in self.phase.images}
         held: dict[Expr, Expr] = {}
         for image in images or self.phase.images:
-            for value in planes[image]:
+            for value in map(_narrowest, planes[image]):
                 name = self.names.get(value, "result")
                 held.setdefault(value, build.variable(name, value.dtype, bounds=value.bounds))
         in_order = dict.fromkeys(self.group.names.values())  # as the user wrote them
@@ -366,7 +373,10 @@ class PlainPixel(BlockEvaluator):
         ranks = {each: (written[name],) for each, name in self.names.items() if not each.scopes}
         lets = (Let(held[each], each) for each in held)
         self.tiling.builder.add(*lets, ranks=ranks, names=self.names)
-        return [[held[each] for each in planes[image]] for image in images or self.phase.images]
+        return [
+            [build.cast(held[_narrowest(each)], each.dtype) for each in planes[image]]
+            for image in images or self.phase.images
+        ]
 
     def store(self, destinations: Sequence[Image], values: Planes) -> None:
         """Stores this pixel, which is inside the image."""
