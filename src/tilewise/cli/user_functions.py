@@ -41,7 +41,7 @@ ArrayOption = Annotated[
 FixedDeviceOption = Annotated[
     str | None, typer.Option(help="One of `tilewise devices`.  [default: a GPU if there is one]")
 ]
-_TARGETS = {".metal": "metal", ".cu": "cuda", ".wgsl": "wgsl"}
+_TARGETS = {".metal": "metal", ".cu": "cuda", ".wgsl": "wgsl", ".glsl": "glsl", ".hlsl": "hlsl"}
 
 
 def load_function(reference: str) -> Any:
@@ -220,16 +220,35 @@ def export(
     out: Annotated[
         str | None, typer.Argument(metavar="OUT", help="A file; by default it is printed.")
     ] = None,
+    package: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Save a Swift package there; for other targets, the source and JSON launches.",
+        ),
+    ] = None,
     target: Annotated[
-        Literal["metal", "cuda", "wgsl"] | None,
+        Literal["metal", "cuda", "wgsl", "glsl", "hlsl"] | None,
         typer.Option(help="By default, what OUT's extension says, or metal."),
     ] = None,
     arrays: ArrayOption = None,
     settings: SetOption = None,
     textures: Annotated[bool, typer.Option(help="Take textures in place of buffers.")] = False,
     stage: Annotated[
-        Literal["compute", "fragment"], typer.Option(help="fragment is a pixel shader on textures.")
-    ] = "compute",
+        Literal["compute", "fragment"] | None,
+        typer.Option(help="fragment is a pixel shader on textures, as all GLSL is."),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The prefix of every kernel, type and class.")
+    ] = None,
+    family: Annotated[
+        Literal["apple4", "apple5", "apple6", "apple7", "apple8", "apple9"] | None,
+        typer.Option(
+            help="The least Apple GPU.  [default: apple4 (A11); apple7 for an explicit kernel]"
+        ),
+    ] = None,
+    sampler: Annotated[bool, typer.Option(help="Let `sample` use a texture's sampler.")] = False,
+    row_strides: Annotated[bool, typer.Option(help="Let each buffer's rows be padded.")] = False,
     schedule: Annotated[
         Literal["direct", "staged"] | None, typer.Option(help="staged shows the tile and its halo.")
     ] = None,
@@ -240,11 +259,13 @@ def export(
     ] = "16x16",
     overwrite: options.OverwriteOption = False,
 ) -> None:
-    """Write a function or kernel as Metal, CUDA or WGSL source."""
+    """Write a function or kernel as Metal, CUDA, WGSL, GLSL or HLSL source."""
+    if out and package is not None:
+        raise tw.ArgumentError("give OUT for one file, or --package for a folder, but not both")
     suffix = Path(out or "").suffix.lower()
     if out and (suffix == ".py" or is_supported(Path(out))):
         with errors_about(out):
-            raise tw.ArgumentError("OUT takes source text; end its name in .metal, .cu or .wgsl")
+            raise tw.ArgumentError(f"OUT takes source text; end its name in {', '.join(_TARGETS)}")
     if out:
         check_overwrite([Path(out)], overwrite)
     loaded = load_function(function)
@@ -252,18 +273,26 @@ def export(
     if isinstance(loaded, tw.KernelFunction):
         shape = _counts(threads)
         loaded = loaded[(1,) * len(shape) if isinstance(shape, tuple) else 1, shape]
-    if clash := named.keys() & {"target", "textures", "stage"}:
-        raise tw.ArgumentError(f"{min(clash)} is an option of the export: write --{min(clash)}")
-    exported = tw.export(
-        loaded,
-        *parse_arrays(arrays, is_read=False),
-        target=target or _TARGETS.get(suffix, "metal"),
-        textures=textures,
-        stage=stage,
-        **named,
-    )
-    if out is None:
+    form: dict[str, Any] = {
+        "target": target or _TARGETS.get(suffix, "metal"),
+        "textures": textures,
+        "stage": stage,
+        "name": name,
+        "family": family,
+        "sampler": sampler,
+        "row_strides": row_strides,
+    }
+    if clash := min(named.keys() & form.keys(), default=None):
+        flag = clash.replace("_", "-")
+        raise tw.ArgumentError(f"{clash} is an option of the export: write --{flag}")
+    exported = tw.export(loaded, *parse_arrays(arrays, is_read=False), **form, **named)
+    if package is not None:
+        from tilewise.tools.export.saving import changed_files
+
+        check_overwrite(changed_files(exported, Path(package)), overwrite)
+        exported.save(package, overwrite=True)
+    elif out is None:
         print(exported, end="")
-        return
-    with errors_about(out), replacing(Path(out)) as file:
-        file.write(str(exported).encode())
+    else:
+        with errors_about(out), replacing(Path(out)) as file:
+            file.write(str(exported).encode())

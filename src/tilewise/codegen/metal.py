@@ -16,7 +16,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Buffer, Kernel
 from tilewise.ir.statements import expressions, widths_of
-from tilewise.targets.abi import length_macro
+from tilewise.targets.abi import length_macro, with_bindings
 from tilewise.targets.limits import MOST_BUFFERS, GpuLimits
 
 _TYPES = {
@@ -129,7 +129,7 @@ class MetalPrinter(ShaderPrinter):
                 f"Metal's limit is {MOST_BUFFERS - 1}"
             )
         listed = ["constant Parameters& params [[buffer(0)]]"] * bool(self.members)
-        for number, buffer in enumerate(arrays, 1):
+        for buffer, number in with_bindings(arrays):
             if buffer not in self.attachments:
                 listed.append(self.resource(buffer, number))
         for number, buffer in enumerate(self.kernel.sized_at_launch if self.is_export else ()):

@@ -6,7 +6,8 @@ the numbers and small tables, and last a zero. The arrays follow, with a binding
 
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from tilewise.errors import LimitError
 from tilewise.ir.int_math import round_up
@@ -25,6 +26,14 @@ CUT_SHORT = "loopsWereCutShort"
 """A word at WGSL's binding 0 of group 1, which a kernel sets if it ran past `most_iterations`."""
 OVERRAN = 2
 """The value of `CUT_SHORT` after a loop ran into its own limit."""
+
+PARAMETERS_BINDING = 0
+_Array = TypeVar("_Array")
+
+
+def with_bindings(arrays: Iterable[_Array]) -> Iterator[tuple[_Array, int]]:
+    """Each of a shader's arrays, or of their pages, with its binding."""
+    return zip(arrays, itertools.count(PARAMETERS_BINDING + 1))
 
 
 def _code(parameter: Parameter) -> tuple[str, int]:

@@ -33,6 +33,7 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer, Grid, Kernel, statements
 from tilewise.ir.passes import expansions
 from tilewise.ir.statements import limit_of
+from tilewise.targets.abi import with_bindings
 from tilewise.targets.limits import WgslLimits
 
 _BUILTINS = {
@@ -142,16 +143,16 @@ class WgslPrinter(WordPrinter):
             self.line("")
             if len(self.kernels) > 1:
                 self.line(f"// For {self.entry}")
-            binding = 1
-            for buffer in self.kernel.arrays:
-                for page in range(self.limits.pages_of(self.kernel, buffer)):
-                    if buffer not in self.attachments:
-                        self.line(f"@group(0) @binding({binding}) {self.resource(buffer, page)};")
-                    binding += 1
-            for number, texture in enumerate(sampled_textures(kernel), binding):
-                self.line(
-                    f"@group(0) @binding({number}) var {self.sampler_name(texture)}: sampler;"
-                )
+            pages = [(a, n) for a in kernel.arrays for n in range(self.limits.pages_of(kernel, a))]
+            samplers = [(each, None) for each in sampled_textures(kernel)]
+            for (buffer, page), binding in with_bindings([*pages, *samplers]):
+                if page is None:
+                    assert isinstance(buffer, Texture)
+                    self.line(
+                        f"@group(0) @binding({binding}) var {self.sampler_name(buffer)}: sampler;"
+                    )
+                elif buffer not in self.attachments:
+                    self.line(f"@group(0) @binding({binding}) {self.resource(buffer, page)};")
             self._declare_threadgroup_memory()
             may_overrun = self.overrun and any(map(limit_of, statements(kernel.body)))
             if self._may_be_cut_short or may_overrun:

@@ -29,8 +29,10 @@ def for_device(
     """`body` as the device can run it, and the threadgroup buffers that this adds."""
     values = [each.value for each in statements(body) if isinstance(each, Let)]
     divisible = all(e.dtype is not F64 or e.attr == "shuffle" for e in values if e.op == "simd")
+    only_shuffles = all(each.attr == "shuffle" for each in values if each.op == "simd")
+    is_native = limits.has_simd_operations and (limits.has_simd_reductions or only_shuffles)
     # Some hardware reads garbage from lanes that have no thread.
-    if limits.has_simd_operations and divisible and threads % limits.simd_width == 0:
+    if is_native and divisible and threads % limits.simd_width == 0:
         return map_statements(body, _split_64_bits), ()
     emulation = _Emulation(threads)
     return emulation.block(body), tuple(emulation.buffers.values())

@@ -10,11 +10,11 @@ from tilewise.call.function import Function
 from tilewise.call.kernels import KernelFunction, Launcher
 from tilewise.call.operands import Operands
 from tilewise.call.wrappers import unwrap
-from tilewise.errors import ArgumentError, ArgumentTypeError
-from tilewise.tools.export.dialects import DIALECTS
+from tilewise.errors import ArgumentTypeError
+from tilewise.tools.export import families
 from tilewise.tools.export.explicit import export_kernel
 from tilewise.tools.export.exporters import export_function
-from tilewise.tools.export.options import Options
+from tilewise.tools.export.options import Options, check_choice
 from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
 
 __all__ = ["Buffer", "Condition", "Export", "Launch", "Loop", "Size", "export"]
@@ -36,7 +36,8 @@ def export(
     """The source that computes `function(*args, **options)`, for images of any size.
 
     `target` is "metal", "cuda", "wgsl", "hlsl" or "glsl"; no such device is needed. The arrays
-    are examples: their types, layout and channels are compiled in. Numbers stay parameters.
+    are examples: their types, layout and channels are compiled in. Numbers stay parameters. `name`
+    prefixes all that the source defines. `family` is the least Apple GPU, "apple4" to "apple9".
 
     >>> import numpy as np, tilewise as tw
     >>> exported = tw.export(tw.sobel, np.zeros((480, 640), np.float32), target="metal")
@@ -45,21 +46,16 @@ def export(
     >>> [size(width=1920, height=1080) for size in exported.launches[0].groups]
     [60, 135, 1]
     """
-    if not isinstance(target, str) or target not in DIALECTS:
-        known = ", ".join(f'"{each}"' for each in DIALECTS)
-        raise ArgumentError(f"target must be one of {known}, not {target!r}")
     if stage is None:
         stage = "fragment" if target == "glsl" else "compute"
-    if stage not in ("compute", "fragment"):
-        raise ArgumentError(f'stage must be "compute" or "fragment", not {stage!r}')
-    if target == "glsl" and stage == "compute":
-        raise ArgumentError("OpenGL ES 3.0 has no compute shaders; leave stage= out")
+    check_choice("stage", stage, ("compute", "fragment"))
     textures = textures or stage == "fragment"
-    if textures and target == "cuda":
-        raise ArgumentError('textures and fragment shaders are for every target but "cuda"')
-    form = Options(target, textures, stage == "fragment", name, family, sampler, row_strides)
     keeps = getattr(function, "keeps", ())
     function, arguments, keywords, _ = unwrap(function, args, options)
+    if target == "metal" and family is None:
+        # Only an explicit kernel asks for SIMD-group operations, which are slow to emulate.
+        family = families.WITH_REDUCTIONS if isinstance(function, Launcher) else families.OLDEST
+    form = Options(target, textures, stage == "fragment", name, family, sampler, row_strides)
     if isinstance(function, Function):
         operands = Operands(function.definition, *function.bind(arguments, keywords))
         return export_function(function, operands, form, keeps)

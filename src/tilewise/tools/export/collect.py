@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tilewise.codegen.graphics import GraphicsPrinter
 from tilewise.codegen.legalize import legalize
 from tilewise.codegen.names import Names
 from tilewise.codegen.shader import ShaderPrinter, attachments, entry_of, sampled_textures
-from tilewise.dtypes import I32, DType
+from tilewise.dtypes import I32, DType, Interval
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Buffer as KernelBuffer
@@ -24,18 +24,21 @@ from tilewise.ir.symbolic_int import formula_of
 from tilewise.targets.abi import packing, uniform_format
 from tilewise.targets.limits import GpuLimits, WgslLimits
 from tilewise.targets.verify import threadgroup_bytes
-from tilewise.tools.export import opengl
+from tilewise.tools.export import families, opengl
 from tilewise.tools.export.dialects import DIALECTS
-from tilewise.tools.export.host import SWIFT_RESERVED, swift_function, with_instructions
+from tilewise.tools.export.host import with_instructions
 from tilewise.tools.export.options import Options
-from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
+from tilewise.tools.export.result import LONGEST_AXIS, Buffer, Condition, Export, Launch, Loop, Size
+from tilewise.tools.export.swift import syntax
+from tilewise.tools.export.swift.function import swift_function
 from tilewise.tools.export.wording import finished
 
 ANY_SIZE = 1, I32.limits[1] // 2
 
 
 def limits_of(options: Options) -> GpuLimits:
-    return DIALECTS[options.target].limits
+    limits = DIALECTS[options.target].limits
+    return families.within_family(limits, options.family) if options.family else limits
 
 
 class ExportBuilder:
@@ -52,7 +55,7 @@ class ExportBuilder:
         self.conditions: list[Condition] = []
         printers = (e.printer for e in DIALECTS.values() if e.shares_names or e is self.dialect)
         taken = (name for each in printers for name in (*each.reserved, *each.helpers))
-        self._names = Names({*taken, *SWIFT_RESERVED, "zero"})
+        self._names = Names({*taken, *syntax.RESERVED, "zero"})
         self._variables: dict[object, Expr] = {}
         self._tables: dict[object, EmbeddedTable] = {}
 
@@ -147,6 +150,14 @@ class ExportBuilder:
         offsets = (" + ".join(sizes[:count]) or "0" for count in range(len(sizes)))
         return dataclasses.replace(launch, arguments=(*launch.arguments, *offsets))
 
+    def _ranges(self) -> Iterator[tuple[str, Interval]]:
+        strides = {each.row_stride.formula for each in self.buffers if each.row_stride}
+        for each, example in self.parameters.items():
+            if each.dtype.kind in "iu":
+                low, high = each.bounds
+                is_short = high == ANY_SIZE[1] and example <= LONGEST_AXIS and each not in strides
+                yield each.attr.name, (low, LONGEST_AXIS if is_short else high)
+
     @Pass.PRINT(str)
     def finish(self, launches: Iterable[Launch | Loop]) -> Export:
         launches, kernels, target = tuple(launches), self.kernels, self.target
@@ -160,6 +171,8 @@ class ExportBuilder:
         prefix = self.options.name or ""
         printer = self.dialect.printer(self.limits, *kernels, is_export=True, prefix=prefix)
         source = printer.source()
+        declared = {entry_of(each): threadgroup_bytes(each) for each in kernels}
+        launches = _changed(launches, "threadgroup_bytes", declared)
         if isinstance(printer, GraphicsPrinter):
             launches = _changed(launches, "slots", printer.slots)
         if isinstance(printer, ShaderPrinter) and printer.attachments:
@@ -176,6 +189,8 @@ class ExportBuilder:
             {each.attr.name: each.dtype for each in uniforms},
             layout if uniforms or "params.zero" in source else "",
             conditions=tuple(self.conditions),
+            ranges=dict(self._ranges()),
+            family=families.least_family(kernels) if target == "metal" else None,
         )
         if target == "metal":
             exported = dataclasses.replace(exported, swift=swift_function(exported))

@@ -18,6 +18,7 @@ from tilewise.tools.export.result import Export, Launch
 class Dialect(NamedTuple):
     printer: type[Printer]
     limits: GpuLimits
+    suffix: str
     shares_names: bool = True
     """Whether other targets avoid its reserved words too, so that a host has one set of names."""
     most_embedded: int = 4096
@@ -33,12 +34,13 @@ class Dialect(NamedTuple):
 
 
 DIALECTS = {
-    "metal": Dialect(MetalPrinter, APPLE),
-    "cuda": Dialect(CudaPrinter, H100),
-    "wgsl": Dialect(WgslPrinter, dataclasses.replace(BASELINE, native_maths=True)),
+    "metal": Dialect(MetalPrinter, APPLE, ".metal"),
+    "cuda": Dialect(CudaPrinter, H100, ".cu"),
+    "wgsl": Dialect(WgslPrinter, dataclasses.replace(BASELINE, native_maths=True), ".wgsl"),
     "glsl": Dialect(
         GlslPrinter,
         OPENGL_ES,
+        ".glsl",
         shares_names=False,
         most_embedded=96,  # a driver may count each against as few as 224 uniform vectors
         first_line=VERSION,
@@ -49,6 +51,7 @@ DIALECTS = {
     "hlsl": Dialect(
         HlslPrinter,
         DIRECT3D,
+        ".hlsl",
         shares_names=False,
         most_embedded=512,  # all of a shader's share a constant buffer of 4,096
         format_name=direct3d.format_name,

@@ -1,22 +1,21 @@
-"""Telling the host how to run an export: in its opening comment, and in Swift for Metal."""
+"""The comment at the head of an export, which tells its host how to run it."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
-from tilewise.codegen.names import comment, identifier
-from tilewise.codegen.shader import vertex_entry
+from tilewise.codegen.names import comment
+from tilewise.targets.abi import PARAMETERS_BINDING
 from tilewise.targets.limits import BASELINE
+from tilewise.tools.export import families
 from tilewise.tools.export.dialects import DIALECTS, Dialect
-from tilewise.tools.export.result import Buffer, Export, Launch, Loop, flattened
+from tilewise.tools.export.result import LONGEST_AXIS, Buffer, Export, Launch, Loop
 
-SWIFT_RESERVED = frozenset(
-    """associatedtype deinit extension fileprivate func import in init inout internal is let nil
-    open precedencegroup protocol repeat rethrows self subscript throws typealias defer guard
-    encoder pipelines pixel colors swap""".split()
-)
-_PARAMETERS = "&params, length: MemoryLayout<Parameters>.stride, index: 0"
+_GLUE = "\0"
+"""A space at which a line may not break."""
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(str(each).replace(" ", _GLUE) for each in items)
 
 
 def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
@@ -25,9 +24,40 @@ def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
     if buffer.table_shape is not None:
         own = "".join(f"[{size}]" for size in buffer.table_shape)
         shape += f" that holds the table {buffer.dtype} {own}, row after row"
-    filled = ", filled from this export's `contents`" * (buffer.contents is not None)
-    filled += ", rounded up to 4 bytes and zeroed before each draw" * buffer.is_zeroed
-    return f"{buffer.role}, {held} {shape}{filled}"
+    facts = [buffer.role, f"{held} {shape}"]
+    facts += [f"with rows {buffer.row_stride} elements apart"] * bool(buffer.row_stride)
+    facts += ["filled from this export's `contents`"] * (buffer.contents is not None)
+    facts += ["rounded up to 4 bytes and zeroed before each run"] * buffer.is_zeroed
+    if buffer.replaces:
+        facts.append(f"swapped with {buffer.replaces} after each run")
+    elif buffer.is_state:
+        facts.append("zero at first and kept between runs")
+    if buffer.sampler and dialect is not DIALECTS["metal"]:  # whose samplers are in the source
+        facts.append(f"sampled with {_listed(f'{k} {v}' for k, v in buffer.sampler.items())}")
+    return ", ".join(facts)
+
+
+def _describe_arrays(exported: Export) -> Iterator[str]:
+    sizes = {p.attr.name for each in exported.buffers for n in each.shape for p in n.parameters}
+    long = [n for n, (_, most) in exported.ranges.items() if n in sizes and most > LONGEST_AXIS]
+    but = f" but {', '.join(long)}," * bool(long)
+    yield f"Arrays, in C order, of at most 2^20 along an axis{but} and 2^30 values:"
+    width, dialect = max(len(each.name) for each in exported.buffers), DIALECTS[exported.target]
+    for each in exported.buffers:
+        yield f"  {each.name:{width}}  {_describe_buffer(each, dialect)}"
+    if exported.target == "wgsl":
+        if any(each.dtype.itemsize < 4 and not each.format for each in exported.buffers):
+            yield "  Round each buffer's size up to a multiple of 4 bytes."
+        if (most := max(len(each.bindings) for each in exported.kernels)) > BASELINE.bindings:
+            yield f"  Ask the device for maxStorageBuffersPerShaderStage: {most}."
+    filtered = (each for each in exported.buffers if each.is_filtered)
+    if any(str(each.format).endswith("32float") for each in filtered):
+        if exported.target == "metal":
+            yield "  To filter 32-bit floats, the GPU needs supports32BitFloatFiltering."
+        elif exported.target == "wgsl":
+            yield "  To filter 32-bit floats, ask the device for the feature float32-filterable."
+    if any(each.format and len(each.shape) > 2 for each in exported.buffers):
+        yield "  Up to 4 channels share a texel; any other axis counts slices."
 
 
 def _describe_all(exported: Export, launches: Sequence[Launch | Loop]) -> list[str]:
@@ -38,7 +68,7 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     if isinstance(launch, Loop):
         yield f"{launch.count} times, with {launch.counter} = 0, 1, ...:"
         yield from _describe_all(exported, launch.launches)
-        yield from (f"  swap the buffers {a} and {b}" for a, b in launch.swaps)
+        yield from (f"  swap {a} and {b}" for a, b in launch.swaps)
         return
     grid = ", ".join(map(str, launch.groups))
     if exported.target == "cuda":
@@ -50,139 +80,44 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
         yield from dialect.launch(exported, launch)
         return
     group = "threadgroup" if exported.target == "metal" else "workgroup"
-    buffers = {each.name: each for each in exported.buffers}
-    bound = list(launch.arguments)
     if launch.groups:
-        yield f"{launch.entry}: {' x '.join(map(str, launch.threadgroup))} threads in a {group}"
+        shape = " x ".join(map(str, launch.threadgroup))
+        memory = f", with {launch.threadgroup_bytes} bytes" * bool(launch.threadgroup_bytes)
+        yield f"{launch.entry}: {shape} threads in a {group}{memory}"
         yield f"  {group}s: {grid}"
     else:
-        drawn = [name for name in bound if buffers[name].role == "output" and buffers[name].format]
-        bound = [name for name in bound if name not in drawn]
-        yield f"{vertex_entry(launch.entry)} and {launch.entry}: draw 3 vertices"
-        yield f"  to: {', '.join(drawn)}"
-    parameters = ["0 params"] * (bool(exported.packing) and launch.reads_parameters)
-    yield "  bindings: " + ", ".join(
-        (*parameters, *(f"{n} {each}" for n, each in enumerate(bound, 1)))
-    )
-    if launch.threadgroup_bytes:
-        yield f"  {group} memory: {launch.threadgroup_bytes} bytes"
+        yield f"{launch.vertex} and {launch.entry}: draw 3 vertices"
+        yield f"  to: {', '.join(launch.attachments)}"
+    bound = [f"{PARAMETERS_BINDING} params"] * (bool(exported.packing) and launch.reads_parameters)
+    bound += (f"{number} {name}" for name, number in launch.bindings)
+    if exported.target == "wgsl":
+        bound += (f"{number} {name}'s sampler" for name, number in launch.sampler_bindings)
+    yield from [f"  bindings: {_listed(bound)}"] * bool(bound)
     for number, (size, kind) in enumerate(launch.threadgroup_lengths):
         attribute = "threadgroup({})" if exported.target == "metal" else "override @id({})"
         yield f"  {attribute.format(number)}: {size} values of {kind}"
 
 
+def swift_comment(exported: Export) -> str:
+    return f"\n/* The host's side, in Swift:\n\n{exported.swift}*/\n" if exported.swift else ""
+
+
 def with_instructions(exported: Export, notes: Sequence[str]) -> str:
     """The source, between a comment that says how to run it and any Swift function."""
-    width, dialect = max(len(each.name) for each in exported.buffers), DIALECTS[exported.target]
-    lines = [
-        f"{exported.name}, exported by tilewise.",
-        *notes,
-        *dialect.notes(exported),
-        "",
-        "Arrays, in C order, of at most 2^20 along an axis and 2^30 values:",
-    ]
-    lines += [
-        f"  {each.name:{width}}  {_describe_buffer(each, dialect)}" for each in exported.buffers
-    ]
-    if exported.target == "wgsl" and any(
-        b.dtype.itemsize < 4 and not b.format for b in exported.buffers
-    ):
-        lines.append("  Round each buffer's size up to a multiple of 4 bytes.")
-    most = max(len(launch.arguments) for launch in exported.kernels)
-    if exported.target == "wgsl" and most > BASELINE.bindings:
-        lines.append(f"  Ask the device for maxStorageBuffersPerShaderStage: {most}.")
-    if any(each.format for each in exported.buffers):
-        lines.append("  Up to 4 channels share a texel; any other axis counts slices.")
-    examples = ", ".join(f"{name} = {value}" for name, value in exported.parameters.items())
+    lines = [f"{exported.name}, exported by tilewise."]
+    if exported.family:
+        lines[0] += f" It needs {families.described(exported.family)} or later."
+    lines += [*notes, *DIALECTS[exported.target].notes(exported), "", *_describe_arrays(exported)]
+    examples = _listed(f"{name} = {exported.parameters[name]}" for name in exported.chosen)
     lines += ["", f"Parameters, as in the example: {examples}"] * bool(examples)
     order = " in this order" if exported.kernels[1:] else ""
-    lines += ["", f"Launch{order} (/ rounds down):", *_describe_all(exported, exported.launches)]
+    launches = _describe_all(exported, exported.launches)
+    rounding = " (/ rounds down)" * any("/" in each for each in launches)
+    lines += ["", f"Launch{order}{rounding}:", *launches]
     lines = [
-        part
+        part.replace(_GLUE, " ")
         for line in lines
         for part in textwrap.wrap(line, 96, subsequent_indent=" " * 8) or [""]
     ]
     heading = "".join(f"// {comment(line)}".rstrip() + "\n" for line in lines)
-    host = f"\n/* The host's side, in Swift:\n\n{exported.swift}*/\n" if exported.swift else ""
-    return f"{heading}\n{exported.source}{host}"
-
-
-def _swift_type(dtype: np.dtype[np.generic]) -> str:
-    spelt = dtype.name.capitalize().replace("Ui", "UI")
-    return "Float" if spelt == "Float32" else spelt
-
-
-def _encode_launches(exported: Export, launches: Sequence[Launch | Loop]) -> Iterator[str]:
-    for each in launches:
-        if isinstance(each, Launch):
-            yield from _encode_launch(exported, exported.kernels.index(each), each)
-            continue
-        is_read = each.counter in exported.uniforms
-        yield f"for {each.counter if is_read else '_'} in 0..<{each.count} {{"
-        if is_read:
-            yield f"    params.{each.counter} = Int32({each.counter})"
-            yield f"    encoder.setBytes({_PARAMETERS})"
-        yield from (f"    {line}" for line in _encode_launches(exported, each.launches))
-        yield from (f"    swap(&{a}, &{b})" for a, b in each.swaps)
-        yield "}"
-
-
-def _encode_launch(exported: Export, number: int, launch: Launch) -> Iterator[str]:
-    buffers = {each.name: each for each in exported.buffers}
-    stage = "" if launch.groups else "Fragment"
-    yield f"encoder.set{'Render' if stage else 'Compute'}PipelineState(pipelines[{number}])"
-    for index, name in enumerate(launch.arguments, 1):
-        if not buffers[name].format:
-            yield f"encoder.set{stage}Buffer({name}, offset: 0, index: {index})"
-        elif not stage or buffers[name].role == "input":
-            yield f"encoder.set{stage}Texture({name}, index: {index})"
-    for index, size in enumerate(launch.threadgroup_sizes):
-        yield f"encoder.setThreadgroupMemoryLength({size}, index: {index})"
-    if stage:
-        yield "encoder.drawPrimitives(type: .triangle, vertexStart: 0, vertexCount: 3)"
-        return
-    yield "encoder.dispatchThreadgroups("
-    yield "    MTLSize(width: {}, height: {}, depth: {}),".format(*launch.groups)
-    yield "    threadsPerThreadgroup: MTLSize(width: {}, height: {}, depth: {}))".format(
-        *launch.threadgroup
-    )
-
-
-def swift_function(exported: Export) -> str:
-    computes = bool(exported.kernels[0].groups)
-    loops = [each for each in flattened(exported.launches) if isinstance(each, Loop)]
-    counters = {each.counter for each in loops}
-    kind = "Compute" if computes else "Render"
-    bound = (
-        each for each in exported.buffers if computes or each.role == "input" or not each.format
-    )
-    arguments = [f"_ encoder: MTL{kind}CommandEncoder", f"pipelines: [MTL{kind}PipelineState]"]
-    arguments += [f"{each.name}: MTL{'Texture' if each.format else 'Buffer'}" for each in bound]
-    types = {name: _swift_type(dtype.numpy) for name, dtype in exported.uniforms.items()}
-    for name in (each for each in exported.parameters if each not in counters):
-        arguments.append(
-            f"{name}: {'Int' if types.get(name, 'Int32') in ('Int32', 'Int64') else types[name]}"
-        )
-    body = []
-    if types:
-        body += ["struct Parameters {", *(f"    var {n}: {t}" for n, t in types.items()), "}"]
-        values = {
-            n: "0" if n in counters else f"{t}({n})" if "Int" in t else n for n, t in types.items()
-        }
-        fields = (f"{name}: {value}" for name, value in values.items())
-        body.append("var params = Parameters(\n        " + ",\n        ".join(fields) + ")")
-        body.append(f"encoder.set{'' if computes else 'Fragment'}Bytes({_PARAMETERS})")
-    body += (f"var {a} = {a}, {b} = {b}" for each in loops for a, b in each.swaps)
-    body += _encode_launches(exported, exported.launches)
-    name = identifier(exported.name).title().replace("_", "")
-    entries = ", ".join(each.entry for each in exported.kernels)
-    lines = [
-        "import Metal\n",
-        f"/// `pipelines` are those of {entries}, made once.",
-        f"func encode{name}(",
-        ",\n".join(f"    {each}" for each in arguments),
-        ") {",
-        *(f"    {line}" for line in body),
-        "}\n",
-    ]
-    return "\n".join(lines)
+    return f"{heading}\n{exported.source}{swift_comment(exported)}"

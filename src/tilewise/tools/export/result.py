@@ -5,19 +5,23 @@ import numbers
 import operator
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from tilewise.codegen.graphics import Slot
-from tilewise.dtypes import I64, DType
+from tilewise.dtypes import I64, DType, Interval
 from tilewise.errors import ArgumentError
+from tilewise.files import PathLike, as_path
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.traverse import rewrite, walk
+from tilewise.targets.abi import with_bindings
 
-_SYMBOLS = {
+LONGEST_AXIS = 1 << 20
+"""The most elements along an axis, unless the example had more."""
+SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "quot": "/", "rem": "%", "shl": "<<", "shr": ">>",
     "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
@@ -40,8 +44,8 @@ def _text(expr: Expr, inside: str = "") -> str:
     if expr.op == "mul" and expr.args[1].bounds == (-1, -1):
         return _text(build.neg(expr.args[0]), inside)
     parts = [_text(arg, expr.op) for arg in expr.args]
-    if expr.op in _SYMBOLS:
-        text = f" {_SYMBOLS[expr.op]} ".join(parts).replace("+ -", "- ")
+    if expr.op in SYMBOLS:
+        text = f" {SYMBOLS[expr.op]} ".join(parts).replace("+ -", "- ")
     else:
         shape = {"select": "{} ? {} : {}", "cast": "{} ? 1 : 0", "neg": "-{}", "not": "!{}"}
         text = shape[expr.op].format(*parts)
@@ -121,6 +125,11 @@ class Buffer:
     table_shape: tuple[Size, ...] | None = None
     """For a table that fills a texture row after row, its own shape. The last row is padded."""
 
+    @property
+    def is_filtered(self) -> bool:
+        """Whether a sampler interpolates between its texels."""
+        return "linear" in (self.sampler or {}).values()
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -145,6 +154,18 @@ class Launch:
     """For GLSL and HLSL, where each of the `arguments` is bound, and its name in the source."""
     samplers: tuple[str, ...] = ()
     """The buffers whose `sampler` it uses. WGSL binds those in order, after the `arguments`."""
+
+    @property
+    def bindings(self) -> list[tuple[str, int]]:
+        """Each array that a shader's host binds, and where. An attachment's number goes unused."""
+        slots = zip(self.arguments, (each.number for each in self.slots), strict=True)
+        numbered = slots if self.slots else with_bindings(self.arguments)
+        return [each for each in numbered if each[0] not in self.attachments]
+
+    @property
+    def sampler_bindings(self) -> list[tuple[str, int]]:
+        """For WGSL, each of the `samplers` and where it is bound."""
+        return [*with_bindings((*self.arguments, *self.samplers))][len(self.arguments) :]
 
     @property
     def threadgroup_sizes(self) -> list[Size]:
@@ -206,8 +227,12 @@ class Export:
     """For Metal, a function that encodes the launches."""
     conditions: tuple[Condition, ...] = ()
     """What the sizes must satisfy. `in_order` and `pack` check all but the decisions."""
-    shaders: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    shaders: Mapping[str, str] = field(default_factory=dict)
     """For GLSL, the complete source of "vertex" and of each launch's `entry`."""
+    ranges: Mapping[str, Interval] = field(default_factory=dict)
+    """The least and the most that each integer parameter may be."""
+    family: str | None = None
+    """For Metal, the least Apple GPU family that can run it."""
 
     def __str__(self) -> str:
         return self.source
@@ -219,6 +244,34 @@ class Export:
     def kernels(self) -> list[Launch]:
         """Each launch once, those in loops too."""
         return [each for each in flattened(self.launches) if isinstance(each, Launch)]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [each for each in flattened(self.launches) if isinstance(each, Loop)]
+
+    @property
+    def draws(self) -> bool:
+        """Whether its launches are fragment shaders."""
+        return not self.kernels[0].groups
+
+    @property
+    def chosen(self) -> list[str]:
+        """The parameters that the caller chooses: all but the loops' counters."""
+        counters = {each.counter for each in self.loops}
+        return [name for name in self.parameters if name not in counters]
+
+    def buffer(self, name: str) -> Buffer:
+        return {each.name: each for each in self.buffers}[name]
+
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
+        """Writes a Swift package for Metal, or else the source and its launches as JSON.
+
+        `folder` is made if need be, and its other files are left alone. If a file of the export's
+        is there with other contents, nothing is written, unless `overwrite` is true.
+        """
+        from tilewise.tools.export import saving  # which imports this module
+
+        saving.write(saving.changed_files(self, as_path(folder)), overwrite)
 
     def in_order(self, /, **values: Any) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
         """Every launch with the loops and their swaps played out, and the parameters for it."""
