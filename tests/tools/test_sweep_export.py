@@ -65,6 +65,18 @@ def test_a_path_from_the_last_row_of_independent_columns(rng):
     assert_array_equal(got, path_down_columns(img, steps))
 
 
+@pytest.mark.parametrize(
+    ("language", "channels", "axis"), [("metal", 4, 0), ("wgsl", 1, 1), ("wgsl", 3, 0)]
+)
+def test_a_sweep_takes_textures_directly(rng, language, channels, axis):
+    img = rng.integers(0, 256, (140, 101, channels), np.uint8)
+    img = img[..., 0] if channels == 1 else img
+    exported = tw.export(cost, img[:20, :30].copy(), axis=axis, target=language, textures=True)
+    assert len(exported.kernels) == 1
+    (got,) = results_of(exported, {"energy": img})
+    assert_array_equal(got[..., :channels], np.atleast_3d(cost(img, axis=axis)))
+
+
 def test_the_rows_stay_a_loop_with_one_light_barrier():
     source = str(tw.export(cost, np.zeros((9, 9), "f4"), target="metal"))
     assert source.count("threadgroup_barrier") == 1 and "mem_device" not in source
@@ -98,6 +110,17 @@ def test_one_export_carves_to_any_size(example, others):
         wanted = {f"result_{name}": size for name, size in sizes.items()}
         (got,) = results_of(exported, {"img": PHOTO}, **wanted)
         assert_array_equal(got, tw.carve(PHOTO, **example | sizes))
+
+
+@pytest.mark.parametrize(("language", "axis"), [("metal", "width"), ("wgsl", "height")])
+def test_carving_takes_textures_directly(language, axis):
+    img = np.dstack([PHOTO, PHOTO[::-1, :, 0]])
+    exported = tw.export(
+        tw.carve, img[:20, :30].copy(), target=language, textures=True, **{axis: 8}
+    )
+    assert len(exported.kernels) == 7
+    (got,) = results_of(exported, {"img": img}, **{f"result_{axis}": 37})
+    assert_array_equal(got, tw.carve(img, **{axis: 37}))
 
 
 def test_a_mask_of_one_row_stands_for_every_row():

@@ -29,23 +29,29 @@ def cheapest(above: Any, grey: Any, marks: Any, live: Any, energy: tw.Const) -> 
         ways = {dx: _plus(cost, _edges_made(grey, dx)) for dx, cost in ways.items()}
     best, step = ways[-1], -1
     for dx in (0, 1):
-        if ways[dx] < best:
+        is_cheaper = ways[dx] < best
+        if is_cheaper:
             best, step = ways[dx], dx
     if energy == "backward":
         edges = _edges_held(grey)
         best = _plus(best, edges)
     if marks is not None:
-        best = best[0] + marks[0, 0].astype(np.int32), best[1]
+        mark = marks[0, 0].astype(np.int32)
+        best = best[0] + mark, best[1]
     if tw.position()[1] >= live:
         best = _WALL[-len(best) :]
-    *crossed, cost = best
+    cost = best[-1]
     step = tw.cast(step, np.int8)
-    return *crossed, cost, step
+    if marks is None:
+        return cost, step
+    crossed = best[0]
+    return crossed, cost, step
 
 
 def _edges_held(grey: Any) -> Any:
     """The backward energy: the magnitudes of Sobel's two derivatives, which share the diagonals."""
-    falling, rising = grey[1, 1] - grey[-1, -1], grey[-1, 1] - grey[1, -1]
+    falling = grey[1, 1] - grey[-1, -1]
+    rising = grey[-1, 1] - grey[1, -1]
     across = falling + rising + 2 * (grey[0, 1] - grey[0, -1])
     down = falling - rising + 2 * (grey[1, 0] - grey[-1, 0])
     return abs(across) + abs(down)
@@ -66,9 +72,11 @@ def _plus(cost: Any, energy: Any) -> Any:
 @tw.stencil(mode="nearest")
 def without(img: Any, seam: Any, live: Any) -> Any:
     """Removes a seam. The first dead column then repeats the last live one, as a border does."""
-    x = tw.position()[1]
-    moved = tw.where(seam[0, 0] == live - 1, img[0, -1], img[0, 1])
-    return tw.stored_as(tw.where(x < seam[0, 0], img[0, 0], moved), img.dtype)
+    stays = tw.position()[1] < seam[0, 0]
+    seam_is_last = seam[0, 0] == live - 1
+    moved = tw.where(seam_is_last, img[0, -1], img[0, 1])
+    kept = tw.where(stays, img[0, 0], moved)
+    return tw.stored_as(kept, img.dtype)
 
 
 def remove_seams(count: Any, energy: str, grey: Any, marks: Any, *columns: Any) -> Any:

@@ -141,13 +141,16 @@ class Band:
         self.right = builder.let("right", right)
         self.origin = builder.let("origin", build.sub(self.left, margin))
         self._done = builder.let("rows_done", build.mul(band, rows))
-        to_do = build.sub(signature.height, self._done)
+        to_do = builder.let("rows_to_do", build.sub(signature.height, self._done))
         self.rows = builder.let("rows", build.minimum(to_do, rows))
         self.is_first = build.eq(sizes[0], 0)
         later = build.quot(build.sub(to_do, 1), build.maximum(rows, 1))
-        later = build.const(0, later.dtype) if rows is signature.height else later
-        self.writes = builder.let("edge_row", build.bit_and(later, 1))
-        self.reads = build.bit_xor(self.writes, 1)
+        self._later = build.const(0, later.dtype) if rows is signature.height else later
+
+    def edge_rows(self, builder: Builder) -> tuple[Expr, Expr]:
+        """The row of the edges that the band reads, and the one that it writes."""
+        writes = builder.let("edge_row", build.bit_and(self._later, 1))
+        return build.bit_xor(writes, 1), writes
 
     def row(self, number: Expr | int) -> Expr:
         """The image's row that the band takes `number`th."""
@@ -188,14 +191,17 @@ class Backtracker:
 
         If its column `is_later`, that need not be compared.
         """
-        names = _key_names("other", len(other))
-        other = [*map(self.builder.let, names, other)]
+        let = self.builder.let
+        other = [*map(let, _key_names("other", len(other)), other)]
         is_less = build.FALSE if is_later else build.lt(other[-1], best[-1])
         for a, b in reversed(list(zip(other[:-1], best[:-1], strict=True))):
-            is_tied = build.eq(a, b) if a.dtype.is_integer else build.invert(_precedes(b, a))
-            if is_less is not build.FALSE:
-                is_less = self.builder.let("wins_a_tie", build.bit_and(is_tied, is_less))
-            is_less = build.bit_or(_precedes(a, b), is_less)
+            if is_less is build.FALSE:
+                is_less = _precedes(a, b, build.isnan(a), build.isnan(b))
+                continue
+            nans = let("other_is_nan", build.isnan(a)), let("best_is_nan", build.isnan(b))
+            is_tied = let("is_tied", build.bit_or(build.eq(a, b), build.bit_and(*nans)))
+            is_better = let("is_better", _precedes(a, b, *nans))
+            is_less = build.bit_or(is_better, build.bit_and(is_tied, is_less))
         with self.builder.when(is_less):
             self.builder.add(*map(Assign, best, other))
 
@@ -229,5 +235,5 @@ def _key_names(prefix: str, count: int) -> list[str]:
     return [f"{prefix}_cost"] * (count - 1) + [f"{prefix}_column"]
 
 
-def _precedes(a: Expr, b: Expr) -> Expr:
-    return build.bit_or(build.lt(a, b), build.bit_and(build.isnan(b), build.invert(build.isnan(a))))
+def _precedes(a: Expr, b: Expr, a_is_nan: Expr, b_is_nan: Expr) -> Expr:
+    return build.bit_or(build.lt(a, b), build.bit_and(b_is_nan, build.invert(a_is_nan)))

@@ -56,6 +56,7 @@ class _Lowering:
         self.builder = builder = Builder()
         tile, _, layer = task_position(signature.index)
         self.band = Band(builder, signature, recurrence.reverse, tile, layer)
+        self.reads, self.writes = self.band.edge_rows(builder)
         self.pad = round_up(max(self.reach), 64)
         # Not a multiple of 4 KiB, or loads from one line would wait for stores to the other.
         self.pitch = CPU_SPAN + 2 * self.pad + 512
@@ -72,7 +73,7 @@ class _Lowering:
         with builder.when(band.is_first) as otherwise:
             self._begin(recurrence.firsts, band.row(0), start, stop)
         with builder.inside(otherwise):
-            self._begin(recurrence.handed_on, band.reads, start, stop)
+            self._begin(recurrence.handed_on, self.reads, start, stop)
         if self.lanes == 1:
             self._down_each_column()
         else:
@@ -80,7 +81,7 @@ class _Lowering:
                 self._advance(row)
         line = self._line(band.rows)
         storing = recurrence.storing(recurrence.edges)
-        for block in self._blocks(storing, band.writes, band.left, band.right):
+        for block in self._blocks(storing, self.writes, band.left, band.right):
             index = build.add(line, block.x)
             builder.add(*block.stores([[kernel.load(e, index, block.lanes)] for e in self.lines]))
         return KernelBody(builder.body, tuple(self.lines))

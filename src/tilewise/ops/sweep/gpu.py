@@ -38,6 +38,7 @@ class _Lowering:
         self.thread = thread_number(builder, schedule.threads)
         tile, _, layer = group_position(signature.index)
         self.band = band = Band(builder, signature, recurrence.reverse, tile, layer)
+        self.reads, self.writes = band.edge_rows(builder)
         column = build.cast(build.mul(self.thread, schedule.columns), signature.index)
         self.x = builder.let("x", build.add(band.origin, column))
         self.is_owner = builder.let("is_owner", build.within(self.x, band.left, band.right))
@@ -79,7 +80,7 @@ class _Lowering:
         with builder.when(band.is_first) as otherwise:
             self._hold(held, self._block(recurrence.firsts, band.row(0)).values())
         with builder.inside(otherwise):
-            self._hold(held, self._block(recurrence.handed_on, band.reads).values())
+            self._hold(held, self._block(recurrence.handed_on, self.reads).values())
         self._pass_on(held, build.const(0))
         loads = recurrence.loads
         coming = [
@@ -107,7 +108,7 @@ class _Lowering:
             for variables, values in itertools.pairwise(coming):
                 builder.add(*assignments(variables, values))
         builder.comment("Hand the last row on to the next band.")
-        self._store(recurrence.edges, [(band.writes, held)])
+        self._store(recurrence.edges, [(self.writes, held)])
         return KernelBody(builder.body, tuple(self.shared.values()))
 
     def _take_row(

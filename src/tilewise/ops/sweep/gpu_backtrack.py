@@ -80,7 +80,8 @@ def lower_path(
     with builder.loop("level", 1, build.add(walk.levels, 1)) as level:
         remaining = builder.let("remaining", build.shr(walk.threads, level))
         with builder.when(build.lt(thread, remaining)):
-            other = [each[build.add(thread, remaining)] for each in shared]
+            partner = builder.let("partner", build.add(thread, remaining))
+            other = [each[partner] for each in shared]
             walk.keep_least(best, other, is_later=False)
             builder.add(*share)
         builder.add(Barrier())

@@ -21,6 +21,7 @@ from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.sweep.common import BAND, Band, Recurrence
 from tilewise.ops.sweep.schedule import PlainSweep
+from tilewise.ops.sweep.trace import name_of
 from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
@@ -105,13 +106,16 @@ class _Lowering:
         builder, band, recurrence = self.builder, self.band, self.recurrence
         has_work = build.TRUE if self.has_halo else build.lt(self.x, self.signature.row_length)
         with builder.when(has_work):
-            carried = self._begin()
+            if not self.form.is_whole:
+                builder.comment("Bands hand their last row on, through two rows in turn.")
+            reads, writes = band.edge_rows(builder)
+            carried = self._begin(reads)
             with self._each_row() as (row, inputs):
                 self._take_row(row, carried, inputs)
             if self.form.keeps_last_row:
                 builder.comment("Hand the last row on.")
-                planes = [[kernel.lane(e.variable, n)] for e in carried for n in _lanes_of(e)]
-                self._store(recurrence.edges, band.writes, planes)
+                planes = [[value] for each in carried for value in _lanes_of(each.variable)]
+                self._store(recurrence.edges, writes, planes)
         return KernelBody(builder.body, tuple(each.buffer for each in self.scratch))
 
     def _pixel(self, group: Group, y: Expr) -> GpuSinglePhase:
@@ -131,21 +135,23 @@ class _Lowering:
         is_vector = self.form.is_readable and dtype.size == 4 and count <= _MOST_LANES
         return [range(count)] if is_vector else [range(n, n + 1) for n in range(count)]
 
-    def _begin(self) -> list[_Carried]:
+    def _begin(self, edge_row: Expr) -> list[_Carried]:
         """Declares the variables that hold the row before, and sets them for the band's first."""
         builder, band, recurrence = self.builder, self.band, self.recurrence
-        before = self._values(recurrence.firsts, band.row(0))
-        if not self.form.is_whole:
-            builder.comment("The row before the band. Bands hand it on through two rows in turn.")
-            handed_on = self._values(recurrence.handed_on, band.reads)
-            before = [*map(functools.partial(build.select, band.is_first), before, handed_on)]
+        firsts = self._values(recurrence.firsts, band.row(0))
+        handed_on = self._values(recurrence.handed_on, edge_row)
         carried: list[_Carried] = []
         for edge, name in zip(recurrence.edges, recurrence.carried_names, strict=True):
-            first = carried[-1].planes.stop if carried else 0
+            start = carried[-1].planes.stop if carried else 0
             for run in self._in_vectors(edge.planes, edge.dtype):
-                planes = range(first + run.start, first + run.stop)
-                value = kernel.vector(*(before[each] for each in planes))
-                carried.append(_Carried(name, planes, builder.mutable(name, value)))
+                planes = slice(start + run.start, start + run.stop)
+                before = firsts[planes]
+                if not self.form.is_whole:
+                    last = builder.let(f"last_{name}", kernel.vector(*handed_on[planes]))
+                    pairs = zip(before, _lanes_of(last), strict=True)
+                    before = [build.select(band.is_first, *pair) for pair in pairs]
+                variable = builder.mutable(name, kernel.vector(*before))
+                carried.append(_Carried(name, range(planes.start, planes.stop), variable))
         return carried
 
     @contextlib.contextmanager
@@ -232,8 +238,7 @@ class _Lowering:
             builder.comment("Share the row before. With two copies, one barrier is enough.")
             outside = self._values(recurrence.outsides, self.band.row(0))
             for each, array in shared.items():
-                own = [kernel.lane(each.variable, lane) for lane in _lanes_of(each)]
-                pairs = zip(own, each.planes, strict=True)
+                pairs = zip(_lanes_of(each.variable), each.planes, strict=True)
                 value = [build.select(self.is_inside, one, outside[plane]) for one, plane in pairs]
                 builder.add(array.store((side, self.thread), kernel.vector(*value)))
             builder.add(Barrier(threadgroup_only=True))
@@ -245,20 +250,26 @@ class _Lowering:
         """The row before. The outermost threads take wrong values, which stay in the halo."""
 
         @functools.cache
-        def beside(each: _Carried, offset: int) -> Expr:
-            if not offset:
-                return each.variable
+        def thread_at(offset: int) -> Expr:
             there = build.add(self.thread, offset * self.signature.variant.interleave)
             last = build.sub(self.threads, 1)
             there = build.maximum(there, 0) if offset < 0 else build.minimum(there, last)
-            name = f"{each.name}_{'left' if offset < 0 else 'right'}"
-            name += str(abs(offset)) * (abs(offset) > 1)
-            return self.builder.let(name, shared[each][side, there])
+            return self.builder.let(f"{_side_of(offset)}_thread", there)
+
+        @functools.cache
+        def pixel_at(each: _Carried, offset: int) -> Expr:
+            if not self.has_halo:
+                return each.variable
+            value = shared[each][side, thread_at(offset)] if offset else each.variable
+            held = build.variable(f"{each.name}_{_side_of(offset)}", value.dtype, value.lanes)
+            self.builder.add(Let(held, value))
+            return held
 
         holders = {plane: (e, plane - e.planes.start) for e in carried for plane in e.planes}
+        neighbours = sorted(self.recurrence.neighbours.items(), key=lambda item: item[1].offset)
         return {
-            variable: kernel.lane(beside(holders[plane][0], offset), holders[plane][1])
-            for variable, (plane, offset) in self.recurrence.neighbours.items()
+            variable: kernel.lane(pixel_at(holders[plane][0], offset), holders[plane][1])
+            for variable, (plane, offset) in neighbours
         }
 
     def _update(
@@ -272,7 +283,8 @@ class _Lowering:
         }
         lets = []
         for value in (each for each in stored if each not in held):
-            held[value] = build.variable(names.get(value, "value"), value.dtype, 1, value.bounds)
+            names[value] = f"new_{name_of(value, names) or 'value'}"
+            held[value] = build.variable(names[value], value.dtype, 1, value.bounds)
             lets.append(Let(held[value], value))
         updates = [_part(kept, each) for each in carried]
         # One variable can be assigned at once; of several, each may read the others' old values.
@@ -280,7 +292,9 @@ class _Lowering:
             new = [build.variable(f"new_{n}", v.dtype, v.lanes) for n, _, v in carried]
             lets += map(Let, new, updates)
             updates = new
-        names |= {kept[plane]: f"new_{each.name}" for each in carried for plane in each.planes}
+            names |= {kept[plane]: f"new_{each.name}" for each in carried for plane in each.planes}
+        else:
+            names = {value: name for value, name in names.items() if value not in kept}
         self.builder.add(*lets, *map(Assign, (e.variable for e in carried), updates), names=names)
         return held
 
@@ -291,8 +305,13 @@ class _Lowering:
                 self.builder.add(*pixel.stores(planes))
 
 
-def _lanes_of(carried: _Carried) -> range:
-    return range(len(carried.planes))
+def _side_of(offset: int) -> str:
+    side = "left" if offset < 0 else "right" if offset else "above"
+    return side + str(abs(offset)) * (abs(offset) > 1)
+
+
+def _lanes_of(value: Expr) -> list[Expr]:
+    return [kernel.lane(value, each) for each in range(value.lanes)]
 
 
 def _part(values: Sequence[Expr], carried: _Carried) -> Expr:

@@ -75,7 +75,11 @@ def _in_rows(
     for array in (*group.inputs, *recurrence.body.destinations):
         shape, strides, *_ = planner.placement(array)
         is_large = min(shape[along], shape[across]) >= SHORTEST_SIDE
-        if is_large and abs(strides[along]) < abs(strides[across]):
+        if (
+            is_large
+            and not planner.is_texture(array)
+            and abs(strides[along]) < abs(strides[across])
+        ):
             grid = shape if planner.graph.channels_alike else changed(shape, {CHANNEL: 1})
             planner.shapes.note(array, shape)
             stand_ins[array] = row_major_temporary(planner, array, grid, along, across)
