@@ -88,7 +88,7 @@ def give_mlx_metal(mx, monkeypatch):
             ]
             arguments += [f"{t} {n} [[{n}]]" for n, t in msl.built_ins_in(source).items()]
             listed = ",\n".join(arguments)
-            library = msl.library(f"{header}\nkernel void {name}(\n{listed}) {{\n{source}\n}}\n")
+            library = msl.library(f"{header}kernel void {name}(\n{listed}) {{\n{source}\n}}\n")
             library.dispatch(
                 name, [each.ctypes.data for each in arrays + results], grid, threadgroup
             )

@@ -1,5 +1,7 @@
 """Metal for `mx.fast.metal_kernel`, which takes a header and a body, and writes the signature."""
 
+import math
+
 from tilewise.codegen.legalize import legalize
 from tilewise.codegen.metal import ATTRIBUTES, MetalPrinter
 from tilewise.dtypes import DType
@@ -22,6 +24,8 @@ class _MlxPrinter(MetalPrinter):
     reserved = MetalPrinter.reserved | set(_ADDED_WHEN_NAMED)
 
     def heading(self) -> None:
+        # MLX puts its signature straight after the header, and states no limit of its own.
+        self.line(f"[[max_total_threads_per_threadgroup({math.prod(self.kernel.threads)})]]")
         self.line(MLX_BODY)
         self.depth = 1
         for name, attribute, kind in (ATTRIBUTES[each] for each in self.used_builtins()):
