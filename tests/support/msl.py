@@ -29,6 +29,7 @@ _SHADER_TYPES = {
     "sint": ("int", "short"),
 }
 _FIRST_ATTACHMENT = 120
+_AS_WRITTEN = ("-ffp-contract=off",)
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -124,7 +125,7 @@ class Library:
     attribute gives it. Threadgroup memory starts out as NaN.
     """
 
-    def __init__(self, text, flags=("-ffp-contract=off",)):
+    def __init__(self, text, flags=_AS_WRITTEN):
         check(text)
         self.text, self.kernels, self.flags = text, msl_source.functions(text), flags
 
@@ -227,12 +228,13 @@ class MslDevice(MetalDevice):
 
     name, model, is_software = "msl", "Metal source compiled as C++", True
     allocate, write, read = CPU.allocate, CPU.write, CPU.read
+    flags = _AS_WRITTEN
 
     def __init__(self, backwards=False):
         self.backwards = backwards
 
     def compile(self, text, entry, arrays):
-        compiled = library(text)
+        compiled = library(text, self.flags)
 
         def run(packed, addresses, grid, group):
             buffers = [address_of(packed), *addresses]

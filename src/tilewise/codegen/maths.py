@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewise.codegen.terms import Term, apply, hidden, native, polynomial, where
 from tilewise.dtypes import F32, I32
+from tilewise.ir import build
 
 _LN2, _LOG2_E = math.log(2), 1 / math.log(2)
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469057e-4
@@ -299,6 +300,11 @@ def tgamma(x: Term) -> Term:
     return where(x < 0, negative, _with_sign_of(where(_is_whole(x), apply("rint", size), size), x))
 
 
+def opaque(x: Term) -> Term:
+    """Adds the zero, as a second exclusive or would undo the first."""
+    return Term(hidden(x.expr, build.add))
+
+
 FORMULAS: dict[str, Callable[..., Term]] = {
     "exp": exp, "exp2": exp2, "expm1": expm1, "log1p": log1p, "pow": power, "cbrt": cbrt,
     "log": functools.partial(_logarithm, math.e),
@@ -312,5 +318,5 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "atan": lambda x: apply("atan2", x, 1),
     "atan2": atan2, "sinh": sinh, "cosh": cosh, "tanh": tanh,
     "asinh": asinh, "acosh": acosh, "atanh": atanh,
-    "erf": erf, "erfc": erfc, "lgamma": lgamma, "tgamma": tgamma,
+    "erf": erf, "erfc": erfc, "lgamma": lgamma, "tgamma": tgamma, "opaque": opaque,
 }  # fmt: skip

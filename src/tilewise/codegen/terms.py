@@ -109,7 +109,7 @@ def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     return total
 
 
-def hidden(value: Expr) -> Expr:
+def hidden(value: Expr, combine: Callable[[Expr, Expr], Expr] = build.bit_xor) -> Expr:
     """The same float, hidden from the compiler so that it is not merged with later arithmetic."""
     bits = build.bitcast(value, value.dtype.unsigned)
-    return build.bitcast(build.bit_xor(bits, build.cast(ZERO, bits.dtype)), value.dtype)
+    return build.bitcast(combine(bits, build.cast(ZERO, bits.dtype)), value.dtype)

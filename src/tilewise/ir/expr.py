@@ -73,6 +73,7 @@ KernelOnly = Literal[
     "unpack",  # attr: (storage type, which); args: a 32-bit word of narrow elements
     "pack",  # attr: storage type; args: the narrow elements of one 32-bit word
     "paired",  # attr: "min" or "max"; args: two words, each of two 16-bit unsigned integers
+    "opaque",  # args: a float. The same, but a shader's compiler cannot tell.
     "funnel",  # args: low word, high word, bits to shift right (below 32)
 ]
 Op = Leaf | Arithmetic | Maths | Control | StageOnly | KernelOnly

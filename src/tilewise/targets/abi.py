@@ -26,6 +26,9 @@ CUT_SHORT = "loopsWereCutShort"
 """A word at WGSL's binding 0 of group 1, which a kernel sets if it ran past `most_iterations`."""
 OVERRAN = 2
 """The value of `CUT_SHORT` after a loop ran into its own limit."""
+PROBED = 3
+"""A kernel that may be too large to run takes this in place of its zero, and only sets `CUT_SHORT`
+to it."""
 
 PARAMETERS_BINDING = 0
 _Array = TypeVar("_Array")
@@ -71,7 +74,7 @@ def length_macro(number: int) -> str:
     return f"THREADGROUP_LENGTH_{number}"
 
 
-def uniform_format(parameters: Sequence[Parameter]) -> str:
+def uniform_format(parameters: Sequence[Parameter], zero: str = "4x") -> str:
     """The `struct` format of WGSL's binding 0. Arrays among `parameters` take no value."""
     packed, size = "<", 0
     for each in parameters:
@@ -87,7 +90,7 @@ def uniform_format(parameters: Sequence[Parameter]) -> str:
             continue
         packed += f"{-size % alignment}x{code}"
         size += -size % alignment + length
-    return f"{packed}{4 + -(size + 4) % VECTOR_BYTES}x"
+    return f"{packed}{zero}{-(size + 4) % VECTOR_BYTES}x"
 
 
 def overrun_error() -> LimitError:

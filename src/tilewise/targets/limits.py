@@ -53,6 +53,8 @@ class GpuLimits:
     """The most bytes of addresses, numbers and small tables that one kernel may take."""
     binds_table_arguments: bool = False
     """Whether even a small table takes a binding, if it is an argument of the call."""
+    unsure_threads: int = 0
+    """Past `threads`, a threadgroup of up to this many may run, if it needs few registers."""
     most_interleaved: ClassVar[int] = 4
     has_narrow_types: ClassVar[bool] = True
     """Whether a variable can have 8 or 16 bits."""
@@ -80,6 +82,12 @@ class WgslLimits(GpuLimits):
     """The bindings that each array takes, if one of them needs more than 1."""
     native_maths: bool = False
     """Whether to use WGSL's less accurate functions, and let it contract multiply-adds."""
+    has_fast_maths: bool = False
+    """Whether the compiler reorders arithmetic as it likes, and assumes that floats are finite."""
+    has_precise: bool = False
+    """Whether the language can itself keep arithmetic in the order written."""
+    threadgroup_arrays: int = NO_LIMIT
+    """The most variables that one kernel may have in threadgroup memory."""
 
     def pages_of(self, kernel: Kernel, buffer: Buffer) -> int:
         is_paged = self.pages and buffer.space == "device"
@@ -113,7 +121,7 @@ H100 = GpuLimits(
     started_groups_progress=True,
 )
 MOST_BUFFERS = 31
-"""The most buffers that a Metal kernel can take."""
+"""The most buffers that a Metal kernel can take, and the most threadgroup arguments."""
 APPLE = GpuLimits(
     threadgroup_bytes=32 << 10,
     threads=1024,
@@ -134,6 +142,7 @@ BASELINE = WgslLimits(
     has_float64=False,
     has_simd_operations=False,
     bindings=8,
+    threadgroup_arrays=MOST_BUFFERS,
 )
 """What every WebGPU device allows."""
 OPENGL_ES = replace(BASELINE, native_maths=True, bindings=16, destinations=4)
@@ -141,6 +150,7 @@ OPENGL_ES = replace(BASELINE, native_maths=True, bindings=16, destinations=4)
 DIRECT3D = replace(
     BASELINE,
     native_maths=True,
+    has_precise=True,
     threadgroup_bytes=32 << 10,
     threads=1024,
     bindings=64,
@@ -149,3 +159,16 @@ DIRECT3D = replace(
 """What Shader Model 5.0 allows."""
 STORAGE_TEXTURES = 4
 """How many textures every WebGPU device lets one kernel write."""
+
+
+def through_metal(limits: WgslLimits) -> WgslLimits:
+    """What is left of the `limits` that `wgpu` reports, once it has translated WGSL to Metal."""
+    return replace(
+        limits,
+        # It states no threadgroup's size, so the registers that a kernel takes set the limit.
+        threads=min(limits.threads, BASELINE.threads),
+        unsure_threads=limits.threads,
+        bindings=min(limits.bindings, MOST_BUFFERS - 3),  # parameters, lengths and `CUT_SHORT`
+        threadgroup_arrays=MOST_BUFFERS,
+        has_fast_maths=True,
+    )

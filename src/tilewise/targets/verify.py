@@ -49,10 +49,11 @@ def threadgroup_bytes(kernel: Kernel, launch_lengths: Sequence[int] = ()) -> int
 
 
 def check_limits(kernel: Kernel, limits: GpuLimits, launch_lengths: Sequence[int] = ()) -> None:
-    if (threads := math.prod(kernel.threads)) > limits.threads:
+    most = max(limits.threads, limits.unsure_threads)
+    if (threads := math.prod(kernel.threads)) > most:
         raise LimitError(
             f"{kernel.name} has {threads:,} threads in a threadgroup, "
-            f"and this device allows {limits.threads:,}"
+            f"and this device allows {most:,}"
         )
     if (size := threadgroup_bytes(kernel, launch_lengths)) > limits.threadgroup_bytes:
         names = ", ".join(each.name for each in kernel.scratch if each.space == "threadgroup")

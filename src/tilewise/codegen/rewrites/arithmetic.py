@@ -1,16 +1,25 @@
 """Passes that pin down arithmetic which shading languages leave to their compilers."""
 
 import math
+from collections.abc import Collection, Iterator
 
 from tilewise.codegen.rewrites import Rewriter
 from tilewise.codegen.terms import hidden
-from tilewise.dtypes import F32
+from tilewise.dtypes import F32, F64
 from tilewise.ir import build
-from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Kernel, Let, Statement, operands
+from tilewise.ir.expr import MATHS, Expr
+from tilewise.ir.kernel import Assign, Kernel, Let, Statement, operands, statements
 from tilewise.ir.passes import Pass
 from tilewise.ir.statements import expressions, replaced
+from tilewise.ir.traverse import walk
 from tilewise.targets.limits import GpuLimits, WgslLimits
+
+_SUMS = frozenset(("add", "sub"))
+_COMPARISONS = frozenset(("lt", "le", "eq", "ne"))
+_ARITHMETIC = _SUMS | _COMPARISONS | MATHS | {"mul", "div", "fma", "fmod", "isnan", "cast"}
+_LARGEST_INVERTIBLE = 2.0**126
+"""The reciprocal of a larger float32 is subnormal, which a GPU may take for 0."""
+_CANCELLING_DEPTH = 3
 
 
 def _is_extreme(expr: Expr) -> bool:
@@ -103,7 +112,94 @@ class _Rounding(Rewriter):
         return expr
 
 
+def _signed_terms(
+    expr: Expr, values: dict[Expr, Expr], sign: int = 1, depth: int = _CANCELLING_DEPTH
+) -> Iterator[tuple[Expr | float, int]]:
+    """What `expr` adds and subtracts, and what those in turn do."""
+    if expr.op == "const":
+        yield abs(expr.attr), -sign if expr.attr < 0 else sign
+        return
+    yield expr, sign
+    expr = values.get(expr, expr)
+    yield expr, sign
+    if depth and expr.op in (*_SUMS, "neg"):
+        *first, last = expr.args
+        for each in first:
+            yield from _signed_terms(each, values, sign, depth - 1)
+        yield from _signed_terms(last, values, sign if expr.op == "add" else -sign, depth - 1)
+
+
+def _measures_rounding(kernel: Kernel) -> bool:
+    """Whether a sum holds some term with both signs, as `(total + x) - total` does.
+
+    That is done for its rounding error, which a compiler that cancels the terms would lose.
+    """
+    values: dict[Expr, Expr] = {}
+    for statement in statements(kernel.body):
+        for expr in walk(operands(statement).values()):
+            if expr.op in _SUMS and expr.dtype.is_float:
+                terms = set(_signed_terms(expr, values))
+                if any((term, -sign) in terms for term, sign in terms):
+                    return True
+        if isinstance(statement, Let | Assign) and statement.value.op != "const":
+            values[statement.variable] = statement.value
+        elif isinstance(statement, Assign):
+            values.pop(statement.variable, None)
+    return False
+
+
+def _opaque(value: Expr) -> Expr:
+    return build.call("opaque", value)
+
+
+class _Isolation(Rewriter):
+    """Makes the operands of float operations opaque, so that no identity can be applied to them."""
+
+    def __init__(self, ops: Collection[str]) -> None:
+        super().__init__()
+        self.ops = ops
+
+    def rule(self, expr: Expr) -> Expr:
+        if expr.op not in self.ops or expr.args[0].dtype not in (F32, F64) or expr.lanes > 1:
+            return expr
+        args = [*map(_opaque, expr.args[:2]), *expr.args[2:]]  # nothing regroups `fma`
+        return self.isolated(expr, args)
+
+    def isolated(self, expr: Expr, args: list[Expr]) -> Expr:
+        return build.with_args(expr, tuple(args))
+
+
+class _FastMaths(_Isolation):
+    """Also keeps what a compiler loses by taking floats to be finite, and dividing roughly."""
+
+    def isolated(self, expr: Expr, args: list[Expr]) -> Expr:
+        if expr.op == "div" and expr.attr != "native":  # it multiplies by the reciprocal
+            is_huge = build.lt(_LARGEST_INVERTIBLE, build.absolute(expr.args[1]))
+            if is_huge is not build.FALSE:
+                scale = _opaque(build.select(is_huge, build.const(0.25, expr.dtype), 1.0))
+                args = [_opaque(build.mul(each, scale)) for each in args]
+        if expr.op in ("sub", "div"):  # or `x - x` would be 0, even for NaN
+            args[1] = _opaque(args[1])
+        whole = super().isolated(expr, args)
+        if expr.op not in _COMPARISONS:
+            return whole
+        pairs = zip(args, expr.args, strict=True)
+        tested = (each for each, bare in pairs if bare.op != "const" or math.isnan(bare.attr))
+        is_unordered = build.any_of(map(build.isnan, tested))
+        if expr.op == "ne":
+            return build.bit_or(whole, is_unordered)
+        return build.bit_and(whole, build.invert(is_unordered))
+
+
 @Pass.ROUND_AS_WRITTEN()
 def round_as_written(kernel: Kernel, limits: WgslLimits) -> Kernel:
-    """Stops a WGSL compiler from folding constants, and from contracting multiply-adds."""
+    """Stops a WGSL compiler from folding constants, and from contracting multiply-adds.
+
+    Hiding operands costs an instruction each. So the order of all arithmetic, and NaN in
+    comparisons, are guarded only under fast maths; elsewhere, only sums whose order is their point.
+    """
+    if limits.has_fast_maths:
+        kernel = _FastMaths(_ARITHMETIC).rewrite(kernel)
+    elif not limits.has_precise and _measures_rounding(kernel):
+        kernel = _Isolation(_SUMS).rewrite(kernel)
     return _Rounding(keep_products=not limits.native_maths).rewrite(kernel)

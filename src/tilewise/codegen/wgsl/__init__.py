@@ -4,6 +4,7 @@ An 8- or 16-bit integer is held in a 32-bit one, and a float16 as its bits.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ from tilewise.codegen.wgsl.helpers import (
     CUT_SHORT_DECLARATION,
     LOOP_CHECK,
     OVERRUN,
+    PROBE,
     RESERVED,
     most_iterations,
 )
@@ -74,6 +76,7 @@ class WgslPrinter(WordPrinter):
     def __init__(
         self, limits: WgslLimits, *kernels: Kernel, is_export: bool = False, prefix: str = ""
     ) -> None:
+        self.gathered: dict[Buffer | Expr, str] = {}
         super().__init__(limits, *kernels, is_export=is_export, prefix=prefix)
         self.short_circuits = is_export  # they become branches, which makes for slow compiling
         self.overrun = "" if is_export else OVERRUN  # which takes one more binding
@@ -155,7 +158,7 @@ class WgslPrinter(WordPrinter):
                     self.line(f"@group(0) @binding({binding}) {self.resource(buffer, page)};")
             self._declare_threadgroup_memory()
             may_overrun = self.overrun and any(map(limit_of, statements(kernel.body)))
-            if self._may_be_cut_short or may_overrun:
+            if self._may_be_cut_short or may_overrun or self._is_probed:
                 self.line(CUT_SHORT_DECLARATION)
 
     def resource(self, buffer: Buffer, page: int) -> str:
@@ -169,6 +172,9 @@ class WgslPrinter(WordPrinter):
         return f"var<storage, {access}> {name}: {self._array_type(buffer)}"
 
     def _declare_threadgroup_memory(self) -> None:
+        shared = [each for each in self.kernel.scratch if each.space == "threadgroup"]
+        if len(shared) > self.limits.threadgroup_arrays:
+            self._declare_together([each for each in shared if each.length])
         for buffer in self.kernel.scratch:
             length = ""
             if not buffer.length:
@@ -177,9 +183,20 @@ class WgslPrinter(WordPrinter):
                 self.line(f"@id({number}) override {length}: u32;")
                 each = buffer.packed * buffer.lanes
                 length = f"({length} + {each - 1}) / {each}" if each > 1 else length
-            if buffer.space == "threadgroup":
+            if buffer.space == "threadgroup" and buffer not in self.gathered:
                 kind = self._array_type(buffer, length)
                 self.line(f"var<workgroup> {self.name(buffer)}: {kind};")
+
+    def _declare_together(self, buffers: Sequence[Buffer]) -> None:
+        """Declares threadgroup arrays as one variable: on Metal, `wgpu` makes each an argument."""
+        self.line(f"struct {self.entry}Arrays {{")
+        for each in buffers:
+            self.line(f"  {self.name(each)}: {self._array_type(each)},")
+        self.line(f"}}\nvar<workgroup> {self.entry}Memory: {self.entry}Arrays;")
+        self.gathered |= {each: f"{self.entry}Memory.{self.name(each)}" for each in buffers}
+
+    def name(self, thing: Buffer | Expr) -> str:
+        return self.gathered.get(thing) or super().name(thing)
 
     def heading(self) -> None:
         if self.attachments:
@@ -191,6 +208,8 @@ class WgslPrinter(WordPrinter):
         self.line(f"@compute @workgroup_size({size})")
         self.line(f"fn {self.entry}({listed}) {{")
         self.depth = 1
+        if self._is_probed:
+            self.line(PROBE)
         self._declare_thread_memory()
 
     def _fragment_heading(self) -> None:
@@ -220,6 +239,10 @@ class WgslPrinter(WordPrinter):
     def _may_be_cut_short(self) -> bool:
         most = self.limits.most_iterations
         return most > 0 and most_iterations(self.kernel.body) >= most
+
+    @property
+    def _is_probed(self) -> bool:
+        return math.prod(self.kernel.threads) > self.limits.threads
 
     def footer(self) -> None:
         for line in LOOP_CHECK.splitlines() if self._may_be_cut_short else ():

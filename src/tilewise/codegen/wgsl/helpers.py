@@ -7,7 +7,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import For, Forever, Statement, operands
 from tilewise.ir.statements import blocks
 from tilewise.ir.traverse import walk
-from tilewise.targets.abi import CUT_SHORT, OVERRAN
+from tilewise.targets.abi import CUT_SHORT, OVERRAN, PROBED
 
 RESERVED = frozenset(
     """alias break case const const_assert continue continuing default diagnostic discard else
@@ -38,6 +38,8 @@ RESERVED = frozenset(
 # is used up, every loop ends after one. So a last loop of two tells whether any was cut short.
 CUT_SHORT_DECLARATION = f"@group(1) @binding(0) var<storage, read_write> {CUT_SHORT}: u32;"
 OVERRUN = f"{CUT_SHORT} = {OVERRAN}u"
+# A test for zero would tell the compiler its value in the rest of the kernel.
+PROBE = f"if (params.zero == {PROBED}u) {{ {CUT_SHORT} = {PROBED}u; return; }}"
 LOOP_CHECK = f"""\
 var Turns = 0u;
 while (Turns < 2u + params.zero) {{ Turns++; }}

@@ -32,7 +32,7 @@ from tilewise.ir.traverse import walk
 Lanes = tuple[Expr, ...]
 _PACKABLE = MATHS | frozenset(
     """add sub mul neg abs div fma quot rem min max and or xor not shl shr popcount lt le eq ne
-    isnan select cast saturate bitcast""".split()
+    isnan select cast saturate bitcast opaque""".split()
 )
 
 

@@ -18,7 +18,7 @@ Run = Callable[[bytes, list[Any], Triple, Triple], None]
 _MOST_ALONG_AN_AXIS = (1 << 31) - 1
 
 
-class _Program(Program):
+class MetalProgram(Program):
     def __init__(self, device: "MetalDevice", text: str, entry: str) -> None:
         self.device, self.text, self.entry = device, text, entry
         self._compiled: dict[tuple[int, ...], Run] = {}
@@ -56,4 +56,4 @@ class MetalDevice(Device):
 
     def load(self, key: str, entry: str, generate: Generate) -> Program:
         text = cache.fetch(f"{self.language}\n{key}", lambda: generate().text.encode())
-        return _Program(self, text.decode(), entry)
+        return MetalProgram(self, text.decode(), entry)

@@ -12,7 +12,7 @@ from typing import Any
 import wgpu  # type: ignore[import-untyped]
 from wgpu.backends import wgpu_native  # type: ignore[import-untyped]
 
-from tilewise.errors import DeviceError, OutOfMemoryError
+from tilewise.errors import DeviceError, LimitError, OutOfMemoryError
 from tilewise.runtime import cache
 from tilewise.runtime.device import (
     Device,
@@ -25,9 +25,9 @@ from tilewise.runtime.device import (
     Stream,
 )
 from tilewise.runtime.webgpu.memory import PagedBuffer
-from tilewise.runtime.webgpu.queue import Pipeline, Queue
-from tilewise.targets.abi import CUT_SHORT, uniform_format
-from tilewise.targets.limits import WgslLimits
+from tilewise.runtime.webgpu.queue import Arrays, Pipeline, Queue
+from tilewise.targets.abi import CUT_SHORT, PROBED, uniform_format
+from tilewise.targets.limits import WgslLimits, through_metal
 
 _FEATURES = frozenset(("shader-f64", "shader-int64", "subgroup", "timestamp-query"))
 _BACK_ENDS = ("Metal", "Vulkan", "D3D12")
@@ -61,6 +61,7 @@ class _Program(Program):
         self.device, self.key, self.entry, self.generate = device, key, entry, generate
         self._pipelines: dict[tuple[tuple[int, ...], ...], Pipeline] = {}
         self._source = self._print(device.limits)
+        self._seen_to_run: set[Pipeline] = set()
 
     def _print(self, limits: WgslLimits) -> bytes:
         def print_it() -> bytes:
@@ -108,17 +109,32 @@ class _Program(Program):
             )
         return self._pipelines.setdefault(key, Pipeline(pipeline, layout, writable, watched))
 
+    def _probe(
+        self, dispatch: Dispatch, pipeline: Pipeline, arrays: Arrays, values: Sequence[Any]
+    ) -> None:
+        """Metal skips, in silence, a dispatch whose threadgroup needs too many registers."""
+        uniforms = struct.pack(uniform_format(dispatch.parameters, zero="I"), *values, PROBED)
+        if not self.device.queue.answers_probe(pipeline, arrays, uniforms):
+            raise LimitError(
+                f"{self.entry} has {dispatch.threads:,} threads in a threadgroup, and needs too "
+                f"many registers for this GPU to run them; use at most {self.device.limits.threads}"
+            )
+        self._seen_to_run.add(pipeline)
+
     def bind(self, dispatch: Dispatch) -> Launch:
         pack, queue = struct.Struct(uniform_format(dispatch.parameters)).pack, self.device.queue
         indices = dispatch.arrays
         leading = len(dispatch.parameters) - len(dispatch.fixed) - len(dispatch.groups)
         numbers = [index for index in range(leading) if index not in indices]
         subgrids = [*dispatch.subgrids([self.device.most_groups] * 3)]
+        is_unsure = dispatch.threads > self.device.limits.threads
 
         def launch(stream: Stream, values: Sequence[Any]) -> None:
             arrays = tuple([values[index] for index in indices])
             pipeline = self._pipeline(dispatch, tuple([len(each.pages) for each in arrays]))
             scalars = [values[index] for index in numbers]
+            if is_unsure and pipeline not in self._seen_to_run:
+                self._probe(dispatch, pipeline, arrays, (*scalars, *dispatch.fixed, 0, 0, 0))
             for first, groups in subgrids:
                 queue.launch(pipeline, arrays, pack(*scalars, *dispatch.fixed, *first), groups)
 
@@ -155,6 +171,8 @@ class WebGpuDevice(Device):
             has_fma=not self.is_software and info["backend_type"] != "D3D12",
             most_iterations=65535 * info["device"].startswith("llvmpipe"),
         )
+        if info["backend_type"] == "Metal":
+            self.limits = through_metal(self.limits)
 
     @functools.cached_property
     def queue(self) -> Queue:

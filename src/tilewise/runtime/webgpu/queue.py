@@ -18,13 +18,14 @@ from tilewise.errors import ArgumentError, DeviceError, OutOfMemoryError
 from tilewise.ir.int_math import round_up
 from tilewise.runtime.device import HostArray, Memory
 from tilewise.runtime.webgpu.memory import STORAGE_USAGE, BufferPool, PagedBuffer
-from tilewise.targets.abi import OVERRAN, overrun_error
+from tilewise.targets.abi import OVERRAN, PROBED, overrun_error
 
 _UNIFORM_BYTES = 1 << 20
 _UNIFORM_ALIGNMENT = 256
 _BURST_SECONDS = 0.002
 _COPY_BYTES = 1 << 26
 _MOST_BIND_GROUPS = 1024
+Arrays = tuple[PagedBuffer, ...]
 
 
 class Pipeline(NamedTuple):
@@ -34,6 +35,10 @@ class Pipeline(NamedTuple):
     """Whether each array is written."""
     is_watched: bool
     """Whether its loops might be cut short."""
+
+
+_Launch = tuple[Pipeline, Any, int, tuple[int, ...]]
+"""A pipeline, its bind group, the offset of its uniforms, and its threadgroups along each axis."""
 
 
 class _LoopWatch:
@@ -46,10 +51,15 @@ class _LoopWatch:
         entry = {"binding": 0, "resource": {"buffer": self._word}}
         self.group = gpu.create_bind_group(layout=self.layout, entries=[entry])
 
+    def take(self) -> int:
+        """Waits for the kernels, and gives the word and clears it."""
+        if word := int(self._queue.read_buffer(self._word)[0]):
+            self._queue.write_buffer(self._word, 0, bytes(4))
+        return word
+
     def check(self) -> None:
         """Waits for the kernels, and raises if one's loops were cut short."""
-        if cause := self._queue.read_buffer(self._word)[0]:
-            self._queue.write_buffer(self._word, 0, bytes(4))
+        if cause := self.take():
             if cause == OVERRAN:
                 raise overrun_error()
             raise DeviceError(
@@ -70,8 +80,8 @@ class Queue:
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniform_buffer = gpu.create_buffer(size=_UNIFORM_BYTES, usage=usage)
         self._uniforms = bytearray()
-        self._pending: list[tuple[Pipeline, Any, int, tuple[int, ...]]] = []
-        self._bind_groups: dict[tuple[Pipeline, tuple[PagedBuffer, ...]], Any] = {}
+        self._pending: list[_Launch] = []
+        self._bind_groups: dict[tuple[Pipeline, Arrays], Any] = {}
         self._next_submission = 0.0
         self._lock, self._process = threading.Lock(), os.getpid()
         atexit.register(self._drain)
@@ -131,7 +141,7 @@ class Queue:
     def launch(
         self,
         pipeline: Pipeline,
-        arrays: tuple[PagedBuffer, ...],
+        arrays: Arrays,
         uniforms: bytes,
         groups: tuple[int, ...],
     ) -> None:
@@ -147,7 +157,16 @@ class Queue:
             if is_urgent or time.perf_counter() >= self._next_submission:
                 self._submit()
 
-    def _bind_group(self, pipeline: Pipeline, arrays: tuple[PagedBuffer, ...], size: int) -> Any:
+    def answers_probe(self, pipeline: Pipeline, arrays: Arrays, uniforms: bytes) -> bool:
+        """Runs one threadgroup, whose `uniforms` tell it only to say that it ran."""
+        with self.in_use():
+            self._submit()
+            self._check_loops()
+            group = self._bind_group(pipeline, arrays, len(uniforms))
+            self._send([(pipeline, group, 0, (1, 1, 1))], uniforms)
+            return self.watch.take() == PROBED
+
+    def _bind_group(self, pipeline: Pipeline, arrays: Arrays, size: int) -> Any:
         if any(
             w and arrays.count(each) > 1 for each, w in zip(arrays, pipeline.writable, strict=True)
         ):
@@ -161,21 +180,26 @@ class Queue:
         self._bind_groups[pipeline, arrays] = group
         return group
 
+    def _send(
+        self, launches: list[_Launch], uniforms: bytes | bytearray, timestamps: Any = None
+    ) -> None:
+        self.gpu.queue.write_buffer(self._uniform_buffer, 0, uniforms)
+        encoder = self.gpu.create_command_encoder()
+        commands = encoder.begin_compute_pass(timestamp_writes=timestamps)
+        for pipeline, group, offset, groups in launches:
+            commands.set_pipeline(pipeline.pipeline)
+            if pipeline.is_watched:
+                commands.set_bind_group(1, self.watch.group)
+            commands.set_bind_group(0, group, [offset])
+            commands.dispatch_workgroups(*groups)
+        commands.end()
+        self.gpu.queue.submit([encoder.finish()])
+
     def _submit(self, timestamps: Any = None) -> None:
         pending, self._pending = self._pending, []
         uniforms, self._uniforms = self._uniforms, bytearray()
         if pending:
-            self.gpu.queue.write_buffer(self._uniform_buffer, 0, uniforms)
-            encoder = self.gpu.create_command_encoder()
-            commands = encoder.begin_compute_pass(timestamp_writes=timestamps)
-            for pipeline, group, offset, groups in pending:
-                commands.set_pipeline(pipeline.pipeline)
-                if pipeline.is_watched:
-                    commands.set_bind_group(1, self.watch.group)
-                commands.set_bind_group(0, group, [offset])
-                commands.dispatch_workgroups(*groups)
-            commands.end()
-            self.gpu.queue.submit([encoder.finish()])
+            self._send(pending, uniforms, timestamps)
             self._next_submission = time.perf_counter() + _BURST_SECONDS
             self._needs_loop_check |= any(pipeline.is_watched for pipeline, *_ in pending)
             if self.cuts_loops:
