@@ -29,28 +29,29 @@ def _promote(model: Any, start: Any, weight: Any) -> None:
     for k in range(start, 0, -1):
         if weight < model[k - 1, _WEIGHT]:
             break
-        model[k], model[k - 1] = model[k - 1].copy(), model[k].copy()
+        for field in range(model.shape[1]):
+            lighter = model[k - 1, field]
+            model[k - 1, field], model[k, field] = model[k, field], lighter
 
 
 def _is_shadow(
-    pixel: list[Any], model: Any, count: Any, near: Any, ratio: Any, darkest: Any
+    colour: list[Any], model: Any, count: Any, near: Any, ratio: Any, darkest: Any
 ) -> Any:
     """Whether a pixel is a darker version of some component of the background."""
-    total = 0.0
+    is_shadow, seen = False, 0.0
     for k in range(count):
         mean = _mean(model[k])
-        along, length = tw.dot(pixel, mean), tw.dot(mean, mean)
+        along, length = tw.dot(colour, mean), tw.dot(mean, mean)
         if length == 0:
             break
         if darkest * length <= along <= length:
-            shade = along / length
-            off = [shade * m - x for m, x in zip(mean, pixel, strict=True)]
-            if tw.dot(off, off) < near * model[k, _VARIANCE] * shade * shade:
-                return True
-        total += model[k, _WEIGHT]
-        if total > ratio:
+            shade, variance = along / length, model[k, _VARIANCE]
+            off = [shade * m - x for m, x in zip(mean, colour, strict=True)]
+            is_shadow = tw.dot(off, off) < near * variance * shade * shade
+        seen += model[k, _WEIGHT]
+        if is_shadow or seen > ratio:
             break
-    return False
+    return is_shadow
 
 
 @tw.stencil
@@ -70,8 +71,8 @@ def _mog2(
     shadow_threshold: float,
     shadow_value: tw.Const,
 ) -> Any:
-    pixel, before = _channels(frame[0, 0]), live[0]
-    if frame.dtype.kind == "f" and not tw.isfinite(sum(pixel)):
+    colour, before = _channels(frame[0, 0]), live[0]
+    if frame.dtype.kind == "f" and not tw.isfinite(sum(colour)):
         if restart:
             live[0] = 0
         return tw.cast(255, np.uint8)  # and it does not spoil the model
@@ -84,7 +85,7 @@ def _mog2(
         weight, moves = (1 - rate) * model[k, _WEIGHT] - decay, False
         if not matched:
             variance, mean = model[k, _VARIANCE], _mean(model[k])
-            off = [x - m for x, m in zip(pixel, mean, strict=True)]
+            off = [x - m for x, m in zip(colour, mean, strict=True)]
             distance = tw.dot(off, off)
             is_background |= (total < background_ratio) & (distance < var_threshold * variance)
             matched = moves = distance < var_threshold_gen * variance
@@ -108,15 +109,16 @@ def _mog2(
         count = min(count + 1, len(model))
         for k in range(count):
             if k == count - 1:  # rather than model[count - 1], so that all lanes share an index
-                model[k] = 1.0 if k == 0 else rate, var_init, *pixel
+                model[k] = 1.0 if k == 0 else rate, var_init, *colour
                 _promote(model, k, rate)
     if count != before:
         live[0] = count
 
-    mask = 0 if is_background else 255
-    if shadow_value is not None and not is_background:  # noqa: SIM102
-        if _is_shadow(pixel, model, count, var_threshold, background_ratio, shadow_threshold):
-            mask = shadow_value
+    mask = 0
+    if not is_background:
+        shades = var_threshold, background_ratio, shadow_threshold
+        is_shadow = shadow_value is not None and _is_shadow(colour, model, count, *shades)
+        mask = shadow_value if is_shadow else 255
     return tw.cast(mask, np.uint8)
 
 
