@@ -75,6 +75,7 @@ class KernelPlanner:
         limits: GpuLimits,
         annotated: bool = False,
         pictures: Collection[str] = (),
+        is_export: bool = False,
     ) -> KernelPlan:
         """The arrays among `pictures` have a variable for each stride, and their channels fixed."""
         named, views = operands.named, operands.views
@@ -92,6 +93,7 @@ class KernelPlanner:
             len(groups) if isinstance(groups, tuple) else None,
             _longest_axis(views, groups, threads),
             limits.has_float64,
+            is_export,
         )
 
         def pin(pinned: frozenset[str]) -> tuple[Hashable, Callable[[], _TracedKernel]]:
@@ -103,7 +105,8 @@ class KernelPlanner:
         routine = traced.routine
         if (limits, annotated) not in traced.lowered:
             lowered = lower(routine, limits, self.checked, annotated)
-            verify(lowered.kernel, limits)
+            if not is_export:  # whose constants, and arrays with axes, no device takes
+                verify(lowered.kernel, limits)
             traced.lowered[limits, annotated] = lowered
         kernel, arrays, tables = traced.lowered[limits, annotated]
         names = {**routine.numbers, **routine.sizes}
@@ -121,7 +124,9 @@ class KernelPlanner:
         x, y, z = _on_three_axes(groups)[::-1]
         return KernelPlan(
             kernel,
-            Dispatch(kernel.parameters, fixed, (x, y, z), kernel.threads[0], lengths, sizes),
+            Dispatch(
+                kernel.parameters, fixed, (x, y, z), math.prod(kernel.threads), lengths, sizes
+            ),
             {p: captured[p] if p in captured else named[sources[p]] for p in leading},
             {each: sources[each] for each in leading if each in sources},
             {buffer: array.shape for buffer, array in sized.items()},

@@ -103,7 +103,9 @@ class Launcher:
         """Plans the launch for an export, in which `pictures` are to be textures."""
         planner = self.function.planner
         with Compiling.lock:
-            return planner.plan(operands, self.groups, self.threads, limits, pictures=pictures)
+            return planner.plan(
+                operands, self.groups, self.threads, limits, pictures=pictures, is_export=True
+            )
 
     def __call__(self, /, *args: Any, device: Any = None, **named: Any) -> None:
         if not named and len(args) == self.function.positional:

@@ -25,6 +25,8 @@ class RoutineArray:
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     """The strides in elements, in the type that addresses are computed in."""
+    axes: tuple[int, ...] = ()
+    """The shape that the user gave an array that is stored flat."""
 
     @property
     def length(self) -> int:
@@ -137,6 +139,8 @@ class Positions(NamedTuple):
     simd_lane: Expr
     simd_group: Expr
     simd_width: Expr
+    axes: tuple[Expr, ...] = ()
+    """In an export, the thread's position on each axis of the threadgroup."""
 
 
 class Routine(NamedTuple):

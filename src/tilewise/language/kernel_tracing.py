@@ -45,6 +45,7 @@ class LaunchKind(NamedTuple):
     longest_axis: int
     """A bound on each extent of an array, and on the threads along each axis of the launch."""
     has_float64: bool
+    is_export: bool = False
 
 
 def extent_name(array: str, axis: int) -> str:
@@ -157,6 +158,11 @@ class _Tracer:
             build.variable("simd_lane", I32, bounds=(0, last)),
             build.variable("simd_group", I32, bounds=(0, last)),
             build.variable("simd_width", I32, bounds=(1, max(WIDEST_SIMD, 2 * last))),
+            tuple(
+                build.variable(f"$thread_{letter}", I32, bounds=(0, count - 1))
+                for letter, count in zip("zyx"[-len(threads) :], threads, strict=True)
+                if kind.is_export
+            ),
         )
         groups = tuple(counts) if kind.group_axes else counts[0]
         return LaunchContext(positions, groups, kind.threads)

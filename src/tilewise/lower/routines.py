@@ -11,11 +11,14 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.inequalities import Facts
 from tilewise.ir.kernel import Assign, Break, Buffer, For, Forever, If, Let, Line, Statement, Store
 from tilewise.ir.passes.liveness import is_temporary
+from tilewise.ir.passes.scopes import with_early_breaks, with_narrow_scopes
 from tilewise.ir.passes.sorting_networks import expand_ranks
+from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import Branch, Element, Name, Read, Repeat, Step, Write
 from tilewise.ir.statements import (
     Statements,
     blocks,
+    map_blocks,
     map_statements,
     substituted,
     trip_count_of,
@@ -33,7 +36,7 @@ class _Builder(Builder):
         start, declared = len(self.body), set(map(variable_set, statements))
         super().add(*statements, **options)
         temporaries = {
-            each: build.variable(f"${each.attr.name}", each.dtype, bounds=each.bounds)
+            each: build.variable(f"${each.attr.name}", each.dtype, each.lanes, each.bounds)
             for each in map(variable_set, self.body[start:])
             if each and each not in declared
         }
@@ -51,8 +54,8 @@ class _Builder(Builder):
 class RoutineLowering(abc.ABC):
     """The lowering that all routines share. A subclass says where array elements lie."""
 
-    def __init__(self, body: Sequence[Step]) -> None:
-        self.builder = _Builder()
+    def __init__(self, body: Sequence[Step], is_readable: bool = False) -> None:
+        self.builder = _Builder(is_readable=is_readable)
         self.placed: dict[Expr, Expr] = {}
         """What to write for each expression, in the block being built."""
         self.lasting: dict[Expr, Expr] = {}
@@ -68,6 +71,12 @@ class RoutineLowering(abc.ABC):
 
     @abc.abstractmethod
     def locate(self, element: Element) -> tuple[Buffer, Expr]: ...
+
+    def tidied(self, body: Statements) -> Statements:
+        body = tidy(body)
+        if not self.builder.is_readable:
+            return body
+        return tidy(with_narrow_scopes(tidy(map_blocks(body, with_early_breaks))))
 
     def read(self, element: Element) -> Expr:
         return kernel.load(*self.locate(element))
@@ -122,6 +131,8 @@ class RoutineLowering(abc.ABC):
     def step(self, step: Step) -> None:
         add = self.builder.add
         match step:
+            case Name("$place", value) if self.builder.is_readable:
+                self.placed[value] = self.name("$place", self._unclamped(value))
             case Name(name, value):
                 self.name(name, value)
             case Read(variable, element):
@@ -133,6 +144,18 @@ class RoutineLowering(abc.ABC):
                 self._branch(step)
             case Repeat():
                 self._repeat(step)
+
+    def _unclamped(self, index: Expr) -> Expr:
+        """`index`, without the clamps and wrapping that the loops round it make needless."""
+        is_at_most = self.facts.prove_at_most
+        if index.op == "select" and index.args[0].op == "lt":
+            (low, high), otherwise = index.args[0].args, index.args[2]
+            return otherwise if low.dtype.is_integer and is_at_most(high, low) else index
+        if index.op not in ("min", "max") or index.args[1].op != "const":
+            return index
+        inner, limit = self._unclamped(index.args[0]), index.args[1]
+        is_within = is_at_most(inner, limit) if index.op == "min" else is_at_most(limit, inner)
+        return inner if is_within else build.rebuild(index, (inner, limit))
 
     def _branch(self, branch: Branch) -> None:
         condition, sides = branch.condition, (branch.body, branch.otherwise)

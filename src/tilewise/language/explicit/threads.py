@@ -27,6 +27,8 @@ def threads_on_each_axis(launched: LaunchContext) -> list[int]:
 
 def _thread_on_each_axis(launched: LaunchContext) -> list[Any]:
     extents, index = threads_on_each_axis(launched), per_thread(launched.positions.thread)
+    if axes := launched.positions.axes:
+        return [index * 0] * (len(extents) - len(axes)) + [*map(per_thread, axes)]
     positions = [index // math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     return [
         position % extent if position.expr.bounds[1] >= extent else position

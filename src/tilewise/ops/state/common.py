@@ -1,13 +1,15 @@
 """Lowers one pixel of a stencil with state to scalar statements, for the CPU and the GPU."""
 
+import functools
+from collections.abc import Iterable
+
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import ROW, Access, Image
-from tilewise.ir.kernel import Buffer
+from tilewise.ir.kernel import Buffer, Let
 from tilewise.ir.operations import StateUpdate
 from tilewise.ir.passes.reassociation import BlockPosition
-from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import Element
 from tilewise.ir.statements import Statements
 from tilewise.ir.traverse import rewrite, walk
@@ -19,12 +21,20 @@ from tilewise.schedule.groups import Group, Phase
 
 
 def pixel(
-    update: StateUpdate, group: Group, signature: Signature, layer: Layer, y: Expr, x: Expr
+    update: StateUpdate,
+    group: Group,
+    signature: Signature,
+    layer: Layer,
+    y: Expr,
+    x: Expr,
+    is_readable: bool = False,
 ) -> Statements:
     """Lowers the pixel at `y`, `x`, which is in the image. `group` computes the first operand."""
-    lowering = _Lowering(update, _Pixel(group, group.phases[0], signature, layer, y, x))
+    lowering = _Lowering(
+        update, _Pixel(group, group.phases[0], signature, layer, y, x), is_readable
+    )
     lowering.block(update.body)
-    return tidy(lowering.builder.body)
+    return lowering.tidied(lowering.builder.body)
 
 
 class _Pixel(BlockEvaluator):
@@ -49,17 +59,23 @@ class _Pixel(BlockEvaluator):
 
 
 class _Lowering(RoutineLowering):
-    def __init__(self, update: StateUpdate, at: _Pixel) -> None:
-        super().__init__(update.body)
+    def __init__(self, update: StateUpdate, at: _Pixel, is_readable: bool) -> None:
+        super().__init__(update.body, is_readable)
         self._update, self._at = update, at
         self._sources = dict(zip(update.leaves, at.group.outputs[0].values, strict=False))
         self._starts: dict[Image, Expr] = {}
         """Where the pixel's first value lies in each array."""
+        self._planes: dict[Image, Expr] = {}
+        """How far apart its values lie."""
         for image in update.arrays.values():
             array, name = at.signature.arrays[image], image.name
             start = build.add(at.plane_start(image, 0, at.layer.depth), build.mul(at.y, array.row))
             start = build.add(start, build.mul(at.x, array.column))
             self._starts[image] = self.builder.let(f"{name}_pixel", start)
+            self._planes[image] = array.channel
+            if is_readable and image in update.operands and image.planes > 1:
+                self._planes[image] = build.variable("plane", start.dtype)
+                self.builder.add(Let(self._planes[image], array.channel))
 
     def value(self, expr: Expr) -> Expr:
         for leaf in walk([expr], self.placed):
@@ -72,9 +88,16 @@ class _Lowering(RoutineLowering):
 
     def locate(self, element: Element) -> tuple[Buffer, Expr]:
         image = self._update.arrays[element.array]
-        flat = build.const(0)
-        for index, stride in zip(element.indices, element.array.strides, strict=True):
-            flat = build.add(flat, build.mul(build.cast(self.value(index), I32), stride))
-        array, start = self._at.signature.arrays[image], self._starts[image]
-        offset = build.mul(build.cast(flat, start.dtype), array.channel)
-        return array.buffer, build.add(start, offset)
+        start, axes = (
+            self._starts[image],
+            [*zip(element.indices, element.array.strides, strict=True)],
+        )
+
+        def offset(axes: Iterable[tuple[Expr, Expr]]) -> Expr:
+            terms = (build.mul(build.cast(self.value(i), I32), stride) for i, stride in axes)
+            flat = functools.reduce(build.add, terms)
+            return build.mul(build.cast(flat, start.dtype), self._planes[image])
+
+        if self.builder.is_readable and axes[1:]:
+            start, axes = self.name("row", build.add(start, offset(axes[:-1]))), axes[-1:]
+        return self._at.signature.arrays[image].buffer, build.add(start, offset(axes))

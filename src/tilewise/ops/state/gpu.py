@@ -1,6 +1,10 @@
 """A stencil with state on a GPU: a thread to a pixel, so that each takes its own branches."""
 
+import math
+
+from tilewise.dtypes import I32
 from tilewise.ir import build
+from tilewise.ir.expr import node
 from tilewise.ir.operations import StateUpdate
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody
@@ -11,14 +15,22 @@ from tilewise.schedule.groups import Group
 from tilewise.schedule.schedules import Block
 
 
-def lower(update: StateUpdate, group: Group, signature: Signature, tile: Block) -> KernelBody:
-    builder, threads = Builder(), tile.rows * tile.columns
+def lower(
+    update: StateUpdate, group: Group, signature: Signature, tile: Block, is_readable: bool
+) -> KernelBody:
+    builder = Builder(is_readable=is_readable)
     across, down, number = group_position(signature.index)
-    thread = thread_number(builder, threads)
-    row, column = build.floor_divmod(build.cast(thread, signature.index), tile.columns)
-    y = builder.let("y", build.add(build.mul(down, tile.rows), row))
-    x = builder.let("x", build.add(build.mul(across, tile.columns), column))
+    if is_readable:
+        row, column = (node("builtin", I32, attr=("grid", axis, 1 << 30)) for axis in (1, 0))
+    else:
+        thread = build.cast(thread_number(builder, math.prod(tile)), signature.index)
+        row, column = build.floor_divmod(thread, tile.columns)
+        row = build.add(build.mul(down, tile.rows), row)
+        column = build.add(build.mul(across, tile.columns), column)
+    y, x = builder.let("y", row), builder.let("x", column)
     layer = enter_layer(builder, signature, number)
     with builder.when(build.bit_and(build.lt(y, signature.height), build.lt(x, signature.width))):
-        builder.body += pixel(update, group, signature, layer, y, x)
-    return KernelBody(builder.body)
+        builder.body += pixel(update, group, signature, layer, y, x, is_readable)
+    return KernelBody(
+        builder.body, threadgroup=(tile.columns, tile.rows, 1) if is_readable else None
+    )

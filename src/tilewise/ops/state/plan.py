@@ -48,7 +48,9 @@ def plan_state_update(planner: Planner, update: StateUpdate) -> None:
         tile = planner.choices.choose("state", usual, lambda: others, "tile {}".format)
         groups = ceiling(width, tile.columns), ceiling(height, tile.rows), geometry.layers
         threads = math.prod(tile)
-        lower = functools.partial(gpu.lower, update, group, signature, tile)
+        lower = functools.partial(
+            gpu.lower, update, group, signature, tile, planner.target.is_export
+        )
         facts = {"tile": f"{tile.rows} x {tile.columns} pixels, one to a thread"}
     else:
         one = limits.vector_bytes // 4

@@ -24,8 +24,10 @@ class TileLowering(RoutineLowering):
     moves_vectors = False
     """Whether a tile whose rows lie inside the image is worth loops of its own."""
 
-    def __init__(self, operation: TileMap, source: Image, signature: Signature) -> None:
-        super().__init__(operation.body)
+    def __init__(
+        self, operation: TileMap, source: Image, signature: Signature, is_readable: bool = False
+    ) -> None:
+        super().__init__(operation.body, is_readable)
         self.operation, self.signature = operation, signature
         self._source, self._target = source, operation.results[0]
         self._origins = {
@@ -70,7 +72,12 @@ class TileLowering(RoutineLowering):
             count = builder.let("tiles", build.quot(build.add(extent, size - 1), size))
             corner.insert(0, builder.let(name, build.mul(build.rem(number, count), size)))
             number = builder.let("rest", build.quot(number, count))
-        layer = enter_layer(builder, self.signature, build.mul(number, self.signature.depth))
+        self.run(corner, number)
+
+    def run(self, corner: Sequence[Expr], item: Expr) -> None:
+        """Emits the tile that begins at `corner`, in one item of the batch."""
+        builder = self.builder
+        layer = enter_layer(builder, self.signature, build.mul(item, self.signature.depth))
         builder.comment("Load the tile and its halo.")
         self._load(corner, layer.starts[self._source])
         builder.comment(f"Run {self.operation.name}.")
@@ -93,21 +100,29 @@ class TileLowering(RoutineLowering):
             with self.builder.when(condition), self._parallel_scope(indices):
                 yield indices, [*map(_moved, corner, indices)], Element(array, (flat,)), whole
 
-    def _load(self, corner: Sequence[Expr], start: Expr) -> None:
-        operation, border = self.operation, self.operation.border
-        corner = [build.sub(c, halo[0]) for c, halo in zip(corner, operation.halo, strict=True)]
+    def map_axes(self, corner: Sequence[Expr]) -> None:
+        """Applies the border once for each row and column that is loaded from `corner` on."""
         for axis, origins in self._origins.items():
-            index, mode = _index("i", origins.length), border.along(axis)
+            index, mode = _index("i", origins.length), self.operation.border.along(axis)
             with self._parallel_scope([index]):
                 mapped = map_border(_moved(corner[axis], index), self.signature.extents[axis], mode)
                 self.write(Element(origins, (index,)), mapped)
+
+    def origin(self, axis: int, index: Expr, wanted: Expr) -> Expr:
+        """The position that supplies `wanted`, which lies at `index` in the tile and its halo."""
+        return self.read(Element(self._origins[axis], (index,)))
+
+    def _load(self, corner: Sequence[Expr], start: Expr) -> None:
+        operation, border = self.operation, self.operation.border
+        corner = [build.sub(c, halo[0]) for c, halo in zip(corner, operation.halo, strict=True)]
+        self.map_axes(corner)
         dtype, array = operation.input.dtype.arithmetic, self.signature.arrays[self._source]
         loops = self._loops(operation.input, operation.padded, corner)
         for indices, wanted, element, whole in loops:
             found, inside = list(wanted), []
             for axis, origins in self._origins.items():
                 if not (whole and axis == COLUMN):
-                    origin = self.read(Element(origins, (indices[axis],)))
+                    origin = self.origin(axis, indices[axis], wanted[axis])
                     found[axis] = self.builder.let(origins.name, origin)
                     if border.along(axis) == "constant":
                         inside.append(build.eq(found[axis], wanted[axis]))

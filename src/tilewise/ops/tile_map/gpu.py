@@ -12,7 +12,6 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
 from tilewise.ir.kernel import Atomic, Barrier, Buffer, Let, Store
 from tilewise.ir.operations import TileMap
-from tilewise.ir.passes.tidy import tidy
 from tilewise.ir.routine import Element, RoutineArray, Step, Update
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.gpu.tiling import group_position, thread_divmod, thread_number
@@ -31,10 +30,11 @@ class GpuTileLowering(TileLowering):
     signature: Signature
     limits: GpuLimits
     threads: int
+    is_readable: bool
 
     def __post_init__(self) -> None:
         operation, signature, limits = self.operation, self.signature, self.limits
-        super().__init__(operation, self.source, signature)
+        super().__init__(operation, self.source, signature, self.is_readable)
         updates = (each for each in routine.steps(operation.body) if isinstance(each, Update))
         self.layout = layout_of(self.lifetimes, {each.element.array for each in updates}, limits)
         self.buffers = {
@@ -67,24 +67,27 @@ class GpuTileLowering(TileLowering):
         with builder.when(build.lt(number, tiles)):
             self.tile(number)
         shared = (each for pool, each in self.buffers.items() if not pool.is_spilled)
-        return KernelBody(tidy(builder.body), (*shared, *self._slots.values()))
+        return KernelBody(self.tidied(builder.body), (*shared, *self._slots.values()))
 
     def locate(self, element: Element) -> tuple[Buffer, Expr]:
         buffer = self.buffers[self.layout.offsets[element.array][0]]
         return buffer, build.add(self._starts[element.array], self.value(element.indices[0]))
 
+    def word(self, element: Element) -> Expr:
+        return kernel.load(*self.locate(element))
+
     def read(self, element: Element) -> Expr:
-        word = kernel.load(*self.locate(element))
+        word = self.word(element)
         if not self._is_parallel:
             word = self._broadcast(word)
         dtype = element.array.dtype
         if dtype.is_integer and element.array is not self.operation.input:
             word = build.cast(word, dtype)  # an unset word is out of the range that indices trust
-        return _viewed(word, _widened(dtype))
+        return _viewed(word, widened(dtype))
 
     def write(self, element: Element, value: Expr) -> None:
         (buffer, index), dtype = self.locate(element), element.array.dtype
-        value = build.cast(build.cast(value, stored_type(dtype)), _widened(dtype))
+        value = build.cast(build.cast(value, stored_type(dtype)), widened(dtype))
         self.builder.add(Store(buffer, index, _viewed(value, buffer.dtype)))
 
     def _broadcast(self, value: Expr) -> Expr:
@@ -119,7 +122,7 @@ class GpuTileLowering(TileLowering):
         self._is_parallel = False
 
 
-def _widened(dtype: DType) -> DType:
+def widened(dtype: DType) -> DType:
     return dtype if dtype.size >= 4 else F32 if dtype.is_float else I32
 
 

@@ -10,6 +10,7 @@ from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import TileMap
 from tilewise.lower.signature import Signature
 from tilewise.ops.tile_map import cpu, gpu, schedule
+from tilewise.ops.tile_map.plain import PlainTileLowering
 from tilewise.plan.placements import geometry_of
 from tilewise.plan.planner import Planner
 from tilewise.runtime.cpu.threads import thread_count
@@ -59,7 +60,14 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
         return
     usual, *others = (min(each, limits.threads) for each in schedule.THREADS)
     threads = planner.choices.choose("tiles", usual, lambda: others, "{} threads".format)
-    lowering = gpu.GpuTileLowering(operation, source, signature, limits, threads)
+    problem = operation, source, signature, limits, threads, planner.target.is_export
+    if planner.target.is_export and (plain := PlainTileLowering(*problem)).fits:
+        deep, down, across = map(ceiling, geometry.extents, operation.tile)
+        lying = across, down, deep * math.prod(geometry.batch)
+        lower = functools.partial(gpu.lower, plain)
+        planner.launch(operation.name, lower, arguments, lying, threads, facts)
+        return
+    lowering = gpu.GpuTileLowering(*problem)
     layout = lowering.layout
     launches, groups = schedule.share_out(layout, tiles, limits)
     for pool, buffer in reversed(lowering.spilled.items()):

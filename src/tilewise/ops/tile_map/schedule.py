@@ -13,7 +13,7 @@ THREADS = 256, 512, 128, 64
 """The threads in a threadgroup: the default, and then the others worth trying."""
 SPILL_BYTES = 128 << 20
 """The most device memory that the arrays of one launch take, unless a single tile needs more."""
-_RESERVED_BYTES = 256
+RESERVED_BYTES = 256
 """The threadgroup memory that is kept for broadcasts and padding."""
 
 
@@ -56,7 +56,7 @@ def layout_of(
             for start, stop in taken:
                 offset = offset if offset + array.length <= start else max(offset, stop)
             growth = max(offset + array.length - layout.lengths.get(pool, 0), 0)
-            needed = layout.bytes_in(False) + growth * dtype.size + _RESERVED_BYTES
+            needed = layout.bytes_in(False) + growth * dtype.size + RESERVED_BYTES
             if pool.is_spilled or needed <= limits.threadgroup_bytes:
                 layout.offsets[array] = pool, offset
                 layout.lengths[pool] = layout.lengths.get(pool, 0) + growth

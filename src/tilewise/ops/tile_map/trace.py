@@ -127,6 +127,7 @@ class TileArray(ArrayView):
     def new(cls, shape: Sequence[int], dtype: DType, name: str = "") -> "TileArray":
         limits.TILE_ELEMENTS.check(math.prod(shape))
         array = flat_array(name, dtype, math.prod(shape))
+        array.axes = tuple(shape)
         return cls(Element(array, (build.const(0),)), tuple(shape))
 
     def part(self, index: Any) -> "TileArray":

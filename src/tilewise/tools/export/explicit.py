@@ -129,6 +129,7 @@ def _exported(
         kernel = use_pixels(kernel, in_texels, builder.limits, steps) if in_texels else kernel
     except Unaddressable as error:
         raise Unaddressable(old for old, new in buffers.items() if new in error.buffers) from None
+    kernel = polish.outline_border_maps(kernel, [], [])
     launch = builder.launch(kernel, groups, rewrite(lengths, replacements=dict(values)))
     return builder.finish([launch])
 
