@@ -13,8 +13,8 @@ from tests.support import hosts, installed
 
 _FIRST = {"SRV": 100, "UAV": 200}
 """Vulkan numbers all registers together."""
-_ZEROS = 99
-_DECORATE, _BINDING = 4 << 16 | 71, 33
+_FIRST_SAMPLER, _ZEROS = 300, 99
+_ACCESS_CHAIN, _DECORATE, _BINDING = 65, 71, 33
 
 
 @functools.lru_cache(64)
@@ -32,7 +32,12 @@ def glslang(source, stage, *options):
 def spirv(exported, launch, values=None, entry=None):
     source, buffers = str(exported), {each.name: each for each in exported.buffers}
     for slot, name in zip(launch.slots, launch.arguments, strict=True):
-        if slot.kind == "UAV" and (texel := buffers[name].format):  # Vulkan wants it in the source
+        if stride := buffers[name].stride:
+            lanes = re.search(rf"StructuredBuffer<\D+(\d?)> {slot.name} :", source)[1]
+            assert stride == 4 * int(lanes or 1)
+        elif slot.kind == "UAV" and (
+            texel := buffers[name].format
+        ):  # Vulkan wants it in the source
             short = re.sub("unorm|loat|nt|s", "", texel)
             is_read = re.search(rf"\b{slot.name}\[(?![^=;]*\] =\s)", source)
             hints = f"[[spv::format_{short}]] " + "[[spv::nonreadable]] " * (not is_read)
@@ -42,30 +47,48 @@ def spirv(exported, launch, values=None, entry=None):
     source = f"StructuredBuffer<uint> Zeros : register(t{_ZEROS});\n{source}"
     lengths = (size(**values) for size, _ in launch.threadgroup_lengths) if values else ()
     macros = (f"-DTHREADGROUP_LENGTH_{number}={n}" for number, n in enumerate(lengths))
-    shifts = "--stb", str(_FIRST["SRV"]), "--suavb", str(_FIRST["UAV"])
+    shifts = (
+        "--stb",
+        str(_FIRST["SRV"]),
+        "--suavb",
+        str(_FIRST["UAV"]),
+        "--ssb",
+        str(_FIRST_SAMPLER),
+    )
     stage = "vert" if entry else "comp" if launch.groups else "frag"
     options = "-D", "-V", "-e", entry or launch.entry, "--hlsl-iomap", *shifts, *macros
-    return glslang(source, stage, *options)
+    # wgpu misreads some optimised code, but a texture that is passed to a function must be inlined.
+    return glslang(source, stage, *options, *["-Od"] * (not launch.samplers))
+
+
+def _buffers_used(code):
+    """The bindings of the buffers that a SPIR-V module indexes."""
+    words, at, bindings, used = np.frombuffer(code, "u4").tolist(), 5, {}, set()
+    while at < len(words):
+        length, operation = divmod(words[at], 1 << 16)
+        if operation == _DECORATE and words[at + 2] == _BINDING:
+            bindings[words[at + 1]] = words[at + 3]
+        elif operation == _ACCESS_CHAIN:
+            used.add(bindings.get(words[at + 3]))
+        at += length
+    return used
 
 
 class _Host(hosts.WgslHost):
     def _pipeline(self, _, launch):
         code = spirv(self.exported, launch, self.values)
-        words = np.frombuffer(code, "u4")
-        self.used[launch.entry] = words[3:][(words[:-3] == _DECORATE) & (words[2:-1] == _BINDING)]
+        self.used[launch.entry] = _buffers_used(code)
         stage = {"module": self.gpu.create_shader_module(code=code), "entry_point": launch.entry}
         if launch.groups:
             return self.gpu.create_compute_pipeline(layout="auto", compute=stage)
-        entry = re.search(r"(\w+) and \w+: Draw", str(self.exported))[1]
-        vertex = self.gpu.create_shader_module(code=spirv(self.exported, launch, entry=entry))
-        formats = {each.name: each.format for each in self.exported.buffers}
-        bound = zip(launch.slots, launch.arguments, strict=True)
-        targets = [{"format": formats[name]} for slot, name in bound if slot.kind not in _FIRST]
+        vertex = self.gpu.create_shader_module(
+            code=spirv(self.exported, launch, entry=launch.vertex)
+        )
         return self.gpu.create_render_pipeline(
             layout="auto",
             vertex={"module": vertex},
             primitive={"front_face": "cw", "cull_mode": "back"},  # Direct3D's default
-            fragment={**stage, "targets": targets},
+            fragment={**stage, "targets": hosts._targets(self.exported, launch)},
         )
 
     def _bindings(self, launch, packed):
@@ -78,10 +101,12 @@ class _Host(hosts.WgslHost):
         for slot, name in zip(launch.slots, launch.arguments, strict=True):
             if slot.kind in _FIRST:
                 yield {"binding": _FIRST[slot.kind] + slot.number, "resource": self.bound[name]}
+        samplers = {each.name: each.sampler for each in self.exported.buffers}
+        for number, name in enumerate(launch.samplers, _FIRST_SAMPLER):
+            yield {"binding": number, "resource": hosts._sampler(self.gpu, samplers[name])}
 
     @functools.cached_property
     def used(self):
-        """The bindings that each entry has kept."""
         return {}
 
 

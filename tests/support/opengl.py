@@ -13,9 +13,14 @@ from tests.support import hosts, installed
 
 _SURFACELESS, _ES_API, _MAJOR_VERSION, _END = 0x31DD, 0x30A0, 0x3098, 0x3038
 _VERSION, _VERTEX_SHADER, _FRAGMENT_SHADER, _LINK_STATUS = 0x1F02, 0x8B31, 0x8B30, 0x8B82
-_2D, _2D_ARRAY, _UNIT0, _FILTERS, _NEAREST = 0x0DE1, 0x8C1A, 0x84C0, (0x2800, 0x2801), 0x2600
+_2D, _2D_ARRAY, _UNIT0 = 0x0DE1, 0x8C1A, 0x84C0
 _FRAMEBUFFER, _COLOR0, _COMPLETE, _UNIFORM_BUFFER = 0x8D40, 0x8CE0, 0x8CD5, 0x8A11
 _STATIC_DRAW, _TRIANGLES, _UNPACK_ALIGNMENT, _DITHER, _NO_INDEX = 0x88E4, 4, 0x0CF5, 0x0BD0, -1
+_SAMPLING = {
+    "magFilter": 0x2800, "minFilter": 0x2801, "addressModeU": 0x2802, "addressModeV": 0x2803,
+    "nearest": 0x2600, "linear": 0x2601, "clamp-to-edge": 0x812F, "repeat": 0x2901,
+    "mirror-repeat": 0x8370,
+}  # fmt: skip
 _TYPES = {
     "int8": 0x1400, "uint8": 0x1401, "int16": 0x1402, "uint16": 0x1403, "int32": 0x1404,
     "uint32": 0x1405, "float32": 0x1406, "float16": 0x140B,
@@ -27,7 +32,8 @@ _FORMATS = {
     "r16float": 0x822D, "r32float": 0x822E, "rg16float": 0x822F, "rg32float": 0x8230,
     "rgba16float": 0x881A, "rgba32float": 0x8814,
     "r8sint": 0x8231, "r8uint": 0x8232, "r16sint": 0x8233, "r16uint": 0x8234, "r32sint": 0x8235,
-    "r32uint": 0x8236, "rg32sint": 0x823B, "rg32uint": 0x823C,
+    "r32uint": 0x8236, "rg8sint": 0x8237, "rg8uint": 0x8238, "rg16sint": 0x8239, "rg16uint": 0x823A,
+    "rg32sint": 0x823B, "rg32uint": 0x823C,
     "rgba8sint": 0x8D8E, "rgba8uint": 0x8D7C, "rgba16sint": 0x8D88, "rgba16uint": 0x8D76,
     "rgba32sint": 0x8D82, "rgba32uint": 0x8D70,
 }  # fmt: skip
@@ -102,8 +108,10 @@ class _Texture:
             pixels = given.reshape(*shape, -1)
             texels[..., : pixels.shape[-1]] = pixels
         gl.glBindTexture(self.target, self.name)
-        for each in _FILTERS:
-            gl.glTexParameteri(self.target, each, _NEAREST)
+        for key, value in (
+            buffer.sampler or {"magFilter": "nearest", "minFilter": "nearest"}
+        ).items():
+            gl.glTexParameteri(self.target, _SAMPLING[key], _SAMPLING[value])
         layout = _CHANNELS[self.count][self.is_integer], _TYPES[self.dtype.name]
         upload = gl.glTexImage3D if shape[2:] else gl.glTexImage2D
         upload(self.target, 0, _FORMATS[buffer.format], *shape[::-1], 0, *layout, texels.ctypes)

@@ -45,15 +45,16 @@ def fmod(x: Term, y: Term) -> Term:
     return Procedure(body, where(undefined, math.nan, where(x < 0, -rest, rest)))
 
 
-def to_half(x: Term) -> Term:
+def to_half(x: Term) -> Procedure:
     """Rounds to nearest even and overflows to infinity, which the languages' own do not promise."""
     body: list[Statement] = []
     size = declare(body, "size", _magnitude(x))
     rounded = (size + ((size >> 13) & 1) - (0x38000000 - 0xFFF)) >> 13
     normal = declare(body, "normal", apply("min", rounded, 0x7C00))
     subnormal = declare(body, "subnormal", apply("rint", abs(x) * 2.0**24).to(U32))
-    bits = where(size > _infinity(x), 0x7E00, where(size < 0x38800000, subnormal, normal))
-    sign = (x.reinterpreted(U32) >> 16) & 0x8000
+    finite = declare(body, "finite", where(size < 0x38800000, subnormal, normal))
+    sign = declare(body, "sign_bit", (x.reinterpreted(U32) >> 16) & 0x8000)
+    bits = where(size > _infinity(x), 0x7E00, finite)
     return Procedure(body, (bits | sign).reinterpreted(F16))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilewise.codegen import bits
 from tilewise.codegen.clike import ON_VECTORS, Helper
 from tilewise.codegen.graphics import GraphicsPrinter, Slot
-from tilewise.codegen.shader import Texture, attachments
+from tilewise.codegen.shader import Texture, attachments, split_position
 from tilewise.codegen.terms import ZERO, Term, TermFunction
 from tilewise.codegen.words import HELD_AS
 from tilewise.dtypes import BOOL, F32, I32, U32, DType
@@ -130,7 +130,13 @@ class GlslPrinter(GraphicsPrinter):
         return super().builtin(name, axis).replace("pixel", "gl_FragCoord")
 
     def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
-        return self.call("texelFetch", self.name(texture), index, "0")
+        name, (plane, layer) = self.name(texture), split_position(index)
+        if not index.dtype.is_float:
+            return self.call("texelFetch", name, index, "0")
+        centre = f"({self.atom(plane)} + 0.5) / vec2(textureSize({name}, 0))"
+        return self.call(
+            "textureLod", name, self.call("vec3", centre, layer) if layer else centre, "0.0"
+        )
 
     def write_texel(self, texture: Texture, index: Expr, value: Expr) -> None:
         self.line(f"{self.name(texture)} = {self.text(value)};")

@@ -67,6 +67,7 @@ class GraphicsPrinter(WordPrinter):
     def declare_thread_memory(self) -> None:
         for each in self.kernel.scratch:
             if each.space == "thread":
-                self.line(
-                    f"{self.type(each.dtype, each.lanes)} {self.name(each)}{self.axes(each)};"
-                )
+                self.line(f"{self.array_type(each)} {self.name(each)}{self.axes(each)};")
+
+    def array_type(self, array: Buffer) -> str:
+        return self.type(array.dtype, array.lanes)

@@ -6,16 +6,18 @@ Numbers are in a constant buffer at b0. What a kernel only reads takes t0 on, an
 import itertools
 from collections.abc import Iterable, Iterator
 
-from tilewise.codegen.clike import ON_VECTORS
+from tilewise.codegen.clike import ATOM, HELPER_CALL, ON_VECTORS
 from tilewise.codegen.graphics import GraphicsPrinter, Slot
 from tilewise.codegen.names import CPP_KEYWORDS, with_prefix
-from tilewise.codegen.rewrites.precise import Precise
-from tilewise.codegen.shader import Texture, attachments
+from tilewise.codegen.rewrites.precise import Precise, is_precise
+from tilewise.codegen.shader import Texture, attachments, sampled_textures, split_position
 from tilewise.codegen.terms import ZERO
 from tilewise.dtypes import BOOL, F32, I32, U32, DType
+from tilewise.errors import LimitError
 from tilewise.ir import build
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.kernel import Atomic, Buffer, For, Statement, lane
+from tilewise.ir.statements import expressions
 from tilewise.targets.abi import length_macro
 from tilewise.targets.verify import threadgroup_bytes
 
@@ -32,8 +34,23 @@ _RESERVED = """asm_fragment cbuffer tbuffer centroid column_major row_major comp
     technique11 texture texture1d texture2d texture3d texturecube triangle triangleadj uniform decl
     layout center indices vertices primitives payload abs all any clamp min max asfloat asint asuint
     f16tof32 uint32_t int32_t uint16_t int16_t uint64_t int64_t float16_t float32_t float64_t"""
+_DEEPEST_GROUP = 64
 _SCALARS = "bool int uint half float double min16float min10float min16int min12int min16uint"
 _SHAPES = "", *"1234", *map("x".join, itertools.product("1234", repeat=2))
+_HELPERS = {
+    "sizeOf": """
+float2 sizeOf(Texture2D<float4> picture) {
+  uint across, down;
+  picture.GetDimensions(across, down);
+  return float2(across, down);
+}""",
+    "sizeOfSlice": """
+float2 sizeOfSlice(Texture2DArray<float4> picture) {
+  uint across, down, slices;
+  picture.GetDimensions(across, down, slices);
+  return float2(across, down);
+}""",
+}
 
 
 class HlslPrinter(GraphicsPrinter):
@@ -44,6 +61,7 @@ class HlslPrinter(GraphicsPrinter):
         {*CPP_KEYWORDS, *MATHS, *_RESERVED.split(), *builtins.values(), *functions.values()}
         | {scalar + shape for scalar in _SCALARS.split() for shape in _SHAPES}
     )
+    helpers = _HELPERS
     barrier, device_barrier = "GroupMemoryBarrierWithGroupSync()", "AllMemoryBarrierWithGroupSync()"
     suffixes = {**GraphicsPrinter.suffixes, F32: "f"}  # noqa: RUF012
     unroll = "[unroll]"
@@ -58,10 +76,18 @@ class HlslPrinter(GraphicsPrinter):
             return f"precise {super().declaration(variable, True)}"
         return super().declaration(variable, mutable)
 
+    def array_type(self, array: Buffer) -> str:
+        return "precise " * is_precise(array) + super().array_type(array)
+
     # Declarations
 
     def prefixed(self, text: str, helpers: Iterable[str]) -> str:
         return super().prefixed(text, [*helpers, *self.member_names.values()])
+
+    def preamble(self) -> str:
+        values = (each for kernel in self.kernels for each in expressions(kernel.body))
+        divides = any(each.op in ("quot", "rem", HELPER_CALL) for each in values)
+        return "#pragma warning(disable : 3556)  // on dividing signed integers" * divides
 
     def declarations(self) -> None:
         if self.members:
@@ -98,8 +124,7 @@ class HlslPrinter(GraphicsPrinter):
         read, written = itertools.count(), itertools.count(len(drawn))  # they follow the targets
         for each in self.kernel.arrays:
             suffix = f"_{number}" * (len(self.kernels) > 1)
-            name = self.names.of(each, each.name + suffix)
-            public = with_prefix(name, self.prefix, [name]) if self.prefix else name
+            name, public = self.names.of(each, each.name + suffix), self._public_name(each)
             if isinstance(each, Texture) and each.attachment:
                 slots.append(Slot("render target", drawn.index(each), public))
                 continue
@@ -108,6 +133,8 @@ class HlslPrinter(GraphicsPrinter):
             register = f"{'u' if each.writable else 't'}{slot.number}"
             yield f"{self._resource_type(each)} {name} : register({register});"
         self.slots[self.entry] = tuple(slots)
+        for place, texture in enumerate(sampled_textures(self.kernel)):
+            yield f"SamplerState {self.sampler_name(texture)} : register(s{place});"
 
     def _resource_type(self, buffer: Buffer) -> str:
         access = "RW" * buffer.writable
@@ -130,6 +157,11 @@ class HlslPrinter(GraphicsPrinter):
             yield f"groupshared {self.type(each.dtype, each.lanes)} {self.name(each)}{axes};"
 
     def heading(self) -> None:
+        if self.kernel.threads[2] > _DEEPEST_GROUP:
+            raise LimitError(
+                f"{self.kernel.name} has {self.kernel.threads[2]} threads along its first axis of "
+                f"three, and Direct3D allows {_DEEPEST_GROUP}; give its threadgroup another shape"
+            )
         for line in self._declarations[self.entry]:
             self.line(line)
         if self.attachments:
@@ -158,7 +190,20 @@ class HlslPrinter(GraphicsPrinter):
     # Memory
 
     def texel(self, texture: Texture, index: Expr, *written: Expr) -> str:
-        return f"{self.name(texture)}[{self.text(index)}]"
+        name, (plane, layer) = self.name(texture), split_position(index)
+        if not index.dtype.is_float:
+            return f"{name}[{self.text(index)}]"
+        centre = f"({self.atom(plane)} + 0.5f) / {'sizeOfSlice' if layer else 'sizeOf'}({name})"
+        place = self.call("float3", centre, layer) if layer else centre
+        return self.call(f"{name}.SampleLevel", self.sampler_name(texture), place, "0")
+
+    def sampler_name(self, texture: Texture) -> str:
+        """Unity pairs a sampler with the texture that its name ends in."""
+        return self.names.of(("sampler", texture), f"sampler{self._public_name(texture)}")
+
+    def _public_name(self, array: Buffer) -> str:
+        name = self.name(array)
+        return with_prefix(name, self.prefix, [name]) if self.prefix else name
 
     def write_texel(self, texture: Texture, index: Expr, value: Expr) -> None:
         if texture.attachment:
@@ -200,8 +245,10 @@ class HlslPrinter(GraphicsPrinter):
     def from_half(self, value: Expr) -> str:
         return self.call("f16tof32", value)
 
-    def splat(self, value: Expr, lanes: int) -> str:
-        return f"(({self.type(value.dtype, lanes)}){self.atom(value)})"
+    def _text(self, expr: Expr) -> tuple[str, int]:
+        if expr.op == "splat":  # a constructor would want every lane
+            return f"({self.type(expr.dtype, expr.lanes)}){self.atom(expr.args[0])}", ATOM - 1
+        return super()._text(expr)
 
     def takes_vectors(self, expr: Expr, scalar: Expr) -> bool:
         is_logic = expr.op in ("and", "or") and expr.dtype is BOOL  # FXC and DXC spell it apart
@@ -210,6 +257,10 @@ class HlslPrinter(GraphicsPrinter):
     def special(self, expr: Expr) -> str | None:
         if expr is ZERO:  # `precise` does its work
             return "0u"
+        if expr.op in ("shl", "shr") and expr.dtype is I32 and expr.args[0].op == "const":
+            # To DXC, a bare literal has no width.
+            typed = self.call(self.type(I32), expr.args[0])
+            return f"({typed} {self.operator(expr)} {self.atom(expr.args[1])})"
         if expr.op == "popcount" and expr.dtype is I32:
             count = self.call("countbits", self.reinterpret(expr.args[0], U32))
             return self.call(self.type(I32, expr.lanes), count)

@@ -77,7 +77,6 @@ class MetalPrinter(ShaderPrinter):
     device_barrier = "threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device)"
     memory_order = ("memory_order_relaxed",)
     unroll = "#pragma unroll"
-    has_samplers = True
     constant_keyword = "constant"
     reserved_in_exports = ShaderPrinter.reserved_in_exports | {
         "select",

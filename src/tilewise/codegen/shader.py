@@ -9,7 +9,7 @@ from typing import ClassVar
 from tilewise.codegen.clike import Helper, Printer
 from tilewise.codegen.names import entry_name
 from tilewise.codegen.terms import Term, TermFunction
-from tilewise.dtypes import I32
+from tilewise.dtypes import BOOL, I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, Kernel, Parameter, Store, lane, statements, vector
@@ -84,7 +84,6 @@ class ShaderPrinter(Printer):
     """Prints kernels that have the same numbers and small tables, and so share one struct."""
 
     reserved_in_exports = frozenset(("pixel", "colors"))
-    has_samplers: ClassVar[bool] = False
     """Whether `texel` takes an index of floats."""
     fixed_names: ClassVar[tuple[str, ...]] = ("Parameters", "Corner", "Colors")
 
@@ -163,7 +162,7 @@ class ShaderPrinter(Printer):
         if formula is None:
             return None
         # Users' names have no capitals, so these cannot be hidden by them.
-        types = dict.fromkeys(each.dtype for each in (expr.args[0], expr))
+        types = dict.fromkeys(e.dtype for e in (expr.args[0], expr) if e.dtype is not BOOL)
         name = expr.op + "To".join(each.name.capitalize() for each in types)
         return self.call_helper(Helper(name, formula), expr.args)
 

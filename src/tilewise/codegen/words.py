@@ -8,8 +8,9 @@ import abc
 import numpy as np
 
 from tilewise.codegen import bits, int64, maths
+from tilewise.codegen.clike import HELPER_CALL, Helper
 from tilewise.codegen.shader import ShaderPrinter
-from tilewise.codegen.terms import Term, TermFunction
+from tilewise.codegen.terms import Procedure, Term, TermFunction
 from tilewise.dtypes import BOOL, F16, F32, I8, I16, I32, U8, U16, U32, DType
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
@@ -19,6 +20,14 @@ _NATIVE = frozenset("sqrt exp exp2 log log2 sin cos tan asin acos atan sinh cosh
 """The functions that each such language has for float32, accurate to as few as 11 bits."""
 HELD_AS = {U8: U32, U16: U32, F16: U32, I8: I32, I16: I32}
 _BY_BITS: dict[str, TermFunction] = {"isnan": bits.is_nan, "fmod": bits.fmod}
+
+
+def _round_to_half(x: Term) -> Term:
+    half = bits.to_half(x)
+    return Procedure(half.body, half.to(F32))
+
+
+_ROUND_TO_HALF = Helper("roundToHalf", _round_to_half)
 
 
 class WordPrinter(ShaderPrinter):
@@ -64,6 +73,16 @@ class WordPrinter(ShaderPrinter):
         if any(each.size == 8 for each in kinds) or (expr.op == "cast" and F16 in kinds):
             return False
         return expr.op in self.on_vectors and self.formula(scalar) is None
+
+    def _text(self, expr: Expr) -> tuple[str, int]:
+        half = expr.args[0] if self.is_export and expr.op == "cast" else None
+        if (
+            half
+            and half.op == "cast"
+            and (expr.dtype, half.dtype, half.args[0].dtype) == (F32, F16, F32)
+        ):
+            expr = node(HELPER_CALL, F32, half.args, _ROUND_TO_HALF)
+        return super()._text(expr)
 
     def special(self, expr: Expr) -> str | None:
         args, dtype = expr.args, expr.dtype

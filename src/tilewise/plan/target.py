@@ -10,6 +10,7 @@ from tilewise.schedule.geometry import AccessPattern, Geometry, Variant, variant
 from tilewise.schedule.groups import Group
 from tilewise.targets.limits import GpuLimits, Limits
 
+_WAY_OUT = 'use stage="compute", and any target but "glsl"'
 _IN_PIXELS = "", "", "", "channel"
 
 
@@ -68,11 +69,11 @@ class Target:
 
 
 def not_a_fragment(name: str, why: str) -> ArgumentError:
-    return ArgumentError(f'{name} {why}, which a fragment shader cannot; use stage="compute"')
+    return ArgumentError(f"{name} {why}, which a fragment shader cannot; {_WAY_OUT}")
 
 
 def not_a_tile_or(name: str) -> ArgumentError:
     return ArgumentError(
         f'a fragment shader can only take the "or" of each tile, for {name} to return as it is, '
-        'in at most 32 bits; use stage="compute"'
+        f"in at most 32 bits; {_WAY_OUT}"
     )

@@ -1,6 +1,7 @@
-"""Makes every buffer an array of scalars, so that it has one stride whichever kernel takes it."""
+"""Splits accesses that are wider than a buffer's elements, as a structured buffer has one type."""
 
 import dataclasses
+from collections.abc import Collection
 
 from tilewise.codegen.rewrites import Rewriter
 from tilewise.ir import build
@@ -11,11 +12,13 @@ from tilewise.targets.limits import GpuLimits
 
 
 class _Scalars(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, flattened: Collection[str]) -> None:
         super().__init__()
         for each in (*kernel.arrays, *kernel.scratch):
-            if type(each) is Buffer:  # a texture or a grid keeps its vectors
-                self.buffers[each] = dataclasses.replace(each, lanes=1) if each.lanes > 1 else each
+            if each.lanes > 1 and each.space == "device" and each.name in flattened:
+                self.buffers[each] = dataclasses.replace(each, lanes=1)
+            elif type(each) is Buffer and each.lanes == 1:
+                self.buffers[each] = each
 
     def _indices(self, buffer: Buffer, index: Expr, lanes: int) -> list[Expr]:
         first = self.let("index", build.mul(index, buffer.lanes))
@@ -41,5 +44,6 @@ class _Scalars(Rewriter):
 
 
 @Pass.USE_SCALARS()
-def use_scalars(kernel: Kernel, limits: GpuLimits) -> Kernel:
-    return _Scalars(kernel).rewrite(kernel)
+def use_scalars(kernel: Kernel, limits: GpuLimits, flattened: Collection[str] = ()) -> Kernel:
+    """The arrays that `flattened` names become arrays of scalars too."""
+    return _Scalars(kernel, flattened).rewrite(kernel)

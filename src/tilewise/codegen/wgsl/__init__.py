@@ -69,7 +69,7 @@ class WgslPrinter(WordPrinter):
     reserved = RESERVED | MATHS | set(builtins.values())
     barrier, device_barrier = "workgroupBarrier()", "storageBarrier(); workgroupBarrier()"
     needs_zero = True
-    needs_braces = has_samplers = True
+    needs_braces = True
     has_declarator_lists = False
     fixed_names = (*ShaderPrinter.fixed_names, "params")
 

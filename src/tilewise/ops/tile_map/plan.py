@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 
-from tilewise.errors import ArgumentError
 from tilewise.ir.graph import copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import TileMap
@@ -13,6 +12,7 @@ from tilewise.ops.tile_map import cpu, gpu, schedule
 from tilewise.ops.tile_map.plain import PlainTileLowering
 from tilewise.plan.placements import geometry_of
 from tilewise.plan.planner import Planner
+from tilewise.plan.target import not_a_fragment
 from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import BindingBudget
 from tilewise.targets.limits import GpuLimits
@@ -23,10 +23,7 @@ _ELEMENTS_A_THREAD = 1 << 12
 
 def plan_tile_map(planner: Planner, operation: TileMap) -> None:
     if planner.target.fragment:
-        raise ArgumentError(
-            f"{planner.graph.name} shares work between the pixels of a tile, which a fragment "
-            'shader cannot; use stage="compute"'
-        )
+        raise not_a_fragment(planner.graph.name, "shares work between the pixels of a tile")
     image, *captured = operation.operands
     grid, limits, result = planner.shapes.grid(image), planner.limits, operation.results[0]
     if 0 in grid:

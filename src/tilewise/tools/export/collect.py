@@ -24,11 +24,20 @@ from tilewise.ir.symbolic_int import formula_of
 from tilewise.targets.abi import packing, uniform_format
 from tilewise.targets.limits import GpuLimits, WgslLimits
 from tilewise.targets.verify import threadgroup_bytes
-from tilewise.tools.export import families, opengl
+from tilewise.tools.export import direct3d, families, opengl
 from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.host import with_instructions
 from tilewise.tools.export.options import Options
-from tilewise.tools.export.result import LONGEST_AXIS, Buffer, Condition, Export, Launch, Loop, Size
+from tilewise.tools.export.result import (
+    LONGEST_AXIS,
+    Buffer,
+    Condition,
+    Export,
+    Launch,
+    Loop,
+    Size,
+    flattened,
+)
 from tilewise.tools.export.swift import syntax
 from tilewise.tools.export.swift.function import swift_function
 from tilewise.tools.export.wording import finished
@@ -167,6 +176,10 @@ class ExportBuilder:
         buffers, examples = self.buffers, {k.attr.name: v for k, v in self.parameters.items()}
         if target == "glsl":
             kernels, buffers = opengl.with_tables_as_textures(kernels, buffers, examples)
+        elif target == "hlsl":
+            loops = (each for each in flattened(launches) if isinstance(each, Loop))
+            swaps = [pair for each in loops for pair in each.swaps]
+            kernels, buffers = direct3d.with_one_stride(kernels, buffers, swaps)
         kernels = [finished(each, self.dialect.printer, self.limits) for each in kernels]
         prefix = self.options.name or ""
         printer = self.dialect.printer(self.limits, *kernels, is_export=True, prefix=prefix)
@@ -195,8 +208,10 @@ class ExportBuilder:
         if target == "metal":
             exported = dataclasses.replace(exported, swift=swift_function(exported))
         limits = {limit_of(each) for kernel in self.kernels for each in statements(kernel.body)}
-        loops = (f"A loop here must take fewer than {n:,} iterations." for n in sorted(limits) if n)
-        source = with_instructions(exported, [*self.notes, *loops])
+        bounds = (
+            f"A loop here must take fewer than {n:,} iterations." for n in sorted(limits) if n
+        )
+        source = with_instructions(exported, [*self.notes, *bounds])
         exported = dataclasses.replace(exported, source=self.dialect.first_line + source)
         return opengl.with_shaders(exported) if target == "glsl" else exported
 

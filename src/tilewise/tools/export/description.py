@@ -52,6 +52,7 @@ def _buffer(exported: Export, buffer: Buffer) -> dict[str, Any]:
         **_given(
             format=buffer.format,
             native_format=buffer.format and DIALECTS[exported.target].format_name(buffer.format),
+            stride=buffer.stride,
             table_shape=[*map(_size, buffer.table_shape or ())],
             channels=buffer.format and buffer.channels,
             row_stride=buffer.row_stride and _size(buffer.row_stride),

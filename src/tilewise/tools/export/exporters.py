@@ -33,7 +33,6 @@ from tilewise.schedule.fusion import storage_type
 from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, WgslLimits
 from tilewise.tools.export import polish
 from tilewise.tools.export.collect import ExportBuilder, limits_of
-from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.pixels import InTexels, Unaddressable, use_pixels
 from tilewise.tools.export.result import Export, Launch, Loop, Size
@@ -47,7 +46,7 @@ _SAMPLER_USED = (
     "of the step between neighbouring pixels."
 )
 _NO_SAMPLER = (
-    "No sampler is used. In Metal and WGSL, one serves a linear or nearest sample of an 8-bit or "
+    "No sampler is used. With textures, one serves a linear or nearest sample of an 8-bit or "
     'float16 picture that is passed in, under the modes "nearest", "wrap" and "reflect".'
 )
 
@@ -75,9 +74,7 @@ def _specialize(
             for name, view in operands.views.items()
         }
         arguments = {name: operands.named[name] for name in operands.arguments}
-        samples = options.sampler and getattr(
-            DIALECTS[options.target].printer, "has_samplers", False
-        )
+        samples = options.sampler and options.target != "cuda"
         return function.specialize_for(arguments, views, operands.keywords, limits, budget, samples)
 
     layout = with_layout(operands.keywords.layout, UNROLL_BUDGET).arrangement.layout
@@ -107,7 +104,7 @@ def _target(options: Options, whole_pixels: bool) -> Target:
     if options.fragment:
         most = min(limits.destinations, _MOST_ATTACHMENTS)
         limits = dataclasses.replace(limits, bindings=NO_LIMIT, destinations=most)
-    elif options.textures and isinstance(limits, WgslLimits):
+    elif options.textures and options.target == "wgsl":
         limits = dataclasses.replace(limits, destinations=STORAGE_TEXTURES)
     return Target(limits, True, options.textures, options.fragment, whole_pixels)
 

@@ -25,6 +25,7 @@ def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
         own = "".join(f"[{size}]" for size in buffer.table_shape)
         shape += f" that holds the table {buffer.dtype} {own}, row after row"
     facts = [buffer.role, f"{held} {shape}"]
+    facts += [f"structured with a stride of {buffer.stride}"] * bool(buffer.stride)
     facts += [f"with rows {buffer.row_stride} elements apart"] * bool(buffer.row_stride)
     facts += ["filled from this export's `contents`"] * (buffer.contents is not None)
     facts += ["rounded up to 4 bytes and zeroed before each run"] * buffer.is_zeroed

@@ -50,7 +50,7 @@ def with_tables_as_textures(
             if each.writable and each not in attachments(kernel):
                 raise ArgumentError(
                     f"{kernel.name} writes {each.name} elsewhere than at the pixel that it draws, "
-                    'which OpenGL ES 3.0 cannot do; use the target "metal", "wgsl" or "hlsl"'
+                    'which OpenGL ES 3.0 cannot do; use any target but "glsl"'
                 )
     tables = {each.name: _wrapped(each, example) for each in buffers if not each.format}
 
@@ -69,18 +69,14 @@ def notes(exported: Export) -> Iterator[str]:
     yield 'For the vertex shader, add "#define VERTEX" after the first line.'
     if exported.kernels[1:]:
         yield 'For each fragment shader, add "#define PASS 1", "#define PASS 2" and so on there.'
-    yield "Set each texture's filters to GL_NEAREST. Disable GL_BLEND and GL_DITHER."
+    unless = ", unless it has a sampler below" * any(each.sampler for each in exported.buffers)
+    yield f"Set each texture's filters to GL_NEAREST{unless}. Disable GL_BLEND and GL_DITHER."
     yield "Draw with no attributes, and with the viewport on the whole target."
     if exported.uniforms:
         yield "Bind a uniform buffer to the block Parameters."
     formats = {each.name: each.format or "" for each in exported.buffers}
-    read, drawn = [], []
-    for launch in exported.kernels:
-        kinds = [each.kind for each in launch.slots]
-        read.append(kinds.count("texture unit"))
-        drawn.append(
-            [n for n, kind in zip(launch.arguments, kinds, strict=True) if "target" in kind]
-        )
+    drawn = [each.attachments for each in exported.kernels]
+    read = [len(each.arguments) - len(each.attachments) for each in exported.kernels]
     if any(formats[name].endswith("float") for each in drawn for name in each):
         yield "It draws to float textures, which needs the extension EXT_color_buffer_float."
     if max(read) > OPENGL_ES.bindings:

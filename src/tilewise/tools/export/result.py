@@ -122,6 +122,8 @@ class Buffer:
     """Whether its contents must be kept from one run to the next. They start as zeros."""
     replaces: str | None = None
     """For an output that is state, the input with which it trades places after each run."""
+    stride: int | None = None
+    """For HLSL, the bytes in an element of the structured buffer."""
     table_shape: tuple[Size, ...] | None = None
     """For a table that fills a texture row after row, its own shape. The last row is padded."""
 
