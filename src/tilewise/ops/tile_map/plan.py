@@ -26,14 +26,9 @@ def plan_tile_map(planner: Planner, operation: TileMap) -> None:
         raise not_a_fragment(planner.graph.name, "shares work between the pixels of a tile")
     image, *captured = operation.operands
     grid, limits, result = planner.shapes.grid(image), planner.limits, operation.results[0]
+    planner.allocate(result)
     if 0 in grid:
-        planner.allocate(result)
         return
-    if planner.target.textures:  # which only stencils can read and write
-        planner.alias(result, planner.temporary("tiles", result.dtype, result.channels, grid))
-        image = image if image.values else copy_of(image)
-    else:
-        planner.allocate(result)
     source = planner.materialize(image)
     # The function reads its tables itself, so no earlier kernel can take any of them over.
     images = [copy_of(source), *captured]

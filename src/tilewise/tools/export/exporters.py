@@ -64,24 +64,31 @@ def _example_view(view: View, layout: str | None, is_apart: bool, textures: bool
 def _specialize(
     function: Function, operands: Operands, options: Options, whole_pixels: bool
 ) -> Specialization:
-    def with_layout(layout: str | None, budget: int) -> Specialization:
+    def with_layout(layout: str | None, budget: int, is_apart: bool) -> Specialization:
         role, limits = function.definition.role, limits_of(options)
         states = {name for name in operands.arguments if role(name) == "state"}
         views = {
             name: view._replace(device=CPU)
             if name in operands.tables
-            else _example_view(view, layout, whole_pixels and name not in states, options.textures)
+            else _example_view(view, layout, is_apart and name not in states, options.textures)
             for name, view in operands.views.items()
         }
         arguments = {name: operands.named[name] for name in operands.arguments}
         samples = options.sampler and options.target != "cuda"
         return function.specialize_for(arguments, views, operands.keywords, limits, budget, samples)
 
-    layout = with_layout(operands.keywords.layout, UNROLL_BUDGET).arrangement.layout
-    for budget in _UNROLL_BUDGETS:
-        with contextlib.suppress(LanguageError):  # some bodies cannot keep every loop
-            return with_layout(layout, budget)
-    return with_layout(layout, UNROLL_BUDGET)
+    def with_loops(is_apart: bool) -> Specialization:
+        for budget in _UNROLL_BUDGETS:
+            with contextlib.suppress(LanguageError):  # some bodies cannot keep every loop
+                return with_layout(layout, budget, is_apart)
+        return with_layout(layout, UNROLL_BUDGET, is_apart)
+
+    usual = with_layout(operands.keywords.layout, UNROLL_BUDGET, False)
+    layout = usual.arrangement.layout
+    found = with_loops(whole_pixels)
+    # An operation that takes one channel at a time would be written out for each.
+    is_repeated = len(found.traced.graph.operations) > len(usual.traced.graph.operations)
+    return with_loops(False) if is_repeated and not options.textures else found
 
 
 def _shape_names(function: Function, operands: Operands) -> dict[str, Sequence[str]]:
