@@ -37,6 +37,8 @@ _CHEAP = 16
 """The work for each channel up to which several kernels may each compute a pointwise stage."""
 _TRIPS_WHEN_UNKNOWN = 16
 _MOST_NODES = 2500
+_WORTH_A_DRAW = 16
+"""How many times the work a draw must save, as it gives the host a pass and a texture to manage."""
 _DEEPEST = 24
 """How many stages may be inlined one within another. Each rewrites all the kernel so far."""
 _NEAR = 8
@@ -96,7 +98,10 @@ class SizeFusion:
         self._storing = functools.cache(self._cost_of_storing)
 
     def fuse(self, images: Sequence[Image], must: str = "") -> None:
-        """Settles the stages behind `images`. `must` is "inline" or "store" to leave no choice."""
+        """Settles the stages behind `images`. `must` is "store" to leave no choice.
+
+        It is "draw" for a fragment shader, which has no tile, and stores only what it has to.
+        """
         self._members = set(images)
         self.outputs = tuple(
             v for each in images for v in self._inliner.at(each, self._own, self._grid)
@@ -111,18 +116,15 @@ class SizeFusion:
                 self._reads_of(stage, each) for each in (self.outputs, self.planes.values())
             )
             is_shared = self.is_shared(stage)
-            is_costly = level > _DEEPEST or (is_shared and not self._is_cheap(stage))
-            if must != "inline" and (must or is_costly):
+            is_repeated = is_shared and not must and not self._is_cheap(stage)
+            if must == "store" or level > _DEEPEST or is_repeated:
                 self.stored.append(stage)
                 continue
             costs = {"inline": self._cost_of_inlining(stage, last, first)}
-            if not must:
-                costs["store"] = self._storing(stage, 0)
-                if not first and (staged := self._staging(stage, last)):
-                    pixels = self._pixels(self._grid) * staged.footprint.slope
-                    costs["stage"] = (
-                        self._cost(stage, pixels, _LOAD, 0) + _TILE * stage.planes * pixels
-                    )
+            costs["store"] = self._storing(stage, 0) * (_WORTH_A_DRAW if must else 1)
+            if not (must or first) and (staged := self._staging(stage, last)):
+                pixels = self._pixels(self._grid) * staged.footprint.slope
+                costs["stage"] = self._cost(stage, pixels, _LOAD, 0) + _TILE * stage.planes * pixels
             choice = min(costs, key=costs.__getitem__)
             if choice == "store":
                 self.stored.append(stage)

@@ -251,11 +251,11 @@ class SizePlanner(Planner):
 
     def _resample(self, stages: Sequence[Image], arrays: Sequence[Image], grid: Shape) -> bool:
         """Launches one resampling kernel for `stages`, unless it would take too many bindings."""
-        must = "inline" if self.target.fragment else "" if self.choices.pinned.fused else "store"
+        must = "draw" if self.target.fragment else "" if self.choices.pinned.fused else "store"
         fits = functools.partial(
             can_stage, interleave=max(self.interleave, min(grid[CHANNEL], 4)), limits=self.limits
         )
-        for attempt in dict.fromkeys((must, must or "store")):
+        for attempt in dict.fromkeys((must, "store")):
             fusion = SizeFusion(self, self._inliner, grid, fits)
             fusion.fuse(stages, attempt)
             group = self._group(fusion, stages, arrays, grid)
