@@ -11,7 +11,8 @@ from tests.support.reduction_examples import assert_same
 
 FORMS = {
     "wgsl": (hosts.run_wgsl, {"target": "wgsl"}),
-    "metal": (hosts.run_metal, {"target": "metal"}),
+    "apple4": (hosts.run_metal, {"target": "metal", "family": "apple4"}),
+    "apple7": (hosts.run_metal, {"target": "metal", "family": "apple7"}),
 }
 
 
@@ -48,7 +49,7 @@ def test_a_piece_of_a_long_prefix_sum_has_several_tiles(rng):
     assert_same(summed(x), x.cumsum(dtype="u4") - x)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["wgsl", "apple7"])
 @pytest.mark.parametrize(
     ("example", "axis", "sizes"),
     [
@@ -77,10 +78,10 @@ def test_an_operation_that_does_not_commute_keeps_its_order(rng, form):
     maps = np.stack([rng.choice([-1, 1], 6000), rng.integers(-9, 9, 6000)], -1).astype("f4")
     options = {"identity": (1, 0), "exclusive": True}
     composed = run(form, tw.scan, maps[:9], then, 0, **options)
-    assert_same(composed(maps), tw.scan(maps, then, 0, **options))
+    np.testing.assert_array_equal(composed(maps), tw.scan(maps, then, 0, **options))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["wgsl", "apple7"])
 @pytest.mark.parametrize(
     ("dtype", "batch", "channels"), [("i4", (), ()), ("u8", (), (3,)), ("f4", (2,), (4,))]
 )
@@ -91,6 +92,30 @@ def test_an_integral_image(rng, form, dtype, batch, channels):
     for size in ((1, 1), (19, 501)):
         img = rng.integers(0, 256, (*batch, *size, *channels)).astype(example.dtype)
         assert_same(table(img), img.cumsum(len(batch), dtype).cumsum(len(batch) + 1, dtype))
+
+
+@pytest.mark.parametrize("form", ["wgsl", "apple7"])
+def test_a_summed_area_table_goes_from_a_texture_to_a_texture(rng, form):
+    host, options = FORMS[form]
+    img = rng.integers(0, 256, (19, 201, 4), "u1")
+    exported = tw.export(tw.integral, img[:8, :8], dtype="u4", textures=True, **options)
+    assert [each.format for each in exported.buffers] == ["rgba8unorm", "rgba32uint", None, None]
+    result = host(exported, {"img": img}, height=19, width=201)["result"]
+    assert_same(result, img.cumsum(0, "u4").cumsum(1, "u4"))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_texture_is_scanned_in_one_launch_with_its_channels_in_a_texel(rng, axis):
+    img = rng.integers(0, 256, (70, 131, 4), "u1")
+    exported = tw.export(tw.scan, img[:8, :8], "xor", axis, textures=True, target="wgsl")
+    assert len(exported.launches) == 1
+    result = hosts.run_wgsl(exported, {"x": img}, height=70, width=131)["result"]
+    assert_same(result, np.bitwise_xor.accumulate(img, axis))
+
+
+def test_a_long_scan_of_bits_fits_the_least_threadgroup_memory(rng):
+    x = (rng.random(9000) < 0.001) * (1 << rng.integers(0, 31, 9000, "i4"))
+    assert_same(run("wgsl", tw.scan, x[:9], "or")(x), np.bitwise_or.accumulate(x))
 
 
 def test_a_float_sum_is_accurate(rng):

@@ -235,6 +235,7 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         verb = {"cast": "to", "saturate": "round_to", "bitcast": "as"}.get(expr.op, expr.op)
         name = f"{verb}_{self.type(expr.dtype, expr.lanes)}" if is_conversion else verb
         name = expr.attr.name if expr.op == HELPER_CALL else name
+        name = f"simd_{expr.attr}{expr.lanes}" if expr.op == "simd" else name
         self.define_lanewise(name, expr, expr.args)
         return self.call(name, *expr.args), ATOM
 

@@ -84,7 +84,8 @@ class MetalPrinter(ShaderPrinter):
         "address",
         "filter",
     }
-    with_scalars = ShaderPrinter.with_scalars | set("shl shr and or xor lt le eq ne".split())
+    on_vectors = ShaderPrinter.on_vectors | {"simd"}
+    with_scalars = ShaderPrinter.with_scalars | set("shl shr and or xor lt le eq ne simd".split())
 
     def preamble(self) -> str:
         opening = "#include <metal_stdlib>\nusing namespace metal;"

@@ -48,7 +48,7 @@ class Target:
         is_pixels = (
             self.whole_pixels
             and 1 < count <= TEXEL_CHANNELS
-            and array in (*group.inputs, *group.stored)
+            and (array in (*group.inputs, *group.stored) or not self.fragment)
             and strides.pop("channel") == 1
             and all(each % count == 0 for each in strides.values())
         )

@@ -172,9 +172,8 @@ class _Vectors(Rewriter):
     def __init__(self, kernel: Kernel, limits: WgslLimits) -> None:
         super().__init__()
         loaded, stored = widths_of(kernel.body)
-        self.plain = {
-            each for each in (*kernel.parameters, *kernel.scratch) if type(each) is Buffer
-        }
+        declared = *kernel.parameters, *kernel.scratch
+        self.plain = {each for each in declared if type(each) is Buffer and each.lanes == 1}
         for buffer in self.plain:
             lanes = max(loaded[buffer] | stored[buffer], default=0) // buffer.dtype.size
             if buffer.space == "constant":  # a uniform array's elements are 16 bytes apart

@@ -13,7 +13,7 @@ from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
 from tilewise.ir.build import Operand
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Assign, Atomic, Barrier, Buffer, Space
+from tilewise.ir.kernel import Assign, Atomic, Barrier, Buffer, Space, Store
 from tilewise.ir.monoids import Monoid, MonoidElement
 from tilewise.lower.builder import Array, Builder, thread_position
 from tilewise.schedule.reductions import lanes_of
@@ -78,6 +78,26 @@ def _settled(builder: Builder, monoid: Monoid, element: MonoidElement) -> list[E
 
 def chosen(condition: Expr, if_true: MonoidElement, if_false: MonoidElement) -> MonoidElement:
     return tuple(build.select(condition, *pair) for pair in zip(if_true, if_false, strict=True))
+
+
+class StoredElements:
+    """A monoid's elements in device memory."""
+
+    def __init__(self, buffer: Buffer, monoid: Monoid) -> None:
+        self.buffer, self._parts = buffer, len(monoid.identity) // buffer.lanes
+
+    def _indices(self, number: Expr) -> list[Expr]:
+        return [build.add(build.mul(number, self._parts), each) for each in range(self._parts)]
+
+    def __getitem__(self, number: Expr) -> MonoidElement:
+        buffer = self.buffer
+        return _unpacked([kernel.load(buffer, at, buffer.lanes) for at in self._indices(number)])
+
+    def stores(self, number: Expr, element: MonoidElement) -> list[Store]:
+        parts = _packed(element) if self.buffer.lanes > 1 else element
+        return [
+            Store(self.buffer, *each) for each in zip(self._indices(number), parts, strict=True)
+        ]
 
 
 class Total:
@@ -235,7 +255,8 @@ class Team:
     # SIMD groups.
 
     def _exchanged(self, name: str, op: str, element: MonoidElement, *lane: Expr) -> MonoidElement:
-        return tuple(self.builder.let(name, node("simd", v.dtype, (v, *lane), op)) for v in element)
+        exchanges = (node("simd", each.dtype, (each, *lane), op) for each in _packed(element))
+        return _unpacked([self.builder.let(name, each) for each in exchanges])
 
     def _has_operation(self, keeps_order: bool) -> bool:
         monoid, limits = self.monoid, self.limits
@@ -298,13 +319,14 @@ class Team:
 
     def reduce_for_all(self, total: Total) -> None:
         """Makes each thread's `total` that of the team. A barrier must come before any `scan`."""
+        if self._lanes == 1:  # in the memory that a scan needs anyway
+            total.set(self._by_a_tree(total))
+            return
         element = self.reduce(total, keeps_order=False)
-        if self._lanes > 1 and not self._has_operation(keeps_order=False):
+        if not self._has_operation(keeps_order=False):
             is_whole = self._lanes == self.limits.simd_width
             first = build.const(0) if is_whole else build.sub(self._lane, self.member)
             total.set(self._exchanged("result", "shuffle", element, first))
-        elif element != total.value:
-            total.set(element)
 
     def _by_a_tree(self, total: Total) -> MonoidElement:
         builder = self.builder

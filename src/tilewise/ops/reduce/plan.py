@@ -15,6 +15,7 @@ from tilewise.errors import ArgumentError
 from tilewise.ir import bounds, build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import BATCH, CHANNEL, COLUMN, DEPTH, ROW, Axis, Image, Uniform, copy_of
+from tilewise.ir.monoids import built_in
 from tilewise.ir.operations import Reduction, TileSizes, reduced
 from tilewise.ir.shapes import changed
 from tilewise.ir.symbolic_int import Formula
@@ -209,8 +210,17 @@ class _Passes:
         rows, columns = (small.get(a, self.tiles[a]) if a in axes else 1 for a in (ROW, COLUMN))
         if self.planner.target.fragment:
             return Block(rows or _MOST_EXPORTED, columns or _MOST_EXPORTED)
-        widest = self._reduction(stage, reductions.GPU_CELL).monoid
-        return reductions.cell_for(widest, rows, columns, self.planner.interleave, self.limits)
+        widest, interleave = (
+            self._reduction(stage, reductions.GPU_CELL).monoid,
+            self.planner.interleave,
+        )
+        in_pixels = (
+            self.planner.target.whole_pixels and 1 < stage.planes <= self.limits.most_interleaved
+        )
+        if in_pixels and widest.name == "sum" and not widest.is_exact:
+            # The cell sets the rounding, so it is that of a call, which flattens the channels.
+            widest, interleave = built_in("sum", widest.dtype, 1), stage.planes
+        return reductions.cell_for(widest, rows, columns, interleave, self.limits)
 
     def _is_planar(self, group: Group) -> bool:
         """Whether tiles span rows and columns that are laid out as such, and so take one pass."""
@@ -223,7 +233,8 @@ class _Passes:
         planner, grid, cell = self.planner, self.grid, Block(reduction.rows, reduction.columns)
         cells = {a: size for a, size in zip((ROW, COLUMN), cell, strict=True) if a in self.tiles}
         order = [*range(BATCH, len(grid)), DEPTH, ROW, COLUMN]
-        order.insert(len(order) if planner.interleave > 1 else -3, CHANNEL)
+        in_pixels = planner.target.whole_pixels and not planner.graph.channels_alike
+        order.insert(len(order) if planner.interleave > 1 or in_pixels else -3, CHANNEL)
         tiles = self.tiles if planner.target.fragment else cells
         group = self._advance(group, reduction, tiles, order)
         placed = planner.placements((*group.inputs, *group.destinations))

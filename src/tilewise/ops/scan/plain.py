@@ -5,13 +5,11 @@ pixels by itself, and the team scans the threads' totals. A long chain is cut in
 kernel totals each, and the second starts each piece from the totals before it.
 """
 
-import itertools
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from tilewise.ir import build, kernel
+from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.kernel import Buffer, Store
+from tilewise.ir.kernel import Buffer, Space
 from tilewise.ir.monoids import MonoidElement
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody
@@ -19,6 +17,7 @@ from tilewise.lower.gpu.team import (
     BARRIER,
     ElementAt,
     Elements,
+    StoredElements,
     Team,
     Total,
     count_of,
@@ -135,7 +134,7 @@ class _Chains:
         scratch = *self.scratch, *self.team.scratch
         return KernelBody(self.builder.body, scratch, threadgroup=self.team.threadgroup)
 
-    def array(self, name: str, space: kernel.Space, *shape: Expr) -> Elements:
+    def array(self, name: str, space: Space, *shape: Expr) -> Elements:
         array = Elements(self.builder, self.monoid, name, space, shape)
         self.scratch += array.buffers
         return array
@@ -168,16 +167,14 @@ class _Chains:
             }
             self._pixel(self.scan.epilogue, self.position, at).store(builder, bindings)
 
-    def totals_at(self, row: Expr, columns: Expr, column: Expr) -> tuple[Buffer, Iterable[Expr]]:
-        """The buffer of totals, and the index of each part of one element."""
+    @property
+    def totals(self) -> StoredElements:
         assert self.parameters.totals is not None
-        parts, is_alone = len(self.monoid.identity), self.schedule.is_alone
-        start = build.mul(row if is_alone else build.add(build.mul(row, columns), column), parts)
-        return self.parameters.totals, (build.add(start, each) for each in range(parts))
+        return StoredElements(self.parameters.totals, self.monoid)
 
-    def _total_of(self, piece: Expr) -> MonoidElement:
-        buffer, indices = self.totals_at(piece, self.chains, self.chain)
-        return tuple(kernel.load(buffer, each) for each in indices)
+    def _in_totals(self, piece: Expr) -> Expr:
+        is_alone = self.schedule.is_alone
+        return piece if is_alone else build.add(build.mul(piece, self.chains), self.chain)
 
     def _add_up(
         self, total: Total, name: str, bounds: tuple[Expr, Expr, Expr], element_at: ElementAt
@@ -200,8 +197,7 @@ class _Chains:
             self._add_up(total, self.place, (self.start, self.end, self.span), self.load)
             element = team.reduce(total, keeps_order=False)
             with builder.when(build.bit_and(self.is_real, team.is_first)):
-                buffer, indices = self.totals_at(self.piece, self.chains, self.chain)
-                builder.add(*map(Store, itertools.repeat(buffer), indices, element))
+                builder.add(*self.totals.stores(self._in_totals(self.piece), element))
 
     def walk(self) -> None:
         builder = self.builder
@@ -212,7 +208,7 @@ class _Chains:
             carry = Total(builder, self.monoid, "carry")
             if is_cut:
                 bounds = build.const(0), self.piece, self.piece
-                self._add_up(carry, "earlier", bounds, self._total_of)
+                self._add_up(carry, "earlier", bounds, lambda at: self.totals[self._in_totals(at)])
                 self.team.reduce_for_all(carry)
             if self.schedule.along == 1:
                 self._walk_alone(carry)
@@ -321,8 +317,7 @@ class _Bands(_Chains):
             column = builder.let("column", build.minimum(build.add(first, slot), last))
             chain = build.add(build.mul(self.number, signature.width), column)
             columns = build.mul(signature.width, self.parameters.layers)
-            buffer, indices = self.totals_at(self.band, columns, chain)
-            above = tuple(kernel.load(buffer, each) for each in indices)
+            above = self.totals[build.add(build.mul(self.band, columns), chain)]
             total = Total(builder, self.monoid, "column_sum", above)
             with builder.loop("i", 0, team.count, unrolled=True) as row:
                 y = build.minimum(build.add(self.top, row), build.sub(signature.height, 1))

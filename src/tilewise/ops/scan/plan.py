@@ -45,7 +45,7 @@ from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
-from tilewise.schedule.reductions import on_integers
+from tilewise.schedule.reductions import lanes_of, on_integers
 from tilewise.targets.limits import CpuLimits, GpuLimits
 
 _LINKS = {
@@ -375,7 +375,11 @@ def _export(
     (layers,), buffer = signature.counts("layers"), None
     arguments = {**signature.arguments(geometry), layers: geometry.layers}
     if totals:
-        buffer = Buffer(totals.name, totals.dtype, "device", writable=not scan.epilogue)
+        lanes = lanes_of(totals.dtype, len(scan.monoid.identity) * geometry.interleave)
+        lanes = 1 if lanes == 3 else lanes  # a vector of three would take the space of four
+        buffer = Buffer(
+            totals.name, totals.dtype, "device", writable=not scan.epilogue, lanes=lanes
+        )
         arguments[buffer] = totals
     parameters = plain.PlainParameters(signature, layers, buffer)
     lowering = functools.partial(lower, plain.PlainScan(scan, kernel, parameters, planner.limits))

@@ -9,6 +9,7 @@ from tilewise.call.arguments import sizes_in
 from tilewise.call.function import Function
 from tilewise.call.operands import Operands
 from tilewise.call.specialize import Specialization
+from tilewise.call.wrappers import AxisFunction
 from tilewise.dtypes import BOOL, I32
 from tilewise.errors import ArgumentError, LanguageError
 from tilewise.ir import build
@@ -61,9 +62,21 @@ def _example_view(view: View, layout: str | None, is_apart: bool, textures: bool
     return view._replace(strides=tuple(strides), skew=0, has_format=False)
 
 
+def _layout(function: Function, operands: Operands, options: Options) -> str | None:
+    """`tw.reduce` and `tw.scan` take a last axis as columns, but a texture's holds its channels."""
+    layout = operands.keywords.layout
+    if not (options.textures and isinstance(function, AxisFunction) and layout == "...HW"):
+        return layout
+    shape = operands.views["x"].shape
+    is_named = isinstance(operands.arguments["op"], str)  # a function would be given whole pixels
+    return "...HWC" if is_named and len(shape) > 2 and shape[-1] <= TEXEL_CHANNELS else layout
+
+
 def _specialize(
     function: Function, operands: Operands, options: Options, whole_pixels: bool
 ) -> Specialization:
+    keywords = operands.keywords._replace(layout=_layout(function, operands, options))
+
     def with_layout(layout: str | None, budget: int, is_apart: bool) -> Specialization:
         role, limits = function.definition.role, limits_of(options)
         states = {name for name in operands.arguments if role(name) == "state"}
@@ -75,7 +88,7 @@ def _specialize(
         }
         arguments = {name: operands.named[name] for name in operands.arguments}
         samples = options.sampler and options.target != "cuda"
-        return function.specialize_for(arguments, views, operands.keywords, limits, budget, samples)
+        return function.specialize_for(arguments, views, keywords, limits, budget, samples)
 
     def with_loops(is_apart: bool) -> Specialization:
         for budget in _UNROLL_BUDGETS:
@@ -83,7 +96,7 @@ def _specialize(
                 return with_layout(layout, budget, is_apart)
         return with_layout(layout, UNROLL_BUDGET, is_apart)
 
-    usual = with_layout(operands.keywords.layout, UNROLL_BUDGET, False)
+    usual = with_layout(keywords.layout, UNROLL_BUDGET, False)
     layout = usual.arrangement.layout
     found = with_loops(whole_pixels)
     # An operation that takes one channel at a time would be written out for each.

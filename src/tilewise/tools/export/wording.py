@@ -28,7 +28,7 @@ from tilewise.ir.passes.channel_packing import pack_channels
 from tilewise.ir.passes.jamming import jam_pixel_loops
 from tilewise.ir.passes.liveness import is_temporary, with_copies_merged
 from tilewise.ir.passes.three_address import UNNAMED
-from tilewise.ir.passes.tidy import count_uses, without_unused_variables
+from tilewise.ir.passes.tidy import count_uses, inlinable, without_unused_variables
 from tilewise.ir.statements import (
     Statements,
     Storage,
@@ -219,6 +219,20 @@ class _Inlining:
             movable.pop(variable, None)
         return substituted(statement, self.inlined)
 
+    def with_simd_results_copied(self, block: Statements) -> Statements:
+        """All lanes must reach a SIMD-group operation, so it moves only into a copy right after."""
+        kept: Statements = []
+        for statement in block:
+            last = inlinable(kept, statement, self.uses)
+            is_copy = (
+                last and isinstance(statement, Let | Assign) and statement.value is last.variable
+            )
+            if last and is_copy and last.value.op == "simd":
+                kept.pop()
+                statement = replaced(statement, value=last.value)
+            kept.append(statement)
+        return kept
+
     def _declare(self, statement: Let, movable: dict[Expr, Let]) -> None:
         variable, value = statement.variable, statement.value
         parts = walk([value])
@@ -266,4 +280,5 @@ def inline_temporaries(kernel: Kernel) -> Kernel:
     """Writes unnamed values where they are used, as far as lines allow, and names the rest."""
     inlining = _Inlining(kernel.body)
     body = inlining.block(kernel.body, {}, 1)
+    body = map_blocks(body, inlining.with_simd_results_copied)
     return dataclasses.replace(kernel, body=all_substituted(body, inlining.renamed))
