@@ -113,6 +113,15 @@ def test_a_texture_is_scanned_in_one_launch_with_its_channels_in_a_texel(rng, ax
     assert_same(result, np.bitwise_xor.accumulate(img, axis))
 
 
+def test_an_integral_of_large_pixels_fits_the_least_threadgroup_memory(rng):
+    @tw.fuse
+    def levels(img):
+        return tw.integral([img >> shift for shift in range(8)])
+
+    img = rng.integers(0, 256, (11, 37), "u1")
+    assert_same(run("wgsl", levels, img[:8, :8])(img), levels(img))
+
+
 def test_a_long_scan_of_bits_fits_the_least_threadgroup_memory(rng):
     x = (rng.random(9000) < 0.001) * (1 << rng.integers(0, 31, 9000, "i4"))
     assert_same(run("wgsl", tw.scan, x[:9], "or")(x), np.bitwise_or.accumulate(x))

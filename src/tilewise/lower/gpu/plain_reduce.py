@@ -133,6 +133,7 @@ class _Cells:
         if count <= _MOST_WRITTEN_OUT:
             whole = monoid.tree([values[each] for each in range(count)])
             return Total(builder, monoid, "total", whole), values
+        builder.comment("Combine neighbours, then neighbouring pairs, and so on.")
         with (
             doubling(builder, count, unrolled=True) as distance,
             builder.loop("i", 0, items, build.mul(distance, 2), unrolled=True) as item,

@@ -349,7 +349,7 @@ class Team:
             for _ in monoid.identity
         ]
         self.scratch += [each.buffer for each in words]
-        with builder.when(self.is_first):
+        with builder.when(builder.let("is_first", self.is_first)):
             pairs = zip(words, monoid.identity, strict=True)
             builder.add(*(word.store(self.number, identity) for word, identity in pairs))
         builder.add(BARRIER)

@@ -122,7 +122,7 @@ class _Chains:
         if most == 1:
             return
         if most:
-            builder.comment("Each threadgroup takes one piece, of as many tiles as it needs to.")
+            builder.comment("Each threadgroup takes one piece. A longer input has longer pieces.")
             step = build.mul(builder.constant("MAX_PIECES", most), self.tile)
             tiles = build.add(build.quot(build.sub(self.length, 1), step), 1)
             self.span = builder.let("span", build.mul(tiles, self.tile))
@@ -213,6 +213,8 @@ class _Chains:
             if self.schedule.along == 1:
                 self._walk_alone(carry)
                 return
+            whole = "piece" if is_cut else "array" if self.schedule.is_alone else self.line
+            builder.comment(f"Walk the {whole} a tile at a time, and carry its total along.")
             with builder.loop("first", self.start, self.end, self.tile) as first:
                 self.scan_tile(first, carry)
 
@@ -262,7 +264,7 @@ class _Chains:
         )
 
     def fill(self, tile: Elements, first: Expr) -> None:
-        self.builder.comment("Load a tile. Neighbouring threads read neighbouring pixels.")
+        self.builder.comment("Load a tile. Neighbouring threads read neighbouring values.")
         with self.builder.loop("i", 0, self.items, unrolled=True) as item:
             slot = self._strided(item)
             tile.store(self._in_tile(slot), self._load_clamped(build.add(first, slot)))
@@ -272,7 +274,7 @@ class _Chains:
         tile = self.array("tile", "threadgroup", *self._in_tile(self.tile, team.count))
         self.fill(tile, first)
         builder.add(BARRIER)
-        builder.comment("Each thread scans a run of the tile by itself.")
+        builder.comment("Each thread scans a run by itself. An odd length avoids bank conflicts.")
         mine = builder.let("mine", build.mul(team.member, self.items))
         running, total = self._running(lambda item: tile[self._in_tile(build.add(mine, item))])
         before = team.scan(total, carry)
@@ -303,6 +305,7 @@ class _Bands(_Chains):
         self.layer = enter_layer(builder, signature, self.number)
 
     def walk(self) -> None:
+        self.builder.comment("Walk the band a tile at a time, and carry each row's total along.")
         carry = Total(self.builder, self.monoid, "carry")
         with self.builder.loop("first", self.start, self.end, self.tile) as first:
             self._through_memory(first, carry)

@@ -63,10 +63,13 @@ def _odd(most: int) -> int:
     return max(most - 1, 0) | 1
 
 
-def _fitted(schedule: PlainSchedule, size: int, limits: GpuLimits) -> PlainSchedule:
+def _fitted(
+    schedule: PlainSchedule, size: int, limits: GpuLimits, has_tile: bool = False
+) -> PlainSchedule:
     """Returns `schedule` with fewer items, and then threads, until its threadgroup memory fits."""
     while schedule.along > 1:
-        slots = schedule.along * schedule.side * (1 + schedule.items * schedule.is_staged)
+        staged = schedule.items * (has_tile or schedule.is_staged)
+        slots = schedule.along * schedule.side * (1 + staged)
         if slots * size <= limits.threadgroup_bytes:
             break
         if schedule.is_staged:
@@ -109,8 +112,9 @@ def for_an_integral(
     """The pass that sums the columns of each band of rows, and the one that scans a band."""
     size, is_layered = element_bytes(monoid, geometry.interleave), geometry.layers != 1
     items = _odd(max(4 * _WORDS_ALONG // size, _FEWEST_ITEMS))
-    last = _fitted(PlainSchedule(False, _LINE, _BAND, items, is_layered=is_layered), size, limits)
-    if last.side * last.tile * size > limits.threadgroup_bytes:
+    last = PlainSchedule(False, _LINE, _BAND, items, is_layered=is_layered)
+    last = _fitted(last, size, limits, has_tile=True)
+    if 2 * last.side * size > limits.threadgroup_bytes:
         raise LimitError("an integral's pixels are too large for the target's threadgroup memory")
     threads = min(_THREADS, limits.threads)
     return PlainSchedule(True, 1, threads, _BAND, 0, is_layered=is_layered), last
