@@ -213,7 +213,7 @@ def test_operations_in_hlsl(rng, function, shape, dtype):
     img = random_image(rng, shape, dtype)
     exported = tw.export(function, img, target="hlsl", name="own")
     assert_close(direct3d.run(exported, {"img": img})["result"], function(img))
-    header = re.sub(r"\n// {9}", " ", str(exported))
+    header = re.sub(r",\n// +", ", ", str(exported))
     for launch in exported.kernels:
         listed = re.search(rf"(?s){launch.entry}: .*?bindings: ([^\n]*)", header)[1]
         for slot, name in zip(launch.slots, launch.arguments, strict=True):

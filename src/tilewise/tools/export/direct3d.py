@@ -8,6 +8,7 @@ from tilewise.codegen.rewrites.scalars import use_scalars
 from tilewise.ir.kernel import Kernel
 from tilewise.targets.abi import length_macro
 from tilewise.targets.limits import DIRECT3D
+from tilewise.tools.export.header_lines import listed
 from tilewise.tools.export.result import Buffer, Export, Launch
 
 _REGISTERS = {"SRV": "t", "UAV": "u", "render target": "SV_Target"}
@@ -44,10 +45,10 @@ def describe(exported: Export, launch: Launch) -> Iterator[str]:
     else:
         yield f"{launch.vertex} and {launch.entry}: Draw(3, 0)"
     bound = zip(launch.slots, launch.arguments, strict=True)
-    listed = (f"{_REGISTERS[slot.kind]}{slot.number} {name}" for slot, name in bound)
+    arrays = (f"{_REGISTERS[slot.kind]}{slot.number} {name}" for slot, name in bound)
     samplers = (f"s{number} {name}'s sampler" for number, name in enumerate(launch.samplers))
     parameters = ["b0 Parameters"] * bool(exported.uniforms)
-    yield "  bindings: " + ", ".join((*parameters, *listed, *samplers))
+    yield f"  bindings: {listed((*parameters, *arrays, *samplers))}"
     for number, (size, _) in enumerate(launch.threadgroup_lengths):
         yield f"  define {length_macro(number)} as {size}, or it takes a share of all that is left"
 

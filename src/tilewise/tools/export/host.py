@@ -1,21 +1,13 @@
 """The comment at the head of an export, which tells its host how to run it."""
 
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from tilewise.codegen.names import comment
 from tilewise.targets.abi import PARAMETERS_BINDING
 from tilewise.targets.limits import BASELINE
 from tilewise.tools.export import families
 from tilewise.tools.export.dialects import DIALECTS, Dialect
+from tilewise.tools.export.header_lines import listed, wrapped
 from tilewise.tools.export.result import LONGEST_AXIS, Buffer, Export, Launch, Loop
-
-_GLUE = "\0"
-"""A space at which a line may not break."""
-
-
-def _listed(items: Iterable[object]) -> str:
-    return ", ".join(str(each).replace(" ", _GLUE) for each in items)
 
 
 def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
@@ -34,7 +26,7 @@ def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
     elif buffer.is_state:
         facts.append("zero at first and kept between runs")
     if buffer.sampler and dialect is not DIALECTS["metal"]:  # whose samplers are in the source
-        facts.append(f"sampled with {_listed(f'{k} {v}' for k, v in buffer.sampler.items())}")
+        facts.append(f"sampled with {listed(f'{k} {v}' for k, v in buffer.sampler.items())}")
     return ", ".join(facts)
 
 
@@ -93,7 +85,7 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     bound += (f"{number} {name}" for name, number in launch.bindings)
     if exported.target == "wgsl":
         bound += (f"{number} {name}'s sampler" for name, number in launch.sampler_bindings)
-    yield from [f"  bindings: {_listed(bound)}"] * bool(bound)
+    yield from [f"  bindings: {listed(bound)}"] * bool(bound)
     for number, (size, kind) in enumerate(launch.threadgroup_lengths):
         attribute = "threadgroup({})" if exported.target == "metal" else "override @id({})"
         yield f"  {attribute.format(number)}: {size} values of {kind}"
@@ -109,16 +101,11 @@ def with_instructions(exported: Export, notes: Sequence[str]) -> str:
     if exported.family:
         lines[0] += f" It needs {families.described(exported.family)} or later."
     lines += [*notes, *DIALECTS[exported.target].notes(exported), "", *_describe_arrays(exported)]
-    examples = _listed(f"{name} = {exported.parameters[name]}" for name in exported.chosen)
+    examples = listed(f"{name} = {exported.parameters[name]}" for name in exported.chosen)
     lines += ["", f"Parameters, as in the example: {examples}"] * bool(examples)
     order = " in this order" if exported.kernels[1:] else ""
     launches = _describe_all(exported, exported.launches)
     rounding = " (/ rounds down)" * any("/" in each for each in launches)
     lines += ["", f"Launch{order}{rounding}:", *launches]
-    lines = [
-        part.replace(_GLUE, " ")
-        for line in lines
-        for part in textwrap.wrap(line, 96, subsequent_indent=" " * 8) or [""]
-    ]
-    heading = "".join(f"// {comment(line)}".rstrip() + "\n" for line in lines)
+    heading = "".join(f"// {part}".rstrip() + "\n" for line in lines for part in wrapped(line))
     return f"{heading}\n{exported.source}{swift_comment(exported)}"

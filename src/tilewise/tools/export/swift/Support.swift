@@ -15,7 +15,7 @@ extension __CLASS__ {
         init(_ reason: String) { description = "__CLASS__: \(reason)" }
     }
 
-    func opened<Encoder>(_ encoder: Encoder?) throws -> Encoder {
+    func openedEncoder<Encoder>(_ encoder: Encoder?) throws -> Encoder {
         try Self.made(encoder, "an encoder")
     }
 
@@ -338,7 +338,7 @@ extension __CLASS__ {
         to commandBuffer: MTLCommandBuffer
     ) throws {
         let bytes = (try bytesIn(name, shape, itemBytes, rows) + 3) / 4 * 4
-        let encoder = try opened(commandBuffer.makeBlitCommandEncoder())
+        let encoder = try openedEncoder(commandBuffer.makeBlitCommandEncoder())
         encoder.fill(buffer: buffer, range: 0..<bytes, value: 0)
         encoder.endEncoding()
     }

@@ -153,7 +153,10 @@ class FilterClass:
         if not buffer.format:
             return f"{buffer.dtype} {''.join(f'[{size}]' for size in buffer.shape)}"
         size = " x ".join(f"({n})" if " " in n else n for n in map(str, buffer.shape[::-1]))
-        return f"{size}, `{_pixel_format(buffer)}`"
+        least = _pixel_format(buffer)
+        if buffer in self.given and buffer.channels < 3:
+            least = least.replace("rgba", "rg"[: buffer.channels])
+        return f"{size}, `{least}`"
 
     def _documentation(self) -> Iterator[str]:
         yield "/// Checks the arguments, and encodes the work."
@@ -176,7 +179,7 @@ class FilterClass:
     def _encode(self) -> list[str]:
         """All that can throw comes before the first command."""
         exported = self.exported
-        encoding = Encoding(exported, self._pipeline, "try opened({})".format)
+        encoding = Encoding(exported, self._pipeline, "try openedEncoder({})".format)
         paragraphs: list[Iterable[str]] = [
             [*(f"let {name} = {side}" for name, side in self.measured.items()), *self._checks()],
             [*self._own_arrays(), *self._prepare_pipelines()],
@@ -227,6 +230,11 @@ class FilterClass:
         texels = "texels: .float" if kind == "float" else f"texels: .{kind}{bits}"
         needs = texels, f"channels: {buffer.channels}", self._usage(buffer)
         yield from call("try checkTexture", name, *_layout(buffer), *needs)
+        if buffer.is_state:  # a coarser one would lose a little at each run
+            reason = f'"{name} must be {_pixel_format(buffer)}"'
+            yield from call(
+                "try checkThat", f"{name}.pixelFormat == {_pixel_format(buffer)}", reason
+            )
         if buffer.role == "input and output":
             yield f'try checkReadWrite({name}, "{name}")'
         if buffer.is_filtered:

@@ -90,7 +90,8 @@ def _overload(
         "public func encode", ["to commandBuffer: MTLCommandBuffer", *listed], "throws"
     )
     frames = dict.fromkeys(label for name, (label, _) in planes.items() if label != name)
-    text = "The same, with pixel buffers, which it keeps until the command buffer completes."
+    way = "from" if len(read) == len(roles) else "into"
+    text = f"The same, {way} pixel buffers, which it keeps until the command buffer completes."
     text += "".join(
         f" `{each}` is NV12, in whichever range the function is for." for each in frames
     )
