@@ -58,7 +58,6 @@ def system(request, monkeypatch):
     """Linux lists a process's mappings, and other systems do not."""
     if not request.param:
         monkeypatch.setattr(mapped_files, "_HAS_PROC", False)
-        monkeypatch.setattr(mapped_files, "_page_table", lambda process: None)
 
 
 @pytest.mark.parametrize("kind", KINDS)

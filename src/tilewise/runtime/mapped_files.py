@@ -20,7 +20,7 @@ from tilewise.runtime.cpu.memory import Lease, address_of
 from tilewise.runtime.device import Memory
 from tilewise.runtime.dlpack import Described
 
-_HAS_PROC = os.path.exists("/proc/self/maps")
+_HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/maps")  # Wine shows its host's
 _PRESENT, _OF_A_FILE = 1 << 63, 1 << 61  # in an entry of /proc/self/pagemap
 _HOLDER = {memoryview: "obj", Memory: "owner", Described: "owner"}
 """By the type of a view, the attribute with what it views."""
@@ -101,10 +101,12 @@ def _listed_at(address: int) -> _Mapping | None:
 
 def _named_by(owner: Any) -> _Mapping | None:
     if isinstance(owner, np.memmap) and owner.filename:
-        with contextlib.suppress(OSError):
-            status, start = os.stat(owner.filename), address_of(owner)
-            addresses = range(start, start + owner.nbytes)
-            return _Mapping((status.st_dev, status.st_ino), start - owner.offset, addresses)
+        # On Windows, `stat` may not number a file that is in use, and some drives number none.
+        with contextlib.suppress(OSError), open(owner.filename, "rb", buffering=0) as file:
+            status, start = os.fstat(file.fileno()), address_of(owner)
+            if status.st_ino:
+                addresses = range(start, start + owner.nbytes)
+                return _Mapping((status.st_dev, status.st_ino), start - owner.offset, addresses)
     return None
 
 
@@ -113,7 +115,7 @@ def _is_private(address: int, owner: Any) -> bool:
     can_be_noted = bool(type(owner).__weakrefoffset__ and type(owner).__hash__)
     if can_be_noted and _private.get(owner) == address:
         return True
-    if (pages := _page_table(os.getpid())) is None:
+    if not _HAS_PROC or (pages := _page_table(os.getpid())) is None:
         return False
     ctypes.string_at(address, 1)  # a page that was never touched has no entry
     entry = int.from_bytes(os.pread(pages, 8, address // mmap.PAGESIZE * 8), sys.byteorder)
