@@ -1,6 +1,8 @@
 import dataclasses
 import functools
+import gc
 import os
+import re
 import tempfile
 
 import hypothesis
@@ -25,6 +27,8 @@ from tilewise.runtime.devices import find_device
 DEVICES = os.environ.get("TILEWISE_TEST_DEVICES", "cpu,cuda").split(",")
 """Also "webgpu", "bare-webgpu", "metal", "simulator", "msl" for Metal source run as C++, and
 "guarded" or "guarded-avx2" for the CPU between guard pages."""
+_SIMD_TESTS = os.environ.get("TILEWISE_TEST_LIST_SIMD")
+"""A file in which to list the tests that launch WGSL with SIMD-group operations."""
 _EXAMPLES = 25 if {"cpu", "cuda"} & set(DEVICES) else 10  # the others are slow to compile for
 
 hypothesis.settings.register_profile(
@@ -37,6 +41,31 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+_MAY_SKIP_IN_CI = re.compile("needs a real GPU|'cupy'|the public test files")
+gc.set_threshold(50_000)  # at Python's own threshold, collecting is a seventh of the suite's time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules stay, so no later collection need visit them
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _strictly((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _strictly((yield))
+
+
+def _strictly(report):
+    """In CI, a skip for want of something that could have been installed is a failure."""
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if installed.IS_CI and is_skipped and not _MAY_SKIP_IN_CI.search(reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"CI may not skip this. {reason}"
+    return report
 
 
 @functools.cache
@@ -112,6 +141,23 @@ def _without_float64(request, monkeypatch):
         return installed.missing("a device with float64")
 
     monkeypatch.setattr(tw.Function, "__call__", call_or_skip)
+
+
+@pytest.fixture(autouse=bool(_SIMD_TESTS))
+def _listed_if_it_uses_simd_groups(request, monkeypatch):
+    from tilewise.runtime.webgpu.device import _Program
+
+    sources, pipeline = set(), _Program._pipeline
+
+    def noting(program, *args):
+        sources.add(program._source)
+        return pipeline(program, *args)
+
+    monkeypatch.setattr(_Program, "_pipeline", noting)
+    yield
+    if any(b"subgroup" in each for each in sources):
+        with open(_SIMD_TESTS, "a") as listed:
+            print(request.node.nodeid, file=listed)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,6 @@
-"""A short use of every dependency. `.ci/run` runs it on the lowest versions that are allowed."""
+"""A short use of every dependency. `.ci/run` runs it on the built wheel, with the lowest versions
+that are allowed.
+"""
 
 import subprocess
 import sys
@@ -27,6 +29,17 @@ def command(*words):
     )
 
 
+def files_in(package):
+    found = (each.relative_to(package) for each in package.rglob("[!.]*") if each.is_file())
+    return {each for each in found if "__pycache__" not in each.parts}
+
+
+def check_wheel():
+    source, installed = Path(__file__).parents[1] / "src/tilewise", Path(tw.__file__).parent
+    assert not installed.samefile(source), "this is the source, and not an installed wheel"
+    assert not (lacking := files_in(source) - files_in(installed)), f"the wheel lacks {lacking}"
+
+
 def use_devices():
     for name, cases in CASES.items():
         for device in ("cpu", "webgpu") if name in ("gaussian", "scan") else ("cpu",):
@@ -35,6 +48,11 @@ def use_devices():
     source = str(tw.export(tw.gaussian, GREY, 2, target="cuda"))
     for release in nvrtc.OLDEST_GPUS:
         assert nvrtc.find(release).cubin(source, 90).startswith(b"\x7fELF")
+
+
+def use_exports(folder):
+    tw.export(tw.gaussian, PHOTO, 2, target="metal").save(folder / "Blur")
+    assert (folder / "Blur/Package.swift").is_file()
 
 
 def use_images(folder):
@@ -67,7 +85,8 @@ def use_chunks(folder):
 
 
 if __name__ == "__main__":
+    check_wheel()
     use_devices()
     with tempfile.TemporaryDirectory() as folder:
-        for use in (use_images, use_video, use_chunks):
+        for use in (use_exports, use_images, use_video, use_chunks):
             use(Path(folder))

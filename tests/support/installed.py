@@ -8,9 +8,11 @@ import tilewise as tw
 from tilewise.runtime.cuda import nvrtc as compilers
 from tilewise.runtime.devices import find_device
 
+IS_CI = os.environ.get("CI") == "true"
+
 
 def missing(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"this test needs {what}")
+    (pytest.fail if IS_CI else pytest.skip)(f"this test needs {what}")
 
 
 def nvrtc(release):
