@@ -227,6 +227,8 @@ class Definition:
             if has_own_size(like) and not state_tracer:
                 # Its offsets and positions must not be taken for its reader's.
                 results = [staged(self.name, each) for each in results]
+        if len(results) == 1 and not trace.in_stencil and self.name != "lambda":
+            trace.image_names[unified(results[0])[0].expr] = self.name
         if state_tracer:
             results = state_tracer.finish(results, like)
         if isinstance(first := next(iter(arguments.values()), None), list) and is_whole(first):

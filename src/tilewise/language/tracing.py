@@ -130,6 +130,8 @@ class Traced:
     """None if `cval` is compiled in."""
     checked: frozenset[Expr] = frozenset()
     """Those of the `decisions` that an export's host must enforce."""
+    output_names: tuple[str | None, ...] = ()
+    """What the user called each result, if anything."""
 
     def numbers(self, call: CallSizes) -> dict[Uniform, int]:
         return {each: call.numbers[name][index] for each, (name, index) in self.sizes.items()}
@@ -249,8 +251,10 @@ def _trace_once(
     state.shapes = state.example if settings.pins_sizes else None
     result = _apply(definition, arguments, settings, state)
     several = isinstance(result, tuple)
-    outputs = []
+    outputs, output_names = [], []
     for index, each in enumerate(result if several else [result]):
+        first = unified(each)[0].expr
+        output_names.append(state.image_names.get(first) or state.names.get(first))
         dtype, channels = result_type(each), channels_of(each)
         values = tuple(value.expr for value in unified(intrinsics.cast(each, dtype)))
         like = like_of(each)
@@ -287,6 +291,7 @@ def _trace_once(
         state.kinds,
         state.recipes,
         checked=frozenset(state.checked),
+        output_names=tuple(output_names),
     )
 
 

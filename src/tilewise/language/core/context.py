@@ -66,6 +66,7 @@ class Frame:
     """What to raise on using a variable that a run-time branch or loop left without a value."""
     upper_bounds: dict[Hashable, dict[Any, int]] = field(default_factory=dict)
     """For each `while`, the upper bounds that its condition puts on variables."""
+    parameters: frozenset[str] = frozenset()
 
 
 class LaunchContext(NamedTuple):
@@ -153,6 +154,9 @@ class Trace:
     """What the run-time branches round stages and recipes depend on."""
     frames: list[Frame] = field(default_factory=list)
     names: dict[Expr, str] = field(default_factory=dict)
+    """The first variable that held each value."""
+    image_names: dict[Expr, str] = field(default_factory=dict)
+    """For a whole image's first channel, the last variable that held it, or else its stencil."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """Stages, tables and the like by content, so that equal ones are the same object."""
     alternatives: dict[int, list[Any]] = field(default_factory=dict)

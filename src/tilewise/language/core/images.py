@@ -297,7 +297,7 @@ def image_of(name: str, operand: Any) -> Image:
     image = _read_whole(exprs, channels)
     if image is not None and like <= (image.like or {image}):
         return image
-    name = trace.names.get(exprs[0], name)
+    name = trace.image_names.get(exprs[0]) or trace.names.get(exprs[0], name)
     stage = Image(name, exprs[0].dtype, channels, exprs, like, dropped_together(like))
     unique: Image = trace.memo.setdefault((exprs, channels, like), stage)
     return unique

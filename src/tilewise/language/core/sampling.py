@@ -61,6 +61,11 @@ def _with_fraction(coordinate: Any) -> Any:
     return converted(arithmetic.to_float, coordinate) if has_rounded else coordinate
 
 
+def _suggest_name(name: str, value: Any) -> None:
+    for each in values_in(value):
+        current().names.setdefault(each.expr, name)
+
+
 def _is_float(coordinate: Any) -> bool:
     return unified(coordinate)[0].expr.dtype.is_float
 
@@ -99,6 +104,9 @@ def _linear(element_at: ElementAt, position: Sequence[Any], is_lean: bool) -> An
     if is_lean:
         pairs = zip(cells, position, strict=True)
         cells = [_with_room(cell, (0, 1)) if _is_float(each) else cell for cell, each in pairs]
+    for letter, *parts in zip("xyz", position[::-1], cells[::-1], fractions[::-1], strict=False):
+        for name, part in zip(("source", "cell", "fraction"), parts, strict=True):
+            _suggest_name(f"{name}_{letter}", part)
 
     def blend(corner: tuple[Any, ...]) -> Any:
         nonlocal is_finite
@@ -110,6 +118,7 @@ def _linear(element_at: ElementAt, position: Sequence[Any], is_lean: bool) -> An
         near, far = blend((*corner, cells[axis])), blend((*corner, cells[axis] + 1))
         weight = fractions[axis]
         mixed = near * (1 - weight) + far * weight
+        _suggest_name("mixed", mixed)
         # A NaN or infinity with no weight must not spread.
         return mixed if is_finite and _is_float(weight) else where(weight == 0, near, mixed)
 

@@ -168,6 +168,7 @@ def _entered(frame: Frame) -> Iterator[None]:
 
 
 def _run(definition: syntax.FunctionSyntax, filename: str, frame: Frame) -> Any:
+    frame.parameters = frozenset(each.arg for each in definition.args.args)
     with _entered(frame), places.Call(definition, filename):
         evaluator = _Evaluator(frame, filename)
         if isinstance(definition, ast.Lambda):
@@ -308,7 +309,7 @@ class _Evaluator:
                     self.evaluate(node)
             case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name)):
                 self.evaluate(node)
-                _remember_name(name, self.variables[name])
+                _remember_name(name, self.variables[name], name in self.frame.parameters)
             case ast.Nonlocal() | ast.Pass() | ast.Expr(ast.Constant()):
                 pass
             case _:
@@ -354,10 +355,13 @@ class _Evaluator:
             del self.variables["$item"]
 
 
-def _remember_name(name: str, value: Any) -> None:
+def _remember_name(name: str, value: Any, is_parameter: bool) -> None:
+    trace = current()
     for each in value.held if type(value) is Vector else [value]:
         if isinstance(each, Value):
-            current().names.setdefault(each.expr, name)
+            trace.names.setdefault(each.expr, name)
+            if not (trace.in_stencil or is_parameter):
+                trace.image_names[each.expr] = name
 
 
 def _is(value: Any, other: Any) -> Any:

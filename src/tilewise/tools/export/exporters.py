@@ -32,7 +32,7 @@ from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.fusion import storage_type
 from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, WgslLimits
-from tilewise.tools.export import polish
+from tilewise.tools.export import naming, polish
 from tilewise.tools.export.collect import ExportBuilder, limits_of
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.pixels import InTexels, Unaddressable, use_pixels
@@ -166,8 +166,11 @@ class _FunctionExporter:
         self.builder = ExportBuilder(graph.name, options)
         self.sizes = SymbolicSizes(example, self.builder, _shape_names(function, operands))
         self.symbolic, self.plan = self.sizes.planned(target, operands.keywords.schedule)
-        self.numbers = {step: number for number, step in enumerate(self.plan.kernels, 1)}
         self.replaced = self._replaced(keeps)
+        self.results = naming.result_names(self.symbolic.traced, self.replaced)
+        self.names = naming.kernel_names(
+            self.builder.name, graph.name, self.plan.kernels, lambda e: self.results.get(e, e.name)
+        )
         for image in example.views:
             self._array(image)
         notes = self.builder.notes
@@ -229,8 +232,7 @@ class _FunctionExporter:
 
     def _kernel(self, step: KernelLaunch) -> Kernel | None:
         """Lowers a launch's kernel, and runs the passes that only exports need."""
-        name = self.builder.name + f"_pass{self.numbers[step]}" * (len(self.numbers) > 1)
-        kernel = dataclasses.replace(step.lower(), name=name)
+        kernel = dataclasses.replace(step.lower(), name=self.names[step])
         values, buffers, textures = self._bind(step, kernel)
         if self.fragment:
             self._check_draw(step, [*buffers.values()], textures)
@@ -303,7 +305,7 @@ class _FunctionExporter:
             described["channels"] = texel_channels(image) if texel else 1
         else:
             is_output, is_state = image in self.symbolic.traced.graph.outputs, sizes.is_state(image)
-            name = "result" if is_output else image.name
+            name = self.results.get(image, image.name)
             role = "output" if is_output else "input and output" if is_state else "input"
             described["is_zeroed"] = self.fragment and is_output and not texel
             described |= {"channels": sizes.channels(image), "is_state": is_state}

@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from tilewise.codegen.clike import HELPER_CALL, Printer
+from tilewise.codegen.clike import HELPER_CALL, Helper, Printer
 from tilewise.codegen.legalize import as_declared, legalize
 from tilewise.codegen.rewrites import Rewriter
 from tilewise.codegen.shader import Texture
-from tilewise.dtypes import BOOL, U8, U16
+from tilewise.codegen.terms import where
+from tilewise.dtypes import BOOL, F32, U8, U16
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import (
@@ -34,6 +35,7 @@ from tilewise.ir.statements import (
     Storage,
     all_substituted,
     blocks,
+    expressions,
     is_fence,
     map_blocks,
     map_statements,
@@ -54,12 +56,20 @@ _NAMES = {
     "min": "least", "max": "most", "add": "sum", "fma": "sum", "sub": "difference",
     "mul": "product", "div": "ratio", "floor": "whole", "rint": "rounded", "saturate": "rounded",
 }  # fmt: skip
+_EXTREMES = {
+    "min": Helper("minOrNan", lambda a, b: where(a.is_nan | (a < b), a, b), "ab"),
+    "max": Helper("maxOrNan", lambda a, b: where(a.is_nan | (a > b), a, b), "ab"),
+}
+_FEW_EXTREMES = 24
 _EXCHANGED = {"min": "low", "max": "high"}
 _ALONG = {"width": "column", "height": "row", "depth": "slice"}
 
 
 def finished(kernel: Kernel, printer: type[Printer], limits: GpuLimits) -> Kernel:
     """Makes a kernel legal for `printer`, and then gives it vectors and fewer variables."""
+    extremes = sum(map(_is_float_extreme, expressions(kernel.body)))
+    if 0 < extremes <= _FEW_EXTREMES and not printer.has_saturation:
+        kernel = _Extremes().rewrite(kernel)
     kernel = legalize(kernel, printer.language, limits)
     kernel = kernel if printer.has_saturation else _Saturation().rewrite(kernel)
     kernel = dataclasses.replace(kernel, body=map_statements(kernel.body, _with_clamps))
@@ -67,6 +77,19 @@ def finished(kernel: Kernel, printer: type[Printer], limits: GpuLimits) -> Kerne
     body = map_blocks(_without_copies(pack_channels(body)), _with_exchanges)
     kernel = without_unused_variables(dataclasses.replace(kernel, body=body))
     return as_declared(jam_pixel_loops(inline_temporaries(kernel)), printer.language, limits)
+
+
+def _is_float_extreme(expr: Expr) -> bool:
+    return expr.op in _EXTREMES and expr.dtype is F32
+
+
+class _Extremes(Rewriter):
+    """Calls functions that pass NaN on. In a network of many, one test for NaN is quicker."""
+
+    def rule(self, expr: Expr) -> Expr:
+        if not _is_float_extreme(expr) or expr.attr == "native":
+            return expr
+        return node(HELPER_CALL, F32, expr.args, _EXTREMES[expr.op])
 
 
 class _Saturation(Rewriter):
@@ -154,7 +177,8 @@ def _width(expr: Expr, widths: Mapping[Expr, int] = {}) -> int:
             return inside + 2
         case "add" | "sub" | "mul" | "div" | "quot" | "rem" | "lt" | "le" | "eq" | "ne":
             return inside + 3
-    return inside + len(expr.op) + 2 * len(expr.args) + 14 * (expr.op == "saturate")
+    name = expr.attr.name if expr.op == HELPER_CALL else expr.op
+    return inside + len(name) + 2 * len(expr.args) + 14 * (expr.op == "saturate")
 
 
 class _Inlining:
