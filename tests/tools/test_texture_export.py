@@ -88,6 +88,20 @@ def test_interleaved_channels_move_as_pixels(dawn, rng, language, dtype, channel
     assert_same(run(exported, {"img": img})[0], difference(img, 2.0, dtype=dtype))
 
 
+@LANGUAGES
+def test_a_resampling_kernel_keeps_a_tile_of_pixels(rng, language):
+    example = np.zeros((512, 512, 3), "u1")
+    exported = tw.export(tw.pyr_down, example, target=language)
+    assert exported.launches[0].threadgroup[1] > 1 < exported.launches[0].threadgroup_bytes
+    for shape in ((1, 1, 3), (37, 70, 3)):
+        img = random_image(rng, shape, "u1")
+        assert_same(run(exported, {"img": img})[0], tw.pyr_down(img))
+
+
+def test_a_large_median_takes_its_channels_in_one_kernel():
+    assert len(exported_for(tw.median, np.zeros((8, 8, 3), "u1"), 15).kernels) == 1
+
+
 def test_pixels_of_another_sample(rng):
     def moved(img):
         return img[::-1, 1:] + img[0, :-1]
@@ -152,6 +166,14 @@ def test_a_gaussian_is_two_draws():
     first, second = exported.launches
     assert first.attachments == second.arguments[:1]
     assert second.attachments == (exported.buffers[1].name,)
+
+
+def test_a_chain_of_resamplings_is_not_inlined_into_one_draw(rng):
+    eighth = tw.fuse(lambda img: tw.pyr_down(tw.pyr_down(tw.pyr_down(img))))
+    exported = tw.export(eighth, np.zeros((512, 512), "u1"), target="wgsl", **FRAGMENT)
+    assert len(exported.launches) > 1
+    img = random_image(rng, (37, 70), "u1")
+    assert_same(run(exported, {"img": img})[0], eighth(img))
 
 
 def test_one_draw_for_each_size(rng):

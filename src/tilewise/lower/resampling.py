@@ -54,10 +54,11 @@ class Tile:
         across: Expr,
         rows: int,
         pitch: int,
+        width: Expr = TILE_WIDTH,
     ) -> None:
         self.builder, self.signature, self.layer, self.pitch = builder, signature, layer, pitch
         self.group = signature.group
-        width = build.cast(TILE_WIDTH, signature.index)
+        width = build.cast(width, signature.index)
         self.left = counted(builder, "left", build.mul(across, width))
         self.right = builder.let(
             "right", build.minimum(build.add(self.left, width), signature.row_length)

@@ -11,6 +11,7 @@ from tilewise.ir.shapes import changed
 from tilewise.lower import resampling as common
 from tilewise.lower.cpu import resampling as cpu
 from tilewise.lower.cpu.stencil import STRIP_ROWS
+from tilewise.lower.gpu import plain_resampling
 from tilewise.lower.gpu import resampling as gpu
 from tilewise.lower.signature import Signature
 from tilewise.plan.placements import geometry_of
@@ -66,6 +67,12 @@ def launch(planner: Planner, group: Group, grid: Shape, footprint: Footprint | N
     else:
         rows, threads = schedule.tile.rows, schedule.threads
         lowering = functools.partial(gpu.lower, group, schedule, signature)
+        if target.is_export:
+            form = columns, signature, limits, target.fragment
+            plain = functools.partial(plain_resampling.lower, group, schedule, *form)
+            # Its tile holds vectors, which may be padded.
+            held = sum(each.length * max(each.dtype.size, 4) for each in plain().scratch)
+            lowering = plain if held <= limits.threadgroup_bytes else lowering
     groups = across, ceiling(geometry.height, rows), geometry.layers
     facts = {"resampling": schedules.in_words(problem, schedule)}
     step = group.name, lowering, arguments, groups, threads, limits

@@ -198,7 +198,7 @@ class PlainTiling:
         down = span(self.top, self.size[0], margin.top, margin.bottom, "YH")
         return down, span(self.left, self.size[1], margin.left, margin.right, "XW")
 
-    def _declare(self, images: Sequence[Image], shape: Sequence[Expr]) -> list[Array]:
+    def declare(self, images: Sequence[Image], shape: Sequence[Expr]) -> list[Array]:
         """Gives each stage a tile, with up to four of its channels in an element."""
         tiles = []
         for (name, dtype), alike in itertools.groupby(images, lambda e: (e.name, e.dtype)):
@@ -256,7 +256,7 @@ class PlainTiling:
         run: Block,
     ) -> None:
         builder, signature = self.builder, self.signature
-        tiles = self._declare(images, [each.length for each in spans][self.group.rank == 1 :])
+        tiles = self.declare(images, [each.length for each in spans][self.group.rank == 1 :])
         reach = union(self.group.consumers[phase].values())
         modes = [
             border.along(axis) if border and far and axis not in phase.periodic else None
