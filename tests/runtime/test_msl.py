@@ -142,6 +142,12 @@ def test_some_threads_may_not_return_before_a_barrier():
         run(source, np.zeros((7, 13, 4), "i4"), grid=(8, 8, 1), group=(8, 8, 1))
 
 
+def test_an_index_may_not_run_into_the_next_row():
+    source = TRANSPOSE.replace("tile[local.x][local.y]", "tile[0][local.y + 4]")
+    with pytest.raises(msl.Rejected, match="out of bounds"):
+        run(source, np.zeros((7, 13, 4), "i4"), grid=(8, 8, 1), group=(8, 8, 1))
+
+
 def copying(lane):
     return kernel(
         "out.write(img.read(pixel, 1), pixel);",

@@ -182,7 +182,7 @@ def test_threadgroup_arrays_are_not_too_many_arguments(apple, dawn, monkeypatch)
         lambda gpu, text, trusted: shaders.append(text) or compile_it(gpu, text, trusted),
     )
     given = np.arange(8, dtype="i4")
-    exported = tw.export(through_many_arrays[1, 8], given, target="wgsl")
+    exported = tw.export(through_many_arrays[1, 8], given, target="wgsl", name="many")
     assert dawn.complaint(exported) is None
     values = given.copy()
     through_many_arrays[1, 8](values, device=apple)

@@ -29,7 +29,7 @@ _SHADER_TYPES = {
     "sint": ("int", "short"),
 }
 _FIRST_ATTACHMENT = 120
-_AS_WRITTEN = ("-ffp-contract=off",)
+_AS_WRITTEN = ("-ffp-contract=off", "-fsanitize=bounds")
 _ONE_AT_A_TIME = threading.Lock()
 
 

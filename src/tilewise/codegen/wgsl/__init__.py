@@ -189,11 +189,13 @@ class WgslPrinter(WordPrinter):
 
     def _declare_together(self, buffers: Sequence[Buffer]) -> None:
         """Declares threadgroup arrays as one variable: on Metal, `wgpu` makes each an argument."""
-        self.line(f"struct {self.entry}Arrays {{")
+        whole = f"{self.prefix}{self.entry}Memory"
+        self.line(f"struct {whole}Type {{")
         for each in buffers:
-            self.line(f"  {self.name(each)}: {self._array_type(each)},")
-        self.line(f"}}\nvar<workgroup> {self.entry}Memory: {self.entry}Arrays;")
-        self.gathered |= {each: f"{self.entry}Memory.{self.name(each)}" for each in buffers}
+            member = f"{self.name(each)}Array"  # the bare name would be given the prefix
+            self.line(f"  {member}: {self._array_type(each)},")
+            self.gathered[each] = f"{whole}.{member}"
+        self.line(f"}}\nvar<workgroup> {whole}: {whole}Type;")
 
     def name(self, thing: Buffer | Expr) -> str:
         return self.gathered.get(thing) or super().name(thing)
