@@ -18,28 +18,31 @@ _LARGEST = 1e18
 _NEGLIGIBLE = 1e-30
 
 
-def _wall_factor(velocity: Any, y: Any, x: Any) -> Any:
-    """The velocity's no-slip factor: 1 inside, 0 at a wall half a cell out, and -1 behind it."""
-    factor = 1.0
-    if tw.border()[0] != "wrap":
-        for place, size in zip((y, x), velocity.shape, strict=True):
-            factor *= 1 - 2 * max(-place, place - (size - 1), 0)
-    return factor
+def _wall_factor(place: Any, size: Any) -> Any:
+    """The velocity's no-slip factor: 1 inside, and down to 0 at a wall half a cell out."""
+    beyond = -place if place < 0 else place - (size - 1) if place > size - 1 else 0
+    return 1 - 2 * beyond
 
 
-def _beside(velocity: Any, dy: int, dx: int) -> Any:
-    y, x = tw.position()
-    return velocity[dy, dx] * _wall_factor(velocity, y + dy, x + dx)
+def _beside(velocity: Any, axis: int, step: int) -> Any:
+    """A neighbour's speed along `axis`. Behind a wall it is the opposite of this cell's."""
+    speed = velocity[(step, 0) if axis == 0 else (0, step)][axis]
+    if tw.border()[0] == "wrap":
+        return speed
+    return -speed if tw.position()[axis] == (0 if step < 0 else velocity.shape[axis] - 1) else speed
 
 
 @tw.stencil
 def _advect(velocity: Any, dye: Any, dt: float) -> Any:
     """Semi-Lagrangian advection. Each cell blends old values upstream, so nothing can blow up."""
-    y, x = (
-        _within(here - dt * speed, size)
-        for here, speed, size in zip(tw.position(), velocity[0, 0], velocity.shape, strict=True)
-    )
-    return velocity.sample(y, x) * _wall_factor(velocity, y, x), dye.sample(y, x)
+    (y, x), (height, width) = tw.position(), velocity.shape
+    speed = velocity[0, 0]
+    upstream_y = _within(y - dt * speed[0], height)
+    upstream_x = _within(x - dt * speed[1], width)
+    if tw.border()[0] == "wrap":
+        return velocity.sample(upstream_y, upstream_x), dye.sample(upstream_y, upstream_x)
+    no_slip = _wall_factor(upstream_y, height) * _wall_factor(upstream_x, width)
+    return velocity.sample(upstream_y, upstream_x) * no_slip, dye.sample(upstream_y, upstream_x)
 
 
 def _within(place: Any, size: Any) -> Any:
@@ -47,33 +50,36 @@ def _within(place: Any, size: Any) -> Any:
 
 
 @tw.stencil
-def _diffuse(guess: Any, velocity: Any, kept: float) -> Any:
-    """A Jacobi sweep towards the velocity that, diffused backwards, would be the old one."""
-    around = guess[0, -1] + guess[0, 1] + guess[-1, 0] + guess[1, 0]
+def _diffuse(diffused: Any, advected: Any, kept: float) -> Any:
+    """A Jacobi sweep towards the velocity that, diffused backwards, would be the advected one."""
+    around = diffused[0, -1] + diffused[0, 1] + diffused[-1, 0] + diffused[1, 0]
     if tw.border()[0] != "wrap":  # each wall gave a copy of this cell, and not its opposite
-        ends = zip(tw.position(), guess.shape, strict=True)
+        ends = zip(tw.position(), diffused.shape, strict=True)
         walls = sum(-2.0 * (at == 0) - 2.0 * (at == size - 1) for at, size in ends)
-        around += walls * guess[0, 0]
-    return around * ((1 - kept) / 4) + velocity[0, 0] * kept
+        around += walls * diffused[0, 0]
+    share = (1 - kept) / 4
+    return around * share + advected[0, 0] * kept
 
 
 @tw.stencil
 def _divergence(velocity: Any) -> Any:
-    down = _beside(velocity, 1, 0)[0] - _beside(velocity, -1, 0)[0]
-    across = _beside(velocity, 0, 1)[1] - _beside(velocity, 0, -1)[1]
+    down = _beside(velocity, 0, 1) - _beside(velocity, 0, -1)
+    across = _beside(velocity, 1, 1) - _beside(velocity, 1, -1)
     return (down + across) / 2
 
 
 @tw.stencil
-def _relax(pressure: Any, inflow: Any) -> Any:
+def _solve_pressure(pressure: Any, divergence: Any) -> Any:
     """A Jacobi sweep towards the pressure whose Laplacian is the divergence."""
     around = pressure[0, -1] + pressure[0, 1] + pressure[-1, 0] + pressure[1, 0]
-    return around * 0.25 + inflow[0, 0]
+    return around * 0.25 + divergence[0, 0]
 
 
 @tw.stencil
 def _gradient(pressure: Any) -> Any:
-    return [(pressure[1, 0] - pressure[-1, 0]) / 2, (pressure[0, 1] - pressure[0, -1]) / 2]
+    down = pressure[1, 0] - pressure[-1, 0]
+    across = pressure[0, 1] - pressure[0, -1]
+    return [down / 2, across / 2]
 
 
 @tw.fuse(layout="HWC")
@@ -86,14 +92,20 @@ def _fluid_step(
     fade: float,
     sweeps: tw.Const,
 ) -> Any:
-    velocity, dye = _advect(velocity, dye, dt)
+    moved = _advect(velocity, dye, dt)
+    advected = moved[0]
+    velocity = advected
     if viscosity is not None:
-        velocity = tw.iterate(_diffuse, sweeps, velocity, velocity, 1 / (1 + 4 * viscosity * dt))
+        kept = 1 / (1 + 4 * viscosity * dt)
+        velocity = tw.iterate(_diffuse, sweeps, advected, advected, kept)
     if force is not None:
         velocity = velocity + dt * force
-    inflow = _divergence(velocity) * -0.25  # which is also the first sweep, from no pressure
-    pressure = tw.iterate(_relax, sweeps - 1, inflow, inflow)
-    return _flushed(velocity - _gradient(pressure)), _flushed(dye * tw.exp(-fade * dt))
+    # Scaled as a sweep needs it, which makes it the first sweep too, from no pressure.
+    divergence = _divergence(velocity) * -0.25
+    pressure = tw.iterate(_solve_pressure, sweeps - 1, divergence, divergence)
+    projected = velocity - _gradient(pressure)
+    faded = moved[1] * tw.exp(-fade * dt)
+    return _flushed(projected), _flushed(faded)
 
 
 def _flushed(field: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from tilewise.dtypes import I32, I64
 from tilewise.ir import bounds, build, kernel
 from tilewise.ir.expr import Expr, node
+from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Assign, Buffer, Grid, Store
 from tilewise.ir.routine import LoadTile, RoutineArray
 from tilewise.lower.blocks import loaded_as
@@ -19,6 +21,8 @@ from tilewise.lower.builder import Builder
 _MOST_ELEMENTS = 1 << 20
 """More elements than any device's threadgroup memory holds."""
 MOST_CHANNELS = 4
+_MOST_IN_FLIGHT = 16
+"""Up to this many loads a thread are unrolled, so that each need not wait for the last."""
 
 
 class Threads(NamedTuple):
@@ -40,13 +44,19 @@ def address(array: RoutineArray, indices: Sequence[Expr]) -> Expr:
 
 @contextlib.contextmanager
 def strided(
-    builder: Builder, threads: Threads, names: Sequence[str], extents: Sequence[Expr]
+    builder: Builder, threads: Threads, names: Sequence[str], extents: Sequence[Expr], is_load: bool
 ) -> Iterator[list[Expr]]:
     """Shares out every index below `extents`, with a loop for each axis if threads have as many."""
     with contextlib.ExitStack() as loops:
         if len(threads.axes) == len(extents):
-            axes = zip(names, extents, threads.axes, strict=True)
-            yield [loops.enter_context(builder.loop(n, t, e, count)) for n, e, (t, count) in axes]
+            axes = [*zip(names, extents, threads.axes, strict=True)]
+            turns = math.prod(ceiling(e.bounds[1], count.bounds[1]) for _, e, (_, count) in axes)
+            is_fixed = all(each.bounds[0] == each.bounds[1] for each in extents)
+            unrolled = is_load and is_fixed and turns <= _MOST_IN_FLIGHT
+            yield [
+                loops.enter_context(builder.loop(name, first, extent, count, unrolled))
+                for name, extent, (first, count) in axes
+            ]
             return
         name, count = "cell" if extents[1:] else names[0], functools.reduce(build.mul, extents)
         cell = loops.enter_context(builder.loop(name, threads.number, count, threads.total))
@@ -91,7 +101,7 @@ class TileCopy:
         looped = shape[:rank] if is_pixel else shape
         names = [*["layer"] * rank, "row", "column"][-rank:] if rank > 1 else ["cell"]
         names += ["channel"] * (len(looped) - rank)
-        with strided(builder, threads, names, looped) as indices:
+        with strided(builder, threads, names, looped, is_load=True) as indices:
             rest: list[Sequence[Expr]] = [indices[rank:]]
             if is_pixel:
                 rest = [[build.const(each)] for each in range(shape[-1].bounds[1])]

@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 from tilewise.dtypes import I32, DType
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import COLUMN, ROW, Access, Border, Image
 from tilewise.ir.kernel import Barrier, Buffer, Let, Space
 from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator, Planes, enter_layer, loaded_as
-from tilewise.lower.borders import map_element
 from tilewise.lower.builder import Array, Builder, KernelBody, thread_position
 from tilewise.lower.gpu.registers import block_loops
 from tilewise.lower.gpu.tiling import group_position
@@ -84,33 +83,36 @@ class _Tile:
         self.scratch: list[Buffer] = []
         self.fields: dict[ImageChannel, _Field] = {}
         """Each plane's block."""
-        self.windows: dict[tuple[ImageChannel, Border | None], tuple[_Field, list[Expr]]] = {}
+        self.windows: dict[tuple[ImageChannel, Border | None], tuple[_Field, list[int]]] = {}
         """Each plane's window under each border, and the width of its rim on each axis."""
         builder.comment(
             "Each step leaves more of a tile's edge stale, so tiles overlap by whole blocks."
         )
         across, down, layer = group_position(I32)
         self.layer = enter_layer(builder, signature, layer)
-        self.axes = [self._axis(*each, overlap.margin) for each in enumerate((down, across))]
+        self.axes = self._axes((down, across), overlap.margin)
         self.block = {index: axis.block for index, axis in zip("ij", self.axes, strict=True)}
 
-    def _axis(self, number: int, group: Expr, margins: Block) -> _Axis:
-        builder, letter, side = self.builder, "yx"[number], "HW"[number]
-        threads = builder.constant(f"THREADS_{letter.upper()}", self.schedule.threads[number])
-        block = builder.constant(f"BLOCK_{side}", self.schedule.block[number])
-        tile = builder.constant(f"TILE_{side}", build.mul(threads, block))
-        margin = builder.constant(f"MARGIN_{side}", margins[number])
-        start = build.sub(build.mul(group, build.sub(tile, build.mul(margin, 2))), margin)
-        start = builder.let(("top", "left")[number], start)
-        thread = builder.let(f"t{letter}", thread_position(1 - number, threads.bounds[1]))
-        first = builder.let(letter, build.add(start, build.mul(thread, block)))
-        extent = (self.signature.height, self.signature.row_length)[number]
-        return _Axis(thread, threads, block, tile, margin, start, first, extent)
+    def _axes(self, group: Sequence[Expr], margin: Block) -> list[_Axis]:
+        builder, schedule, signature = self.builder, self.schedule, self.signature
+        threads = [*map(builder.constant, ("THREADS_Y", "THREADS_X"), schedule.threads)]
+        blocks = [*map(builder.constant, ("BLOCK_H", "BLOCK_W"), schedule.block)]
+        tiles = [*map(builder.constant, ("TILE_H", "TILE_W"), map(build.mul, threads, blocks))]
+        margins = [*map(builder.constant, ("MARGIN_H", "MARGIN_W"), margin)]
+        pitches = map(build.sub, tiles, (build.mul(each, 2) for each in margins))
+        corner = map(build.sub, map(build.mul, group, pitches), margins)
+        starts = [*map(builder.let, ("top", "left"), corner)]
+        thread = [*map(builder.let, ("ty", "tx"), map(thread_position, (1, 0), schedule.threads))]
+        first = [*map(builder.let, "yx", map(build.add, starts, map(build.mul, thread, blocks)))]
+        extents = signature.height, signature.row_length
+        return [*map(_Axis, thread, threads, blocks, tiles, margins, starts, first, extents)]
 
     def _field(
         self, planes: tuple[ImageChannel, ...], suffix: str, space: Space, shape: Sequence[Expr]
     ) -> _Field:
-        name, dtype = planes[0][0].name + suffix, tile_type(type_of(planes[0]))
+        is_alone = suffix != "block" and {*planes} == self.step.halos.keys()
+        name = suffix if is_alone else f"{planes[0][0].name}_{suffix}"
+        dtype = tile_type(type_of(planes[0]))
         array = self.builder.array(name, dtype, space, shape, len(planes))
         self.scratch.append(array.buffer)
         return _Field(planes, array)
@@ -138,7 +140,7 @@ class _Tile:
             given = dict(zip(given, self._computed([*given.values()], names), strict=True))
         for planes in groups:
             if planes[0] not in self.fields:
-                field = self._field(planes, "_block", "thread", [*self.block.values()])
+                field = self._field(planes, "block", "thread", [*self.block.values()])
                 self.fields.update(dict.fromkeys(planes, field))
             array = self.fields[planes[0]].array
             value = kernel.vector(*(build.cast(given[p], array.buffer.dtype) for p in planes))
@@ -168,15 +170,13 @@ class _Tile:
 
     def take_steps(self, steps: int) -> None:
         builder, step = self.builder, self.step
-        cuts = (
-            build.bit_and(
-                build.lt(a.first, a.extent), build.lt(a.extent, build.add(a.first, a.block))
-            )
-            for number, a in zip((ROW, COLUMN), self.axes, strict=True)
-            if number not in step.periodic
-        )
         builder.comment("Where the image's edge cuts through a block, part of that is border.")
-        self.is_cut = builder.let("is_cut", build.any_of(cuts))
+        self.is_whole = build.TRUE
+        for number, name, axis in zip((ROW, COLUMN), ("rows", "columns"), self.axes, strict=True):
+            if number not in step.periodic:
+                is_inside = build.le(build.add(axis.first, axis.block), axis.extent)
+                is_whole = build.bit_or(is_inside, build.le(axis.extent, axis.first))
+                self.is_whole = build.bit_and(self.is_whole, builder.let(f"whole_{name}", is_whole))
         length = builder.constant("STEPS", steps)
         first = builder.let("first", build.mul(LAUNCH, length))
         end = builder.let("end", build.minimum(build.add(first, length), COUNT))
@@ -198,7 +198,7 @@ class _Tile:
         builder = self.builder
         shared = (each for each in self._vectors(images) if each[0] in self.step.halos)
         shape = [*self.block.values(), *(axis.threads for axis in self.axes)]
-        tiles = [self._field(each, "_tile", "threadgroup", shape) for each in shared]
+        tiles = [self._field(each, "tile", "threadgroup", shape) for each in shared]
         if not tiles:
             return
         builder.comment("Share the block. In this order, neighbouring threads use different banks.")
@@ -215,36 +215,38 @@ class _Tile:
 
     def _gather(self, tile: _Field, border: Border) -> None:
         builder, halo = self.builder, union(self.step.halos[each] for each in tile.planes)
-        names = ["RIM"] * 2 if halo.top == halo.left else ["RIM_H", "RIM_W"]
-        rims, blocks = [*map(builder.constant, names, (halo.top, halo.left))], self.block.values()
-        ends = [*map(build.add, blocks, rims)]
-        shape = [build.add(b, build.mul(rim, 2)) for b, rim in zip(blocks, rims, strict=True)]
-        window = self._field(tile.planes, "_window", "thread", shape)
+        rims, blocks = [halo.top, halo.left], self.block.values()
+        shape = [build.add(block, 2 * rim) for block, rim in zip(blocks, rims, strict=True)]
+        window = self._field(tile.planes, "window", "thread", shape)
         self.windows.update(((plane, border), (window, rims)) for plane in tile.planes)
+        ends = [*map(build.add, blocks, rims)]
         with (
-            builder.loop("i", build.neg(rims[0]), ends[0], unrolled=True) as i,
-            builder.loop("j", build.neg(rims[1]), ends[1], unrolled=True) as j,
+            builder.loop("i", -halo.top, ends[0], unrolled=True) as i,
+            builder.loop("j", -halo.left, ends[1], unrolled=True) as j,
         ):
             at = [*map(build.add, (i, j), rims)]
-            is_own = build.all_of(map(build.within, (i, j), (0, 0), blocks))
-            with builder.when(build.bit_and(is_own, build.invert(self.is_cut))) as otherwise:
+            is_own = builder.let("is_own", build.all_of(map(build.within, (i, j), (0, 0), blocks)))
+            with builder.when(build.bit_and(is_own, self.is_whole)) as otherwise:
                 builder.add(window.array.store(at, self.fields[tile.planes[0]].array[i, j]))
             with builder.inside(otherwise):
                 builder.add(window.array.store(at, self._shared(tile, border, (i, j))))
 
     def _shared(self, tile: _Field, border: Border, offsets: Sequence[Expr]) -> Expr:
         """The value at `offsets` from the block. One from past the tile's edge is stale."""
-        signature, cells, inside = self.signature, [], []
+        builder, signature, sources, inside = self.builder, self.signature, [], []
         wanted = self.position(offsets)
         for number, axis, position in zip((ROW, COLUMN), self.axes, wanted, strict=True):
-            mode = border.along(number)
+            mode, extent = border.along(number), signature.extents[number]
             if mode == "constant":
                 inside.append(build.within(position, 0, axis.extent))
             elif mode != "wrap":  # under which the tile already holds the wrapped pixels
                 interleave = signature.variant.interleave if number == COLUMN else 1
-                position = map_element(position, signature.extents[number], interleave, mode)
-            cell = build.clamp(build.sub(position, axis.start), 0, build.sub(axis.tile, 1))
-            cells.append(self.builder.let("row" if number == ROW else "column", cell))
+                pixel, channel = build.floor_divmod(position, interleave)
+                mapped = build.mul(node("border", I32, (pixel, extent), mode), interleave)
+                name = "source_y" if number == ROW else "source_x"
+                position = builder.let(name, build.add(mapped, channel))
+            sources.append(build.clamp(build.sub(position, axis.start), 0, build.sub(axis.tile, 1)))
+        cells = [*map(builder.let, ("row", "column"), sources)]
         blocks = self.block.values()
         value = tile.array[[*map(build.rem, cells, blocks), *map(build.quot, cells, blocks)]]
         if not inside:
@@ -257,16 +259,17 @@ class _Tile:
     def store(self) -> None:
         builder, state = self.builder, self.step.state
         builder.comment("Store what lies within the margins, and inside the image.")
-        within = (
+        kept = (
             build.within(build.mul(a.thread, a.block), a.margin, build.sub(a.tile, a.margin))
             for a in self.axes
         )
+        is_kept = build.all_of(map(builder.let, ("keeps_rows", "keeps_columns"), kept))
         variables = {plane: build.variable("value", type_of(plane)) for plane in planes_of(state)}
         outputs = [
             dataclasses.replace(image, values=tuple(variables[p] for p in planes_of([image])))
             for image in state
         ]
-        with builder.when(build.all_of(within)):
+        with builder.when(is_kept):
             for at in block_loops(builder, self.block):
                 values = {
                     v: [self.fields[plane].value(plane, at)] for plane, v in variables.items()

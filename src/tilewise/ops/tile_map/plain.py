@@ -125,7 +125,7 @@ class PlainTileLowering(GpuTileLowering):
         if math.prod(lengths) < _LEAST_BUSY * math.prod(map(round_up, lengths, counts)):
             team = team._replace(axes=())
         self._is_parallel = True
-        with strided(builder, team, [each.attr.name for each in varying], extents) as found:
+        with strided(builder, team, [each.attr.name for each in varying], extents, False) as found:
             builder.add(*map(Let, varying, found))
             yield
         builder.add(Barrier())
