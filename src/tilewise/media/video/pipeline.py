@@ -134,6 +134,7 @@ def transcode(
 def _timed(item: Any, reader: VideoReader) -> Any:
     if not isinstance(item, av.VideoFrame):
         return item
+    assert item.time is not None  # the reader stamps every frame
     shown = item.duration * reader.stream.time_base or 1 / reader.rate
     return _Frame(item, item.time - reader.start, float(shown))
 

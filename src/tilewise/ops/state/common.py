@@ -95,7 +95,7 @@ class _Lowering(RoutineLowering):
 
         def offset(axes: Iterable[tuple[Expr, Expr]]) -> Expr:
             terms = (build.mul(build.cast(self.value(i), I32), stride) for i, stride in axes)
-            flat = functools.reduce(build.add, terms)
+            flat = functools.reduce(build.add, terms, build.const(0))
             return build.mul(build.cast(flat, start.dtype), self._planes[image])
 
         if self.builder.is_readable and axes[1:]:
