@@ -3,6 +3,9 @@
 For each, the lines of code in its Metal form, and the device's time for the export and for the
 call: as CUDA with buffers, and as WGSL with textures. Both queue up behind a long blur, and rotate
 through more memory than the GPU's cache holds. Each export's result is first checked.
+
+A call compiles its WGSL as trusted. The export is timed so too, and with the checks that wgpu adds
+by default: a clamp on each index, and a counter in each loop.
 """
 
 import collections
@@ -15,8 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from common import UHD, chosen, heading, image, row
-from shaders import microseconds as wgsl_microseconds
-from webgpu import BALLAST, inputs, on_cuda, on_webgpu
+from webgpu import BALLAST, between_timestamps, inputs, on_cuda, on_webgpu
 
 import tilewise as tw
 from tilewise.runtime.devices import find_device
@@ -27,6 +29,7 @@ from tests.support.hosts import WgslHost
 
 SETS, ROUNDS, MOST_LAUNCHES = 6, 4, 48
 HD = 1080, 1920
+TIMERS = {"cuda": on_cuda, "wgsl": on_webgpu}
 
 
 @tw.stencil(mode="nearest", dtype=np.float16)
@@ -86,7 +89,7 @@ def cases():
         "explicit kernel": case(by_hand[(135, 60), (8, 32)], floats, floats.copy()),
         "OR of each tile": case(tile_or, bits),
         "sweep": case(cost, floats),
-        "carving 320 columns": case(tw.carve, rgba, width=1600),
+        "carving 32 columns": case(tw.carve, rgba, width=1888),
         "MOG2": Case(lambda device: tw.MOG2(device=device).apply, (rgba[..., :3].copy(),)),
         "prefix sum": case(tw.scan, bits.ravel(), dtype="uint32", textures=False),
         "fluid, 256 x 256": Case(
@@ -119,62 +122,88 @@ def check(host, each):
     if isinstance(expected, np.ndarray):
         found = host.run()[next(b.name for b in host.exported.buffers if b.role == "output")]
         found = found.reshape(*expected.shape[:2], -1)[..., : math.prod(expected.shape[2:])]
-        np.testing.assert_allclose(found.reshape(expected.shape), expected, rtol=2e-3, atol=1e-5)
+        slack = 1 if expected.dtype == np.uint8 else 1e-5  # a driver may round a product first
+        np.testing.assert_allclose(found.reshape(expected.shape), expected, rtol=2e-3, atol=slack)
 
 
-def microseconds(device, calls, launches):
-    """The best round's time for one of `calls`, which take turns."""
-    count = max(MOST_LAUNCHES // launches, 1)
-    results = collections.deque(maxlen=SETS)
-
-    def run():
-        results.extend(calls[number % len(calls)]() for number in range(count))
-
-    run()
-    best = math.inf
-    for _ in range(ROUNDS):
+def best_round(device, timed):
+    times = []
+    for _ in range(1 + ROUNDS):
         for _ in range(BALLAST):
             tw.gaussian(inputs(device, UHD, "f4")[0], 40.0)
-        best = min(best, (on_cuda if device.language == "cuda" else on_webgpu)(device, run))
-    return best / count
+        times.append(timed())
+    return min(times)
+
+
+def in_turn(each, launches):
+    """Enough of `each`, round and round, to fill a batch."""
+    return [each[number % len(each)] for number in range(max(MOST_LAUNCHES // launches, 1))]
+
+
+def microseconds(device, calls):
+    results, timer = collections.deque(maxlen=SETS), TIMERS[device.language]
+    for call in calls:
+        results.append(call())
+    batch = functools.partial(timer, device, lambda: results.extend(call() for call in calls))
+    return best_round(device, batch) / len(calls)
 
 
 def call_microseconds(device, each, launches):
     def call():
-        args = (
-            tw.asarray(arg, device) if np.size(arg) > 1000 else arg  # a small table stays here
-            for arg in each.args
-        )
+        # CUDA passes a small table by value.
+        least = 1000 if device.language == "cuda" else 1
+        args = (tw.asarray(arg, device) if np.size(arg) > least else arg for arg in each.args)
         return functools.partial(each.function(device), *args, **each.keywords)
 
-    return microseconds(device, [call() for _ in range(SETS)], launches)
+    return microseconds(device, in_turn([call() for _ in range(SETS)], launches))
 
 
-def export_microseconds(device, export, each, code=None):
+def in_one_pass(device, hosts, timestamps):
+    with device.queue.batch():  # which sends the ballast on ahead
+        gpu = device.queue.gpu
+        encoder = gpu.create_command_encoder()
+        commands = encoder.begin_compute_pass(timestamp_writes=timestamps)
+        for pipeline, group, groups, _ in (each for host in hosts for each in host.passes):
+            commands.set_pipeline(pipeline)
+            commands.set_bind_group(0, group)
+            commands.dispatch_workgroups(*groups)
+        commands.end()
+        gpu.queue.submit([encoder.finish()])
+
+
+def hosts_for(device, export, each, **options):
     arrays, launches = arrays_for(export, each), len([*export.in_order()])
     if export.target == "cuda":
-        make = functools.partial(CudaHost, export, arrays, code=code)
+        make = functools.partial(CudaHost, export, arrays)
     else:
-        make = functools.partial(WgslHost, device.queue.gpu, export, arrays, code=code)
+        make = functools.partial(WgslHost, device.queue.gpu, export, arrays, **options)
     check(make(), each)
-    hosts = [make() for _ in range(SETS if launches < MOST_LAUNCHES else 1)]
-    if export.target == "cuda":
-        return microseconds(device, [host.launch for host in hosts], launches)
-    return wgsl_microseconds(device.queue.gpu, hosts, max(MOST_LAUNCHES // launches, 1))
+    return in_turn([make() for _ in range(SETS if launches < MOST_LAUNCHES else 1)], launches)
 
 
-def compared(each, target):
+def export_microseconds(device, hosts):
+    if device.language == "cuda":
+        return microseconds(device, [host.launch for host in hosts])
+    submit = functools.partial(in_one_pass, device, hosts)
+    return best_round(device, lambda: between_timestamps(device.queue.gpu, submit)) / len(hosts)
+
+
+def compared(each, target, *hostings):
+    """The call's time, then the export's under each of `hostings`, with its ratio."""
     device, export = find_device("cuda" if target == "cuda" else "webgpu"), exported(each, target)
-    ours = export_microseconds(device, export, each)
-    theirs = call_microseconds(device, each, len([*export.in_order()]))
-    return f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"
+    call = call_microseconds(device, each, len([*export.in_order()]))
+    yield f"{call:.1f}"
+    for options in hostings:
+        time = export_microseconds(device, hosts_for(device, export, each, **options))
+        yield f"{time:.1f} ({time / call:.2f})"
 
 
 def main():
-    heading("export", "lines", "CUDA, µs", "call", "ratio", "WGSL, µs", "call", "ratio")
+    heading("export", "lines", "CUDA call, µs", "export", "WebGPU call, µs", "trusted", "checked")
     for name in chosen(every := cases()):
-        times = (*compared(every[name], "cuda"), *compared(every[name], "wgsl"))
-        row(name, lines_of_code(exported(every[name], "metal")), *times)
+        cuda = compared(every[name], "cuda", {})
+        wgsl = compared(every[name], "wgsl", {"trusted": True}, {"trusted": False})
+        row(name, lines_of_code(exported(every[name], "metal")), *cuda, *wgsl)
 
 
 if __name__ == "__main__":

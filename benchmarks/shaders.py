@@ -1,6 +1,6 @@
 """Choices that a shader's author faces, timed through WebGPU: python benchmarks/shaders.py [words]
 
-Each form but the sampler's is what tw.export writes. The forms of one question are first checked
+Each form is what tw.export writes. The forms of one question are first checked
 against the CPU's result. They then run in long command buffers, over more memory than a GPU's
 cache holds. On a software adapter the images are tiny, and only the check means anything.
 """
@@ -35,49 +35,27 @@ def zoom(img):
     return img.sample(y * ZOOM + SHIFT, x * ZOOM + SHIFT)
 
 
-# With the bindings and the threadgroups of zoom's export. A sampler has pixel centres at halves.
-ZOOM_WITH_A_SAMPLER = f"""
-@group(0) @binding(0) var<uniform> size: vec2<u32>;
-@group(0) @binding(1) var img: texture_2d<f32>;
-@group(0) @binding(2) var result: texture_storage_2d<rgba8unorm, write>;
-@group(0) @binding(3) var bilinear: sampler;
-
-@compute @workgroup_size(32, 8)
-fn zoom_kernel(@builtin(global_invocation_id) id: vec3<u32>) {{
-  if (all(id.xy < size)) {{
-    let at = (vec2<f32>(id.xy) * {ZOOM} + {SHIFT} + 0.5) / vec2<f32>(size);
-    textureStore(result, id.xy, textureSampleLevel(img, bilinear, at, 0.0));
-  }}
-}}
-"""
-
-
 def default_schedule(function, *args):
     """The register blocks that a call would use, within WebGPU's default limits."""
     spec = function.specialize(Operands(function.definition, *function.bind(args, {})))
     return spec.plan(BASELINE).schedule
 
 
-def questions(gpu, img):
-    """For each, the call, and for each of its forms the export's options and the host's."""
+def questions(img):
+    """For each, the call, and the export's options for each of its forms."""
     textures = {"textures": True}
-    sampler = gpu.create_sampler(min_filter="linear", mag_filter="linear")
-    sampled = {"code": ZOOM_WITH_A_SAMPLER, "more_bindings": [{"binding": 3, "resource": sampler}]}
-    yield (
-        "bilinear zoom",
-        (zoom, img),
-        {"img.sample": (textures, {}), "sampler": (textures, sampled)},
-    )
+    sampled = {**textures, "sampler": True}
+    yield "bilinear zoom", (zoom, img), {"computed": textures, "sampler": sampled}
     for radius in (1, 3):
         name, call = f"{2 * radius + 1}x{2 * radius + 1} mean", (blur, img, radius)
         forms = {
-            "buffer, one value a thread": {},
-            "buffer, several": {"schedule": default_schedule(*call)},
+            "buffer": {},
+            "buffer, in register blocks": {"schedule": default_schedule(*call)},
             "texture, compute": textures,
             "texture, compute, staged": {**textures, "schedule": "staged"},
             "texture, pixel shader": {"stage": "fragment"},
         }
-        yield name, call, {form: (options, {}) for form, options in forms.items()}
+        yield name, call, forms
 
 
 def microseconds(gpu, hosts, repeats):
@@ -100,10 +78,10 @@ def main():
     img = image((*size, 4), "u1")
     print(f"{device.model}, {size[1]} x {size[0]} RGBA bytes.")
     heading("work", "form", "µs", "largest error, of 255")
-    for name, (function, *args), forms in questions(gpu, img):
-        for form, (options, hosting) in forms.items() if chosen([name]) else ():
+    for name, (function, *args), forms in questions(img):
+        for form, options in forms.items() if chosen([name]) else ():
             exported = tw.export(function, *args, target="wgsl", **options)
-            make = functools.partial(WgslHost, gpu, exported, {"img": img}, **hosting)
+            make = functools.partial(WgslHost, gpu, exported, {"img": img})
             error = np.abs(make().run()["result"].astype(int) - function(*args)).max()
             assert error <= 2, f"{name}, {form}: off by {error}"  # a sampler's weights have 8 bits
             if device.is_software:

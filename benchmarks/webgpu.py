@@ -20,12 +20,12 @@ from tilewise.runtime.cuda import driver
 SETS, CALLS, ROUNDS, BALLAST = 6, 24, 5, 12
 
 
-def on_webgpu(device, calls):
-    gpu, queue = device.queue.gpu, device.queue.gpu.queue
+def between_timestamps(gpu, submit):
+    """The microseconds of the one pass that `submit` makes with the given timestamp writes."""
+    queue = gpu.queue
     queries = gpu.create_query_set(type="timestamp", count=2)
     ends = {"beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
-    with device.queue.batch({"query_set": queries, **ends}):
-        calls()
+    submit({"query_set": queries, **ends})
     resolved = gpu.create_buffer(size=16, usage="QUERY_RESOLVE|COPY_SRC")
     encoder = gpu.create_command_encoder()
     encoder.resolve_query_set(queries, 0, 2, resolved, 0)
@@ -33,6 +33,14 @@ def on_webgpu(device, calls):
     first, last = np.frombuffer(queue.read_buffer(resolved), np.uint64).tolist()
     period = wgpu.backends.wgpu_native.lib.wgpuQueueGetTimestampPeriod(queue._internal)
     return (last - first) * period / 1e3
+
+
+def on_webgpu(device, calls):
+    def submit(timestamps):
+        with device.queue.batch(timestamps):
+            calls()
+
+    return between_timestamps(device.queue.gpu, submit)
 
 
 def on_cuda(device, calls):

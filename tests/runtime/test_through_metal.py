@@ -175,10 +175,10 @@ def through_many_arrays(values):
 
 
 def test_threadgroup_arrays_are_not_too_many_arguments(apple, dawn, monkeypatch):
-    shaders, compile_it = [], webgpu_device._shader_module
+    shaders, compile_it = [], webgpu_device.shader_module
     monkeypatch.setattr(
         webgpu_device,
-        "_shader_module",
+        "shader_module",
         lambda gpu, text, trusted: shaders.append(text) or compile_it(gpu, text, trusted),
     )
     given = np.arange(8, dtype="i4")

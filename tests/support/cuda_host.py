@@ -20,13 +20,13 @@ def _module(device, source):
 class CudaHost:
     """Holds an export's arrays and launches on the GPU, so that it can be run many times."""
 
-    def __init__(self, exported, inputs, changed=None, code=None):
+    def __init__(self, exported, inputs, changed=None):
         self.device, self.exported = find_device("cuda"), exported
         self.values = hosts._values(exported, changed or {})
         arrays = hosts._arrays(exported, inputs, self.values)
         self.held = {name: tw.asarray(each, self.device) for name, each in arrays.items()}
         with self.device.current():
-            module = _module(self.device, code or str(exported))
+            module = _module(self.device, str(exported))
             self.launches = [self._bound(module, *e) for e in exported.in_order(**changed or {})]
 
     def _bound(self, module, launch, now):
@@ -37,7 +37,7 @@ class CudaHost:
         held = [*(self._argument(name, now) for name in named), *offsets]
         addresses = (ctypes.c_void_p * len(held))(*(each.ctypes.data for each in held))
         groups = (size(**now) for size in launch.groups)
-        return held, (function, *groups, launch.threads, 1, 1, sum(sizes), None, addresses, None)
+        return held, (function, *groups, *launch.threadgroup, sum(sizes), None, addresses, None)
 
     def _argument(self, name, now):
         if name in self.held:

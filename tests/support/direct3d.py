@@ -111,4 +111,4 @@ class _Host(hosts.WgslHost):
 
 
 def run(exported, inputs, **changed):
-    return _Host(installed.webgpu().queue.gpu, exported, inputs, changed, code="// none").run()
+    return _Host(installed.webgpu().queue.gpu, exported, inputs, changed).run()

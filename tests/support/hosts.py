@@ -125,19 +125,21 @@ class WgslHost:
     A texture is given with its slices first and components last, and comes back so.
     """
 
-    def __init__(self, gpu, exported, inputs, changed=None, code=None, more_bindings=()):
+    def __init__(self, gpu, exported, inputs, changed=None, trusted=False):
+        from tilewise.runtime.webgpu.device import shader_module  # which needs wgpu
+
         self.gpu, self.exported = gpu, exported
         self.values = values = _values(exported, changed or {})
         self.arrays, self.held, self.bound = _arrays(exported, inputs, values), {}, {}
         self.shapes = {b.name: tuple(size(**values) for size in b.shape) for b in exported.buffers}
         for buffer in exported.buffers:
             self._upload(buffer, buffer.name)
-        module = gpu.create_shader_module(code=code or str(exported))
+        module = shader_module(gpu, str(exported), trusted) if exported.target == "wgsl" else None
         pipeline_for = functools.cache(lambda launch: self._pipeline(module, launch))
         self.passes = []
         for launch, now in exported.in_order(**changed or {}):
             pipeline = pipeline_for(launch)
-            entries = [*self._bindings(launch, exported.pack(**now)), *more_bindings]
+            entries = [*self._bindings(launch, exported.pack(**now))]
             group = gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
             groups = [size(**values) for size in launch.groups]
             self.passes.append((pipeline, group, groups, launch.attachments))

@@ -38,7 +38,7 @@ def _cores(adapter: Any) -> int:
     return {"DiscreteGPU": 96, "CPU": 4}.get(adapter.info["adapter_type"], 16)
 
 
-def _shader_module(gpu: Any, text: str, trusted: bool) -> Any:
+def shader_module(gpu: Any, text: str, trusted: bool) -> Any:
     """Compiles WGSL. A trusted module has no clamp on its indices and no counter in its loops."""
     ffi, lib = wgpu_native.ffi, wgpu_native.lib
     checked_calls = getattr(getattr(wgpu_native, "_api", None), "libf", None)
@@ -98,7 +98,7 @@ class _Program(Program):
             layout = gpu.create_bind_group_layout(entries=entries)
             layouts = [layout, device.queue.watch.layout] if watched else [layout]
             stage = {
-                "module": _shader_module(gpu, stored[1:].decode(), trusted=bool(stored[0])),
+                "module": shader_module(gpu, stored[1:].decode(), trusted=bool(stored[0])),
                 "entry_point": self.entry,
                 "constants": {
                     str(n): max(size, 1) for n, size in enumerate(dispatch.scratch_lengths)
