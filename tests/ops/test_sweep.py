@@ -226,7 +226,7 @@ def test_a_decision_on_sizes_is_traced_once_for_each_outcome(capsys):
     for shape in (2, 5), (5, 2), (3, 7), (4, 4):
         assert upright(np.zeros(shape, "f4")).shape == tuple(sorted(shape, reverse=True))
     assert capsys.readouterr().out.count("traced") == 2
-    assert "height < width is true" in str(tw.export(upright, np.eye(2, 5), target="cuda"))
+    assert "at which height < width." in str(tw.export(upright, np.eye(2, 5), target="cuda"))
 
 
 def test_the_gpu_code_is_free_of_faults(rng):

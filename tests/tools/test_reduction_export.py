@@ -35,8 +35,9 @@ def test_stencils_and_their_tiles_are_one_kernel(rng, language):
     for height, width in SIZES:
         img = spots(rng, (height, width))
         arrays = RUN[language](exported, {"img": img}, height=height, width=width)
-        assert_same(arrays["result"], busy_tiles(img, 20.0)[0])
-        assert_same(arrays["result1"], numpy_tiles(arrays["result"], (32, 32), "or"))
+        pixels, tiles = (arrays[each.name] for each in exported.buffers if each.role == "output")
+        assert_same(pixels, busy_tiles(img, 20.0)[0])
+        assert_same(tiles, numpy_tiles(pixels, (32, 32), "or"))
 
 
 @tw.fuse
@@ -153,8 +154,8 @@ def test_a_fragment_shader_ors_each_tile_as_it_draws(dawn, rng):
         img = spots(rng, (height, width))
         arrays = hosts.run_wgsl(exported, {"img": img}, height=height, width=width)
         tiles, strength = flagged(img, 20.0)
-        assert_same(arrays["result"], tiles)
-        assert_same(arrays["result1"][..., 0], strength)
+        assert_same(arrays[exported.buffers[1].name], tiles)
+        assert_same(arrays["strength"][..., 0], strength)
     msl.check(str(tw.export(flagged, example, 20.0, target="metal", stage="fragment")))
 
 

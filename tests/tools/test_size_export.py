@@ -75,7 +75,7 @@ def test_movements_at_any_size_that_leaves_pixels(language, name):
 )
 def test_what_holds_only_at_some_sizes_is_stated_and_checked(language, function, condition):
     exported = tw.export(tw.fuse(function), noise(6, 4), target=language)
-    assert f"// It is for sizes at which {condition} is true." in str(exported)
+    assert f"// It is for sizes at which {condition}." in str(exported)
     img = noise(38, 3)
     assert np.array_equal(run(exported, {"img": img}), function(img))
     with pytest.raises(tw.ArgumentError, match="exported for sizes at which"):

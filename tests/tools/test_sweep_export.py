@@ -138,7 +138,7 @@ def test_a_mask_of_one_row_stands_for_every_row():
     [
         (8, {"width": 20, "result_width": 21}, "result_width <= width"),
         (8, {"width": 70_000, "result_width": 21}, "width <= 65536"),
-        (10, {"width": 20, "result_width": 19}, "result_width <= width is false"),
+        (10, {"width": 20, "result_width": 19}, "result_width > width"),
         (10, {"width": 20, "result_width": 31}, "result_width <= width \\+ max"),
     ],
 )

@@ -158,7 +158,7 @@ REFUSALS = [  # the class, its parameters, its arrays, and what it says
     ("Slices", {}, {"result": texture("", "[4, 34, 75]", "r32Float")}, "must be 75 x 34 x 5"),
     ("Slices", {}, {"img": texture("", "[5, 34, 75]", "r32Uint")}, "must be float or unorm"),
     ("Pairs", {}, {"img": 'Buffer("", 10199)'}, "img has 10199 bytes, and needs 10200"),
-    ("Pairs", {"height": 33}, {}, "== height / 2 is true, not for height = 33"),
+    ("Pairs", {"height": 33}, {}, "== height / 2, not for height = 33"),
     ("Pairs", {"width": 100}, {}, "set checksBranches to false"),
     ("Pairs", {"width": 0}, {}, "width is 0, and must be from 1 to 1048576"),
     ("Pairs", {"width": 1 << 21}, {}, "must be from 1 to 1048576"),

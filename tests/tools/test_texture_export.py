@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import tilewise as tw
 from tests.support import hosts
@@ -353,3 +354,40 @@ def test_the_planes_of_nv12_go_in_as_they_are(rng, language, form):
         (result,) = run(exported, {"luma": luma, "chroma": chroma}, **strides)
         result = np.moveaxis(result, 3, 1) if "textures" in form else result
         np.testing.assert_allclose(result, convert(luma, chroma, (12, 14), 8), atol=4e-3)
+
+
+def test_a_draw_with_state_is_refused_for_that():
+    with pytest.raises(tw.ArgumentError, match="reads and writes its state"):
+        tw.export(tw.MOG2().apply, np.zeros((8, 8, 3), "u1"), target="wgsl", **FRAGMENT)
+
+
+@LANGUAGES
+@pytest.mark.parametrize("form", [{}, TEXTURES])
+@pytest.mark.parametrize("mode", ["reflect", "mirror", "wrap", "nearest", "constant"])
+@pytest.mark.parametrize(("dtype", "channels"), [("u1", (4,)), ("f4", ()), ("i2", (3,))])
+def test_a_run_slides_a_window_down_its_column(rng, language, form, mode, dtype, channels):
+    options = {"mode": mode, "cval": 7}
+    for shape in ((3, 90), (21, 5)):
+        img = random_image(rng, (*shape, *channels), dtype)
+        exported = exported_for(tw.gaussian, img, 2.0, target=language, **form, **options)
+        assert "window[" in str(exported)
+        assert len(exported.launches) == 1
+        expected = ndimage.gaussian_filter(img.astype("f8"), 2.0, axes=(0, 1), **options)
+        slack = 1e-5 if dtype == "f4" else 0.52
+        np.testing.assert_allclose(run(exported, {"img": img})[0], expected, atol=slack)
+
+
+@pytest.mark.parametrize("form", [{}, TEXTURES])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2"])
+def test_a_median_sorts_unsigned_pixels_in_16_bits(rng, form, dtype):
+    img = random_image(rng, (11, 37, 4), dtype)
+    exported = exported_for(tw.median, img, 3, target="metal", **form)
+    assert ("const ushort4 low" in str(exported)) == (dtype != "i2")
+    assert_same(run(exported, {"img": img})[0], ndimage.median_filter(img, (3, 3, 1)))
+
+
+def test_the_first_image_has_the_plain_sizes():
+    tinted = tw.stencil(lambda luma, chroma: luma[0, 0] + chroma.sample(*tw.position()))
+    planes = np.zeros((8, 12), "u1"), np.zeros((4, 6, 2), "u1")
+    sizes = {"width": 12, "height": 8, "chroma_width": 6, "chroma_height": 4}
+    assert tw.export(tinted, *planes, target="metal").parameters == sizes

@@ -473,8 +473,11 @@ class Printer(abc.ABC):
             self.line(f"{self.helper_heading(name, parameters, result)} {{")
             self.depth = 1
             self.line(f"return {self.text(result)};")
-        definition, others = "\n".join((*lines, "}")), self.generated.get(name, "")
-        if definition not in others:  # where functions overload, they share a name
+        self.overload(name, "\n".join((*lines, "}")))
+
+    def overload(self, name: str, definition: str) -> None:
+        """Defines a function once, beside any others of its name."""
+        if definition not in (others := self.generated.get(name, "")):
             self.generated.pop(name, None)
             self.generated[name] = f"{others}\n{definition}"
 

@@ -35,6 +35,15 @@ template <class T> {_INLINE} T {op}_nan(T a, T b) {{ return a {comparison} b || 
 #endif"""
 
 
+def _paired_extreme(op: str) -> str:
+    return f"""// One instruction compares two pairs.
+__device__ inline ushort4 {op}(ushort4 a, ushort4 b) {{
+  const unsigned xy = __v{op}u2(a.x | a.y << 16, b.x | b.y << 16);
+  const unsigned zw = __v{op}u2(a.z | a.w << 16, b.z | b.w << 16);
+  return make_ushort4(xy, xy >> 16, zw, zw >> 16);
+}}"""
+
+
 def _conversion(name: str, instruction: str, target: DType, source: DType) -> str:
     def operand(dtype: DType) -> tuple[str, str]:
         register = {F16: "h", F32: "f", F64: "d"}.get(dtype, "l" if dtype.size == 8 else "r")
@@ -228,6 +237,9 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
 
     def lanewise(self, expr: Expr) -> tuple[str, int]:
         """CUDA's vectors have no arithmetic, so each operation that is used is overloaded."""
+        if expr.op in ("min", "max") and all((e.dtype, e.lanes) == (U16, 4) for e in expr.args):
+            self.overload(expr.op, _paired_extreme(expr.op))
+            return self.call(expr.op, *expr.args), ATOM
         if symbol := self.operator(expr):
             self.define_lanewise(f"operator{symbol}", expr, expr.args)
             return self._plain_text(expr)

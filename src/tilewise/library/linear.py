@@ -46,7 +46,7 @@ def _sum_along(img: Any, weights: Any, axis: int, span: range) -> Any:
 
 
 @tw.stencil
-def _correlate_along(img: Any, weights: tw.Table, axis: tw.Const, span: tw.Const) -> Any:
+def _filtered(img: Any, weights: tw.Table, axis: tw.Const, span: tw.Const) -> Any:
     return _sum_along(img, weights, axis, span)
 
 
@@ -126,7 +126,7 @@ def filter_axes(img: Any, weights: Sequence[Any], spans: Sequence[range] = ()) -
     spans = spans or _spans(img, weights, 0)
     for axis, taps in enumerate(weights):
         if taps is not None:
-            img = _correlate_along(img, taps, axis, spans[axis])
+            img = _filtered(img, taps, axis, spans[axis])
     return img
 
 

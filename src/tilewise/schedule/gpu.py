@@ -57,7 +57,7 @@ def _smallest(group: Group) -> GpuSchedule:
 def fits(group: Group, interleave: int, limits: GpuLimits) -> bool:
     """Whether threadgroup memory can hold tiles of a useful size."""
     smallest = _smallest(group)
-    tile = smallest.tile if group.reduction else Block(16, 64)
+    tile = smallest.tile if group.reduction else Block(16, limits.narrowest_tile)
     regions = regions_of(group, tile, smallest.blocks, interleave)
     return threadgroup_bytes(group, regions) <= limits.threadgroup_bytes
 

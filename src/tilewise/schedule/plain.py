@@ -9,8 +9,12 @@ from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.schedules import Block
 
 _THREADS = Block(8, 32), Block(16, 16)
+_NARROW = Block(16, 4)
+"""Where threadgroup memory is short, runs on so few threads still beat single pixels."""
 _FEWER_THREADS = Block(4, 32), Block(2, 32)
 """These serve if threadgroup memory is short."""
+_SEPARABLE = Block(8, 16), Block(1, 5)
+"""The threads, and their run along a row, at which most also have a column of the first pass."""
 _IN_A_ROW = Block(1, 256)
 _ONE = Block(1, 1)
 _WIDE = 4
@@ -56,16 +60,30 @@ def one_to_a_thread(group: Group, threads: Block) -> PlainSchedule:
 def candidates(group: Group, interleave: int) -> Iterator[PlainSchedule]:
     """The schedules to try until one fits, the quickest first."""
     shapes = (_IN_A_ROW,) if group.rank == 1 else _THREADS
-    for last, threads in itertools.product(_runs(group.phases[-1], interleave), shapes):
+    *runs, single = _runs(group.phases[-1], interleave)
+    along_rows = [each for each in runs if each.columns > 1]
+    forms = [_SEPARABLE] if along_rows and _is_separable(group) else []
+    forms += ((threads, run) for run, threads in itertools.product(runs, shapes))
+    forms += ((_NARROW, run) for run in along_rows if group.rank > 1)
+    forms += ((threads, single) for threads in shapes)
+    for threads, last in forms:
         tile, pixels = PlainSchedule(threads, (last,)).tile, []
         for phase in group.phases[:-1]:
             margin = group.margins[phase].in_elements(interleave)
             rows, columns = tile.rows + margin.rows, tile.columns + margin.columns
-            runs = _runs(phase, interleave)
-            pixels.append(next(e for e in runs if not (rows % e.rows or columns % e.columns)))
+            each = _runs(phase, interleave)
+            pixels.append(next(e for e in each if not (rows % e.rows or columns % e.columns)))
         yield PlainSchedule(threads, (*pixels, last))
     fewer = (Block(1, 64),) if group.rank == 1 else _FEWER_THREADS
     yield from (one_to_a_thread(group, threads) for threads in fewer)
+
+
+def _is_separable(group: Group) -> bool:
+    """Whether it is a pass down the columns, and then one along the rows."""
+    if len(group.phases) != 2:
+        return False
+    first, second = (each.halo for each in group.phases)
+    return first.rows >= 2 * _WIDE and not (first.columns or second.rows)
 
 
 def _runs(phase: Phase, interleave: int) -> list[Block]:

@@ -55,6 +55,8 @@ class GpuLimits:
     """Whether even a small table takes a binding, if it is an argument of the call."""
     unsure_threads: int = 0
     """Past `threads`, a threadgroup of up to this many may run, if it needs few registers."""
+    narrowest_tile: int = 64
+    """Stages fuse only if threadgroup memory holds a tile with this many columns."""
     most_interleaved: ClassVar[int] = 4
     has_narrow_types: ClassVar[bool] = True
     """Whether a variable can have 8 or 16 bits."""

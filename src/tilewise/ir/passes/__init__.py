@@ -53,6 +53,7 @@ class Pass(enum.Enum):
     MARK_PRECISE = "Chooses the variables that HLSL declares `precise`."
     # The last steps of an export.
     PACK_CHANNELS = "Turns the like work on a pixel's channels into work on vectors."
+    NARROW_EXTREMES = "Keeps a network of minima and maxima on small integers in 16 bits."
     JAM = "Moves the loop over a thread's pixels inside the loops over their windows."
     INLINE = "Writes temporaries where they are used, and names the rest."
     PRINT = "Writes the kernel as LLVM IR, CUDA, or a shading language."

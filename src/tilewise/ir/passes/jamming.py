@@ -33,17 +33,18 @@ def jam_pixel_loops(code: Kernel) -> Kernel:
         if not isinstance(statement, PixelLoop):
             return [statement]
         has_nest = any(map(_is_nest, statement.body))
-        return map_statements(_jammed(statement, arrays) if has_nest else [statement], _unrolled)
+        body: Statements = _jammed(statement, arrays) if has_nest else [statement]
+        return map_statements(body, lambda each: _unrolled(each, arrays))
 
     body = map_statements(code.body, jammed)
     return dataclasses.replace(code, body=body, scratch=(*code.scratch, *arrays))
 
 
-def _unrolled(statement: Statement) -> Statements:
+def _unrolled(statement: Statement, totals: list[Grid]) -> Statements:
     """Asks to unroll the pixels and a row of the window, if they read a window."""
     if not isinstance(statement, For):
         return [statement]
-    reads = any(e.op == "load" and e.attr.space != "thread" for e in expressions(statement.body))
+    reads = any(e.op == "load" and e.attr not in totals for e in expressions(statement.body))
     is_row = (
         _is_fixed(statement) and not _is_nest(statement) and statement.stop.attr <= _LONGEST_ROW
     )

@@ -20,6 +20,7 @@ from tilewise.ir.passes.reassociation import BlockPosition
 from tilewise.lower.blocks import BlockEvaluator, Inside, Planes, enter_layer, loaded_as
 from tilewise.lower.borders import map_border
 from tilewise.lower.builder import Array, Builder, KernelBody, task_position, thread_position
+from tilewise.lower.gpu.plain_window import SlidingWindow, sliding_reads
 from tilewise.lower.signature import Signature
 from tilewise.schedule.groups import Group, Phase
 from tilewise.schedule.halos import Halo, union
@@ -93,6 +94,9 @@ class PlainTiling:
         self.builder = builder = Builder(is_readable=True)
         self.arrays: dict[Image, tuple[Array, int]] = {}
         """The tile of each staged image, and which lane of its elements."""
+        self.windows: dict[Image, tuple[SlidingWindow, Expr]] = {}
+        """Within a run, the window on each array that has one, and how far it has slid."""
+        self._registers: list[Array] = []
         across, down = (
             node("builtin", I32, attr=("group", axis, _LONGEST // length))
             for axis, length in enumerate(tile[::-1])
@@ -113,7 +117,8 @@ class PlainTiling:
         self.layer = enter_layer(builder, signature, task_position(I32)[2])
 
     def body(self) -> KernelBody:
-        scratch = tuple(dict.fromkeys(array.buffer for array, _ in self.arrays.values()))
+        arrays = *(array for array, _ in self.arrays.values()), *self._registers
+        scratch = tuple(dict.fromkeys(each.buffer for each in arrays))
         shape = self.threads.columns, self.threads.rows, 1
         return KernelBody(self.builder.body, scratch, threadgroup=shape)
 
@@ -147,20 +152,41 @@ class PlainTiling:
 
     @contextlib.contextmanager
     def each_of_run(
-        self, run: Block, y: Place, x: Place, phase: Phase | None = None
+        self, run: Block, y: Place, x: Place, phase: Phase | None = None, slides: bool = True
     ) -> Iterator[tuple[Place, Place]]:
-        """Loops over the pixels of the run that starts at `y` and `x`."""
+        """Loops over the pixels of the run that starts at `y` and `x`.
+
+        It `slides` unless the caller moves some of them to other rows.
+        """
         if run == _ONE:
             yield y, x
             return
         builder, axis, places = self.builder, int(run.columns > 1), [y, x]
         step = build.variable("n", I32, bounds=(0, run[axis] - 1))
-        loop = PixelLoop(step, build.const(0), self._length_of(run, axis, phase), build.const(1))
+        length = self._length_of(run, axis, phase)
+        if slides and not axis:
+            windows = self._load_windows(phase or self.group.phases[-1], length, y, x)
+            self.windows = {each.image: (each, step) for each in windows}
+        loop = PixelLoop(step, build.const(0), length, build.const(1))
         builder.body.append(loop)
         with builder.inside(loop.body):
             position = builder.let("yx"[axis], build.add(places[axis].position, step))
             places[axis] = Place(position, build.add(places[axis].cell, step), False)
             yield places[0], places[1]
+        self.windows = {}
+
+    def _load_windows(self, phase: Phase, run: Expr, y: Place, x: Place) -> Iterator[SlidingWindow]:
+        def read(access: Access, dtype: DType, row: Expr) -> Expr:
+            pixel, zero = self.pixel(phase, Place(row, y.cell, False), x), build.const(0)
+            return pixel.read(access, dtype, zero, zero, zero)
+
+        arrays = self.signature.arrays
+        reads = [each for each in phase.array_reads if not arrays[each.attr.image].pattern.period]
+        for alike in sliding_reads(reads):
+            window = SlidingWindow(self.builder, phase, alike, run)
+            window.load(y.position, read)
+            self._registers.append(window.array)
+            yield window
 
     # The staged phases.
 
@@ -229,7 +255,8 @@ class PlainTiling:
             for span, length in zip(spans, lengths, strict=True)
         )
         thread = build.add(build.mul(self.local[0], self.threads.columns), self.local[1])
-        threads, count = self.threads.rows * self.threads.columns, build.mul(down, across)
+        thread, count = builder.let("thread_index", thread), build.mul(down, across)
+        threads = builder.constant("THREADS", self.threads.rows * self.threads.columns)
         is_one_row = down.op == "const"
         with builder.loop("column" if is_one_row else "run", thread, count, threads) as number:
             row = build.const(0) if is_one_row else build.quot(number, across)
@@ -287,7 +314,7 @@ class PlainTiling:
 
         with self._each_run(phase, spans, run) as cells:
             x, y = placed(1, cells[1]), placed(0, cells[0])
-            with self.each_of_run(run, y, x, phase) as found:
+            with self.each_of_run(run, y, x, phase, modes[0] in (None, "constant")) as found:
                 places = [mapped(a, e) if run[a] > 1 else e for a, e in enumerate(found)]
                 cells = [e.cell if run[a] > 1 else cells[a] for a, e in enumerate(found)]
                 pixel = self.pixel(phase, *places)
@@ -401,9 +428,15 @@ class PlainPixel(BlockEvaluator):
     def read(self, access: Access, dtype: DType, depth: Expr, row: Expr, element: Expr) -> Expr:
         if access.image.values:
             return self._from_tile(access.image, dtype, row, element)
+        if access.image in self.tiling.windows:
+            window, step = self.tiling.windows[access.image]
+            return window.read(access, build.add(step, row))
         z, inside = self.depth_at(access, depth)
-        y, inside[ROW] = self._along(0, row, self.mode_of(access, ROW))
-        x, inside[COLUMN] = self._along(1, element, self.mode_of(access, COLUMN))
+        # A centre read is mapped as its neighbours are, so that a run's pixels share its load.
+        others = (each.attr for each in self.phase.array_reads if each.attr.image is access.image)
+        mapped = next((each for each in (access, *others) if each.border), access)
+        y, inside[ROW] = self._along(0, row, self.mode_of(mapped, ROW))
+        x, inside[COLUMN] = self._along(1, element, self.mode_of(mapped, COLUMN))
         return self.padded(access, self.load_element(access, dtype, z, y, x), inside)
 
     def _from_tile(self, image: Image, dtype: DType, row: Expr, element: Expr) -> Expr:

@@ -42,6 +42,7 @@ from tilewise.tools.export.textures import picture_format, temporary_format, tex
 
 _UNROLL_BUDGETS = (4, 48)
 _MOST_ATTACHMENTS = 8
+_NARROWEST_PLAIN_TILE = 32
 _SAMPLER_USED = (
     "A sampler places each sample to about 1/256 of a pixel, so a result may be off by that share "
     "of the step between neighbouring pixels."
@@ -121,6 +122,8 @@ def _shape_names(function: Function, operands: Operands) -> dict[str, Sequence[s
 
 def _target(options: Options, whole_pixels: bool) -> Target:
     limits = dataclasses.replace(limits_of(options), binds_table_arguments=True)
+    if whole_pixels:
+        limits = dataclasses.replace(limits, narrowest_tile=_NARROWEST_PLAIN_TILE)
     if options.fragment:
         most = min(limits.destinations, _MOST_ATTACHMENTS)
         limits = dataclasses.replace(limits, bindings=NO_LIMIT, destinations=most)
@@ -254,6 +257,8 @@ class _FunctionExporter:
         self, step: KernelLaunch, buffers: Sequence[Buffer], textures: Mapping[Buffer, Image]
     ) -> None:
         name, written = self.builder.name, [each for each in buffers if each.writable]
+        if self.symbolic.traced.states:
+            raise not_a_fragment(name, "reads and writes its state")
         if not isinstance(step, GroupLaunch):
             raise not_a_fragment(name, "shares work between pixels")
         zeroed = {each.name for each in self.builder.buffers if each.is_zeroed}

@@ -98,6 +98,8 @@ def swift_comment(exported: Export) -> str:
 def with_instructions(exported: Export, notes: Sequence[str]) -> str:
     """The source, between a comment that says how to run it and any Swift function."""
     lines = [f"{exported.name}, exported by tilewise."]
+    if exported.target == "cuda":
+        lines[0] += " For the same bits as a call, compile it with --fmad=false."
     if exported.family:
         lines[0] += f" It needs {families.described(exported.family)} or later."
     lines += [*notes, *DIALECTS[exported.target].notes(exported), "", *_describe_arrays(exported)]

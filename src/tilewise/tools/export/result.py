@@ -29,6 +29,7 @@ SYMBOLS = {
 _RELATIONS = {
     "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">=": operator.ge
 }  # fmt: skip
+_OPPOSITES = {"<": ">=", "<=": ">", "==": "!=", "!=": "==", ">=": "<"}
 
 
 def _text(expr: Expr, inside: str = "") -> str:
@@ -88,7 +89,8 @@ class Condition:
     """Whether it chose a branch while tracing. The branch taken may serve other sizes too."""
 
     def __repr__(self) -> str:
-        return f"{self.left} {self.relation} {self.right} is {str(self.outcome).lower()}"
+        relation = self.relation if self.outcome else _OPPOSITES[self.relation]
+        return f"{self.left} {relation} {self.right}"
 
     def __call__(self, /, **values: Any) -> bool:
         holds = _RELATIONS[self.relation](self.left(**values), self.right(**values))

@@ -172,6 +172,14 @@ class SymbolicSizes:
                 name = f"result_{argument}"
         return self._free.number(uniform, name, value, uniform.bounds or ANY_SIZE)
 
+    def _lead(self) -> str:
+        """The image whose sizes are plain `width` and `height`: the first that has every axis."""
+        traced, axes = self._example.traced, self._example.arrangement.axes
+        if traced.states:  # they have the pixels of the image that leads the arrangement
+            return next(iter(axes))
+        images = [each for each in traced.sources.values() if each in axes] or [*axes]
+        return max(images, key=lambda each: len({*axes[each]} - {CHANNEL}))
+
     def _shape(self, image: Image, name: str) -> tuple[int, ...]:
         example, arrangement = self._example, self._example.arrangement
         extents = dict(zip(example.axes_of(image), example.views[image].shape, strict=True))
@@ -181,8 +189,7 @@ class SymbolicSizes:
             varied = [axis for axis, extent in extents.items() if axis != CHANNEL and extent > 1]
         elif len(arrangement.batch) == 1 and (len(batches) == 1 or extents.get(BATCH) != 1):
             varied.append(BATCH)
-        # A state has the pixels of the image that comes first in the arrangement.
-        is_lead = name in (next(iter(arrangement.axes)), out_name(0), *example.traced.states)
+        is_lead = name in (self._lead(), out_name(0), *example.traced.states)
         is_secondary = self.are_many and not is_lead and not self._has_no_lead
         for axis in (each for each in varied if each in extents and SHAPE not in example.pinned):
             label = f"{image.name}_" * (is_secondary or self._has_no_lead)

@@ -28,6 +28,7 @@ from tilewise.ir.passes import Pass
 from tilewise.ir.passes.channel_packing import pack_channels
 from tilewise.ir.passes.jamming import jam_pixel_loops
 from tilewise.ir.passes.liveness import is_temporary, with_copies_merged
+from tilewise.ir.passes.narrow_extremes import narrow_extremes
 from tilewise.ir.passes.three_address import UNNAMED
 from tilewise.ir.passes.tidy import count_uses, inlinable, without_unused_variables
 from tilewise.ir.statements import (
@@ -74,7 +75,9 @@ def finished(kernel: Kernel, printer: type[Printer], limits: GpuLimits) -> Kerne
     kernel = kernel if printer.has_saturation else _Saturation().rewrite(kernel)
     kernel = dataclasses.replace(kernel, body=map_statements(kernel.body, _with_clamps))
     body = _without_copies(with_copies_merged(kernel.body))
-    body = map_blocks(_without_copies(pack_channels(body)), _with_exchanges)
+    body = pack_channels(body)
+    body = narrow_extremes(body) if limits.has_narrow_types else body
+    body = map_blocks(_without_copies(body), _with_exchanges)
     kernel = without_unused_variables(dataclasses.replace(kernel, body=body))
     return as_declared(jam_pixel_loops(inline_temporaries(kernel)), printer.language, limits)
 
@@ -284,7 +287,7 @@ def _name_for(statement: Let, is_index: bool) -> str:
         limits = (e.attr.name.rpartition("_")[2] for e in walk(value.args[1:]) if e.op == "var")
         if along := _ALONG.get(next(limits, "")):
             return along
-    if value.dtype is BOOL or is_index:
+    if value.dtype is BOOL or (is_index and value.lanes == 1):
         return "index" if is_index else "test"
     while value.op in ("cast", "rint", "lane", "swizzle", "bitcast") or _is_scaling(value):
         value = value.args[0]
