@@ -150,7 +150,9 @@ def test_cmyk_goes_through_its_profile(tmp_path, name):
     )
     profiles = io.BytesIO(press_profile()), io.BytesIO(PROFILE)
     expected = ImageCms.profileToProfile(Image.open(path), *profiles, outputMode="RGB")
-    assert difference(tw.imread(path), expected).max() <= 2 < difference(expected, ramp()).mean()
+    # Releases of Little CMS put the perceptual black point a few levels apart.
+    assert difference(tw.imread(path), expected).max() <= 8
+    assert difference(expected, ramp()).mean() > 30
     assert "CMYK" in spares("blur", path)
     assert "CMYK" in loses("blur", path, path.with_stem("b"))
     assert Image.open(path.with_stem("b")).info["icc_profile"][16:20] == b"RGB "

@@ -254,3 +254,28 @@ def test_a_kernels_simd_operations_are_emulated_before_their_family(kernel, fami
     assert exported.family == family_of_code(exported) == least
     got = hosts.run_metal(exported, {"values": values})["out"]
     assert np.array_equal(got, np.full(32, 496) if kernel is summed else np.arange(32) ^ 1)
+
+
+def test_the_header_gives_the_values_that_are_compiled_in():
+    exported = tw.export(tw.gaussian, FLOATS, (1, 2.5), mode="constant", cval=7, target="wgsl")
+    (line,) = re.findall("Compiled in: .*", parts_of(exported)[0])
+    assert all(each in line for each in ("sigma = (1, 2.5)", "mode = 'constant'", "cval = 7"))
+    assert (
+        "gain"
+        not in re.findall(
+            "Compiled in: .*",
+            str(tw.export(mixed, BYTES, FLOATS[0], 2.0, mode="wrap", target="wgsl")),
+        )[0]
+    )
+
+
+def test_the_header_says_which_components_hold_the_image():
+    for example, components in ((BYTES, ["r"] * 2), (RGB, ["rgb"] * 2), (FLOATS, [])):
+        exported = tw.export(tw.erode, example, 3, target="metal", textures=True)
+        assert re.findall(r"with values in \.(\w+)", str(exported)) == components
+
+
+def test_a_glsl_header_describes_a_sampler_in_opengl_s_words():
+    header, _ = parts_of(tw.export(mixed, BYTES, FLOATS[0], 2.0, target="glsl", **SAMPLED))
+    assert "GL_TEXTURE_MAG_FILTER GL_LINEAR" in header
+    assert "GL_TEXTURE_WRAP_S GL_CLAMP_TO_EDGE" in header

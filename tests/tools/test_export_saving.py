@@ -203,3 +203,26 @@ def test_the_command_takes_the_target_from_the_extension(tmp_path, language):
     succeeds("export", "sobel", path, "--array", "40x48", "--textures", "--sampler")
     wanted = tw.export(tw.sobel, FLOATS, target=language, textures=True, sampler=True)
     assert path.read_text() == str(wanted)
+
+
+def test_a_source_file_s_name_is_not_taken_for_a_folder(tmp_path):
+    with pytest.raises(tw.ArgumentError, match="saved to a folder"):
+        tw.export(tw.sobel, FLOATS, target="metal").save(tmp_path / "sobel.metal")
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("command", [["export"], ["explain", "--device", "cpu"]])
+def test_the_command_gives_arrays_to_the_arguments_that_are_not_set(tmp_path, command):
+    (tmp_path / "trail.py").write_text(
+        "import tilewise as tw\n"
+        "@tw.stencil\n"
+        "def trail(img, decay, glow: tw.State, *, floor):\n"
+        "    glow[0] = max(img[0, 0], glow[0] * decay)\n"
+        "    return glow[0] + floor[0, 0]\n"
+    )
+    arrays = "--array", "8x9:uint8", "--array", "1x8x9", "--array", "8x9"
+    status, output, errors = tilewise(
+        *command, f"{tmp_path}/trail.py:trail", *arrays, "--set", "decay=0.5"
+    )
+    assert (status, errors) == (0, "")
+    assert re.search("glow +input and output, float32|glow: 1 values", output)

@@ -41,7 +41,10 @@ ArrayOption = Annotated[
 FixedDeviceOption = Annotated[
     str | None, typer.Option(help="One of `tilewise devices`.  [default: a GPU if there is one]")
 ]
-_TARGETS = {".metal": "metal", ".cu": "cuda", ".wgsl": "wgsl", ".glsl": "glsl", ".hlsl": "hlsl"}
+_TARGETS = {
+    ".metal": "metal", ".cu": "cuda", ".wgsl": "wgsl", ".glsl": "glsl", ".frag": "glsl",
+    ".hlsl": "hlsl",
+}  # fmt: skip
 
 
 def load_function(reference: str) -> Any:
@@ -176,8 +179,29 @@ def _parse_call(
     device: str | None,
     **stated: Any,
 ) -> tuple[list[Any], dict[str, Any]]:
-    args = [load_function(reference), *parse_arrays(arrays)]
-    return args, parse_keywords(settings, device=device or best_device(), **stated)
+    loaded = load_function(reference)
+    named = parse_keywords(settings, device=device or best_device(), **stated)
+    args, named = _in_turn(loaded, parse_arrays(arrays), named)
+    return [loaded, *args], named
+
+
+def _in_turn(
+    function: Any, arrays: list[Any], named: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and keyword arguments that give `arrays` to the parameters not `named`."""
+    definition = getattr(function, "definition", None)
+    args, arrays, named = [], [*arrays], dict(named)
+    for name, parameter in definition.signature.parameters.items() if definition else ():
+        if not arrays or parameter.kind is parameter.VAR_POSITIONAL:
+            break
+        value = named.pop(name) if name in named else arrays.pop(0)
+        if definition and definition.role(name) == "state":
+            value = np.zeros_like(value, order="C")
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            named[name] = value
+        else:
+            args.append(value)
+    return [*args, *arrays], named
 
 
 def explain(
@@ -282,10 +306,11 @@ def export(
         "sampler": sampler,
         "row_strides": row_strides,
     }
+    args, named = _in_turn(loaded, parse_arrays(arrays, is_read=False), named)
     if clash := min(named.keys() & form.keys(), default=None):
         flag = clash.replace("_", "-")
         raise tw.ArgumentError(f"{clash} is an option of the export: write --{flag}")
-    exported = tw.export(loaded, *parse_arrays(arrays, is_read=False), **form, **named)
+    exported = tw.export(loaded, *args, **form, **named)
     if package is not None:
         from tilewise.tools.export.saving import changed_files
 

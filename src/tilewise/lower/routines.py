@@ -2,10 +2,11 @@
 
 import abc
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewise.dtypes import BOOL
+from tilewise.dtypes import BOOL, DType
 from tilewise.ir import build, kernel, routine
 from tilewise.ir.expr import Expr
 from tilewise.ir.inequalities import Facts
@@ -125,7 +126,22 @@ class RoutineLowering(abc.ABC):
         return variable
 
     def block(self, body: Sequence[Step]) -> None:
-        for step in body:
+        if not self.builder.is_readable:
+            for step in body:
+                self.step(step)
+            return
+        reads: dict[tuple[Element, DType], Expr] = {}
+        for step, following in itertools.zip_longest(body, body[1:]):
+            if isinstance(step, Read):
+                first = reads.setdefault((step.element, step.variable.dtype), step.variable)
+                if first is not step.variable:
+                    self.placed[step.variable] = self.lasting[step.variable] = self.placed[first]
+                    continue
+            elif not isinstance(step, Name | Line):
+                reads.clear()
+            match step, following:  # in `array[i] = name = value`, the name should come first
+                case Write(_, value), Name(name, named) if named in (value, *value.args):
+                    self.name(name, named)
             self.step(step)
 
     def step(self, step: Step) -> None:

@@ -74,6 +74,6 @@ def not_a_fragment(name: str, why: str) -> ArgumentError:
 
 def not_a_tile_or(name: str) -> ArgumentError:
     return ArgumentError(
-        f'a fragment shader can only take the "or" of each tile, for {name} to return as it is, '
-        f"in at most 32 bits; {_WAY_OUT}"
+        f"{name} has a reduction that a fragment shader cannot do. It can only take the "
+        f'"or" of each tile, in at most 32 bits, and return that unchanged; {_WAY_OUT}'
     )

@@ -49,6 +49,8 @@ class GpuLimits:
     """The most arrays, and tables in device memory, that one kernel may take."""
     destinations: int = NO_LIMIT
     """The most arrays that one kernel may write."""
+    attachment_bytes: int = NO_LIMIT
+    """The most bytes of tile memory that a draw's attachments may take for one pixel."""
     parameter_bytes: int = 32764
     """The most bytes of addresses, numbers and small tables that one kernel may take."""
     binds_table_arguments: bool = False
@@ -132,6 +134,7 @@ APPLE = GpuLimits(
     has_float64=False,
     least_simd_width=32,
     bindings=MOST_BUFFERS - 1,  # one holds the parameters
+    attachment_bytes=64,
 )
 """What every Apple silicon GPU allows, with a middling core count."""
 
@@ -144,10 +147,13 @@ BASELINE = WgslLimits(
     has_float64=False,
     has_simd_operations=False,
     bindings=8,
+    attachment_bytes=32,
     threadgroup_arrays=MOST_BUFFERS,
 )
 """What every WebGPU device allows."""
-OPENGL_ES = replace(BASELINE, native_maths=True, bindings=16, destinations=4)
+OPENGL_ES = replace(
+    BASELINE, native_maths=True, bindings=16, destinations=4, attachment_bytes=NO_LIMIT
+)
 """What every OpenGL ES 3.0 device allows a pixel shader."""
 DIRECT3D = replace(
     BASELINE,
@@ -157,10 +163,13 @@ DIRECT3D = replace(
     threads=1024,
     bindings=64,
     destinations=8,
+    attachment_bytes=NO_LIMIT,
 )
 """What Shader Model 5.0 allows."""
 STORAGE_TEXTURES = 4
 """How many textures every WebGPU device lets one kernel write."""
+MOST_ATTACHMENTS = 8
+"""How many textures WebGPU, Metal and Direct3D let one draw write."""
 
 
 def through_metal(limits: WgslLimits) -> WgslLimits:

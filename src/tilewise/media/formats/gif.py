@@ -45,10 +45,19 @@ def write(file: BinaryIO, pages: Sequence[Picture], quality: int | None) -> list
     return lost
 
 
+def _with_own_colours(image: Image.Image) -> Image.Image:
+    """Exactly, whereas `quantize` may merge colours even when there is room for them all."""
+    words = np.asarray(image.convert("RGBX")).view(np.uint32)[..., 0]
+    colours, indices = np.unique(words, return_inverse=True)
+    indexed = Image.fromarray(indices.reshape(words.shape).astype(np.uint8))
+    indexed.putpalette(colours.view(np.uint8).reshape(-1, 4)[:, :3].tobytes())
+    return indexed
+
+
 def _with_palette(page: Picture, lost: list[str]) -> Image.Image:
     image, count = Image.fromarray(page.pixels).convert("RGB"), _COLOURS - page.has_alpha
     if image.getcolors(count):
-        indexed = image.quantize(count)
+        indexed = _with_own_colours(image)
     else:
         lost.append(f"all but {_COLOURS} colours")
         indexed = image.quantize(palette=image.reduce(4).quantize(count))  # dithered

@@ -83,7 +83,9 @@ class _Lowering(RoutineLowering):
                 operands = map(super().value, leaf.args)
                 arguments = dict(zip(self._update.leaves[leaf].args, operands, strict=True))
                 (source,) = rewrite([self._sources[leaf]], replacements=arguments)
-                self.placed[leaf] = self._at.value_of(source)
+                value = self._at.value_of(source)
+                is_kept = self.builder.is_readable and value.op != "const"
+                self.placed[leaf] = self.builder.let("$value", value) if is_kept else value
         return super().value(expr)
 
     def locate(self, element: Element) -> tuple[Buffer, Expr]:

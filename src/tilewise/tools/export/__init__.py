@@ -4,6 +4,7 @@ The call is planned for symbolic sizes (`symbolic_sizes`). Each kernel of the pl
 rewritten (`exporters`). All are printed as one file (`collect`) that says how to run them (`host`).
 """
 
+import inspect
 from typing import Any
 
 from tilewise.call.function import Function
@@ -44,7 +45,7 @@ def export(
     >>> "kernel void sobel_kernel(" in str(exported)
     True
     >>> [size(width=1920, height=1080) for size in exported.launches[0].groups]
-    [60, 135, 1]
+    [60, 34, 1]
     """
     if stage is None:
         stage = "fragment" if target == "glsl" else "compute"
@@ -60,8 +61,12 @@ def export(
         operands = Operands(function.definition, *function.bind(arguments, keywords))
         return export_function(function, operands, form, keeps)
     if not isinstance(function, Launcher):
-        hint = "; give it as kernel[groups, threads]" * isinstance(function, KernelFunction)
+        found = f"a value of type {type(function).__name__}; give the function, then its arguments"
+        if isinstance(function, KernelFunction):
+            found = f"{function!r}; give it as kernel[groups, threads]"
+        elif inspect.isfunction(function):
+            found = f"the plain function {function.__name__}; put @tw.stencil or @tw.fuse above it"
         raise ArgumentTypeError(
-            f"tw.export takes a stencil, a fused function or a launch, not {function!r}{hint}"
+            f"tw.export takes a stencil, a fused function or a launch, not {found}"
         )
     return export_kernel(function, arguments, keywords, form)

@@ -147,6 +147,7 @@ class ExportBuilder:
             else kernel.threads,
             attachments=_names(attachments(kernel)),
             samplers=_names(sampled_textures(kernel)),
+            writes=_names(each for each in kernel.arrays if each.writable),
         )
         if self.target == "wgsl" and len(kernel.parameters) == len(kernel.arrays):
             legal = legalize(kernel, "wgsl", self.limits)

@@ -11,7 +11,7 @@ from tilewise.codegen.hlsl import HlslPrinter
 from tilewise.codegen.metal import MetalPrinter
 from tilewise.codegen.wgsl import WgslPrinter
 from tilewise.targets.limits import APPLE, BASELINE, DIRECT3D, H100, OPENGL_ES, GpuLimits
-from tilewise.tools.export import direct3d, opengl
+from tilewise.tools.export import direct3d, opengl, webgpu
 from tilewise.tools.export.result import Export, Launch
 
 
@@ -27,6 +27,8 @@ class Dialect(NamedTuple):
     """What must come before even the opening comment."""
     format_name: Callable[[str], str] = str
     """Its hosts' name for a texture format of WebGPU's."""
+    sampler_setting: Callable[[str, str], str] = "{} {}".format
+    """Its hosts' words for a field of WebGPU's description of a sampler, and its value."""
     notes: Callable[[Export], Iterable[str]] = lambda _: ()
     """What else its hosts must be told."""
     launch: Callable[[Export, Launch], Iterable[str]] | None = None
@@ -36,7 +38,9 @@ class Dialect(NamedTuple):
 DIALECTS = {
     "metal": Dialect(MetalPrinter, APPLE, ".metal"),
     "cuda": Dialect(CudaPrinter, H100, ".cu"),
-    "wgsl": Dialect(WgslPrinter, dataclasses.replace(BASELINE, native_maths=True), ".wgsl"),
+    "wgsl": Dialect(
+        WgslPrinter, dataclasses.replace(BASELINE, native_maths=True), ".wgsl", notes=webgpu.notes
+    ),
     "glsl": Dialect(
         GlslPrinter,
         OPENGL_ES,
@@ -45,6 +49,7 @@ DIALECTS = {
         most_embedded=96,  # a driver may count each against as few as 224 uniform vectors
         first_line=VERSION,
         format_name=opengl.format_name,
+        sampler_setting=opengl.sampler_setting,
         notes=opengl.notes,
         launch=opengl.describe,
     ),

@@ -22,6 +22,7 @@ from tilewise.plan.textures import TEXEL_CHANNELS, has_format
 from tilewise.runtime.interop.frameworks import View
 from tilewise.tools.export import polish
 from tilewise.tools.export.collect import ANY_SIZE, ExportBuilder, limits_of
+from tilewise.tools.export.header_lines import listed
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.pixels import InTexels, Unaddressable, use_pixels
 from tilewise.tools.export.result import Condition, Export, Size
@@ -71,9 +72,8 @@ def _exported(
     textures: Collection[str],
 ) -> Export:
     """`rank` is that of the grid. Raises `Unaddressable` if one of `textures` cannot be one."""
-    builder.notes += [
-        f"It is compiled for {name} = {value}." for name, value in plan.pinned.items()
-    ]
+    if fixed := listed(f"{name} = {value}" for name, value in plan.pinned.items()):
+        builder.notes.append(f"Compiled in: {fixed}.")
     values: dict[Expr, Expr] = {}
     buffers: dict[Buffer, Buffer] = {}
     sizes: dict[str, Expr] = {}

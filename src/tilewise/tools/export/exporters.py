@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tilewise.call.arguments import sizes_in
 from tilewise.call.function import Function
@@ -22,6 +25,7 @@ from tilewise.ir.statements import expressions
 from tilewise.ir.symbolic_int import formula_of
 from tilewise.ir.traverse import rewrite
 from tilewise.language.core.context import UNROLL_BUDGET
+from tilewise.language.tracing import Known
 from tilewise.plan.reads import EXTENT_NAMES
 from tilewise.plan.stencil import GroupLaunch
 from tilewise.plan.steps import HostLoop, KernelLaunch
@@ -31,17 +35,28 @@ from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.fusion import storage_type
-from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, WgslLimits
+from tilewise.targets.limits import (
+    MOST_ATTACHMENTS,
+    NO_LIMIT,
+    STORAGE_TEXTURES,
+    GpuLimits,
+    WgslLimits,
+)
 from tilewise.tools.export import naming, polish
 from tilewise.tools.export.collect import ExportBuilder, limits_of
+from tilewise.tools.export.header_lines import listed
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.pixels import InTexels, Unaddressable, use_pixels
 from tilewise.tools.export.result import Export, Launch, Loop, Size
 from tilewise.tools.export.symbolic_sizes import SymbolicSizes, is_reduced
-from tilewise.tools.export.textures import picture_format, temporary_format, texture_for
+from tilewise.tools.export.textures import (
+    attachment_bytes,
+    picture_format,
+    temporary_format,
+    texture_for,
+)
 
 _UNROLL_BUDGETS = (4, 48)
-_MOST_ATTACHMENTS = 8
 _NARROWEST_PLAIN_TILE = 32
 _SAMPLER_USED = (
     "A sampler places each sample to about 1/256 of a pixel, so a result may be off by that share "
@@ -125,7 +140,7 @@ def _target(options: Options, whole_pixels: bool) -> Target:
     if whole_pixels:
         limits = dataclasses.replace(limits, narrowest_tile=_NARROWEST_PLAIN_TILE)
     if options.fragment:
-        most = min(limits.destinations, _MOST_ATTACHMENTS)
+        most = min(limits.destinations, MOST_ATTACHMENTS)
         limits = dataclasses.replace(limits, bindings=NO_LIMIT, destinations=most)
     elif options.textures and options.target == "wgsl":
         limits = dataclasses.replace(limits, destinations=STORAGE_TEXTURES)
@@ -165,6 +180,8 @@ class _FunctionExporter:
         self.next_target = target
         """What to plan for, if this plan turns out not to serve."""
         self.is_usable = True
+        assert isinstance(target.limits, GpuLimits)
+        self.most_attachments = target.limits.destinations
         graph = example.traced.graph
         self.builder = ExportBuilder(graph.name, options)
         self.sizes = SymbolicSizes(example, self.builder, _shape_names(function, operands))
@@ -177,11 +194,24 @@ class _FunctionExporter:
         for image in example.views:
             self._array(image)
         notes = self.builder.notes
-        for name in sorted(example.pinned & operands.arguments.keys()):
-            notes.append(f"The value of {name} shapes the code, and so is compiled in.")
+        if fixed := [*self._compiled_in(function, example)]:
+            notes.append(f"Compiled in: {listed(fixed)}.")
         for condition in self.sizes.conditions():
             self.builder.require(condition)
         notes += filter(None, (each.size_limit for each in graph.operations))
+
+    def _compiled_in(self, function: Function, example: Specialization) -> Iterator[str]:
+        """The arguments that a host cannot change."""
+        operands, taken = self.operands, {*example.traced.sources.values()}
+        for name, value in operands.arguments.items():
+            is_free = name in taken or function.definition.role(name) == "shape"
+            if name in example.pinned and name in operands.views:
+                yield f"the contents of {name}"
+            elif name in example.pinned or not (is_free or value is None):
+                yield f"{name} = {_shown(value)}"
+        for name in ("mode", "cval"):
+            if (value := getattr(operands.keywords, name)) is not None:
+                yield f"{name} = {_shown(value)}"
 
     def _replaced(self, keeps: Sequence[str]) -> dict[Image, Image]:
         """For each result that is the next run's input, that input."""
@@ -271,6 +301,22 @@ class _FunctionExporter:
             raise not_a_fragment(name, f"stores {others[0].name} as a table, or in 64 bits")
         if any(len(self._shape(textures[each])) > 2 for each in written if each in textures):
             raise ArgumentError("a fragment shader draws one image of up to 4 channels")
+        self._fit_attachments([str(self._format(textures[e])) for e in written if e in textures])
+
+    def _fit_attachments(self, formats: Sequence[str]) -> None:
+        """Asks for a plan with fewer attachments to a draw, if these take too much tile memory."""
+        limits, taken = self.next_target.limits, attachment_bytes(formats)
+        assert isinstance(limits, GpuLimits)
+        if len(formats) > self.most_attachments:  # it cannot be split
+            is_too_large = taken > limits.attachment_bytes or len(formats) > MOST_ATTACHMENTS
+            if is_too_large and self.builder.target in ("metal", "hlsl"):  # no device has more
+                why = f"writes {len(formats)} images in one run-time loop or tile map"
+                raise not_a_fragment(self.builder.name, why)
+        elif taken > limits.attachment_bytes:
+            fewer = min(limits.destinations, len(formats) - 1)
+            limits = dataclasses.replace(limits, destinations=fewer)
+            self.next_target = dataclasses.replace(self.next_target, limits=limits)
+            self.is_usable = False
 
     def _with_pixels(self, kernel: Kernel, textures: Mapping[Buffer, Image]) -> Kernel:
         written = {image for buffer, image in textures.items() if buffer.writable}
@@ -298,9 +344,8 @@ class _FunctionExporter:
             writes_any = self.fragment or not isinstance(self.builder.limits, WgslLimits)
             return temporary_format(image.dtype, texel_channels(image), writes_any)
         is_texture = image not in self.plan.temporaries and self.sizes.is_texture(image)
-        return (
-            picture_format(image.name, image.dtype, texel_channels(image)) if is_texture else None
-        )
+        name = self.results.get(image, image.name)
+        return picture_format(name, image.dtype, texel_channels(image)) if is_texture else None
 
     def _array(self, image: Image) -> str:
         sizes, texel = self.sizes, self._format(image)
@@ -367,6 +412,12 @@ class _FunctionExporter:
             )
             example = next(extents, 0)
         return self.builder.parameter(uniform, uniform.name, example, uniform.dtype, uniform.bounds)
+
+
+def _shown(value: Any) -> str:
+    value = value.value if isinstance(value, Known) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    return getattr(value, "__name__", None) or reprlib.repr(value)
 
 
 def _with_render_target(example: Specialization) -> Specialization:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from tilewise.targets.abi import PARAMETERS_BINDING
-from tilewise.targets.limits import BASELINE
 from tilewise.tools.export import families
 from tilewise.tools.export.dialects import DIALECTS, Dialect
 from tilewise.tools.export.header_lines import listed, wrapped
 from tilewise.tools.export.result import LONGEST_AXIS, Buffer, Export, Launch, Loop
+from tilewise.tools.export.textures import parts_of
 
 
 def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
@@ -17,6 +17,8 @@ def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
         own = "".join(f"[{size}]" for size in buffer.table_shape)
         shape += f" that holds the table {buffer.dtype} {own}, row after row"
     facts = [buffer.role, f"{held} {shape}"]
+    if buffer.format and buffer.channels < len(parts_of(buffer.format)[0]):
+        facts.append(f"with values in .{'rgb'[: buffer.channels]}")
     facts += [f"structured with a stride of {buffer.stride}"] * bool(buffer.stride)
     facts += [f"with rows {buffer.row_stride} elements apart"] * bool(buffer.row_stride)
     facts += ["filled from this export's `contents`"] * (buffer.contents is not None)
@@ -26,7 +28,8 @@ def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
     elif buffer.is_state:
         facts.append("zero at first and kept between runs")
     if buffer.sampler and dialect is not DIALECTS["metal"]:  # whose samplers are in the source
-        facts.append(f"sampled with {listed(f'{k} {v}' for k, v in buffer.sampler.items())}")
+        settings = (dialect.sampler_setting(*each) for each in buffer.sampler.items())
+        facts.append(f"sampled with {listed(settings)}")
     return ", ".join(facts)
 
 
@@ -38,11 +41,9 @@ def _describe_arrays(exported: Export) -> Iterator[str]:
     width, dialect = max(len(each.name) for each in exported.buffers), DIALECTS[exported.target]
     for each in exported.buffers:
         yield f"  {each.name:{width}}  {_describe_buffer(each, dialect)}"
-    if exported.target == "wgsl":
-        if any(each.dtype.itemsize < 4 and not each.format for each in exported.buffers):
-            yield "  Round each buffer's size up to a multiple of 4 bytes."
-        if (most := max(len(each.bindings) for each in exported.kernels)) > BASELINE.bindings:
-            yield f"  Ask the device for maxStorageBuffersPerShaderStage: {most}."
+    is_packed = any(each.dtype.itemsize < 4 and not each.format for each in exported.buffers)
+    if is_packed and exported.target == "wgsl":
+        yield "  Round each buffer's size up to a multiple of 4 bytes."
     filtered = (each for each in exported.buffers if each.is_filtered)
     if any(str(each.format).endswith("32float") for each in filtered):
         if exported.target == "metal":
@@ -59,7 +60,8 @@ def _describe_all(exported: Export, launches: Sequence[Launch | Loop]) -> list[s
 
 def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     if isinstance(launch, Loop):
-        yield f"{launch.count} times, with {launch.counter} = 0, 1, ...:"
+        times = "once" if str(launch.count) == "1" else f"{launch.count} times"
+        yield f"{times}, with {launch.counter} = 0{', 1, ...' * (times != 'once')}:"
         yield from _describe_all(exported, launch.launches)
         yield from (f"  swap {a} and {b}" for a, b in launch.swaps)
         return

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,15 +14,25 @@ from tilewise.ir.kernel import Kernel
 from tilewise.targets.limits import OPENGL_ES
 from tilewise.tools.export import polish
 from tilewise.tools.export.result import Buffer, Export, Launch, Size
+from tilewise.tools.export.textures import parts_of
 
 _LONGEST_SIDE = 2048
 """What every device allows a texture."""
 _KINDS = {"unorm": "", "float": "F", "sint": "I", "uint": "UI"}
+_SETTINGS = {
+    "magFilter": "MAG_FILTER", "minFilter": "MIN_FILTER", "addressModeU": "WRAP_S",
+    "addressModeV": "WRAP_T", "linear": "LINEAR", "nearest": "NEAREST",
+    "clamp-to-edge": "CLAMP_TO_EDGE", "repeat": "REPEAT", "mirror-repeat": "MIRRORED_REPEAT",
+}  # fmt: skip
 
 
 def format_name(webgpu: str) -> str:
-    channels, bits, kind = re.split(r"(\d+)", webgpu)
+    channels, bits, kind = parts_of(webgpu)
     return f"GL_{channels.upper()}{bits}{_KINDS[kind]}"
+
+
+def sampler_setting(name: str, value: str) -> str:
+    return f"GL_TEXTURE_{_SETTINGS[name]} GL_{_SETTINGS[value]}"
 
 
 def _wrapped(table: Buffer, example: Mapping[str, Any]) -> tuple[Buffer, int]:

@@ -1,6 +1,7 @@
 """What `tw.export` returns."""
 
 import dataclasses
+import math
 import numbers
 import operator
 import struct
@@ -21,6 +22,8 @@ from tilewise.targets.abi import with_bindings
 
 LONGEST_AXIS = 1 << 20
 """The most elements along an axis, unless the example had more."""
+MOST_VALUES = 1 << 30
+"""The most elements in an array, whose indices have 32 bits."""
 SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "quot": "/", "rem": "%", "shl": "<<", "shr": ">>",
     "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
@@ -134,6 +137,13 @@ class Buffer:
         """Whether a sampler interpolates between its texels."""
         return "linear" in (self.sampler or {}).values()
 
+    def span(self, /, **values: Any) -> int:
+        """Its elements or texels, with the padding of its rows."""
+        count = math.prod(size(**values) for size in self.shape)
+        if self.row_stride and self.row_length:
+            return count // self.row_length(**values) * self.row_stride(**values)
+        return count
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -158,6 +168,8 @@ class Launch:
     """For GLSL and HLSL, where each of the `arguments` is bound, and its name in the source."""
     samplers: tuple[str, ...] = ()
     """The buffers whose `sampler` it uses. WGSL binds those in order, after the `arguments`."""
+    writes: tuple[str, ...] = ()
+    """The arguments that it may change."""
 
     @property
     def bindings(self) -> list[tuple[str, int]]:
@@ -201,9 +213,11 @@ def _unrolled(
 ) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
     for each in launches:
         if isinstance(each, Launch):
-            arguments = tuple(traded.get(name, name) for name in each.arguments)
-            drawn = tuple(traded.get(name, name) for name in each.attachments)
-            yield dataclasses.replace(each, arguments=arguments, attachments=drawn), values
+            named: dict[str, Any] = {
+                part: tuple(traded.get(name, name) for name in getattr(each, part))
+                for part in ("arguments", "attachments", "writes")
+            }
+            yield dataclasses.replace(each, **named), values
             continue
         for iteration in range(each.count(**values)):
             yield from _unrolled(each.launches, {**values, each.counter: iteration}, traded)
@@ -295,10 +309,25 @@ class Export:
                 f"{self.name} has no parameter {min(unknown)}; it has {', '.join(self.parameters)}"
             )
         known = {**self.parameters, **values}
+        for name in values.keys() & self.ranges.keys():
+            self._check_integer(name, values[name])
         for buffer in self.buffers:
             if buffer.row_length and str(buffer.row_stride) not in values:
                 known[str(buffer.row_stride)] = buffer.row_length(**known)
         for each in self.conditions:
             if not (each.is_decision or each(**known)):
                 raise ArgumentError(f"{self.name} was exported for sizes at which {each}")
+        for buffer in self.buffers:
+            if (span := buffer.span(**known)) > MOST_VALUES:
+                raise ArgumentError(f"{buffer.name} would span {span:,} values; the limit is 2^30")
         return known
+
+    def _check_integer(self, name: str, value: Any) -> None:
+        low, high = self.ranges[name]
+        if not isinstance(value, numbers.Integral):
+            raise ArgumentError(
+                f"{name} is a whole number, not {value!r}; a number is a parameter with a "
+                "fraction only if its example is a float, such as 1.0"
+            )
+        if not low <= int(value) <= high:
+            raise ArgumentError(f"{self.name} takes {name} from {low:,} to {high:,}, not {value:,}")

@@ -6,8 +6,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from tilewise.errors import ArgumentError
 from tilewise.files import errors_about, replacing
 from tilewise.tools.export import description
+from tilewise.tools.export.dialects import DIALECTS
 from tilewise.tools.export.result import Export
 from tilewise.tools.export.swift import package
 
@@ -19,6 +21,11 @@ def files_of(exported: Export) -> dict[str, bytes]:
 
 def changed_files(exported: Export, folder: Path) -> dict[Path, bytes]:
     """The files that `folder` lacks, or holds with other contents."""
+    if folder.suffix in (each.suffix for each in DIALECTS.values()) and not folder.is_dir():
+        raise ArgumentError(
+            f"{folder.name} names a source file, but an export is saved to a folder; "
+            "for the source alone, write str(exported) to the file"
+        )
     changed = {}
     for name, contents in files_of(exported).items():
         with errors_about(path := folder / name):

@@ -30,8 +30,8 @@ class _Rows(NamedTuple):
     """The elements from one row to the next."""
 
     chosen: int
-    used: int
-    """The same, as whole pixels if those have an alignment."""
+    pixel: int
+    """What that must be a multiple of."""
     packed: int
 
 
@@ -114,10 +114,10 @@ class SymbolicSizes:
                 yield Condition(Size(formula_of(a)), relation, Size(formula_of(b)))
         for extent in self._maybe_empty():
             yield Condition(Size(formula_of(extent)), ">=", Size(formula_of(1)))
-        for chosen, used, packed in self.rows.values():
+        for chosen, pixel, packed in self.rows.values():
             yield Condition(Size(formula_of(chosen)), ">=", Size(formula_of(packed)))
-            if used != chosen:
-                yield Condition(Size(formula_of(used)), "==", Size(formula_of(chosen)))
+            if pixel > 1:
+                yield Condition(Size(formula_of(chosen % pixel)), "==", Size(formula_of(0)))
         ordered = [{a, b} for a, _, b, _, is_checked in self._decisions() if is_checked]
         for a, relation, b, outcome, is_checked in self._decisions():
             is_shortcut = (relation, outcome) == ("==", False) and not is_checked
@@ -215,8 +215,8 @@ class SymbolicSizes:
         packed, name = math.prod(shape[outer:]), f"{self.name_of(image)}_row_stride"
         chosen = self._free.number(("row stride", image), name, int(packed), ANY_SIZE)
         pixel = channels if (channels := self.channels(image)) != 3 else 1
-        self.rows[image] = rows = _Rows(chosen, chosen // pixel * pixel, packed)
-        return *(each * rows.used for each in c_strides(shape[:outer])), *c_strides(shape[outer:])
+        self.rows[image], used = _Rows(chosen, pixel, packed), chosen // pixel * pixel
+        return *(each * used for each in c_strides(shape[:outer])), *c_strides(shape[outer:])
 
     def name_of(self, image: Image) -> str:
         outputs = self._example.traced.graph.outputs

@@ -1,6 +1,7 @@
 """The formats of textures, and the conversions between a texel's components and pixels."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 
 from tilewise.codegen.shader import Texture
 from tilewise.codegen.terms import Term, apply
@@ -8,6 +9,7 @@ from tilewise.dtypes import BOOL, F16, F32, I32, U8, U32, DType
 from tilewise.errors import ArgumentTypeError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
+from tilewise.ir.int_math import round_up
 from tilewise.ir.kernel import Buffer
 from tilewise.plan.textures import has_format
 from tilewise.targets.limits import GpuLimits, WgslLimits
@@ -31,6 +33,21 @@ def temporary_format(dtype: DType, channels: int, writes_any: bool) -> str:
     """
     is_tight = channels < 3 and (writes_any or dtype.size == 4)
     return f"{'rg'[:channels] if is_tight else 'rgba'}{dtype.bits}{_kind(dtype)}"
+
+
+def parts_of(format: str) -> tuple[str, int, str]:
+    """A format's channels, the bits in each, and their kind."""
+    channels, bits, kind = re.split(r"(\d+)", format)
+    return channels, int(bits), kind
+
+
+def attachment_bytes(formats: Iterable[str]) -> int:
+    """The tile memory that one pixel of a draw takes, as WebGPU counts it for Apple GPUs."""
+    total = 0
+    for channels, bits, kind in map(parts_of, formats):
+        is_widened = (channels, kind) == ("rgba", "unorm")
+        total = round_up(total, bits // 8) + len(channels) * bits // 8 * (1 + is_widened)
+    return total
 
 
 def _kind(dtype: DType) -> str:

@@ -295,6 +295,8 @@ def _name_for(statement: Let, is_index: bool) -> str:
         return "texel"
     if value.op == "load" and (plural := re.fullmatch(r"(.*[^siu])s(_table)?", value.attr.name)):
         return plural[1]
+    if statement.value.op == "div" and statement.value.args[1].op in ("const", "splat"):
+        return "scaled"
     return "old" if name == "old" else _NAMES.get(statement.value.op, "value")
 
 
