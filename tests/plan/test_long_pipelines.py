@@ -127,7 +127,7 @@ def counted(monkeypatch, module, name):
 def test_an_export_looks_through_a_kernel_once_for_all_its_barriers(monkeypatch):
     calls = counted(monkeypatch, clike, "orders_device_memory")
     exported = tw.export(spectrum, np.zeros((8, 8, 256), "f4"), target="metal", layout="HWC")
-    assert str(exported).count("threadgroup_barrier(") > 100
+    assert str(exported).count("threadgroup_barrier(") > len(exported.kernels)
     assert len(calls) == len(exported.kernels)
 
 

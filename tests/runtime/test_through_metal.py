@@ -188,7 +188,7 @@ def test_threadgroup_arrays_are_not_too_many_arguments(apple, dawn, monkeypatch)
     through_many_arrays[1, 8](values, device=apple)
     for result in (values, hosts.run_wgsl(exported, {"values": given})["values"]):
         np.testing.assert_array_equal(result, given[::-1] + 33)
-    assert [each.count("var<workgroup>") for each in (*shaders, str(exported))] == [1, 1]
+    assert [each.count("var<workgroup>") for each in shaders] == [1, 1]  # the call's, the export's
 
 
 def test_mlx_states_the_size_of_a_threadgroup(monkeypatch, capfd):

@@ -1,4 +1,4 @@
-"""An export stays within its target's limits or names them, and refuses values that it cannot take."""
+"""An export keeps to its target's limits or names them, and refuses values that it cannot take."""
 
 import re
 
@@ -18,12 +18,11 @@ def shifted(img, count: tw.Const):
     return tuple(img[0, dx] for dx in range(count))
 
 
-@tw.stencil
-def in_one_loop(img, steps, count: tw.Const):
-    values = [img[0, dx] for dx in range(count)]
-    for _ in range(steps):
-        values = [a + b for a, b in zip(values, [*values[1:], values[0]], strict=True)]
-    return tuple(values)
+@tw.kernel
+def fanned(img, a, b, c, d, e):
+    y, x = tw.position()
+    for out in (a, b, c, d, e):
+        out[y, x] = img[y, x]
 
 
 @tw.stencil
@@ -58,14 +57,11 @@ def test_draws_fit_the_tile_memory_of_an_a11():
     assert sorted(len(each.attachments) for each in exported.launches) == [1, 4]
 
 
-def test_work_that_cannot_be_split_names_its_limit():
-    pixels = np.zeros((8, 8, 4), "f4")
-    drawn = tw.export(in_one_loop, pixels, 2, 5, target="wgsl", stage="fragment")
-    assert asked_for(drawn) == {"maxColorAttachmentBytesPerSample": "80"}
-    stored = tw.export(in_one_loop, pixels, 2, 5, target="wgsl", textures=True)
-    assert asked_for(stored) == {"maxStorageTexturesPerShaderStage": "5"}
-    with pytest.raises(tw.ArgumentError, match="writes 5 images in one run-time loop"):
-        tw.export(in_one_loop, pixels, 2, 5, target="metal", stage="fragment")
+def test_a_kernel_that_writes_many_textures_names_its_limit():
+    images = [FLOATS.copy() for _ in range(6)]
+    exported = tw.export(fanned[(1, 1), (8, 8)], *images, target="wgsl", textures=True)
+    assert exported.launches[0].writes == tuple("abcde")
+    assert asked_for(exported) == {"maxStorageTexturesPerShaderStage": "5"}
 
 
 @pytest.mark.parametrize(

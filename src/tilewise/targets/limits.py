@@ -168,8 +168,6 @@ DIRECT3D = replace(
 """What Shader Model 5.0 allows."""
 STORAGE_TEXTURES = 4
 """How many textures every WebGPU device lets one kernel write."""
-MOST_ATTACHMENTS = 8
-"""How many textures WebGPU, Metal and Direct3D let one draw write."""
 
 
 def through_metal(limits: WgslLimits) -> WgslLimits:

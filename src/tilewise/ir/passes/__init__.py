@@ -54,8 +54,8 @@ class Pass(enum.Enum):
     # The last steps of an export.
     PACK_CHANNELS = "Turns the like work on a pixel's channels into work on vectors."
     NARROW_EXTREMES = "Keeps a network of minima and maxima on small integers in 16 bits."
-    JAM = "Moves the loop over a thread's pixels inside the loops over their windows."
     INLINE = "Writes temporaries where they are used, and names the rest."
+    JAM = "Moves the loop over a thread's pixels inside the loops over their windows."
     PRINT = "Writes the kernel as LLVM IR, CUDA, or a shading language."
 
     def __call__(

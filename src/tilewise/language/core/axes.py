@@ -154,9 +154,9 @@ def is_true_of_sizes(condition: Any) -> bool:
         trace, expr = current(), in_sizes(condition)
         if expr is not None and trace.example and expr.op in COMPARISONS:
             return trace.decisions.setdefault(expr, trace.example.holds(expr))
-        _pin_numbers(condition)
-        if condition.expr.op == "const":
+        if condition.expr.op == "const":  # as it is throughout the numbers' ranges
             return bool(condition.expr.attr)
+        _pin_numbers(condition)
     return bool(concrete(condition, "tw.decide compares sizes, not pixels; use `if` or tw.where"))
 
 

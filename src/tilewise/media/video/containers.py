@@ -82,7 +82,7 @@ def append_xmp(path: Path, xmp: str) -> None:
 def open_container(
     file: Any, mode: Any, muxer: str | None, settings: dict[str, str], **keywords: Any
 ) -> Any:
-    # Tags that are not UTF-8 pass through. PyAV 19, which needs Python 3.12, always does so.
+    # Tags that are not UTF-8 pass through. PyAV 19 always does so.
     if av.__version__.startswith("18."):
         keywords["metadata_errors"] = "surrogateescape"
     if not isinstance(file, io.IOBase):

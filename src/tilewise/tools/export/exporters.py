@@ -35,13 +35,7 @@ from tilewise.runtime.array import c_strides
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.interop.frameworks import View
 from tilewise.schedule.fusion import storage_type
-from tilewise.targets.limits import (
-    MOST_ATTACHMENTS,
-    NO_LIMIT,
-    STORAGE_TEXTURES,
-    GpuLimits,
-    WgslLimits,
-)
+from tilewise.targets.limits import NO_LIMIT, STORAGE_TEXTURES, GpuLimits, WgslLimits
 from tilewise.tools.export import naming, polish
 from tilewise.tools.export.collect import ExportBuilder, limits_of
 from tilewise.tools.export.header_lines import listed
@@ -57,6 +51,7 @@ from tilewise.tools.export.textures import (
 )
 
 _UNROLL_BUDGETS = (4, 48)
+_MOST_ATTACHMENTS = 8
 _NARROWEST_PLAIN_TILE = 32
 _SAMPLER_USED = (
     "A sampler places each sample to about 1/256 of a pixel, so a result may be off by that share "
@@ -140,7 +135,7 @@ def _target(options: Options, whole_pixels: bool) -> Target:
     if whole_pixels:
         limits = dataclasses.replace(limits, narrowest_tile=_NARROWEST_PLAIN_TILE)
     if options.fragment:
-        most = min(limits.destinations, MOST_ATTACHMENTS)
+        most = min(limits.destinations, _MOST_ATTACHMENTS)
         limits = dataclasses.replace(limits, bindings=NO_LIMIT, destinations=most)
     elif options.textures and options.target == "wgsl":
         limits = dataclasses.replace(limits, destinations=STORAGE_TEXTURES)
@@ -162,7 +157,7 @@ def export_function(
         exporter = _FunctionExporter(function, operands, options, example, target, keeps)
         if exported := exporter.export():
             return exported
-        assert exporter.next_target != target, "a copy cannot address its texture"
+        assert exporter.next_target != target, "the next plan would be the same"
         target = exporter.next_target
 
 
@@ -180,8 +175,6 @@ class _FunctionExporter:
         self.next_target = target
         """What to plan for, if this plan turns out not to serve."""
         self.is_usable = True
-        assert isinstance(target.limits, GpuLimits)
-        self.most_attachments = target.limits.destinations
         graph = example.traced.graph
         self.builder = ExportBuilder(graph.name, options)
         self.sizes = SymbolicSizes(example, self.builder, _shape_names(function, operands))
@@ -305,14 +298,9 @@ class _FunctionExporter:
 
     def _fit_attachments(self, formats: Sequence[str]) -> None:
         """Asks for a plan with fewer attachments to a draw, if these take too much tile memory."""
-        limits, taken = self.next_target.limits, attachment_bytes(formats)
+        limits = self.next_target.limits
         assert isinstance(limits, GpuLimits)
-        if len(formats) > self.most_attachments:  # it cannot be split
-            is_too_large = taken > limits.attachment_bytes or len(formats) > MOST_ATTACHMENTS
-            if is_too_large and self.builder.target in ("metal", "hlsl"):  # no device has more
-                why = f"writes {len(formats)} images in one run-time loop or tile map"
-                raise not_a_fragment(self.builder.name, why)
-        elif taken > limits.attachment_bytes:
+        if attachment_bytes(formats) > limits.attachment_bytes:
             fewer = min(limits.destinations, len(formats) - 1)
             limits = dataclasses.replace(limits, destinations=fewer)
             self.next_target = dataclasses.replace(self.next_target, limits=limits)

@@ -8,7 +8,10 @@ from tilewise import ops
 from tilewise.call.arguments import out_name
 from tilewise.call.layouts import Arrangement
 from tilewise.call.specialize import Specialization, pixels_of
+from tilewise.dtypes import I32
 from tilewise.errors import ArgumentError
+from tilewise.ir import build
+from tilewise.ir.expr import node
 from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image, Uniform
 from tilewise.ir.operations import Reduction
 from tilewise.ir.shapes import COMPARISONS, ShapeMismatch, Shapes
@@ -117,7 +120,8 @@ class SymbolicSizes:
         for chosen, pixel, packed in self.rows.values():
             yield Condition(Size(formula_of(chosen)), ">=", Size(formula_of(packed)))
             if pixel > 1:
-                yield Condition(Size(formula_of(chosen % pixel)), "==", Size(formula_of(0)))
+                rest = node("rem", I32, (formula_of(chosen), build.const(pixel)))
+                yield Condition(Size(rest), "==", Size(formula_of(0)))
         ordered = [{a, b} for a, _, b, _, is_checked in self._decisions() if is_checked]
         for a, relation, b, outcome, is_checked in self._decisions():
             is_shortcut = (relation, outcome) == ("==", False) and not is_checked

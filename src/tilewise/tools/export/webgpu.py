@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from tilewise.targets.limits import BASELINE, MOST_ATTACHMENTS, STORAGE_TEXTURES
+from tilewise.targets.limits import BASELINE, STORAGE_TEXTURES
 from tilewise.tools.export.result import Export, Launch
-from tilewise.tools.export.textures import attachment_bytes
 
 _SAMPLED_TEXTURES = 16
 
@@ -14,13 +13,10 @@ def _usage(exported: Export, launch: Launch) -> dict[str, tuple[int, int]]:
     bound = [exported.buffer(name) for name, _ in launch.bindings]
     textures = [each for each in bound if each.format]
     stored = sum(each.name in launch.writes for each in textures)
-    drawn = [str(exported.buffer(name).format) for name in launch.attachments]
     return {
         "maxStorageBuffersPerShaderStage": (len(bound) - len(textures), BASELINE.bindings),
         "maxSampledTexturesPerShaderStage": (len(textures) - stored, _SAMPLED_TEXTURES),
         "maxStorageTexturesPerShaderStage": (stored, STORAGE_TEXTURES),
-        "maxColorAttachments": (len(drawn), MOST_ATTACHMENTS),
-        "maxColorAttachmentBytesPerSample": (attachment_bytes(drawn), BASELINE.attachment_bytes),
     }
 
 
