@@ -15,8 +15,8 @@ def kernel(body, *arguments, before=""):
 
 
 def run(source, *bound, grid=(1, 1, 1), group=(1, 1, 1), **options):
-    bound = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in bound]
-    msl.library(source).dispatch("run", bound, grid, group, **options)
+    given = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in bound]
+    msl.library(source).dispatch("run", given, grid, group, **options)
 
 
 VECTORS = {

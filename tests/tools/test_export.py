@@ -364,5 +364,5 @@ def test_a_misspelt_or_oversized_parameter_is_refused():
     exported = tw.export(tw.laplace, np.zeros((4, 4), np.float32), target="wgsl")
     with pytest.raises(tw.ArgumentError, match="no parameter widht"):
         exported.in_order(widht=9)
-    with pytest.raises(tw.ArgumentError, match="cannot hold"):
+    with pytest.raises(tw.ArgumentError, match="width from 1 to 1,048,576"):
         exported.pack(width=2**40)

@@ -45,7 +45,7 @@ def test_a_prefix_sum_of_any_length(rng, form):
 
 def test_a_piece_of_a_long_prefix_sum_has_several_tiles(rng):
     x = rng.integers(0, 256, 4_000_001, "u1")
-    summed = run("wgsl", tw.scan, x[:9], dtype="u4", exclusive=True)
+    summed = run("wgsl", tw.scan, x[: 2**20 + 1], dtype="u4", exclusive=True)
     assert_same(summed(x), x.cumsum(dtype="u4") - x)
 
 

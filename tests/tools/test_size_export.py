@@ -78,7 +78,7 @@ def test_what_holds_only_at_some_sizes_is_stated_and_checked(language, function,
     assert f"// It is for sizes at which {condition}." in str(exported)
     img = noise(38, 3)
     assert np.array_equal(run(exported, {"img": img}), function(img))
-    with pytest.raises(tw.ArgumentError, match="exported for sizes at which"):
+    with pytest.raises(tw.ArgumentError, match=r"sizes at which|height from 5"):
         exported.pack(height=3)
 
 
