@@ -167,3 +167,8 @@ def test_a_block_past_the_last_row_reads_within_the_rows_table():
     for each in choice.alternatives()[::23]:
         result = padded(img, device="simulator", schedule=tw.Schedule(each))
         assert np.array_equal(result, np.pad(rows[:, ::2], [(3, 2), (0, 0)], "edge"))
+
+
+def test_one_gpu_thread_does_not_take_both_passes_of_a_wide_filter():
+    plan = plan_for(APPLE, tw.resize, (np.zeros((37, 53), "f4"), (1, 1), "lanczos"), {})
+    assert len(plan.kernels) == 2

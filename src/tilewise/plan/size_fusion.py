@@ -33,6 +33,8 @@ _STORED_BYTE = 16
 """The cost of writing a byte to memory and reading it back."""
 _LAUNCH = 1 << 21
 """The cost of a GPU's launch: less than it could do meanwhile, as inlining lengthens threads."""
+_LONGEST_THREAD = 1 << 13
+"""The most that inlining may cost one of a GPU's threads. With few pixels, nothing hides it."""
 _CHEAP = 16
 """The work for each channel up to which several kernels may each compute a pointwise stage."""
 _TRIPS_WHEN_UNKNOWN = 16
@@ -334,7 +336,9 @@ class SizeFusion:
             for axis in (ROW, COLUMN)
         )
         can_stage = is_regular and len(counts) == 1 and not first
-        return self._cost(stage, sum(counts), _LOAD if is_regular else _GATHER, 0, can_stage)
+        cost = self._cost(stage, sum(counts), _LOAD if is_regular else _GATHER, 0, can_stage)
+        is_slow = self._launch and sum(counts) * work.operations > _LONGEST_THREAD * pixels
+        return math.inf if is_slow else cost
 
     def _cost(
         self, stage: Image, count: float, load: int, depth: int, can_stage: bool = False
