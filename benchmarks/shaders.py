@@ -2,7 +2,8 @@
 
 Each form is what tw.export writes. The forms of one question are first checked
 against the CPU's result. They then run in long command buffers, over more memory than a GPU's
-cache holds. On a software adapter the images are tiny, and only the check means anything.
+cache holds: compiled as trusted, and with the checks that wgpu adds by default. On a software
+adapter the images are tiny, and only the comparison means anything.
 """
 
 import functools
@@ -19,7 +20,7 @@ from tilewise.targets.limits import BASELINE
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.hosts import WgslHost
 
-SETS, ROUNDS = 4, 5
+SETS, REPEATS, ROUNDS = 4, 15, 5
 ZOOM, SHIFT = 0.7, 0.2
 
 
@@ -58,18 +59,18 @@ def questions(img):
         yield name, call, forms
 
 
-def microseconds(gpu, hosts, repeats):
+def microseconds(gpu, make, trusted):
     def run(commands):
         gpu.queue.submit([commands])
         gpu.queue.on_submitted_work_done_sync()
 
-    times = []
+    times, hosts = [], [make(trusted=trusted) for _ in range(SETS)] * REPEATS
     for _ in range(ROUNDS):
         encoder = gpu.create_command_encoder()
-        for host in hosts * repeats:
+        for host in hosts:
             host.encode(encoder)
         times.append(seconds_once(functools.partial(run, encoder.finish())))
-    return min(times) / len(hosts) / repeats * 1e6
+    return f"{min(times) / len(hosts) * 1e6:.1f}"
 
 
 def main():
@@ -77,7 +78,7 @@ def main():
     gpu, size = device.queue.gpu, (45, 80) if device.is_software else UHD
     img = image((*size, 4), "u1")
     print(f"{device.model}, {size[1]} x {size[0]} RGBA bytes.")
-    heading("work", "form", "µs", "largest error, of 255")
+    heading("work", "form", "trusted, µs", "checked", "largest error, of 255")
     for name, (function, *args), forms in questions(img):
         for form, options in forms.items() if chosen([name]) else ():
             exported = tw.export(function, *args, target="wgsl", **options)
@@ -85,11 +86,9 @@ def main():
             error = np.abs(make().run()["result"].astype(int) - function(*args)).max()
             assert error <= 2, f"{name}, {form}: off by {error}"  # a sampler's weights have 8 bits
             if device.is_software:
-                row(name, form, "no GPU", error)
+                row(name, form, "no GPU", "", error)
             else:
-                row(
-                    name, form, f"{microseconds(gpu, [make() for _ in range(SETS)], 15):.1f}", error
-                )
+                row(name, form, *(microseconds(gpu, make, each) for each in (True, False)), error)
 
 
 if __name__ == "__main__":
