@@ -207,6 +207,17 @@ class Reads:
         }
         return Speculation(reads, holds, spans)
 
+    def without_gathers(self) -> tuple["Reads", Expr]:
+        """The phase where no gather is wanted, as beyond a constant border, and whether it is so."""
+        wanted = dict.fromkeys(
+            each.args[0]
+            for each in walk(self.phase.values)
+            if each.op == "select" and not each.scopes
+            if each.args[1].op == "read_at" and self.is_gather(each.args[1])
+        )
+        reads = self._rewritten(lambda expr: expr, dict.fromkeys(wanted, build.FALSE))
+        return reads, build.invert(build.any_of(wanted)) if wanted else build.FALSE
+
 
 def _split_position(position: Expr) -> tuple[Expr, int]:
     """A position as a base and a constant, without the saturation that a position inside lacks."""

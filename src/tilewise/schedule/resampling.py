@@ -19,7 +19,7 @@ from tilewise.targets.limits import CpuLimits, GpuLimits, Limits
 
 _CPU_TILE_BYTES = 96 << 10
 WIDEST_CPU_TILE = 4096
-_GATHERING_TILE = 512
+_GATHERING_TILE = 1024
 """Narrow, so that what a slanting row gathers is still in the cache for the next."""
 _WIDEST_WINDOW = 16
 _CPU_CODE = 1100

@@ -9,13 +9,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from tilewise.dtypes import BOOL
+from tilewise.dtypes import BOOL, I64
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import COLUMN
 from tilewise.ir.index_maps import instance_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer, Prefetch, Statement, Store
+from tilewise.ir.traverse import walk
 from tilewise.lower.blocks import Planes, enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.resampling_loads import WORD, VectorBlock
@@ -42,6 +43,7 @@ from tilewise.schedule.resampling import (
 from tilewise.targets.limits import CACHE_LINE, CpuLimits
 
 _PERMUTED_LANES = 16
+_BLOCKS_AHEAD = 6
 
 
 def lower(
@@ -142,14 +144,25 @@ class _RowWalk:
                 builder.add(*(Prefetch(e[0], at) for e, at in zip(ahead, lines, strict=True)))
                 test, values = before_test(builder, test, values)
                 with builder.when(test) as otherwise:
+                    builder.add(*self._next_gathers(values))
                     builder.add(*self._stores(quick, values, positions))
                 if test is not build.TRUE:
                     with builder.inside(otherwise):
-                        careful = VectorBlock(
-                            self.tile, self.reads.phase, self.schedule, y, count, self.period
-                        )
-                        builder.add(*self._stores(careful, careful.evaluate(positions), positions))
+                        self._with_borders(y, count, positions)
             self._ends(y)
+
+    def _with_borders(self, y: Expr, count: Expr, positions: Sequence[tuple[int, int]]) -> None:
+        """Computes a vector block that may read anywhere. Gathers are slow, even under a mask."""
+        builder, phase = self.tile.builder, self.reads.phase
+        block = VectorBlock(self.tile, phase, self.schedule, y, count, self.period)
+        outside, is_outside = self.reads.without_gathers()
+        *values, holds = block.values(positions, [*phase.values, *outside.phase.values, is_outside])
+        test, values = before_test(builder, _in_all_lanes(build.all_of(holds)), values)
+        with builder.when(build.invert(test)) as otherwise:
+            builder.add(*self._stores(block, values[: len(phase.values)], positions))
+        if test is not build.FALSE:
+            with builder.inside(otherwise):
+                builder.add(*self._stores(block, values[len(phase.values) :], positions))
 
     def _next_stores(self, at: VectorBlock) -> Iterator[tuple[Buffer, Expr]]:
         """The cache lines of the outputs that lie one step below a block."""
@@ -167,6 +180,18 @@ class _RowWalk:
                     array.buffer,
                     build.add(array.index(start, zero, at.row_at(rows + row), at.x), line),
                 )
+
+    def _next_gathers(self, values: Planes) -> Iterator[Prefetch]:
+        """Where the last row's gathers will be some blocks on, if they keep their direction."""
+        loads = walk(plane[-1] for plane in values)
+        gathers = [
+            e for e in loads if self._is_of_pixels(e) and e.args[0].lanes > 1 and not e.scopes
+        ]
+        for each in dict.fromkeys(gathers[:1] + gathers[-1:]) if self.reads.gathers else ():
+            lanes = dict.fromkeys(third * (each.lanes - 1) // 3 for third in range(4))
+            places = [build.cast(kernel.lane(each.args[0], lane), I64) for lane in lanes]
+            way = build.mul(build.sub(places[-1], places[0]), _BLOCKS_AHEAD)
+            yield from (Prefetch(each.attr, build.add(at, way)) for at in places)
 
     def _is_of_pixels(self, expr: Expr) -> bool:
         return expr.op == "load" and expr.attr not in self.tile.signature.tables.values()
