@@ -193,7 +193,7 @@ def _on_the_cpu(problem: Problem, limits: CpuLimits, rows: int = 0) -> Resamplin
     lanes = limits.vector_bytes // max(widest, 4)
     if geometry.height * geometry.layers >= _MANY_ROWS:
         lanes = min(lanes, max(power_below(geometry.row_length // 2), 2))
-    rows = rows or _rows_of_a_step(reads, geometry.height)
+    rows = rows or _rows_of_a_step(reads, problem)
     columns, window = _GATHERING_TILE if reads[-1].gathers else WIDEST_CPU_TILE, Window()
     if footprint:
         columns = min(power_below(_CPU_TILE_BYTES // (rows * problem.column_bytes)), columns)
@@ -211,11 +211,13 @@ def _on_the_cpu(problem: Problem, limits: CpuLimits, rows: int = 0) -> Resamplin
     )
 
 
-def _rows_of_a_step(reads: list[Reads], height: int) -> int:
+def _rows_of_a_step(reads: list[Reads], problem: Problem) -> int:
     """Rows share what was looked up for their columns, as far as their code stays short."""
     code = max(work_of(each.phase).code for each in reads)
-    most = 2 if not reads[-1].looks_up_columns else 4 if code > _SHORT_FILTER else 8
-    return min(most, power_below(_CPU_CODE // max(code, 1))) if height >= 8 else 1
+    enlarges = problem.footprint is not None and problem.footprint.slope < 1
+    is_light = code <= _SHORT_FILTER or enlarges
+    most = 2 if not reads[-1].looks_up_columns else 8 if is_light else 4
+    return min(most, power_below(_CPU_CODE // max(code, 1))) if problem.geometry.height >= 8 else 1
 
 
 def split_rows(
