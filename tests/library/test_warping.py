@@ -25,6 +25,27 @@ def test_an_affine_warp_is_scipys(device, rng, mode, method, order):
     np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("cval", [0.5, -3])
+def test_wide_margins_beyond_the_image_are_the_constant(target, rng, cval):
+    img, matrix = rng.random((17, 43), np.float32), TURN - [[0, 0, 25], [0, 0, 60]]
+    options = {"order": 1, "mode": "grid-constant", "cval": cval}
+    expected = ndimage.affine_transform(img, matrix, output_shape=(90, 171), **options)
+    result = tw.warp(img, matrix, (90, 171), mode="constant", cval=cval, device=target)
+    np.testing.assert_allclose(result, expected, atol=1e-4)
+
+
+def test_a_gather_that_few_pixels_want(target, rng):
+    @tw.stencil(mode="wrap")
+    def patched(img, holes):
+        y, x = tw.position()
+        return img.at(x * 7, y * x) if holes[0, 0] else img.at(y + x, 3)
+
+    img, holes = rng.random((30, 200), np.float32), rng.random((30, 200)) < 0.02
+    y, x = np.indices(img.shape)
+    expected = np.where(holes, img[x * 7 % 30, y * x % 200], img[(y + x) % 30, 3])
+    np.testing.assert_array_equal(patched(img, holes, device=target), expected)
+
+
 @pytest.mark.parametrize("method", ["linear", "cubic", "lanczos"])
 def test_a_projective_warp(device, rng, method):
     img = rng.integers(0, 256, (17, 23, 3), np.uint8)
