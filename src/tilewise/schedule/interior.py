@@ -208,7 +208,7 @@ class Reads:
         return Speculation(reads, holds, spans)
 
     def without_gathers(self) -> tuple["Reads", Expr]:
-        """The phase where no gather is wanted, as beyond a constant border, and whether it is so."""
+        """The phase where no gather is wanted, as beyond a constant border, and its test."""
         wanted = dict.fromkeys(
             each.args[0]
             for each in walk(self.phase.values)
