@@ -98,7 +98,7 @@ def test_the_whole_language(dawn, rng, body):
     assert_close(hosts.run_wgsl(exported, {"img": img})["result"], stencil(img))
 
 
-@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"wide gaussian", "big_generator"}))
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "wide gaussian"])
 def test_each_compiler_accepts_the_source(dawn, name):
     function, args, options = SAMPLES[name]
     cuda = str(tw.export(function, *args, target="cuda", **options))

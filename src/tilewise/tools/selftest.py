@@ -30,7 +30,7 @@ _ARGUMENTS: dict[str, Any] = {
     "matrix": np.array([[0.96, -0.29, 7.3], [0.29, 0.96, -4.6]], np.float32),
     "coordinates": np.random.default_rng(0).uniform(-4, 40, (13, 17, 2)).astype(np.float32),
     "cube": tw.Cube(
-        np.random.default_rng(0).random((3, 3, 3, 3)), np.linspace(1, [0, 0.1, 0.2], 5)
+        np.random.default_rng(0).random((4, 4, 4, 3)), np.linspace(1, [0, 0.1, 0.2], 5)
     ),
 }
 """A library function's arguments beside its image, by the parameter's name."""
