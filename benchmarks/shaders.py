@@ -70,7 +70,7 @@ def microseconds(gpu, make, trusted):
         for host in hosts:
             host.encode(encoder)
         times.append(seconds_once(functools.partial(run, encoder.finish())))
-    return f"{min(times) / len(hosts) * 1e6:.1f}"
+    return min(times) / len(hosts) * 1e6
 
 
 def main():
@@ -88,7 +88,8 @@ def main():
             if device.is_software:
                 row(name, form, "no GPU", "", error)
             else:
-                row(name, form, *(microseconds(gpu, make, each) for each in (True, False)), error)
+                times = (microseconds(gpu, make, trusted) for trusted in (True, False))
+                row(name, form, *(f"{each:.1f}" for each in times), error)
 
 
 if __name__ == "__main__":

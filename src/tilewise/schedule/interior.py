@@ -215,8 +215,10 @@ class Reads:
             if each.op == "select" and not each.scopes
             if each.args[1].op == "read_at" and self.is_gather(each.args[1])
         )
+        if not wanted:
+            return self, build.FALSE
         reads = self._rewritten(lambda expr: expr, dict.fromkeys(wanted, build.FALSE))
-        return reads, build.invert(build.any_of(wanted)) if wanted else build.FALSE
+        return reads, build.invert(build.any_of(wanted))
 
 
 def _split_position(position: Expr) -> tuple[Expr, int]:

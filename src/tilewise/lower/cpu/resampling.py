@@ -183,11 +183,13 @@ class _RowWalk:
 
     def _next_gathers(self, values: Planes) -> Iterator[Prefetch]:
         """Where the last row's gathers will be some blocks on, if they keep their direction."""
-        loads = walk(plane[-1] for plane in values)
+        if not self.reads.gathers:
+            return
+        nodes = walk(plane[-1] for plane in values)
         gathers = [
-            e for e in loads if self._is_of_pixels(e) and e.args[0].lanes > 1 and not e.scopes
+            e for e in nodes if self._is_of_pixels(e) and e.args[0].lanes > 1 and not e.scopes
         ]
-        for each in dict.fromkeys(gathers[:1] + gathers[-1:]) if self.reads.gathers else ():
+        for each in dict.fromkeys(gathers[:1] + gathers[-1:]):
             lanes = dict.fromkeys(third * (each.lanes - 1) // 3 for third in range(4))
             places = [build.cast(kernel.lane(each.args[0], lane), I64) for lane in lanes]
             way = build.mul(build.sub(places[-1], places[0]), _BLOCKS_AHEAD)
