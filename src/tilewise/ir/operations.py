@@ -46,6 +46,31 @@ class Reduction(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Scatter(Operation):
+    """A reduction whose destination is computed: each pixel's values are combined into a bin.
+
+    The first operand is the bin's place among a result's elements in C order, or -1 for none. Each
+    of the others has the values for one result. Every plane is a contribution of its own.
+    """
+
+    kind = "scatter"
+
+    ops: tuple[str, ...]
+    """For each result, a built-in monoid. Or only `union`, which joins the bin to the one that many
+    places before it, and leaves in each bin the distance back to the first of its set."""
+    bins: Image
+    """A domain with the results' shape."""
+    tiles: TileSizes
+    """Pixels share no bin unless they lie in one tile."""
+
+    def shape_of(self, result: Image, shapes: Callable[[Image], Shape]) -> Shape:
+        shape = shapes(self.bins)
+        if (count := math.prod(map(int, shape)) * result.planes) > I32.limits[1]:
+            raise LimitError(f"scatter: there are {count:,} bins; the limit is {I32.limits[1]:,}")
+        return shape
+
+
+@dataclass(frozen=True, eq=False)
 class Scan(Operation):
     """Running totals along one axis.
 
