@@ -69,5 +69,5 @@ class FastMathsDevice(msl.MslDevice):
         limits = WgslLimits(**dataclasses.asdict(APPLE), has_int64=True, has_fma=True)
         self.limits = through_metal(limits) if is_known else limits
 
-    def load(self, key, entry, generate):
-        return MetalProgram(self, generate().text, entry)
+    def load_all(self, kernels, threads):
+        return [MetalProgram(self, each.generate().text, each.entry) for each in kernels]

@@ -34,12 +34,13 @@ Generate = Callable[..., Source]
 
 
 class Loadable(NamedTuple):
-    """The arguments of `Device.load`, and a dispatch that the program will be bound to."""
+    """A kernel to load. `generate` is called only if nothing was compiled for `key` before."""
 
     key: str
     entry: str
     generate: Generate
     dispatch: "Dispatch | None" = None
+    """One that the program will be bound to."""
 
 
 @dataclass(frozen=True)
@@ -141,12 +142,11 @@ class Device(abc.ABC):
         return f"<tilewise device {self.name}: {self.model}>"
 
     @abc.abstractmethod
-    def load(self, key: str, entry: str, generate: Generate) -> Program:
-        """Loads a kernel. It calls `generate` only if nothing was compiled for `key` before."""
-
     def load_all(self, kernels: Sequence[Loadable], threads: int) -> list[Program]:
         """Loads kernels with different keys. Only the caller's thread generates them."""
-        return [self.load(each.key, each.entry, each.generate) for each in kernels]
+
+    def load(self, key: str, entry: str, generate: Generate) -> Program:
+        return self.load_all([Loadable(key, entry, generate)], 1)[0]
 
     def joined(self, batch: Batch) -> RunAll | None:
         """Returns what runs several launches as one piece of work, if the device gains by that."""

@@ -8,7 +8,7 @@ from typing import Any
 from tilewise.errors import LimitError
 from tilewise.ir.kernel import Buffer
 from tilewise.runtime import cache
-from tilewise.runtime.device import Device, Dispatch, Generate, Launch, Program, Stream
+from tilewise.runtime.device import Device, Dispatch, Launch, Loadable, Program, Stream
 from tilewise.targets.abi import length_macro, packing
 from tilewise.targets.limits import APPLE
 
@@ -54,6 +54,10 @@ class MetalDevice(Device):
     @abc.abstractmethod
     def compile(self, text: str, entry: str, arrays: list[Buffer]) -> Run: ...
 
-    def load(self, key: str, entry: str, generate: Generate) -> Program:
-        text = cache.fetch(f"{self.language}\n{key}", lambda: generate().text.encode())
-        return MetalProgram(self, text.decode(), entry)
+    def load_all(self, kernels: Sequence[Loadable], threads: int) -> list[Program]:
+        def program(each: Loadable) -> Program:
+            key = f"{self.language}\n{each.key}"
+            text = cache.fetch(key, lambda: each.generate().text.encode())
+            return MetalProgram(self, text.decode(), each.entry)
+
+        return [*map(program, kernels)]

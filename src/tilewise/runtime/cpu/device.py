@@ -137,9 +137,6 @@ class CpuDevice(Device):
     def model(self) -> str:  # type: ignore[override]
         return f"{self.target.cpu}, {8 * self.limits.vector_bytes}-bit vectors"
 
-    def load(self, key: str, entry: str, generate: Generate) -> Program:
-        return self.load_all([Loadable(key, entry, generate)], 1)[0]
-
     def load_all(self, kernels: Sequence[Loadable], threads: int) -> list[Program]:
         def prepare(generate: Generate) -> Callable[[], bytes]:
             source = generate()

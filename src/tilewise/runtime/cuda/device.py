@@ -219,9 +219,6 @@ class CudaDevice(Device):
             if before is not None:
                 driver.call("cuCtxSetCurrent", before)
 
-    def load(self, key: str, entry: str, generate: Generate) -> Program:
-        return self.load_all([Loadable(key, entry, generate)], 1)[0]
-
     def load_all(self, kernels: Sequence[Loadable], threads: int) -> list[Program]:
         by_key = {each.key: each.generate for each in kernels}
         stored = compiled(by_key, self.architecture, self.release, threads)

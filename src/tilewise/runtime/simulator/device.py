@@ -16,9 +16,9 @@ from tilewise.ir.kernel import Buffer, Kernel, Let, Line, Unprinted, statements
 from tilewise.runtime.device import (
     Device,
     Dispatch,
-    Generate,
     HostArray,
     Launch,
+    Loadable,
     Memory,
     Program,
     Stream,
@@ -141,10 +141,13 @@ class Simulator(Device):
     def __init__(self, limits: GpuLimits = H100) -> None:
         self.limits = limits
 
-    def load(self, key: str, entry: str, generate: Generate) -> Program:
-        text = generate().text
-        assert isinstance(text, Unprinted)
-        return _Program(text.kernel, self.limits)
+    def load_all(self, kernels: Sequence[Loadable], threads: int) -> list[Program]:
+        def program(each: Loadable) -> Program:
+            text = each.generate().text
+            assert isinstance(text, Unprinted)
+            return _Program(text.kernel, self.limits)
+
+        return [*map(program, kernels)]
 
     def allocate(self, size: int, stream: Stream = 0) -> Memory:
         number = next(_numbers)

@@ -199,16 +199,13 @@ class WebGpuDevice(Device):
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"{self} ({self.model}) did not start: {error}") from None
 
-    def load(self, key: str, entry: str, generate: Generate) -> Program:
-        return _Program(self, key, entry, generate)
-
     def load_all(self, kernels: Sequence[Loadable], threads: int) -> list[Program]:
         def prepare(each: Loadable) -> Callable[[], Program]:
             program = _Program(self, each.key, each.entry, each.generate)
             return functools.partial(program.compile, each.dispatch)
 
         if threads == 1 or len(kernels) == 1:
-            return super().load_all(kernels, threads)
+            return [_Program(self, each.key, each.entry, each.generate) for each in kernels]
         _ = self.queue  # which two threads must not both start
         return side_by_side([functools.partial(prepare, each) for each in kernels], threads)
 
