@@ -64,13 +64,17 @@ def load_order(phase: Phase) -> LoadOrder:
     operands = (*(arg for expr in nodes for arg in expr.args), *phase.values)
     uses = [each for each in operands if each.op == "read"]
 
-    def order(key: Callable[[Expr], Hashable], by_last_use: bool = False) -> LoadOrder:
+    def numbered(key: Callable[[Expr], Hashable], by_last_use: bool = False) -> tuple[int, ...]:
         keys = [*dict.fromkeys(map(key, uses[::-1]))][::-1] if by_last_use else map(key, uses)
         numbers = {each: number for number, each in enumerate(dict.fromkeys(keys))}
-        strand_of = {read: numbers[key(read)] for read in uses}
+        return tuple(numbers[key(read)] for read in uses)
+
+    def order(numbers: tuple[int, ...]) -> LoadOrder:
+        strand_of = dict(zip(uses, numbers, strict=True))
         return LoadOrder(strand_of, _strands(nodes, strand_of, ROW if phase.halo.rows else COLUMN))
 
-    orders = order(lambda _: 0), order(_source), order(_source, True), order(_column)
+    ways = (0,) * len(uses), numbered(_source), numbered(_source, True), numbered(_column)
+    orders = [*map(order, dict.fromkeys(ways))]
     best = min(orders, key=lambda each: each.registers(_USUAL_BLOCK))
     return together if best is orders[0] else best
 
@@ -98,8 +102,8 @@ def _strands(nodes: list[Expr], strand_of: Mapping[Expr, int], axis: int) -> tup
                     offset = expr.args[ROW].bounds[1], expr.args[COLUMN].bounds[1]
                     waiting[strand][_source(expr)].add(offset)
         elif first == last:
-            changes[first].update({start: 1})
-            changes[first].subtract({end: 1})
+            changes[first][start] += 1
+            changes[first][end] -= 1
         else:
             for strand in range(first + 1, last + 1):
                 held[strand] += 1
