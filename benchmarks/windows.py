@@ -62,8 +62,9 @@ WIDE = [
 def ratio(name, img, size):
     if size > LARGEST[name] or (name == "median" and size > 5 and img.dtype != "u1"):
         return ""
-    calls = (functools.partial(each, img, size) for each in FILTERS[name])
-    mine, peer = milliseconds(*calls, rounds=2, repeats=2)
+    calls = [functools.partial(each, img, size) for each in FILTERS[name]]
+    repeats = min(max(int(0.03 / common.seconds_once(calls[1])), 2), 50)
+    mine, peer = milliseconds(*calls, rounds=2, repeats=repeats)
     return f"{peer / mine:.1f}x"
 
 
