@@ -56,9 +56,13 @@ def plan(
     threads = min(thread_count(), tiling.total)
 
     def prepare(device: Device) -> Launch:
+        @functools.cache
+        def bound_checks() -> list[tuple[Launch, int]]:
+            """Compiled when first needed, which for most images is never."""
+            programs = load_all(checks, device)
+            return [(programs[step].bind(step.dispatch), len(step.sources)) for step in checks]
+
         THREAD_POOL.load()
-        programs = load_all(checks, device)
-        launches = [(programs[step].bind(step.dispatch), len(step.sources)) for step in checks]
         spans = [[*_spans(operation, axis, shape[axis], tiling.steps[axis])] for axis in AXES]
         tasks = [*itertools.product(np.ndindex(shape[:COLUMN:-1]), itertools.product(*spans))]
         weights_from = functools.lru_cache(1)(functools.partial(_Weights, operation, tiling.tile))
@@ -83,7 +87,7 @@ def plan(
             if not all(each.is_reached for _, each in verdicts):
                 run_in_python(hand_over, verdicts, threads)
                 rest = iter(values[len(arrays) :])
-                for check, count in launches:
+                for check, count in bound_checks():
                     check(stream, [*itertools.islice(rest, count)])
 
         return launch
