@@ -171,7 +171,8 @@ class _Program(Program):
                 self.task(0, (*passed, number, x, y, z))
         for buffer in (each for each in places if each.writable):
             allocation = places[buffer][0]
-            self._check(buffer, allocation, runs)
+            if not buffer.atomic:
+                self._check(buffer, allocation, runs)
             allocation.bytes[:] = runs[0].copies[allocation]
 
     def _check(self, buffer, allocation, runs):

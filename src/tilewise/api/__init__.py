@@ -22,6 +22,7 @@ from tilewise.api.operations import (
     transpose,
 )
 from tilewise.api.precomputing import precompute
+from tilewise.api.scatter import scatter
 from tilewise.call.function import Function
 from tilewise.call.kernels import KernelFunction
 from tilewise.errors import (
@@ -200,6 +201,7 @@ __all__ = [
     "reduce",
     "rint",
     "scan",
+    "scatter",
     "sign",
     "simd_and",
     "simd_group",

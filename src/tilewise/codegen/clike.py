@@ -202,6 +202,8 @@ class Printer(abc.ABC):
 
     def atomic(self, operation: str, buffer: Buffer, index: Expr, value: Expr) -> str:
         """A call that makes the update and returns the old value."""
+        if operation == "load":
+            return self.element(buffer, index, buffer.dtype, 1)
         element = f"&{self.subscripted(buffer, index)}"
         return self.call(self.functions[f"atomic_{operation}"], element, value, *self.memory_order)
 

@@ -371,6 +371,14 @@ template <class T> {_INLINE} T simd_prefix_sum(T value) {{
         address = f"({self.type(value.dtype, value.lanes)}*)&{self.subscripted(buffer, index)}"
         self.line(f"{self.call('__stcs', address, value)};")
 
+    def atomic(self, operation: str, buffer: Buffer, index: Expr, value: Expr) -> str:
+        address = f"&{self.subscripted(buffer, index)}"
+        if operation == "load":
+            return f"*(volatile {self.type(buffer.dtype)}*){address}"
+        if operation == "add" and buffer.dtype is I64:  # only the unsigned type has this one
+            return self.call("atomicAdd", f"({self.type(U64)}*){address}", build.cast(value, U64))
+        return super().atomic(operation, buffer, index, value)
+
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         self.line(f"{self.call('prefetch', f'&{self.subscripted(buffer, index)}')};")
 

@@ -234,8 +234,10 @@ class HlslPrinter(GraphicsPrinter):
         if old:
             self.line(f"{self.declaration(old, True)};")
         element = self.element(buffer, update.index, buffer.dtype, 1)
-        function = f"Interlocked{update.operation.capitalize()}"
-        self.line(f"{self.call(function, element, update.value, *filter(None, [old]))};")
+        operation, value = update.operation.capitalize(), update.value
+        if update.operation == "load":
+            operation, value = "Or", build.const(0, buffer.dtype)
+        self.line(f"{self.call(f'Interlocked{operation}', element, value, *filter(None, [old]))};")
 
     # Expressions
 

@@ -99,9 +99,12 @@ class Store:
 
 @dataclass(frozen=True)
 class Atomic:
-    """Combines `value` into a 32-bit integer element, and declares `variable` as its old value."""
+    """Combines `value` into an element, and declares `variable` as its old value.
 
-    operation: Literal["add", "min", "max", "and", "or", "xor", "exchange"]
+    The element is a 32-bit integer, unless a GPU `has_wide_atomics`. A `load` ignores `value`.
+    """
+
+    operation: Literal["add", "min", "max", "and", "or", "xor", "exchange", "load"]
     buffer: Buffer
     index: Expr
     value: Expr

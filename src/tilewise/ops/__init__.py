@@ -31,6 +31,10 @@ def _plan_operation(planner: Planner, operation: Operation) -> None:
             from tilewise.ops.reduce.plan import plan_reduction
 
             plan_reduction(planner, operation)
+        case operations.Scatter():
+            from tilewise.ops.scatter.plan import plan_scatter
+
+            plan_scatter(planner, operation)
         case operations.Scan():
             from tilewise.ops.scan.plan import plan_scan
 

@@ -41,6 +41,8 @@ class GpuLimits:
     """Whether one instruction takes the minima or maxima of two pairs of 16-bit integers."""
     has_branching_division: bool = False
     """Whether exact quotients and roots branch for rare operands, which a vector can do once."""
+    has_wide_atomics: bool = False
+    """Whether atomics also take int64, and add float64."""
     has_prefetch: bool = False
     """Whether a kernel can ask for memory to be brought into the cache."""
     registers: int = 128
@@ -128,6 +130,7 @@ H100 = GpuLimits(
     cores=132,
     has_paired_extremes=True,
     has_branching_division=True,
+    has_wide_atomics=True,
     has_prefetch=True,
     registers=255,
     least_simd_width=32,

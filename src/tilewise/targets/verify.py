@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tilewise.dtypes import BOOL, F64, I32, U32
+from tilewise.dtypes import BOOL, F64, I32, I64, U32
 from tilewise.errors import DeviceError, LimitError
 from tilewise.ir.expr import MATHS, Expr
 from tilewise.ir.int_math import round_up
@@ -126,7 +126,8 @@ class _Verifier:
             case Atomic(_, buffer, index, value, old):
                 self.require(buffer.atomic, "a buffer is not declared atomic", buffer)
                 agree = self.access(buffer, index, value, writes=True)
-                agree = agree and (old or value).dtype is buffer.dtype in (I32, U32)
+                types = (I32, U32, I64, F64) if self.limits.has_wide_atomics else (I32, U32)
+                agree = agree and (old or value).dtype is buffer.dtype in types
             case If(condition):
                 agree = condition.dtype is BOOL and condition.lanes == 1
             case For(variable, start, stop, step):

@@ -20,6 +20,7 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import (
     Assign,
+    Atomic,
     Break,
     Buffer,
     Fence,
@@ -132,6 +133,8 @@ class _Statements(Expressions):
                 self.slot(variable, self.value(value, variable.lanes))
             case Store():
                 self.store(statement)
+            case Atomic():
+                self.atomic(statement)
             case Prefetch(buffer, index):
                 address = self.address(buffer, index)
                 self.call("llvm.prefetch.p0", "void", f"ptr {address}", "i32 0", "i32 2", "i32 1")
@@ -200,6 +203,19 @@ class _Statements(Expressions):
         self.exits.append(end)
         self.block(body)
         self.exits.pop()
+
+    def atomic(self, update: Atomic) -> None:
+        """A load, or a signed integer's update."""
+        dtype, address = update.buffer.dtype, f"ptr {self.address(update.buffer, update.index)}"
+        if update.operation == "load":
+            old = self.emit(
+                f"load atomic {type_of(dtype)}, {address} monotonic, align {dtype.size}"
+            )
+        else:
+            operands = f"{address}, {self.typed(update.value)}"
+            old = self.emit(f"atomicrmw {update.operation} {operands} monotonic")
+        if update.variable:
+            self.named[update.variable] = old
 
     def store(self, store: Store) -> None:
         buffer, value = store.buffer, self.typed(store.value)

@@ -324,7 +324,7 @@ class WgslPrinter(WordPrinter):
             self.line(f"{self._access(buffer, index, 'store', value)};")
 
     def atomic(self, operation: str, buffer: Buffer, index: Expr, value: Expr) -> str:
-        return self._access(buffer, index, operation, value)
+        return self._access(buffer, index, operation, *[value] * (operation != "load"))
 
     # Expressions
 

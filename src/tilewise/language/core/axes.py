@@ -9,6 +9,8 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 from tilewise.dtypes import I64
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import build
@@ -195,6 +197,23 @@ def axis_number(caller: str, image: Any, axis: Any) -> int:
             f"{caller} takes one axis, but {axis!r} names {len(found)} of {describe(image)}"
         )
     return found[0]
+
+
+def tile_sizes(caller: str, image: Any, tile: Any) -> dict[int, int]:
+    """For a `tile=`, its size on each spatial axis on which that is more than 1."""
+    axes = [axis for axis in array_axes(image) if axis in AXES]
+    sizes = list(tile) if np.iterable(tile) and not isinstance(tile, str) else [tile] * len(axes)
+    if len(sizes) != len(axes):
+        raise ArgumentError(
+            f"{caller}: tile is a number, or one for each of the {len(axes)} spatial axes of "
+            f"layout {layout_of(image)}, not {tile!r}"
+        )
+    if any(isinstance(each, bool) or not isinstance(each, numbers.Integral) for each in sizes):
+        raise ArgumentTypeError(f"{caller}: a tile's sizes are integers, not {tile!r}")
+    if min(sizes, default=1) < 1:
+        raise ArgumentError(f"{caller}: a tile's sizes are at least 1, not {tile!r}")
+    longest = current().longest_axis
+    return {a: min(int(n), longest) for a, n in zip(axes, sizes, strict=True) if n > 1}
 
 
 def _named_by(caller: str, image: Any, axis: Any) -> list[int]:

@@ -14,7 +14,7 @@ from tilewise.ir.graph import AXES, CHANNEL
 from tilewise.ir.monoids import Monoid, built_in
 from tilewise.ir.operations import Reduction, TileSizes
 from tilewise.language.core.arithmetic import Scalar, fits_float, nearest_quotient, stored
-from tilewise.language.core.axes import array_axes, axis_numbers
+from tilewise.language.core.axes import array_axes, axis_numbers, tile_sizes
 from tilewise.language.core.broadcasting import call_ufunc
 from tilewise.language.core.context import ChannelsMix, current
 from tilewise.language.core.images import channels_of, image_of, record, require_image, value_of
@@ -47,19 +47,7 @@ class _Types(NamedTuple):
 
 def tile_reduce(image: Any, tile: Any, op: Any, identity: Any) -> Any:
     _check("tile_reduce", image, op)
-    axes = [axis for axis in array_axes(image) if axis in AXES]
-    sizes = list(tile) if np.iterable(tile) and not isinstance(tile, str) else [tile] * len(axes)
-    if len(sizes) != len(axes):
-        raise ArgumentError(
-            f"tile_reduce: tile is a number, or one for each of the {len(axes)} spatial axes of "
-            f"layout {image.layout}, not {tile!r}"
-        )
-    if any(isinstance(each, bool) or not isinstance(each, numbers.Integral) for each in sizes):
-        raise ArgumentTypeError(f"tile_reduce: a tile's sizes are integers, not {tile!r}")
-    if min(sizes, default=1) < 1:
-        raise ArgumentError(f"tile_reduce: a tile's sizes are at least 1, not {tile!r}")
-    longest = current().longest_axis
-    tiles = {a: min(int(n), longest) for a, n in zip(axes, sizes, strict=True) if n > 1}
+    tiles = tile_sizes("tile_reduce", image, tile)
     return _reduced("tile_reduce", image, op, identity, tiles, keepdims=True)
 
 

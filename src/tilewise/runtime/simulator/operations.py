@@ -137,6 +137,8 @@ def apply(expr: Expr, args: Sequence[ThreadValues]) -> ThreadValues:
 def _combining(operation: str) -> Callable[[Numbers, Numbers], Numbers]:
     if operation == "exchange":
         return lambda old, new: new
+    if operation == "load":
+        return lambda old, new: old
     return function_of("add" if operation == "sum" else operation)
 
 

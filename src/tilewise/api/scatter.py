@@ -1,0 +1,57 @@
+"""`tw.scatter`, whose tuples of arrays become the separate arguments of a fused function."""
+
+import functools
+from typing import Any
+
+from tilewise.api.decorators import method
+from tilewise.call.wrappers import AxisFunction, MethodBody
+from tilewise.language.definition import Const, Shape
+from tilewise.ops.scatter import trace
+
+
+def _scatter(
+    *arrays: Any, shape: Shape, indices: Const, op: Const, axis: Const, tile: Const
+) -> Any:
+    return trace.scatter(arrays[indices:], arrays[:indices], shape, op, axis, tile)
+
+
+_scatter.__name__ = "scatter"
+_FUNCTION = AxisFunction(_scatter, is_stencil=False, defaults={"layout": "...HW"})
+
+
+@method
+def scatter(
+    values: Any,
+    index: Any,
+    shape: Any,
+    op: Any = "sum",
+    *,
+    axis: Any = None,
+    tile: Any = None,
+    **options: Any,
+) -> MethodBody[Any]:
+    """Combines each of `values` into the bin that `index` names, as `np.add.at` and its kin do.
+
+    `index` is an integer image, or a tuple with one for each axis of `shape`. An index out of range
+    is dropped. `values` is an image or a number, or a tuple of them for as many results.
+
+    `op`, or each of a tuple of them, is "sum", "mean", "min", "max", "or", "and" or "xor". Or it is
+    "union": a value is then the number of another bin, in C order, and joins the two; and each bin
+    gets the least number that it is joined to.
+
+    As in `tw.reduce`, `axis` names the axes that are combined. With `tile`, as in `tw.tile_reduce`,
+    each tile of each sample and channel has bins of its own. The axes that remain come first in the
+    result, and then those of `shape`.
+
+    >>> import numpy as np, tilewise as tw
+    >>> tw.scatter(np.array([1.5, 2, 4, 8]), np.array([2, 0, 2, 7]), 3)
+    array([2. , 0. , 5.5])
+    >>> tw.scatter(np.array([3, 4]), np.array([1, 3]), 5, "union")
+    array([0, 1, 2, 1, 1], dtype=int32)
+    """
+    indices = index if isinstance(index, tuple) else (index,)
+    each = values if isinstance(values, tuple) else (values,)
+    op = (op,) * len(each) if isinstance(values, tuple) and not isinstance(op, tuple) else op
+    shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    stated = {"shape": shape, "indices": len(indices), "op": op, "axis": axis, "tile": tile}
+    return (yield functools.partial(_FUNCTION, *indices, *each, **stated, **options))

@@ -1,0 +1,154 @@
+"""A scatter on the CPU. Bins and values are computed as vectors, and combined one by one.
+
+A task has bins of its own: those of its tiles or samples, or else a copy of them all. So it needs
+no atomics, but for a union.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewise.dtypes import BOOL, I32
+from tilewise.ir import build, kernel
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.kernel import Buffer, Store
+from tilewise.lower.blocks import enter_layer
+from tilewise.lower.builder import Builder, KernelBody, task_position
+from tilewise.lower.cpu.shuffles import shuffle
+from tilewise.lower.pointwise import CpuSinglePhase
+from tilewise.lower.signature import Signature
+from tilewise.ops.scatter import union_find
+from tilewise.ops.scatter.bins import Field
+from tilewise.ops.scatter.schedule import PIECE, CpuScatter
+from tilewise.schedule.schedules import Block
+
+
+class Bands(NamedTuple):
+    """The parameters that say which pixels a task takes. See `schedule.CpuShares`."""
+
+    layers: Expr
+    rows: Expr
+    all_layers: Expr
+    parts: Expr
+    pitch: Expr
+    """From one part's copy of the bins to the next; 0 if they share them."""
+
+    @classmethod
+    def of(cls, signature: Signature, schedule: CpuScatter) -> "Bands":
+        counts = signature.counts("band_layers", "band_rows", "layers", "parts")
+        return cls._make([*counts, build.variable("pitch", schedule.index)])
+
+
+def lower(
+    signature: Signature, fields: Sequence[Field], schedule: CpuScatter, bands: Bands
+) -> KernelBody:
+    builder, lanes, index = Builder(), schedule.lanes, signature.index
+    part, down, deep = task_position(index)
+    start = builder.let("copy", build.mul(build.cast(part, schedule.index), bands.pitch))
+    combiner = _Combiner(builder, fields, schedule, start)
+    first = builder.let("first_layer", build.mul(deep, bands.layers))
+    layers = build.minimum(bands.layers, build.sub(bands.all_layers, first))
+    top = builder.let("top", build.mul(down, bands.rows))
+    rows = builder.let("rows", build.minimum(bands.rows, build.sub(signature.height, top)))
+    pieces = builder.let("pieces", build.quot(build.add(signature.row_length, PIECE - 1), PIECE))
+    count = builder.let("count", build.mul(build.mul(layers, rows), pieces))
+    share = builder.let("share", build.add(build.quot(build.sub(count, 1), bands.parts), 1))
+    begin = builder.let("begin", build.mul(part, share))
+    with builder.loop("item", begin, build.minimum(build.add(begin, share), count)) as item:
+        line = builder.let("line", build.quot(item, pieces))
+        layer = enter_layer(builder, signature, build.add(first, build.quot(line, rows)))
+        y = builder.let("y", build.add(top, build.rem(line, rows)))
+        left = builder.let("left", build.mul(build.rem(item, pieces), PIECE))
+        right = build.minimum(build.add(left, PIECE), signature.row_length)
+        with builder.loop("x", left, right, lanes) as x:
+            block = CpuSinglePhase(signature.group, signature, layer, y, x, Block(1, 1), lanes)
+            for version in block.versions(builder):
+                combiner.take(version)
+    return KernelBody(builder.body, tuple(combiner.spilled.values()))
+
+
+def _any(lanes: Expr) -> Expr:
+    return lanes if lanes.lanes == 1 else node("any", BOOL, (lanes,), lanes=1)
+
+
+def _across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
+    while half := vector.lanes // 4 * 2:
+        vector = combine(shuffle([vector], range(half)), shuffle([vector], range(half, 2 * half)))
+    return combine(kernel.lane(vector, 0), kernel.lane(vector, 1))
+
+
+class _Combiner:
+    def __init__(
+        self, builder: Builder, fields: Sequence[Field], schedule: CpuScatter, start: Expr
+    ) -> None:
+        self.builder, self.fields, self.schedule, self.start = builder, fields, schedule, start
+        self.spilled: dict[object, Buffer] = {}
+
+    def take(self, block: CpuSinglePhase) -> None:
+        builder, planes = self.builder, block.group.outputs[0].planes
+        vectors = [vector for (vector,) in block.values()]
+        needed, stated = block.is_needed((0, 0)), block.phase.values
+        bins = [builder.let("bins", build.select(needed, each, -1)) for each in vectors[:planes]]
+        for plane, numbers in enumerate(bins):
+            values = vectors[planes + plane :: planes]
+            if block.inside and stated[plane].bounds[0] >= 0 and not self.schedule.is_union:
+                self._combine(numbers, kernel.lane(numbers, 0), values, build.TRUE, True)
+                continue
+            are_kept = builder.let("are_kept", build.le(0, numbers))
+            with builder.when(_any(are_kept)):
+                if self.schedule.is_union:
+                    self._join(numbers, values[0])
+                else:
+                    last = builder.let("last", _across_lanes(build.maximum, numbers))
+                    self._combine(numbers, last, values, are_kept, block.inside)
+
+    def _spill(self, *vectors: Expr) -> list[Callable[[Expr], Expr]]:
+        """Stores vectors, and returns what reads a lane of each."""
+
+        def reader(number: int, vector: Expr) -> Callable[[Expr], Expr]:
+            if vector.op == "splat":
+                return lambda lane: vector.args[0]
+            new = Buffer("lanes", vector.dtype, "threadgroup", vector.lanes, True)
+            buffer = self.spilled.setdefault((number, vector.dtype), new)
+            self.builder.add(Store(buffer, build.const(0), vector))
+            return lambda lane: kernel.load(buffer, lane)
+
+        return [reader(*each) for each in enumerate(vectors)]
+
+    def _join(self, numbers: Expr, distances: Expr) -> None:
+        builder = self.builder
+        number_at, distance_at = self._spill(numbers, distances)
+        with builder.loop("lane", 0, numbers.lanes) as lane:
+            number = builder.let("node", number_at(lane))
+            with builder.when(build.le(0, number)):
+                union_find.join(builder, self.fields[0].buffer, number, distance_at(lane))
+
+    def _combine(
+        self, numbers: Expr, one: Expr, values: Sequence[Expr], are_kept: Expr, unrolled: bool
+    ) -> None:
+        """A lane that is not kept gives nothing to `one`, a kept lane's bin, so none branches."""
+        builder, lanes = self.builder, numbers.lanes
+        numbers = builder.let("bins", build.select(are_kept, numbers, one))
+        terms = []
+        for (accumulator, _), value in zip(self.fields, values, strict=True):
+            if value.op == "splat":
+                term = build.spread(build.cast(value.args[0], accumulator.dtype), lanes)
+            else:
+                term = builder.let("terms", build.cast(value, accumulator.dtype))
+            terms.append(build.select(are_kept, term, accumulator.identity))
+        readers = self._spill(numbers, *terms)
+        with builder.when(_any(build.ne(numbers, one))) as otherwise:
+            if unrolled:
+                for each in range(lanes):
+                    self._update(*(read(build.const(each, I32)) for read in readers))
+            else:
+                with builder.loop("lane", 0, lanes) as lane:
+                    self._update(*(read(lane) for read in readers))
+        with builder.inside(otherwise):
+            combines = (each.accumulator.combine for each in self.fields)
+            self._update(one, *map(_across_lanes, combines, terms))
+
+    def _update(self, number: Expr, *values: Expr) -> None:
+        number = self.builder.let("bin", number)
+        at = build.add(self.start, build.cast(number, self.start.dtype))
+        for (accumulator, buffer), value in zip(self.fields, values, strict=True):
+            self.builder.add(Store(buffer, at, accumulator.combine(kernel.load(buffer, at), value)))

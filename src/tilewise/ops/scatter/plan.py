@@ -1,0 +1,285 @@
+"""Plans a scatter: fill the bins, combine the pixels into them, and finish them if need be."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilewise.dtypes import F32, F64, I32, I64, U32, DType
+from tilewise.errors import DeviceError
+from tilewise.ir import build
+from tilewise.ir.bounds import magnitude
+from tilewise.ir.expr import Expr, node
+from tilewise.ir.graph import Image, Table, copy_of
+from tilewise.ir.int_math import ceiling
+from tilewise.ir.kernel import Buffer, Parameter
+from tilewise.ir.monoids import identity_of
+from tilewise.ir.operations import Scatter
+from tilewise.ir.symbolic_int import Formula
+from tilewise.lower.builder import KernelBody
+from tilewise.lower.signature import LaunchArgument, Signature
+from tilewise.ops.scatter import bins, cpu, gpu, schedule
+from tilewise.ops.scatter.accumulators import Accumulator, halves_of
+from tilewise.ops.scatter.bins import Field, Walk
+from tilewise.plan.placements import SHORT_ROW, in_long_rows, packed
+from tilewise.plan.planner import Planner
+from tilewise.plan.target import not_a_fragment
+from tilewise.runtime.cpu.threads import thread_count
+from tilewise.schedule.bindings import usage_of_arrays
+from tilewise.schedule.geometry import Geometry
+from tilewise.schedule.groups import Group
+from tilewise.targets.limits import CpuLimits, GpuLimits
+
+_MOST_FIELDS = 12
+_LONGEST_32_BIT = 1 << 29
+
+
+class _Total(NamedTuple):
+    """What one pass combines into one buffer: a result, or half of one."""
+
+    result: Image
+    op: str
+    values: Image
+    dtype: DType
+
+
+def plan_scatter(planner: Planner, operation: Scatter) -> None:
+    if planner.target.fragment:
+        raise not_a_fragment(planner.graph.name, "scatters")
+    _Passes(planner, operation).run()
+
+
+class _Passes:
+    def __init__(self, planner: Planner, operation: Scatter) -> None:
+        self.planner, self.operation, self.limits = planner, operation, planner.limits
+        self.grid = planner.shapes.grid(operation.operands[0])
+        self.count = math.prod(planner.shapes(operation.results[0]))
+        self.is_union = operation.ops == ("union",)
+        self.is_narrow = isinstance(self.limits, GpuLimits) and not self.limits.has_wide_atomics
+        self.halves: dict[Image, list[tuple[Accumulator, Image]]] = {}
+        """For a result that is combined in two halves, those that are done."""
+
+    def run(self) -> None:
+        operation, first, second = self.operation, [], []
+        for result, op, values in zip(
+            operation.results, operation.ops, operation.operands[1:], strict=True
+        ):
+            self._allocate(result)
+            if not self.planner.is_live(result) or self.count == 0:
+                continue
+            if self.is_narrow and result.dtype is I64 and op != "sum":
+                low, high = zip(*map(halves_of, values.values), strict=True)
+                first.append(_Total(result, op, _with_values(values, high), I32))
+                second.append(_Total(result, op, _with_values(values, low), U32))
+            else:
+                first.append(_Total(result, op, values, result.dtype))
+        most = min(self.planner.budget.most.bindings // 2, _MOST_FIELDS)
+        for start in range(0, len(first), most):
+            self._pass(first[start : start + most])
+        for each in second:
+            self._pass([self._among_winners(each)])
+
+    def _allocate(self, result: Image) -> None:
+        """Gives `result` a buffer in C order: that of an output which copies it, if it can."""
+        planner, shape = self.planner, self.planner.shapes(result)
+        axes = planner.shapes.axes_of(result)
+
+        def is_packed(array: Image) -> bool:
+            placement = planner.placement(array)
+            return not placement.start and placement[:2] == packed(shape, axes)[0][:2]
+
+        copies = [each for each in planner.graph.outputs if each.values == copy_of(result).values]
+        if not (copies and all(map(is_packed, copies)) and is_packed(planner.allocate(result))):
+            grid = planner.shapes.grid(result)
+            array = planner.temporary(result.name, result.dtype, result.channels, grid, axes, True)
+            planner.alias(result, array)
+
+    def _among_winners(self, low: _Total) -> _Total:
+        """The low half of an extreme counts only if its high half is the one that won."""
+        if low.op not in ("min", "max"):
+            return low
+        length = self.planner.add_size("bins", self.count, I32, (1, I32.limits[1]))
+        winners = Table("high_halves", I32, (length,), by_value=False)
+        self.planner.alias_table(winners, self.halves[low.result][0][1])
+        index, *operands = self.operation.operands
+        whole, values = operands[self.operation.results.index(low.result)], []
+        for number, value in zip(index.values, whole.values, strict=True):
+            half, high = halves_of(value)
+            has_won = build.eq(high, node("table", I32, (number,), winners))
+            values.append(build.select(has_won, half, identity_of(low.op, U32)))
+        return low._replace(values=_with_values(whole, values))
+
+    def _accumulator(self, total: _Total, pixels: int) -> Accumulator:
+        """The narrowest that holds the contributions of so many pixels."""
+        if total.op != "sum":
+            return Accumulator(total.op, total.dtype)
+        if total.dtype is F64 and self.is_narrow:
+            raise DeviceError(
+                "scatter adds float64 values only on the CPU and CUDA, which have atomics that "
+                "wide; convert the values with .astype(np.float32)"
+            )
+        if total.dtype.is_float:
+            return Accumulator("sum", F32, True) if self.is_narrow else Accumulator("sum", F64)
+        largest = sum(magnitude(each.bounds) for each in total.values.values)
+        if not isinstance(pixels, Formula) and largest * pixels <= I32.limits[1]:
+            return Accumulator("sum", I32)
+        return Accumulator("sum", I64, self.is_narrow)
+
+    def _pass(self, totals: Sequence[_Total]) -> None:
+        planner, limits = self.planner, self.limits
+        group, geometry = self._prologue(totals)
+        planes = self.operation.operands[0].planes
+        problem = schedule.Problem(geometry, planes, self.count, self.is_union, I32)
+        shares, length = None, self.count
+        if isinstance(limits, CpuLimits) and 0 not in self.grid:
+            is_exact = not any(each.dtype.is_float for each in totals)
+            tiles = self.operation.tiles
+            shares = schedule.on_the_cpu(problem, self.grid, tiles, is_exact, thread_count())
+            length = shares.copies * shares.pitch or length
+        problem = problem._replace(index=I64 if int(length) > _LONGEST_32_BIT else I32)
+        has_copies = shares is not None and shares.copies > 1
+        arrays: dict[Field, Image] = {}
+        for total in totals:
+            is_final = not (has_copies or self.is_narrow or total.dtype.is_float)
+            accumulator = self._accumulator(total, problem.pixels)
+            accumulator = Accumulator(total.op, total.dtype) if is_final else accumulator
+            word, array = accumulator.word, total.result
+            if has_copies or accumulator != (total.op, array.dtype, False):
+                array = planner.flat_temporary("totals", word, length * accumulator.words)
+            is_shared = self.is_union or isinstance(limits, GpuLimits)
+            buffer = Buffer("totals", word, "device", writable=True, atomic=is_shared)
+            arrays[Field(accumulator, buffer)] = array
+        given: dict[Parameter, LaunchArgument] = {f.buffer: array for f, array in arrays.items()}
+        walk = self._walk(problem.index)
+        plain = [Field(a, dataclasses.replace(b, atomic=False)) for a, b in arrays]
+        filled = {each.buffer: array for each, array in zip(plain, arrays.values(), strict=True)}
+        self._visit("clear", functools.partial(bins.fill, walk, plain), filled, length)
+        if shares:
+            self._on_the_cpu(group, problem, [*arrays], given, shares)
+        elif 0 not in self.grid:
+            self._on_a_gpu(group, problem, [*arrays], given, totals)
+        for total, (field, array) in zip(totals, arrays.items(), strict=True):
+            if self.is_union:
+                flatten = functools.partial(bins.flatten, walk, field.buffer)
+                self._visit("flatten", flatten, given, length)
+            elif array is not total.result:
+                self._finish(total, field.accumulator, array, walk, shares if has_copies else None)
+
+    def _prologue(self, totals: Sequence[_Total]) -> tuple[Group, Geometry]:
+        planner, grid = self.planner, self.grid
+        images = [self.operation.operands[0], *(each.values for each in totals)]
+        if 0 in grid:
+            return Group("", 1, (), (), {}), planner.geometry((), grid)
+        budget = planner.budget.less(usage_of_arrays(written=len(totals)))
+        group = planner.fuse(images, grid, budget=budget, single_phase=True)
+        group = dataclasses.replace(group, destinations=())
+        geometry = planner.geometry(group.inputs, grid, group.centred)
+        is_short = not planner.target.is_export and geometry.row_length < SHORT_ROW
+        if is_short and group.is_pointwise and group.inputs:
+            joined = in_long_rows(grid, planner.placements(group.inputs), self.limits)
+            if joined.row_length > geometry.row_length:
+                return dataclasses.replace(group, rank=1 if joined.height == 1 else 2), joined
+        return group, geometry
+
+    def _on_the_cpu(
+        self,
+        group: Group,
+        problem: schedule.Problem,
+        fields: Sequence[Field],
+        given: Mapping[Parameter, LaunchArgument],
+        shares: schedule.CpuShares,
+    ) -> None:
+        assert isinstance(self.limits, CpuLimits)
+        geometry = problem.geometry
+        chosen = schedule.CpuScatter(self.limits.vector_bytes // 4, self.is_union, problem.index)
+        signature = Signature(group, self.planner.target.variant(group, geometry))
+        bands = cpu.Bands.of(signature, chosen)
+        sizes = shares.layers, shares.rows, geometry.layers, shares.parts, shares.pitch
+        arguments = {
+            **given,
+            **signature.arguments(geometry),
+            **dict(zip(bands, sizes, strict=True)),
+        }
+        lowering = functools.partial(cpu.lower, signature, fields, chosen, bands)
+        facts = {"bins": f"{self.count:,}, in {shares.copies} copies" if shares.pitch else "shared"}
+        tasks = shares.tasks(geometry)
+        self.planner.launch(group.name, lowering, arguments, tasks, shares.threads, facts)
+
+    def _on_a_gpu(
+        self,
+        group: Group,
+        problem: schedule.Problem,
+        fields: Sequence[Field],
+        given: Mapping[Parameter, LaunchArgument],
+        totals: Sequence[_Total],
+    ) -> None:
+        limits, target, geometry = self.limits, self.planner.target, problem.geometry
+        assert isinstance(limits, GpuLimits)
+        private = [self._accumulator(each, schedule.MOST_IN_A_GROUP) for each in totals]
+        chosen = schedule.on_a_gpu(problem, private, limits, target.is_export)
+        variant = (target.plain_variant if target.is_export else target.variant)(group, geometry)
+        signature = Signature(group, variant)
+        region, sizes = gpu.Region.of(signature), schedule.region_for(problem, chosen, limits)
+        arguments = {
+            **given,
+            **signature.arguments(geometry),
+            **dict(zip(region, sizes, strict=True)),
+        }
+        columns, thread_rows, across_bits = sizes
+        down = ceiling(geometry.height, thread_rows * (chosen.threads >> across_bits))
+        groups = ceiling(geometry.row_length, columns), down, geometry.layers
+        lowering = functools.partial(gpu.lower, signature, fields, chosen, region, limits)
+        held = (
+            f"a cache of {chosen.slots}" if chosen.is_tagged else "all" if chosen.slots else "none"
+        )
+        facts = {"bins": f"{held} in threadgroup memory"}
+        self.planner.launch(group.name, lowering, arguments, groups, chosen.threads, facts)
+
+    def _finish(
+        self,
+        total: _Total,
+        accumulator: Accumulator,
+        array: Image,
+        walk: Walk,
+        shares: schedule.CpuShares | None,
+    ) -> None:
+        sources = [(accumulator, array), *self.halves.get(total.result, ())]
+        if total.dtype is not total.result.dtype and not sources[1:]:
+            self.halves[total.result] = sources
+            return
+        fields = [Field(each, Buffer("totals", each.word, "device")) for each, _ in sources]
+        result = Buffer(total.result.name, total.result.dtype, "device", writable=True)
+        arguments: dict[Parameter, LaunchArgument] = {result: total.result}
+        arguments.update((f.buffer, each) for f, (_, each) in zip(fields, sources, strict=True))
+        copies = None
+        if shares:
+            copies = (
+                build.variable("copies", walk.count.dtype),
+                build.variable("pitch", walk.count.dtype),
+            )
+            arguments.update(zip(copies, (shares.copies, shares.pitch), strict=True))
+        lowering = functools.partial(bins.finish, walk, fields, result, copies)
+        self._visit("finish", lowering, arguments, self.count)
+
+    def _walk(self, index: DType) -> Walk:
+        count = build.variable("bins", index, bounds=(1, index.limits[1] // 2))
+        return Walk.of(count, self.limits, self.planner.target.is_export)
+
+    def _visit(
+        self,
+        name: str,
+        lowering: functools.partial[KernelBody],
+        arguments: Mapping[Buffer, LaunchArgument] | Mapping[Parameter, LaunchArgument],
+        count: int,
+    ) -> None:
+        """Launches one of the kernels in `bins`, whose first argument is a `Walk`."""
+        walk: Walk = lowering.args[0]
+        groups = walk.groups(count)
+        threads = walk.threads or min(thread_count(), groups[0])
+        given = dict([*arguments.items(), (walk.count, count)])
+        self.planner.launch(f"{self.planner.graph.name}_{name}", lowering, given, groups, threads)
+
+
+def _with_values(stage: Image, values: Sequence[Expr]) -> Image:
+    return dataclasses.replace(stage, dtype=values[0].dtype, values=tuple(values))
