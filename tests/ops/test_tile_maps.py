@@ -147,6 +147,43 @@ def test_a_tile_decides_what_runs(device):
     assert result.tolist() == [0, 1, 2, 3, 4, 20, 0, 7, 53, 54, 55, 56]
 
 
+@tw.fuse
+def _plus_sizes(img):
+    half = img[::2]
+    sizes = 100 * img.shape[0] + half.shape[0]
+
+    def added(tile):
+        for x in tw.parallel(4):
+            tile[x] += sizes
+        return tile
+
+    return tw.map_tiles(added, half, 4)
+
+
+@tw.fuse
+def _plus_length(img):
+    (length,) = img.shape
+
+    def added(tile):
+        for x in tw.parallel(4):
+            tile[x] += length
+        return tile
+
+    return tw.map_tiles(added, img, 4)
+
+
+def test_a_tile_sees_sizes(device):
+    for length in 9, 12:
+        result = _plus_sizes(np.zeros(length, np.int32), device=device)
+        assert result.tolist() == [100 * length + (length + 1) // 2] * ((length + 1) // 2)
+
+
+@pytest.mark.parametrize("function", [_plus_sizes, _plus_length])
+def test_a_tile_is_not_told_the_size_of_a_chunk(function):
+    with pytest.raises(tw.ArgumentError, match="cannot be run in chunks"):
+        function(da.zeros(16, np.int32, chunks=8))
+
+
 def test_check_finds_iterations_that_race():
     def racing(tile):
         for x in tw.parallel(7):

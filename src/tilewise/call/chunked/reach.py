@@ -50,6 +50,7 @@ def is_local(graph: Graph) -> bool:
     return all(
         isinstance(each, TileMap | Correlation)
         and not (each.operands[0].values or each.operands[0].producer)
+        and not (isinstance(each, TileMap) and any(leaf.op == "extent" for leaf in each.leaves))
         for each in graph.operations
     )
 

@@ -224,7 +224,7 @@ class StagedRegions(StagedCall):
 
 
 def _needs_other_images(expr: Expr) -> bool:
-    return is_gather(expr) or (expr.op == "extent" and bool(expr.attr.like))
+    return is_gather(expr) or expr.op == "extent"
 
 
 def _meta(array: Any, dtype: DType) -> Any:

@@ -30,11 +30,13 @@ class TileLowering(RoutineLowering):
         super().__init__(operation.body, is_readable)
         self.operation, self.signature = operation, signature
         self._source, self._target = source, operation.results[0]
+        self._axes = range(3 - signature.rank, 3)
         self._origins = {
             axis: flat_array(f"from_{'zyx'[axis]}", signature.index, operation.padded[axis])
-            for axis in range(3 - signature.rank, 3)
+            for axis in self._axes
+            if operation.border.along(axis) not in ("nearest", "constant")
         }
-        """For each axis, the border-mapped positions that the tile's elements are loaded from."""
+        """Where a border takes more than a clamp, the positions that the tile is loaded from."""
         self.lifetimes = operation.lifetimes | dict.fromkeys(self._origins.values(), range(-1, 0))
 
     @abc.abstractmethod
@@ -42,6 +44,11 @@ class TileLowering(RoutineLowering):
         """Encloses a parallel loop nest, in which each of `indices` runs from 0 to its bound."""
 
     def expanded(self, expr: Expr) -> Expr:
+        if expr.op == "extent":  # planning makes a uniform of one that is not the grid's
+            planned = self.signature.group.outputs[-1].values
+            expr = planned[[*self.operation.leaves].index(expr)]
+        if expr.op == "extent":
+            return build.cast(self.signature.extents[expr.attr.number], expr.dtype)
         if expr.op == "uniform":
             return self.signature.numbers[expr.attr]
         if expr.op == "table":
@@ -110,6 +117,8 @@ class TileLowering(RoutineLowering):
 
     def origin(self, axis: int, index: Expr, wanted: Expr) -> Expr:
         """The position that supplies `wanted`, which lies at `index` in the tile and its halo."""
+        if axis not in self._origins:
+            return map_border(wanted, self.signature.extents[axis], "nearest")
         return self.read(Element(self._origins[axis], (index,)))
 
     def _load(self, corner: Sequence[Expr], start: Expr) -> None:
@@ -120,10 +129,10 @@ class TileLowering(RoutineLowering):
         loops = self._loops(operation.input, operation.padded, corner)
         for indices, wanted, element, whole in loops:
             found, inside = list(wanted), []
-            for axis, origins in self._origins.items():
+            for axis in self._axes:
                 if not (whole and axis == COLUMN):
                     origin = self.origin(axis, indices[axis], wanted[axis])
-                    found[axis] = self.builder.let(origins.name, origin)
+                    found[axis] = self.builder.let(f"from_{'zyx'[axis]}", origin)
                     if border.along(axis) == "constant":
                         inside.append(build.eq(found[axis], wanted[axis]))
             value = kernel.load(array.buffer, array.index(start, *found))
@@ -136,7 +145,7 @@ class TileLowering(RoutineLowering):
     def _store(self, corner: Sequence[Expr], start: Expr) -> None:
         operation, array = self.operation, self.signature.arrays[self._target]
         for _, position, element, whole in self._loops(operation.returned, operation.tile, corner):
-            axes = (a for a in self._origins if not (whole and a == COLUMN))
+            axes = (a for a in self._axes if not (whole and a == COLUMN))
             inside = (build.lt(position[a], self.signature.extents[a]) for a in axes)
             with self.builder.when(build.all_of(inside)):
                 value = build.cast(self.read(element), array.buffer.dtype)

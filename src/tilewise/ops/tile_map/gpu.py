@@ -1,6 +1,7 @@
 """`tw.map_tiles` on a GPU: a threadgroup to a tile, with a barrier after each parallel loop."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from tilewise.dtypes import F32, I32, DType
 from tilewise.ir import build, kernel, routine
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Image
-from tilewise.ir.kernel import Atomic, Barrier, Buffer, Let, Store
+from tilewise.ir.kernel import Atomic, Barrier, Buffer, For, Forever, Let, Store
 from tilewise.ir.operations import TileMap
 from tilewise.ir.routine import Element, RoutineArray, Step, Update
 from tilewise.lower.builder import KernelBody
@@ -19,6 +20,10 @@ from tilewise.lower.signature import Signature, stored_type
 from tilewise.ops.tile_map.common import TileLowering
 from tilewise.ops.tile_map.schedule import layout_of
 from tilewise.targets.limits import GpuLimits
+
+_MOST_UNROLLED = 32
+_LONGEST_COPY = 20
+"""The most statements in a parallel loop that is unrolled."""
 
 
 @dataclass(eq=False)
@@ -111,15 +116,43 @@ class GpuTileLowering(TileLowering):
     @contextlib.contextmanager
     def each(self, indices: Sequence[Expr]) -> Iterator[None]:
         builder, extents = self.builder, [each.bounds[1] + 1 for each in indices]
-        count, self._is_parallel = math.prod(extents), True
-        with builder.loop("item", self._thread, count, self.threads) as rest:
-            for index, extent in zip(indices[::-1], extents[::-1], strict=True):
-                rest, position = thread_divmod(rest, extent)
-                if index.op == "var":
-                    builder.add(Let(index, position))
+        self._is_parallel = True
+        with self._items(extents) as positions:
+            builder.add(
+                *(Let(i, p) for i, p in zip(indices, positions, strict=True) if i.op == "var")
+            )
             yield
         builder.add(Barrier())
         self._is_parallel = False
+
+    @contextlib.contextmanager
+    def _items(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
+        """A loop over this thread's share of a parallel loop's positions."""
+        builder, count = self.builder, math.prod(extents)
+        turns = count // self.threads
+        # Among powers of two, the turn and the thread give separate bits of each index.
+        if count.bit_count() + self.threads.bit_count() > 2 or not 1 < turns <= _MOST_UNROLLED:
+            with builder.loop("item", self._thread, count, self.threads) as item:
+                yield _unravelled(item, extents)
+            return
+        with builder.loop("pass", 0, turns) as turn:
+            parts = (_unravelled(e, extents) for e in (build.mul(turn, self.threads), self._thread))
+            yield [*map(build.add, *parts)]
+        # In a copy, the indices are most of the work, and unrolling makes them constants.
+        loop = builder.body[-1]
+        assert isinstance(loop, For)
+        inside = [*kernel.statements(loop.body)]
+        is_copy = not any(isinstance(each, For | Forever | Atomic) for each in inside)
+        is_copy &= len(inside) <= _LONGEST_COPY
+        builder.body[-1] = dataclasses.replace(loop, unrolled=is_copy)
+
+
+def _unravelled(item: Expr, extents: Sequence[int]) -> list[Expr]:
+    positions: list[Expr] = []
+    for extent in reversed(extents):
+        item, position = thread_divmod(item, extent)
+        positions.insert(0, position)
+    return positions
 
 
 def widened(dtype: DType) -> DType:

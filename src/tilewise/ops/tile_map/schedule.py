@@ -1,6 +1,6 @@
 """Where the arrays of `tw.map_tiles` lie on a GPU, and how many threadgroups share the tiles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import I32, DType
@@ -40,8 +40,21 @@ def layout_of(
     lifetimes: Mapping[RoutineArray, range], atomic: set[RoutineArray], limits: GpuLimits
 ) -> ScratchLayout:
     """Gives threadgroup memory to the smallest arrays, and spills the rest. Elements take words."""
+    by_length = sorted(lifetimes, key=lambda each: each.length)
+    usual, packed = (_first_fit(o, lifetimes, atomic, limits) for o in (by_length, by_length[::-1]))
+    # Placing the largest first leaves smaller gaps, but must not push small arrays out.
+    is_better = usual.bytes_in(True) or packed.bytes_in(False) < usual.bytes_in(False)
+    return packed if is_better and not packed.bytes_in(True) else usual
+
+
+def _first_fit(
+    order: Sequence[RoutineArray],
+    lifetimes: Mapping[RoutineArray, range],
+    atomic: set[RoutineArray],
+    limits: GpuLimits,
+) -> ScratchLayout:
     layout = ScratchLayout({}, {})
-    for array in sorted(lifetimes, key=lambda each: each.length):
+    for array in order:
         lifetime, is_atomic = lifetimes[array], array in atomic
         dtype = array.dtype if is_atomic or array.dtype.size == 8 else I32
         for pool in (ScratchPool(dtype, is_atomic, False), ScratchPool(dtype, is_atomic, True)):

@@ -78,8 +78,10 @@ def map_tiles(function: Callable[..., Any], image: Any, tile: Any, halo: Any) ->
     if returned.element.array not in {padded.element.array, *written(body)}:
         raise LanguageError(f"{name} returns an array that it never writes")
     leaves = stage_inputs(body)
-    if any(each.op not in ("uniform", "table") for each in leaves):
-        raise LanguageError(f"{name} sees only its tile, numbers and tables: no image or position")
+    if any(each.op not in ("uniform", "table", "extent") for each in leaves):
+        raise LanguageError(
+            f"{name} sees only its tile, numbers, sizes and tables: no image or position"
+        )
     if (cval := border.value(dtype.arithmetic)).op != "const":
         leaves |= {each: each for each in walk([cval]) if each.op == "uniform"}
     values, absent = tuple(leaves.values()), len(AXES) - trace.rank
