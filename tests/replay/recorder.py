@@ -223,7 +223,9 @@ def plan_entries(label, made, limits, language, request):
 def step_lines(steps):
     for step in steps:
         if isinstance(step, HostLoop):
-            yield f"{step.count} times, swapping {step.swaps}:"
+            yield f"{step.count} times, swapping {step.swaps}:" + f" {step.until}" * bool(
+                step.until
+            )
             yield from (f"  {line}" for line in step_lines(step.steps))
         else:
             given = ", ".join(each.name for each in step.sources)

@@ -188,10 +188,11 @@ def _blend(img):
         lambda img: tw.tile_reduce(img, 8, "max"),
         lambda img: tw.scan(img, axis=0),
         lambda img: tw.iterate(_blend, 300, img),
+        lambda img: tw.iterate(_blend, None, img, until=lambda _, new: np.ptp(new) < 99),
         lambda img: tw.carve(img, 30),
         lambda img: tw.median(img, 15),
     ],
-    ids=["tile_reduce", "scan", "iterate", "carve", "median"],
+    ids=["tile_reduce", "scan", "iterate", "until", "carve", "median"],
 )
 def test_operations_take_those_arrays_too(library, rng, webgpu, monkeypatch, call):
     there, back, _ = library

@@ -25,9 +25,14 @@ class CudaHost:
         self.values = hosts._values(exported, changed or {})
         arrays = hosts._arrays(exported, inputs, self.values)
         self.held = {name: tw.asarray(each, self.device) for name, each in arrays.items()}
+        self._changed = changed or {}
         with self.device.current():
-            module = _module(self.device, str(exported))
-            self.launches = [self._bound(module, *e) for e in exported.in_order(**changed or {})]
+            self._module = _module(self.device, str(exported))
+            self.launches = None if exported.waits else [*self._in_order()]
+
+    def _in_order(self):
+        launches = self.exported.in_order(lambda n: np.asarray(self.held[n])[0], **self._changed)
+        return (self._bound(self._module, *each) for each in launches)
 
     def _bound(self, module, launch, now):
         function = driver.Handle(driver.fetch("cuModuleGetFunction", module, launch.entry.encode()))
@@ -46,7 +51,7 @@ class CudaHost:
 
     def launch(self):
         launch_kernel = driver.library().cuLaunchKernel
-        for _, arguments in self.launches:
+        for _, arguments in self.launches or self._in_order():
             if status := launch_kernel(*arguments):
                 raise driver.failure("cuLaunchKernel", status)
 

@@ -63,7 +63,7 @@ def run_metal(exported, inputs, **changed):
         if buffer.format:
             held[name] = msl.Texture(buffer.format, shape, arrays[name])
             arrays[name] = arrays[name] if buffer.role == "input" else held[name].texels
-    for launch, now in exported.in_order(**changed):
+    for launch, now in exported.in_order(lambda flag: arrays[flag][0], **changed):
         packed = exported.pack(**now) or b"\0"
         bound = [msl.address_of(packed), *(held[name] for name in launch.arguments)]
         if launch.groups:
@@ -135,14 +135,30 @@ class WgslHost:
         for buffer in exported.buffers:
             self._upload(buffer, buffer.name)
         module = shader_module(gpu, str(exported), trusted) if exported.target == "wgsl" else None
-        pipeline_for = functools.cache(lambda launch: self._pipeline(module, launch))
-        self.passes = []
-        for launch, now in exported.in_order(**changed or {}):
-            pipeline = pipeline_for(launch)
-            entries = [*self._bindings(launch, exported.pack(**now))]
-            group = gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
-            groups = [size(**values) for size in launch.groups]
+        self._pipeline_for = functools.cache(lambda launch: self._pipeline(module, launch))
+        self.changed, self.passes = changed or {}, []
+        if not exported.waits:
+            self._add_passes()
+
+    def _add_passes(self):
+        """Where a loop's flag is read, the passes so far are run and dropped."""
+        for launch, now in self.exported.in_order(self._read_flag, **self.changed):
+            pipeline = self._pipeline_for(launch)
+            entries = [*self._bindings(launch, self.exported.pack(**now))]
+            layout = pipeline.get_bind_group_layout(0)
+            group = self.gpu.create_bind_group(layout=layout, entries=entries)
+            groups = [size(**self.values) for size in launch.groups]
             self.passes.append((pipeline, group, groups, launch.attachments))
+
+    def _read_flag(self, name):
+        self._submit()
+        self.passes = []
+        return np.frombuffer(self.gpu.queue.read_buffer(self.held[name]), np.int32)[0]
+
+    def _submit(self):
+        encoder = self.gpu.create_command_encoder()
+        self.encode(encoder)
+        self.gpu.queue.submit([encoder.finish()])
 
     def _upload(self, buffer, name):
         array = self.arrays[name]
@@ -194,9 +210,11 @@ class WgslHost:
             commands.end()
 
     def run(self):
-        encoder, arrays = self.gpu.create_command_encoder(), dict(self.arrays)
-        self.encode(encoder)
-        self.gpu.queue.submit([encoder.finish()])
+        if self.exported.waits:
+            self.passes = []
+            self._add_passes()
+        self._submit()
+        arrays = dict(self.arrays)
         for buffer in (each for each in self.exported.buffers if "output" in each.role):
             name, held, shape = buffer.name, self.held[buffer.name], self.shapes[buffer.name]
             if buffer.format:

@@ -60,6 +60,18 @@ def zoom(img):
     return img.sample(y * 0.5, x * 0.5)
 
 
+@tw.fuse
+def settled(img):
+    return tw.iterate(lambda x: tw.dilate(x, 3), None, img, until="unchanged")
+
+
+@tw.fuse
+def cooled(img, least):
+    return tw.iterate(
+        lambda x: x / 2 + tw.iteration(), 99, img, until=lambda _, new: new.max() < least
+    )
+
+
 @tw.kernel
 def shifted(img, out, halo):
     row = tw.threadgroup(32 + halo)
@@ -82,6 +94,8 @@ CASES = {  # the class: the function, its arguments, the options, and what to ru
     "Background": (tw.MOG2().apply, (RGBA[..., :3],), TEXTURES, {"restart": 0}),
     "Ink": (tw.Fluid((32, 32), viscosity=0.1).step, (1.0,), TEXTURES, {}),
     "Carving": (tw.carve, (RGBA, 40), TEXTURES, {"height": 300, "result_width": 72}),
+    "Settled": (settled, (GREY,), TEXTURES, {}),
+    "Cooled": (cooled, (FLOATS, 0.5), {}, {}),
     "Awkward": (awkward, (FLOATS, *np.arange(6.0).tolist()), {}, {}),
     "Zoom": (zoom, (FLOATS.astype("f2"),), {**TEXTURES, "sampler": True, "mode": "nearest"}, {}),
     "Shifted": (shifted[2, 32], (FLOATS[0], FLOATS[1], 2), {}, {"halo": 7, "groups_x": 1}),
@@ -128,7 +142,7 @@ def arguments_for(source, name, changed=(), **replaced):
     values = {**values_of(name), **dict(changed)}
     given = {each.name: made(each, values) for each in exported(name).buffers}
     given = {**values, **given, **replaced}
-    parameters = re.search(r"func encode\w*\(\n.*\n([^)]*)\)", source)[1]
+    parameters = re.search(r"func (?:encode|run)\w*\(\n.*\n([^)]*)\)", source)[1]
     return ", ".join(f"{each}: {given[each]}" for each in re.findall(r"(\w+):", parameters))
 
 
@@ -192,6 +206,7 @@ drawable.isFramebufferOnly = true
 NEXT = 'record("next")'
 MANUALS_VARIABLES = f"""
 let device = Device(), commandBuffer = commands, drawable = Drawable({texture("result")})
+let commandQueue = Device()
 let texture = {texture("img")}, luma = {texture("img", pixels="r8Unorm")}
 let pixelBuffer = {frame("img", "32BGRA")}
 """
@@ -209,7 +224,8 @@ def scenes_for(classes):
 
     def encode(name, changed=(), to="commands", **replaced):
         arguments = arguments_for(classes[name], name, changed, **replaced)
-        return f"try it.encode(to: {to}, {arguments})"
+        method = "run(on: Device()" if exported(name).waits else f"encode(to: {to}"
+        return f"try it.{method}, {arguments})"
 
     for name in CASES:
         yield name, [new(name), NEXT, encode(name), NEXT, encode(name)]
@@ -230,6 +246,7 @@ def scenes_for(classes):
     yield "other branch", [new("Pairs"), unchecked, encode("Pairs", {"width": 100})]
     both = encode("Shade", img=frame("in", "32BGRA"), result=frame("out", "32BGRA"))
     yield "BGRA", [new("Shade"), both, both]
+    yield "waits", [new("Settled"), encode("Settled", img=frame("in", "OneComponent8"))]
     for kind in ("OneComponent8", NV12):
         yield kind, [new("Drawn"), encode("Drawn", img=frame("in", kind))]
     unretained = encode("Shade", to="CommandBuffer(retainedReferences: false)")
@@ -257,6 +274,10 @@ def function_call(name):
     pipelines = (
         f'Pipeline("{k.entry}", [{f}])' for k, f in zip(export.kernels, formats, strict=True)
     )
+    arguments = arguments_for(export.swift, name, pipelines=f"[{', '.join(pipelines)}]")
+    if export.waits:
+        yield f"try run{name}(Device(), {arguments})"
+        return
     first = "commands" if drawn[0] and drawn[1:] else "encoder"
     if not drawn[0]:
         yield "let encoder = commands.makeComputeCommandEncoder()!"
@@ -266,7 +287,6 @@ def function_call(name):
             yield f"pass.colorAttachments[{number}].texture = {made(each, values)}"
             yield f"pass.colorAttachments[{number}].storeAction = .store"
         yield "let encoder = commands.makeRenderCommandEncoder(descriptor: pass)!"
-    arguments = arguments_for(export.swift, name, pipelines=f"[{', '.join(pipelines)}]")
     yield f"encode{name}({first}, {arguments})"
     yield from ["encoder.endEncoding()"] * (first == "encoder")
 
@@ -328,7 +348,15 @@ def assert_follows(export, events, values):
             assert found["length"] >= bytes_in(buffer, values)
 
     chosen = {name: values[name] for name in export.chosen}
-    planned = [*export.in_order(**chosen)]
+    readings = iter(only("read", events))
+
+    def read(flag):
+        reading = next(readings)
+        assert reading["label"] == flag
+        return reading["value"]
+
+    planned = [*export.in_order(read, **chosen)]
+    assert not [*readings]
     for recorded, (launch, now) in zip(only("launch", events), planned, strict=True):
         bound = recorded["bound"]
         assert recorded["entry"] == launch.entry
@@ -386,9 +414,17 @@ def test_the_function_encodes_the_plan(scenes, name):
     assert str(exported(name)).endswith(f"{exported(name).swift}*/\n")
 
 
+def test_a_class_that_waits_takes_pixel_buffers(scenes):
+    assert only("read", scenes["waits"]) and not only("error", scenes["waits"])
+
+
 def test_the_cases_have_every_feature():
     exports = [*map(exported, CASES)]
     assert exported("Draws").kernels[1:] and exported("Shifted").kernels[0].threadgroup_lengths
+    assert {loop.until.every > 1 for e in exports for loop in e.loops if loop.until} == {
+        True,
+        False,
+    }
     assert any(loop.swaps for each in exports for loop in each.loops)
     assert any(loop.counter in each.uniforms for each in exports for loop in each.loops)
     buffers = [each for export in exports for each in export.buffers]
@@ -483,7 +519,7 @@ def test_a_grey_image_is_one_channel_or_the_luma(scenes, kind, label):
 def test_the_manuals_code_runs(scenes):
     entries = [each["entry"] for each in only("launch", scenes["manual"])]
     assert not only("error", scenes["manual"])
-    assert entries[0].startswith("bloom") and entries[-1].startswith("trail")
+    assert [*dict.fromkeys(each.split("_")[0] for each in entries)] == ["bloom", "trail", "flooded"]
 
 
 APP = """// swift-tools-version: 6.0

@@ -103,12 +103,17 @@ def iterate(
     `step` is a stencil or a function of whole images. The state keeps its type, and is rounded
     to it after every step. A tuple of images is passed as so many arguments, and comes back as one.
 
+    With `until=`, the result is the state after the first step at which a test holds, and `n` is a
+    cap, or None. The test is "unchanged", or a function of the old and new state that gives a bool.
+
     >>> import numpy as np, tilewise as tw
     >>> @tw.stencil(mode="wrap")
     ... def spread(heat, source):
     ...     return (heat[-1] + heat[1]) / 2 + source[0]
     >>> tw.iterate(spread, 3, np.zeros(5), np.array([0, 0, 4.0, 0, 0]))
     array([1., 2., 6., 2., 1.])
+    >>> tw.iterate(lambda x: x // 2, None, np.array([40, 7]), until=lambda old, new: new.max() < 9)
+    array([5, 0])
     """
     several = isinstance(state, tuple)
     images = state if several else (state,)

@@ -44,6 +44,7 @@ _SCAN_STEPS = 4
 """How often a scan in vectors combines each value."""
 _FFT = 200
 """The operations that take as long as a value's transforms."""
+_STEPS_BEFORE_A_TEST_HOLDS = 8
 
 
 def quickest_device(spec: Specialization) -> Device:
@@ -107,7 +108,9 @@ def _nodes_run(
         yield operation, 1
         if isinstance(operation, Iteration):
             step = _nodes_run(operation.updates, operation.inner, shapes, {*done, *images})
-            yield from ((node, times * operation.trip_count(shapes)) for node, times in step)
+            count = operation.trip_count(shapes)
+            count = min(count, _STEPS_BEFORE_A_TEST_HOLDS) if operation.until else count
+            yield from ((node, times * count) for node, times in step)
 
 
 def _expressions_in(node: GraphNode) -> list[Expr]:

@@ -49,8 +49,9 @@ def is_reporting() -> bool:
 def loop_reporters(
     steps: Sequence[KernelLaunch | HostLoop], device: Device
 ) -> dict[HostLoop, LoopReporter]:
-    """Gives each outermost loop a reporter, with a share in proportion to its launches."""
-    sizes = {s: sum(n for _, n in launches([s])) for s in steps if isinstance(s, HostLoop)}
+    """Gives each outermost loop of known length a reporter, and a share for its launches."""
+    loops = (each for each in steps if isinstance(each, HostLoop) and not each.until)
+    sizes = {loop: sum(n for _, n in launches([loop])) for loop in loops}
     total, before = sum(sizes.values()), 0
     reporters: dict[HostLoop, LoopReporter] = {}
     for loop, size in sizes.items():

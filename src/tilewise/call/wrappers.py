@@ -12,7 +12,7 @@ from tilewise.call.specialize import Specializer
 from tilewise.errors import LanguageError
 from tilewise.language.core.axes import has_letters
 from tilewise.language.core.context import ACTIVE
-from tilewise.language.definition import KEYWORDS
+from tilewise.language.definition import KEYWORDS, Const
 from tilewise.ops.iterate.trace import trace_iteration
 from tilewise.ops.sweep import trace as sweeps
 from tilewise.runtime.cache import remember
@@ -67,8 +67,9 @@ def iterated(step: Callable[..., Any], images: int, several: bool) -> Function:
 def _trace_loop(
     step: Function, images: int, several: bool, n: Any, /, *args: Any, **named: Any
 ) -> Any:
+    until = None if "until" in step.definition.roles else named.pop("until", None)
     arguments, dtypes = step.definition.bind(args, named), parse_keywords(step.defaults).dtype
-    results = trace_iteration(step.definition, n, arguments, images, dtypes)
+    results = trace_iteration(step.definition, n, arguments, images, dtypes, until, several)
     return results if several else results[0]
 
 
@@ -83,7 +84,10 @@ def _new_iterated(function: Callable[..., Any], images: int, several: bool) -> F
     body.__name__, body.__wrapped__ = definition.name, definition.function
     body.__globals__ = getattr(definition.function, "__globals__", {})
     first = inspect.Parameter(count, inspect.Parameter.POSITIONAL_ONLY)
-    body.__signature__ = inspect.Signature([first, *definition.signature.parameters.values()])
+    until = inspect.Parameter("until", first.KEYWORD_ONLY, default=None, annotation=Const)
+    last = [] if "until" in definition.roles else [until]  # a step's own parameter comes first
+    parameters = first, *definition.signature.parameters.values(), *last
+    body.__signature__ = inspect.Signature(parameters)
     defaults = {name: value for name, value in step.defaults.items() if name != "dtype"}
     return Function(body, False, defaults)
 

@@ -240,6 +240,19 @@ def new_counter(name: str = "turn") -> Uniform:
     return Uniform(name, I32, (0, MOST_ITERATIONS))
 
 
+class Until(NamedTuple):
+    """What ends an iteration before its count."""
+
+    test: Image
+    """One integer, from the state and its updates, which is not 0 if this step is the last."""
+    inner: tuple[Operation, ...]
+    """The operations inside the test."""
+    is_fixed_point: bool
+    """Whether steps after the last would change nothing."""
+    has_cap: bool
+    """If not, the count is `MOST_ITERATIONS`, and to reach it is an error."""
+
+
 @dataclass(frozen=True, eq=False)
 class Iteration(Operation):
     """Applies a step repeatedly to its own results. The results are the final state."""
@@ -258,7 +271,13 @@ class Iteration(Operation):
     """The state after a step."""
     fixed: tuple[Image, ...]
     inner: tuple[Operation, ...]
-    """The operations inside the step."""
+    """The operations inside the step and its test."""
+    until: Until | None = None
+
+    @property
+    def in_step(self) -> tuple[Operation, ...]:
+        """The operations inside the step alone."""
+        return tuple(each for each in self.inner if not (self.until and each in self.until.inner))
 
     def trip_count(self, shapes: Shapes) -> int:
         count = shapes.size(self.count)
@@ -279,6 +298,9 @@ class Iteration(Operation):
                     extent,
                     other,
                 )
+        test = self.until.test if self.until else None
+        if test and test.like and any(extent != 1 for extent in shapes(test)):
+            raise ArgumentError("until must give one bool, not many; end it with .all() or .any()")
         return before
 
 

@@ -26,7 +26,7 @@ from tilewise.plan.materialize import MaterializedStages
 from tilewise.plan.placements import SHORT_ROW, Placement, in_long_rows
 from tilewise.plan.reads import Producer, ReadResolver
 from tilewise.plan.stencil import LastKernel, StencilLaunch, partition_of, stencil_launch
-from tilewise.plan.steps import HostLoop, KernelLaunch, Plan, Swaps, launches
+from tilewise.plan.steps import HostLoop, KernelLaunch, LoopExit, Plan, Swaps, launches
 from tilewise.plan.target import Target
 from tilewise.schedule import gpu
 from tilewise.schedule.bindings import BindingBudget, arguments_in, usage_of_arrays
@@ -175,14 +175,18 @@ class Planner(Producer):
 
     @contextlib.contextmanager
     def host_loop(
-        self, count: int, counter: Uniform | None = None, swaps: Swaps = ()
+        self,
+        count: int,
+        counter: Uniform | None = None,
+        swaps: Swaps = (),
+        until: LoopExit | None = None,
     ) -> Iterator[tuple["Planner", Uniform]]:
         """Repeats launches `count` times. Yields a planner for the body, and the loop's counter."""
         counter, body = counter or new_counter(), self.nested()
         body._steps = []
         yield body, counter
         if count and body._steps:
-            self._steps.append(HostLoop(count, counter, tuple(body._steps), swaps))
+            self._steps.append(HostLoop(count, counter, tuple(body._steps), swaps, until))
 
     def set_aside(self, image: Image, array: Image) -> list[KernelLaunch]:
         """Like `compute_into`, but returns the launches, for a step that runs them if it must."""

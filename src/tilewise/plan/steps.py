@@ -5,7 +5,7 @@ import importlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from tilewise.codegen.names import entry_name
 from tilewise.ir.graph import Image, Table, Uniform
@@ -165,26 +165,45 @@ def load_all(steps: Sequence[KernelLaunch], device: Device) -> dict[KernelLaunch
     return dict([*compiled.items(), *called.items()])
 
 
+class LoopExit(NamedTuple):
+    """The host leaves its loop if it finds, after the swaps, that `flag` is not 0."""
+
+    flag: Image
+    """A temporary of one int32."""
+    every: int
+    """The iterations from one reading to the next. Those past the last change nothing."""
+    has_cap: bool
+    """If not, it is an error to reach the loop's count."""
+
+
 @dataclass(frozen=True, eq=False)
 class HostLoop:
-    """`for counter in range(count)`, run by the host without waiting for the device."""
+    """`for counter in range(count)`, run by the host. It waits for the device only for `until`."""
 
     count: int
     counter: Uniform
     steps: tuple["KernelLaunch | HostLoop", ...]
     swaps: Swaps = ()
     """Pairs of like temporaries that trade their memory after each iteration, and keep it."""
+    until: LoopExit | None = None
 
 
 def launches(
     steps: Sequence[KernelLaunch | HostLoop], times: int = 1
 ) -> Iterator[tuple[KernelLaunch, int]]:
-    """Yields each launch, with how often it runs."""
+    """Yields each launch, with how often it runs. A loop with a test counts as one iteration."""
     for step in steps:
         if isinstance(step, HostLoop):
-            yield from launches(step.steps, times * step.count)
+            yield from launches(step.steps, times if step.until else times * step.count)
         else:
             yield step, times
+
+
+def tested_loops(steps: Sequence[KernelLaunch | HostLoop]) -> Iterator[HostLoop]:
+    """Yields the loops that the host may leave early, nested ones too."""
+    for step in (each for each in steps if isinstance(each, HostLoop)):
+        yield from [step] * bool(step.until)
+        yield from tested_loops(step.steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,4 +240,9 @@ class Plan:
         for step, times in launches(self.steps):
             for parameter, source in zip(step.dispatch.parameters, step.sources, strict=False):
                 writers[source] += times * (isinstance(parameter, Buffer) and parameter.writable)
-        return any(count > 1 for count in writers.values())
+        return self.waits or any(count > 1 for count in writers.values())
+
+    @property
+    def waits(self) -> bool:
+        """Whether the host waits for the device, to learn if a loop has ended."""
+        return any(tested_loops(self.steps))

@@ -101,7 +101,10 @@ public final class MTLRenderPassDescriptor {
 // MARK: Protocols
 
 public protocol MTLResource: AnyObject { var label: String? { get set } }
-public protocol MTLBuffer: MTLResource { var length: Int { get } }
+public protocol MTLBuffer: MTLResource {
+    var length: Int { get }
+    func contents() -> UnsafeMutableRawPointer
+}
 public protocol MTLTexture: MTLResource {
     var width: Int { get }
     var height: Int { get }
@@ -145,6 +148,7 @@ public protocol MTLDevice: AnyObject {
 
 public protocol MTLCommandBuffer: AnyObject {
     var retainedReferences: Bool { get }
+    var error: Error? { get }
     func makeComputeCommandEncoder() -> MTLComputeCommandEncoder?
     func makeRenderCommandEncoder(descriptor: MTLRenderPassDescriptor) -> MTLRenderCommandEncoder?
     func makeBlitCommandEncoder() -> MTLBlitCommandEncoder?
@@ -178,6 +182,12 @@ public func MTLCreateSystemDefaultDevice() -> MTLDevice? { Device() }
 
 // MARK: What records
 
+/// No shader runs, so a loop's flag is set at every third reading.
+private var readings = 0
+private let flag = UnsafeMutablePointer<Int32>.allocate(capacity: 1)
+/// Whether the host has waited since the last launch.
+private var isIdle = true
+
 private var resourceCount = 0
 private func nextID() -> Int {
     resourceCount += 1
@@ -195,6 +205,15 @@ public final class Buffer: MTLBuffer {
     let id = nextID()
     public init(_ label: String?, _ length: Int) { (self.label, self.length) = (label, length) }
     var facts: [String: Any] { ["id": id, "label": label ?? "", "length": length] }
+    var isPrivate = false
+
+    public func contents() -> UnsafeMutableRawPointer {
+        precondition(!isPrivate && isIdle)
+        readings += 1
+        flag.pointee = readings % 3 == 0 ? 1 : 0
+        record("read", ["label": label ?? "", "value": flag.pointee])
+        return UnsafeMutableRawPointer(flag)
+    }
 }
 
 public final class Texture: MTLTexture {
@@ -298,6 +317,7 @@ public final class Device: MTLDevice, MTLCommandQueue {
     public func makeBuffer(length: Int, options: MTLResourceOptions) -> MTLBuffer? {
         precondition(length > 0)
         let made = Buffer(nil, length)
+        made.isPrivate = options.contains(.storageModePrivate)
         record("allocate", ["id": made.id])
         return made
     }
@@ -322,7 +342,8 @@ public final class Device: MTLDevice, MTLCommandQueue {
 
 public final class CommandBuffer: MTLCommandBuffer {
     public let retainedReferences: Bool
-    var isEncoding = false
+    public let error: Error? = nil
+    var isEncoding = false, isCommitted = false
     var handlers: [(MTLCommandBuffer) -> Void] = []
     public init(retainedReferences: Bool = true) { self.retainedReferences = retainedReferences }
 
@@ -340,8 +361,13 @@ public final class CommandBuffer: MTLCommandBuffer {
         handlers.append(block)
     }
     public func present(_ drawable: MTLDrawable) { record("present") }
-    public func commit() { precondition(!isEncoding) }
+    public func commit() {
+        precondition(!isEncoding && !isCommitted)
+        isCommitted = true
+    }
     public func waitUntilCompleted() {
+        precondition(isCommitted)
+        isIdle = true
         record("completed")
         handlers.forEach { $0(self) }
         handlers = []
@@ -355,6 +381,7 @@ final class Encoder: MTLComputeCommandEncoder, MTLRenderCommandEncoder, MTLBlitC
 
     init(_ commands: CommandBuffer, _ targets: [Texture] = []) {
         precondition(!commands.isEncoding, "another encoder is open")
+        precondition(!commands.isCommitted)
         (self.commands, self.targets, commands.isEncoding) = (commands, targets, true)
         record("encoder")
     }
@@ -402,6 +429,7 @@ final class Encoder: MTLComputeCommandEncoder, MTLRenderCommandEncoder, MTLBlitC
     }
 
     private func launch(_ fields: [String: Any]) {
+        isIdle = false
         record("launch", fields.merging(["entry": pipeline.entry, "bound": bound]) { a, _ in a })
     }
 }

@@ -34,7 +34,7 @@ from tilewise.targets.limits import GpuLimits
 
 ITERATION = build.variable("turn", I32, bounds=(0, I32.limits[1] // 2))
 """Stands for `tw.iteration()` in the step."""
-COUNTERS = LAUNCH, _FIRST = [build.variable(name, I32) for name in ("launch", "first_turn")]
+COUNTERS = LAUNCH, FIRST = [build.variable(name, I32) for name in ("launch", "first_turn")]
 """The parameters before the signature's sizes. A launch begins at `first + launch * steps`."""
 SIZES = _STEPS, COUNT, _MARGIN_ROWS, _MARGIN_COLUMNS = [
     build.variable(name, I32) for name in ("steps", "turns", "margin_rows", "margin_columns")
@@ -130,7 +130,7 @@ class _Tile:
 
     def take_steps(self, has_border: bool) -> None:
         builder, step = self.builder, self.step
-        first = builder.let("first", build.add(_FIRST, build.mul(LAUNCH, _STEPS)))
+        first = builder.let("first", build.add(FIRST, build.mul(LAUNCH, _STEPS)))
         end = build.minimum(build.add(first, _STEPS), COUNT)
         with builder.loop("turn", first, end) as iteration:
             copy = builder.let("copy", build.bit_and(iteration, self.schedule.copies - 1))

@@ -14,10 +14,10 @@ from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
 from tilewise.ir.graph import CHANNEL, COLUMN, DEPTH, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.operations import Iteration, new_counter
+from tilewise.ir.operations import Iteration, Until, new_counter
 from tilewise.ir.symbolic_int import Formula
 from tilewise.lower.signature import Signature
-from tilewise.ops.iterate import gpu, model, schedule, windows
+from tilewise.ops.iterate import gpu, model, schedule, until_plan, windows
 from tilewise.ops.iterate.schedule import Overlap, ResidentSchedule, ResidentStep
 from tilewise.plan.planner import Planner
 from tilewise.plan.stencil import partition_of
@@ -57,6 +57,9 @@ def plan_iteration(planner: Planner, operation: Iteration) -> None:
     first = _copied_with_fixed(planner, operation) if planner.target.is_export else None
     for image in operation.fixed:
         planner.materialize(image)
+    if operation.until:
+        _plan_until(planner, operation, operation.until, count, first)
+        return
     time_tile = time_tile_of(planner, operation, count)
     loop = _Loop(planner, operation, time_tile, count)
     launches = ceiling(count, time_tile.steps) if time_tile else count
@@ -72,6 +75,35 @@ def plan_iteration(planner: Planner, operation: Iteration) -> None:
         loop.once(loop.new_buffers("current"))
     loop.repeat(launches - 1 - loop.done)
     loop.once([*map(planner.allocate, operation.results)])
+
+
+def _plan_until(
+    planner: Planner, operation: Iteration, until: Until, count: int, first: list[Image] | None
+) -> None:
+    """Plans a loop of rounds, each of which ends in one step with its test.
+
+    On the way to a fixed point, no harm comes of going too far. So a round first takes untested
+    steps, in time tiles. The test is still of one step, since a state may cycle.
+    """
+    may_skip = until.is_fixed_point and (isinstance(count, Formula) or count > 1)
+    most = until_plan.most_untested(planner)
+    time_tile = time_tile_of(planner, operation, most) if may_skip else None
+    untested = until_plan.untested_steps(planner, time_tile.steps) if time_tile else 0
+    loop = _Loop(planner, operation, time_tile, most)
+    loop.reads_in_place = False
+    loop.current = first or loop.copied_in()
+    spare = loop.new_buffers("next")
+    rounds = count // (untested + 1)
+    if until.has_cap and untested:
+        loop.take(planner, count - rounds * (untested + 1), spare)
+    test = until_plan.StepWithTest(planner, operation, until)
+    swaps = *zip(loop.current, spare, strict=True), *test.swaps
+    counter = new_counter("round") if untested else operation.counter
+    with planner.host_loop(rounds, counter, swaps, test.exit) as (body, _):
+        loop.take(body, untested, spare)
+        _alias_all(body, operation.state, loop.current)
+        test.launch(body, spare)
+    _alias_all(planner, operation.results, loop.current)
 
 
 def _copied_with_fixed(planner: Planner, operation: Iteration) -> list[Image]:
@@ -146,7 +178,7 @@ def _value(uniform: Uniform) -> Expr:
 
 def _is_on_one_grid(planner: Planner, operation: Iteration, grid: Shape) -> bool:
     """Whether the step reads nothing that would have to be materialized at every iteration."""
-    if operation.inner or any(planner.shapes.grid(each) != grid for each in operation.state):
+    if operation.in_step or any(planner.shapes.grid(each) != grid for each in operation.state):
         return False
     parts = planner.materialized.remaining(operation.updates, grid)
     reads = (each for each in parts if isinstance(each, Expr) and each.op == "read_at")
@@ -295,14 +327,24 @@ class _Loop:
             self._launch(body, spare)
         self.done += launches
 
-    def _launch(self, body: Planner, destinations: Sequence[Image]) -> None:
+    def take(self, planner: Planner, steps: int, spare: Sequence[Image]) -> None:
+        """Appends up to `count` steps that ignore their number, as the last ones of `count`."""
+        if steps == 0:
+            return
+        assert self.time_tile is not None
+        launches = ceiling(steps, self.time_tile.steps)
+        swaps = tuple(zip(self.current, spare, strict=True))
+        with planner.host_loop(launches, self.operation.counter, swaps) as (body, _):
+            self._launch(body, spare, skipped=self.count - steps)
+
+    def _launch(self, body: Planner, destinations: Sequence[Image], skipped: int = 0) -> None:
         _alias_all(body, self.operation.state, self.current)
         if self.time_tile is None:
             _alias_all(body, self.operation.updates, destinations)
             body.compute_outputs(self.operation.updates)
         else:
             _alias_all(body, self.time_tile.destinations, destinations)
-            steps, first = self.time_tile.steps, self.done * self.time_tile.steps
+            steps, first = self.time_tile.steps, skipped + self.done * self.time_tile.steps
             body.bind_uniform(FIRST_ITERATION, first)
             steps = steps if body.target.is_export else min(steps, self.count - first)
             self.time_tile.launch(body, steps)
@@ -316,5 +358,6 @@ def _alias_all(planner: Planner, images: Sequence[Image], arrays: Sequence[Image
 def _earlier_results(operation: Iteration) -> list[Image]:
     """Returns the outer results that the step reads, so that they are computed only once."""
     inside = (image for each in operation.inner for image in each.operands)
-    read = results_read_by((*operation.updates, *inside))
+    test = [operation.until.test] if operation.until else []
+    read = results_read_by((*operation.updates, *test, *inside))
     return [each for each in read if each.producer not in operation.inner]

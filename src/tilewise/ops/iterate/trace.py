@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewise.dtypes import I32, DType
-from tilewise.errors import ArgumentTypeError, LanguageError
+from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.expr import node
 from tilewise.ir.graph import Image
-from tilewise.ir.operations import Iteration, new_counter
+from tilewise.ir.operations import MOST_ITERATIONS, Iteration, Until, new_counter
 from tilewise.language import intrinsics
 from tilewise.language.core.arithmetic import Scalar
 from tilewise.language.core.axes import axes_like, like_of, size_of
@@ -16,6 +16,7 @@ from tilewise.language.core.context import ITERATION, current
 from tilewise.language.core.images import channels_of, dropped_together, image_of, record, value_of
 from tilewise.language.core.values import Value, result_type, stating, unified, values_in
 from tilewise.language.definition import Definition
+from tilewise.ops.iterate.until_trace import UNCHANGED, check_until, trace_test
 
 
 def iteration() -> Any:
@@ -28,6 +29,7 @@ def iteration() -> Any:
     counter = current().iteration
     if counter is None:
         raise LanguageError("tw.iteration() has a meaning only in a step of tw.iterate")
+    current().memo[counter] = True  # this loop's steps may differ from one another
     return Value(Scalar(node("uniform", I32, attr=counter)), frozenset([ITERATION]))
 
 
@@ -37,15 +39,26 @@ def trace_iteration(
     arguments: Mapping[str, Any],
     images: int,
     dtypes: tuple[DType | None, ...] | DType | None,
+    until: Any,
+    several: bool,
 ) -> tuple[Any, ...]:
-    """Records the loop. The first `images` arguments are the state; `dtypes` is the step's."""
+    """Records the loop. The first `images` arguments are the state; `dtypes` is the step's.
+
+    A function `until` is given tuples if the state is `several`.
+    """
     trace = current()
     if trace.stencil_depth:
         raise LanguageError(
             "tw.iterate works on whole images, and cannot be called inside a stencil; call it in a "
             "@tw.fuse function, and pass its result to the stencil"
         )
-    count, counter, inputs = size_of("n", n), new_counter(), dict(arguments)
+    check_until(until)
+    if n is None and until is None:
+        raise ArgumentError(
+            'n is None, so tw.iterate needs until= to end it; until="unchanged" is one way'
+        )
+    count = size_of("n", MOST_ITERATIONS if n is None else n)
+    counter, inputs = new_counter(), dict(arguments)
     initial, state, fixed = [], [], []
     for index, (name, value) in enumerate(arguments.items()):
         is_image = step.role(name) == "any" and _is_image(value)
@@ -76,8 +89,15 @@ def trace_iteration(
             f"the state has {images} image(s), but {step.name} returns {len(results)}"
         )
     updates = [_update(step.name, *pair) for pair in zip(state, results, strict=True)]
+    ending = None
+    if until is not None:
+        is_fixed_point = until == UNCHANGED and counter not in trace.memo
+        before_test = len(trace.operations)
+        with trace.having(iteration=counter):
+            test = trace_test(until, state, updates, several)
+        ending = Until(test, tuple(trace.operations[before_test:]), is_fixed_point, n is not None)
     operation = Iteration(
-        (*initial, *fixed, *updates),
+        (*initial, *fixed, *updates, *([ending.test] if ending else ())),
         step.name,
         count,
         counter,
@@ -86,6 +106,7 @@ def trace_iteration(
         tuple(updates),
         tuple(fixed),
         tuple(trace.operations[earlier:]),
+        ending,
     )
     record(operation)
     for each in state:  # each keeps its own order, whatever the other operands have

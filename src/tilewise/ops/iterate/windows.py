@@ -21,7 +21,7 @@ from tilewise.lower.gpu.registers import block_loops
 from tilewise.lower.gpu.tiling import group_position
 from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
-from tilewise.ops.iterate.gpu import COUNT, ITERATION, LAUNCH
+from tilewise.ops.iterate.gpu import COUNT, FIRST, ITERATION, LAUNCH
 from tilewise.ops.iterate.schedule import (
     ImageChannel,
     Overlap,
@@ -178,7 +178,7 @@ class _Tile:
                 is_whole = build.bit_or(is_inside, build.le(axis.extent, axis.first))
                 self.is_whole = build.bit_and(self.is_whole, builder.let(f"whole_{name}", is_whole))
         length = builder.constant("STEPS", steps)
-        first = builder.let("first", build.mul(LAUNCH, length))
+        first = builder.let("first", build.add(FIRST, build.mul(LAUNCH, length)))
         end = builder.let("end", build.minimum(build.add(first, length), COUNT))
         with builder.loop("step", first, end) as iteration:
             fresh = [*step.state]

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewise.ir.graph import CHANNEL
 from tilewise.plan.stencil import GroupLaunch, StencilLaunch
-from tilewise.plan.steps import Plan, launches
+from tilewise.plan.steps import Plan, launches, tested_loops
 from tilewise.schedule import gpu
 from tilewise.schedule.cost import work_of
 from tilewise.schedule.schedules import GpuSchedule
@@ -102,6 +102,7 @@ def _whole_call_figures(bench: Bench, plan: Plan, seconds: float, floor: float) 
     graph = bench.specialization.traced.graph
     stages = max(stages, len(resampling.stages_of(graph)) * graph.any_shapes, 1)
     yield counted("launches", f"{_launch_count(plan)}, fused from {stages} stage(s)")
+    yield from _tested_loops(plan)
     if graph.any_shapes and (names := resampling.inlined(graph, plan)):
         yield counted("inlined", f"{names}, wherever read")
     stored = (
@@ -120,6 +121,19 @@ def _whole_call_figures(bench: Bench, plan: Plan, seconds: float, floor: float) 
         for request in ("direct", "staged"):
             yield Figure(request, duration(bench.seconds(request, rounds=5)), "measured")
     yield Figure("schedule", repr(plan.schedule))
+
+
+def _tested_loops(plan: Plan) -> Iterator[Figure]:
+    numbers = {step: number for number, step in enumerate(plan.kernels, 1)}
+    for loop in tested_loops(plan.steps):
+        assert loop.until is not None
+        inside = [numbers[step] for step, _ in launches(loop.steps)]
+        which = f"launches {inside[0]} to {inside[-1]}" if inside[1:] else f"launch {inside[0]}"
+        rounds = "round" if loop.until.every == 1 else f"{loop.until.every} rounds"
+        yield counted(
+            "until",
+            f"a round is {which}, counted once; the host waits for the test every {rounds}",
+        )
 
 
 def _operations(step: GroupLaunch) -> int:

@@ -16,9 +16,9 @@ from tilewise.tools.export import families
 from tilewise.tools.export.explicit import export_kernel
 from tilewise.tools.export.exporters import export_function
 from tilewise.tools.export.options import Options, check_choice
-from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size
+from tilewise.tools.export.result import Buffer, Condition, Export, Launch, Loop, Size, Until
 
-__all__ = ["Buffer", "Condition", "Export", "Launch", "Loop", "Size", "export"]
+__all__ = ["Buffer", "Condition", "Export", "Launch", "Loop", "Size", "Until", "export"]
 
 
 def export(

@@ -1,5 +1,6 @@
 """An export's arrays, parameters and launches as JSON, for a host in any language."""
 
+import dataclasses
 import json
 import math
 import re
@@ -60,6 +61,7 @@ def _buffer(exported: Export, buffer: Buffer) -> dict[str, Any]:
             sampler=buffer.sampler and dict(buffer.sampler),
             contents=buffer.contents is not None and _table_file(exported, buffer),
             is_zeroed=buffer.is_zeroed,
+            is_read_back=buffer.is_read_back,
             is_state=buffer.is_state,
             replaces=buffer.replaces,
         ),
@@ -106,6 +108,7 @@ def _launch(exported: Export, launch: Launch | Loop) -> dict[str, Any]:
             "counter": launch.counter,
             "launches": [_launch(exported, each) for each in launch.launches],
             "swaps": launch.swaps,
+            **_given(until=launch.until and dataclasses.asdict(launch.until)),
         }
     described: dict[str, Any] = {"entry": launch.entry}
     if launch.groups:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -28,7 +29,7 @@ from tilewise.language.core.context import UNROLL_BUDGET
 from tilewise.language.tracing import Known
 from tilewise.plan.reads import EXTENT_NAMES
 from tilewise.plan.stencil import GroupLaunch
-from tilewise.plan.steps import HostLoop, KernelLaunch
+from tilewise.plan.steps import HostLoop, KernelLaunch, tested_loops
 from tilewise.plan.target import Target, not_a_fragment, not_a_tile_or
 from tilewise.plan.textures import SLICE_STEP, STEPS, TEXEL_CHANNELS, texel_channels
 from tilewise.runtime.array import c_strides
@@ -41,7 +42,7 @@ from tilewise.tools.export.collect import ExportBuilder, limits_of
 from tilewise.tools.export.header_lines import listed
 from tilewise.tools.export.options import Options
 from tilewise.tools.export.pixels import InTexels, Unaddressable, use_pixels
-from tilewise.tools.export.result import Export, Launch, Loop, Size
+from tilewise.tools.export.result import Export, Launch, Loop, Size, Until
 from tilewise.tools.export.symbolic_sizes import SymbolicSizes, is_reduced
 from tilewise.tools.export.textures import (
     attachment_bytes,
@@ -254,7 +255,8 @@ class _FunctionExporter:
                     self._without_textures(textures)
             swaps = tuple((self._array(a), self._array(b)) for a, b in step.swaps)
             count = Size(formula_of(step.count))
-            yield Loop(count, counter.attr.name, tuple(self._launches(step.steps)), swaps)
+            until = Until(self._array(step.until.flag), step.until.every) if step.until else None
+            yield Loop(count, counter.attr.name, tuple(self._launches(step.steps)), swaps, until)
 
     def _kernel(self, step: KernelLaunch) -> Kernel | None:
         """Lowers a launch's kernel, and runs the passes that only exports need."""
@@ -335,12 +337,20 @@ class _FunctionExporter:
         name = self.results.get(image, image.name)
         return picture_format(name, image.dtype, texel_channels(image)) if is_texture else None
 
+    @functools.cached_property
+    def _flags(self) -> set[Image]:
+        """The loops' flags, and the buffers that they trade places with."""
+        loops = [*tested_loops(self.plan.steps)]
+        flags = {each.until.flag for each in loops if each.until}
+        return flags.union(*(pair for each in loops for pair in each.swaps if flags & {*pair}))
+
     def _array(self, image: Image) -> str:
         sizes, texel = self.sizes, self._format(image)
         described: dict[str, Any] = {"format": texel}
         if image in self.plan.temporaries:
             name, role = image.name, "temporary"
             described["channels"] = texel_channels(image) if texel else 1
+            described["is_read_back"] = image in self._flags
         else:
             is_output, is_state = image in self.symbolic.traced.graph.outputs, sizes.is_state(image)
             name = self.results.get(image, image.name)

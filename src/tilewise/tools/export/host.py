@@ -23,6 +23,7 @@ def _describe_buffer(buffer: Buffer, dialect: Dialect) -> str:
     facts += [f"with rows {buffer.row_stride} elements apart"] * bool(buffer.row_stride)
     facts += ["filled from this export's `contents`"] * (buffer.contents is not None)
     facts += ["rounded up to 4 bytes and zeroed before each run"] * buffer.is_zeroed
+    facts += ["read by the host"] * buffer.is_read_back
     if buffer.replaces:
         facts.append(f"swapped with {buffer.replaces} after each run")
     elif buffer.is_state:
@@ -61,9 +62,13 @@ def _describe_all(exported: Export, launches: Sequence[Launch | Loop]) -> list[s
 def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     if isinstance(launch, Loop):
         times = "once" if str(launch.count) == "1" else f"{launch.count} times"
+        times = f"at most {times}" if launch.until else times
         yield f"{times}, with {launch.counter} = 0{', 1, ...' * (times != 'once')}:"
         yield from _describe_all(exported, launch.launches)
         yield from (f"  swap {a} and {b}" for a, b in launch.swaps)
+        if until := launch.until:
+            when = f"after every {until.every} of these, " * (until.every > 1)
+            yield f"  {when}wait for the GPU, and leave this loop if {until.flag}[0] is not 0"
         return
     grid = ", ".join(map(str, launch.groups))
     if exported.target == "cuda":

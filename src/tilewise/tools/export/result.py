@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -131,6 +131,8 @@ class Buffer:
     """For HLSL, the bytes in an element of the structured buffer."""
     table_shape: tuple[Size, ...] | None = None
     """For a table that fills a texture row after row, its own shape. The last row is padded."""
+    is_read_back: bool = False
+    """Whether the host reads it, as a loop's flag."""
 
     @property
     def is_filtered(self) -> bool:
@@ -191,6 +193,14 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Until:
+    """After each `every` iterations, the host leaves the loop if the int32 in `flag` is not 0."""
+
+    flag: str
+    every: int
+
+
+@dataclass(frozen=True)
 class Loop:
     """Its launches run `count` times, with the parameter `counter` set to 0, 1, and so on."""
 
@@ -199,6 +209,19 @@ class Loop:
     launches: tuple["Launch | Loop", ...]
     swaps: tuple[tuple[str, str], ...] = ()
     """Pairs of temporaries that trade names after each iteration, and stay traded at the end."""
+    until: Until | None = None
+    """What ends it sooner. The flag is read after the swaps."""
+
+
+FlagReader = Callable[[str], int]
+"""Waits for the launches so far, and gives the int32 in the buffer of that name."""
+
+
+def _cannot_read(flag: str) -> int:
+    raise ArgumentError(
+        f"this export loops until {flag} is set, so its launches are not known beforehand; "
+        "pass in_order a function that reads a buffer's int32, given its name"
+    )
 
 
 def flattened(launches: Iterable[Launch | Loop]) -> Iterator[Launch | Loop]:
@@ -209,7 +232,10 @@ def flattened(launches: Iterable[Launch | Loop]) -> Iterator[Launch | Loop]:
 
 
 def _unrolled(
-    launches: Iterable[Launch | Loop], values: Mapping[str, Any], traded: dict[str, str]
+    launches: Iterable[Launch | Loop],
+    values: Mapping[str, Any],
+    traded: dict[str, str],
+    read: FlagReader,
 ) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
     for each in launches:
         if isinstance(each, Launch):
@@ -220,9 +246,12 @@ def _unrolled(
             yield dataclasses.replace(each, **named), values
             continue
         for iteration in range(each.count(**values)):
-            yield from _unrolled(each.launches, {**values, each.counter: iteration}, traded)
+            yield from _unrolled(each.launches, {**values, each.counter: iteration}, traded, read)
             for a, b in each.swaps:
                 traded[a], traded[b] = traded.get(b, b), traded.get(a, a)
+            is_due = each.until and (iteration + 1) % each.until.every == 0
+            if each.until and is_due and read(traded.get(each.until.flag, each.until.flag)):
+                break
 
 
 @dataclass(frozen=True, repr=False)
@@ -268,6 +297,11 @@ class Export:
         return [each for each in flattened(self.launches) if isinstance(each, Loop)]
 
     @property
+    def waits(self) -> bool:
+        """Whether the host must wait for the GPU, to learn if a loop has ended."""
+        return any(each.until for each in self.loops)
+
+    @property
     def draws(self) -> bool:
         """Whether its launches are fragment shaders."""
         return not self.kernels[0].groups
@@ -291,9 +325,15 @@ class Export:
 
         saving.write(saving.changed_files(self, as_path(folder)), overwrite)
 
-    def in_order(self, /, **values: Any) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
-        """Every launch with the loops and their swaps played out, and the parameters for it."""
-        return _unrolled(self.launches, self._with(values), {})
+    def in_order(
+        self, read: FlagReader = _cannot_read, /, **values: Any
+    ) -> Iterator[tuple[Launch, Mapping[str, Any]]]:
+        """Every launch with the loops and their swaps played out, and the parameters for it.
+
+        If the export `waits`, run each launch as it comes, and give `read`, which takes the name
+        of a loop's flag and returns the int32 that the launches so far have left in it.
+        """
+        return _unrolled(self.launches, self._with(values), {}, read)
 
     def pack(self, /, **values: Any) -> bytes:
         """The uniforms as binding 0 holds them. Those not given keep the example's values."""

@@ -16,7 +16,7 @@ extension __CLASS__ {
     }
 
     func openedEncoder<Encoder>(_ encoder: Encoder?) throws -> Encoder {
-        try Self.made(encoder, "an encoder")
+        try Self.made(encoder, "a command buffer or an encoder")
     }
 
     static func made<Thing>(_ thing: Thing?, _ name: String) throws -> Thing {
@@ -312,12 +312,14 @@ extension __CLASS__ {
         return texture
     }
 
-    func temporaryBuffer(_ name: String, shape: [Int], itemBytes: Int) throws -> MTLBuffer {
+    func temporaryBuffer(
+        _ name: String, shape: [Int], itemBytes: Int, isShared: Bool = false
+    ) throws -> MTLBuffer {
         let bytes = try bytesIn(name, shape, itemBytes, nil)
         if let held = heldBuffers[name], held.length >= bytes { return held }
         heldBuffers[name] = nil
         let buffer = try newBuffer(
-            name, shape: shape, itemBytes: itemBytes, options: .storageModePrivate)
+            name, shape: shape, itemBytes: itemBytes, options: isShared ? [] : .storageModePrivate)
         heldBuffers[name] = buffer
         return buffer
     }

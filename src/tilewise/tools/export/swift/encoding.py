@@ -1,14 +1,43 @@
 """The Swift statements that encode an export's launches, with its loops and swaps."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewise.ir.symbolic_int import range_of
 from tilewise.targets.abi import PARAMETERS_BINDING
-from tilewise.tools.export.result import Export, Launch, Loop, Size
-from tilewise.tools.export.swift.syntax import block, call, indented, type_of
+from tilewise.tools.export.result import Export, Launch, Loop, Size, Until
+from tilewise.tools.export.swift.syntax import block, call, declaration, indented, type_of
 
 _PARAMETERS = f"&params, length: MemoryLayout<Parameters>.stride, index: {PARAMETERS_BINDING}"
+_COMPUTE = "makeComputeCommandEncoder()"
+_WAIT = (
+    "encoder.endEncoding()",
+    "commandBuffer.commit()",
+    "commandBuffer.waitUntilCompleted()",
+    "if let error = commandBuffer.error { throw error }",
+)
+
+
+class Method(NamedTuple):
+    """The class's method that does the work, and its first parameter."""
+
+    name: str
+    label: str
+    argument: str
+    kind: str
+
+    def heading(self, types: Mapping[str, str]) -> list[str]:
+        listed = (f"{name}: {kind}" for name, kind in types.items())
+        first = f"{self.label} {self.argument}: {self.kind}"
+        return declaration(f"public func {self.name}", [first, *listed], "throws")
+
+
+def method_of(exported: Export) -> Method:
+    if exported.waits:
+        return Method("run", "on", "commandQueue", "MTLCommandQueue")
+    return Method("encode", "to", "commandBuffer", "MTLCommandBuffer")
 
 
 def swapped(exported: Export) -> list[str]:
@@ -29,12 +58,20 @@ class Encoding:
     unwrap: Callable[[str], str] | None = None
     """Given an optional encoder, the encoder. If None, `encoder` is open, and so must stay."""
 
+    def opening(self) -> list[str]:
+        """An export that waits is given `commandQueue`, and makes its own command buffers."""
+        return [f"var {self._new_command_buffer()}"] if self.exported.waits else []
+
+    def _new_command_buffer(self) -> str:
+        assert self.unwrap
+        return f"commandBuffer = {self.unwrap('commandQueue.makeCommandBuffer()')}"
+
     def statements(self) -> list[str]:
         launches = self._all(self.exported.launches)
         if not self._shares_encoder:
             return [*self._parameters(), *launches]
         shared = [*self._set_parameters(), *launches]
-        return [*self._parameters(), *self._in_pass("makeComputeCommandEncoder()", shared)]
+        return [*self._parameters(), *self._in_pass(_COMPUTE, shared)]
 
     @property
     def _shares_encoder(self) -> bool:
@@ -43,8 +80,21 @@ class Encoding:
     def _in_pass(self, maker: str, body: list[str]) -> list[str]:
         if not self.unwrap:
             return body
-        opening = f"let encoder = {self.unwrap(f'commandBuffer.{maker}')}"
-        return [opening, *body, "encoder.endEncoding()"]
+        if self.exported.waits:
+            return [f"var {self._new_encoder(maker)}", *body, *_WAIT]
+        return [f"let {self._new_encoder(maker)}", *body, "encoder.endEncoding()"]
+
+    def _new_encoder(self, maker: str) -> str:
+        assert self.unwrap
+        return f"encoder = {self.unwrap(f'commandBuffer.{maker}')}"
+
+    def _test(self, until: Until, counter: str) -> Iterator[str]:
+        yield ""
+        if until.every > 1:
+            yield f"if ({counter} + 1) % {until.every} != 0 {{ continue }}"
+        yield from (*_WAIT, self._new_command_buffer(), self._new_encoder(_COMPUTE))
+        yield from self._set_parameters()
+        yield f"if {until.flag}.contents().load(as: Int32.self) != 0 {{ break }}"
 
     def _parameters(self) -> Iterator[str]:
         types = {name: type_of(dtype) for name, dtype in self.exported.uniforms.items()}
@@ -73,7 +123,8 @@ class Encoding:
         body += self._set_parameters() * (is_read and self._shares_encoder)
         body += self._all(loop.launches)
         body += (f"swap(&{a}, &{b})" for a, b in loop.swaps)
-        is_used = is_read or any(loop.counter in each for each in body)
+        body += self._test(loop.until, loop.counter) if loop.until else ()
+        is_used = is_read or any(re.search(rf"\b{loop.counter}\b", each) for each in body)
         count = str(loop.count) if _least(loop.count) >= 0 else f"max({loop.count}, 0)"
         count = f"({count})" if "?" in count else count
         return block(f"for {loop.counter if is_used else '_'} in 0..<{count}", body)

@@ -7,15 +7,20 @@ from tilewise.dtypes import U64
 from tilewise.tools.export import families
 from tilewise.tools.export.result import Buffer, Condition, Export, Launch
 from tilewise.tools.export.swift import pixel_buffers
-from tilewise.tools.export.swift.encoding import Encoding, swapped
+from tilewise.tools.export.swift.encoding import Encoding, method_of, swapped
 from tilewise.tools.export.swift.syntax import (
     array,
     block,
     call,
     camel_case,
-    declaration,
     documentation,
     type_of,
+)
+
+_ENCODES = "Checks the arguments, and encodes the work."
+_RUNS = (
+    "Checks the arguments, and does the work. A loop ends when the GPU says so, so this commits "
+    "its own command buffers and waits for them. Commit what makes the inputs first."
 )
 
 
@@ -159,7 +164,7 @@ class FilterClass:
         return f"{size}, `{least}`"
 
     def _documentation(self) -> Iterator[str]:
-        yield "/// Checks the arguments, and encodes the work."
+        yield from documentation(_RUNS if self.exported.waits else _ENCODES)
         described = {
             each.name: f"{each.role.capitalize()}: {self._summary(each)}"
             + (" or a format like it." if each.format else ".")
@@ -173,8 +178,7 @@ class FilterClass:
 
     def _heading(self) -> list[str]:
         types = {each.name: _type(each) for each in self.given} | self.numbers
-        listed = ["to commandBuffer: MTLCommandBuffer", *(f"{n}: {t}" for n, t in types.items())]
-        return declaration("public func encode", listed, "throws")
+        return method_of(self.exported).heading(types)
 
     def _encode(self) -> list[str]:
         """All that can throw comes before the first command."""
@@ -183,12 +187,12 @@ class FilterClass:
         paragraphs: list[Iterable[str]] = [
             [*(f"let {name} = {side}" for name, side in self.measured.items()), *self._checks()],
             [*self._own_arrays(), *self._prepare_pipelines()],
-            [*self._zero(), *encoding.statements(), *self._keep_state()],
+            [*encoding.opening(), *self._zero(), *encoding.statements(), *self._keep_state()],
         ]
         return "\n\n".join(filter(None, map("\n".join, paragraphs))).splitlines()
 
     def _checks(self) -> Iterator[str]:
-        yield "try checkCommandBuffer(commandBuffer)"
+        yield from ["try checkCommandBuffer(commandBuffer)"] * (not self.exported.waits)
         for name, (low, high) in self.exported.ranges.items():
             is_int = name in self.measured or self.numbers.get(name) == "Int"
             # Metal keeps a texture's sides from 1 to 2^14.
@@ -252,7 +256,7 @@ class FilterClass:
         for each in self.temporaries:
             made = f"{self._declared(each)} = try temporary{_type(each).removeprefix('MTL')}"
             texels = [f"format: {_pixel_format(each)}", self._usage(each)] if each.format else []
-            yield from call(made, *_layout(each), *texels)
+            yield from call(made, *_layout(each), *texels, *["isShared: true"] * each.is_read_back)
         if not self.states:
             return
         extents = (n for each in self.states for n in (*each.shape, each.row_stride) if n)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from tilewise.tools.export.result import Buffer, Export
-from tilewise.tools.export.swift.syntax import block, call, declaration, documentation, indented
+from tilewise.tools.export.swift.encoding import method_of
+from tilewise.tools.export.swift.syntax import block, call, documentation, indented
 
 
 def check_apart(read: Sequence[str], written: Sequence[str]) -> list[str]:
@@ -69,7 +70,8 @@ def _overload(
     types: dict[str, str] = {}
     roles: dict[str, str] = {}
     checks: list[str] = []
-    passed = ["to: commandBuffer"]
+    method = method_of(exported)
+    passed = [f"{method.label}: {method.argument}"]
     for each in given:
         if each.name not in planes:
             types[each.name] = "MTLTexture" if each.format else "MTLBuffer"
@@ -85,15 +87,19 @@ def _overload(
     read = [label for label, role in roles.items() if role == "input"]
     checks += check_apart(read, [label for label in roles if label not in read])
     passed += (f"{name}: {name}" for name in numbers)
-    listed = (f"{name}: {kind}" for name, kind in (types | dict(numbers)).items())
-    heading = declaration(
-        "public func encode", ["to commandBuffer: MTLCommandBuffer", *listed], "throws"
-    )
+    if exported.waits:  # a command buffer of no work keeps the textures until the rest is done
+        checks.append("let commandBuffer = try openedEncoder(commandQueue.makeCommandBuffer())")
+        checks.append("defer { commandBuffer.commit() }")
+    heading = method.heading(types | dict(numbers))
     frames = dict.fromkeys(label for name, (label, _) in planes.items() if label != name)
     way = "from" if len(read) == len(roles) else "into"
     text = f"The same, {way} pixel buffers, which it keeps until the command buffer completes."
+    text = f"The same, {way} pixel buffers." if exported.waits else text
     text += "".join(
         f" `{each}` is NV12, in whichever range the function is for." for each in frames
     )
     arguments = indented((",\n".join(passed) + ")").splitlines())
-    return [*documentation(text), *block(heading, [*checks, "try self.encode(", *arguments])]
+    return [
+        *documentation(text),
+        *block(heading, [*checks, f"try self.{method.name}(", *arguments]),
+    ]

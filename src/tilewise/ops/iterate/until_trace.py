@@ -1,0 +1,73 @@
+"""Tracing the test that ends `tw.iterate`."""
+
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.dtypes import BOOL, I32
+from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
+from tilewise.ir import build
+from tilewise.ir.graph import Image
+from tilewise.language.core.axes import like_of
+from tilewise.language.core.context import current
+from tilewise.language.core.images import channels_of, dropped_together, value_of
+from tilewise.language.core.values import is_symbolic, unified
+from tilewise.language.python.evaluator import traceable
+
+UNCHANGED = "unchanged"
+
+
+def check_until(until: Any) -> None:
+    usage = f'until is "{UNCHANGED}", or a function of the old and the new state, not {until!r}'
+    if isinstance(until, str):
+        if until != UNCHANGED:
+            raise ArgumentError(usage)
+    elif until is not None:
+        try:
+            inspect.signature(until).bind("old", "new")
+        except (TypeError, ValueError):
+            raise ArgumentTypeError(usage) from None
+
+
+def trace_test(
+    until: Any, state: Sequence[Image], updates: Sequence[Image], several: bool
+) -> Image:
+    """Returns a one-pixel stage, which is 1 if the step from `state` to `updates` is the last."""
+    old = tuple(map(value_of, state))
+    # Copies, as the updates themselves are given buffers.
+    new = tuple(
+        value_of(dataclasses.replace(update, like=update.like | image.like))
+        for image, update in zip(state, updates, strict=True)
+    )
+    earlier = len(current().operations)
+    if until == UNCHANGED:
+        holds = _unchanged(state, old, new)
+    else:
+        holds = traceable(until)(old, new) if several else traceable(until)(old[0], new[0])
+    if any(each.has_effects for each in current().operations[earlier:]):
+        raise LanguageError("until only tests the state, and cannot update a tw.State")
+    is_number = is_symbolic(holds) or isinstance(holds, bool | np.bool_)
+    if not is_number or channels_of(holds) or unified(holds)[0].expr.dtype is not BOOL:
+        raise LanguageError(
+            "until must give one bool, as `abs(new - old).max() < 1e-4` and `(new == old).all()` do"
+        )
+    value, like = build.cast(unified(holds)[0].expr, I32), like_of(holds)
+    return Image("stopped", I32, None, (value,), like, dropped_together(like))
+
+
+def _unchanged(state: Sequence[Image], old: Sequence[Any], new: Sequence[Any]) -> Any:
+    """Images that are known to have one shape share a reduction."""
+    changes: dict[object, Any] = {}
+    for image, before, after in zip(state, old, new, strict=True):
+        differs = before != after
+        if image.dtype.is_float:  # the next step could tell the two zeros apart
+            differs = differs | (np.signbit(before) != np.signbit(after))
+            differs = differs & ~(np.isnan(before) & np.isnan(after))
+        key = like_of(differs), image.channels
+        changes[key] = changes[key] | differs if key in changes else differs
+    return ~functools.reduce(operator.or_, (each.any() for each in changes.values()))
