@@ -12,7 +12,8 @@ from tilewise.ops.scatter import trace
 def _scatter(
     *arrays: Any, shape: Shape, indices: Const, op: Const, axis: Const, tile: Const
 ) -> Any:
-    return trace.scatter(arrays[indices:], arrays[:indices], shape, op, axis, tile)
+    *operands, repeats = arrays
+    return trace.scatter(operands[indices:], operands[:indices], shape, op, axis, tile, repeats)
 
 
 _scatter.__name__ = "scatter"
@@ -28,6 +29,7 @@ def scatter(
     *,
     axis: Any = None,
     tile: Any = None,
+    repeats: Any = None,
     **options: Any,
 ) -> MethodBody[Any]:
     """Combines each of `values` into the bin that `index` names, as `np.add.at` and its kin do.
@@ -43,6 +45,9 @@ def scatter(
     each tile of each sample and channel has bins of its own. The axes that remain come first in the
     result, and then those of `shape`.
 
+    With `repeats`, an integer image, each pixel contributes that many times. `values` and `index`
+    may then be functions that take the repetition's number, from 0, and do arithmetic on it.
+
     >>> import numpy as np, tilewise as tw
     >>> tw.scatter(np.array([1.5, 2, 4, 8]), np.array([2, 0, 2, 7]), 3)
     array([2. , 0. , 5.5])
@@ -54,4 +59,4 @@ def scatter(
     op = (op,) * len(each) if isinstance(values, tuple) and not isinstance(op, tuple) else op
     shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     stated = {"shape": shape, "indices": len(indices), "op": op, "axis": axis, "tile": tile}
-    return (yield functools.partial(_FUNCTION, *indices, *each, **stated, **options))
+    return (yield functools.partial(_FUNCTION, *indices, *each, repeats, **stated, **options))

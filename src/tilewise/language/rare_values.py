@@ -53,6 +53,8 @@ def _of_one_channel(condition: Any, value: Any, otherwise: Any) -> Any:
         args = [*expr.args]
         if expr.op == "read" and expr.attr.border:
             args[axis] = build.add(args[axis], step)
+        elif expr.op == "read_at":
+            args[COLUMN] = build.add(args[COLUMN], build.cast(index, args[COLUMN].dtype))
         elif expr.op == "table":
             args[0] = build.add(args[0], build.cast(index, args[0].dtype))
         return build.with_args(expr, tuple(args)) if args != [*expr.args] else expr

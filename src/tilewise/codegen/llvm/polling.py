@@ -18,6 +18,8 @@ BUDGET = 1 << 26
 _SHORT = 1 << 20
 """A task made of loops no longer than this ends soon enough by itself."""
 _MATHS_COST = 64
+_RETRIES = 4
+"""The usual iterations of the compiler's own open loops, such as a union-find's."""
 
 
 def may_run_long(statement: Statement) -> bool:
@@ -50,7 +52,8 @@ def cost(body: Sequence[Statement], with_loops: bool = True) -> float:
 def _most_iterations(loop: For | Forever) -> float:
     if loop.trips:
         return max(loop.trips.most, 1)
-    assert isinstance(loop, For)
+    if isinstance(loop, Forever):
+        return _RETRIES
     return max(loop.stop.bounds[1] - loop.start.bounds[0], 1) / max(loop.step.bounds[0], 1)
 
 

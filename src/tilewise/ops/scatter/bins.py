@@ -13,21 +13,15 @@ from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.ops.scatter import union_find
-from tilewise.ops.scatter.accumulators import Accumulator, from_halves
+from tilewise.ops.scatter.accumulators import from_halves
+from tilewise.ops.scatter.common import Field
 from tilewise.targets.limits import CpuLimits, Limits
 
 
-class Field(NamedTuple):
-    """One total for each bin, in a buffer of its own."""
-
-    accumulator: Accumulator
-    buffer: Buffer
-
-
 class Walk(NamedTuple):
-    """How a kernel shares out `count` bins."""
+    """How a kernel shares out its bins."""
 
-    count: Expr
+    bins: Expr
     share: int
     """The bins of one task or threadgroup."""
     threads: int
@@ -46,10 +40,10 @@ class Walk(NamedTuple):
 
     def visits(self, builder: Builder) -> Iterator[tuple[Expr, Expr | None]]:
         """Yields the first bin of a vector, and its mask, with `builder` in the loop over them."""
-        index = self.count.dtype
+        index = self.bins.dtype
         group = (group_position if self.threads else task_position)(index)[0]
         start = builder.let("start", build.mul(group, self.share))
-        length = build.minimum(build.sub(self.count, start), self.share)
+        length = build.minimum(build.sub(self.bins, start), self.share)
         stop = builder.let("stop", build.add(start, length))
         if self.threads:
             first = build.add(start, build.cast(thread_number(builder, self.threads), index))
@@ -113,7 +107,7 @@ def flatten(walk: Walk, forest: Buffer) -> KernelBody:
             one(number)
             continue
         are_joined = build.ne(kernel.load(forest, number, walk.lanes, mask=mask), 0)
-        stop = build.minimum(build.add(number, walk.lanes), walk.count)
+        stop = build.minimum(build.add(number, walk.lanes), walk.bins)
         with (
             builder.when(node("any", BOOL, (are_joined,), lanes=1)),
             builder.loop("node", number, stop) as each,

@@ -17,7 +17,7 @@ from tilewise.lower.cpu.shuffles import shuffle
 from tilewise.lower.pointwise import CpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.scatter import union_find
-from tilewise.ops.scatter.bins import Field
+from tilewise.ops.scatter.common import Field, repeating
 from tilewise.ops.scatter.schedule import PIECE, CpuScatter
 from tilewise.schedule.schedules import Block
 
@@ -35,7 +35,7 @@ class Bands(NamedTuple):
     @classmethod
     def of(cls, signature: Signature, schedule: CpuScatter) -> "Bands":
         counts = signature.counts("band_layers", "band_rows", "layers", "parts")
-        return cls._make([*counts, build.variable("pitch", schedule.index)])
+        return cls._make([*counts, build.variable("pitch", schedule.address)])
 
 
 def lower(
@@ -43,7 +43,7 @@ def lower(
 ) -> KernelBody:
     builder, lanes, index = Builder(), schedule.lanes, signature.index
     part, down, deep = task_position(index)
-    start = builder.let("copy", build.mul(build.cast(part, schedule.index), bands.pitch))
+    start = builder.let("copy", build.mul(build.cast(part, schedule.address), bands.pitch))
     combiner = _Combiner(builder, fields, schedule, start)
     first = builder.let("first_layer", build.mul(deep, bands.layers))
     layers = build.minimum(bands.layers, build.sub(bands.all_layers, first))
@@ -84,13 +84,21 @@ class _Combiner:
         self.spilled: dict[object, Buffer] = {}
 
     def take(self, block: CpuSinglePhase) -> None:
-        builder, planes = self.builder, block.group.outputs[0].planes
+        builder, needed = self.builder, block.is_needed((0, 0))
         vectors = [vector for (vector,) in block.values()]
-        needed, stated = block.is_needed((0, 0)), block.phase.values
+        if len(block.group.outputs) == 1 + len(self.fields):
+            self._take(block, vectors, needed)
+            return
+        counts = builder.let("counts", build.select(needed, vectors.pop(), 0))
+        with repeating(builder, block.group, _across_lanes(build.maximum, counts)) as number:
+            self._take(block, vectors, build.lt(number, counts))
+
+    def _take(self, block: CpuSinglePhase, vectors: Sequence[Expr], needed: Expr) -> None:
+        builder, planes, stated = self.builder, block.group.outputs[0].planes, block.phase.values
         bins = [builder.let("bins", build.select(needed, each, -1)) for each in vectors[:planes]]
         for plane, numbers in enumerate(bins):
             values = vectors[planes + plane :: planes]
-            if block.inside and stated[plane].bounds[0] >= 0 and not self.schedule.is_union:
+            if needed is build.TRUE and stated[plane].bounds[0] >= 0 and not self.schedule.is_union:
                 self._combine(numbers, kernel.lane(numbers, 0), values, build.TRUE, True)
                 continue
             are_kept = builder.let("are_kept", build.le(0, numbers))

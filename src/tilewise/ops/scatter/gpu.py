@@ -19,7 +19,7 @@ from tilewise.lower.gpu.tiling import distributed, group_position, thread_number
 from tilewise.lower.pointwise import GpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.scatter import union_find
-from tilewise.ops.scatter.bins import Field
+from tilewise.ops.scatter.common import Field, repeating
 from tilewise.ops.scatter.schedule import GpuScatter
 from tilewise.targets.limits import GpuLimits
 
@@ -121,16 +121,27 @@ class _Lowering:
             builder.loop("x", build.add(left, first), right, step) as x,
             builder.loop("y", top, bottom, shape.rows) as y,
         ):
-            held = self._load(GpuSinglePhase(signature.group, signature, layer, y, x, shape))
-            for pixel in zip(*held, strict=True):
-                for plane in range(self.planes):
-                    self._contribute(plane, *pixel[plane :: self.planes])
+            block = GpuSinglePhase(signature.group, signature, layer, y, x, shape)
+            if len(signature.group.outputs) == 1 + len(self.fields):
+                self._take(self._load(block))
+                return
+            *planes, (count,) = block.values()
+            with repeating(builder, signature.group, count):
+                self._take([self._held(plane) for plane in planes])
+
+    def _take(self, planes: Planes) -> None:
+        for pixel in zip(*planes, strict=True):
+            for plane in range(self.planes):
+                self._contribute(plane, *pixel[plane :: self.planes])
+
+    def _held(self, values: Sequence[Expr]) -> list[Expr]:
+        return [self.builder.let("value", each) for each in values]
 
     def _load(self, block: GpuSinglePhase) -> Planes:
         """Computes the bins and values of a block. A pixel outside the image has no bin."""
         builder, values = self.builder, block.phase.values
         if block.shape == (1, 1):
-            return [[builder.let("value", v) for v in plane] for plane in block.values()]
+            return [*map(self._held, block.values())]
         varying = [at for at, each in enumerate(values) if each.op != "const" or at < self.planes]
         held = [[each] * len(block.positions) for each in values]
         for at in varying:
@@ -209,7 +220,7 @@ class _Lowering:
 
     def _update_all(self, fields: Sequence[Field], number: Expr, values: Sequence[Expr]) -> None:
         for (accumulator, buffer), value in zip(fields, values, strict=True):
-            at = build.cast(number, self.schedule.index) if buffer.space == "device" else number
+            at = build.cast(number, self.schedule.address) if buffer.space == "device" else number
             accumulator.update(self.builder, buffer, at, value)
 
     def flush(self) -> None:

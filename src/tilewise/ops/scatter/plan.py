@@ -21,7 +21,8 @@ from tilewise.lower.builder import KernelBody
 from tilewise.lower.signature import LaunchArgument, Signature
 from tilewise.ops.scatter import bins, cpu, gpu, schedule
 from tilewise.ops.scatter.accumulators import Accumulator, halves_of
-from tilewise.ops.scatter.bins import Field, Walk
+from tilewise.ops.scatter.bins import Walk
+from tilewise.ops.scatter.common import Field
 from tilewise.plan.placements import SHORT_ROW, in_long_rows, packed
 from tilewise.plan.planner import Planner
 from tilewise.plan.target import not_a_fragment
@@ -55,6 +56,8 @@ class _Passes:
         self.planner, self.operation, self.limits = planner, operation, planner.limits
         self.grid = planner.shapes.grid(operation.operands[0])
         self.count = math.prod(planner.shapes(operation.results[0]))
+        self.repeats = operation.operands[len(operation.ops) + 1 :]
+        """The counts of repetitions, if there are any."""
         self.is_union = operation.ops == ("union",)
         self.is_narrow = isinstance(self.limits, GpuLimits) and not self.limits.has_wide_atomics
         self.halves: dict[Image, list[tuple[Accumulator, Image]]] = {}
@@ -63,7 +66,7 @@ class _Passes:
     def run(self) -> None:
         operation, first, second = self.operation, [], []
         for result, op, values in zip(
-            operation.results, operation.ops, operation.operands[1:], strict=True
+            operation.results, operation.ops, operation.operands[1:], strict=False
         ):
             self._allocate(result)
             if not self.planner.is_live(result) or self.count == 0:
@@ -122,6 +125,7 @@ class _Passes:
         if total.dtype.is_float:
             return Accumulator("sum", F32, True) if self.is_narrow else Accumulator("sum", F64)
         largest = sum(magnitude(each.bounds) for each in total.values.values)
+        largest *= math.prod(each.values[0].bounds[1] for each in self.repeats)
         if not isinstance(pixels, Formula) and largest * pixels <= I32.limits[1]:
             return Accumulator("sum", I32)
         return Accumulator("sum", I64, self.is_narrow)
@@ -130,14 +134,14 @@ class _Passes:
         planner, limits = self.planner, self.limits
         group, geometry = self._prologue(totals)
         planes = self.operation.operands[0].planes
-        problem = schedule.Problem(geometry, planes, self.count, self.is_union, I32)
+        problem = schedule.Problem(geometry, planes, self.count, self.is_union, bool(self.repeats))
         shares, length = None, self.count
         if isinstance(limits, CpuLimits) and 0 not in self.grid:
             is_exact = not any(each.dtype.is_float for each in totals)
             tiles = self.operation.tiles
             shares = schedule.on_the_cpu(problem, self.grid, tiles, is_exact, thread_count())
             length = shares.copies * shares.pitch or length
-        problem = problem._replace(index=I64 if int(length) > _LONGEST_32_BIT else I32)
+        problem = problem._replace(address=I64 if int(length) > _LONGEST_32_BIT else I32)
         has_copies = shares is not None and shares.copies > 1
         arrays: dict[Field, Image] = {}
         for total in totals:
@@ -151,7 +155,7 @@ class _Passes:
             buffer = Buffer("totals", word, "device", writable=True, atomic=is_shared)
             arrays[Field(accumulator, buffer)] = array
         given: dict[Parameter, LaunchArgument] = {f.buffer: array for f, array in arrays.items()}
-        walk = self._walk(problem.index)
+        walk = self._walk(problem.address)
         plain = [Field(a, dataclasses.replace(b, atomic=False)) for a, b in arrays]
         filled = {each.buffer: array for each, array in zip(plain, arrays.values(), strict=True)}
         self._visit("clear", functools.partial(bins.fill, walk, plain), filled, length)
@@ -168,7 +172,7 @@ class _Passes:
 
     def _prologue(self, totals: Sequence[_Total]) -> tuple[Group, Geometry]:
         planner, grid = self.planner, self.grid
-        images = [self.operation.operands[0], *(each.values for each in totals)]
+        images = [self.operation.operands[0], *(each.values for each in totals), *self.repeats]
         if 0 in grid:
             return Group("", 1, (), (), {}), planner.geometry((), grid)
         budget = planner.budget.less(usage_of_arrays(written=len(totals)))
@@ -192,15 +196,12 @@ class _Passes:
     ) -> None:
         assert isinstance(self.limits, CpuLimits)
         geometry = problem.geometry
-        chosen = schedule.CpuScatter(self.limits.vector_bytes // 4, self.is_union, problem.index)
+        chosen = schedule.CpuScatter(self.limits.vector_bytes // 4, self.is_union, problem.address)
         signature = Signature(group, self.planner.target.variant(group, geometry))
         bands = cpu.Bands.of(signature, chosen)
         sizes = shares.layers, shares.rows, geometry.layers, shares.parts, shares.pitch
-        arguments = {
-            **given,
-            **signature.arguments(geometry),
-            **dict(zip(bands, sizes, strict=True)),
-        }
+        arguments = {**given, **signature.arguments(geometry)}
+        arguments.update(zip(bands, sizes, strict=True))
         lowering = functools.partial(cpu.lower, signature, fields, chosen, bands)
         facts = {"bins": f"{self.count:,}, in {shares.copies} copies" if shares.pitch else "shared"}
         tasks = shares.tasks(geometry)
@@ -221,11 +222,8 @@ class _Passes:
         variant = (target.plain_variant if target.is_export else target.variant)(group, geometry)
         signature = Signature(group, variant)
         region, sizes = gpu.Region.of(signature), schedule.region_for(problem, chosen, limits)
-        arguments = {
-            **given,
-            **signature.arguments(geometry),
-            **dict(zip(region, sizes, strict=True)),
-        }
+        arguments = {**given, **signature.arguments(geometry)}
+        arguments.update(zip(region, sizes, strict=True))
         columns, thread_rows, across_bits = sizes
         down = ceiling(geometry.height, thread_rows * (chosen.threads >> across_bits))
         groups = ceiling(geometry.row_length, columns), down, geometry.layers
@@ -255,8 +253,8 @@ class _Passes:
         copies = None
         if shares:
             copies = (
-                build.variable("copies", walk.count.dtype),
-                build.variable("pitch", walk.count.dtype),
+                build.variable("copies", walk.bins.dtype),
+                build.variable("pitch", walk.bins.dtype),
             )
             arguments.update(zip(copies, (shares.copies, shares.pitch), strict=True))
         lowering = functools.partial(bins.finish, walk, fields, result, copies)
@@ -277,7 +275,7 @@ class _Passes:
         walk: Walk = lowering.args[0]
         groups = walk.groups(count)
         threads = walk.threads or min(thread_count(), groups[0])
-        given = dict([*arguments.items(), (walk.count, count)])
+        given = dict([*arguments.items(), (walk.bins, count)])
         self.planner.launch(f"{self.planner.graph.name}_{name}", lowering, given, groups, threads)
 
 

@@ -21,6 +21,7 @@ _GROUPS_A_CORE = 4
 _WORTH_PRIVATE = 2
 """Contributions to a bin, on average."""
 _EXPORTED_ROWS = 16
+_USUAL_REPEATS = 4
 
 PIECE = 1 << 12
 """The CPU shares out rows in pieces of this many pixels."""
@@ -44,7 +45,7 @@ class GpuScatter(NamedTuple):
     lanes: int
     """How many neighbouring threads combine their last runs."""
     is_union: bool
-    index: DType
+    address: DType
     is_readable: bool
 
 
@@ -53,19 +54,27 @@ class Problem(NamedTuple):
     planes: int
     bins: int
     is_union: bool
-    index: DType
+    has_repeats: bool
+    address: DType = I32
     """The type of an address among the bins."""
 
     @property
     def pixels(self) -> int:
         return self.geometry.layers * self.geometry.height * self.geometry.row_length
 
+    @property
+    def work(self) -> int:
+        """About how many contributions there are."""
+        return self.pixels * self.planes * (_USUAL_REPEATS if self.has_repeats else 1)
+
 
 def on_a_gpu(
     problem: Problem, private: Sequence[Accumulator], limits: GpuLimits, is_export: bool
 ) -> GpuScatter:
     work = problem.planes * (8 if problem.is_union else len(private))
-    count = 1 if is_export else 16 if work <= 2 else 8 if work <= 4 else CHUNK
+    count = (
+        1 if is_export or problem.has_repeats else 16 if work <= 2 else 8 if work <= 4 else CHUNK
+    )
     is_flat = problem.geometry.height == 1 or count == 1
     block = Block(1, count) if is_flat else Block(count // CHUNK, CHUNK)
     size = sum(each.words * each.word.size for each in private)
@@ -73,7 +82,7 @@ def on_a_gpu(
     slots, is_tagged = max(power_above(int(problem.bins)), _FEWEST_SLOTS), False
     if isinstance(problem.bins, Formula) or slots * size > room:
         slots, is_tagged = min(power_below(room // (size + I32.size)), _MOST_CACHED), True
-    is_sparse = not is_export and problem.pixels * problem.planes < _WORTH_PRIVATE * problem.bins
+    is_sparse = not is_export and problem.work < _WORTH_PRIVATE * problem.bins
     if problem.is_union or (is_sparse and is_tagged):
         slots, is_tagged = 0, False
     # Hardware combines 32-bit updates of one private bin as quickly as a thread could.
@@ -83,7 +92,7 @@ def on_a_gpu(
     has_runs = not (problem.is_union or is_native)
     lanes = limits.sure_lanes if has_runs and not is_export else 1
     threads = min(512 if is_native and not is_export else 256, limits.threads)
-    kinds = has_runs, lanes, problem.is_union, problem.index, is_export
+    kinds = has_runs, lanes, problem.is_union, problem.address, is_export
     return GpuScatter(threads, block, tuple(private), slots, is_tagged, *kinds)
 
 
@@ -110,7 +119,7 @@ def region_for(problem: Problem, schedule: GpuScatter, limits: GpuLimits) -> tup
 class CpuScatter(NamedTuple):
     lanes: int
     is_union: bool
-    index: DType
+    address: DType
 
 
 class CpuShares(NamedTuple):
@@ -146,12 +155,12 @@ def on_the_cpu(
             layers = grid[DEPTH] if DEPTH in tiles else 1
         rows = min(tiles.get(ROW, 1) or rows, rows)
     bands = ceiling(geometry.layers, layers) * ceiling(geometry.height, rows)
-    worth = max(problem.pixels * problem.planes // _TASK_PIXELS, 1)
+    worth = max(problem.work // _TASK_PIXELS, 1)
     wanted = (4 * threads if threads > 1 else 1) if is_exact else _FLOAT_TASKS
     parts = ceiling(min(8 * wanted if problem.is_union else wanted, worth), bands)
     pitch = 0
     if not problem.is_union:
-        affordable = problem.pixels * problem.planes // (_WORTH_A_COPY * problem.bins)
+        affordable = problem.work // (_WORTH_A_COPY * problem.bins)
         parts = max(min(parts, affordable), 1)
         pitch = round_up(problem.bins, 16) + 16 if parts > 1 else 0  # no two share a cache line
     return CpuShares(layers, rows, parts, pitch, min(threads, worth, bands * parts))

@@ -12,10 +12,11 @@ from tilewise.ir.graph import AXES, BATCH, CHANNEL, SPARE_AXES, Image
 from tilewise.ir.monoids import identity_of
 from tilewise.ir.operations import Scatter, TileSizes
 from tilewise.ir.shapes import axes_of
-from tilewise.language.core.arithmetic import stored
+from tilewise.ir.traverse import walk
+from tilewise.language.core.arithmetic import Scalar, stored
 from tilewise.language.core.axes import array_axes, axis_numbers, like_of, tile_sizes
 from tilewise.language.core.broadcasting import lined_up
-from tilewise.language.core.context import ChannelsMix, current
+from tilewise.language.core.context import ITERATION, ChannelsMix, current
 from tilewise.language.core.domains import domain_like, extent_like, position_on, require_any_shapes
 from tilewise.language.core.images import dropped_together, record, require_image, value_of
 from tilewise.language.core.movement import staged
@@ -35,6 +36,8 @@ from tilewise.language.core.values import (
     values_in,
 )
 from tilewise.language.monoid_tracing import operand_for
+from tilewise.language.python.evaluator import traceable
+from tilewise.schedule.halos import stages_behind
 
 _OPS = "sum", "mean", "min", "max", "or", "and", "xor", "union"
 _SIGN = 1 << 63
@@ -51,25 +54,59 @@ class _Encoded(NamedTuple):
 
 
 def scatter(
-    values: Sequence[Any], index: Sequence[Any], shape: Any, op: Any, axis: Any, tile: Any
+    values: Sequence[Any],
+    index: Sequence[Any],
+    shape: Any,
+    op: Any,
+    axis: Any,
+    tile: Any,
+    repeats: Any,
 ) -> Any:
     ops = op if isinstance(op, tuple) else (op,)
-    _check(values, index, shape, ops)
     require_any_shapes()
-    if "mean" in ops:
-        sums = tuple("sum" if each == "mean" else each for each in (*ops, "mean"))
-        *totals, counts = scatter([*values, 1], index, shape, sums, axis, tile)
-        results = [t / counts if o == "mean" else t for t, o in zip(totals, ops, strict=True)]
+    if repeats is not None:
+        index, values = _at_a_repetition(repeats, index, values)
+    _check(values, index, shape, ops, repeats)
+    counted = [1] * ("mean" in ops)
+    *operands, repeats = lined_up(*index, *values, *counted, repeats)
+    bins = _Bins(operands, repeats, shape, axis, tile)
+    index, values = operands[: len(index)], operands[len(index) :]
+    if ops == ("union",):
+        results = bins.joined(index, values[0])
     else:
-        operands = lined_up(*index, *values)
-        bins = _Bins(operands, shape, axis, tile)
-        index, values = operands[: len(index)], operands[len(index) :]
-        is_union = ops == ("union",)
-        results = bins.joined(index, values[0]) if is_union else bins.combined(index, values, ops)
+        sums = [*("sum" if each == "mean" else each for each in ops), *["sum"] * len(counted)]
+        totals = bins.combined(index, values, tuple(sums))
+        results = [t / totals[-1] if o == "mean" else t for t, o in zip(totals, ops, strict=False)]
     return tuple(results) if isinstance(op, tuple) else results[0]
 
 
-def _check(values: Sequence[Any], index: Sequence[Any], shape: Any, ops: Sequence[Any]) -> None:
+def _at_a_repetition(repeats: Any, *parts: Sequence[Any]) -> list[list[Any]]:
+    """Calls the functions among `parts` on a number that the kernel counts up to `repeats`."""
+    counts = _whole_numbers("repeats", repeats)
+    if counts[1:]:
+        raise ArgumentError("scatter: repeats has one count for a pixel, and so no channels")
+    last = min(max(counts[0].bounds[1], 2), I32.limits[1]) - 1
+    variable = build.variable("repetition", I32, bounds=(0, last))
+    number, earlier = Value(Scalar(variable), frozenset([ITERATION])), len(current().operations)
+
+    def called(each: Any) -> Any:
+        found = traceable(each)(number) if callable(each) else each
+        return found if isinstance(found, tuple) else (found,)
+
+    found = [[each for given in part for each in called(given)] for part in parts]
+    stages = (each.attr.image for each in walk(v.expr for v in values_in(found)) if each.is_read)
+    behind = (value for stage in stages_behind(stages) for value in stage.values)
+    if current().operations[earlier:] or variable in walk(behind):
+        raise LanguageError(
+            "scatter: the number of a repetition goes only into arithmetic on whole images; call "
+            "stencils and operations beforehand"
+        )
+    return found
+
+
+def _check(
+    values: Sequence[Any], index: Sequence[Any], shape: Any, ops: Sequence[Any], repeats: Any
+) -> None:
     for op in ops:
         if not (isinstance(op, str) and op in _OPS):
             raise ArgumentError(f"scatter: op must be one of {', '.join(_OPS)}, not {op!r}")
@@ -83,9 +120,9 @@ def _check(values: Sequence[Any], index: Sequence[Any], shape: Any, ops: Sequenc
             f"in index, and {sum(each is not None for each in shape)} in shape"
         )
     for each in (*index, *values):
-        if each is None or isinstance(each, str | tuple):
+        if each is None or isinstance(each, str | tuple) or callable(each):
             raise ArgumentTypeError(f"scatter takes arrays and numbers, not {each!r}")
-    require_image("scatter", next(filter(is_whole, (*index, *values)), index[0]))
+    require_image("scatter", next(filter(is_whole, (*index, *values, repeats)), index[0]))
 
 
 def _whole_numbers(name: str, operand: Any) -> list[Expr]:
@@ -113,7 +150,11 @@ def _flattened(places: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
 class _Bins:
     """The axes of a scatter's results: those of its pixels that are kept, then those of `shape`."""
 
-    def __init__(self, operands: Sequence[Any], shape: Any, axis: Any, tile: Any) -> None:
+    def __init__(
+        self, operands: Sequence[Any], repeats: Any, shape: Any, axis: Any, tile: Any
+    ) -> None:
+        self.repeats = [] if repeats is None else _whole_numbers("repeats", repeats)
+        operands = [*operands, *[repeats] * len(self.repeats)]
         counts = {len(leaves(each)) for each in operands if is_sequence(each)}
         if counts and current().alike:
             raise ChannelsMix
@@ -188,7 +229,8 @@ class _Bins:
         self, index: Sequence[Expr], fields: Sequence[_Encoded], ops: tuple[str, ...]
     ) -> list[Any]:
         stages = (self._stage("value", self._each_plane(each.values)) for each in fields)
-        operands = self._stage("bin", index), *stages
+        counts = (self._stage("repeats", [build.convert(each, I32)]) for each in self.repeats)
+        operands = self._stage("bin", index), *stages, *counts
         operation = record(Scatter(operands, ops, self.domain, self.tiles))
         lacked, order, decoded = self.domain.dropped, self.domain.order, []
         for each in fields:

@@ -1,0 +1,288 @@
+"""Connected components, by a union-find on the runs of a mask's rows.
+
+The mask is packed into words of 32 pixels, so that nearly all the work is on few numbers. Runs are
+numbered from 1 in C order. Those that touch are joined by one scatter, however long a region is.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise import api as tw
+from tilewise.library.common import CHANNELS, checked_number, spatial_axes
+
+_WORD = 32
+_FOREST_WIDTH = 1024
+"""The runs lie in rows of this many, so that no axis of a large image's forest is too long."""
+
+
+def _u32(value: Any) -> Any:
+    return value.astype(np.uint32)
+
+
+def _i32(value: Any) -> Any:
+    return value.astype(np.int32)
+
+
+def _on_last_axes(img: Any, *values: Any, others: Any = 0) -> tuple[Any, ...]:
+    return (*[others] * len(img.shape), *values)[-len(img.shape) :]
+
+
+@tw.stencil
+def _in_its_bit(mask: Any) -> Any:
+    return _u32(tw.where(mask[_on_last_axes(mask)], 1, 0)) << (tw.position()[-1] & _WORD - 1)
+
+
+def packed(mask: Any) -> Any:
+    """Each 32 pixels of a row as the bits of a uint32, the first lowest."""
+    return tw.tile_reduce(_u32(_in_its_bit(mask)), _on_last_axes(mask, _WORD, others=1), "or")
+
+
+def _word_of(words: Any) -> Any:
+    *others, x = tw.position()
+    return words.at(*others, x // _WORD)
+
+
+@tw.stencil
+def _unpacked(words: Any) -> Any:
+    return _word_of(words) >> (tw.position()[-1] & _WORD - 1) & 1 != 0
+
+
+@tw.stencil
+def _row(words: Any, offset: tw.Const) -> Any:
+    return words[(*offset, 0)]
+
+
+@tw.stencil
+def _from_the_left(words: Any, offset: tw.Const = ()) -> Any:
+    """Each bit's left neighbour, in the row at `offset`."""
+    own, before = (words[_on_last_axes(words, *offset, dx)] for dx in (0, -1))
+    return _u32(_u32(own << 1) | before >> _WORD - 1)
+
+
+def _starts_of(words: Any, offset: tuple[int, ...] = ()) -> Any:
+    return _u32((_row(words, offset) if offset else words) & ~_from_the_left(words, offset))
+
+
+def _ones_before(words: Any) -> tuple[Any, Any]:
+    """How many bits are set in the words before each in C order, and in all."""
+    counts, before = np.bitwise_count(words), 0
+    for axis in spatial_axes(words)[::-1]:
+        before = _i32(before + tw.scan(counts, "sum", axis, exclusive=True, dtype=np.int32))
+        counts = tw.reduce(counts, "sum", axis, keepdims=True, dtype=np.int32)
+    return before, counts
+
+
+def _up_to_set_bit(word: Any, number: Any) -> Any:
+    """A mask of the bits up to the one that is the `number`th set in `word`, counting from 0."""
+    place = 0
+    for step in (16, 8, 4, 2, 1):
+        below = np.bitwise_count(_u32(word << _WORD - step - place))
+        place = tw.where(below <= number, place + step, place)
+    return _u32(np.uint32(0xFFFFFFFF) >> _WORD - 1 - place)
+
+
+class _Row(NamedTuple):
+    """The runs of each word."""
+
+    starts: Any
+    before: Any
+
+    def run_at(self, bits_up_to: Any) -> Any:
+        return _i32(self.before + np.bitwise_count(self.starts & bits_up_to))
+
+
+def _forest_position(forest: Any, number: Any) -> tuple[Any, ...]:
+    return divmod(number, _FOREST_WIDTH) if len(forest.shape) > 1 else (number,)
+
+
+def _of_run(forest: Any, number: Any, packing: int = 1) -> Any:
+    *row, column = _forest_position(forest, number)
+    return forest.at(*_on_last_axes(forest, *row, column // packing))
+
+
+def _number_of_run() -> Any:
+    *others, x = tw.position()
+    return _i32(others[-1] * _FOREST_WIDTH + x) if others else x
+
+
+class _Runs:
+    """The runs of a mask that has no channels."""
+
+    def __init__(self, words: Any, shape: Sequence[Any], connectivity: int) -> None:
+        self.words, self._shape, self._connectivity = words, shape, connectivity
+        starts = _starts_of(words)
+        before, self.count = _ones_before(starts)
+        self.row = _Row(starts, before)
+
+    def _contacts(self, offset: tuple[int, ...]) -> Any:
+        """A bit where each run first touches one of the row at `offset`."""
+        own, other = self.words, _row(self.words, offset)
+        if np.count_nonzero(offset) < self._connectivity:
+            own, other = own | _from_the_left(own), other | _from_the_left(self.words, offset)
+        return _u32((self.row.starts | _starts_of(self.words, offset)) & own & other)
+
+    def roots(self, seeds: Any = None) -> Any:
+        """For each run, the first of its component; or 0 if that has a bit of `seeds`."""
+        rank, own = len(self._shape), self.row
+        links = [
+            (self._contacts(each), _Row(_starts_of(self.words, each), _row(own.before, each)))
+            for each in itertools.product((-1, 0, 1), repeat=rank - 1)
+            if each < (0,) * (rank - 1) and np.count_nonzero(each) <= self._connectivity
+        ]
+        if seeds is not None or not links:
+            firsts = _u32(self.words & 0) if seeds is None else _starts_of(_u32(seeds & self.words))
+            links.append((firsts, _Row(0, 0)))
+        counts = [np.bitwise_count(bits) for bits, _ in links]
+
+        def link(number: Any) -> tuple[Any, _Row]:
+            """Where a word's link with this number lies, and the row that it leads to."""
+            (bits, row), rest, passed = links[0], number, 0
+            for count, (later_bits, later_row) in zip(counts, links[1:], strict=False):
+                passed = passed + count
+                bits, rest, *parts = (
+                    tw.where(number >= passed, new, old)
+                    for new, old in zip(
+                        (later_bits, number - passed, *later_row), (bits, rest, *row), strict=True
+                    )
+                )
+                row = _Row(*parts)
+            return _up_to_set_bit(bits, rest), row
+
+        def one_end(number: Any) -> Any:
+            position = _forest_position(self.words, own.run_at(link(number)[0]))
+            return _on_last_axes(self.words, *position)
+
+        def other_end(number: Any) -> Any:
+            bits_up_to, row = link(number)
+            return row.run_at(bits_up_to)
+
+        *rows, width = self._shape
+        lines = math.prod(rows) * ((width + 1) // 2) // _FOREST_WIDTH + 1
+        shape = (1, lines, _FOREST_WIDTH)[-rank:] if rows else (lines * _FOREST_WIDTH,)
+        axes = tuple(spatial_axes(self.words))
+        return tw.scatter(other_end, one_end, shape, "union", axis=axes, repeats=sum(counts))
+
+
+@tw.stencil
+def _is_root(roots: Any, count: Any) -> Any:
+    number, centre = _number_of_run(), _on_last_axes(roots)
+    return (roots[centre] == number) & (number > 0) & (number <= count[centre])
+
+
+def _label_of(run: Any, roots: Any, root_bits: Any, roots_before: Any) -> Any:
+    root = _of_run(roots, run)
+    up_to = _u32(_of_run(root_bits, root, _WORD) << _WORD - 1 - (root & _WORD - 1))
+    return _i32(_of_run(roots_before, root, _WORD) + np.bitwise_count(up_to))
+
+
+@tw.stencil
+def _shared_label(words: Any, starts: Any, before: Any, *numbering: Any) -> Any:
+    """The label of a word's one run, or -1 if it has several."""
+    centre = _on_last_axes(words)
+    word, last = words[centre], _i32(before[centre] + np.bitwise_count(starts[centre]))
+    has_several = np.bitwise_count(_u32(word & ~_u32(word << 1))) > 1
+    return tw.where(has_several, -1, _label_of(last, *numbering))
+
+
+@tw.stencil
+def _labels(mask: Any, shared: Any, starts: Any, before: Any, *numbering: Any) -> Any:
+    label = tw.where(mask[_on_last_axes(mask)], _word_of(shared), 0)
+    up_to = _u32(_word_of(starts) << _WORD - 1 - (tw.position()[-1] & _WORD - 1))
+    run = _i32(_word_of(before) + np.bitwise_count(up_to))
+    return tw.rarely(label < 0, _label_of(run, *numbering), label)
+
+
+@tw.stencil
+def _runs_joined_to_0(words: Any, starts: Any, before: Any, roots: Any) -> Any:
+    centre = _on_last_axes(words)
+    rest, kept = words[centre], np.uint32(0)
+    run = _i32(before[centre] + 1 - (rest & ~starts[centre] & 1))  # one may go on from the left
+    while rest != 0:
+        later = _u32(rest & _u32((rest | _u32(rest - 1)) + 1))
+        kept = _u32(tw.where(_of_run(roots, run) == 0, kept | rest ^ later, kept))
+        rest, run = later, _i32(run + 1)
+    return kept
+
+
+def _connectivity(mask: Any, connectivity: Any) -> int:
+    rank = len(spatial_axes(mask))
+    return int(checked_number("connectivity", connectivity, 1, max(rank, 3), whole=True))
+
+
+def _on_each_channel(function: Callable[..., Any], *images: Any) -> Any:
+    """`function`, which takes images without channels and returns a tuple of such."""
+    if "C" not in images[0].layout:
+        return function(*images)
+    results = zip(
+        *map(function, *(np.unstack(each, axis=CHANNELS) for each in images)), strict=True
+    )
+    return tuple(np.stack(each, axis=CHANNELS) for each in results)
+
+
+@tw.fuse(mode="constant", cval=0)
+def _seeded(words: Any, seeds: Any, shape: tw.Shape, connectivity: tw.Const) -> Any:
+    """The bits of those components of `words` that have a bit of `seeds`."""
+    runs = _Runs(words, shape, connectivity)
+    return _runs_joined_to_0(words, *runs.row, runs.roots(seeds), mode="nearest")
+
+
+def seeded_components(mask: Any, seeds: Any, connectivity: int) -> Any:
+    """In a fused function, the components of a mask without channels that hold one of `seeds`."""
+    kept = _seeded(packed(mask), packed(seeds), mask.shape, connectivity, mode="constant", cval=0)
+    return _unpacked(kept, shape=mask.shape, mode="nearest")
+
+
+@tw.fuse
+def _label_plane(mask: Any, connectivity: tw.Const) -> Any:
+    runs = _Runs(packed(mask), mask.shape, connectivity)
+    roots = runs.roots()
+    root_bits = packed(_is_root(roots, runs.count))
+    roots_before, count = _ones_before(root_bits)
+    numbering = roots, root_bits, roots_before
+    shared = _shared_label(runs.words, *runs.row, *numbering, mode="nearest")
+    return _labels(mask, shared, *runs.row, *numbering, mode="nearest"), count
+
+
+@tw.fuse
+def label(mask: Any, connectivity: tw.Const = 1) -> Any:
+    """Numbers the connected regions of nonzero pixels from 1, as `scipy.ndimage.label` does.
+
+    Returns the labels and their count. Pixels are neighbours if they differ by one step on at most
+    `connectivity` axes. Each sample and channel has labels and a count of its own.
+
+    >>> label(np.array([[1, 0, 1], [1, 0, 0], [0, 1, 1]]))
+    (array([[1, 0, 2],
+           [1, 0, 0],
+           [0, 3, 3]], dtype=int32), array(3, dtype=int32))
+    """
+    steps = _connectivity(mask, connectivity)
+    one = functools.partial(_label_plane, connectivity=steps, mode="constant", cval=0)
+    labels, counts = _on_each_channel(one, mask != 0)
+    return labels, np.squeeze(counts, axis=tuple(spatial_axes(counts)))
+
+
+@tw.stencil
+def _is_on_the_edge(img: Any) -> Any:
+    return any((p == 0) | (p == n - 1) for p, n in zip(tw.position(), img.shape, strict=True))
+
+
+@tw.fuse
+def fill_holes(mask: Any, connectivity: tw.Const = 1) -> Any:
+    """The mask, with the zeros that no path of zeros joins to the edge: `binary_fill_holes`.
+
+    `connectivity` is that of such a path, as for `label`.
+
+    >>> fill_holes(np.array([0, 1, 0, 0, 1, 0]))
+    array([False,  True,  True,  True,  True, False])
+    """
+    steps = _connectivity(mask, connectivity)
+
+    def filled(empty: Any) -> tuple[Any]:
+        return (~seeded_components(empty, _is_on_the_edge(empty), steps),)
+
+    return _on_each_channel(filled, mask == 0)[0]
