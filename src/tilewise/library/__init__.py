@@ -4,7 +4,9 @@ from tilewise.library.background import MOG2
 from tilewise.library.carving import carve
 from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
+from tilewise.library.distances import distance
 from tilewise.library.fluid import Fluid
+from tilewise.library.labels import fill_holes, label
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
 from tilewise.library.pyramids import pyr_down, pyr_up
 from tilewise.library.rank import dilate, erode, median
@@ -22,10 +24,13 @@ __all__ = [
     "convolve",
     "correlate",
     "dilate",
+    "distance",
     "erode",
+    "fill_holes",
     "gaussian",
     "grade",
     "harris",
+    "label",
     "laplace",
     "lookup",
     "median",
