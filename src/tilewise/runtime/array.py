@@ -123,6 +123,15 @@ class Array:
         strides = [each * size for each in self.strides]
         return np.ndarray(self.shape, spanned.dtype, spanned, -start * size, strides).copy()
 
+    def cropped(self, shape: Sequence[int]) -> "Array":
+        """A view of the first elements along each axis, at most `shape` in size."""
+        if len(shape) != self.ndim or min(shape, default=0) < 0:
+            raise ArgumentError(f"an array of shape {self.shape} cannot be cropped to {shape}")
+        sizes = tuple(map(min, shape, self.shape))
+        view = Array(self.device, self.memory, sizes, self.element, self.strides)
+        view.writable = self.writable
+        return view
+
     def item(self) -> Any:
         """Its one value, such as a reduction's, as a Python number. It waits for the device."""
         if self.size != 1:
