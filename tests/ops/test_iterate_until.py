@@ -78,6 +78,16 @@ def test_a_function_stops_it_at_the_very_step(device):
         same(tw.iterate(halved, n, start, until=is_small, device=device), expected)
 
 
+@tw.fuse
+def shrunk(x):
+    return tw.iterate(lambda y: y // 2, None, x + 1, until=lambda y: y.max() < 9)
+
+
+def test_a_test_of_the_state_alone_may_allow_no_step(device):
+    for start, expected in ((7, 8), (8, 4), (1 << 20, 8)):
+        assert shrunk(np.int32([[0, start]]), device=device)[0, 1] == expected
+
+
 @pytest.mark.parametrize("where", ["cpu", "simulator"])
 def test_a_cycle_is_not_taken_for_a_fixed_point(where):
     turn = tw.stencil(lambda x: x[0, 1], mode="wrap")
@@ -163,7 +173,7 @@ def test_a_step_keeps_its_own_parameter_of_that_name():
         (None, None, "needs until="),
         (3, "stable", 'until is "unchanged", or a function'),
         (3, 1e-3, 'until is "unchanged", or a function'),
-        (3, lambda new: new.all(), "of the old and the new state"),
+        (3, lambda: True, "of the old and the new state"),
         (3, lambda old, new: old == new, "one bool, not many"),
         (3, lambda old, new: new.sum(), "must give one bool"),
         (3, lambda old, new: None, "must give one bool"),
@@ -238,6 +248,14 @@ def test_an_export_runs_until_unchanged(language, n):
     same(found["result"], spread_by_scipy(n, seed, limit))
 
 
+def test_an_export_may_take_no_step():
+    exported = tw.export(shrunk, np.zeros((2, 2), np.int16), target="wgsl")
+    assert "skip the next loop" in str(exported)
+    for start, expected in ((7, 8), (99, 6)):
+        found = hosts.run_wgsl(exported, {"x": np.full((2, 2), start, np.int16)})
+        assert (found["result"] == expected).all()
+
+
 def test_an_export_describes_its_test(tmp_path):
     start = np.arange(12, dtype=np.int32).reshape(3, 4) << 15
     call = tw.iterate, halved, None, start
@@ -247,7 +265,8 @@ def test_an_export_describes_its_test(tmp_path):
     exported.save(tmp_path)
     described = json.loads((tmp_path / "it.json").read_text())
     loop = next(each for each in described["launches"] if "count" in each)
-    assert loop["until"] == {"flag": "stopped", "every": exported.loops[0].until.every}
+    every = exported.loops[0].until.every
+    assert loop["until"] == {"flag": "stopped", "every": every, "at_first": False}
     assert sum("is_read_back" in each for each in described["buffers"]) == 2
     with pytest.raises(tw.ArgumentError, match="not known beforehand"):
         [*exported.in_order()]

@@ -67,9 +67,7 @@ def settled(img):
 
 @tw.fuse
 def cooled(img, least):
-    return tw.iterate(
-        lambda x: x / 2 + tw.iteration(), 99, img, until=lambda _, new: new.max() < least
-    )
+    return tw.iterate(lambda x: x / 2 + tw.iteration(), 99, img, until=lambda x: x.max() < least)
 
 
 @tw.kernel

@@ -105,6 +105,7 @@ def iterate(
 
     With `until=`, the result is the state after the first step at which a test holds, and `n` is a
     cap, or None. The test is "unchanged", or a function of the old and new state that gives a bool.
+    A function of the state alone is also tried before the first step.
 
     >>> import numpy as np, tilewise as tw
     >>> @tw.stencil(mode="wrap")

@@ -22,6 +22,7 @@ class _Exit(NamedTuple):
     flag: int
     every: int
     has_cap: bool
+    at_first: bool
 
 
 class _Loop(NamedTuple):
@@ -109,12 +110,18 @@ def _bound(step: BatchedLaunch | _Loop) -> Bound:
 
 def _until_flagged(count: int, until: _Exit, stream: Stream, values: list[Any]) -> Iterator[int]:
     """Yields a loop's iteration numbers, and reads its flag between them."""
-    device, flag, every, has_cap = until
+    device, flag, every, has_cap, at_first = until
     found = np.empty(1, np.int32)
+
+    def is_set() -> bool:
+        device.read(values[flag], found, stream)
+        return bool(found[0])
+
+    if at_first and is_set():
+        return
     for start in range(0, count, every):
         yield from range(start, min(start + every, count))
-        device.read(values[flag], found, stream)
-        if found[0]:
+        if is_set():
             return
     if not has_cap:
         raise LimitError(f"until has not held after {MOST_ITERATIONS:,} steps, which is the limit")

@@ -245,12 +245,18 @@ class Until(NamedTuple):
 
     test: Image
     """One integer, from the state and its updates, which is not 0 if this step is the last."""
+    first_test: Image | None
+    """For a test of the state alone, the same before any step."""
     inner: tuple[Operation, ...]
-    """The operations inside the test."""
+    """The operations inside the tests."""
     is_fixed_point: bool
     """Whether steps after the last would change nothing."""
     has_cap: bool
     """If not, the count is `MOST_ITERATIONS`, and to reach it is an error."""
+
+    @property
+    def tests(self) -> tuple[Image, ...]:
+        return (self.test, self.first_test) if self.first_test else (self.test,)
 
 
 @dataclass(frozen=True, eq=False)

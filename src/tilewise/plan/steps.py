@@ -174,6 +174,8 @@ class LoopExit(NamedTuple):
     """The iterations from one reading to the next. Those past the last change nothing."""
     has_cap: bool
     """If not, it is an error to reach the loop's count."""
+    at_first: bool
+    """Whether the flag is also read before the first iteration."""
 
 
 @dataclass(frozen=True, eq=False)

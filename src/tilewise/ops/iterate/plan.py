@@ -96,7 +96,7 @@ def _plan_until(
     rounds = count // (untested + 1)
     if until.has_cap and untested:
         loop.take(planner, count - rounds * (untested + 1), spare)
-    test = until_plan.StepWithTest(planner, operation, until)
+    test = until_plan.StepWithTest(planner, operation, until, loop.current)
     swaps = *zip(loop.current, spare, strict=True), *test.swaps
     counter = new_counter("round") if untested else operation.counter
     with planner.host_loop(rounds, counter, swaps, test.exit) as (body, _):
@@ -358,6 +358,6 @@ def _alias_all(planner: Planner, images: Sequence[Image], arrays: Sequence[Image
 def _earlier_results(operation: Iteration) -> list[Image]:
     """Returns the outer results that the step reads, so that they are computed only once."""
     inside = (image for each in operation.inner for image in each.operands)
-    test = [operation.until.test] if operation.until else []
+    test = operation.until.tests if operation.until else ()
     read = results_read_by((*operation.updates, *test, *inside))
     return [each for each in read if each.producer not in operation.inner]

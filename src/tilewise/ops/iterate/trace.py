@@ -8,7 +8,7 @@ from tilewise.dtypes import I32, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir.expr import node
 from tilewise.ir.graph import Image
-from tilewise.ir.operations import MOST_ITERATIONS, Iteration, Until, new_counter
+from tilewise.ir.operations import MOST_ITERATIONS, Iteration, new_counter
 from tilewise.language import intrinsics
 from tilewise.language.core.arithmetic import Scalar
 from tilewise.language.core.axes import axes_like, like_of, size_of
@@ -16,7 +16,7 @@ from tilewise.language.core.context import ITERATION, current
 from tilewise.language.core.images import channels_of, dropped_together, image_of, record, value_of
 from tilewise.language.core.values import Value, result_type, stating, unified, values_in
 from tilewise.language.definition import Definition
-from tilewise.ops.iterate.until_trace import UNCHANGED, check_until, trace_test
+from tilewise.ops.iterate.until_trace import check_until, trace_until
 
 
 def iteration() -> Any:
@@ -91,13 +91,9 @@ def trace_iteration(
     updates = [_update(step.name, *pair) for pair in zip(state, results, strict=True)]
     ending = None
     if until is not None:
-        is_fixed_point = until == UNCHANGED and counter not in trace.memo
-        before_test = len(trace.operations)
-        with trace.having(iteration=counter):
-            test = trace_test(until, state, updates, several)
-        ending = Until(test, tuple(trace.operations[before_test:]), is_fixed_point, n is not None)
+        ending = trace_until(until, state, updates, several, counter, has_cap=n is not None)
     operation = Iteration(
-        (*initial, *fixed, *updates, *([ending.test] if ending else ())),
+        (*initial, *fixed, *updates, *(ending.tests if ending else ())),
         step.name,
         count,
         counter,

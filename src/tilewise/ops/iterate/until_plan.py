@@ -44,7 +44,10 @@ class StepWithTest:
     steps that were queued behind it pass the state on unchanged.
     """
 
-    def __init__(self, planner: Planner, operation: Iteration, until: Until) -> None:
+    def __init__(
+        self, planner: Planner, operation: Iteration, until: Until, first: Sequence[Image]
+    ) -> None:
+        """Appends what must run before the loop. The arrays `first` hold the state."""
         if planner.target.fragment:
             raise not_a_fragment(
                 operation.name, "is repeated until a test of the whole image holds"
@@ -57,13 +60,20 @@ class StepWithTest:
             every = planner.choices.choose(
                 "until", _STEPS_TO_A_WAIT, lambda: (2, 32, 1), "wait every {} steps".format
             )
+        if until.first_test:
+            before = planner.nested()
+            before.shapes.note(until.first_test, planner.shapes(flag))
+            for pair in zip((*operation.state, until.first_test), (*first, flag), strict=True):
+                before.alias(*pair)
+            before.compute_outputs([until.first_test])
+        elif every > 1:
+            planner.compute_into([Image("going", I32, None, (build.const(0),))], [flag])
         if every > 1:
             self._hold_after(planner, operation.state, flag)
         planner.shapes.note(self._test, planner.shapes(flag))
-        self.exit = LoopExit(flag, every, until.has_cap)
+        self.exit = LoopExit(flag, every, until.has_cap, at_first=bool(until.first_test))
 
     def _hold_after(self, planner: Planner, state: Sequence[Image], flag: Image) -> None:
-        planner.compute_into([Image("going", I32, None, (build.const(0),))], [flag])
         self._written = planner.flat_temporary("next_stopped", I32, 1)
         self.swaps = ((flag, self._written),)
         stopped = graph.read(Access(flag, 0, None), I32)

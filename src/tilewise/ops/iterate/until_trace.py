@@ -12,45 +12,67 @@ import numpy as np
 from tilewise.dtypes import BOOL, I32
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import build
-from tilewise.ir.graph import Image
+from tilewise.ir.graph import Image, Uniform
+from tilewise.ir.operations import Until
 from tilewise.language.core.axes import like_of
 from tilewise.language.core.context import current
 from tilewise.language.core.images import channels_of, dropped_together, value_of
 from tilewise.language.core.values import is_symbolic, unified
 from tilewise.language.python.evaluator import traceable
 
-UNCHANGED = "unchanged"
+_UNCHANGED = "unchanged"
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def check_until(until: Any) -> None:
-    usage = f'until is "{UNCHANGED}", or a function of the old and the new state, not {until!r}'
-    if isinstance(until, str):
-        if until != UNCHANGED:
-            raise ArgumentError(usage)
-    elif until is not None:
-        try:
-            inspect.signature(until).bind("old", "new")
-        except (TypeError, ValueError):
-            raise ArgumentTypeError(usage) from None
+    is_name = isinstance(until, str)
+    if not (
+        until == _UNCHANGED if is_name else until is None or _takes(until, 2) or _takes(until, 1)
+    ):
+        raise (ArgumentError if is_name else ArgumentTypeError)(
+            f'until is "{_UNCHANGED}", or a function of the old and the new state, or of the state '
+            f"alone, not {until!r}"
+        )
 
 
-def trace_test(
-    until: Any, state: Sequence[Image], updates: Sequence[Image], several: bool
-) -> Image:
-    """Returns a one-pixel stage, which is 1 if the step from `state` to `updates` is the last."""
-    old = tuple(map(value_of, state))
+def trace_until(
+    until: Any,
+    state: Sequence[Image],
+    updates: Sequence[Image],
+    several: bool,
+    counter: Uniform,
+    has_cap: bool,
+) -> Until:
+    trace, old = current(), tuple(map(value_of, state))
     # Copies, as the updates themselves are given buffers.
     new = tuple(
         value_of(dataclasses.replace(update, like=update.like | image.like))
         for image, update in zip(state, updates, strict=True)
     )
-    earlier = len(current().operations)
-    if until == UNCHANGED:
-        holds = _unchanged(state, old, new)
+    earlier, first = len(trace.operations), None
+    before, after = (old, new) if several else (old[0], new[0])
+    if until == _UNCHANGED:
+        test = _as_flag(_unchanged(state, old, new))
+    elif _takes(until, 2):
+        with trace.having(iteration=counter):
+            test = _as_flag(traceable(until)(before, after))
     else:
-        holds = traceable(until)(old, new) if several else traceable(until)(old[0], new[0])
-    if any(each.has_effects for each in current().operations[earlier:]):
+        with trace.having(iteration=None):
+            first, test = (_as_flag(traceable(until)(each)) for each in (before, after))
+    inner = tuple(trace.operations[earlier:])
+    if any(each.has_effects for each in inner):
         raise LanguageError("until only tests the state, and cannot update a tw.State")
+    return Until(test, first, inner, until == _UNCHANGED and counter not in trace.memo, has_cap)
+
+
+def _as_flag(holds: Any) -> Image:
     is_number = is_symbolic(holds) or isinstance(holds, bool | np.bool_)
     if not is_number or channels_of(holds) or unified(holds)[0].expr.dtype is not BOOL:
         raise LanguageError(

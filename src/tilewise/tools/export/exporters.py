@@ -255,7 +255,8 @@ class _FunctionExporter:
                     self._without_textures(textures)
             swaps = tuple((self._array(a), self._array(b)) for a, b in step.swaps)
             count = Size(formula_of(step.count))
-            until = Until(self._array(step.until.flag), step.until.every) if step.until else None
+            test = step.until
+            until = Until(self._array(test.flag), test.every, test.at_first) if test else None
             yield Loop(count, counter.attr.name, tuple(self._launches(step.steps)), swaps, until)
 
     def _kernel(self, step: KernelLaunch) -> Kernel | None:

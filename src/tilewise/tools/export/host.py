@@ -63,6 +63,8 @@ def _describe_launch(exported: Export, launch: Launch | Loop) -> Iterator[str]:
     if isinstance(launch, Loop):
         times = "once" if str(launch.count) == "1" else f"{launch.count} times"
         times = f"at most {times}" if launch.until else times
+        if launch.until and launch.until.at_first:
+            yield f"wait for the GPU, and skip the next loop if {launch.until.flag}[0] is not 0"
         yield f"{times}, with {launch.counter} = 0{', 1, ...' * (times != 'once')}:"
         yield from _describe_all(exported, launch.launches)
         yield from (f"  swap {a} and {b}" for a, b in launch.swaps)

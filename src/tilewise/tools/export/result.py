@@ -198,6 +198,11 @@ class Until:
 
     flag: str
     every: int
+    at_first: bool
+    """Whether it also reads the flag before the first iteration, and so may run none."""
+
+    def is_set(self, read: "FlagReader", traded: Mapping[str, str]) -> bool:
+        return bool(read(traded.get(self.flag, self.flag)))
 
 
 @dataclass(frozen=True)
@@ -245,12 +250,14 @@ def _unrolled(
             }
             yield dataclasses.replace(each, **named), values
             continue
+        until = each.until
+        if until and until.at_first and until.is_set(read, traded):
+            continue
         for iteration in range(each.count(**values)):
             yield from _unrolled(each.launches, {**values, each.counter: iteration}, traded, read)
             for a, b in each.swaps:
                 traded[a], traded[b] = traded.get(b, b), traded.get(a, a)
-            is_due = each.until and (iteration + 1) % each.until.every == 0
-            if each.until and is_due and read(traded.get(each.until.flag, each.until.flag)):
+            if until and (iteration + 1) % until.every == 0 and until.is_set(read, traded):
                 break
 
 

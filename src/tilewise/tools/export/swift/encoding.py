@@ -45,6 +45,10 @@ def swapped(exported: Export) -> list[str]:
     return [*dict.fromkeys(name for each in exported.loops for pair in each.swaps for name in pair)]
 
 
+def _value_of(until: Until) -> str:
+    return f"{until.flag}.contents().load(as: Int32.self)"
+
+
 def _least(size: Size) -> int:
     return range_of(size.formula)[0]
 
@@ -92,9 +96,12 @@ class Encoding:
         yield ""
         if until.every > 1:
             yield f"if ({counter} + 1) % {until.every} != 0 {{ continue }}"
-        yield from (*_WAIT, self._new_command_buffer(), self._new_encoder(_COMPUTE))
-        yield from self._set_parameters()
-        yield f"if {until.flag}.contents().load(as: Int32.self) != 0 {{ break }}"
+        yield from self._wait()
+        yield f"if {_value_of(until)} != 0 {{ break }}"
+
+    def _wait(self) -> list[str]:
+        again = self._new_command_buffer(), self._new_encoder(_COMPUTE)
+        return [*_WAIT, *again, *self._set_parameters()]
 
     def _parameters(self) -> Iterator[str]:
         types = {name: type_of(dtype) for name, dtype in self.exported.uniforms.items()}
@@ -127,7 +134,10 @@ class Encoding:
         is_used = is_read or any(re.search(rf"\b{loop.counter}\b", each) for each in body)
         count = str(loop.count) if _least(loop.count) >= 0 else f"max({loop.count}, 0)"
         count = f"({count})" if "?" in count else count
-        return block(f"for {loop.counter if is_used else '_'} in 0..<{count}", body)
+        lines = block(f"for {loop.counter if is_used else '_'} in 0..<{count}", body)
+        if loop.until and loop.until.at_first:
+            return [*self._wait(), *block(f"if {_value_of(loop.until)} == 0", lines)]
+        return lines
 
     def _bind(self, launch: Launch, stage: str) -> Iterator[str]:
         kind = "Render" if stage else "Compute"
