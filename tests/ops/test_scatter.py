@@ -213,3 +213,23 @@ def test_out_may_be_strided():
 def test_mistakes_are_named(call, message):
     with pytest.raises(tw.Error, match=message):
         call(np.int32([0, 1, 2]))
+
+
+def test_a_pixel_may_contribute_several_times(device):
+    rng = np.random.default_rng(11)
+    starts, lengths = rng.integers(-1, [[[60]], [[6]]], (2, 45, 70), np.int32)
+
+    def coverage(starts, lengths):
+        return tw.scatter(lambda k: lengths - k, lambda k: starts + k, 64, repeats=lengths)
+
+    steps = np.arange(6)[:, None, None]
+    expected = by_numpy(np.maximum(lengths - steps, 0), starts + steps, 64)
+    assert_same(tw.fuse(coverage)(starts, lengths, device=device), expected)
+
+
+def test_a_repetition_cannot_go_into_a_stage():
+    def blurred(img):
+        return tw.scatter(lambda k: tw.box(img + k, 3), img, 9, repeats=img)
+
+    with pytest.raises(tw.LanguageError, match="only into arithmetic"):
+        tw.fuse(blurred)(np.eye(4, dtype=np.uint8))

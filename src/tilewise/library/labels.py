@@ -33,13 +33,17 @@ def _on_last_axes(img: Any, *values: Any, others: Any = 0) -> tuple[Any, ...]:
 
 
 @tw.stencil
-def _in_its_bit(mask: Any) -> Any:
-    return _u32(tw.where(mask[_on_last_axes(mask)], 1, 0)) << (tw.position()[-1] & _WORD - 1)
+def _shifted_into_place(parts: Any, bits: tw.Const, count: tw.Const) -> Any:
+    part, shift = parts[_on_last_axes(parts)], (tw.position()[-1] & count - 1) * bits
+    return part << shift if bits > 1 else tw.where(part, 1 << shift, 0)
 
 
 def packed(mask: Any) -> Any:
     """Each 32 pixels of a row as the bits of a uint32, the first lowest."""
-    return tw.tile_reduce(_u32(_in_its_bit(mask)), _on_last_axes(mask, _WORD, others=1), "or")
+    for bits, count, dtype in (1, 8, np.uint8), (8, 4, np.uint32):  # bytes fill a vector best
+        parts = _shifted_into_place(mask, bits, count).astype(dtype)
+        mask = tw.tile_reduce(parts, _on_last_axes(mask, count, others=1), "or")
+    return mask
 
 
 def _word_of(words: Any) -> Any:
@@ -72,8 +76,9 @@ def _ones_before(words: Any) -> tuple[Any, Any]:
     """How many bits are set in the words before each in C order, and in all."""
     counts, before = np.bitwise_count(words), 0
     for axis in spatial_axes(words)[::-1]:
-        before = _i32(before + tw.scan(counts, "sum", axis, exclusive=True, dtype=np.int32))
-        counts = tw.reduce(counts, "sum", axis, keepdims=True, dtype=np.int32)
+        running = tw.scan(counts, "sum", axis, dtype=np.int32)
+        before = _i32(before + running - counts)
+        counts = running[(*[slice(None)] * axis, slice(-1, None))]
     return before, counts
 
 
@@ -103,11 +108,6 @@ def _forest_position(forest: Any, number: Any) -> tuple[Any, ...]:
 def _of_run(forest: Any, number: Any, packing: int = 1) -> Any:
     *row, column = _forest_position(forest, number)
     return forest.at(*_on_last_axes(forest, *row, column // packing))
-
-
-def _number_of_run() -> Any:
-    *others, x = tw.position()
-    return _i32(others[-1] * _FOREST_WIDTH + x) if others else x
 
 
 class _Runs:
@@ -169,9 +169,15 @@ class _Runs:
 
 
 @tw.stencil
-def _is_root(roots: Any, count: Any) -> Any:
-    number, centre = _number_of_run(), _on_last_axes(roots)
-    return (roots[centre] == number) & (number > 0) & (number <= count[centre])
+def _root_bits(roots: Any, count: Any) -> Any:
+    """A word with a bit for each of 32 runs that is the first of its component."""
+    *others, x = tw.position()
+    first = _i32((others[-1] * _FOREST_WIDTH if others else 0) + x * _WORD)
+    bits, bit = np.uint32(0), int(first == 0)
+    while bit < min(count.at(*_on_last_axes(count)) + 1 - first, _WORD):
+        bits = _u32(bits | (_of_run(roots, first + bit) == first + bit) << bit)
+        bit += 1
+    return bits
 
 
 def _label_of(run: Any, roots: Any, root_bits: Any, roots_before: Any) -> Any:
@@ -214,6 +220,10 @@ def _connectivity(mask: Any, connectivity: Any) -> int:
     return int(checked_number("connectivity", connectivity, 1, max(rank, 3), whole=True))
 
 
+def _is_empty(mask: Any) -> bool:
+    return any(tw.decide(each == 0) for each in mask.shape)
+
+
 def _on_each_channel(function: Callable[..., Any], *images: Any) -> Any:
     """`function`, which takes images without channels and returns a tuple of such."""
     if "C" not in images[0].layout:
@@ -233,6 +243,8 @@ def _seeded(words: Any, seeds: Any, shape: tw.Shape, connectivity: tw.Const) -> 
 
 def seeded_components(mask: Any, seeds: Any, connectivity: int) -> Any:
     """In a fused function, the components of a mask without channels that hold one of `seeds`."""
+    if _is_empty(mask):
+        return mask
     kept = _seeded(packed(mask), packed(seeds), mask.shape, connectivity, mode="constant", cval=0)
     return _unpacked(kept, shape=mask.shape, mode="nearest")
 
@@ -241,7 +253,8 @@ def seeded_components(mask: Any, seeds: Any, connectivity: int) -> Any:
 def _label_plane(mask: Any, connectivity: tw.Const) -> Any:
     runs = _Runs(packed(mask), mask.shape, connectivity)
     roots = runs.roots()
-    root_bits = packed(_is_root(roots, runs.count))
+    *rows, width = roots.shape
+    root_bits = _root_bits(roots, runs.count, shape=(*rows, width // _WORD), mode="nearest")
     roots_before, count = _ones_before(root_bits)
     numbering = roots, root_bits, roots_before
     shared = _shared_label(runs.words, *runs.row, *numbering, mode="nearest")
@@ -261,6 +274,9 @@ def label(mask: Any, connectivity: tw.Const = 1) -> Any:
            [0, 3, 3]], dtype=int32), array(3, dtype=int32))
     """
     steps = _connectivity(mask, connectivity)
+    axes = tuple(spatial_axes(mask))
+    if _is_empty(mask):
+        return np.zeros_like(mask, np.int32), _i32(np.count_nonzero(mask, axis=axes))
     one = functools.partial(_label_plane, connectivity=steps, mode="constant", cval=0)
     labels, counts = _on_each_channel(one, mask != 0)
     return labels, np.squeeze(counts, axis=tuple(spatial_axes(counts)))

@@ -38,6 +38,11 @@ class Walk(NamedTuple):
     def groups(self, count: int) -> tuple[int, int, int]:
         return ceiling(count, self.share), 1, 1
 
+    def numbers(self, first: Expr) -> Expr:
+        """The numbers of a vector's bins."""
+        first = build.cast(first, I32)
+        return build.add(first, ramp(self.lanes)) if self.lanes > 1 else first
+
     def visits(self, builder: Builder) -> Iterator[tuple[Expr, Expr | None]]:
         """Yields the first bin of a vector, and its mask, with `builder` in the loop over them."""
         index = self.bins.dtype
@@ -62,6 +67,7 @@ def fill(walk: Walk, fields: Sequence[Field]) -> KernelBody:
     for number, mask in walk.visits(builder):
         for accumulator, buffer in fields:
             empty = build.spread(accumulator.empty_word, walk.lanes)
+            empty = walk.numbers(number) if accumulator.op == "union" else empty
             builder.add(*(Store(buffer, at, empty, mask) for at in accumulator.addresses(number)))
     return KernelBody(builder.body)
 
@@ -97,20 +103,15 @@ def flatten(walk: Walk, forest: Buffer) -> KernelBody:
     """Points every node of a union-find at its root."""
     builder = Builder(is_readable=walk.is_readable)
 
-    def one(number: Expr) -> None:
-        number = build.cast(number, I32)
-        distance = union_find.distance_from(builder, forest, number)
-        union_find.flatten(builder, forest, number, distance)
-
     for number, mask in walk.visits(builder):
         if walk.threads:
-            one(number)
+            union_find.flatten(builder, forest, build.cast(number, I32))
             continue
-        are_joined = build.ne(kernel.load(forest, number, walk.lanes, mask=mask), 0)
+        parents = kernel.load(forest, number, walk.lanes, mask=mask)
         stop = build.minimum(build.add(number, walk.lanes), walk.bins)
         with (
-            builder.when(node("any", BOOL, (are_joined,), lanes=1)),
+            builder.when(node("any", BOOL, (build.ne(parents, walk.numbers(number)),), lanes=1)),
             builder.loop("node", number, stop) as each,
         ):
-            one(each)
+            union_find.flatten(builder, forest, build.cast(each, I32))
     return KernelBody(builder.body)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from tilewise.dtypes import BOOL, I32
 from tilewise.ir import build, kernel
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.kernel import Buffer, Store
+from tilewise.ir.kernel import Assign, Break, Buffer, Store
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
-from tilewise.lower.cpu.shuffles import shuffle
+from tilewise.lower.cpu.shuffles import ramp, shuffle
 from tilewise.lower.pointwise import CpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.scatter import union_find
@@ -30,7 +30,7 @@ class Bands(NamedTuple):
     all_layers: Expr
     parts: Expr
     pitch: Expr
-    """From one part's copy of the bins to the next; 0 if they share them."""
+    """From one copy of the bins to the next."""
 
     @classmethod
     def of(cls, signature: Signature, schedule: CpuScatter) -> "Bands":
@@ -43,8 +43,10 @@ def lower(
 ) -> KernelBody:
     builder, lanes, index = Builder(), schedule.lanes, signature.index
     part, down, deep = task_position(index)
-    start = builder.let("copy", build.mul(build.cast(part, schedule.address), bands.pitch))
-    combiner = _Combiner(builder, fields, schedule, start)
+    copy = build.mul(build.cast(part, schedule.address), schedule.ways)
+    start = builder.let("copy", build.mul(copy, bands.pitch))
+    ways = build.mul(build.bit_and(ramp(lanes), schedule.ways - 1), build.cast(bands.pitch, I32))
+    combiner = _Combiner(builder, fields, schedule, start, builder.let("ways", ways))
     first = builder.let("first_layer", build.mul(deep, bands.layers))
     layers = build.minimum(bands.layers, build.sub(bands.all_layers, first))
     top = builder.let("top", build.mul(down, bands.rows))
@@ -59,10 +61,20 @@ def lower(
         y = builder.let("y", build.add(top, build.rem(line, rows)))
         left = builder.let("left", build.mul(build.rem(item, pieces), PIECE))
         right = build.minimum(build.add(left, PIECE), signature.row_length)
-        with builder.loop("x", left, right, lanes) as x:
-            block = CpuSinglePhase(signature.group, signature, layer, y, x, Block(1, 1), lanes)
-            for version in block.versions(builder):
-                combiner.take(version)
+        x = builder.mutable("x", left)
+        block = CpuSinglePhase(signature.group, signature, layer, y, x, Block(1, 1), lanes)
+        stop = build.minimum(build.sub(signature.row_length, block.reach.right + lanes - 1), right)
+        right, stop = builder.let("right", right), builder.let("stop", stop)
+        with builder.forever():  # the interior has a loop of its own, which tests nothing
+            with builder.when(block.is_inside), builder.forever():
+                with builder.when(build.le(stop, x)):
+                    builder.add(Break())
+                combiner.take(block.known_inside())
+                builder.add(Assign(x, build.add(x, lanes)))
+            with builder.when(build.le(right, x)):
+                builder.add(Break())
+            combiner.take(block)
+            builder.add(Assign(x, build.add(x, lanes)))
     return KernelBody(builder.body, tuple(combiner.spilled.values()))
 
 
@@ -78,9 +90,15 @@ def _across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
 
 class _Combiner:
     def __init__(
-        self, builder: Builder, fields: Sequence[Field], schedule: CpuScatter, start: Expr
+        self,
+        builder: Builder,
+        fields: Sequence[Field],
+        schedule: CpuScatter,
+        start: Expr,
+        ways: Expr,
     ) -> None:
         self.builder, self.fields, self.schedule, self.start = builder, fields, schedule, start
+        self.ways = ways
         self.spilled: dict[object, Buffer] = {}
 
     def take(self, block: CpuSinglePhase) -> None:
@@ -122,13 +140,21 @@ class _Combiner:
 
         return [reader(*each) for each in enumerate(vectors)]
 
-    def _join(self, numbers: Expr, distances: Expr) -> None:
+    def _join(self, numbers: Expr, partners: Expr) -> None:
         builder = self.builder
-        number_at, distance_at = self._spill(numbers, distances)
-        with builder.loop("lane", 0, numbers.lanes) as lane:
+        number_at, partner_at = self._spill(numbers, partners)
+        queue = self.spilled.setdefault(
+            "queue", Buffer("queue", I32, "threadgroup", numbers.lanes, True)
+        )
+        length = build.const(0)
+        for lane in map(build.const, range(numbers.lanes)):  # without branches, which would miss
+            builder.add(Store(queue, length, lane))
+            is_kept = build.cast(build.le(0, number_at(lane)), I32)
+            length = builder.let("length", build.add(length, is_kept))
+        with builder.loop("queued", 0, length) as queued:
+            lane = builder.let("lane", kernel.load(queue, queued))
             number = builder.let("node", number_at(lane))
-            with builder.when(build.le(0, number)):
-                union_find.join(builder, self.fields[0].buffer, number, distance_at(lane))
+            union_find.join(builder, self.fields[0].buffer, number, partner_at(lane))
 
     def _combine(
         self, numbers: Expr, one: Expr, values: Sequence[Expr], are_kept: Expr, unrolled: bool
@@ -143,7 +169,9 @@ class _Combiner:
             else:
                 term = builder.let("terms", build.cast(value, accumulator.dtype))
             terms.append(build.select(are_kept, term, accumulator.identity))
-        readers = self._spill(numbers, *terms)
+        readers = self._spill(
+            build.add(numbers, self.ways) if self.schedule.ways > 1 else numbers, *terms
+        )
         with builder.when(_any(build.ne(numbers, one))) as otherwise:
             if unrolled:
                 for each in range(lanes):

@@ -196,7 +196,9 @@ class _Passes:
     ) -> None:
         assert isinstance(self.limits, CpuLimits)
         geometry = problem.geometry
-        chosen = schedule.CpuScatter(self.limits.vector_bytes // 4, self.is_union, problem.address)
+        only_counts = all(v.op == "const" for each in group.outputs[1:] for v in each.values)
+        lanes = schedule.lanes_for(problem, only_counts, self.limits)
+        chosen = schedule.CpuScatter(lanes, shares.ways, self.is_union, problem.address)
         signature = Signature(group, self.planner.target.variant(group, geometry))
         bands = cpu.Bands.of(signature, chosen)
         sizes = shares.layers, shares.rows, geometry.layers, shares.parts, shares.pitch

@@ -12,7 +12,7 @@ from tilewise.ir.symbolic_int import Formula
 from tilewise.ops.scatter.accumulators import Accumulator
 from tilewise.schedule.geometry import CHUNK, Geometry
 from tilewise.schedule.schedules import Block
-from tilewise.targets.limits import GpuLimits
+from tilewise.targets.limits import CpuLimits, GpuLimits
 
 MOST_IN_A_GROUP = 1 << 16
 """The most pixels that a threadgroup takes. It bounds the private totals."""
@@ -28,6 +28,7 @@ PIECE = 1 << 12
 _TASK_PIXELS = 1 << 15
 _WORTH_A_COPY = 4
 """Contributions to each bin of a copy, on average."""
+_WAYS, _MOST_IN_WAYS = 4, 1024
 _FLOAT_TASKS = 32
 """Not a multiple of the threads, since the copies set the order of a sum."""
 
@@ -118,8 +119,16 @@ def region_for(problem: Problem, schedule: GpuScatter, limits: GpuLimits) -> tup
 
 class CpuScatter(NamedTuple):
     lanes: int
+    ways: int
     is_union: bool
     address: DType
+
+
+def lanes_for(problem: Problem, only_counts: bool, limits: CpuLimits) -> int:
+    """Short vectors more often lie in one bin. A count is so cheap that its overheads matter more."""
+    lanes = limits.vector_bytes // 4
+    is_long = only_counts and not problem.is_union and problem.geometry.row_length >= 16 * lanes
+    return lanes * power_below(4 // problem.planes) if is_long else lanes
 
 
 class CpuShares(NamedTuple):
@@ -129,13 +138,15 @@ class CpuShares(NamedTuple):
     rows: int
     """A band's size."""
     parts: int
+    ways: int
+    """A part's copies of the bins. Lanes take them in turn, so that like pixels need not queue."""
     pitch: int
-    """From one part's copy of the bins to the next; 0 if there is only one copy."""
+    """From one copy of the bins to the next; 0 if there is only one copy."""
     threads: int
 
     @property
     def copies(self) -> int:
-        return self.parts if self.pitch else 1
+        return self.parts * self.ways if self.pitch else 1
 
     def tasks(self, geometry: Geometry) -> tuple[int, int, int]:
         return (
@@ -158,9 +169,10 @@ def on_the_cpu(
     worth = max(problem.work // _TASK_PIXELS, 1)
     wanted = (4 * threads if threads > 1 else 1) if is_exact else _FLOAT_TASKS
     parts = ceiling(min(8 * wanted if problem.is_union else wanted, worth), bands)
-    pitch = 0
+    ways, pitch = 1, 0
     if not problem.is_union:
         affordable = problem.work // (_WORTH_A_COPY * problem.bins)
         parts = max(min(parts, affordable), 1)
-        pitch = round_up(problem.bins, 16) + 16 if parts > 1 else 0  # no two share a cache line
-    return CpuShares(layers, rows, parts, pitch, min(threads, worth, bands * parts))
+        ways = _WAYS if problem.bins <= _MOST_IN_WAYS and affordable >= parts * _WAYS else 1
+        pitch = round_up(problem.bins, 16) + 16 if parts * ways > 1 else 0  # in cache lines apart
+    return CpuShares(layers, rows, parts, ways, pitch, min(threads, worth, bands * parts))

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewise.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType
 from tilewise.errors import ArgumentError, ArgumentTypeError, LanguageError
 from tilewise.ir import build
@@ -16,10 +18,9 @@ from tilewise.ir.traverse import walk
 from tilewise.language.core.arithmetic import Scalar, stored
 from tilewise.language.core.axes import array_axes, axis_numbers, like_of, tile_sizes
 from tilewise.language.core.broadcasting import lined_up
-from tilewise.language.core.context import ITERATION, ChannelsMix, current
+from tilewise.language.core.context import ITERATION, SHAPE, ChannelsMix, current
 from tilewise.language.core.domains import domain_like, extent_like, position_on, require_any_shapes
 from tilewise.language.core.images import dropped_together, record, require_image, value_of
-from tilewise.language.core.movement import staged
 from tilewise.language.core.rearranging import order_for
 from tilewise.language.core.values import (
     Value,
@@ -256,18 +257,20 @@ class _Bins:
         return self._record(bins, [*map(_encoded, values, ops)], ops)
 
     def joined(self, index: Sequence[Any], others: Any) -> list[Any]:
-        bins, distances = [], []
+        bins, partners = [], []
         numbers = self._each_plane(_whole_numbers('a value of "union"', others))
         for plane, (places, other) in enumerate(zip(self._places(index), numbers, strict=True)):
+            ends = _flattened(places, self.shape), build.cast(other, I32)
             are_inside = *map(_is_below, places, self.shape), _is_below(other, self._count)
-            ends = [build.cast(each, U32) for each in (_flattened(places, self.shape), other)]
-            first, last = build.minimum(*ends), build.maximum(*ends)
             is_edge = build.all_of((*are_inside, build.ne(*ends)))
-            bins.append(build.select(is_edge, self._bin(plane, last), -1))
-            distances.append(build.cast(build.sub(last, first), I32))
-        own = _flattened([position_on(each).expr for each in self.axes], self.shape)
-        field = _Encoded(distances, I32, lambda back: build.sub(own, back), I32)
-        return [staged("sets", each) for each in self._record(bins, [field], ("union",))]
+            bins.append(build.select(is_edge, self._bin(plane, ends[0]), -1))
+            partners.append(self._bin(plane, ends[1]))
+        (sets,) = self._record(
+            bins, [_Encoded(partners, I32, lambda first: first, I32)], ("union",)
+        )
+        # The operation numbers the bins of all the samples through.
+        count = Value(Scalar(build.maximum(build.cast(self._count, I32), 1)), frozenset([SHAPE]))
+        return [(sets % count).astype(np.int32) if self.kept else sets]
 
 
 def _decoded(field: _Encoded, total: Value) -> Value:

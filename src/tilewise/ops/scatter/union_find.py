@@ -1,6 +1,6 @@
-"""A lock-free union-find. Each node holds the distance back to its parent, and a root holds 0.
+"""A lock-free union-find. Each node holds its parent's number, and a root its own.
 
-Parents only ever move further back, by an atomic maximum, so a set's root is its first node.
+A parent only ever falls, by an atomic minimum, so a set's root is its first node.
 """
 
 from tilewise.dtypes import I32
@@ -10,30 +10,27 @@ from tilewise.ir.kernel import Assign, Atomic, Break, Buffer
 from tilewise.lower.builder import Builder
 
 
-def distance_from(builder: Builder, forest: Buffer, node: Expr, name: str = "distance") -> Expr:
-    distance = build.variable(name, I32)
-    builder.add(Atomic("load", forest, node, build.const(0), distance))
-    return distance
+def _parent_of(builder: Builder, forest: Buffer, node: Expr, name: str = "parent") -> Expr:
+    parent = build.variable(name, I32)
+    builder.add(Atomic("load", forest, node, build.const(0), parent))
+    return parent
 
 
 def _climb(builder: Builder, forest: Buffer, node: Expr) -> None:
-    """Moves the variable `node` to its root, and halves the path on the way."""
+    """Moves the variable `node` to its root, and splits the path on the way."""
+    parent = builder.mutable("parent", _parent_of(builder, forest, node, "first_parent"))
     with builder.forever():
-        first = distance_from(builder, forest, node, "to_parent")
-        with builder.when(build.eq(first, 0)):
+        with builder.when(build.eq(parent, node)):
             builder.add(Break())
-        second = distance_from(builder, forest, build.sub(node, first), "onwards")
-        both = builder.let("to_grandparent", build.add(first, second))
-        with builder.when(build.ne(second, 0)):
-            builder.add(Atomic("max", forest, node, both))
-        builder.add(Assign(node, build.sub(node, both)))
-        with builder.when(build.eq(second, 0)):
-            builder.add(Break())
+        grandparent = _parent_of(builder, forest, parent, "grandparent")
+        with builder.when(build.ne(grandparent, parent)):
+            builder.add(Atomic("min", forest, node, grandparent))
+        builder.add(Assign(node, parent))
+        builder.add(Assign(parent, grandparent))
 
 
-def join(builder: Builder, forest: Buffer, node: Expr, distance: Expr) -> None:
-    """Joins the set of `node` to that of the node which lies `distance` before it."""
-    one, other = builder.mutable("one", node), builder.mutable("other", build.sub(node, distance))
+def join(builder: Builder, forest: Buffer, first_node: Expr, second_node: Expr) -> None:
+    one, other = builder.mutable("one", first_node), builder.mutable("other", second_node)
     before = build.variable("before", I32)
     with builder.forever():
         _climb(builder, forest, one)
@@ -42,18 +39,20 @@ def join(builder: Builder, forest: Buffer, node: Expr, distance: Expr) -> None:
             builder.add(Break())
         first = builder.let("first", build.minimum(one, other))
         last = builder.let("last", build.maximum(one, other))
-        builder.add(Atomic("max", forest, last, build.sub(last, first), before))
-        with builder.when(build.eq(before, 0)):
+        builder.add(Atomic("min", forest, last, first, before))
+        with builder.when(build.eq(before, last)):
             builder.add(Break())
         # Another thread gave `last` a parent first, and one of the two links is now lost.
         builder.add(Assign(one, first))
-        builder.add(Assign(other, build.sub(last, before)))
+        builder.add(Assign(other, before))
 
 
-def flatten(builder: Builder, forest: Buffer, node: Expr, distance: Expr) -> None:
-    """Makes its root the parent of `node`, whose parent was last seen `distance` before it."""
-    with builder.when(build.ne(distance, 0)):
-        root = builder.mutable("root", build.sub(node, distance))
-        _climb(builder, forest, root)
-        with builder.when(build.ne(build.sub(node, root), distance)):
-            builder.add(Atomic("max", forest, node, build.sub(node, root)))
+def flatten(builder: Builder, forest: Buffer, node: Expr) -> None:
+    """Makes its root the parent of `node`, by pointer jumping, which shortens others' paths too."""
+    parent = builder.mutable("parent", _parent_of(builder, forest, node, "first_parent"))
+    with builder.when(build.ne(parent, node)), builder.forever():
+        grandparent = _parent_of(builder, forest, parent, "grandparent")
+        with builder.when(build.eq(grandparent, parent)):
+            builder.add(Break())
+        builder.add(Atomic("min", forest, node, grandparent))
+        builder.add(Assign(parent, grandparent))
