@@ -5,9 +5,11 @@ from tilewise.library.carving import carve
 from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.distances import distance
+from tilewise.library.edges import canny
 from tilewise.library.fluid import Fluid
 from tilewise.library.labels import fill_holes, label
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
+from tilewise.library.measures import argwhere, regions
 from tilewise.library.pyramids import pyr_down, pyr_up
 from tilewise.library.rank import dilate, erode, median
 from tilewise.library.resizing import resize
@@ -18,8 +20,10 @@ __all__ = [
     "MOG2",
     "Cube",
     "Fluid",
+    "argwhere",
     "bilateral",
     "box",
+    "canny",
     "carve",
     "convolve",
     "correlate",
@@ -36,6 +40,7 @@ __all__ = [
     "median",
     "pyr_down",
     "pyr_up",
+    "regions",
     "remap",
     "resize",
     "separable",
