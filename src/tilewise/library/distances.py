@@ -27,8 +27,10 @@ _TILE, _MOST_LINES = 4096, 32
 """The pixels in a tile, unless one line has more, and the most lines that make those up."""
 _PADDING = 4
 """Puts neighbouring lines in different banks of a GPU's threadgroup memory."""
-_LONG = 8192
-"""An axis that is longer is better scanned than held in a tile."""
+_FEWEST_COLUMNS = 8
+"""A tile of fewer columns wastes so much of each cache line that it pays to transpose."""
+_LONG, _OBLONG = 8192, 16
+"""An axis is scanned, and not held in tiles, if it is this long and this many times the first."""
 _WIDEST_RATIO = 1e9
 """Between two spacings, so that float32 holds the square of any distance in units of either."""
 
@@ -149,6 +151,8 @@ def _envelope(
     while tw.decide(length > capacity):
         capacity *= 2
     lines = min(max(_TILE // capacity, 1), _MOST_LINES)
+    if axis == rank - 2 and lines < _FEWEST_COLUMNS:
+        return tw.transpose(_envelope(tw.transpose(img), axis + 1, square, finish, kinds))
     is_last = axis == rank - 1
     shape, extents = [1] * rank, (lines, capacity) if is_last else (capacity, lines)
     shape[min(axis, rank - 2)], shape[-1] = extents
@@ -190,7 +194,7 @@ def _checked_spacing(spacing: Any, mask: Any) -> list[float]:
 def _first_axis(shape: Sequence[Any]) -> int:
     first = 0
     for axis, length in enumerate(shape):
-        if axis and tw.decide(length > _LONG) and tw.decide(length > shape[first]):
+        if axis and tw.decide(length > _LONG) and tw.decide(length > _OBLONG * shape[first]):
             first = axis
     return first
 
