@@ -17,6 +17,7 @@ from tilewise.library.common import (
     spatial_axes,
     whole_per_axis,
 )
+from tilewise.library.omitting import mean_of_others, omits
 from tilewise.library.precision import (
     as_integer_average,
     exact_average,
@@ -249,6 +250,8 @@ def gaussian(
     order: tw.Const = 0,
     radius: tw.Const = None,
     origin: tw.Const = 0,
+    *,
+    nan: tw.Const = "propagate",
 ) -> Any:
     """A Gaussian blur in the input's type, or its derivative of some `order`, in floats.
 
@@ -257,6 +260,9 @@ def gaussian(
 
     With `radius` and a batch, an array of sigmas has one for each sample, and a tuple or a list
     still has one for each axis. A sample whose sigma is 0 or less is left as it is.
+
+    With `nan="omit"`, a blur is the weighted mean of the window's other values, or NaN if it has
+    none. A derivative cannot omit them.
 
     >>> gaussian(np.array([0, 0, 100, 0, 0], np.uint8), 1)
     array([ 6, 24, 40, 24,  6], dtype=uint8)
@@ -274,11 +280,19 @@ def gaussian(
         weights = [
             bell if n else _normalized([bell])[0] for bell, n in zip(bells, orders, strict=True)
         ]
+    is_omitted = omits(nan, img)
+    if any(orders) and is_omitted:
+        raise tw.ArgumentError(
+            "a derivative's weights add up to 0, so it has no mean that could omit NaN; blur with "
+            "nan='omit' first, and take the derivative of that"
+        )
     if any(orders):
         (sums,) = linear_in(img, lambda part: filter_axes(part, weights, spans))
         return as_weighted_sum_of(img, *sums)
     if not (taps := sum(len(s) for s, w in zip(spans, weights, strict=True) if w is not None)):
         return tw.stored_as(img, img.dtype)
+    if is_omitted:
+        return mean_of_others(lambda part: filter_axes(part, weights, spans), img, _roundings(taps))
     if img.dtype.kind == "f":
         return tw.stored_as(_blur(img, weights, spans), img.dtype)
     if per_sample and needs_fixed_point(img):  # whose weights only the host can split

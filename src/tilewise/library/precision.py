@@ -17,14 +17,14 @@ _FRACTION_BITS, _WEIGHT_BITS = 8, 22
 """With a pixel's 32 bits and a sign, a weighted sum takes 63."""
 
 
-def _is_flat(mean: Any, img: Any, roundings: float) -> Any:
+def is_flat(mean: Any, img: Any, roundings: float) -> Any:
     """Whether `mean` differs from `img` by no more than about `roundings` rounding errors."""
     return tw.lerp(img * 1.0, mean, 1 / roundings) == img * 1.0
 
 
 def settled(mean: Any, img: Any, roundings: float) -> Any:
     """An average of `img`, or the pixel itself where the two differ by only `roundings`."""
-    return tw.where(_is_flat(mean, img, roundings), img, mean)
+    return tw.where(is_flat(mean, img, roundings), img, mean)
 
 
 def as_integer_average(mean: Any, img: Any, roundings: float, rounded: Any = None) -> Any:
@@ -32,7 +32,7 @@ def as_integer_average(mean: Any, img: Any, roundings: float, rounded: Any = Non
     if rounded is None and img.dtype.kind in "iu":
         if img.dtype.itemsize == 8:
             own = tw.cast(img, img.dtype)
-            rounded = tw.where(_is_flat(mean, img, roundings), own, tw.cast(mean, img.dtype))
+            rounded = tw.where(is_flat(mean, img, roundings), own, tw.cast(mean, img.dtype))
         elif img.dtype.itemsize < 4:
             rounded = tw.cast(mean, img.dtype)
     return tw.stored_as(settled(mean, img, roundings), img.dtype, rounded)

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.runs import reduce_along
+from tilewise.library.common import along
+from tilewise.library.omitting import of_filled, of_present, omits
+from tilewise.library.runs import reduce_along, window_total
 from tilewise.library.selection import can_select, median_by_selection
 from tilewise.library.windows import FilterWindow, window_of
 
@@ -27,8 +29,15 @@ _LEAST_SAVING = 3
 
 
 @tw.stencil
-def _median_by_sorting(img: Any, offsets: tw.Const) -> Any:
-    return sorted(img[offset] for offset in offsets)[len(offsets) // 2]
+def _median_by_sorting(img: Any, offsets: tw.Const, counts: Any = None) -> Any:
+    """With `counts`, this is the median of only so many of the least values."""
+    ordered = sorted(img[offset] for offset in offsets)
+    if counts is None:
+        return ordered[len(offsets) // 2]
+    middle = ordered[0]
+    for rank in list(range(1, len(offsets) // 2 + 1)):  # a list is unrolled
+        middle = tw.where(counts[along(img, 0, 0)] >= 2 * rank, ordered[rank], middle)
+    return middle
 
 
 def _value_of(key: Any, kind: np.dtype[Any]) -> Any:
@@ -51,9 +60,10 @@ def _type_of_values(img: Any, window: FilterWindow) -> Any:
 
 
 @tw.stencil
-def _median_by_bisection(img: Any, window: tw.Const) -> Any:
+def _median_by_bisection(img: Any, window: tw.Const, counts: Any = None) -> Any:
     """Settles the median one bit at a time, by counting the values below a guess."""
     kind = _type_of_values(img, window)
+    rank = (window.size if counts is None else counts[along(img, 0, 0)]) // 2
     bits, unsigned = 8 * kind.itemsize, np.dtype(f"u{kind.itemsize}")
     key = tw.cast(0, unsigned)
     for bit in range(bits):
@@ -62,8 +72,8 @@ def _median_by_bisection(img: Any, window: tw.Const) -> Any:
         below = window.accumulate(lambda count, offset: count + (img[offset] < guess), 0)  # noqa: B023
         # Past infinity lie NaNs, which nothing is below.
         too_high = tw.isnan(guess) & (tried >= 1 << (bits - 1))
-        key = tw.where((below > window.size // 2) | too_high, key, tried)
-    if kind.kind != "f":
+        key = tw.where((below > rank) | too_high, key, tried)
+    if kind.kind != "f" or counts is not None:
         return _value_of(key, kind)
     has_nan = window.accumulate(lambda seen, offset: seen | tw.isnan(img[offset]), False)
     return tw.where(has_nan, np.nan, _value_of(key, kind))
@@ -71,16 +81,23 @@ def _median_by_bisection(img: Any, window: tw.Const) -> Any:
 
 @tw.fuse
 def median(
-    img: Any, size: tw.Const = None, *, footprint: tw.Const = None, origin: tw.Const = 0
+    img: Any,
+    size: tw.Const = None,
+    *,
+    footprint: tw.Const = None,
+    origin: tw.Const = 0,
+    nan: tw.Const = "propagate",
 ) -> Any:
     """The middle value of each window; of an even count, the upper of the two.
 
-    The window is anchored at `size // 2 + origin`, as `correlate`'s is.
+    The window is anchored at `size // 2 + origin`, as `correlate`'s is. With `nan="omit"` the
+    result is the middle of its other values, by the same rule, or NaN if it has none.
 
     >>> median(np.array([1, 90, 3, 4, 5], np.uint8), 3)
     array([1, 3, 4, 4, 5], dtype=uint8)
     """
-    return _picked(_median, img, window_of(img, size, footprint, origin))
+    pick = _median_of_others if omits(nan, img) else functools.partial(_picked, _median)
+    return pick(img, window_of(img, size, footprint, origin))
 
 
 def _picked(pick: Any, img: Any, window: FilterWindow) -> Any:
@@ -102,6 +119,44 @@ def _median(img: Any, window: FilterWindow) -> Any:
     return tw.stored_as(_median_by_bisection(img, window), img.dtype)
 
 
+def _limits(img: Any) -> tuple[Any, Any]:
+    """The least and the greatest value of the image's type."""
+    if img.dtype.kind in "iu":
+        return np.iinfo(img.dtype).min, np.iinfo(img.dtype).max
+    return (-math.inf, math.inf) if img.dtype.kind == "f" else (0, 1)
+
+
+def _unless_none(count: Any, value: Any, img: Any) -> Any:
+    return tw.stored_as(
+        tw.where(count > 0, value, math.nan if img.dtype.kind == "f" else 0), img.dtype
+    )
+
+
+@tw.stencil
+def _total_of_footprint(img: Any, window: tw.Const) -> Any:
+    return window.accumulate(lambda total, offset: total + img[offset], 0)
+
+
+def _median_of_others(img: Any, window: FilterWindow) -> Any:
+    """Makes each NaN the greatest value, and takes a lower rank for it."""
+    is_small = window.size <= _LONGEST_NETWORK
+    if not is_small and can_select(window) and tw.fits_float(img):
+        return tw.stored_as(median_by_selection(img, window, omits_nan=True), img.dtype)
+
+    def count(present: Any) -> Any:
+        if window.footprint is None:
+            return window_total(present, window.spans)
+        return _total_of_footprint(present, window)
+
+    def middle(filled: Any) -> Any:
+        if is_small:
+            return _median_by_sorting(filled, window.offsets, counts)
+        return _median_by_bisection(filled, window, counts)
+
+    counts = of_present(count, img, np.uint8)
+    return _unless_none(counts, of_filled(middle, img, _limits(img)[1]), img)
+
+
 @tw.stencil
 def _extreme_of_footprint(img: Any, extreme: tw.Const, window: tw.Const) -> Any:
     return window.accumulate(
@@ -121,33 +176,55 @@ def _extreme(extreme: Any, img: Any, window: FilterWindow) -> Any:
     return tw.stored_as(result, img.dtype)
 
 
+def _picked_extreme(extreme: Any, img: Any, window: FilterWindow, nan: Any) -> Any:
+    if not omits(nan, img):
+        return _picked(functools.partial(_extreme, extreme), img, window)
+    loser = _limits(img)[extreme is min]
+    result = of_filled(lambda filled: _extreme(extreme, filled, window), img, loser)
+    has_any = of_present(lambda present: _extreme(max, present, window), img, np.uint8)
+    return _unless_none(has_any, result, img)
+
+
 @tw.fuse
 def erode(
-    img: Any, size: tw.Const = None, *, footprint: tw.Const = None, origin: tw.Const = 0
+    img: Any,
+    size: tw.Const = None,
+    *,
+    footprint: tw.Const = None,
+    origin: tw.Const = 0,
+    nan: tw.Const = "propagate",
 ) -> Any:
     """The least value of each window, anchored at `size // 2 + origin`.
+
+    With `nan="omit"` it is the least of the other values, or NaN if there are none.
 
     >>> erode(np.array([5, 5, 1, 5, 5], np.uint8), 3)
     array([5, 1, 1, 1, 5], dtype=uint8)
     >>> erode(np.array([5, 5, 1, 5, 5], np.uint8), 3, origin=1)
     array([5, 5, 1, 1, 1], dtype=uint8)
     """
-    return _picked(functools.partial(_extreme, min), img, window_of(img, size, footprint, origin))
+    return _picked_extreme(min, img, window_of(img, size, footprint, origin), nan)
 
 
 @tw.fuse
 def dilate(
-    img: Any, size: tw.Const = None, *, footprint: tw.Const = None, origin: tw.Const = 0
+    img: Any,
+    size: tw.Const = None,
+    *,
+    footprint: tw.Const = None,
+    origin: tw.Const = 0,
+    nan: tw.Const = "propagate",
 ) -> Any:
     """The greatest value of each window, mirrored so that `dilate(erode(img))` is an opening.
 
-    That holds for any `origin` that the two share.
+    That holds for any `origin` that the two share. With `nan="omit"` the result is the greatest of
+    the other values, or NaN if there are none.
 
     >>> dilate([False, False, True, False, False], 3)
     array([False,  True,  True,  True, False])
     """
     window = window_of(img, size, footprint, origin).flipped()
-    return _picked(functools.partial(_extreme, max), img, window)
+    return _picked_extreme(max, img, window, nan)
 
 
 def _cover(others: tuple[int, ...], span: range, longest: int) -> Cover:

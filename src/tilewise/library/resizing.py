@@ -5,12 +5,13 @@ result pixel `2 * n`. Every centre is then at an integer, so the weights are as 
 of a long axis as at its start.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.omitting import is_omitting, quotient
 from tilewise.library.precision import as_integer_average, needs_fixed_point, settled
 from tilewise.library.resampling import (
     LOBES,
@@ -30,6 +31,8 @@ _LONGEST_PLAIN_AXIS = 1 << 25
 """Up to here, a position times a size is exact, even in the floats that bound a chunk's reads."""
 _HALF_AXIS = 1 << 20
 """The square root of the longest axis."""
+_LEAST_WEIGHT = 0.5
+"""Where NaN takes more of a filter's weight, scaling the rest up would magnify its overshoot."""
 
 
 def _sum(taps: Any, add: Callable[[Any, Any], Any]) -> Any:
@@ -73,7 +76,7 @@ def _roundings(taps: Any) -> Any:
 
 
 def _footprint(
-    img: Any, sizes: Any, axis: int, method: str, antialias: bool
+    img: Any, sizes: Any, axis: int, method: str, antialias: bool, unsigned: bool = False
 ) -> tuple[Any, Callable[[Any], tuple[Any, Any]], tuple[Any, ...]]:
     """This pixel's count of taps, each tap's weight and position, and the nearest position."""
     here, n, m = tw.position(), img.shape[axis], tw.maximum(sizes[axis], 1)
@@ -92,6 +95,7 @@ def _footprint(
             weight = tw.clip(reach - abs(distance), 0, 2 * tw.minimum(n, m)) * 1.0
         else:
             weight = filter_weight(method, distance, unit)
+            weight = abs(weight) if unsigned else weight
         return tw.where((source >= 0) & (source < n), weight, 0.0)
 
     def weighted(tap: Any) -> tuple[Any, Any]:
@@ -140,9 +144,33 @@ def _resize_wide_along(
     return base, _sum(taps, add)
 
 
+def _resized(img: Any, sizes: Any, steps: Mapping[int, Any], how: tuple[Any, ...]) -> Any:
+    mean = img
+    for axis, step in steps.items():
+        mean = _resize_along(mean, sizes, axis, how, img.dtype, shape=step)
+    return mean
+
+
+def _mean_of_others(img: Any, sizes: Any, steps: Mapping[int, Any], how: tuple[str, bool]) -> Any:
+    parts = tw.where(tw.isnan(img), 0, img), (~tw.isnan(img)).astype(tw.float_type())
+    total, weight = (_resized(each, sizes, steps, how) for each in parts)
+    if LOBES.get(how[0], 1) > 1:  # negative lobes can cancel what is left of the weight
+        unsigned = (_resized(each, sizes, steps, (*how, True)) for each in parts)
+        total, weight = (
+            tw.where(weight >= _LEAST_WEIGHT, *pair)
+            for pair in zip((total, weight), unsigned, strict=True)
+        )
+    return settled(quotient(total, weight), _pick(img, sizes, shape=sizes), ROUNDINGS)
+
+
 @tw.fuse
 def resize(
-    img: Any, shape: tw.Shape, method: tw.Const = "linear", antialias: tw.Const = True
+    img: Any,
+    shape: tw.Shape,
+    method: tw.Const = "linear",
+    antialias: tw.Const = True,
+    *,
+    nan: tw.Const = "propagate",
 ) -> Any:
     """Resamples to the spatial size `shape`, in the input's type, as Pillow does with floats.
 
@@ -151,6 +179,9 @@ def resize(
     means: "area" of the pixels whose centres lie in the new one (Pillow's box), and "overlap" of
     all that it covers, each by its share (OpenCV's area). `antialias` widens the linear, cubic and
     Lanczos filters to the new pixel's size, where that is the larger. A size of None keeps an axis.
+
+    With `nan="omit"` the weights of the other values are normalised, and a pixel with none is NaN.
+    Where they add up to less than half, cubic and Lanczos weights lose their signs first.
 
     >>> resize([0.0, 1.0, 2.0, 3.0], (2,), antialias=False)
     array([0.5, 2.5])
@@ -162,19 +193,21 @@ def resize(
     check_method(method, _METHODS)
     if not isinstance(antialias, bool | np.bool_):
         raise tw.ArgumentTypeError(f"antialias must be True or False, not {antialias!r}")
+    omits_nan = is_omitting(nan) and img.dtype.kind == "f"
     asked = shape if isinstance(shape, tuple | list) else [shape]
     axes = [axis for axis, size in enumerate(asked) if size is not None]
     if method == "nearest" or not axes:
         return tw.stored_as(_pick(img, sizes, shape=sizes), img.dtype)
     steps = {axis: (*sizes[: axis + 1], *img.shape[axis + 1 :]) for axis in axes}
-    mean, how = img, (method, bool(antialias))
+    how = method, bool(antialias)
+    if omits_nan:
+        return tw.stored_as(_mean_of_others(img, sizes, steps, how), img.dtype)
     if needs_fixed_point(img):
         whole, rest = img, None
         for axis, step in steps.items():
             whole, rest = _resize_wide_along(whole, rest, sizes, axis, how, shape=step)
         return as_wide_integer(whole, rest, img.dtype)
-    for axis, step in steps.items():
-        mean = _resize_along(mean, sizes, axis, how, img.dtype, shape=step)
+    mean = _resized(img, sizes, steps, how)
     if img.dtype.kind == "f":
         return tw.stored_as(mean, img.dtype)
     if img.dtype.itemsize == 8:

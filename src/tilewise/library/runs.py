@@ -5,6 +5,7 @@ comb of `b` runs. Nothing is subtracted, so a NaN or a huge value stays in its w
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewise import api as tw
@@ -111,6 +112,13 @@ def reduce_along(img: Any, combine: Any, span: range, axis: int, **border: Any) 
 
     parts = _sides(img, span, axis).items()
     return functools.reduce(both, [in_stages(img, part, side, border) for side, part in parts])
+
+
+def window_total(img: Any, spans: Sequence[range]) -> Any:
+    cval = tw.border()[1]
+    for axis, span in enumerate(spans):
+        img, cval = reduce_along(img, sum, span, axis, cval=cval), cval * len(span)
+    return img
 
 
 def roundings_in_sum(img: Any, span: range, axis: int) -> float:

@@ -48,13 +48,15 @@ def can_select(window: FilterWindow) -> bool:
     return window.footprint is None and math.prod(padded) <= _MOST_VALUES
 
 
-def median_by_selection(img: Any, window: FilterWindow) -> Any:
+def median_by_selection(img: Any, window: FilterWindow, omits_nan: bool = False) -> Any:
     halo = [(-span[0], span[-1]) for span in window.spans]
     sizes = [len(span) for span in window.spans]
     check_window(sizes)
 
     def median(tile: Any) -> Any:
-        return (medians_by_histograms if suits_histograms(tile, sizes) else _medians)(tile, sizes)
+        if suits_histograms(tile, sizes):
+            return medians_by_histograms(tile, sizes)
+        return _medians(tile, sizes, omits_nan)
 
     return tw.map_tiles(median, img, _tile_for(window), halo)
 
@@ -257,7 +259,7 @@ def _seek(order: Any, padded: Sequence[int], sizes: Sequence[int], left: Any) ->
     return member
 
 
-def _medians(tile: Any, sizes: Sequence[int]) -> Any:
+def _medians(tile: Any, sizes: Sequence[int], omits_nan: bool) -> Any:
     shape = [extent - size + 1 for extent, size in zip(tile.shape, sizes, strict=True)]
     padded, sizes, flat = (1, 1, *tile.shape)[-3:], (1, *sizes), (1, *shape)[-2:]
     values, kind = tile.reshape(-1), tile.dtype
@@ -270,16 +272,25 @@ def _medians(tile: Any, sizes: Sequence[int]) -> Any:
         own = _key(values[place], kind)
         return (own < key) | ((own == key) & (place < pivot))
 
-    left = tw.local(flat, int)
+    def end_of_nan(place: Any) -> Any:
+        """1 for a NaN that is sorted first, -1 for one that is sorted last, and otherwise 0."""
+        is_first = _key(values[place], kind) < _key(tw.cast(0, kind), kind)
+        return tw.where(tw.isnan(values[place]), tw.where(is_first, 1, -1), 0)
+
+    left, size = tw.local(flat, int), math.prod(sizes)
     _count(precedes, padded, sizes, left)
+    if omits_nan:  # each moves the middle of the others by half a rank
+        shifts = tw.local(flat, int)
+        _count(end_of_nan, padded, sizes, shifts)
     for y, x in tw.parallel(*flat):
-        left[y, x] = math.prod(sizes) // 2 - _word(left[y, x])
+        rank = min((size + _word(shifts[y, x])) >> 1, size - 1) if omits_nan else size // 2
+        left[y, x] = rank - _word(left[y, x])
     member = _seek(order, padded, sizes, left)
 
     medians = tw.local(flat, kind)
     for y, x in tw.parallel(*flat):
         medians[y, x] = values[member(y, x)]
-    if kind.kind == "f":
+    if kind.kind == "f" and not omits_nan:
         least, greatest = (values[order[end] >> _DIGIT_BITS] for end in (0, -1))
         if tw.isnan(least) | tw.isnan(greatest):
             _count(lambda place: tw.isnan(values[place]), padded, sizes, left)

@@ -9,8 +9,9 @@ import numpy as np
 
 from tilewise import api as tw
 from tilewise.library.common import along, check_window, per_axis, spatial_axes, whole_per_axis
+from tilewise.library.omitting import mean_of_others, omits
 from tilewise.library.precision import as_integer_average, exact_average, needs_fixed_point, settled
-from tilewise.library.runs import reduce_along, roundings_in_sum
+from tilewise.library.runs import reduce_along, roundings_in_sum, window_total
 from tilewise.library.windows import FilterWindow, spans_of, window_of
 
 
@@ -27,41 +28,43 @@ def _mean(img: Any, spans: Sequence[range]) -> Any:
     return img
 
 
-def _total(img: Any, spans: Sequence[range]) -> Any:
-    cval = tw.border()[1]
-    for axis, span in enumerate(spans):
-        img, cval = reduce_along(img, sum, span, axis, cval=cval), cval * len(span)
-    return img
+def _roundings(img: Any, spans: Sequence[range]) -> float:
+    return sum(roundings_in_sum(img, span, axis) for axis, span in enumerate(spans))
 
 
 @tw.fuse
-def box(img: Any, size: tw.Const, origin: tw.Const = 0) -> Any:
+def box(img: Any, size: tw.Const, origin: tw.Const = 0, *, nan: tw.Const = "propagate") -> Any:
     """The mean of each window, in the input's type. `size` is a number, or one for each axis.
 
-    The window is anchored at `size // 2 + origin`, as `correlate`'s is.
+    The window is anchored at `size // 2 + origin`, as `correlate`'s is. With `nan="omit"` the
+    result is the mean of its other values, or NaN if it has none.
 
     >>> box(np.array([0, 0, 90, 0, 0], np.uint8), 3)
     array([ 0, 30, 30, 30,  0], dtype=uint8)
+    >>> box([1, np.nan, 3, 5], 3, nan="omit", mode="nearest").round(2)
+    array([1.  , 2.  , 4.  , 4.33])
     """
     spans = window_of(img, size, origin=origin).spans
+    if omits(nan, img):
+        return mean_of_others(lambda part: window_total(part, spans), img, _roundings(img, spans))
     if img.dtype.kind == "f":
         return tw.stored_as(_mean(img, spans), img.dtype)
     count = math.prod(map(len, spans))
     # Sums of up to 32 bits are exact.
-    total = _total(img * 1.0 if img.dtype.itemsize == 8 else img, spans)
+    total = window_total(img * 1.0 if img.dtype.itemsize == 8 else img, spans)
     is_exact = tw.bounds(total)[1] < math.inf
     if is_exact and tw.fits_float(total):
         return tw.stored_as(total / count, img.dtype)
 
     def quotient(part: Any) -> tuple[Any, Any]:
-        own = _total(part, spans)
+        own = window_total(part, spans)
         whole = tw.cast(own / count, np.int64)
         return whole, (own - whole * count) / count
 
     rounded = None
     if needs_fixed_point(img):
         rounded = exact_average(img, quotient, lambda part: _mean(part, spans))[0]
-    roundings = 3 if is_exact else sum(roundings_in_sum(img, s, at) for at, s in enumerate(spans))
+    roundings = 3 if is_exact else _roundings(img, spans)
     return as_integer_average(total / count, img, roundings, rounded)
 
 

@@ -185,10 +185,14 @@ def _median(items: list[Any]) -> Any:
     return _mean([ordered[len(items) // 2], ordered[(len(items) - 1) // 2]])
 
 
-def _quantile(items: list[Any], q: float) -> Any:
+def _place_of(q: float, count: int) -> float:
     if not 0 <= q <= 1:
         raise LanguageError("a quantile is from 0 to 1, and a percentile from 0 to 100")
-    ordered, position = sorting.sort(items), float(q) * (len(items) - 1)
+    return float(q) * (count - 1)
+
+
+def _quantile(items: list[Any], q: float) -> Any:
+    position, ordered = _place_of(q, len(items)), sorting.sort(items)
     low, high = (unwrapped(ordered[whole(position)]) for whole in (math.floor, math.ceil))
     return low + (high - low) * (position % 1) if position % 1 else low * 1.0
 
@@ -205,12 +209,88 @@ def _arg(name: str) -> Overload:
     return first_extreme
 
 
+def _filling(filler: Any, items: Any) -> Any:
+    """`items`, with `filler` for each NaN."""
+
+    def filled(item: Any) -> Any:
+        is_float = as_value(item).expr.dtype.is_float
+        return where(call_ufunc("isnan", item), filler, item) if is_float else item
+
+    return [*map(filled, items)] if isinstance(items, list) else broadcast(filled, items)
+
+
+def _are_whole(items: list[Any]) -> bool:
+    return not any(as_value(item).expr.dtype.is_float for item in items)
+
+
+def _count(items: list[Any]) -> Any:
+    return sum(~call_ufunc("isnan", item) for item in items)
+
+
 def _nansum(items: list[Any]) -> Any:
     return sum(where(call_ufunc("isnan", item), 0, item) for item in items)
 
 
 def _nanmean(items: list[Any]) -> Any:
-    return _nansum([*map(unwrapped, items)]) / sum(~call_ufunc("isnan", item) for item in items)
+    return _nansum([*map(unwrapped, items)]) / _count(items)
+
+
+def _nanvar(items: list[Any], ddof: int = 0) -> Any:
+    if _are_whole(items):
+        return _variance(items, ddof)
+    mean, freedom = _nanmean(items), _count(items) - ddof
+    squares = (where(call_ufunc("isnan", item), 0, unwrapped(item) - mean) ** 2 for item in items)
+    return where(freedom > 0, sum(squares) / freedom, math.nan)
+
+
+def _nanstd(items: list[Any], ddof: int = 0) -> Any:
+    return call_ufunc("sqrt", _nanvar(items, ddof))
+
+
+def _by_count(count: Any, choices: list[Any]) -> Any:
+    """`choices[count - 1]`, or the first for a count of 0. Neighbours are often the same."""
+    chosen = choices[0]
+    for least, (before, choice) in enumerate(itertools.pairwise(choices), 2):
+        chosen = chosen if choice is before else where(count >= least, choice, chosen)
+    return chosen
+
+
+def _around_quantile(items: list[Any], q: float) -> tuple[Any, Any, Any]:
+    """The two values that are not NaN on either side of a quantile, and its share of their gap."""
+    ordered, count = [*map(unwrapped, sorting.sort(_filling(math.inf, items)))], _count(items)
+    places = [_place_of(q, each + 1) for each in range(len(items))]
+    low, high = (
+        _by_count(count, [ordered[whole(each)] for each in places])
+        for whole in (math.floor, math.ceil)
+    )
+    return where(count > 0, low, math.nan), high, _by_count(count, [each % 1 for each in places])
+
+
+def _nanmedian(items: list[Any]) -> Any:
+    if _are_whole(items):
+        return _median(items)
+    return _mean([*_around_quantile(items, 0.5)[:2]])
+
+
+def _nanquantile(items: list[Any], q: float) -> Any:
+    if _are_whole(items):
+        return _quantile(items, q)
+    low, high, share = _around_quantile(items, q)
+    return where(share > 0, low + (high - low) * share, low)
+
+
+def _at_quantile(reduce: Overload, whole: int) -> Overload:
+    def reduction(items: Any, q: Any, axis: Any = None) -> Any:
+        return _reducing(reduce)(items, axis, q=q if whole == 1 else q / whole)
+
+    return reduction
+
+
+def _running(function: Overload, filler: int) -> Overload:
+    """Overloads `np.nancumsum` or `np.nancumprod`, given the function that does not omit NaN."""
+    return lambda items, *args, **options: _rearranging(function)(
+        _filling(filler, as_vector(items)), *args, **options
+    )
 
 
 def norm(items: list[Any]) -> Any:
@@ -336,6 +416,12 @@ _REDUCTIONS: dict[Any, Overload] = {
     np.nanmax: _combined("fmax"),
     np.nansum: _nansum,
     np.nanmean: _nanmean,
+    np.nanprod: lambda items: _combined("multiply")(_filling(1, items)),
+    np.nanvar: _nanvar,
+    np.nanstd: _nanstd,
+    np.nanmedian: _nanmedian,
+    np.nanargmin: lambda items: _arg("less_equal")(_filling(math.inf, items)),
+    np.nanargmax: lambda items: _arg("greater_equal")(_filling(-math.inf, items)),
 }
 
 CREATING: dict[Any, Overload] = {
@@ -372,8 +458,12 @@ ON_SYMBOLIC_ARGUMENTS: dict[Any, Overload] = {
     **{getattr(np, name): _measuring(name) for name in ("shape", "ndim", "size")},
     np.array_equal: lambda a, b: _same_shape(a, b) and np.all(call_ufunc("equal", a, b)),
     np.allclose: lambda *args, **options: np.all(_isclose(*args, **options)),
-    np.quantile: lambda items, q, axis=None: _reducing(_quantile)(items, axis, q=q),
-    np.percentile: lambda items, q, axis=None: _reducing(_quantile)(items, axis, q=q / 100),
+    np.quantile: _at_quantile(_quantile, 1),
+    np.percentile: _at_quantile(_quantile, 100),
+    np.nanquantile: _at_quantile(_nanquantile, 1),
+    np.nanpercentile: _at_quantile(_nanquantile, 100),
+    np.nancumsum: _running(np.cumsum, 0),
+    np.nancumprod: _running(np.cumprod, 1),
     np.linalg.norm: _norm,
     np.sort: _sort,
     np.partition: lambda items, kth, axis=-1: _sort(items, axis),
