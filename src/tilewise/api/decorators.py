@@ -43,6 +43,9 @@ def fuse(
 ) -> Function | Decorator[Function]:
     """Compiles a function of whole images into as few kernels as pays.
 
+    A function that no halo can split may give `chunked=`, which is called in its place on Dask
+    arrays: with the function itself, then its arguments and the call's keywords by name.
+
     >>> import numpy as np, tilewise as tw
     >>> @tw.fuse
     ... def edges(img, level):

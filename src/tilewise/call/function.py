@@ -52,14 +52,17 @@ class Function(Picklable):
     def __init__(
         self, function: Callable[..., Any], is_stencil: bool, defaults: Mapping[str, Any]
     ) -> None:
-        if unknown := sorted(defaults.keys() - ({*KEYWORDS, "halo", "shape"} - {"out"})):
+        if unknown := sorted(defaults.keys() - ({*KEYWORDS, "halo", "shape", "chunked"} - {"out"})):
             raise ArgumentTypeError(
                 f"{unknown[0]} cannot be given to the decorator; it takes mode, cval, layout, "
-                "dtype, schedule, device, halo and shape"
+                "dtype, schedule, device, halo, shape and chunked"
             )
         parse_keywords(defaults)
         self.definition = Definition(function, is_stencil)
         self.defaults = dict(defaults)
+        self._chunked = self.defaults.pop("chunked", None)
+        if self._chunked is not None and not callable(self._chunked):
+            raise ArgumentTypeError(f"chunked= takes a function, not {self._chunked!r}")
         self._keywords: tuple[str, ...] = (
             *KEYWORDS,
             *(each for each in ("halo", "shape") if each not in self.definition.roles),
@@ -78,7 +81,8 @@ class Function(Picklable):
         return self
 
     def init_arguments(self) -> tuple[Any, ...]:
-        return self.__wrapped__, self.definition.is_stencil, self.defaults
+        defaults = {**self.defaults, "chunked": self._chunked}
+        return self.__wrapped__, self.definition.is_stencil, defaults
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         passed = (*args, *options.values()) if options else args
@@ -188,7 +192,11 @@ class Function(Picklable):
         halo = ({} if "halo" in arguments else options).get("halo", self.defaults.get("halo"))
         if any(is_chunked(v) and self.definition.role(n) == "any" for n, v in arguments.items()):
             from tilewise.call.chunked.dask import call_lazily
+            from tilewise.call.chunked.own_forms import call_own_form
 
+            if self._chunked:
+                stated = {**self.defaults, **options}
+                return call_own_form(self._chunked, self, arguments, keywords, stated)
             return call_lazily(self, arguments, keywords, halo)
         operands = Operands(self.definition, arguments, keywords)
         device = self.choose_device(operands)

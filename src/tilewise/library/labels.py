@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.chunked_labels import label_in_chunks
 from tilewise.library.common import CHANNELS, checked_number, spatial_axes
 
 _WORD = 32
@@ -261,7 +262,7 @@ def _label_plane(mask: Any, connectivity: tw.Const) -> Any:
     return _labels(mask, shared, *runs.row, *numbering, mode="nearest"), count
 
 
-@tw.fuse
+@tw.fuse(chunked=label_in_chunks)
 def label(mask: Any, connectivity: tw.Const = 1) -> Any:
     """Numbers the connected regions of nonzero pixels from 1, as `scipy.ndimage.label` does.
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.chunk_graphs import is_lazy
+from tilewise.library.chunked_regions import AVERAGED, regions_in_chunks
 from tilewise.library.common import CHANNELS, checked_number, spatial_axes
 
 OF_SHAPE = "area", "centroid", "bbox"
@@ -36,21 +38,29 @@ def regions(
     ([2, 2], [[0, 0, 1, 2], [1, 1, 2, 3]], [5.0, 1.5])
     """
     names = _chosen(measures, img is not None)
-    if count is None:
-        _require_arrays("count", labels, img)
-        count = _greatest("labels", labels, options.get("device"))
-    elif _is_array(count) and not _is_traced(count):
-        count = _greatest("count", count)
-    rows = _checked_rows("count", count)
-    if not (_is_traced(labels) or _is_traced(img) or options.get("out") is not None):
-        layout = str(options.get("layout") or "N" * (np.ndim(img) > 3))
-        is_batch = "N" in layout or "..." in layout
-        fewest = _FEWEST_IN_A_BATCH if is_batch else _FEWEST_ROWS
-        rows = _capacity(count, fewest, (*np.shape(labels), *np.shape(img)))
+    rows = count
+    if is_lazy(labels) or is_lazy(img):
+        if count is not None and not is_lazy(count):
+            rows = count = _rows_for(count)
+    else:
+        if count is None:
+            _require_arrays("count", labels, img)
+            count = _greatest("labels", labels, options.get("device"))
+        rows = count = _rows_for(count)
+        if not (_is_traced(labels) or _is_traced(img) or options.get("out") is not None):
+            layout = str(options.get("layout") or "N" * (np.ndim(img) > 3))
+            fewest = _FEWEST_IN_A_BATCH if "N" in layout or "..." in layout else _FEWEST_ROWS
+            rows = _capacity(count, fewest, (*np.shape(labels), *np.shape(img)))
     table = yield functools.partial(_regions, labels, img, count=rows, measures=names, **options)
     if rows is not count:
         table = [_cut(column, rows, count) for column in table]
     return dict(zip(names, table, strict=True))
+
+
+def _rows_for(count: Any) -> Any:
+    count = count.compute() if is_lazy(count) else count
+    is_stored = _is_array(count) and not _is_traced(count)
+    return _checked_rows("count", _greatest("count", count) if is_stored else count)
 
 
 def _chosen(measures: Any, has_values: bool) -> tuple[str, ...]:
@@ -70,8 +80,9 @@ def _position(img: Any, axis: tw.Const) -> Any:
     return tw.position()[axis]
 
 
-@tw.fuse
+@tw.fuse(chunked=regions_in_chunks)
 def _regions(labels: Any, img: Any, count: tw.Shape, measures: tw.Const) -> Any:
+    """Beside the public measures, "places" is the sum of the positions."""
     space = _space(labels)
     if labels.dtype.kind not in "biu":
         raise _not_integers("labels")
@@ -80,10 +91,10 @@ def _regions(labels: Any, img: Any, count: tw.Shape, measures: tw.Const) -> Any:
             'labels cannot have channels; for a volume give layout="DHW", or for a batch "NHW"'
         )
     places = [_position(labels, axis) for axis in range(len(space))]
-    needed = {"area", *measures, *["sum"] * ("mean" in measures)}
+    needed = {"area", *(AVERAGED.get(name, name) for name in measures)}
     terms: dict[str, list[tuple[Any, str]]] = {
         "area": [(1, "sum")],
-        "centroid": [(place, "sum") for place in places],
+        "places": [(place, "sum") for place in places],
         "bbox": [(place, "min") for place in places] + [(place + 1, "max") for place in places],
     }
     found: dict[str, Any] = {}
@@ -121,11 +132,11 @@ def _of_each_channel(labels: Any, img: Any, count: Any, ops: tuple[str, ...]) ->
 
 
 def _finished(name: str, totals: dict[str, Any], has_columns: bool) -> Any:
-    if name in ("area", "sum"):
+    if name in ("area", "places", "sum"):
         return totals[name]
     area = totals["area"][..., None] if has_columns else totals["area"]
-    if name in ("centroid", "mean"):
-        return totals["sum" if name == "mean" else name] / area
+    if name in AVERAGED:
+        return totals[AVERAGED[name]] / area
     return np.where(area > 0, totals[name], 0).astype(totals[name].dtype)
 
 
@@ -148,6 +159,8 @@ def argwhere(
         fill_value = checked_number("fill_value", fill_value, -(2**63), 2**63 - 1, whole=True)
     if not (mask.layout if _is_traced(mask) else np.shape(mask)):
         raise tw.ArgumentTypeError(f"argwhere takes an array with at least one axis, not {mask!r}")
+    if is_lazy(mask):
+        raise tw.ArgumentError("argwhere cannot be run in chunks; use dask.array.argwhere")
     if size is None:
         _require_arrays("size", mask)
         size = int(_count(mask, device=options.get("device")))
