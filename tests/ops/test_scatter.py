@@ -233,3 +233,10 @@ def test_a_repetition_cannot_go_into_a_stage():
 
     with pytest.raises(tw.LanguageError, match="only into arithmetic"):
         tw.fuse(blurred)(np.eye(4, dtype=np.uint8))
+
+
+@pytest.mark.parametrize("shape", [(9, 40, 3), (2, 3, 4, 5, 6)])
+def test_an_array_of_any_rank_needs_no_layout(shape):
+    index = np.random.default_rng(12).integers(0, 5, shape)
+    expected = by_numpy(1, (np.arange(shape[-1]), index), (shape[-1], 5))
+    assert_same(tw.scatter(1, index, 5, axis=tuple(range(len(shape) - 1))), expected)

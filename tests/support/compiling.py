@@ -42,6 +42,13 @@ def joined(img):
     return np.concatenate([np.pad(img, 3, "reflect")[:, ::-1], np.pad(img[::2], 3)])
 
 
+@tw.fuse
+def scattered(img, colour):
+    index, wide = img.astype("i4"), img.astype("i8")
+    totals = tw.scatter((img, wide, wide), index, 1 << 16, ("sum", "sum", "min"))
+    return *totals, tw.scatter(1, colour, 256, axis="HW")
+
+
 RESAMPLING = {
     "strided resampling": (halved, (GREY,), {}),
     "strided odd bytes": (tw.pyr_down, (COLOUR,), {}),
@@ -71,6 +78,8 @@ SAMPLES = {
     "large median": (tw.median, (GREY, 51), {}),
     "tile sums": (reduction_examples.with_tiles, (GREY, 32, "sum"), {}),
     "channel means": (tw.reduce, (COLOUR, "mean", (0, 1)), {}),
+    "scatter": (scattered, (GREY, COLOUR), {}),
+    "label": (tw.label, (_BYTES, 2), {}),
     "wide integers": (test_types.arithmetic, (np.zeros(99, "u8"),) * 2, {}),
     **RESAMPLING,
     **{body.__name__: (tw.stencil(body), (_BYTES,), {}) for body in test_language.BODIES},

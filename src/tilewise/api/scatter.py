@@ -4,7 +4,9 @@ import functools
 from typing import Any
 
 from tilewise.api.decorators import method
-from tilewise.call.wrappers import AxisFunction, MethodBody
+from tilewise.call.function import Function
+from tilewise.call.wrappers import MethodBody
+from tilewise.language.core.axes import has_letters
 from tilewise.language.definition import Const, Shape
 from tilewise.ops.scatter import trace
 
@@ -17,7 +19,7 @@ def _scatter(
 
 
 _scatter.__name__ = "scatter"
-_FUNCTION = AxisFunction(_scatter, is_stencil=False, defaults={"layout": "...HW"})
+_FUNCTION = Function(_scatter, is_stencil=False, defaults={})
 
 
 @method
@@ -59,4 +61,6 @@ def scatter(
     op = (op,) * len(each) if isinstance(values, tuple) and not isinstance(op, tuple) else op
     shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     stated = {"shape": shape, "indices": len(indices), "op": op, "axis": axis, "tile": tile}
+    if tile is None and not has_letters(axis):
+        options["layout"] = options.get("layout") or "..."
     return (yield functools.partial(_FUNCTION, *indices, *each, repeats, **stated, **options))

@@ -29,7 +29,7 @@ def check_layout(layout: object) -> None:
         isinstance(layout, str)
         and set(layout.removeprefix("...")) <= set("NDHWC")
         and all(layout.count(letter) <= 1 for letter in "DHWC")
-        and set(layout) & set(_SPATIAL)
+        and (set(layout) & set(_SPATIAL) or layout == "...")
     ):
         raise ArgumentError(
             f"layout={layout!r} is not usable: give a capital letter for each axis, from N (batch, "
@@ -51,10 +51,16 @@ def implied_layout(shapes: Iterable[tuple[int, ...]]) -> tuple[str, ArgumentErro
 
 
 def spelled_out(layout: str, shapes: Iterable[tuple[int, ...]]) -> str:
-    """Replaces a layout's `...` by as many batch axes as the arrays need."""
+    """Replaces a layout's `...` by as many batch axes as the arrays need.
+
+    Alone, it stands for any layout. A few channels then suit a kernel better than very short rows.
+    """
     if not layout.startswith("..."):
         return layout
+    shapes = [*shapes]
     letters, rank = layout.removeprefix("..."), max(map(len, shapes))
+    are_few = (len(each) == rank > 2 and 0 < each[-1] <= _MOST_IMPLIED_CHANNELS for each in shapes)
+    letters = letters or ("HWC" if all(are_few) else "HW")
     fitted = letters.rjust(rank, "N")[-rank:]
     return fitted if set(fitted) & set(_SPATIAL) else letters
 

@@ -49,15 +49,16 @@ class Reduction(Operation):
 class Scatter(Operation):
     """A reduction whose destination is computed: each pixel's values are combined into a bin.
 
-    The first operand is the bin's place among a result's elements in C order, or -1 for none. Each
-    of the others has the values for one result. Every plane is a contribution of its own.
+    The first operand is the bin's place among a result's elements in C order, or -1 for none. The
+    next have the values for each result. Every plane is a contribution of its own. One more operand
+    says how often each pixel contributes; a variable in the others then counts those times.
     """
 
     kind = "scatter"
 
     ops: tuple[str, ...]
-    """For each result, a built-in monoid. Or only `union`, which joins the bin to the one that many
-    places before it, and leaves in each bin the distance back to the first of its set."""
+    """For each result, a built-in monoid. Or only `union`, whose values are the places of other
+    bins to join, and which leaves in each bin the first place of its set."""
     bins: Image
     """A domain with the results' shape."""
     tiles: TileSizes

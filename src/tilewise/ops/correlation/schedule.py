@@ -20,6 +20,8 @@ _SHORTEST_ROW = 32
 _OUT_OF_PLANE = 1.5
 """How much longer a term takes in a volume or along one axis, where a block shares fewer loads."""
 _SKIPPING_ZEROS = 1.4
+_WAITING_FOR_WEIGHTS = 3.4
+"""How many more pixels it takes to keep a GPU busy, if each term waits for a test of its weight."""
 _ODD_FACTORS = {
     2**twos * 3**threes * 5**fives: threes + fives
     for twos, threes, fives in itertools.product(range(2, 17), range(4), range(3))
@@ -130,7 +132,8 @@ def fft_pays(device: Device, problem: CorrelationProblem, shapes: Shapes, image:
     if not (pixels := math.prod(shapes(image))):
         return False
     costs = _costs(limits)
-    direct = costs.tap * taps * max(pixels, costs.fewest_pixels) * problem.dtype.size / 4
+    fewest = costs.fewest_pixels * (_WAITING_FOR_WEIGHTS if problem.skips_zeros else 1)
+    direct = costs.tap * taps * max(pixels, fewest) * problem.dtype.size / 4
     if problem.skips_zeros:
         direct *= _SKIPPING_ZEROS
     if problem.window[DEPTH] > 1 or 1 in problem.window[ROW:]:

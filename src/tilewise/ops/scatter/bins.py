@@ -48,6 +48,11 @@ class Walk(NamedTuple):
         index = self.bins.dtype
         group = (group_position if self.threads else task_position)(index)[0]
         start = builder.let("start", build.mul(group, self.share))
+        if self.share == self.threads:
+            number = builder.let("bin", build.add(start, thread_number(builder, self.threads)))
+            with builder.when(build.lt(number, self.bins)):
+                yield number, None
+            return
         length = build.minimum(build.sub(self.bins, start), self.share)
         stop = builder.let("stop", build.add(start, length))
         if self.threads:

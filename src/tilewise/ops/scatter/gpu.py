@@ -74,7 +74,10 @@ class _Lowering:
         self.thread, slots = thread_number(builder, schedule.threads), schedule.slots
         self.planes = signature.group.outputs[0].planes
         self.private = [
-            Field(each, Buffer("private", each.word, "threadgroup", slots * each.words, True, True))
+            Field(
+                each,
+                Buffer("private_bins", each.word, "threadgroup", slots * each.words, True, True),
+            )
             for each in schedule.private
             if slots
         ]
@@ -92,6 +95,7 @@ class _Lowering:
         builder = self.builder
         if not self.private:
             return
+        builder.comment("Empty the threadgroup's own bins.")
         with distributed(builder, "slot", self.thread, self.schedule.slots) as slot:
             for accumulator, buffer in self.private:
                 empty = accumulator.empty_word
@@ -122,6 +126,7 @@ class _Lowering:
             builder.loop("y", top, bottom, shape.rows) as y,
         ):
             block = GpuSinglePhase(signature.group, signature, layer, y, x, shape)
+            block = block.known_inside() if shape == (1, 1) and not any(block.reach) else block
             if len(signature.group.outputs) == 1 + len(self.fields):
                 self._take(self._load(block))
                 return
@@ -205,10 +210,11 @@ class _Lowering:
             self._update_all(self.fields, number, values)
 
     def _holds(self, slot: Expr, number: Expr) -> Expr:
-        """Whether `slot` holds the bin `number`. The first bin that asks for a slot keeps it."""
+        """Whether `slot` holds the bin `number`."""
         builder, zero = self.builder, build.const(0)
         seen, before = build.variable("seen", I32), build.variable("before", I32)
         wanted = builder.let("wanted", build.bit_or(build.add(number, 1), _CLAIMED))
+        builder.comment("The first bin that asks for a slot keeps it; others go to device memory.")
         builder.add(Atomic("load", self.tags, slot, zero, seen))
         tag = builder.mutable("tag", seen)
         with builder.when(build.eq(seen, 0)):
@@ -229,6 +235,7 @@ class _Lowering:
         if not self.private:
             return
         builder.add(Barrier(threadgroup_only=True))
+        builder.comment("Combine the threadgroup's bins into everyone's.")
         with distributed(builder, "slot", self.thread, self.schedule.slots) as slot:
             number = slot
             if self.schedule.is_tagged:

@@ -18,6 +18,7 @@ MOST_IN_A_GROUP = 1 << 16
 """The most pixels that a threadgroup takes. It bounds the private totals."""
 _FEWEST_SLOTS, _MOST_CACHED = 256, 2048
 _GROUPS_A_CORE = 4
+_BLOCK, _NATIVE_THREADS = 16, 512
 _WORTH_PRIVATE = 2
 """Contributions to a bin, on average."""
 _EXPORTED_ROWS = 16
@@ -74,7 +75,13 @@ def on_a_gpu(
 ) -> GpuScatter:
     work = problem.planes * (8 if problem.is_union else len(private))
     count = (
-        1 if is_export or problem.has_repeats else 16 if work <= 2 else 8 if work <= 4 else CHUNK
+        1
+        if is_export or problem.has_repeats
+        else _BLOCK
+        if work <= 2
+        else 8
+        if work <= 4
+        else CHUNK
     )
     is_flat = problem.geometry.height == 1 or count == 1
     block = Block(1, count) if is_flat else Block(count // CHUNK, CHUNK)
@@ -92,7 +99,7 @@ def on_a_gpu(
     )
     has_runs = not (problem.is_union or is_native)
     lanes = limits.sure_lanes if has_runs and not is_export else 1
-    threads = min(512 if is_native and not is_export else 256, limits.threads)
+    threads = min(_NATIVE_THREADS if is_native and not is_export else 256, limits.threads)
     kinds = has_runs, lanes, problem.is_union, problem.address, is_export
     return GpuScatter(threads, block, tuple(private), slots, is_tagged, *kinds)
 
@@ -125,7 +132,7 @@ class CpuScatter(NamedTuple):
 
 
 def lanes_for(problem: Problem, only_counts: bool, limits: CpuLimits) -> int:
-    """Short vectors more often lie in one bin. A count is so cheap that its overheads matter more."""
+    """Short vectors more often lie in one bin. For a mere count, overheads matter more."""
     lanes = limits.vector_bytes // 4
     is_long = only_counts and not problem.is_union and problem.geometry.row_length >= 16 * lanes
     return lanes * power_below(4 // problem.planes) if is_long else lanes

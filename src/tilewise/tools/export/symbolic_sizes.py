@@ -13,7 +13,7 @@ from tilewise.errors import ArgumentError
 from tilewise.ir import build
 from tilewise.ir.expr import node
 from tilewise.ir.graph import AXES, BATCH, CHANNEL, COLUMN, ROW, Image, Uniform
-from tilewise.ir.operations import Reduction
+from tilewise.ir.operations import Reduction, Scatter
 from tilewise.ir.shapes import COMPARISONS, ShapeMismatch, Shapes
 from tilewise.ir.symbolic_int import Formula, formula_of, least, most
 from tilewise.language.core.context import SHAPE
@@ -232,7 +232,8 @@ class SymbolicSizes:
 
     def _is_picture(self, image: Image) -> bool:
         """A state is not, as no kernel can both read and write a texture of any format."""
-        return not (is_reduced(image) or self.is_state(image))
+        is_one_value = image.dropped >= set(AXES[-self._example.traced.graph.rank :])
+        return not (is_reduced(image) or is_one_value or self.is_state(image))
 
     def is_texture(self, image: Image) -> bool:
         return self._builder.options.textures and self._is_picture(image)
@@ -259,4 +260,5 @@ def _extremes(low: int, high: int) -> dict[int, int]:
 
 def is_reduced(image: Image) -> bool:
     """Whether `image` has the size of a reduction's result, and so is a buffer, not a texture."""
-    return bool(image.like) and all(isinstance(each.producer, Reduction) for each in image.like)
+    producers = [each.producer for each in image.like]
+    return bool(producers) and all(isinstance(each, Reduction | Scatter) for each in producers)
