@@ -100,5 +100,16 @@ def read_after(array: Any, first: Any, awaited: Sequence[Any]) -> Any:
     return da.Array(graph_of(name, tasks, array, first), name, array.chunks, meta=array._meta)
 
 
+def in_turn(name: str, keys: Sequence[Any], task: Any) -> dict[Any, Any]:
+    """The tasks by which `task`, called `name`, makes Dask prefer to compute `keys` in order.
+
+    Left to itself, Dask visits chunks far apart, and holds the neighbours that each overlaps.
+    """
+    turns = [(f"{name}-turn", number) for number in range(len(keys))]
+    links = zip(turns, [None, *turns], keys, strict=False)
+    chain = {turn: (_first, None, before, key) for turn, before, key in links}
+    return {**chain, name: (_first, task, turns[-1])}
+
+
 def _first(value: Any, *awaited: Any) -> Any:
     return value

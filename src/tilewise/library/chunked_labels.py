@@ -70,7 +70,8 @@ def label_in_chunks(
         tasks[links, *index] = linked, *((survey, *each) for each in (index, *beside.values()))
     shape = mask.shape[:-rank]
     numbering = functools.partial(_numbering, shape, math.prod(mask.shape[-rank:-1]))
-    tasks[joined] = numbering, *([(name, *index) for index in origins] for name in (rows, links))
+    keys = [[(name, *index) for index in origins] for name in (rows, links)]
+    tasks |= chunk_graphs.in_turn(joined, keys[1], (numbering, *keys))
     found = Delayed(joined, chunk_graphs.graph_of(joined, tasks, mask))
 
     again = chunk_graphs.read_after(mask, found, [(table, *index) for index in origins])
