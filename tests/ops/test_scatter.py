@@ -129,11 +129,25 @@ def test_the_axes_that_are_kept_come_first(device, axis):
     assert_same(tw.scatter(values, index, 7, axis=axis, layout="NHWC", device=device), expected)
 
 
-def test_each_tile_has_its_own_bins(device):
-    index = np.random.default_rng(6).integers(0, 12, (203, 517), np.uint8)
-    y, x = np.indices(index.shape)
-    expected = by_numpy(1, (y // 8, x // 24, index), (26, 22, 12))
-    assert_same(tw.scatter(1, index, 12, tile=(8, 24), device=device), expected)
+@pytest.mark.parametrize("tile", [(8, 24), (3, 5), (40, 100)])
+def test_each_tile_has_its_own_bins(device, tile):
+    rng = np.random.default_rng(6)
+    index = rng.integers(0, 13, (2, 203, 517), np.uint8)
+    (n, y, x), values = np.indices(index.shape), random_values(rng, index.shape, "f4")
+    places = n, y // tile[0], x // tile[1], index
+    shape = *(each.max() + 1 for each in places[:3]), 12
+    found = tw.scatter((1, values), index, 12, tile=tile, layout="NHW", device=device)
+    assert_same(found[0], by_numpy(1, places, shape))
+    assert_same(found[1], by_numpy(values, places, shape))
+
+
+def test_tiles_of_each_channel_and_bins_that_become_channels(device):
+    index = np.random.default_rng(13).integers(0, 4, (19, 30, 3), np.uint8)
+    y, x, c = np.indices(index.shape)
+    expected = by_numpy(1, (y // 4, x // 4, c, index), (5, 8, 3, 4))
+    assert_same(tw.scatter(1, index, 4, tile=4, device=device), expected)
+    commonest = tw.fuse(lambda img: tw.scatter(1, img[..., 0], 4, tile=4).argmax(axis="C"))
+    assert (commonest(index, device=device) == expected[:, :, 0].argmax(axis=-1)).all()
 
 
 def test_the_pixels_are_computed_in_the_kernel_that_scatters_them(device):

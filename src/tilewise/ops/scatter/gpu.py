@@ -5,7 +5,7 @@ in the same bin combine by shuffles. A threadgroup has private bins, or if those
 direct-mapped cache of them. Only what is left goes to device memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise.dtypes import I32
@@ -67,6 +67,45 @@ def lower(
     return KernelBody(body, (*lowering.scratch, *more))
 
 
+def loaded(
+    builder: Builder, block: GpuSinglePhase, fields: int
+) -> Iterator[tuple[int, Sequence[Expr]]]:
+    """Yields each contribution of a block: its plane, and its bin and values."""
+    planes = block.group.outputs[0].planes
+
+    def contributions(held: Planes) -> Iterator[tuple[int, Sequence[Expr]]]:
+        for pixel in zip(*held, strict=True):
+            yield from ((plane, pixel[plane::planes]) for plane in range(planes))
+
+    def named(values: Planes) -> Planes:
+        return [[builder.let("value", each) for each in plane] for plane in values]
+
+    if block.shape != (1, 1):
+        yield from contributions(_in_variables(builder, block, planes))
+        return
+    values = (block if any(block.reach) else block.known_inside()).values()
+    if len(block.group.outputs) == 1 + fields:
+        yield from contributions(named(values))
+        return
+    with repeating(builder, block.group, values.pop()[0]):
+        yield from contributions(named(values))
+
+
+def _in_variables(builder: Builder, block: GpuSinglePhase, planes: int) -> Planes:
+    """Computes the bins and values of a block. A pixel outside the image has no bin."""
+    values = block.phase.values
+    varying = [at for at, each in enumerate(values) if each.op != "const" or at < planes]
+    held = [[each] * len(block.positions) for each in values]
+    for at in varying:
+        held[at] = [builder.mutable("value", build.const(0, each.dtype)) for each in held[at]]
+    for version in block.versions(builder):
+        found, needed = version.values(), [*map(version.is_needed, block.positions)]
+        for plane in range(planes):
+            found[plane] = [build.select(*p, -1) for p in zip(needed, found[plane], strict=True)]
+        builder.add(*assignments([held[at] for at in varying], [found[at] for at in varying]))
+    return held
+
+
 class _Lowering:
     def __init__(self, signature: Signature, fields: Sequence[Field], schedule: GpuScatter) -> None:
         self.signature, self.fields, self.schedule = signature, fields, schedule
@@ -126,39 +165,8 @@ class _Lowering:
             builder.loop("y", top, bottom, shape.rows) as y,
         ):
             block = GpuSinglePhase(signature.group, signature, layer, y, x, shape)
-            block = block.known_inside() if shape == (1, 1) and not any(block.reach) else block
-            if len(signature.group.outputs) == 1 + len(self.fields):
-                self._take(self._load(block))
-                return
-            *planes, (count,) = block.values()
-            with repeating(builder, signature.group, count):
-                self._take([self._held(plane) for plane in planes])
-
-    def _take(self, planes: Planes) -> None:
-        for pixel in zip(*planes, strict=True):
-            for plane in range(self.planes):
-                self._contribute(plane, *pixel[plane :: self.planes])
-
-    def _held(self, values: Sequence[Expr]) -> list[Expr]:
-        return [self.builder.let("value", each) for each in values]
-
-    def _load(self, block: GpuSinglePhase) -> Planes:
-        """Computes the bins and values of a block. A pixel outside the image has no bin."""
-        builder, values = self.builder, block.phase.values
-        if block.shape == (1, 1):
-            return [*map(self._held, block.values())]
-        varying = [at for at, each in enumerate(values) if each.op != "const" or at < self.planes]
-        held = [[each] * len(block.positions) for each in values]
-        for at in varying:
-            held[at] = [builder.mutable("value", build.const(0, v.dtype)) for v in held[at]]
-        for version in block.versions(builder):
-            found, needed = version.values(), [*map(version.is_needed, block.positions)]
-            for plane in range(self.planes):
-                found[plane] = [
-                    build.select(*p, -1) for p in zip(needed, found[plane], strict=True)
-                ]
-            builder.add(*assignments([held[at] for at in varying], [found[at] for at in varying]))
-        return held
+            for plane, contribution in loaded(builder, block, len(self.fields)):
+                self._contribute(plane, *contribution)
 
     def _contribute(self, plane: int, number: Expr, *values: Expr) -> None:
         builder = self.builder

@@ -11,7 +11,7 @@ from tilewise.errors import DeviceError
 from tilewise.ir import build
 from tilewise.ir.bounds import magnitude
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import Image, Table, copy_of
+from tilewise.ir.graph import BATCH, CHANNEL, COLUMN, ROW, Image, Table, copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer, Parameter
 from tilewise.ir.monoids import identity_of
@@ -19,7 +19,7 @@ from tilewise.ir.operations import Scatter
 from tilewise.ir.symbolic_int import Formula
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.signature import LaunchArgument, Signature
-from tilewise.ops.scatter import bins, cpu, gpu, schedule
+from tilewise.ops.scatter import bins, cpu, gpu, gpu_tiles, schedule
 from tilewise.ops.scatter.accumulators import Accumulator, halves_of
 from tilewise.ops.scatter.bins import Walk
 from tilewise.ops.scatter.common import Field
@@ -30,6 +30,7 @@ from tilewise.runtime.cpu.threads import thread_count
 from tilewise.schedule.bindings import usage_of_arrays
 from tilewise.schedule.geometry import Geometry
 from tilewise.schedule.groups import Group
+from tilewise.schedule.schedules import Block
 from tilewise.targets.limits import CpuLimits, GpuLimits
 
 _MOST_FIELDS = 12
@@ -55,7 +56,8 @@ class _Passes:
     def __init__(self, planner: Planner, operation: Scatter) -> None:
         self.planner, self.operation, self.limits = planner, operation, planner.limits
         self.grid = planner.shapes.grid(operation.operands[0])
-        self.count = math.prod(planner.shapes(operation.results[0]))
+        self.shape = planner.shapes(operation.results[0])
+        self.count = math.prod(self.shape)
         self.repeats = operation.operands[len(operation.ops) + 1 :]
         """The counts of repetitions, if there are any."""
         self.is_union = operation.ops == ("union",)
@@ -113,26 +115,35 @@ class _Passes:
             values.append(build.select(has_won, half, identity_of(low.op, U32)))
         return low._replace(values=_with_values(whole, values))
 
-    def _accumulator(self, total: _Total, pixels: int) -> Accumulator:
+    @property
+    def _in_a_tile(self) -> int:
+        """The most pixels that can share a bin."""
+        return math.prod(n or self.grid[axis] for axis, n in self.operation.tiles.items())
+
+    def _accumulator(self, total: _Total, pixels: int, is_atomic: bool) -> Accumulator:
         """The narrowest that holds the contributions of so many pixels."""
-        if total.op != "sum":
+        is_narrow = self.is_narrow and is_atomic
+        is_short = not (is_atomic or self.repeats) and pixels <= schedule.LARGEST_OWN_TILE
+        if total.op != "sum" or (total.dtype.is_float and is_short):
             return Accumulator(total.op, total.dtype)
-        if total.dtype is F64 and self.is_narrow:
+        if total.dtype is F64 and is_narrow:
             raise DeviceError(
                 "scatter adds float64 values only on the CPU and CUDA, which have atomics that "
                 "wide; convert the values with .astype(np.float32)"
             )
         if total.dtype.is_float:
-            return Accumulator("sum", F32, True) if self.is_narrow else Accumulator("sum", F64)
+            return Accumulator("sum", F32, True) if is_narrow else Accumulator("sum", F64)
         largest = sum(magnitude(each.bounds) for each in total.values.values)
         largest *= math.prod(each.values[0].bounds[1] for each in self.repeats)
         if not isinstance(pixels, Formula) and largest * pixels <= I32.limits[1]:
             return Accumulator("sum", I32)
-        return Accumulator("sum", I64, self.is_narrow)
+        return Accumulator("sum", I64, is_narrow)
 
     def _pass(self, totals: Sequence[_Total]) -> None:
         planner, limits = self.planner, self.limits
         group, geometry = self._prologue(totals)
+        if self._in_own_tiles(group, geometry, totals):
+            return
         planes = self.operation.operands[0].planes
         problem = schedule.Problem(geometry, planes, self.count, self.is_union, bool(self.repeats))
         shares, length = None, self.count
@@ -146,7 +157,7 @@ class _Passes:
         arrays: dict[Field, Image] = {}
         for total in totals:
             is_final = not (has_copies or self.is_narrow or total.dtype.is_float)
-            accumulator = self._accumulator(total, problem.pixels)
+            accumulator = self._accumulator(total, self._in_a_tile, isinstance(limits, GpuLimits))
             accumulator = Accumulator(total.op, total.dtype) if is_final else accumulator
             word, array = accumulator.word, total.result
             if has_copies or accumulator != (total.op, array.dtype, False):
@@ -186,6 +197,43 @@ class _Passes:
                 return dataclasses.replace(group, rank=1 if joined.height == 1 else 2), joined
         return group, geometry
 
+    def _in_own_tiles(self, group: Group, geometry: Geometry, totals: Sequence[_Total]) -> bool:
+        """Launches a kernel in which each thread takes a small tile, if there are such."""
+        limits, tiles, grid = self.limits, self.operation.tiles, self.grid
+        is_tiled = tiles and tiles.keys() <= {ROW, COLUMN} and None not in tiles.values()
+        is_whole = all(each.dtype is each.result.dtype for each in totals)
+        if not (isinstance(limits, GpuLimits) and is_tiled and is_whole) or 0 in grid:
+            return False
+        tile, shape = Block(tiles.get(ROW) or 1, tiles.get(COLUMN) or 1), self.shape
+        axes = self.planner.shapes.axes_of(totals[0].result)
+        pixels = [
+            a for a in self.planner.shapes.axes_of(self.operation.operands[0]) if a != CHANNEL
+        ]
+        outer, inner = axes[: len(pixels)], axes[len(pixels) :]
+        bins_in_a_tile = math.prod(shape[axis] for axis in inner)
+        in_order = sorted(pixels, key=lambda axis: (axis < BATCH, axis))
+        if self.is_union or self.repeats or [*outer] != in_order or group.is_pointwise:
+            return False
+        is_export = self.planner.target.is_export
+        private = [self._accumulator(each, math.prod(tile), False) for each in totals]
+        chosen = schedule.own_tiles(tile, bins_in_a_tile, private, limits, is_export)
+        if chosen is None or isinstance(bins_in_a_tile, Formula):
+            return False
+        signature, count = self._signature(group, geometry), math.prod(shape[a] for a in outer)
+        results = [Buffer(e.result.name, e.dtype, "device", writable=True) for e in totals]
+        variable = build.variable("tiles", I32)
+        arguments = signature.arguments(geometry) | {variable: count}
+        arguments.update(zip(results, (each.result for each in totals), strict=True))
+        lowering = functools.partial(gpu_tiles.lower, signature, results, chosen, variable)
+        groups, facts = (ceiling(count, chosen.threads), 1, 1), {"bins": "a thread has its tile's"}
+        self.planner.launch(group.name, lowering, arguments, groups, chosen.threads, facts)
+        return True
+
+    def _signature(self, group: Group, geometry: Geometry) -> Signature:
+        target = self.planner.target
+        variant_of = target.plain_variant if target.is_export else target.variant
+        return Signature(group, variant_of(group, geometry))
+
     def _on_the_cpu(
         self,
         group: Group,
@@ -199,7 +247,7 @@ class _Passes:
         only_counts = all(v.op == "const" for each in group.outputs[1:] for v in each.values)
         lanes = schedule.lanes_for(problem, only_counts, self.limits)
         chosen = schedule.CpuScatter(lanes, shares.ways, self.is_union, problem.address)
-        signature = Signature(group, self.planner.target.variant(group, geometry))
+        signature = self._signature(group, geometry)
         bands = cpu.Bands.of(signature, chosen)
         sizes = shares.layers, shares.rows, geometry.layers, shares.parts, shares.pitch
         arguments = {**given, **signature.arguments(geometry)}
@@ -219,10 +267,9 @@ class _Passes:
     ) -> None:
         limits, target, geometry = self.limits, self.planner.target, problem.geometry
         assert isinstance(limits, GpuLimits)
-        private = [self._accumulator(each, schedule.MOST_IN_A_GROUP) for each in totals]
+        private = [self._accumulator(each, schedule.MOST_IN_A_GROUP, True) for each in totals]
         chosen = schedule.on_a_gpu(problem, private, limits, target.is_export)
-        variant = (target.plain_variant if target.is_export else target.variant)(group, geometry)
-        signature = Signature(group, variant)
+        signature = self._signature(group, geometry)
         region, sizes = gpu.Region.of(signature), schedule.region_for(problem, chosen, limits)
         arguments = {**given, **signature.arguments(geometry)}
         arguments.update(zip(region, sizes, strict=True))

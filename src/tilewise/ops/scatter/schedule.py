@@ -23,6 +23,7 @@ _WORTH_PRIVATE = 2
 """Contributions to a bin, on average."""
 _EXPORTED_ROWS = 16
 _USUAL_REPEATS = 4
+LARGEST_OWN_TILE = 256
 
 PIECE = 1 << 12
 """The CPU shares out rows in pieces of this many pixels."""
@@ -122,6 +123,31 @@ def region_for(problem: Problem, schedule: GpuScatter, limits: GpuLimits) -> tup
         needed = ceiling(geometry.height, threads // across * rows)
         tall = ceiling(needed, ceiling(needed, steps))
     return across * columns * (steps // tall), tall * rows, across.bit_length() - 1
+
+
+class OwnTiles(NamedTuple):
+    """Each thread of a GPU takes one tile."""
+
+    threads: int
+    bins: int
+    """In one tile."""
+    tile: Block
+    block: Block
+    private: tuple[Accumulator, ...]
+    is_readable: bool
+
+
+def own_tiles(
+    tile: Block, bins: int, private: Sequence[Accumulator], limits: GpuLimits, is_export: bool
+) -> OwnTiles | None:
+    """Returns None if the tiles are too large for one thread, or have too many bins."""
+    threads = 2 * limits.simd_width
+    size = (threads + 1) * int(bins) * sum(each.dtype.size for each in private)
+    if math.prod(tile) > LARGEST_OWN_TILE or size > limits.threadgroup_bytes // 2:
+        return None
+    columns = math.gcd(tile.columns, 2 * CHUNK)
+    block = Block(1, 1) if is_export else Block(math.gcd(tile.rows, 32 // columns), columns)
+    return OwnTiles(threads, bins, tile, block, tuple(private), is_export)
 
 
 class CpuScatter(NamedTuple):

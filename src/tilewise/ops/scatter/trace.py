@@ -42,6 +42,7 @@ from tilewise.schedule.halos import stages_behind
 
 _OPS = "sum", "mean", "min", "max", "or", "and", "xor", "union"
 _SIGN = 1 << 63
+_MOST_AS_CHANNELS = 32
 
 
 class _Encoded(NamedTuple):
@@ -176,6 +177,7 @@ class _Bins:
             side = self.tiles.get(each) or 1
             self.extents[each] = (extent_like(self.like, each) + (side - 1)) // side
         self.extents.update(zip(self.axes, shape, strict=True))
+        self.bin_channels = self.extents.pop(CHANNEL, None) and self.shape[0].attr
         order = order_for([*self.kept, *self.axes])
         dropped = set(axes_of(current().layout, False, (), order)) - {*self.kept, *self.axes}
         (self.domain,) = domain_like("bins", self.like, self.extents, dropped, order)
@@ -192,6 +194,11 @@ class _Bins:
         """Numbers for the axes of `shape`: spatial ones, as far as those stay in order."""
         trace, last = current(), max((each for each in self.kept if each in AXES), default=-1)
         spatial = [each for each in AXES[-trace.rank :] if each > last][-count:]
+        is_few = self.shape[0].op == "const" and 0 < self.shape[0].attr <= _MOST_AS_CHANNELS
+        if count == 1 and is_few and not (spatial or self.channels):
+            if trace.alike:
+                raise ChannelsMix
+            return [CHANNEL]  # so that stencils can go on with the tiles' bins
         batch = range(BATCH, BATCH + trace.layout.count("N") + SPARE_AXES)
         others = [each for each in batch if each not in self.kept]
         if count > len(spatial) + len(others):
@@ -238,7 +245,7 @@ class _Bins:
             result = Image(
                 "bins",
                 each.combined,
-                self.channels,
+                self.channels or self.bin_channels,
                 dropped=lacked,
                 producer=operation,
                 order=order,
