@@ -10,7 +10,17 @@ import warnings
 import typer
 
 import tilewise as tw
-from tilewise.cli import carve, demo, diagnostics, filters, fluid, motion, resize, user_functions
+from tilewise.cli import (
+    carve,
+    count,
+    demo,
+    diagnostics,
+    filters,
+    fluid,
+    motion,
+    resize,
+    user_functions,
+)
 from tilewise.cli.terminal import complain
 
 app = typer.Typer(
@@ -31,6 +41,7 @@ for command in (
     filters.grade,
     resize.resize,
     carve.carve,
+    count.count,
     motion.motion,
     fluid.fluid,
     user_functions.run,

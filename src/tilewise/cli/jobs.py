@@ -41,8 +41,12 @@ def run_each(
     target_name: str | None,
     overwrite: bool,
     only_videos: bool = False,
+    suffix: str | None = None,
 ) -> None:
-    """Runs a job on each file. A failure gets one line and exit status 1; the rest still run."""
+    """Runs a job on each file. A failure gets one line and exit status 1; the rest still run.
+
+    Results in a folder have their inputs' names, with any `suffix` as the extension.
+    """
     if "" in (*source_names, target_name):  # an unset shell variable must not mean this folder
         raise tw.ArgumentError("IN and OUT cannot be empty")
     if device != "auto":
@@ -51,6 +55,8 @@ def run_each(
     unreadable: list[OSError] = []
     inputs = list(_inputs(sources, target, unreadable, only_videos))
     folder = _folder(sources, target_name) if target_name else None
+    if folder and suffix:
+        inputs = [(each, name.with_suffix(suffix)) for each, name in inputs]
     jobs: Sequence[tuple[Path, Path | None]]
     jobs = _jobs_into(folder, inputs) if folder else [(each, target) for each, _ in inputs]
     allowed = replaceable((result for _, result in jobs if result), overwrite)

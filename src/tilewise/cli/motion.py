@@ -16,8 +16,8 @@ import typer
 import tilewise as tw
 from tilewise.cli import options
 from tilewise.cli.jobs import run_each
-from tilewise.cli.terminal import check_overwrite
-from tilewise.files import check_replaceable, errors_about, is_same_file, printable, replacing
+from tilewise.cli.terminal import as_a_cell, check_overwrite
+from tilewise.files import check_replaceable, errors_about, is_same_file, replacing
 from tilewise.media.effects import is_supported
 from tilewise.media.output import Encoding, Losses
 from tilewise.media.picture import MAX_PIXELS, Pixels, full_scale
@@ -61,9 +61,7 @@ def as_csv(events: Mapping[Path, Sequence[Event]], line_end: str = "\r\n") -> st
     rows = csv.writer(text, lineterminator=line_end)
     rows.writerow(("file", "start_seconds", "end_seconds", "peak_percent"))
     for video, found in events.items():
-        name = printable(str(video))
-        # A spreadsheet would take such a name for a formula. This way it is still the same path.
-        name = f"./{name}" if name.lstrip().startswith(tuple("=+-@")) else name
+        name = as_a_cell(video)
         rows.writerows((name, *(f"{number:.3f}" for number in each)) for each in found)
     return text.getvalue()
 

@@ -28,6 +28,12 @@ def listed(names: Iterable[str]) -> str:
     return printable(", ".join(every[:3])) + (", ..." if every[3:] else "")
 
 
+def as_a_cell(path: Path) -> str:
+    """A file's name for a CSV: the same path, but never what a spreadsheet takes for a formula."""
+    name = printable(str(path))
+    return f"./{name}" if name.lstrip().startswith(tuple("=+-@")) else name
+
+
 @contextlib.contextmanager
 def progress() -> Iterator[UpdateBar]:
     """Shows a progress bar on a terminal, and nothing in a pipe."""

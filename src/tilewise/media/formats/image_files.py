@@ -94,7 +94,7 @@ def write_pages(
     return [*lost, *kind.codec.write(draft, pages, quality and int(quality))]
 
 
-def _layout_of(page: Picture) -> str:
+def layout_of(page: Picture) -> str:
     shape = page.pixels.shape
     if page.layout:
         return page.layout.replace("...", "N" * (len(shape) - len(page.layout) + 3))
@@ -114,7 +114,7 @@ def _layout_of(page: Picture) -> str:
 def _unstacked(page: Picture) -> list[Picture]:
     """Splits an array of any layout into HW or HWC pages."""
     shape = page.pixels.shape
-    layout = _layout_of(page)
+    layout = layout_of(page)
     if len(layout) == len(shape) + 1:  # a function took the channels away, or gave it some
         layout = layout.replace("C", "")
     layout = layout.ljust(len(shape), "C")
