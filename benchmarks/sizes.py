@@ -261,7 +261,9 @@ def halide_call(folder, work, device):
     with hl.GeneratorContext(target):
         pipeline = defined_in(folder / f"{name}_generator.py", name)().compile_to_callable()
     img = common.image(work.shape, work.dtype)
-    ours = work.ours(img)
+    # Halide's first cells lie half outside the image.
+    shift = 4 * (work.ours is bilateral_grid)
+    ours = work.ours(np.pad(img, (shift, 0), "edge"))[shift:, shift:]
     planes, expected = (np.moveaxis(e, 2, 0).copy() if e.ndim == 3 else e for e in (img, ours))
     result = np.empty_like(expected)
     source, out = hl.Buffer(planes), hl.Buffer(result)

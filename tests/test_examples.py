@@ -126,19 +126,18 @@ def test_interpolate(device, layout):
 
 def test_bilateral_grid(device):
     img, cell, bins = np.float32(smooth_noise(37, 50)), 4, 5
-    rows, columns = (n // cell + 2 for n in img.shape)
-    padded = np.pad(img, (cell // 2, 2 * cell), "edge")[: rows * cell, : columns * cell]
-    cells = *np.indices(padded.shape) // cell, np.int32(padded * bins + 0.5)
+    cells = *np.indices(img.shape) // cell, np.int32(img * bins + 0.5)
 
     def sliced(values):
-        grid = np.zeros((rows, columns, bins + 1))
+        grid = np.zeros((*(n.max() + 1 for n in cells[:2]), bins + 1))
         np.add.at(grid, cells, values)
         for axis, mode in enumerate(["nearest", "nearest", "constant"]):
             grid = ndimage.correlate1d(grid, [1, 4, 6, 4, 1], axis, mode=mode)
-        return ndimage.map_coordinates(grid, [*np.indices(img.shape) / cell, img * bins], order=1)
+        places = *np.indices(img.shape) / cell - 0.5, img * bins
+        return ndimage.map_coordinates(grid, places, order=1, mode="nearest")
 
     found = load("bilateral_grid")["bilateral_grid"](img, cell, bins, device=device)
-    np.testing.assert_allclose(found, sliced(padded) / sliced(1), atol=1e-5)
+    np.testing.assert_allclose(found, sliced(img) / sliced(1), atol=1e-5)
 
 
 def demosaicked(raw):

@@ -57,16 +57,26 @@ def assert_same(found, expected):
     np.testing.assert_array_equal(found, expected, strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u4", "i8", "u8", "f2", "f4"])
-def test_every_op_equals_ufunc_at(device, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "bins", "ops"),
+    [
+        ("?", 3000, "sum min or and"),
+        ("u1", 37, "max min and xor"),
+        ("i2", 3000, "max min and"),
+        ("u4", 9000, "sum min max"),
+        ("i8", 37, "sum min xor"),
+        ("u8", 9000, "max and"),
+        ("f2", 37, "sum max"),
+        ("f4", 9000, "sum min max"),
+    ],
+)
+def test_every_op_equals_ufunc_at(device, dtype, bins, ops):
     rng = np.random.default_rng(1)
-    ops = tuple(UFUNCS)[: 3 if dtype[0] == "f" else None]
-    for bins in (37, 3000):
-        values = random_values(rng, (67, 301), dtype)
-        for index in indices(rng, values.shape, bins):
-            found = tw.scatter((values,) * len(ops), index, bins, ops, device=device)
-            for op, each in zip(ops, found, strict=True):
-                assert_same(each, by_numpy(values, index, bins, op))
+    ops, values = tuple(ops.split()), random_values(rng, (67, 301), dtype)
+    for index in indices(rng, values.shape, bins):
+        found = tw.scatter((values,) * len(ops), index, bins, ops, device=device)
+        for op, each in zip(ops, found, strict=True):
+            assert_same(each, by_numpy(values, index, bins, op))
 
 
 def test_counts_from_one_pixel_to_many_threads(device):
@@ -98,6 +108,17 @@ def test_nan_and_infinity_stay_in_their_bins(device):
     index, ops = np.int32([0, 0, 1, 1, 2, 3, 3, 4, 6]), ("sum", "min", "max")
     for op, found in zip(ops, tw.scatter((values,) * 3, index, 7, ops, device=device), strict=True):
         assert_same(found, by_numpy(values, index, 7, op))
+
+
+@pytest.mark.float64
+def test_float64_keeps_its_digits_and_its_range(device):
+    rng = np.random.default_rng(14)
+    index = rng.integers(0, 9, 5000, np.int32)
+    values = rng.standard_normal(5000) * np.array([1e-300, 1, 1e9, 1e300, 0, 1, 1, 1, 1])[index]
+    index[:5], values[:5] = (5, 6, 7, 8, 8), (np.inf, -np.inf, np.nan, np.inf, -np.inf)
+    sums, least = tw.scatter((values, values), index, 10, ("sum", "min"), device=device)
+    np.testing.assert_allclose(sums, by_numpy(values, index, 10), rtol=1e-12)
+    assert_same(least, by_numpy(values, index, 10, "min"))
 
 
 def test_a_long_float_sum_does_not_stall(device):

@@ -13,8 +13,8 @@ from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.ops.scatter import union_find
-from tilewise.ops.scatter.accumulators import from_halves
 from tilewise.ops.scatter.common import Field
+from tilewise.ops.scatter.in_parts import whole_of
 from tilewise.targets.limits import CpuLimits, Limits
 
 
@@ -80,7 +80,7 @@ def fill(walk: Walk, fields: Sequence[Field]) -> KernelBody:
 def finish(
     walk: Walk, fields: Sequence[Field], result: Buffer, copies: tuple[Expr, Expr] | None
 ) -> KernelBody:
-    """Stores the totals of one field, or of an int64's low and high halves, in the result's type.
+    """Stores the totals of one field, or of a 64-bit total's parts, in the result's type.
 
     `copies` are how many the CPU keeps of the bins, and how far apart. They are combined in order.
     """
@@ -99,7 +99,7 @@ def finish(
 
     for number, mask in walk.visits(builder):
         totals = [total_of(each, number, mask) for each in fields]
-        total = from_halves(*totals) if totals[1:] else totals[0]
+        total = whole_of(totals) if totals[1:] else totals[0]
         builder.add(Store(result, number, build.cast(total, result.dtype), mask))
     return KernelBody(builder.body)
 

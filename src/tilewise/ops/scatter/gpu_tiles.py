@@ -1,6 +1,6 @@
 """A scatter within small tiles on a GPU. A thread has a tile's bins to itself, so needs no atomics.
 
-Tiles are numbered in C order, as their bins are, so a threadgroup stores one stretch of each result.
+Tiles are numbered in C order, as their bins are, so a threadgroup stores a stretch of each result.
 """
 
 from collections.abc import Sequence

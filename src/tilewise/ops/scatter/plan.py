@@ -6,21 +6,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tilewise.dtypes import F32, F64, I32, I64, U32, DType
-from tilewise.errors import DeviceError
+from tilewise.dtypes import F32, F64, I32, I64, DType
 from tilewise.ir import build
 from tilewise.ir.bounds import magnitude
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import node
 from tilewise.ir.graph import BATCH, CHANNEL, COLUMN, ROW, Image, Table, copy_of
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.kernel import Buffer, Parameter
-from tilewise.ir.monoids import identity_of
 from tilewise.ir.operations import Scatter
 from tilewise.ir.symbolic_int import Formula
 from tilewise.lower.builder import KernelBody
 from tilewise.lower.signature import LaunchArgument, Signature
-from tilewise.ops.scatter import bins, cpu, gpu, gpu_tiles, schedule
-from tilewise.ops.scatter.accumulators import Accumulator, halves_of
+from tilewise.ops.scatter import bins, cpu, gpu, gpu_tiles, in_parts, schedule
+from tilewise.ops.scatter.accumulators import Accumulator
 from tilewise.ops.scatter.bins import Walk
 from tilewise.ops.scatter.common import Field
 from tilewise.plan.placements import SHORT_ROW, in_long_rows, packed
@@ -38,7 +36,7 @@ _LONGEST_32_BIT = 1 << 29
 
 
 class _Total(NamedTuple):
-    """What one pass combines into one buffer: a result, or half of one."""
+    """What one pass combines into one buffer: a result, or a part of one."""
 
     result: Image
     op: str
@@ -62,28 +60,28 @@ class _Passes:
         """The counts of repetitions, if there are any."""
         self.is_union = operation.ops == ("union",)
         self.is_narrow = isinstance(self.limits, GpuLimits) and not self.limits.has_wide_atomics
-        self.halves: dict[Image, list[tuple[Accumulator, Image]]] = {}
-        """For a result that is combined in two halves, those that are done."""
+        self.parts: dict[Image, list[tuple[Accumulator, Image]]] = {}
+        """For a result that is combined in parts, the totals of those that are done."""
 
     def run(self) -> None:
-        operation, first, second = self.operation, [], []
+        operation, first, in_two_passes = self.operation, [], []
         for result, op, values in zip(
             operation.results, operation.ops, operation.operands[1:], strict=False
         ):
             self._allocate(result)
             if not self.planner.is_live(result) or self.count == 0:
                 continue
-            if self.is_narrow and result.dtype is I64 and op != "sum":
-                low, high = zip(*map(halves_of, values.values), strict=True)
-                first.append(_Total(result, op, _with_values(values, high), I32))
-                second.append(_Total(result, op, _with_values(values, low), U32))
-            else:
-                first.append(_Total(result, op, values, result.dtype))
+            total = _Total(result, op, values, result.dtype)
+            if self.is_narrow and in_parts.takes_parts(op, result.dtype):
+                in_two_passes.append(total)
+                total = _part_of(total, [in_parts.first_part(op, each) for each in values.values])
+            first.append(total)
         most = min(self.planner.budget.most.bindings // 2, _MOST_FIELDS)
         for start in range(0, len(first), most):
             self._pass(first[start : start + most])
-        for each in second:
-            self._pass([self._among_winners(each)])
+        for total in in_two_passes:
+            self._pass(self._later_parts(total))
+            self._finish(total.result, self.parts[total.result], self._walk(I32), None)
 
     def _allocate(self, result: Image) -> None:
         """Gives `result` a buffer in C order: that of an output which copies it, if it can."""
@@ -100,20 +98,14 @@ class _Passes:
             array = planner.temporary(result.name, result.dtype, result.channels, grid, axes, True)
             planner.alias(result, array)
 
-    def _among_winners(self, low: _Total) -> _Total:
-        """The low half of an extreme counts only if its high half is the one that won."""
-        if low.op not in ("min", "max"):
-            return low
+    def _later_parts(self, total: _Total) -> list[_Total]:
         length = self.planner.add_size("bins", self.count, I32, (1, I32.limits[1]))
-        winners = Table("high_halves", I32, (length,), by_value=False)
-        self.planner.alias_table(winners, self.halves[low.result][0][1])
-        index, *operands = self.operation.operands
-        whole, values = operands[self.operation.results.index(low.result)], []
-        for number, value in zip(index.values, whole.values, strict=True):
-            half, high = halves_of(value)
-            has_won = build.eq(high, node("table", I32, (number,), winners))
-            values.append(build.select(has_won, half, identity_of(low.op, U32)))
-        return low._replace(values=_with_values(whole, values))
+        table = Table("first_parts", I32, (length,), by_value=False)
+        self.planner.alias_table(table, self.parts[total.result][0][1])
+        firsts = (node("table", I32, (each,), table) for each in self.operation.operands[0].values)
+        later = functools.partial(in_parts.later_parts, total.op)
+        by_plane = map(later, total.values.values, firsts)
+        return [_part_of(total, planes) for planes in zip(*by_plane, strict=True)]
 
     @property
     def _in_a_tile(self) -> int:
@@ -126,11 +118,6 @@ class _Passes:
         is_short = not (is_atomic or self.repeats) and pixels <= schedule.LARGEST_OWN_TILE
         if total.op != "sum" or (total.dtype.is_float and is_short):
             return Accumulator(total.op, total.dtype)
-        if total.dtype is F64 and is_narrow:
-            raise DeviceError(
-                "scatter adds float64 values only on the CPU and CUDA, which have atomics that "
-                "wide; convert the values with .astype(np.float32)"
-            )
         if total.dtype.is_float:
             return Accumulator("sum", F32, True) if is_narrow else Accumulator("sum", F64)
         largest = sum(magnitude(each.bounds) for each in total.values.values)
@@ -178,8 +165,11 @@ class _Passes:
             if self.is_union:
                 flatten = functools.partial(bins.flatten, walk, field.buffer)
                 self._visit("flatten", flatten, given, length)
+            elif total.dtype is not total.result.dtype:
+                self.parts.setdefault(total.result, []).append((field.accumulator, array))
             elif array is not total.result:
-                self._finish(total, field.accumulator, array, walk, shares if has_copies else None)
+                sources = [(field.accumulator, array)]
+                self._finish(total.result, sources, walk, shares if has_copies else None)
 
     def _prologue(self, totals: Sequence[_Total]) -> tuple[Group, Geometry]:
         planner, grid = self.planner, self.grid
@@ -285,19 +275,14 @@ class _Passes:
 
     def _finish(
         self,
-        total: _Total,
-        accumulator: Accumulator,
-        array: Image,
+        image: Image,
+        sources: Sequence[tuple[Accumulator, Image]],
         walk: Walk,
         shares: schedule.CpuShares | None,
     ) -> None:
-        sources = [(accumulator, array), *self.halves.get(total.result, ())]
-        if total.dtype is not total.result.dtype and not sources[1:]:
-            self.halves[total.result] = sources
-            return
         fields = [Field(each, Buffer("totals", each.word, "device")) for each, _ in sources]
-        result = Buffer(total.result.name, total.result.dtype, "device", writable=True)
-        arguments: dict[Parameter, LaunchArgument] = {result: total.result}
+        result = Buffer(image.name, image.dtype, "device", writable=True)
+        arguments: dict[Parameter, LaunchArgument] = {result: image}
         arguments.update((f.buffer, each) for f, (_, each) in zip(fields, sources, strict=True))
         copies = None
         if shares:
@@ -328,5 +313,7 @@ class _Passes:
         self.planner.launch(f"{self.planner.graph.name}_{name}", lowering, given, groups, threads)
 
 
-def _with_values(stage: Image, values: Sequence[Expr]) -> Image:
-    return dataclasses.replace(stage, dtype=values[0].dtype, values=tuple(values))
+def _part_of(total: _Total, planes: Sequence[in_parts.Part]) -> _Total:
+    (op, dtype, first), values = planes[0], tuple(value for _, _, value in planes)
+    stage = dataclasses.replace(total.values, dtype=first.dtype, values=values)
+    return _Total(total.result, op, stage, dtype)
