@@ -155,3 +155,18 @@ def test_cheap_work_that_a_few_reductions_share_is_not_stored():
         return (edges - edges.mean()) / edges.std()
 
     assert max(plan_for(APPLE, standardised, (FRAME,), {}).temporaries.values()) < FRAME.size
+
+
+def test_scatters_share_the_blur_that_feeds_them(device):
+    @tw.fuse
+    def counted_twice(img):
+        smooth = tw.gaussian(img, 2.0)
+        coarse = tw.scatter(1, (smooth * 4).astype(np.int32), 4)
+        return tw.scatter(smooth > 0.5, (smooth * coarse.max()).astype(np.int32) % 8, 8)
+
+    img = np.random.default_rng(0).random((40, 50), np.float32)
+    smooth = tw.gaussian(img, 2.0, device=device)
+    most = np.float32(np.bincount((smooth * 4).astype(int).ravel()).max())
+    expected = np.bincount((smooth * most).astype(int)[smooth > 0.5] % 8, minlength=8)
+    np.testing.assert_array_equal(counted_twice(img, device=device), expected)
+    assert str(tw.explain(counted_twice, img)).count("8 up, 8 down") == 1

@@ -123,6 +123,20 @@ class MaterializedStages:
         worth = [*dict.fromkeys(filter(None, last))]
         return worth if self._cost(often, grid) > _MOST_REPEATED * len(worth) else []
 
+    def deep_stencil(self, images: Sequence[Image], grid: Shape) -> list[_Work]:
+        """The one value through which `images` read unstored stages by offset, if there is one."""
+        found: dict[_Work, _Work] = {}
+        for part in self.remaining(images, grid):
+            operands = self.operands(part, grid)
+            behind = {found[each] for each in operands if each in found}
+            is_tap = isinstance(part, Expr) and part.is_read and part.attr.border
+            if len(behind) > 1 or (is_tap and any(isinstance(each, Image) for each in operands)):
+                found[part] = part
+            elif behind:
+                (found[part],) = behind
+        last = [*dict.fromkeys(found[each] for each in images if each in found)]
+        return last if len(last) == 1 and self._candidate(last[0], set(), grid) else []
+
     def extends_a_chain(self, stage: Image) -> bool:
         """Whether only one operation has computed `stage`, from a stage that several have."""
         grid = self._shapes.grid(stage)

@@ -15,7 +15,7 @@ from typing import Final
 from tilewise.ir.expr import Expr
 from tilewise.ir.graph import Graph, Image, Operation, Shape, Uniform, copy_of
 from tilewise.ir.kernel import Parameter
-from tilewise.ir.operations import new_counter
+from tilewise.ir.operations import Scatter, new_counter
 from tilewise.ir.passes import Pass
 from tilewise.ir.shapes import Shapes
 from tilewise.ir.traverse import in_post_order, rewrite
@@ -265,16 +265,19 @@ class Planner(Producer):
 
     def _plan(self, operation: Operation) -> None:
         self._in_progress.append(operation)
-        self._materialize_shared(operation.operands)
+        self._materialize_shared(operation)
         self._plan_operation(self, operation)
         self._in_progress.pop()
 
-    def _materialize_shared(self, operands: Sequence[Image]) -> None:
-        """Materializes expensive work that `operands` share with earlier and later operations."""
-        stages = [each for each in operands if each.values]
+    def _materialize_shared(self, operation: Operation) -> None:
+        """Materializes expensive work that `operation` shares with earlier and later ones."""
+        stages = [each for each in operation.operands if each.values]
         for grid in dict.fromkeys(map(self.shapes.grid, stages)):
             on_grid = [each for each in stages if self.shapes.grid(each) == grid]
-            for part in self.materialized.worth_materializing(on_grid, grid):
+            shared = self.materialized.worth_materializing(on_grid, grid)
+            if isinstance(operation, Scatter):  # whose one phase needs a store anyway
+                shared = self.materialized.deep_stencil(on_grid, grid) or shared
+            for part in shared:
                 if not any(map(self._is_unplanned, self._consumers(part))):
                     continue
                 if isinstance(part, Expr):
