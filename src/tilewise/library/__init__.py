@@ -6,6 +6,7 @@ from tilewise.library.colour import Cube, grade, lookup
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.distances import distance
 from tilewise.library.edges import canny
+from tilewise.library.flooding import reconstruct, watershed
 from tilewise.library.fluid import Fluid
 from tilewise.library.labels import fill_holes, label
 from tilewise.library.linear import convolve, correlate, gaussian, separable, unsharp
@@ -40,6 +41,7 @@ __all__ = [
     "median",
     "pyr_down",
     "pyr_up",
+    "reconstruct",
     "regions",
     "remap",
     "resize",
@@ -47,4 +49,5 @@ __all__ = [
     "sobel",
     "unsharp",
     "warp",
+    "watershed",
 ]
