@@ -336,6 +336,11 @@ def test_it_means_the_same_in_a_kernel(rng, body):
     np.testing.assert_allclose(out, expected, rtol=1e-5, atol=1e-4)
 
 
+def test_one_value_can_be_raveled():
+    first = tw.stencil(lambda img: np.ravel(img[0])[0])
+    assert first(np.uint8([3, 4])).tolist() == [3, 4]
+
+
 def test_numbas_helpers_and_types(rng):
     if not importlib.util.find_spec("numba"):
         installed.missing("Numba")

@@ -22,8 +22,7 @@ _WEAK, _STRONG = 1, 2
 @tw.stencil
 def _steepest(*gradient: Any) -> Any:
     """The squared magnitude of the first channel that has the greatest, and then its slopes."""
-    pixel = [each[(0,) * each.ndim] for each in gradient]
-    channels = zip(*pixel, strict=True) if np.ndim(pixel[0]) else [pixel]
+    channels = zip(*(np.ravel(each[(0,) * each.ndim]) for each in gradient), strict=True)
     best, *others = [(sum(each * each for each in slopes), *slopes) for slopes in channels]
     for other in others:
         best = tuple(tw.where(other[0] > best[0], *pair) for pair in zip(other, best, strict=True))

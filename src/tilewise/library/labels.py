@@ -246,7 +246,10 @@ def seeded_components(mask: Any, seeds: Any, connectivity: int) -> Any:
     """In a fused function, the components of a mask without channels that hold one of `seeds`."""
     if _is_empty(mask):
         return mask
-    kept = _seeded(packed(mask), packed(seeds), mask.shape, connectivity, mode="constant", cval=0)
+    both = packed(np.stack([mask, seeds], axis=CHANNELS))  # in one kernel
+    kept = _seeded(
+        *np.unstack(both, axis=CHANNELS), mask.shape, connectivity, mode="constant", cval=0
+    )
     return _unpacked(kept, shape=mask.shape, mode="nearest")
 
 

@@ -89,7 +89,9 @@ def _rearranging(function: Overload) -> Overload:
             raise refusal(function)
         if function in _OF_SEVERAL:
             return from_objects(function([*map(as_objects, args[0])], *args[1:], **options))
-        return from_objects(function(*map(prepared, args), **options))
+        first, *others = args
+        first = as_objects(first) if is_symbolic(first) else first  # one value too is an array
+        return from_objects(function(first, *map(prepared, others), **options))
 
     return rearrange
 
