@@ -8,28 +8,28 @@ from scipy import ndimage
 from skimage import morphology, segmentation
 
 import tilewise as tw
+from tests.conftest import DEVICES, usable
+from tests.library.test_labels import spiral
 from tests.support import hosts
 
 SHAPE = (37, 90)
+_QUICK = "cpu", "cuda", "metal", "simulator", "guarded"
 
 
 def same(found, expected):
     np.testing.assert_array_equal(found, expected, strict=True)
 
 
-def spiral(shape):
-    """One corridor, from the first pixel to the middle."""
-    mask = np.zeros(shape, bool)
-    for n in range(0, min(shape) // 2 - 1, 2):
-        mask[n, max(n - 2, 0) : -n or None] = mask[n : -n or None, -n - 1] = True
-        mask[-n - 1, n : -n or None] = mask[n + 2 : -n or None, n] = True
-    return mask
+@pytest.fixture(params=[each for each in DEVICES if each in _QUICK] or ["cpu"])
+def place(request):
+    """Software GPUs take half a minute to compile these sweeps, and so run only the export."""
+    return usable(request.param)
 
 
 def masks(rng, shape):
     chequers = np.indices(shape).sum(0) % 2 == 0
     found = [np.ones(shape, bool), np.zeros(shape, bool), chequers, rng.random(shape) < 0.75]
-    return np.stack([*found, *([spiral(shape)] if len(shape) == 2 else [])])
+    return np.stack([*found, *([spiral(*shape)] if len(shape) == 2 else [])])
 
 
 def markers_in(rng, shape, count=4):
@@ -88,13 +88,13 @@ def by_the_rule(img, markers, mask, connectivity=1):
         ((6, 7, 9), "i2", {"connectivity": 2}),
     ],
 )
-def test_reconstruction_is_scikit_images(device, rng, shape, dtype, options):
+def test_reconstruction_is_scikit_images(place, rng, shape, dtype, options):
     walls = masks(rng, shape)
     mask = np.where(walls, rng.uniform(50, 99, walls.shape), 9)
     seed = np.where(markers_in(rng, walls.shape), 80, rng.uniform(0, 20, walls.shape))
     seed, mask = ((100 - each if "method" in options else each) for each in (seed, mask))
     seed, mask = ((each - 60 * (dtype != "u1")).astype(dtype) for each in (seed, mask))
-    found = tw.reconstruct(seed, mask, layout=batch_of(len(shape)), device=device, **options)
+    found = tw.reconstruct(seed, mask, layout=batch_of(len(shape)), device=place, **options)
     same(found, np.stack([reconstructed(*e, **options) for e in zip(seed, mask, strict=True)]))
 
 
@@ -120,17 +120,17 @@ def test_integers_keep_every_bit(dtype):
     same(tw.reconstruct(seed, mask), np.array([high, high - 1, low + 1, low + 1], dtype))
 
 
-def assert_is_scikit_images(device, rng, shape, connectivity):
+def assert_is_scikit_images(place, rng, shape, connectivity):
     mask = masks(rng, shape)
     img = rng.permutation(mask.size).reshape(mask.shape).astype(np.float32) - 99
     markers, options = markers_in(rng, mask.shape), {"connectivity": connectivity}
-    found = tw.watershed(img, markers, mask, layout=batch_of(len(shape)), device=device, **options)
+    found = tw.watershed(img, markers, mask, layout=batch_of(len(shape)), device=place, **options)
     for labels, *sample, inside in zip(found, img, markers, mask, strict=True):
         same(labels, segmentation.watershed(*sample, mask=inside, **options))
 
 
-def test_with_distinct_values_the_watershed_is_scikit_images(device, rng):
-    assert_is_scikit_images(device, rng, SHAPE, 1)
+def test_with_distinct_values_the_watershed_is_scikit_images(place, rng):
+    assert_is_scikit_images(place, rng, SHAPE, 1)
 
 
 @pytest.mark.parametrize(("shape", "connectivity"), [((300,), 1), ((6, 7, 9), 2)])
@@ -139,10 +139,10 @@ def test_signals_and_volumes_are_flooded_too(rng, shape, connectivity):
 
 
 @pytest.mark.parametrize("levels", [1, 3])
-def test_ties_follow_the_rule(device, rng, levels):
+def test_ties_follow_the_rule(place, rng, levels):
     mask = masks(rng, SHAPE)
     img, markers = np.float32(rng.integers(0, levels, mask.shape)), markers_in(rng, mask.shape, 2)
-    found = tw.watershed(img, markers, mask, layout="NHW", device=device)
+    found = tw.watershed(img, markers, mask, layout="NHW", device=place)
     same(found, np.stack([*map(by_the_rule, img, markers, mask)]))
 
 

@@ -28,7 +28,7 @@ from tilewise.library.paths import (
 
 _QUICK_ROUNDS = 24
 """Floods that take more rounds than this are likely to run along rows."""
-_SEARCH_STEPS, _SEARCHES = 16, 4
+_SEARCH_STEPS, _SEARCHES = 8, 8
 """Most plateaus are small, and a search in bytes crosses them for less than one round of sweeps."""
 _NEAR_HOPS, _HOPS = 3, 2
 """The links that a pixel follows by stencils at first, and then by gathers in each launch."""

@@ -16,8 +16,10 @@ from tilewise.library.common import along, spatial_axes
 
 FAR = (1 << 31) - 1
 """The count of steps to a pixel that no path reaches."""
-_STEPS = 16
-"""The stencil's steps in a round."""
+_REACH = 2
+"""How far a sweep carries a value sideways in each row."""
+_STEPS = 24
+"""The stencil's steps in a round, which on a GPU cost less than the sweeps do."""
 
 Offset = tuple[int, ...]
 
@@ -69,17 +71,20 @@ def _swept(
     back: tw.Const,
     connectivity: tw.Const,
 ) -> Any:
-    """Takes values from the row that lies at `back`: straight on, or one pixel to either side."""
-    here = centre_of(values)
-    least = min(values[here], arriving(before[0], ground[here], back, connectivity))
-    others = [axis for axis, each in enumerate(back) if not each]
+    """Takes values from the row that lies at `back`: straight on, or from a little to the side."""
+    arrives = functools.partial(arriving, connectivity=connectivity)
+    here, others = centre_of(values), [axis for axis, each in enumerate(back) if not each]
+    least = min(values[here], arrives(before[0], ground[here], back))
     for across, side in itertools.product(others[-1:], (-1, 1)):
-        offset, value = along(values, across, side), before[side]
-        if connectivity == 1:  # the way is through the pixel beside this one
-            value = arriving(value, ground[offset], back, connectivity)
-        else:
-            offset = tuple(a + b for a, b in zip(offset, back, strict=True))
-        least = min(least, arriving(value, ground[here], offset, connectivity))
+        beside = along(values, across, side)
+        diagonal = tuple(a + b for a, b in zip(beside, back, strict=True))
+        value = arrives(before[side * _REACH], ground[along(values, across, side * _REACH)], back)
+        for offset in range(side * (_REACH - 1), -side, -side):  # along this row, to this pixel
+            own = ground[along(values, across, offset)]
+            value = min(arrives(value, own, beside), arrives(before[offset], own, back))
+            if connectivity > 1:
+                value = min(value, arrives(before[offset + side], own, diagonal))
+        least = min(least, value)
     return least
 
 
