@@ -159,6 +159,12 @@ def test_argwhere_equals_numpys(device, shape):
         np.testing.assert_array_equal(found, np.argwhere(mask), strict=True)
 
 
+def test_argwhere_counts_channels_as_an_axis():
+    rgb = np.random.default_rng(5).random((4, 5, 3)) < 0.5
+    found = tw.fuse(lambda img: tw.argwhere(img, size=9))(rgb)
+    np.testing.assert_array_equal(found, np.argwhere(rgb)[:9])
+
+
 def test_argwhere_takes_any_values_and_a_size():
     values = np.float32([[0, np.nan, -0.0], [-2, 0, 0.1]]).T
     assert tw.argwhere(values).tolist() == np.argwhere(values).tolist()

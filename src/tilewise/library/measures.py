@@ -1,5 +1,6 @@
 """`regions` and `argwhere`: tables whose number of rows the pixels decide."""
 
+import contextlib
 import functools
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from tilewise import api as tw
 from tilewise.library.chunk_graphs import is_lazy
 from tilewise.library.chunked_regions import AVERAGED, regions_in_chunks
 from tilewise.library.common import CHANNELS, checked_number, spatial_axes
+from tilewise.library.labels import _up_to_set_bit, packed
 
 OF_SHAPE = "area", "centroid", "bbox"
 OF_VALUES = "sum", "mean", "min", "max"
@@ -178,14 +180,31 @@ def _count(mask: Any) -> Any:
 
 @tw.fuse(layout="...HW")
 def _argwhere(mask: Any, size: tw.Shape, fill_value: Any) -> Any:
-    is_set, rank = mask != 0, len(mask.layout)
-    before, counts = 0, is_set
+    rank, words = len(mask.layout), _in_words(mask != 0)
+    counts = mask != 0 if words is None else np.bitwise_count(words)
+    before, totals = 0, counts
     for axis in reversed(range(rank)):
-        before = before + tw.scan(counts, "sum", axis, exclusive=True)
-        counts = counts.sum(axis=axis, keepdims=True)
-    places = tuple(_indices(is_set, axis) for axis in range(rank))
-    found = tw.scatter(places, np.where(is_set, before, -1), size, "max")
+        before = (before + tw.scan(totals, "sum", axis, exclusive=True)).astype(np.int64)
+        totals = totals.sum(axis=axis, keepdims=True)
+    *rows, column = (_indices(counts, axis) for axis in range(rank))
+
+    def place(number: Any) -> Any:
+        bit = np.bitwise_count(_up_to_set_bit(words, number)) - 1
+        return (column * 32 + bit).astype(np.int32)
+
+    if words is None:
+        found = tw.scatter((*rows, column), np.where(counts, before, -1), size, "max")
+    else:
+        found = tw.scatter((*rows, place), lambda n: before + n, size, "max", repeats=counts)
     return np.stack([np.where(each < 0, fill_value, each) for each in found], -1).astype(np.int64)
+
+
+def _in_words(mask: Any) -> Any:
+    """Rows as bits; or None if the mask has channels, or lacks a spatial axis of the call."""
+    if "C" not in mask.layout and mask.layout[-1] != "N":
+        with contextlib.suppress(tw.LanguageError):
+            return packed(mask)
+    return None
 
 
 def _indices(img: Any, axis: int) -> Any:
