@@ -241,3 +241,23 @@ def test_augment(device):
     units = np.vstack([noise[n].reshape(-1, 3).T / deviations[n] for n in (1, 2)])
     assert stats.kstest(units.ravel(), "norm").pvalue > 1e-4
     assert np.abs(np.corrcoef(units) - np.eye(6)).max() < 0.15
+
+
+def test_count_cells():
+    from skimage import filters, measure, segmentation
+
+    example = load("count_cells")
+    photo = example["dish"](240, 400)
+    smooth = ndimage.gaussian_filter(np.float32(photo), 2)
+    black, white = np.percentile(smooth, (1, 99.5))
+    stretched = np.clip((smooth - black) / (white - black), 0, 1)
+    mask = ndimage.binary_fill_holes(stretched > filters.threshold_otsu(stretched))
+    depth = ndimage.gaussian_filter(ndimage.distance_transform_edt(mask), 2)
+    markers = measure.label(mask & (depth == ndimage.maximum_filter(depth, 15)))
+    cells = measure.regionprops(segmentation.watershed(-depth, markers, mask=mask), photo)
+    assert len(cells) > ndimage.label(mask)[1]  # some touch
+
+    table = example["count_cells"](photo)
+    np.testing.assert_allclose(table["area"], [each.area for each in cells], atol=3)
+    np.testing.assert_allclose(table["centroid"], [each.centroid for each in cells], atol=0.1)
+    np.testing.assert_allclose(table["mean"], [each.intensity_mean for each in cells], atol=0.5)
