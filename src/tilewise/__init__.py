@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from tilewise import numpy_overloads as _numpy_overloads  # noqa: F401
 from tilewise.api import *  # noqa: F403
 from tilewise.library import *  # noqa: F403
 from tilewise.schedule.schedules import Schedule as Schedule

@@ -215,9 +215,9 @@ def test_branching_on_channels_suggests_any():
         tw.stencil(lambda img: 1 if img[0, 0] > 0 else 0)(np.ones((4, 4, 3)))
 
 
-def test_a_whole_image_median_is_refused_rather_than_misread():
+def test_a_whole_image_product_is_refused_rather_than_misread():
     with pytest.raises(tw.LanguageError, match="channels only"):
-        tw.fuse(lambda img: img - np.median(img))(np.ones((4, 4)))
+        tw.fuse(lambda img: img - np.prod(img))(np.ones((4, 4)))
 
 
 def test_a_list_of_images_is_averaged_whole_without_an_axis():

@@ -39,6 +39,7 @@ for command in (
     filters.denoise,
     filters.edges,
     filters.grade,
+    filters.equalize,
     resize.resize,
     carve.carve,
     count.count,

@@ -10,7 +10,7 @@ import typer
 import tilewise as tw
 from tilewise.cli.options import on_files
 from tilewise.media import alpha
-from tilewise.media.effects import nodata
+from tilewise.media.effects import equalizing, nodata
 from tilewise.media.effects.filtering import ImageEffect
 
 
@@ -126,3 +126,36 @@ def grade(
     cube = tw.read_cube(lut)
     apply = partial(_grade_any, cube=cube, interpolation=interpolation)
     return ImageEffect(apply, alpha.kept, is_tonal=True)
+
+
+@on_files
+def equalize(
+    local: Annotated[
+        bool, typer.Option("--local", help="Give each tile a curve of its own (CLAHE).")
+    ] = False,
+    clip_limit: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            help="Limits the gain in contrast, unless it is 0. Implies --local.  [default: 2]",
+        ),
+    ] = None,
+    grid: Annotated[
+        int | None,
+        typer.Option(min=1, max=256, help="Tiles along each axis. Implies --local.  [default: 8]"),
+    ] = None,
+) -> ImageEffect:
+    """Raise contrast by spreading brightness evenly. Colours keep their hues.
+
+    For example: tilewise equalize fog.jpg clear.jpg --local --clip-limit 3
+    """
+    if clip_limit is not None and not math.isfinite(clip_limit):
+        raise typer.BadParameter("it must be finite.", param_hint="--clip-limit")
+    is_local = local or clip_limit is not None or grid is not None
+    tiles = (2.0 if clip_limit is None else clip_limit, grid or 8) if is_local else None
+    return ImageEffect(
+        partial(equalizing.equalized, tiles=tiles),
+        equalizing.without_unseen,
+        partial(equalizing.around_holes, tiles=tiles),
+        is_tonal=True,
+    )

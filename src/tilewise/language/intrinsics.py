@@ -12,7 +12,7 @@ from tilewise.ir.bounds import hull
 from tilewise.language.core import arithmetic, metadata
 from tilewise.language.core.arithmetic import Number, Scalar
 from tilewise.language.core.axes import pixel_position
-from tilewise.language.core.context import current, working_float
+from tilewise.language.core.context import current, widest_float, working_float
 from tilewise.language.core.domains import sample_number
 from tilewise.language.core.tables import TableView
 from tilewise.language.core.values import Value, converted, result_type, stating, unified, unwrapped
@@ -138,9 +138,9 @@ def border() -> tuple[str | tuple[str, ...], Any]:
     return in_force.mode, in_force.cval
 
 
-def float_type() -> np.dtype[Any]:
-    """The working float type of the function being compiled."""
-    return working_float().numpy
+def float_type(*, widest: bool = False) -> np.dtype[Any]:
+    """The working float type of the function being compiled, or the `widest` of its device."""
+    return (widest_float() if widest else working_float()).numpy
 
 
 def position(axis: str | None = None) -> Any:

@@ -36,6 +36,12 @@ def result_chunks(
     return chunks
 
 
+def in_whole_tiles(chunks: Chunks, tile: int | None) -> Chunks:
+    """Moves each boundary between chunks back to a boundary between tiles."""
+    cuts = {int(each) // tile * tile for each in np.cumsum(chunks[:-1])} if tile else set()
+    return tuple(map(int, np.diff([0, *sorted(cuts - {0}), sum(chunks)])))
+
+
 def _regular(extent: int, size: int) -> Chunks:
     count, rest = divmod(extent, size)
     return (size,) * count + (rest,) * bool(rest)

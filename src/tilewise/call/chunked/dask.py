@@ -22,12 +22,15 @@ from tilewise.call.function import Function
 from tilewise.call.specialize import Specialization
 from tilewise.dtypes import as_dtype
 from tilewise.errors import ArgumentError
-from tilewise.ir.operations import Reduction, TileMap
+from tilewise.ir.graph import Image, Operation
+from tilewise.ir.operations import Reduction, Scan, Scatter, TileMap
+from tilewise.ir.traverse import in_post_order
 from tilewise.language.intrinsics import require_finite
 from tilewise.runtime.cpu.device import CPU
 from tilewise.runtime.cpu.threads import as_a_task
 from tilewise.runtime.interop.frameworks import View
 from tilewise.runtime.interop.importing import import_array
+from tilewise.schedule.dependency_graph import images_needed_by
 
 
 def call_lazily(
@@ -40,8 +43,7 @@ def call_lazily(
         )
     images, others, views = _sort_arguments(function, arguments)
     spec = function.specialize_for({**arguments, **others}, views, keywords)
-    operations = spec.traced.graph.operations
-    for operation in (each for each in operations if not isinstance(each, Reduction | TileMap)):
+    for operation in (each for each in spec.traced.graph.operations if not _can_be_split(each)):
         raise ArgumentError(
             f"{function.definition.name} cannot be run in chunks, because its {operation.kind} "
             "cannot be split by a halo; call it on the whole array, as .compute() gives it"
@@ -67,6 +69,23 @@ def call_lazily(
     if results is None:
         results = StagedRegions(spec, images, run, worker_keywords, used, halo).outputs()
     return tuple(results) if spec.traced.several else results[0]
+
+
+def _can_be_split(operation: Operation) -> bool:
+    if isinstance(operation, Scan):  # a task takes a whole axis, so it must be one of bins
+        behind = in_post_order(operation.operands, _made_from)
+        return all(each.values or each.producer for each in behind)
+    if isinstance(operation, Scatter):
+        repeats = len(operation.operands) > 1 + len(operation.ops)
+        return not (repeats or "union" in operation.ops)
+    return isinstance(operation, Reduction | TileMap)
+
+
+def _made_from(image: Image) -> Sequence[Image]:
+    """What `image` is computed from, as far back as any scatter."""
+    if image.producer:
+        return () if isinstance(image.producer, Scatter) else image.producer.operands
+    return images_needed_by(image) if image.values else ()
 
 
 def _sort_arguments(

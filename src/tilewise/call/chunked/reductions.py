@@ -1,4 +1,4 @@
-"""Calls with reductions on Dask arrays: stencils chunk by chunk, with reductions between them."""
+"""Calls with operations on Dask arrays: stencils chunk by chunk, with operations between them."""
 
 import dataclasses
 import functools
@@ -9,10 +9,12 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from tilewise.call.chunked.chunk_sizes import in_whole_tiles
 from tilewise.call.chunked.dask_regions import LazyArray, map_regions
 from tilewise.call.chunked.frames import is_gather
 from tilewise.call.chunked.regions import grouped_by_shape
 from tilewise.call.chunked.runner import pickle_trace, unpickled_function
+from tilewise.call.chunked.scatter import Binning, scattered
 from tilewise.call.layouts import Arrangement
 from tilewise.call.specialize import Specialization
 from tilewise.call.transfers import host_view
@@ -20,9 +22,9 @@ from tilewise.dtypes import DType, as_dtype
 from tilewise.errors import ArgumentError
 from tilewise.ir import build
 from tilewise.ir.expr import Expr
-from tilewise.ir.graph import BATCH, CHANNEL, Graph, Image, Operation, copy_of
+from tilewise.ir.graph import AXES, BATCH, CHANNEL, Graph, Image, Operation, copy_of
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.operations import Reduction, TileMap, TileSizes
+from tilewise.ir.operations import Reduction, Scan, Scatter, TileMap, TileSizes
 from tilewise.ir.shapes import axes_of
 from tilewise.ir.traverse import redirected, rewrite, walk
 from tilewise.runtime.cpu.threads import as_a_task
@@ -64,8 +66,13 @@ class StagedCall:
         if image in self.arguments:
             return self.arguments[image].reshape(self._shape(image))
         if image not in self.arrays:
-            of_operation = self._tiled if isinstance(image.producer, TileMap) else self._reduced
-            self.arrays[image] = of_operation(image) if image.producer else self._mapped(image)
+            ways: dict[type, Callable[[Image], Any]] = {
+                Reduction: self._reduced,
+                Scan: self._scanned,
+                Scatter: self._scattered,
+                TileMap: self._tiled,
+            }
+            self.arrays[image] = ways.get(type(image.producer), self._mapped)(image)
         return self.arrays[image]
 
     def _mapped(self, image: Image) -> Any:
@@ -126,7 +133,7 @@ class StagedCall:
         self, output: Image, inputs: Sequence[Image], operations: tuple[Operation, ...]
     ) -> Any:
         traced = self.spec.traced
-        reduces = any(isinstance(each, Reduction) for each in operations)
+        reduces = any(isinstance(each, Reduction | Scan) for each in operations)
         others: dict[Any, str] = {
             s: n for s, n in traced.sources.items() if not (isinstance(s, Image) or reduces)
         }
@@ -142,9 +149,53 @@ class StagedCall:
         """Builds a task that reduces a chunk with `model`'s monoid, from and to these `types`."""
         source = Image("values", types[0], model.operands[0].channels)
         operation = Reduction((source,), model.monoid, tiles, mean)
-        output = copy_of(operation.add_result("reduced", types[1], source.channels))
+        return self._alone(operation, types[1])
+
+    def _alone(self, operation: Operation, dtype: DType) -> "_Task":
+        """Builds a task that runs only `operation`, whose operand is the chunk."""
+        (source,) = operation.operands
+        output = copy_of(operation.add_result("totals", dtype, source.channels))
         packed = pickle_trace(self._traced(output, [source], (operation,)), {})
         return _Task(packed, self.layout, self.keywords)
+
+    def _scanned(self, result: Image) -> Any:
+        operation = result.producer
+        assert isinstance(operation, Scan)
+        (operand,) = operation.operands
+        axes = self._axes(operand)
+        whole = {dim: -1 for dim, axis in enumerate(axes) if axis in (operation.axis, CHANNEL)}
+        array = self._array(operand).rechunk(whole)
+        source = Image("values", as_dtype(array.dtype), operand.channels)
+        task = self._alone(dataclasses.replace(operation, operands=(source,)), result.dtype)
+        return array.map_blocks(task, meta=_meta(array, result.dtype))
+
+    def _scattered(self, result: Image) -> Any:
+        operation = result.producer
+        assert isinstance(operation, Scatter)
+        index, number = operation.operands[0], operation.results.index(result)
+        has_channels = bool(index.channels) or result.channels == 1  # one channel is no plane
+        axes = axes_of(self.shapes.layout, has_channels, index.dropped, index.order)
+        values, own = operation.operands[1 + number], self.shapes.axes_of(result)
+        tiles = tuple(operation.tiles.get(axis, 1) for axis in axes)
+        lengths, kept = self.shapes.in_order(result), sum(map(bool, tiles))
+        if 0 in lengths:
+            return da.empty(self._shape(result), dtype=result.dtype.host)
+        letters = iter("DHW"[-sum(axis in AXES for axis in axes) :])
+        layout = "".join(next(letters) if axis in AXES else "N" for axis in axes)
+        layout = layout if set(layout) != {"N"} else layout[1:] + "W"
+        op, count = operation.ops[number], math.prod(lengths[kept:])
+        first, *others = {*values.values}
+        is_constant = first.op == "const" and not others
+        bins = scattered(
+            _with_axes(self._array(index), self._axes(index), axes),
+            first.attr
+            if is_constant
+            else _with_axes(self._array(values), self._axes(values), axes),
+            Binning(op, result.dtype.host, count, tiles, layout),
+            self.keywords,
+        )
+        bins = bins[tuple(slice(None) if tile else 0 for tile in tiles)]
+        return _with_axes(bins.reshape(lengths), own, self._axes(result))
 
     def _reduced(self, result: Image) -> Any:
         operation = result.producer
@@ -154,7 +205,7 @@ class StagedCall:
         sides = {axes.index(axis): tile for axis, tile in tiles.items()}
         if any(sides.values()) or 0 in array.shape:
             array = array.rechunk(
-                {p: _in_whole_tiles(array.chunks[p], tile) for p, tile in sides.items()}
+                {p: in_whole_tiles(array.chunks[p], tile) for p, tile in sides.items()}
             )
             chunks = [
                 tuple(ceiling(n, tile) if (tile := sides.get(dim, 1)) else 1 for n in sizes)
@@ -203,7 +254,7 @@ class StagedRegions(StagedCall):
         spare_axes = len(self.shapes.call) - BATCH - self.layout.count("N")
         self.layout += "C" * ("C" not in self.layout) + "N" * spare_axes
         self._map = functools.partial(
-            map_regions, spec, array_of=self._with_axes, others=others, keywords=keywords, halo=halo
+            map_regions, spec, array_of=self._lazy, others=others, keywords=keywords, halo=halo
         )
 
     def outputs(self) -> list[Any]:
@@ -212,7 +263,7 @@ class StagedRegions(StagedCall):
             results.update(zip(outputs, self._map(outputs), strict=True))
         return [results[each] for each in self.graph.outputs]
 
-    def _with_axes(self, array: Image) -> LazyArray:
+    def _lazy(self, array: Image) -> LazyArray:
         if array in self.arguments:
             return self.arguments[array], self.spec.axes_of(array)
         return self._array(array), self._axes(array)
@@ -223,18 +274,20 @@ class StagedRegions(StagedCall):
         return self._map([stored])[0]
 
 
+def _with_axes(array: Any, axes: Sequence[int], wanted: Sequence[int]) -> Any:
+    """Transposes `array` from `axes` to `wanted`. An axis that only one of them has is 1 long."""
+    array = array[tuple(slice(None) if axis in wanted else 0 for axis in axes)]
+    shared = [axis for axis in axes if axis in wanted]
+    array = array.transpose([shared.index(axis) for axis in wanted if axis in shared])
+    return array[tuple(slice(None) if axis in shared else None for axis in wanted)]
+
+
 def _needs_other_images(expr: Expr) -> bool:
     return is_gather(expr) or expr.op == "extent"
 
 
 def _meta(array: Any, dtype: DType) -> Any:
     return da.utils.meta_from_array(array, dtype=dtype.host)
-
-
-def _in_whole_tiles(chunks: tuple[int, ...], tile: int | None) -> tuple[int, ...]:
-    """Moves each boundary between chunks back to a boundary between tiles."""
-    cuts = {int(each) // tile * tile for each in np.cumsum(chunks[:-1])} if tile else set()
-    return tuple(map(int, np.diff([0, *sorted(cuts - {0}), sum(chunks)])))
 
 
 @dataclasses.dataclass(frozen=True)

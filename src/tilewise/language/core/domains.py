@@ -73,10 +73,10 @@ def domain_like(
     return frozenset([trace.memo[key]])
 
 
-def samples_like(like: frozenset[Image]) -> frozenset[Image]:
+def samples_like(like: frozenset[Image], order: tuple[int, ...] | None = None) -> frozenset[Image]:
     """The `like` of one pixel of each sample of those images, which broadcasts to any size."""
     name = min((each.name for each in like), default="samples")
-    return domain_like(name, like, dict.fromkeys(AXES, 1)) if like else like
+    return domain_like(name, like, dict.fromkeys(AXES, 1), order=order) if like else like
 
 
 def shaped_like(name: str, like: frozenset[Image], shape: Any) -> frozenset[Image]:

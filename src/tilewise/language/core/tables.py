@@ -293,5 +293,6 @@ def computed_table(name: str, operand: Any) -> TableView | Value:
 def _own_sample(image: Image, axis: int) -> Value:
     """The position on a batch axis, which gives whatever depends on it the batch of `image`."""
     current().has_samples = True
-    like = samples_like(image.like or frozenset([image]))
+    # The order of the table's own axes is nothing to its reader.
+    like = samples_like(image.like or frozenset([image]), order=())
     return Value(position_on(axis).scalar, like | {PIXEL})
