@@ -146,6 +146,13 @@ def test_ties_follow_the_rule(place, rng, levels):
     same(found, np.stack([*map(by_the_rule, img, markers, mask)]))
 
 
+def test_a_marker_on_the_edge_is_not_its_own_neighbour():
+    img = np.float32([[[8, 8, 8, 8], [5, 7, 5, 5], [8, 8, 8, 8]]])
+    markers = np.zeros(img.shape, np.int32)
+    markers[0, 1] = 1, 0, 0, 2
+    assert tw.watershed(img, markers, img > 0, layout="NHW")[0, 1, 1] == 2
+
+
 def test_diagonals_channels_and_the_highest_value(rng):
     img = rng.integers(253, 256, (9, 80, 2), np.uint8)
     markers = markers_in(rng, (1, 9, 80), 2)[0].astype(np.int8)

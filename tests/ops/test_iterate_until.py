@@ -10,8 +10,9 @@ import pytest
 from scipy import ndimage
 
 import tilewise as tw
+from tests.conftest import usable
 from tests.ops.test_iterate import noise, plan_of, same
-from tests.support import cuda_stand_in, direct3d, hosts, installed
+from tests.support import cuda_host, cuda_stand_in, direct3d, hosts, installed
 from tilewise.call import binding
 from tilewise.ops.iterate import trace
 from tilewise.plan.steps import tested_loops as loops_with_tests
@@ -237,11 +238,20 @@ def test_cuda_replays_no_graph_and_refuses_a_capture():
         assert (driver.replays, launches, driver.faults) == (replays, [], [])
 
 
-HOSTS = {"metal": hosts.run_metal, "wgsl": hosts.run_wgsl, "hlsl": direct3d.run}
+HOSTS = {
+    "metal": hosts.run_metal,
+    "wgsl": hosts.run_wgsl,
+    "hlsl": direct3d.run,
+    "cuda": cuda_host.run_cuda,
+}
 
 
-@pytest.mark.parametrize(("language", "n"), [("metal", 40), ("wgsl", None), ("hlsl", None)])
+@pytest.mark.parametrize(
+    ("language", "n"), [("metal", 40), ("wgsl", None), ("hlsl", None), ("cuda", 40)]
+)
 def test_an_export_runs_until_unchanged(language, n):
+    if language == "cuda":
+        usable("cuda")
     exported = tw.export(tw.iterate, spread, n, *seeded(99, 99), until="unchanged", target=language)
     seed, limit = seeded(21, 50)
     found = HOSTS[language](exported, {"now": seed, "limit": limit}, height=21, width=50)

@@ -54,7 +54,7 @@ def _rank_of(*images: Any) -> int:
     """Refuses numbers."""
     for each in images:
         if not np.ndim(each):
-            raise tw.ArgumentTypeError("expected an image, not a number")
+            raise tw.ArgumentTypeError("expected an image, not a number or None")
     return len(spatial_axes(images[0]))
 
 
@@ -118,7 +118,7 @@ def _bits(conditions: Sequence[Any]) -> Any:
     return functools.reduce(operator.or_, terms)
 
 
-@tw.stencil(mode="nearest")
+@tw.stencil(mode="constant")
 def _lowest(levels: Any, connectivity: tw.Const) -> Any:
     return lowest_around(levels, connectivity)
 
@@ -263,7 +263,8 @@ def watershed(img: Any, markers: Any, mask: Any = None, connectivity: tw.Const =
     ground = tw.cast(np.where(inside, keys, top_of(keys)), keys.dtype)
     first = tw.cast(np.where(is_marked, keys, top_of(keys)), keys.dtype)
     levels = _flooded(first, ground, steps)
-    sources, ways = _sources(levels, _lowest(levels, steps), is_marked, inside, steps)
+    below = _lowest(levels, steps, cval=top_of(levels))
+    sources, ways = _sources(levels, below, is_marked, inside, steps)
     sources = _across_plateaus(sources, ways, steps)
     links = _ends_of_paths(sources, is_marked, steps)
     return tw.cast(_label_at_the_end(links, markers, inside), markers.dtype)
