@@ -9,6 +9,7 @@ import pytest
 from scipy import ndimage
 
 import tilewise as tw
+from tilewise.library.chunked_labels import label_in_chunks
 
 
 def random_chunks(rng, shape):
@@ -31,18 +32,32 @@ def test_a_diagonal_joins_across_the_corners_of_chunks(connectivity, count):
         assert found == count == labels.max()
 
 
+def scipys_label(mask, connectivity, layout):
+    structure = ndimage.generate_binary_structure(mask.ndim, connectivity)
+    labels, count = ndimage.label(mask, structure) if mask.size else (mask.astype(np.int32), 0)
+    return labels, np.array(count, np.int32)
+
+
 @pytest.mark.parametrize("shape", [(40,), (17, 23), (6, 7, 9)])
-def test_labels_are_scipys_for_any_chunks(shape):
+def test_chunks_of_any_size_are_joined(shape):
+    """SciPy labels the chunks too, since each odd shape would be compiled for."""
     rng, layout = np.random.default_rng(0), "DHW"[-len(shape) :]
+    label = tw.fuse(chunked=lambda _, **given: label_in_chunks(scipys_label, **given))(
+        lambda mask, connectivity: mask
+    )
     for connectivity in range(1, len(shape) + 1):
-        structure = ndimage.generate_binary_structure(len(shape), connectivity)
         chunks = random_chunks(rng, shape)
         for mask in (rng.random(shape) < share for share in (0, 0.15, 0.35, 0.6, 1)):
-            lazy = tw.label(da.from_array(mask, chunks), connectivity, layout=layout)
-            labels, count = dask.compute(*lazy)
-            expected, expected_count = ndimage.label(mask, structure)
-            np.testing.assert_array_equal(labels, expected, strict=True)
-            assert count == expected_count
+            lazy = label(da.from_array(mask, chunks), connectivity, layout=layout)
+            expected = scipys_label(mask, connectivity, layout)
+            for found, each in zip(dask.compute(*lazy), expected, strict=True):
+                np.testing.assert_array_equal(found, each, strict=True)
+
+
+def test_a_volume_has_scipys_labels():
+    mask = np.random.default_rng(4).random((8, 10, 12)) < 0.3
+    labels, _ = tw.label(da.from_array(mask, (4, 5, 6)), layout="DHW")
+    np.testing.assert_array_equal(labels, ndimage.label(mask)[0])
 
 
 def test_samples_and_channels_are_labelled_apart():

@@ -90,6 +90,12 @@ def test_one_label_image_serves_a_batch():
     np.testing.assert_allclose(means, [ndimage.mean(each, labels, [1, 2, 3]) for each in frames])
 
 
+def test_totals_outgrow_the_images_type():
+    labels = np.ones(9000, np.int32)
+    assert tw.regions(labels, np.full(9000, 9, np.float16), measures="sum")["sum"] == 81_000
+    assert tw.regions(labels, np.full(9000, 2**62), measures="mean")["mean"] == 2**62
+
+
 def test_a_nan_spoils_only_its_region():
     table = tw.regions(np.int32([1, 1, 2]), np.float32([1, np.nan, 3]))
     for name in measures.OF_VALUES:
@@ -184,7 +190,8 @@ def test_argwhere_takes_any_values_and_a_size():
         (lambda a: tw.regions(a, count=-1), "at least 0"),
         (lambda a: tw.regions(a, count=2.5), "whole number"),
         (lambda a: tw.regions(a << 40), "limit"),
-        (lambda a: tw.regions(3), "image"),
+        (lambda a: tw.regions(3), "at least one axis"),
+        (lambda a: tw.regions(a, 3), "at least one axis"),
         (lambda a: tw.fuse(lambda x: tw.regions(x)["area"])(a), "give count="),
         (lambda a: tw.fuse(lambda x: tw.regions(x, count=x.max())["area"])(a), "give count="),
         (lambda a: tw.fuse(lambda x: tw.argwhere(x))(a), "give size="),

@@ -11,7 +11,7 @@ from tilewise import api as tw
 from tilewise.library import chunk_graphs
 from tilewise.library.chunk_graphs import Index, converted, is_lazy, letters_of, numbers_in, on_host
 
-AVERAGED = {"centroid": "places", "mean": "sum"}
+AVERAGED = {"centroid": "places", "mean": "values"}
 """The measures that are a total over the area."""
 _FAN_IN = 16
 _COMBINED: dict[str, Any] = {"min": np.minimum, "max": np.maximum}
@@ -50,9 +50,6 @@ def regions_in_chunks(
     names = tuple(dict.fromkeys(["area", *(AVERAGED.get(each, each) for each in measures)]))
     has_channels = bool(images) and images[0].ndim > labels.ndim
     letters = "N" * len(batch) + "DHW"[-rank:] + "C" * has_channels
-    if images and images[0].dtype.kind not in "biu":  # a sum of 16-bit floats would be rounded
-        wide = np.result_type(np.float32, f"f{images[0].dtype.itemsize}")
-        options["dtype"] = tuple(wide if each == "sum" else None for each in names)
     limit = None if is_lazy(count) else count
     token = tokenize(labels, images, count, measures, options, [each.dtype for each in models])
     tasks: dict[Any, Any] = {}
@@ -125,8 +122,9 @@ def _totals(
         totals["places"] += totals["area"][:, None] * corner
     if "bbox" in totals:
         totals["bbox"] = totals["bbox"] + np.tile(corner, 2)
-    if "sum" in totals and totals["sum"].dtype.kind == "f":
-        totals["sum"] = totals["sum"].astype(np.float64)
+    for name in totals.keys() & {"sum", "values"}:
+        if totals[name].dtype.kind == "f":
+            totals[name] = totals[name].astype(np.float64)
     return {"key": row * math.prod(batch) + samples[sample], **totals}
 
 

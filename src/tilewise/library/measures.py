@@ -40,15 +40,16 @@ def regions(
     ([2, 2], [[0, 0, 1, 2], [1, 1, 2, 3]], [5.0, 1.5])
     """
     names = _chosen(measures, img is not None)
+    _require_axes("regions", labels, labels if img is None else img)
     rows = count
     if is_lazy(labels) or is_lazy(img):
         if count is not None and not is_lazy(count):
-            rows = count = _rows_for(count)
+            rows = count = _rows_for("count", count)
     else:
         if count is None:
-            _require_arrays("count", labels, img)
+            _require_untraced("count", labels, img)
             count = _greatest("labels", labels, options.get("device"))
-        rows = count = _rows_for(count)
+        rows = count = _rows_for("count", count)
         if not (_is_traced(labels) or _is_traced(img) or options.get("out") is not None):
             layout = str(options.get("layout") or "N" * (np.ndim(img) > 3))
             fewest = _FEWEST_IN_A_BATCH if "N" in layout or "..." in layout else _FEWEST_ROWS
@@ -59,10 +60,10 @@ def regions(
     return dict(zip(names, table, strict=True))
 
 
-def _rows_for(count: Any) -> Any:
+def _rows_for(name: str, count: Any) -> Any:
     count = count.compute() if is_lazy(count) else count
     is_stored = _is_array(count) and not _is_traced(count)
-    return _checked_rows("count", _greatest("count", count) if is_stored else count)
+    return _checked_rows(name, _greatest(name, count) if is_stored else count)
 
 
 def _chosen(measures: Any, has_values: bool) -> tuple[str, ...]:
@@ -84,7 +85,7 @@ def _position(img: Any, axis: tw.Const) -> Any:
 
 @tw.fuse(chunked=regions_in_chunks)
 def _regions(labels: Any, img: Any, count: tw.Shape, measures: tw.Const) -> Any:
-    """Beside the public measures, "places" is the sum of the positions."""
+    """It also gives the totals that are averaged, by their names in `AVERAGED`."""
     space = _space(labels)
     if labels.dtype.kind not in "biu":
         raise _not_integers("labels")
@@ -92,49 +93,65 @@ def _regions(labels: Any, img: Any, count: tw.Shape, measures: tw.Const) -> Any:
         raise tw.ArgumentError(
             'labels cannot have channels; for a volume give layout="DHW", or for a batch "NHW"'
         )
-    places = [_position(labels, axis) for axis in range(len(space))]
     needed = {"area", *(AVERAGED.get(name, name) for name in measures)}
+    places = [_position(labels, axis) for axis in range(len(space))]
     terms: dict[str, list[tuple[Any, str]]] = {
         "area": [(1, "sum")],
         "places": [(place, "sum") for place in places],
         "bbox": [(place, "min") for place in places] + [(place + 1, "max") for place in places],
     }
+    terms = {name: each for name, each in terms.items() if name in needed}
     found: dict[str, Any] = {}
-    ops = tuple(op for op in ("sum", "min", "max") if op in needed)
-    has_channels = False
-    if ops:
+    of_values, has_channels = {}, False
+    if needed - terms.keys():
         sizes = zip(labels.shape, img.shape, strict=True) if _space(img) == space else [(0, 1)]
         if not all(tw.decide(a == b) for a, b in sizes):
             raise tw.ArgumentError("labels and img must have one size")
-        has_channels = "C" in img.layout
-        if has_channels and np.size(img, CHANNELS) > _MOST_CHANNELS_AT_ONCE:
-            found = dict(zip(ops, _of_each_channel(labels, img, count, ops), strict=True))
-        else:
-            planes = np.unstack(img, axis=CHANNELS) if has_channels else [img]
-            terms |= {op: [(plane, op) for plane in planes] for op in ops}
-    terms = {name: each for name, each in terms.items() if name in needed}
-    values, all_ops = zip(*(term for each in terms.values() for term in each), strict=True)
-    totals = iter(tw.scatter(values, labels - 1, count, all_ops, axis=space))
+        of_values, has_channels = _terms_of(img, needed), "C" in img.layout
+    if has_channels and np.size(img, CHANNELS) > _MOST_CHANNELS_AT_ONCE:
+        found = _of_each_channel(labels, img, count, of_values)
+    else:
+        for name, (values, op) in of_values.items():
+            planes = np.unstack(values, axis=CHANNELS) if has_channels else [values]
+            terms[name] = [(plane, op) for plane in planes]
+    values, ops = zip(*(term for each in terms.values() for term in each), strict=True)
+    totals = iter(tw.scatter(values, labels - 1, count, ops, axis=space))
     for name, each in terms.items():
         columns = [next(totals) for _ in each]
-        is_one = name == "area" or (name in ops and not has_channels)
+        is_one = name == "area" or (name in of_values and not has_channels)
         found[name] = columns[0] if is_one else np.stack(columns, -1)
+    found.setdefault("values", found.get("sum"))
     return tuple(_finished(name, found, has_channels or name in OF_SHAPE) for name in measures)
+
+
+def _terms_of(img: Any, needed: set[str]) -> dict[str, tuple[Any, str]]:
+    """By total, what is combined and how. "values" is left out if it equals "sum"."""
+    is_integer, size = img.dtype.kind in "biu", img.dtype.itemsize
+    wide = img if is_integer or size > 2 else img.astype(np.float32)
+    terms = {"sum": (wide, "sum"), "min": (img, "min"), "max": (img, "max")}
+    if is_integer and size == 8:  # whose sum may wrap
+        terms["values"] = img * 1.0, "sum"
+    elif "values" in needed:
+        needed = needed | {"sum"}
+    return {name: each for name, each in terms.items() if name in needed}
 
 
 def _space(img: Any) -> str:
     return "".join(img.layout[axis] for axis in spatial_axes(img))
 
 
-def _of_each_channel(labels: Any, img: Any, count: Any, ops: tuple[str, ...]) -> list[Any]:
+def _of_each_channel(
+    labels: Any, img: Any, count: Any, terms: dict[str, tuple[Any, str]]
+) -> dict[str, Any]:
     index = np.expand_dims(labels - 1, img.layout.index("C") - len(img.layout))
     place = [each for each in img.layout if each in "NC"].index("C")
-    totals = tw.scatter((img,) * len(ops), index, count, ops, axis=_space(img))
-    return [np.moveaxis(each, place, -1) for each in totals]
+    values, ops = zip(*terms.values(), strict=True)
+    totals = tw.scatter(values, index, count, ops, axis=_space(img))
+    return {name: np.moveaxis(each, place, -1) for name, each in zip(terms, totals, strict=True)}
 
 
 def _finished(name: str, totals: dict[str, Any], has_columns: bool) -> Any:
-    if name in ("area", "places", "sum"):
+    if name in ("area", "sum", *AVERAGED.values()):
         return totals[name]
     area = totals["area"][..., None] if has_columns else totals["area"]
     if name in AVERAGED:
@@ -159,14 +176,13 @@ def argwhere(
     """
     if not _is_traced(fill_value):
         fill_value = checked_number("fill_value", fill_value, -(2**63), 2**63 - 1, whole=True)
-    if not (mask.layout if _is_traced(mask) else np.shape(mask)):
-        raise tw.ArgumentTypeError(f"argwhere takes an array with at least one axis, not {mask!r}")
+    _require_axes("argwhere", mask)
     if is_lazy(mask):
         raise tw.ArgumentError("argwhere cannot be run in chunks; use dask.array.argwhere")
     if size is None:
-        _require_arrays("size", mask)
-        size = int(_count(mask, device=options.get("device")))
-    rows = _checked_rows("size", size)
+        _require_untraced("size", mask)
+        size = int(_count(mask, dtype=np.int32, device=options.get("device")))
+    rows = size = _rows_for("size", size)
     if not (_is_traced(mask) or options.get("out") is not None):
         rows = _capacity(size, _FEWEST_ROWS, ())
     found = yield functools.partial(_argwhere, mask, size=rows, fill_value=fill_value, **options)
@@ -222,7 +238,15 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "dtype") and not isinstance(value, np.generic)
 
 
-def _require_arrays(keyword: str, *operands: Any) -> None:
+def _require_axes(function: str, *images: Any) -> None:
+    for each in images:
+        if not np.ndim(each):
+            raise tw.ArgumentTypeError(
+                f"{function} takes images with at least one axis, not {each!r}"
+            )
+
+
+def _require_untraced(keyword: str, *operands: Any) -> None:
     if any(map(_is_traced, operands)):
         raise _undecided(keyword)
 
