@@ -353,3 +353,22 @@ def test_misplaced_calls():
         red_black(GREY, GREY)
     with pytest.raises(tw.LanguageError, match="inside a stencil"):
         tw.stencil(lambda img: tw.iterate(jacobi, 2, img, img))(GREY)
+
+
+def test_only_a_step_that_asks_for_its_sample_goes_one_at_a_time(device):
+    @tw.stencil
+    def numbered(img):
+        return img[0, 1] + tw.position("N")
+
+    @tw.stencil
+    def shifted(img):
+        return img[0, 1]
+
+    @tw.fuse(layout="NHW", mode="wrap")
+    def both(img):
+        return tw.iterate(shifted, 8, tw.iterate(numbered, 3, img))
+
+    img = np.random.default_rng(0).integers(0, 99, (2, 96, 128), np.int32)
+    expected = np.roll(img, -11, 2) + 3 * np.arange(2)[:, None, None]
+    np.testing.assert_array_equal(both(img, device=device), expected)
+    assert str(tw.explain(both, img)).count("a launch, through line buffers") == 1

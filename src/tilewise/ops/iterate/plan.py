@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewise.dtypes import I32
 from tilewise.ir import build
 from tilewise.ir.expr import Expr, node
-from tilewise.ir.graph import CHANNEL, COLUMN, DEPTH, Graph, Image, Shape, Table, Uniform
+from tilewise.ir.graph import BATCH, CHANNEL, COLUMN, DEPTH, Graph, Image, Shape, Table, Uniform
 from tilewise.ir.int_math import ceiling
 from tilewise.ir.operations import Iteration, Until, new_counter
 from tilewise.ir.symbolic_int import Formula
@@ -182,7 +182,10 @@ def _is_on_one_grid(planner: Planner, operation: Iteration, grid: Shape) -> bool
         return False
     parts = planner.materialized.remaining(operation.updates, grid)
     reads = (each for each in parts if isinstance(each, Expr) and each.op == "read_at")
-    if planner.graph.has_samples or not all(planner.materialized.can_fuse(e, grid) for e in reads):
+    positions = (each for each in parts if isinstance(each, Expr) and each.op == "position")
+    if any(each.attr.number >= BATCH for each in positions):
+        return False
+    if not all(planner.materialized.can_fuse(e, grid) for e in reads):
         return False
     for read in (argument_of(each) for each in parts if isinstance(each, Expr)):
         if isinstance(read, Table) and read.image and not read.image.producer:
