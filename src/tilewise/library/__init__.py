@@ -3,6 +3,8 @@
 from tilewise.library.background import MOG2
 from tilewise.library.carving import carve
 from tilewise.library.colour import Cube, grade, lookup
+from tilewise.library.contrast import clahe, equalize, otsu
+from tilewise.library.counting import histogram, quantile
 from tilewise.library.derivatives import harris, laplace, sobel
 from tilewise.library.distances import distance
 from tilewise.library.edges import canny
@@ -26,21 +28,26 @@ __all__ = [
     "box",
     "canny",
     "carve",
+    "clahe",
     "convolve",
     "correlate",
     "dilate",
     "distance",
+    "equalize",
     "erode",
     "fill_holes",
     "gaussian",
     "grade",
     "harris",
+    "histogram",
     "label",
     "laplace",
     "lookup",
     "median",
+    "otsu",
     "pyr_down",
     "pyr_up",
+    "quantile",
     "reconstruct",
     "regions",
     "remap",
