@@ -39,7 +39,7 @@ def whole_image(caller: str, img: Any) -> Any:
 def numpy_type(img: Any) -> np.dtype[Any]:
     """The type that NumPy would take `img` in. It cannot compute in bfloat16."""
     kind: np.dtype[Any] = img.dtype
-    return kind if kind.kind in "iu" or kind.char in "efd" else np.dtype(np.float32)
+    return kind if kind.kind in "iu" or kind.name.startswith("float") else np.dtype(np.float32)
 
 
 def edges_for(kind: np.dtype[Any], bins: Any, low: Any, high: Any) -> _Array:
@@ -153,7 +153,7 @@ def between_edges(x: Any, edges: tw.Table) -> Any:
 
 def extreme(x: Any, op: str, identity: Any, **axes: Any) -> Any:
     """The "min" or "max" of `x`, or `identity` if it is empty."""
-    if tw.decide(np.size(x, tuple(range(np.ndim(x)))) > 0):
+    if all(tw.decide(np.size(x, axis) > 0) for axis in range(np.ndim(x))):
         return tw.reduce(x, op, **axes)
     return tw.reduce(x != 0, "sum", **axes).astype(np.uint8) + identity
 
@@ -186,14 +186,22 @@ class EvenBins(NamedTuple):
     def _rounded(self, value: Any) -> Any:
         return value.astype(self.kind)
 
+    def _from_low(self, value: Any) -> Any:
+        return self._rounded(value * self._scale() - self.low * self._scale())
+
+    def _scale(self) -> Any:
+        """A half if the width would overflow, where NumPy gives up."""
+        return tw.where(tw.isinf(self._rounded(self.high - self.low)), 0.5, 1.0)
+
     def edge(self, number: Any) -> Any:
-        step = self._rounded(self._rounded(self.high - self.low) / self.length)
+        step = self._rounded(self._from_low(self.high) / self.length)
         offset = self._rounded(self._rounded(number) * step)
-        edge = self._rounded(doubles.plus(self.low, offset))
+        edge = self._rounded(doubles.plus(self.low * self._scale(), offset))
+        edge = tw.where(self._scale() < 1, 2 * edge, edge)
         return tw.where(number == self.length, self.high, edge)
 
     def number(self, x: Any) -> Any:
-        share = self._rounded(self._rounded(x - self.low) / self._rounded(self.high - self.low))
+        share = self._rounded(self._from_low(x) / self._from_low(self.high))
         found = _within(self._rounded(share * self.length), self.length - 1)
         found = found - (x < self.edge(found))
         found = tw.minimum(found + (x >= self.edge(found + 1)), self.length - 1)
@@ -202,9 +210,10 @@ class EvenBins(NamedTuple):
 
 @tw.stencil
 def _whole_starts(low: Any, high: Any, count: tw.Const) -> Any:
+    least, most = tw.bounds([low, high])
     step = doubles.quotient(tw.maximum(high - low, 1), count)
     start = doubles.ceiling_of_sum(low, doubles.product(step, tw.position()[-1]))
-    return start.astype((low + 0).dtype if tw.bounds(high)[1] < 1 << 31 else np.int64)
+    return start.astype(np.int32 if least >= -(1 << 31) and most < 1 << 31 else np.int64)
 
 
 @tw.fuse
@@ -217,15 +226,21 @@ def _by_starts(x: Any, low: Any, high: Any, starts: tw.Table, count: tw.Const) -
     return tw.where((low <= x) & (x <= high), tw.where(low == high, count // 2, found), -1)
 
 
-def in_found_range(x: Any, count: int, low: Any, high: Any) -> tuple[Any, EvenBins]:
-    """For a range that is computed on the device: by default, that of `x`. Also gives the bins."""
+def in_found_range(
+    x: Any, count: int, low: Any, high: Any, is_present: Any
+) -> tuple[Any, EvenBins]:
+    """For a range from the device: by default, that of the values present. Also gives the bins."""
     is_whole = x.dtype.kind != "f" and tw.float_type() != np.float64
     if is_whole and x.dtype.itemsize == 8:
         raise tw.DeviceError(
             "histogram: this device has no float64, so 64-bit integers need a range of two numbers"
         )
-    if low is None:
-        low, high = (extreme(x, "min", 0), extreme(x, "max", 1)) if is_whole else finite_range(x)
+    if low is None and is_whole:
+        limits = np.iinfo(x.dtype)
+        low = extreme(tw.where(is_present, x, limits.max), "min", 0)
+        high = extreme(tw.where(is_present, x, limits.min), "max", 1)
+    elif low is None:
+        low, high = finite_range(x if is_present is True else tw.where(is_present, x, math.nan))
     even = EvenBins.spanning(x, low * 1.0, high * 1.0, count)
     if not is_whole or math.inf in (tw.bounds(low)[1], tw.bounds(high)[1]):
         return even.number(x * 1.0), even

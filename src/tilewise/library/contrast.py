@@ -10,13 +10,12 @@ import numpy as np
 
 from tilewise import api as tw
 from tilewise.library import binning, doubles, keys
-from tilewise.library.common import along, checked_number, spatial_axes, whole_per_axis
+from tilewise.library.common import along, checked_number, one_for_each_axis, spatial_axes
 
 _BYTE = 256
 _WIDEST = 16
 """The most bits of a value that a histogram tells apart."""
-_MOST_PLACED = 1 << 20
-"""Up to this length of an axis, a float32 quotient finds a pixel's tile."""
+_MOST_DIVIDED = 1 << 20
 
 
 def _best_split(counts: Any, count: int) -> tuple[Any, Any]:
@@ -163,6 +162,11 @@ def _flattened(places: Sequence[Any], extents: Sequence[int]) -> Any:
     return flat
 
 
+def _quotient(dividend: Any, divisor: Any) -> Any:
+    """`//`, by floats, which are quicker. It is exact for a dividend up to `_MOST_DIVIDED`."""
+    return int((dividend + 0.5) * (1 / divisor))
+
+
 def _nearest_tile(places: Sequence[Any], grid: Sequence[int]) -> Any:
     return _flattened([tw.clip(p, 0, n - 1) for p, n in zip(places, grid, strict=True)], grid)
 
@@ -172,7 +176,7 @@ def _tiled(levels: Any, tile: tw.Shape, grid: tw.Const, count: tw.Const, how: tw
     """Each pixel's bin, among those of all the tiles."""
     (is_padded, is_short), position = how, tw.position()
     pairs = zip(position, tile, strict=True)
-    places = [int((p + 0.5) * (1 / side)) if is_short else p // side for p, side in pairs]
+    places = [_quotient(p, side) if is_short else p // side for p, side in pairs]
     level = levels.at(*position) if is_padded else levels[along(levels, 0, 0)]
     return _counted(level, _nearest_tile(places, grid) * count)
 
@@ -191,15 +195,17 @@ def _clipped(counts: Any, share: tw.Table, tile: tw.Shape) -> Any:
 @tw.stencil
 def _tile_curves(totals: tw.Table, tile: tw.Shape, count: tw.Const) -> Any:
     """Each tile's curve, after what was clipped is shared out as OpenCV does."""
-    at, area = tw.position()[-1], np.int64(math.prod(tile))
+    at, area = tw.position()[-1], totals.dtype.type(math.prod(tile))
     level = at % count
 
     def curve(total: Any) -> Any:
         before = tw.where(at < count, 0, total(at - level - 1))
         excess = area - (total(at - level + count - 1) - before)
         each, rest = excess // count, (excess % count).astype(np.uint16)
-        extra = tw.minimum(level // (count // tw.maximum(rest, 1)) + 1, rest)
-        return (total(at) - before + each * (level + 1) + extra) * ((count - 1) / area)
+        extra = tw.minimum(_quotient(level, _quotient(count, tw.maximum(rest, 1))) + 1, rest)
+        return (total(at) - before + each * (level + 1) + extra).astype(totals.dtype) * (
+            (count - 1) / area
+        )
 
     return _by_channel(totals, curve)
 
@@ -261,7 +267,8 @@ def clahe(img: Any, clip_limit: float = 2.0, grid: tw.Const = (8, 8)) -> Any:
     """
     levels, count = _levels("clahe", img, _BYTE)
     is_square = isinstance(grid, tuple) and len(grid) == 2 and grid[0] == grid[1]
-    grid = tuple(whole_per_axis("grid", grid[0] if is_square else grid, img, least=1))
+    counts = one_for_each_axis("grid", grid[0] if is_square else grid, img)
+    grid = tuple(checked_number("grid", each, 1, whole=True) for each in counts)
     if tw.decide(min(img.shape) == 0):
         return img
     sizes, length = [*zip(img.shape, grid, strict=True)], math.prod(grid) * count
@@ -269,11 +276,12 @@ def clahe(img: Any, clip_limit: float = 2.0, grid: tw.Const = (8, 8)) -> Any:
     is_padded = tw.decide(sum(size - size // n * n for size, n in sizes) > 0)
     tile = tuple(size // n + is_padded for size, n in sizes)
     padded = tuple(map(operator.mul, tile, grid)) if is_padded else None
-    how = is_padded, tw.decide(max(img.shape) <= _MOST_PLACED)
+    how = is_padded, tw.decide(max(img.shape) <= _MOST_DIVIDED)
     bins = _tiled(levels, tile, grid, count, how, shape=padded)
     counts = tw.scatter(1, bins, length, axis=tuple(spatial_axes(img)))
     share = tw.precompute(_share_of_a_bin, clip_limit, count)
-    totals = tw.scan(_clipped(counts, share, tile), axis=-1)
+    kind = np.int32 if tw.decide(max(padded or img.shape) <= 1 << 30 // len(grid)) else np.int64
+    totals = tw.scan(_clipped(counts, share, tile), axis=-1, dtype=kind)
     curves = _tile_curves(totals, tile, count, shape=binning.row_of(length), dtype=_curve_type(img))
     if curves.dtype == np.uint8 and len(grid) == 2:
         corners = math.prod(n + 1 for n in grid)

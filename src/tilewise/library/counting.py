@@ -11,6 +11,8 @@ from tilewise.library import binning, quantiles
 from tilewise.library.common import checked_number
 
 _ON_THE_HOST = np.ndarray, list, tuple, range
+_BYTE = 256
+_MOST_UNPACKED = 8
 _MOST_BINS = (1 << 31) - 1
 
 
@@ -56,22 +58,28 @@ def _histogram(
     tile: tw.Const,
     with_edges: tw.Const = False,
 ) -> Any:
-    x = binning.whole_image("histogram", img)
-    if edges is not None:
-        index, count, found = binning.between_edges(x, edges), len(edges) - 1, None
-    elif np.ndim(bins) == 0 and (low is None or _is_image(low) or _is_image(high)):
-        count = bins
-        index, even = binning.in_found_range(x, count, low, high)
+    x, is_present, found = binning.whole_image("histogram", img), True, None
+    is_known = edges is None and (
+        np.ndim(bins) or not (low is None or any(map(_is_image, (low, high))))
+    )
+    method, kind, ends = None, binning.numpy_type(x), (types, low, high)
+    if is_known:
+        method, count, *tables = tw.precompute(_bins_for, kind, tw.float_type(), bins, *ends)
+    if kind.itemsize == 1 and method != "identity" and weights is axis is tile is None:
+        # Counting each byte first leaves only 256 values to find the range and the bins of.
+        least = np.iinfo(kind).min
+        weights = tw.scatter(1, x - least, _BYTE)
+        x, is_present = (binning.ramp(_BYTE) + least).astype(kind), weights > 0
+    if is_known:
+        index = binning.in_known_bins(x, method, *tables)
+        if with_edges:
+            found = binning.as_image(tw.precompute(_edges_for, kind, bins, *ends))
+    elif edges is None:
+        (index, even), count = binning.in_found_range(x, bins, low, high, is_present), bins
         found = even.edge(binning.ramp(count + 1)) if with_edges else None
     else:
-        kind, ends = binning.numpy_type(x), (types, low, high)
-        method, count, *tables = tw.precompute(_bins_for, kind, tw.float_type(), bins, *ends)
-        index = binning.in_known_bins(x, method, *tables)
-        found = (
-            binning.as_image(tw.precompute(_edges_for, kind, bins, *ends)) if with_edges else None
-        )
-    values = 1 if weights is None else weights
-    counts = tw.scatter(values, index, count, axis=axis, tile=tile)
+        index, count = binning.between_edges(x, edges), len(edges) - 1
+    counts = tw.scatter(1 if weights is None else weights, index, count, axis=axis, tile=tile)
     return (counts, found) if with_edges and edges is None else counts
 
 
@@ -148,7 +156,9 @@ def _quantile(
     parts = tw.precompute(quantiles.parts_of_each, whole, *q)
     found = quantiles.quantiles(x, parts, axes, method, omits)
     found = np.expand_dims(found, tuple(each + 1 for each in axes)) if keepdims else found
-    return found[0] if is_one else found
+    if is_one or len(q) > _MOST_UNPACKED:
+        return found[0] if is_one else found
+    return np.stack([found[each] for each in range(len(q))])  # as in `low, high = ...`
 
 
 def _quantile_call(x: Any, q: Any, how: tuple[int, str, bool], **options: Any) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 from tilewise import api as tw
 from tilewise.library.common import check_window
 from tilewise.library.histograms import medians_by_histograms, suits_histograms
+from tilewise.library.keys import key_of
 from tilewise.library.windows import FilterWindow
 
 _DIGIT_BITS = 8
@@ -66,16 +67,6 @@ def _word(count: Any) -> Any:
     return count.astype(count.dtype)
 
 
-def _key(value: Any, kind: np.dtype[Any]) -> Any:
-    """An unsigned integer that sorts as `value` does. NaNs lie at both ends."""
-    kind = np.dtype(np.float32) if kind.kind == "f" and kind.itemsize == 2 else kind
-    unsigned, sign = np.dtype(f"u{kind.itemsize}"), 1 << (8 * kind.itemsize - 1)
-    if kind.kind == "f":
-        bits = value.astype(kind).view(unsigned)
-        return tw.where(bits >= sign, bits ^ (2 * sign - 1), bits | sign)
-    return value.astype(unsigned) ^ (sign if kind.kind == "i" else 0)
-
-
 def _sorted(values: Any) -> Any:
     """A stable radix sort: the indices of `values` in rising order, shifted left by a digit."""
     count, kind = len(values), values.dtype
@@ -85,7 +76,7 @@ def _sorted(values: Any) -> Any:
     counts, starts = tw.local((runs, _DIGITS | 1), np.uint32), tw.local(_DIGITS, np.uint32)
 
     def digit_at(place: Any, turn: Any) -> Any:
-        digit = _key(values[place], kind) >> (turn * _DIGIT_BITS) & (_DIGITS - 1)
+        digit = key_of(values[place], kind) >> (turn * _DIGIT_BITS) & (_DIGITS - 1)
         return digit.astype(np.uint32)
 
     def sort_by_digit(before: Any, after: Any) -> None:
@@ -266,15 +257,15 @@ def _medians(tile: Any, sizes: Sequence[int], omits_nan: bool) -> Any:
     order = _sorted(values)
 
     pivot = order[len(values) // 2] >> _DIGIT_BITS
-    key = _key(values[pivot], kind)
+    key = key_of(values[pivot], kind)
 
     def precedes(place: Any) -> Any:
-        own = _key(values[place], kind)
+        own = key_of(values[place], kind)
         return (own < key) | ((own == key) & (place < pivot))
 
     def end_of_nan(place: Any) -> Any:
         """1 for a NaN that is sorted first, -1 for one that is sorted last, and otherwise 0."""
-        is_first = _key(values[place], kind) < _key(tw.cast(0, kind), kind)
+        is_first = key_of(values[place], kind) < key_of(tw.cast(0, kind), kind)
         return tw.where(tw.isnan(values[place]), tw.where(is_first, 1, -1), 0)
 
     left, size = tw.local(flat, int), math.prod(sizes)

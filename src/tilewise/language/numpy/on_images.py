@@ -81,7 +81,9 @@ def _reducing(
     image, keepdims = as_image(image, axis), bool(keepdims)
     axes = axes_named(function, image, axis)
     is_pointwise = axes == (CHANNEL,) and not (keepdims or dropped_by(like_of(image)) & set(AXES))
-    needs_pixel_overload = axes == (CHANNEL,) and options.keys() - {"ddof"}
+    is_several = is_sequence(options.get("q"))
+    is_pointwise = is_pointwise and not is_several
+    needs_pixel_overload = axes == (CHANNEL,) and options.keys() - {"ddof"} and not is_several
     across_pixels = _ACROSS_PIXELS.get(function)
     if across_pixels and not (is_pointwise or needs_pixel_overload or (not axes and axis == "C")):
         return across_pixels(function, image, axis, keepdims, **options)
