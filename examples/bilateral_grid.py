@@ -68,7 +68,7 @@ def bilateral_grid(img, cell: tw.Const = 8, bins: tw.Const = 10):
     img = np.clip(img, 0, 1)
     nearest = (img * bins + 0.5).astype(np.int32)
     sums, counts = tw.scatter((img, 1.0), nearest, bins + 1, tile=cell)
-    grid = blur_columns(blur_rows(blur_intensities(sums, counts)))
+    grid = blur_intensities(*(blur_columns(blur_rows(each)) for each in (sums, counts)))
     tall = enlarge_columns(grid, cell, shape=(img.shape[0], None))
     return at_own_intensity(img, tall, cell, bins)
 

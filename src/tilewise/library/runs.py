@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from tilewise import api as tw
 from tilewise.library.common import along, one_for_each_axis, spatial_axes
 
-_SHORTEST_ACROSS, _SHORTEST_DOWN = 64, 88
-"""Along rows, and on other axes. In a shorter window, a register block's pixels share enough."""
+_SHORTEST_SPLIT = 64
+"""In a shorter window, a register block's pixels share enough."""
 _SHORTEST_STORED = 144
 """From this many rows on, a comb's taps leave the cache, and it is quicker to store runs."""
 _STAGE = 8
@@ -49,7 +49,7 @@ class _Split(NamedTuple):
 @functools.cache
 def _split(length: int, is_across: bool) -> _Split | None:
     odd = range(3, length // 3, 2)
-    if length < (_SHORTEST_ACROSS if is_across else _SHORTEST_DOWN):
+    if length < _SHORTEST_SPLIT:
         return None
     if is_across:
         return _Split(min(odd, key=lambda n: _reads_across(length, n)), True)

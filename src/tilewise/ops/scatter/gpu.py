@@ -172,7 +172,8 @@ class _Lowering:
         builder = self.builder
         with builder.when(build.le(0, number)):
             if self.schedule.is_union:
-                union_find.join(builder, self.fields[0].buffer, number, values[0])
+                link = union_find.hook if self.schedule.only_hooks else union_find.join
+                link(builder, self.fields[0].buffer, number, values[0])
             elif not self.runs:
                 self._update(number, values)
             else:
@@ -211,7 +212,11 @@ class _Lowering:
         if not self.schedule.is_tagged:
             self._update_all(self.private or self.fields, number, values)
             return
-        slot = builder.let("slot", build.bit_and(number, self.schedule.slots - 1))
+        slots = self.schedule.slots
+        # Each lap is shifted, so that bins a power of two apart, as tiles' are, seldom clash.
+        shift = build.mul(build.shr(number, slots.bit_length() - 1), slots * 3 // 8)
+        mixed = build.add(build.bit_and(number, slots - 1), shift)
+        slot = builder.let("slot", build.bit_and(mixed, slots - 1))
         with builder.when(self._holds(slot, number)) as otherwise:
             self._update_all(self.private, slot, values)
         with builder.inside(otherwise):

@@ -81,7 +81,7 @@ class _Passes:
             self._pass(first[start : start + most])
         for total in in_two_passes:
             self._pass(self._later_parts(total))
-            self._finish(total.result, self.parts[total.result], self._walk(I32), None)
+            self._finish(total.result, self.parts[total.result], self._walk(), None)
 
     def _allocate(self, result: Image) -> None:
         """Gives `result` a buffer in C order: that of an output which copies it, if it can."""
@@ -139,7 +139,7 @@ class _Passes:
             tiles = self.operation.tiles
             shares = schedule.on_the_cpu(problem, self.grid, tiles, is_exact, thread_count())
             length = shares.copies * shares.pitch or length
-        problem = problem._replace(address=I64 if int(length) > _LONGEST_32_BIT else I32)
+        problem = problem._replace(address=_address_type(length))
         has_copies = shares is not None and shares.copies > 1
         arrays: dict[Field, Image] = {}
         for total in totals:
@@ -163,8 +163,7 @@ class _Passes:
             self._on_a_gpu(group, problem, [*arrays], given, totals)
         for total, (field, array) in zip(totals, arrays.items(), strict=True):
             if self.is_union:
-                flatten = functools.partial(bins.flatten, walk, field.buffer)
-                self._visit("flatten", flatten, given, length)
+                self._flatten(field, given)
             elif total.dtype is not total.result.dtype:
                 self.parts.setdefault(total.result, []).append((field.accumulator, array))
             elif array is not total.result:
@@ -266,12 +265,22 @@ class _Passes:
         columns, thread_rows, across_bits = sizes
         down = ceiling(geometry.height, thread_rows * (chosen.threads >> across_bits))
         groups = ceiling(geometry.row_length, columns), down, geometry.layers
-        lowering = functools.partial(gpu.lower, signature, fields, chosen, region, limits)
         held = (
             f"a cache of {chosen.slots}" if chosen.is_tagged else "all" if chosen.slots else "none"
         )
         facts = {"bins": f"{held} in threadgroup memory"}
-        self.planner.launch(group.name, lowering, arguments, groups, chosen.threads, facts)
+        # Most links of a union need no search. Their chains are then shortened all at once.
+        for each in [chosen._replace(only_hooks=True)] * (self.is_union and schedule.HOOKS) + [
+            chosen
+        ]:
+            lowering = functools.partial(gpu.lower, signature, fields, each, region, limits)
+            self.planner.launch(group.name, lowering, arguments, groups, chosen.threads, facts)
+            if each.only_hooks:
+                self._flatten(fields[0], given)
+
+    def _flatten(self, forest: Field, given: Mapping[Parameter, LaunchArgument]) -> None:
+        lowering = functools.partial(bins.flatten, self._walk(), forest.buffer)
+        self._visit("flatten", lowering, given, self.count)
 
     def _finish(
         self,
@@ -294,7 +303,8 @@ class _Passes:
         lowering = functools.partial(bins.finish, walk, fields, result, copies)
         self._visit("finish", lowering, arguments, self.count)
 
-    def _walk(self, index: DType) -> Walk:
+    def _walk(self, index: DType | None = None) -> Walk:
+        index = index or _address_type(self.count)
         count = build.variable("bins", index, bounds=(1, index.limits[1] // 2))
         return Walk.of(count, self.limits, self.planner.target.is_export)
 
@@ -311,6 +321,10 @@ class _Passes:
         threads = walk.threads or min(thread_count(), groups[0])
         given = dict([*arguments.items(), (walk.bins, count)])
         self.planner.launch(f"{self.planner.graph.name}_{name}", lowering, given, groups, threads)
+
+
+def _address_type(bins: int) -> DType:
+    return I64 if int(bins) > _LONGEST_32_BIT else I32
 
 
 def _part_of(total: _Total, planes: Sequence[in_parts.Part]) -> _Total:

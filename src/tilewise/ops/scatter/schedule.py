@@ -17,8 +17,11 @@ from tilewise.targets.limits import CpuLimits, GpuLimits
 MOST_IN_A_GROUP = 1 << 16
 """The most pixels that a threadgroup takes. It bounds the private totals."""
 _FEWEST_SLOTS, _MOST_CACHED = 256, 2048
-_GROUPS_A_CORE = 4
-_BLOCK, _NATIVE_THREADS = 16, 512
+_THREADS_A_CORE = 1024
+"""More threadgroups would hide more waiting, but each has its private bins to flush."""
+_BLOCK, _OWN_BLOCK = 16, 64
+"""The most pixels that a thread loads at once."""
+HOOKS = 1
 _WORTH_PRIVATE = 2
 """Contributions to a bin, on average."""
 _EXPORTED_ROWS = 16
@@ -50,6 +53,8 @@ class GpuScatter(NamedTuple):
     is_union: bool
     address: DType
     is_readable: bool
+    only_hooks: bool = False
+    """Whether this is a union's first pass, which finds no roots."""
 
 
 class Problem(NamedTuple):
@@ -75,15 +80,8 @@ def on_a_gpu(
     problem: Problem, private: Sequence[Accumulator], limits: GpuLimits, is_export: bool
 ) -> GpuScatter:
     work = problem.planes * (8 if problem.is_union else len(private))
-    count = (
-        1
-        if is_export or problem.has_repeats
-        else _BLOCK
-        if work <= 2
-        else 8
-        if work <= 4
-        else CHUNK
-    )
+    count = max(_BLOCK // power_above(ceiling(work, 2)), CHUNK)
+    count = 1 if is_export or problem.has_repeats else count
     is_flat = problem.geometry.height == 1 or count == 1
     block = Block(1, count) if is_flat else Block(count // CHUNK, CHUNK)
     size = sum(each.words * each.word.size for each in private)
@@ -100,7 +98,7 @@ def on_a_gpu(
     )
     has_runs = not (problem.is_union or is_native)
     lanes = limits.sure_lanes if has_runs and not is_export else 1
-    threads = min(_NATIVE_THREADS if is_native and not is_export else 256, limits.threads)
+    threads = min(512 if is_native and not is_export else 256, limits.threads)
     kinds = has_runs, lanes, problem.is_union, problem.address, is_export
     return GpuScatter(threads, block, tuple(private), slots, is_tagged, *kinds)
 
@@ -116,7 +114,11 @@ def region_for(problem: Problem, schedule: GpuScatter, limits: GpuLimits) -> tup
         blocks = ceiling(geometry.row_length, columns)
         fewest = threads // power_below(min(ceiling(geometry.height, rows), threads))
         across = max(min(power_above(blocks), limits.simd_width), fewest)
-        wanted = ceiling(problem.pixels, _GROUPS_A_CORE * limits.cores) if schedule.slots else 1
+        wanted = (
+            ceiling(problem.pixels, _THREADS_A_CORE // threads * limits.cores)
+            if schedule.slots
+            else 1
+        )
         steps = min(ceiling(wanted, least), MOST_IN_A_GROUP // least)
     tall = 1 if geometry.height == 1 else steps
     if not schedule.is_readable:  # the strips of a column are as alike as they can be
@@ -146,7 +148,7 @@ def own_tiles(
     if math.prod(tile) > LARGEST_OWN_TILE or size > limits.threadgroup_bytes // 2:
         return None
     columns = math.gcd(tile.columns, 2 * CHUNK)
-    block = Block(1, 1) if is_export else Block(math.gcd(tile.rows, 32 // columns), columns)
+    block = Block(1, 1) if is_export else Block(math.gcd(tile.rows, _OWN_BLOCK // columns), columns)
     return OwnTiles(threads, bins, tile, block, tuple(private), is_export)
 
 

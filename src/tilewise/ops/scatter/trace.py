@@ -195,7 +195,7 @@ class _Bins:
         trace, last = current(), max((each for each in self.kept if each in AXES), default=-1)
         spatial = [each for each in AXES[-trace.rank :] if each > last][-count:]
         is_few = self.shape[0].op == "const" and 0 < self.shape[0].attr <= _MOST_AS_CHANNELS
-        if count == 1 and is_few and not (spatial or self.channels):
+        if count == 1 and is_few and any(self.tiles.values()) and not (spatial or self.channels):
             if trace.alike:
                 raise ChannelsMix
             return [CHANNEL]  # so that stencils can go on with the tiles' bins

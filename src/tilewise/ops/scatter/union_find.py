@@ -29,6 +29,12 @@ def _climb(builder: Builder, forest: Buffer, node: Expr) -> None:
         builder.add(Assign(parent, grandparent))
 
 
+def hook(builder: Builder, forest: Buffer, first_node: Expr, second_node: Expr) -> None:
+    """Offers the earlier node to the later as a parent. The link is lost if there is a lower."""
+    ends = first_node, second_node
+    builder.add(Atomic("min", forest, build.maximum(*ends), build.minimum(*ends)))
+
+
 def join(builder: Builder, forest: Buffer, first_node: Expr, second_node: Expr) -> None:
     one, other = builder.mutable("one", first_node), builder.mutable("other", second_node)
     before = build.variable("before", I32)
