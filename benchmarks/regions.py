@@ -74,18 +74,19 @@ class Peer:
         return self.measure.regionprops_table(self.find_cells(photo), photo, PROPERTIES)
 
     def count_unsplit(self, photo):
-        _, markers, mask = self.markers(photo)
-        return self.measure.regionprops_table(markers * mask, photo, PROPERTIES)
+        """Every other step, with the mask's own regions in place of the watershed's."""
+        labels = self.measure.label(self.markers(photo)[2], connectivity=1)
+        return self.measure.regionprops_table(labels, photo, PROPERTIES)
 
 
 @tw.fuse
 def _unsplit(photo):
-    _, markers, mask, count = CELLS["find_markers"](photo)
-    return markers * mask, count
+    depth, markers, mask, _ = CELLS["find_markers"](photo)
+    return *tw.label(mask), depth, markers  # what is not returned would not be computed
 
 
 def count_unsplit(photo):
-    labels, count = _unsplit(photo)
+    labels, count, *_ = _unsplit(photo)
     return tw.regions(labels, photo, count=count)
 
 
