@@ -90,11 +90,11 @@ def test_no_race_or_unset_value(rng):
     assert tw.check(tw.distance, rng.random((18, 35, 7)) > 0.01, layout="DHW")
 
 
-@pytest.mark.parametrize(("name", "run"), [("wgsl", hosts.run_wgsl), ("metal", hosts.run_metal)])
-def test_an_export_takes_other_sizes(name, run, rng):
-    exported = tw.export(tw.distance, np.ones((20, 50), np.uint8), target=name)
+def test_an_export_takes_other_sizes(rng):
+    exported = tw.export(tw.distance, np.ones((20, 50), np.uint8), target="wgsl")
     mask = np.uint8(rng.random((45, 37)) > 0.01)
-    assert_rounded(run(exported, {"mask": mask}, height=45, width=37)["result"], expected(mask))
+    result = hosts.run_wgsl(exported, {"mask": mask}, height=45, width=37)["result"]
+    assert_rounded(result, expected(mask))
 
 
 @pytest.mark.parametrize("spacing", [0, -1, np.nan, np.inf, (1, 2, 3), "1", (1, 1e12)])

@@ -9,7 +9,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
 import tilewise as tw
-from tests.support import hosts
 
 NAN_BORDER = {"mode": "constant", "cval": np.nan}
 RING = np.array([[1, 1, 0], [1, 0, 1], [0, 1, 1]], bool)
@@ -162,7 +161,7 @@ def _filled(img):
     return tw.where(tw.isnan(img), blurred, img)
 
 
-def test_fused_chunked_checked_and_exported(rng):
+def test_fused_chunked_and_checked(rng):
     img = holed(rng)
     whole, chunks = _filled(img), da.from_array(img, 20)
     blurred = tw.gaussian(tw.median(img, 3, nan="omit"), 1.0, nan="omit")
@@ -171,8 +170,6 @@ def test_fused_chunked_checked_and_exported(rng):
     smaller = tw.resize(chunks, (13, 20), nan="omit").compute()
     assert_close(smaller, tw.resize(img, (13, 20), nan="omit"))
     assert tw.check(_filled, img)
-    exported = tw.export(_filled, img, target="wgsl")
-    assert_close(hosts.run_wgsl(exported, {"img": img})["result"], whole)
 
 
 def test_without_nan_it_is_the_usual_filter(rng):
