@@ -83,6 +83,10 @@ def _ones_before(words: Any) -> tuple[Any, Any]:
     return before, counts
 
 
+def _ones_up_to(word: Any, bit: Any) -> Any:
+    return np.bitwise_count(_u32(word << _WORD - 1 - (bit & _WORD - 1)))
+
+
 def _up_to_set_bit(word: Any, number: Any) -> Any:
     """A mask of the bits up to the one that is the `number`th set in `word`, counting from 0."""
     place = 0
@@ -183,24 +187,23 @@ def _root_bits(roots: Any, count: Any) -> Any:
 
 def _label_of(run: Any, roots: Any, root_bits: Any, roots_before: Any) -> Any:
     root = _of_run(roots, run)
-    up_to = _u32(_of_run(root_bits, root, _WORD) << _WORD - 1 - (root & _WORD - 1))
-    return _i32(_of_run(roots_before, root, _WORD) + np.bitwise_count(up_to))
+    in_word = _ones_up_to(_of_run(root_bits, root, _WORD), root)
+    return _i32(_of_run(roots_before, root, _WORD) + in_word)
 
 
 @tw.stencil
 def _shared_label(words: Any, starts: Any, before: Any, *numbering: Any) -> Any:
-    """The label of a word's one run, or -1 if it has several."""
+    """The label of a word's one run, or if it has several, ~ the count of runs before it."""
     centre = _on_last_axes(words)
     word, last = words[centre], _i32(before[centre] + np.bitwise_count(starts[centre]))
     has_several = np.bitwise_count(_u32(word & ~_u32(word << 1))) > 1
-    return tw.where(has_several, -1, _label_of(last, *numbering))
+    return tw.where(has_several, ~before[centre], _label_of(last, *numbering))
 
 
 @tw.stencil
-def _labels(mask: Any, shared: Any, starts: Any, before: Any, *numbering: Any) -> Any:
+def _labels(mask: Any, shared: Any, starts: Any, *numbering: Any) -> Any:
     label = tw.where(mask[_on_last_axes(mask)], _word_of(shared), 0)
-    up_to = _u32(_word_of(starts) << _WORD - 1 - (tw.position()[-1] & _WORD - 1))
-    run = _i32(_word_of(before) + np.bitwise_count(up_to))
+    run = _i32(~label + _ones_up_to(_word_of(starts), tw.position()[-1]))
     return tw.rarely(label < 0, _label_of(run, *numbering), label)
 
 
@@ -262,7 +265,7 @@ def _label_plane(mask: Any, connectivity: tw.Const) -> Any:
     roots_before, count = _ones_before(root_bits)
     numbering = roots, root_bits, roots_before
     shared = _shared_label(runs.words, *runs.row, *numbering, mode="nearest")
-    return _labels(mask, shared, *runs.row, *numbering, mode="nearest"), count
+    return _labels(mask, shared, runs.row.starts, *numbering, mode="nearest"), count
 
 
 @tw.fuse(chunked=label_in_chunks)

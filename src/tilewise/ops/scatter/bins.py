@@ -4,16 +4,16 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tilewise.dtypes import BOOL, I32
+from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.int_math import ceiling
-from tilewise.ir.kernel import Assign, Buffer, Store
+from tilewise.ir.kernel import Assign, Break, Buffer, Store
 from tilewise.lower.builder import Builder, KernelBody, task_position
 from tilewise.lower.cpu.shuffles import ramp
 from tilewise.lower.gpu.tiling import group_position, thread_number
 from tilewise.ops.scatter import union_find
-from tilewise.ops.scatter.common import Field
+from tilewise.ops.scatter.common import Field, any_lane
 from tilewise.ops.scatter.in_parts import whole_of
 from tilewise.targets.limits import CpuLimits, Limits
 
@@ -112,11 +112,16 @@ def flatten(walk: Walk, forest: Buffer) -> KernelBody:
         if walk.threads:
             union_find.flatten(builder, forest, build.cast(number, I32))
             continue
-        parents = kernel.load(forest, number, walk.lanes, mask=mask)
-        stop = build.minimum(build.add(number, walk.lanes), walk.bins)
-        with (
-            builder.when(node("any", BOOL, (build.ne(parents, walk.numbers(number)),), lanes=1)),
-            builder.loop("node", number, stop) as each,
-        ):
-            union_find.flatten(builder, forest, build.cast(each, I32))
+        own = builder.let("own", walk.numbers(number))
+        first = kernel.load(forest, number, walk.lanes, mask=mask)
+        parents = builder.mutable("parents", build.select(mask or build.TRUE, first, own))
+        with builder.when(any_lane(build.ne(parents, own))), builder.forever():
+            # Another task may be storing these, but whatever it leaves there is an ancestor.
+            above = builder.let("above", kernel.load(forest, parents, walk.lanes, mask=mask))
+            with builder.when(
+                build.invert(any_lane(build.bit_and(mask or build.TRUE, build.ne(above, parents))))
+            ):
+                builder.add(Break())
+            builder.add(Store(forest, number, above, mask))
+            builder.add(Assign(parents, above))
     return KernelBody(builder.body)

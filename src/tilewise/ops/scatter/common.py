@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewise.dtypes import I32
+from tilewise.dtypes import BOOL, I32
 from tilewise.ir import build
-from tilewise.ir.expr import Expr
+from tilewise.ir.expr import Expr, node
 from tilewise.ir.kernel import Buffer, For, TripCount
 from tilewise.ir.traverse import walk
 from tilewise.lower.builder import Builder
@@ -20,6 +20,10 @@ class Field(NamedTuple):
 
     accumulator: Accumulator
     buffer: Buffer
+
+
+def any_lane(lanes: Expr) -> Expr:
+    return lanes if lanes.lanes == 1 else node("any", BOOL, (lanes,), lanes=1)
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ no atomics, but for a union.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tilewise.dtypes import BOOL, I32
+from tilewise.dtypes import I32
 from tilewise.ir import build, kernel
-from tilewise.ir.expr import Expr, node
+from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Break, Buffer, Store
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
@@ -17,7 +17,7 @@ from tilewise.lower.cpu.shuffles import ramp, shuffle
 from tilewise.lower.pointwise import CpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.scatter import union_find
-from tilewise.ops.scatter.common import Field, repeating
+from tilewise.ops.scatter.common import Field, any_lane, repeating
 from tilewise.ops.scatter.schedule import PIECE, CpuScatter
 from tilewise.schedule.schedules import Block
 
@@ -78,10 +78,6 @@ def lower(
     return KernelBody(builder.body, tuple(combiner.spilled.values()))
 
 
-def _any(lanes: Expr) -> Expr:
-    return lanes if lanes.lanes == 1 else node("any", BOOL, (lanes,), lanes=1)
-
-
 def _across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
     while half := vector.lanes // 4 * 2:
         vector = combine(shuffle([vector], range(half)), shuffle([vector], range(half, 2 * half)))
@@ -120,7 +116,7 @@ class _Combiner:
                 self._combine(numbers, kernel.lane(numbers, 0), values, build.TRUE, True)
                 continue
             are_kept = builder.let("are_kept", build.le(0, numbers))
-            with builder.when(_any(are_kept)):
+            with builder.when(any_lane(are_kept)):
                 if self.schedule.is_union:
                     self._join(numbers, values[0])
                 else:
@@ -172,7 +168,7 @@ class _Combiner:
         readers = self._spill(
             build.add(numbers, self.ways) if self.schedule.ways > 1 else numbers, *terms
         )
-        with builder.when(_any(build.ne(numbers, one))) as otherwise:
+        with builder.when(any_lane(build.ne(numbers, one))) as otherwise:
             if unrolled:
                 for each in range(lanes):
                     self._update(*(read(build.const(each, I32)) for read in readers))
