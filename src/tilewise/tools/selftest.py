@@ -15,7 +15,7 @@ from tilewise.runtime.apple.mlx import mlx_device
 from tilewise.runtime.apple.mps import mps_device
 from tilewise.runtime.device import Device
 from tilewise.runtime.devices import find_device
-from tilewise.tools import reference, resampling_reference
+from tilewise.tools import analysis_reference, reference, resampling_reference
 
 _ARGUMENTS: dict[str, Any] = {
     "sigma": 1.5,
@@ -93,10 +93,82 @@ def _filter(name: str, exact: Any, gives: str | None = None, **changes: Any) -> 
     )
 
 
+def _mask(img: Any) -> Any:
+    return img > 110
+
+
+def _markers(img: Any) -> Any:
+    return (img.astype(np.int32) - 250) * (img >= 251)
+
+
+class Analysis(NamedTuple):
+    """Work on a whole grey image, as a function to fuse, and in NumPy."""
+
+    function: Callable[[Any], Any]
+    exact: Callable[[Any], Any]
+    dtype: str = "uint8"
+    is_striped: bool = False
+
+    def image(self, shape: tuple[int, int] = (23, 70)) -> Any:
+        return _image(self.dtype, shape)[[0] * shape[0] if self.is_striped else slice(None)]
+
+    def case(self) -> Case:
+        def run(device: Any) -> Any:
+            return tw.fuse(self.function)(self.image(), device=device)
+
+        return Case(self.dtype, run, functools.cache(lambda: np.asarray(self.exact(self.image()))))
+
+
+ANALYSES = {
+    "argwhere": Analysis(
+        lambda img: tw.argwhere(_mask(img), size=99), lambda img: np.argwhere(_mask(img))[:99]
+    ),
+    "canny": Analysis(
+        lambda img: tw.canny(img, 100, 300),
+        functools.partial(analysis_reference.canny_of_stripes, high=300),
+        is_striped=True,
+    ),
+    "clahe": Analysis(
+        lambda img: tw.clahe(img, 0, (1, 1)), analysis_reference.unclipped_clahe_of_one_tile
+    ),
+    "distance": Analysis(
+        lambda img: tw.distance(img > 5), lambda img: analysis_reference.distance(img > 5)
+    ),
+    "equalize": Analysis(lambda img: tw.equalize(img), analysis_reference.equalize),
+    "fill_holes": Analysis(
+        lambda img: tw.fill_holes(_mask(img)), lambda img: analysis_reference.fill_holes(_mask(img))
+    ),
+    "histogram": Analysis(
+        lambda img: tw.histogram(img, 5000, (0, 250)),
+        lambda img: np.histogram(img, 5000, (0, 250))[0],
+        "float32",
+    ),
+    "label": Analysis(
+        lambda img: tw.label(_mask(img))[0], lambda img: analysis_reference.label(_mask(img))
+    ),
+    "otsu": Analysis(lambda img: tw.otsu(img), analysis_reference.otsu),
+    "quantile": Analysis(
+        lambda img: tw.quantile(img, 0.3), lambda img: np.quantile(img, 0.3), "float32"
+    ),
+    "reconstruct": Analysis(
+        lambda img: tw.reconstruct(tw.cast(img - 40, np.uint8), img),
+        lambda img: analysis_reference.reconstruct(np.maximum(img, 40) - 40, img),
+    ),
+    "regions": Analysis(
+        lambda img: tw.regions(img.astype(np.int32) >> 5, img, count=7)["mean"],
+        lambda img: np.array([img[img // 32 == each + 1].mean() for each in range(7)]),
+        "float32",
+    ),
+    "watershed": Analysis(
+        lambda img: tw.watershed(img, _markers(img)),
+        lambda img: analysis_reference.watershed(img, _markers(img)),
+        "float32",
+    ),
+}
 LIBRARY_ARGUMENTS = {
     name: {n: _ARGUMENTS[n] for n in function.definition.signature.parameters if n in _ARGUMENTS}
     for name in library.__all__
-    if isinstance(function := getattr(library, name), tw.Function)
+    if isinstance(function := getattr(library, name), tw.Function) and name not in ANALYSES
 } | {"gaussian": {"sigma": _ARGUMENTS["sigma"]}, "resize": {"shape": (23, 101)}}
 
 
@@ -296,6 +368,7 @@ CASES: dict[str, list[Case]] = {
     "sobel": _filter("sobel", reference.sobel, _FLOAT),
     "unsharp": _filter("unsharp", reference.unsharp),
     "warp": _filter("warp", resampling_reference.warp),
+    **{name: [each.case()] for name, each in ANALYSES.items()},
     "large medians": _filter("median", _square(np.median), images=_GREY, size=35),
     "sweeps": _on_images(
         _cheapest,
@@ -351,7 +424,7 @@ def disagreement(case: Case, device: Any) -> str | None:
     else:
         wrong = result != wanted
         # A float that differs in its last bit may round to the next integer, but rarely.
-        if wrong.mean() < 0.01:
+        if wrong.mean() < 0.01 and wanted.dtype.kind != "b":
             wrong &= np.maximum(result, wanted) - np.minimum(result, wanted) != 1
     if not wrong.any():
         return None
