@@ -155,7 +155,7 @@ def test_these_compile(device, layout, source):
         ("HWC", "sorted(x)", 'np.unstack(img, axis="C")'),
         ("W", "any(x)", "img.sum()"),
         ("HWC", "np.sort(x, axis=0)", "before the call"),
-        ("HW", "np.percentile(x, 99)", "before the call"),
+        ("HW", "np.prod(x)", "before the call"),
         ("HW", "x.max(axis=2)", 'axis="C"'),
         ("HW", "x.sum('D')", "no axis 'D'"),
         ("HW", "x * w", "grey[..., None]"),

@@ -24,16 +24,17 @@ def difference(a, b):
     return abs(a.astype(float) - b).max()
 
 
-@pytest.mark.parametrize("dtype", ["i2", "f4"])
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_otsu_is_scikit_images(device, dtype):
     for img in pictures((40, 70), dtype):
-        img = img // 64 - 99 if dtype == "i2" else img
         found = tw.otsu(img, device=device)
         assert found.dtype == dtype and found == threshold_otsu(img)
 
 
 def test_otsu_of_wide_integers_and_of_nan():
     img = pictures((40, 70), "u1")[1]
+    deep = pictures((40, 70), "i2")[1] // 64 - 99
+    assert tw.otsu(deep) == threshold_otsu(deep)
     assert tw.otsu(img.astype("i4") - 2**30) == threshold_otsu(img) - 2**30
     spread = img.astype("i4") << 20
     assert ((spread > tw.otsu(spread)) == (img > threshold_otsu(img))).all()

@@ -37,7 +37,8 @@ def otsu(img: Any, *, keepdims: tw.Const = False) -> Any:
 
     It is scikit-image's `threshold_otsu`. Floats are counted in 256 bins over their finite values.
     Integers have a bin each, but share them if they span more than 65,536 values. A flat image
-    gives its value. With `keepdims`, the result broadcasts over the image.
+    gives its value. A near tie may go the other way on a device without float64. With
+    `keepdims`, the result broadcasts over the image.
 
     >>> otsu(np.array([[10, 12, 90], [11, 95, 200]], np.uint8))
     array(12, dtype=uint8)
@@ -128,8 +129,8 @@ def _equalizing(totals: tw.Table, count: tw.Const) -> Any:
 
     def curve(total: Any) -> Any:
         darkest = 0
-        for bit in reversed(range(count.bit_length() - 1)):
-            darkest += (total(darkest + (1 << bit) - 1) == 0) << bit
+        for shift in reversed(range(0, count.bit_length() - 1, 4)):  # few loads wait for others
+            darkest += sum(total(darkest + (n << shift) - 1) == 0 for n in range(1, 16)) << shift
         others = total(count - 1) - total(darkest)
         spread = tw.maximum(total(level) - total(darkest), 0) * ((count - 1) / others)
         return tw.where(others == 0, level, spread)
@@ -192,22 +193,23 @@ def _clipped(counts: Any, share: tw.Table, tile: tw.Shape) -> Any:
     return tw.minimum(counts, tw.maximum(limit, 1))
 
 
+def _on_curve(total: Any, number: Any, level: Any, tile: Any, count: int) -> Any:
+    """A tile's result for a level, after what was clipped is shared out as OpenCV does."""
+    first = number * count
+    before = tw.where(number == 0, 0, total(first - 1))
+    kind = total(0).dtype
+    area = kind.type(math.prod(tile))
+    excess = area - (total(first + count - 1) - before)
+    each, rest = excess // count, (excess % count).astype(np.uint16)
+    extra = tw.minimum(_quotient(level, _quotient(count, tw.maximum(rest, 1))) + 1, rest)
+    below = total(first + level) - before + each * (level + 1) + extra
+    return below.astype(kind) * ((count - 1) / area)
+
+
 @tw.stencil
 def _tile_curves(totals: tw.Table, tile: tw.Shape, count: tw.Const) -> Any:
-    """Each tile's curve, after what was clipped is shared out as OpenCV does."""
-    at, area = tw.position()[-1], totals.dtype.type(math.prod(tile))
-    level = at % count
-
-    def curve(total: Any) -> Any:
-        before = tw.where(at < count, 0, total(at - level - 1))
-        excess = area - (total(at - level + count - 1) - before)
-        each, rest = excess // count, (excess % count).astype(np.uint16)
-        extra = tw.minimum(_quotient(level, _quotient(count, tw.maximum(rest, 1))) + 1, rest)
-        return (total(at) - before + each * (level + 1) + extra).astype(totals.dtype) * (
-            (count - 1) / area
-        )
-
-    return _by_channel(totals, curve)
+    number, level = divmod(tw.position()[-1], count)
+    return _by_channel(totals, lambda total: _on_curve(total, number, level, tile, count))
 
 
 def _sides(rank: int) -> list[tuple[int, ...]]:
@@ -216,13 +218,17 @@ def _sides(rank: int) -> list[tuple[int, ...]]:
 
 
 @tw.stencil
-def _packed(curves: tw.Table, grid: tw.Const) -> Any:
+def _corner_curves(totals: tw.Table, tile: tw.Shape, grid: tw.Const) -> Any:
     """For each corner, a word with the bytes of its four tiles. A pixel then needs one gather."""
     corner, level = divmod(tw.position()[-1], _BYTE)
     row, column = divmod(corner, grid[1] + 1)
     tiles = [_nearest_tile((row + dy, column + dx), grid) for dy, dx in _sides(2)]
-    entries = [curves[0, each * _BYTE + level].astype(np.uint32) for each in tiles]
-    return entries[0] | entries[1] << 8 | entries[2] << 16 | entries[3] << 24
+
+    def word(total: Any) -> Any:
+        found = [tw.cast(_on_curve(total, n, level, tile, _BYTE), np.uint8) for n in tiles]
+        return sum(each.astype(np.uint32) << 8 * byte for byte, each in enumerate(found))
+
+    return _by_channel(totals, word)
 
 
 @tw.stencil
@@ -282,8 +288,10 @@ def clahe(img: Any, clip_limit: float = 2.0, grid: tw.Const = (8, 8)) -> Any:
     share = tw.precompute(_share_of_a_bin, clip_limit, count)
     kind = np.int32 if tw.decide(max(padded or img.shape) <= 1 << 30 // len(grid)) else np.int64
     totals = tw.scan(_clipped(counts, share, tile), axis=-1, dtype=kind)
-    curves = _tile_curves(totals, tile, count, shape=binning.row_of(length), dtype=_curve_type(img))
-    if curves.dtype == np.uint8 and len(grid) == 2:
-        corners = math.prod(n + 1 for n in grid)
-        curves = _packed(curves, grid, shape=(1, corners * count), dtype=np.uint32)
+    if _curve_type(img) == np.uint8 and len(grid) == 2:
+        row = 1, math.prod(n + 1 for n in grid) * count
+        curves = _corner_curves(totals, tile, grid, shape=row, dtype=np.uint32)
+    else:
+        row = binning.row_of(length)
+        curves = _tile_curves(totals, tile, count, shape=row, dtype=_curve_type(img))
     return _in_type_of(img, _blended(levels, curves, tile, grid, count), count)

@@ -23,7 +23,7 @@ def _listed(axis: Any) -> list[Any]:
 def _any_rank(options: dict[str, Any], axis: Any, tile: Any = None) -> dict[str, Any]:
     """A call needs a layout only if it names axes by letter, or has tiles."""
     is_spatial = tile is not None or any(isinstance(each, str) for each in _listed(axis))
-    return options if is_spatial or options.get("layout") else options | {"layout": "...HW"}
+    return options if is_spatial or options.get("layout") else options | {"layout": "..."}
 
 
 def _typed(types: Any, *ends: Any) -> list[Any]:

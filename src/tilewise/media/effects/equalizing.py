@@ -30,7 +30,7 @@ def _with_luma(colours: Any, old: Any, new: Any) -> Any:
     chroma = colours - old
     room = tw.where(chroma > 0, 1 - new, new)
     shares = tw.where(abs(chroma) > room, room / abs(chroma), 1)
-    return new + chroma * shares.min(axis=_CHANNELS, keepdims=True)
+    return tw.clip(new + chroma * shares.min(axis=_CHANNELS, keepdims=True), 0, 1)
 
 
 @tw.fuse
