@@ -59,9 +59,8 @@ def _histogram(
     with_edges: tw.Const = False,
 ) -> Any:
     x, is_present, found = binning.whole_image("histogram", img), True, None
-    is_known = edges is None and (
-        np.ndim(bins) or not (low is None or any(map(_is_image, (low, high))))
-    )
+    has_range = low is not None and not (_is_image(low) or _is_image(high))
+    is_known = has_range or isinstance(bins, np.ndarray)
     method, kind, ends = None, binning.numpy_type(x), (types, low, high)
     if is_known:
         method, count, *tables = tw.precompute(_bins_for, kind, tw.float_type(), bins, *ends)

@@ -62,11 +62,6 @@ def _by_sorting(x: Any, bits: int, axes: tuple[int, ...]) -> tuple[Any, _Selecto
     return sum(map(tw.isnan, values)), lambda low, high: (at(low), at(high))
 
 
-def _open(count: int, size: Any) -> Any:
-    """`count`, as a size that is not compiled in. A few bins would else be unrolled as channels."""
-    return count - 1 + tw.minimum(size, 1)
-
-
 def _by_digits(x: Any, bits: int, axes: tuple[int, ...]) -> tuple[Any, _Selector]:
     key, size = keys.key_of(x, x.dtype), np.size(x, axes)
     widest = next(width for least, width in _DIGIT_BITS.items() if tw.decide(size >= least))
@@ -74,7 +69,7 @@ def _by_digits(x: Any, bits: int, axes: tuple[int, ...]) -> tuple[Any, _Selector
     shifts = [bits * each // passes for each in range(passes, -1, -1)]
     digits = 1 << (bits - shifts[1])
     leading = tw.where(tw.isnan(x), digits, (key >> shifts[1]).astype(np.uint16))
-    first = tw.scatter(1, leading, _open(digits + 1, size), axis=axes)
+    first = tw.scatter(1, leading, digits + 1, axis=axes)
     later = tuple(axis + 1 for axis in axes)
 
     def narrowed(totals: Any, prefix: Any, rank: Any) -> tuple[Any, Any]:
@@ -95,7 +90,7 @@ def _by_digits(x: Any, bits: int, axes: tuple[int, ...]) -> tuple[Any, _Selector
             count = 1 << (above - below)
             digit = (each >> below & (count - 1)).astype(np.uint16)
             index = tw.where(each >> above == np.expand_dims(prefix, later), digit, -1)
-            totals = tw.scan(tw.scatter(1, index, _open(count, size), axis=later), axis=-1)
+            totals = tw.scan(tw.scatter(1, index, count, axis=later), axis=-1)
             prefix = prefix[..., None].astype(np.uint64)
         found, upper = (narrowed(totals, prefix, rank + step)[0] for step in (0, high - low))
         if passes == 1:
