@@ -6,16 +6,27 @@ from typing import Any
 from tilewise.api.decorators import method
 from tilewise.call.function import Function
 from tilewise.call.wrappers import MethodBody
+from tilewise.errors import ArgumentError, ArgumentTypeError
 from tilewise.language.core.axes import has_letters
+from tilewise.language.core.values import is_symbolic
 from tilewise.language.definition import Const, Shape
 from tilewise.ops.scatter import trace
+from tilewise.runtime.interop.frameworks import is_array
 
 
 def _scatter(
-    *arrays: Any, shape: Shape, indices: Const, op: Const, axis: Const, tile: Const
+    values: Any,
+    index: Any,
+    repeats: Any,
+    *more: Any,
+    shape: Shape,
+    more_values: Const,
+    op: Const,
+    axis: Const,
+    tile: Const,
 ) -> Any:
-    *operands, repeats = arrays
-    return trace.scatter(operands[indices:], operands[:indices], shape, op, axis, tile, repeats)
+    values, index = (values, *more[:more_values]), (index, *more[more_values:])
+    return trace.scatter(values, index, shape, op, axis, tile, repeats)
 
 
 _scatter.__name__ = "scatter"
@@ -56,11 +67,25 @@ def scatter(
     >>> tw.scatter(np.array([3, 4]), np.array([1, 3]), 5, "union")
     array([0, 1, 2, 1, 1], dtype=int32)
     """
-    indices = index if isinstance(index, tuple) else (index,)
-    each = values if isinstance(values, tuple) else (values,)
-    op = (op,) * len(each) if isinstance(values, tuple) and not isinstance(op, tuple) else op
+    if any(isinstance(each, tuple) and not each for each in (values, index)):
+        raise ArgumentError("scatter: values and index cannot be empty tuples")
+    arrays = [each if isinstance(each, tuple) else (each,) for each in (values, index)]
+    if not any(is_array(each) or is_symbolic(each) for each in (*arrays[0], *arrays[1], repeats)):
+        raise ArgumentTypeError("scatter: index or values must be an array, unless repeats is")
+    op = (op,) * len(values) if isinstance(values, tuple) and not isinstance(op, tuple) else op
     shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    stated = {"shape": shape, "indices": len(indices), "op": op, "axis": axis, "tile": tile}
+    stated = {
+        "shape": shape,
+        "more_values": len(arrays[0]) - 1,
+        "op": op,
+        "axis": axis,
+        "tile": tile,
+    }
     if tile is None and not has_letters(axis):
         options["layout"] = options.get("layout") or "..."
-    return (yield functools.partial(_FUNCTION, *indices, *each, repeats, **stated, **options))
+    (values, *more), (index, *others) = arrays
+    return (
+        yield functools.partial(
+            _FUNCTION, values, index, repeats, *more, *others, **stated, **options
+        )
+    )

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,3 +105,23 @@ def checked_number(
         span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise tw.ArgumentError(f"{name} must be finite and {span}, not {value!r}")
     return int(value) if whole else float(value)
+
+
+def checked_connectivity(img: Any, connectivity: Any) -> int:
+    rank = len(spatial_axes(img))
+    if isinstance(connectivity, numbers.Integral) and int(connectivity) > max(rank, 3):
+        raise tw.ArgumentError(
+            f"connectivity counts the axes on which neighbours may differ, from 1 to {rank}, and "
+            f"cannot be {connectivity}; in a plane, 1 gives four neighbours and 2 gives eight"
+        )
+    return int(checked_number("connectivity", connectivity, 1, whole=True))
+
+
+def on_each_channel(function: Callable[..., Any], *images: Any) -> Any:
+    """`function`, which takes images without channels and returns a tuple of such."""
+    if "C" not in images[0].layout:
+        return function(*images)
+    results = zip(
+        *map(function, *(np.unstack(each, axis=CHANNELS) for each in images)), strict=True
+    )
+    return tuple(np.stack(each, axis=CHANNELS) for each in results)

@@ -70,6 +70,8 @@ def canny(img: Any, low: Any, high: Any, sigma: float | tw.Table = 0) -> Any:
     array([[0, 1, 0, 0, 0],
            [0, 1, 0, 0, 0]])
     """
+    if any(each is None or isinstance(each, str | tuple) for each in (low, high)):
+        raise tw.ArgumentTypeError(f"low and high must be numbers, not {low!r} and {high!r}")
     axes = spatial_axes(img)
     smooth = gaussian(img, sigma, dtype=img.dtype) * 1.0
     magnitude, *gradient = _steepest(*(sobel(smooth, axis) for axis in axes))

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import spatial_axes
-from tilewise.library.labels import _connectivity, _on_each_channel, seeded_components
+from tilewise.library.common import checked_connectivity, on_each_channel, spatial_axes
+from tilewise.library.labels import seeded_components
 from tilewise.library.paths import (
     FAR,
     Paths,
@@ -50,12 +50,10 @@ def _key_as_float(keys: Any, sign: tw.Const) -> Any:
     return tw.where(key * sign < 0, -size, size)
 
 
-def _rank_of(*images: Any) -> int:
-    """Refuses numbers."""
-    for each in images:
-        if not np.ndim(each):
-            raise tw.ArgumentTypeError("expected an image, not a number or None")
-    return len(spatial_axes(images[0]))
+def _require_images(**images: Any) -> None:
+    for name, each in images.items():
+        if not getattr(each, "is_whole", False):
+            raise tw.ArgumentTypeError(f"{name} must be an image, not a number")
 
 
 def _is_float(dtype: Any) -> bool:
@@ -94,15 +92,16 @@ def reconstruct(
     """
     if method not in ("dilation", "erosion"):
         raise tw.ArgumentError(f'method is "dilation" or "erosion", not {method!r}')
-    rank = _rank_of(seed, mask)
-    steps = _connectivity(mask, rank if connectivity is None else connectivity)
+    _require_images(seed=seed, mask=mask)
+    rank = len(spatial_axes(mask))
+    steps = checked_connectivity(mask, rank if connectivity is None else connectivity)
     dtype = mask.dtype if seed.dtype == mask.dtype else _common_type(seed.dtype, mask.dtype)
     sign = 1 if method == "erosion" else -1
     if dtype.kind == "b":
         seed, mask = (seed, mask) if sign < 0 else (~seed, ~mask)
         seed = seed & mask
         mask = mask | seed  # which broadcasts it
-        (kept,) = _on_each_channel(lambda a, b: (seeded_components(a, b, steps),), mask, seed)
+        (kept,) = on_each_channel(lambda a, b: (seeded_components(a, b, steps),), mask, seed)
         return kept if sign < 0 else ~kept
     ground = _keys(mask, dtype, sign)
     first = tw.cast(np.maximum(_keys(seed, dtype, sign), ground), ground.dtype)
@@ -254,8 +253,8 @@ def watershed(img: Any, markers: Any, mask: Any = None, connectivity: tw.Const =
     >>> watershed(np.array([0, 1, 5, 2, 2, 2, 2, 2]), np.int32([1, 0, 0, 2, 0, 0, 0, 3]))
     array([1, 1, 1, 2, 2, 2, 3, 3], dtype=int32)
     """
-    _rank_of(img, markers, img if mask is None else mask)
-    steps = _connectivity(img, connectivity)
+    _require_images(img=img, markers=markers, mask=img if mask is None else mask)
+    steps = checked_connectivity(img, connectivity)
     if _is_float(markers.dtype):
         raise tw.ArgumentTypeError(f"markers must hold integers, not {markers.dtype}")
     inside = np.ones_like(markers, bool) if mask is None else mask != 0

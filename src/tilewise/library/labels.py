@@ -7,54 +7,30 @@ numbered from 1 in C order. Those that touch are joined by one scatter, however 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.bits import (
+    WORD,
+    from_the_left,
+    i32,
+    on_last_axes,
+    ones_before,
+    ones_up_to,
+    packed,
+    u32,
+    unpacked,
+    up_to_set_bit,
+    word_of,
+)
 from tilewise.library.chunked_labels import label_in_chunks
-from tilewise.library.common import CHANNELS, checked_number, spatial_axes
+from tilewise.library.common import CHANNELS, checked_connectivity, on_each_channel, spatial_axes
 
-_WORD = 32
 _FOREST_WIDTH = 1024
 """The runs lie in rows of this many, so that no axis of a large image's forest is too long."""
-
-
-def _u32(value: Any) -> Any:
-    return value.astype(np.uint32)
-
-
-def _i32(value: Any) -> Any:
-    return value.astype(np.int32)
-
-
-def _on_last_axes(img: Any, *values: Any, others: Any = 0) -> tuple[Any, ...]:
-    return (*[others] * len(img.shape), *values)[-len(img.shape) :]
-
-
-@tw.stencil
-def _shifted_into_place(parts: Any, bits: tw.Const, count: tw.Const) -> Any:
-    part, shift = parts[_on_last_axes(parts)], (tw.position()[-1] & count - 1) * bits
-    return part << shift if bits > 1 else tw.where(part, 1 << shift, 0)
-
-
-def packed(mask: Any) -> Any:
-    """Each 32 pixels of a row as the bits of a uint32, the first lowest."""
-    for bits, count, dtype in (1, 8, np.uint8), (8, 4, np.uint32):  # bytes fill a vector best
-        parts = _shifted_into_place(mask, bits, count).astype(dtype)
-        mask = tw.tile_reduce(parts, _on_last_axes(mask, count, others=1), "or")
-    return mask
-
-
-def _word_of(words: Any) -> Any:
-    *others, x = tw.position()
-    return words.at(*others, x // _WORD)
-
-
-@tw.stencil
-def _unpacked(words: Any) -> Any:
-    return _word_of(words) >> (tw.position()[-1] & _WORD - 1) & 1 != 0
 
 
 @tw.stencil
@@ -62,38 +38,8 @@ def _row(words: Any, offset: tw.Const) -> Any:
     return words[(*offset, 0)]
 
 
-@tw.stencil
-def _from_the_left(words: Any, offset: tw.Const = ()) -> Any:
-    """Each bit's left neighbour, in the row at `offset`."""
-    own, before = (words[_on_last_axes(words, *offset, dx)] for dx in (0, -1))
-    return _u32(_u32(own << 1) | before >> _WORD - 1)
-
-
 def _starts_of(words: Any, offset: tuple[int, ...] = ()) -> Any:
-    return _u32((_row(words, offset) if offset else words) & ~_from_the_left(words, offset))
-
-
-def _ones_before(words: Any) -> tuple[Any, Any]:
-    """How many bits are set in the words before each in C order, and in all."""
-    counts, before = np.bitwise_count(words), 0
-    for axis in spatial_axes(words)[::-1]:
-        running = tw.scan(counts, "sum", axis, dtype=np.int32)
-        before = _i32(before + running - counts)
-        counts = running[(*[slice(None)] * axis, slice(-1, None))]
-    return before, counts
-
-
-def _ones_up_to(word: Any, bit: Any) -> Any:
-    return np.bitwise_count(_u32(word << _WORD - 1 - (bit & _WORD - 1)))
-
-
-def _up_to_set_bit(word: Any, number: Any) -> Any:
-    """A mask of the bits up to the one that is the `number`th set in `word`, counting from 0."""
-    place = 0
-    for step in (16, 8, 4, 2, 1):
-        below = np.bitwise_count(_u32(word << _WORD - step - place))
-        place = tw.where(below <= number, place + step, place)
-    return _u32(np.uint32(0xFFFFFFFF) >> _WORD - 1 - place)
+    return u32((_row(words, offset) if offset else words) & ~from_the_left(words, offset))
 
 
 class _Row(NamedTuple):
@@ -103,7 +49,7 @@ class _Row(NamedTuple):
     before: Any
 
     def run_at(self, bits_up_to: Any) -> Any:
-        return _i32(self.before + np.bitwise_count(self.starts & bits_up_to))
+        return i32(self.before + np.bitwise_count(self.starts & bits_up_to))
 
 
 def _forest_position(forest: Any, number: Any) -> tuple[Any, ...]:
@@ -112,7 +58,7 @@ def _forest_position(forest: Any, number: Any) -> tuple[Any, ...]:
 
 def _of_run(forest: Any, number: Any, packing: int = 1) -> Any:
     *row, column = _forest_position(forest, number)
-    return forest.at(*_on_last_axes(forest, *row, column // packing))
+    return forest.at(*on_last_axes(forest, *row, column // packing))
 
 
 class _Runs:
@@ -121,15 +67,15 @@ class _Runs:
     def __init__(self, words: Any, shape: Sequence[Any], connectivity: int) -> None:
         self.words, self._shape, self._connectivity = words, shape, connectivity
         starts = _starts_of(words)
-        before, self.count = _ones_before(starts)
+        before, self.count = ones_before(starts)
         self.row = _Row(starts, before)
 
     def _contacts(self, offset: tuple[int, ...]) -> Any:
         """A bit where each run first touches one of the row at `offset`."""
         own, other = self.words, _row(self.words, offset)
         if np.count_nonzero(offset) < self._connectivity:
-            own, other = own | _from_the_left(own), other | _from_the_left(self.words, offset)
-        return _u32((self.row.starts | _starts_of(self.words, offset)) & own & other)
+            own, other = own | from_the_left(own), other | from_the_left(self.words, offset)
+        return u32((self.row.starts | _starts_of(self.words, offset)) & own & other)
 
     def roots(self, seeds: Any = None) -> Any:
         """For each run, the first of its component; or 0 if that has a bit of `seeds`."""
@@ -140,7 +86,7 @@ class _Runs:
             if each < (0,) * (rank - 1) and np.count_nonzero(each) <= self._connectivity
         ]
         if seeds is not None or not links:
-            firsts = _u32(self.words & 0) if seeds is None else _starts_of(_u32(seeds & self.words))
+            firsts = u32(self.words & 0) if seeds is None else _starts_of(u32(seeds & self.words))
             links.append((firsts, _Row(0, 0)))
         counts = [np.bitwise_count(bits) for bits, _ in links]
 
@@ -156,11 +102,11 @@ class _Runs:
                     )
                 )
                 row = _Row(*parts)
-            return _up_to_set_bit(bits, rest), row
+            return up_to_set_bit(bits, rest), row
 
         def one_end(number: Any) -> Any:
             position = _forest_position(self.words, own.run_at(link(number)[0]))
-            return _on_last_axes(self.words, *position)
+            return on_last_axes(self.words, *position)
 
         def other_end(number: Any) -> Any:
             bits_up_to, row = link(number)
@@ -177,65 +123,50 @@ class _Runs:
 def _root_bits(roots: Any, count: Any) -> Any:
     """A word with a bit for each of 32 runs that is the first of its component."""
     *others, x = tw.position()
-    first = _i32((others[-1] * _FOREST_WIDTH if others else 0) + x * _WORD)
+    first = i32((others[-1] * _FOREST_WIDTH if others else 0) + x * WORD)
     bits, bit = np.uint32(0), int(first == 0)
-    while bit < min(count.at(*_on_last_axes(count)) + 1 - first, _WORD):
-        bits = _u32(bits | (_of_run(roots, first + bit) == first + bit) << bit)
+    while bit < min(count.at(*on_last_axes(count)) + 1 - first, WORD):
+        bits = u32(bits | (_of_run(roots, first + bit) == first + bit) << bit)
         bit += 1
     return bits
 
 
 def _label_of(run: Any, roots: Any, root_bits: Any, roots_before: Any) -> Any:
     root = _of_run(roots, run)
-    in_word = _ones_up_to(_of_run(root_bits, root, _WORD), root)
-    return _i32(_of_run(roots_before, root, _WORD) + in_word)
+    in_word = ones_up_to(_of_run(root_bits, root, WORD), root)
+    return i32(_of_run(roots_before, root, WORD) + in_word)
 
 
 @tw.stencil
 def _shared_label(words: Any, starts: Any, before: Any, *numbering: Any) -> Any:
     """The label of a word's one run, or if it has several, ~ the count of runs before it."""
-    centre = _on_last_axes(words)
-    word, last = words[centre], _i32(before[centre] + np.bitwise_count(starts[centre]))
-    has_several = np.bitwise_count(_u32(word & ~_u32(word << 1))) > 1
+    centre = on_last_axes(words)
+    word, last = words[centre], i32(before[centre] + np.bitwise_count(starts[centre]))
+    has_several = np.bitwise_count(u32(word & ~u32(word << 1))) > 1
     return tw.where(has_several, ~before[centre], _label_of(last, *numbering))
 
 
 @tw.stencil
 def _labels(mask: Any, shared: Any, starts: Any, *numbering: Any) -> Any:
-    label = tw.where(mask[_on_last_axes(mask)], _word_of(shared), 0)
-    run = _i32(~label + _ones_up_to(_word_of(starts), tw.position()[-1]))
+    label = tw.where(mask[on_last_axes(mask)], word_of(shared), 0)
+    run = i32(~label + ones_up_to(word_of(starts), tw.position()[-1]))
     return tw.rarely(label < 0, _label_of(run, *numbering), label)
 
 
 @tw.stencil
 def _runs_joined_to_0(words: Any, starts: Any, before: Any, roots: Any) -> Any:
-    centre = _on_last_axes(words)
+    centre = on_last_axes(words)
     rest, kept = words[centre], np.uint32(0)
-    run = _i32(before[centre] + 1 - (rest & ~starts[centre] & 1))  # one may go on from the left
+    run = i32(before[centre] + 1 - (rest & ~starts[centre] & 1))  # one may go on from the left
     while rest != 0:
-        later = _u32(rest & _u32((rest | _u32(rest - 1)) + 1))
-        kept = _u32(tw.where(_of_run(roots, run) == 0, kept | rest ^ later, kept))
-        rest, run = later, _i32(run + 1)
+        later = u32(rest & u32((rest | u32(rest - 1)) + 1))
+        kept = u32(tw.where(_of_run(roots, run) == 0, kept | rest ^ later, kept))
+        rest, run = later, i32(run + 1)
     return kept
-
-
-def _connectivity(mask: Any, connectivity: Any) -> int:
-    rank = len(spatial_axes(mask))
-    return int(checked_number("connectivity", connectivity, 1, max(rank, 3), whole=True))
 
 
 def _is_empty(mask: Any) -> bool:
     return any(tw.decide(each == 0) for each in mask.shape)
-
-
-def _on_each_channel(function: Callable[..., Any], *images: Any) -> Any:
-    """`function`, which takes images without channels and returns a tuple of such."""
-    if "C" not in images[0].layout:
-        return function(*images)
-    results = zip(
-        *map(function, *(np.unstack(each, axis=CHANNELS) for each in images)), strict=True
-    )
-    return tuple(np.stack(each, axis=CHANNELS) for each in results)
 
 
 @tw.fuse(mode="constant", cval=0)
@@ -253,7 +184,7 @@ def seeded_components(mask: Any, seeds: Any, connectivity: int) -> Any:
     kept = _seeded(
         *np.unstack(both, axis=CHANNELS), mask.shape, connectivity, mode="constant", cval=0
     )
-    return _unpacked(kept, shape=mask.shape, mode="nearest")
+    return unpacked(kept, shape=mask.shape, mode="nearest")
 
 
 @tw.fuse
@@ -261,8 +192,8 @@ def _label_plane(mask: Any, connectivity: tw.Const) -> Any:
     runs = _Runs(packed(mask), mask.shape, connectivity)
     roots = runs.roots()
     *rows, width = roots.shape
-    root_bits = _root_bits(roots, runs.count, shape=(*rows, width // _WORD), mode="nearest")
-    roots_before, count = _ones_before(root_bits)
+    root_bits = _root_bits(roots, runs.count, shape=(*rows, width // WORD), mode="nearest")
+    roots_before, count = ones_before(root_bits)
     numbering = roots, root_bits, roots_before
     shared = _shared_label(runs.words, *runs.row, *numbering, mode="nearest")
     return _labels(mask, shared, runs.row.starts, *numbering, mode="nearest"), count
@@ -280,12 +211,12 @@ def label(mask: Any, connectivity: tw.Const = 1) -> Any:
            [1, 0, 0],
            [0, 3, 3]], dtype=int32), array(3, dtype=int32))
     """
-    steps = _connectivity(mask, connectivity)
+    steps = checked_connectivity(mask, connectivity)
     axes = tuple(spatial_axes(mask))
     if _is_empty(mask):
-        return np.zeros_like(mask, np.int32), _i32(np.count_nonzero(mask, axis=axes))
+        return np.zeros_like(mask, np.int32), i32(np.count_nonzero(mask, axis=axes))
     one = functools.partial(_label_plane, connectivity=steps, mode="constant", cval=0)
-    labels, counts = _on_each_channel(one, mask != 0)
+    labels, counts = on_each_channel(one, mask != 0)
     return labels, np.squeeze(counts, axis=tuple(spatial_axes(counts)))
 
 
@@ -303,9 +234,9 @@ def fill_holes(mask: Any, connectivity: tw.Const = 1) -> Any:
     >>> fill_holes(np.array([0, 1, 0, 0, 1, 0]))
     array([False,  True,  True,  True,  True, False])
     """
-    steps = _connectivity(mask, connectivity)
+    steps = checked_connectivity(mask, connectivity)
 
     def filled(empty: Any) -> tuple[Any]:
         return (~seeded_components(empty, _is_on_the_edge(empty), steps),)
 
-    return _on_each_channel(filled, mask == 0)[0]
+    return on_each_channel(filled, mask == 0)[0]

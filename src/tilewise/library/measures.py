@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
+from tilewise.library.bits import packed, up_to_set_bit
 from tilewise.library.chunk_graphs import is_lazy
 from tilewise.library.chunked_regions import AVERAGED, regions_in_chunks
 from tilewise.library.common import CHANNELS, checked_number, spatial_axes
-from tilewise.library.labels import _up_to_set_bit, packed
 
 OF_SHAPE = "area", "centroid", "bbox"
 OF_VALUES = "sum", "mean", "min", "max"
@@ -39,6 +39,10 @@ def regions(
     >>> table["area"].tolist(), table["bbox"].tolist(), table["mean"].tolist()
     ([2, 2], [[0, 0, 1, 2], [1, 1, 2, 3]], [5.0, 1.5])
     """
+    if isinstance(labels, tuple) and len(labels) == 2 and np.ndim(labels[0]) > np.ndim(labels[1]):
+        raise tw.ArgumentTypeError(
+            "tw.label returns (labels, count); write regions(labels, count=count)"
+        )
     names = _chosen(measures, img is not None)
     _require_axes("regions", labels, labels if img is None else img)
     rows = count
@@ -205,7 +209,7 @@ def _argwhere(mask: Any, size: tw.Shape, fill_value: Any) -> Any:
     *rows, column = (_indices(counts, axis) for axis in range(rank))
 
     def place(number: Any) -> Any:
-        bit = np.bitwise_count(_up_to_set_bit(words, number)) - 1
+        bit = np.bitwise_count(up_to_set_bit(words, number)) - 1
         return (column * 32 + bit).astype(np.int32)
 
     if words is None:

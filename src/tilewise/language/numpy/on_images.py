@@ -184,12 +184,14 @@ def _has_pixels(image: Any) -> bool:
 
 _REDUCTIONS = (
     np.prod, np.median, np.quantile, np.percentile, np.argmin, np.argmax, np.nanmin, np.nanmax,
-    np.nansum, np.nanmean,
+    np.nansum, np.nanmean, np.nanprod, np.nanvar, np.nanstd, np.nanmedian, np.nanquantile,
+    np.nanpercentile, np.nanargmin, np.nanargmax,
 )  # fmt: skip
 
 ON_WHOLE_IMAGES: dict[Any, Overload] = {
     **{each: _reducing(each) for each in _REDUCTIONS},
     **{each: along_channels(each) for each in (np.sort, np.argsort, np.cumprod)},
+    **{each: along_channels(each) for each in (np.nancumsum, np.nancumprod)},
     np.delete: moving_channels(np.delete),
     **{each: _elementwise(each) for each in (np.where, np.clip, np.isclose)},
     **{each: _of_one_image(each) for each in (np.round, np.around, np.nan_to_num)},

@@ -230,13 +230,5 @@ def _overload_for(function: Any, arguments: list[Any]) -> Overload | None:
     return None
 
 
-_OMITTING_NAN = (
-    np.nanprod, np.nanvar, np.nanstd, np.nanmedian, np.nanquantile, np.nanpercentile, np.nanargmin,
-    np.nanargmax,
-)  # fmt: skip
 on_images.ON_WHOLE_IMAGES.update(moving.MOVING)
-on_images.ON_WHOLE_IMAGES.update({each: on_images._reducing(each) for each in _OMITTING_NAN})
-on_images.ON_WHOLE_IMAGES.update(
-    {each: on_images.along_channels(each) for each in (np.nancumsum, np.nancumprod)}
-)
 hooks.call_numpy = call_numpy

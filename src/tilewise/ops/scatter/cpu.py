@@ -13,7 +13,7 @@ from tilewise.ir.expr import Expr
 from tilewise.ir.kernel import Assign, Break, Buffer, Store
 from tilewise.lower.blocks import enter_layer
 from tilewise.lower.builder import Builder, KernelBody, task_position
-from tilewise.lower.cpu.shuffles import ramp, shuffle
+from tilewise.lower.cpu.shuffles import shuffle
 from tilewise.lower.pointwise import CpuSinglePhase
 from tilewise.lower.signature import Signature
 from tilewise.ops.scatter import union_find
@@ -44,9 +44,8 @@ def lower(
     builder, lanes, index = Builder(), schedule.lanes, signature.index
     part, down, deep = task_position(index)
     copy = build.mul(build.cast(part, schedule.address), schedule.ways)
-    start = builder.let("copy", build.mul(copy, bands.pitch))
-    ways = build.mul(build.bit_and(ramp(lanes), schedule.ways - 1), build.cast(bands.pitch, I32))
-    combiner = _Combiner(builder, fields, schedule, start, builder.let("ways", ways))
+    copies = (build.mul(build.add(copy, way), bands.pitch) for way in range(schedule.ways))
+    combiner = _Combiner(builder, fields, schedule, [builder.let("copy", each) for each in copies])
     first = builder.let("first_layer", build.mul(deep, bands.layers))
     layers = build.minimum(bands.layers, build.sub(bands.all_layers, first))
     top = builder.let("top", build.mul(down, bands.rows))
@@ -84,17 +83,23 @@ def _across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
     return combine(kernel.lane(vector, 0), kernel.lane(vector, 1))
 
 
+def _in_memory(vector: Expr) -> Expr | None:
+    """The plain load that `vector` only converts, if there is one. Its lanes need no spilling."""
+    loaded = vector.args[0] if vector.op == "cast" else vector
+    is_plain = loaded.op == "load" and len(loaded.args) == 1 == loaded.args[0].lanes
+    return loaded if is_plain and loaded.lanes == vector.lanes else None
+
+
 class _Combiner:
     def __init__(
         self,
         builder: Builder,
         fields: Sequence[Field],
         schedule: CpuScatter,
-        start: Expr,
-        ways: Expr,
+        starts: Sequence[Expr],
     ) -> None:
-        self.builder, self.fields, self.schedule, self.start = builder, fields, schedule, start
-        self.ways = ways
+        """`starts` are those of the task's copies of the bins."""
+        self.builder, self.fields, self.schedule, self.starts = builder, fields, schedule, starts
         self.spilled: dict[object, Buffer] = {}
 
     def take(self, block: CpuSinglePhase) -> None:
@@ -109,8 +114,8 @@ class _Combiner:
 
     def _take(self, block: CpuSinglePhase, vectors: Sequence[Expr], needed: Expr) -> None:
         builder, planes, stated = self.builder, block.group.outputs[0].planes, block.phase.values
-        bins = [builder.let("bins", build.select(needed, each, -1)) for each in vectors[:planes]]
-        for plane, numbers in enumerate(bins):
+        for plane in range(planes):
+            numbers = self._held("bins", build.select(needed, vectors[plane], -1))
             values = vectors[planes + plane :: planes]
             if needed is build.TRUE and stated[plane].bounds[0] >= 0 and not self.schedule.is_union:
                 self._combine(numbers, kernel.lane(numbers, 0), values, build.TRUE, True)
@@ -123,12 +128,21 @@ class _Combiner:
                     last = builder.let("last", _across_lanes(build.maximum, numbers))
                     self._combine(numbers, last, values, are_kept, block.inside)
 
+    def _held(self, name: str, vector: Expr) -> Expr:
+        return vector if _in_memory(vector) else self.builder.let(name, vector)
+
     def _spill(self, *vectors: Expr) -> list[Callable[[Expr], Expr]]:
         """Stores vectors, and returns what reads a lane of each."""
 
         def reader(number: int, vector: Expr) -> Callable[[Expr], Expr]:
             if vector.op == "splat":
                 return lambda lane: vector.args[0]
+            if loaded := _in_memory(vector):
+                buffer, (start,) = loaded.attr, loaded.args
+                return lambda lane: build.cast(
+                    kernel.load(buffer, build.add(start, build.cast(lane, start.dtype))),
+                    vector.dtype,
+                )
             new = Buffer("lanes", vector.dtype, "threadgroup", vector.lanes, True)
             buffer = self.spilled.setdefault((number, vector.dtype), new)
             self.builder.add(Store(buffer, build.const(0), vector))
@@ -157,7 +171,7 @@ class _Combiner:
     ) -> None:
         """A lane that is not kept gives nothing to `one`, a kept lane's bin, so none branches."""
         builder, lanes = self.builder, numbers.lanes
-        numbers = builder.let("bins", build.select(are_kept, numbers, one))
+        numbers = self._held("bins", build.select(are_kept, numbers, one))
         terms = []
         for (accumulator, _), value in zip(self.fields, values, strict=True):
             if value.op == "splat":
@@ -165,13 +179,11 @@ class _Combiner:
             else:
                 term = builder.let("terms", build.cast(value, accumulator.dtype))
             terms.append(build.select(are_kept, term, accumulator.identity))
-        readers = self._spill(
-            build.add(numbers, self.ways) if self.schedule.ways > 1 else numbers, *terms
-        )
+        readers = self._spill(numbers, *terms)
         with builder.when(any_lane(build.ne(numbers, one))) as otherwise:
             if unrolled:
                 for each in range(lanes):
-                    self._update(*(read(build.const(each, I32)) for read in readers))
+                    self._update(*(read(build.const(each, I32)) for read in readers), way=each)
             else:
                 with builder.loop("lane", 0, lanes) as lane:
                     self._update(*(read(lane) for read in readers))
@@ -179,8 +191,9 @@ class _Combiner:
             combines = (each.accumulator.combine for each in self.fields)
             self._update(one, *map(_across_lanes, combines, terms))
 
-    def _update(self, number: Expr, *values: Expr) -> None:
+    def _update(self, number: Expr, *values: Expr, way: int = 0) -> None:
         number = self.builder.let("bin", number)
-        at = build.add(self.start, build.cast(number, self.start.dtype))
+        start = self.starts[way % len(self.starts)]
+        at = build.add(start, build.cast(number, start.dtype))
         for (accumulator, buffer), value in zip(self.fields, values, strict=True):
             self.builder.add(Store(buffer, at, accumulator.combine(kernel.load(buffer, at), value)))

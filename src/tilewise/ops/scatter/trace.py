@@ -119,11 +119,14 @@ def _check(
     if len(index) != len(shape) or not index or any(each is None for each in shape):
         raise ArgumentError(
             f"scatter takes an index and a size for each axis of the bins, but has {len(index)} "
-            f"in index, and {sum(each is not None for each in shape)} in shape"
+            f"in index, and {sum(each is not None for each in shape)} in shape; several "
+            "indices go in a tuple, not a list"
         )
     for each in (*index, *values):
         if each is None or isinstance(each, str | tuple) or callable(each):
-            raise ArgumentTypeError(f"scatter takes arrays and numbers, not {each!r}")
+            raise ArgumentTypeError(
+                f"scatter takes arrays, numbers, or with repeats= functions, not {each!r}"
+            )
     require_image("scatter", next(filter(is_whole, (*index, *values, repeats)), index[0]))
 
 
