@@ -188,12 +188,12 @@ def test_mistakes_are_named():
     img, markers = np.zeros((4, 5), np.float32), np.zeros((4, 5), np.int32)
     for call, message in [
         (lambda: tw.watershed(img, img), "markers must hold integers"),
-        (lambda: tw.watershed(img, 3), "expected an image"),
-        (lambda: tw.watershed(img, markers, 1), "expected an image"),
+        (lambda: tw.watershed(img, 3), "must be an image"),
+        (lambda: tw.watershed(img, markers, 1), "must be an image"),
         (lambda: tw.watershed(img, markers[:3]), "shape"),
         (lambda: tw.watershed(img, markers, connectivity=0), "connectivity"),
         (lambda: tw.reconstruct(img, img, "opening"), "method"),
-        (lambda: tw.reconstruct(0, img), "expected an image"),
+        (lambda: tw.reconstruct(0, img), "must be an image"),
     ]:
         with pytest.raises(tw.Error, match=message):
             call()

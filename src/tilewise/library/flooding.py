@@ -53,7 +53,7 @@ def _key_as_float(keys: Any, sign: tw.Const) -> Any:
 def _require_images(**images: Any) -> None:
     for name, each in images.items():
         if not getattr(each, "is_whole", False):
-            raise tw.ArgumentTypeError(f"{name} must be an image, not a number")
+            raise tw.ArgumentTypeError(f"{name} must be an image, not a number or None")
 
 
 def _is_float(dtype: Any) -> bool:

@@ -44,8 +44,9 @@ def call_lazily(
     images, others, views = _sort_arguments(function, arguments)
     spec = function.specialize_for({**arguments, **others}, views, keywords)
     for operation in (each for each in spec.traced.graph.operations if not _can_be_split(each)):
+        kind = "union or scatter with repeats" if isinstance(operation, Scatter) else operation.kind
         raise ArgumentError(
-            f"{function.definition.name} cannot be run in chunks, because its {operation.kind} "
+            f"{function.definition.name} cannot be run in chunks, because its {kind} "
             "cannot be split by a halo; call it on the whole array, as .compute() gives it"
         )
     if str(keywords.device or CPU) == str(CPU) and all(map(_has_numpy_chunks, images.values())):

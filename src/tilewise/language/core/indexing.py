@@ -40,7 +40,8 @@ def parse_index(image: Any, index: Any) -> Index:
     if any(is_whole(each) and array_axes(each) for each in parts):
         raise LanguageError(
             "an image cannot be indexed by another; write np.where(mask, img, 0) for a mask, "
-            'np.unstack(img, axis="C")[index] to pick channels, or img.at(y, x) in a @tw.stencil'
+            'np.unstack(img, axis="C")[index] to pick channels, tw.lookup(table, img) for '
+            "a table, or img.at(y, x) in a @tw.stencil"
         )
     if any(isinstance(each, bool | np.bool_) for each in parts):
         raise LanguageError("an image cannot be indexed by True or False; None adds an axis")

@@ -270,9 +270,7 @@ class _Passes:
         )
         facts = {"bins": f"{held} in threadgroup memory"}
         # Most links of a union need no search. Their chains are then shortened all at once.
-        for each in [chosen._replace(only_hooks=True)] * (self.is_union and schedule.HOOKS) + [
-            chosen
-        ]:
+        for each in [chosen._replace(only_hooks=True)] * self.is_union + [chosen]:
             lowering = functools.partial(gpu.lower, signature, fields, each, region, limits)
             self.planner.launch(group.name, lowering, arguments, groups, chosen.threads, facts)
             if each.only_hooks:

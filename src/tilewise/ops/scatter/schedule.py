@@ -19,9 +19,8 @@ MOST_IN_A_GROUP = 1 << 16
 _FEWEST_SLOTS, _MOST_CACHED = 256, 2048
 _THREADS_A_CORE = 1024
 """More threadgroups would hide more waiting, but each has its private bins to flush."""
-_BLOCK, _OWN_BLOCK = 16, 64
+_BLOCK, _OWN_BLOCK = 16, 32
 """The most pixels that a thread loads at once."""
-HOOKS = 1
 _WORTH_PRIVATE = 2
 """Contributions to a bin, on average."""
 _EXPORTED_ROWS = 16
