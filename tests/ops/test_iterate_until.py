@@ -84,6 +84,17 @@ def shrunk(x):
     return tw.iterate(lambda y: y // 2, None, x + 1, until=lambda y: y.max() < 9)
 
 
+def test_a_test_keeps_its_defaults():
+    def is_low(x, most=1.5):
+        return x.max() < most
+
+    def is_settled(old, new, most=1.5):
+        return (old - new).max() < most
+
+    for until in (is_low, is_settled):
+        same(tw.iterate(lambda x: x / 2, 50, np.full(4, 8.0), until=until), np.ones(4))
+
+
 def test_a_test_of_the_state_alone_may_allow_no_step(device):
     for start, expected in ((7, 8), (8, 4), (1 << 20, 8)):
         assert shrunk(np.int32([[0, start]]), device=device)[0, 1] == expected

@@ -74,6 +74,7 @@ def scatter(
         raise ArgumentTypeError("scatter: index or values must be an array, unless repeats is")
     op = (op,) * len(values) if isinstance(values, tuple) and not isinstance(op, tuple) else op
     shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    shape = tuple(each.item() if is_array(each) and not each.shape else each for each in shape)
     stated = {
         "shape": shape,
         "more_values": len(arrays[0]) - 1,

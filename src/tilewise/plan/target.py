@@ -79,6 +79,6 @@ def not_a_fragment(name: str, why: str) -> ArgumentError:
 
 def not_a_tile_or(name: str) -> ArgumentError:
     return ArgumentError(
-        f"{name} has a reduction that a fragment shader cannot do. It can only take the "
+        f"{name} has a reduction or scatter that a fragment shader cannot do. It can only take the "
         f'"or" of each tile, in at most 32 bits, and return that unchanged; {_WAY_OUT}'
     )

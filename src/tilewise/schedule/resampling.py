@@ -41,6 +41,8 @@ _MANY_PLANES, _TALLEST = 4, 4
 """A phase with so many planes is staged a column at a time, in blocks of up to so many rows."""
 _FEWEST_COLUMNS = 16
 """The fewest columns of the outputs that a tile must serve."""
+_SLACK = 1e-6
+"""Keeps rounding from losing a whole column."""
 
 
 class Footprint(NamedTuple):
@@ -61,11 +63,11 @@ class Footprint(NamedTuple):
 
     def span(self, columns: int) -> int:
         """The most staged columns that so many of the outputs' need."""
-        return int(self.slope * (columns - 1) + self.wobble + 1e-6) + self.reach + 1
+        return int(self.slope * (columns - 1) + self.wobble + _SLACK) + self.reach + 1
 
     def columns(self, span: int) -> int:
         """The most of the outputs' columns that so many staged ones serve."""
-        return math.floor((span - self.reach - 1 - self.wobble) / self.slope) + 1
+        return math.ceil((span - self.reach - self.wobble - _SLACK) / self.slope)
 
 
 class Window(NamedTuple):

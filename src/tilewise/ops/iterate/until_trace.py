@@ -1,5 +1,6 @@
 """Tracing the test that ends `tw.iterate`."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -23,19 +24,21 @@ from tilewise.language.python.evaluator import traceable
 _UNCHANGED = "unchanged"
 
 
-def _takes(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except (TypeError, ValueError):
-        return False
-    return True
+def _states_taken(function: Any) -> int | None:
+    """One or two. A parameter that has a default keeps it, unless it is the first."""
+    with contextlib.suppress(TypeError, ValueError):
+        signature = inspect.signature(function)
+        is_open = any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values())
+        for count in (2,) if is_open else (1, 2):
+            with contextlib.suppress(TypeError):
+                signature.bind(*range(count))
+                return count
+    return None
 
 
 def check_until(until: Any) -> None:
     is_name = isinstance(until, str)
-    if not (
-        until == _UNCHANGED if is_name else until is None or _takes(until, 2) or _takes(until, 1)
-    ):
+    if not (until == _UNCHANGED if is_name else until is None or _states_taken(until)):
         raise (ArgumentError if is_name else ArgumentTypeError)(
             f'until is "{_UNCHANGED}", or a function of the old and the new state, or of the state '
             f"alone, not {until!r}"
@@ -60,7 +63,7 @@ def trace_until(
     before, after = (old, new) if several else (old[0], new[0])
     if until == _UNCHANGED:
         test = _as_flag(_unchanged(state, old, new))
-    elif _takes(until, 2):
+    elif _states_taken(until) == 2:
         with trace.having(iteration=counter):
             test = _as_flag(traceable(until)(before, after))
     else:
