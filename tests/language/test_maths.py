@@ -67,6 +67,14 @@ def test_whole_results_are_exact(device):
     np.testing.assert_array_equal((three, root, square), (whole * 0 + 3, whole, whole * whole))
 
 
+def test_huge_divisors_and_products_that_are_rounded_first(device, rng):
+    huge, (a, b) = np.float32([3e38, -2e38, 9e37]), rng.random((2, 3, 50), np.float32)
+    halved = tw.stencil(lambda x: (x[0] * 0.5) / x[0])(huge, device=device)
+    np.testing.assert_allclose(halved, 0.5, rtol=1e-6)
+    apart = tw.fuse(lambda a, b: a - np.negative(a * b))(a, b, device=device)
+    np.testing.assert_array_equal(apart, a + a * b)
+
+
 def test_constants_may_be_infinite_or_undefined(device):
     @tw.stencil
     def odd(a):

@@ -88,8 +88,13 @@ class _Rounding(Rewriter):
         super().__init__()
         self.keep_products, self.splits_fma = keep_products, splits_fma
 
+    def _is_product(self, value: Expr) -> bool:
+        """A change of sign does not stop a driver from fusing one."""
+        value = self.definitions.get(value, value)
+        return self._is_product(value.args[0]) if value.op == "neg" else value.op == "mul"
+
     def _rounded(self, value: Expr) -> Expr:
-        return hidden(value) if self.definitions.get(value, value).op == "mul" else value
+        return hidden(value) if self._is_product(value) else value
 
     def statement(self, statement: Statement) -> None:
         if self.keep_products and isinstance(statement, Assign) and statement.value.dtype is F32:
@@ -179,14 +184,9 @@ class _Isolation(Rewriter):
 
 
 class _FastMaths(_Isolation):
-    """Also keeps what a compiler loses by taking floats to be finite, and dividing roughly."""
+    """Also keeps what a compiler loses by taking floats to be finite."""
 
     def isolated(self, expr: Expr, args: list[Expr]) -> Expr:
-        if expr.op == "div" and expr.attr != "native":  # it multiplies by the reciprocal
-            is_huge = build.lt(_LARGEST_INVERTIBLE, build.absolute(expr.args[1]))
-            if is_huge is not build.FALSE:
-                scale = _opaque(build.select(is_huge, build.const(0.25, expr.dtype), 1.0))
-                args = [_opaque(build.mul(each, scale)) for each in args]
         if expr.op in ("sub", "div"):  # or `x - x` would be 0, even for NaN
             args[1] = _opaque(args[1])
         whole = super().isolated(expr, args)
@@ -200,6 +200,21 @@ class _FastMaths(_Isolation):
         return build.bit_and(whole, build.invert(is_unordered))
 
 
+class _Quotients(Rewriter):
+    """A GPU multiplies by the reciprocal, so a huge divisor and its dividend are scaled down."""
+
+    def rule(self, expr: Expr) -> Expr:
+        if expr.op != "div" or expr.attr == "native" or expr.dtype is not F32 or expr.lanes > 1:
+            return expr
+        divisor = self.definitions.get(expr.args[1], expr.args[1])
+        is_small = divisor.op == "const" and abs(divisor.attr) <= _LARGEST_INVERTIBLE
+        if is_small or (divisor.op == "cast" and not divisor.args[0].dtype.is_float):
+            return expr
+        is_huge = build.lt(_LARGEST_INVERTIBLE, build.absolute(expr.args[1]))
+        scale = build.select(is_huge, build.const(0.25, F32), 1.0)
+        return build.with_args(expr, tuple(build.mul(each, scale) for each in expr.args))
+
+
 @Pass.ROUND_AS_WRITTEN()
 def round_as_written(kernel: Kernel, limits: WgslLimits) -> Kernel:
     """Stops a WGSL compiler from folding constants, and from contracting multiply-adds.
@@ -207,6 +222,8 @@ def round_as_written(kernel: Kernel, limits: WgslLimits) -> Kernel:
     Hiding operands costs an instruction each. So the order of all arithmetic, and NaN in
     comparisons, are guarded only under fast maths; elsewhere, only sums whose order is their point.
     """
+    if limits.has_fast_maths or not limits.native_maths:
+        kernel = _Quotients().rewrite(kernel)
     if limits.has_fast_maths:
         kernel = _FastMaths(_ARITHMETIC).rewrite(kernel)
     elif not limits.has_precise and _measures_rounding(kernel):
