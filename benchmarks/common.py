@@ -148,6 +148,14 @@ def chosen(names):
     return [name for name in names if not sys.argv[1:] or any(w in name for w in sys.argv[1:])]
 
 
+def run_either(on_the_cpu, on_cuda):
+    """The word `cuda` on the command line chooses the second."""
+    if "cuda" not in sys.argv:
+        return on_the_cpu()
+    sys.argv.remove("cuda")
+    return on_cuda()
+
+
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -4,7 +4,6 @@ python benchmarks/histograms.py [words to match]; the word `cuda` runs it on an 
 """
 
 import functools
-import sys
 
 import common
 import numpy as np
@@ -100,8 +99,4 @@ def on_cuda():
 
 
 if __name__ == "__main__":
-    if "cuda" in sys.argv:
-        sys.argv.remove("cuda")
-        on_cuda()
-    else:
-        on_the_cpu()
+    common.run_either(on_the_cpu, on_cuda)
