@@ -41,7 +41,7 @@ def call_lazily(
             "out= cannot be used with Dask arrays, whose result is lazy; "
             "store it with result.to_zarr(...) or dask.array.store"
         )
-    images, others, views = _sort_arguments(function, arguments)
+    images, others, views = sort_arguments(function, arguments)
     spec = function.specialize_for({**arguments, **others}, views, keywords)
     for operation in (each for each in spec.traced.graph.operations if not _can_be_split(each)):
         kind = "union or scatter with repeats" if isinstance(operation, Scatter) else operation.kind
@@ -89,7 +89,7 @@ def _made_from(image: Image) -> Sequence[Image]:
     return images_needed_by(image) if image.values else ()
 
 
-def _sort_arguments(
+def sort_arguments(
     function: Function, arguments: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, View]]:
     """Returns the images as Dask arrays, a snapshot of the other arguments, and the views."""

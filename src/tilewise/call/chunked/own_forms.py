@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewise.call.arguments import Keywords
-from tilewise.call.chunked.dask import _sort_arguments
+from tilewise.call.chunked.dask import sort_arguments
 from tilewise.call.function import Function
 from tilewise.call.layouts import implied_layout, spelled_out
 from tilewise.errors import ArgumentError
@@ -21,7 +21,7 @@ def call_own_form(
     if keywords.out is not None:
         raise ArgumentError("out= cannot be used with Dask arrays, whose result is lazy")
     role = function.definition.role
-    images, *_ = _sort_arguments(function, {n: v for n, v in arguments.items() if role(n) == "any"})
+    images, *_ = sort_arguments(function, {n: v for n, v in arguments.items() if role(n) == "any"})
     shapes, layout = [each.shape for each in images.values()], keywords.layout
     if layout is None:
         layout, doubt = implied_layout(shapes)
