@@ -123,6 +123,11 @@ def rint(x: Term) -> Term:
     return where(abs(x) < whole, _with_sign_of(rounded, x), x)
 
 
+def trunc(x: Term) -> Term:
+    """Mesa's own is wrong where its `round` is."""
+    return where(x < 0, apply("ceil", x), apply("floor", x))
+
+
 def sqrt(x: Term, has_fma: bool) -> Term:
     """The square root of a float32, subnormal ones included."""
     tiny = _is_subnormal(x)

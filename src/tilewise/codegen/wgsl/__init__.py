@@ -353,8 +353,8 @@ class WgslPrinter(WordPrinter):
             return from_expansion(expansions.double_to_half, expr)
         if dtype is F32 and self.limits.native_maths and op == "sqrt":
             return None
-        if dtype is F64 and op == "rint":
-            return maths.rint
+        if dtype is F64 and op in ("rint", "trunc"):
+            return maths.rint if op == "rint" else maths.trunc
         if dtype is F32 and op == "sqrt":
             return functools.partial(maths.sqrt, has_fma=self.limits.has_fma)
         if dtype is F32 and op == "div" and self.limits.has_fma:
