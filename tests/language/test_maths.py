@@ -67,6 +67,12 @@ def test_whole_results_are_exact(device):
     np.testing.assert_array_equal((three, root, square), (whole * 0 + 3, whole, whole * whole))
 
 
+def test_a_quotient_by_a_constant_is_rounded_once(device):
+    whole = np.arange(1, 2000, dtype=np.float32)
+    found = tw.stencil(lambda a: (a[0] / 49, a[0] / 255))(whole, device=device)
+    np.testing.assert_array_equal(found, (whole / 49, whole / 255))
+
+
 def test_huge_divisors_and_products_that_are_rounded_first(device, rng):
     huge, (a, b) = np.float32([3e38, -2e38, 9e37]), rng.random((2, 3, 50), np.float32)
     halved = tw.stencil(lambda x: (x[0] * 0.5) / x[0])(huge, device=device)

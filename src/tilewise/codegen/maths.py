@@ -142,7 +142,7 @@ def sqrt(x: Term, has_fma: bool) -> Term:
 
 def divide(x: Term, y: Term) -> Term:
     """Corrects the hardware's quotient, which may be 2.5 ulp off: 6 / 3 must be 2."""
-    rough = native("div", x, y)
+    rough = Term(hidden(native("div", x, y).expr))  # or a driver may cancel it against `y`
     better = apply("fma", apply("fma", -rough, y, x), native("div", x.constant(1), y), rough)
     return where(better.is_nan | rough.equals(0), rough, better)
 
