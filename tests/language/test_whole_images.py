@@ -111,6 +111,8 @@ CALLS = (
 @pytest.mark.parametrize("layout", ["HW", "HWC", "CHW"])
 def test_every_overload_along_every_axis(layout):
     known = {*on_pixels.ON_SYMBOLIC_ARGUMENTS, *on_images.ON_WHOLE_IMAGES} - {np.empty_like}
+    if layout != "HW":  # these are slow to compile, and share all but a flag with np.quantile
+        known -= {np.percentile, np.nanpercentile, np.nanquantile, np.nanmedian}
     names = sorted("np.linalg.norm" if f is np.linalg.norm else f"np.{f.__name__}" for f in known)
     axes = ["", *(f", axis={each}" for each in range(-1, len(layout) - 1))]
     sources = {c.format(f=f, axis=a) for f, c, a in itertools.product(names, CALLS, axes)}

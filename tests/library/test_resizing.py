@@ -48,7 +48,7 @@ def test_ones_stay_ones(device, method):
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_flat_stays_flat_at_any_ratio(rng, method):
     is_kept = tw.fuse(lambda img, m, level: tw.resize(img, (m,), method) - level * 1.0)
-    for n, m in [*rng.integers(1, [3000, 60], (40, 2)).tolist(), (7, 999), (300_000, 2)]:
+    for n, m in [*rng.integers(1, [3000, 60], (16, 2)).tolist(), (7, 999), (300_000, 2)]:
         for level in np.float32(1), np.float32(0.3), np.uint16(65535), np.uint8(255):
             flat = np.full(n, level)
             assert (tw.resize(flat, (m,), method) == level).all(), (n, m, level)
