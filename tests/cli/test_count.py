@@ -5,7 +5,6 @@ import io
 from pathlib import Path
 
 import numpy as np
-import pytest
 import tifffile
 from PIL import Image
 from scipy import ndimage
@@ -13,11 +12,6 @@ from skimage import data, filters, measure
 
 import tilewise as tw
 from tests.support.samples import fails, succeeds, tilewise
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def rows(*words):

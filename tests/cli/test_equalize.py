@@ -14,11 +14,6 @@ DIM = noise((40, 56, 3)) // 4 + 60
 GREY = DIM[..., 0].copy()
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def equalized(img, *words, suffix=".png"):
     tw.imwrite("a" + suffix, img)
     succeeds("equalize", "a" + suffix, "b" + suffix, "--overwrite", *words)

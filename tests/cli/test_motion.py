@@ -14,11 +14,6 @@ from tests.support.films import codecs_in, decoded, make, smooth
 from tests.support.samples import fails, noise, ramp, succeeds, tilewise
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def events(*words):
     status, output, errors = tilewise("motion", *words)
     assert (status, errors) == (0, "")

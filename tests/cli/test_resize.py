@@ -14,11 +14,6 @@ from tilewise.tools import resampling_reference as reference
 TAG = ExifTags.Base
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def tags_of(name):
     with tifffile.TiffFile(name) as tiff:
         return {tag.code: tag.value for tag in tiff.pages[0].tags}

@@ -10,6 +10,7 @@ from tilewise import api as tw
 from tilewise.library.common import (
     check_numbers,
     check_radius,
+    is_image,
     one_for_each_axis,
     per_axis,
     spatial_axes,
@@ -75,7 +76,7 @@ def bells_of(
 
 def is_per_sample(img: Any, sigma: Any, radius: Any) -> bool:
     """Whether `sigma` has an entry for each sample, and not one for each spatial axis."""
-    if getattr(sigma, "is_whole", False):
+    if is_image(sigma):
         return True
     return radius is not None and getattr(sigma, "ndim", 0) > 0 and "N" in img.layout
 
@@ -113,7 +114,7 @@ def _sample_weights(img: Any, sigmas: float | tw.Table, radius: tw.Const, order:
 
 
 def _one_for_each_sample(img: Any, sigma: Any) -> Any:
-    if getattr(sigma, "is_whole", False):
+    if is_image(sigma):
         others = [axis for axis, letter in enumerate(sigma.layout) if letter != "N"]
         if not all(tw.decide(np.size(sigma, axis) == 1) for axis in others):
             raise tw.ArgumentError(

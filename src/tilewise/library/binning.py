@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewise import api as tw
 from tilewise.library import doubles
+from tilewise.library.common import is_image
 
 _Array = np.ndarray[Any, Any]
 _MOST_ESTIMATED = 1 << 20
@@ -30,7 +31,7 @@ class Bins(NamedTuple):
 
 def whole_image(caller: str, img: Any) -> Any:
     """`img` without the fraction that a stage keeps, and with bools as bytes."""
-    if not getattr(img, "is_whole", False):
+    if not is_image(img):
         raise tw.ArgumentTypeError(f"{caller} takes a whole image or array, not {img!r}")
     kind = img.dtype
     return img.astype(np.uint8 if kind.kind == "b" else kind)

@@ -83,6 +83,11 @@ def check_window(sizes: Sequence[int]) -> None:
         )
 
 
+def is_image(value: Any) -> bool:
+    """Whether `value` is a whole image, and so computed from pixels that the host cannot know."""
+    return bool(getattr(value, "is_whole", False))
+
+
 def along(img: Any, axis: int, distance: Any) -> tuple[Any, ...]:
     """The offset that is `distance` along one spatial axis."""
     return tuple(distance if each == axis else 0 for each in range(img.ndim))

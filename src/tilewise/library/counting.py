@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise import api as tw
 from tilewise.library import binning, quantiles
-from tilewise.library.common import checked_number
+from tilewise.library.common import checked_number, is_image
 
 _ON_THE_HOST = np.ndarray, list, tuple, range
 _BYTE = 256
@@ -39,11 +39,6 @@ def _edges_for(kind: Any, bins: Any, types: Any, *ends: Any) -> Any:
     return binning.edges_for(kind, bins, *_typed(types, *ends))
 
 
-def _is_image(value: Any) -> bool:
-    """Whether `value` is computed from pixels, so that the host cannot know it."""
-    return bool(getattr(value, "is_whole", False))
-
-
 @tw.fuse
 def _histogram(
     img: Any,
@@ -59,7 +54,7 @@ def _histogram(
     with_edges: tw.Const = False,
 ) -> Any:
     x, is_present, found = binning.whole_image("histogram", img), True, None
-    has_range = low is not None and not (_is_image(low) or _is_image(high))
+    has_range = low is not None and not (is_image(low) or is_image(high))
     is_known = has_range or isinstance(bins, np.ndarray)
     method, kind, ends = None, binning.numpy_type(x), (types, low, high)
     if is_known:
@@ -165,7 +160,7 @@ def _quantile_call(x: Any, q: Any, how: tuple[int, str, bool], **options: Any) -
     is_one = not isinstance(q, _ON_THE_HOST) or getattr(q, "ndim", 1) == 0
     each = [q] if is_one else [*q]
     for value in each or [q]:
-        if np.iterable(value) or _is_image(value) or value is None:
+        if np.iterable(value) or is_image(value) or value is None:
             raise tw.ArgumentTypeError(f"q is a number, or a list of them on the host; not {q!r}")
     if how[0] == 1 and all(isinstance(value, numbers.Integral) for value in each):
         how = 1, "lower", how[2]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import checked_connectivity, on_each_channel, spatial_axes
+from tilewise.library.common import checked_connectivity, is_image, on_each_channel, spatial_axes
 from tilewise.library.labels import seeded_components
 from tilewise.library.paths import (
     FAR,
@@ -52,7 +52,7 @@ def _key_as_float(keys: Any, sign: tw.Const) -> Any:
 
 def _require_images(**images: Any) -> None:
     for name, each in images.items():
-        if not getattr(each, "is_whole", False):
+        if not is_image(each):
             raise tw.ArgumentTypeError(f"{name} must be an image, not a number or None")
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewise import api as tw
 from tilewise.library.common import along
+from tilewise.library.keys import value_of
 from tilewise.library.omitting import of_filled, of_present, omits
 from tilewise.library.runs import reduce_along, window_total
 from tilewise.library.selection import can_select, median_by_selection
@@ -40,14 +41,6 @@ def _median_by_sorting(img: Any, offsets: tw.Const, counts: Any = None) -> Any:
     return middle
 
 
-def _value_of(key: Any, kind: np.dtype[Any]) -> Any:
-    """The value of type `kind` that comes `key`th in rising order."""
-    sign = 1 << (8 * kind.itemsize - 1)
-    if kind.kind == "f":
-        return tw.where(key >= sign, key ^ sign, ~key).astype(key.dtype).view(kind)
-    return (key ^ sign).astype(kind) if kind.kind == "i" else key
-
-
 def _type_of_values(img: Any, window: FilterWindow) -> Any:
     """The narrowest type that holds the pixels and the border."""
     computed = img[tuple(max(span, key=abs) for span in window.spans)].dtype
@@ -68,15 +61,15 @@ def _median_by_bisection(img: Any, window: tw.Const, counts: Any = None) -> Any:
     key = tw.cast(0, unsigned)
     for bit in range(bits):
         tried = key | (tw.cast(1, unsigned) << (bits - 1 - bit))
-        guess = _value_of(tried, kind)
+        guess = value_of(tried, kind)
         below = window.accumulate(lambda count, offset: count + (img[offset] < guess), 0)  # noqa: B023
         # Past infinity lie NaNs, which nothing is below.
         too_high = tw.isnan(guess) & (tried >= 1 << (bits - 1))
         key = tw.where((below > rank) | too_high, key, tried)
     if kind.kind != "f" or counts is not None:
-        return _value_of(key, kind)
+        return value_of(key, kind)
     has_nan = window.accumulate(lambda seen, offset: seen | tw.isnan(img[offset]), False)
-    return tw.where(has_nan, np.nan, _value_of(key, kind))
+    return tw.where(has_nan, np.nan, value_of(key, kind))
 
 
 @tw.fuse

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewise import api as tw
-from tilewise.library.common import spatial_axes
+from tilewise.library.common import is_image, spatial_axes
 from tilewise.library.precision import settled
 
 LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
@@ -29,7 +29,7 @@ def _is_float(size: Any) -> bool:
 def checked_shape(img: Any, shape: Any) -> tuple[Any, ...]:
     """A size for each spatial axis. None stands for the image's own."""
     rank = len(spatial_axes(img))
-    if getattr(shape, "is_whole", False):
+    if is_image(shape):
         raise tw.ArgumentTypeError(
             "shape takes sizes, not an image, which is what a list or an array becomes as the "
             "argument of a fused function; pass a tuple, or annotate the parameter as tw.Shape"
